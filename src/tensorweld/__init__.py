@@ -1,0 +1,1 @@
+"""tensorweld compiles tensor programs to machine code."""

@@ -1,0 +1,1 @@
+"""Back ends: each turns an optimised graph into something callable."""

@@ -1,0 +1,65 @@
+"""The errors that tensorweld raises, and the source locations they point to."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A place in the user's source. Lines and columns count from 1; `text` is the line, if known."""
+
+    file: str
+    line: int
+    column: int = 0
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + (f":{self.column}" if self.column else "")
+
+    def excerpt(self, width: int = 100) -> str:
+        """The part of the line around the column, with a caret below it."""
+        start = max(0, self.column - 1 - width // 2) if len(self.text) > width else 0
+        shown = "".join(c if c.isprintable() else " " for c in self.text[start : start + width])
+        caret = f"\n    {' ' * (self.column - 1 - start)}^" if self.column else ""
+        return f"    {shown.rstrip()}{caret}"
+
+
+class TensorweldError(Exception):
+    """The base of every error that a user can cause. It says where, what and how to fix it."""
+
+    def __init__(self, problem: str, *, where: Location | None = None, fix: str = "") -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.where = where
+        self.fix = fix
+
+    def __str__(self) -> str:
+        lines = [f"{self.where}: {self.problem}" if self.where else self.problem]
+        if self.where and self.where.text:
+            lines.append(self.where.excerpt())
+        if self.fix:
+            lines.append(f"fix: {self.fix}")
+        return "\n".join(lines)
+
+
+class ParseError(TensorweldError):
+    """The text is not well-formed."""
+
+
+class ShapeError(TensorweldError):
+    """An op's operands or attributes do not fit together."""
+
+
+class UnsupportedError(TensorweldError):
+    """The program is valid, but uses something that tensorweld cannot compile."""
+
+
+class LimitError(TensorweldError):
+    """The program is past a stated limit, or needs more memory than there is."""
+
+
+class ArgumentError(TensorweldError):
+    """A call's arguments or options are wrong."""
+
+
+class InternalError(Exception):
+    """A bug in tensorweld. No input should cause one."""

@@ -1,0 +1,1 @@
+"""Readers that turn a user's program into a graph."""

@@ -1,0 +1,1 @@
+"""The tensor IR: types, ops, graphs, and their builder, verifier and printer."""

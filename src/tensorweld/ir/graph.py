@@ -1,0 +1,97 @@
+"""Graphs of ops in SSA form. Nothing here changes once it is built, and all compare by identity."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorweld.errors import Location
+from tensorweld.ir.types import DType, Shape, TensorType
+
+Types: TypeAlias = Sequence[TensorType]
+Regions: TypeAlias = Sequence["Graph"]
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """An operation with its attributes. Equal ops compute the same function of their operands."""
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        """The result types. Raises ShapeError if the operands, regions and attributes do not fit."""
+        raise NotImplementedError
+
+
+class Value:
+    """A tensor: result `index` of `node`, or a graph's parameter if `node` is None."""
+
+    __slots__ = ("dtype", "index", "node", "shape", "type")
+
+    def __init__(self, type: TensorType, node: "Node | None" = None, index: int = 0) -> None:
+        self.type = type
+        self.dtype: DType = type.dtype
+        self.shape: Shape = type.shape
+        self.node = node
+        self.index = index
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    @property
+    def operands(self) -> tuple["Value", ...]:
+        return self.node.operands if self.node else ()
+
+    def __repr__(self) -> str:
+        return f"<{self.type} {type(self.op).__name__ if self.node else 'parameter'}>"
+
+
+class Node:
+    """One use of an op."""
+
+    __slots__ = ("op", "operands", "regions", "results", "where")
+
+    def __init__(
+        self, op: Op, operands: Sequence[Value], regions: Regions = (), where: Location | None = None
+    ) -> None:
+        self.op = op
+        self.operands = tuple(operands)
+        self.regions = tuple(regions)
+        self.where = where
+        types = op.infer([operand.type for operand in operands], regions)
+        self.results = tuple(Value(type, self, index) for index, type in enumerate(types))
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Graph:
+    """A function, with nodes in an order in which they can run.
+
+    A graph is closed: it uses only its own parameters and nodes. What a loop or branch needs from
+    outside is passed as an operand, so one graph can be the region of several nodes.
+    """
+
+    parameters: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Value, ...]
+
+    @property
+    def parameter_types(self) -> tuple[TensorType, ...]:
+        return tuple(value.type for value in self.parameters)
+
+    @property
+    def result_types(self) -> tuple[TensorType, ...]:
+        return tuple(value.type for value in self.results)
+
+    def walk(self) -> Iterator["Graph"]:
+        """This graph and every graph nested in it, each once."""
+        seen, pending = {self}, [self]
+        while pending:
+            graph = pending.pop()
+            yield graph
+            for node in graph.nodes:
+                for region in node.regions:
+                    if region not in seen:
+                        seen.add(region)
+                        pending.append(region)

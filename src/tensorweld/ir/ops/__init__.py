@@ -1,0 +1,70 @@
+"""The closed set of primitives. Each op is a frozen dataclass of its attributes, with its shape rule."""
+
+from tensorweld.ir.ops.control import Call, Case, While
+from tensorweld.ir.ops.elementwise import (
+    MONOIDS,
+    Apply,
+    Bitcast,
+    Compare,
+    Convert,
+    Direction,
+    Elementwise,
+    Fn,
+    Select,
+)
+from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Gather, IndexAxes, Scatter
+from tensorweld.ir.ops.lowered import Cumulative, Matmul, Ranking, Windows
+from tensorweld.ir.ops.movement import (
+    Broadcast,
+    Concatenate,
+    Constant,
+    Iota,
+    Pad,
+    Reshape,
+    Reverse,
+    Slice,
+    Transpose,
+    View,
+)
+from tensorweld.ir.ops.reduction import Convolution, Dot, Reduce, ReduceWindow, Sliding, Sort, TopK
+
+__all__ = [
+    "MONOIDS",
+    "Apply",
+    "Bitcast",
+    "Broadcast",
+    "Call",
+    "Case",
+    "Compare",
+    "Concatenate",
+    "Constant",
+    "Convert",
+    "Convolution",
+    "Cumulative",
+    "Direction",
+    "Dot",
+    "DynamicSlice",
+    "DynamicUpdateSlice",
+    "Elementwise",
+    "Fn",
+    "Gather",
+    "IndexAxes",
+    "Iota",
+    "Matmul",
+    "Pad",
+    "Ranking",
+    "Reduce",
+    "ReduceWindow",
+    "Reshape",
+    "Reverse",
+    "Scatter",
+    "Select",
+    "Slice",
+    "Sliding",
+    "Sort",
+    "TopK",
+    "Transpose",
+    "View",
+    "While",
+    "Windows",
+]

@@ -1,0 +1,45 @@
+"""Questions about values and regions that several stages ask."""
+
+import ml_dtypes
+import numpy as np
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Graph, Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import Array, DType
+
+
+def splat(value: Value) -> Array | None:
+    """The scalar that every element equals, if `value` is a constant of one element or a view of one."""
+    while isinstance(value.op, ops.View):
+        value = value.operands[0]
+    op = value.op
+    return op.array.reshape(()) if isinstance(op, ops.Constant) and op.array.size == 1 else None
+
+
+def monoid(body: Graph) -> Fn | None:
+    """The function of a region that does nothing but apply one of MONOIDS to its two parameters."""
+    if len(body.parameters) != 2 or len(body.results) != 1:
+        return None
+    result = body.results[0]
+    op = result.op
+    if isinstance(op, ops.Apply) and op.fn in ops.MONOIDS and set(result.operands) == set(body.parameters):
+        return op.fn
+    return None
+
+
+def identity(fn: Fn, dtype: DType) -> Array:
+    """The scalar that one of MONOIDS leaves every real operand unchanged by, zeros' signs included."""
+    if fn is Fn.MULTIPLY:
+        return np.array(1, dtype.numpy)
+    if not dtype.is_float:
+        least, greatest = dtype.limits
+        ones = -1 if dtype.is_signed else greatest
+        return np.array({Fn.MAXIMUM: least, Fn.MINIMUM: greatest, Fn.AND: ones}.get(fn, 0), dtype.numpy)
+    if fn is Fn.ADD:
+        return np.array(-0.0, dtype.numpy)
+    extreme = np.array(-np.inf if fn is Fn.MAXIMUM else np.inf, dtype.numpy)
+    if np.isinf(extreme):
+        return extreme
+    info = ml_dtypes.finfo(dtype.numpy)  # Some 8-bit floats have no infinity.
+    return np.array(info.min if fn is Fn.MAXIMUM else info.max, dtype.numpy)

@@ -1,0 +1,144 @@
+"""Element types and tensor types."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum, Flag, auto
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = tuple[int, ...]
+
+
+class Kind(Flag):
+    BOOL = auto()
+    SIGNED = auto()
+    UNSIGNED = auto()
+    FLOAT = auto()
+    COMPLEX = auto()
+    INTEGER = SIGNED | UNSIGNED
+    BITS = BOOL | INTEGER
+    INEXACT = FLOAT | COMPLEX
+    NUMBER = INTEGER | INEXACT
+    ANY = BOOL | NUMBER
+
+
+class DType(Enum):
+    """An element type: its StableHLO name, kind, width in bits and NumPy type."""
+
+    BOOL = "i1", Kind.BOOL, 1, np.bool_
+    I4 = "i4", Kind.SIGNED, 4, ml_dtypes.int4
+    I8 = "i8", Kind.SIGNED, 8, np.int8
+    I16 = "i16", Kind.SIGNED, 16, np.int16
+    I32 = "i32", Kind.SIGNED, 32, np.int32
+    I64 = "i64", Kind.SIGNED, 64, np.int64
+    U4 = "ui4", Kind.UNSIGNED, 4, ml_dtypes.uint4
+    U8 = "ui8", Kind.UNSIGNED, 8, np.uint8
+    U16 = "ui16", Kind.UNSIGNED, 16, np.uint16
+    U32 = "ui32", Kind.UNSIGNED, 32, np.uint32
+    U64 = "ui64", Kind.UNSIGNED, 64, np.uint64
+    F8E3M4 = "f8E3M4", Kind.FLOAT, 8, ml_dtypes.float8_e3m4
+    F8E4M3 = "f8E4M3", Kind.FLOAT, 8, ml_dtypes.float8_e4m3
+    F8E4M3FN = "f8E4M3FN", Kind.FLOAT, 8, ml_dtypes.float8_e4m3fn
+    F8E4M3FNUZ = "f8E4M3FNUZ", Kind.FLOAT, 8, ml_dtypes.float8_e4m3fnuz
+    F8E4M3B11FNUZ = "f8E4M3B11FNUZ", Kind.FLOAT, 8, ml_dtypes.float8_e4m3b11fnuz
+    F8E5M2 = "f8E5M2", Kind.FLOAT, 8, ml_dtypes.float8_e5m2
+    F8E5M2FNUZ = "f8E5M2FNUZ", Kind.FLOAT, 8, ml_dtypes.float8_e5m2fnuz
+    F8E8M0FNU = "f8E8M0FNU", Kind.FLOAT, 8, ml_dtypes.float8_e8m0fnu
+    BF16 = "bf16", Kind.FLOAT, 16, ml_dtypes.bfloat16
+    F16 = "f16", Kind.FLOAT, 16, np.float16
+    F32 = "f32", Kind.FLOAT, 32, np.float32
+    F64 = "f64", Kind.FLOAT, 64, np.float64
+    C64 = "complex<f32>", Kind.COMPLEX, 64, np.complex64
+    C128 = "complex<f64>", Kind.COMPLEX, 128, np.complex128
+
+    def __init__(self, spelling: str, kind: Kind, bits: int, scalar: type) -> None:
+        self.spelling = spelling
+        self.kind = kind
+        self.bits = bits
+        self.numpy: np.dtype[Any] = np.dtype(scalar)
+        self.itemsize = self.numpy.itemsize  # Types narrower than a byte take one each, as in NumPy.
+        self.is_float = kind is Kind.FLOAT
+        self.is_complex = kind is Kind.COMPLEX
+        self.is_signed = kind is Kind.SIGNED
+        self.is_integer = kind in Kind.INTEGER
+        self.is_narrow_float = self.is_float and bits < 32
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and types are hashed constantly.
+
+    def __str__(self) -> str:
+        return self.spelling
+
+    __repr__ = __str__
+
+    @staticmethod
+    def of(dtype: np.dtype[Any]) -> "DType":
+        return _BY_NUMPY[dtype]
+
+    @staticmethod
+    def sized(kind: Kind, bits: int) -> "DType":
+        """The integer, complex or IEEE float type of this width."""
+        return _BY_SIZE[kind, bits]
+
+    @property
+    def real(self) -> "DType":
+        """The type of each part of a complex number; any other type itself."""
+        return DType.sized(Kind.FLOAT, self.bits // 2) if self.is_complex else self
+
+    @property
+    def accumulator(self) -> "DType":
+        """The type that sums of this one are kept in. In f16, 2048 + 1 rounds back to 2048."""
+        return DType.F32 if self.is_narrow_float else self
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest value of an integer type or bool."""
+        if self.is_signed:
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return 0, (1 << self.bits) - 1
+
+
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+_BY_SIZE = {(dtype.kind, dtype.bits): dtype for dtype in DType}
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """Every size is known: programs with open dimensions are specialised before they become graphs."""
+
+    dtype: DType
+    shape: Shape = ()
+
+    @staticmethod
+    def of(array: Array) -> "TensorType":
+        return TensorType(DType.of(array.dtype), array.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    __repr__ = __str__
+
+
+def other_axes(rank: int, *taken: Axes) -> Axes:
+    """The axes below `rank` that are in none of `taken`, in order."""
+    return tuple(axis for axis in range(rank) if not any(axis in group for group in taken))
+
+
+def pick(shape: Shape, axes: Axes) -> Shape:
+    return tuple(shape[axis] for axis in axes)

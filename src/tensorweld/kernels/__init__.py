@@ -1,0 +1,1 @@
+"""The loop IR, and the code that turns a plan into it."""

@@ -1,0 +1,1 @@
+"""Composite ops, each written once in the IR's primitives."""

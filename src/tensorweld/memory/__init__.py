@@ -1,0 +1,1 @@
+"""Gives every stored value a place: liveness, in-place updates and the arena."""

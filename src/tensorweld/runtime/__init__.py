@@ -1,0 +1,1 @@
+"""What compiled code needs to run in this process: loader, call path, threads and result memory."""

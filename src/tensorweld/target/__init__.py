@@ -1,0 +1,1 @@
+"""Descriptions of the machines that code is generated for."""

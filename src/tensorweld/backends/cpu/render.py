@@ -1,0 +1,173 @@
+"""Writes a whole program's loop IR as one LLVM module."""
+
+from typing import cast
+
+from tensorweld.backends.cpu.instructions import write_expr, write_store
+from tensorweld.backends.cpu.writer import FunctionWriter, ModuleWriter, type_of
+from tensorweld.kernels.loops import statements as s
+from tensorweld.kernels.loops.expr import Expr, Prim
+from tensorweld.runtime import abi
+from tensorweld.target.cpu import Target
+
+ENTRY = "run"
+_ATTRIBUTES = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
+_UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
+
+
+def render(body: s.Block, target: Target, arena_bytes: int = 0, local_bytes: int = 0) -> str:
+    """In scratch memory, `local_bytes` for each thread follow the arena."""
+    module = ModuleWriter(target)
+    w = _Statements(module, local_bytes)
+    w.lines.append(f"%local = getelementptr i8, ptr %scratch, i64 {arena_bytes}")
+    w.write(body)
+    w.lines += [f"ret i32 {abi.STATUS_OK}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
+    parameters = "ptr %inputs, ptr %outputs, ptr %weights, ptr %scratch, ptr %context"
+    entry = f"define i32 @{ENTRY}({parameters}) #0 {w.text()}"
+    return "\n".join([f'target triple = "{target.triple}"', module.text(), entry, _ATTRIBUTES, _UNLIKELY])
+
+
+class _Statements(FunctionWriter):
+    def __init__(self, module: ModuleWriter, local_bytes: int = 0) -> None:
+        super().__init__(module)
+        self._local_bytes = local_bytes
+        self._exits: list[str] = []
+        self._closures: dict[int, str] = {}
+
+    def write(self, block: s.Block) -> None:
+        for statement in block:
+            match statement:
+                case s.Let(expr):
+                    self.names[expr] = (
+                        self._rarely(expr) if expr.prim is Prim.RARELY else write_expr(self, expr)
+                    )
+                case s.Store(buffer, index, value, mask):
+                    write_store(self, buffer, index, value, mask)
+                case s.Prefetch(buffer, dtype, index):
+                    pointer = self.element(self.address(buffer), dtype, index)
+                    self.intrinsic("void", "prefetch.p0", pointer, ("i32", "0"), ("i32", "3"), ("i32", "1"))
+                case s.Assign(variable, value):
+                    self.lines.append(f"store {self.typed(value)}, ptr {self.address(variable)}")
+                case s.For(counter, start, stop, step, body):
+                    self.counted(counter, self.names[start], self.names[stop], step, body)
+                case s.Repeat(body):
+                    self._repeat(body)
+                case s.Break(condition):
+                    self._leave_if(self.names[condition], self._exits[-1])
+                case s.If():
+                    self._branch(statement)
+                case s.Launch():
+                    self._launch(statement)
+                case s.Copy(source, destination):
+                    ends = ("ptr", self.address(destination)), ("ptr", self.address(source))
+                    self.intrinsic(
+                        "void", "memcpy.p0.p0.i64", *ends, ("i64", str(source.nbytes)), ("i1", "0")
+                    )
+                case s.Poll():
+                    status = self.value(f"call i32 {self._service(abi.CONTEXT_INTERRUPTED)}(ptr %context)")
+                    self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
+
+    def counted(self, counter: Expr, start: str, stop: str, step: int, body: s.Block) -> None:
+        before, top, latch, end = self.block, self.fresh("for"), self.fresh("next"), self.fresh("end")
+        name = self.names[counter] = self.fresh()
+        following = self.fresh()
+        self.lines.append(f"br i1 {self.value(f'icmp slt i64 {start}, {stop}')}, label %{top}, label %{end}")
+        self.label(top)
+        self.lines.append(f"{name} = phi i64 [{start}, %{before}], [{following}, %{latch}]")
+        self.write(body)
+        self._fall_into(latch)
+        self.lines.append(f"{following} = add nsw i64 {name}, {step}")
+        again = self.value(f"icmp slt i64 {following}, {stop}")
+        self.lines.append(f"br i1 {again}, label %{top}, label %{end}")
+        self.label(end)
+
+    def _fall_into(self, label: str) -> None:
+        self.lines.append(f"br label %{label}")
+        self.label(label)
+
+    def _leave_if(self, condition: str, label: str) -> None:
+        stay = self.fresh("stay")
+        self.lines.append(f"br i1 {condition}, label %{label}, label %{stay}")
+        self.label(stay)
+
+    def _repeat(self, body: s.Block) -> None:
+        top = self.fresh("repeat")
+        self._exits.append(self.fresh("end"))
+        self._fall_into(top)
+        self.write(body)
+        self.lines.append(f"br label %{top}")
+        self.label(self._exits.pop())
+
+    def _branch(self, statement: s.If) -> None:
+        then, otherwise, end = self.fresh("then"), self.fresh("else"), self.fresh("end")
+        self.lines.append(f"br i1 {self.names[statement.condition]}, label %{then}, label %{otherwise}")
+        for label, block in (then, statement.body), (otherwise, statement.otherwise):
+            self.label(label)
+            self.write(block)
+            self.lines.append(f"br label %{end}")
+        self.label(end)
+
+    def _rarely(self, expr: Expr) -> str:
+        condition, usual, *arguments = expr.args
+        before, slow, end = self.block, self.fresh("slow"), self.fresh("end")
+        self.lines.append(f"br i1 {self.names[condition]}, label %{slow}, label %{end}, !prof !0")
+        self.label(slow)
+        routine = _routine(self.module, cast(s.Routine, expr.attr))
+        result = self.value(f"call {type_of(expr)} {routine}({', '.join(map(self.typed, arguments))})")
+        self._fall_into(end)
+        return self.value(f"phi {type_of(expr)} [{self.names[usual]}, %{before}], [{result}, %{slow}]")
+
+    def _service(self, offset: int) -> str:
+        return self.value(f"load ptr, ptr {self.value(f'getelementptr i8, ptr %context, i64 {offset}')}")
+
+    def _launch(self, launch: s.Launch) -> None:
+        kernel = launch.kernel
+        pointers = ["%local", *map(self.address, launch.buffers)]
+        function = _kernel(self.module, kernel, self._local_bytes)
+        if not kernel.parallel:
+            self.lines.append(f"call void {function}({', '.join(f'ptr {p}' for p in pointers)})")
+            return
+        if len(pointers) not in self._closures:
+            self._closures[len(pointers)] = self.at_start(f"alloca ptr, i64 {len(pointers)}")
+        closure = self._closures[len(pointers)]
+        for index, pointer in enumerate(pointers):
+            slot = self.value(f"getelementptr ptr, ptr {closure}, i64 {index}")
+            self.lines.append(f"store ptr {pointer}, ptr {slot}")
+        arguments = f"ptr %context, ptr {function}, ptr {closure}, i64 {kernel.tasks}"
+        self.lines.append(f"call void {self._service(abi.CONTEXT_PARALLEL_FOR)}({arguments})")
+
+
+def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
+    """A parallel kernel is a task for the pool, with its pointers in a closure; a serial one takes them."""
+    w = _Statements(module)
+    buffers = [f"%p{index}" for index in range(kernel.parameters)]
+    if kernel.parallel:
+        parameters = "ptr %closure, i64 %begin, i64 %end, i64 %worker"
+        for index, name in enumerate(["%locals", *buffers]):
+            slot = w.value(f"getelementptr ptr, ptr %closure, i64 {index}")
+            w.lines.append(f"{name} = load ptr, ptr {slot}")
+        offset = w.value(f"mul i64 %worker, {local_bytes}")
+        w.lines.append(f"%local = getelementptr i8, ptr %locals, i64 {offset}")
+        w.counted(kernel.task, "%begin", "%end", 1, kernel.body)
+    else:
+        parameters = ", ".join(f"ptr {name}" for name in ["%local", *buffers])
+        if kernel.tasks == 1:
+            w.names[kernel.task] = "0"
+            w.write(kernel.body)
+        else:
+            w.counted(kernel.task, "0", str(kernel.tasks), 1, kernel.body)
+    w.lines.append("ret void")
+    inlining = "alwaysinline" if kernel.inline else "noinline"
+    return module.define("define internal void ", f"({parameters}) {inlining} #0 {w.text()}")
+
+
+def _routine(module: ModuleWriter, routine: s.Routine) -> str:
+    if routine not in module.routines:
+        w = _Statements(module)
+        w.names.update((parameter, w.fresh()) for parameter in routine.parameters)
+        w.write(routine.body)
+        w.lines.append(f"ret {w.typed(routine.result)}")
+        parameters = ", ".join(map(w.typed, routine.parameters))
+        module.routines[routine] = module.define(
+            f"define internal {type_of(routine.result)} ", f"({parameters}) noinline #0 {w.text()}"
+        )
+    return module.routines[routine]

@@ -1,0 +1,1 @@
+"""The loop IR: typed scalar and vector expressions inside structured statements."""

@@ -1,0 +1,120 @@
+"""The statements of the loop IR. Every expression they name was computed by an earlier `Let`."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorweld.ir.types import DType
+from tensorweld.kernels.loops.expr import Expr
+from tensorweld.memory.buffer import Buffer
+
+Block: TypeAlias = list["Statement"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Variable:
+    """A register that can be assigned more than once."""
+
+    dtype: DType
+    lanes: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kernel:
+    """Runs `body` for each `task` below `tasks`: in any order and on any thread, if `parallel`."""
+
+    task: Expr
+    tasks: int
+    parallel: bool
+    inline: bool  # So little code that it is better copied into its caller.
+    parameters: int
+    local_bytes: int
+    body: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Routine:
+    """A pure function that is kept out of line."""
+
+    parameters: tuple[Expr, ...]
+    body: Block
+    result: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    expr: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Indices and masks are as for a load. Where lanes collide, the highest wins."""
+
+    buffer: Buffer
+    index: Expr
+    value: Expr
+    mask: Expr | None
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """A hint that the element will be read soon. The index may be out of range."""
+
+    buffer: Buffer
+    dtype: DType
+    index: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    variable: Variable
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    counter: Expr
+    start: Expr
+    stop: Expr
+    step: int
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    """Runs `body` again and again, until a `Break` inside it leaves."""
+
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class Break:
+    """Leaves the innermost `Repeat` if the condition holds."""
+
+    condition: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Expr
+    body: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    kernel: Kernel
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    source: Buffer
+    destination: Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Poll:
+    """Ends the program if the user has interrupted it."""
+
+
+Statement: TypeAlias = Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | Poll

@@ -1,0 +1,29 @@
+"""Places in memory."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+ALIGNMENT = 64
+
+
+class Space(Enum):
+    INPUT = auto()  # `at` counts the program's arguments,
+    OUTPUT = auto()  # its results,
+    WEIGHT = auto()  # its constants,
+    PARAMETER = auto()  # or the buffers that a kernel is launched with.
+    ARENA = auto()  # `at` is a byte offset in the scratch memory that all threads share,
+    LOCAL = auto()  # or in one thread's part of it.
+    PRIVATE = auto()  # `at` tells apart a function's small buffers, which may live in registers.
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """Untyped bytes. Loads and stores count their index in elements of the type they move."""
+
+    space: Space
+    at: int
+    nbytes: int
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,64 @@
+"""Rebuilds a graph node by node, letting a rule replace each one."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tensorweld.errors import InternalError
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Node, Value
+
+Rule: TypeAlias = Callable[[Builder, Node, list[Value], list[Graph]], Sequence[Value] | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Calls `rule(builder, node, operands, regions)` for every node, those inside regions first.
+
+    The operands and regions are already rewritten. The rule returns the values that replace the
+    node's results, or None to keep it. What the rule builds is not offered to it again.
+    """
+    rewritten: dict[Graph, Graph] = {}
+    for part in innermost_first(graph):
+        rewritten[part] = _rewrite_one(part, rule, rewritten)
+    return rewritten[graph]
+
+
+def innermost_first(graph: Graph) -> list[Graph]:
+    """The graph and all that are nested in it, each once and after its own regions."""
+    done: dict[Graph, None] = {}
+    pending = [(graph, False)]
+    while pending:
+        part, regions_done = pending.pop()
+        if regions_done:
+            done[part] = None
+        elif part not in done:
+            pending.append((part, True))
+            pending.extend((region, False) for node in part.nodes for region in node.regions)
+    return list(done)
+
+
+def _rewrite_one(graph: Graph, rule: Rule, rewritten: dict[Graph, Graph]) -> Graph:
+    """Reuses each node that nothing has changed for, and the graph itself if that is all of them."""
+    b = Builder()
+    b.parameters.extend(graph.parameters)
+    replaced: dict[Value, Value] = {}
+    for node in graph.nodes:
+        b.where = node.where
+        operands = [replaced.get(operand, operand) for operand in node.operands]
+        regions = [rewritten[region] for region in node.regions]
+        results = rule(b, node, operands, regions)
+        if results is None:
+            if tuple(operands) == node.operands and tuple(regions) == node.regions:
+                b.nodes.append(node)
+                continue
+            results = b.node(node.op, operands, regions)
+        _check_replacement(node, results)
+        replaced.update(zip(node.results, results, strict=True))
+    if not replaced and tuple(b.nodes) == graph.nodes:
+        return graph
+    return b.finish([replaced.get(result, result) for result in graph.results])
+
+
+def _check_replacement(node: Node, results: Sequence[Value]) -> None:
+    old, new = [value.type for value in node.results], [value.type for value in results]
+    if old != new:
+        raise InternalError(f"a rule replaced the results {old} of {type(node.op).__name__} with {new}")

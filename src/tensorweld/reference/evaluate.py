@@ -1,0 +1,91 @@
+"""Runs a graph in plain NumPy. This is the oracle for tests, and the constant folder.
+
+Transcendental functions, and float sums and products over an axis, are computed in double precision
+and rounded once. Every other op is exact. Where StableHLO leaves a value open, it is XLA's.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final
+
+import numpy as np
+
+from tensorweld.errors import ArgumentError
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Graph, Node, Op
+from tensorweld.ir.types import Array
+from tensorweld.reference import control, elementwise, indexing, movement, products, reduction, sorting
+from tensorweld.reference.region import Region
+
+# Each takes the op, then its regions if it has any, then its operands.
+MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
+    ops.Apply: elementwise.apply,
+    ops.Compare: elementwise.compare,
+    ops.Select: elementwise.select,
+    ops.Convert: elementwise.convert,
+    ops.Bitcast: elementwise.bitcast,
+    ops.Constant: movement.constant,
+    ops.Iota: movement.iota,
+    ops.Broadcast: movement.broadcast,
+    ops.Reshape: movement.reshape,
+    ops.Transpose: movement.transpose,
+    ops.Reverse: movement.reverse,
+    ops.Slice: movement.strided_slice,
+    ops.Windows: movement.windows,
+    ops.Pad: movement.pad,
+    ops.Concatenate: movement.concatenate,
+    ops.DynamicSlice: indexing.dynamic_slice,
+    ops.DynamicUpdateSlice: indexing.dynamic_update_slice,
+    ops.Gather: indexing.gather,
+    ops.Scatter: indexing.scatter,
+    ops.Reduce: reduction.reduce,
+    ops.ReduceWindow: reduction.reduce_window,
+    ops.Cumulative: reduction.cumulative,
+    ops.Dot: products.dot,
+    ops.Matmul: products.matmul,
+    ops.Convolution: products.convolution,
+    ops.Sort: sorting.sort,
+    ops.TopK: sorting.top_k,
+    ops.Ranking: sorting.ranking,
+    ops.While: control.loop,
+    ops.Case: control.case,
+    ops.Call: control.call,
+}
+
+
+def evaluate(graph: Graph, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """The graph's results, as row-major arrays that share memory with nothing."""
+    arrays = [np.asarray(array) for array in arrays]
+    given = [(array.dtype, array.shape) for array in arrays]
+    if given != [(value.dtype.numpy, value.shape) for value in graph.parameters]:
+        shown = ", ".join(f"{dtype}{list(shape)}" for dtype, shape in given)
+        raise ArgumentError(f"the program takes {list(graph.parameter_types)}, but was given [{shown}]")
+    with np.errstate(all="ignore"):
+        return tuple(np.array(result, order="C") for result in _run(graph, arrays))
+
+
+def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """The node's results for these operands. They may be views of the operands."""
+    with np.errstate(all="ignore"):
+        return _run_node(node, [np.asarray(array) for array in arrays])
+
+
+def _run_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    meaning = MEANINGS[type(node.op)]
+    if node.regions:
+        results = meaning(node.op, [Region(region, _run) for region in node.regions], *arrays)
+    else:
+        results = meaning(node.op, *arrays)
+    # NumPy often turns an array of rank 0 into a scalar.
+    return tuple(map(np.asarray, results)) if isinstance(results, list | tuple) else (np.asarray(results),)
+
+
+def _run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    last_reader: dict[object, Node | None] = {x: node for node in graph.nodes for x in node.operands}
+    last_reader.update(dict.fromkeys(graph.results))
+    live = dict(zip(graph.parameters, arrays, strict=True))
+    for node in graph.nodes:
+        live.update(zip(node.results, _run_node(node, [live[x] for x in node.operands]), strict=True))
+        for value in node.operands + node.results:
+            if last_reader.get(value, node) is node:
+                live.pop(value, None)
+    return [live[result] for result in graph.results]

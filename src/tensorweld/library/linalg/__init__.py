@@ -1,0 +1,27 @@
+"""Batched linear algebra in the IR's primitives, real and complex, with LAPACK's conventions.
+
+The last two axes of an operand are a matrix, and any before them are a batch. Floats narrower than
+f32 are computed in f32. Every algorithm is a loop, so the op count is bounded whatever the size.
+A failure is reported for each matrix, in an i32 `info` that is 0 on success.
+"""
+
+from tensorweld.library.linalg.cholesky import cholesky
+from tensorweld.library.linalg.eigh import eigh
+from tensorweld.library.linalg.lu import lu
+from tensorweld.library.linalg.qr import householder_product, qr
+from tensorweld.library.linalg.svd import singular_values, svd
+from tensorweld.library.linalg.triangular import Transpose, triangular_solve
+from tensorweld.library.linalg.tridiagonal import tridiagonal_solve
+
+__all__ = [
+    "Transpose",
+    "cholesky",
+    "eigh",
+    "householder_product",
+    "lu",
+    "qr",
+    "singular_values",
+    "svd",
+    "triangular_solve",
+    "tridiagonal_solve",
+]

@@ -1,0 +1,89 @@
+"""Tridiagonal solves by Gaussian elimination with partial pivoting, as in LAPACK's gtsv."""
+
+from typing import NamedTuple
+
+from tensorweld.errors import ShapeError
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
+from tensorweld.ir.types import DType
+from tensorweld.library.linalg.batch import Batch
+from tensorweld.library.linalg.loops import counter, loop, read, write
+from tensorweld.library.linalg.matrices import COLUMN, ROW, first_failure, index, nan_where, spread
+from tensorweld.library.linalg.scaling import magnitude
+from tensorweld.library.tensor import Tensor, concatenate, stack, where
+
+
+class TridiagonalSolution(NamedTuple):
+    """The first three are the diagonals of the factor U, each by the row that an element is in."""
+
+    diagonal: Value
+    above: Value
+    far_above: Value  # Nonzero only where rows were swapped.
+    x: Value
+    info: Value  # The first zero on U's diagonal, counting from 1. If there is one, `x` is NaN.
+
+
+def tridiagonal_solve(
+    b: Builder, below: Value, diagonal: Value, above: Value, rhs: Value
+) -> TridiagonalSolution:
+    """Row i of the matrix is `below[i], diagonal[i], above[i]`. `below[0]` and `above[-1]` are unused."""
+    batch = Batch.of(b, rhs, "a tridiagonal solve")
+    n = rhs.shape[-2]
+    bands = below, diagonal, above
+    if not all(batch.holds(band, n) for band in bands):
+        raise ShapeError(f"the diagonals {[band.type for band in bands]} do not fit {rhs.type}")
+    if not diagonal.type.size:
+        return TridiagonalSolution(diagonal, above, below, rhs, batch.zeros(DType.I32))
+    left, middle, right = map(batch.flatten, bands)
+    right = where(index(right) < n - 1, right, 0)
+    upper, reduced = _eliminate(stack([left, middle, right], COLUMN), batch.flatten(rhs))
+    diagonals = [upper.at(COLUMN, offset) for offset in range(3)]
+    info = first_failure(diagonals[0] == 0)
+    x = nan_where(info > 0, _substitute(upper, reduced))
+    return TridiagonalSolution(*map(batch.restore, (*diagonals, x, info)))
+
+
+def _advance(row: Tensor) -> Tensor:
+    """The three elements of a row's band, seen from one column further right."""
+    return concatenate([row.slice(1, 1, 3), row.slice(1, 0, 1).like(0)], 1)
+
+
+def _eliminate(bands: Tensor, rhs: Tensor) -> list[Tensor]:
+    """The three elements of each row of U, and the right-hand side that goes with it."""
+
+    def step(
+        i: Tensor, upper: Tensor, reduced: Tensor, row: Tensor, known: Tensor, *fixed: Tensor
+    ) -> list[Tensor]:
+        next_row, next_known = (read(x, ROW, i + 1) for x in fixed)
+        swap = magnitude(row.at(1, 0)) < magnitude(next_row.at(1, 0))
+        row, next_row = _swap_where(swap, row, next_row)
+        known, next_known = _swap_where(swap, known, next_known)
+        pivot = row.at(1, 0)
+        factor = next_row.at(1, 0) / where(pivot == 0, 1, pivot)
+        return [
+            write(upper, ROW, i, row),
+            write(reduced, ROW, i, known),
+            _advance(next_row - spread(factor, row) * row),
+            next_known - spread(factor, known) * known,
+        ]
+
+    n = rhs.shape[ROW]
+    state = [bands.like(0), rhs.like(0), _advance(bands.at(ROW, 0)), rhs.at(ROW, 0)]
+    upper, reduced, row, known = loop(range(n - 1), step, state, [bands, rhs])
+    last = counter(rhs, n - 1)
+    return [write(upper, ROW, last, row), write(reduced, ROW, last, known)]
+
+
+def _swap_where(swap: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    return where(spread(swap, x), y, x), where(spread(swap, x), x, y)
+
+
+def _substitute(upper: Tensor, rhs: Tensor) -> Tensor:
+    def step(i: Tensor, x: Tensor, near: Tensor, far: Tensor, upper: Tensor, rhs: Tensor) -> list[Tensor]:
+        row = read(upper, ROW, i)
+        pivot, above, far_above = (spread(row.at(1, offset), near) for offset in range(3))
+        solved = (read(rhs, ROW, i) - above * near - far_above * far) / pivot
+        return [write(x, ROW, i, solved), solved, near]
+
+    nothing = rhs.at(ROW, 0).like(0)
+    return loop(range(rhs.shape[ROW] - 1, -1, -1), step, [rhs.like(0), nothing, nothing], [upper, rhs])[0]

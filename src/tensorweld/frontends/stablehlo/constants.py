@@ -1,0 +1,55 @@
+"""Computes the values that shapes depend on, while a program is being imported."""
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
+from tensorweld.ir.types import Array
+from tensorweld.reference.evaluate import evaluate_node
+
+_LARGEST = 1 << 20  # Elements. Sizes are never computed from a larger tensor.
+
+
+class Constants:
+    """Evaluates a value only when it is asked for, so a program with fixed shapes pays nothing."""
+
+    def __init__(self) -> None:
+        self._known: dict[Value, Array | None] = {}
+        self._sources: dict[Value, Value] = {}
+
+    def bind(self, parameter: Value, source: Value) -> None:
+        """Records that a region's parameter always holds a value from outside it."""
+        self._sources[parameter] = source
+
+    def was_asked(self, value: Value) -> bool:
+        return value in self._known
+
+    def evaluate(self, root: Value) -> Array | None:
+        """The elements of `root`, or None if they depend on the program's arguments."""
+        pending = [root]
+        while pending:
+            value = pending[-1]
+            inputs = (self._sources[value],) if value in self._sources else value.operands
+            if value in self._known:
+                pending.pop()
+            elif value.type.size > _LARGEST:
+                self._known[value] = None
+            elif missing := [source for source in inputs if source not in self._known]:
+                pending += missing
+            else:
+                self._compute(value, [self._known[source] for source in inputs])
+        return self._known[root]
+
+    def _compute(self, value: Value, inputs: list[Array | None]) -> None:
+        arrays = [array for array in inputs if array is not None]
+        if value.node is None:
+            self._known[value] = arrays[0] if arrays else None
+        elif len(arrays) < len(inputs) or _may_not_end(value):
+            self._known[value] = None
+        else:
+            self._known.update(zip(value.node.results, evaluate_node(value.node, arrays), strict=True))
+
+
+def _may_not_end(value: Value) -> bool:
+    """Whether computing the value takes a loop, which reading a program must not wait for."""
+    regions = value.node.regions if value.node else ()
+    nested = (node.op for region in regions for graph in region.walk() for node in graph.nodes)
+    return any(isinstance(op, ops.While) for op in (value.op, *nested))

@@ -1,0 +1,61 @@
+"""Handlers of loops, branches and calls, and of the tuples and tokens that importing removes."""
+
+from collections.abc import Sequence
+
+from tensorweld.errors import ShapeError
+from tensorweld.frontends.stablehlo.site import Handlers, Item, Site, flatten, regroup
+from tensorweld.frontends.stablehlo.syntax import Region
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
+from tensorweld.ir.types import DType, TensorType
+
+
+def _while(site: Site) -> Sequence[Item]:
+    regions, carried = site.take_regions(2), flatten(site.items)
+    captured = site.scope.captured(regions)
+    graphs = [site.scope.graph(region, site.items, captured)[0] for region in regions]
+    return regroup(site.items, site.b.node(ops.While(len(carried)), carried + captured, graphs))
+
+
+def _branch(site: Site, index: Value, regions: Sequence[Region]) -> Sequence[Item]:
+    captured = site.scope.captured(regions)
+    branches = [site.scope.graph(region, [], captured) for region in regions]
+    results = site.b.node(ops.Case(), [index, *captured], [graph for graph, _ in branches])
+    return regroup(branches[0][1], results)
+
+
+def _case(site: Site) -> Sequence[Item]:
+    return _branch(site, site.operand, site.regions)
+
+
+def _if(site: Site) -> Sequence[Item]:
+    if site.operand.type != TensorType(DType.BOOL):
+        raise ShapeError(f"the condition must be a boolean scalar, not {site.operand.type}")
+    return _branch(site, site.b.convert(site.operand, DType.I32), site.take_regions(2)[::-1])
+
+
+def _tuple_element(site: Site) -> Sequence[Item]:
+    index = site.integer("index")
+    if len(site.items) != 1 or isinstance(whole := site.items[0], Value) or not 0 <= index < len(whole):
+        raise ShapeError(f"the operand must be a tuple that has an element {index}")
+    return [whole[index]]
+
+
+def pass_through(site: Site) -> Sequence[Item]:
+    return site.items
+
+
+OPS: Handlers = {
+    "func.call": lambda site: site.scope.call(site.text("callee"), site.items),
+    "stablehlo.after_all": lambda site: [()],
+    "stablehlo.case": _case,
+    "stablehlo.composite": lambda site: site.scope.call(site.text("decomposition"), site.items),
+    "stablehlo.create_token": lambda site: [()],
+    "stablehlo.get_tuple_element": _tuple_element,
+    "stablehlo.if": _if,
+    "stablehlo.optimization_barrier": pass_through,
+    "stablehlo.tuple": lambda site: [tuple(site.items)],
+    "stablehlo.while": _while,
+    "mhlo.copy": pass_through,
+    "sdy.sharding_constraint": pass_through,
+}

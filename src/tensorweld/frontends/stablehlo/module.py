@@ -1,0 +1,153 @@
+"""A parsed program: its functions, and the arguments of the one that is run."""
+
+import re
+from dataclasses import dataclass
+
+from tensorweld.errors import Location, ParseError
+from tensorweld.frontends.stablehlo.lexer import unquote
+from tensorweld.frontends.stablehlo.syntax import (
+    Argument,
+    Attributes,
+    OpenShape,
+    Operation,
+    Region,
+    Signature,
+    Source,
+    Tensor,
+    Type,
+    leaves,
+)
+from tensorweld.ir.types import DType
+
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_LOC_PART = re.compile(rf"({_STRING})(?::([0-9]++))?|(#[\w$.-]++)")
+_NAME_ATTRIBUTES = ("tf._user_specified_name", "jax.arg_info", "mhlo.name")
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A tensor that the caller passes. None is an open dimension."""
+
+    name: str
+    dtype: DType
+    shape: OpenShape
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    body: Region
+    result_types: tuple[Type, ...]
+    argument_attributes: tuple[Attributes, ...]
+    is_public: bool
+    where: Location
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Module:
+    """`platform` is the index that an export for several platforms is specialised to."""
+
+    text: str
+    functions: dict[str, Function]
+    entry: Function
+    parameters: tuple[Parameter, ...]
+    attributes: Attributes
+    locs: dict[str, str]
+    platform: int = 0
+
+    @property
+    def is_static(self) -> bool:
+        return all(None not in parameter.shape for parameter in self.parameters)
+
+    @property
+    def takes_platform(self) -> bool:
+        return _takes_platform(self.entry)
+
+    def origin(self, operation: Operation) -> str:
+        """The file and line that the exporter made this op from, if it recorded them."""
+        pending, seen = [operation.loc], set()
+        while pending:
+            parts = _LOC_PART.findall(pending.pop())
+            if places := [f"{unquote(file)}:{line}" for file, line, _ in parts if line]:
+                return places[0]
+            aliases = [alias for _, _, alias in reversed(parts) if alias in self.locs and alias not in seen]
+            seen.update(aliases)
+            pending += [self.locs[alias] for alias in aliases]
+        return ""
+
+
+def build_module(source: Source, text: str, file: str) -> Module:
+    operations, attributes = source.operations, {}
+    while len(operations) == 1 and operations[0].name == "builtin.module" and operations[0].regions:
+        operations, attributes = operations[0].regions[0].operations, operations[0].attributes
+    functions = collect_functions(operations)
+    entry = _entry(functions, file)
+    return Module(text, functions, entry, entry_parameters(entry, source.locs), attributes, source.locs)
+
+
+def collect_functions(operations: list[Operation]) -> dict[str, Function]:
+    """The functions that have bodies."""
+    functions = {}
+    for operation in operations:
+        if operation.name not in ("func.func", "sdy.mesh"):
+            raise ParseError(f"expected a function, found {operation.name}", where=operation.where)
+        if operation.name == "func.func" and operation.regions:
+            function = _function(operation)
+            if function.name in functions:
+                raise ParseError(f"@{function.name} is defined twice", where=operation.where)
+            functions[function.name] = function
+    return functions
+
+
+def _function(operation: Operation) -> Function:
+    attributes, body = operation.attributes, operation.regions[0]
+    name, signature = attributes.get("sym_name"), attributes.get("function_type")
+    if not isinstance(name, str) or not isinstance(signature, Signature):
+        raise ParseError("a function needs a sym_name and a function_type", where=operation.where)
+    listed = attributes.get("arg_attrs")
+    given = [entry if isinstance(entry, dict) else {} for entry in listed] if isinstance(listed, list) else []
+    given += [{}] * (len(body.arguments) - len(given))
+    is_public = attributes.get("sym_visibility", "public") == "public"
+    return Function(name, body, signature.results, tuple(given), is_public, operation.where)
+
+
+def _entry(functions: dict[str, Function], file: str) -> Function:
+    if "main" in functions:
+        return functions["main"]
+    candidates = [function for function in functions.values() if function.is_public] or [*functions.values()]
+    if len(candidates) == 1:
+        return candidates[0]
+    if not candidates:
+        raise ParseError("the program has no function", where=Location(file, 1, 1))
+    problem = f"the program has {len(candidates)} functions, and none is called @main"
+    raise ParseError(problem, where=candidates[0].where, fix="rename the function to run @main")
+
+
+def _takes_platform(entry: Function) -> bool:
+    first = entry.argument_attributes[0] if entry.body.arguments else {}
+    return first.get("jax.global_constant") == "_platform_index"
+
+
+def entry_parameters(entry: Function, locs: dict[str, str]) -> tuple[Parameter, ...]:
+    """The tensors among the arguments, under distinct names."""
+    arguments = list(zip(entry.body.arguments, entry.argument_attributes, strict=False))
+    parameters: dict[str, Parameter] = {}
+    for argument, attributes in arguments[_takes_platform(entry) :]:
+        given = _given_name(argument, attributes, locs)
+        tensors = [leaf for leaf in leaves(argument.type) if isinstance(leaf, Tensor)]
+        for index, tensor in enumerate(tensors):
+            name = f"{given}.{index}" if given and len(tensors) > 1 else given
+            if not name or name in parameters:
+                name = f"arg{len(parameters)}"
+            while name in parameters:
+                name += "_"
+            parameters[name] = Parameter(name, tensor.dtype, tensor.shape)
+    return tuple(parameters.values())
+
+
+def _given_name(argument: Argument, attributes: Attributes, locs: dict[str, str]) -> str:
+    for key in _NAME_ATTRIBUTES:
+        if isinstance(name := attributes.get(key), str):
+            return name
+    match = _LOC_PART.match(locs.get(argument.loc, argument.loc))
+    return unquote(match[1]) if match and match[1] and not match[2] else ""

@@ -1,0 +1,37 @@
+"""The contract between generated code and the runtime.
+
+A compiled program is one function:
+
+    i32 entry(ptr inputs, ptr outputs, ptr weights, ptr scratch, ptr context)
+
+`inputs`, `outputs` and `weights` (the program's constants) are arrays of pointers to C-contiguous,
+naturally aligned data; a complex number is aligned like one of its parts. `scratch` is private to the
+call and holds nothing in particular on entry. `context` starts with the two function pointers below,
+and the rest of it belongs to the runtime.
+"""
+
+from typing import Final
+
+CONTEXT_PARALLEL_FOR: Final = 0
+"""The byte offset of `void parallel_for(ptr context, ptr task, ptr closure, i64 count)`.
+
+It covers [0, count) with calls of `void task(ptr closure, i64 begin, i64 end, i64 worker)` on non-empty
+ranges, and returns when all are done. `worker` is below the program's thread count and unique among
+the tasks running at once, so it can index per-thread scratch. The calling thread is worker 0. A task
+must not use the context.
+"""
+
+CONTEXT_INTERRUPTED: Final = 8
+"""The byte offset of `i32 interrupted(ptr context)`.
+
+Loops call it on the calling thread after about every millisecond of work. If it gives anything but
+zero, the entry must return STATUS_INTERRUPTED.
+"""
+
+STATUS_OK: Final = 0
+STATUS_INTERRUPTED: Final = 1
+
+ALIGNMENT: Final = 64
+"""The alignment in bytes of `scratch`, and of every result of at least ALIGNED_RESULT_BYTES."""
+
+ALIGNED_RESULT_BYTES: Final = 256

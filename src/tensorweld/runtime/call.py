@@ -1,0 +1,101 @@
+"""Turns a compiled entry into a Python function."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES
+from tensorweld.runtime.arguments import check_arguments, dense
+from tensorweld.runtime.loader import LoadedCode
+from tensorweld.runtime.native.pool import pooled_for
+from tensorweld.runtime.native.records import Program, Tables, Tensor
+from tensorweld.runtime.native.shelves import make_shelf
+from tensorweld.runtime.native.trampoline import trampoline
+from tensorweld.runtime.threads import MAX_THREADS
+
+# A function keeps the memory of a few calls' results, and apart from that their scratch, to use again.
+# `y = f(y)` needs two calls' worth, and concurrent callers need more. One scratch is kept at any size.
+RETAINED_CALLS: Final = 4
+RETAINED_BYTES: Final = 1 << 30
+
+_ADDRESSABLE_BYTES = 1 << 62
+
+
+def native_function(
+    code: LoadedCode,
+    symbol: str,
+    *,
+    inputs: Sequence[TensorType],
+    outputs: Sequence[TensorType],
+    weights: Sequence[Array],
+    scratch_bytes: int,
+    threads: int,
+    release_gil: bool,
+) -> Callable[..., tuple[Array, ...]]:
+    """A builtin function that checks its arguments and runs `symbol`, an entry as `abi` describes.
+
+    It owns the code, the weights and its memory, and frees them when it is dropped. Any number of
+    threads may call it at once. Without `release_gil`, a call holds the GIL unless a loop in it runs long.
+    """
+    _check_threads(threads)
+    result_bytes = sum(output.nbytes for output in outputs)
+    out_of_memory = _out_of_memory(scratch_bytes, result_bytes)
+    if scratch_bytes + result_bytes >= _ADDRESSABLE_BYTES:
+        raise LimitError(out_of_memory)
+    tables = Tables()
+    tables.keep(code)
+    weights = [dense(weight) for weight in weights]
+    tables.keep(weights)
+    fields = {
+        Program.ENTRY: code.address(symbol),
+        Program.INPUT_COUNT: len(inputs),
+        Program.INPUTS: tables.words(_tensor(tables, tensor, shelf=0) for tensor in inputs),
+        Program.OUTPUT_COUNT: len(outputs),
+        Program.OUTPUTS: tables.words(_result(tables, tensor, _retained(result_bytes)) for tensor in outputs),
+        Program.WEIGHTS: tables.words(weight.ctypes.data for weight in weights),
+        Program.SCRATCH: make_shelf(tables, scratch_bytes, max(1, _retained(scratch_bytes))),
+        Program.THREADS: threads,
+        Program.PARALLEL_FOR: pooled_for() if threads > 1 else trampoline().serial_for,
+        Program.RELEASE_GIL: release_gil,
+        Program.CONVERT: tables.keep(functools.partial(_convert, tuple(inputs))),
+        Program.OUT_OF_MEMORY: tables.keep(out_of_memory),
+    }
+    return trampoline().bind((tables.record(Program, fields), tables))
+
+
+def _check_threads(threads: int) -> None:
+    if not 1 <= threads <= MAX_THREADS:
+        raise ArgumentError(f"cannot run on {threads} threads", fix=f"ask for 1 to {MAX_THREADS} threads")
+
+
+def _out_of_memory(scratch_bytes: int, result_bytes: int) -> str:
+    problem = (
+        f"out of memory: a call needs {scratch_bytes:,} bytes of scratch "
+        f"and {result_bytes:,} bytes for its results"
+    )
+    return str(LimitError(problem, fix="use smaller inputs, or drop arrays that are no longer needed"))
+
+
+def _retained(nbytes: int) -> int:
+    return min(RETAINED_CALLS, RETAINED_BYTES // max(1, nbytes))
+
+
+def _result(tables: Tables, tensor: TensorType, retained: int) -> int:
+    shelf = make_shelf(tables, tensor.nbytes, retained) if tensor.nbytes >= ALIGNED_RESULT_BYTES else 0
+    return _tensor(tables, tensor, shelf)
+
+
+def _tensor(tables: Tables, tensor: TensorType, shelf: int) -> int:
+    fields = {
+        Tensor.DTYPE: tables.keep(tensor.dtype.numpy),
+        Tensor.RANK: tensor.rank,
+        Tensor.SHAPE: tables.words(tensor.shape),
+        Tensor.SHELF: shelf,
+    }
+    return tables.record(Tensor, fields)
+
+
+def _convert(types: Sequence[TensorType], *arguments: object) -> tuple[Array, ...]:
+    return tuple(check_arguments(types, arguments))

@@ -1,0 +1,37 @@
+"""Loads object code into this process."""
+
+import llvmlite.binding as llvm
+
+from tensorweld.errors import InternalError
+from tensorweld.runtime.elf import undefined_symbols
+from tensorweld.runtime.llvm import baseline_machine, target_machine
+
+__all__ = ["ALLOWED_SYMBOLS", "LoadedCode", "load_object", "target_machine", "undefined_symbols"]
+
+ALLOWED_SYMBOLS = frozenset({"memcpy", "memmove", "memset"})
+
+
+class LoadedCode:
+    """Executable code. It has a JIT engine to itself, so its memory is freed when this is dropped."""
+
+    def __init__(self, engine: llvm.ExecutionEngine) -> None:
+        self._engine = engine
+
+    def address(self, symbol: str) -> int:
+        address: int = self._engine.get_function_address(symbol)
+        if not address:
+            raise InternalError(f"the compiled code does not define {symbol!r}")
+        return address
+
+
+def load_object(object_code: bytes) -> LoadedCode:
+    """Link an object that a `target_machine` for this processor emitted."""
+    # LLVM turns some instructions into library calls, and an unresolved one would end the process.
+    if calls := [name for name in undefined_symbols(object_code) if name not in ALLOWED_SYMBOLS]:
+        raise InternalError(f"the compiled code calls library functions: {', '.join(calls)}")
+    machine = baseline_machine(llvm.get_process_triple(), opt=0)
+    # llvmlite's own memory manager maps all sections together, which the small code model relies on.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+    engine.finalize_object()
+    return LoadedCode(engine)

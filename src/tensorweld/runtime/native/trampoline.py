@@ -1,0 +1,183 @@
+"""The builtin function through which Python calls every compiled program.
+
+It is compiled once, and reads what differs between programs from a Program record. Functions that
+give a Python object follow CPython's convention: a new reference, or null with an exception set.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Final
+
+import numpy as np
+
+from tensorweld.errors import InternalError, LimitError
+from tensorweld.runtime.abi import STATUS_OK
+from tensorweld.runtime.llvm import once
+from tensorweld.runtime.native import cpython, system
+from tensorweld.runtime.native.builder import WORD, Builder, Word, load_forever
+from tensorweld.runtime.native.cpython import TUPLE_ITEMS, Ndarray, Object
+from tensorweld.runtime.native.records import Context, Program, Tensor
+from tensorweld.runtime.native.shelves import aligned_data, take_block
+
+SIGNAL_CHECK_NS: Final = 50_000_000
+_DENSE = cpython.C_CONTIGUOUS | cpython.ALIGNED
+
+
+@dataclass(frozen=True, slots=True)
+class Trampoline:
+    bind: Callable[[tuple[int, object]], Callable[..., Any]]  # Takes a Program's address and its owner.
+    serial_for: int  # The address of a `parallel_for` that stays on the calling thread.
+
+
+@once
+def trampoline() -> Trampoline:
+    cpython.require_known_layout()
+    call_address, serial_address = load_forever(call_program, serial_for)
+    return Trampoline(cpython.builtin_maker("compiled_program", call_address), serial_address)
+
+
+def call_program(b: Builder, self: Word, arguments: Word, count: Word) -> Word:
+    program = cpython.call(b, "PyLong_AsVoidPtr", self[TUPLE_ITEMS])
+    with b.when(b.call(_arguments_fit, program, arguments, count)):
+        b.give(b.call(_run, program, arguments))
+    converted = cpython.call(b, "PyObject_Vectorcall", program[Program.CONVERT], arguments, count, 0)
+    with b.when(converted.equals(0)):
+        b.give(0)
+    results = b.call(_run, program, converted + TUPLE_ITEMS)
+    cpython.call(b, "Py_DecRef", converted)
+    return results
+
+
+def serial_for(b: Builder, context: Word, task: Word, closure: Word, count: Word) -> None:
+    with b.when(count > 0):
+        b.call(task, closure, 0, count, 0)
+
+
+def _arguments_fit(b: Builder, program: Word, arguments: Word, count: Word) -> int:
+    """Whether the entry can read the arguments as they are."""
+
+    def refuse_if(condition: Word) -> None:
+        with b.when(condition):
+            b.give(False)
+
+    refuse_if(count.differs(program[Program.INPUT_COUNT]))
+    with b.loop(count) as index:
+        array, tensor = arguments[index * WORD], program[Program.INPUTS][index * WORD]
+        refuse_if(array[Object.TYPE].differs(cpython.constant(np.ndarray)))
+        refuse_if(array[Ndarray.DTYPE].differs(tensor[Tensor.DTYPE]))
+        refuse_if((array.load_int(Ndarray.FLAGS) & _DENSE).differs(_DENSE))
+        rank = tensor[Tensor.RANK]
+        refuse_if(array.load_int(Ndarray.RANK).differs(rank))
+        with b.loop(rank) as axis:
+            refuse_if(array[Ndarray.SHAPE][axis * WORD].differs(tensor[Tensor.SHAPE][axis * WORD]))
+    return True
+
+
+def _run(b: Builder, program: Word, arrays: Word) -> Word:
+    """The tuple of results for arguments that fit."""
+    results = b.call(_new_results, program)
+    with b.when(results.equals(0)):
+        b.give(b.call(_allocation_failed, program))
+    scratch = b.call(take_block, program[Program.SCRATCH])
+    with b.when(scratch.equals(0)):
+        cpython.call(b, "Py_DecRef", results)
+        b.give(b.call(_allocation_failed, program))
+    inputs = _data_pointers(b, arrays, program[Program.INPUT_COUNT])
+    outputs = _data_pointers(b, results + TUPLE_ITEMS, program[Program.OUTPUT_COUNT])
+    succeeded = b.call(_enter, program, inputs, outputs, aligned_data(scratch))
+    cpython.call(b, "Py_DecRef", scratch)
+    with b.when(succeeded):
+        b.give(results)
+    cpython.call(b, "Py_DecRef", results)
+    return b.word(0)
+
+
+def _data_pointers(b: Builder, arrays: Word, count: Word) -> Word:
+    pointers = b.stack(count)
+    with b.loop(count) as index:
+        pointers[index * WORD] = arrays[index * WORD][Ndarray.DATA]
+    return pointers
+
+
+def _new_results(b: Builder, program: Word) -> Word:
+    count = program[Program.OUTPUT_COUNT]
+    results = cpython.call(b, "PyTuple_New", count)
+    with b.when(results), b.loop(count) as index:
+        array = b.call(_new_result, program[Program.OUTPUTS][index * WORD])
+        with b.when(array.equals(0)):
+            cpython.call(b, "Py_DecRef", results)
+            b.give(0)
+        results[index * WORD + TUPLE_ITEMS] = array
+    return results
+
+
+def _new_result(b: Builder, tensor: Word) -> Word:
+    shelf = tensor[Tensor.SHELF]
+    with b.when(shelf.equals(0)):
+        b.give(b.call(_new_array, tensor, 0, 0))
+    block = b.call(take_block, shelf)
+    with b.when(block.equals(0)):
+        b.give(0)
+    array = b.call(_new_array, tensor, aligned_data(block), _DENSE | cpython.WRITEABLE)
+    with b.when(array.equals(0)):
+        cpython.call(b, "Py_DecRef", block)
+        b.give(0)
+    cpython.call(b, "PyArray_SetBaseObject", array, block)  # Takes the reference. Never fails on a new array.
+    return array
+
+
+def _new_array(b: Builder, tensor: Word, data: Word, flags: Word) -> Word:
+    ndarray, dtype = cpython.constant(np.ndarray), cpython.call(b, "Py_NewRef", tensor[Tensor.DTYPE])
+    rank, shape = tensor[Tensor.RANK], tensor[Tensor.SHAPE]
+    return cpython.call(b, "PyArray_NewFromDescr", ndarray, dtype, rank, shape, 0, data, flags, 0)
+
+
+def _allocation_failed(b: Builder, program: Word) -> int:
+    # Allocating can run Python code, so the exception may be a KeyboardInterrupt instead.
+    with b.when(cpython.call(b, "PyErr_ExceptionMatches", cpython.constant(MemoryError)).as_int()):
+        cpython.call(b, "PyErr_Clear")
+        cpython.call(b, "PyErr_SetObject", cpython.constant(LimitError), program[Program.OUT_OF_MEMORY])
+    return 0
+
+
+def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word) -> int:
+    """Run the entry, and say whether it succeeded. If not, an exception is set."""
+    context = b.stack(len(Context))
+    context[Context.PARALLEL_FOR] = program[Program.PARALLEL_FOR]
+    context[Context.INTERRUPTED] = b.address(_interrupted)
+    context[Context.THREADS] = program[Program.THREADS]
+    context[Context.THREAD_STATE] = context[Context.NEXT_CHECK] = context[Context.RAISED] = 0
+    with b.when(program[Program.RELEASE_GIL]):
+        _release_gil(b, context)
+    status = b.call(program[Program.ENTRY], inputs, outputs, program[Program.WEIGHTS], scratch, context)
+    _take_gil(b, context)
+    with b.when(context[Context.RAISED]):
+        b.give(False)
+    with b.when(status.as_int().differs(STATUS_OK)):
+        message = cpython.constant("the compiled code returned an unexpected status")
+        cpython.call(b, "PyErr_SetObject", cpython.constant(InternalError), message)
+        b.give(False)
+    return True
+
+
+def _interrupted(b: Builder, context: Word) -> Word:
+    """Now and then, run Python's signal handlers. Say whether one has raised an exception."""
+    now, due = system.now(b), context[Context.NEXT_CHECK]
+    with b.when((now < due) | context[Context.RAISED].differs(0)):
+        b.give(context[Context.RAISED])
+    with b.when(due):  # The first poll only starts the clock, which a call without loops never reads.
+        _take_gil(b, context)
+        context[Context.RAISED] = cpython.call(b, "PyErr_CheckSignals").as_int() & 1
+        _release_gil(b, context)  # Even if the call began with it: this one has turned out to be long.
+    context[Context.NEXT_CHECK] = system.now(b) + SIGNAL_CHECK_NS
+    return context[Context.RAISED]
+
+
+def _release_gil(b: Builder, context: Word) -> None:
+    context[Context.THREAD_STATE] = cpython.call(b, "PyEval_SaveThread")
+
+
+def _take_gil(b: Builder, context: Word) -> None:
+    state = context[Context.THREAD_STATE]
+    with b.when(state):
+        cpython.call(b, "PyEval_RestoreThread", state)

@@ -220,6 +220,14 @@ def test_eigh(shape: Shape, lower: bool, dtype: Any) -> None:
     check_eigh(a + adjoint(a), lower)
 
 
+def test_unsorted_eigh_keeps_diagonal_blocks_apart() -> None:
+    block = random((3, 3), np.float64)
+    block = block + block.T
+    vectors, values, _ = run(linalg.eigh, scipy.linalg.block_diag(block, np.zeros((2, 2))), sort=False)
+    assert_near(vectors[:3, :3] * values[:3] @ vectors[:3, :3].T, block, np.float64)
+    np.testing.assert_array_equal(vectors[3:], np.eye(5)[3:])
+
+
 def check_svd(a: Array, full_matrices: bool = True) -> None:
     u, s, vh, info = run(linalg.svd, a, full_matrices=full_matrices)
     expected = np.linalg.svd(wide(a), full_matrices=full_matrices)

@@ -3,14 +3,21 @@
 from collections.abc import Iterator
 
 from tensorweld.errors import Location, ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo import contractions, control, elementwise, movement, reductions
+from tensorweld.frontends.stablehlo import contractions, control, elementwise, linalg, movement, reductions
 from tensorweld.frontends.stablehlo.module import Module
 from tensorweld.frontends.stablehlo.site import Handler, Handlers
 from tensorweld.frontends.stablehlo.syntax import Opaque, Operation, Type, leaves
 
 RETURNS = frozenset({"func.return", "stablehlo.return", "mhlo.return", "sdy.return"})
-OPS: Handlers = {**elementwise.OPS, **movement.OPS, **reductions.OPS, **contractions.OPS, **control.OPS}
-CUSTOM_CALLS: Handlers = {}
+OPS: Handlers = {
+    **elementwise.OPS,
+    **movement.OPS,
+    **reductions.OPS,
+    **contractions.OPS,
+    **control.OPS,
+    **linalg.OPS,
+}
+CUSTOM_CALLS: Handlers = {**linalg.CUSTOM_CALLS}
 
 _LINES_SHOWN = 8
 

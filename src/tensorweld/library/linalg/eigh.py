@@ -28,10 +28,12 @@ from tensorweld.library.linalg.scaling import normalise
 from tensorweld.library.tensor import Tensor, conj, copysign, where
 
 
-def eigh(b: Builder, a: Value, *, lower: bool = True) -> tuple[Value, Value, Value]:
+def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tuple[Value, Value, Value]:
     """The eigenvectors as columns, the eigenvalues in ascending order, and `info`.
 
     Only one triangle of `a` is used. If it is not finite, `info` is positive and the results are NaN.
+    Without `sort`, each diagonal block of `a` keeps its eigenvalues in its own places. JAX's
+    divide-and-conquer solver pads its subproblems, and relies on that.
     """
     batch = Batch.of(b, a, "a Hermitian eigendecomposition", square=True)
     if not a.type.size:
@@ -40,10 +42,12 @@ def eigh(b: Builder, a: Value, *, lower: bool = True) -> tuple[Value, Value, Val
     d, e, vectors, taus = _tridiagonalise(matrix)
     identity = eye(zeros(d, matrix.shape))
     d, (basis,), unconverged = diagonalise(d, e, [identity], _start, _step)
-    negated, order = descending(-d)
-    eigenvectors = apply_all(vectors, taus, transposed(take(basis, order)).astype(matrix.dtype))
+    if sort:
+        negated, order = descending(-d)
+        d, basis = -negated, take(basis, order)
+    eigenvectors = apply_all(vectors, taus, transposed(basis).astype(matrix.dtype))
     info = where(finite, unconverged, 1)
-    results = eigenvectors, -negated * spread(unit, d)
+    results = eigenvectors, d * spread(unit, d)
     columns, values = (batch.restore(nan_where(info > 0, x)) for x in results)
     return columns, values, batch.restore(info)
 

@@ -1,4 +1,4 @@
-"""Reads the symbol table of a 64-bit ELF object of any architecture."""
+"""The little that the loader needs to know about 64-bit ELF objects, of any architecture."""
 
 import struct
 from collections.abc import Iterator
@@ -9,9 +9,12 @@ from tensorweld.errors import InternalError
 _MAGIC = b"\x7fELF\x02"
 _SYMBOL_TABLE = 2  # SHT_SYMTAB
 _UNDEFINED = 0  # SHN_UNDEF
+_WRITABLE_DATA = 3  # SHF_WRITE | SHF_ALLOC
 
 
 class _Section(NamedTuple):
+    header: int  # Where in the file these fields are.
+    name: int
     kind: int
     offset: int
     size: int
@@ -28,14 +31,37 @@ def undefined_symbols(object_code: bytes) -> list[str]:
         raise InternalError(f"the object code is damaged: {error}") from error
 
 
+def mark_writable(code: bytes, name: str) -> bytes:
+    """The object with the section of this name marked as writable data."""
+    order, sections, marked = _byte_order(code), _sections(code), bytearray(code)
+    names = sections[struct.unpack_from(order + "62xH", code)[0]]
+    for section in sections:
+        if _string(code, names, section.name) == name:
+            struct.pack_into(order + "Q", marked, section.header + 8, _WRITABLE_DATA)
+    return bytes(marked)
+
+
+def _byte_order(code: bytes) -> str:
+    return "<" if code[5] == 1 else ">"
+
+
+def _sections(code: bytes) -> list[_Section]:
+    start, stride, count = struct.unpack_from(_byte_order(code) + "40xQ10xHH", code)
+    fields = struct.Struct(_byte_order(code) + "II16xQQI20x")
+    return [
+        _Section(at, *fields.unpack_from(code, at)) for at in range(start, start + count * stride, stride)
+    ]
+
+
 def _symbols(code: bytes) -> Iterator[tuple[str, int]]:
     """Each symbol's name, with the number of the section that defines it."""
-    order = "<" if code[5] == 1 else ">"
-    start, stride, count = struct.unpack_from(order + "40xQ10xHH", code)
-    header = struct.Struct(order + "4xI16xQQI20x")
-    sections = [_Section(*header.unpack_from(code, start + index * stride)) for index in range(count)]
+    sections = _sections(code)
     for table in (section for section in sections if section.kind == _SYMBOL_TABLE):
-        names = sections[table.link].offset
         entries = code[table.offset : table.offset + table.size]
-        for name, section in struct.iter_unpack(order + "I2xH16x", entries):
-            yield code[names + name : code.index(0, names + name)].decode(), section
+        for name, section in struct.iter_unpack(_byte_order(code) + "I2xH16x", entries):
+            yield _string(code, sections[table.link], name), section
+
+
+def _string(code: bytes, table: _Section, offset: int) -> str:
+    start = table.offset + offset
+    return code[start : code.index(0, start)].decode()

@@ -3,7 +3,7 @@
 import llvmlite.binding as llvm
 
 from tensorweld.errors import InternalError
-from tensorweld.runtime.elf import undefined_symbols
+from tensorweld.runtime.elf import mark_writable, undefined_symbols
 from tensorweld.runtime.llvm import baseline_machine, target_machine
 
 __all__ = ["ALLOWED_SYMBOLS", "LoadedCode", "load_object", "target_machine", "undefined_symbols"]
@@ -32,6 +32,8 @@ def load_object(object_code: bytes) -> LoadedCode:
     machine = baseline_machine(llvm.get_process_triple(), opt=0)
     # llvmlite's own memory manager maps all sections together, which the small code model relies on.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+    # It aborts if it has reserved too little, and LLVM forgets to count the table behind calls to
+    # memcpy. Passing off an empty section as data reserves a writable page, where that table fits.
+    engine.add_object_file(llvm.ObjectFileRef.from_data(mark_writable(object_code, ".note.GNU-stack")))
     engine.finalize_object()
     return LoadedCode(engine)

@@ -18,13 +18,14 @@ from tensorweld.frontends.stablehlo.syntax import (
     Tuple,
     Type,
 )
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array, Kind, TensorType
 
 _PLAIN_TENSOR = re.compile(r"tensor<\w*+>")
 _SIZE = re.compile(r"\s*+([0-9]{1,30}+|[?*])\s*+x")
 _ELEMENTS = re.compile(r'(?:[^>/:"%}]++|//[^\n]*+)*+')
 _ENUMERATION = re.compile(r"<\s*+(?:\w++\s++)?(\w++)\s*+>")
-_STRUCTURES = frozenset({"gather", "scatter", "dot", "conv", "ragged_dot"})
+_COMPLEX_NUMBER = re.compile(r"#complex\.number<\s*:\s*\w+\s([^>]*)>")
+_STRUCTURES = frozenset({"gather", "scatter", "dot", "conv"})
 _TOKEN_TYPES = frozenset({"!stablehlo.token", "!mhlo.token"})
 _LAYOUT_FIELDS = (
     ("input", {"b": "batch", "f": "feature"}),
@@ -50,6 +51,10 @@ class AttributeParser:
         if lexer.accept("tuple"):
             with lexer.nested():
                 return Tuple(tuple(lexer.listed("<", self.type)))
+        if lexer.accept("!stablehlo.future"):
+            with lexer.nested():
+                parts = lexer.listed("<", self.type)
+            return parts[0] if len(parts) == 1 else Tuple(tuple(parts))
         if lexer.token in _TOKEN_TYPES:
             lexer.advance()
             return Tuple(())
@@ -125,11 +130,21 @@ class AttributeParser:
         return Signature(operands, self.result_types())
 
     def attribute(self) -> Attribute:
-        """An attribute, with the type that may follow a number or a string."""
+        """An attribute, with the type that may follow it. A typed float is read as a scalar tensor."""
+        lexer = self.lexer
+        start = lexer.start
         value = self.untyped()
-        if isinstance(value, int | float | str) and self.lexer.accept(":"):
-            self.type()
-        return value
+        literal = lexer.text[start : lexer.previous_end]
+        if not isinstance(value, int | float | str | Opaque) or not lexer.accept(":"):
+            return value
+        dtype = DTYPES.get("".join(str(self.type()).split()))
+        if dtype is None or dtype.kind not in Kind.INEXACT:
+            return value
+        if match := _COMPLEX_NUMBER.fullmatch(literal):
+            literal = f"({match[1]})"
+        dense = Dense(Tensor(dtype, ()), None)
+        self._fill(dense, start, lambda type: literals.decode_list(literal, type))
+        return dense
 
     def untyped(self) -> Attribute:
         """An attribute inside a pretty form, where a colon starts the op's types."""

@@ -25,6 +25,11 @@ def _branch(site: Site, index: Value, regions: Sequence[Region]) -> Sequence[Ite
 
 
 def _case(site: Site) -> Sequence[Item]:
+    # The branches for other platforms may hold ops that only those platforms have.
+    if site.scope.module.takes_platform and site.operand.type == TensorType(DType.I32) and site.regions:
+        index = site.scope.constant(site.operand)
+        if index is not None:
+            return site.scope.inline(site.regions[int(index) if 0 <= index < len(site.regions) else -1], [])
     return _branch(site, site.operand, site.regions)
 
 
@@ -32,6 +37,12 @@ def _if(site: Site) -> Sequence[Item]:
     if site.operand.type != TensorType(DType.BOOL):
         raise ShapeError(f"the condition must be a boolean scalar, not {site.operand.type}")
     return _branch(site, site.b.convert(site.operand, DType.I32), site.take_regions(2)[::-1])
+
+
+def _async_start(site: Site) -> Sequence[Item]:
+    """The spec allows the work to be done at once, so a future is just its value."""
+    region = site.take_regions(1)[0]
+    return site.scope.inline(region, site.items if region.arguments else [])
 
 
 def _tuple_element(site: Site) -> Sequence[Item]:
@@ -48,6 +59,8 @@ def pass_through(site: Site) -> Sequence[Item]:
 OPS: Handlers = {
     "func.call": lambda site: site.scope.call(site.text("callee"), site.items),
     "stablehlo.after_all": lambda site: [()],
+    "stablehlo.async_done": pass_through,
+    "stablehlo.async_start": _async_start,
     "stablehlo.case": _case,
     "stablehlo.composite": lambda site: site.scope.call(site.text("decomposition"), site.items),
     "stablehlo.create_token": lambda site: [()],
@@ -57,5 +70,4 @@ OPS: Handlers = {
     "stablehlo.tuple": lambda site: [tuple(site.items)],
     "stablehlo.while": _while,
     "mhlo.copy": pass_through,
-    "sdy.sharding_constraint": pass_through,
 }

@@ -109,6 +109,7 @@ class _Scope:
 
     def __init__(self, shared: _Import, b: Builder, depth: int) -> None:
         self.b = b
+        self.module = shared.module
         self._shared = shared
         self._depth = depth
         self._items: dict[str, Item] = {}
@@ -154,7 +155,7 @@ class _Scope:
         return items
 
     def _add(self, operation: Operation) -> None:
-        handler = find_handler(operation)
+        handler = find_handler(operation, self.module)
         self.b.where = operation.where
         items, declared = self._operands(operation), operation.result_types
         made = handler(
@@ -211,7 +212,7 @@ class _Scope:
         return results
 
     def call(self, name: str, arguments: Sequence[Item]) -> list[Item]:
-        function = self._shared.module.functions.get(name)
+        function = self.module.functions.get(name)
         if function is None:
             raise ShapeError(f"the function @{name} is not defined")
         _check(f"@{name} is given", arguments, [argument.type for argument in function.body.arguments], None)

@@ -1,4 +1,4 @@
-"""The stated limits on a program. Each is far above real use, and stops a bad file from exhausting the host."""
+"""The stated limits on a program. Each is far above real use, and keeps a bad file harmless."""
 
 from collections.abc import Sequence
 

@@ -34,7 +34,7 @@ def decode_bytes(data: bytes, type: TensorType) -> Array:
     if raw.size not in (type.nbytes, type.dtype.itemsize):
         raise ParseError(f"{type} takes {type.nbytes} bytes, but this constant has {raw.size}")
     if type.dtype.bits < 8:
-        raw = raw & (1 << type.dtype.bits) - 1
+        raw = raw & np.uint8((1 << type.dtype.bits) - 1)
     return raw.view(type.dtype.numpy).reshape(type.shape if raw.size == type.nbytes else ())
 
 

@@ -82,7 +82,8 @@ def build_module(source: Source, text: str, file: str) -> Module:
         operations, attributes = operations[0].regions[0].operations, operations[0].attributes
     functions = collect_functions(operations)
     entry = _entry(functions, file)
-    return Module(text, functions, entry, entry_parameters(entry, source.locs), attributes, source.locs)
+    parameters = _parameters(entry, functions.get("_wrapped_jax_export_main", entry), source.locs)
+    return Module(text, functions, entry, parameters, attributes, source.locs)
 
 
 def collect_functions(operations: list[Operation]) -> dict[str, Function]:
@@ -128,12 +129,17 @@ def _takes_platform(entry: Function) -> bool:
     return first.get("jax.global_constant") == "_platform_index"
 
 
-def entry_parameters(entry: Function, locs: dict[str, str]) -> tuple[Parameter, ...]:
-    """The tensors among the arguments, under distinct names."""
-    arguments = list(zip(entry.body.arguments, entry.argument_attributes, strict=False))
+def _parameters(entry: Function, wrapped: Function, locs: dict[str, str]) -> tuple[Parameter, ...]:
+    """The tensors among the arguments, under distinct names.
+
+    Where jax.export wraps a function to pass it sizes first, only the one inside has the names.
+    """
+    arguments = entry.body.arguments[_takes_platform(entry) :]
+    source = wrapped if len(wrapped.body.arguments) >= len(arguments) else entry
+    pairs = zip(source.body.arguments, source.argument_attributes, strict=False)
+    names = [_given_name(argument, attributes, locs) for argument, attributes in pairs]
     parameters: dict[str, Parameter] = {}
-    for argument, attributes in arguments[_takes_platform(entry) :]:
-        given = _given_name(argument, attributes, locs)
+    for argument, given in zip(arguments, names[len(names) - len(arguments) :], strict=True):
         tensors = [leaf for leaf in leaves(argument.type) if isinstance(leaf, Tensor)]
         for index, tensor in enumerate(tensors):
             name = f"{given}.{index}" if given and len(tensors) > 1 else given

@@ -1,12 +1,13 @@
 """Handlers of the ops that make, move or index elements. A dynamic_* op is its static twin."""
 
 from tensorweld.errors import ShapeError
+from tensorweld.frontends.stablehlo.literals import decode_list
 from tensorweld.frontends.stablehlo.site import Handlers, Site
 from tensorweld.frontends.stablehlo.syntax import Dense, Tensor
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
-from tensorweld.ir.ops.checks import check_at_least, check_axes
-from tensorweld.ir.types import DType, Shape, TensorType
+from tensorweld.ir.ops.checks import check_axes
+from tensorweld.ir.types import DType, Kind, Shape, TensorType
 
 
 def _constant(site: Site) -> Value:
@@ -20,14 +21,23 @@ def _constant(site: Site) -> Value:
     )
 
 
+def _constant_like(site: Site) -> Value:
+    x, value, dtype = site.operand, site.get("value"), site.result_dtype()
+    if isinstance(value, Dense) and value.array is not None:
+        return site.b.broadcast(site.b.constant(value.array), x.shape, ())
+    if dtype.kind not in Kind.BITS:
+        raise ShapeError(f"the value must be a number of the type {dtype}")
+    scalar = decode_list(str(site.integer("value")), TensorType(dtype))
+    return site.b.broadcast(site.b.constant(scalar), x.shape, ())
+
+
 def _iota(site: Site) -> Value:
     site.take(0)
     return site.b.add(ops.Iota(site.result_type(), site.integer("iota_dimension")))
 
 
 def _dynamic_iota(site: Site) -> Value:
-    shape = site.known(site.operand)
-    check_at_least(0, sizes=shape)
+    shape = site.known_shape(site.operand)
     return site.b.add(ops.Iota(TensorType(site.result_dtype(), shape), site.integer("iota_dimension")))
 
 
@@ -68,8 +78,15 @@ def _slice(site: Site) -> Value:
 
 
 def _real_dynamic_slice(site: Site) -> Value:
-    x, *bounds = site.take(4)
-    return site.b.add(ops.Slice(*map(site.known, bounds)), x)
+    b = site.b
+    x, starts, limits, strides = site.take(4)
+    # JAX writes a dynamic_slice of open size as a run-time start, and that start plus the size.
+    if limits.op == ops.Apply(ops.Fn.ADD) and starts in limits.operands and starts.shape == (x.rank,):
+        sizes = limits.operands[limits.operands[0] is starts]
+        if site.scope.constant(starts) is None and set(site.known(strides)) <= {1}:
+            each = [b.reshape(b.slice_axis(starts, 0, axis, axis + 1), ()) for axis in range(x.rank)]
+            return b.add(ops.DynamicSlice(site.known(sizes)), x, *each)
+    return b.add(ops.Slice(*map(site.known, (starts, limits, strides))), x)
 
 
 def _pad(site: Site) -> Value:
@@ -97,9 +114,7 @@ def _get_dimension_size(site: Site) -> Value:
 def _set_dimension_size(site: Site) -> Value:
     (x, size), axis = site.take(2), site.integer("dimension")
     check_axes((axis,), x.rank)
-    if size.shape:
-        raise ShapeError(f"the size must be a scalar, not {size.type}")
-    return site.b.slice_axis(x, axis, 0, site.known(size)[0])
+    return site.b.slice_axis(x, axis, 0, site.known_size(size))
 
 
 def _dynamic_slice(site: Site) -> Value:
@@ -156,5 +171,6 @@ OPS: Handlers = {
     "stablehlo.slice": _slice,
     "stablehlo.transpose": _transpose,
     "chlo.constant": _constant,
+    "chlo.constant_like": _constant_like,
     "sdy.constant": _constant,
 }

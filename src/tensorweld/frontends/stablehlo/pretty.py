@@ -403,6 +403,6 @@ _FORMS: Mapping[str, Callable[[Parser, Operation], None]] = {
     "stablehlo.reduce_precision": _reduce_precision,
     "stablehlo.return": _return,
     "stablehlo.slice": _slice,
-    "stablehlo.topk": _top_k,
+    "stablehlo.topk": _top_k,  # Only mhlo has it.
     "stablehlo.while": _while,
 }

@@ -73,14 +73,9 @@ def _sort(site: Site) -> Sequence[Value]:
     return site.b.node(ops.Sort(axis), operands, [_body(site)])
 
 
-def _top_k(site: Site) -> Sequence[Value]:
-    return site.b.node(ops.TopK(site.integer("k")), [site.operand])
-
-
 OPS: Handlers = {
     "stablehlo.reduce": _reduce,
     "stablehlo.reduce_window": _reduce_window,
     "stablehlo.scatter": _scatter,
     "stablehlo.sort": _sort,
-    "chlo.top_k": _top_k,
 }

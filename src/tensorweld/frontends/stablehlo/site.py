@@ -7,10 +7,13 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.frontends.stablehlo.limits import check_shape
+from tensorweld.frontends.stablehlo.module import Module
 from tensorweld.frontends.stablehlo.syntax import Attribute, Attributes, Dense, Region, Tensor, Type, leaves
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
-from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.ir.ops.checks import check_at_least
+from tensorweld.ir.types import Array, DType, Shape, TensorType
 
 # What a name in the text stands for: a tensor, or a tuple of items. A token is the empty tuple.
 Item: TypeAlias = "Value | tuple[Item, ...]"
@@ -24,6 +27,7 @@ class Scope(Protocol):
     """The region being imported, for the handlers that need more than their operands."""
 
     b: Builder
+    module: Module
 
     def constant(self, value: Value) -> Array | None:
         """The elements of `value`, if they are the same in every run."""
@@ -66,6 +70,10 @@ class Fields:
 
     def number(self, name: str) -> float:
         value = self.get(name)
+        if isinstance(value, Dense) and isinstance(value.type, Tensor) and value.type.dtype.is_float:
+            value = _elements(value)
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
         if not isinstance(value, float):
             raise ShapeError(f"the attribute {name} must be a decimal number")
         return value
@@ -178,6 +186,17 @@ class Site(Fields):
                 fix="give the result a fixed size, for example by padding it and passing a mask",
             )
         return tuple(map(int, array.ravel()))
+
+    def known_size(self, value: Value) -> int:
+        if value.shape:
+            raise ShapeError(f"{self.name} needs a scalar size, not {value.type}")
+        return self.known(value)[0]
+
+    def known_shape(self, value: Value) -> Shape:
+        shape = self.known(value)
+        check_at_least(0, sizes=shape)
+        check_shape(shape, 1)
+        return shape
 
     def scalar_region(self, region: Region) -> Graph:
         """The graph of a region that combines or compares elements."""

@@ -1,41 +1,80 @@
 """The tables of supported ops and custom calls, and the report of all that a program lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 from tensorweld.errors import Location, ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo import contractions, control, elementwise, linalg, movement, reductions
+from tensorweld.frontends.stablehlo import (
+    chlo,
+    composed,
+    contractions,
+    control,
+    custom_calls,
+    devices,
+    elementwise,
+    linalg,
+    mapping,
+    movement,
+    reductions,
+)
 from tensorweld.frontends.stablehlo.module import Module
-from tensorweld.frontends.stablehlo.site import Handler, Handlers
+from tensorweld.frontends.stablehlo.site import Handler, Handlers, Item, Site
 from tensorweld.frontends.stablehlo.syntax import Opaque, Operation, Type, leaves
+from tensorweld.ir.graph import Value
 
 RETURNS = frozenset({"func.return", "stablehlo.return", "mhlo.return", "sdy.return"})
 OPS: Handlers = {
-    **elementwise.OPS,
-    **movement.OPS,
-    **reductions.OPS,
+    **chlo.OPS,
+    **composed.OPS,
     **contractions.OPS,
     **control.OPS,
+    **devices.OPS,
+    **elementwise.OPS,
     **linalg.OPS,
+    **mapping.OPS,
+    **movement.OPS,
+    **reductions.OPS,
 }
-CUSTOM_CALLS: Handlers = {**linalg.CUSTOM_CALLS}
+CUSTOM_CALLS: Handlers = {**custom_calls.CUSTOM_CALLS, **linalg.CUSTOM_CALLS}
 
 _LINES_SHOWN = 8
 
 
-def _lookup(operation: Operation) -> Handler | None:
+def _lookup(operation: Operation, module: Module) -> Handler | None:
+    name = _standard_name(operation)
+    if name == "stablehlo.custom_call":
+        handler = CUSTOM_CALLS.get(_text(operation, "call_target_name"))
+        return handler and partial(custom_calls.with_result_shapes, handler)
+    if name == "stablehlo.composite" and _text(operation, "name") in chlo.OPS:
+        return _chlo_composite
+    if name in devices.PER_DEVICE and devices.needs_several(operation, module):
+        return None
+    return OPS.get(name)
+
+
+def _standard_name(operation: Operation) -> str:
     """The mhlo dialect is StableHLO under an older name, with a few more ops."""
     name = operation.name
-    if name.endswith("hlo.custom_call"):
-        return CUSTOM_CALLS.get(str(operation.attributes.get("call_target_name")))
-    if name.endswith("hlo.composite") and (inner := str(operation.attributes.get("name"))).startswith(
-        "chlo."
-    ):
-        return OPS.get(inner) or OPS["stablehlo.composite"]
-    return OPS.get(name) or OPS.get(name.replace("mhlo.", "stablehlo.", 1))
+    return f"stable{name[1:]}" if name.startswith("mhlo.") and name not in OPS else name
 
 
-def find_handler(operation: Operation) -> Handler:
-    if handler := _lookup(operation):
+def _text(operation: Operation, attribute: str) -> str:
+    value = operation.attributes.get(attribute)
+    return value if isinstance(value, str) else ""
+
+
+def _chlo_composite(site: Site) -> Value | Sequence[Item]:
+    """The op itself is faster than its decomposition, and at least as accurate."""
+    name = site.text("name")
+    wrapped = (
+        site.fields("composite_attributes").attributes if "composite_attributes" in site.attributes else {}
+    )
+    return chlo.OPS[name](replace(site, name=name, attributes=wrapped))
+
+
+def find_handler(operation: Operation, module: Module) -> Handler:
+    if handler := _lookup(operation, module):
         return handler
     if operation.name in RETURNS:
         raise ShapeError("a return must be the last op of its region")
@@ -43,8 +82,10 @@ def find_handler(operation: Operation) -> Handler:
 
 
 def _title(operation: Operation) -> str:
-    target = operation.attributes.get("call_target_name")
-    return f"{operation.name} @{target}" if isinstance(target, str) else operation.name
+    if _standard_name(operation) in devices.PER_DEVICE:
+        return f"{operation.name} on several devices"
+    target = _text(operation, "call_target_name")
+    return f"{operation.name} @{target}" if target else operation.name
 
 
 def check_supported(module: Module) -> None:
@@ -75,7 +116,7 @@ def _unsupported(module: Module) -> Iterator[tuple[str, Location, str]]:
     for argument in module.entry.body.arguments:
         yield from ((title, module.entry.where, "") for title in _opaque(argument.type))
     for operation in _reachable(module):
-        if operation.name not in RETURNS and _lookup(operation) is None:
+        if operation.name not in RETURNS and _lookup(operation, module) is None:
             yield _title(operation), operation.where, module.origin(operation)
             continue
         for type in operation.result_types:
@@ -95,7 +136,7 @@ def _reachable(module: Module) -> Iterator[Operation]:
             # An export for several platforms has branches for other machines, which are never imported.
             if not (module.takes_platform and operation.name == "stablehlo.case"):
                 pending += operation.regions
-            callee = operation.attributes.get("callee") or operation.attributes.get("decomposition")
-            if isinstance(callee, str) and callee in module.functions and callee not in seen:
+            callee = _text(operation, "callee") or _text(operation, "decomposition")
+            if callee in module.functions and callee not in seen:
                 seen.add(callee)
                 pending.append(module.functions[callee].body)

@@ -2,6 +2,7 @@
 
 from typing import cast
 
+from tensorweld.backends.cpu import avx512
 from tensorweld.backends.cpu.writer import FunctionWriter, literal, literals, suffix, type_name, type_of
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.expr import Expr, Prim
@@ -96,6 +97,20 @@ def _bitcast(w: FunctionWriter, expr: Expr) -> str:
     return w.value(f"bitcast {w.typed(expr.args[0])} to {type_of(expr)}")
 
 
+def _halves(expr: Expr) -> str:
+    return "half" if expr.lanes == 1 else f"<{expr.lanes} x half>"
+
+
+def _from_half(w: FunctionWriter, expr: Expr) -> str:
+    half = w.value(f"bitcast {w.typed(expr.args[0])} to {_halves(expr)}")
+    return w.value(f"fpext {_halves(expr)} {half} to {type_of(expr)}")
+
+
+def _to_half(w: FunctionWriter, expr: Expr) -> str:
+    half = w.value(f"fptrunc {w.typed(expr.args[0])} to {_halves(expr)}")
+    return w.value(f"bitcast {_halves(expr)} {half} to {type_of(expr)}")
+
+
 def _splat(w: FunctionWriter, expr: Expr) -> str:
     type = type_of(expr)
     first = w.value(f"insertelement {type} poison, {w.typed(expr.args[0])}, i32 0")
@@ -161,6 +176,13 @@ _OTHERS = {
     Prim.SELECT: _select,
     Prim.CAST: _cast,
     Prim.BITCAST: _bitcast,
+    Prim.FROM_HALF: _from_half,
+    Prim.TO_HALF: _to_half,
+    Prim.SCALE: avx512.write_float_op,
+    Prim.EXPONENT: avx512.write_float_op,
+    Prim.MANTISSA: avx512.write_float_op,
+    Prim.RSQRT_ESTIMATE: avx512.write_float_op,
+    Prim.PERMUTE: avx512.write_permute,
     Prim.SPLAT: _splat,
     Prim.SHUFFLE: _shuffle,
     Prim.ANY: _any,

@@ -159,10 +159,11 @@ class LoopBuilder:
 
 
 def rarely(mask: Expr, usual: Expr, slow: Callable[..., Expr], *arguments: Expr) -> Expr:
-    """`usual`, or `slow(*arguments)` for the whole vector if the mask is on in any lane.
+    """`usual`, or `slow(b, *arguments)` for the whole vector if the mask is on in any lane.
 
-    `slow` is built once for each signature and kept out of line. So that a lane's value does not
-    depend on its neighbours, it must agree with `usual` where the mask is off, or be selected away.
+    `slow` is built once for each signature and kept out of line. It first takes a builder, with which
+    it may loop. So that a lane's value does not depend on its neighbours, it must agree with `usual`
+    where the mask is off, or be selected away.
     """
     routine = _routine(slow, tuple((argument.dtype, argument.lanes) for argument in arguments))
     return Expr(Prim.RARELY, usual.dtype, usual.lanes, (any_lane(mask), usual, *arguments), routine)
@@ -172,5 +173,5 @@ def rarely(mask: Expr, usual: Expr, slow: Callable[..., Expr], *arguments: Expr)
 def _routine(function: Callable[..., Expr], types: tuple[tuple[DType, int], ...]) -> s.Routine:
     b = LoopBuilder()
     parameters = tuple(b.symbol(*type) for type in types)
-    result = b.place(function(*parameters))
+    result = b.place(function(b, *parameters))
     return s.Routine(parameters, b.body, result)

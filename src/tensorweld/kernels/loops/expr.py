@@ -36,6 +36,12 @@ class Prim(Enum):
     CEIL = auto()
     TRUNC = auto()
     ROUND = auto()  # To nearest, ties to even.
+    SCALE = auto()  # x * 2**floor(y), rounded once. This and the next three need AVX-512.
+    EXPONENT = auto()  # floor(log2(|x|)), as a float
+    MANTISSA = auto()  # In [1, 2), or NaN if x < 0. Zeros and +inf give 1 or -1.
+    RSQRT_ESTIMATE = auto()  # To 14 bits. Exact for zeros and +inf.
+    FROM_HALF = auto()  # The bits of an f16 to f32, and back. Only with F16C or NEON.
+    TO_HALF = auto()
     AND = auto()
     OR = auto()
     XOR = auto()
@@ -54,6 +60,7 @@ class Prim(Enum):
     SHUFFLE = auto()  # attr: which lane of its two arguments, laid end to end, goes in each lane
     ANY = auto()
     LOOKUP = auto()  # attr: the bits of a constant table's entries
+    PERMUTE = auto()  # As LOOKUP, from one or two AVX-512 registers of floats. The index wraps around.
     LOAD = auto()  # args: epoch, index and maybe a mask; attr: the Buffer
     READ = auto()  # args: epoch; attr: the Variable
     RARELY = auto()  # args: condition, usual value, arguments; attr: the Routine
@@ -244,6 +251,11 @@ def any_lane(mask: Expr) -> Expr:
 def lookup(table: Sequence[float], dtype: DType, index: Expr) -> Expr:
     """`table[index]` in each lane. The index is signed, and must be in range in every lane."""
     return Expr(Prim.LOOKUP, dtype, index.lanes, (index,), tuple(_bits(entry, dtype) for entry in table))
+
+
+def permute(table: Sequence[float], dtype: DType, index: Expr) -> Expr:
+    """`table[index % len(table)]` in each lane, without a gather. The index is as wide as an entry."""
+    return Expr(Prim.PERMUTE, dtype, index.lanes, (index,), tuple(_bits(entry, dtype) for entry in table))
 
 
 def load(

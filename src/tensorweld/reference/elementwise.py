@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Final
 
 import numpy as np
@@ -186,18 +187,22 @@ _COMPARISONS: Final[Mapping[Direction, np.ufunc]] = {
 }
 
 
+@cache
+def _result_dtype(fn: Fn, dtype: DType) -> DType:
+    return ops.Apply(fn).infer([TensorType(dtype)] * fn.arity, ())[0].dtype
+
+
 def apply(op: ops.Apply, *operands: Array) -> Array:
     dtype = dtype_of(operands[0])
     prepare, function = FUNCTIONS[op.fn]
     if dtype is DType.C64:  # A complex product or quotient takes several roundings.
         prepare = wide
-    (result,) = op.infer([TensorType(dtype)] * len(operands), ())
-    return narrow(function(*map(prepare, operands)), result.dtype)
+    return narrow(function(*map(prepare, operands)), _result_dtype(op.fn, dtype))
 
 
 def _compare_complex(direction: Direction, x: Array, y: Array) -> Array:
     holds = _COMPARISONS[direction]
-    return np.where(x.real == y.real, holds(x.imag, y.imag), holds(x.real, y.real))
+    return np.asarray(np.where(x.real == y.real, holds(x.imag, y.imag), holds(x.real, y.real)))
 
 
 def compare(op: ops.Compare, x: Array, y: Array) -> Array:

@@ -1,0 +1,123 @@
+"""Bounded constant folding.
+
+    %y = transpose %weights      ->      %y = constant
+
+Only ops with one right answer are folded. The reference rounds `exp` or a float sum differently
+from generated code, and inlining, unrolling and hoisting copy nodes. If one copy were folded and
+another were not, `exp(c) - exp(x)` would not be 0 where x is c. So transcendental functions, complex
+products, and float sums, products and dots are left to run time, as are loops.
+
+A result is folded if it is small, or not much larger than the constants it is made of. So weights
+are rearranged at compile time, but a splat, a broadcast or an iota never becomes a large constant.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+from tensorweld.ir import ops, patterns
+from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import Array, DType, pick
+from tensorweld.reference.evaluate import evaluate_node
+
+SMALL: Final = 4096  # Elements.
+_GROWTH: Final = 1.5
+_PAD_GROWTH: Final = 16  # A few columns of weights are padded to a whole panel.
+_SMALL_WORK: Final = 1 << 18  # Steps of a dot or a windowed reduction.
+_PASSES_OVER_CONSTANTS: Final = 12
+
+_ROUNDED_ONCE: Final = frozenset(
+    {Fn.ABS, Fn.SIGN, Fn.FLOOR, Fn.CEIL, Fn.ROUND_EVEN, Fn.ROUND_AWAY, Fn.IS_FINITE, Fn.SQRT}
+    | {Fn.MULTIPLY, Fn.DIVIDE, Fn.REMAINDER, Fn.MAXIMUM, Fn.MINIMUM}
+)
+_PART_BY_PART: Final = frozenset({Fn.NEGATE, Fn.ADD, Fn.SUBTRACT, Fn.REAL, Fn.IMAG, Fn.COMPLEX})
+_MOVES: Final = (ops.View, ops.Pad, ops.Concatenate, ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather)
+
+
+class Folder:
+    """Folds the nodes of one graph. All the large results together get a budget of elements."""
+
+    def __init__(self, graph: Graph) -> None:
+        constants = (n.op for part in graph.walk() for n in part.nodes if isinstance(n.op, ops.Constant))
+        self._budget = _PASSES_OVER_CONSTANTS * sum(op.array.size for op in constants) + 256 * SMALL
+
+    def fold(self, node: Node) -> Sequence[Array] | None:
+        """The node's results, if they can and should be computed now."""
+        if not node.operands or not all(map(_source, node.operands)):
+            return None
+        if _enlarges_by_broadcast(node) or not _is_exact(node) or _work(node) > _SMALL_WORK:
+            return None
+        extent = max(value.type.size for value in node.operands + node.results)
+        if extent > SMALL:
+            cost = node.results[0].type.size if isinstance(node.op, ops.View) else extent
+            growth = _PAD_GROWTH if isinstance(node.op, ops.Pad) else _GROWTH
+            if extent > growth * _stored_size(node) or cost > self._budget:
+                return None
+            self._budget -= cost
+        return evaluate_node(node, [_array(operand) for operand in node.operands])
+
+
+def _source(value: Value) -> Node | None:
+    """The constant or iota that a value is, or is a broadcast of."""
+    node = value.node
+    if node and isinstance(node.op, ops.Broadcast):
+        node = node.operands[0].node
+    return node if node and not node.operands and isinstance(node.op, ops.Constant | ops.Iota) else None
+
+
+def _array(value: Value) -> Array:
+    assert value.node is not None
+    return evaluate_node(value.node, [_array(operand) for operand in value.operands])[0]
+
+
+def _stored_size(node: Node) -> int:
+    sources = {source.op for source in map(_source, node.operands) if source}
+    return sum(op.array.size for op in sources if isinstance(op, ops.Constant))
+
+
+def _enlarges_by_broadcast(node: Node) -> bool:
+    """A broadcast of a scalar counts even at size 1, for that is how a splat is written."""
+    if not isinstance(node.op, ops.Broadcast):
+        return False
+    (x,) = node.operands
+    return not x.shape or x.type.size < node.results[0].type.size
+
+
+def _is_exact(node: Node) -> bool:
+    op, dtype = node.op, node.operands[0].dtype
+    match op:
+        case ops.Apply(fn=fn):
+            return _is_whole(dtype) or fn in _PART_BY_PART or (dtype.is_float and fn in _ROUNDED_ONCE)
+        case ops.Reduce() | ops.ReduceWindow():
+            return _is_associative(patterns.monoid(node.regions[0]), dtype)
+        case ops.Cumulative(fn=fn):
+            return _is_associative(fn, dtype)
+        case ops.Dot() | ops.Matmul():
+            return _is_whole(dtype)
+        case ops.Scatter():  # Its updates apply in a fixed order.
+            steps = [step for step in node.regions[0].nodes if step.operands]
+            return all(isinstance(step.op, ops.Elementwise) and _is_exact(step) for step in steps)
+    return isinstance(op, (ops.Elementwise, ops.TopK, ops.Ranking, *_MOVES))
+
+
+def _is_whole(dtype: DType) -> bool:
+    return not dtype.is_float and not dtype.is_complex
+
+
+def _is_associative(fn: Fn | None, dtype: DType) -> bool:
+    return fn is not None and (_is_whole(dtype) or (dtype.is_float and fn in (Fn.MAXIMUM, Fn.MINIMUM)))
+
+
+def _work(node: Node) -> int:
+    """An estimate for the ops that can cost much more than a pass over their operands."""
+    match node.op:
+        case ops.Dot(lhs_contract=axes):
+            return node.results[0].type.size * math.prod(pick(node.operands[0].shape, axes))
+        case ops.Matmul(columns=columns):
+            return node.operands[0].type.size * columns
+        case ops.ReduceWindow(window=window):
+            return max(node.results[0].type.size, 256) * math.prod(window)
+        case ops.Scatter():  # At worst the updates all hit one place, and are applied one at a time.
+            return node.operands[-1].type.size * 256
+    return 0

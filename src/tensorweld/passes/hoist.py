@@ -1,0 +1,126 @@
+"""Computes before a loop what is the same at every step of it.
+
+    while (x; w) { yield x * exp(w) }      ->      e = exp(w); while (x; w, e) { yield x * e }
+
+A hoisted value is stored, so one that is cheaper to recompute than to load stays in the loop, and
+only what it is made from is hoisted. Nothing traps, so it does no harm if the loop never runs. A loop
+is never hoisted, since it might not end.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Final
+
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.passes.dead_code import used_nodes
+from tensorweld.passes.rewrite import rewrite
+from tensorweld.passes.splats import splat_constant
+
+# A cheap op is stored only if it has at most this many elements, or this many times its inputs'.
+_SMALL: Final = 256
+_GROWTH: Final = 4
+
+_CHEAP: Final = (ops.Elementwise, ops.View, ops.Pad, ops.Concatenate, ops.DynamicUpdateSlice)
+
+
+class _Cost(Enum):
+    """What an invariant value is worth."""
+
+    FREE = auto()  # Reading it costs no more than reading a stored copy would.
+    BULKY = auto()  # It takes some work, but is far larger than what it is made from.
+    WORTH_STORING = auto()
+
+
+def hoist_invariants(graph: Graph) -> Graph:
+    return rewrite(graph, _hoist_from_loop)
+
+
+def _hoist_from_loop(
+    b: Builder, node: Node, operands: list[Value], regions: list[Graph]
+) -> Sequence[Value] | None:
+    if not isinstance(node.op, ops.While):
+        return None
+    carried = node.op.carried
+    chosen = [_choose(region, carried) for region in regions]
+    if not any(chosen):
+        return None
+    hoisted = []
+    for region, values in zip(regions, chosen, strict=True):
+        prelude = Graph(region.parameters, used_nodes(region.nodes, values), tuple(values))
+        hoisted += b.inline(prelude, operands)
+    stored = [(region, value) for region, values in zip(regions, chosen, strict=True) for value in values]
+    return b.node(node.op, operands + hoisted, [_receive(region, stored) for region in regions])
+
+
+def _receive(region: Graph, stored: Sequence[tuple[Graph, Value]]) -> Graph:
+    """The region with a new parameter for each stored value, used in place of those that are its own."""
+    b = Builder()
+    copies = {parameter: b.parameter(parameter.type) for parameter in region.parameters}
+    received = [(owner, value, b.parameter(value.type)) for owner, value in stored]
+    given = {value: parameter for owner, value, parameter in received if owner is region}
+    for node in region.nodes:
+        b.where = node.where
+        results = b.node(node.op, [copies[operand] for operand in node.operands], node.regions)
+        copies.update((old, given.get(old, new)) for old, new in zip(node.results, results, strict=True))
+    outputs = tuple(copies[result] for result in region.results)
+    return Graph(tuple(b.parameters), used_nodes(b.nodes, outputs), outputs)
+
+
+def _choose(region: Graph, carried: int) -> list[Value]:
+    """The invariant values that the loop should receive ready-made."""
+    costs = _invariant_costs(region, carried)
+    needed, chosen = set(region.results), []
+    packed: set[Value] = set()
+    for node in reversed(region.nodes):
+        wanted = [result for result in node.results if result in needed]
+        if wanted and wanted[0] in costs and (costs[wanted[0]] is _Cost.WORTH_STORING or wanted[0] in packed):
+            chosen += wanted
+        elif wanted:
+            needed.update(node.operands)
+            if _packs_panels(node):
+                packed.add(node.operands[1])
+    return chosen[::-1]
+
+
+def _packs_panels(node: Node) -> bool:
+    """Whether the node would store its right operand at every step, however cheap that is to read."""
+    if not isinstance(node.op, ops.Matmul) or not node.op.packed:
+        return False
+    return bool(node.operands[1].operands) and splat_constant(node.operands[1]) is None
+
+
+def _invariant_costs(region: Graph, carried: int) -> dict[Value, _Cost]:
+    costs = dict.fromkeys(region.parameters[carried:], _Cost.FREE)
+    footprints = {value: value.type.size for value in costs}  # How many stored elements each one reads.
+    for node in region.nodes:
+        if all(operand in costs for operand in node.operands) and not _loops(node):
+            inputs = max((footprints[operand] for operand in node.operands), default=0)
+            if isinstance(node.op, ops.Concatenate):
+                inputs = sum(footprints[operand] for operand in set(node.operands))
+            cost = _cost(node, inputs, costs)
+            for result in node.results:
+                is_stored = cost is _Cost.WORTH_STORING or isinstance(node.op, ops.Constant)
+                costs[result] = cost
+                footprints[result] = result.type.size if is_stored else min(inputs, result.type.size)
+    return costs
+
+
+def _loops(node: Node) -> bool:
+    inside = (inner for region in node.regions for part in region.walk() for inner in part.nodes)
+    return any(isinstance(each.op, ops.While) for each in (node, *inside))
+
+
+def _cost(node: Node, inputs: int, costs: dict[Value, _Cost]) -> _Cost:
+    if not node.operands:
+        return _Cost.FREE
+    if not isinstance(node.op, _CHEAP):
+        return _Cost.WORTH_STORING
+    x, size = node.operands[0], node.results[0].type.size
+    if isinstance(node.op, ops.View):
+        # Storing a transpose once turns strided reads into contiguous ones.
+        only_reindexes = costs[x] is _Cost.FREE and not isinstance(node.op, ops.Transpose)
+        if only_reindexes or size > x.type.size:
+            return _Cost.FREE
+    return _Cost.WORTH_STORING if size <= max(_SMALL, _GROWTH * inputs) else _Cost.BULKY

@@ -1,0 +1,63 @@
+"""The order of the passes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final, TypeAlias
+
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.verifier import verify
+from tensorweld.passes.dead_code import remove_dead_code
+from tensorweld.passes.hoist import hoist_invariants
+from tensorweld.passes.inline import inline_calls
+from tensorweld.passes.simplify import simplify
+from tensorweld.passes.unroll import unroll_loops
+
+Transform: TypeAlias = Callable[[Graph], Graph]
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """`after` names the passes that must come earlier, each with the reason."""
+
+    run: Transform
+    after: Mapping[Transform, str] = field(default_factory=dict)
+
+
+TIDY: Final = (
+    Pass(simplify),
+    Pass(hoist_invariants, after={simplify: "it finds the carries that are invariant"}),
+    Pass(simplify, after={hoist_invariants: "hoisted nodes may fold, or repeat those outside"}),
+    Pass(remove_dead_code, after={hoist_invariants: "it leaves invariant operands unused"}),
+)
+
+OPTIMIZE: Final = (
+    Pass(inline_calls),
+    Pass(simplify, after={inline_calls: "rules do not match across calls"}),
+    Pass(unroll_loops, after={simplify: "it brings a loop's constant bound into the condition"}),
+    *TIDY,
+)
+
+
+def optimize(graph: Graph) -> Graph:
+    """Takes a graph from a front end."""
+    verify(graph, blame="the front end")
+    return _run(OPTIMIZE, graph)
+
+
+def tidy(graph: Graph) -> Graph:
+    """Takes a graph that was optimized and then lowered."""
+    verify(graph, blame="lowering")
+    return _run(TIDY, graph)
+
+
+def _run(passes: Sequence[Pass], graph: Graph) -> Graph:
+    """Graphs are immutable, so each is verified once, and no pass is run on its own output."""
+    outputs: dict[Transform, Graph] = {}
+    for step in passes:
+        if outputs.get(step.run) is graph:
+            continue
+        result = outputs[step.run] = step.run(graph)
+        if result is not graph:
+            verify(result, blame=step.run.__name__)
+        graph = result
+    return graph

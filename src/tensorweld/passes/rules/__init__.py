@@ -1,0 +1,1 @@
+"""The exact rewrites that `simplify` applies, grouped by the ops they match."""

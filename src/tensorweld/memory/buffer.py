@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 ALIGNMENT = 64
+PRIVATE_BYTES = 128  # The largest buffer that is worth trying to keep in registers.
 
 
 class Space(Enum):

@@ -18,7 +18,7 @@ def render(body: s.Block, target: Target, arena_bytes: int = 0, local_bytes: int
     """In scratch memory, `local_bytes` for each thread follow the arena."""
     module = ModuleWriter(target)
     w = _Statements(module, local_bytes)
-    w.lines.append(f"%local = getelementptr i8, ptr %scratch, i64 {arena_bytes}")
+    w.prologue.append(f"%local = getelementptr i8, ptr %scratch, i64 {arena_bytes}")
     w.write(body)
     w.lines += [f"ret i32 {abi.STATUS_OK}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
     parameters = "ptr %inputs, ptr %outputs, ptr %weights, ptr %scratch, ptr %context"
@@ -143,10 +143,10 @@ def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
     if kernel.parallel:
         parameters = "ptr %closure, i64 %begin, i64 %end, i64 %worker"
         for index, name in enumerate(["%locals", *buffers]):
-            slot = w.value(f"getelementptr ptr, ptr %closure, i64 {index}")
-            w.lines.append(f"{name} = load ptr, ptr {slot}")
-        offset = w.value(f"mul i64 %worker, {local_bytes}")
-        w.lines.append(f"%local = getelementptr i8, ptr %locals, i64 {offset}")
+            slot = w.at_start(f"getelementptr ptr, ptr %closure, i64 {index}")
+            w.prologue.append(f"{name} = load ptr, ptr {slot}")
+        offset = w.at_start(f"mul i64 %worker, {local_bytes}")
+        w.prologue.append(f"%local = getelementptr i8, ptr %locals, i64 {offset}")
         w.counted(kernel.task, "%begin", "%end", 1, kernel.body)
     else:
         parameters = ", ".join(f"ptr {name}" for name in ["%local", *buffers])

@@ -63,7 +63,7 @@ class FunctionWriter:
         self.names: dict[Expr, str] = {}
         self.block = "start"
         self.lines: list[str] = []
-        self._prologue: list[str] = []
+        self.prologue: list[str] = []
         self._addresses: dict[Buffer | Variable, str] = {}
         self._count = 0
 
@@ -95,7 +95,7 @@ class FunctionWriter:
 
     def at_start(self, instruction: str) -> str:
         name = self.fresh()
-        self._prologue.append(f"{name} = {instruction}")
+        self.prologue.append(f"{name} = {instruction}")
         return name
 
     def address(self, place: Buffer | Variable) -> str:
@@ -125,4 +125,4 @@ class FunctionWriter:
         return ("ptr" if index.lanes == 1 else f"<{index.lanes} x ptr>"), pointer
 
     def text(self) -> str:
-        return "\n".join(["{", "start:", *self._prologue, *self.lines, "}"])
+        return "\n".join(["{", "start:", *self.prologue, *self.lines, "}"])

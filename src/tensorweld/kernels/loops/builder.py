@@ -8,9 +8,7 @@ from tensorweld.errors import InternalError
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.expr import INDEX, Expr, Prim, any_lane, constant, load, symbol
-from tensorweld.memory.buffer import Buffer, Space, aligned
-
-PRIVATE_BYTES = 128  # The largest buffer that is worth trying to keep in registers.
+from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space, aligned
 
 
 class LoopBuilder:

@@ -1,0 +1,68 @@
+"""Runs the stages from a graph to machine code, and loads it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.backends.cpu.render import ENTRY, render
+from tensorweld.ir.graph import Graph
+from tensorweld.kernels.program import Code, build_program
+from tensorweld.memory.arena import Layout, assign_memory
+from tensorweld.passes.complex import split_complex
+from tensorweld.passes.lower.graph import lower
+from tensorweld.passes.pipeline import optimize, tidy
+from tensorweld.plan.planner import make_plan
+from tensorweld.plan.steps import Plan
+from tensorweld.runtime.backend import Compiled, Options
+from tensorweld.runtime.call import native_function
+from tensorweld.runtime.loader import load_object
+from tensorweld.target.cpu import Target
+from tensorweld.target.host import host_target
+
+_BRIEF_CYCLES = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    """What each stage made of a graph."""
+
+    plan: Plan
+    layout: Layout
+    code: Code
+    llvm: str
+
+
+def generate(graph: Graph, target: Target, progress: Callable[[str], None] = lambda stage: None) -> Generated:
+    progress("optimising")
+    graph = optimize(graph)
+    if (real := split_complex(graph)) is not graph:
+        graph = optimize(real)
+    if (lowered := lower(graph, target)) is not graph:
+        graph = tidy(lowered)
+    progress("planning kernels")
+    plan = make_plan(graph, target)
+    layout = assign_memory(plan)
+    progress("generating loops")
+    code = build_program(layout.actions, target)
+    return Generated(plan, layout, code, render(code.body, target, layout.arena_bytes, code.local_bytes))
+
+
+def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
+    """`target` may be any that this processor can run."""
+    target = target or host_target()
+    generated = generate(graph, target, options.progress)
+    options.progress("generating machine code")
+    code, layout = generated.code, generated.layout
+    threads = options.threads if code.parallel else 1
+    scratch_bytes = layout.arena_bytes + threads * code.local_bytes
+    call = native_function(
+        load_object(object_code(generated.llvm, target)),
+        ENTRY,
+        inputs=graph.parameter_types,
+        outputs=graph.result_types,
+        weights=layout.weights,
+        scratch_bytes=scratch_bytes,
+        threads=threads,
+        release_gil=code.cycles > _BRIEF_CYCLES,
+    )
+    return Compiled(call, scratch_bytes)

@@ -1,0 +1,15 @@
+"""The back end that evaluates a graph with NumPy, op by op and unoptimised."""
+
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import Array
+from tensorweld.reference.evaluate import evaluate
+from tensorweld.runtime.arguments import check_arguments
+from tensorweld.runtime.backend import Compiled, Options
+
+
+def compile_graph(graph: Graph, options: Options) -> Compiled:
+    def call(*arguments: object) -> tuple[Array, ...]:
+        results = evaluate(graph, check_arguments(graph.parameter_types, arguments))
+        return tuple(result.copy(order="C") for result in results)
+
+    return Compiled(call, scratch_bytes=0)

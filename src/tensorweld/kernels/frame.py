@@ -1,0 +1,162 @@
+"""The state of one kernel as it is generated: where values are, and how indices become addresses."""
+
+from dataclasses import dataclass, field, replace
+
+from tensorweld.ir.graph import Value
+from tensorweld.ir.types import DType, Kind, Shape
+from tensorweld.kernels.elements import from_memory, memory_dtype, register_dtype, to_memory
+from tensorweld.kernels.loops.builder import LoopBuilder
+from tensorweld.kernels.loops.expr import INDEX, Expr, constant, from_bits, load, select, shuffle, vector
+from tensorweld.memory.buffer import Buffer
+from tensorweld.plan.index import Atom, Division, Index, Indices, Var, flatten
+from tensorweld.plan.lanes import MAX_SHUFFLED_STRIDE
+from tensorweld.target.cpu import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A box of a tensor, held in row-major order. `origin` is the index of its first element."""
+
+    buffer: Buffer
+    origin: Indices
+    shape: Shape
+
+    def address(self, at: Indices) -> Index:
+        return flatten(at, self.shape) - flatten(self.origin, self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """One step of a nest's loops. In a vector step, indices contain `lane`, and `mask` turns lanes off.
+
+    The first lane is always on.
+    """
+
+    indices: dict[Var, Index] = field(default_factory=dict)
+    lanes: int = 1
+    lane: Var = field(default_factory=lambda: Var(0, 0))
+    mask: Expr | None = None
+
+    def at(self, indices: dict[Var, Index]) -> "Point":
+        return replace(self, indices=self.indices | indices)
+
+
+def both(first: Expr | None, second: Expr | None) -> Expr | None:
+    """The conjunction of two conditions, with None for "always"."""
+    return first if second is None else second if first is None else first & second
+
+
+class Frame:
+    def __init__(self, target: Target) -> None:
+        self.b = LoopBuilder()
+        self.target = target
+        self.windows: dict[Value, Window] = {}
+        self.epoch = self.b.epoch()
+        self._bound: dict[Var, Expr] = {}
+
+    def bind(self, expr: Expr, low: int, high: int, point: Point | None = None) -> Index:
+        """An index that stands for an integer known to be in this range. A vector needs its `point`."""
+        var = Var(low, high)
+        if point and expr.lanes > 1:
+            var.variables |= {point.lane}
+        self.define(var, expr)
+        return Index.of(var)
+
+    def define(self, var: Var, expr: Expr) -> None:
+        self._bound[var] = expr
+
+    def scalar(self, index: Index) -> Expr:
+        return self.number(index, _SCALAR)
+
+    def number(self, index: Index, point: Point) -> Expr:
+        """An i64 scalar, or a vector if lanes differ: of i32 where that is wide enough."""
+        uniform = constant(index.offset) if index.offset or not index.terms else None
+        varying = None
+        narrow = DType.I32 if max(-index.low, index.high) < 1 << 30 else INDEX
+        for atom, scale in index.terms.items():
+            part = self._atom(atom, point)
+            part = part.cast(narrow if part.lanes > 1 else INDEX)
+            part = part if scale == 1 else part * scale
+            if part.lanes > 1:
+                varying = part if varying is None else varying + part
+            else:
+                uniform = part if uniform is None else uniform + part
+        if varying is None:
+            assert uniform is not None
+            return uniform
+        return varying if uniform is None else varying + uniform.cast(narrow)
+
+    def _atom(self, atom: Atom, point: Point) -> Expr:
+        if isinstance(atom, Division):
+            lift = max(0, -(atom.dividend.low // atom.divisor))  # Unsigned division is floor division.
+            dividend = self.number(atom.dividend + lift * atom.divisor, point)
+            unsigned = _unsigned(dividend)
+            if atom.is_remainder:
+                return (unsigned % atom.divisor).cast(dividend.dtype)
+            return (unsigned / atom.divisor).cast(dividend.dtype) - lift
+        return vector(range(point.lanes), DType.I32) if atom is point.lane else self._bound[atom]
+
+    def inside(self, index: Index, size: int, point: Point) -> Expr | None:
+        """Whether 0 <= index < size; None if it always is."""
+        if index.within(size):
+            return None
+        return _unsigned(self.number(index, point)) < max(0, min(size, index.high + 1))
+
+    def inside_all(self, at: Indices, shape: Shape, point: Point) -> Expr | None:
+        condition = None
+        for index, size in zip(at, shape, strict=True):
+            condition = both(condition, self.inside(index, size, point))
+        return condition
+
+    def load(self, value: Value, at: Indices, point: Point, epoch: Expr | None = None) -> Expr:
+        """Reads elements. Those out of range are not touched, and give anything."""
+        if any(index.high < 0 or index.low >= size for index, size in zip(at, value.shape, strict=True)):
+            return from_bits(0, register_dtype(value.dtype))
+        window, dtype = self.windows[value], memory_dtype(value.dtype)
+        epoch = self.epoch if epoch is None else epoch
+        address, valid = window.address(at), self.inside_all(at, value.shape, point)
+        stride = address.stride(point.lane)
+        if stride == 0 and (valid is None or valid.lanes == 1):
+            first = self.scalar(address)
+            loaded = load(window.buffer, dtype, first if valid is None else select(valid, first, 0), epoch)
+            return from_memory(loaded, value.dtype)
+        mask = both(valid, point.mask)
+        if stride and abs(stride) <= MAX_SHUFFLED_STRIDE:
+            first = self.scalar(address - Index.of(point.lane) * stride)
+            loaded = _strided_load(window.buffer, dtype, first, stride, point.lanes, mask, epoch)
+        else:
+            each = self.number(address, point).splat(point.lanes)
+            loaded = load(window.buffer, dtype, each, epoch, mask=mask)
+        return from_memory(loaded, value.dtype)
+
+    def store(self, value: Value, at: Indices, element: Expr, point: Point, when: Expr | None = None) -> None:
+        window = self.windows[value]
+        address = window.address(at)
+        stride = address.stride(point.lane)
+        # A stride of 0 means that only the first lane is on.
+        first = address - Index.of(point.lane) * stride if stride in (0, 1) else address
+        stored = to_memory(element, value.dtype).splat(point.lanes)
+        self.b.store(window.buffer, self.number(first, point), stored, both(when, point.mask))
+
+
+_SCALAR = Point()
+
+
+def _unsigned(x: Expr) -> Expr:
+    return x.cast(DType.sized(Kind.UNSIGNED, x.dtype.bits))
+
+
+def _strided_load(
+    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, mask: Expr | None, epoch: Expr
+) -> Expr:
+    """Loads the run of memory that the lanes lie in, and picks them out of it."""
+    if stride == 1:
+        return load(buffer, dtype, first, epoch, lanes, mask)
+    lowest = min(0, stride * (lanes - 1))
+    places = [stride * lane - lowest for lane in range(lanes)]
+    width = 1 << max(places).bit_length()
+    wanted = vector([k <= max(places) for k in range(width)], DType.BOOL)
+    if mask is not None:
+        owners = [places.index(k) if k in places else lanes for k in range(width)]
+        wanted = shuffle(mask.splat(lanes), owners, constant(0, DType.BOOL))
+    return shuffle(load(buffer, dtype, first + lowest, epoch, width, wanted), places)

@@ -1,0 +1,1 @@
+"""A generator for each pattern of nest."""

@@ -1,0 +1,76 @@
+"""Reductions."""
+
+from tensorweld.ir import ops
+from tensorweld.ir.patterns import identity, monoid
+from tensorweld.kernels.elements import scalar
+from tensorweld.kernels.formula import Formula, call_region, combine
+from tensorweld.kernels.frame import Frame, Point
+from tensorweld.kernels.loops.expr import Expr, select, shuffle
+from tensorweld.kernels.sweep import Sweep
+from tensorweld.plan.steps import Stage
+
+_CHAINS = 4  # Independent running values that hide the latency of an addition.
+_LONG_FORMULA = 24  # Terms. From here on the formula hides it.
+
+
+def emit_fold(frame: Frame, stage: Stage) -> None:
+    nest = stage.nest
+    fn = monoid(nest.node.regions[0])
+    if fn and nest.vector and nest.vector[0] in nest.inner:
+        _across_lanes(frame, stage, fn)
+    else:
+        _in_order(frame, stage, fn)
+
+
+def _in_order(frame: Frame, stage: Stage, fn: ops.Fn | None) -> None:
+    """Each lane makes a result of its own, taking the elements from first to last."""
+    b, nest, sweep = frame.b, stage.nest, Sweep(frame, stage)
+    elements, initial = nest.inputs[: len(nest.results)], nest.inputs[len(nest.results) :]
+    unroll = 2 * _CHAINS if fn and len(nest.terms) < _LONG_FORMULA // 2 else 2 if fn else 1
+    for points in sweep.over(nest.outer, [Point()], unroll):
+        totals = [
+            [b.variable(Formula(frame, p).value(term).splat(p.lanes)) for term in initial] for p in points
+        ]
+        for inner_points in sweep.over(nest.inner, points):
+            for point, variables in zip(inner_points, totals, strict=True):
+                formula, old = Formula(frame, point), [b.get(variable) for variable in variables]
+                if fn:
+                    new = [formula.combine(fn, old[0], elements[0])]
+                else:
+                    new = call_region(
+                        nest.node.regions[0], [*old, *map(formula.value, elements)], frame.target
+                    )
+                for variable, value in zip(variables, new, strict=True):
+                    b.set(variable, value)
+        for point, variables in zip(points, totals, strict=True):
+            at = Formula(frame, point).indices(nest.writes)
+            for result, variable in zip(nest.results, variables, strict=True):
+                frame.store(result, at, b.get(variable), point)
+
+
+def _across_lanes(frame: Frame, stage: Stage, fn: ops.Fn) -> None:
+    """Lanes take the elements of one result in turn, and are combined as a tree at the end."""
+    b, nest, sweep = frame.b, stage.nest, Sweep(frame, stage)
+    (result,), (element, initial) = nest.results, nest.inputs
+    chains = _CHAINS if len(nest.terms) < _LONG_FORMULA else 1
+
+    def pair(x: Expr, y: Expr) -> Expr:
+        return combine(fn, x, y, result.dtype, frame.target)
+
+    for (point,) in sweep.over(nest.outer, [Point()]):
+        totals = [b.variable(scalar(identity(fn, result.dtype)).splat(nest.lanes)) for _ in range(chains)]
+        used = 0
+        for points in sweep.over(nest.inner, [point], chains):
+            used = max(used, len(points))
+            for inner, total in zip(points, totals, strict=False):
+                old = b.get(total)
+                new = Formula(frame, inner).combine(fn, old, element)
+                b.set(total, new if inner.mask is None else select(inner.mask, new, old))
+        parts = [b.get(total) for total in totals[:used]]
+        while len(parts) > 1:
+            parts = [*parts[2:], pair(*parts[:2])]
+        (lanes,) = parts
+        while half := lanes.lanes // 2:
+            lanes = pair(shuffle(lanes, range(half)), shuffle(lanes, range(half, 2 * half)))
+        formula = Formula(frame, point)
+        frame.store(result, formula.indices(nest.writes), pair(formula.value(initial), lanes), point)

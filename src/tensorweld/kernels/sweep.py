@@ -1,0 +1,178 @@
+"""Generates a stage's loops: clipped to the tensor, cut at padding, vectorised and unrolled.
+
+Each generator here yields from inside the loops that it opens, once for each copy of their body.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorweld.ir import ops
+from tensorweld.ir.types import DType
+from tensorweld.kernels.frame import Frame, Point
+from tensorweld.kernels.loops.expr import maximum, minimum, vector
+from tensorweld.plan.index import Index, Var, unflatten
+from tensorweld.plan.nest import Choose, Nest
+from tensorweld.plan.steps import Stage
+
+_CODE_BUDGET = 400  # Terms, summed over the copies that cutting or unrolling makes.
+_WORTH_CUTTING = 500  # Cycles.
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    """From `start` up to `stop`. A loop over it visits only multiples of `alignment` after each step."""
+
+    start: Index
+    stop: Index
+    alignment: int
+
+    @property
+    def length(self) -> int | None:
+        """None if it differs from tile to tile."""
+        difference = self.stop - self.start
+        return None if difference.terms else difference.offset
+
+
+def clipped(frame: Frame, start: Index, extent: int, low: int, high: int) -> Range | None:
+    """The part of a span that lies in [low, high); None if there never is any."""
+    stop, alignment = start + extent, start.alignment
+    if stop.high <= low or start.low >= high:
+        return None
+    if start.low < low:
+        start = frame.bind(maximum(frame.scalar(start), low), low, max(low, start.high))
+        alignment = math.gcd(alignment, low) if start.terms else low
+    if stop.high > high:
+        stop = frame.bind(minimum(frame.scalar(stop), high), min(high, stop.low), high)
+    return Range(start, stop, alignment)
+
+
+def steps(frame: Frame, over: Range, width: int, unrolled: bool = False) -> Iterator[Index]:
+    """The first index of each whole run of `width` in the range."""
+    length = over.length
+    if length is not None and (unrolled or length < 2 * width):
+        yield from (over.start + offset for offset in range(0, length - width + 1, width))
+    elif over.stop.high - over.start.low >= width:
+        yield from _counted(frame, over, width, width)
+
+
+def _counted(frame: Frame, over: Range, step: int, room: int) -> Iterator[Index]:
+    """Steps through the range while `room` indices are left. Counting in units keeps alignment evident."""
+    unit = math.gcd(over.alignment, step)
+    last = (over.stop - room) // unit
+    with frame.b.loop(frame.scalar(over.start // unit), frame.scalar(last + 1), step // unit) as counter:
+        yield (
+            frame.bind(counter, -(-over.start.low // unit), max(last.high, -(-over.start.low // unit))) * unit
+        )
+
+
+def leftover(frame: Frame, over: Range, width: int) -> Range | None:
+    """What `steps` does not cover."""
+    length, alignment = over.length, math.gcd(over.alignment, width)
+    if length is not None:
+        return Range(over.stop - length % width, over.stop, alignment) if length % width else None
+    covered = maximum(frame.scalar(over.stop - over.start), 0) / width * width
+    start = frame.bind(
+        frame.scalar(over.start) + covered, over.start.low, max(over.stop.high, over.start.high)
+    )
+    return Range(start, over.stop, alignment)
+
+
+class Sweep:
+    def __init__(self, frame: Frame, stage: Stage) -> None:
+        self._frame = frame
+        self._nest = stage.nest
+        self._loops = stage.loops
+        self._cuts = _cuts(stage.nest)
+
+    def over(self, variables: Sequence[Var], points: list[Point], unroll: int = 1) -> Iterator[list[Point]]:
+        """Extends `points` by these loops. A step of the vector loop gives up to `unroll` points."""
+        if not variables:
+            yield points
+            return
+        var, run = variables[0], self._nest.vector
+        if var in run[1:]:
+            yield from self.over(variables[1:], points, unroll)
+            return
+        unrolled = self._is_short(variables)
+        for piece in self._pieces(var):
+            if var in run:
+                groups = self._vectors(piece, points[0], unroll, unrolled)
+            else:
+                groups = ([p.at({var: i}) for p in points] for i in steps(self._frame, piece, 1, unrolled))
+            for group in groups:
+                yield from self.over(variables[1:], group, unroll)
+
+    def _is_short(self, variables: Sequence[Var]) -> bool:
+        """Whether to write these loops out. Constant addresses let small tensors stay in registers."""
+        nest = self._nest
+        inside = set(variables) | (set(nest.inner) if variables[0] in nest.outer else set())
+        trips = math.prod(self._loops[var].extent for var in inside if var not in nest.vector)
+        trips *= -(-math.prod(self._loops[var].extent for var in inside if var in nest.vector) // nest.lanes)
+        return trips <= 8 and trips * len(nest.terms) <= _CODE_BUDGET // (1 if trips <= 3 else 4)
+
+    def _pieces(self, var: Var) -> Iterator[Range]:
+        start, extent = self._loops[var]
+        cuts, scale, run = self._cuts.get(var, set()), 1, self._nest.vector
+        if var in run:
+            scale = math.prod(inner.extent for inner in run[1:])
+            cuts = {cut * scale for cut in cuts}
+            if not start.terms:  # Keep vectors whole: the one that a cut falls in becomes a piece.
+                lanes, origin = self._nest.lanes, start.offset * scale
+                cuts = {
+                    cut + move for cut in cuts for move in (-((cut - origin) % lanes), (origin - cut) % lanes)
+                }
+        size = var.extent * scale
+        for low, high in itertools.pairwise([0, *sorted(cut for cut in cuts if 0 < cut < size), size]):
+            if piece := clipped(self._frame, start * scale, extent * scale, low, high):
+                yield piece
+
+    def _vectors(self, over: Range, point: Point, unroll: int, unrolled: bool) -> Iterator[list[Point]]:
+        frame, lanes = self._frame, self._nest.lanes
+        if over.length is None and unroll > 1 and over.stop.high - over.start.low < 2 * unroll * lanes:
+            unroll = 1
+        for first in steps(frame, over, lanes * unroll, unrolled):
+            yield [self._vector(point, first + copy * lanes, lanes) for copy in range(unroll)]
+        rest = leftover(frame, over, lanes * unroll)
+        if rest and (length := rest.length):
+            offsets = range(0, length, lanes)
+            yield [self._vector(point, rest.start + k, min(lanes, length - k)) for k in offsets]
+        elif rest:
+            for first in _counted(frame, rest, lanes, 1):
+                yield [self._vector(point, first, rest.stop - first)]
+
+    def _vector(self, point: Point, first: Index, active: int | Index) -> Point:
+        lanes, run = self._nest.lanes, self._nest.vector
+        if isinstance(active, int):
+            lane = Var(0, active - 1)
+            mask = None if active == lanes else vector([k < active for k in range(lanes)], DType.BOOL)
+        else:
+            lane = Var(0, lanes - 1)
+            mask = vector(range(lanes), DType.I32) < minimum(self._frame.scalar(active), lanes).cast(
+                DType.I32
+            )
+        at = unflatten(first + Index.of(lane), tuple(var.extent for var in run))
+        return Point(point.indices | dict(zip(run, at, strict=True)), lanes, lane, mask)
+
+
+def _cuts(nest: Nest) -> dict[Var, set[int]]:
+    """Where to split loops so that padding and concatenation need no test inside each piece."""
+    found: dict[Var, set[int]] = defaultdict(set)
+    for term in nest.terms:
+        if isinstance(choice := term.form, Choose) and len(choice.position.terms) == 1:
+            ((var, scale),) = choice.position.terms.items()
+            if isinstance(var, Var) and var in nest.variables and var not in nest.vector[1:]:
+                distances = (bound - choice.position.offset for bound in choice.bounds)
+                cuts = (-(-d // scale) if scale > 0 else d // scale + 1 for d in distances)
+                found[var].update(cut for cut in cuts if 0 < cut < var.extent)
+    op, chosen, size = nest.node.op, {}, len(nest.terms)
+    if isinstance(op, ops.Concatenate):  # Its pieces have no code in common, so these cuts are free.
+        var = nest.variables[op.axis]
+        chosen[var] = found.pop(var, set())
+    for var in sorted(found, key=nest.variables.index, reverse=True):
+        if nest.cycles >= _WORTH_CUTTING and size * (len(found[var]) + 1) <= _CODE_BUDGET:
+            chosen[var] = found[var]
+            size *= len(found[var]) + 1
+    return chosen

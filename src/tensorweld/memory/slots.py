@@ -1,0 +1,155 @@
+"""Gives each stored value a slot, sharing slots where that saves a copy.
+
+An update takes over its target's slot if nothing reads the target later. A result is made directly
+in the slot where it is wanted (an output, a loop's carry) if that slot's old contents are dead by
+then. Everything else is copied.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
+from tensorweld.memory.actions import Action, Branch, Loop, Move, Run, Slot
+from tensorweld.memory.buffer import Buffer, Space
+from tensorweld.memory.inplace import can_overwrite, passed_through
+from tensorweld.plan.steps import Control, Fusion, Plan
+
+
+class SlotTable:
+    """The slots of a whole program, on one clock."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.slots: list[Slot] = []
+        self.weights: dict[ops.Constant, Slot] = {}
+
+    def new(self, nbytes: int) -> Slot:
+        self.slots.append(Slot(nbytes, self.now))
+        return self.slots[-1]
+
+    def weight(self, constant: ops.Constant) -> Slot:
+        nbytes = constant.type.nbytes
+        return self.weights.setdefault(
+            constant, Slot(nbytes, 0, Buffer(Space.WEIGHT, len(self.weights), nbytes))
+        )
+
+    def touch(self, *slots: Slot) -> None:
+        for slot in slots:
+            slot.root.last = self.now
+
+
+class Scope:
+    """Walks one plan. It may overwrite what it makes itself, and the parameters listed in `writable`."""
+
+    def __init__(
+        self, table: SlotTable, plan: Plan, arguments: Sequence[Slot], writable: Sequence[int] = ()
+    ) -> None:
+        self._table = table
+        self._plan = plan
+        self._began = table.now
+        parameters = plan.graph.parameters
+        self._slots = dict(zip(parameters, arguments, strict=True))
+        self._writable = {parameters[index] for index in writable}
+        self._uses_left = Counter(plan.results)
+        self._uses_left.update(value for step in plan.steps for value in set(step.operands))
+        self._births: dict[Slot, tuple[Run, Value]] = {}
+        self.actions: list[Action] = []
+        for step in plan.steps:
+            self._uses_left.subtract(set(step.operands))
+            if isinstance(step, Fusion):
+                self._run(step)
+            elif isinstance(op := step.node.op, ops.While):
+                self._loop(step, op.carried)
+            else:
+                self._branch(step)
+            self._writable.update(step.results)
+
+    def slot(self, value: Value) -> Slot:
+        return self._table.weight(op) if isinstance(op := value.op, ops.Constant) else self._slots[value].root
+
+    def _is_spent(self, value: Value) -> bool:
+        return value in self._writable and not self._uses_left[value]
+
+    def _copy(self, source: Slot, destination: Slot | None = None) -> Slot:
+        self._table.now += 1
+        destination = destination or self._table.new(source.nbytes)
+        self._table.touch(source, destination)
+        self.actions.append(Move(source, destination))
+        return destination
+
+    def _run(self, fusion: Fusion) -> None:
+        root = fusion.stages[-1].nest
+        for new, old in zip(root.results, root.targets, strict=False):
+            reuse = self._is_spent(old) and root.targets.count(old) == 1 and can_overwrite(fusion, new, old)
+            self._slots[new] = self.slot(old) if reuse else self._copy(self.slot(old))
+        self._table.now += 1
+        fresh = [value for value in fusion.results if value not in self._slots]
+        self._slots.update((value, self._table.new(value.type.nbytes)) for value in fresh)
+        run = Run(fusion, {value: self.slot(value) for value in fusion.reads + fusion.results})
+        self._births.update((self._slots[value], (run, value)) for value in fresh)
+        self._table.touch(*run.slots.values())
+        self.actions.append(run)
+
+    def _loop(self, step: Control, carried: int) -> None:
+        counts = Counter(step.operands)
+        carries = [
+            self.slot(value) if self._is_spent(value) and counts[value] == 1 else self._copy(self.slot(value))
+            for value in step.operands[:carried]
+        ]
+        arguments = carries + [self.slot(value) for value in step.operands[carried:]]
+        condition = Scope(self._table, step.regions[0], arguments)
+        flag = condition.slot(step.regions[0].results[0])
+        self._table.now += 1
+        self._table.touch(flag)
+        body = Scope(self._table, step.regions[1], arguments, range(carried)).deliver(carries)
+        self._table.touch(*arguments)
+        self._slots.update(zip(step.results, carries, strict=True))
+        self.actions.append(Loop(condition.actions, flag, body))
+
+    def _branch(self, step: Control) -> None:
+        operands, counts = step.operands, Counter(step.operands)
+        reused = {
+            result: operand
+            for result, operand in passed_through(step.node).items()
+            if self._is_spent(operands[operand]) and counts[operands[operand]] == 1
+        }
+        self._table.now += 1
+        index, *arguments = map(self.slot, operands)
+        results = [
+            self.slot(operands[reused[n]]) if n in reused else self._table.new(value.type.nbytes)
+            for n, value in enumerate(step.results)
+        ]
+        writable = [operand - 1 for operand in reused.values()]
+        branches = [Scope(self._table, plan, arguments, writable).deliver(results) for plan in step.regions]
+        self._table.touch(index, *arguments, *results)
+        self._slots.update(zip(step.results, results, strict=True))
+        self.actions.append(Branch(index, branches))
+
+    def deliver(self, destinations: Sequence[Slot]) -> list[Action]:
+        """Ends the plan with its results in `destinations`, as if all were copied at once."""
+        destinations = [slot.root for slot in destinations]
+        sources = {self.slot(value) for value in self._plan.results}
+        for value, destination in zip(self._plan.results, destinations, strict=True):
+            source = self.slot(value)
+            if destination not in sources and self._can_live_in(source, destination):
+                source.merge_into(destination)
+        pairs = zip(map(self.slot, self._plan.results), destinations, strict=True)
+        moves = [(source, destination) for source, destination in pairs if source is not destination]
+        overwritten = {destination for _, destination in moves}
+        saved = {source: self._copy(source) for source in dict(moves) if source in overwritten}
+        for source, destination in moves:
+            self._copy(saved.get(source, source), destination)
+        self._table.now += 1
+        return self.actions
+
+    def _can_live_in(self, source: Slot, destination: Slot) -> bool:
+        if source.first <= self._began or source.place or destination.last > source.first:
+            return False
+        if destination.last < source.first:
+            return True
+        if source not in self._births:
+            return False
+        run, new = self._births[source]
+        sharing = [value for value, slot in run.slots.items() if slot.root is destination]
+        return all(old not in run.fusion.results and can_overwrite(run.fusion, new, old) for old in sharing)

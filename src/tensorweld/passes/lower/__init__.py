@@ -1,0 +1,1 @@
+"""Rewrites dots, convolutions, windows and sorts into the few forms that kernels are generated for."""

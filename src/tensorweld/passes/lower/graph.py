@@ -1,0 +1,61 @@
+"""Lowers every op of a graph that needs it."""
+
+from collections.abc import Sequence
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.patterns import monoid
+from tensorweld.passes.lower.convolution import lower_convolution
+from tensorweld.passes.lower.matmul import Context, lower_dot
+from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.passes.lower.sort import lower_sort, lower_top_k
+from tensorweld.passes.lower.windows import lower_reduce_window
+from tensorweld.passes.rewrite import rewrite
+from tensorweld.target.cpu import Target
+
+
+def lower(graph: Graph, target: Target) -> Graph:
+    """Takes an optimised graph with no complex numbers in it."""
+    nodes = [node for part in graph.walk() for node in part.nodes]
+    fixed = {node.results[0] for node in nodes if isinstance(node.op, ops.Constant)}
+    last_axis = {}
+    for node in nodes:
+        if isinstance(node.op, ops.While):
+            fixed.update(node.regions[1].parameters[node.op.carried :])
+        elif isinstance(node.op, ops.Transpose) and node.op.axes:
+            last_axis[node.operands[0]] = node.op.axes[-1]
+
+    def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
+        if regions and not isinstance(node.op, ops.While | ops.Case):
+            _check_scalar(regions[0])
+        match node.op:
+            case ops.Dot() as op:
+                (lhs, rhs), (result,) = node.operands, node.results
+                context = Context((lhs in fixed, rhs in fixed), last_axis.get(result, result.rank - 1))
+                return [lower_dot(b, op, operands[0], operands[1], context, target)]
+            case ops.Convolution() as op:
+                return [lower_convolution(b, op, operands[0], operands[1], node.results[0].shape, target)]
+            case ops.Reduce(axes) if fn := monoid(regions[0]):
+                return [reduce_monoid(b, fn, operands[0], operands[1], axes)]
+            case ops.ReduceWindow() as op:
+                return lower_reduce_window(b, op, operands, regions[0], node.results[0].shape)
+            case ops.Sort(axis):
+                return lower_sort(b, axis, operands, regions[0])
+            case ops.TopK(k):
+                return lower_top_k(b, operands[0], k)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _check_scalar(region: Graph) -> None:
+    for node in region.nodes:
+        simple = isinstance(node.op, ops.Elementwise | ops.Constant | ops.Reshape | ops.Broadcast)
+        if not simple or node.results[0].type.size != 1:
+            raise UnsupportedError(
+                f"the body of a reduction, scatter or sort uses {type(node.op).__name__}",
+                where=node.where,
+                fix='write it with elementwise ops on scalars, or pass backend="reference"',
+            )

@@ -1,0 +1,150 @@
+"""Products become a Matmul over panels, or a plain sum of products where register tiles would not pay.
+
+Packing is written as a pad, a reshape and a transpose. So constant weights are packed by the constant
+folder, loop-invariant ones are hoisted, and the planner may stage the rest.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import DType, Kind, Shape, other_axes
+from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.target.cpu import Target
+
+_FEW_PRODUCTS = 256  # In one matrix of a batch.
+_MAX_HEIGHT = 14
+_FMA_LATENCY = 4
+_L2_BYTES_A_CYCLE = 28
+_TRANSPOSING = 1.0  # Cycles for each element that is moved across the grain,
+_COPYING = 0.2  # and along it.
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    height: int
+    width: int
+    cycles: float  # For one step of depth over the whole result.
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What the graph around a dot says about how to compute it."""
+
+    fixed: tuple[bool, bool]  # Which operands are constant, or the same in each step of a loop.
+    last_axis: int  # The axis of the result that its user wants last.
+
+
+def working_dtype(dtype: DType) -> DType:
+    """Narrow integers wrap to the same low bits, and booleans count the true products."""
+    return DType.I32 if dtype.kind in Kind.BITS and dtype.bits < 32 else dtype.accumulator
+
+
+def register_tile(rows: int, columns: int, dtype: DType, target: Target) -> Tile:
+    lanes = target.lanes(dtype)
+    tiles = []
+    for vectors in range(1, 5):
+        spare = vectors + (1 if target.fma else 2)
+
+        def step(height: int, vectors: int = vectors) -> float:
+            streaming = vectors * target.vector_bytes / _L2_BYTES_A_CYCLE
+            busiest = max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY, streaming)
+            return busiest + (height + vectors) / 16 if height else 0
+
+        for height in range(1, min(rows, _MAX_HEIGHT, (target.registers - spare) // vectors) + 1):
+            panel = rows // height * step(height) + step(rows % height)
+            tiles.append(Tile(height, vectors * lanes, panel * -(-columns // (vectors * lanes))))
+    return min(tiles, key=lambda tile: tile.cycles)
+
+
+def panel_product(b: Builder, lhs: Value, rhs: Value, batch_rank: int, packed: bool, target: Target) -> Value:
+    """[*batch, *rows, *depth] times [*batch, *depth, columns]."""
+    *leading, columns = rhs.shape
+    tile = register_tile(lhs.shape[lhs.rank - rhs.rank + batch_rank], columns, lhs.dtype, target)
+    panels, zeros = -(-columns // tile.width), (0,) * len(leading)
+    if extra := panels * tile.width - columns:
+        rhs = b.add(ops.Pad((*zeros, 0), (*zeros, extra), (*zeros, 0)), rhs, b.full(0, rhs.dtype))
+    rhs = b.reshape(rhs, (*leading, panels, tile.width))
+    order = (*range(batch_rank), len(leading), *range(batch_rank, len(leading)), len(leading) + 1)
+    return b.add(ops.Matmul(batch_rank, columns, tile.height, packed), lhs, b.transpose(rhs, order))
+
+
+@dataclass(frozen=True, slots=True)
+class _Factor:
+    """An operand, arranged as [*batch, free, depth]."""
+
+    value: Value
+    free: Shape
+    depth_is_last: bool  # In the operand as it was given.
+    fixed: bool
+
+    @property
+    def count(self) -> int:
+        return self.value.shape[-2]
+
+
+def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context, target: Target) -> Value:
+    left = _factor(b, lhs, op.lhs_batch, op.lhs_contract, context.fixed[0])
+    right = _factor(b, rhs, op.rhs_batch, op.rhs_contract, context.fixed[1])
+    *batch, rows, depth = left.value.shape
+    if min(rows, right.count) == 1 or depth <= 2 or rows * right.count * depth <= _FEW_PRODUCTS:
+        product = _sum_of_products(b, left, right)
+    else:
+        wants_left_last = len(batch) <= context.last_axis < len(batch) + len(left.free)
+        straight = _cycles(left, right, wants_left_last, target)
+        if straight <= _cycles(right, left, not wants_left_last, target):
+            product = _tiled(b, left, right, target)
+        else:
+            product = _swap_last(b, _tiled(b, right, left, target))
+    return b.reshape(b.convert(product, lhs.dtype), (*batch, *left.free, *right.free))
+
+
+def _factor(b: Builder, x: Value, batch: tuple[int, ...], contract: tuple[int, ...], fixed: bool) -> _Factor:
+    free = other_axes(x.rank, batch, contract)
+    last = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0)
+    arranged = b.transpose(b.convert(x, working_dtype(x.dtype)), batch + free + contract)
+    leading, sizes = arranged.shape[: len(batch)], arranged.shape[len(batch) : len(batch) + len(free)]
+    depth = math.prod(arranged.shape[len(batch) + len(free) :])
+    return _Factor(b.reshape(arranged, (*leading, math.prod(sizes), depth)), sizes, last in contract, fixed)
+
+
+def _swap_last(b: Builder, x: Value) -> Value:
+    return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def _cycles(left: _Factor, right: _Factor, transposed: bool, target: Target) -> float:
+    """With `right` as the panels. `transposed` says that the result is then wanted the other way round."""
+    depth = left.value.shape[-1]
+    packing = 0 if right.fixed else _TRANSPOSING if right.depth_is_last else _COPYING
+    multiplying = register_tile(left.count, right.count, left.value.dtype, target).cycles
+    return (
+        depth * (multiplying + right.count * packing) + transposed * left.count * right.count * _TRANSPOSING
+    )
+
+
+def _tiled(b: Builder, left: _Factor, right: _Factor, target: Target) -> Value:
+    tile = register_tile(left.count, right.count, left.value.dtype, target)
+    packed = right.fixed or right.depth_is_last or left.count > 2 * tile.height
+    return panel_product(b, left.value, _swap_last(b, right.value), left.value.rank - 2, packed, target)
+
+
+def _sum_of_products(b: Builder, left: _Factor, right: _Factor) -> Value:
+    """The depth goes last if it is last in the larger operand, so that lanes follow memory."""
+    *batch, rows, depth = left.value.shape
+    first = len(batch)
+    larger = left if rows > right.count else right
+    row, column, summed = (
+        (first, first + 1, first + 2) if larger.depth_is_last else (first + 1, first + 2, first)
+    )
+    sizes = {row: rows, column: right.count, summed: depth}
+    shape = (*batch, *(sizes[axis] for axis in sorted(sizes)))
+    x = b.broadcast(left.value, shape, (*range(first), row, summed))
+    y = b.broadcast(right.value, shape, (*range(first), column, summed))
+    return sum_of_products(b, x, y, (summed,))
+
+
+def sum_of_products(b: Builder, x: Value, y: Value, axes: tuple[int, ...]) -> Value:
+    return reduce_monoid(b, Fn.ADD, b.apply(Fn.MULTIPLY, x, y), b.full(0, x.dtype), axes)

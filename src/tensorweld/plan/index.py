@@ -1,0 +1,206 @@
+"""Integer index expressions: sums of multiples of variables, quotients and remainders.
+
+Every expression knows its least and greatest value, and the arithmetic simplifies with that: if
+0 <= j < 16, then (16*i + j) // 32 is i // 2, and 32 * (k // 32) + k % 32 is k for any k.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from tensorweld.ir.types import Shape
+
+
+class Var:
+    """An integer from `low` to `high` inclusive. Compares by identity."""
+
+    __slots__ = ("high", "low", "variables")
+    weight = 1
+
+    def __init__(self, low: int, high: int) -> None:
+        self.low = low
+        self.high = high
+        self.variables: frozenset[Var] = frozenset((self,))  # What it changes with.
+
+    @property
+    def extent(self) -> int:
+        return self.high - self.low + 1
+
+    def __repr__(self) -> str:
+        return f"i[{self.low}..{self.high}]"
+
+
+class Division:
+    """The floor quotient, or the remainder, of an index and a positive constant."""
+
+    __slots__ = ("dividend", "divisor", "high", "is_remainder", "low", "variables", "weight")
+
+    def __init__(self, dividend: "Index", divisor: int, is_remainder: bool) -> None:
+        self.dividend = dividend
+        self.divisor = divisor
+        self.is_remainder = is_remainder
+        self.low: int = 0 if is_remainder else dividend.low // divisor
+        self.high: int = divisor - 1 if is_remainder else dividend.high // divisor
+        self.variables: frozenset[Var] = dividend.variables
+        self.weight: int = dividend.weight + 1
+
+    def __hash__(self) -> int:
+        return hash((self.dividend, self.divisor, self.is_remainder))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Division)
+            and (self.divisor, self.is_remainder) == (other.divisor, other.is_remainder)
+            and self.dividend == other.dividend
+        )
+
+    def __repr__(self) -> str:
+        return f"({self.dividend}) {'%' if self.is_remainder else '//'} {self.divisor}"
+
+
+Atom: TypeAlias = Var | Division
+
+
+class Index:
+    """`offset` plus each atom in `terms` times its coefficient. Immutable."""
+
+    __slots__ = ("_hash", "high", "low", "offset", "terms")
+
+    def __init__(self, offset: int = 0, terms: dict[Atom, int] | None = None) -> None:
+        self.offset = offset
+        self.terms = terms or {}
+        self._hash: int | None = None
+        low = high = offset
+        for atom, scale in self.terms.items():
+            low += scale * (atom.low if scale > 0 else atom.high)
+            high += scale * (atom.high if scale > 0 else atom.low)
+        self.low: int = low
+        self.high: int = high
+
+    @staticmethod
+    def of(atom: Atom) -> "Index":
+        return Index(atom.low) if atom.low == atom.high else Index(0, {atom: 1})
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*[atom.variables for atom in self.terms])
+
+    @property
+    def weight(self) -> int:
+        """How many atoms it takes to write."""
+        return sum([atom.weight for atom in self.terms])
+
+    @property
+    def alignment(self) -> int:
+        """A number that always divides it; 0 if it is 0."""
+        return math.gcd(self.offset, *self.terms.values())
+
+    def within(self, size: int) -> bool:
+        return self.low >= 0 and self.high < size
+
+    def stride(self, var: Var) -> int | None:
+        """How far a step of `var` moves it, or None if that varies."""
+        if any(atom is not var and var in atom.variables for atom in self.terms):
+            return None
+        return self.terms.get(var, 0)
+
+    def substitute(self, replacement: Callable[[Var], "Index"]) -> "Index":
+        parts = []
+        for atom, scale in self.terms.items():
+            if isinstance(atom, Var):
+                part = replacement(atom)
+            else:
+                dividend = atom.dividend.substitute(replacement)
+                part = dividend % atom.divisor if atom.is_remainder else dividend // atom.divisor
+            parts.append((part, scale))
+        return weighted_sum(parts, self.offset)
+
+    def __add__(self, other: "Index | int") -> "Index":
+        if isinstance(other, int):
+            return Index(self.offset + other, self.terms) if other else self
+        return weighted_sum(((self, 1), (other, 1)))
+
+    def __sub__(self, other: "Index | int") -> "Index":
+        return self + other * -1
+
+    def __mul__(self, scale: int) -> "Index":
+        return weighted_sum(((self, scale),))
+
+    def __floordiv__(self, divisor: int) -> "Index":
+        return self._divide(divisor)[0]
+
+    def __mod__(self, divisor: int) -> "Index":
+        return self._divide(divisor)[1]
+
+    def _split(self, factor: int) -> tuple["Index", "Index"]:
+        """(a, b) with self = factor * a + b, and as much as is evidently possible in a."""
+        multiples = {atom: scale // factor for atom, scale in self.terms.items() if scale % factor == 0}
+        rest = Index(self.offset, {atom: scale for atom, scale in self.terms.items() if scale % factor})
+        carry = rest.low // factor
+        return Index(carry, multiples), rest - carry * factor
+
+    def _divide(self, divisor: int) -> tuple["Index", "Index"]:
+        whole, rest = self._split(divisor)
+        if rest.high < divisor:
+            return whole, rest
+        for factor in sorted({math.gcd(scale, divisor) for scale in rest.terms.values()} - {1}, reverse=True):
+            coarse, fine = rest._split(factor)
+            if fine.high < factor:
+                quotient, remainder = coarse._divide(divisor // factor)
+                return whole + quotient, remainder * factor + fine
+        return whole + Index.of(Division(rest, divisor, False)), Index.of(Division(rest, divisor, True))
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((self.offset, frozenset(self.terms.items())))
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.offset == other.offset and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        return " + ".join([*(f"{scale}*{atom}" for atom, scale in self.terms.items()), str(self.offset)])
+
+
+Indices: TypeAlias = tuple[Index, ...]
+ZERO = Index()
+
+
+def weighted_sum(parts: Sequence[tuple[Index, int]], offset: int = 0) -> Index:
+    if len(parts) == 1 and parts[0][1] == 1:
+        return parts[0][0] + offset
+    terms: dict[Atom, int] = {}
+    for index, weight in parts:
+        offset += index.offset * weight
+        for atom, scale in index.terms.items():
+            terms[atom] = terms.get(atom, 0) + scale * weight
+    terms = {atom: scale for atom, scale in terms.items() if scale}
+    for atom, scale in terms.items():
+        if isinstance(atom, Division) and atom.is_remainder:
+            quotient = Division(atom.dividend, atom.divisor, False)
+            if terms.get(quotient) == scale * atom.divisor:
+                del terms[atom], terms[quotient]
+                return weighted_sum(((Index(offset, terms), 1), (atom.dividend, scale)))
+    return Index(offset, terms)
+
+
+def flatten(indices: Sequence[Index], shape: Shape) -> Index:
+    """The position of an element in row-major order."""
+    parts, stride = [], 1
+    for index, size in zip(reversed(indices), reversed(shape), strict=True):
+        parts.append((index, stride))
+        stride *= size
+    return weighted_sum(parts[::-1])
+
+
+def unflatten(position: Index, shape: Shape) -> Indices:
+    """The inverse of `flatten`. A position out of range puts only the first index out of range."""
+    indices = []
+    for size in reversed(shape[1:]):
+        indices.append(position % size)
+        position //= size
+    return (position, *reversed(indices)) if shape else ()
+
+
+def variables_of(indices: Iterable[Index]) -> frozenset[Var]:
+    return frozenset().union(*[atom.variables for index in indices for atom in index.terms])

@@ -1,0 +1,126 @@
+"""The first decision: which values are recomputed where they are used, and which get a nest."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.types import pick
+from tensorweld.plan.costs import instructions
+from tensorweld.plan.nest import Nest, storage, updated
+from tensorweld.plan.terms import TermWriter, can_inline
+
+_STORE_COST = 4  # Instructions' worth, for each element.
+_NEST_COST = 100  # The same, for each nest.
+_MAX_TERMS = 600  # Bounds straight-line code, which LLVM is slow on.
+_MAX_COPIES = 32
+_MAX_PIECES = 4  # Inlined, a concatenation may have to compute every piece for every element.
+
+
+def kept_in_memory(graph: Graph) -> dict[Value, int]:
+    """The values that something other than a formula needs whole, and the first node that does."""
+    kept = dict.fromkeys(map(storage, graph.results), len(graph.nodes))
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        whole = map(storage, node.operands) if isinstance(node.op, ops.While | ops.Case) else updated(node)
+        kept.update(dict.fromkeys(whole, position))
+    return kept
+
+
+def saved_from_updates(graph: Graph) -> set[Value]:
+    """Small parts of a tensor that is updated. Read later than the update, they would force a copy of it."""
+    exposed = {x: x.type.size for node in graph.nodes for x in updated(node)}
+    saved = set()
+    for node in graph.nodes if exposed else ():
+        size = max((exposed.get(x, 0) for x in node.operands), default=0)
+        if size and can_inline(node):
+            (result,) = node.results
+            if 2 * result.type.size <= size:
+                saved.add(result)
+            else:
+                exposed.setdefault(result, size)
+    return saved
+
+
+def choose_nests(graph: Graph, kept: set[Value]) -> list[Nest]:
+    """A nest for each value that is stored, from the last to the first."""
+    cost = _formula_costs(graph)
+    writer = TermWriter(kept | _always_stored(graph.nodes), _rearranged(graph.nodes))
+    nests = []
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Constant | ops.While | ops.Case):
+            continue
+        value = node.results[0]
+        if not any(result in kept or writer.uses.get(result) for result in node.results):
+            continue
+        if can_inline(node) and value not in writer.stored and _cheaper_inline(value, writer, cost[value]):
+            for (nest, _), term in writer.uses.pop(value).items():
+                writer.inline(nest, term)
+        else:
+            nests.append(writer.nest(node))
+    return nests
+
+
+def _cheaper_inline(value: Value, writer: TermWriter, cost: float) -> bool:
+    uses = writer.uses[value]
+    evaluations = sum(term.evaluations for term in uses.values())
+    if isinstance(value.op, ops.Iota):
+        return True
+    too_much_code = len(uses) > _MAX_COPIES or any(len(nest.terms) > _MAX_TERMS for nest, _ in uses)
+    if too_much_code and value.type.size < 64 * max(evaluations, 1 << 10):
+        return False
+    return evaluations * cost <= value.type.size * (cost + _STORE_COST) + evaluations + _NEST_COST
+
+
+def _always_stored(nodes: Iterable[Node]) -> set[Value]:
+    stored = set()
+    for node in nodes:
+        match node.op:
+            case ops.Matmul(packed=True):
+                stored.add(storage(node.operands[1]))
+            case ops.Sort():  # The comparator reads each element many times.
+                stored.update(x for x in node.operands if not isinstance(x.op, ops.Iota))
+            case ops.Concatenate() if len(node.operands) > _MAX_PIECES:
+                stored.add(node.results[0])
+    return {value for value in stored if not isinstance(value.op, ops.Constant)}
+
+
+def _rearranged(nodes: Iterable[Node]) -> set[Value]:
+    """The values whose formulas may read memory in an order other than their own."""
+    found: set[Value] = set()
+    for node in filter(can_inline, nodes):
+        if isinstance(node.op, ops.Elementwise | ops.Reshape):
+            if not found.isdisjoint(node.operands):
+                found.add(node.results[0])
+        elif not (isinstance(node.op, ops.Broadcast) and node.operands[0].type.size == 1):
+            found.add(node.results[0])
+    return found
+
+
+def _formula_costs(graph: Graph) -> dict[Value, float]:
+    """Instructions for an element of each value, with the operands that only it uses inlined too."""
+    users = Counter(x for node in graph.nodes for x in set(node.operands))
+    cost: dict[Value, float] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Constant):
+            cost[node.results[0]] = int(node.op.array.size > 1)
+        if not can_inline(node):
+            continue
+        (result,) = node.results
+        # A shared or broadcast operand is weighed when its own turn comes.
+        alone = [users[x] == 1 and x.type.size >= result.type.size for x in node.operands]
+        parts = {
+            x: cost.get(x, 1) if own else min(cost.get(x, 1), 1)
+            for x, own in zip(node.operands, alone, strict=True)
+        }
+        match node.op:
+            case ops.Elementwise():
+                cost[result] = instructions(node.op, result.dtype) + sum(parts.values())
+            case ops.Reduce(axes):
+                x = node.operands[0]
+                cost[result] = math.prod(pick(x.shape, axes)) * (1 + parts[x])
+            case ops.Pad() | ops.Concatenate():
+                cost[result] = 2 + sum(parts.values())
+            case _:
+                cost[result] = sum(parts.values())
+    return cost

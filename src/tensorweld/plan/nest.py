@@ -1,0 +1,133 @@
+"""A nest: the loops that compute one stored value, and the formula inside them.
+
+Whatever is inlined into a nest appears as terms. A term is one element of a value, at indices
+written in the nest's loop variables; the leaves read values that other nests have stored.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TypeAlias
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.types import Array
+from tensorweld.plan.index import Index, Indices, Var
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """The element is in memory. Out of range, as under padding, it reads as anything."""
+
+
+@dataclass(frozen=True, slots=True)
+class Literal:
+    scalar: Array
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    """The index itself, as a number."""
+
+    index: Index
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    op: ops.Elementwise
+    operands: tuple["Term", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Combine:
+    """A reduction short enough to write out, from left to right."""
+
+    fn: ops.Fn
+    operands: tuple["Term", ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Choose:
+    """`operands[n]`, where n of the ascending `bounds` are at or below `position`."""
+
+    position: Index
+    bounds: tuple[int, ...]
+    operands: tuple["Term", ...]
+
+
+Form: TypeAlias = Read | Literal | Count | Compute | Combine | Choose
+
+
+@dataclass(slots=True, eq=False)
+class Term:
+    value: Value
+    at: Indices
+    variables: frozenset[Var]
+    evaluations: float = 0  # An estimate of how often it is computed.
+    form: Form = field(default_factory=Read)
+
+
+class Lookup(Var):
+    """An integer that the program computes, clamped to this variable's range."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: Term, low: int, high: int) -> None:
+        super().__init__(low, high)
+        self.source = source
+        self.variables = source.variables
+
+
+class Pattern(Enum):
+    """What a nest's loops do with its inputs."""
+
+    MAP = auto()  # Stores the one input.
+    UPDATE = auto()  # The same, over part of a tensor that is already there.
+    SCATTER = auto()  # Combines the inputs with what is already there.
+    FOLD = auto()  # Reduces along `inner`. The inputs are the elements, then the initial values.
+    MATMUL = auto()  # `inner` is the depth, then the column within a panel. The inputs are the factors.
+    SCAN = auto()
+    RANK = auto()
+    SORT = auto()
+
+
+@dataclass(eq=False)
+class Nest:
+    """`variables` are the loops, from the outermost. `writes` says where the results go."""
+
+    pattern: Pattern
+    node: Node
+    results: tuple[Value, ...]
+    variables: tuple[Var, ...]
+    writes: Indices
+    inner: tuple[Var, ...] = ()  # The loops that each result depends on the whole of.
+    whole: set[Var] = field(default_factory=set)  # Other loops that tiles must not cut.
+    inputs: tuple[Term, ...] = ()
+    terms: list[Term] = field(default_factory=list)
+    vector: tuple[Var, ...] = ()  # The loops, taken as one, that lanes run along.
+    lanes: int = 1
+    cycles: float = 0  # An estimate for all of it, with its operands in the first-level cache.
+
+    @property
+    def reads(self) -> list[Term]:
+        return [term for term in self.terms if isinstance(term.form, Read)]
+
+    @property
+    def outer(self) -> tuple[Var, ...]:
+        return tuple(var for var in self.variables if var not in self.inner)
+
+    @property
+    def targets(self) -> tuple[Value, ...]:
+        """The tensors that the results start out as."""
+        return updated(self.node)
+
+
+def updated(node: Node) -> tuple[Value, ...]:
+    updates = isinstance(node.op, ops.DynamicUpdateSlice | ops.Scatter)
+    return tuple(map(storage, node.operands[: len(node.results)])) if updates else ()
+
+
+def storage(value: Value) -> Value:
+    """The value whose bytes are this one's: a reshape needs no memory of its own."""
+    while isinstance(value.op, ops.Reshape):
+        value = value.operands[0]
+    return value

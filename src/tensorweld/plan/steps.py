@@ -1,0 +1,82 @@
+"""The plan: the steps that compute a graph, in order."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.plan.bounds import Box, Span
+from tensorweld.plan.index import Var
+from tensorweld.plan.nest import Nest, storage
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Stage:
+    """What one tile runs of a nest."""
+
+    nest: Nest
+    loops: Mapping[Var, Span]
+    staged: Box | None  # The part that a tile keeps for itself, or None if the results are materialised.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fusion:
+    """One kernel: for each combination of `tiles`, the stages in order. Tiles write disjoint parts."""
+
+    tiles: tuple[Var, ...]
+    stages: tuple[Stage, ...]
+    parallel: bool
+    cycles: float
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return tuple(value for stage in self.stages if stage.staged is None for value in stage.nest.results)
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        """What the formulas read from other steps."""
+        own = {value for stage in self.stages for value in stage.nest.results}
+        read = (term.value for stage in self.stages for term in stage.nest.reads)
+        return tuple(dict.fromkeys(value for value in read if value not in own))
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.reads + self.stages[-1].nest.targets
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Control:
+    """A While or a Case, with a plan for each region."""
+
+    node: Node
+    regions: tuple["Plan", ...]
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.node.results
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(map(storage, self.node.operands))
+
+
+Step: TypeAlias = Fusion | Control
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Plan:
+    graph: Graph
+    steps: tuple[Step, ...]
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return tuple(map(storage, self.graph.results))
+
+    def fusions(self) -> list[Fusion]:
+        """Every kernel, those inside loops and branches too."""
+        found = []
+        for step in self.steps:
+            found += (
+                [step] if isinstance(step, Fusion) else [f for plan in step.regions for f in plan.fusions()]
+            )
+        return found

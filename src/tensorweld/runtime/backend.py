@@ -1,0 +1,26 @@
+"""What the driver asks of a back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    threads: int
+    progress: Callable[[str], None] = lambda stage: None  # Told each stage as it begins.
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """`call` checks its positional arguments, and returns fresh arrays."""
+
+    call: Callable[..., tuple[Array, ...]]
+    scratch_bytes: int
+
+
+# The graph is as a front end made it.
+Backend: TypeAlias = Callable[[Graph, Options], Compiled]

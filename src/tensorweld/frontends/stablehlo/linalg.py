@@ -8,9 +8,7 @@ from typing import NoReturn, TypeVar
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.frontends.stablehlo.site import Handlers, Site
-from tensorweld.frontends.stablehlo.syntax import Tensor as DeclaredTensor
 from tensorweld.ir.graph import Value
-from tensorweld.ir.types import Shape
 from tensorweld.library import linalg
 from tensorweld.library.linalg import Transpose
 from tensorweld.library.tensor import Tensor
@@ -33,19 +31,6 @@ def _triangular_solve(site: Site) -> Value:
     )
 
 
-def _operands(site: Site, count: int) -> list[Value]:
-    """A call's operands, less those that only give the shapes of results with open dimensions."""
-    shapes = site.integers("indices_of_shape_operands", ())
-    operands = [value for index, value in enumerate(site.operands) if index not in shapes]
-    if len(operands) != count:
-        raise ShapeError(f"@{site.text('call_target_name')} takes {count} operands, not {len(operands)}")
-    return operands
-
-
-def _matrix(site: Site) -> Value:
-    return _operands(site, 1)[0]
-
-
 def _option(site: Site, name: str, meanings: Mapping[str, T]) -> T:
     """What one of LAPACK's one-letter options means. It is written as the letter's code."""
     config = site.fields(
@@ -64,14 +49,14 @@ def _is_lower(site: Site) -> bool:
 
 
 def _potrf(site: Site) -> tuple[Value, ...]:
-    return linalg.cholesky(site.b, _matrix(site), lower=_is_lower(site))
+    return linalg.cholesky(site.b, site.operand, lower=_is_lower(site))
 
 
 def _trsm(site: Site) -> Value:
     transposes = {"N": Transpose.NONE, "T": Transpose.TRANSPOSE, "C": Transpose.ADJOINT}
     return linalg.triangular_solve(
         site.b,
-        *_operands(site, 2),
+        *site.take(2),
         left_side=_option(site, "side", {"L": True, "R": False}),
         lower=_is_lower(site),
         unit_diagonal=_option(site, "diag", {"U": True, "N": False}),
@@ -80,25 +65,25 @@ def _trsm(site: Site) -> Value:
 
 
 def _getrf(site: Site) -> tuple[Value, ...]:
-    lu = linalg.lu(site.b, _matrix(site))
+    lu = linalg.lu(site.b, site.operand)
     return lu.factors, (Tensor(site.b, lu.pivots) + 1).value, lu.info  # Fortran counts from 1.
 
 
 def _lu_decomposition(site: Site) -> tuple[Value, ...]:
-    lu = linalg.lu(site.b, _matrix(site))
+    lu = linalg.lu(site.b, site.operand)
     return lu.factors, lu.pivots, lu.permutation
 
 
 def _qr(site: Site) -> tuple[Value, ...]:
-    return linalg.qr(site.b, _matrix(site))
+    return linalg.qr(site.b, site.operand)
 
 
 def _householder_product(site: Site) -> Value:
-    return linalg.householder_product(site.b, *_operands(site, 2))
+    return linalg.householder_product(site.b, *site.take(2))
 
 
 def _syevd(site: Site) -> tuple[Value, ...]:
-    return linalg.eigh(site.b, _matrix(site), lower=_is_lower(site))
+    return linalg.eigh(site.b, site.operand, lower=_is_lower(site))
 
 
 def _eigh(site: Site) -> tuple[Value, ...]:
@@ -107,33 +92,24 @@ def _eigh(site: Site) -> tuple[Value, ...]:
     flags = config.split(",")[:2]
     if len(flags) != 2 or not set(flags) <= {"0", "1"}:
         raise ShapeError(f'the configuration of @Eigh must be like "1,1,100,1e-6", not "{config}"')
-    return linalg.eigh(site.b, _matrix(site), lower=flags[0] == "1", sort=flags[1] == "1")[:2]
+    return linalg.eigh(site.b, site.operand, lower=flags[0] == "1", sort=flags[1] == "1")[:2]
 
 
 def _gesdd(site: Site) -> tuple[Value, ...]:
     """The first result is the operand's buffer, which LAPACK leaves with no particular contents."""
-    a = _matrix(site)
+    a = site.operand
     full_matrices = _option(site, "mode", {"A": True, "S": False, "N": None})
     if full_matrices is not None:
         u, s, vh, info = linalg.svd(site.b, a, full_matrices=full_matrices)
         return a, s, u, vh, info
     s, info = linalg.singular_values(site.b, a)
-    *batch, m, n = a.shape
-    return a, s, _unset(site, 2, (*batch, m, m)), _unset(site, 3, (*batch, n, n)), info
-
-
-def _unset(site: Site, index: int, shape: Shape) -> Value:
-    """A result that the call does not compute. `shape` fills in for open dimensions."""
-    declared = site.declared[index] if index < len(site.declared) else None
-    if isinstance(declared, DeclaredTensor):
-        pairs = zip(declared.shape, shape, strict=False)
-        shape = tuple(size if written is None else written for written, size in pairs)
-    return site.b.full(0, site.result_dtype(index), shape)
+    u, vh = (site.b.full(0, a.dtype, site.result_type(index).shape) for index in (2, 3))
+    return a, s, u, vh, info
 
 
 def _gtsv(site: Site) -> tuple[Value, ...]:
     """LAPACK leaves the factor U in the buffers of the three diagonals."""
-    diagonal, above, far_above, x, info = linalg.tridiagonal_solve(site.b, *_operands(site, 4))
+    diagonal, above, far_above, x, info = linalg.tridiagonal_solve(site.b, *site.take(4))
     below = Tensor(site.b, far_above).pad(-1, 1, -1).value
     return below, diagonal, above, x, info
 

@@ -22,7 +22,7 @@ from tensorweld.ir.types import Array, Kind, TensorType
 
 _PLAIN_TENSOR = re.compile(r"tensor<\w*+>")
 _SIZE = re.compile(r"\s*+([0-9]{1,30}+|[?*])\s*+x")
-_ELEMENTS = re.compile(r'(?:[^>/:"%}]++|//[^\n]*+)*+')
+_ELEMENTS = re.compile(r'(?:[^>/:"%]++|//[^\n]*+)*+')
 _ENUMERATION = re.compile(r"<\s*+(?:\w++\s++)?(\w++)\s*+>")
 _COMPLEX_NUMBER = re.compile(r"#complex\.number<\s*:\s*\w+\s([^>]*)>")
 _STRUCTURES = frozenset({"gather", "scatter", "dot", "conv"})
@@ -134,12 +134,13 @@ class AttributeParser:
         lexer = self.lexer
         start = lexer.start
         value = self.untyped()
-        literal = lexer.text[start : lexer.previous_end]
+        end = lexer.previous_end
         if not isinstance(value, int | float | str | Opaque) or not lexer.accept(":"):
             return value
         dtype = DTYPES.get("".join(str(self.type()).split()))
         if dtype is None or dtype.kind not in Kind.INEXACT:
             return value
+        literal = lexer.text[start:end]
         if match := _COMPLEX_NUMBER.fullmatch(literal):
             literal = f"({match[1]})"
         dense = Dense(Tensor(dtype, ()), None)
@@ -279,7 +280,7 @@ class AttributeParser:
             literal = match[0]
             lexer.resume(match.end())
         lexer.expect(">", ":")
-        if literal.strip('" ') in ("...", "__elided__") or literal.startswith("{..."):
+        if literal[:16].lstrip('"').startswith(("...", "{...", "__elided__")):
             raise self._elided(start)
         dense = Dense(self.type(), None)
         if literal.startswith('"'):

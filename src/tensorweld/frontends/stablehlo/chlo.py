@@ -1,6 +1,6 @@
 """Handlers of the chlo dialect: special functions, and ops that broadcast their operands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,18 +10,11 @@ from tensorweld.frontends.stablehlo.site import Handler, Handlers, Item, Site
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
-
-SPECIAL: dict[str, Callable[..., Value]] = {}
-
-_BINARY_SPECIAL = ("next_after", "polygamma", "zeta")
+from tensorweld.library.special import SPECIAL
 
 
 def _special(name: str, site: Site) -> Value:
-    return SPECIAL[name](site.b, *site.take(2 if name in _BINARY_SPECIAL else 1))
-
-
-def _square(site: Site) -> Value:
-    return site.b.apply(Fn.MULTIPLY, site.operand, site.operand)
+    return SPECIAL[name](site.b, *site.take(SPECIAL[name].arity))
 
 
 def _top_k(site: Site) -> Sequence[Value]:
@@ -47,15 +40,10 @@ def _broadcasting(handler: Handler, site: Site) -> Value | Sequence[Item]:
     return handler(replace(site, items=[site.b.broadcast(x, tuple(shape), axes) for x, axes in placed]))
 
 
-_MATH: Handlers = {
-    **{name: partial(_special, name) for name in SPECIAL},
-    "erf": partial(elementwise.apply, Fn.ERF),
-    "square": _square,
-    "tan": partial(elementwise.apply, Fn.TAN),
-}
+_MATH: Handlers = {name: partial(_special, name) for name in SPECIAL}
 _BROADCAST: Handlers = {
     **{fn.spelling: partial(elementwise.apply, fn) for fn in Fn if fn.arity == 2},
-    **{name: _MATH[name] for name in _BINARY_SPECIAL if name in _MATH},
+    **{name: _MATH[name] for name in ("next_after", "polygamma", "zeta")},
     "compare": elementwise.OPS["stablehlo.compare"],
     "select": elementwise.OPS["stablehlo.select"],
 }
@@ -64,7 +52,6 @@ MHLO_OPS: Handlers = {
     **{
         f"mhlo.{name}": _MATH[name]
         for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh", "tan")
-        if name in _MATH
     },
     "mhlo.topk": _top_k,
 }

@@ -1,11 +1,12 @@
 """Computes the values that shapes depend on, while a program is being imported."""
 
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Value
+from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate_node
 
-_LARGEST = 1 << 20  # Elements. Sizes are never computed from a larger tensor.
+_LARGEST = 1 << 16  # Elements. Sizes are never computed from a larger tensor.
+_UNBOUNDED = (ops.While, ops.ReduceWindow, ops.Convolution)  # Small results say nothing of their cost.
 
 
 class Constants:
@@ -42,14 +43,16 @@ class Constants:
         arrays = [array for array in inputs if array is not None]
         if value.node is None:
             self._known[value] = arrays[0] if arrays else None
-        elif len(arrays) < len(inputs) or _may_not_end(value):
+        elif len(arrays) < len(inputs) or _is_costly(value.node):
             self._known[value] = None
         else:
             self._known.update(zip(value.node.results, evaluate_node(value.node, arrays), strict=True))
 
 
-def _may_not_end(value: Value) -> bool:
-    """Whether computing the value takes a loop, which reading a program must not wait for."""
-    regions = value.node.regions if value.node else ()
-    nested = (node.op for region in regions for graph in region.walk() for node in graph.nodes)
-    return any(isinstance(op, ops.While) for op in (value.op, *nested))
+def _is_costly(node: Node) -> bool:
+    """Whether running the node could take long, which reading a program must never do."""
+    nested = (inner for region in node.regions for graph in region.walk() for inner in graph.nodes)
+    return any(
+        isinstance(each.op, _UNBOUNDED) or any(result.type.size > _LARGEST for result in each.results)
+        for each in (node, *nested)
+    )

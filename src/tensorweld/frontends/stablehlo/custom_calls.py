@@ -57,11 +57,11 @@ def _shape_assertion(site: Site) -> Sequence[Value]:
 
 
 def _called(site: Site) -> Region:
-    names = site.get("called_computations")
     functions = site.scope.module.functions
-    if not isinstance(names, list) or len(names) != 1 or str(names[0]) not in functions:
-        raise ShapeError("called_computations must name one function of the module")
-    return functions[str(names[0])].body
+    match site.get("called_computations"):
+        case [str(name)] if name in functions:
+            return functions[name].body
+    raise ShapeError("called_computations must name one function of the module")
 
 
 def _dynamic_reduce_window(site: Site) -> Value | Sequence[Item]:

@@ -26,7 +26,7 @@ def _device_id(site: Site) -> Value:
 
 def _reduce_alone(site: Site) -> Sequence[Value]:
     """The result has the type that the region works in, though the region never runs."""
-    return [site.b.convert(x, site.result_dtype(index)) for index, x in enumerate(site.operands)]
+    return [site.b.convert(x, site.result_dtype(index)) for index, x in enumerate(_data(site))]
 
 
 def _permute(site: Site) -> Value:
@@ -34,7 +34,8 @@ def _permute(site: Site) -> Value:
     return x if site.integers("source_target_pairs") else site.b.full(0, x.dtype, x.shape)
 
 
-def _broadcast(site: Site) -> Sequence[Value]:
+def _data(site: Site) -> Sequence[Value]:
+    """The operands, less the one that names the root device."""
     return site.operands[:-1] if site.flag("has_dynamic_root", False) else site.operands
 
 
@@ -46,8 +47,9 @@ PER_DEVICE: Handlers = {
     "stablehlo.all_gather": pass_through,
     "stablehlo.all_reduce": _reduce_alone,
     "stablehlo.all_to_all": pass_through,
-    "stablehlo.collective_broadcast": _broadcast,
+    "stablehlo.collective_broadcast": _data,
     "stablehlo.collective_permute": _permute,
+    "stablehlo.collective_reduce": _reduce_alone,
     "stablehlo.partition_id": _device_id,
     "stablehlo.reduce_scatter": _reduce_alone,
     "stablehlo.replica_id": _device_id,

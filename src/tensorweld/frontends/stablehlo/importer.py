@@ -145,6 +145,10 @@ class _Scope:
             except TensorweldError as error:
                 error.where = error.where or operation.where
                 raise
+            except MemoryError:
+                raise LimitError(
+                    "there is not enough memory for this op's tables", where=operation.where
+                ) from None
         self.b.where = outer
         return self._operands(region.operations[-1])
 

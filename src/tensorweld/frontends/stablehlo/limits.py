@@ -8,7 +8,6 @@ MAX_NESTING = 100  # Of regions and calls together; of types and attributes like
 MAX_RANK = 32  # NumPy stops at 64 axes, and lowering a windowed op doubles the rank.
 MAX_BYTES = 1 << 48  # Of one tensor: what a 64-bit machine can address.
 MAX_OPERATIONS = 5_000_000  # With every call replaced by its function.
-MAX_RESULTS = 100_000  # Of one op.
 
 
 def check_nesting(depth: int, where: Location | None) -> None:

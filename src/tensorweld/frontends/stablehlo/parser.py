@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from tensorweld.errors import LimitError, ParseError
+from tensorweld.errors import ParseError
 from tensorweld.frontends.stablehlo.attributes import AttributeParser
 from tensorweld.frontends.stablehlo.lexer import Lexer
-from tensorweld.frontends.stablehlo.limits import MAX_RESULTS
 from tensorweld.frontends.stablehlo.syntax import Argument, Operation, Region, Source
 
 _SHORT_NAMES = {"module": "builtin.module", "func": "func.func", "call": "func.call", "return": "func.return"}
@@ -17,6 +16,7 @@ class Parser(AttributeParser):
     def __init__(self, lexer: Lexer, pretty_form: Callable[["Parser", Operation], None]) -> None:
         super().__init__(lexer)
         self._pretty_form = pretty_form
+        self._result_count = 0
         self._open = [Region([])]  # The regions being read, outermost first.
         self._levels: dict[str, int] = {}  # For each visible value, its region's place in `_open`.
 
@@ -82,8 +82,9 @@ class Parser(AttributeParser):
         while not names or lexer.accept(","):
             name = self.new_name()
             count = lexer.integer() if lexer.accept(":") else 1
-            if count > MAX_RESULTS:
-                raise LimitError(f"an op may have at most {MAX_RESULTS:,} results", where=lexer.here())
+            self._result_count += count
+            if count < 1 or self._result_count > len(lexer.text):  # Each result needs a type in the text.
+                raise lexer.error(f"{name} cannot stand for {count} results")
             names += [name, *(f"{name}#{index}" for index in range(1, count))]
         lexer.expect("=")
         return names

@@ -385,6 +385,7 @@ def _foreign(parser: Parser, op: Operation) -> None:
 _FORMS: Mapping[str, Callable[[Parser, Operation], None]] = {
     "builtin.module": _module,
     "chlo.constant": _constant,
+    "chlo.scan": _foreign,
     "chlo.top_k": _top_k,
     "func.call": _call,
     "func.func": _function,

@@ -1,0 +1,25 @@
+"""StableHLO's own interpreter tests. Set TENSORWELD_STABLEHLO_TESTS to the folder that holds `interpret`."""
+
+import pytest
+from frontends import interpret
+from frontends.programs import reprinted
+
+from tensorweld.reference.evaluate import evaluate
+
+BACKENDS: dict[str, interpret.Backend] = {
+    "evaluator": lambda graph: lambda *arrays: evaluate(reprinted(graph), arrays),
+}
+
+pytestmark = pytest.mark.skipif(
+    interpret.suite_folder("interpret") is None, reason="TENSORWELD_STABLEHLO_TESTS is not set"
+)
+
+
+def test_the_folder_holds_the_suite() -> None:
+    assert len(list(interpret.cases())) > 300
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", list(interpret.cases()), ids=str)
+def test_interpret(case: interpret.Case, backend: str) -> None:
+    interpret.run(case, BACKENDS[backend])

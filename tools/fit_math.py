@@ -144,9 +144,9 @@ def table_size(precision: int) -> int:
     return 32 if precision == 24 else 16
 
 
-def nearly_exact(f: Function, near: Real, precision: int) -> Real:
+def nearly_exact(f: Function, near: Real, reach: Real, precision: int) -> Real:
     """A float close to `near` at which `f` is almost a float too, so that a table of it loses nothing."""
-    candidates = [rounded(near * (1 + mp.ldexp(step, 3 - precision)), precision) for step in range(-99, 100)]
+    candidates = [rounded(near + reach * step / 101, precision) for step in range(-100, 101)]
     return min(candidates, key=lambda x: abs(rounded(f(x), precision) - f(x)))
 
 
@@ -160,7 +160,7 @@ def log_table(precision: int) -> list[Row]:
         def logarithm(inverse: Real, bias: Real = bias) -> Real:
             return bias - mp.log(inverse)
 
-        inverse = nearly_exact(logarithm, 1 / (1 + mp.mpf(index + 0.5) / size), precision)
+        inverse = nearly_exact(logarithm, 1 / (1 + mp.mpf(index + 0.5) / size), 2**-14, precision)
         rows.append((inverse, rounded(logarithm(inverse), precision)))
     return columns([*rows, (0.5, ln2)])
 
@@ -179,7 +179,7 @@ def pieces(f: Function, precision: int, offset: float, terms: int) -> list[Row]:
 
 
 def piece(f: Function, low: Real, high: Real, precision: int, terms: int) -> list[Real]:
-    centre = nearly_exact(f, (low + high) / 2, precision) if low else low
+    centre = nearly_exact(f, (low + high) / 2, (high - low) / 4, precision) if low else low
     value = f(centre)
     problem = Problem(
         lambda r: (f(centre + r) - value) / r, lambda r: r / f(centre + r), low - centre, high - centre

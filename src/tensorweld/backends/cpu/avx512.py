@@ -20,9 +20,7 @@ _CURRENT_ROUNDING = "i32", "4"
 
 
 def write_float_op(w: FunctionWriter, expr: Expr) -> str:
-    bits = next((bits for bits in (128, 256) if expr.lanes * expr.dtype.bits <= bits), 512)
-    lanes = bits // expr.dtype.bits
-    type = type_name(expr.dtype, lanes)
+    bits, lanes, type = _register(expr)
     options = [(type, "zeroinitializer"), (f"i{max(lanes, 8)}", "-1")]  # No lane is masked off.
     if expr.prim is Prim.MANTISSA:
         options.insert(0, _NAN_IF_NEGATIVE)
@@ -30,6 +28,15 @@ def write_float_op(w: FunctionWriter, expr: Expr) -> str:
         options.append(_CURRENT_ROUNDING)
     name = f"x86.avx512.{_NAMES[expr.prim]}.{_packed(expr)}.{bits}"
     return _by_registers(w, expr, lanes, lambda operands: w.intrinsic(type, name, *operands, *options))
+
+
+def write_logic(w: FunctionWriter, expr: Expr) -> str:
+    bits, lanes, type = _register(expr)
+    name, table = (
+        f"x86.avx512.pternlog.{'d' if expr.dtype.bits == 32 else 'q'}.{bits}",
+        ("i32", str(expr.attr)),
+    )
+    return _by_registers(w, expr, lanes, lambda operands: w.intrinsic(type, name, *operands, table))
 
 
 def write_permute(w: FunctionWriter, expr: Expr) -> str:
@@ -47,6 +54,13 @@ def write_permute(w: FunctionWriter, expr: Expr) -> str:
         return w.intrinsic(type, f"x86.avx512.permvar.{element}.512", low, *index)
 
     return _by_registers(w, expr, lanes, one_register)
+
+
+def _register(expr: Expr) -> tuple[int, int, str]:
+    """The width, lane count and type of the narrowest register that holds the value, or of the widest."""
+    bits = next((bits for bits in (128, 256) if expr.lanes * expr.dtype.bits <= bits), 512)
+    lanes = bits // expr.dtype.bits
+    return bits, lanes, type_name(expr.dtype, lanes)
 
 
 def _packed(expr: Expr) -> str:

@@ -182,6 +182,7 @@ _OTHERS = {
     Prim.EXPONENT: avx512.write_float_op,
     Prim.MANTISSA: avx512.write_float_op,
     Prim.RSQRT_ESTIMATE: avx512.write_float_op,
+    Prim.LOGIC: avx512.write_logic,
     Prim.PERMUTE: avx512.write_permute,
     Prim.SPLAT: _splat,
     Prim.SHUFFLE: _shuffle,

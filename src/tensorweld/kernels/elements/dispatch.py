@@ -8,7 +8,6 @@ from tensorweld.ir.types import DType
 from tensorweld.kernels.elements.comparison import compare
 from tensorweld.kernels.elements.conversion import convert
 from tensorweld.kernels.elements.integers import BOOL_FUNCTIONS, INTEGER_FUNCTIONS
-from tensorweld.kernels.elements.narrow import narrow, widen
 from tensorweld.kernels.elements.reals import apply_to_floats
 from tensorweld.kernels.elements.storage import register_dtype
 from tensorweld.kernels.loops.expr import Expr, select
@@ -34,5 +33,7 @@ def compute(op: ops.Elementwise, operands: Sequence[Expr], dtypes: Sequence[DTyp
 def _apply(fn: ops.Fn, operands: Sequence[Expr], dtype: DType, target: Target) -> Expr:
     if not dtype.is_float:
         return (BOOL_FUNCTIONS if dtype is DType.BOOL else INTEGER_FUNCTIONS)[fn](*operands)
-    result = apply_to_floats(fn, [widen(x, dtype, target) for x in operands], target)
-    return result if fn is ops.Fn.IS_FINITE else narrow(result, dtype, target)
+    # The type with no zero would turn a result that underflows in f32 into NaN.
+    wide = DType.F64 if dtype is DType.F8E8M0FNU else dtype.accumulator
+    result = apply_to_floats(fn, [convert(x, dtype, wide, target) for x in operands], target)
+    return result if fn is ops.Fn.IS_FINITE else convert(result, wide, dtype, target)

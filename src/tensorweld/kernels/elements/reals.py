@@ -16,6 +16,9 @@ from tensorweld.kernels.math import Arithmetic
 from tensorweld.kernels.math.floats import bits_of, float_of, mantissa_bits, with_sign_of
 from tensorweld.target.cpu import Target
 
+# For the truth table of (a, b, mask): a & b under the mask, and a | b elsewhere.
+_AND_SIGNS_OR_REST = 0xF0 & 0xCC | (0xF0 | 0xCC) & ~0xAA
+
 
 def apply_to_floats(fn: Fn, operands: list[Expr], target: Target) -> Expr:
     if fn in (Fn.MAXIMUM, Fn.MINIMUM):
@@ -40,11 +43,13 @@ def _extreme(greater: bool, x: Expr, y: Expr, target: Target) -> Expr:
             return _bounded(greater, variable, bound, value)
     # x86's instruction gives its second operand for NaN or two zeros, so both orders are taken.
     first, second = (bits_of(select(a > b if greater else a < b, a, b)) for a, b in ((x, y), (y, x)))
-    either = first | second  # NaN if one is, and negative if one is.
+    either = float_of(first | second)  # NaN if one is, and negative if one is.
     if not greater:
-        return float_of(either)
-    sign = 1 << x.dtype.bits - 1
-    return float_of(either ^ (first ^ second) & sign)
+        return either
+    if Arithmetic.of(target).has_avx512:
+        sign = constant(1 << x.dtype.bits - 1, first.dtype).splat(first.lanes)
+        return float_of(Expr(Prim.LOGIC, first.dtype, first.lanes, (first, second, sign), _AND_SIGNS_OR_REST))
+    return either - float_of(first ^ second)  # For zeros of both signs, that is -0 - -0.
 
 
 def _bounded(greater: bool, x: Expr, bound: Expr, value: float) -> Expr:

@@ -36,10 +36,11 @@ class Prim(Enum):
     CEIL = auto()
     TRUNC = auto()
     ROUND = auto()  # To nearest, ties to even.
-    SCALE = auto()  # x * 2**floor(y), rounded once. This and the next three need AVX-512.
+    SCALE = auto()  # x * 2**floor(y), rounded once. This and the next four need AVX-512.
     EXPONENT = auto()  # floor(log2(|x|)), as a float
     MANTISSA = auto()  # In [1, 2), or NaN if x < 0. Zeros and +inf give 1 or -1.
     RSQRT_ESTIMATE = auto()  # To 14 bits. Exact for zeros and +inf.
+    LOGIC = auto()  # attr: the truth table of a function of the bits of three I32s or I64s
     FROM_HALF = auto()  # The bits of an f16 to f32, and back. Only with F16C or NEON.
     TO_HALF = auto()
     AND = auto()

@@ -29,16 +29,17 @@ class Angle(NamedTuple):
     quadrant: Expr  # Its low two bits are n's.
     r: Expr
     r_low: Expr  # What rounding r lost, or zero if that is not known.
+    square: Expr
 
 
 def reduce_quickly(m: Arithmetic, x: Expr) -> Angle:
     if not m.has_fma:
         return reduce_precisely(m, x)
     quadrant, n = _nearest_quadrant(m, x)
-    r = x
-    for part in parts(HALF_PI, *[mantissa_bits(x.dtype) + 1] * 3):
-        r = m.fma(n, -part, r)
-    return Angle(quadrant, r, constant(0.0, x.dtype))
+    first, second, third = parts(HALF_PI, *[mantissa_bits(x.dtype) + 1] * 3)
+    r = m.fma(n, -second, m.fma(n, -first, x))
+    # The third part counts only where r is too small for its square to, so the square need not wait.
+    return Angle(quadrant, m.fma(n, -third, r), constant(0.0, x.dtype), r * r)
 
 
 def reduce_precisely(m: Arithmetic, x: Expr) -> Angle:
@@ -53,7 +54,7 @@ def reduce_precisely(m: Arithmetic, x: Expr) -> Angle:
     r, lost_too = two_sum(r, n * -third)
     excess = m.fma(n, fourth, 0.0 - (lost + lost_too))  # Subtracted, so that -0 keeps its sign.
     total = r - excess
-    return Angle(quadrant, total, (r - total) - excess)
+    return Angle(quadrant, total, (r - total) - excess, total * total)
 
 
 def _nearest_quadrant(m: Arithmetic, x: Expr) -> tuple[Expr, Expr]:
@@ -63,13 +64,14 @@ def _nearest_quadrant(m: Arithmetic, x: Expr) -> tuple[Expr, Expr]:
 
 def _narrowed(quadrant: Expr, r: Expr) -> Angle:
     single = r.cast(DType.F32)
-    return Angle(quadrant.cast(DType.U32), single, (r - single.cast(DType.F64)).cast(DType.F32))
+    low = (r - single.cast(DType.F64)).cast(DType.F32)
+    return Angle(quadrant.cast(DType.U32), single, low, single * single)
 
 
 def reduce_huge(m: Arithmetic, x: Expr) -> Angle:
     """Payne and Hanek's method, for |x| >= 1. Infinity gives NaN."""
     if x.dtype is DType.F32:
-        quadrant, r, _ = reduce_huge(m, x.cast(DType.F64))
+        quadrant, r, *_ = reduce_huge(m, x.cast(DType.F64))
         return _narrowed(quadrant, r)
     *limbs, top = _quarter_turns(abs(x))
     top = top + (1 << 29)  # Rounds n to nearest.
@@ -82,7 +84,7 @@ def reduce_huge(m: Arithmetic, x: Expr) -> Angle:
     r, lost = m.two_product(turns, constant(high, x.dtype))
     r, r_low = ordered_two_sum(r, m.fma(turns_low, high, m.fma(turns, low, lost)))
     r, r_low = (float_of(bits_of(part) ^ sign_bit(x)) for part in (r, r_low))
-    return Angle(select(x < 0.0, -(top >> 30), top >> 30), r, r_low)
+    return Angle(select(x < 0.0, -(top >> 30), top >> 30), r, r_low, r * r)
 
 
 def _quarter_turns(x: Expr) -> list[Expr]:

@@ -17,6 +17,7 @@ from tensorweld.kernels.math.floats import (
 
 # Far enough past underflow that the result is zero with no subnormal on the way: those are slow.
 LIMIT = {DType.F32: 120.0, DType.F64: 800.0}
+_UNDERFLOW = {DType.F32: -104.0, DType.F64: -745.2}
 # The first part is short enough that its product with any n is exact.
 _LN2_PARTS = {DType.F32: parts(LN2, 16, 24), DType.F64: parts(LN2, 42, 53)}
 # Where expm1 has reached -1 and infinity.
@@ -24,11 +25,11 @@ _EXPM1_RANGE = {DType.F32: (-20.0, 88.9), DType.F64: (-40.0, 709.9)}
 
 
 def exp(m: Arithmetic, x: Expr) -> Expr:
-    return _exp_in_range(m, at_most(at_least(x, -LIMIT[x.dtype]), LIMIT[x.dtype]))
+    return _exp_up_to_limit(m, at_most(x, LIMIT[x.dtype]))
 
 
-def _exp_in_range(m: Arithmetic, x: Expr) -> Expr:
-    return _exp_by_table(m, x) if m.has_avx512 else exp_of_sum(m, x, None)
+def _exp_up_to_limit(m: Arithmetic, x: Expr) -> Expr:
+    return _exp_by_table(m, x) if m.has_avx512 else exp_of_sum(m, at_least(x, -LIMIT[x.dtype]), None)
 
 
 def _exp_by_table(m: Arithmetic, x: Expr) -> Expr:
@@ -36,7 +37,8 @@ def _exp_by_table(m: Arithmetic, x: Expr) -> Expr:
     sixteenths, r, n = _reduce(m, x, rounder(x.dtype) / 16)
     power = permute(coefficients.EXP_TABLE[x.dtype], x.dtype, sixteenths)
     slope = m.horner(r, (1.0, *coefficients.EXP_NEAR[x.dtype]))
-    return apply(Prim.SCALE, m.fma(power * r, slope, power), n)
+    # SCALE is twenty times slower whenever it underflows, even to zero. Scaling a zero is not.
+    return apply(Prim.SCALE, select(x < _UNDERFLOW[x.dtype], 0.0, m.fma(power * r, slope, power)), n)
 
 
 def exp_of_sum(m: Arithmetic, x: Expr, tail: Expr | None) -> Expr:
@@ -78,5 +80,5 @@ def one_minus_exp(m: Arithmetic, x: Expr) -> Expr:
 
 def logistic(m: Arithmetic, x: Expr) -> Expr:
     """exp(-x) would overflow where the result is still a subnormal number, so this takes exp(-|x|)."""
-    small = _exp_in_range(m, at_least(-abs(x), -LIMIT[x.dtype]))
+    small = _exp_up_to_limit(m, -abs(x))
     return select(x < 0.0, small, 1.0) / (small + 1.0)

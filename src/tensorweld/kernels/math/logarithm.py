@@ -82,7 +82,7 @@ def log1p(m: Arithmetic, x: Expr) -> Expr:
 
 
 def precise_log(m: Arithmetic, x: Expr) -> tuple[Expr, Expr]:
-    """The log of an f64 to about 64 bits, as a sum. The second part means nothing if the first is infinite."""
+    """The log of an f64 to about 64 bits, as a sum. Ignore the second part if the first is infinite."""
     e, f = _split(x)
     s, s_low = _precise_quotient(m, f)
     square, square_low = m.two_product(s, s)

@@ -51,8 +51,7 @@ def _tan_of_any(m: Arithmetic, x: Expr) -> Expr:
 
 def _sine(m: Arithmetic, angle: Angle) -> Expr:
     """Simulations wait on one sine after another, so this is written for latency."""
-    quadrant, r, _ = angle
-    square = r * r
+    quadrant, r, _, square = angle
     cube = m.fma(r, square, 0.0)  # Never -0, so the next line keeps the sign of a zero.
     sine = m.fma(cube, m.estrin(square, coefficients.SIN[r.dtype]), r)
     cosine = m.fma(square, m.estrin(square, coefficients.COS[r.dtype]), 1.0)
@@ -69,8 +68,7 @@ def _is_odd(quadrant: Expr) -> Expr:
 
 
 def _tangent(m: Arithmetic, angle: Angle) -> Expr:
-    quadrant, r, r_low = angle
-    square = r * r
+    quadrant, r, r_low, square = angle
     correction = m.fma(square, r_low, r_low)
     near = r + m.fma(r * square, m.polynomial(square, coefficients.TAN[r.dtype]), correction)
     return select(_is_odd(quadrant), -1.0 / near, select(r.eq(0.0), r, near))

@@ -1,0 +1,125 @@
+"""The public interface. Everything else in the package may change without notice."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import final
+
+from tensorweld.driver.binding import bind_names
+from tensorweld.driver.build import build
+from tensorweld.driver.settings import check_settings
+from tensorweld.driver.source import Source, parse_source, read_source
+from tensorweld.driver.specialise import Specialiser
+from tensorweld.errors import ArgumentError
+from tensorweld.ir.types import Array
+
+
+@final
+class Program:
+    """A tensor program, from `parse` or `load`. `str(program)` is its StableHLO text."""
+
+    __slots__ = ("__weakref__", "_source")
+
+    def __init__(self, source: Source) -> None:
+        if not isinstance(source, Source):
+            raise ArgumentError("a Program is not made directly", fix="call tensorweld.parse or .load")
+        self._source = source
+
+    def __str__(self) -> str:
+        return self._source.text()
+
+    def __repr__(self) -> str:
+        return f"<tensorweld.Program({self._source.signature})>"
+
+
+@final
+class Executable:
+    """A compiled program, from `compile`. Any number of threads may call it at once."""
+
+    __slots__ = ("__weakref__", "_call", "_names", "_scratch_bytes")
+
+    def __init__(
+        self, call: Callable[..., tuple[Array, ...]], names: tuple[str, ...], scratch_bytes: Callable[[], int]
+    ) -> None:
+        self._call = call
+        self._names = names
+        self._scratch_bytes = scratch_bytes
+
+    def __call__(self, /, *arrays: object, **named: object) -> tuple[Array, ...]:
+        """Runs the program. The results share no memory with the arguments or with each other."""
+        if named:
+            arrays = bind_names(self._names, arrays, named)
+        return self._call(*arrays)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """All the temporary memory of one call, every thread's included.
+
+        With open dimensions, it is the most that any shape so far has needed.
+        """
+        return self._scratch_bytes()
+
+    def __repr__(self) -> str:
+        return f"<tensorweld.Executable({', '.join(self._names)})>"
+
+
+def parse(text: str) -> Program:
+    """Reads StableHLO text."""
+    if not isinstance(text, str):
+        raise ArgumentError(
+            f"parse takes StableHLO text, but got an object of type {type(text).__name__}",
+            fix="pass a str, such as `lowered.as_text()` from JAX; to read a file, call tensorweld.load",
+        )
+    return Program(parse_source(text))
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """Reads a file of StableHLO text or MLIR bytecode, or a serialized `jax.export` artifact."""
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str):
+        raise ArgumentError(f"load takes a path, but got an object of type {type(path).__name__}")
+    if "\0" in name or ("\n" in name and not os.path.exists(name)):
+        raise ArgumentError("load takes a path, but got text", fix="to read text, call tensorweld.parse")
+    return Program(read_source(Path(name)))
+
+
+def compile(
+    program: Program,
+    backend: str = "cpu",
+    *,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    autotune: bool = False,
+    exact: bool = False,
+    donate: Iterable[int | str] = (),
+) -> Executable:
+    """Compiles a program. One with open dimensions is compiled at the first call with each shape.
+
+    Args:
+        backend: "cpu" for machine code, or "reference" to evaluate each op with NumPy.
+        threads: The most that a call uses. By default TENSORWELD_THREADS, or else every available CPU.
+        memory_limit: A program that needs more bytes of scratch than this is refused.
+        autotune: Not supported: True is refused.
+        exact: Forbids inexact rewrites. There are none, so it changes nothing.
+        donate: The positions or names of inputs that a call may overwrite. No back end does so.
+    """
+    if not isinstance(program, Program):
+        raise ArgumentError(
+            f"compile takes a Program, but got an object of type {type(program).__name__}",
+            fix="make one with tensorweld.parse(text) or tensorweld.load(path)",
+        )
+    source = program._source
+    settings = check_settings(
+        source.names,
+        backend=backend,
+        threads=threads,
+        memory_limit=memory_limit,
+        autotune=autotune,
+        exact=exact,
+        donate=donate,
+    )
+    if source.is_static:
+        compiled = build(source.graph(), settings)
+        return Executable(compiled.call, source.names, lambda: compiled.scratch_bytes)
+    specialiser = Specialiser(source, settings)
+    return Executable(specialiser.call, source.names, lambda: specialiser.scratch_bytes)

@@ -1,0 +1,39 @@
+"""Runs a back end on a graph, and refuses the result if it needs more memory than it may have."""
+
+from tensorweld.driver.backends import BACKENDS
+from tensorweld.driver.machine import memory_bytes
+from tensorweld.driver.settings import Settings
+from tensorweld.errors import LimitError
+from tensorweld.ir.graph import Graph
+from tensorweld.runtime.backend import Compiled
+
+_SMALLER = "use smaller shapes, such as a smaller batch"
+
+
+def build(graph: Graph, settings: Settings) -> Compiled:
+    """Linux grants memory that it does not have, and kills the process that touches it. So check first."""
+    available = memory_bytes()
+    result_bytes = sum(type.nbytes for type in graph.result_types)
+    if result_bytes > available:
+        raise _too_large(f"{result_bytes:,} bytes for its results", available)
+    try:
+        compiled = BACKENDS[settings.backend]()(graph, settings.options)
+    except MemoryError:
+        raise LimitError("there is not enough memory to compile the program", fix=_SMALLER) from None
+    scratch_bytes, limit = compiled.scratch_bytes, settings.memory_limit
+    if limit is not None and scratch_bytes > limit:
+        raise LimitError(
+            f"a call needs {scratch_bytes:,} bytes of scratch, but memory_limit is {limit:,}",
+            fix=f"raise the limit, or {_SMALLER}",
+        )
+    if scratch_bytes + result_bytes > available:
+        raise _too_large(
+            f"{scratch_bytes:,} bytes of scratch and {result_bytes:,} for its results", available
+        )
+    return compiled
+
+
+def _too_large(needs: str, available: int) -> LimitError:
+    return LimitError(
+        f"a call needs {needs}, but this machine has {available:,} bytes of memory", fix=_SMALLER
+    )

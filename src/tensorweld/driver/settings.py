@@ -1,0 +1,99 @@
+"""Checks the options of a compilation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorweld.driver.backends import BACKENDS
+from tensorweld.driver.binding import listed, unknown_input
+from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.runtime.backend import Options
+from tensorweld.runtime.threads import MAX_THREADS, default_threads
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    backend: str
+    options: Options
+    memory_limit: int | None
+
+
+def check_settings(
+    names: Sequence[str],
+    *,
+    backend: object = "cpu",
+    threads: object = None,
+    memory_limit: object = None,
+    autotune: object = False,
+    exact: object = False,
+    donate: object = (),
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Settings:
+    """`names` are those of the program's inputs. `exact` and `donate` change nothing, so are not kept."""
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise ArgumentError(f"there is no back end {backend!r}", fix=f"choose from {listed([*BACKENDS])}")
+    if _flag("autotune", autotune):
+        raise UnsupportedError("autotuning is not supported", fix="leave out autotune=True")
+    _flag("exact", exact)
+    _check_donated(donate, names)
+    return Settings(backend, Options(_threads(threads), progress), _memory_limit(memory_limit, backend))
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentError(f"{name} must be True or False, but is {value!r}")
+    return bool(value)
+
+
+def _whole(value: object) -> int | None:
+    return int(value) if isinstance(value, int | np.integer) and not isinstance(value, bool) else None
+
+
+def _threads(value: object) -> int:
+    if value is None:
+        return default_threads()
+    count = _whole(value)
+    if count is None or not 1 <= count <= MAX_THREADS:
+        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, but is {value!r}")
+    return count
+
+
+def _memory_limit(value: object, backend: str) -> int | None:
+    if value is None:
+        return None
+    limit = _whole(value)
+    if limit is None or limit < 0:
+        raise ArgumentError(
+            f"memory_limit must be a whole number of bytes, but is {value!r}",
+            fix="write it as an int, such as 512 * 2**20",
+        )
+    if backend == "reference":
+        raise UnsupportedError("the reference back end does not plan its memory, so cannot keep to a limit")
+    return limit
+
+
+def _check_donated(donate: object, names: Sequence[str]) -> None:
+    if isinstance(donate, str | bytes) or not isinstance(donate, Iterable):
+        raise ArgumentError(
+            f"donate must list positions or names of inputs, but is {donate!r}",
+            fix="write a tuple, such as donate=(0,)",
+        )
+    seen = set()
+    for entry in donate:
+        position = _position(entry, names)
+        if position in seen:
+            raise ArgumentError(f"donate lists the input {names[position]!r} twice")
+        seen.add(position)
+
+
+def _position(entry: object, names: Sequence[str]) -> int:
+    if isinstance(entry, str):
+        if entry not in names:
+            raise unknown_input(entry, names)
+        return names.index(entry)
+    position = _whole(entry)
+    if position is None or not 0 <= position < len(names):
+        fix = f"list positions from 0 to {len(names) - 1}, or names" if names else "the program has no inputs"
+        raise ArgumentError(f"donate lists {entry!r}, which is not an input", fix=fix)
+    return position

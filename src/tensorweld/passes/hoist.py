@@ -71,39 +71,45 @@ def _receive(region: Graph, stored: Sequence[tuple[Graph, Value]]) -> Graph:
 def _choose(region: Graph, carried: int) -> list[Value]:
     """The invariant values that the loop should receive ready-made."""
     costs = _invariant_costs(region, carried)
+    worthwhile = {value for value, cost in costs.items() if cost is _Cost.WORTH_STORING}
     needed, chosen = set(region.results), []
-    packed: set[Value] = set()
     for node in reversed(region.nodes):
         wanted = [result for result in node.results if result in needed]
-        if wanted and wanted[0] in costs and (costs[wanted[0]] is _Cost.WORTH_STORING or wanted[0] in packed):
+        if not worthwhile.isdisjoint(wanted):
             chosen += wanted
         elif wanted:
             needed.update(node.operands)
-            if _packs_panels(node):
-                packed.add(node.operands[1])
+            worthwhile.update(x for x in _stored_operands(node) if x in costs and _is_computed(x))
     return chosen[::-1]
 
 
-def _packs_panels(node: Node) -> bool:
-    """Whether the node would store its right operand at every step, however cheap that is to read."""
-    if not isinstance(node.op, ops.Matmul) or not node.op.packed:
-        return False
-    return bool(node.operands[1].operands) and splat_constant(node.operands[1]) is None
+def _stored_operands(node: Node) -> Sequence[Value]:
+    """What the node has stored every time it runs, however cheap that would be to recompute."""
+    match node.op:
+        case ops.Matmul(packed=True):
+            return node.operands[1:]
+        case ops.While(carried=carried):
+            return node.operands[carried:]
+    return ()
+
+
+def _is_computed(x: Value) -> bool:
+    return bool(x.operands) and splat_constant(x) is None
 
 
 def _invariant_costs(region: Graph, carried: int) -> dict[Value, _Cost]:
     costs = dict.fromkeys(region.parameters[carried:], _Cost.FREE)
     footprints = {value: value.type.size for value in costs}  # How many stored elements each one reads.
     for node in region.nodes:
-        if all(operand in costs for operand in node.operands) and not _loops(node):
-            inputs = max((footprints[operand] for operand in node.operands), default=0)
-            if isinstance(node.op, ops.Concatenate):
-                inputs = sum(footprints[operand] for operand in set(node.operands))
-            cost = _cost(node, inputs, costs)
-            for result in node.results:
-                is_stored = cost is _Cost.WORTH_STORING or isinstance(node.op, ops.Constant)
-                costs[result] = cost
-                footprints[result] = result.type.size if is_stored else min(inputs, result.type.size)
+        if not all(operand in costs for operand in node.operands) or _loops(node):
+            continue
+        read = [footprints[operand] for operand in set(node.operands)]
+        inputs = sum(read) if isinstance(node.op, ops.Concatenate) else max(read, default=0)
+        cost = _cost(node, inputs, costs)
+        is_stored = cost is _Cost.WORTH_STORING or isinstance(node.op, ops.Constant)
+        for result in node.results:
+            costs[result] = cost
+            footprints[result] = result.type.size if is_stored else min(inputs, result.type.size)
     return costs
 
 

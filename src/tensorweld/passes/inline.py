@@ -14,7 +14,7 @@ from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.passes.rewrite import innermost_first
 
 MOST_INLINED_NODES: Final = 1_000_000
-DEEPEST_NESTING: Final = 64  # Later stages recurse into loops and branches.
+DEEPEST_NESTING: Final = 128  # Later stages recurse into loops and branches.
 
 
 def inline_calls(graph: Graph) -> Graph:

@@ -134,9 +134,11 @@ def _headroom(z: Complex) -> Tensor:
 
 
 def sign(z: Complex) -> Complex:
-    scaled = z.scaled(Scale(*z).inverse)
-    size = plain_hypot(*scaled)
-    return select(size == 0, (0, 0), scaled.map(lambda x: x / size))
+    inverse = Scale(*z).inverse
+    size = plain_hypot(*z.scaled(inverse))
+    # Scaling down waits until after the division, so that the smaller part does not underflow first.
+    up, down = t.maximum(inverse, 1), t.minimum(inverse, 1)
+    return select(size == 0, (0, 0), z.map(lambda x: x * up / size * down))
 
 
 def sqrt(z: Complex) -> Complex:
@@ -161,7 +163,9 @@ def rsqrt(z: Complex) -> Complex:
 def cbrt(z: Complex) -> Complex:
     scale = Scale(*z)
     size = t.cbrt(plain_hypot(*z.scaled(scale.inverse))) * scale.root(3)
-    return _polar(size, t.atan2(z.imag, z.real) / 3)
+    x, y = _polar(size, t.atan2(z.imag, z.real) / 3)
+    flat = abs(z.imag) < z.real * 2.0**-60  # Where the angle may underflow.
+    return Complex(x, where(flat, z.imag / (3 * size * size), y))
 
 
 def _polar(size: Tensor, angle: Tensor) -> Complex:

@@ -29,7 +29,7 @@ def atan(x: Tensor) -> Tensor:
 def asinh(x: Tensor) -> Tensor:
     size = abs(x)
     square, huge = size * size, size > HUGE
-    result = log1p(where(huge, size, size + square / (1 + sqrt(1 + square))))
+    result = log1p(where(huge, size - 1, size + square / (1 + sqrt(1 + square))))
     return copysign(where(huge, result + math.log(2), result), x)
 
 

@@ -1,0 +1,59 @@
+"""Fourier transforms against NumPy's."""
+
+import numpy as np
+import pytest
+from library.running import build, normal, run
+
+from tensorweld.errors import ShapeError
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.types import DType, TensorType
+from tensorweld.library.fft import fft
+
+NUMPY = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "IRFFT": np.fft.irfftn}
+LENGTHS = [
+    (1,),
+    (2,),
+    (3,),
+    (16,),
+    (30,),
+    (127,),
+    (131,),
+    (262,),
+    (1000,),
+    (4096,),
+    (6, 5),
+    (3, 1, 4),
+    (131, 2),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@pytest.mark.parametrize("lengths", LENGTHS, ids=str)
+@pytest.mark.parametrize("kind", NUMPY)
+def test_agrees_with_numpy(kind, lengths, dtype):
+    x = normal((2, *lengths[:-1], lengths[-1] // 2 + 1 if kind == "IRFFT" else lengths[-1]), dtype)
+    x = x.real.copy() if kind == "RFFT" else x
+    actual = run(lambda b, x: fft(b, x, kind, lengths), x)
+    expected = NUMPY[kind](x.astype(np.result_type(x, np.longdouble)), lengths, range(-len(lengths), 0))
+    assert actual.shape == expected.shape
+    assert actual.dtype == (x.real.dtype if kind == "IRFFT" else dtype)
+    assert np.linalg.norm(actual - expected) <= 4 * np.finfo(dtype).eps * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("length", [2**16, 65537, 3**10])
+def test_long_transforms_take_few_ops_and_small_matrices(length):
+    b = Builder()
+    fft(b, b.parameter(TensorType(DType.C64, (length,))), "FFT", (length,))
+    assert len(b.nodes) < 400
+    assert max(node.operands[0].shape[1] for node in b.nodes if isinstance(node.op, ops.Dot)) <= 32
+
+
+def test_empty_transforms():
+    assert run(lambda b, x: fft(b, x, "RFFT", (0,)), np.zeros((2, 0), np.float32)).shape == (2, 0)
+    assert run(lambda b, x: fft(b, x, "IRFFT", (6,)), np.zeros((0, 4), np.complex64)).shape == (0, 6)
+
+
+def test_a_wrong_length_is_refused():
+    with pytest.raises(ShapeError, match=r"needs a shape of \[5\]"):
+        build(lambda b, x: fft(b, x, "IRFFT", (8,)), np.zeros(8, np.complex64))

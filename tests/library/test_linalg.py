@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
+from tensorweld.backends.cpu.backend import compile_graph
 from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
@@ -16,6 +17,7 @@ from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.library import linalg
 from tensorweld.library.linalg.loops import UNBLOCKED
 from tensorweld.reference.evaluate import evaluate
+from tensorweld.runtime.backend import Options
 
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 BLOCKED = UNBLOCKED + 6
@@ -34,6 +36,10 @@ def build(function: Callable[..., Any], *arrays: Array, **options: Any) -> Graph
 
 def run(function: Callable[..., Any], *arrays: Array, **options: Any) -> list[Array]:
     return list(evaluate(build(function, *arrays, **options), arrays))
+
+
+def run_compiled(function: Callable[..., Any], a: Array) -> list[Array]:
+    return list(compile_graph(build(function, a), Options(threads=2)).call(a))
 
 
 def random(shape: Shape, dtype: Any, seed: int = 0) -> Array:
@@ -321,6 +327,25 @@ def test_narrow_floats_are_rounded_once(function: Callable[..., Any], dtype: Any
     a = positive_definite((4, 4), np.float32).astype(dtype)
     expected = run(function, a.astype(np.float32))[0].astype(dtype)
     np.testing.assert_array_equal(run(function, a)[0], expected, strict=True)
+
+
+@pytest.mark.parametrize("function", FACTORISATIONS)
+def test_generated_code_agrees(function: Callable[..., Any]) -> None:
+    a = positive_definite((3, 6, 6), np.complex128)
+    for got, expected in zip(run_compiled(function, a), run(function, a), strict=True):
+        # One sweep more or less can change a vector's sign.
+        np.testing.assert_allclose(abs(got), abs(expected), rtol=0, atol=1e-9, strict=True)
+
+
+def test_large_iterations_in_generated_code() -> None:
+    a = awkward(BLOCKED, np.float32)
+    vectors, values, _ = run_compiled(linalg.eigh, a)
+    assert_orthonormal(vectors)
+    assert_near(wide(vectors) * values[:, None] @ adjoint(vectors), a, a.dtype)
+    u, s, vh, _ = run_compiled(linalg.svd, a)
+    assert_orthonormal(u)
+    assert_orthonormal(vh)
+    assert_near(wide(u) * s[:, None] @ vh, a, a.dtype)
 
 
 @pytest.mark.parametrize("function", FACTORISATIONS)

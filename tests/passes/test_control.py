@@ -108,13 +108,15 @@ def test_a_bulky_value_stays_in_the_loop_but_its_reduction_does_not() -> None:
 
 def multiply_by_panels(b: Builder, x: Value, w: Value, *, packed: bool = True) -> Value:
     padded = b.add(ops.Pad((0, 0), (0, 15), (0, 0)), w, b.full(0, w.dtype))
-    product = b.add(ops.Matmul(0, columns=1, height=1, packed=packed), x, b.reshape(padded, (1, 90, 16)))
+    panels = b.reshape(padded, (1, 90, 16))
+    panels = b.add(ops.Pin(ops.Placement.STORE), panels) if packed else panels
+    product = b.add(ops.Matmul(0, columns=1, height=1), x, panels)
     return b.broadcast(product, x.shape, (0, 1))
 
 
 def test_packing_is_hoisted_whole() -> None:
     packed = looped(multiply_by_panels, (2, 90), (90, 1))
-    assert summary(checked(tidy, packed)) == ("a; reshape(pad(b, 0))", "broadcast(matmul(b, c))")
+    assert summary(checked(tidy, packed)) == ("a; reshape(pad(b, 0))", "broadcast(matmul(b, pin(c)))")
     unpacked = looped(lambda b, x, w: multiply_by_panels(b, x, w, packed=False), (2, 90), (90, 1))
     assert summary(checked(tidy, unpacked))[0] == "a; b"
 

@@ -181,7 +181,7 @@ def test_top_k_and_ranking_break_ties_by_index() -> None:
 def test_matmul_ignores_the_columns_past_its_last() -> None:
     lhs, rhs = RANDOM.integers(-9, 9, (2, 3, 4, 5)), RANDOM.integers(-9, 9, (2, 4, 5, 8))
     panels = rhs.reshape(2, 4, 5, 2, 4).transpose(0, 3, 1, 2, 4)
-    (got,) = run(ops.Matmul(batch_rank=1, columns=7, height=2, packed=True), lhs, panels)
+    (got,) = run(ops.Matmul(batch_rank=1, columns=7, height=2), lhs, panels)
     np.testing.assert_array_equal(got, np.einsum("bmij,bijn->bmn", lhs, rhs[..., :7]))
 
 

@@ -86,8 +86,8 @@ def _choose(region: Graph, carried: int) -> list[Value]:
 def _stored_operands(node: Node) -> Sequence[Value]:
     """What the node has stored every time it runs, however cheap that would be to recompute."""
     match node.op:
-        case ops.Matmul(packed=True):
-            return node.operands[1:]
+        case ops.Pin(placement) if placement is not ops.Placement.INLINE:
+            return node.operands
         case ops.While(carried=carried):
             return node.operands[carried:]
     return ()
@@ -124,6 +124,8 @@ def _cost(node: Node, inputs: int, costs: dict[Value, _Cost]) -> _Cost:
     if not isinstance(node.op, _CHEAP):
         return _Cost.WORTH_STORING
     x, size = node.operands[0], node.results[0].type.size
+    if isinstance(node.op, ops.Pin):
+        return _Cost.FREE
     if isinstance(node.op, ops.View):
         # Storing a transpose once turns strided reads into contiguous ones.
         only_reindexes = costs[x] is _Cost.FREE and not isinstance(node.op, ops.Transpose)

@@ -1,6 +1,7 @@
 """Bounds inference: the part of each value that one tile of a kernel computes or reads."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.graph import Value
@@ -16,24 +17,36 @@ class Span(NamedTuple):
 
 
 Box: TypeAlias = tuple[Span, ...]
-Reach: TypeAlias = dict[Value, list[tuple[Span, ...]]]
+
+
+class Reads(NamedTuple):
+    """What a nest reads of a value at one point of its loops: for each axis, a few spans."""
+
+    spans: list[tuple[Span, ...]]
+    reads: int
+
+
+Reach: TypeAlias = dict[Value, Reads]
 
 
 def reach_of(nest: Nest) -> Reach:
-    """For each axis of each value that the nest reads, the spans read at one point of its loops."""
+    counts = Counter(term.value for term in nest.reads)
     found: dict[Value, list[dict[Index, Span]]] = {}
     for term in nest.reads:
         axes = found.setdefault(term.value, [{} for _ in term.at])
         for spans, index in zip(axes, term.at, strict=True):
             moving, span = index - index.offset, Span(index, 1)
             spans[moving] = _hull(spans.get(moving, span), span, 0)
-    return {value: [tuple(spans.values()) for spans in axes] for value, axes in found.items()}
+    return {
+        value: Reads([tuple(spans.values()) for spans in axes], counts[value])
+        for value, axes in found.items()
+    }
 
 
-def box_read(value: Value, reach: Sequence[tuple[Span, ...]], loops: Mapping[Var, Span]) -> Box:
+def box_read(value: Value, reach: Reads, loops: Mapping[Var, Span]) -> Box:
     """What is read of `value` while the nest's variables run over `loops`."""
     box = []
-    for spans, size in zip(reach, value.shape, strict=True):
+    for spans, size in zip(reach.spans, value.shape, strict=True):
         total = None
         for index, width in spans:
             start, extent = swept(index, loops)

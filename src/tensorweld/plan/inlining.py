@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.ops import Placement
 from tensorweld.ir.types import pick
 from tensorweld.plan.costs import instructions
-from tensorweld.plan.nest import Nest, storage, updated
+from tensorweld.plan.index import Indices
+from tensorweld.plan.nest import Nest, Term, storage, updated
 from tensorweld.plan.terms import TermWriter, can_inline
+from tensorweld.plan.tuning import Tuning
 
 _STORE_COST = 4  # Instructions' worth, for each element.
 _NEST_COST = 100  # The same, for each nest.
@@ -42,10 +45,14 @@ def saved_from_updates(graph: Graph) -> set[Value]:
     return saved
 
 
-def choose_nests(graph: Graph, kept: set[Value]) -> list[Nest]:
+def choose_nests(
+    graph: Graph, kept: set[Value], pins: Mapping[Value, Placement], tuning: Tuning
+) -> list[Nest]:
     """A nest for each value that is stored, from the last to the first."""
     cost = _formula_costs(graph)
-    writer = TermWriter(kept | _always_stored(graph.nodes), _rearranged(graph.nodes))
+    stored = dict.fromkeys(kept, "it is needed in memory") | dict(_always_stored(graph.nodes))
+    stored |= {value: "it is pinned or packed" for value, pin in pins.items() if pin is not Placement.INLINE}
+    writer = TermWriter(stored, _rearranged(graph.nodes))
     nests = []
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Constant | ops.While | ops.Case):
@@ -53,43 +60,47 @@ def choose_nests(graph: Graph, kept: set[Value]) -> list[Nest]:
         value = node.results[0]
         if not any(result in kept or writer.uses.get(result) for result in node.results):
             continue
-        if can_inline(node) and value not in writer.stored and _cheaper_inline(value, writer, cost[value]):
+        why = stored.get(value, "") if can_inline(node) else "it has loops of its own"
+        if not why and value not in pins and not isinstance(node.op, ops.Iota):
+            why = _against_inlining(value, writer.uses[value], cost[value], tuning)
+        if why:
+            nests.append(writer.nest(node))
+            nests[-1].why_stored = why
+        else:
             for (nest, _), term in writer.uses.pop(value).items():
                 writer.inline(nest, term)
-        else:
-            nests.append(writer.nest(node))
     return nests
 
 
-def _cheaper_inline(value: Value, writer: TermWriter, cost: float) -> bool:
-    uses = writer.uses[value]
-    evaluations = sum(term.evaluations for term in uses.values())
-    if isinstance(value.op, ops.Iota):
-        return True
+def _against_inlining(
+    value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float, tuning: Tuning
+) -> str:
+    evaluations, size = sum(term.evaluations for term in uses.values()), value.type.size
     too_much_code = len(uses) > _MAX_COPIES or any(len(nest.terms) > _MAX_TERMS for nest, _ in uses)
-    if too_much_code and value.type.size < 64 * max(evaluations, 1 << 10):
-        return False
-    return evaluations * cost <= value.type.size * (cost + _STORE_COST) + evaluations + _NEST_COST
+    if too_much_code and size < 64 * max(evaluations, 1 << 10):
+        return "inlined, it would make too much code"
+    storing = size * _STORE_COST + evaluations + _NEST_COST
+    if (evaluations - size) * cost > storing * tuning.recompute:
+        return (
+            f"inlined, its {cost:.0f} instructions would run {evaluations / size:.1f} times for each element"
+        )
+    return ""
 
 
-def _always_stored(nodes: Iterable[Node]) -> set[Value]:
-    stored = set()
+def _always_stored(nodes: Iterable[Node]) -> Iterator[tuple[Value, str]]:
     for node in nodes:
-        match node.op:
-            case ops.Matmul(packed=True):
-                stored.add(storage(node.operands[1]))
-            case ops.Sort():  # The comparator reads each element many times.
-                stored.update(x for x in node.operands if not isinstance(x.op, ops.Iota))
-            case ops.Concatenate() if len(node.operands) > _MAX_PIECES:
-                stored.add(node.results[0])
-    return {value for value in stored if not isinstance(value.op, ops.Constant)}
+        if isinstance(node.op, ops.Sort):
+            compared = (x for x in node.operands if not isinstance(x.op, ops.Iota))
+            yield from ((x, "a sort reads it many times") for x in compared)
+        elif isinstance(node.op, ops.Concatenate) and len(node.operands) > _MAX_PIECES:
+            yield node.results[0], "it has many pieces"
 
 
 def _rearranged(nodes: Iterable[Node]) -> set[Value]:
     """The values whose formulas may read memory in an order other than their own."""
     found: set[Value] = set()
     for node in filter(can_inline, nodes):
-        if isinstance(node.op, ops.Elementwise | ops.Reshape):
+        if isinstance(node.op, ops.Elementwise | ops.Reshape | ops.Pin):
             if not found.isdisjoint(node.operands):
                 found.add(node.results[0])
         elif not (isinstance(node.op, ops.Broadcast) and node.operands[0].type.size == 1):

@@ -25,6 +25,8 @@ def through_view(op: ops.View, shape: Shape, at: Indices) -> Indices:
             for i, axis, step in zip(at, axes, steps, strict=True):
                 source[axis] += i * step
             return tuple(source)
+        case ops.Pin():
+            return at
         case ops.Reshape(result):
             return _through_reshape(shape, result, at)
     raise InternalError(f"{op} has no index map")

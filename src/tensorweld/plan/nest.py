@@ -106,6 +106,8 @@ class Nest:
     vector: tuple[Var, ...] = ()  # The loops, taken as one, that lanes run along.
     lanes: int = 1
     cycles: float = 0  # An estimate for all of it, with its operands in the first-level cache.
+    why_stored: str = ""  # Rather than inlined.
+    why_cut: str = ""  # Why it ends a kernel, if it does.
 
     @property
     def reads(self) -> list[Term]:
@@ -127,7 +129,7 @@ def updated(node: Node) -> tuple[Value, ...]:
 
 
 def storage(value: Value) -> Value:
-    """The value whose bytes are this one's: a reshape needs no memory of its own."""
-    while isinstance(value.op, ops.Reshape):
+    """The value whose bytes are this one's: a reshape or a pin needs no memory of its own."""
+    while isinstance(value.op, ops.Reshape | ops.Pin):
         value = value.operands[0]
     return value

@@ -8,28 +8,36 @@ from tensorweld.plan.inlining import choose_nests, kept_in_memory, saved_from_up
 from tensorweld.plan.lanes import choose_lanes
 from tensorweld.plan.nest import storage
 from tensorweld.plan.ordering import order_steps
-from tensorweld.plan.staging import choose_fusions
+from tensorweld.plan.staging import Stager
 from tensorweld.plan.steps import Control, Fusion, Plan, Step
+from tensorweld.plan.tuning import Tuning
 from tensorweld.target.cpu import Target
 
 
-def make_plan(graph: Graph, target: Target, replaces: Mapping[Value, Value] | None = None) -> Plan:
+def make_plan(
+    graph: Graph, target: Target, tuning: Tuning, replaces: Mapping[Value, Value] | None = None
+) -> Plan:
     position = {node: index for index, node in enumerate(graph.nodes)}
+    pins = {
+        storage(node.operands[0]): node.op.placement for node in graph.nodes if isinstance(node.op, ops.Pin)
+    }
     needed_at = kept_in_memory(graph) | dict.fromkeys(saved_from_updates(graph), 0)
-    nests = choose_nests(graph, set(needed_at))
+    nests = choose_nests(graph, set(needed_at), pins, tuning)
     for nest in nests:
         choose_lanes(nest, target)
-    steps: list[Step] = [*choose_fusions(nests, position, needed_at, target)]
-    steps += [_control(node, target) for node in graph.nodes if isinstance(node.op, ops.While | ops.Case)]
+    steps: list[Step] = [*Stager(needed_at, pins, target, tuning).fusions(nests, position)]
+    steps += [
+        _control(node, target, tuning) for node in graph.nodes if isinstance(node.op, ops.While | ops.Case)
+    ]
     steps.sort(
         key=lambda step: position[step.stages[-1].nest.node if isinstance(step, Fusion) else step.node]
     )
     return Plan(graph, order_steps(steps, replaces or {}))
 
 
-def _control(node: Node, target: Target) -> Control:
+def _control(node: Node, target: Target, tuning: Tuning) -> Control:
     if isinstance(node.op, ops.Case):
-        return Control(node, tuple(make_plan(branch, target) for branch in node.regions))
+        return Control(node, tuple(make_plan(branch, target, tuning) for branch in node.regions))
     condition, body = node.regions
     replaces = dict(zip(map(storage, body.results), body.parameters, strict=False))
-    return Control(node, (make_plan(condition, target), make_plan(body, target, replaces)))
+    return Control(node, (make_plan(condition, target, tuning), make_plan(body, target, tuning, replaces)))

@@ -41,8 +41,8 @@ class TermWriter:
     them into formulas, which asks for terms of the operands in turn.
     """
 
-    def __init__(self, stored: set[Value], rearranged: set[Value]) -> None:
-        self.stored = stored  # Values that must not be inlined. Grows as awkward indices are found.
+    def __init__(self, stored: dict[Value, str], rearranged: set[Value]) -> None:
+        self.stored = stored  # Values that must not be inlined, and why. Grows as awkward indices are found.
         self.uses: dict[Value, dict[tuple[Nest, Indices], Term]] = defaultdict(dict)
         self._rearranged = rearranged
         self._lookups: dict[tuple[Term, int, int], Lookup] = {}
@@ -50,7 +50,7 @@ class TermWriter:
     def term(self, nest: Nest, value: Value, at: Indices, evaluations: float) -> Term:
         while isinstance(op := value.op, ops.View | ops.DynamicSlice | ops.Gather):
             if sum([index.weight for index in at]) > _MAX_INDEX_WEIGHT and splat(value) is None:
-                self.stored.add(value)
+                self.stored.setdefault(value, "inlined, its index would be too long")
             if value in self.stored:
                 break
             value, at = self._source(nest, value, at, evaluations)
@@ -79,7 +79,7 @@ class TermWriter:
         assert isinstance(op, ops.View)
         at = through_view(op, x.shape, at)
         if isinstance(op, ops.Reshape) and x in self._rearranged and _divides_lanes(nest, at):
-            self.stored.add(x)  # In memory its address is plain again.
+            self.stored.setdefault(x, "inlined, its reshaped index would need a division")
         return x, at
 
     def _lookup(self, nest: Nest, value: Value, at: Indices, low: int, high: int, count: float) -> Index:

@@ -1,145 +1,94 @@
-"""Cuts a group of nests into tiles, by a model of arithmetic, memory traffic and load balance."""
+"""Searches for the tile sizes at which a group of nests costs least."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.plan.bounds import Box, Reach, Span, box_read, union
+from tensorweld.plan.estimate import Estimator, granules
 from tensorweld.plan.index import ZERO, Index, Var
-from tensorweld.plan.nest import Nest, Pattern
+from tensorweld.plan.nest import Nest
 from tensorweld.plan.steps import Fusion, Stage
-from tensorweld.target.cpu import Target
 
-# All in cycles.
-_HAND_OFF = 3000  # Sharing a kernel between threads.
-_STAGE = 40  # Starting one stage of one tile.
-_ROW = 4  # Starting an innermost loop.
-_L2_BYTE = 1 / 48
-_FAR_BYTE = 1 / 6
-_RUN_BYTES = 96  # What jumping to another place in a far tensor costs, as bytes read.
-# How much each core count matters. The plan must not know the real one, or results would depend on it.
-_CORES = {2: 0.8, 4: 0.15, 16: 0.04, 64: 0.01}
+_HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
 
 class Tiler:
-    def __init__(self, target: Target, reach: Mapping[Nest, Reach]) -> None:
-        self._target = target
+    """`nests` go from the root, whose loops are tiled, back to the first to run."""
+
+    def __init__(
+        self, nests: Sequence[Nest], staged: set[Nest], reach: Mapping[Nest, Reach], estimator: Estimator
+    ) -> None:
+        self._nests = nests
+        self._staged = staged
         self._reach = reach
+        self._estimator = estimator
 
-    def best(self, nests: Sequence[Nest], staged: set[Nest]) -> Fusion:
-        """`nests` go from the root, whose loops are tiled, back to the first to run.
+    def best(self) -> Fusion | None:
+        """Halves one loop at a time, always the one that costs least, and keeps the best tiling met.
 
-        Halves one loop at a time, always the one that costs least, and keeps the best tiling met.
+        None if the kernel would compute only part of a value that it has to materialise.
         """
-        root = nests[0]
-        sizes = {var: var.extent for var in root.outer if var not in root.whole}
-        best = self._tiled(nests, staged, sizes)
-        assert best is not None
-        if best.cycles < 2 * _HAND_OFF:
+        root = self._nests[0]
+        sizes = {var: var.extent for var in root.outer if var not in root.whole and var.extent > 1}
+        best = self._tiled(sizes)
+        if best is None or best.cycles < 2 * self._estimator.hand_off:
             return best
-        granules = self._granules(nests)
-        while True:
-            options = []
-            for var, size in sizes.items():
-                half = _halved(var.extent, size, granules.get(var, 1))
-                if half < size and (fusion := self._tiled(nests, staged, sizes | {var: half})):
-                    options.append((fusion, sizes | {var: half}))
-            if not options:
-                return best
+        steps, best_sizes = {var: self._granule(var) for var in sizes}, sizes
+        while options := [
+            (fusion, smaller)
+            for var, size in sizes.items()
+            if (half := _halved(var.extent, size, steps[var])) < size
+            if (fusion := self._tiled(smaller := sizes | {var: half}))
+        ]:
             fusion, sizes = min(options, key=lambda option: option[0].cycles)
-            if fusion.cycles > 1.3 * best.cycles:
-                return best
+            if fusion.cycles > _HOPELESS * best.cycles:
+                break
             if fusion.cycles < best.cycles:
-                best = fusion
+                best, best_sizes = fusion, sizes
+        turned = self._tiled(dict(reversed(best_sizes.items()))) if len(best.tiles) > 1 else None
+        return turned if turned and turned.cycles < best.cycles else best
 
-    def _granules(self, nests: Sequence[Nest]) -> dict[Var, int]:
-        """For the root's loops, sizes whose multiples waste no lanes and no part of a register tile."""
-        root = nests[0]
-        granules = {root.vector[0]: root.lanes} if root.vector else {}
-        for nest in nests:
-            if isinstance(op := nest.node.op, ops.Matmul):
-                row, column = nest.outer[-2:]
-                # The root's loops are matched by their length, which at worst gives a poorer tile.
-                for var in reversed(root.outer):
-                    if var.extent == column.extent and var is not row:
-                        granules[var] = math.lcm(granules.get(var, 1), nest.inner[-1].extent)
-                        break
-                rows = [var for var in root.outer if var.extent == row.extent and var not in granules]
-                granules.update(dict.fromkeys(rows[-1:], op.height))
-        return granules
+    def _granule(self, var: Var) -> int:
+        """What tile sizes along a root loop should be multiples of, for the stages that follow it."""
+        tile = Var(0, var.high)
+        wishes = []
+        for stage in self._stages({var: Span(Index.of(tile), 1)})[0]:
+            steps = granules(stage.nest)
+            following = [loop for loop, span in stage.loops.items() if span.start.terms.get(tile) == 1]
+            wishes += [(stage.nest.cycles, steps.get(loop, 1)) for loop in following]
+        heaviest = max(wishes)[0]
+        return math.lcm(*(step for cycles, step in wishes if cycles >= heaviest / 4))
 
-    def _tiled(self, nests: Sequence[Nest], staged: set[Nest], sizes: Mapping[Var, int]) -> Fusion | None:
-        """None if tiles would not divide a materialised value exactly between them."""
-        tiles = {var: Var(0, (var.extent - 1) // size) for var, size in sizes.items() if size < var.extent}
+    def _stages(self, spans: Mapping[Var, Span]) -> tuple[list[Stage], dict[Value, Box]]:
+        """The stages in order, each with its box, and the boxes that they read from other kernels."""
         boxes: dict[Value, Box] = {}
         stages = []
-        for nest in nests:
-            loops = {var: Span(ZERO, var.extent) for var in nest.variables}
-            box = None
-            if nest is nests[0]:
-                loops.update(
-                    (var, Span(Index.of(tile) * sizes[var], sizes[var])) for var, tile in tiles.items()
-                )
-            else:
-                box = _produce(nest, loops, boxes)
-                if nest not in staged and not _partitions(box, nest.results[0], list(tiles.values())):
-                    return None
-            stages.append(Stage(nest, loops, box if nest in staged else None))
+        for nest in self._nests:
+            loops = {var: spans.get(var) or Span(ZERO, var.extent) for var in nest.variables}
+            stages.append(
+                Stage(nest, loops, None if nest is self._nests[0] else _produce(nest, loops, boxes))
+            )
             for value, reach in self._reach[nest].items():
                 read = box_read(value, reach, loops)
                 boxes[value] = union(boxes[value], read, value) if value in boxes else read
-        count = math.prod(tile.extent for tile in tiles.values())
-        serial = count * sum(map(_arithmetic, stages)) + self._traffic(stages, boxes, list(tiles.values()))
-        shared = _HAND_OFF + serial / 2 * _imbalance(count, serial)
-        return Fusion(tuple(tiles.values()), tuple(reversed(stages)), shared < serial, min(serial, shared))
+        return stages[::-1], boxes
 
-    def _traffic(self, stages: Sequence[Stage], boxes: Mapping[Value, Box], tiles: Sequence[Var]) -> float:
-        """Cycles spent moving data. `boxes` holds what is read from other kernels."""
-        count = math.prod(tile.extent for tile in tiles)
-        l1, l2 = self._target.l1_bytes, self._target.l2_bytes
-        footprint = {value: _volume(box) * value.dtype.itemsize for value, box in boxes.items()}
-        for stage in stages:
-            extents = [stage.loops[var].extent for var in stage.nest.outer]
-            if stage.nest.pattern in (Pattern.SCAN, Pattern.RANK, Pattern.SORT):
-                extents.append(stage.nest.inner[0].extent)
-            footprint.update(
-                (value, math.prod(extents) * value.dtype.itemsize) for value in stage.nest.results
-            )
-        working_set = sum(footprint.values())
-        spill = min(1, max(0, 2 * working_set / l2 - 1))
-        reuse = 0 if working_set <= l1 else _L2_BYTE + spill * _FAR_BYTE
-        cycles = 0.0
-        for stage in stages:
-            touched = sum(footprint[value] for value in (*self._reach[stage.nest], *stage.nest.results))
-            cycles += count * (touched + _rereads(stage)) * reuse
-            if stage.staged is None:
-                written = tuple(stage.loops[var] for var in stage.nest.outer)
-                for value in stage.nest.results:
-                    cycles += count * self._transfer(value, written, footprint[value])
-        for value, box in boxes.items():
-            # A tile finds in cache what the tile before it read, unless its own work has pushed that out.
-            moving = {var for span in box for var in span.start.variables}
-            repeats = 1
-            for tile in reversed(tiles):
-                if tile in moving:
-                    break
-                repeats *= tile.extent
-            fetches = count / repeats * (1 + (repeats - 1) * spill)
-            cycles += fetches * self._transfer(value, box, footprint[value])
-        return cycles
-
-    def _transfer(self, value: Value, box: Box, nbytes: int) -> float:
-        """Cycles to move one box of a tensor that other kernels share."""
-        if value.type.nbytes <= self._target.l1_bytes:
-            return nbytes * _L2_BYTE
-        run = value.dtype.itemsize
-        for span, size in zip(reversed(box), reversed(value.shape), strict=False):
-            run *= span.extent
-            if span.extent < size:
-                break
-        near = value.type.nbytes <= self._target.l2_bytes // 4
-        return nbytes * (1 + _RUN_BYTES / run) * (_FAR_BYTE / 2 if near else _FAR_BYTE)
+    def _tiled(self, sizes: Mapping[Var, int]) -> Fusion | None:
+        """None if tiles would not divide a materialised value exactly between them."""
+        tiled = {var: Var(0, (var.extent - 1) // size) for var, size in sizes.items() if size < var.extent}
+        tiles = tuple(tiled.values())
+        stages, read = self._stages(
+            {var: Span(Index.of(tile) * sizes[var], sizes[var]) for var, tile in tiled.items()}
+        )
+        for number, stage in enumerate(stages):
+            if stage.staged is not None and stage.nest not in self._staged:
+                if not _partitions(stage.staged, stage.nest.results[0], tiles):
+                    return None
+                stages[number] = replace(stage, staged=None)
+        serial, shared = self._estimator.cycles(stages, read, tiles)
+        return Fusion(tiles, tuple(stages), shared < serial, min(serial, shared))
 
 
 def _halved(extent: int, size: int, granule: int) -> int:
@@ -175,44 +124,3 @@ def _partitions(box: Box, value: Value, tiles: Sequence[Var]) -> bool:
             return False
         unused.remove(tile)
     return not unused
-
-
-def _volume(box: Box) -> int:
-    return math.prod([span.extent for span in box])
-
-
-def _arithmetic(stage: Stage) -> float:
-    """Cycles for one tile of a stage, counting lanes and rows that it leaves empty."""
-    nest, loops = stage.nest, stage.loops
-    granules = {nest.vector[0]: nest.lanes} if len(nest.vector) == 1 else {}
-    share = 1.0
-    if isinstance(op := nest.node.op, ops.Matmul):
-        row, column = nest.outer[-2:]
-        width = nest.inner[-1].extent
-        granules = {row: op.height, column: width}
-        if loops[column].start.alignment % width:
-            share *= 1 + width / loops[column].extent
-    for var, span in loops.items():
-        granule = granules.get(var, 1)
-        share *= -(-span.extent // granule) / -(-var.extent // granule)
-    rows = math.prod([span.extent for var, span in loops.items() if var not in nest.vector])
-    return _STAGE + nest.cycles * share + (_ROW * rows if nest.vector else 0)
-
-
-def _rereads(stage: Stage) -> float:
-    """Bytes that a matrix product reads again: its left factor, for each panel after the first."""
-    nest = stage.nest
-    if nest.pattern is not Pattern.MATMUL:
-        return 0
-    panels = -(-stage.loops[nest.outer[-1]].extent // nest.inner[-1].extent)
-    left = math.prod(stage.loops[var].extent for var in nest.outer[:-1] + nest.inner[-2:-1])
-    return (panels - 1) * left * nest.results[0].dtype.itemsize
-
-
-def _imbalance(tiles: int, cycles: float) -> float:
-    """How much longer than an even split the busiest core takes."""
-    useful = max(2, int(cycles / (8 * _HAND_OFF)))
-    return sum(
-        weight * -(-tiles // min(cores, useful)) * min(cores, useful) / tiles
-        for cores, weight in _CORES.items()
-    )

@@ -30,6 +30,7 @@ MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
     ops.Transpose: movement.transpose,
     ops.Reverse: movement.reverse,
     ops.Slice: movement.strided_slice,
+    ops.Pin: lambda op, x: x,
     ops.Windows: movement.windows,
     ops.Pad: movement.pad,
     ops.Concatenate: movement.concatenate,

@@ -1,17 +1,19 @@
 """What the driver asks of a back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array
+from tensorweld.plan.tuning import Tuning
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
     threads: int
     progress: Callable[[str], None] = lambda stage: None  # Told each stage as it begins.
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """Runs the stages from a graph to machine code, and loads it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorweld.backends.cpu.codegen import object_code
@@ -32,7 +31,9 @@ class Generated:
     llvm: str
 
 
-def generate(graph: Graph, target: Target, progress: Callable[[str], None] = lambda stage: None) -> Generated:
+def generate(graph: Graph, target: Target, options: Options | None = None) -> Generated:
+    options = options or Options(threads=1)
+    progress = options.progress
     progress("optimising")
     graph = optimize(graph)
     if (real := split_complex(graph)) is not graph:
@@ -40,7 +41,7 @@ def generate(graph: Graph, target: Target, progress: Callable[[str], None] = lam
     if (lowered := lower(graph, target)) is not graph:
         graph = tidy(lowered)
     progress("planning kernels")
-    plan = make_plan(graph, target)
+    plan = make_plan(graph, target, options.tuning)
     layout = assign_memory(plan)
     progress("generating loops")
     code = build_program(layout.actions, target)
@@ -50,7 +51,7 @@ def generate(graph: Graph, target: Target, progress: Callable[[str], None] = lam
 def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
     """`target` may be any that this processor can run."""
     target = target or host_target()
-    generated = generate(graph, target, options.progress)
+    generated = generate(graph, target, options)
     options.progress("generating machine code")
     code, layout = generated.code, generated.layout
     threads = options.threads if code.parallel else 1

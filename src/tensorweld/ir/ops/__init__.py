@@ -13,7 +13,7 @@ from tensorweld.ir.ops.elementwise import (
     Select,
 )
 from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Gather, IndexAxes, Scatter
-from tensorweld.ir.ops.lowered import Cumulative, Matmul, Ranking, Windows
+from tensorweld.ir.ops.lowered import Cumulative, Matmul, Pin, Placement, Ranking, Windows
 from tensorweld.ir.ops.movement import (
     Broadcast,
     Concatenate,
@@ -52,6 +52,8 @@ __all__ = [
     "Iota",
     "Matmul",
     "Pad",
+    "Pin",
+    "Placement",
     "Ranking",
     "Reduce",
     "ReduceWindow",

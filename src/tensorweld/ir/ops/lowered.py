@@ -1,6 +1,7 @@
 """Ops that only lowering makes. Dots, convolutions, windowed reductions and sorts become these."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
@@ -8,6 +9,23 @@ from tensorweld.ir.ops.checks import check_axes, check_lengths, check_same_dtype
 from tensorweld.ir.ops.elementwise import MONOIDS, Fn
 from tensorweld.ir.ops.movement import View
 from tensorweld.ir.types import DType, Shape, TensorType
+
+
+class Placement(Enum):
+    INLINE = "inline"  # Recomputed wherever it is used.
+    STAGE = "stage"  # Computed tile by tile, in its reader's kernel.
+    MATERIALISE = "materialise"  # Computed whole, by a kernel that ends with it.
+    STORE = "store"  # Staged or materialised.
+
+
+@dataclass(frozen=True, slots=True)
+class Pin(View):
+    """Its operand, unchanged. Tells the planner where to put that, as far as it can be put there."""
+
+    placement: Placement
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        return exactly(1, operands)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +55,12 @@ class Matmul(Op):
     """[*batch, *rows, *depth] times [*batch, panels, *depth, width] gives [*batch, *rows, columns].
 
     The right operand's columns are cut into panels, and those past `columns` are ignored. A register
-    tile is `height` rows of one panel. With `packed`, the panels are stored before they are used.
+    tile is `height` rows of one panel.
     """
 
     batch_rank: int
     columns: int
     height: int
-    packed: bool
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         lhs, rhs = exactly(2, operands)

@@ -69,7 +69,10 @@ def panel_product(b: Builder, lhs: Value, rhs: Value, batch_rank: int, packed: b
         rhs = b.add(ops.Pad((*zeros, 0), (*zeros, extra), (*zeros, 0)), rhs, b.full(0, rhs.dtype))
     rhs = b.reshape(rhs, (*leading, panels, tile.width))
     order = (*range(batch_rank), len(leading), *range(batch_rank, len(leading)), len(leading) + 1)
-    return b.add(ops.Matmul(batch_rank, columns, tile.height, packed), lhs, b.transpose(rhs, order))
+    rhs = b.transpose(rhs, order)
+    if packed:
+        rhs = b.add(ops.Pin(ops.Placement.STORE), rhs)
+    return b.add(ops.Matmul(batch_rank, columns, tile.height), lhs, rhs)
 
 
 @dataclass(frozen=True, slots=True)

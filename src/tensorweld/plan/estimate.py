@@ -1,0 +1,164 @@
+"""Estimates the cycles that a tiled kernel takes: arithmetic, memory traffic and load balance."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
+from tensorweld.plan.bounds import Box, Reach
+from tensorweld.plan.index import Var
+from tensorweld.plan.nest import Nest, Pattern
+from tensorweld.plan.steps import Stage
+from tensorweld.plan.tuning import Tuning
+from tensorweld.target.cpu import Target
+
+# All in cycles.
+_HAND_OFF = 4000  # Sharing a kernel between threads, and moving its data between their caches.
+_STAGE = 40  # Starting one stage of one tile.
+_ROW = 4  # Starting an innermost loop.
+_NEAR_BYTE = 1 / 40  # From the second-level cache.
+_FAR_BYTE = 1 / 7
+_RUN_BYTES = 128  # What jumping to another place in a far tensor costs, as bytes read.
+_HIDDEN = 0.7  # The most of the wait for far memory that arithmetic can hide.
+# How much each core count matters. The plan must not know the real one, or results would depend on it.
+_CORES = {2: 0.8, 4: 0.15, 16: 0.04, 64: 0.01}
+
+
+class Estimator:
+    def __init__(self, target: Target, tuning: Tuning, reach: Mapping[Nest, Reach]) -> None:
+        self._l1 = target.l1_bytes * tuning.cache
+        self._l2 = target.l2_bytes * tuning.cache
+        self._reach = reach
+        self.hand_off = _HAND_OFF * tuning.hand_off
+
+    def cycles(
+        self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
+    ) -> tuple[float, float]:
+        """On one thread, and shared out. `read` holds what a tile reads from other kernels."""
+        count = math.prod(tile.extent for tile in tiles)
+        footprint = self._footprints(stages, read)
+        again = self._touched_again(stages, footprint)
+        resident = sum(footprint[value] for value in again)
+        working_set = resident + min(resident, sum(footprint.values()) - resident)
+        beyond_l1 = _ramp(working_set, 0.75 * self._l1, 1.5 * self._l1)
+        spill = _ramp(working_set, 0.6 * self._l2, 1.5 * self._l2)
+        busy = count * (sum(map(_arithmetic, stages)) + sum(again.values()) * beyond_l1 * _NEAR_BYTE)
+        waiting = count * sum(again.values()) * spill * _FAR_BYTE
+        for value, box in read.items():
+            # A tile finds in cache what the tile before it read, unless its own work has pushed that out.
+            repeats = _repeats(box, tiles)
+            lost = max(spill, _ramp(footprint[value], 0.4 * self._l2, self._l2))
+            if value.type.nbytes <= self._l2 / 4:
+                repeats = max(repeats, count * footprint[value] / value.type.nbytes / 2)
+            waiting += (
+                count / repeats * (1 + (repeats - 1) * lost) * self._transfer(value, box, footprint[value])
+            )
+        for stage in stages:
+            for value in stage.nest.results if stage.staged is None else ():
+                box = tuple(stage.loops[var] for var in stage.nest.outer)
+                waiting += count * self._transfer(value, box, footprint[value])
+        serial = busy + waiting - min(_HIDDEN * waiting, busy / 2) + count * working_set * spill * _NEAR_BYTE
+        return serial, self.hand_off + serial / 2 * self._imbalance(count, serial)
+
+    def _footprints(self, stages: Sequence[Stage], read: Mapping[Value, Box]) -> dict[Value, int]:
+        """Bytes that a tile touches. A gather touches less than the box that it could."""
+        reachable: Counter[Value] = Counter()
+        footprint: dict[Value, int] = {}
+        for stage in stages:
+            nest = stage.nest
+            points = math.prod([span.extent for span in stage.loops.values()])
+            for value, reach in self._reach[nest].items():
+                reachable[value] += points * reach.reads
+            if nest.pattern in (Pattern.FOLD, Pattern.MATMUL):
+                points //= math.prod([var.extent for var in nest.inner])
+            footprint.update((value, points * value.dtype.itemsize) for value in nest.results)
+        for value, box in read.items():
+            elements = min(reachable[value], math.prod([span.extent for span in box]))
+            footprint[value] = elements * value.dtype.itemsize
+        return footprint
+
+    def _touched_again(self, stages: Sequence[Stage], footprint: Mapping[Value, int]) -> dict[Value, float]:
+        """For each value that a tile wants to keep in cache, the bytes that it moves from there."""
+        again: dict[Value, float] = {}
+        seen: set[Value] = set()
+        for stage in stages:
+            nest = stage.nest
+            passes = _passes(stage)
+            for value in self._reach[nest]:
+                if times := passes.get(value, 1) - (value not in seen):
+                    again[value] = again.get(value, 0) + times * footprint[value]
+            if stage.staged is not None:
+                again.update((value, footprint[value]) for value in nest.results)
+            seen.update(self._reach[nest], nest.results)
+        return again
+
+    def _transfer(self, value: Value, box: Box, nbytes: int) -> float:
+        """Cycles to move one box of a tensor that other kernels share."""
+        if value.type.nbytes <= self._l1:
+            return nbytes * _NEAR_BYTE
+        run = value.dtype.itemsize
+        for span, size in zip(reversed(box), reversed(value.shape), strict=False):
+            run *= span.extent
+            if span.extent < size:
+                break
+        rate = _NEAR_BYTE + (_FAR_BYTE - _NEAR_BYTE) * _ramp(value.type.nbytes, 0, self._l2 / 2)
+        return nbytes * (1 + _RUN_BYTES / run) * rate
+
+    def _imbalance(self, tiles: int, cycles: float) -> float:
+        """How much longer than an even split the busiest core takes."""
+        useful = max(2, int(cycles / (8 * self.hand_off)))
+        shares = ((min(cores, useful), weight) for cores, weight in _CORES.items())
+        return sum(weight * -(-tiles // cores) * cores / tiles for cores, weight in shares)
+
+
+def granules(nest: Nest) -> dict[Var, int]:
+    """Loop lengths whose multiples waste no lanes and no part of a register tile."""
+    if isinstance(op := nest.node.op, ops.Matmul):
+        return {nest.outer[-2]: op.height, nest.outer[-1]: nest.inner[-1].extent}
+    if not nest.vector:
+        return {}
+    return {
+        nest.vector[0]: nest.lanes // math.gcd(nest.lanes, math.prod(var.extent for var in nest.vector[1:]))
+    }
+
+
+def _ramp(x: float, low: float, high: float) -> float:
+    return min(1, max(0, (x - low) / (high - low)))
+
+
+def _repeats(box: Box, tiles: Sequence[Var]) -> float:
+    """How many tiles in a row read the same box."""
+    moving = {var for span in box for var in span.start.variables}
+    repeats = 1
+    for tile in reversed(tiles):
+        if tile in moving:
+            break
+        repeats *= tile.extent
+    return repeats
+
+
+def _arithmetic(stage: Stage) -> float:
+    """Cycles for one tile of a stage, counting lanes and rows that it leaves empty."""
+    nest, loops = stage.nest, stage.loops
+    steps = granules(nest) if len(nest.vector) <= 1 else {}
+    share = 1.0
+    if nest.pattern is Pattern.MATMUL:
+        columns, width = loops[nest.outer[-1]], nest.inner[-1].extent
+        share += width / columns.extent if columns.start.alignment % width else 0
+    for var, span in loops.items():
+        step = steps.get(var, 1)
+        share *= -(-span.extent // step) / -(-var.extent // step)
+    rows = math.prod([span.extent for var, span in loops.items() if var not in nest.vector])
+    innermost = nest.variables and nest.variables[-1] in nest.vector
+    return _STAGE + nest.cycles * share + (_ROW * rows if innermost else 0)
+
+
+def _passes(stage: Stage) -> dict[Value, float]:
+    """How often a matrix product goes over its factors, beyond what its arithmetic hides."""
+    nest = stage.nest
+    if nest.pattern is not Pattern.MATMUL:
+        return {}
+    column = nest.outer[-1]
+    panels = -(-stage.loops[column].extent // nest.inner[-1].extent)
+    return {term.value: 2 if nest.inner[-1] in term.variables else panels for term in nest.reads}

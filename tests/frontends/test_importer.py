@@ -162,6 +162,13 @@ ONE_OP_PROGRAMS = [
         V2,
         [10, 20],
     ),
+    (
+        f"""%r = "stablehlo.dot_general"(%m, %v) {{dot_dimension_numbers = #stablehlo.dot<
+              lhs_contracting_dimensions = [0], rhs_contracting_dimensions = [0],
+            >}} : ({M}, {V2}) -> {V2}""",
+        V2,
+        [70, 100],
+    ),
     ("%r = stablehlo.replica_id : tensor<ui32>", "tensor<ui32>", 0),
     (
         f"""%x = stablehlo.reshape %m : ({M}) -> tensor<1x1x4xf32>

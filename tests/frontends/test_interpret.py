@@ -2,13 +2,11 @@
 
 import pytest
 from frontends import interpret
-from frontends.programs import reprinted
 
-from tensorweld.reference.evaluate import evaluate
+import tensorweld as tw
+from tensorweld.ir.printer import print_graph
 
-BACKENDS: dict[str, interpret.Backend] = {
-    "evaluator": lambda graph: lambda *arrays: evaluate(reprinted(graph), arrays),
-}
+BACKENDS = ["reference"]
 
 pytestmark = pytest.mark.skipif(
     interpret.suite_folder("interpret") is None, reason="TENSORWELD_STABLEHLO_TESTS is not set"
@@ -22,4 +20,4 @@ def test_the_folder_holds_the_suite() -> None:
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("case", list(interpret.cases()), ids=str)
 def test_interpret(case: interpret.Case, backend: str) -> None:
-    interpret.run(case, BACKENDS[backend])
+    interpret.run(case, lambda graph: tw.compile(tw.parse(print_graph(graph)), backend=backend))

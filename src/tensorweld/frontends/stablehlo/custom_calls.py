@@ -9,7 +9,7 @@ from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
 from tensorweld.frontends.stablehlo import chlo, composed, reductions
 from tensorweld.frontends.stablehlo.control import pass_through
 from tensorweld.frontends.stablehlo.site import Handler, Handlers, Item, Site
-from tensorweld.frontends.stablehlo.syntax import Region, Tensor, Type, leaves
+from tensorweld.frontends.stablehlo.syntax import Attributes, Region, Tensor, Type, leaves
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops.checks import check_axes
@@ -38,7 +38,7 @@ def with_result_shapes(handler: Handler, site: Site) -> Value | Sequence[Item]:
         for result, index in enumerate(indices)
     ]
     data = [x for index, x in enumerate(operands) if index not in indices]
-    return handler(replace(site, items=data, declared=declared))
+    return handler(replace(site.with_attributes(indices_of_shape_operands=[]), items=data, declared=declared))
 
 
 def _shape_assertion(site: Site) -> Sequence[Value]:
@@ -67,8 +67,8 @@ def _called(site: Site) -> Region:
 def _dynamic_reduce_window(site: Site) -> Value | Sequence[Item]:
     names = "window_dimensions", "window_strides", "base_dilations", "window_dilations", "padding"
     data, sizes = site.operands[: -len(names)], site.operands[-len(names) :]
-    for name, x in zip(names, sizes, strict=False):
-        site = site.with_attributes(**{name: [*site.known(x)]})
+    attributes: Attributes = {name: [*site.known(x)] for name, x in zip(names, sizes, strict=False)}
+    site = site.with_attributes(**attributes)
     return reductions.OPS["stablehlo.reduce_window"](replace(site, items=data, regions=[_called(site)]))
 
 

@@ -113,7 +113,8 @@ class Lexer:
         while not self.accept(closer):
             if items and not self.accept(","):
                 raise self.expected(f"',' or '{closer}'")
-            items.append(item())
+            if not (items and self.token == closer == ">"):  # StableHLO's structures may end with a comma.
+                items.append(item())
         return items
 
     def skip(self) -> str:

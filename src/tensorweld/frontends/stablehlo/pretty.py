@@ -29,7 +29,6 @@ _NAMES: Mapping[str, Mapping[str | int, str]] = {
     "dynamic_broadcast_in_dim": {"dims": "broadcast_dimensions"},
     "dynamic_iota": {"dim": "iota_dimension"},
     "dynamic_slice": {"sizes": "slice_sizes"},
-    "einsum": {"config": "einsum_config"},
     "fft": {"type": "fft_type", "length": "fft_length"},
     "get_dimension_size": {"dim": "dimension"},
     "iota": {"dim": "iota_dimension"},
@@ -39,7 +38,6 @@ _NAMES: Mapping[str, Mapping[str | int, str]] = {
     "rng_bit_generator": {"algorithm": "rng_algorithm"},
     "set_dimension_size": {"dim": "dimension"},
     "transpose": {"dims": "permutation"},
-    "unary_einsum": {"config": "einsum_config"},
 }
 _WINDOW_NAMES = {
     "stride": "window_strides",

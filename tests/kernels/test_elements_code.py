@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
-
 from kernels.lanewise import Lanewise, function_loop
+
 from tensorweld.backends.cpu import codegen
 from tensorweld.backends.cpu.render import render
 from tensorweld.ir import ops
@@ -19,14 +19,15 @@ from tensorweld.target.cpu import AVX2, AVX512, Target
 
 
 def vector_work(assembly: str) -> list[str]:
-    """The x86 vector instructions of the entry function that do more than move data."""
-    body = assembly.split("\nrun:")[1].split(".Lfunc_end")[0]
-    return re.findall(r"^\t(v(?!mov|p?broadcast|zero)\w+)", body, re.MULTILINE)
+    """The x86 vector instructions that do more than move data."""
+    return re.findall(r"^\t(v(?!mov|p?broadcast|zero)\w+)", assembly, re.MULTILINE)
 
 
 def loop_work(loop: Lanewise) -> list[str]:
-    """Leaves out the zero that is made before the loop."""
-    return vector_work(re.sub(r"\tv\w*xor\w*\t(%\w+), \1, \1\n", "", loop.assembly()))
+    """From the top of the entry function's loop to the jump back there."""
+    found = re.search(r"\nrun:.*?\n(\.LBB\w+):(.*?)\tjl\t\1\n", loop.assembly(), re.DOTALL)
+    assert found
+    return vector_work(found[2])
 
 
 def test_two_shifts_become_a_rotate() -> None:

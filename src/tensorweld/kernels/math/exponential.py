@@ -25,11 +25,8 @@ _EXPM1_RANGE = {DType.F32: (-20.0, 88.9), DType.F64: (-40.0, 709.9)}
 
 
 def exp(m: Arithmetic, x: Expr) -> Expr:
-    return _exp_up_to_limit(m, at_most(x, LIMIT[x.dtype]))
-
-
-def _exp_up_to_limit(m: Arithmetic, x: Expr) -> Expr:
-    return _exp_by_table(m, x) if m.has_avx512 else exp_of_sum(m, at_least(x, -LIMIT[x.dtype]), None)
+    x = at_most(x, LIMIT[x.dtype])
+    return _exp_by_table(m, x) if m.has_avx512 else _exp_by_polynomial(m, x)
 
 
 def _exp_by_table(m: Arithmetic, x: Expr) -> Expr:
@@ -37,8 +34,19 @@ def _exp_by_table(m: Arithmetic, x: Expr) -> Expr:
     sixteenths, r, n = _reduce(m, x, rounder(x.dtype) / 16)
     power = permute(coefficients.EXP_TABLE[x.dtype], x.dtype, sixteenths)
     slope = m.horner(r, (1.0, *coefficients.EXP_NEAR[x.dtype]))
-    # SCALE is twenty times slower whenever it underflows, even to zero. Scaling a zero is not.
-    return apply(Prim.SCALE, select(x < _UNDERFLOW[x.dtype], 0.0, m.fma(power * r, slope, power)), n)
+    return _scale(m.fma(power * r, slope, power), n, x)
+
+
+def _exp_by_polynomial(m: Arithmetic, x: Expr) -> Expr:
+    if not m.has_avx512:
+        return exp_of_sum(m, at_least(x, -LIMIT[x.dtype]), None)
+    _, r, n = _reduce(m, x, rounder(x.dtype))
+    return _scale(_expm1_near_zero(m, r) + 1.0, n, x)
+
+
+def _scale(mantissa: Expr, n: Expr, x: Expr) -> Expr:
+    """SCALE is twenty times slower whenever it underflows, even to zero. Scaling a zero is not."""
+    return apply(Prim.SCALE, select(x < _UNDERFLOW[x.dtype], 0.0, mantissa), n)
 
 
 def exp_of_sum(m: Arithmetic, x: Expr, tail: Expr | None) -> Expr:
@@ -80,5 +88,5 @@ def one_minus_exp(m: Arithmetic, x: Expr) -> Expr:
 
 def logistic(m: Arithmetic, x: Expr) -> Expr:
     """exp(-x) would overflow where the result is still a subnormal number, so this takes exp(-|x|)."""
-    small = _exp_up_to_limit(m, -abs(x))
+    small = _exp_by_polynomial(m, -abs(x))  # A table's rounding would take the quotient past 3 ULP.
     return select(x < 0.0, small, 1.0) / (small + 1.0)

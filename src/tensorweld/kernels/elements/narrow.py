@@ -40,7 +40,7 @@ class Format:
 
 @functools.cache
 def format_of(dtype: DType) -> Format:
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    info = ml_dtypes.finfo(dtype.numpy)
     samples = np.array([info.max, math.nan, math.inf], np.float32).astype(dtype.numpy)
     greatest, not_a_number, infinity = samples.view(f"u{dtype.itemsize}").tolist()
     return Format(

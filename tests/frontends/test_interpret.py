@@ -6,7 +6,7 @@ from frontends import interpret
 import tensorweld as tw
 from tensorweld.ir.printer import print_graph
 
-BACKENDS = ["reference"]
+BACKENDS = ["reference", "cpu"]
 
 pytestmark = pytest.mark.skipif(
     interpret.suite_folder("interpret") is None, reason="TENSORWELD_STABLEHLO_TESTS is not set"

@@ -67,6 +67,9 @@ def products(b, z, w, indices):
     convolution = ops.Convolution(ops.Sliding((1,), (1,), (1,), (1,), (1,)))
     return [
         b.add(ops.Dot((0,), (0,)), z, w),
+        b.add(ops.Dot((0, 1), (0, 1)), z, w),
+        b.add(ops.Dot((2,), (0,), (1,), (2,)), b.reshape(z, (3, 2, 2)), b.reshape(w, (2, 3, 2))),
+        b.add(ops.Dot((), ()), z, w),
         b.add(convolution, b.reshape(z, (1, 4, 3)), b.reshape(w, (2, 3, 2))),
     ]
 

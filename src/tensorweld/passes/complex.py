@@ -7,6 +7,7 @@ The top graph's complex parameters and results keep their bytes, and so gain a l
 region, each becomes two neighbouring parameters or results.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -16,12 +17,14 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Op, Value
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import TensorType
+from tensorweld.ir.types import Axes, TensorType, other_axes, pick
 from tensorweld.library.complex import FUNCTIONS, Complex, compare
 from tensorweld.library.tensor import Tensor, stack
 from tensorweld.passes.rewrite import innermost_first
 
 Parts: TypeAlias = Sequence[Value]  # A real value alone, or a real and an imaginary part.
+
+SHALLOW = 4  # With sums this short, storing the results of four real dots costs more than the arithmetic.
 
 # These only move elements, so they treat each part as they would the whole.
 MOVES = (ops.View, ops.Pad, ops.Concatenate, ops.Select, ops.Gather, ops.DynamicSlice, ops.DynamicUpdateSlice)
@@ -109,12 +112,32 @@ def _split_plain(b: Builder, op: Op, operands: Sequence[Parts]) -> Parts:
             return [result.value] if isinstance(result, Tensor) else [part.value for part in result]
         case ops.Compare(direction=direction):
             return [compare(direction, *(_complex(b, parts) for parts in operands)).value]
+        case ops.Dot() if 0 < math.prod(pick(operands[0][0].shape, op.lhs_contract)) <= SHALLOW:
+            return [part.value for part in _shallow_dot(op, *(_complex(b, parts) for parts in operands))]
         case ops.Dot() | ops.Convolution():
             (xx, xy), (yx, yy) = ([b.add(op, left, right) for right in operands[1]] for left in operands[0])
             return [b.apply(Fn.SUBTRACT, xx, yy), b.apply(Fn.ADD, xy, yx)]
     if isinstance(op, MOVES):  # A real operand, such as an index, is both its own first and last part.
         return [b.add(op, *(parts[which] for parts in operands)) for which in (0, -1)]
     raise InternalError(f"{op.__class__.__name__} cannot be split into real and imaginary parts")
+
+
+def _shallow_dot(op: ops.Dot, lhs: Complex, rhs: Complex) -> Complex:
+    """Adds up the complex products one by one, in elementwise ops."""
+    shape = op.infer([lhs.real.value.type, rhs.real.value.type], ())[0].shape
+    depth = math.prod(pick(lhs.real.shape, op.lhs_contract))
+
+    def factors(z: Complex, batch: Axes, contract: Axes, first_free: int) -> list[Complex]:
+        free = other_axes(z.real.rank, batch, contract)
+        stacked = (depth, *pick(z.real.shape, batch + free))
+        axes = (*range(len(batch)), *range(first_free, first_free + len(free)))
+        real, imag = (part.transpose(contract + batch + free).reshape(stacked) for part in z)
+        return [Complex(*(x.at(0, k).broadcast(shape, axes) for x in (real, imag))) for k in range(depth)]
+
+    left = factors(lhs, op.lhs_batch, op.lhs_contract, len(op.lhs_batch))
+    right = factors(rhs, op.rhs_batch, op.rhs_contract, lhs.real.rank - len(op.lhs_contract))
+    zero = left[0].map(lambda part: part.like(0))
+    return sum((x * y for x, y in zip(left, right, strict=True)), zero)
 
 
 def _split_with_regions(b: Builder, node: Node, operands: Sequence[Parts], regions: Sequence[Graph]) -> Parts:

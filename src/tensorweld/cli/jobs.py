@@ -1,0 +1,135 @@
+"""What `run`, `bench` and `verify` do."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tensorweld.cli import display
+from tensorweld.cli.compare import compare, default_tolerance
+from tensorweld.cli.files import check_destination, write_archive
+from tensorweld.cli.inputs import gather_inputs
+from tensorweld.cli.request import Request
+from tensorweld.driver.build import build
+from tensorweld.driver.settings import check_settings
+from tensorweld.driver.source import read_source
+from tensorweld.errors import ArgumentError
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.runtime.backend import Compiled
+
+_VALUES_SHOWN = 6
+_LEAST_SAMPLES = 3
+_SAMPLE_SECONDS = 1e-4  # Briefer calls are timed in batches, or reading the clock would show.
+
+
+@dataclass(frozen=True, slots=True)
+class _Ready:
+    graph: Graph
+    inputs: list[Array]
+    compiled: Compiled
+    threads: int
+    read_seconds: float
+    compile_seconds: float
+
+
+def _prepare(request: Request, backend: str) -> _Ready:
+    start = time.perf_counter()
+    with display.progress() as stage:
+        stage(f"reading {request.model}")
+        source = read_source(request.model)
+        read_seconds = time.perf_counter() - start
+        settings = check_settings(
+            source.names,
+            backend=backend,
+            threads=request.threads,
+            memory_limit=request.memory_limit,
+            progress=stage,
+        )
+        inputs = gather_inputs(source, request)
+        start = time.perf_counter()
+        graph = source.graph([TensorType.of(array) for array in inputs])
+        compiled = build(graph, settings)
+    return _Ready(
+        graph, inputs, compiled, settings.options.threads, read_seconds, time.perf_counter() - start
+    )
+
+
+def _call(compiled: Compiled, inputs: Sequence[Array], title: str) -> dict[str, Array]:
+    with display.progress() as stage:
+        stage(title)
+        return {f"result{index}": array for index, array in enumerate(compiled.call(*inputs))}
+
+
+def run_model(request: Request, backend: str, output: Path | None) -> None:
+    if output:
+        check_destination(output)
+        if output.exists() and request.model.exists() and output.samefile(request.model):
+            raise ArgumentError(f"the results would overwrite the program, {output}")
+    ready = _prepare(request, backend)
+    results = _call(ready.compiled, ready.inputs, "running")
+    if output:
+        write_archive(output, results)
+        display.note(f"wrote {output}")
+    display.table([(name, str(TensorType.of(array)), _preview(array)) for name, array in results.items()])
+
+
+def _preview(array: Array) -> str:
+    values = np.ravel(array)
+    return " ".join(map(str, values[:_VALUES_SHOWN])) + (" ..." if values.size > _VALUES_SHOWN else "")
+
+
+def bench_model(request: Request, backend: str, seconds: float) -> None:
+    ready = _prepare(request, backend)
+    # No spinner here: its thread would take the GIL during the calls.
+    first = _time_calls(ready.compiled.call, ready.inputs, 1)
+    batch = max(1, int(_SAMPLE_SECONDS / _time_calls(ready.compiled.call, ready.inputs, 1)))
+    samples: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(samples) < _LEAST_SAMPLES or time.perf_counter() < deadline:
+        samples.append(_time_calls(ready.compiled.call, ready.inputs, batch))
+    display.table(
+        [
+            ("read", display.duration(ready.read_seconds)),
+            ("compile", display.duration(ready.compile_seconds)),
+            ("first call", display.duration(first)),
+            ("median call", display.duration(statistics.median(samples))),
+            ("fastest call", display.duration(min(samples))),
+            ("calls", f"{len(samples) * batch:,}"),
+            ("threads", f"up to {ready.threads}"),
+            ("scratch", f"{ready.compiled.scratch_bytes:,} bytes"),
+        ]
+    )
+
+
+def _time_calls(call: Callable[..., object], inputs: Sequence[Array], count: int) -> float:
+    """Seconds a call."""
+    start = time.perf_counter()
+    for _ in range(count):
+        call(*inputs)
+    return (time.perf_counter() - start) / count
+
+
+def verify_model(request: Request, tolerance: float | None) -> bool:
+    ready = _prepare(request, "cpu")
+    actual = _call(ready.compiled, ready.inputs, "running")
+    reference = build(ready.graph, check_settings((), backend="reference", threads=1))
+    expected = _call(reference, ready.inputs, "running the reference evaluator")
+    tolerance = default_tolerance(ready.graph) if tolerance is None else tolerance
+    verdicts = {name: compare(actual[name], array, tolerance) for name, array in expected.items()}
+    display.table(
+        [
+            (name, str(TensorType.of(expected[name])), "agrees" if each.agrees else "DIFFERS", each.detail)
+            for name, each in verdicts.items()
+        ]
+    )
+    for name, array in expected.items():
+        if array.size and np.all(array != array):
+            display.note(f"{name} is all NaN, which proves little: pass inputs that suit the program")
+    agreeing = sum(each.agrees for each in verdicts.values())
+    summary = f"{agreeing} of {len(verdicts)} results agree with the reference (tolerance {tolerance:.1e})"
+    display.say(summary, "green" if agreeing == len(verdicts) else "bold red")
+    return agreeing == len(verdicts)

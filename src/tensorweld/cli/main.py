@@ -1,0 +1,129 @@
+"""The command's options and exit statuses. The work is imported late, so that `--help` is quick."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Final, NoReturn
+
+import click
+
+from tensorweld.cli import display
+from tensorweld.cli.request import Request
+from tensorweld.errors import TensorweldError
+
+MISMATCH: Final = 1
+USER_ERROR: Final = 2
+BUG: Final = 3
+INTERRUPTED: Final = 130
+
+_PATH = click.Path(path_type=Path, readable=False)  # Whatever reads the file explains what is wrong with it.
+_SHARED = (
+    click.argument("model", type=_PATH),
+    click.option(
+        "--inputs", "archive", type=_PATH, metavar="DATA.npz", help="All inputs, by name or in order."
+    ),
+    click.option(
+        "--input", "files", multiple=True, metavar="NAME=FILE.npy", help="One input. Repeat for each."
+    ),
+    click.option(
+        "--shape", "shapes", multiple=True, metavar="NAME=1x128", help="The shape of a random input."
+    ),
+    click.option(
+        "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="For random inputs."
+    ),
+    click.option("--threads", type=int, help="By default TENSORWELD_THREADS, or else every available CPU."),
+    click.option(
+        "--memory-limit", type=int, metavar="BYTES", help="Refuse a program that needs more scratch."
+    ),
+)
+_BACKEND = click.option("--backend", default="cpu", show_default=True, help="cpu or reference.")
+
+
+def _with_request(command: Callable[..., int]) -> Callable[..., int]:
+    """Adds the options that every command has, and gathers them into its first argument."""
+
+    @functools.wraps(command)
+    def gathered(**options: Any) -> int:
+        request = Request(**{name: options.pop(name) for name in Request._fields})
+        return command(request, **options)
+
+    return functools.reduce(lambda inner, option: option(inner), reversed(_SHARED), gathered)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="tensorweld")
+def commands() -> None:
+    """Compile tensor programs to machine code, and run them.
+
+    MODEL is StableHLO text, MLIR bytecode or a serialized jax.export artifact.
+    Without inputs, each command uses seeded random ones.
+    """
+
+
+@commands.command()
+@_with_request
+@_BACKEND
+@click.option("-o", "--output", type=_PATH, metavar="RESULTS.npz", help="Save as result0, result1 and so on.")
+def run(request: Request, backend: str, output: Path | None) -> int:
+    """Compile MODEL, call it once and show its results."""
+    from tensorweld.cli.jobs import run_model
+
+    run_model(request, backend, output)
+    return 0
+
+
+@commands.command()
+@_with_request
+@_BACKEND
+@click.option(
+    "--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="Time to spend."
+)
+def bench(request: Request, backend: str, seconds: float) -> int:
+    """Time the compilation of MODEL, and its calls."""
+    from tensorweld.cli.jobs import bench_model
+
+    bench_model(request, backend, seconds)
+    return 0
+
+
+@commands.command()
+@_with_request
+@click.option("--tolerance", type=click.FloatRange(0, 1), help="Instead of the square root of epsilon.")
+def verify(request: Request, tolerance: float | None) -> int:
+    """Compare MODEL's machine code with the reference evaluator.
+
+    Integers, booleans, NaNs and infinities must be equal. Any other float may differ from the
+    reference's value r by tolerance * (|r| + m), where m is the median size of that result's non-zero
+    values. The tolerance is the square root of the epsilon of the coarsest float type that the
+    program computes in: half the digits must agree. The exit status is 1 if a result differs.
+    """
+    from tensorweld.cli.jobs import verify_model
+
+    return 0 if verify_model(request, tolerance) else MISMATCH
+
+
+def exit_status(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return int(commands.main(arguments, prog_name="tensorweld", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        return USER_ERROR
+    except TensorweldError as error:
+        display.error(str(error))
+        return USER_ERROR
+    except MemoryError:
+        display.error("there is not enough memory")
+        return USER_ERROR
+    except (click.Abort, KeyboardInterrupt):
+        display.note("interrupted")
+        return INTERRUPTED
+    except Exception:
+        traceback.print_exc()
+        display.error("this is a bug in tensorweld; please report it with the program and the lines above")
+        return BUG
+
+
+def main() -> NoReturn:
+    sys.exit(exit_status())

@@ -1,0 +1,14 @@
+"""What every command is asked for."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    model: Path
+    archive: Path | None
+    files: tuple[str, ...]  # Each NAME=FILE.
+    shapes: tuple[str, ...]  # Each NAME=SHAPE.
+    seed: int
+    threads: int | None
+    memory_limit: int | None

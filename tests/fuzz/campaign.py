@@ -1,0 +1,87 @@
+"""Draws cases, checks them and keeps those that fail."""
+
+import hashlib
+from collections import Counter, defaultdict
+
+import hypothesis
+from fuzz.case import save
+from fuzz.grow.programs import cases
+from fuzz.shrink import shrink
+from fuzz.worker import Worker
+
+_BATCH = 100  # Hypothesis remembers every example of a run, so a long campaign is many short runs.
+
+
+def draw_cases(seed):
+    """An endless stream of different cases, the same for the same seed."""
+    seen, batch = set(), 0
+    while True:
+        batch += 1
+        for case in _draw_batch(f"{seed}/{batch}"):
+            if (key := _outline(case.graph)) not in seen:
+                seen.add(key)
+                yield case
+
+
+def _outline(graph):
+    """Hypothesis often changes only data or a target, which makes too little of a new program."""
+    nodes = [node for part in graph.walk() for node in part.nodes if node.operands]
+    return hashlib.sha256(str([(node.op, node.results[0].type) for node in nodes]).encode()).digest()
+
+
+def _draw_batch(seed):
+    drawn = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=_BATCH,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(cases())
+    def collect(case):
+        drawn.append(case)
+
+    collect()
+    return drawn
+
+
+class Campaign:
+    """`faults` maps each kind of failure to the folders of its cases."""
+
+    def __init__(self, folder, shrinks=False):
+        self.folder, self.shrinks = folder, shrinks
+        self.counts = Counter()
+        self.faults = defaultdict(list)
+
+    def run(self, seed, programs, keep_going=False, progress=lambda: None):
+        with Worker() as worker:
+            for number, case in zip(range(programs), draw_cases(seed), strict=False):
+                verdict = worker.check(case)
+                self.counts.update(verdict.counts, programs=1)
+                if verdict.fault:
+                    self._keep(case, verdict, worker, f"{seed}-{number}")
+                progress()
+                if verdict.fault and not keep_going:
+                    break
+        return self
+
+    def _keep(self, case, verdict, worker, name):
+        folder = self.folder / verdict.fault.replace(" ", "-") / name
+        self.faults[verdict.fault].append(folder)
+        record(case, verdict, folder)
+        if self.shrinks and verdict.fault != "timeout":
+            case = shrink(case, verdict.fault, worker)
+            record(case, worker.check(case), folder)
+
+    def summary(self):
+        lines = [", ".join(f"{count} {name}" for name, count in sorted(self.counts.items()))]
+        lines += [f"{len(found)} x {fault}, first in {found[0]}" for fault, found in self.faults.items()]
+        return "\n".join(lines)
+
+
+def record(case, verdict, folder):
+    save(case, folder)
+    (folder / "fault.txt").write_text(f"{verdict.fault}\n{verdict.detail}\n")

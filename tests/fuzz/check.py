@@ -1,0 +1,94 @@
+"""Judges one case."""
+
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from fuzz.guarded import run_guarded
+from fuzz.oracle.expect import expect
+
+from tensorweld.backends.cpu.backend import compile_graph, generate
+from tensorweld.reference.evaluate import evaluate
+from tensorweld.reference.numbers import wide
+from tensorweld.runtime.backend import Options
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`fault` is empty if all is well, and otherwise names the kind of failure."""
+
+    fault: str = ""
+    detail: str = ""
+    counts: Counter = field(default_factory=Counter)
+
+
+def check(case):
+    try:
+        return _check(case)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return Verdict(
+            f"{type(error).__name__} in {Path(frame.filename).stem}.{frame.name}", traceback.format_exc()
+        )
+
+
+def _check(case):
+    expected = expect(case.graph, case.inputs)
+    generated = generate(case.graph, case.target)
+    results = run_guarded(case, generated)
+    references = evaluate(case.graph, case.inputs)
+    counts = Counter(threaded=int(generated.code.parallel))
+    for index, (got, reference, bound) in enumerate(zip(results, references, expected, strict=True)):
+        wrong = disagreements(got, reference, bound.slack)
+        if wrong.any():
+            kind = "wrong bits" if (bound.slack[wrong] == 0).any() else "inaccurate"
+            return Verdict(kind, f"result {index}: {_describe(wrong, got, reference, bound.slack)}")
+        counts[_strength(bound.slack)] += 1
+    if generated.code.parallel and (fault := _check_threads(case, results)):
+        return Verdict(fault)
+    return Verdict(counts=counts)
+
+
+def _check_threads(case, serial):
+    """Compiles afresh, the way a user does, so that a plan which varies from run to run shows too."""
+    inputs = [x.copy() for x in case.inputs]
+    threaded = compile_graph(case.graph, Options(threads=3), case.target).call(*inputs)
+    if any(x.tobytes() != y.tobytes() for x, y in zip(inputs, case.inputs, strict=True)):
+        return "input changed"
+    if any(disagreements(x, y, 0).any() for x, y in zip(threaded, serial, strict=True)):
+        return "threads differ"
+    return ""
+
+
+def disagreements(got, reference, slack):
+    with np.errstate(all="ignore"):
+        if got.dtype.kind == "c":
+            same = _same(got.real, reference.real) & _same(got.imag, reference.imag)
+        else:
+            same = _same(got, reference)
+        close = np.abs(wide(got).astype(np.complex128) - wide(reference)) <= slack
+    return ~np.where(slack == 0, same, close | np.isinf(slack))
+
+
+def _same(x, y):
+    bits = f"u{x.itemsize}"
+    # NumPy leaves the high half of a 4-bit integer's byte open.
+    same = wide(x) == wide(y) if "int4" in x.dtype.name else x.view(bits) == y.view(bits)
+    return same | (np.isnan(wide(x)) & np.isnan(wide(y)))
+
+
+def _strength(slack):
+    if not slack.size:
+        return "results empty"
+    if np.isinf(slack).mean() > 0.5:
+        return "results mostly unchecked"
+    return "results bounded" if slack.any() else "results exact"
+
+
+def _describe(wrong, got, reference, slack):
+    lines = [f"{wrong.sum()} of {wrong.size} elements of {got.dtype}{list(got.shape)} differ"]
+    for at in map(tuple, np.argwhere(wrong)[:5].tolist()):
+        lines.append(f"  {list(at)}: got {got[at]}, expected {reference[at]} within {slack[at]:.3g}")
+    return "\n".join(lines)

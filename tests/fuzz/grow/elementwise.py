@@ -1,0 +1,68 @@
+"""Steps that add elementwise ops."""
+
+from fuzz.oracle.elementwise import APPROXIMATE, CONTINUOUS
+
+from tensorweld.ir import ops
+from tensorweld.ir.ops import Direction, Fn
+from tensorweld.ir.types import DType, Kind, TensorType
+
+_ARITHMETIC = (Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.MAXIMUM, Fn.ADD, Fn.MINIMUM, Fn.NEGATE)
+
+
+def apply(s, x, fn):
+    others = [s.like(x.dtype, x.shape, fn not in CONTINUOUS) for _ in range(fn.arity - 1)]
+    rough = (x.dtype.is_float and fn in APPROXIMATE) or (x.dtype.is_complex and fn not in _ARITHMETIC)
+    return s.emit(ops.Apply(fn), *s.dice.shuffled([x, *others]), rough=rough)
+
+
+def arithmetic(s, x=None):
+    x = x or s.any()
+    return apply(s, x, s.dice.pick(fn for fn in _ARITHMETIC if x.dtype.kind in fn.kinds))
+
+
+def function(s):
+    x = s.any()
+    fns = [fn for fn in Fn if x.dtype.kind in fn.kinds and (fn in CONTINUOUS or x not in s.rough)]
+    apply(s, x, s.dice.pick(fn for fn in fns if fn is not Fn.COMPLEX or x.dtype.bits >= 32))
+
+
+def long_formula(s):
+    """Passes the limits on how much is written out in one loop."""
+    x = s.any()
+    for _ in range(s.dice.pick((6, 12, 24, 40))):
+        x = arithmetic(s, x)
+
+
+def compare(s):
+    x = s.any(exact=True)
+    op = ops.Compare(s.dice.pick(Direction), total=x.dtype.is_float and s.dice.one_in(4))
+    return s.emit(op, x, s.like(x.dtype, x.shape, exact=True))
+
+
+def select(s):
+    condition = compare(s)
+    x = s.like(s.any().dtype, condition.shape)
+    s.emit(ops.Select(), condition, x, s.like(x.dtype, x.shape))
+
+
+def convert(s):
+    x = s.any()
+    s.emit(ops.Convert(s.dice.dtype(Kind.INEXACT if x in s.rough else Kind.ANY)), x)
+
+
+def bitcast(s):
+    x = s.any(Kind.BITS | Kind.FLOAT, exact=True)
+    s.emit(ops.Bitcast(s.dice.pick(d for d in DType if d.bits == x.dtype.bits and not d.is_complex)), x)
+
+
+def iota(s):
+    x = s.any(Kind.NUMBER, rank=1)
+    counts = s.emit(ops.Iota(TensorType(x.dtype, x.shape), s.dice.between(0, x.rank - 1)))
+    s.emit(ops.Apply(Fn.ADD), x, counts)
+
+
+STEPS = (
+    (arithmetic,) * 5
+    + (function,) * 5
+    + (compare, select, select, convert, convert, bitcast, iota, long_formula)
+)

@@ -1,0 +1,94 @@
+"""Runs a graph with the reference evaluator, and carries a bound on each element's error beside it.
+
+The reference works in float64 and rounds once, so its own error is half a gap between neighbouring
+numbers; the other files here state what multiple of that each op is allowed. Bounds grow through later
+ops as the true error could, so cancellation raises no false alarm, and an element that depends on a
+jump (a comparison, an index) at an inexact value is not checked.
+"""
+
+import numpy as np
+from fuzz.oracle import folds
+from fuzz.oracle.bounded import Bounded, settled, uniform
+from fuzz.oracle.elementwise import elementwise_slack, is_exact_product
+
+from tensorweld.ir import ops
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import Kind
+from tensorweld.reference.evaluate import evaluate_node
+
+_MOVES = ops.View | ops.Pad | ops.Concatenate | ops.DynamicSlice | ops.DynamicUpdateSlice | ops.Gather
+
+
+def expect(graph, inputs):
+    with np.errstate(all="ignore"):
+        return _run(graph, [Bounded(x, uniform(x, 0), nan_bits=True) for x in inputs])
+
+
+def _run(graph, arguments):
+    known = dict(zip(graph.parameters, arguments, strict=True))
+    for node in graph.nodes:
+        known.update(zip(node.results, _run_node(node, [known[x] for x in node.operands]), strict=True))
+    return [known[x] for x in graph.results]
+
+
+def _run_node(node, operands):
+    match node.op:
+        case ops.While(carried):
+            return _loop(node, operands[:carried], operands[carried:])
+        case ops.Case():
+            index = int(operands[0].array)
+            results = _run(node.regions[index if 0 <= index < len(node.regions) else -1], operands[1:])
+            return _unknown(results) if operands[0].slack else results
+        case ops.Call():
+            return _run(node.regions[0], operands)
+    arrays = evaluate_node(node, [x.array for x in operands])
+    slack = _slack(node, operands, arrays[0]) if arrays[0].size else 0
+    moved = isinstance(node.op, _MOVES | ops.Constant) and all(x.nan_bits for x in operands)
+    rounded = _rounds_product(node.op, operands) or any(x.rounded for x in operands)
+    return [Bounded(array, settled(array, slack), moved, rounded) for array in arrays]
+
+
+def _loop(node, carried, fixed):
+    condition, body = node.regions
+    while True:
+        (goes_on,) = _run(condition, [*carried, *fixed])
+        if goes_on.slack:
+            return _unknown(carried)
+        if not goes_on.array:
+            return carried
+        carried = _run(body, [*carried, *fixed])
+
+
+def _unknown(values):
+    return [Bounded(x.array, uniform(x.array, np.inf)) for x in values]
+
+
+def _rounds_product(op, operands):
+    multiplies = op == ops.Apply(Fn.MULTIPLY) and operands[0].dtype.kind in Kind.INEXACT
+    return multiplies and not is_exact_product(*operands).all()
+
+
+def _slack(node, operands, result):
+    match op := node.op:
+        case ops.Constant() | ops.Iota():
+            return 0
+        case ops.Elementwise():
+            return elementwise_slack(op, operands, result)
+        case ops.Reduce() | ops.ReduceWindow():
+            return folds.reduction_slack(node, operands, result)
+        case ops.Dot() | ops.Convolution():
+            return folds.dot_slack(op, operands, result)
+        case ops.Scatter():
+            return folds.scatter_slack(op, operands)
+        case ops.Sort() | ops.TopK():
+            return folds.order_slack(node, operands)
+    return _moved_slack(op, operands)
+
+
+def _moved_slack(op, operands):
+    """Slack moves with the elements."""
+    tensors = {ops.DynamicSlice: 1, ops.Gather: 1, ops.DynamicUpdateSlice: 2}.get(type(op), len(operands))
+    if any(x.slack.any() for x in operands[tensors:]):
+        return np.inf
+    arrays = [x.slack for x in operands[:tensors]] + [x.array for x in operands[tensors:]]
+    return folds.in_float64(op, arrays, keep=range(tensors, len(operands)))

@@ -1,0 +1,29 @@
+"""Settings for the whole suite."""
+
+import os
+from collections.abc import Generator
+
+import pytest
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # Before JAX is imported: the tests compare with XLA on the CPU.
+os.environ.pop("TENSORWELD_THREADS", None)
+
+
+def _forbid_missing_package(report: pytest.TestReport | pytest.CollectReport) -> None:
+    """CI installs every extra, so there a skip from `importorskip` would hide a broken set-up."""
+    if os.environ.get("CI") and report.skipped and "could not import" in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"in CI, no package may be missing: {report.longrepr}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    _forbid_missing_package(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    _forbid_missing_package(report)
+    return report

@@ -1,0 +1,16 @@
+// Feature groups, depthwise multipliers and batch groups must pair the right channels when mixed with
+// strides, input dilation, kernel dilation and a channels-first layout.
+// rtol=0.0 atol=0.0 signed_zero=false
+module @jit_f attributes {mhlo.num_partitions = 1 : i32, mhlo.num_replicas = 1 : i32} {
+  func.func public @main(%arg0: tensor<2x6x5x6xf32>, %arg1: tensor<3x2x3x4xf32>, %arg2: tensor<3x2x1x12xf32>, %arg3: tensor<3x2x2x9xf32>, %arg4: tensor<3x2x6x4xf32>) -> (tensor<2x12x16x4xf32> {jax.result_info = "result[0]"}, tensor<2x3x3x12xf32> {jax.result_info = "result[1]"}, tensor<2x4x6x9xf32> {jax.result_info = "result[2]"}, tensor<1x5x3x4xf32> {jax.result_info = "result[3]"}, tensor<2x4x12x16xf32> {jax.result_info = "result[4]"}) {
+    %0 = stablehlo.convolution(%arg0, %arg1) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [1, 1], pad = [[2, 1], [1, 3]], lhs_dilate = [2, 3], rhs_dilate = [1, 1], reverse = [false, false]} {batch_group_count = 1 : i64, feature_group_count = 2 : i64, precision_config = [#stablehlo<precision DEFAULT>, #stablehlo<precision DEFAULT>]} : (tensor<2x6x5x6xf32>, tensor<3x2x3x4xf32>) -> tensor<2x12x16x4xf32>
+    %1 = stablehlo.convolution(%arg0, %arg2) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [2, 1], pad = [[1, 2], [0, 1]], lhs_dilate = [1, 1], rhs_dilate = [2, 3], reverse = [false, false]} {batch_group_count = 1 : i64, feature_group_count = 6 : i64, precision_config = [#stablehlo<precision DEFAULT>, #stablehlo<precision DEFAULT>]} : (tensor<2x6x5x6xf32>, tensor<3x2x1x12xf32>) -> tensor<2x3x3x12xf32>
+    %2 = stablehlo.convolution(%arg0, %arg3) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [3, 2], pad = [[2, 2], [3, 0]], lhs_dilate = [2, 2], rhs_dilate = [2, 1], reverse = [false, false]} {batch_group_count = 1 : i64, feature_group_count = 3 : i64, precision_config = [#stablehlo<precision DEFAULT>, #stablehlo<precision DEFAULT>]} : (tensor<2x6x5x6xf32>, tensor<3x2x2x9xf32>) -> tensor<2x4x6x9xf32>
+    %3 = stablehlo.convolution(%arg0, %arg4) dim_numbers = [b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f], window = {stride = [1, 2], pad = [[1, 0], [1, 1]], lhs_dilate = [1, 1], rhs_dilate = [1, 2], reverse = [false, false]} {batch_group_count = 2 : i64, feature_group_count = 1 : i64, precision_config = [#stablehlo<precision DEFAULT>, #stablehlo<precision DEFAULT>]} : (tensor<2x6x5x6xf32>, tensor<3x2x6x4xf32>) -> tensor<1x5x3x4xf32>
+    %4 = stablehlo.transpose %arg0, dims = [0, 3, 1, 2] : (tensor<2x6x5x6xf32>) -> tensor<2x6x6x5xf32>
+    %5 = stablehlo.reverse %arg1, dims = [0, 1] : tensor<3x2x3x4xf32>
+    %6 = stablehlo.transpose %5, dims = [2, 3, 0, 1] : (tensor<3x2x3x4xf32>) -> tensor<3x4x3x2xf32>
+    %7 = stablehlo.convolution(%4, %6) dim_numbers = [b, f, 0, 1]x[i, o, 0, 1]->[b, f, 0, 1], window = {stride = [1, 1], pad = [[2, 1], [1, 3]], lhs_dilate = [2, 3], rhs_dilate = [1, 1], reverse = [false, false]} {batch_group_count = 1 : i64, feature_group_count = 2 : i64, precision_config = [#stablehlo<precision DEFAULT>, #stablehlo<precision DEFAULT>]} : (tensor<2x6x6x5xf32>, tensor<3x4x3x2xf32>) -> tensor<2x4x12x16xf32>
+    return %0, %1, %2, %3, %7 : tensor<2x12x16x4xf32>, tensor<2x3x3x12xf32>, tensor<2x4x6x9xf32>, tensor<1x5x3x4xf32>, tensor<2x4x12x16xf32>
+  }
+}

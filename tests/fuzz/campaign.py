@@ -1,6 +1,6 @@
 """Draws cases, checks them and keeps those that fail."""
 
-import hashlib
+import itertools
 from collections import Counter, defaultdict
 
 import hypothesis
@@ -13,20 +13,22 @@ _BATCH = 100  # Hypothesis remembers every example of a run, so a long campaign 
 
 
 def draw_cases(seed):
-    """An endless stream of different cases, the same for the same seed."""
-    seen, batch = set(), 0
-    while True:
-        batch += 1
+    """An endless stream of cases, the same for the same seed."""
+    for batch in itertools.count():
+        seen = set()
         for case in _draw_batch(f"{seed}/{batch}"):
-            if (key := _outline(case.graph)) not in seen:
-                seen.add(key)
+            # Hypothesis follows each example with small variations, which would only inflate the count.
+            outline = _outline(case.graph)
+            if 2 * len(outline - seen) > len(outline):
+                seen |= outline
                 yield case
 
 
 def _outline(graph):
-    """Hypothesis often changes only data or a target, which makes too little of a new program."""
-    nodes = [node for part in graph.walk() for node in part.nodes if node.operands]
-    return hashlib.sha256(str([(node.op, node.results[0].type) for node in nodes]).encode()).digest()
+    nodes = [node for part in graph.walk() for node in part.nodes]
+    return {(node.op, node.results[0].shape) for node in nodes if any(x.shape for x in node.operands)} or {
+        (node.op, node.results[0].type) for node in nodes
+    }
 
 
 def _draw_batch(seed):

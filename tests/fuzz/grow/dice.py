@@ -13,7 +13,7 @@ from tensorweld.ir.types import DType, Kind
 _EDGES = (8, 14, 16, 24, 27, 32, 48, 64, 96, 128, 256, 512, 1024, 2048, 4096, 16384, 32768)
 _SIZES = (2, 3, 4, 5, 6, 7, 1, 10, 12, 20, 100, 300, 1500, 5000, 40000, 70001)
 _SIZES += tuple(edge + side for edge in _EDGES for side in (0, 1, -1))
-_COMMON = (DType.F32,) * 22 + (DType.I32,) * 8 + (DType.F64,) * 3 + (DType.BOOL, DType.BF16, DType.I64)
+_COMMON = (DType.F32,) * 16 + (DType.I32,) * 5 + (DType.F64,) * 3 + (DType.BOOL, DType.BF16, DType.C64)
 
 
 class Dice:
@@ -51,7 +51,7 @@ class Dice:
         rank = self.pick((2, 1, 2, 3, 2, 3, 1, 4, 0, 5)) if rank is None else rank
         sizes = []
         for left in range(rank, 0, -1):
-            most = room // max(1, math.prod(sizes))
+            most = room // bulk(sizes)
             fills = left == 1 and most > 1 and self.one_in(2)
             sizes.append(
                 self.between(most // 2, most) if fills else self.size(int(most ** (1.3 / (left + 0.3))))
@@ -61,6 +61,11 @@ class Dice:
     def generator(self):
         """Array contents come from one drawn seed: drawing each element would be far too slow."""
         return np.random.default_rng(self.between(0, 1 << 16))
+
+
+def bulk(shape):
+    """The elements, were the empty axes dropped. A reduction can drop them, so this is what must be small."""
+    return math.prod(max(size, 1) for size in shape)
 
 
 def random_array(rng, type, numbers):

@@ -21,9 +21,11 @@ def arithmetic(s, x=None):
 
 
 def function(s):
-    x = s.any()
-    fns = [fn for fn in Fn if x.dtype.kind in fn.kinds and (fn in CONTINUOUS or x not in s.rough)]
-    apply(s, x, s.dice.pick(fn for fn in fns if fn is not Fn.COMPLEX or x.dtype.bits >= 32))
+    fn = s.dice.pick(Fn)
+    x = s.any(fn.kinds, exact=fn not in CONTINUOUS)
+    if fn is Fn.COMPLEX and x.dtype.bits < 32:
+        x = s.emit(ops.Convert(DType.F32), x)
+    apply(s, x, fn)
 
 
 def long_formula(s):
@@ -63,6 +65,6 @@ def iota(s):
 
 STEPS = (
     (arithmetic,) * 5
-    + (function,) * 5
+    + (function,) * 12
     + (compare, select, select, convert, convert, bitcast, iota, long_formula)
 )

@@ -1,7 +1,6 @@
 """Steps that read or write at computed indices."""
 
-import math
-
+from fuzz.grow.dice import bulk
 from fuzz.grow.regions import pairwise, some_monoid
 
 from tensorweld.ir import ops
@@ -48,7 +47,7 @@ def _indexing(s, x):
     indexed = dice.shuffled(free)[: dice.pick((1, 1, 1, 2, 2, 3, 0))]
     collapsed = tuple(a for a in free if a in filled and dice.one_in(2 if a in indexed else 8))
     sizes = tuple(1 if a in batch + collapsed else _part(dice, size) for a, size in enumerate(x.shape))
-    room = s.room // max(1, math.prod(sizes) * math.prod(pick(x.shape, batch)))
+    room = s.room // bulk(sizes + pick(x.shape, batch))
     positions = [*pick(x.shape, batch), *dice.shape(room, dice.pick((1, 1, 2, 0)))]
     labels = list(dice.shuffled(range(len(positions))))
     vector = dice.between(0, len(labels))

@@ -2,6 +2,7 @@
 
 import math
 
+from fuzz.grow.dice import bulk
 from fuzz.grow.elementwise import arithmetic
 
 from tensorweld.ir import ops
@@ -31,9 +32,9 @@ def reshape(s, x=None):
 
 def broadcast(s, x=None):
     x = x or s.any()
-    spare = s.room // max(1, x.type.size)
+    spare = s.room // bulk(x.shape)
     sizes = [s.dice.size(min(spare, 3)) if size == 1 else size for size in x.shape]
-    sizes += s.dice.shape(s.room // max(1, math.prod(sizes)), s.dice.between(0, 2) if x.rank < 4 else 0)
+    sizes += s.dice.shape(s.room // bulk(sizes), s.dice.between(0, 2) if x.rank < 4 else 0)
     order = s.dice.shuffled(range(len(sizes)))
     return s.emit(ops.Broadcast(tuple(sizes[k] for k in order), tuple(map(order.index, range(x.rank)))), x)
 
@@ -84,7 +85,7 @@ def chain(s):
     x = s.any()
     moves = transpose, reshape, reshape, strided_slice, reverse, broadcast, pad, concatenate, arithmetic
     for _ in range(s.dice.between(2, 7)):
-        if x.type.size <= 2 * s.room:
+        if bulk(x.shape) <= 2 * s.room:
             x = s.dice.pick(moves)(s, x)
 
 

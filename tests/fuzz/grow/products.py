@@ -1,7 +1,6 @@
 """Steps that add dots and convolutions."""
 
-import math
-
+from fuzz.grow.dice import bulk
 from fuzz.grow.reductions import sliding
 
 from tensorweld.ir import ops
@@ -19,8 +18,8 @@ def dot(s):
     contract = order[: dice.pick((1, 1, 1, 1, 2, 0))]
     batch = tuple(axis for axis in order[len(contract) :] if dice.one_in(4))
     shared = pick(x.shape, contract + batch)
-    kept = math.prod(pick(x.shape, other_axes(x.rank, contract)))
-    room = 3 * s.room // max(1, kept, math.prod(shared))
+    kept = bulk(pick(x.shape, other_axes(x.rank, contract)))
+    room = 3 * s.room // max(kept, bulk(shared))
     sizes = (*shared, *dice.shape(room, dice.pick((1, 1, 1, 2, 0))))
     layout = dice.shuffled(range(len(sizes)))
     y = s.like(x.dtype, pick(sizes, layout))
@@ -47,7 +46,7 @@ def convolution(s):
     feature_groups, batch_groups = (1, groups) if by_batch else (groups, 1)
     inputs, outputs = (dice.pick((1, dice.size(40 // groups), dice.size(40 // groups))) for _ in range(2))
     batch = dice.size(3) * batch_groups
-    room = s.room // max(1, batch * max(inputs, outputs) * feature_groups)
+    room = s.room // bulk((batch, max(inputs, outputs), feature_groups))
     space = dice.shape(max(room, 12), dice.pick((2, 1, 2, 1, 3, 0)))
     window, moves = sliding(dice, space)
     x = s.like(dice.dtype(), (batch, *space, inputs * feature_groups))

@@ -2,7 +2,7 @@
 
 import math
 
-from fuzz.grow.dice import random_array, random_indices
+from fuzz.grow.dice import bulk, random_array, random_indices
 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -38,7 +38,7 @@ class Scope:
         results = self.b.node(op, operands, regions)
         if rough or not self.rough.isdisjoint(operands):
             self.rough.update(results)
-        self.pool += [x for x in results if x.type.size <= 4 * self.room]
+        self.pool += [x for x in results if bulk(x.shape) <= 4 * self.room]
         return results[0]
 
     def given(self, array):

@@ -6,7 +6,8 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, Kind, Shape
 from tensorweld.kernels.elements import from_memory, memory_dtype, register_dtype, to_memory
 from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import INDEX, Expr, constant, from_bits, load, select, shuffle, vector
+from tensorweld.kernels.loops.expr import INDEX, Expr, constant, from_bits, load, select, vector
+from tensorweld.kernels.shuffles import strided_load, transposed_load
 from tensorweld.memory.buffer import Buffer
 from tensorweld.plan.index import Atom, Division, Index, Indices, Var, flatten
 from tensorweld.plan.lanes import MAX_SHUFFLED_STRIDE
@@ -29,13 +30,16 @@ class Window:
 class Point:
     """One step of a nest's loops. In a vector step, indices contain `lane`, and `mask` turns lanes off.
 
-    The first lane is always on.
+    The first lane is always on. In a block of neighbouring steps, indices contain `across`, which
+    stands for `column`.
     """
 
     indices: dict[Var, Index] = field(default_factory=dict)
     lanes: int = 1
     lane: Var = field(default_factory=lambda: Var(0, 0))
     mask: Expr | None = None
+    across: Var | None = None
+    column: int = 0
 
     def at(self, indices: dict[Var, Index]) -> "Point":
         return replace(self, indices=self.indices | indices)
@@ -59,6 +63,8 @@ class Frame:
         var = Var(low, high)
         if point and expr.lanes > 1:
             var.variables |= {point.lane}
+        if point and point.across:
+            var.variables |= {point.across}
         self.define(var, expr)
         return Index.of(var)
 
@@ -94,6 +100,8 @@ class Frame:
             if atom.is_remainder:
                 return (unsigned % atom.divisor).cast(dividend.dtype)
             return (unsigned / atom.divisor).cast(dividend.dtype) - lift
+        if atom is point.across:
+            return constant(point.column)
         return vector(range(point.lanes), DType.I32) if atom is point.lane else self._bound[atom]
 
     def inside(self, index: Index, size: int, point: Point) -> Expr | None:
@@ -117,13 +125,16 @@ class Frame:
         address, valid = window.address(at), self.inside_all(at, value.shape, point)
         stride = address.stride(point.lane)
         if stride == 0 and (valid is None or valid.lanes == 1):
-            first = self.scalar(address)
+            first = self.number(address, point)
             loaded = load(window.buffer, dtype, first if valid is None else select(valid, first, 0), epoch)
             return from_memory(loaded, value.dtype)
         mask = both(valid, point.mask)
         if stride and abs(stride) <= MAX_SHUFFLED_STRIDE:
-            first = self.scalar(address - Index.of(point.lane) * stride)
-            loaded = _strided_load(window.buffer, dtype, first, stride, point.lanes, mask, epoch)
+            first = self.number(address - Index.of(point.lane) * stride, point)
+            loaded = strided_load(window.buffer, dtype, first, stride, point.lanes, mask, epoch)
+        elif stride and mask is None and point.across and address.stride(point.across) == 1:
+            first = self.scalar(address - Index.of(point.lane) * stride - Index.of(point.across))
+            loaded = transposed_load(window.buffer, dtype, first, stride, point.lanes, point.column, epoch)
         else:
             each = self.number(address, point).splat(point.lanes)
             loaded = load(window.buffer, dtype, each, epoch, mask=mask)
@@ -144,19 +155,3 @@ _SCALAR = Point()
 
 def _unsigned(x: Expr) -> Expr:
     return x.cast(DType.sized(Kind.UNSIGNED, x.dtype.bits))
-
-
-def _strided_load(
-    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, mask: Expr | None, epoch: Expr
-) -> Expr:
-    """Loads the run of memory that the lanes lie in, and picks them out of it."""
-    if stride == 1:
-        return load(buffer, dtype, first, epoch, lanes, mask)
-    lowest = min(0, stride * (lanes - 1))
-    places = [stride * lane - lowest for lane in range(lanes)]
-    width = 1 << max(places).bit_length()
-    wanted = vector([k <= max(places) for k in range(width)], DType.BOOL)
-    if mask is not None:
-        owners = [places.index(k) if k in places else lanes for k in range(width)]
-        wanted = shuffle(mask.splat(lanes), owners, constant(0, DType.BOOL))
-    return shuffle(load(buffer, dtype, first + lowest, epoch, width, wanted), places)

@@ -12,8 +12,8 @@ from tensorweld.kernels.nests.matmul import emit_matmul
 from tensorweld.kernels.nests.scan import emit_scan
 from tensorweld.kernels.nests.sort import emit_ranking, emit_sort
 from tensorweld.kernels.nests.store import emit_map, emit_scatter
-from tensorweld.memory.buffer import Buffer, Space
-from tensorweld.plan.index import ZERO
+from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
+from tensorweld.plan.index import ZERO, Division
 from tensorweld.plan.nest import Pattern
 from tensorweld.plan.steps import Fusion, Stage
 from tensorweld.target.cpu import Target
@@ -40,17 +40,41 @@ def build_kernel(fusion: Fusion, parameters: Sequence[Value], target: Target) ->
     for tile in reversed(fusion.tiles):
         frame.define(tile, task / tasks % tile.extent)
         tasks *= tile.extent
+    last_reader = {term.value: stage for stage in fusion.stages for term in stage.nest.reads}
+    spare: list[Buffer] = []
     for stage in fusion.stages:
-        if stage.staged is not None:
-            origin, shape = (
-                tuple(span.start for span in stage.staged),
-                tuple(span.extent for span in stage.staged),
-            )
-            for value in stage.nest.results:
-                buffer = frame.b.allocate(math.prod(shape) * value.dtype.itemsize)
-                frame.windows[value] = Window(buffer, origin, shape)
+        for value in stage.nest.results if stage.staged is not None else ():
+            frame.windows[value] = _staging_window(frame, value, stage, fusion, spare)
         frame.epoch = frame.b.epoch()
         _EMITTERS[stage.nest.pattern](frame, stage)
+        finished = (frame.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
+        spare += [buffer for buffer in finished if buffer.space is Space.LOCAL]
     tiny = all(math.prod(var.extent for var in stage.nest.variables) <= _TINY for stage in fusion.stages)
     inline = tiny and not fusion.parallel
     return Kernel(task, tasks, fusion.parallel, inline, len(parameters), frame.b.local_bytes, frame.b.body)
+
+
+def _staging_window(frame: Frame, value: Value, stage: Stage, fusion: Fusion, spare: list[Buffer]) -> Window:
+    """Takes over a buffer that earlier stages have finished with, if one is large enough."""
+    assert stage.staged is not None
+    shape = [span.extent for span in stage.staged]
+    lanes = frame.target.lanes(value.dtype)
+    if shape and shape[-1] > 2 * lanes and not _is_read_flat(value, fusion):
+        shape[-1] += -shape[-1] % lanes  # So that each row starts a cache line.
+    nbytes = math.prod(shape) * value.dtype.itemsize
+    fitting = [buffer for buffer in spare if buffer.nbytes >= nbytes > PRIVATE_BYTES]
+    if fitting:
+        spare.remove(fitting[-1])
+    buffer = fitting[-1] if fitting else frame.b.allocate(nbytes)
+    return Window(buffer, tuple(span.start for span in stage.staged), tuple(shape))
+
+
+def _is_read_flat(value: Value, fusion: Fusion) -> bool:
+    """Whether some vector may run on from the end of one of the value's rows into the next."""
+    for stage in fusion.stages:
+        reads = [term for term in stage.nest.reads if term.value is value]
+        if (reads or value in stage.nest.results) and len(stage.nest.vector) > 1:
+            return True
+        if any(isinstance(atom, Division) for term in reads for atom in term.at[-1].terms):
+            return True
+    return False

@@ -7,13 +7,14 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 from tensorweld.kernels.frame import Frame, Point
 from tensorweld.kernels.loops.expr import maximum, minimum, vector
 from tensorweld.plan.index import Index, Var, unflatten
+from tensorweld.plan.lanes import BLOCK
 from tensorweld.plan.nest import Choose, Nest
 from tensorweld.plan.steps import Stage
 
@@ -23,7 +24,7 @@ _WORTH_CUTTING = 500  # Cycles.
 
 @dataclass(frozen=True, slots=True)
 class Range:
-    """From `start` up to `stop`. A loop over it visits only multiples of `alignment` after each step."""
+    """From `start` up to `stop`. `alignment` always divides the start."""
 
     start: Index
     stop: Index
@@ -99,7 +100,9 @@ class Sweep:
         unrolled = self._is_short(variables)
         for piece in self._pieces(var):
             if var in run:
-                groups = self._vectors(piece, points[0], unroll, unrolled)
+                groups = self._vectors(piece, points, unroll, unrolled)
+            elif var is self._nest.across:
+                groups = self._blocks(var, piece, points[0])
             else:
                 groups = ([p.at({var: i}) for p in points] for i in steps(self._frame, piece, 1, unrolled))
             for group in groups:
@@ -129,19 +132,29 @@ class Sweep:
             if piece := clipped(self._frame, start * scale, extent * scale, low, high):
                 yield piece
 
-    def _vectors(self, over: Range, point: Point, unroll: int, unrolled: bool) -> Iterator[list[Point]]:
+    def _blocks(self, var: Var, over: Range, point: Point) -> Iterator[list[Point]]:
+        across = Var(0, BLOCK - 1)
+        for first in steps(self._frame, over, BLOCK):
+            block = point.at({var: first + Index.of(across)})
+            yield [replace(block, across=across, column=column) for column in range(BLOCK)]
+        if rest := leftover(self._frame, over, BLOCK):
+            yield from ([point.at({var: index})] for index in steps(self._frame, rest, 1))
+
+    def _vectors(
+        self, over: Range, points: list[Point], unroll: int, unrolled: bool
+    ) -> Iterator[list[Point]]:
         frame, lanes = self._frame, self._nest.lanes
         if over.length is None and unroll > 1 and over.stop.high - over.start.low < 2 * unroll * lanes:
             unroll = 1
         for first in steps(frame, over, lanes * unroll, unrolled):
-            yield [self._vector(point, first + copy * lanes, lanes) for copy in range(unroll)]
+            yield [self._vector(p, first + k * lanes, lanes) for k in range(unroll) for p in points]
         rest = leftover(frame, over, lanes * unroll)
         if rest and (length := rest.length):
             offsets = range(0, length, lanes)
-            yield [self._vector(point, rest.start + k, min(lanes, length - k)) for k in offsets]
+            yield [self._vector(p, rest.start + k, min(lanes, length - k)) for k in offsets for p in points]
         elif rest:
             for first in _counted(frame, rest, lanes, 1):
-                yield [self._vector(point, first, rest.stop - first)]
+                yield [self._vector(p, first, rest.stop - first) for p in points]
 
     def _vector(self, point: Point, first: Index, active: int | Index) -> Point:
         lanes, run = self._nest.lanes, self._nest.vector
@@ -154,7 +167,7 @@ class Sweep:
                 DType.I32
             )
         at = unflatten(first + Index.of(lane), tuple(var.extent for var in run))
-        return Point(point.indices | dict(zip(run, at, strict=True)), lanes, lane, mask)
+        return replace(point.at(dict(zip(run, at, strict=True))), lanes=lanes, lane=lane, mask=mask)
 
 
 def _cuts(nest: Nest) -> dict[Var, set[int]]:

@@ -20,6 +20,7 @@ _ROW = 4  # Starting an innermost loop.
 _NEAR_BYTE = 1 / 40  # From the second-level cache.
 _FAR_BYTE = 1 / 7
 _RUN_BYTES = 128  # What jumping to another place in a far tensor costs, as bytes read.
+_WRITING = 1.5  # Against reading: a line is fetched, and later written back.
 _HIDDEN = 0.7  # The most of the wait for far memory that arithmetic can hide.
 # How much each core count matters. The plan must not know the real one, or results would depend on it.
 _CORES = {2: 0.8, 4: 0.15, 16: 0.04, 64: 0.01}
@@ -57,7 +58,7 @@ class Estimator:
         for stage in stages:
             for value in stage.nest.results if stage.staged is None else ():
                 box = tuple(stage.loops[var] for var in stage.nest.outer)
-                waiting += count * self._transfer(value, box, footprint[value])
+                waiting += count * self._transfer(value, box, footprint[value]) * _WRITING
         serial = busy + waiting - min(_HIDDEN * waiting, busy / 2) + count * working_set * spill * _NEAR_BYTE
         return serial, self.hand_off + serial / 2 * self._imbalance(count, serial)
 
@@ -103,6 +104,7 @@ class Estimator:
             if span.extent < size:
                 break
         rate = _NEAR_BYTE + (_FAR_BYTE - _NEAR_BYTE) * _ramp(value.type.nbytes, 0, self._l2 / 2)
+        rate += _FAR_BYTE * _ramp(value.type.nbytes, 4 * self._l2, 16 * self._l2)  # Main memory.
         return nbytes * (1 + _RUN_BYTES / run) * rate
 
     def _imbalance(self, tiles: int, cycles: float) -> float:

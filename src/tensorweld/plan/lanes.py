@@ -5,17 +5,22 @@ The choice looks at whole tensors and never at tiles, so it fixes the order of a
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import TypeAlias
 
-from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
 from tensorweld.ir.patterns import monoid
 from tensorweld.plan.costs import INSTRUCTIONS_PER_CYCLE, instructions
 from tensorweld.plan.index import Index, Var, flatten
 from tensorweld.plan.nest import Choose, Combine, Compute, Count, Nest, Pattern
 from tensorweld.target.cpu import Target
 
-MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is loaded whole and shuffled instead of gathered.
+Run: TypeAlias = tuple[Var, ...]
+
+MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is moved whole and shuffled instead of gathered.
+BLOCK = 4  # A transpose reads this many neighbours at once.
 _SCALAR_ELEMENTS = 4  # Fewer elements than this are quicker left in scalar registers.
+_SHORT_FORMULA = 40  # Terms. A longer one is not worth writing out for each row of a block.
 _SORT_CYCLES = {Pattern.RANK: 20, Pattern.SORT: 200}  # For each element.
 
 
@@ -27,97 +32,139 @@ def choose_lanes(nest: Nest, target: Target) -> None:
         padded = elements / nest.outer[-1].extent * -(-nest.outer[-1].extent // width)
         nest.cycles = padded / nest.lanes / INSTRUCTIONS_PER_CYCLE
         return
-    model = _Model(nest)
-    widest = _widest_vector(nest, target)
-    options: list[tuple[tuple[Var, ...], int]] = [((), 1)]
-    if elements >= _SCALAR_ELEMENTS:
-        for run in model.runs(widest):
-            extent = math.prod(var.extent for var in run)
-            options.append((run, min(widest, 1 << (extent - 1).bit_length())))
-    nest.vector, nest.lanes = min(options, key=lambda option: model.cycles(*option))
+    model = LaneModel(nest, target)
+    nest.vector, nest.lanes = min(model.options(), key=lambda option: model.cycles(*option))
     nest.cycles = model.cycles(nest.vector, nest.lanes) + elements * _SORT_CYCLES.get(nest.pattern, 0)
-    nest.whole.update(nest.vector[1:])
+    nest.across = model.across(nest.vector, nest.lanes)
+    nest.interleaved = model.interleaved(nest.vector)
+    nest.whole.update(nest.vector[1:], [nest.interleaved] if nest.interleaved else [])
 
 
-def _widest_vector(nest: Nest, target: Target) -> int:
-    """A register of the commonest type; a wider type may take two."""
-    sizes = Counter(term.value.dtype.accumulator.itemsize for term in nest.terms if term.value.dtype.bits > 1)
-    size = max(sizes.most_common(1)[0][0], max(sizes) // 2) if sizes else 1
-    return target.vector_bytes // size
+class LaneModel:
+    """Counts the instructions that a nest takes with its lanes along each loop."""
 
-
-def can_reorder(nest: Nest) -> bool:
-    return nest.pattern is Pattern.FOLD and monoid(nest.node.regions[0]) is not None
-
-
-class _Model:
-    def __init__(self, nest: Nest) -> None:
-        self.nest = nest
-        self.loads = [flatten(term.at, term.value.shape) for term in nest.reads]
-        self.store = flatten(nest.writes, nest.results[0].shape)
-        self.positions: list[Index] = []  # Indices that are used as numbers.
-        self.arithmetic = 1
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self._nest = nest
+        self._widest = _widest_vector(nest, target)
+        self._loops = [var for var in nest.variables if var.extent > 1]
+        self._store = flatten(nest.writes, nest.results[0].shape)
+        self.loads = [(term, flatten(term.at, term.value.shape)) for term in nest.reads]
+        self._positions: list[Index] = []  # Indices that are used as numbers.
+        self._arithmetic: Counter[frozenset[Var]] = Counter()
         for term in nest.terms:
             match term.form:
                 case Compute(op):
-                    self.arithmetic += instructions(op, term.value.dtype)
+                    self._arithmetic[term.variables] += instructions(op, term.value.dtype)
                 case Combine(_, operands):
-                    self.arithmetic += len(operands) - 1
+                    self._arithmetic[term.variables] += len(operands) - 1
                 case Count(position) | Choose(position) if position.terms:
-                    self.arithmetic += 2
-                    self.positions.append(position)
-        if isinstance(nest.node.op, ops.Reduce | ops.Scatter):
-            self.arithmetic += len(nest.node.regions[0].nodes)
+                    self._arithmetic[term.variables] += 2
+                    self._positions.append(position)
+        self._arithmetic[frozenset(self._loops)] += 1 + sum(len(body.nodes) for body in nest.node.regions)
 
-    def runs(self, lanes: int) -> Iterator[tuple[Var, ...]]:
+    def options(self) -> Iterator[tuple[Run, int]]:
+        yield (), 1
+        if math.prod(var.extent for var in self._loops) >= _SCALAR_ELEMENTS:
+            for run in self._runs():
+                yield run, min(self._widest, 1 << (math.prod(var.extent for var in run) - 1).bit_length())
+
+    def _runs(self) -> Iterator[Run]:
         """Each loop that can be vectorised, and runs of short ones that walk memory as one."""
-        nest = self.nest
-        groups = [nest.outer, nest.inner] if can_reorder(nest) else [nest.outer]
-        if nest.pattern in (Pattern.RANK, Pattern.SORT):
-            groups = [nest.inner]
-        for group in groups:
+        nest = self._nest
+        reorders = nest.pattern is Pattern.FOLD and monoid(nest.node.regions[0])
+        groups = [nest.outer, nest.inner] if reorders or nest.pattern is Pattern.SCAN else [nest.outer]
+        for group in [nest.inner] if nest.pattern in _SORT_CYCLES else groups:
             loops = [var for var in group if var.extent > 1]
             if nest.pattern is Pattern.SCATTER:
                 # Lanes must hit distinct elements, without changing the order of those that collide.
                 loops = [
-                    v for v in loops if v not in nest.whole or (v is loops[-1] and self.store.stride(v) == 1)
+                    v for v in loops if v not in nest.whole or (v is loops[-1] and self._store.stride(v) == 1)
                 ]
             yield from ((var,) for var in reversed(loops))
             run = loops[-1:]
             for var in reversed(loops[:-1]):
                 extent = math.prod(inner.extent for inner in run)
-                if extent % lanes == 0 or extent > 8 * lanes or not self._continues(var, run[0]):
+                if (
+                    extent % self._widest == 0
+                    or extent > 8 * self._widest
+                    or not self._continues(var, run[0])
+                ):
                     break
                 run.insert(0, var)
                 yield tuple(run)
 
     def _continues(self, outer: Var, inner: Var) -> bool:
-        if self.nest.pattern is Pattern.SCATTER:
+        if self._nest.pattern is Pattern.SCATTER:
             return False
-        for index in *self.loads, self.store, *self.positions:
+        for index in *(address for _, address in self.loads), self._store, *self._positions:
             stride = index.stride(inner)
             if stride is None or index.stride(outer) != stride * inner.extent:
                 return False
         return True
 
-    def cycles(self, run: tuple[Var, ...], lanes: int) -> float:
-        nest = self.nest
-        extent = math.prod(var.extent for var in run)
-        steps = math.prod(var.extent for var in nest.variables) / extent * -(-extent // lanes)
-        each = self.arithmetic + sum(_access(index, run, lanes, MAX_SHUFFLED_STRIDE) for index in self.loads)
-        writing = _access(self.store, run, lanes, 1) * len(nest.results)
-        if nest.pattern is not Pattern.FOLD:
-            return steps * (each + writing) / INSTRUCTIONS_PER_CYCLE
-        results = nest.results[0].type.size
-        if run and run[0] in nest.inner:
-            finishing = results * (2 + 3 * math.log2(lanes))
-        else:
-            finishing = results / lanes * writing
-            each = max(each, 4)  # Each step waits for the one before.
-        return (steps * each + finishing) / INSTRUCTIONS_PER_CYCLE
+    def across(self, run: Run, lanes: int) -> Var | None:
+        """A loop along which reads that the lanes would gather are consecutive, as in a transpose."""
+        nest = self._nest
+        if nest.pattern not in (Pattern.MAP, Pattern.UPDATE) or len(nest.terms) > _SHORT_FORMULA:
+            return None
+        if len(run) != 1 or run[0] is not self._loops[-1] or not BLOCK <= lanes <= run[0].extent:
+            return None
+        far = [address for _, address in self.loads if abs(address.stride(run[0]) or 0) > MAX_SHUFFLED_STRIDE]
+        fitting = (var for var in self._loops if var.extent >= BLOCK and any(a.stride(var) == 1 for a in far))
+        return next(fitting, None)
+
+    def interleaved(self, run: Run) -> Var | None:
+        """A short last loop inside the vector loop. Its vectors are woven together and stored as one."""
+        if self._nest.pattern is not Pattern.MAP or len(run) != 1 or self._loops[-2:-1] != [run[0]]:
+            return None
+        return self._loops[-1] if self._loops[-1].extent <= MAX_SHUFFLED_STRIDE else None
+
+    def cycles(self, run: Run, lanes: int, plain: Collection[Value] = ()) -> float:
+        """As if the values in `plain` were laid out to suit the lanes."""
+        nest, across = self._nest, self.across(run, lanes)
+        total: float = sum(
+            self._trips(variables, run, lanes) * cost for variables, cost in self._arithmetic.items()
+        )
+        for term, address in self.loads:
+            cost = 1 if term.value in plain else _access(address, run, lanes, MAX_SHUFFLED_STRIDE)
+            blocked = across and address.stride(across) == 1
+            total += self._trips(term.variables, run, lanes) * (min(cost, lanes / 2) if blocked else cost)
+        steps = self._trips(frozenset(self._loops), run, lanes)
+        writing = _access(self._store, run, lanes, MAX_SHUFFLED_STRIDE if self.interleaved(run) else 1)
+        along_inner = bool(run) and run[0] in nest.inner
+        if nest.pattern is Pattern.SCAN:
+            total = max(total + steps * (writing + along_inner * 3 * math.log2(lanes)), steps * 8)
+        elif nest.pattern is not Pattern.FOLD:
+            total += steps * writing * len(nest.results)
+        elif along_inner:
+            total += nest.results[0].type.size * (2 + 3 * math.log2(lanes))
+        else:  # Each step waits for the one before.
+            total = max(total, steps * (2 if run else 8)) + nest.results[0].type.size / lanes * writing
+        return total / INSTRUCTIONS_PER_CYCLE
+
+    def _trips(self, variables: frozenset[Var], run: Run, lanes: int) -> int:
+        """How often something runs, once it is hoisted out of the loops that it does not change in."""
+        total = trips = 1
+        for var in self._loops:
+            if var not in run:
+                total *= var.extent
+            elif var is run[0]:
+                total *= -(-math.prod([inner.extent for inner in run]) // lanes)
+            if var in variables:
+                trips = total
+        return trips
 
 
-def _access(index: Index, run: tuple[Var, ...], lanes: int, shuffled: int) -> float:
+def _widest_vector(nest: Nest, target: Target) -> int:
+    """A register of the commonest type; a wider type may take two."""
+    varying = (term.value.dtype for term in nest.terms if term.variables and not isinstance(term.form, Count))
+    sizes = Counter(dtype.accumulator.itemsize for dtype in varying if dtype.bits > 1)
+    if not sizes:
+        return target.vector_bytes // max(4, nest.results[0].dtype.itemsize)
+    return target.vector_bytes // max(sizes.most_common(1)[0][0], max(sizes) // 2)
+
+
+def _access(index: Index, run: Run, lanes: int, shuffled: int) -> float:
     """Instructions to move one vector."""
     if not run:
         return 1
@@ -129,4 +176,4 @@ def _access(index: Index, run: tuple[Var, ...], lanes: int, shuffled: int) -> fl
         stride = None if var in split.variables else split.stride(lane)
     if stride in (0, 1):
         return 1
-    return 2 * abs(stride) if stride is not None and abs(stride) <= shuffled else 2.5 * lanes
+    return 2 * abs(stride) if stride is not None and abs(stride) <= shuffled else 8 + 1.5 * lanes

@@ -8,7 +8,7 @@ from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.ops import Placement
 from tensorweld.plan.bounds import Reach, reach_of
 from tensorweld.plan.estimate import Estimator
-from tensorweld.plan.nest import Nest, Pattern
+from tensorweld.plan.nest import Nest
 from tensorweld.plan.steps import Fusion
 from tensorweld.plan.tiling import Tiler
 from tensorweld.plan.tuning import Tuning
@@ -23,6 +23,7 @@ class _Group:
     fusion: Fusion
     nests: list[Nest]
     staged: set[Nest] = field(default_factory=set)
+    offered_with: int = 0  # How many nests it and its reader had when it was last turned down.
 
 
 class Stager:
@@ -48,40 +49,66 @@ class Stager:
             self._reach[nest] = reach_of(nest)
             alone = Tiler([nest], set(), self._reach, self._estimator).best()
             assert alone is not None
-            consumers = set().union(*(self._readers[value] for value in nest.results))
-            group = min(consumers, key=lambda consumer: consumer.position, default=None)
-            nest.why_cut = self._join(alone, group, len(consumers) == 1)
-            if group is None or nest.why_cut:
-                group = _Group(position[nest.node], alone, [nest])
-                groups.append(group)
-            for value in self._reach[nest]:
-                self._readers[value].add(group)
+            group = _Group(position[nest.node], alone, [nest])
+            # Staged, a packed operand calls for large tiles, which would keep its reader's other stages out.
+            if self._pins.get(nest.results[0]) is Placement.STORE:
+                self._note_reads(group, group)
+            elif self._offer(group):
+                continue
+            groups.append(group)
+        # A kernel that has gained stages of its own, or whose reader has, may now be worth staging whole.
+        groups = [group for group in groups if not (self._deserves_another_try(group) and self._offer(group))]
         return [group.fusion for group in reversed(groups)]
 
-    def _join(self, alone: Fusion, group: _Group | None, only_reader: bool) -> str:
-        """Adds a nest to a group, or says why not."""
-        nest = alone.stages[0].nest
-        deadlines = [self._needed_at[value] for value in nest.results if value in self._needed_at]
-        pins = {self._pins.get(value) for value in nest.results}
-        if group is None or any(deadline <= group.position for deadline in deadlines):
+    def _note_reads(self, group: _Group, reader: _Group) -> None:
+        for nest in group.nests:
+            for value in self._reach[nest]:
+                self._readers[value].discard(group)
+                self._readers[value].add(reader)
+
+    def _consumers(self, group: _Group) -> set[_Group]:
+        return set().union(*(self._readers[value] for value in group.nests[0].results))
+
+    def _deserves_another_try(self, group: _Group) -> bool:
+        consumers = self._consumers(group)
+        if len(consumers) != 1 or len(group.staged) != len(group.nests) - 1:
+            return False
+        return group.offered_with != len(group.nests) + len(consumers.pop().nests)
+
+    def _offer(self, group: _Group) -> bool:
+        """Merges a group into the first kernel that reads its root, if that is allowed and pays."""
+        consumers = self._consumers(group)
+        first = min(consumers, key=lambda consumer: consumer.position, default=None)
+        group.offered_with = len(group.nests) + (len(first.nests) if first else 0)
+        why_not = group.nests[0].why_cut = self._join(group, first, len(consumers) == 1)
+        self._note_reads(group, first if first and not why_not else group)
+        return not why_not
+
+    def _join(self, group: _Group, reader: _Group | None, only_reader: bool) -> str:
+        """Says why not, if it does not."""
+        root = group.nests[0]
+        deadlines = [self._needed_at[value] for value in root.results if value in self._needed_at]
+        pins = {self._pins.get(value) for value in root.results}
+        if reader is None or any(deadline <= reader.position for deadline in deadlines):
             return "it is needed whole, as a result, by a loop or branch, or around an update"
         if Placement.MATERIALISE in pins:
             return "it is pinned"
-        targets = group.nests[0].targets
-        if nest.pattern in (Pattern.UPDATE, Pattern.SCATTER) or any(x in targets for x in self._reach[nest]):
+        if root.targets or any(
+            x in self._reach[nest] for x in reader.nests[0].targets for nest in group.nests
+        ):
             return "it keeps an update in place"
-        if len(group.nests) >= _MAX_STAGES:
-            return f"its reader already has {_MAX_STAGES} stages"
+        if len(reader.nests) + len(group.nests) > _MAX_STAGES:
+            return f"a kernel has at most {_MAX_STAGES} stages"
         private = only_reader and not deadlines
-        if not (private or alone.tiles or group.fusion.tiles):
+        if not (private or group.fusion.tiles or reader.fusion.tiles):
             return "it is needed in several places, and small enough to stay in cache"
-        staged = group.staged | {nest} if private else group.staged
-        merged = Tiler([*group.nests, nest], staged, self._reach, self._estimator).best()
+        staged = reader.staged | group.staged | ({root} if private else set())
+        merged = Tiler(reader.nests + group.nests, staged, self._reach, self._estimator).best()
         if merged is None:
             return "it is needed in several places, and its first reader uses only part of it"
-        ratio = merged.cycles / (group.fusion.cycles + alone.cycles)
+        ratio = merged.cycles / (reader.fusion.cycles + group.fusion.cycles)
         if ratio > (1.02 if private else 0.95) * self._tuning.staging and Placement.STAGE not in pins:
             return f"inside its reader's tiles, the two would take an estimated {ratio:.2f} of the time"
-        group.nests.append(nest)
-        group.fusion, group.staged = merged, staged
+        reader.nests += group.nests
+        reader.fusion, reader.staged = merged, staged
         return ""

@@ -60,8 +60,7 @@ class TermWriter:
             nest.terms.append(term)
             if isinstance(op, ops.Constant) and op.array.size == 1:
                 term.form = Literal(op.array.reshape(()))
-        ceiling = _SCALAR_PENALTY if nest.pattern is Pattern.MATMUL else 1
-        term.evaluations = min(term.evaluations + evaluations, ceiling * _trips(nest, term.variables))
+        term.evaluations = min(term.evaluations + evaluations, _most_evaluations(nest, term))
         return term
 
     def _source(self, nest: Nest, value: Value, at: Indices, evaluations: float) -> tuple[Value, Indices]:
@@ -244,14 +243,19 @@ class TermWriter:
         return nest
 
 
-def _trips(nest: Nest, variables: frozenset[Var]) -> int:
-    """How often a term is reached, once it is hoisted out of the loops that it does not change in."""
+def _most_evaluations(nest: Nest, term: Term) -> int:
+    """How often a term is reached, once it is hoisted out of the loops that it does not change in.
+
+    The unit is a lane, so a scalar counts as the vector that a nest of its own would have filled.
+    """
     total = trips = 1
     for var in nest.variables:
         total *= var.extent
-        if var in variables:
+        if var in term.variables:
             trips = total
-    return trips
+    if nest.pattern is Pattern.MATMUL:
+        return trips * _SCALAR_PENALTY
+    return min(total, trips * min(_USUAL_LANES, term.value.type.size)) if total < 64 * trips else trips
 
 
 def _divides_lanes(nest: Nest, at: Indices) -> bool:

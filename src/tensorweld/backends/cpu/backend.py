@@ -10,6 +10,7 @@ from tensorweld.memory.arena import Layout, assign_memory
 from tensorweld.passes.complex import split_complex
 from tensorweld.passes.lower.graph import lower
 from tensorweld.passes.pipeline import optimize, tidy
+from tensorweld.plan.layout import assign_layouts
 from tensorweld.plan.planner import make_plan
 from tensorweld.plan.steps import Plan
 from tensorweld.runtime.backend import Compiled, Options
@@ -42,6 +43,8 @@ def generate(graph: Graph, target: Target, options: Options | None = None) -> Ge
         graph = tidy(lowered)
     progress("planning kernels")
     plan = make_plan(graph, target, options.tuning)
+    if (arranged := assign_layouts(plan, target)) is not plan.graph:
+        plan = make_plan(tidy(arranged), target, options.tuning)
     layout = assign_memory(plan)
     progress("generating loops")
     code = build_program(layout.actions, target)

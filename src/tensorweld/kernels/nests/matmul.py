@@ -83,7 +83,7 @@ class _Product:
                     yield from walk(level + 1, point.at({var: index}))
                 return
             unroll = _UNROLL if over.length and over.length % _UNROLL == 0 else 1
-            for index in steps(self.frame, over, unroll):
+            for index in steps(self.frame, over, unroll, unrolled=var.extent <= 2 * _UNROLL):
                 yield from (point.at({var: index + k}) for k in range(unroll))
 
         return walk(0, corner)

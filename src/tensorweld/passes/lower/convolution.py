@@ -1,35 +1,103 @@
 """A convolution is a product with a view of the padded input's windows. No window is ever copied."""
 
+import math
+from dataclasses import replace
+
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
-from tensorweld.ir.types import Shape
-from tensorweld.passes.lower.matmul import panel_product, sum_of_products, working_dtype
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import Shape, other_axes
+from tensorweld.passes.lower.matmul import panel_product, register_tile, sum_of_products, working_dtype
+from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.windows import padded, windows_view
 from tensorweld.target.cpu import Target
 
+_MAX_PHASES = 8
+_WORTH_PHASES = 1 << 18  # Multiplications.
+_KEEP_ROW_ORDER = 0.85  # Another axis must beat this share of the last one's cost to make the register tile.
 
-def lower_convolution(
-    b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Shape, target: Target
-) -> Value:
-    dtype, wide = x.dtype, working_dtype(x.dtype)
-    x, kernel = padded(b, b.convert(x, wide), b.full(0, wide), op.sliding, 1), b.convert(kernel, wide)
+
+def lower_convolution(b: Builder, op: ops.Convolution, x: Value, kernel: Value, target: Target) -> Value:
+    wide = working_dtype(x.dtype)
+    return b.convert(_convolve(b, op, b.convert(x, wide), b.convert(kernel, wide), target), x.dtype)
+
+
+def _convolve(b: Builder, op: ops.Convolution, x: Value, kernel: Value, target: Target) -> Value:
+    sliding, shape = op.sliding, op.infer([x.type, kernel.type], ())[0].shape
+    phases = sliding.input_dilation
+    if math.prod(phases) <= _MAX_PHASES and math.prod(shape[:-1]) * kernel.type.size >= _WORTH_PHASES:
+        for axis, dilation in enumerate(phases):
+            if dilation > 1 and sliding.strides[axis] == sliding.window_dilation[axis] == 1:
+                return _by_phases(b, op, x, kernel, axis, shape, target)
+    return b.reshape(
+        _product(b, op, padded(b, x, b.full(0, x.dtype), sliding, 1), kernel, shape, target), shape
+    )
+
+
+def _product(b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Shape, target: Target) -> Value:
     *window, inputs, outputs = kernel.shape
     groups, features, sliding = op.feature_groups * op.batch_groups, x.rank - 1, op.sliding
     group = (groups, 0, shape[0]) if op.batch_groups > 1 else (groups, features, inputs)
     rows = [(shape[0], 0, 1), *((shape[k + 1], k + 1, step) for k, step in enumerate(sliding.strides))]
-    depth = [(size, k + 1, sliding.window_dilation[k]) for k, size in enumerate(window)] + [
-        (inputs, features, 1)
-    ]
-    depth = [part for part in depth if part[0] > 1] or depth[-1:]
+    depth = [(size, k + 1, sliding.window_dilation[k]) for k, size in enumerate(window)]
+    depth = [part for part in [*depth, (inputs, features, 1)] if part[0] > 1] or [(1, features, 1)]
     kernel = b.reshape(kernel, (*(size for size, _, _ in depth), groups, outputs // groups))
     if outputs == groups or (inputs == 1 and groups > 1):
         # Depthwise: too few outputs share an input to fill a panel, so the lanes run along the groups.
         view = windows_view([*rows, *depth, group, (outputs // groups, features, 0)])
         weights = b.broadcast(kernel, view.shape, tuple(range(len(rows), len(view.shape))))
-        result = sum_of_products(b, b.add(view, x), weights, tuple(range(len(rows), len(rows) + len(depth))))
-    else:
-        weights = b.transpose(kernel, (len(depth), *range(len(depth)), len(depth) + 1))
-        result = panel_product(b, b.add(windows_view([group, *rows, *depth]), x), weights, 1, True, target)
-        result = b.transpose(result, (*range(1, len(rows) + 1), 0, len(rows) + 1))
-    return b.convert(b.reshape(result, shape), dtype)
+        return sum_of_products(b, b.add(view, x), weights, tuple(range(len(rows), len(rows) + len(depth))))
+    # A register tile's rows lie along one axis. In a kernel's gradient, the last is far too short.
+    costs = [register_tile(size, outputs // groups, x.dtype, target).cycles / size for size, _, _ in rows]
+    costs[-1] *= _KEEP_ROW_ORDER
+    best = costs.index(min(costs))
+    order = (*other_axes(len(rows), (best,)), best)
+    windows = b.add(windows_view([group, *(rows[k] for k in order), *depth]), x)
+    weights = b.transpose(kernel, (len(depth), *range(len(depth)), len(depth) + 1))
+    result = panel_product(b, windows, weights, 1, True, target)
+    return b.transpose(result, (*(1 + order.index(k) for k in range(len(rows))), 0, len(rows) + 1))
+
+
+def _by_phases(
+    b: Builder, op: ops.Convolution, x: Value, kernel: Value, axis: int, shape: Shape, target: Target
+) -> Value:
+    """With the input dilated by d, as in a strided layer's gradient, each d-th output uses each d-th tap."""
+    sliding, taps = op.sliding, kernel.shape[axis]
+    dilation, low = sliding.input_dilation[axis], sliding.low[axis]
+    before, count, after = shape[: axis + 1], -(-shape[axis + 1] // dilation), shape[axis + 2 :]
+    parts = []
+    for phase in range(dilation):
+        first = (low - phase) % dilation
+        part = b.broadcast(
+            _through_holes(b, kernel, axis, first, dilation), (*before, count, *after), (x.rank - 1,)
+        )
+        if first < taps:
+            used, start = b.slice_axis(kernel, axis, first, taps, dilation), (phase + first - low) // dilation
+            high = start + count + used.shape[axis] - 1 - x.shape[axis + 1]
+            dense = replace(
+                sliding,
+                low=_with(sliding.low, axis, -start),
+                high=_with(sliding.high, axis, high),
+                input_dilation=_with(sliding.input_dilation, axis, 1),
+            )
+            part = b.apply(Fn.ADD, part, _convolve(b, replace(op, sliding=dense), x, used, target))
+        parts.append(b.reshape(part, (*before, count, 1, *after)))
+    woven = b.reshape(b.add(ops.Concatenate(axis + 2), *parts), (*before, count * dilation, *after))
+    return b.slice_axis(woven, axis + 1, 0, shape[axis + 1])
+
+
+def _through_holes(b: Builder, kernel: Value, axis: int, first: int, dilation: int) -> Value:
+    """What the taps that meet only zeros add to each output feature: zero, or NaN if one is not finite."""
+    total = b.full(0, kernel.dtype, kernel.shape[-1:])
+    for skipped in range(min(dilation, kernel.shape[axis])):
+        if skipped != first and kernel.dtype.is_float:
+            taps = b.slice_axis(kernel, axis, skipped, kernel.shape[axis], dilation)
+            zeros = b.apply(Fn.MULTIPLY, taps, b.full(0, taps.dtype, taps.shape))
+            summed = reduce_monoid(b, Fn.ADD, zeros, b.full(0, taps.dtype), tuple(range(taps.rank - 1)))
+            total = b.apply(Fn.ADD, total, summed)
+    return total
+
+
+def _with(entries: Shape, axis: int, entry: int) -> Shape:
+    return (*entries[:axis], entry, *entries[axis + 1 :])

@@ -7,6 +7,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.patterns import monoid
+from tensorweld.passes.lower.argmax import lower_argmax
 from tensorweld.passes.lower.convolution import lower_convolution
 from tensorweld.passes.lower.matmul import Context, lower_dot
 from tensorweld.passes.lower.reduce import reduce_monoid
@@ -20,6 +21,7 @@ def lower(graph: Graph, target: Target) -> Graph:
     """Takes an optimised graph with no complex numbers in it."""
     nodes = [node for part in graph.walk() for node in part.nodes]
     fixed = {node.results[0] for node in nodes if isinstance(node.op, ops.Constant)}
+    used = {x for node in nodes for x in node.operands} | {x for part in graph.walk() for x in part.results}
     last_axis = {}
     for node in nodes:
         if isinstance(node.op, ops.While):
@@ -36,9 +38,11 @@ def lower(graph: Graph, target: Target) -> Graph:
                 context = Context((lhs in fixed, rhs in fixed), last_axis.get(result, result.rank - 1))
                 return [lower_dot(b, op, operands[0], operands[1], context, target)]
             case ops.Convolution() as op:
-                return [lower_convolution(b, op, operands[0], operands[1], node.results[0].shape, target)]
+                return [lower_convolution(b, op, operands[0], operands[1], target)]
             case ops.Reduce(axes) if fn := monoid(regions[0]):
                 return [reduce_monoid(b, fn, operands[0], operands[1], axes)]
+            case ops.Reduce(axes):
+                return lower_argmax(b, axes, operands, regions[0], node.results[0] in used)
             case ops.ReduceWindow() as op:
                 return lower_reduce_window(b, op, operands, regions[0], node.results[0].shape)
             case ops.Sort(axis):

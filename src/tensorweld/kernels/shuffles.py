@@ -1,0 +1,54 @@
+"""Moves strided and transposed vectors as whole runs of memory, which is quicker than lane by lane."""
+
+from collections.abc import Sequence
+
+from tensorweld.ir.types import DType
+from tensorweld.kernels.loops.expr import Expr, constant, load, shuffle, vector
+from tensorweld.memory.buffer import Buffer
+from tensorweld.plan.lanes import BLOCK
+
+
+def strided_load(
+    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, mask: Expr | None, epoch: Expr
+) -> Expr:
+    """Loads the run of memory that the lanes lie in, and picks them out of it."""
+    if stride == 1:
+        return load(buffer, dtype, first, epoch, lanes, mask)
+    lowest = min(0, stride * (lanes - 1))
+    places = [stride * lane - lowest for lane in range(lanes)]
+    width = 1 << max(places).bit_length()
+    wanted = vector([k <= max(places) for k in range(width)], DType.BOOL)
+    if mask is not None:
+        owners = [places.index(k) if k in places else lanes for k in range(width)]
+        wanted = shuffle(mask.splat(lanes), owners, constant(0, DType.BOOL))
+    return shuffle(load(buffer, dtype, first + lowest, epoch, width, wanted), places)
+
+
+def transposed_load(
+    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, column: int, epoch: Expr
+) -> Expr:
+    """Element `first + column + lane * stride` in each lane. All BLOCK columns share loads and shuffles."""
+    rows = [load(buffer, dtype, first + lane * stride, epoch, BLOCK) for lane in range(lanes)]
+    a, b, c, d = (_joined(rows[k::BLOCK]) for k in range(BLOCK))
+
+    def within_blocks(x: Expr, y: Expr, picks: Sequence[int]) -> Expr:
+        return shuffle(x, [start + pick for start in range(0, lanes, BLOCK) for pick in picks], y)
+
+    half, part = column // 2 * 2, column % 2 * 2
+    zipped = half, lanes + half, half + 1, lanes + half + 1
+    pairs = within_blocks(a, b, zipped), within_blocks(c, d, zipped)
+    return within_blocks(*pairs, (part, part + 1, lanes + part, lanes + part + 1))
+
+
+def woven(vectors: Sequence[Expr]) -> list[Expr]:
+    """The first lane of each vector, then the second of each, and so on, in as many vectors again."""
+    count, lanes = len(vectors), vectors[0].lanes
+    joined = _joined([*vectors, vectors[0]] if count == 3 else vectors)
+    order = [k % count * lanes + k // count for k in range(count * lanes)]
+    return [shuffle(joined, order[start : start + lanes]) for start in range(0, len(order), lanes)]
+
+
+def _joined(parts: Sequence[Expr]) -> Expr:
+    while len(parts) > 1:
+        parts = [shuffle(x, range(2 * x.lanes), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]

@@ -1,15 +1,15 @@
 """The public interface. Everything else in the package may change without notice."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import final
 
 from tensorweld.driver.binding import bind_names
-from tensorweld.driver.build import build
 from tensorweld.driver.settings import check_settings
 from tensorweld.driver.source import Source, parse_source, read_source
 from tensorweld.driver.specialise import Specialiser
+from tensorweld.driver.variant import Fixed
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array
 
@@ -36,14 +36,13 @@ class Program:
 class Executable:
     """A compiled program, from `compile`. Any number of threads may call it at once."""
 
-    __slots__ = ("__weakref__", "_call", "_names", "_scratch_bytes")
+    __slots__ = ("__weakref__", "_call", "_code", "_names", "_origins")
 
-    def __init__(
-        self, call: Callable[..., tuple[Array, ...]], names: tuple[str, ...], scratch_bytes: Callable[[], int]
-    ) -> None:
-        self._call = call
-        self._names = names
-        self._scratch_bytes = scratch_bytes
+    def __init__(self, code: Fixed | Specialiser, source: Source) -> None:
+        self._code = code
+        self._call = code.call
+        self._names = source.names
+        self._origins = source.origins
 
     def __call__(self, /, *arrays: object, **named: object) -> tuple[Array, ...]:
         """Runs the program. The results share no memory with the arguments or with each other."""
@@ -57,7 +56,7 @@ class Executable:
 
         With open dimensions, it is the most that any shape so far has needed.
         """
-        return self._scratch_bytes()
+        return self._code.scratch_bytes
 
     def __repr__(self) -> str:
         return f"<tensorweld.Executable({', '.join(self._names)})>"
@@ -89,9 +88,12 @@ def compile(
     *,
     threads: int | None = None,
     memory_limit: int | None = None,
-    autotune: bool = False,
+    autotune: bool | float = False,
     exact: bool = False,
     donate: Iterable[int | str] = (),
+    recompute: float = 1.0,
+    pins: Mapping[str, str] | None = None,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Executable:
     """Compiles a program. One with open dimensions is compiled at the first call with each shape.
 
@@ -99,9 +101,13 @@ def compile(
         backend: "cpu" for machine code, or "reference" to evaluate each op with NumPy.
         threads: The most that a call uses. By default TENSORWELD_THREADS, or else every available CPU.
         memory_limit: A program that needs more bytes of scratch than this is refused.
-        autotune: Not supported: True is refused.
+        autotune: Times several schedules at the first call, on its arguments, and keeps the fastest under
+            TENSORWELD_CACHE. True allows about 10 seconds; a number allows that many.
         exact: Forbids inexact rewrites. There are none, so it changes nothing.
         donate: The positions or names of inputs that a call may overwrite. No back end does so.
+        recompute: Above 1, more values are recomputed where they are used; below 1, more are stored.
+        pins: "inline", "stage" or "materialise" for values, by the names that `Executable.explain` shows.
+        dump: A folder for the program as each pass and stage leaves it.
     """
     if not isinstance(program, Program):
         raise ArgumentError(
@@ -117,9 +123,10 @@ def compile(
         autotune=autotune,
         exact=exact,
         donate=donate,
+        recompute=recompute,
+        pins=pins,
+        dump=dump,
+        origins=source.origins,
     )
-    if source.is_static:
-        compiled = build(source.graph(), settings)
-        return Executable(compiled.call, source.names, lambda: compiled.scratch_bytes)
-    specialiser = Specialiser(source, settings)
-    return Executable(specialiser.call, source.names, lambda: specialiser.scratch_bytes)
+    code = Fixed(source.graph(), settings) if source.is_static else Specialiser(source, settings)
+    return Executable(code, source)

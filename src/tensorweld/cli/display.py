@@ -30,6 +30,10 @@ def note(text: str) -> None:
     _console(stderr=True).print(Text(_printable(text), "dim"))
 
 
+def warning(text: str) -> None:
+    _console(stderr=True).print(Text.assemble(("warning: ", "bold yellow"), _printable(text)))
+
+
 def error(text: str) -> None:
     _console(stderr=True).print(Text.assemble(("error: ", "bold red"), _printable(text)))
 

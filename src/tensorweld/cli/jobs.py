@@ -15,7 +15,8 @@ from tensorweld.cli.inputs import gather_inputs
 from tensorweld.cli.request import Request
 from tensorweld.driver.build import build
 from tensorweld.driver.settings import check_settings
-from tensorweld.driver.source import read_source
+from tensorweld.driver.source import Source, read_source
+from tensorweld.driver.variant import Variant, make_variant
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, TensorType
@@ -27,7 +28,9 @@ _SAMPLE_SECONDS = 1e-4  # Briefer calls are timed in batches, or reading the clo
 
 
 @dataclass(frozen=True, slots=True)
-class _Ready:
+class Ready:
+    source: Source
+    variant: Variant
     graph: Graph
     inputs: list[Array]
     compiled: Compiled
@@ -36,7 +39,7 @@ class _Ready:
     compile_seconds: float
 
 
-def _prepare(request: Request, backend: str) -> _Ready:
+def prepare(request: Request, backend: str) -> Ready:
     start = time.perf_counter()
     with display.progress() as stage:
         stage(f"reading {request.model}")
@@ -47,15 +50,33 @@ def _prepare(request: Request, backend: str) -> _Ready:
             backend=backend,
             threads=request.threads,
             memory_limit=request.memory_limit,
+            autotune=request.autotune if request.autotune_seconds is None else request.autotune_seconds,
+            recompute=request.recompute,
+            pins=_pins(request.pins),
+            dump=request.dump,
+            origins=source.origins,
             progress=stage,
         )
         inputs = gather_inputs(source, request)
         start = time.perf_counter()
         graph = source.graph([TensorType.of(array) for array in inputs])
-        compiled = build(graph, settings)
-    return _Ready(
-        graph, inputs, compiled, settings.options.threads, read_seconds, time.perf_counter() - start
-    )
+        variant = make_variant(graph, settings, inputs)
+    threads, compile_seconds = settings.options.threads, time.perf_counter() - start
+    return Ready(source, variant, graph, inputs, variant.compiled, threads, read_seconds, compile_seconds)
+
+
+def _pins(entries: Sequence[str]) -> dict[str, str]:
+    pins = {}
+    for entry in entries:
+        name, equals, placement = entry.rpartition("=")
+        if not equals:
+            raise ArgumentError(
+                f"--pin takes NAME=PLACE, but got {entry!r}", fix="write --pin %5=materialise"
+            )
+        if name in pins:
+            raise ArgumentError(f"--pin is given twice for {name!r}")
+        pins[name] = placement
+    return pins
 
 
 def _call(compiled: Compiled, inputs: Sequence[Array], title: str) -> dict[str, Array]:
@@ -69,7 +90,7 @@ def run_model(request: Request, backend: str, output: Path | None) -> None:
         check_destination(output)
         if output.exists() and request.model.exists() and output.samefile(request.model):
             raise ArgumentError(f"the results would overwrite the program, {output}")
-    ready = _prepare(request, backend)
+    ready = prepare(request, backend)
     results = _call(ready.compiled, ready.inputs, "running")
     if output:
         write_archive(output, results)
@@ -83,7 +104,7 @@ def _preview(array: Array) -> str:
 
 
 def bench_model(request: Request, backend: str, seconds: float) -> None:
-    ready = _prepare(request, backend)
+    ready = prepare(request, backend)
     # No spinner here: its thread would take the GIL during the calls.
     first = _time_calls(ready.compiled.call, ready.inputs, 1)
     batch = max(1, int(_SAMPLE_SECONDS / _time_calls(ready.compiled.call, ready.inputs, 1)))
@@ -114,7 +135,7 @@ def _time_calls(call: Callable[..., object], inputs: Sequence[Array], count: int
 
 
 def verify_model(request: Request, tolerance: float | None) -> bool:
-    ready = _prepare(request, "cpu")
+    ready = prepare(request, "cpu")
     actual = _call(ready.compiled, ready.inputs, "running")
     reference = build(ready.graph, check_settings((), backend="reference", threads=1))
     expected = _call(reference, ready.inputs, "running the reference evaluator")

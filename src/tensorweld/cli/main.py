@@ -3,6 +3,7 @@
 import functools
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Final, NoReturn
@@ -37,6 +38,13 @@ _SHARED = (
     click.option(
         "--memory-limit", type=int, metavar="BYTES", help="Refuse a program that needs more scratch."
     ),
+    click.option("--recompute", type=float, default=1.0, help="Above 1 recomputes more; below, stores more."),
+    click.option(
+        "--pin", "pins", multiple=True, metavar="NAME=PLACE", help="inline, stage or materialise. Repeatable."
+    ),
+    click.option("--autotune", is_flag=True, help="Time several schedules, and remember the fastest."),
+    click.option("--autotune-seconds", type=float, help="Autotune for about this long, instead of 10."),
+    click.option("--dump", type=_PATH, metavar="FOLDER", help="Write the IR after each pass and stage."),
 )
 _BACKEND = click.option("--backend", default="cpu", show_default=True, help="cpu or reference.")
 
@@ -106,7 +114,9 @@ def verify(request: Request, tolerance: float | None) -> int:
 
 def exit_status(arguments: Sequence[str] | None = None) -> int:
     try:
-        return int(commands.main(arguments, prog_name="tensorweld", standalone_mode=False))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: display.warning(str(message))
+            return int(commands.main(arguments, prog_name="tensorweld", standalone_mode=False))
     except click.ClickException as error:
         error.show()
         return USER_ERROR

@@ -12,3 +12,8 @@ class Request(NamedTuple):
     seed: int
     threads: int | None
     memory_limit: int | None
+    recompute: float
+    pins: tuple[str, ...]  # Each NAME=PLACEMENT.
+    autotune: bool
+    autotune_seconds: float | None
+    dump: Path | None

@@ -1,15 +1,23 @@
 """Checks the options of a compilation."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Final
 
 import numpy as np
 
 from tensorweld.driver.backends import BACKENDS
 from tensorweld.driver.binding import listed, unknown_input
+from tensorweld.driver.pins import Pin, resolve_pins
 from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.frontends.stablehlo.origins import Origins
+from tensorweld.plan.tuning import Tuning
 from tensorweld.runtime.backend import Options
 from tensorweld.runtime.threads import MAX_THREADS, default_threads
+
+AUTOTUNE_SECONDS: Final = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +25,12 @@ class Settings:
     backend: str
     options: Options
     memory_limit: int | None
+    pins: tuple[Pin, ...] = ()
+    autotune: float | None = None  # The budget in seconds.
+    dump: Path | None = None
+
+    def with_options(self, **changes: Any) -> "Settings":
+        return replace(self, options=replace(self.options, **changes))
 
 
 def check_settings(
@@ -28,16 +42,69 @@ def check_settings(
     autotune: object = False,
     exact: object = False,
     donate: object = (),
+    recompute: object = 1.0,
+    pins: object = None,
+    dump: object = None,
+    origins: Origins | None = None,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Settings:
     """`names` are those of the program's inputs. `exact` and `donate` change nothing, so are not kept."""
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise ArgumentError(f"there is no back end {backend!r}", fix=f"choose from {listed([*BACKENDS])}")
-    if _flag("autotune", autotune):
-        raise UnsupportedError("autotuning is not supported", fix="leave out autotune=True")
     _flag("exact", exact)
     _check_donated(donate, names)
-    return Settings(backend, Options(_threads(threads), progress), _memory_limit(memory_limit, backend))
+    settings = Settings(
+        backend,
+        Options(_threads(threads), progress, Tuning(recompute=_recompute(recompute))),
+        _memory_limit(memory_limit, backend),
+        resolve_pins(pins, origins) if origins else (),
+        _budget(autotune),
+        _folder(dump),
+    )
+    _check_schedulable(settings)
+    return settings
+
+
+def _positive(value: object) -> float | None:
+    number = float(value) if isinstance(value, float | np.floating) else _whole(value)
+    return float(number) if number is not None and 1e-100 < number < 1e100 else None
+
+
+def _recompute(value: object) -> float:
+    if (factor := _positive(value)) is None:
+        raise ArgumentError(
+            f"recompute must be a positive number, but is {value!r}",
+            fix="above 1 recomputes more values, and below 1 stores more",
+        )
+    return factor
+
+
+def _budget(value: object) -> float | None:
+    if isinstance(value, bool | np.bool_):
+        return AUTOTUNE_SECONDS if value else None
+    if (seconds := _positive(value)) is None:
+        raise ArgumentError(f"autotune must be True, False or a positive number of seconds, but is {value!r}")
+    return seconds
+
+
+def _folder(value: object) -> Path | None:
+    if value is None:
+        return None
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise ArgumentError(f"dump must be the path of a folder, but is {value!r}")
+    return Path(name).absolute()  # A specialisation may come after a change of directory.
+
+
+def _check_schedulable(settings: Settings) -> None:
+    given = {
+        "recompute": settings.options.tuning != Tuning(),
+        "pins": settings.pins,
+        "autotune": settings.autotune,
+        "dump": settings.dump,
+    }
+    if settings.backend == "reference" and (name := next(filter(given.get, given), None)):
+        raise UnsupportedError(f"the reference back end has no passes or schedule, so cannot take {name}")
 
 
 def _flag(name: str, value: object) -> bool:

@@ -12,6 +12,7 @@ from tensorweld.frontends.stablehlo import (
     parse_module,
     read_module,
 )
+from tensorweld.frontends.stablehlo.origins import Origins
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import TensorType
@@ -24,6 +25,7 @@ class Source:
         self.parameters = module.parameters
         self.names = tuple(parameter.name for parameter in module.parameters)
         self.is_static = module.is_static
+        self.origins = Origins(module)
         # Importing at once reports mistakes early, and lets go of the text and its syntax tree.
         self._form: Graph | Module = import_module(module) if module.is_static else module
 

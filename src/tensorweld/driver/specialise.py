@@ -5,14 +5,14 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final, TypeAlias
 
 import numpy as np
 
-from tensorweld.driver.build import build
 from tensorweld.driver.settings import Settings
 from tensorweld.driver.source import Source, declared_type
+from tensorweld.driver.variant import Variant, make_variant
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.stablehlo import Parameter
 from tensorweld.ir.types import Array, Shape, TensorType
@@ -28,6 +28,7 @@ _Shapes: TypeAlias = tuple[Shape | None, ...]
 class _Entry:
     call: Callable[..., tuple[Array, ...]]
     last_used: int
+    variant: Variant
 
 
 class Specialiser:
@@ -50,6 +51,17 @@ class Specialiser:
         entry.last_used = next(self._clock)
         return entry.call(*arguments)
 
+    def variant(self, arguments: Sequence[object]) -> Variant:
+        return self._specialise(tuple(map(_shape, arguments)), arguments).variant
+
+    def _settings_for(self, types: Sequence[TensorType]) -> Settings:
+        """Each specialisation is dumped to a folder named after the sizes of its open dimensions."""
+        if self._settings.dump is None:
+            return self._settings
+        pairs = zip(self._source.parameters, types, strict=True)
+        sizes = [size for each, type in pairs for at, size in enumerate(type.shape) if each.shape[at] is None]
+        return replace(self._settings, dump=self._settings.dump / "x".join(map(str, sizes))[:200])
+
     def _specialise(self, shapes: _Shapes, arguments: Sequence[object]) -> _Entry:
         types = argument_types(self._source, shapes)
         check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
@@ -57,11 +69,12 @@ class Specialiser:
         with self._locks.setdefault(os.getpid(), threading.RLock()):
             if entry := self._entries.get(shapes):
                 return entry
-            compiled = build(self._source.graph(types), self._settings)
+            variant = make_variant(self._source.graph(types), self._settings_for(types), arguments)
+            compiled = variant.compiled
             self.scratch_bytes = max(self.scratch_bytes, compiled.scratch_bytes)
             if len(self._entries) >= MAX_SPECIALISATIONS:
                 del self._entries[min(self._entries, key=lambda key: self._entries[key].last_used)]
-            entry = self._entries[shapes] = _Entry(compiled.call, next(self._clock))
+            entry = self._entries[shapes] = _Entry(compiled.call, next(self._clock), variant)
             self._compilations += 1
             if self._compilations == WARN_AT_COMPILATION:
                 warnings.warn(self._recompiling(), RuntimeWarning, stacklevel=4)

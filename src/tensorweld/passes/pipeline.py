@@ -13,6 +13,7 @@ from tensorweld.passes.simplify import simplify
 from tensorweld.passes.unroll import unroll_loops
 
 Transform: TypeAlias = Callable[[Graph], Graph]
+Watcher: TypeAlias = Callable[[str, Graph], None]  # Shown each pass's name and output.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,25 +39,27 @@ OPTIMIZE: Final = (
 )
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, watch: Watcher | None = None) -> Graph:
     """Takes a graph from a front end."""
     verify(graph, blame="the front end")
-    return _run(OPTIMIZE, graph)
+    return _run(OPTIMIZE, graph, watch)
 
 
-def tidy(graph: Graph) -> Graph:
+def tidy(graph: Graph, watch: Watcher | None = None) -> Graph:
     """Takes a graph that was optimized and then lowered."""
     verify(graph, blame="lowering")
-    return _run(TIDY, graph)
+    return _run(TIDY, graph, watch)
 
 
-def _run(passes: Sequence[Pass], graph: Graph) -> Graph:
+def _run(passes: Sequence[Pass], graph: Graph, watch: Watcher | None) -> Graph:
     """Graphs are immutable, so each is verified once, and no pass is run on its own output."""
     outputs: dict[Transform, Graph] = {}
     for step in passes:
         if outputs.get(step.run) is graph:
             continue
         result = outputs[step.run] = step.run(graph)
+        if watch:
+            watch(step.run.__name__, result)  # Before verifying, so that broken IR is dumped too.
         if result is not graph:
             verify(result, blame=step.run.__name__)
         graph = result

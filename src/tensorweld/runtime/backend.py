@@ -8,12 +8,16 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array
 from tensorweld.plan.tuning import Tuning
 
+# Given the name of a pass or stage, and what it made.
+Observer: TypeAlias = Callable[[str, object], None]
+
 
 @dataclass(frozen=True, slots=True)
 class Options:
     threads: int
     progress: Callable[[str], None] = lambda stage: None  # Told each stage as it begins.
     tuning: Tuning = field(default_factory=Tuning)
+    observe: Observer = lambda stage, made: None
 
 
 @dataclass(frozen=True, slots=True)

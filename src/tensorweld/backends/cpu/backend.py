@@ -13,7 +13,7 @@ from tensorweld.passes.pipeline import optimize, tidy
 from tensorweld.plan.layout import assign_layouts
 from tensorweld.plan.planner import make_plan
 from tensorweld.plan.steps import Plan
-from tensorweld.runtime.backend import Compiled, Options
+from tensorweld.runtime.backend import Compiled, Observer, Options
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
 from tensorweld.target.cpu import Target
@@ -32,23 +32,38 @@ class Generated:
     llvm: str
 
 
+def prepare(graph: Graph, target: Target, observe: Observer = lambda stage, made: None) -> Graph:
+    """The graph that the planner takes. It does not depend on the tuning."""
+    observe("input", graph)
+    graph = optimize(graph, observe)
+    if (real := split_complex(graph)) is not graph:
+        observe("split_complex", real)
+        graph = optimize(real, observe)
+    if (lowered := lower(graph, target)) is not graph:
+        observe("lower", lowered)
+        graph = tidy(lowered, observe)
+    return graph
+
+
 def generate(graph: Graph, target: Target, options: Options | None = None) -> Generated:
     options = options or Options(threads=1)
-    progress = options.progress
+    progress, observe = options.progress, options.observe
     progress("optimising")
-    graph = optimize(graph)
-    if (real := split_complex(graph)) is not graph:
-        graph = optimize(real)
-    if (lowered := lower(graph, target)) is not graph:
-        graph = tidy(lowered)
+    graph = prepare(graph, target, observe)
     progress("planning kernels")
     plan = make_plan(graph, target, options.tuning)
     if (arranged := assign_layouts(plan, target)) is not plan.graph:
-        plan = make_plan(tidy(arranged), target, options.tuning)
+        observe("assign_layouts", arranged)
+        plan = make_plan(tidy(arranged, observe), target, options.tuning)
+    observe("plan", plan)
     layout = assign_memory(plan)
+    observe("buffers", layout)
     progress("generating loops")
     code = build_program(layout.actions, target)
-    return Generated(plan, layout, code, render(code.body, target, layout.arena_bytes, code.local_bytes))
+    observe("loops", code)
+    llvm = render(code.body, target, layout.arena_bytes, code.local_bytes)
+    observe("llvm", llvm)
+    return Generated(plan, layout, code, llvm)
 
 
 def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:

@@ -62,6 +62,9 @@ class _Statements(FunctionWriter):
                     self.intrinsic(
                         "void", "memcpy.p0.p0.i64", *ends, ("i64", str(source.nbytes)), ("i1", "0")
                     )
+                case s.ReadClock(variable):
+                    ticks = self.intrinsic("i64", "readcyclecounter")
+                    self.lines.append(f"store i64 {ticks}, ptr {self.address(variable)}")
                 case s.Poll():
                     status = self.value(f"call i32 {self._service(abi.CONTEXT_INTERRUPTED)}(ptr %context)")
                     self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")

@@ -20,7 +20,7 @@ from tensorweld.frontends.stablehlo.syntax import (
 from tensorweld.ir.types import DType
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
-_LOC_PART = re.compile(rf"({_STRING})(?::([0-9]++))?|(#[\w$.-]++)")
+LOC_PART = re.compile(rf"({_STRING})(?::([0-9]++))?|(#[\w$.-]++)")
 _NAME_ATTRIBUTES = ("tf._user_specified_name", "jax.arg_info", "mhlo.name")
 
 
@@ -65,15 +65,19 @@ class Module:
 
     def origin(self, operation: Operation) -> str:
         """The file and line that the exporter made this op from, if it recorded them."""
-        pending, seen = [operation.loc], set()
-        while pending:
-            parts = _LOC_PART.findall(pending.pop())
-            if places := [f"{unquote(file)}:{line}" for file, line, _ in parts if line]:
-                return places[0]
-            aliases = [alias for _, _, alias in reversed(parts) if alias in self.locs and alias not in seen]
-            seen.update(aliases)
-            pending += [self.locs[alias] for alias in aliases]
-        return ""
+        return exporter_line(operation.loc, self.locs)
+
+
+def exporter_line(loc: str, locs: dict[str, str]) -> str:
+    pending, seen = [loc], set()
+    while pending:
+        parts = LOC_PART.findall(pending.pop())
+        if places := [f"{unquote(file)}:{line}" for file, line, _ in parts if line]:
+            return places[0]
+        aliases = [alias for _, _, alias in reversed(parts) if alias in locs and alias not in seen]
+        seen.update(aliases)
+        pending += [locs[alias] for alias in aliases]
+    return ""
 
 
 def build_module(source: Source, text: str, file: str) -> Module:
@@ -155,5 +159,5 @@ def _given_name(argument: Argument, attributes: Attributes, locs: dict[str, str]
     for key in _NAME_ATTRIBUTES:
         if isinstance(name := attributes.get(key), str):
             return name
-    match = _LOC_PART.match(locs.get(argument.loc, argument.loc))
+    match = LOC_PART.match(locs.get(argument.loc, argument.loc))
     return unquote(match[1]) if match and match[1] and not match[2] else ""

@@ -23,6 +23,7 @@ class Pin(View):
     """Its operand, unchanged. Tells the planner where to put that, as far as it can be put there."""
 
     placement: Placement
+    name: str = ""  # What the user called the value, if the pin is theirs.
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         return exactly(1, operands)

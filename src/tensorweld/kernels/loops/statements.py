@@ -113,8 +113,17 @@ class Copy:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadClock:
+    """Sets an I64 to the processor's counter, which ticks at a steady rate. Only profiling uses it."""
+
+    variable: Variable
+
+
+@dataclass(frozen=True, slots=True)
 class Poll:
     """Ends the program if the user has interrupted it."""
 
 
-Statement: TypeAlias = Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | Poll
+Statement: TypeAlias = (
+    Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
+)

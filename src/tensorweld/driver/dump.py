@@ -1,0 +1,64 @@
+"""Writes what each stage makes of a program to numbered files in a folder."""
+
+import itertools
+import re
+from pathlib import Path
+
+from tensorweld.driver.files import write_atomically
+from tensorweld.errors import ArgumentError
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.printer import print_graph
+from tensorweld.kernels.loops.printer import print_loops
+from tensorweld.kernels.program import Code
+from tensorweld.memory.arena import Layout
+from tensorweld.memory.printer import print_layout
+from tensorweld.plan.printer import print_plan
+from tensorweld.plan.steps import Plan
+
+_NAME = re.compile(r"\d+-\w+\.(mlir|txt|ll)")
+_MARK = "Dumped by tensorweld"
+
+
+class Dump:
+    """An observer for one compilation. It replaces the files of an earlier dump, and touches no others."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._numbers = itertools.count()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in filter(_is_dumped, folder.iterdir()):
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            raise self._failure(error) from None
+
+    def __call__(self, stage: str, made: object) -> None:
+        suffix, text = _printed(made)
+        path = self._folder / f"{next(self._numbers):02}-{stage}.{suffix}"
+        try:
+            write_atomically(path, f"{';' if suffix == 'll' else '//'} {_MARK}: {stage}\n{text}")
+        except OSError as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: OSError) -> ArgumentError:
+        return ArgumentError(f"cannot dump to {self._folder}: {error.strerror}", fix="name a writable folder")
+
+
+def _is_dumped(path: Path) -> bool:
+    if not (_NAME.fullmatch(path.name) and path.is_file()):
+        return False
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(len(_MARK) + 3)
+
+
+def _printed(made: object) -> tuple[str, str]:
+    match made:
+        case Graph():
+            return "mlir", print_graph(made)
+        case Plan():
+            return "txt", print_plan(made)
+        case Layout():
+            return "txt", print_layout(made)
+        case Code():
+            return "txt", print_loops(made.body)
+    return "ll", f"{made}\n"

@@ -44,7 +44,7 @@ def lower_argmax(
 
 
 def _keeps_first_extreme(body: Graph, fn: Fn) -> bool:
-    """A body that only compares like with like and selects sees nothing but order, so a few cases prove it."""
+    """A body that only compares like with like and selects sees only order, so a few cases prove it."""
     values, positions = body.parameters[::2], body.parameters[1::2]
     for node in body.nodes:
         if isinstance(node.op, ops.Compare):

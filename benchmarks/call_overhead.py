@@ -1,0 +1,50 @@
+"""Times one call of a tiny program, beside a NumPy function and `jax.jit` if JAX is installed."""
+
+import argparse
+import importlib.util
+import os
+import timeit
+from collections.abc import Callable
+
+import numpy as np
+
+import tensorweld as tw
+
+DOUBLE = """func.func @main(%x: tensor<3xf32> loc("x")) -> tensor<3xf32> {
+  %0 = stablehlo.add %x, %x : tensor<3xf32>
+  return %0 : tensor<3xf32>
+}"""
+
+
+def candidates() -> dict[str, Callable[[], object]]:
+    x = np.ones(3, np.float32)
+    fixed, open_ended = (tw.compile(tw.parse(text)) for text in (DOUBLE, DOUBLE.replace("<3x", "<?x")))
+    calls = {
+        "executable(x)": lambda: fixed(x),
+        "executable(x=x)": lambda: fixed(x=x),
+        "executable(x), open dimension": lambda: open_ended(x),
+        "np.add(x, x)": lambda: np.add(x, x),
+    }
+    if importlib.util.find_spec("jax"):
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        import jax
+
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # The faster mode for call-and-wait.
+        jitted, placed = jax.jit(lambda x: x + x), jax.device_put(x)
+        calls["jax.jit, on a JAX array"] = lambda: jitted(placed).block_until_ready()
+    return calls
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--calls", type=int, default=5000, help="in each round")
+    options = parser.parse_args()
+    for name, call in candidates().items():
+        call()
+        best = min(timeit.repeat(call, repeat=options.rounds, number=options.calls))
+        print(f"{name:32}{best / options.calls * 1e6:6.2f} us")
+
+
+if __name__ == "__main__":
+    main()

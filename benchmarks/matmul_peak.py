@@ -1,0 +1,124 @@
+"""Measures this machine's float32 FMA peak on all cores, and the share of it that large matmuls reach.
+
+The peak is a generated loop of independent FMAs that never leaves the registers, run on the same thread
+pool. It alternates with the matmuls, so that both see the same clock speed and the same neighbours.
+"""
+
+import argparse
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+import tensorweld as tw
+from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.backends.cpu.render import ENTRY, render
+from tensorweld.ir.types import DType, TensorType
+from tensorweld.kernels.loops import statements as s
+from tensorweld.kernels.loops.builder import LoopBuilder
+from tensorweld.kernels.loops.expr import INDEX, Prim, apply
+from tensorweld.memory.buffer import Buffer, Space
+from tensorweld.runtime.call import native_function
+from tensorweld.runtime.loader import load_object
+from tensorweld.runtime.threads import default_threads
+from tensorweld.target.cpu import Target
+from tensorweld.target.host import host_target
+
+F32 = DType.F32
+STEPS = 4000  # A call then takes about as long as a matmul, and is as likely to be pre-empted.
+TASKS_PER_THREAD = 64  # Enough that a thread which starts late leaves no idle tail.
+ROUND_SECONDS = 0.1
+
+
+class Job(NamedTuple):
+    call: Callable[[], object]
+    flops: int
+
+
+def fma_kernel(target: Target, chains: int, tasks: int) -> s.Kernel:
+    """Each chain starts from a load of its own, so that LLVM can neither merge nor fold them."""
+    b, lanes = LoopBuilder(), target.lanes(F32)
+    source = Buffer(Space.PARAMETER, 0, (chains + 2) * target.vector_bytes)
+    result = Buffer(Space.PARAMETER, 1, tasks * target.vector_bytes)
+    task = b.symbol(INDEX)
+    x, y, *starts = (b.load(source, F32, index * lanes, lanes) for index in range(chains + 2))
+    sums = [b.variable(start) for start in starts]
+    with b.loop(0, STEPS):
+        for total in sums:
+            b.set(total, apply(Prim.FMA, x, y, b.get(total)))
+    b.store(result, task * lanes, functools.reduce(operator.add, map(b.get, sums)))
+    return s.Kernel(task, tasks, parallel=True, inline=False, parameters=2, local_bytes=0, body=b.body)
+
+
+def peak_job(target: Target, threads: int) -> Job:
+    # Three quarters of the registers cover the latency of every FMA unit, and none is spilled.
+    chains, lanes, tasks = target.registers * 3 // 4, target.lanes(F32), threads * TASKS_PER_THREAD
+    source, result = TensorType(F32, (chains + 2, lanes)), TensorType(F32, (tasks, lanes))
+    buffers = Buffer(Space.INPUT, 0, source.nbytes), Buffer(Space.OUTPUT, 0, result.nbytes)
+    code = object_code(render([s.Launch(fma_kernel(target, chains, tasks), buffers)], target), target)
+    function = native_function(
+        load_object(code),
+        ENTRY,
+        inputs=[source],
+        outputs=[result],
+        weights=[],
+        scratch_bytes=0,
+        threads=threads,
+        release_gil=True,
+    )
+    ones = np.ones(source.shape, np.float32)
+    if not np.all(function(ones)[0] == chains * (1 + STEPS)):
+        sys.exit("the FMA loop did not do all its work")
+    return Job(lambda: function(ones), 2 * tasks * STEPS * chains * lanes)
+
+
+def matmul_job(size: int, threads: int) -> Job:
+    type = f"tensor<{size}x{size}xf32>"
+    text = f"""func.func @main(%a: {type}, %b: {type}) -> {type} {{
+      %0 = stablehlo.dot_general %a, %b, contracting_dims = [1] x [0] : ({type}, {type}) -> {type}
+      return %0 : {type}
+    }}"""
+    executable = tw.compile(tw.parse(text), threads=threads)
+    a, b = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
+    # Not with `@`, whose BLAS threads would go on spinning beside the measurement.
+    if not np.allclose(executable(a, b)[0][-9:], np.einsum("ik,kj->ij", a[-9:], b), atol=1e-4 * size**0.5):
+        sys.exit(f"the matmul of size {size} is wrong")
+    return Job(lambda: executable(a, b), 2 * size**3)
+
+
+def gigaflops(job: Job) -> float:
+    """By the median call of one round."""
+    times, deadline = [], perf_counter() + ROUND_SECONDS
+    while len(times) < 3 or perf_counter() < deadline:
+        start = perf_counter()
+        job.call()
+        times.append(perf_counter() - start)
+    return job.flops / median(times) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[512, 1024, 1025, 2048])
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--threads", type=int, default=default_threads())
+    options, target = parser.parse_args(), host_target()
+    if not target.fma:
+        sys.exit("this processor has no FMA")
+    jobs = {"FMA peak": peak_job(target, options.threads)}
+    jobs |= {f"matmul {size}": matmul_job(size, options.threads) for size in options.sizes}
+    rounds = [[gigaflops(job) for job in jobs.values()] for _ in range(options.rounds)]
+    rates = dict(zip(jobs, zip(*rounds, strict=True), strict=True))
+    print(f"{target.cpu}, {target.vector_bytes * 8}-bit vectors, {options.threads} threads; GFLOP/s")
+    print(f"{'':14}{'best round':>16}{'median round':>16}")
+    for name, seen in rates.items():
+        cells = (f"{pick(seen):9.1f} {pick(seen) / pick(rates['FMA peak']):6.1%}" for pick in (max, median))
+        print(f"{name:14}{''.join(cells)}")
+
+
+if __name__ == "__main__":
+    main()

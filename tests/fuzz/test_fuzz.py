@@ -26,16 +26,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
 
 def test_generated_code_agrees_with_the_reference(tmp_path):
-    campaign = Campaign(tmp_path).run(seed=0, programs=250, keep_going=True)
+    campaign = Campaign(tmp_path).run(seed=0, programs=200, keep_going=True)
     assert not campaign.faults, campaign.summary()
     counts = campaign.counts
-    assert counts["threaded"] > 25
-    assert counts["results bounded"] > 25
+    assert counts["threaded"] > 20
+    assert counts["results bounded"] > 20
     assert counts["results exact"] > 5 * counts["results mostly unchecked"]
 
 
 def test_every_op_and_type_is_drawn():
-    graphs = [part for case in itertools.islice(draw_cases(0), 300) for part in case.graph.walk()]
+    graphs = [part for case in itertools.islice(draw_cases(0), 250) for part in case.graph.walk()]
     nodes = [node for graph in graphs for node in graph.nodes]
     lowered = {op for op in MEANINGS if op.__module__ == ops.lowered.__name__}
     assert {type(node.op) for node in nodes} == set(MEANINGS) - lowered

@@ -100,4 +100,24 @@ def call(s):
             operands = [s.like(x.dtype, x.shape) for x in operands]
 
 
-STEPS = (loop, loop, loop, loop, case, case, call)
+def overwrite(s):
+    """Updates a value that the program owns, and reads the old one after the new one is made."""
+    old = elementwise.arithmetic(s, s.any(rank=1))
+    new = s.dice.pick((indexing.update_slice, indexing.update_from_itself, indexing.scatter))(s, old)
+    s.emit(ops.Apply(Fn.ADD), s.dice.pick(_UPDATES)(s, new), old)
+
+
+def evolve(s):
+    """A loop that only updates its one carry from itself."""
+    x, trips = s.any(rank=1), s.given(np.array(s.dice.between(1, 3), np.int32))
+    operands = [s.b.full(0, DType.I32), x, trips]
+    body = s.inner(operands)
+    counter, new, _ = body.pool
+    for _ in range(s.dice.between(1, 2)):
+        new = s.dice.pick(_UPDATES)(body, new)
+    results = [body.b.apply(Fn.ADD, counter, body.b.full(1, DType.I32)), new]
+    regions = [_condition(s.inner(operands)), body.b.finish(results)]
+    s.emit(ops.While(2), *operands, regions=regions, rough=new in body.rough)
+
+
+STEPS = (loop, loop, loop, loop, evolve, evolve, overwrite, overwrite, case, case, call)

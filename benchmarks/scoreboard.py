@@ -8,6 +8,7 @@ figure is the median call of the best round. Results are checked against XLA's: 
 import argparse
 import json
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -48,19 +49,19 @@ def halved(array: np.ndarray) -> np.ndarray:
     return array / 2 if array.dtype.kind == "f" else array
 
 
-def write_cases(root: Path, only: Sequence[str], odd: bool) -> dict[str, str]:
+def write_cases(source: Path, root: Path, only: Sequence[str], odd: bool) -> dict[str, str]:
     """Writes each workload's program, inputs and expected results. Gives the family of each."""
     import jax
-    from workloads import WORKLOADS
 
     jax.config.update("jax_enable_x64", True)
-    if unknown := set(only) - {*WORKLOADS, *(family for family, _ in WORKLOADS.values())}:
+    workloads = runpy.run_path(str(source))["WORKLOADS"]
+    if unknown := set(only) - {*workloads, *(family for family, _ in workloads.values())}:
         sys.exit(f"there is no workload or family called {', '.join(unknown)}")
     families = {}
-    for name, (family, make) in WORKLOADS.items():
+    for name, (family, make) in workloads.items():
         if only and name not in only and family not in only:
             continue
-        function, arguments = make(lambda size: size | 1 if odd else size)
+        function, arguments = make(lambda size: size | 1) if odd else make()
         compiled, case = jax.jit(function, keep_unused=True), root / name
         case.mkdir(parents=True, exist_ok=True)
         (case / "program.mlir").write_text(compiled.lower(*arguments).as_text())
@@ -170,7 +171,9 @@ def read_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--engines", default=",".join(ENGINES), help="the first is compared with the best of the rest")
     add("--only", default="", metavar="NAME_OR_FAMILY,...")
-    add("--odd", action="store_true", help="add 1 to the even sizes")
+    choose = parser.add_mutually_exclusive_group().add_argument
+    choose("--workloads", type=Path, default=Path(__file__).with_name("workloads.py"), metavar="FILE.py")
+    choose("--odd", action="store_true", help="add 1 to the even sizes of the usual workloads")
     add("--rounds", type=int, default=3)
     add("--keep", type=Path, metavar="FOLDER", help="write the programs and their data here")
     add("--mean", type=float, default=0, help="fail below this geometric mean speed-up")
@@ -191,7 +194,8 @@ def main() -> int:
         return 0
     with tempfile.TemporaryDirectory() as temporary:
         root = options.keep or Path(temporary)
-        families = write_cases(root, [word for word in options.only.split(",") if word], options.odd)
+        only = [word for word in options.only.split(",") if word]
+        families = write_cases(options.workloads, root, only, options.odd)
         scores = compete(options.engines.split(","), families, root, options.rounds)
     if not scores:
         sys.exit("there is nothing to compare")

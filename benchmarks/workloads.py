@@ -1,7 +1,7 @@
 """Programs that people compile, written as a JAX user would write them.
 
 A workload gives a function and its arguments. All of those, weights included, are run-time inputs.
-It passes its sizes through `n`, which can make them odd, so that no vector or tile divides them.
+It passes its sizes through `n`, which by default keeps them. Odd ones fit no vector or tile.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from jax import Array, lax
 
 Size: TypeAlias = Callable[[int], int]
 Workload: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
-Maker: TypeAlias = Callable[[Size], Workload]
+Maker: TypeAlias = Callable[..., Workload]
 Pair: TypeAlias = tuple[Array, Array]
 
 WORKLOADS: dict[str, tuple[str, Maker]] = {}  # By name: the family, and what makes the workload.
@@ -71,30 +71,30 @@ def mlp_layers(*widths: int) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 @workload("fusion")
-def bias_gelu(n: Size) -> Workload:
+def bias_gelu(n: Size = int) -> Workload:
     side = n(1024)
     return lambda x, b, r: jax.nn.gelu(x + b) + r, (normal(side, side), normal(side), normal(side, side))
 
 
 @workload("fusion")
-def softmax(n: Size) -> Workload:
+def softmax(n: Size = int) -> Workload:
     return jax.nn.softmax, (normal(n(2048), n(1000), scale=3),)
 
 
 @workload("fusion")
-def residual_layer_norm(n: Size) -> Workload:
+def residual_layer_norm(n: Size = int) -> Workload:
     rows, width = n(2048), n(768)
     arguments = normal(rows, width), normal(rows, width), normal(width), normal(width)
     return lambda x, r, g, b: layer_norm(x + r) * g + b, arguments
 
 
 @workload("fusion")
-def standardize_columns(n: Size) -> Workload:
+def standardize_columns(n: Size = int) -> Workload:
     return lambda x: (x - x.mean(0)) / x.std(0), (normal(n(20000), n(100)),)
 
 
 @workload("fusion")
-def harris_corners(n: Size) -> Workload:
+def harris_corners(n: Size = int) -> Workload:
     def box(a: Array) -> Array:
         rows = a[:-2] + a[1:-1] + a[2:]
         return rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
@@ -109,7 +109,7 @@ def harris_corners(n: Size) -> Workload:
 
 
 @workload("fusion")
-def n_body_forces(n: Size) -> Workload:
+def n_body_forces(n: Size = int) -> Workload:
     def forces(position: Array, mass: Array) -> Array:
         offset = position[None] - position[:, None]
         inverse = lax.rsqrt((offset**2).sum(-1) + 0.01)
@@ -119,7 +119,7 @@ def n_body_forces(n: Size) -> Workload:
 
 
 @workload("fusion")
-def black_scholes(n: Size) -> Workload:
+def black_scholes(n: Size = int) -> Workload:
     def cdf(d: Array) -> Array:
         return 0.5 + 0.5 * lax.erf(d * 0.5**0.5)
 
@@ -133,13 +133,13 @@ def black_scholes(n: Size) -> Workload:
 
 
 @workload("small")
-def mlp_one_sample(n: Size) -> Workload:
+def mlp_one_sample(n: Size = int) -> Workload:
     arguments = mlp_layers(*map(n, (32, 64, 64, 10))), normal(1, n(32))
     return lambda layers, x: jax.nn.softmax(mlp(layers, x)), arguments
 
 
 @workload("small")
-def pendulum_rk4(n: Size) -> Workload:
+def pendulum_rk4(n: Size = int) -> Workload:
     def slope(s: Array) -> Array:
         return jnp.stack([s[1], -0.01 * s[1] - 9.81 * jnp.sin(s[0])])
 
@@ -154,7 +154,7 @@ def pendulum_rk4(n: Size) -> Workload:
 
 
 @workload("small")
-def kalman_filter(n: Size) -> Workload:
+def kalman_filter(n: Size = int) -> Workload:
     states = n(6)
 
     def track(a: Array, h: Array, readings: Array) -> Array:
@@ -171,7 +171,7 @@ def kalman_filter(n: Size) -> Workload:
 
 
 @workload("small")
-def lstm(n: Size) -> Workload:
+def lstm(n: Size = int) -> Workload:
     features, hidden = n(64), n(128)
 
     def run(w: Array, b: Array, xs: Array) -> Array:
@@ -189,7 +189,7 @@ def lstm(n: Size) -> Workload:
 
 
 @workload("small")
-def spiking_ensembles(n: Size) -> Workload:
+def spiking_ensembles(n: Size = int) -> Workload:
     """A chain of 48 small leaky integrate-and-fire populations: many copies of the same few ops."""
     neurons, channels = n(50), n(2)
 
@@ -213,7 +213,7 @@ def spiking_ensembles(n: Size) -> Workload:
 
 
 @workload("small")
-def conjugate_gradient(n: Size) -> Workload:
+def conjugate_gradient(n: Size = int) -> Workload:
     def laplace(u: Array) -> Array:
         p = jnp.pad(u, 1)
         return 4 * u - p[:-2, 1:-1] - p[2:, 1:-1] - p[1:-1, :-2] - p[1:-1, 2:]
@@ -222,17 +222,17 @@ def conjugate_gradient(n: Size) -> Workload:
 
 
 @workload("dense")
-def matmul(n: Size) -> Workload:
+def matmul(n: Size = int) -> Workload:
     return jnp.matmul, (normal(n(1024), n(1024)), weights(n(1024), n(1024)))
 
 
 @workload("dense")
-def causal_attention(n: Size) -> Workload:
+def causal_attention(n: Size = int) -> Workload:
     return attend, tuple(normal(n(1024), n(8), n(64)) for _ in "qkv")
 
 
 @workload("dense")
-def transformer_block(n: Size) -> Workload:
+def transformer_block(n: Size = int) -> Workload:
     tokens, heads = n(128), n(12)
     width, hidden = heads * n(32), n(1536)
 
@@ -246,7 +246,7 @@ def transformer_block(n: Size) -> Workload:
 
 
 @workload("dense")
-def residual_conv_block(n: Size) -> Workload:
+def residual_conv_block(n: Size = int) -> Workload:
     def block(x: Array, first: Array, second: Array, bias: Array) -> Array:
         return jax.nn.relu(x + convolve(jax.nn.relu(convolve(x, first) + bias), second))
 
@@ -256,7 +256,7 @@ def residual_conv_block(n: Size) -> Workload:
 
 
 @workload("dense")
-def mobile_conv_block(n: Size) -> Workload:
+def mobile_conv_block(n: Size = int) -> Workload:
     side, narrow, wide = n(56), n(24), n(144)
 
     def block(x: Array, expand: Array, depthwise: Array, project: Array) -> Array:
@@ -268,7 +268,7 @@ def mobile_conv_block(n: Size) -> Workload:
 
 
 @workload("dense")
-def mlp_training_step(n: Size) -> Workload:
+def mlp_training_step(n: Size = int) -> Workload:
     def step(layers: list[Pair], x: Array, labels: Array) -> list[Pair]:
         def loss(layers: list[Pair]) -> Array:
             return -jnp.take_along_axis(jax.nn.log_softmax(mlp(layers, x)), labels[:, None], 1).mean()
@@ -280,7 +280,7 @@ def mlp_training_step(n: Size) -> Workload:
 
 
 @workload("indexing")
-def graph_message_passing(n: Size) -> Workload:
+def graph_message_passing(n: Size = int) -> Workload:
     def layer(nodes: Array, senders: Array, receivers: Array, weight: Array) -> Array:
         return jax.ops.segment_sum(nodes[senders] * weight[:, None], receivers, len(nodes))
 
@@ -289,7 +289,7 @@ def graph_message_passing(n: Size) -> Workload:
 
 
 @workload("indexing")
-def nucleus_mass(n: Size) -> Workload:
+def nucleus_mass(n: Size = int) -> Workload:
     def mass(logits: Array) -> Pair:
         return jnp.cumsum(-jnp.sort(-jax.nn.softmax(logits)), -1), lax.top_k(logits, n(40))[0]
 
@@ -297,7 +297,7 @@ def nucleus_mass(n: Size) -> Workload:
 
 
 @workload("indexing")
-def dropout(n: Size) -> Workload:
+def dropout(n: Size = int) -> Workload:
     def drop(seed: Array, x: Array) -> Array:
         kept = jax.random.bernoulli(jax.random.wrap_key_data(seed), np.float32(0.9), x.shape)
         return jnp.where(kept, x / 0.9, 0)

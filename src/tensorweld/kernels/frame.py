@@ -6,7 +6,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, Kind, Shape
 from tensorweld.kernels.elements import from_memory, memory_dtype, register_dtype, to_memory
 from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import INDEX, Expr, constant, from_bits, load, select, vector
+from tensorweld.kernels.loops.expr import INDEX, Expr, constant, from_bits, load, select, shuffle, vector
 from tensorweld.kernels.shuffles import strided_load, transposed_load
 from tensorweld.memory.buffer import Buffer
 from tensorweld.plan.index import Atom, Division, Index, Indices, Var, flatten
@@ -51,7 +51,9 @@ def both(first: Expr | None, second: Expr | None) -> Expr | None:
 
 
 class Frame:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, tiny: bool = False) -> None:
+        # A masked store cannot be forwarded to a load, nor kept in a register.
+        self._avoid_masks = tiny or not target.masks
         self.b = LoopBuilder()
         self.target = target
         self.windows: dict[Value, Window] = {}
@@ -129,7 +131,12 @@ class Frame:
             loaded = load(window.buffer, dtype, first if valid is None else select(valid, first, 0), epoch)
             return from_memory(loaded, value.dtype)
         mask = both(valid, point.mask)
-        if stride and abs(stride) <= MAX_SHUFFLED_STRIDE:
+        if stride == 1 and valid is None and (count := self._exact_lanes(point)):
+            part = load(
+                window.buffer, dtype, self.number(address - Index.of(point.lane), point), epoch, count
+            )
+            loaded = shuffle(part, [min(lane, count) for lane in range(point.lanes)], constant(0, dtype))
+        elif stride and abs(stride) <= MAX_SHUFFLED_STRIDE:
             first = self.number(address - Index.of(point.lane) * stride, point)
             loaded = strided_load(window.buffer, dtype, first, stride, point.lanes, mask, epoch)
         elif stride and mask is None and point.across and address.stride(point.across) == 1:
@@ -147,7 +154,14 @@ class Frame:
         # A stride of 0 means that only the first lane is on.
         first = address - Index.of(point.lane) * stride if stride in (0, 1) else address
         stored = to_memory(element, value.dtype).splat(point.lanes)
-        self.b.store(window.buffer, self.number(first, point), stored, both(when, point.mask))
+        mask = both(when, point.mask)
+        if stride in (0, 1) and when is None and (count := self._exact_lanes(point)):
+            stored, mask = shuffle(stored, range(count)), None
+        self.b.store(window.buffer, self.number(first, point), stored, mask)
+
+    def _exact_lanes(self, point: Point) -> int:
+        """The length of a partial vector, if it is known and better moved as a short vector than masked."""
+        return point.lane.extent if self._avoid_masks and point.lane.extent < point.lanes else 0
 
 
 _SCALAR = Point()

@@ -32,7 +32,8 @@ _TINY = 16  # Points in a nest. Up to here a kernel is inlined, so that its valu
 
 
 def build_kernel(fusion: Fusion, parameters: Sequence[Value], target: Target) -> Kernel:
-    frame = Frame(target)
+    points = max(math.prod(var.extent for var in stage.nest.variables) for stage in fusion.stages)
+    frame = Frame(target, tiny=points <= 4 * _TINY)
     for at, value in enumerate(parameters):
         buffer = Buffer(Space.PARAMETER, at, value.type.nbytes)
         frame.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)
@@ -49,8 +50,7 @@ def build_kernel(fusion: Fusion, parameters: Sequence[Value], target: Target) ->
         _EMITTERS[stage.nest.pattern](frame, stage)
         finished = (frame.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
         spare += [buffer for buffer in finished if buffer.space is Space.LOCAL]
-    tiny = all(math.prod(var.extent for var in stage.nest.variables) <= _TINY for stage in fusion.stages)
-    inline = tiny and not fusion.parallel
+    inline = points <= _TINY and not fusion.parallel
     return Kernel(task, tasks, fusion.parallel, inline, len(parameters), frame.b.local_bytes, frame.b.body)
 
 

@@ -9,6 +9,7 @@ from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import constant, minimum
 from tensorweld.memory.actions import Action, Branch, Loop, Move, Run
+from tensorweld.plan.steps import Fusion
 from tensorweld.target.cpu import Target
 
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
@@ -25,15 +26,15 @@ class Code:
 def build_program(actions: Sequence[Action], target: Target) -> Code:
     writer = _Writer(target)
     cycles = writer.write(actions)
-    local_bytes = max((kernel.local_bytes for kernel in writer.kernels), default=0)
-    parallel = any(kernel.parallel for kernel in writer.kernels)
+    local_bytes = max((kernel.local_bytes for kernel in writer.kernels.values()), default=0)
+    parallel = any(kernel.parallel for kernel in writer.kernels.values())
     return Code(writer.b.body, local_bytes, parallel, float("inf") if writer.loops else cycles)
 
 
 class _Writer:
     def __init__(self, target: Target) -> None:
         self.b = LoopBuilder()
-        self.kernels: list[s.Kernel] = []
+        self.kernels: dict[Fusion, s.Kernel] = {}
         self.loops = False
         self._target = target
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
@@ -44,8 +45,9 @@ class _Writer:
         for action in actions:
             match action:
                 case Run(fusion, slots):
-                    self.kernels.append(build_kernel(fusion, list(slots), self._target))
-                    self.b.emit(s.Launch(self.kernels[-1], tuple(slot.buffer for slot in slots.values())))
+                    if fusion not in self.kernels:  # Under a memory limit, a kernel may run again.
+                        self.kernels[fusion] = build_kernel(fusion, list(slots), self._target)
+                    self.b.emit(s.Launch(self.kernels[fusion], tuple(slot.buffer for slot in slots.values())))
                     cycles += fusion.cycles
                 case Move(source, destination) if source.nbytes:
                     self.b.emit(s.Copy(source.buffer, destination.buffer))

@@ -97,12 +97,14 @@ class Sweep:
         if var in run[1:]:
             yield from self.over(variables[1:], points, unroll)
             return
-        unrolled = self._is_short(variables)
+        unrolled = self._is_short(variables) and len(points) <= BLOCK
         for piece in self._pieces(var):
             if var in run:
                 groups = self._vectors(piece, points, unroll, unrolled)
             elif var is self._nest.across:
                 groups = self._blocks(var, piece, points[0])
+            elif var in self._nest.jammed:
+                groups = self._jammed(var, piece, points)
             else:
                 groups = ([p.at({var: i}) for p in points] for i in steps(self._frame, piece, 1, unrolled))
             for group in groups:
@@ -131,6 +133,13 @@ class Sweep:
         for low, high in itertools.pairwise([0, *sorted(cut for cut in cuts if 0 < cut < size), size]):
             if piece := clipped(self._frame, start * scale, extent * scale, low, high):
                 yield piece
+
+    def _jammed(self, var: Var, over: Range, points: list[Point]) -> Iterator[list[Point]]:
+        size = self._nest.jammed[var]
+        for first in steps(self._frame, over, size):
+            yield [p.at({var: first + k}) for p in points for k in range(size)]
+        if rest := leftover(self._frame, over, size):
+            yield from ([p.at({var: index}) for p in points] for index in steps(self._frame, rest, 1))
 
     def _blocks(self, var: Var, over: Range, point: Point) -> Iterator[list[Point]]:
         across = Var(0, BLOCK - 1)

@@ -13,6 +13,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.memory.actions import Action, Branch, Loop, Move, Run, Slot
 from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.memory.inplace import can_overwrite, passed_through
+from tensorweld.memory.liveness import last_uses
 from tensorweld.plan.steps import Control, Fusion, Plan
 
 
@@ -51,12 +52,12 @@ class Scope:
         parameters = plan.graph.parameters
         self._slots = dict(zip(parameters, arguments, strict=True))
         self._writable = {parameters[index] for index in writable}
-        self._uses_left = Counter(plan.results)
-        self._uses_left.update(value for step in plan.steps for value in set(step.operands))
         self._births: dict[Slot, tuple[Run, Value]] = {}
         self.actions: list[Action] = []
-        for step in plan.steps:
-            self._uses_left.subtract(set(step.operands))
+        for step, dying in zip(plan.steps, last_uses(plan), strict=True):
+            self._dying = dying
+            for value in step.results:  # A step that runs again makes its results in new slots.
+                self._slots.pop(value, None)
             if isinstance(step, Fusion):
                 self._run(step)
             elif isinstance(op := step.node.op, ops.While):
@@ -69,7 +70,7 @@ class Scope:
         return self._table.weight(op) if isinstance(op := value.op, ops.Constant) else self._slots[value].root
 
     def _is_spent(self, value: Value) -> bool:
-        return value in self._writable and not self._uses_left[value]
+        return value in self._writable and value in self._dying
 
     def _copy(self, source: Slot, destination: Slot | None = None) -> Slot:
         self._table.now += 1

@@ -20,6 +20,7 @@ _ROW = 4  # Starting an innermost loop.
 _NEAR_BYTE = 1 / 40  # From the second-level cache.
 _FAR_BYTE = 1 / 7
 _RUN_BYTES = 128  # What jumping to another place in a far tensor costs, as bytes read.
+_TRANSPOSED_LINES = 128  # A transpose comes back to each cache line. More than this do not stay near.
 _WRITING = 1.5  # Against reading: a line is fetched, and later written back.
 _HIDDEN = 0.7  # The most of the wait for far memory that arithmetic can hide.
 # How much each core count matters. The plan must not know the real one, or results would depend on it.
@@ -120,7 +121,7 @@ def granules(nest: Nest) -> dict[Var, int]:
         return {nest.outer[-2]: op.height, nest.outer[-1]: nest.inner[-1].extent}
     if not nest.vector:
         return {}
-    return {
+    return nest.jammed | {
         nest.vector[0]: nest.lanes // math.gcd(nest.lanes, math.prod(var.extent for var in nest.vector[1:]))
     }
 
@@ -148,6 +149,8 @@ def _arithmetic(stage: Stage) -> float:
     if nest.pattern is Pattern.MATMUL:
         columns, width = loops[nest.outer[-1]], nest.inner[-1].extent
         share += width / columns.extent if columns.start.alignment % width else 0
+    elif nest.across and loops[nest.vector[0]].extent > _TRANSPOSED_LINES:
+        share = 2
     for var, span in loops.items():
         step = steps.get(var, 1)
         share *= -(-span.extent // step) / -(-var.extent // step)

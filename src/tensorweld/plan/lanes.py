@@ -21,6 +21,7 @@ MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is moved whole and shuff
 BLOCK = 4  # A transpose reads this many neighbours at once.
 _SCALAR_ELEMENTS = 4  # Fewer elements than this are quicker left in scalar registers.
 _SHORT_FORMULA = 40  # Terms. A longer one is not worth writing out for each row of a block.
+_JAMMED_TERMS = 100
 _SORT_CYCLES = {Pattern.RANK: 20, Pattern.SORT: 200}  # For each element.
 
 
@@ -36,6 +37,7 @@ def choose_lanes(nest: Nest, target: Target) -> None:
     nest.vector, nest.lanes = min(model.options(), key=lambda option: model.cycles(*option))
     nest.cycles = model.cycles(nest.vector, nest.lanes) + elements * _SORT_CYCLES.get(nest.pattern, 0)
     nest.across = model.across(nest.vector, nest.lanes)
+    nest.jammed = model.jammed(nest.vector)
     nest.interleaved = model.interleaved(nest.vector)
     nest.whole.update(nest.vector[1:], [nest.interleaved] if nest.interleaved else [])
 
@@ -45,6 +47,7 @@ class LaneModel:
 
     def __init__(self, nest: Nest, target: Target) -> None:
         self._nest = nest
+        self._registers = target.registers
         self._widest = _widest_vector(nest, target)
         self._loops = [var for var in nest.variables if var.extent > 1]
         self._store = flatten(nest.writes, nest.results[0].shape)
@@ -112,6 +115,21 @@ class LaneModel:
         far = [address for _, address in self.loads if abs(address.stride(run[0]) or 0) > MAX_SHUFFLED_STRIDE]
         fitting = (var for var in self._loops if var.extent >= BLOCK and any(a.stride(var) == 1 for a in far))
         return next(fitting, None)
+
+    def jammed(self, run: Run) -> dict[Var, int]:
+        """For a reduction across lanes, the outer loops whose steps can share the vectors they load."""
+        nest = self._nest
+        jammed: dict[Var, int] = {}
+        if nest.pattern is not Pattern.FOLD or not run or run[0] not in nest.inner:
+            return jammed
+        room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
+        streamed = [term.variables for term, _ in self.loads if run[0] in term.variables]
+        sharing = [var for var in nest.outer if var.extent > 1 and any(var not in used for used in streamed)]
+        for var in sorted(sharing, key=lambda var: var.extent)[:2]:
+            size = var.extent if var.extent <= min(room, 8) else min(room, 4)
+            if size > 1:
+                jammed[var], room = size, room // size
+        return jammed
 
     def interleaved(self, run: Run) -> Var | None:
         """A short last loop inside the vector loop. Its vectors are woven together and stored as one."""

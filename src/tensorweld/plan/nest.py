@@ -106,6 +106,7 @@ class Nest:
     vector: tuple[Var, ...] = ()  # The loops, taken as one, that lanes run along.
     lanes: int = 1
     across: Var | None = None  # A loop taken in blocks, so that a transposed read loads runs of memory.
+    jammed: dict[Var, int] = field(default_factory=dict)  # Outer loops taken this many steps at a time.
     interleaved: Var | None = None  # A short last loop whose vectors are woven together to be stored.
     cycles: float = 0  # An estimate for all of it, with its operands in the first-level cache.
     why_stored: str = ""  # Rather than inlined.

@@ -238,9 +238,14 @@ class TermWriter:
             return self._lookup(nest, indices, where, -target.shape[axis], target.shape[axis], count)
 
         nest.writes = through_slices(axes, target.rank, indices.rank, at, start)
-        nest.whole = {var for var in variables if Index.of(var) not in nest.writes}  # These may collide.
+        apart = {var for index in nest.writes for var in index.variables if _only_moves_with(index, var)}
+        nest.whole = set(variables) - apart  # Steps of these may collide.
         nest.inputs = tuple(self.term(nest, update, at, count) for update in updates)
         return nest
+
+
+def _only_moves_with(index: Index, var: Var) -> bool:
+    return index.variables == {var} and index.stride(var) == 1
 
 
 def _most_evaluations(nest: Nest, term: Term) -> int:

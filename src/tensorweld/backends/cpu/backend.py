@@ -13,6 +13,8 @@ from tensorweld.passes.pipeline import optimize, tidy
 from tensorweld.plan.layout import assign_layouts
 from tensorweld.plan.planner import make_plan
 from tensorweld.plan.steps import Plan
+from tensorweld.remat.limit import fit
+from tensorweld.remat.order import reorder
 from tensorweld.runtime.backend import Compiled, Observer, Options
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
@@ -30,6 +32,7 @@ class Generated:
     layout: Layout
     code: Code
     llvm: str
+    threads: int  # No more than were asked for.
 
 
 def prepare(graph: Graph, target: Target, observe: Observer = lambda stage, made: None) -> Graph:
@@ -55,6 +58,9 @@ def generate(graph: Graph, target: Target, options: Options | None = None) -> Ge
     if (arranged := assign_layouts(plan, target)) is not plan.graph:
         observe("assign_layouts", arranged)
         plan = make_plan(tidy(arranged, observe), target, options.tuning)
+    plan, threads = reorder(plan), options.threads
+    if options.memory_limit is not None:
+        plan, threads = fit(plan, options.memory_limit, threads, target, options.tuning)
     observe("plan", plan)
     layout = assign_memory(plan)
     observe("buffers", layout)
@@ -63,7 +69,7 @@ def generate(graph: Graph, target: Target, options: Options | None = None) -> Ge
     observe("loops", code)
     llvm = render(code.body, target, layout.arena_bytes, code.local_bytes)
     observe("llvm", llvm)
-    return Generated(plan, layout, code, llvm)
+    return Generated(plan, layout, code, llvm, threads if code.parallel else 1)
 
 
 def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
@@ -71,8 +77,7 @@ def compile_graph(graph: Graph, options: Options, target: Target | None = None) 
     target = target or host_target()
     generated = generate(graph, target, options)
     options.progress("generating machine code")
-    code, layout = generated.code, generated.layout
-    threads = options.threads if code.parallel else 1
+    code, layout, threads = generated.code, generated.layout, generated.threads
     scratch_bytes = layout.arena_bytes + threads * code.local_bytes
     call = native_function(
         load_object(object_code(generated.llvm, target)),

@@ -1,5 +1,8 @@
 """Reductions."""
 
+import math
+from collections.abc import Callable
+
 from tensorweld.ir import ops
 from tensorweld.ir.patterns import identity, monoid
 from tensorweld.kernels.elements import scalar
@@ -52,25 +55,32 @@ def _across_lanes(frame: Frame, stage: Stage, fn: ops.Fn) -> None:
     """Lanes take the elements of one result in turn, and are combined as a tree at the end."""
     b, nest, sweep = frame.b, stage.nest, Sweep(frame, stage)
     (result,), (element, initial) = nest.results, nest.inputs
-    chains = _CHAINS if len(nest.terms) < _LONG_FORMULA else 1
+    chains = max(1, _CHAINS // math.prod(nest.jammed.values())) if len(nest.terms) < _LONG_FORMULA else 1
+    neutral = scalar(identity(fn, result.dtype)).splat(nest.lanes)
 
     def pair(x: Expr, y: Expr) -> Expr:
         return combine(fn, x, y, result.dtype, frame.target)
 
-    for (point,) in sweep.over(nest.outer, [Point()]):
-        totals = [b.variable(scalar(identity(fn, result.dtype)).splat(nest.lanes)) for _ in range(chains)]
+    for points in sweep.over(nest.outer, [Point()]):
+        totals = [b.variable(neutral) for _ in range(chains * len(points))]
         used = 0
-        for points in sweep.over(nest.inner, [point], chains):
-            used = max(used, len(points))
-            for inner, total in zip(points, totals, strict=False):
+        for inner_points in sweep.over(nest.inner, points, chains):
+            used = max(used, len(inner_points))
+            for inner, total in zip(inner_points, totals, strict=False):
                 old = b.get(total)
                 new = Formula(frame, inner).combine(fn, old, element)
                 b.set(total, new if inner.mask is None else select(inner.mask, new, old))
-        parts = [b.get(total) for total in totals[:used]]
-        while len(parts) > 1:
-            parts = [*parts[2:], pair(*parts[:2])]
-        (lanes,) = parts
-        while half := lanes.lanes // 2:
-            lanes = pair(shuffle(lanes, range(half)), shuffle(lanes, range(half, 2 * half)))
-        formula = Formula(frame, point)
-        frame.store(result, formula.indices(nest.writes), pair(formula.value(initial), lanes), point)
+        for number, point in enumerate(points):
+            folded = _tree(pair, [b.get(total) for total in totals[number : used : len(points)]])
+            formula = Formula(frame, point)
+            frame.store(result, formula.indices(nest.writes), pair(formula.value(initial), folded), point)
+
+
+def _tree(pair: Callable[[Expr, Expr], Expr], parts: list[Expr]) -> Expr:
+    """Combines every lane of every part."""
+    while len(parts) > 1:
+        parts = [*parts[2:], pair(*parts[:2])]
+    (lanes,) = parts
+    while half := lanes.lanes // 2:
+        lanes = pair(shuffle(lanes, range(half)), shuffle(lanes, range(half, 2 * half)))
+    return lanes

@@ -56,6 +56,8 @@ def _product(b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Sh
     windows = b.add(windows_view([group, *(rows[k] for k in order), *depth]), x)
     weights = b.transpose(kernel, (len(depth), *range(len(depth)), len(depth) + 1))
     result = panel_product(b, windows, weights, 1, True, target)
+    if groups == 1 and best == len(rows) - 1:
+        return result
     return b.transpose(result, (*(1 + order.index(k) for k in range(len(rows))), 0, len(rows) + 1))
 
 

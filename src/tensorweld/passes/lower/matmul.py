@@ -16,6 +16,9 @@ from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.target.cpu import Target
 
 _FEW_PRODUCTS = 256  # In one matrix of a batch.
+_FEW_RESULTS = 1 << 15
+_DEPTH_BLOCK = 1024
+_THIN = 8  # Rows or columns.
 _MAX_HEIGHT = 14
 _FMA_LATENCY = 4
 _L2_BYTES_A_CYCLE = 28
@@ -63,16 +66,34 @@ def register_tile(rows: int, columns: int, dtype: DType, target: Target) -> Tile
 def panel_product(b: Builder, lhs: Value, rhs: Value, batch_rank: int, packed: bool, target: Target) -> Value:
     """[*batch, *rows, *depth] times [*batch, *depth, columns]."""
     *leading, columns = rhs.shape
+    depth = rhs.shape[batch_rank:-1]
+    results = math.prod(lhs.shape[: -len(depth)]) * columns
+    block = max(1, _DEPTH_BLOCK // math.prod(depth[1:]))
+    if results <= _FEW_RESULTS and depth[0] >= 4 * block and math.prod(depth[1:]) <= 4 * _DEPTH_BLOCK:
+        # Too few results to share out: the threads take parts of the depth instead.
+        block = next((size for size in range(block, block // 2, -1) if depth[0] % size == 0), block)
+        parts = _depth_first(b, lhs, lhs.rank - len(depth), block), _depth_first(b, rhs, batch_rank, block)
+        partial = panel_product(b, *parts, batch_rank + 1, packed, target)
+        return reduce_monoid(b, Fn.ADD, partial, b.full(0, lhs.dtype), (0,))
     tile = register_tile(lhs.shape[lhs.rank - rhs.rank + batch_rank], columns, lhs.dtype, target)
-    panels, zeros = -(-columns // tile.width), (0,) * len(leading)
-    if extra := panels * tile.width - columns:
-        rhs = b.add(ops.Pad((*zeros, 0), (*zeros, extra), (*zeros, 0)), rhs, b.full(0, rhs.dtype))
-    rhs = b.reshape(rhs, (*leading, panels, tile.width))
+    rhs = _in_blocks(b, rhs, len(leading), tile.width)
     order = (*range(batch_rank), len(leading), *range(batch_rank, len(leading)), len(leading) + 1)
     rhs = b.transpose(rhs, order)
     if packed:
         rhs = b.add(ops.Pin(ops.Placement.STORE), rhs)
     return b.add(ops.Matmul(batch_rank, columns, tile.height), lhs, rhs)
+
+
+def _in_blocks(b: Builder, x: Value, axis: int, size: int) -> Value:
+    """Splits an axis in two, after filling it up with zeros to a multiple of `size`."""
+    count, zeros = -(-x.shape[axis] // size), (0,) * x.rank
+    if extra := count * size - x.shape[axis]:
+        x = b.add(ops.Pad(zeros, (*zeros[:axis], extra, *zeros[axis + 1 :]), zeros), x, b.full(0, x.dtype))
+    return b.reshape(x, (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
+
+
+def _depth_first(b: Builder, x: Value, axis: int, block: int) -> Value:
+    return b.transpose(_in_blocks(b, x, axis, block), (axis, *other_axes(x.rank + 1, (axis,))))
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +113,8 @@ class _Factor:
 def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context, target: Target) -> Value:
     left = _factor(b, lhs, op.lhs_batch, op.lhs_contract, context.fixed[0])
     right = _factor(b, rhs, op.rhs_batch, op.rhs_contract, context.fixed[1])
-    *batch, rows, depth = left.value.shape
-    if min(rows, right.count) == 1 or depth <= 2 or rows * right.count * depth <= _FEW_PRODUCTS:
+    batch = left.value.shape[:-2]
+    if _suits_plain_sums(left, right, target):
         product = _sum_of_products(b, left, right)
     else:
         wants_left_last = len(batch) <= context.last_axis < len(batch) + len(left.free)
@@ -105,9 +126,25 @@ def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context,
     return b.reshape(b.convert(product, lhs.dtype), (*batch, *left.free, *right.free))
 
 
+def _suits_plain_sums(left: _Factor, right: _Factor, target: Target) -> bool:
+    depth, lanes = left.value.shape[-1], target.lanes(left.value.dtype)
+    small, large = sorted((left, right), key=lambda factor: factor.count)
+    if small.count == 1 or depth <= 2 or small.count * large.count * depth <= _FEW_PRODUCTS:
+        return True
+    # The large factor would have to be transposed to make panels, and the small one would not fill them.
+    thin = small.count <= min(_THIN, target.registers // 3) and depth >= 8 * lanes
+    return thin and large.depth_is_last and not large.fixed
+
+
+def _last_in_memory(x: Value) -> int:
+    """The axis along which neighbours are adjacent, looking through a transpose."""
+    order = x.op.axes if isinstance(x.op, ops.Transpose) else range(x.rank)
+    return max((axis for axis in range(x.rank) if x.shape[axis] > 1), key=order.__getitem__, default=0)
+
+
 def _factor(b: Builder, x: Value, batch: tuple[int, ...], contract: tuple[int, ...], fixed: bool) -> _Factor:
     free = other_axes(x.rank, batch, contract)
-    last = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0)
+    last = _last_in_memory(x)
     arranged = b.transpose(b.convert(x, working_dtype(x.dtype)), batch + free + contract)
     leading, sizes = arranged.shape[: len(batch)], arranged.shape[len(batch) : len(batch) + len(free)]
     depth = math.prod(arranged.shape[len(batch) + len(free) :])
@@ -131,7 +168,10 @@ def _cycles(left: _Factor, right: _Factor, transposed: bool, target: Target) -> 
 def _tiled(b: Builder, left: _Factor, right: _Factor, target: Target) -> Value:
     tile = register_tile(left.count, right.count, left.value.dtype, target)
     packed = right.fixed or right.depth_is_last or left.count > 2 * tile.height
-    return panel_product(b, left.value, _swap_last(b, right.value), left.value.rank - 2, packed, target)
+    rows = left.value
+    if not left.depth_is_last and right.count >= 4 * tile.width and rows.type.nbytes > target.l2_bytes // 2:
+        rows = b.add(ops.Pin(ops.Placement.STORE), rows)  # Or each panel would go across the grain again.
+    return panel_product(b, rows, _swap_last(b, right.value), rows.rank - 2, packed, target)
 
 
 def _sum_of_products(b: Builder, left: _Factor, right: _Factor) -> Value:

@@ -65,5 +65,5 @@ def _running(b: Builder, op: ops.ReduceWindow, fn: Fn, x: Value, initial: Value)
     def turned(value: Value) -> Value:
         return value if sliding.low == reach else b.add(ops.Reverse((axis,)), value)
 
-    folded = turned(b.add(ops.Cumulative(fn, axis), turned(b.convert(x, x.dtype.accumulator))))
-    return b.apply(fn, b.broadcast(initial, x.shape, ()), b.convert(folded, x.dtype))
+    started = b.convert(b.apply(fn, b.broadcast(initial, x.shape, ()), x), x.dtype.accumulator)
+    return b.convert(turned(b.add(ops.Cumulative(fn, axis), turned(started))), x.dtype)

@@ -159,8 +159,9 @@ def test_the_memory_limit_is_on_scratch() -> None:
     program = tw.parse(cube(200))
     needed = tw.compile(program).scratch_bytes
     assert tw.compile(program, memory_limit=needed).scratch_bytes == needed > 0
-    with pytest.raises(LimitError, match=f"needs {needed:,} bytes of scratch, but .* is {needed - 1:,}"):
-        tw.compile(program, memory_limit=needed - 1)
+    assert tw.compile(program, memory_limit=needed - 1).scratch_bytes < needed
+    with pytest.raises(LimitError, match=r"needs at least [\d,]+ bytes of scratch, but .* is 1,000"):
+        tw.compile(program, memory_limit=1000)
 
 
 @pytest.mark.parametrize(

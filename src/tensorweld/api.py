@@ -100,7 +100,7 @@ def compile(
     Args:
         backend: "cpu" for machine code, or "reference" to evaluate each op with NumPy.
         threads: The most that a call uses. By default TENSORWELD_THREADS, or else every available CPU.
-        memory_limit: A program that needs more bytes of scratch than this is refused.
+        memory_limit: The most bytes of scratch that a call may use. Values are recomputed to keep to it.
         autotune: Times several schedules at the first call, on its arguments, and keeps the fastest under
             TENSORWELD_CACHE. True allows about 10 seconds; a number allows that many.
         exact: Forbids inexact rewrites. There are none, so it changes nothing.

@@ -35,9 +35,7 @@ _SHARED = (
         "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="For random inputs."
     ),
     click.option("--threads", type=int, help="By default TENSORWELD_THREADS, or else every available CPU."),
-    click.option(
-        "--memory-limit", type=int, metavar="BYTES", help="Refuse a program that needs more scratch."
-    ),
+    click.option("--memory-limit", type=int, metavar="BYTES", help="Recompute to keep scratch within this."),
     click.option("--recompute", type=float, default=1.0, help="Above 1 recomputes more; below, stores more."),
     click.option(
         "--pin", "pins", multiple=True, metavar="NAME=PLACE", help="inline, stage or materialise. Repeatable."

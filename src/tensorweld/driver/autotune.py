@@ -52,7 +52,7 @@ def winner_key(graph: Graph, settings: Settings) -> dict[str, object]:
         "inputs": [str(type) for type in graph.parameter_types],
         "processor": f"{target.cpu} {hashlib.sha256(repr(target).encode()).hexdigest()[:16]}",
         "threads": settings.options.threads,
-        "memory_limit": settings.memory_limit,
+        "memory_limit": settings.options.memory_limit,
         "start": asdict(settings.options.tuning),
         "tensorweld": importlib.metadata.version("tensorweld"),
     }

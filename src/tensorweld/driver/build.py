@@ -1,4 +1,4 @@
-"""Runs a back end on a graph, and refuses the result if it needs more memory than it may have."""
+"""Runs a back end on a graph, and refuses the result if it needs more memory than the machine has."""
 
 from tensorweld.driver.backends import BACKENDS
 from tensorweld.driver.machine import memory_bytes
@@ -20,12 +20,7 @@ def build(graph: Graph, settings: Settings) -> Compiled:
         compiled = BACKENDS[settings.backend]()(graph, settings.options)
     except MemoryError:
         raise LimitError("there is not enough memory to compile the program", fix=_SMALLER) from None
-    scratch_bytes, limit = compiled.scratch_bytes, settings.memory_limit
-    if limit is not None and scratch_bytes > limit:
-        raise LimitError(
-            f"a call needs {scratch_bytes:,} bytes of scratch, but memory_limit is {limit:,}",
-            fix=f"raise the limit, or {_SMALLER}",
-        )
+    scratch_bytes = compiled.scratch_bytes
     if scratch_bytes + result_bytes > available:
         raise _too_large(
             f"{scratch_bytes:,} bytes of scratch and {result_bytes:,} for its results", available

@@ -24,7 +24,6 @@ AUTOTUNE_SECONDS: Final = 10.0
 class Settings:
     backend: str
     options: Options
-    memory_limit: int | None
     pins: tuple[Pin, ...] = ()
     autotune: float | None = None  # The budget in seconds.
     dump: Path | None = None
@@ -55,8 +54,12 @@ def check_settings(
     _check_donated(donate, names)
     settings = Settings(
         backend,
-        Options(_threads(threads), progress, Tuning(recompute=_recompute(recompute))),
-        _memory_limit(memory_limit, backend),
+        Options(
+            _threads(threads),
+            progress,
+            Tuning(recompute=_recompute(recompute)),
+            memory_limit=_memory_limit(memory_limit, backend),
+        ),
         resolve_pins(pins, origins) if origins else (),
         _budget(autotune),
         _folder(dump),

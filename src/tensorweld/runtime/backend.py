@@ -18,6 +18,7 @@ class Options:
     progress: Callable[[str], None] = lambda stage: None  # Told each stage as it begins.
     tuning: Tuning = field(default_factory=Tuning)
     observe: Observer = lambda stage, made: None
+    memory_limit: int | None = None  # The most that `scratch_bytes` may be.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,107 @@
+"""Reorders steps so that fewer bytes are live at once.
+
+A step that only adds memory (a packed operand, a transposed argument, a fill) waits for its first
+reader. A step that frees memory (a reduction, a weight's gradient) runs as soon as it can. The others
+keep the program's own order, which tends to find its operands in cache.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
+from tensorweld.plan.ordering import order_steps
+from tensorweld.plan.steps import Control, Fusion, Plan, Step
+from tensorweld.remat.footprint import arena_sizes, peak_bytes
+
+
+def reorder(plan: Plan, replaces: Mapping[Value, Value] | None = None) -> Plan:
+    """Takes a plan that runs each step once. Keeps its order unless another has a lower peak."""
+    plan = Plan(plan.graph, tuple(map(_reorder_regions, plan.steps)))
+    steps = _Scheduler(plan).steps()
+    if steps == plan.steps:
+        return plan
+    return min(plan, Plan(plan.graph, order_steps(steps, replaces or {})), key=peak_bytes)
+
+
+def _reorder_regions(step: Step) -> Step:
+    if isinstance(step, Fusion):
+        return step
+    if isinstance(step.node.op, ops.Case):
+        return Control(step.node, tuple(map(reorder, step.regions)))
+    condition, body = step.regions
+    replaces = dict(zip(body.results, body.graph.parameters, strict=False))
+    return Control(step.node, (reorder(condition), reorder(body, replaces)))
+
+
+class _Scheduler:
+    def __init__(self, plan: Plan) -> None:
+        self._given = plan.steps
+        self._sizes = arena_sizes(plan)
+        self._producer = {value: step for step in plan.steps for value in step.results}
+        self._operands = {
+            step: [value for value in dict.fromkeys(step.operands) if value in self._producer]
+            for step in plan.steps
+        }
+        self._readers: dict[Value, dict[Step, None]] = defaultdict(dict)  # Those that have yet to run.
+        for step, operands in self._operands.items():
+            for value in operands:
+                self._readers[value][step] = None
+        self._lazy: set[Step] = set()
+        self._missing: dict[Step, int] = {}  # Operands still to come from steps that are not lazy.
+        for step, operands in self._operands.items():
+            self._missing[step] = sum(self._producer[value] not in self._lazy for value in operands)
+            if not self._missing[step] and self._can_wait(step):
+                self._lazy.add(step)
+        self._done: dict[Step, None] = {}
+
+    def steps(self) -> tuple[Step, ...]:
+        for step in self._given:
+            pending = [] if step in self._lazy else [step]
+            while pending:
+                self._advance(pending)
+        return tuple(self._done)
+
+    def _can_wait(self, step: Step) -> bool:
+        """Whether something reads its results, and they are no smaller than what waiting keeps alive."""
+        kept = sum(self._sizes[value] for value in self._operands[step])
+        return self._made(step) >= max(kept, 1) and any(self._readers[value] for value in step.results)
+
+    def _made(self, step: Step) -> int:
+        return sum(self._sizes[value] for value in step.results)
+
+    def _advance(self, pending: list[Step]) -> None:
+        """Runs the step on top of the stack, or stacks the lazy steps that it waits for."""
+        step = pending[-1]
+        if step in self._done:
+            pending.pop()
+        elif waiting := [self._producer[x] for x in self._operands[step] if not self._exists(x)]:
+            pending += reversed(waiting)
+        else:
+            pending.pop()
+            pending += [other for other in reversed(self._run(step)) if self._frees_memory(other)]
+
+    def _exists(self, value: Value) -> bool:
+        return self._producer[value] in self._done
+
+    def _run(self, step: Step) -> list[Step]:
+        """Returns the steps that this one has made ready, or has left as a value's last reader."""
+        self._done[step] = None
+        affected: list[Step] = []
+        for value in self._operands[step]:
+            del self._readers[value][step]
+            if len(self._readers[value]) == 1:
+                affected += self._readers[value]
+        for value in step.results:
+            for reader in self._readers[value]:
+                self._missing[reader] -= step not in self._lazy
+                affected.append(reader)
+        return [other for other in affected if not self._missing[other]]
+
+    def _frees_memory(self, step: Step) -> bool:
+        """A value's readers share the credit for it: otherwise none of them would go first."""
+        freed = 0.0
+        for value in self._operands[step]:
+            size, readers = self._sizes[value], len(self._readers[value])
+            freed += size / readers if self._exists(value) else -size * (readers > 1)
+        return freed > self._made(step)

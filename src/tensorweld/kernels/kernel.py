@@ -10,7 +10,9 @@ from tensorweld.kernels.loops.statements import Kernel
 from tensorweld.kernels.nests.fold import emit_fold
 from tensorweld.kernels.nests.matmul import emit_matmul
 from tensorweld.kernels.nests.scan import emit_scan
-from tensorweld.kernels.nests.sort import emit_ranking, emit_sort
+from tensorweld.kernels.nests.sorting.least import emit_least
+from tensorweld.kernels.nests.sorting.merge import emit_sort
+from tensorweld.kernels.nests.sorting.parts import emit_partition
 from tensorweld.kernels.nests.store import emit_map, emit_scatter
 from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.plan.index import ZERO, Division
@@ -25,7 +27,8 @@ _EMITTERS: Mapping[Pattern, Callable[[Frame, Stage], None]] = {
     Pattern.FOLD: emit_fold,
     Pattern.MATMUL: emit_matmul,
     Pattern.SCAN: emit_scan,
-    Pattern.RANK: emit_ranking,
+    Pattern.RANK: emit_least,
+    Pattern.PARTITION: emit_partition,
     Pattern.SORT: emit_sort,
 }
 _TINY = 16  # Points in a nest. Up to here a kernel is inlined, so that its values can stay in registers.

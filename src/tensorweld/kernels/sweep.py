@@ -15,7 +15,7 @@ from tensorweld.kernels.frame import Frame, Point
 from tensorweld.kernels.loops.expr import maximum, minimum, vector
 from tensorweld.plan.index import Index, Var, unflatten
 from tensorweld.plan.lanes import BLOCK
-from tensorweld.plan.nest import Choose, Nest
+from tensorweld.plan.nest import Choose, Nest, Pattern
 from tensorweld.plan.steps import Stage
 
 _CODE_BUDGET = 400  # Terms, summed over the copies that cutting or unrolling makes.
@@ -113,6 +113,8 @@ class Sweep:
     def _is_short(self, variables: Sequence[Var]) -> bool:
         """Whether to write these loops out. Constant addresses let small tensors stay in registers."""
         nest = self._nest
+        if nest.pattern is Pattern.RANK:
+            return False  # Each copy would hold a whole sorting network.
         inside = set(variables) | (set(nest.inner) if variables[0] in nest.outer else set())
         trips = math.prod(self._loops[var].extent for var in inside if var not in nest.vector)
         trips *= -(-math.prod(self._loops[var].extent for var in inside if var in nest.vector) // nest.lanes)

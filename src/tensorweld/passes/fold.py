@@ -98,7 +98,7 @@ def _is_exact(node: Node) -> bool:
         case ops.Scatter():  # Its updates apply in a fixed order.
             steps = [step for step in node.regions[0].nodes if step.operands]
             return all(isinstance(step.op, ops.Elementwise) and _is_exact(step) for step in steps)
-    return isinstance(op, (ops.Elementwise, ops.TopK, ops.Ranking, *_MOVES))
+    return isinstance(op, (ops.Elementwise, ops.TopK, ops.Least, *_MOVES))
 
 
 def _is_whole(dtype: DType) -> bool:

@@ -22,7 +22,9 @@ BLOCK = 4  # A transpose reads this many neighbours at once.
 _SCALAR_ELEMENTS = 4  # Fewer elements than this are quicker left in scalar registers.
 _SHORT_FORMULA = 40  # Terms. A longer one is not worth writing out for each row of a block.
 _JAMMED_TERMS = 100
-_SORT_CYCLES = {Pattern.RANK: 20, Pattern.SORT: 200}  # For each element.
+_SORT_CYCLES = {Pattern.PARTITION: 0, Pattern.SORT: 200}  # For each element.
+_SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, within the cache.
+_SORTED_ROW = 1000  # Instructions: the least that it takes to sort a row with lanes along it.
 
 
 def choose_lanes(nest: Nest, target: Target) -> None:
@@ -76,6 +78,8 @@ class LaneModel:
         nest = self._nest
         reorders = nest.pattern is Pattern.FOLD and monoid(nest.node.regions[0])
         groups = [nest.outer, nest.inner] if reorders or nest.pattern is Pattern.SCAN else [nest.outer]
+        if nest.pattern is Pattern.RANK:
+            groups = [nest.inner, nest.outer] if nest.inner[0].extent <= _SIDE_BY_SIDE else [nest.inner]
         for group in [nest.inner] if nest.pattern in _SORT_CYCLES else groups:
             loops = [var for var in group if var.extent > 1]
             if nest.pattern is Pattern.SCATTER:
@@ -152,6 +156,11 @@ class LaneModel:
         along_inner = bool(run) and run[0] in nest.inner
         if nest.pattern is Pattern.SCAN:
             total = max(total + steps * (writing + along_inner * 3 * math.log2(lanes)), steps * 8)
+        elif nest.pattern is Pattern.RANK:
+            length, kept = nest.inner[0].extent, nest.results[0].type.size
+            rows = math.prod(var.extent for var in nest.outer)
+            comparisons = math.log2(2 * kept / rows) ** 2 / 2
+            total += steps * (comparisons + writing * kept / rows / length) + along_inner * rows * _SORTED_ROW
         elif nest.pattern is not Pattern.FOLD:
             total += steps * writing * len(nest.results)
         elif along_inner:
@@ -175,6 +184,8 @@ class LaneModel:
 
 def _widest_vector(nest: Nest, target: Target) -> int:
     """A register of the commonest type; a wider type may take two."""
+    if nest.pattern is Pattern.RANK:
+        return target.lanes(nest.results[0].dtype)
     varying = (term.value.dtype for term in nest.terms if term.variables and not isinstance(term.form, Count))
     sizes = Counter(dtype.accumulator.itemsize for dtype in varying if dtype.bits > 1)
     if not sizes:

@@ -87,6 +87,7 @@ class Pattern(Enum):
     MATMUL = auto()  # `inner` is the depth, then the column within a panel. The inputs are the factors.
     SCAN = auto()
     RANK = auto()
+    PARTITION = auto()
     SORT = auto()
 
 

@@ -174,8 +174,10 @@ class TermWriter:
                 return self._along(Pattern.SCAN, node, axis)
             case ops.Sort(axis):
                 return self._along(Pattern.SORT, node, axis)
-            case ops.Ranking():
-                return self._along(Pattern.RANK, node, node.operands[0].rank - 1)
+            case ops.Least(axis):
+                return self._along(Pattern.RANK, node, axis)
+            case ops.Partition():
+                return self._partition(node)
             case ops.DynamicUpdateSlice():
                 return self._update(node)
             case ops.Scatter(axes):
@@ -217,6 +219,13 @@ class TermWriter:
         order = variables[:axis] + variables[axis + 1 :] + inner
         nest = Nest(pattern, node, node.results, order, tuple(writes), inner)
         nest.inputs = tuple(self.term(nest, x, at, x.type.size) for x in node.operands)
+        return nest
+
+    def _partition(self, node: Node) -> Nest:
+        (keys,), (result,) = node.operands, node.results
+        (variables, writes), (inner, along) = _loops(result.shape), _loops(keys.shape[-1:])
+        nest = Nest(Pattern.PARTITION, node, node.results, variables[:-1] + inner, writes, inner)
+        nest.inputs = (self.term(nest, keys, writes[:-2] + along, keys.type.size),)
         return nest
 
     def _update(self, node: Node) -> Nest:

@@ -37,11 +37,22 @@ def sort(op: ops.Sort, regions: Sequence[Region], *operands: Array) -> list[Arra
     return [np.moveaxis(np.take_along_axis(x, order, -1), -1, op.axis) for x in lines]
 
 
-def ranking(op: ops.Ranking, keys: Array) -> Array:
-    return np.argsort(keys, axis=-1, kind="stable")[..., : op.count].astype(np.int32)
+def _order(keys: Array, ties: ops.Ties, axis: int = -1) -> Array:
+    for low, high in ties:
+        keys = np.where((keys >= low) & (keys <= high), low, keys)
+    return np.argsort(keys, axis=axis, kind="stable")
+
+
+def least(op: ops.Least, keys: Array) -> Array:
+    return np.take_along_axis(keys, _order(keys, op.ties, op.axis).take(range(op.count), op.axis), op.axis)
+
+
+def partition(op: ops.Partition, keys: Array) -> Array:
+    parts = np.sort(_order(keys, op.ties).reshape(*keys.shape[:-1], op.parts, -1))
+    return np.take_along_axis(keys[..., None, :], parts, -1)
 
 
 def top_k(op: ops.TopK, x: Array) -> list[Array]:
     keys = total_order(x) if dtype_of(x).is_float else native(x)
-    indices = ranking(ops.Ranking(op.k), ~keys)
+    indices = _order(~keys, ())[..., : op.k].astype(np.int32)
     return [np.take_along_axis(x, indices, -1), indices]

@@ -13,7 +13,7 @@ from tensorweld.ir.ops.elementwise import (
     Select,
 )
 from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Gather, IndexAxes, Scatter
-from tensorweld.ir.ops.lowered import Cumulative, Matmul, Pin, Placement, Ranking, Windows
+from tensorweld.ir.ops.lowered import Cumulative, Least, Matmul, Partition, Pin, Placement, Ties, Windows
 from tensorweld.ir.ops.movement import (
     Broadcast,
     Concatenate,
@@ -50,11 +50,12 @@ __all__ = [
     "Gather",
     "IndexAxes",
     "Iota",
+    "Least",
     "Matmul",
     "Pad",
+    "Partition",
     "Pin",
     "Placement",
-    "Ranking",
     "Reduce",
     "ReduceWindow",
     "Reshape",
@@ -64,6 +65,7 @@ __all__ = [
     "Slice",
     "Sliding",
     "Sort",
+    "Ties",
     "TopK",
     "Transpose",
     "View",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import TypeAlias
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
@@ -9,6 +10,10 @@ from tensorweld.ir.ops.checks import check_axes, check_lengths, check_same_dtype
 from tensorweld.ir.ops.elementwise import MONOIDS, Fn
 from tensorweld.ir.ops.movement import View
 from tensorweld.ir.types import DType, Shape, TensorType
+
+Ties: TypeAlias = tuple[tuple[int, int], ...]  # The first and last key of each range.
+
+_KEYS = DType.I32, DType.I64, DType.F64
 
 
 class Placement(Enum):
@@ -90,13 +95,37 @@ class Cumulative(Op):
 
 
 @dataclass(frozen=True, slots=True)
-class Ranking(Op):
-    """The i32 indices of the `count` least u32 or u64 keys along the last axis, in stable order."""
+class Least(Op):
+    """The `count` least keys along `axis`, in order. Keys are i32, i64, or f64 above zero.
 
+    Keys within one range of `ties` count as equal, and stay in the order they came in.
+    """
+
+    axis: int
     count: int
+    ties: Ties = ()
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         (keys,) = exactly(1, operands)
-        if keys.dtype not in (DType.U32, DType.U64) or not keys.rank or self.count > keys.shape[-1]:
-            raise ShapeError(f"cannot rank {self.count} of the keys {keys}")
-        return [TensorType(DType.I32, (*keys.shape[:-1], self.count))]
+        check_axes((self.axis,), keys.rank)
+        length = keys.shape[self.axis]
+        if keys.dtype not in _KEYS or self.count > length or (self.ties and self.count < length):
+            raise ShapeError(f"cannot take the least {self.count} of the keys {keys}")
+        return [TensorType(keys.dtype, (*keys.shape[: self.axis], self.count, *keys.shape[self.axis + 1 :]))]
+
+
+@dataclass(frozen=True, slots=True)
+class Partition(Op):
+    """Takes rows of `parts` runs that Least has sorted, and cuts each into as many parts of equal size.
+
+    A part gets the keys that sorting the whole row would put there, but in the order they came in.
+    """
+
+    parts: int
+    ties: Ties = ()
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        (keys,) = exactly(1, operands)
+        if keys.dtype not in _KEYS or not keys.rank or keys.shape[-1] % self.parts:
+            raise ShapeError(f"cannot cut the keys {keys} into {self.parts} parts")
+        return [TensorType(keys.dtype, (*keys.shape[:-1], self.parts, keys.shape[-1] // self.parts))]

@@ -35,7 +35,9 @@ def lower(graph: Graph, target: Target) -> Graph:
         match node.op:
             case ops.Dot() as op:
                 (lhs, rhs), (result,) = node.operands, node.results
-                context = Context((lhs in fixed, rhs in fixed), last_axis.get(result, result.rank - 1))
+                context = Context(
+                    (_viewed(lhs) in fixed, _viewed(rhs) in fixed), last_axis.get(result, result.rank - 1)
+                )
                 return [lower_dot(b, op, operands[0], operands[1], context, target)]
             case ops.Convolution() as op:
                 return [lower_convolution(b, op, operands[0], operands[1], target)]
@@ -48,10 +50,16 @@ def lower(graph: Graph, target: Target) -> Graph:
             case ops.Sort(axis):
                 return lower_sort(b, axis, operands, regions[0])
             case ops.TopK(k):
-                return lower_top_k(b, operands[0], k)
+                return lower_top_k(b, operands[0], k, node.results[1] in used)
         return None
 
     return rewrite(graph, rule)
+
+
+def _viewed(x: Value) -> Value:
+    while isinstance(x.op, ops.Reshape | ops.Transpose | ops.Slice):
+        x = x.operands[0]
+    return x
 
 
 def _check_scalar(region: Graph) -> None:

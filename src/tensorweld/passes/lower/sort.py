@@ -1,39 +1,62 @@
-"""A sort that compares one key of each element becomes a Ranking of unsigned keys and a gather."""
+"""Sorts by keys, and top-k, become Least: a sort of plain numbers that carries nothing along.
 
-from collections.abc import Hashable, Sequence
+Elements that are their own key are encoded, sorted and decoded. Otherwise each key is packed above its
+position, which makes the sort stable, and the operands are gathered from the positions that come out.
+"""
+
+import math
+from collections.abc import Sequence
 
 from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
-from tensorweld.ir.ops import Direction, Fn
-from tensorweld.ir.types import DType, Kind, other_axes
+from tensorweld.ir.ops import Fn, Placement
+from tensorweld.ir.types import DType, TensorType, other_axes
+from tensorweld.passes.lower.sort_keys import (
+    Code,
+    Key,
+    before_canonical,
+    compared_keys,
+    over_tensors,
+    unsigned,
+    with_number,
+)
 
 MAX_SORTED = 1 << 30  # Positions are 32-bit.
+# Packed keys are sorted as f64, because most processors lack a quick minimum of 64-bit integers. With
+# the exponent raised by one, any 62 bits make a positive normal number.
+_PACKED_BITS = 62
+_LEAST_NORMAL = 1 << 52
+_PART_BYTES = 512 << 10  # Of a long row. A part is sorted within the second-level cache.
+_MIN_PARTS = 6  # Each key is sorted twice, so fewer do not pay.
+_MAX_PARTS = 64  # Finding the parts takes time in the square of their number.
 
 
-def lower_top_k(b: Builder, x: Value, k: int) -> Sequence[Value]:
-    _check_length(b, x.shape[-1])
-    order = b.add(ops.Ranking(k), b.apply(Fn.NOT, _unsigned_key(b, x, total=True)))
-    return _take(b, x, order), order
+def lower_top_k(b: Builder, x: Value, k: int, needs_indices: bool) -> Sequence[Value]:
+    axis = x.rank - 1
+    _check_length(b, x.shape[axis])
+    key = unsigned(b, Key(x, total=True, descending=True))
+    order = _order_of_wide(b, key, k) if key.dtype.bits == 64 else _order(b, [key], axis, k)
+    if needs_indices or not Code.exists(x.dtype):
+        return _take(b, x, order, axis), order
+    return _sort_values(b, x, Code(x.dtype, canonical=False, descending=True), axis, k), order
 
 
 def lower_sort(b: Builder, axis: int, operands: Sequence[Value], comparator: Graph) -> Sequence[Value] | None:
-    _check_length(b, operands[0].shape[axis])
-    test = comparator.results[0]
-    op = test.op
-    if not isinstance(op, ops.Compare) or op.direction not in (Direction.LT, Direction.GT):
+    x, length = operands[0], operands[0].shape[axis]
+    _check_length(b, length)
+    if length < 2:
+        return operands
+    keys = compared_keys(comparator)
+    if keys is None:
         return None
-    (left_sides, left), (right_sides, right) = (_shapes_of_formulas(comparator)[x] for x in test.operands)
-    if left != right or {left_sides, right_sides} != {1, 2}:
-        return None
-    to_last = (*other_axes(operands[0].rank, (axis,)), axis)
-    tensors = [b.transpose(x, to_last) for x in operands]
-    key = _unsigned_key(b, _over_tensors(b, comparator, tensors)[test.operands[0]], op.total)
-    ascending = (op.direction is Direction.LT) == (left_sides == 1)
-    order = b.add(ops.Ranking(key.shape[-1]), key if ascending else b.apply(Fn.NOT, key))
-    back = tuple(map(to_last.index, range(key.rank)))
-    return [b.transpose(_take(b, x, order), back) for x in tensors]
+    if len(operands) == len(keys) == 1 and (code := _code(keys[0], comparator)):
+        return [_sort_values(b, x, code, axis, length)]
+    tensors = over_tensors(b, comparator, operands)
+    fields = [unsigned(b, Key(tensors[key.value], key.total, key.descending)) for key in keys]
+    order = _order(b, fields, axis, length)
+    return [_take(b, operand, order, axis) for operand in operands]
 
 
 def _check_length(b: Builder, length: int) -> None:
@@ -42,52 +65,97 @@ def _check_length(b: Builder, length: int) -> None:
         raise LimitError(problem, where=b.where, fix="sort the array in parts")
 
 
-def _shapes_of_formulas(comparator: Graph) -> dict[Value, tuple[int, int]]:
-    """For each value: a bit for each side that it depends on, and a number for how it is computed."""
-    numbers: dict[Hashable, int] = {}
-    found = {
-        x: (1 << k % 2, numbers.setdefault(k // 2, len(numbers))) for k, x in enumerate(comparator.parameters)
-    }
-    for node in comparator.nodes:
-        sides, formulas = 0, [found[x][1] for x in node.operands]
-        for x in node.operands:
-            sides |= found[x][0]
-        if isinstance(node.op, ops.Apply) and node.op.fn in ops.MONOIDS:
-            formulas.sort()
-        found[node.results[0]] = sides, numbers.setdefault((node.op, *formulas), len(numbers))
-    return found
+def _code(key: Key, comparator: Graph) -> Code | None:
+    """None unless the key is the element itself."""
+    dtype = key.value.dtype
+    if not Code.exists(dtype):
+        return None
+    if key.value in comparator.parameters:
+        return Code(dtype, dtype.is_float and not key.total, key.descending)
+    if key.total and before_canonical(key.value) in comparator.parameters:
+        return Code(dtype, True, key.descending)
+    return None
 
 
-def _over_tensors(b: Builder, comparator: Graph, tensors: Sequence[Value]) -> dict[Value, Value]:
-    """Each value of the comparator for whole tensors, with an element on both sides."""
-    values = {x: tensors[k // 2] for k, x in enumerate(comparator.parameters)}
-    for node in comparator.nodes:
-        operands = [values[x] for x in node.operands]
-        if isinstance(node.op, ops.Constant):
-            result = b.broadcast(b.reshape(b.add(node.op), ()), tensors[0].shape, ())
-        else:
-            result = b.add(node.op, *operands) if isinstance(node.op, ops.Elementwise) else operands[0]
-        values[node.results[0]] = result
-    return values
+def _sort_values(b: Builder, x: Value, code: Code, axis: int, count: int) -> Value:
+    return code.decode(b, _least(b, code.encode(b, x), axis, count, code.ties))
 
 
-def _unsigned_key(b: Builder, x: Value, total: bool) -> Value:
-    """Integers of 32 or 64 bits in the same order. Without `total`, the two zeros are equal."""
-    if x.dtype.is_float and not total:
-        x = b.convert(x, x.dtype.accumulator)
-        x = b.apply(Fn.ADD, x, b.full(0, x.dtype, x.shape))
-    if x.dtype.is_float and x.dtype.bits == 8:
-        x = b.convert(x, DType.F32)  # Some have no sign bit, or keep their NaN where -0 would be.
-    unsigned = DType.sized(Kind.UNSIGNED, max(x.dtype.bits, 4))
-    if x.dtype.is_float or x.dtype.is_signed:
-        bits, flip = b.add(ops.Bitcast(unsigned), x), b.full(1 << unsigned.bits - 1, unsigned, x.shape)
-        if x.dtype.is_float:
-            negative = b.apply(Fn.SHIFT_RIGHT_SIGNED, bits, b.full(unsigned.bits - 1, unsigned, x.shape))
-            flip = b.apply(Fn.OR, flip, negative)
-        x = b.apply(Fn.XOR, bits, flip)
-    return b.convert(x, DType.U64 if unsigned.bits == 64 else DType.U32)
+def _order(b: Builder, keys: Sequence[Value], axis: int, count: int) -> Value:
+    """The positions of the least unsigned keys, of which the first is the most significant.
+
+    Bits that do not fit beside a position are sorted in rounds, from the least significant.
+    """
+    length = keys[0].shape[axis]
+    position_bits, key_bits = (length - 1).bit_length(), sum(key.dtype.bits for key in keys)
+    order, step = None, _PACKED_BITS - position_bits
+    for low in range(0, key_bits, step):
+        narrow = min(step, key_bits - low) + position_bits < 32
+        digits = _digits(b, keys, low, step)
+        digits = b.convert(digits, DType.U32) if narrow else digits
+        digits = digits if order is None else _take(b, digits, order, axis)
+        moves = _rank(b, digits, axis, count if low + step >= key_bits else length)
+        order = moves if order is None else _take(b, order, moves, axis)
+    assert order is not None
+    return order
 
 
-def _take(b: Builder, x: Value, order: Value) -> Value:
-    last, leading = (x.rank - 1,), tuple(range(x.rank - 1))
-    return b.add(ops.Gather(ops.IndexAxes((), last, last, x.rank, leading, leading), (1,) * x.rank), x, order)
+def _digits(b: Builder, keys: Sequence[Value], low: int, width: int) -> Value:
+    """`width` bits from `low` up, of the keys written one after another."""
+    digits, start = b.full(0, DType.U64, keys[0].shape), -low
+    for key in reversed(keys):
+        if -key.dtype.bits < start < width:
+            shift = Fn.SHIFT_LEFT if start > 0 else Fn.SHIFT_RIGHT
+            digits = b.apply(Fn.OR, digits, with_number(b, shift, b.convert(key, DType.U64), abs(start)))
+        start += key.dtype.bits
+    return with_number(b, Fn.AND, digits, (1 << width) - 1) if start > width else digits
+
+
+def _rank(b: Builder, digits: Value, axis: int, count: int) -> Value:
+    """The positions of the least digits, which leave room for a position in 31 or 62 bits."""
+    shift, wide = (digits.shape[axis] - 1).bit_length(), digits.dtype.bits == 64
+    positions = b.convert(b.add(ops.Iota(TensorType(DType.U32, digits.shape), axis)), digits.dtype)
+    packed = b.apply(Fn.OR, with_number(b, Fn.SHIFT_LEFT, digits, shift), positions)
+    packed = with_number(b, Fn.ADD, packed, _LEAST_NORMAL) if wide else packed
+    least = _least(b, b.add(ops.Bitcast(DType.F64 if wide else DType.I32), packed), axis, count)
+    return with_number(
+        b, Fn.AND, b.convert(b.add(ops.Bitcast(digits.dtype), least), DType.I32), (1 << shift) - 1
+    )
+
+
+def _order_of_wide(b: Builder, keys: Value, count: int) -> Value:
+    """Rounds would sort the whole row. So this finds the last winner, then the others, and sorts those."""
+    axis = keys.rank - 1
+    if 4 * count > keys.shape[axis]:
+        return _order(b, [keys], axis, count)
+    winners = _sort_values(b, keys, Code(keys.dtype, canonical=False, descending=False), axis, count)
+    last = b.reshape(b.slice_axis(winners, axis, count - 1, count), keys.shape[:-1])
+    bar = b.broadcast(last, keys.shape, tuple(range(axis)))
+    behind = (b.add(ops.Compare(way), keys, bar) for way in (ops.Direction.GE, ops.Direction.GT))
+    chosen = _order(b, [b.apply(Fn.ADD, *(b.convert(x, DType.U8) for x in behind))], axis, count)
+    return _take(b, chosen, _order(b, [_take(b, keys, chosen, axis)], axis, count), axis)
+
+
+def _least(b: Builder, keys: Value, axis: int, count: int, ties: ops.Ties = ()) -> Value:
+    length = keys.shape[axis]
+    parts = min(_MAX_PARTS, -(-length * keys.dtype.itemsize // _PART_BYTES))
+    if parts < _MIN_PARTS or axis != keys.rank - 1:
+        return b.add(ops.Least(axis, count, ties), keys)
+    size, rows = -(-length // parts), keys.shape[:-1]
+    fill = b.full(math.inf if keys.dtype.is_float else keys.dtype.limits[1], keys.dtype)
+    none = (0,) * keys.rank
+    padded = b.add(ops.Pad(none, (*none[1:], parts * size - length), none), keys, fill)
+    kept = count if 4 * count <= size else size
+    runs = b.add(ops.Least(axis + 1, kept, ties), b.reshape(padded, (*rows, parts, size)))
+    runs = b.reshape(b.add(ops.Pin(Placement.MATERIALISE), runs), (*rows, parts * kept))
+    if kept < size:
+        return b.add(ops.Least(axis, count, ties), runs)
+    ordered = b.add(ops.Least(axis + 1, size, ties), b.add(ops.Partition(parts, ties), runs))
+    return b.slice_axis(b.reshape(ordered, runs.shape), axis, 0, count)
+
+
+def _take(b: Builder, x: Value, order: Value, axis: int) -> Value:
+    others = other_axes(x.rank, (axis,))
+    return b.add(
+        ops.Gather(ops.IndexAxes((), (axis,), (axis,), x.rank, others, others), (1,) * x.rank), x, order
+    )

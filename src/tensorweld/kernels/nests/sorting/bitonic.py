@@ -1,0 +1,196 @@
+"""A bitonic sort of any length, in place. Its time does not depend on the keys.
+
+Level n merges pairs of runs into runs of 2**n keys, by comparing keys whose positions differ in bit
+n - 1, then n - 2, down to 0. Three choices keep that cheap:
+
+- Positions run down the lanes of a block of vectors, and only then across. So most comparisons are
+  between whole vectors, with no shuffle, and one transposition at the end puts the keys in a line.
+- A run that has to descend holds its keys negated. Every comparison then goes the same way.
+- The last run always ascends, so that keys past the end can be taken as infinite, and skipped.
+
+Each kind of pass over memory is generated once, and a table says in which order they run.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tensorweld.ir.types import DType, Kind
+from tensorweld.kernels.loops.builder import LoopBuilder
+from tensorweld.kernels.loops.expr import INDEX, Expr, constant, lookup, minimum, vector
+from tensorweld.kernels.nests.sorting.keys import Keys, merge_lanes, merge_vectors, sort_vectors, transposed
+from tensorweld.target.cpu import Target
+
+_STRIDED_BITS = 3  # More than eight vectors a power of two apart would evict each other from the cache.
+_SHUFFLING = 0.04  # What halving the blocks adds to the time: one more level has to compare across lanes.
+
+
+class _Kind(Enum):
+    START = auto()  # Sorts each group of neighbouring vectors.
+    STRIDED = auto()  # Compares vectors that are far apart.
+    LANES = auto()  # Compares the lanes of each vector.
+    FINISH = auto()  # Compares within each group, which ends a level.
+
+
+class _Pass(NamedTuple):
+    kind: _Kind
+    bits: int  # How many bits of the position it deals with.
+    argument: int = 0  # The log of a strided pass's stride, or the level that a pass ends.
+
+    @property
+    def span(self) -> int:
+        """It works within aligned runs of this many vectors."""
+        return 1 << self.bits + self.argument * (self.kind is _Kind.STRIDED)
+
+
+@dataclass(frozen=True, slots=True)
+class Bitonic:
+    """Sorts the first `vectors` of `unsorted` into `result`: as one row, or else each lane on its own."""
+
+    result: Keys
+    vectors: int
+    block: int
+    one_row: bool
+    target: Target
+
+    @staticmethod
+    def allocate(
+        b: LoopBuilder, dtype: DType, vectors: int, lanes: int, one_row: bool, target: Target
+    ) -> "Bitonic":
+        """The number of vectors is rounded up to whole blocks, and the caller pads them."""
+        group = _group(target)
+        blocks = [group << k for k in range(16) if group << k <= max(group, _cached(target) // 2)]
+        block = min(blocks, key=lambda size: (vectors + -vectors % size) * size**-_SHUFFLING)
+        vectors += -vectors % block
+        keys = Keys.allocate(b, dtype, vectors + block * (1 + one_row), lanes)
+        return Bitonic(keys, vectors, block, one_row, target)
+
+    @property
+    def unsorted(self) -> Keys:
+        """A row starts a block late, so that each block can be transposed into the place before it."""
+        return self.result.after(self.block * self.one_row)
+
+    def run(self) -> None:
+        b, cached = self.result.b, _cached(self.target)
+        passes = list(self._passes())
+        if self.vectors.bit_count() > 1:
+            self.unsorted.pad(self.vectors, self.vectors + self.block)
+        # Successive passes that stay within a cache's worth of keys all run on one such part at a time.
+        whole = 1 << (self.vectors - 1).bit_length()
+        parts = [min(whole, cached) if step.span <= cached else whole for step in passes]
+        phases = [(_log(part), len(list(steps))) for part, steps in itertools.groupby(parts)]
+        bounds = [0, *itertools.accumulate(count for _, count in phases)]
+        with b.loop(0, len(phases)) as phase:
+            shift = lookup([shift for shift, _ in phases], INDEX, phase)
+            with b.loop(0, (constant(self.vectors - 1) >> shift) + 1) as part:
+                start, stop = part << shift, minimum(part + 1 << shift, self.vectors)
+                with b.loop(lookup(bounds, INDEX, phase), lookup(bounds, INDEX, phase + 1)) as number:
+                    self._dispatch(passes, number, start, stop)
+        if self.one_row:
+            self._line_up()
+
+    @property
+    def _lane_bits(self) -> int:
+        return _log(self.result.lanes) * self.one_row
+
+    def _passes(self) -> Iterator[_Pass]:
+        group, block = _log(_group(self.target)), _log(self.block)
+        yield _Pass(_Kind.START, group, group)
+        for level in range(group + 1, (self.vectors - 1).bit_length() + self._lane_bits + 1):
+            if self._lane_bits and level > block:
+                yield from _strided_passes(level - self._lane_bits, block)
+                yield _Pass(_Kind.LANES, min(level - block, self._lane_bits))
+            yield from _strided_passes(min(level, block) if self._lane_bits else level, group)
+            yield _Pass(_Kind.FINISH, group, level)
+
+    def _dispatch(self, passes: list[_Pass], number: Expr, start: Expr, stop: Expr) -> None:
+        routines = list(dict.fromkeys((step.kind, step.bits) for step in passes))
+        chosen = lookup([routines.index((step.kind, step.bits)) for step in passes], INDEX, number)
+        argument = lookup([step.argument for step in passes], INDEX, number)
+        for index, (kind, bits) in enumerate(routines):
+            with self.result.b.when(chosen.eq(index)):
+                if kind is _Kind.STRIDED:
+                    self._strided(bits, argument, start, stop)
+                elif kind is _Kind.LANES:
+                    self._lanes(bits, start, stop)
+                else:
+                    self._groups(kind is _Kind.START, argument, start, stop)
+
+    def _strided(self, bits: int, shift: Expr, start: Expr, stop: Expr) -> None:
+        """Works in pieces that never straddle the end. Those past it all use the one block of padding."""
+        keys, b, stride = self.unsorted, self.result.b, constant(1) << shift
+        piece = minimum(shift, _log(self.block))
+        spans = (stop - 1 >> shift + bits) + 1
+        with b.loop(start >> bits + piece, spans << shift - piece) as number:
+            packed = number << piece
+            first = (packed >> shift << shift + bits) + (packed & stride - 1)
+            rows = [minimum(first + stride * k, self.vectors) for k in range(1 << bits)]
+            with b.when(rows[1] < self.vectors), b.loop(0, constant(1) << piece) as offset:
+                merged = merge_vectors([keys[row + offset] for row in rows], self.target)
+                for row, ordered in zip(rows, merged, strict=True):
+                    keys[row + offset] = ordered
+
+    def _lanes(self, bits: int, start: Expr, stop: Expr) -> None:
+        keys = self.unsorted
+        with keys.b.loop(start, stop, 2) as at:
+            keys[at], keys[at + 1] = merge_lanes(keys[at], keys[at + 1], bits, self.target)
+
+    def _groups(self, unordered: bool, level: Expr, start: Expr, stop: Expr) -> None:
+        """Ends a level, and negates the runs that the next one takes the other way."""
+        keys, group = self.unsorted, _group(self.target)
+        with keys.b.loop(start, stop, group) as first:
+            vectors = [keys[first + k] for k in range(group)]
+            now, following = self._descends(first, level), self._descends(first, level + 1)
+            if unordered:
+                vectors = sort_vectors([_negated(x, now) for x in vectors], self.target)
+            else:
+                vectors = merge_vectors(vectors, self.target)
+            for k, ordered in enumerate(vectors):
+                keys[first + k] = _negated(ordered, now ^ following)
+
+    def _descends(self, index: Expr, level: Expr) -> Expr:
+        """All ones in the lanes of this vector whose run goes down at this level."""
+        dtype, lanes = DType.sized(Kind.SIGNED, self.result.dtype.bits), self.result.lanes
+        apart = index ^ self.vectors - 1  # The bits in which a position differs from the last.
+        if self._lane_bits:
+            apart = (apart & -self.block) << self._lane_bits | apart & self.block - 1
+            apart = apart.cast(dtype) | vector([k * self.block for k in reversed(range(lanes))], dtype)
+        return -(apart.cast(dtype) >> level.cast(dtype) & 1)
+
+    def _line_up(self) -> None:
+        b, lanes = self.result.b, self.result.lanes
+        with b.loop(0, self.vectors, self.block) as block, b.loop(0, self.block // lanes) as square:
+            rows = transposed([self.unsorted[block + square * lanes + k] for k in range(lanes)])
+            for lane, row in enumerate(rows):
+                self.result[block + square + lane * self.block // lanes] = row
+
+
+def _strided_passes(high: int, low: int) -> Iterator[_Pass]:
+    """Covers the bits of a vector's index from below `high` down to `low`."""
+    while high > low:
+        bits = min(high - low, _STRIDED_BITS)
+        high -= bits
+        yield _Pass(_Kind.STRIDED, bits, high)
+
+
+def _negated(keys: Expr, mask: Expr) -> Expr:
+    """Reverses the order of keys where the mask is all ones."""
+    if keys.dtype.is_float:
+        mask &= mask.dtype.limits[0]
+    return (keys.bitcast(mask.dtype) ^ mask).bitcast(keys.dtype)
+
+
+def _group(target: Target) -> int:
+    """How many vectors are sorted in registers: at least as many as one has lanes."""
+    return max(1 << _log(target.registers // 2), target.lanes(DType.I32), 2)
+
+
+def _cached(target: Target) -> int:
+    """How many vectors fit the first-level cache."""
+    return 1 << _log(target.l1_bytes // target.vector_bytes)
+
+
+def _log(number: int) -> int:
+    return number.bit_length() - 1

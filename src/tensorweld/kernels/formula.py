@@ -43,11 +43,11 @@ class Formula:
             self.value(lookup.source)
         return tuple(map(self._index, at))
 
-    def combine(self, fn: ops.Fn, total: Expr, term: Term) -> Expr:
+    def combine(self, fn: ops.Fn, total: Expr, term: Term, fuse: bool = True) -> Expr:
         """One step of a reduction. A sum takes a product in without rounding it."""
         dtype, form = term.value.dtype, term.form
         element = self.value(term)
-        if fn is ops.Fn.ADD and isinstance(form, Compute) and form.op == ops.Apply(ops.Fn.MULTIPLY):
+        if fuse and fn is ops.Fn.ADD and isinstance(form, Compute) and form.op == ops.Apply(ops.Fn.MULTIPLY):
             x, y = (self._values[factor] for factor in form.operands)
             return multiply_add(x, y, total, dtype, self._frame.target)
         return combine(fn, total, element, dtype, self._frame.target)
@@ -81,7 +81,8 @@ class Formula:
                 yield from operands
                 total = values[operands[0]]
                 for operand in operands[1:]:
-                    total = self.combine(fn, total, operand)
+                    # Seen through a view, a product could be inlined in one copy and stored in another.
+                    total = self.combine(fn, total, operand, fuse=operand.value is term.value.operands[0])
                 return total
             case Count(index):
                 yield from (lookup.source for lookup in _lookups([index]))

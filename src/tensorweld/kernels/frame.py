@@ -1,5 +1,7 @@
 """The state of one kernel as it is generated: where values are, and how indices become addresses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from tensorweld.ir.graph import Value
@@ -59,6 +61,15 @@ class Frame:
         self.windows: dict[Value, Window] = {}
         self.epoch = self.b.epoch()
         self._bound: dict[Var, Expr] = {}
+
+    @contextmanager
+    def only_if(self, condition: Expr) -> Iterator[None]:
+        """A branch that no load is hoisted out of."""
+        outer = self.epoch
+        with self.b.when(condition):
+            self.epoch = self.b.epoch()
+            yield
+        self.epoch = outer
 
     def bind(self, expr: Expr, low: int, high: int, point: Point | None = None) -> Index:
         """An index that stands for an integer known to be in this range. A vector needs its `point`."""

@@ -31,12 +31,12 @@ _EMITTERS: Mapping[Pattern, Callable[[Frame, Stage], None]] = {
     Pattern.PARTITION: emit_partition,
     Pattern.SORT: emit_sort,
 }
-_TINY = 16  # Points in a nest. Up to here a kernel is inlined, so that its values can stay in registers.
+_TINY = 64  # Points in a nest. Up to here a kernel may be inlined, to keep its values in registers.
 
 
 def build_kernel(fusion: Fusion, parameters: Sequence[Value], target: Target) -> Kernel:
     points = max(math.prod(var.extent for var in stage.nest.variables) for stage in fusion.stages)
-    frame = Frame(target, tiny=points <= 4 * _TINY)
+    frame = Frame(target, tiny=points <= _TINY)
     for at, value in enumerate(parameters):
         buffer = Buffer(Space.PARAMETER, at, value.type.nbytes)
         frame.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)

@@ -1,9 +1,10 @@
 """The loop IR of a whole program: launches and copies inside its loops and branches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorweld.ir.types import DType
+from tensorweld.kernels.bundles import bundle, bundled
 from tensorweld.kernels.kernel import build_kernel
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.builder import LoopBuilder
@@ -12,6 +13,7 @@ from tensorweld.memory.actions import Action, Branch, Loop, Move, Run
 from tensorweld.plan.steps import Fusion
 from tensorweld.target.cpu import Target
 
+_MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge function.
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
 
 
@@ -26,29 +28,30 @@ class Code:
 def build_program(actions: Sequence[Action], target: Target) -> Code:
     writer = _Writer(target)
     cycles = writer.write(actions)
-    local_bytes = max((kernel.local_bytes for kernel in writer.kernels.values()), default=0)
-    parallel = any(kernel.parallel for kernel in writer.kernels.values())
-    return Code(writer.b.body, local_bytes, parallel, float("inf") if writer.loops else cycles)
+    return Code(writer.b.body, writer.local_bytes, writer.parallel, float("inf") if writer.loops else cycles)
 
 
 class _Writer:
     def __init__(self, target: Target) -> None:
         self.b = LoopBuilder()
-        self.kernels: dict[Fusion, s.Kernel] = {}
-        self.loops = False
+        self.local_bytes = 0
+        self.parallel = self.loops = False
+        self._kernels: dict[Fusion, s.Kernel] = {}
+        self._depth = self._inlined = 0
         self._target = target
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
 
     def write(self, actions: Sequence[Action]) -> float:
         """Returns the cycles that the actions take, without their loops, which count for themselves."""
         cycles = 0.0
-        for action in actions:
+        for action in bundled(actions):
             match action:
-                case Run(fusion, slots):
-                    if fusion not in self.kernels:  # Under a memory limit, a kernel may run again.
-                        self.kernels[fusion] = build_kernel(fusion, list(slots), self._target)
-                    self.b.emit(s.Launch(self.kernels[fusion], tuple(slot.buffer for slot in slots.values())))
+                case Run(fusion):
+                    self._launch(self._kernel(action))
                     cycles += fusion.cycles
+                case list():
+                    self._launch(bundle([self._kernel(run) for run in action]))
+                    cycles += sum(run.fusion.cycles for run in action)
                 case Move(source, destination) if source.nbytes:
                     self.b.emit(s.Copy(source.buffer, destination.buffer))
                     cycles += source.nbytes / 8
@@ -58,8 +61,24 @@ class _Writer:
                     cycles += self._branch(action)
         return cycles
 
+    def _kernel(self, run: Run) -> s.Launch:
+        if run.fusion not in self._kernels:  # Under a memory limit, a kernel may run again.
+            self._kernels[run.fusion] = build_kernel(run.fusion, list(run.slots), self._target)
+        return s.Launch(self._kernels[run.fusion], tuple(slot.buffer for slot in run.slots.values()))
+
+    def _launch(self, launch: s.Launch) -> None:
+        kernel = launch.kernel
+        if kernel.inline and self._depth and self._inlined < _MAX_INLINED:
+            self._inlined += 1
+        else:
+            kernel = replace(kernel, inline=False)
+        self.local_bytes = max(self.local_bytes, kernel.local_bytes)
+        self.parallel |= kernel.parallel
+        self.b.emit(s.Launch(kernel, launch.buffers))
+
     def _loop(self, loop: Loop) -> None:
         b, self.loops = self.b, True
+        self._depth += 1
         with b.repeat():
             cycles = self.write(loop.condition)
             b.break_if(b.load(loop.flag.buffer, DType.U8, 0).eq(0))
@@ -68,6 +87,7 @@ class _Writer:
             with b.when(b.get(self._until_poll) <= 0):
                 b.emit(s.Poll())
                 b.set(self._until_poll, constant(_POLL_CYCLES))
+        self._depth -= 1
 
     def _branch(self, branch: Branch) -> float:
         # Read as unsigned, a negative index is past the end too.

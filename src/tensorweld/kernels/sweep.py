@@ -7,6 +7,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from tensorweld.ir import ops
@@ -63,10 +64,14 @@ def _counted(frame: Frame, over: Range, step: int, room: int) -> Iterator[Index]
     """Steps through the range while `room` indices are left. Counting in units keeps alignment evident."""
     unit = math.gcd(over.alignment, step)
     last = (over.stop - room) // unit
-    with frame.b.loop(frame.scalar(over.start // unit), frame.scalar(last + 1), step // unit) as counter:
-        yield (
-            frame.bind(counter, -(-over.start.low // unit), max(last.high, -(-over.start.low // unit))) * unit
-        )
+    start, stop, least = frame.scalar(over.start // unit), frame.scalar(last + 1), -(-over.start.low // unit)
+    # The counter's range, which keeps loads in bounds, holds only if the loop runs at all.
+    runs = (over.stop - over.start).low >= room
+    with (
+        nullcontext() if runs else frame.only_if(start < stop),
+        frame.b.loop(start, stop, step // unit) as counter,
+    ):
+        yield frame.bind(counter, least, max(last.high, least)) * unit
 
 
 def leftover(frame: Frame, over: Range, width: int) -> Range | None:

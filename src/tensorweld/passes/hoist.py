@@ -126,9 +126,6 @@ def _cost(node: Node, inputs: int, costs: dict[Value, _Cost]) -> _Cost:
     x, size = node.operands[0], node.results[0].type.size
     if isinstance(node.op, ops.Pin):
         return _Cost.FREE
-    if isinstance(node.op, ops.View):
-        # Storing a transpose once turns strided reads into contiguous ones.
-        only_reindexes = costs[x] is _Cost.FREE and not isinstance(node.op, ops.Transpose)
-        if only_reindexes or size > x.type.size:
-            return _Cost.FREE
+    if isinstance(node.op, ops.View) and (costs[x] is _Cost.FREE or size > x.type.size):
+        return _Cost.FREE  # If a transpose is worth storing, layout assignment pins it.
     return _Cost.WORTH_STORING if size <= max(_SMALL, _GROWTH * inputs) else _Cost.BULKY

@@ -14,7 +14,7 @@ from tensorweld.plan.tuning import Tuning
 from tensorweld.target.cpu import Target
 
 # All in cycles.
-_HAND_OFF = 4000  # Sharing a kernel between threads, and moving its data between their caches.
+HAND_OFF = 4000  # Sharing a kernel between threads, and moving its data between their caches.
 _STAGE = 40  # Starting one stage of one tile.
 _ROW = 4  # Starting an innermost loop.
 _NEAR_BYTE = 1 / 40  # From the second-level cache.
@@ -32,7 +32,7 @@ class Estimator:
         self._l1 = target.l1_bytes * tuning.cache
         self._l2 = target.l2_bytes * tuning.cache
         self._reach = reach
-        self.hand_off = _HAND_OFF * tuning.hand_off
+        self.hand_off = HAND_OFF * tuning.hand_off
 
     def cycles(
         self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]

@@ -57,8 +57,8 @@ def total_order(x: Array) -> Array:
         return bits
     sign = bits.dtype.type(1 << dtype.bits - 1)
     keys: Array = np.where(bits & sign, ~bits, bits | sign)
-    if dtype.spelling.endswith("FNUZ"):  # The one NaN has the bits of -0.
-        keys = np.where(bits == sign, 0, keys)
+    if dtype.spelling.endswith("FNUZ"):  # The one NaN has the bits of -0. Negatives move up to make room.
+        keys = np.where(bits == sign, 0, np.where(bits & sign, keys + 1, keys))
     return keys
 
 

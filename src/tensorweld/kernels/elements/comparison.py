@@ -36,5 +36,5 @@ def total_order_key(x: Expr, dtype: DType) -> Expr:
     least, greatest = bits.dtype.limits
     key = bits ^ bits >> dtype.bits - 1 & greatest
     if dtype.is_narrow_float and not format_of(dtype).has_negative_zero:
-        return select(bits.eq(least), least, key)
+        return select(bits.eq(least), least, select(bits < 0, key + 1, key))  # The NaN goes below them all.
     return key

@@ -5,14 +5,18 @@ from collections.abc import Callable
 
 from tensorweld.ir import ops
 from tensorweld.ir.patterns import identity, monoid
-from tensorweld.kernels.elements import scalar
+from tensorweld.ir.types import DType
+from tensorweld.kernels.elements import register_dtype, scalar
 from tensorweld.kernels.formula import Formula, call_region, combine
 from tensorweld.kernels.frame import Frame, Point
 from tensorweld.kernels.loops.expr import Expr, select, shuffle
+from tensorweld.kernels.loops.statements import Variable
 from tensorweld.kernels.sweep import Sweep
+from tensorweld.plan.nest import Term
 from tensorweld.plan.steps import Stage
 
 _CHAINS = 4  # Independent running values that hide the latency of an addition.
+_LONG_SUM = 1024  # Terms in one chain. Past this, an f32 sum is kept in f64.
 _LONG_FORMULA = 24  # Terms. From here on the formula hides it.
 
 
@@ -30,14 +34,22 @@ def _in_order(frame: Frame, stage: Stage, fn: ops.Fn | None) -> None:
     b, nest, sweep = frame.b, stage.nest, Sweep(frame, stage)
     elements, initial = nest.inputs[: len(nest.results)], nest.inputs[len(nest.results) :]
     unroll = 2 * _CHAINS if fn and len(nest.terms) < _LONG_FORMULA // 2 else 2 if fn else 1
+    # Lowering left a sum this long in one piece, expecting lanes to share it.
+    long = fn is ops.Fn.ADD and math.prod(var.extent for var in nest.inner) > _LONG_SUM
+    widen = long and nest.results[0].dtype is DType.F32
+
+    def start(point: Point, term: Term) -> Variable:
+        value = Formula(frame, point).value(term).splat(point.lanes)
+        return b.variable(value.cast(DType.F64) if widen else value)
+
     for points in sweep.over(nest.outer, [Point()], unroll):
-        totals = [
-            [b.variable(Formula(frame, p).value(term).splat(p.lanes)) for term in initial] for p in points
-        ]
+        totals = [[start(point, term) for term in initial] for point in points]
         for inner_points in sweep.over(nest.inner, points):
             for point, variables in zip(inner_points, totals, strict=True):
                 formula, old = Formula(frame, point), [b.get(variable) for variable in variables]
-                if fn:
+                if widen:
+                    new = [old[0] + formula.value(elements[0]).cast(DType.F64)]
+                elif fn:
                     new = [formula.combine(fn, old[0], elements[0])]
                 else:
                     new = call_region(
@@ -48,7 +60,7 @@ def _in_order(frame: Frame, stage: Stage, fn: ops.Fn | None) -> None:
         for point, variables in zip(points, totals, strict=True):
             at = Formula(frame, point).indices(nest.writes)
             for result, variable in zip(nest.results, variables, strict=True):
-                frame.store(result, at, b.get(variable), point)
+                frame.store(result, at, b.get(variable).cast(register_dtype(result.dtype)), point)
 
 
 def _across_lanes(frame: Frame, stage: Stage, fn: ops.Fn) -> None:

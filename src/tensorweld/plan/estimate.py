@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
-from tensorweld.plan.bounds import Box, Reach
-from tensorweld.plan.index import Var
+from tensorweld.plan.bounds import Box, Reach, Span
+from tensorweld.plan.index import ZERO, Var
 from tensorweld.plan.nest import Nest, Pattern
 from tensorweld.plan.steps import Stage
 from tensorweld.plan.tuning import Tuning
@@ -58,8 +58,7 @@ class Estimator:
             )
         for stage in stages:
             for value in stage.nest.results if stage.staged is None else ():
-                box = tuple(stage.loops[var] for var in stage.nest.outer)
-                waiting += count * self._transfer(value, box, footprint[value]) * _WRITING
+                waiting += count * self._transfer(value, _written(stage), footprint[value]) * _WRITING
         serial = busy + waiting - min(_HIDDEN * waiting, busy / 2) + count * working_set * spill * _NEAR_BYTE
         return serial, self.hand_off + serial / 2 * self._imbalance(count, serial)
 
@@ -70,10 +69,14 @@ class Estimator:
         for stage in stages:
             nest = stage.nest
             points = math.prod([span.extent for span in stage.loops.values()])
+            if nest.pattern is Pattern.PARTITION:  # A part searches the whole row, but reads only its share.
+                points //= nest.outer[-1].extent
             for value, reach in self._reach[nest].items():
                 reachable[value] += points * reach.reads
             if nest.pattern in (Pattern.FOLD, Pattern.MATMUL):
                 points //= math.prod([var.extent for var in nest.inner])
+            elif nest.pattern is Pattern.RANK:
+                points = math.prod([span.extent for span in _written(stage)])
             footprint.update((value, points * value.dtype.itemsize) for value in nest.results)
         for value, box in read.items():
             elements = min(reachable[value], math.prod([span.extent for span in box]))
@@ -124,6 +127,15 @@ def granules(nest: Nest) -> dict[Var, int]:
     return nest.jammed | {
         nest.vector[0]: nest.lanes // math.gcd(nest.lanes, math.prod(var.extent for var in nest.vector[1:]))
     }
+
+
+def _written(stage: Stage) -> Box:
+    nest = stage.nest
+    box = [stage.loops[var] for var in nest.outer]
+    if isinstance(op := nest.node.op, ops.Cumulative | ops.Sort | ops.Least | ops.Partition):
+        axis = len(box) if isinstance(op, ops.Partition) else op.axis
+        box.insert(axis, Span(ZERO, nest.results[0].shape[axis]))
+    return tuple(box)
 
 
 def _ramp(x: float, low: float, high: float) -> float:

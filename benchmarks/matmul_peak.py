@@ -5,8 +5,6 @@ pool. It alternates with the matmuls, so that both see the same clock speed and 
 """
 
 import argparse
-import functools
-import operator
 import sys
 from collections.abc import Callable
 from statistics import median
@@ -16,65 +14,17 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorweld as tw
-from tensorweld.backends.cpu.codegen import object_code
-from tensorweld.backends.cpu.render import ENTRY, render
-from tensorweld.ir.types import DType, TensorType
-from tensorweld.kernels.loops import statements as s
-from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import INDEX, Prim, apply
-from tensorweld.memory.buffer import Buffer, Space
-from tensorweld.runtime.call import native_function
-from tensorweld.runtime.loader import load_object
+from tensorweld.explain.roofline import fma_loop
 from tensorweld.runtime.threads import default_threads
-from tensorweld.target.cpu import Target
 from tensorweld.target.host import host_target
 
-F32 = DType.F32
-STEPS = 4000  # A call then takes about as long as a matmul, and is as likely to be pre-empted.
-TASKS_PER_THREAD = 64  # Enough that a thread which starts late leaves no idle tail.
+TASKS_PER_THREAD = 64  # A call then takes about as long as a matmul, and is as likely to be pre-empted.
 ROUND_SECONDS = 0.1
 
 
 class Job(NamedTuple):
     call: Callable[[], object]
     flops: int
-
-
-def fma_kernel(target: Target, chains: int, tasks: int) -> s.Kernel:
-    """Each chain starts from a load of its own, so that LLVM can neither merge nor fold them."""
-    b, lanes = LoopBuilder(), target.lanes(F32)
-    source = Buffer(Space.PARAMETER, 0, (chains + 2) * target.vector_bytes)
-    result = Buffer(Space.PARAMETER, 1, tasks * target.vector_bytes)
-    task = b.symbol(INDEX)
-    x, y, *starts = (b.load(source, F32, index * lanes, lanes) for index in range(chains + 2))
-    sums = [b.variable(start) for start in starts]
-    with b.loop(0, STEPS):
-        for total in sums:
-            b.set(total, apply(Prim.FMA, x, y, b.get(total)))
-    b.store(result, task * lanes, functools.reduce(operator.add, map(b.get, sums)))
-    return s.Kernel(task, tasks, parallel=True, inline=False, parameters=2, local_bytes=0, body=b.body)
-
-
-def peak_job(target: Target, threads: int) -> Job:
-    # Three quarters of the registers cover the latency of every FMA unit, and none is spilled.
-    chains, lanes, tasks = target.registers * 3 // 4, target.lanes(F32), threads * TASKS_PER_THREAD
-    source, result = TensorType(F32, (chains + 2, lanes)), TensorType(F32, (tasks, lanes))
-    buffers = Buffer(Space.INPUT, 0, source.nbytes), Buffer(Space.OUTPUT, 0, result.nbytes)
-    code = object_code(render([s.Launch(fma_kernel(target, chains, tasks), buffers)], target), target)
-    function = native_function(
-        load_object(code),
-        ENTRY,
-        inputs=[source],
-        outputs=[result],
-        weights=[],
-        scratch_bytes=0,
-        threads=threads,
-        release_gil=True,
-    )
-    ones = np.ones(source.shape, np.float32)
-    if not np.all(function(ones)[0] == chains * (1 + STEPS)):
-        sys.exit("the FMA loop did not do all its work")
-    return Job(lambda: function(ones), 2 * tasks * STEPS * chains * lanes)
 
 
 def matmul_job(size: int, threads: int) -> Job:
@@ -109,7 +59,7 @@ def main() -> None:
     options, target = parser.parse_args(), host_target()
     if not target.fma:
         sys.exit("this processor has no FMA")
-    jobs = {"FMA peak": peak_job(target, options.threads)}
+    jobs = {"FMA peak": Job(*fma_loop(options.threads, TASKS_PER_THREAD))}
     jobs |= {f"matmul {size}": matmul_job(size, options.threads) for size in options.sizes}
     rounds = [[gigaflops(job) for job in jobs.values()] for _ in range(options.rounds)]
     rates = dict(zip(jobs, zip(*rounds, strict=True), strict=True))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import final
+from typing import TYPE_CHECKING, final
 
 from tensorweld.driver.binding import bind_names
 from tensorweld.driver.settings import check_settings
@@ -12,6 +12,9 @@ from tensorweld.driver.specialise import Specialiser
 from tensorweld.driver.variant import Fixed
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array
+
+if TYPE_CHECKING:
+    from tensorweld.explain.report import Report
 
 
 @final
@@ -57,6 +60,13 @@ class Executable:
         With open dimensions, it is the most that any shape so far has needed.
         """
         return self._code.scratch_bytes
+
+    def explain(self, /, *arrays: object, **named: object) -> "Report":
+        """Calls the program several times with these arguments, and reports on each of its kernels."""
+        from tensorweld.explain.report import Report
+
+        arrays = bind_names(self._names, arrays, named) if named else arrays
+        return Report(self._code.variant(arrays), self._origins, arrays)
 
     def __repr__(self) -> str:
         return f"<tensorweld.Executable({', '.join(self._names)})>"

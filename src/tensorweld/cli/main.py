@@ -110,6 +110,22 @@ def verify(request: Request, tolerance: float | None) -> int:
     return 0 if verify_model(request, tolerance) else MISMATCH
 
 
+@commands.command()
+@_with_request
+@click.option("--kernel", "kernels", multiple=True, metavar="K", help="Show only this kernel. Repeatable.")
+@click.option("--all", "everything", is_flag=True, help="Show every kernel, not just the slowest.")
+@click.option("--assembly", is_flag=True, help="Add that of the chosen kernels, the page or the program.")
+@click.option("-o", "--output", type=_PATH, metavar="PAGE.html", help="Also write a self-contained page.")
+def explain(
+    request: Request, kernels: tuple[str, ...], everything: bool, assembly: bool, output: Path | None
+) -> int:
+    """Show MODEL's kernels: what is in each, why, and how fast it runs."""
+    from tensorweld.cli.explain import explain_model
+
+    explain_model(request, kernels, everything, assembly, output)
+    return 0
+
+
 def exit_status(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Op, Value
-from tensorweld.plan.nest import Combine, Compute
+from tensorweld.plan.nest import Combine, Compute, Pattern
 from tensorweld.plan.steps import Control, Fusion, Plan, Stage
 
 
@@ -32,8 +32,11 @@ def task_count(fusion: Fusion) -> int:
 
 def tile_text(stage: Stage) -> str:
     """The lengths of the stage's loops in one tile, and in all if that differs."""
-    part = "x".join(str(stage.loops[var].extent) for var in stage.nest.variables) or "1"
-    whole = "x".join(str(var.extent) for var in stage.nest.variables) or "1"
+    nest = stage.nest
+    # A product's last loop only picks the column within a panel.
+    loops = nest.variables[:-1] if nest.pattern is Pattern.MATMUL else nest.variables
+    part = "x".join(str(stage.loops[var].extent) for var in loops) or "1"
+    whole = "x".join(str(var.extent) for var in loops) or "1"
     return whole if part == whole else f"{part} of {whole}"
 
 
@@ -81,12 +84,11 @@ class _Printer:
         place = "materialise" if stage.staged is None else "stage"
         what = f"{nest.pattern.name.lower()} {op_name(nest.node.op)}"
         yield f"{indent}{place} {self._declares(nest.results)} = {what}"
-        moving = {var for span in stage.loops.values() for var in span.start.variables}
         follows = [
             f"loop {number} follows tile axis {axis}"
             for number, var in enumerate(nest.variables)
             for axis, tile in enumerate(fusion.tiles)
-            if len(fusion.tiles) > 1 and tile in moving and tile in stage.loops[var].start.variables
+            if len(fusion.tiles) > 1 and tile in stage.loops[var].start.variables
         ]
         yield f"{indent}  loops {', '.join([tile_text(stage), f'{nest.lanes} lanes', *follows])}"
         formulas = (term for term in nest.terms if isinstance(term.form, Compute | Combine))
@@ -95,5 +97,5 @@ class _Printer:
         if read := dict.fromkeys([*(term.value for term in nest.reads), *nest.targets]):
             yield f"{indent}  reads {self._uses(read)}"
         if self._notes:
-            notes = ("from", nest.node.where), ("not inlined:", nest.why_stored), ("cut:", nest.why_cut)
+            notes = ("from", nest.node.where), ("stored:", nest.why_stored), ("cut:", nest.why_cut)
             yield from (f"{indent}  // {title} {note}" for title, note in notes if note)

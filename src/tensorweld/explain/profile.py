@@ -1,0 +1,177 @@
+"""Times each kernel inside the running program, in a second build that reads a clock around each launch.
+
+A tiny kernel is copied into its caller, and keeps its values in registers. Reading the clock would take
+longer than it does, so it is only counted. The same goes for a copy of a few bytes.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorweld.backends.cpu.backend import Generated
+from tensorweld.explain.probes import load_probe
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.kernels.loops import statements as s
+from tensorweld.kernels.loops.builder import LoopBuilder
+from tensorweld.kernels.loops.expr import INDEX, Expr, constant
+from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
+
+_SECONDS = 0.4
+_LEAST_ROUNDS = 3
+_SAMPLE_SECONDS = 2e-4  # Briefer calls of the real build are timed in batches.
+_EMPTY_READINGS = 64
+
+Event: TypeAlias = s.Launch | s.Copy
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    calls: int
+    seconds: float | None  # For all its calls together. None if it is not timed.
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    timings: list[Timing]  # For each event.
+    rest_seconds: float  # In the program, but in no timed event.
+    seconds: float  # A call of the real build.
+    rounds: int
+
+
+def events(block: s.Block) -> Iterator[Event]:
+    """The launches and copies, in the order in which they are written."""
+    for statement in block:
+        match statement:
+            case s.Launch() | s.Copy():
+                yield statement
+            case s.Repeat(body) | s.For(body=body):
+                yield from events(body)
+            case s.If(_, body, otherwise):
+                yield from events(body + otherwise)
+
+
+def is_timed(event: Event) -> bool:
+    return not event.kernel.inline if isinstance(event, s.Launch) else event.source.nbytes > PRIVATE_BYTES
+
+
+def measure(
+    graph: Graph, generated: Generated, call: Callable[..., object], arrays: Sequence[Array]
+) -> Profile:
+    """`call` is the real build. The two take turns."""
+    listed = list(events(generated.code.body))
+    instrumented = _load(graph, generated, len(listed))
+    # The first calls map memory, and wake the threads.
+    instrumented(*arrays)
+    batch = max(1, int(_SAMPLE_SECONDS / _time(call, arrays, 1)))
+    tables: list[Array] = []
+    ends: list[float] = []
+    whole: list[float] = []
+    while len(tables) < _LEAST_ROUNDS or ends[-1] - ends[0] < _SECONDS:
+        tables.append(instrumented(*arrays)[-1].copy())
+        ends.append(time.perf_counter())
+        whole.append(_time(call, arrays, batch))
+    tick = (ends[-1] - ends[0]) / max(1, int(tables[-1][-1, 1] - tables[0][-1, 1]))
+    timings, rest = _timings(listed, np.array(tables), tick)
+    seconds = float(_typical(whole))
+    return Profile(timings, min(rest, seconds), seconds, len(tables))
+
+
+def _timings(listed: Sequence[Event], tables: Array, tick: float) -> tuple[list[Timing], float]:
+    """Those of the events, and the seconds between them, without what reading the clock costs."""
+    ticks, calls = tables[:, :-2, 0], tables[0, :-2, 1].tolist()
+    reading = float(_typical(tables[:, -2, 0])) / _EMPTY_READINGS
+    timings = [
+        Timing(count, max(0.0, spent - count * reading) * tick if is_timed(event) else None)
+        for event, spent, count in zip(listed, _typical(ticks).tolist(), calls, strict=True)
+    ]
+    gaps = 1 + sum(timing.calls for timing in timings if timing.seconds is not None)
+    between = float(_typical(tables[:, -1, 1] - tables[:, -1, 0] - ticks.sum(axis=1)))
+    return timings, max(0.0, between - gaps * reading) * tick
+
+
+def _typical(samples: Array | list[float]) -> Array:
+    """The lower quartile: other work on the machine only ever adds time."""
+    return np.asarray(np.quantile(samples, 0.25, axis=0))
+
+
+def _time(call: Callable[..., object], arrays: Sequence[Array], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call(*arrays)
+    return max(time.perf_counter() - start, 1e-9) / count
+
+
+def _load(graph: Graph, generated: Generated, count: int) -> Callable[..., tuple[Array, ...]]:
+    """The program with one more result: a row of ticks and calls for each event, then two more rows.
+
+    One is for timing nothing, to learn what reading the clock costs. The last has the clock at both ends.
+    """
+    table = TensorType(DType.I64, (count + 2, 2))
+    probes = _Probes(Buffer(Space.OUTPUT, len(graph.results), table.nbytes), table.size)
+    probes.instrument(generated.code.body)
+    return load_probe(
+        probes.b.body,
+        graph.parameter_types,
+        [*graph.result_types, table],
+        generated.threads,
+        weights=generated.layout.weights,
+        arena_bytes=generated.layout.arena_bytes,
+        local_bytes=generated.code.local_bytes,
+    )
+
+
+class _Probes:
+    """Copies a program's statements, with its events between readings of the clock."""
+
+    def __init__(self, table: Buffer, size: int) -> None:
+        self.b = LoopBuilder()
+        self._table = table
+        self._row = 0
+        self._clock = s.Variable(INDEX, 1)
+        with self.b.loop(0, size) as at:
+            self.b.store(table, at, constant(0))
+
+    def instrument(self, body: s.Block) -> None:
+        b, copied = self.b, self._copied(body)
+        with b.loop(0, _EMPTY_READINGS):
+            self._record(b, [], timed=True)
+        b.store(self._table, 2 * self._row + 2, self._now(b))
+        for statement in copied:
+            b.emit(statement)
+        b.store(self._table, 2 * self._row + 3, self._now(b))
+
+    def _copied(self, block: s.Block) -> s.Block:
+        copy: s.Block = []
+        for statement in block:
+            match statement:
+                case s.Launch() | s.Copy():
+                    b = LoopBuilder()
+                    self._record(b, [statement], is_timed(statement))
+                    self._row += 1
+                    copy += b.body
+                case s.Repeat(body) | s.For(body=body):
+                    copy.append(replace(statement, body=self._copied(body)))
+                case s.If(condition, body, otherwise):
+                    copy.append(s.If(condition, self._copied(body), self._copied(otherwise)))
+                case _:
+                    copy.append(statement)
+        return copy
+
+    def _record(self, b: LoopBuilder, work: s.Block, timed: bool) -> None:
+        start = self._now(b) if timed else None
+        for statement in work:
+            b.emit(statement)
+        if start is not None:
+            self._add(b, 2 * self._row, self._now(b) - start)
+        self._add(b, 2 * self._row + 1, constant(1))
+
+    def _now(self, b: LoopBuilder) -> Expr:
+        b.emit(s.ReadClock(self._clock))
+        return b.get(self._clock)
+
+    def _add(self, b: LoopBuilder, at: int, amount: Expr) -> None:
+        b.store(self._table, at, b.load(self._table, INDEX, at) + amount)

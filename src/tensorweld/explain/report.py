@@ -1,0 +1,68 @@
+"""What `Executable.explain` returns."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import final
+
+from tensorweld.backends.cpu.backend import generate
+from tensorweld.driver.files import write_atomically
+from tensorweld.driver.variant import Variant
+from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.explain.assembly import kernel_assembly, program_assembly
+from tensorweld.explain.page import page
+from tensorweld.explain.profile import events
+from tensorweld.explain.survey import survey
+from tensorweld.explain.text import step_text, summary_text, terminal_width
+from tensorweld.frontends.stablehlo.origins import Origins
+from tensorweld.kernels.loops import statements as s
+from tensorweld.runtime.arguments import check_arguments
+from tensorweld.target.host import host_target
+
+
+@final
+class Report:
+    """Print it for a table of the kernels. Its wording and layout are for people, and may change."""
+
+    def __init__(self, variant: Variant, origins: Origins, arguments: Sequence[object]) -> None:
+        if variant.settings.backend != "cpu":
+            raise UnsupportedError(f"the {variant.settings.backend} back end has no kernels to explain")
+        arrays = check_arguments(variant.graph.parameter_types, arguments)
+        # Generating again is cheaper than having every executable keep its plan and its loops.
+        self._generated = generate(variant.graph, host_target(), variant.settings.options)
+        self._findings = survey(variant, self._generated, origins, arrays)
+        self._launches = [each for each in events(self._generated.code.body) if isinstance(each, s.Launch)]
+
+    def __repr__(self) -> str:
+        return summary_text(self._findings, terminal_width())
+
+    def details(self, kernel: int | None = None) -> str:
+        """All about one kernel (3 for `k3`), or the whole report with no kernel left out."""
+        if kernel is None:
+            return summary_text(self._findings, terminal_width(), everything=True)
+        return step_text(self._findings, self._findings.kernels[self._checked(kernel)], terminal_width())
+
+    def assembly(self, kernel: int | None = None) -> str:
+        """That of one kernel, or of the whole program."""
+        if kernel is None:
+            return program_assembly(self._generated)
+        return kernel_assembly(self._launches[self._checked(kernel)], self._generated)
+
+    def save(self, path: str | os.PathLike[str], *, assembly: bool = False) -> None:
+        """Writes one self-contained HTML page, with each kernel's assembly if that is asked for."""
+        name = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(name, str) or "\0" in name:
+            raise ArgumentError(f"save takes the path of a file, but got {path!r}")
+        kernels = self._findings.kernels if assembly else []
+        listings = {step.name: self.assembly(number) for number, step in enumerate(kernels)}
+        try:
+            write_atomically(Path(name), page(self._findings, listings))
+        except OSError as error:
+            raise ArgumentError(f"cannot write {name}: {error.strerror}") from None
+
+    def _checked(self, kernel: object) -> int:
+        count = len(self._launches)
+        if not isinstance(kernel, int) or not 0 <= kernel < count:
+            fix = f"pass a number from 0 to {count - 1}" if count else "the program has no kernels"
+            raise ArgumentError(f"there is no kernel {kernel!r}", fix=fix)
+        return kernel

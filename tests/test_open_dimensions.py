@@ -1,5 +1,6 @@
 """A program with open dimensions is compiled once for each shape."""
 
+import functools
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from samples import difference
 
 import tensorweld as tw
 from tensorweld.driver import specialise
+from tensorweld.driver.backends import BACKENDS
 from tensorweld.errors import ArgumentError, LimitError
 
 pytestmark = pytest.mark.filterwarnings("ignore:tensorweld has compiled")
@@ -19,13 +21,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:tensorweld has compiled")
 @pytest.fixture
 def compiled(monkeypatch: pytest.MonkeyPatch) -> list[int]:
     """The last size of the first argument, for each compilation."""
-    sizes, build = [], specialise.build
+    sizes = []
 
-    def recording(graph, settings):
+    def recording(backend, graph, options):
         sizes.append(graph.parameters[0].shape[-1])
-        return build(graph, settings)
+        return backend(graph, options)
 
-    monkeypatch.setattr(specialise, "build", recording)
+    for name, load in BACKENDS.items():
+        monkeypatch.setitem(BACKENDS, name, lambda load=load: functools.partial(recording, load()))
     return sizes
 
 

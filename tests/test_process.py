@@ -79,19 +79,19 @@ def test_a_forked_child_calls_and_compiles() -> None:
 
 def test_a_fork_while_another_thread_is_specialising() -> None:
     script = """
-        from tensorweld.driver import specialise
+        from tensorweld.driver.backends import BACKENDS
         executable, x = tw.compile(tw.parse(OPEN)), np.ones(3, np.float32)
-        inside, forked, build = threading.Event(), threading.Event(), specialise.build
+        inside, forked, load = threading.Event(), threading.Event(), BACKENDS["cpu"]
 
-        def paused(*arguments):
-            specialise.build = build
+        def paused():
+            BACKENDS["cpu"] = load
             inside.set()
             forked.wait()
-            return build(*arguments)
+            return load()
 
-        specialise.build = paused
+        BACKENDS["cpu"] = paused
         threading.Thread(target=executable, args=(x, x)).start()
-        inside.wait()
+        assert inside.wait(100)
         print(in_child(lambda: executable(x + x, x)[0].tolist() == [1, 1, 1]))
         forked.set()
     """

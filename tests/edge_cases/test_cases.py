@@ -13,10 +13,12 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu.backend import compile_graph
+from tensorweld.backends.cpu.backend import compile_graph, generate
+from tensorweld.backends.cpu.codegen import object_code
 from tensorweld.frontends.stablehlo import import_module, read_module
 from tensorweld.runtime.backend import Options
-from tensorweld.target.cpu import AVX2, SSE4, Target
+from tensorweld.runtime.loader import undefined_symbols
+from tensorweld.target.cpu import AVX2, NEON, SSE4, Target
 from tensorweld.target.host import can_run
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.mlir"))
@@ -61,6 +63,12 @@ def test_on_this_processor(case: Path) -> None:
 def test_with_narrower_vectors(case: Path, target: Target) -> None:
     compiled = compile_graph(import_module(read_module(case)), Options(threads=2), target)
     assert_right(case, compiled.call(*arrays(case, "in")))
+
+
+@each_case
+def test_code_for_aarch64_calls_no_math_library(case: Path) -> None:
+    code = object_code(generate(import_module(read_module(case)), NEON).llvm, NEON)
+    assert set(undefined_symbols(code)) <= {"memcpy", "memmove", "memset"}
 
 
 @each_case

@@ -1,0 +1,132 @@
+"""Writes docs/ops.md from the importer's tables. Run it after adding an op or a type."""
+
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from tensorweld.frontends.stablehlo import devices
+from tensorweld.frontends.stablehlo.support import CUSTOM_CALLS, OPS
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import DType, Kind
+from tensorweld.library.special import SPECIAL
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests"))  # The tests know which of StableHLO's own they leave out.
+from frontends import interpret  # noqa: E402
+
+COLUMNS = Kind.BOOL, Kind.SIGNED, Kind.UNSIGNED, Kind.FLOAT, Kind.COMPLEX
+REAL = Kind.BITS | Kind.FLOAT
+# The kinds that each op takes, by its name without a dialect. An op that is not here takes them all.
+KINDS = {
+    **{fn.spelling: fn.kinds for fn in Fn},
+    **{name: special.kinds for name, special in SPECIAL.items()},
+    **dict.fromkeys(("batch_norm_grad", "batch_norm_inference", "batch_norm_training"), Kind.FLOAT),
+    **dict.fromkeys(("cholesky", "fft", "triangular_solve"), Kind.INEXACT),
+    **dict.fromkeys(
+        ("Eigh", "LuDecomposition", "ProductOfElementaryHouseholderReflectors", "Qr"), Kind.INEXACT
+    ),
+    **dict.fromkeys(("iota", "dynamic_iota"), Kind.NUMBER),
+    **dict.fromkeys(("rng_bit_generator", "dynamic_rng_bit_generator"), Kind.INTEGER | Kind.FLOAT),
+    **dict.fromkeys(("rng", "top_k", "topk", "TopK", "dynamic_top_k"), REAL),
+    "reduce_precision": Kind.FLOAT,
+}
+REFUSED = re.compile(r"lapack_.geev_ffi")  # These have a handler only to explain what to use instead.
+
+PAGE = """\
+# Ops and types
+
+<!-- Written by tools/write_ops_page.py. Edit that, and run it. -->
+
+A program with an op or type that is not on this page is refused, with one error that lists every such use.
+
+## Types
+
+| Kind | Element types |
+| --- | --- |
+{types}
+
+In Python, `bf16`, the 8-bit floats and the 4-bit integers are the dtypes of `ml_dtypes`. A 4-bit integer
+takes a byte. Scalars and zero-sized tensors are allowed. A tuple is passed as its tensors, in order, and a
+token is not passed at all.
+
+## Ops
+
+The columns say which kinds of element an op takes.
+
+| Dialect | Ops | {heads} |
+| --- | --- |{rules}
+{ops}
+
+- An `mhlo` op with the name of a `stablehlo` op is read as that op.
+- `complex` and `fft` take no floats narrower than `f32`.
+- The shape operands of the `dynamic_*` ops must follow from constants and from the arguments' shapes.
+- The body of a reduction, scatter or sort must be elementwise ops on scalars, except on the reference
+  back end.
+- These ops are accepted only where there is a single device: {per_device}.
+
+## Not supported
+
+- Ops that talk to a host or another device: `infeed`, `outfeed`, `send`, `recv` and host callbacks.
+- Quantized types and their ops; the `i2`, `ui2`, `f4`, `f6` and `tf32` types.
+- The eigendecomposition of a general matrix (`eig`), and every custom call that is not listed above.
+- Shapes that depend on the data, recursive functions, and constants that the printer elided.
+
+## StableHLO's own tests
+
+With `TENSORWELD_STABLEHLO_TESTS` set ([usage](usage.md#tests)), the suite runs the programs in `testdata`
+and `interpret` on the CPU back end, with their inputs passed at run time. It leaves these out of `interpret`:
+
+| Left out | Files or cases |
+| --- | --- |
+| Several devices | {multi_device} |
+| Features of StableHLO's interpreter | {interpreter_only} |
+| Quantized types | `quantized_ops`, and the quantized cases of other files |
+| Other types | Cases that use `i2`, `ui2`, `f4`, `f6` or `tf32` |
+"""
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def kinds_of(name: str) -> Kind:
+    if name.startswith("lapack_"):
+        return Kind.FLOAT if name.removeprefix("lapack_")[0] in "sd" else Kind.COMPLEX
+    return KINDS.get(name.rpartition(".")[2].removeprefix("broadcast_"), Kind.ANY)
+
+
+def op_rows() -> list[str]:
+    """One row for the ops of a dialect that take the same kinds."""
+    groups: dict[tuple[str, tuple[bool, ...]], list[str]] = {}
+    entries = [(*name.split(".", 1), kinds_of(name)) for name in OPS]
+    entries += [("custom_call", name, kinds_of(name)) for name in CUSTOM_CALLS if not REFUSED.match(name)]
+    for dialect, name, kinds in entries:
+        groups.setdefault((dialect, tuple(kind in kinds for kind in COLUMNS)), []).append(name)
+    dialects = dict.fromkeys(["stablehlo", *sorted({name.partition(".")[0] for name in OPS}), "custom_call"])
+    return [
+        f"| `{dialect}` | {listed(sorted(names))} | {' | '.join('yes' if taken else '' for taken in takes)} |"
+        for dialect in dialects
+        for (group, takes), names in sorted(groups.items(), reverse=True)
+        if group == dialect
+    ]
+
+
+def page() -> str:
+    types = (
+        f"| {kind.name.lower()} | {listed(str(dtype) for dtype in DType if dtype.kind is kind)} |"
+        for kind in COLUMNS
+    )
+    return PAGE.format(
+        types="\n".join(types),
+        heads=" | ".join(kind.name.lower() for kind in COLUMNS),
+        rules=" --- |" * len(COLUMNS),
+        ops="\n".join(op_rows()),
+        per_device=listed(name.removeprefix("stablehlo.") for name in devices.PER_DEVICE),
+        multi_device=listed(interpret.MULTI_DEVICE.split()),
+        interpreter_only=listed(interpret.INTERPRETER_ONLY.split()),
+    )
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "ops.md").write_text(page())

@@ -30,7 +30,7 @@ _SHUFFLING = 0.04  # What halving the blocks adds to the time: one more level ha
 class _Kind(Enum):
     START = auto()  # Sorts each group of neighbouring vectors.
     STRIDED = auto()  # Compares vectors that are far apart.
-    LANES = auto()  # Compares the lanes of each vector.
+    LANES = auto()  # Compares the lanes of each vector, and then the halves of each block.
     FINISH = auto()  # Compares within each group, which ends a level.
 
 
@@ -41,7 +41,7 @@ class _Pass(NamedTuple):
 
     @property
     def span(self) -> int:
-        """It works within aligned runs of this many vectors."""
+        """It works within blocks, or aligned runs of this many vectors."""
         return 1 << self.bits + self.argument * (self.kind is _Kind.STRIDED)
 
 
@@ -102,7 +102,9 @@ class Bitonic:
             if self._lane_bits and level > block:
                 yield from _strided_passes(level - self._lane_bits, block)
                 yield _Pass(_Kind.LANES, min(level - block, self._lane_bits))
-            yield from _strided_passes(min(level, block) if self._lane_bits else level, group)
+                yield from _strided_passes(block - 1, group)
+            else:
+                yield from _strided_passes(level, group)
             yield _Pass(_Kind.FINISH, group, level)
 
     def _dispatch(self, passes: list[_Pass], number: Expr, start: Expr, stop: Expr) -> None:
@@ -126,29 +128,31 @@ class Bitonic:
         with b.loop(start >> bits + piece, spans << shift - piece) as number:
             packed = number << piece
             first = (packed >> shift << shift + bits) + (packed & stride - 1)
-            rows = [minimum(first + stride * k, self.vectors) for k in range(1 << bits)]
-            with b.when(rows[1] < self.vectors), b.loop(0, constant(1) << piece) as offset:
-                merged = merge_vectors([keys[row + offset] for row in rows], self.target)
+            rows = [keys.after(minimum(first + stride * k, self.vectors)) for k in range(1 << bits)]
+            with b.when(first + stride < self.vectors), b.loop(0, constant(1) << piece) as offset:
+                merged = merge_vectors([row[offset] for row in rows], self.target)
                 for row, ordered in zip(rows, merged, strict=True):
-                    keys[row + offset] = ordered
+                    row[offset] = ordered
 
     def _lanes(self, bits: int, start: Expr, stop: Expr) -> None:
-        keys = self.unsorted
-        with keys.b.loop(start, stop, 2) as at:
-            keys[at], keys[at + 1] = merge_lanes(keys[at], keys[at + 1], bits, self.target)
+        keys, half = self.unsorted, self.block // 2
+        with keys.b.loop(start, stop, self.block) as first, keys.b.loop(first, first + half) as at:
+            pair = merge_lanes(keys[at], keys[at + half], bits, self.target)
+            keys[at], keys[at + half] = merge_vectors(pair, self.target)
 
     def _groups(self, unordered: bool, level: Expr, start: Expr, stop: Expr) -> None:
         """Ends a level, and negates the runs that the next one takes the other way."""
-        keys, group = self.unsorted, _group(self.target)
-        with keys.b.loop(start, stop, group) as first:
-            vectors = [keys[first + k] for k in range(group)]
+        group = _group(self.target)
+        with self.result.b.loop(start, stop, group) as first:
+            keys = self.unsorted.after(first)
+            vectors = [keys[k] for k in range(group)]
             now, following = self._descends(first, level), self._descends(first, level + 1)
             if unordered:
                 vectors = sort_vectors([_negated(x, now) for x in vectors], self.target)
             else:
                 vectors = merge_vectors(vectors, self.target)
             for k, ordered in enumerate(vectors):
-                keys[first + k] = _negated(ordered, now ^ following)
+                keys[k] = _negated(ordered, now ^ following)
 
     def _descends(self, index: Expr, level: Expr) -> Expr:
         """All ones in the lanes of this vector whose run goes down at this level."""
@@ -162,9 +166,12 @@ class Bitonic:
     def _line_up(self) -> None:
         b, lanes = self.result.b, self.result.lanes
         with b.loop(0, self.vectors, self.block) as block, b.loop(0, self.block // lanes) as square:
-            rows = transposed([self.unsorted[block + square * lanes + k] for k in range(lanes)])
-            for lane, row in enumerate(rows):
-                self.result[block + square + lane * self.block // lanes] = row
+            source, destination = (
+                self.unsorted.after(block + square * lanes),
+                self.result.after(block + square),
+            )
+            for lane, row in enumerate(transposed([source[k] for k in range(lanes)])):
+                destination[lane * self.block // lanes] = row
 
 
 def _strided_passes(high: int, low: int) -> Iterator[_Pass]:

@@ -21,7 +21,7 @@ class Keys:
     buffer: Buffer
     dtype: DType
     lanes: int = 1
-    origin: int = 0
+    origin: Expr | int = 0
 
     @staticmethod
     def allocate(b: LoopBuilder, dtype: DType, count: int, lanes: int = 1) -> "Keys":
@@ -35,12 +35,12 @@ class Keys:
 
     def read(self, first: Expr | int, lanes: int = 1) -> Expr:
         """`first` counts single keys, here and in `write`."""
-        return self.b.load(self.buffer, self.dtype, first + self.origin, lanes)
+        return self.b.load(self.buffer, self.dtype, self.origin + first, lanes)
 
     def write(self, first: Expr | int, keys: Expr) -> None:
-        self.b.store(self.buffer, first + self.origin, keys)
+        self.b.store(self.buffer, self.origin + first, keys)
 
-    def after(self, vectors: int) -> "Keys":
+    def after(self, vectors: Expr | int) -> "Keys":
         return replace(self, origin=self.origin + vectors * self.lanes)
 
     def pad(self, start: Expr | int, stop: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 from tensorweld.kernels.frame import Frame, Point
-from tensorweld.kernels.loops.expr import INDEX, Expr, any_lane, constant, minimum, select, vector
+from tensorweld.kernels.loops.expr import INDEX, Expr, any_lane, constant, lookup, minimum, select, vector
 from tensorweld.kernels.nests.sorting.bitonic import Bitonic
 from tensorweld.kernels.nests.sorting.keys import Keys, greatest, in_order, sort_vectors
 from tensorweld.kernels.nests.sorting.rows import Row
@@ -25,9 +25,8 @@ def emit_least(frame: Frame, stage: Stage) -> None:
     for (point,) in Sweep(frame, stage).over(nest.outer, [Point()]):
         row = Row(frame, nest, point, op.axis)
         keys = _sort_along(row) if along else _sort_across(row)
-        for low, high in op.ties:
-            with frame.b.when(_has_unequal(row, keys, low, high)):
-                _restore_order(row, replace(keys, lanes=point.lanes), low, high)
+        if op.ties:
+            _mend_ties(row, keys, op.ties)
         with row.runs(row.count, keys.lanes // point.lanes) as (first, run):
             row.write(first, keys.read(first * point.lanes, run * point.lanes))
 
@@ -90,21 +89,24 @@ def _sift(row: Row, network: Bitonic) -> None:
     """Collects the keys that beat the last winner so far, and sorts them in whenever the pool is full."""
     b, pool, winners = row.frame.b, network.unsorted, network.result
     run, room = _SIFTED * pool.lanes, network.vectors * pool.lanes
-    position, filled = b.variable(constant(0)), b.variable(constant(0))
+    # The end of the row goes first. Otherwise, in a row that is sorted the other way, every key would pass.
+    tail = row.count + -row.count % run
+    stop = row.length - tail
+    position, filled = b.variable(constant(-tail)), b.variable(constant(0))
     bar = b.variable(greatest(pool.dtype))
     with b.repeat():
         with b.repeat():
             start = b.get(position)
-            b.break_if((start >= row.length) | (b.get(filled) > room - run))
-            first = minimum(start, row.length - run)
-            keys = row.read(first, run)
+            b.break_if((start >= stop) | (b.get(filled) > room - run))
+            first = minimum(start, stop - run)
+            keys = row.read(select(first < 0, first + row.length, first), run)
             with b.when(any_lane(keys < b.get(bar))):
                 b.set(filled, _append(pool, b.get(filled), keys, start - first, b.get(bar)))
             b.set(position, start + run)
         pool.write(b.get(filled), greatest(pool.dtype).splat(pool.lanes))
         pool.pad(b.get(filled) / pool.lanes + 1, network.vectors)
         network.run()
-        b.break_if(b.get(position) >= row.length)
+        b.break_if(b.get(position) >= stop)
         b.set(bar, winners.read(row.count - 1))
         b.set(filled, constant(row.count))
         last = (row.count - 1) // pool.lanes
@@ -124,7 +126,15 @@ def _append(pool: Keys, filled: Expr, keys: Expr, skipped: Expr, bar: Expr) -> E
     return b.get(length)
 
 
-def _has_unequal(row: Row, keys: Keys, low: int, high: int) -> Expr:
+def _mend_ties(row: Row, keys: Keys, ties: ops.Ties) -> None:
+    """The network took keys that tie for different ones. That shows only if a row has more than one kind."""
+    with keys.b.loop(0, len(ties)) as number:
+        low, high = (lookup(ends, keys.dtype, number) for ends in zip(*ties, strict=True))
+        with keys.b.when(_has_unequal(row, keys, low, high)):
+            _restore_order(row, replace(keys, lanes=row.point.lanes), low, high)
+
+
+def _has_unequal(row: Row, keys: Keys, low: Expr, high: Expr) -> Expr:
     """Whether sorting has put different keys of this range next to each other."""
     b, step = keys.b, row.point.lanes
     found = b.variable(constant(0, DType.BOOL))
@@ -134,7 +144,7 @@ def _has_unequal(row: Row, keys: Keys, low: int, high: int) -> Expr:
     return b.get(found)
 
 
-def _restore_order(row: Row, keys: Keys, low: int, high: int) -> None:
+def _restore_order(row: Row, keys: Keys, low: Expr, high: Expr) -> None:
     """Writes the keys of this range over their part of the sorted row, in the order that they came in."""
     b, lanes = keys.b, keys.lanes
     lane = vector(range(lanes), INDEX)

@@ -5,7 +5,6 @@ Each has a file of its own, replaced whole, so processes need no lock and cannot
 
 import hashlib
 import json
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -113,6 +112,6 @@ def _winner(record: dict[str, Any]) -> Winner:
 
 def _positive(record: dict[str, Any], name: str) -> Any:
     number = record.get(name)
-    if type(number) not in (int, float) or not 0 < record[name] < math.inf:
+    if type(number) not in (int, float) or not 0 < record[name] < 1e200:
         raise ValueError(f'"{name}" is not a positive number')
     return number

@@ -10,6 +10,7 @@ from tensorweld.kernels.loops import statements as s
 from tensorweld.target.host import host_target
 
 _ENTRY_CODE = re.compile(rf"^{ENTRY}:.*?^\.Lfunc_end\d+:", re.MULTILINE | re.DOTALL)
+_CONSTANT = re.compile(r"^\.LCPI\w+:\n(?: +\..*\n)*", re.MULTILINE)
 _BOOKKEEPING = re.compile(
     r"^(?:\s+\.(?:file|text|section|globl|type|size|p2align|prefalign|cfi_\w+)\b|\.Lfunc_end).*\n",
     re.MULTILINE,
@@ -21,10 +22,11 @@ def program_assembly(generated: Generated) -> str:
 
 
 def kernel_assembly(launch: s.Launch, generated: Generated) -> str:
-    """With its constants and routines. A tiny kernel is shown as it would be out of line."""
+    """With its routines, and then its constants. A tiny kernel is shown as it would be out of line."""
     target, alone = host_target(), replace(launch, kernel=replace(launch.kernel, inline=False))
     text = assembly(render([alone], target, generated.layout.arena_bytes, generated.code.local_bytes), target)
-    return _tidied(_ENTRY_CODE.sub("", text))
+    text = _tidied(_ENTRY_CODE.sub("", text))
+    return _CONSTANT.sub("", text) + "".join(_CONSTANT.findall(text))
 
 
 def _tidied(text: str) -> str:

@@ -89,6 +89,7 @@ class Findings:
     threads: int
     schedule: str  # How it was tuned, if it was.
     peak: float
+    serial_peak: float
     seconds: float
     rest_seconds: float  # In tiny kernels and loop control.
     rounds: int

@@ -1,5 +1,6 @@
 """Draws the kernel graph from left to right: each step stands to the right of all that it reads."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ class _Scale(NamedTuple):
 _LARGE, _SMALL = _Scale(148, 62, 184, 82, 7), _Scale(44, 24, 62, 34, 18)
 _MOST_LARGE = 32
 _MARGIN = 8
-_TITLE_CHARACTERS = 21
+_TITLE_CHARACTERS = 20
 
 
 def graph_plot(findings: Findings) -> list[Markup]:
@@ -129,4 +130,7 @@ def _node(step: Step, x: int, y: int, scale: _Scale, longest: float) -> Markup:
 
 
 def _clipped(text: str) -> str:
+    """The name of a function is the first thing to go."""
+    if len(text) > _TITLE_CHARACTERS:
+        text = re.sub(r"@\S*/", "\u2026/", text)
     return text if len(text) <= _TITLE_CHARACTERS else text[: _TITLE_CHARACTERS - 1] + "\u2026"

@@ -47,6 +47,7 @@ def _header(findings: Findings) -> Markup:
         tag(
             "div", [tag("div", tag("b", value), title) for title, value in figures.items()], class_="figures"
         ),
+        tag("p", w.caution(findings), class_="faint"),
     )
 
 

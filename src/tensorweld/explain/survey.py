@@ -38,6 +38,7 @@ def survey(variant: Variant, generated: Generated, origins: Origins, arrays: Seq
         threads=options.threads,
         schedule=_schedule(variant.settings),
         peak=roofline.peak_flops(options.threads),
+        serial_peak=roofline.peak_flops(1),
         seconds=profile.seconds,
         rest_seconds=profile.rest_seconds,
         rounds=profile.rounds,

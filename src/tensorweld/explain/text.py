@@ -27,7 +27,7 @@ def summary_text(findings: Findings, width: int, everything: bool = False) -> st
     shown = findings.steps if everything or len(slowest) <= _ROWS else slowest[:_ROWS]
     kernels = [step for step in slowest if step.stages]
     detailed = findings.kernels if everything or len(kernels) <= _DETAILED else kernels[:_DETAILED]
-    head = [f"{findings.title}: {w.headline(findings)}", w.machine(findings)]
+    head = [f"{findings.title}: {w.headline(findings)}", w.machine(findings), w.caution(findings)]
     head += [f"schedule: {findings.schedule}"] if findings.schedule else []
     parts = ["\n".join(line for text in head for line in _wrapped(text, width))]
     parts.append("\n".join(_table(findings, shown, width)))
@@ -43,7 +43,7 @@ def _table(findings: Findings, shown: Sequence[Step], width: int) -> Iterator[st
     if hidden := len(findings.steps) - len(shown):
         seconds = sum(step.seconds or 0 for step in findings.steps) - sum(step.seconds or 0 for step in shown)
         totals = {f"{hidden:,} faster steps": max(seconds, 0)} | totals
-    totals["in all, in the instrumented build"] = findings.total_seconds
+    totals["in all, instrumented"] = findings.total_seconds
     for title, seconds in totals.items():
         if seconds >= _NEGLIGIBLE * findings.total_seconds:
             rows.append(

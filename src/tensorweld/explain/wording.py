@@ -48,7 +48,9 @@ def printable(text: str) -> str:
 
 
 def time_of(step: Step) -> str:
-    return "not run" if not step.calls else "tiny" if step.seconds is None else duration(step.seconds)
+    if not step.calls:
+        return "not run"
+    return "tiny" if step.seconds is None else "<10 ns" if step.seconds < 1e-8 else duration(step.seconds)
 
 
 def share_of(step: Step, findings: Findings) -> str:
@@ -69,6 +71,16 @@ def headline(findings: Findings) -> str:
 def machine(findings: Findings) -> str:
     threads = counted(findings.threads, "thread")
     return f"{findings.processor}, {threads}, measured float32 peak {flops(findings.peak)}/s"
+
+
+def caution(findings: Findings) -> str:
+    gain = findings.peak / findings.serial_peak
+    if gain >= 0.75 * findings.threads:
+        return ""
+    return (
+        f"{findings.threads} threads reach only {gain:.1f} times the peak of one. They share cores, "
+        "or the machine is busy and these figures are rough."
+    )
 
 
 def running(step: Step) -> str:

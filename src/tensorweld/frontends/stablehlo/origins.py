@@ -46,7 +46,7 @@ class Origins:
                 self._label(loc),
                 exporter_line(loc, self._locs),
             )
-            for where, name, op, loc in self._operations
+            for where, name, op, loc in sorted(self._operations, key=lambda each: each[0].line)
         }
 
     def _label(self, loc: str) -> str:

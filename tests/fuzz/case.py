@@ -1,9 +1,10 @@
 """One program with all that is needed to run it again, and its form on disk."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
+from fuzz.schedule import Schedule
 
 from tensorweld.frontends.stablehlo import import_module, read_module
 from tensorweld.ir.graph import Graph
@@ -18,6 +19,7 @@ class Case:
     inputs: tuple[Array, ...]
     target: Target
     guard_start: bool  # Buffers begin right after a guard page, instead of ending right before one.
+    schedule: Schedule = field(default_factory=Schedule)
 
 
 def save(case, folder):
@@ -25,7 +27,11 @@ def save(case, folder):
     (folder / "program.mlir").write_text(print_graph(case.graph))
     # As bytes, because NumPy's format does not know the narrow types.
     np.savez(folder / "inputs.npz", *(np.frombuffer(x.tobytes(), np.uint8) for x in case.inputs))
-    settings = {"target": asdict(case.target), "guard_start": case.guard_start}
+    settings = {
+        "target": asdict(case.target),
+        "guard_start": case.guard_start,
+        "schedule": asdict(case.schedule),
+    }
     (folder / "settings.json").write_text(json.dumps(settings, indent=1))
 
 
@@ -37,4 +43,6 @@ def load(folder):
             for index, x in enumerate(graph.parameters)
         )
     settings = json.loads((folder / "settings.json").read_text())
-    return Case(graph, inputs, Target(**settings["target"]), settings["guard_start"])
+    return Case(
+        graph, inputs, Target(**settings["target"]), settings["guard_start"], Schedule(**settings["schedule"])
+    )

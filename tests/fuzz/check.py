@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from fuzz.guarded import run_guarded
 from fuzz.oracle.expect import expect
+from fuzz.schedule import generate_scheduled, scratch_bytes
 
-from tensorweld.backends.cpu.backend import compile_graph, generate
+from tensorweld.backends.cpu.backend import compile_graph
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.reference.numbers import wide
-from tensorweld.runtime.backend import Options
 
 
 @dataclass(frozen=True)
@@ -36,25 +36,30 @@ def check(case):
 
 def _check(case):
     expected = expect(case.graph, case.inputs)
-    generated = generate(case.graph, case.target)
+    graph, options, generated = generate_scheduled(case)
+    if (
+        options.memory_limit is not None
+        and scratch_bytes(generated, generated.threads) > options.memory_limit
+    ):
+        return Verdict("over the limit")
     results = run_guarded(case, generated)
     references = evaluate(case.graph, case.inputs)
-    counts = Counter(threaded=int(generated.code.parallel))
+    counts = Counter(threaded=int(generated.code.parallel), limited=int(options.memory_limit is not None))
     for index, (got, reference, bound) in enumerate(zip(results, references, expected, strict=True)):
         wrong = disagreements(got, reference, bound.slack)
         if wrong.any():
             kind = "wrong bits" if (bound.slack[wrong] == 0).any() else "inaccurate"
             return Verdict(kind, f"result {index}: {_describe(wrong, got, reference, bound.slack)}")
         counts[_strength(bound.slack)] += 1
-    if generated.code.parallel and (fault := _check_threads(case, results)):
+    if generated.code.parallel and (fault := _check_threads(case, graph, options, results)):
         return Verdict(fault)
     return Verdict(counts=counts)
 
 
-def _check_threads(case, serial):
+def _check_threads(case, graph, options, serial):
     """Compiles afresh, the way a user does, so that a plan which varies from run to run shows too."""
     inputs = [x.copy() for x in case.inputs]
-    threaded = compile_graph(case.graph, Options(threads=3), case.target).call(*inputs)
+    threaded = compile_graph(graph, options, case.target).call(*inputs)
     if any(x.tobytes() != y.tobytes() for x, y in zip(inputs, case.inputs, strict=True)):
         return "input changed"
     if any(disagreements(x, y, 0).any() for x, y in zip(threaded, serial, strict=True)):

@@ -30,6 +30,7 @@ def test_generated_code_agrees_with_the_reference(tmp_path):
     assert not campaign.faults, campaign.summary()
     counts = campaign.counts
     assert counts["threaded"] > 20
+    assert counts["limited"] > 5
     assert counts["results bounded"] > 20
     assert counts["results exact"] > 5 * counts["results mostly unchecked"]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
@@ -41,16 +41,17 @@ class Estimator:
         count = math.prod(tile.extent for tile in tiles)
         footprint = self._footprints(stages, read)
         again = self._touched_again(stages, footprint)
-        resident = sum(footprint[value] for value in again)
-        working_set = resident + min(resident, sum(footprint.values()) - resident)
+        resident = self._resident(stages, footprint, again)
+        working_set = resident + min(resident / 2, sum(n for x, n in footprint.items() if x not in again))
         beyond_l1 = _ramp(working_set, 0.75 * self._l1, 1.5 * self._l1)
         spill = _ramp(working_set, 0.6 * self._l2, 1.5 * self._l2)
         busy = count * (sum(map(_arithmetic, stages)) + sum(again.values()) * beyond_l1 * _NEAR_BYTE)
         waiting = count * sum(again.values()) * spill * _FAR_BYTE
+        streamed = sum(footprint[value] for value in read if value not in again)
+        lost = _ramp(resident + streamed, 0.6 * self._l2, 1.5 * self._l2)
         for value, box in read.items():
             # A tile finds in cache what the tile before it read, unless its own work has pushed that out.
             repeats = _repeats(box, tiles)
-            lost = max(spill, _ramp(footprint[value], 0.4 * self._l2, self._l2))
             if value.type.nbytes <= self._l2 / 4:
                 repeats = max(repeats, count * footprint[value] / value.type.nbytes / 2)
             waiting += (
@@ -61,6 +62,10 @@ class Estimator:
                 waiting += count * self._transfer(value, _written(stage), footprint[value]) * _WRITING
         serial = busy + waiting - min(_HIDDEN * waiting, busy / 2) + count * working_set * spill * _NEAR_BYTE
         return serial, self.hand_off + serial / 2 * self._imbalance(count, serial)
+
+    def burden(self, value: Value) -> float:
+        """What a large materialised value costs beyond its own traffic: it pushes all else out of cache."""
+        return value.type.nbytes * _FAR_BYTE / 2 * _ramp(value.type.nbytes, self._l2 / 4, self._l2)
 
     def _footprints(self, stages: Sequence[Stage], read: Mapping[Value, Box]) -> dict[Value, int]:
         """Bytes that a tile touches. A gather touches less than the box that it could."""
@@ -89,14 +94,34 @@ class Estimator:
         seen: set[Value] = set()
         for stage in stages:
             nest = stage.nest
-            passes = _passes(stage)
+            panels = _panel_values(nest)
             for value in self._reach[nest]:
-                if times := passes.get(value, 1) - (value not in seen):
+                passes = _panel_count(stage) if panels and value not in panels else 1
+                if times := passes - (value not in seen):
                     again[value] = again.get(value, 0) + times * footprint[value]
             if stage.staged is not None:
                 again.update((value, footprint[value]) for value in nest.results)
             seen.update(self._reach[nest], nest.results)
         return again
+
+    def _resident(
+        self, stages: Sequence[Stage], footprint: Mapping[Value, int], again: Collection[Value]
+    ) -> float:
+        """The most bytes that must stay in cache at once."""
+        last = {value: stage for stage in stages for value in self._reach[stage.nest]}
+        live: set[Value] = set()
+        most = 0.0
+        for stage in stages:
+            live.update(value for value in (*self._reach[stage.nest], *stage.nest.results) if value in again)
+            panels = [value for value in _panel_values(stage.nest) if value not in live]
+            panel = (
+                min(self._l2 / 4, sum(footprint[value] for value in panels) / _panel_count(stage))
+                if panels
+                else 0
+            )
+            most = max(most, panel + sum(footprint[value] for value in live))
+            live -= {value for value in self._reach[stage.nest] if last[value] is stage}
+        return most
 
     def _transfer(self, value: Value, box: Box, nbytes: int) -> float:
         """Cycles to move one box of a tensor that other kernels share."""
@@ -171,11 +196,12 @@ def _arithmetic(stage: Stage) -> float:
     return _STAGE + nest.cycles * share + (_ROW * rows if innermost else 0)
 
 
-def _passes(stage: Stage) -> dict[Value, float]:
-    """How often a matrix product goes over its factors, beyond what its arithmetic hides."""
-    nest = stage.nest
+def _panel_count(stage: Stage) -> int:
+    return -(-stage.loops[stage.nest.outer[-1]].extent // stage.nest.inner[-1].extent)
+
+
+def _panel_values(nest: Nest) -> set[Value]:
+    """What a matrix product reads its right factor from. It keeps one panel of that in cache at a time."""
     if nest.pattern is not Pattern.MATMUL:
-        return {}
-    column = nest.outer[-1]
-    panels = -(-stage.loops[column].extent // nest.inner[-1].extent)
-    return {term.value: 2 if nest.inner[-1] in term.variables else panels for term in nest.reads}
+        return set()
+    return {term.value for term in nest.reads if nest.inner[-1] in term.variables}

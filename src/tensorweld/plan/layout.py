@@ -21,7 +21,7 @@ from tensorweld.target.cpu import Target
 
 _COPY_CYCLES = 0.4  # For each element.
 _KERNEL_CYCLES = 30
-_WORTHWHILE = 0.75  # Of a nest's cycles.
+_WORTHWHILE = 0.8  # Of a nest's cycles.
 _NOTICEABLE = 2000  # Cycles saved, outside loops, for which planning again is worth its time.
 
 

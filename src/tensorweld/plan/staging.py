@@ -84,6 +84,12 @@ class Stager:
         self._note_reads(group, first if first and not why_not else group)
         return not why_not
 
+    def _shared_operands(self, group: _Group, reader: _Group) -> list[Value]:
+        """Values that could be staged in their turn, if these two kernels were one."""
+        read = dict.fromkeys(value for nest in group.nests for value in self._reach[nest])
+        computed = (value for value in read if value.operands and value not in self._needed_at)
+        return [value for value in computed if self._readers[value] - {group} == {reader}]
+
     def _join(self, group: _Group, reader: _Group | None, only_reader: bool) -> str:
         """Says why not, if it does not."""
         root = group.nests[0]
@@ -106,7 +112,9 @@ class Stager:
         merged = Tiler(reader.nests + group.nests, staged, self._reach, self._estimator).best()
         if merged is None:
             return "it is needed in several places, and its first reader uses only part of it"
-        ratio = merged.cycles / (reader.fusion.cycles + group.fusion.cycles)
+        saved = [*root.results, *self._shared_operands(group, reader)] if private else []
+        apart = reader.fusion.cycles + group.fusion.cycles + sum(map(self._estimator.burden, saved))
+        ratio = merged.cycles / apart
         if ratio > (1.02 if private else 0.95) * self._tuning.staging and Placement.STAGE not in pins:
             return f"inside its reader's tiles, the two would take an estimated {ratio:.2f} of the time"
         reader.nests += group.nests

@@ -7,6 +7,7 @@ from fuzz.case import Case
 from fuzz.grow import control, elementwise, indexing, movement, products, reductions
 from fuzz.grow.dice import Dice
 from fuzz.grow.scope import Scope
+from fuzz.schedule import draw_schedule
 from hypothesis import strategies as st
 
 from tensorweld.target.cpu import AVX2, SSE4
@@ -33,7 +34,7 @@ def _target(dice):
 @st.composite
 def cases(draw):
     dice = Dice(draw)
-    target, guard_start = _target(dice), dice.one_in(3)
+    target, guard_start, schedule = _target(dice), dice.one_in(3), draw_schedule(dice)
     # Leaving families out makes the others meet each other more often.
     steps = [step for family in dice.some(_FAMILIES) or _FAMILIES for step in family]
     numbers = dice.pick(("whole", "whole", "real", "wild"))
@@ -42,4 +43,4 @@ def cases(draw):
     scope.grow(dice.pick((1, 2, 3, 3, 4, 4, 5, 6, 8, 12)))
     results = scope.unused() or scope.pool[-1:]
     results += [dice.pick(scope.pool + results) for _ in range(dice.pick((0, 0, 0, 1, 2)))]
-    return Case(scope.b.finish(results), tuple(scope.inputs), target, guard_start)
+    return Case(scope.b.finish(results), tuple(scope.inputs), target, guard_start, schedule)

@@ -133,7 +133,11 @@ def test_a_short_last_axis_wastes_no_lanes():
 
 
 def test_an_operand_that_is_read_many_times_gets_the_layout_its_reader_wants():
-    made = generated(lambda x: ((x[None] - x[:, None]) ** 2).sum(-1).max(1), (701, 3))
+    def forces(x):
+        offset = x[None] - x[:, None]
+        return (offset / ((offset**2).sum(-1, keepdims=True) + 1)).sum(1)
+
+    made = generated(forces, (701, 3))
     assert (3, 701) in [nest.results[0].shape for nest in nests(made)]
 
 

@@ -21,6 +21,7 @@ _NEAR_BYTE = 1 / 40  # From the second-level cache.
 _FAR_BYTE = 1 / 7
 _RUN_BYTES = 128  # What jumping to another place in a far tensor costs, as bytes read.
 _TRANSPOSED_LINES = 128  # A transpose comes back to each cache line. More than this do not stay near.
+_MAIN_MEMORY = 4 << 20, 20 << 20  # Over these sizes in bytes, the cost of a far tensor doubles.
 _WRITING = 1.5  # Against reading: a line is fetched, and later written back.
 _HIDDEN = 0.7  # The most of the wait for far memory that arithmetic can hide.
 # How much each core count matters. The plan must not know the real one, or results would depend on it.
@@ -133,7 +134,7 @@ class Estimator:
             if span.extent < size:
                 break
         rate = _NEAR_BYTE + (_FAR_BYTE - _NEAR_BYTE) * _ramp(value.type.nbytes, 0, self._l2 / 2)
-        rate += _FAR_BYTE * _ramp(value.type.nbytes, 4 * self._l2, 16 * self._l2)  # Main memory.
+        rate += _FAR_BYTE * _ramp(value.type.nbytes, *_MAIN_MEMORY)
         return nbytes * (1 + _RUN_BYTES / run) * rate
 
     def _imbalance(self, tiles: int, cycles: float) -> float:

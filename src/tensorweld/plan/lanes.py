@@ -127,8 +127,12 @@ class LaneModel:
         if nest.pattern is not Pattern.FOLD or not run or run[0] not in nest.inner:
             return jammed
         room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
-        streamed = [term.variables for term, _ in self.loads if run[0] in term.variables]
-        sharing = [var for var in nest.outer if var.extent > 1 and any(var not in used for used in streamed)]
+        streamed = [term for term, _ in self.loads if run[0] in term.variables]
+
+        def shared_bytes(var: Var | None) -> int:
+            return sum(term.value.dtype.itemsize for term in streamed if var not in term.variables)
+
+        sharing = [var for var in nest.outer if var.extent > 1 and 3 * shared_bytes(var) > shared_bytes(None)]
         for var in sorted(sharing, key=lambda var: var.extent)[:2]:
             size = var.extent if var.extent <= min(room, 8) else min(room, 4)
             if size > 1:

@@ -1,8 +1,11 @@
 """Searches for the tile sizes at which a group of nests costs least."""
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from tensorweld.ir.graph import Value
 from tensorweld.plan.bounds import Box, Reach, Span, box_read, union
@@ -11,6 +14,7 @@ from tensorweld.plan.index import ZERO, Index, Var
 from tensorweld.plan.nest import Nest
 from tensorweld.plan.steps import Fusion, Stage
 
+_Rungs: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
 
@@ -26,29 +30,26 @@ class Tiler:
         self._estimator = estimator
 
     def best(self) -> Fusion | None:
-        """Halves one loop at a time, always the one that costs least, and keeps the best tiling met.
-
-        None if the kernel would compute only part of a value that it has to materialise.
-        """
+        """None if the kernel would compute only part of a value that it has to materialise."""
         root = self._nests[0]
-        sizes = {var: var.extent for var in root.outer if var not in root.whole and var.extent > 1}
-        best = self._tiled(sizes)
-        if best is None or best.cycles < 2 * self._estimator.hand_off:
-            return best
-        steps, best_sizes = {var: self._granule(var) for var in sizes}, sizes
-        while options := [
-            (fusion, smaller)
-            for var, size in sizes.items()
-            if (half := _halved(var.extent, size, steps[var])) < size
-            if (fusion := self._tiled(smaller := sizes | {var: half}))
-        ]:
-            fusion, sizes = min(options, key=lambda option: option[0].cycles)
-            if fusion.cycles > _HOPELESS * best.cycles:
-                break
-            if fusion.cycles < best.cycles:
-                best, best_sizes = fusion, sizes
-        turned = self._tiled(dict(reversed(best_sizes.items()))) if len(best.tiles) > 1 else None
-        return turned if turned and turned.cycles < best.cycles else best
+        loops = [var for var in root.outer if var not in root.whole and var.extent > 1]
+        whole = self._tiled({})
+        if whole is None or whole.cycles < 2 * self._estimator.hand_off:
+            return whole
+        ladders = [_ladder(var.extent, self._granule(var)) for var in loops]
+
+        def sizes(rungs: _Rungs) -> dict[Var, int]:
+            return {var: ladder[rung] for var, ladder, rung in zip(loops, ladders, rungs, strict=True)}
+
+        @functools.cache
+        def cycles(rungs: _Rungs) -> float:
+            exists = all(0 <= rung < len(ladder) for rung, ladder in zip(rungs, ladders, strict=True))
+            fusion = self._tiled(sizes(rungs)) if exists else None
+            return fusion.cycles if fusion else math.inf
+
+        chosen = sizes(_climb(_descend((0,) * len(loops), cycles), cycles))
+        orders = (self._tiled(chosen), self._tiled(dict(reversed(chosen.items()))))
+        return min(filter(None, orders), key=lambda fusion: fusion.cycles)
 
     def _granule(self, var: Var) -> int:
         """What tile sizes along a root loop should be multiples of, for the stages that follow it."""
@@ -91,10 +92,37 @@ class Tiler:
         return Fusion(tiles, tuple(stages), shared < serial, min(serial, shared))
 
 
-def _halved(extent: int, size: int, granule: int) -> int:
-    pieces = 2 * -(-extent // size)
-    half = -(-extent // (pieces * granule)) * granule
-    return half if half < size else max(granule, size - granule)
+def _ladder(extent: int, granule: int) -> list[int]:
+    """Tile sizes from the whole loop down, each about half the one before."""
+    sizes = [extent]
+    while sizes[-1] > granule:
+        pieces = 2 * -(-extent // sizes[-1])
+        half = -(-extent // (pieces * granule)) * granule
+        sizes.append(half if half < sizes[-1] else sizes[-1] - granule)
+    return sizes
+
+
+def _moved(rungs: _Rungs, down: int, up: int = -1) -> _Rungs:
+    return tuple(rung + (loop == down) - (loop == up) for loop, rung in enumerate(rungs))
+
+
+def _descend(rungs: _Rungs, cycles: Callable[[_Rungs], float]) -> _Rungs:
+    """Halves one loop at a time, always the one that costs least, and returns the best tiling met."""
+    best = rungs
+    while rungs and cycles(rungs) <= _HOPELESS * cycles(best):
+        rungs = min((_moved(rungs, loop) for loop in range(len(rungs))), key=cycles)
+        best = min(best, rungs, key=cycles)
+    return best
+
+
+def _climb(rungs: _Rungs, cycles: Callable[[_Rungs], float]) -> _Rungs:
+    """Undoes early halvings that looked free only because nothing fitted in cache yet."""
+    moves = list(itertools.permutations(range(-1, len(rungs)), 2))
+    while True:
+        better = min((_moved(rungs, *move) for move in moves), key=cycles, default=rungs)
+        if cycles(better) >= 0.999 * cycles(rungs):
+            return rungs
+        rungs = better
 
 
 def _produce(nest: Nest, loops: dict[Var, Span], boxes: dict[Value, Box]) -> Box:

@@ -109,7 +109,7 @@ def broken_pins(plan: Plan, pins: Sequence[Pin]) -> list[str]:
     for part in _plans(plan) if pins else ():
         for name, reason in _outcomes(part):
             reasons[name].append(reason)
-    gone = "it was optimised away, or is a scalar inside a reduction, scatter or sort"
+    gone = "it was optimised away or folded into a constant, or is inside a reduction, scatter or sort"
     verdicts = ((pin, next(filter(None, reasons.get(pin.name, [gone])), "")) for pin in pins)
     return [f"cannot {pin.placement.value} {pin.name!r}: {reason}" for pin, reason in verdicts if reason]
 

@@ -49,7 +49,8 @@ def choose_nests(
     graph: Graph, kept: set[Value], pins: Mapping[Value, Placement], tuning: Tuning
 ) -> list[Nest]:
     """A nest for each value that is stored, from the last to the first."""
-    cost = _formula_costs(graph)
+    users = Counter(x for node in graph.nodes for x in set(node.operands))
+    cost, long = _formula_costs(graph, users), _long_formulas(graph, users)
     stored = dict.fromkeys(kept, "it is needed in memory") | dict(_always_stored(graph.nodes))
     stored |= {value: "it is pinned or packed" for value, pin in pins.items() if pin is not Placement.INLINE}
     writer = TermWriter(stored, _rearranged(graph.nodes))
@@ -62,7 +63,7 @@ def choose_nests(
             continue
         why = stored.get(value, "") if can_inline(node) else "it has loops of its own"
         if not why and value not in pins and not isinstance(node.op, ops.Iota):
-            why = _against_inlining(value, writer.uses[value], cost[value], tuning)
+            why = _against_inlining(value, writer.uses[value], cost[value], value in long, tuning)
         if why:
             nests.append(writer.nest(node))
             nests[-1].why_stored = why
@@ -73,10 +74,10 @@ def choose_nests(
 
 
 def _against_inlining(
-    value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float, tuning: Tuning
+    value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float, long: bool, tuning: Tuning
 ) -> str:
     evaluations, size = sum(term.evaluations for term in uses.values()), value.type.size
-    too_much_code = len(uses) > _MAX_COPIES or any(len(nest.terms) > _MAX_TERMS for nest, _ in uses)
+    too_much_code = long or len(uses) > _MAX_COPIES or any(len(nest.terms) > _MAX_TERMS for nest, _ in uses)
     if too_much_code and size < 64 * max(evaluations, 1 << 10):
         return "inlined, it would make too much code"
     storing = size * _STORE_COST + evaluations + _NEST_COST
@@ -108,9 +109,21 @@ def _rearranged(nodes: Iterable[Node]) -> set[Value]:
     return found
 
 
-def _formula_costs(graph: Graph) -> dict[Value, float]:
+def _long_formulas(graph: Graph, users: Counter[Value]) -> set[Value]:
+    """Cuts big trees of ops from their leaves. Cut from the root, each leaf would be a nest of its own."""
+    terms: dict[Value, int] = {}
+    long = set()
+    for node in filter(can_inline, graph.nodes):
+        count = 1 + sum(terms.get(x, 1) if users[x] == 1 else 1 for x in set(node.operands))
+        if count > _MAX_TERMS // 2 and not isinstance(node.op, ops.View):
+            long.add(node.results[0])
+        else:
+            terms[node.results[0]] = count
+    return long
+
+
+def _formula_costs(graph: Graph, users: Counter[Value]) -> dict[Value, float]:
     """Instructions for an element of each value, with the operands that only it uses inlined too."""
-    users = Counter(x for node in graph.nodes for x in set(node.operands))
     cost: dict[Value, float] = {}
     for node in graph.nodes:
         if isinstance(node.op, ops.Constant):

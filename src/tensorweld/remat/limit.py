@@ -1,16 +1,17 @@
 """Searches for a way to run a plan within a limit on its scratch memory.
 
-The remedies, from the mildest: run steps again or on smaller tiles; stage more values; use fewer
-threads; and then all of those with more values inlined. Only inlining can change a rounding. It comes
-after one thread has failed, so that results still do not depend on the thread count.
+The remedies, from the mildest: run steps again or on smaller tiles; stage more or fewer values; use
+fewer threads; and then all of those with other values inlined. Only inlining can change a rounding.
+It comes after one thread has failed, so that results still do not depend on the thread count.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tensorweld.errors import LimitError
-from tensorweld.ir.graph import Value
+from tensorweld.ir.graph import Graph, Value
 from tensorweld.kernels.kernel import build_kernel
 from tensorweld.plan.planner import make_plan
 from tensorweld.plan.steps import Fusion, Plan
@@ -20,13 +21,14 @@ from tensorweld.remat.footprint import live_at_peak
 from tensorweld.remat.ledger import plan_cycles
 from tensorweld.remat.order import reorder
 from tensorweld.remat.retile import retile, staged_bytes
+from tensorweld.remat.split import split_wide_formulas
 from tensorweld.target.cpu import Target
 
-_RECOMPUTE = (1, 1024)  # Factors on the knobs of Tuning.
-_STAGING = (1, 2, 16)
+_FAR = 32  # A factor that turns a knob of the cost model about as far as it goes.
 _SHRINKING = (2, 4, 16, 64, 1024)  # Divisors of what a tile stages.
 _MINOR_SHARE = 1 / 8  # Of the limit. If the threads take no more, smaller tiles would save little.
 _LISTED = 5
+_EXCERPT = 50  # Characters of a source line.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,17 +49,30 @@ class _Choice:
 def fit(plan: Plan, limit: int, threads: int, target: Target, tuning: Tuning) -> tuple[Plan, int]:
     """A plan and a thread count that need at most `limit` bytes. `plan` was made with `tuning`."""
     tried: list[_Choice] = []
-    for recompute in _RECOMPUTE:
+    for plans in _families(plan, target, tuning):
         family: list[_Choice] = []
-        for staging in _STAGING:
-            knobs = replace(tuning, recompute=tuning.recompute * recompute, staging=tuning.staging * staging)
-            replanned = plan if knobs == tuning else reorder(make_plan(plan.graph, target, knobs))
-            if fitted := _quickest(_tilings(replanned, target, knobs), limit, threads, family):
+        for replanned in plans:
+            if fitted := _quickest(_tilings(replanned, target, tuning), limit, threads, family):
                 return fitted, threads
         if fewer := _with_fewer_threads(family, limit):
             return fewer
         tried += family
     raise _refusal(tried, limit)
+
+
+def _families(plan: Plan, target: Target, tuning: Tuning) -> Iterator[Iterator[Plan]]:
+    """The plans of a family inline the same values, so they give the same bits."""
+
+    def plans(graph: Graph, recompute: float, *stagings: float) -> Iterator[Plan]:
+        for staging in stagings:
+            knobs = replace(tuning, recompute=tuning.recompute * recompute, staging=tuning.staging * staging)
+            yield reorder(make_plan(graph, target, knobs))
+
+    # Staging more saves storing what is staged. Staging less lets a reduction free its operand early.
+    yield itertools.chain([plan], plans(plan.graph, 1, 2, 1 / _FAR, _FAR))
+    if (split := split_wide_formulas(plan)) is not plan.graph:
+        yield plans(split, 1, 1, 1 / _FAR)
+    yield plans(plan.graph, _FAR**2, 1, _FAR)
 
 
 def _tilings(plan: Plan, target: Target, tuning: Tuning) -> Iterator[_Choice]:
@@ -122,4 +137,5 @@ def _refusal(tried: list[_Choice], limit: int) -> LimitError:
 
 def _described(value: Value) -> str:
     where = value.node.where if value.node else None
-    return f"{value.type}, {value.type.nbytes:,} bytes" + (f", made at {where}" if where else "")
+    text = f"{value.type}, {value.type.nbytes:,} bytes"
+    return f"{text}, made at {where}: {where.text.strip()[:_EXCERPT]}".rstrip(": ") if where else text

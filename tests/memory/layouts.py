@@ -40,4 +40,5 @@ def all_actions(actions):
 def assert_matches_jax(function, *arguments):
     results = compiled(graph_of(function, *arguments)).call(*jax.tree.leaves(arguments))
     for got, expected in zip(results, jax.tree.leaves(jax.jit(function)(*arguments)), strict=True):
+        assert np.isfinite(expected).all()
         np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max())

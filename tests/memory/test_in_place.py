@@ -97,10 +97,10 @@ def test_an_array_that_is_read_after_its_update_is_copied():
     def program(x, row):
         def step(i, x):
             new = put(x, i, row)
-            return put(new, 0, (jnp.cumsum(new, 0) * x).sum(0))
+            return put(new, 0, (jnp.cumsum(new, 0) * x).mean(0))
 
         return lax.fori_loop(1, ROWS, step, x)
 
     x, row = arrays((ROWS, 96), (96,))
     assert generated(graph_of(program, x, row)).layout.arena_bytes >= x.nbytes
-    assert_matches_jax(program, x, row / 100)
+    assert_matches_jax(program, x, row / 10)

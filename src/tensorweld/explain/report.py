@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import final
 
@@ -29,7 +30,10 @@ class Report:
             raise UnsupportedError(f"the {variant.settings.backend} back end has no kernels to explain")
         arrays = check_arguments(variant.graph.parameter_types, arguments)
         # Generating again is cheaper than having every executable keep its plan and its loops.
-        self._generated = generate(variant.graph, host_target(), variant.settings.options)
+        # Kernels that share a launch are taken apart, so that each has a time of its own.
+        self._generated = generate(
+            variant.graph, host_target(), replace(variant.settings.options, bundles=False)
+        )
         self._findings = survey(variant, self._generated, origins, arrays)
         self._launches = [each for each in events(self._generated.code.body) if isinstance(each, s.Launch)]
 

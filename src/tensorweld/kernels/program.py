@@ -25,14 +25,15 @@ class Code:
     cycles: float  # An estimate; infinite if there is a loop.
 
 
-def build_program(actions: Sequence[Action], target: Target) -> Code:
-    writer = _Writer(target)
+def build_program(actions: Sequence[Action], target: Target, bundles: bool = True) -> Code:
+    writer = _Writer(target, bundles)
     cycles = writer.write(actions)
     return Code(writer.b.body, writer.local_bytes, writer.parallel, float("inf") if writer.loops else cycles)
 
 
 class _Writer:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, bundles: bool) -> None:
+        self._bundles = bundles
         self.b = LoopBuilder()
         self.local_bytes = 0
         self.parallel = self.loops = False
@@ -44,7 +45,7 @@ class _Writer:
     def write(self, actions: Sequence[Action]) -> float:
         """Returns the cycles that the actions take, without their loops, which count for themselves."""
         cycles = 0.0
-        for action in bundled(actions):
+        for action in bundled(actions) if self._bundles else actions:
             match action:
                 case Run(fusion):
                     self._launch(self._kernel(action))

@@ -144,7 +144,7 @@ def _formula_costs(graph: Graph, users: Counter[Value]) -> dict[Value, float]:
                 x = node.operands[0]
                 cost[result] = math.prod(pick(x.shape, axes)) * (1 + parts[x])
             case ops.Pad() | ops.Concatenate():
-                cost[result] = 2 + sum(parts.values())
+                cost[result] = 1 + sum(parts.values())
             case _:
                 cost[result] = sum(parts.values())
     return cost

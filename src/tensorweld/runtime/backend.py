@@ -19,6 +19,7 @@ class Options:
     tuning: Tuning = field(default_factory=Tuning)
     observe: Observer = lambda stage, made: None
     memory_limit: int | None = None  # The most that `scratch_bytes` may be.
+    bundles: bool = True  # Whether small kernels may share a launch.
 
 
 @dataclass(frozen=True, slots=True)

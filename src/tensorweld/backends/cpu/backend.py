@@ -65,7 +65,9 @@ def generate(graph: Graph, target: Target, options: Options | None = None) -> Ge
     layout = assign_memory(plan)
     observe("buffers", layout)
     progress("generating loops")
-    code = build_program(layout.actions, target)
+    # A limit was fitted to as many threads as the plan's own kernels use.
+    may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
+    code = build_program(layout.actions, target, options.bundles and may_add_threads)
     observe("loops", code)
     llvm = render(code.body, target, layout.arena_bytes, code.local_bytes)
     observe("llvm", llvm)

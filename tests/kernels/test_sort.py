@@ -1,6 +1,7 @@
 """Sorts and top-k against NumPy's stable sort, bit for bit, on each target that this machine can run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -233,6 +234,10 @@ def test_top_k_of_other_types(dtype: DType, indices: bool) -> None:
 @pytest.mark.parametrize(("length", "k"), [(1, 1), (7, 0), (7, 7), (19, 5), (20, 5)])
 def test_top_k_of_few_wide_keys(length: int, k: int) -> None:
     check_top_k(DType.F64, (3, length), k, None)
+
+
+def test_a_cache_smaller_than_the_registers() -> None:
+    check_sort(DType.F32, (3, 1500), replace(host_target(), l1_bytes=64))
 
 
 def test_a_long_row_is_sorted_in_parts() -> None:

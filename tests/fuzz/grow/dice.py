@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensorweld.ir.types import DType, Kind
 
 # Both sides of the compiler's thresholds: lanes, register tiles, unrolling, inlined reductions (4, 27),
-# sorting methods (24, 64, 96), blocked sums (1024, 2048, 32768) and constant folding (4096).
+# sorting methods (8, 32, 1024), blocked sums (1024, 2048, 32768) and constant folding (4096).
 _EDGES = (8, 14, 16, 24, 27, 32, 48, 64, 96, 128, 256, 512, 1024, 2048, 4096, 16384, 32768)
 _SIZES = (2, 3, 4, 5, 6, 7, 1, 10, 12, 20, 100, 300, 1500, 5000, 40000, 70001)
 _SIZES += tuple(edge + side for edge in _EDGES for side in (0, 1, -1))

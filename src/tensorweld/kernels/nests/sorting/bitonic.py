@@ -61,7 +61,7 @@ class Bitonic:
     ) -> "Bitonic":
         """The number of vectors is rounded up to whole blocks, and the caller pads them."""
         group = _group(target)
-        blocks = [group << k for k in range(16) if group << k <= max(group, _cached(target) // 2)]
+        blocks = [group << k for k in range(16) if group << k <= _cached(target) // 2]
         block = min(blocks, key=lambda size: (vectors + -vectors % size) * size**-_SHUFFLING)
         vectors += -vectors % block
         keys = Keys.allocate(b, dtype, vectors + block * (1 + one_row), lanes)
@@ -195,8 +195,8 @@ def _group(target: Target) -> int:
 
 
 def _cached(target: Target) -> int:
-    """How many vectors fit the first-level cache."""
-    return 1 << _log(target.l1_bytes // target.vector_bytes)
+    """How many vectors fit the first-level cache. However small that is, a part must hold whole blocks."""
+    return 1 << _log(max(target.l1_bytes // target.vector_bytes, 2 * _group(target)))
 
 
 def _log(number: int) -> int:

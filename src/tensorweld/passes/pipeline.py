@@ -9,6 +9,7 @@ from tensorweld.ir.verifier import verify
 from tensorweld.passes.dead_code import remove_dead_code
 from tensorweld.passes.hoist import hoist_invariants
 from tensorweld.passes.inline import inline_calls
+from tensorweld.passes.merge.graph import merge_parallel
 from tensorweld.passes.simplify import simplify
 from tensorweld.passes.unroll import unroll_loops
 
@@ -38,11 +39,16 @@ OPTIMIZE: Final = (
     *TIDY,
 )
 
+# Runs on a tidy graph, in which like computations look alike. It is tidied again only if this changes it.
+MERGE: Final = (Pass(merge_parallel),)
+
 
 def optimize(graph: Graph, watch: Watcher | None = None) -> Graph:
     """Takes a graph from a front end."""
     verify(graph, blame="the front end")
-    return _run(OPTIMIZE, graph, watch)
+    graph = _run(OPTIMIZE, graph, watch)
+    merged = _run(MERGE, graph, watch)
+    return graph if merged is graph else _run(TIDY, merged, watch)
 
 
 def tidy(graph: Graph, watch: Watcher | None = None) -> Graph:

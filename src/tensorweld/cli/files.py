@@ -5,8 +5,6 @@ with one field of raw bytes, named after the type. `np.save` writes them as raw 
 """
 
 import io
-import os
-import secrets
 import tokenize
 import zipfile
 import zlib
@@ -17,6 +15,7 @@ from typing import IO
 
 import numpy as np
 
+from tensorweld.driver.files import draft_of, replacing
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array, DType
 
@@ -101,34 +100,20 @@ def _label(dtype: np.dtype[np.generic]) -> np.dtype[np.void]:
 
 def check_destination(path: Path) -> None:
     """Finds before a long run what would stop `write_archive` after it."""
-    with _writing(path) as (_, temporary):
-        temporary.touch(exist_ok=False)
+    with _writing(path), draft_of(path):
+        pass
 
 
 def write_archive(path: Path, arrays: Mapping[str, Array]) -> None:
     """Whatever happens, `path` holds either what it held before or the whole archive."""
-    with _writing(path) as (destination, temporary):
-        with temporary.open("xb") as file:
-            _write(file, arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if destination.exists():
-            temporary.chmod(destination.stat().st_mode & 0o777)
-        temporary.replace(destination)
+    with _writing(path), replacing(path) as file:
+        _write(file, arrays)
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[tuple[Path, Path]]:
-    """Gives the file that `path` leads to, and an unused name beside it."""
-    destination = Path(os.path.realpath(path))
-    temporary = destination.parent / f".tensorweld-{secrets.token_hex(8)}.tmp"
+def _writing(path: Path) -> Iterator[None]:
     try:
-        if path.exists() and not path.is_file():
-            raise ArgumentError(f"cannot write {path}: it is not a regular file", fix="name an .npz file")
-        try:
-            yield destination, temporary
-        finally:
-            temporary.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
 

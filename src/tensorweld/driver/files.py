@@ -1,23 +1,39 @@
-"""Writes text files so that a reader sees the old one or the new one, and never a part."""
+"""Writes files so that a reader sees the old one or the new one, and never a part."""
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
+
+
+@contextmanager
+def draft_of(path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
+    """The file that `path` leads to, and a new one beside it that is removed unless it is renamed."""
+    if path.exists() and not path.is_file():
+        raise OSError(0, "it is not a regular file")
+    destination = Path(os.path.realpath(path))
+    temporary = destination.parent / f".tensorweld-{secrets.token_hex(8)}.tmp"
+    try:
+        with temporary.open("xb") as file:
+            yield destination, file
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Follows a link, keeps a file's permissions, and raises OSError for anything but a regular file."""
+    with draft_of(path) as (destination, file):
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        if destination.exists():
+            os.chmod(file.name, destination.stat().st_mode & 0o777)
+        os.replace(file.name, destination)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Follows a link, keeps a file's permissions, and raises OSError for anything but a regular file."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        raise OSError(0, "it is not a regular file")
-    temporary = path.parent / f".tensorweld-{secrets.token_hex(8)}.tmp"
-    try:
-        with temporary.open("x", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            temporary.chmod(path.stat().st_mode & 0o777)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))

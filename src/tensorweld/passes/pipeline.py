@@ -11,6 +11,7 @@ from tensorweld.passes.hoist import hoist_invariants
 from tensorweld.passes.inline import inline_calls
 from tensorweld.passes.merge.graph import merge_parallel
 from tensorweld.passes.simplify import simplify
+from tensorweld.passes.thresholds import compare_rectified
 from tensorweld.passes.unroll import unroll_loops
 
 Transform: TypeAlias = Callable[[Graph], Graph]
@@ -36,6 +37,7 @@ OPTIMIZE: Final = (
     Pass(inline_calls),
     Pass(simplify, after={inline_calls: "rules do not match across calls"}),
     Pass(unroll_loops, after={simplify: "it brings a loop's constant bound into the condition"}),
+    Pass(compare_rectified, after={simplify: "it merges equal thresholds into one value"}),
     *TIDY,
 )
 

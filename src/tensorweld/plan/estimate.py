@@ -22,6 +22,7 @@ _FAR_BYTE = 1 / 7
 _RUN_BYTES = 128  # What jumping to another place in a far tensor costs, as bytes read.
 _TRANSPOSED_LINES = 128  # A transpose comes back to each cache line. More than this do not stay near.
 _MAIN_MEMORY = 4 << 20, 20 << 20  # Over these sizes in bytes, the cost of a far tensor doubles.
+_PANEL_STALL = 0.6
 _WRITING = 1.5  # Against reading: a line is fetched, and later written back.
 _HIDDEN = 0.7  # The most of the wait for far memory that arithmetic can hide.
 # How much each core count matters. The plan must not know the real one, or results would depend on it.
@@ -50,14 +51,18 @@ class Estimator:
         waiting = count * sum(again.values()) * spill * _FAR_BYTE
         streamed = sum(footprint[value] for value in read if value not in again)
         lost = _ramp(resident + streamed, 0.6 * self._l2, 1.5 * self._l2)
+        panels = {value for stage in stages for value in _panel_values(stage.nest)}
         for value, box in read.items():
             # A tile finds in cache what the tile before it read, unless its own work has pushed that out.
             repeats = _repeats(box, tiles)
             if value.type.nbytes <= self._l2 / 4:
                 repeats = max(repeats, count * footprint[value] / value.type.nbytes / 2)
-            waiting += (
+            fetching = (
                 count / repeats * (1 + (repeats - 1) * lost) * self._transfer(value, box, footprint[value])
             )
+            # The first rows of a product take in a whole panel at once, faster than it can arrive.
+            stalled = _PANEL_STALL * fetching if value in panels else 0
+            busy, waiting = busy + stalled, waiting + fetching - stalled
         for stage in stages:
             for value in stage.nest.results if stage.staged is None else ():
                 waiting += count * self._transfer(value, _written(stage), footprint[value]) * _WRITING

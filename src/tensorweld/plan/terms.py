@@ -51,7 +51,7 @@ class TermWriter:
         while isinstance(op := value.op, ops.View | ops.DynamicSlice | ops.Gather):
             if sum([index.weight for index in at]) > _MAX_INDEX_WEIGHT and splat(value) is None:
                 self.stored.setdefault(value, "inlined, its index would be too long")
-            if value in self.stored:
+            if value in self.stored and splat(value) is None:
                 break
             value, at = self._source(nest, value, at, evaluations)
         term = self.uses[value].get((nest, at))

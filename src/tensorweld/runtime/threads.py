@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Final
 
 from tensorweld.errors import ArgumentError
+from tensorweld.runtime.cgroups import cgroup_folders
 
 MAX_THREADS: Final = 256
 """The most threads that one call can use, the calling thread included."""
@@ -35,35 +35,10 @@ def _parse_setting(setting: str) -> int:
 def quota_cpus(process: Path = Path("/proc/self")) -> int | None:
     """The CPUs' worth of time, rounded up, that the tightest cgroup around a process grants, if any."""
     try:
-        quotas = [quota for folder in _cgroup_folders(process) if (quota := _quota(folder))]
+        quotas = [quota for folder in cgroup_folders(process, "cpu") if (quota := _quota(folder))]
     except (OSError, ValueError):
         return None
     return math.ceil(min(quotas)) if quotas else None
-
-
-def _cgroup_folders(process: Path) -> Iterator[Path]:
-    """The folders of the process's CPU cgroups and of their visible ancestors, whose quotas bind too."""
-    groups = _memberships(process)
-    for line in (process / "mountinfo").read_text().splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        kind, *_, options = filesystem.split()
-        if kind not in groups or (kind == "cgroup" and "cpu" not in options.split(",")):
-            continue
-        root, mount_point = mount.split()[3:5]
-        # In a container, the mount may show only the part of the hierarchy below `root`.
-        group = groups[kind]
-        inside = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
-        yield from (Path(mount_point, level) for level in (inside, *inside.parents))
-
-
-def _memberships(process: Path) -> dict[str, PurePosixPath]:
-    """The process's place in each hierarchy that can limit CPU time, by the hierarchy's filesystem type."""
-    groups = {}
-    for line in (process / "cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    return groups
 
 
 def _quota(folder: Path) -> float | None:

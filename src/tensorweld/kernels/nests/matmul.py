@@ -53,7 +53,7 @@ class _Product:
     def _depth_blocks(self) -> Iterator[Range]:
         """Cuts the outermost depth loop so that a block of the panel stays in the second-level cache."""
         extent, inner = self.depth[0].extent, math.prod(var.extent for var in self.depth[1:])
-        fitting = self.frame.target.l2_bytes // 4 // (self.width * self.result.dtype.itemsize)
+        fitting = self.frame.target.l2_bytes * 2 // 5 // (self.width * self.result.dtype.itemsize)
         count = -(-extent // max(1, min(fitting, _MAX_BLOCK_DEPTH) // inner))
         size = -(-extent // count)
         for block in steps(self.frame, Range(ZERO, Index(-(-extent // size)), 1), 1):

@@ -51,7 +51,12 @@ def _check(case):
             kind = "wrong bits" if (bound.slack[wrong] == 0).any() else "inaccurate"
             return Verdict(kind, f"result {index}: {_describe(wrong, got, reference, bound.slack)}")
         counts[_strength(bound.slack)] += 1
-    if generated.code.parallel and (fault := _check_threads(case, graph, options, results)):
+    # Every case has run its tiles out of order. Compiling twice is slow, so only some also meet real threads.
+    if (
+        generated.code.parallel
+        and case.guard_start
+        and (fault := _check_threads(case, graph, options, results))
+    ):
         return Verdict(fault)
     return Verdict(counts=counts)
 

@@ -29,7 +29,7 @@ def draw_schedule(dice):
         "staging": dice.pick((1, 10, 10, 0.1)),
         "hand_off": dice.pick((1, 0.01, 0.001)),
     }
-    return Schedule(knobs, dice.pick((0, dice.between(1, 1000))), dice.pick((1, 0.95, 0.7)))
+    return Schedule(knobs, dice.pick((0, dice.between(1, 1000))), dice.pick((1, 1, 1, 1, 0.95, 0.7)))
 
 
 def pinned(graph, seed):

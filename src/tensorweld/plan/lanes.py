@@ -156,6 +156,9 @@ class LaneModel:
             blocked = across and address.stride(across) == 1
             total += self._trips(term.variables, run, lanes) * (min(cost, lanes / 2) if blocked else cost)
         steps = self._trips(frozenset(self._loops), run, lanes)
+        if isinstance(op := nest.node.op, ops.Concatenate):  # Its loops are cut, so a step meets few pieces.
+            spanned = lanes if nest.variables[op.axis] in run else 1
+            total *= min(1, 1 / len(nest.node.operands) + (spanned - 1) / nest.variables[op.axis].extent)
         writing = _access(self._store, run, lanes, MAX_SHUFFLED_STRIDE if self.interleaved(run) else 1)
         along_inner = bool(run) and run[0] in nest.inner
         if nest.pattern is Pattern.SCAN:

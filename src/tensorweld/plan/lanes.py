@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.patterns import monoid
 from tensorweld.plan.costs import INSTRUCTIONS_PER_CYCLE, instructions

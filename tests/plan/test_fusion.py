@@ -190,6 +190,19 @@ def test_a_thin_product_does_not_copy_its_large_factor():
     assert made.layout.arena_bytes == made.code.local_bytes == 0
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: lax.cumlogsumexp(x, axis=1),
+        lambda x: lax.reduce_window(x, 0.5, lax.add, (1, 701), (1, 1), "SAME"),
+    ],
+    ids=["cumlogsumexp", "moving sum"],
+)
+def test_a_wide_window_is_not_quadratic(function):
+    made = generated(function, (3, 1500))
+    assert all(not nest.inner for nest in nests(made))
+
+
 def test_a_long_sum_is_accurate_whichever_way_its_lanes_run():
     x = np.full((32768, 16), 0.1, np.float32)
     generated(lambda x: (x.T.sum(1), x.sum(0), x.cumsum(0)), x)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from tensorweld.errors import UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
@@ -11,6 +10,7 @@ from tensorweld.passes.lower.argmax import lower_argmax
 from tensorweld.passes.lower.convolution import lower_convolution
 from tensorweld.passes.lower.matmul import Context, lower_dot
 from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.passes.lower.scalar import check_scalar
 from tensorweld.passes.lower.sort import lower_sort, lower_top_k
 from tensorweld.passes.lower.windows import lower_reduce_window
 from tensorweld.passes.rewrite import rewrite
@@ -31,7 +31,7 @@ def lower(graph: Graph, target: Target) -> Graph:
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
         if regions and not isinstance(node.op, ops.While | ops.Case):
-            _check_scalar(regions[0])
+            check_scalar(regions[0])
         match node.op:
             case ops.Dot() as op:
                 (lhs, rhs), (result,) = node.operands, node.results
@@ -60,14 +60,3 @@ def _viewed(x: Value) -> Value:
     while isinstance(x.op, ops.Reshape | ops.Transpose | ops.Slice):
         x = x.operands[0]
     return x
-
-
-def _check_scalar(region: Graph) -> None:
-    for node in region.nodes:
-        simple = isinstance(node.op, ops.Elementwise | ops.Constant | ops.Reshape | ops.Broadcast)
-        if not simple or node.results[0].type.size != 1:
-            raise UnsupportedError(
-                f"the body of a reduction, scatter or sort uses {type(node.op).__name__}",
-                where=node.where,
-                fix='write it with elementwise ops on scalars, or pass backend="reference"',
-            )

@@ -13,12 +13,12 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn, Placement
 from tensorweld.ir.types import DType, TensorType, other_axes
+from tensorweld.passes.lower.scalar import over_tensors
 from tensorweld.passes.lower.sort_keys import (
     Code,
     Key,
     before_canonical,
     compared_keys,
-    over_tensors,
     unsigned,
     with_number,
 )
@@ -53,7 +53,7 @@ def lower_sort(b: Builder, axis: int, operands: Sequence[Value], comparator: Gra
         return None
     if len(operands) == len(keys) == 1 and (code := _code(keys[0], comparator)):
         return [_sort_values(b, x, code, axis, length)]
-    tensors = over_tensors(b, comparator, operands)
+    tensors = over_tensors(b, comparator, [x for x in operands for _ in range(2)])
     fields = [unsigned(b, Key(tensors[key.value], key.total, key.descending)) for key in keys]
     order = _order(b, fields, axis, length)
     return [_take(b, operand, order, axis) for operand in operands]

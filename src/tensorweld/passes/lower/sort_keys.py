@@ -1,6 +1,6 @@
 """Finds the keys that a sort's comparator compares, and turns them into integers in the same order."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,19 +72,6 @@ def _formulas(comparator: Graph) -> dict[Value, tuple[int, int]]:
             formulas.sort()
         found[node.results[0]] = sides, numbers.setdefault((node.op, *formulas), len(numbers))
     return found
-
-
-def over_tensors(b: Builder, comparator: Graph, tensors: Sequence[Value]) -> dict[Value, Value]:
-    """Each value of the comparator for whole tensors, with an element on both sides."""
-    values = {x: tensors[k // 2] for k, x in enumerate(comparator.parameters)}
-    for node in comparator.nodes:
-        operands = [values[x] for x in node.operands]
-        if isinstance(node.op, ops.Constant):
-            result = b.broadcast(b.reshape(b.add(node.op), ()), tensors[0].shape, ())
-        else:
-            result = b.add(node.op, *operands) if isinstance(node.op, ops.Elementwise) else operands[0]
-        values[node.results[0]] = result
-    return values
 
 
 def before_canonical(key: Value) -> Value | None:

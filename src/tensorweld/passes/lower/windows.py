@@ -9,6 +9,9 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity, monoid, splat
 from tensorweld.ir.types import Shape
 from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.passes.lower.scalar import over_tensors
+
+_WIDE = 64  # A window wider than this costs its logarithm for each result, not its width.
 
 
 def padded(b: Builder, x: Value, fill: Value, sliding: ops.Sliding, first_axis: int = 0) -> Value:
@@ -32,6 +35,8 @@ def lower_reduce_window(
     fn = monoid(body)
     if fn and (running := _running(b, op, fn, tensors[0], initial[0])):
         return [running]
+    if (axis := _sliding_axis(op)) is not None and op.window[axis] > _WIDE:
+        return _by_doubling(b, op, axis, operands, body)
     # Each window axis goes just before its position axis, so that the last axis still gives the lanes.
     parts: list[tuple[int, int, int]] = []
     reduced = []
@@ -47,13 +52,47 @@ def lower_reduce_window(
     return b.node(ops.Reduce(tuple(reduced)), [*windows, *initial], [body])
 
 
+def _sliding_axis(op: ops.ReduceWindow) -> int | None:
+    """The one axis along which the window is wide, if it moves a step at a time with no dilation."""
+    wide, sliding = [axis for axis, size in enumerate(op.window) if size > 1], op.sliding
+    plain = set(sliding.strides + sliding.input_dilation + sliding.window_dilation) == {1}
+    return wide[0] if plain and len(wide) == 1 else None
+
+
+def _by_doubling(
+    b: Builder, op: ops.ReduceWindow, axis: int, operands: Sequence[Value], body: Graph
+) -> list[Value]:
+    """Folds runs of 1, 2, 4... elements, and puts each window together from those, in order."""
+    tensors, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    runs = [padded(b, x, fill, op.sliding) for x, fill in zip(tensors, initial, strict=True)]
+    width, count = op.window[axis], runs[0].shape[axis] - op.window[axis] + 1
+    fn = monoid(body)
+    if fn:
+        runs, initial = ([b.convert(x, x.dtype.accumulator) for x in group] for group in (runs, initial))
+
+    def joined(first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
+        if fn:
+            return [b.apply(fn, *first, *second)]
+        values = over_tensors(b, body, [*first, *second])
+        return [values[result] for result in body.results]
+
+    def part(start: int, length: int) -> list[Value]:
+        return [b.slice_axis(x, axis, start, start + length) for x in runs]
+
+    totals = [b.broadcast(fill, x.shape, ()) for fill, x in zip(initial, part(0, count), strict=True)]
+    for run in (1 << k for k in range(width.bit_length())):
+        if width & run:
+            totals = joined(totals, part(width % run, count))
+        if 2 * run <= width:
+            runs = joined(part(0, runs[0].shape[axis] - run), part(run, runs[0].shape[axis] - run))
+    return [b.convert(total, x.dtype) for total, x in zip(totals, tensors, strict=True)]
+
+
 def _running(b: Builder, op: ops.ReduceWindow, fn: Fn, x: Value, initial: Value) -> Value | None:
     """Frameworks write a cumulative sum as a window as wide as the axis, which is quadratic as it stands."""
-    sliding = op.sliding
-    wide = [axis for axis, size in enumerate(op.window) if size > 1]
-    if len(wide) != 1 or set(sliding.strides + sliding.input_dilation + sliding.window_dilation) != {1}:
+    sliding, axis = op.sliding, _sliding_axis(op)
+    if axis is None:
         return None
-    (axis,) = wide
     reach = tuple(size - 1 for size in op.window)
     if op.window[axis] != x.shape[axis] or {sliding.low, sliding.high} != {reach, (0,) * x.rank}:
         return None

@@ -71,7 +71,12 @@ class Estimator:
 
     def burden(self, value: Value) -> float:
         """What a large materialised value costs beyond its own traffic: it pushes all else out of cache."""
-        return value.type.nbytes * _FAR_BYTE / 2 * _ramp(value.type.nbytes, self._l2 / 4, self._l2)
+        nbytes = value.type.nbytes
+        return (
+            nbytes
+            * _FAR_BYTE
+            * (_ramp(nbytes, self._l2 / 4, self._l2) / 2 + 2 * _ramp(nbytes, *_MAIN_MEMORY))
+        )
 
     def _footprints(self, stages: Sequence[Stage], read: Mapping[Value, Box]) -> dict[Value, int]:
         """Bytes that a tile touches. A gather touches less than the box that it could."""

@@ -42,7 +42,7 @@ def _table(findings: Findings, shown: Sequence[Step], width: int) -> Iterator[st
     totals = {w.REST: findings.rest_seconds}
     if hidden := len(findings.steps) - len(shown):
         seconds = sum(step.seconds or 0 for step in findings.steps) - sum(step.seconds or 0 for step in shown)
-        totals = {f"{hidden:,} faster steps": max(seconds, 0)} | totals
+        totals = {f"{hidden:,} faster step{'s' * (hidden > 1)}": max(seconds, 0)} | totals
     totals["in all, instrumented"] = findings.total_seconds
     for title, seconds in totals.items():
         if seconds >= _NEGLIGIBLE * findings.total_seconds:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tensorweld.ir.types import DType
+from tensorweld.ir.types import DType, Kind
 from tensorweld.kernels.bundles import bundle, bundled
 from tensorweld.kernels.kernel import build_kernel
 from tensorweld.kernels.loops import statements as s
@@ -92,7 +92,8 @@ class _Writer:
 
     def _branch(self, branch: Branch) -> float:
         # Read as unsigned, a negative index is past the end too.
-        index = minimum(self.b.load(branch.index.buffer, DType.U32, 0), len(branch.branches) - 1)
+        dtype = DType.sized(Kind.UNSIGNED, 8 * branch.index.nbytes)
+        index = minimum(self.b.load(branch.index.buffer, dtype, 0), len(branch.branches) - 1)
         cycles = 0.0
         for number, actions in enumerate(branch.branches):
             with self.b.when(index.eq(number)):

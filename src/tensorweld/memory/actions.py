@@ -61,6 +61,8 @@ class Loop:
 
 @dataclass(frozen=True, slots=True)
 class Branch:
+    """The index is an i32, or a boolean."""
+
     index: Slot
     branches: list[list["Action"]]
 

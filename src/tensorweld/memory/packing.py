@@ -19,7 +19,8 @@ _HUGE = 1 << 50  # Bytes. Sums of larger slots might overflow NumPy's integers.
 
 
 def pack(slots: Sequence[Slot]) -> Offsets:
-    """`slots` are in order of birth. The best packing is NP-hard, so this takes the better of two."""
+    """The best packing is NP-hard, so this takes the better of two."""
+    slots = sorted(slots, key=lambda slot: slot.first)
     offsets = _by_birth(slots, 0)
     if not _most_live(slots) < height(offsets) < _HUGE:
         return offsets

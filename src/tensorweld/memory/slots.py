@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.memory.actions import Action, Branch, Loop, Move, Run, Slot
+from tensorweld.memory.alternation import alternated
 from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.memory.inplace import can_overwrite, passed_through
 from tensorweld.memory.liveness import last_uses
@@ -99,6 +100,8 @@ class Scope:
             for value in step.operands[:carried]
         ]
         arguments = carries + [self.slot(value) for value in step.operands[carried:]]
+        self._table.now += 1
+        began = self._table.now
         condition = Scope(self._table, step.regions[0], arguments)
         flag = condition.slot(step.regions[0].results[0])
         self._table.now += 1
@@ -106,7 +109,7 @@ class Scope:
         body = Scope(self._table, step.regions[1], arguments, range(carried)).deliver(carries)
         self._table.touch(*arguments)
         self._slots.update(zip(step.results, carries, strict=True))
-        self.actions.append(Loop(condition.actions, flag, body))
+        self.actions.append(alternated(Loop(condition.actions, flag, body), carries, began, self._table.now))
 
     def _branch(self, step: Control) -> None:
         operands, counts = step.operands, Counter(step.operands)

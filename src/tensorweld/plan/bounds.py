@@ -1,5 +1,6 @@
 """Bounds inference: the part of each value that one tile of a kernel computes or reads."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
@@ -68,7 +69,7 @@ def swept(index: Index, loops: Mapping[Var, Span]) -> Span:
     start, extent = ZERO, 1
     for atom, scale in index.terms.items():
         if isinstance(atom, Division):
-            span = _swept_division(atom, loops)
+            span = _divided(swept(atom.dividend, loops), atom.divisor, atom.is_remainder)
         else:
             span = loops.get(atom) or Span(Index(atom.low), atom.extent)
         part = span.start if scale == 1 else span.start * scale + min(0, scale * (span.extent - 1))
@@ -77,13 +78,13 @@ def swept(index: Index, loops: Mapping[Var, Span]) -> Span:
     return Span(start + index.offset, extent)
 
 
-def _swept_division(atom: Division, loops: Mapping[Var, Span]) -> Span:
-    start, extent = swept(atom.dividend, loops)
-    phase = start % atom.divisor
-    crossed = (phase.high + extent - 1) // atom.divisor
-    if not atom.is_remainder:
-        return Span(start // atom.divisor, crossed + 1)
-    return Span(ZERO, atom.divisor) if crossed else Span(phase, extent)
+@functools.lru_cache(maxsize=1 << 12)
+def _divided(span: Span, divisor: int, is_remainder: bool) -> Span:
+    phase = span.start % divisor
+    crossed = (phase.high + span.extent - 1) // divisor
+    if not is_remainder:
+        return Span(span.start // divisor, crossed + 1)
+    return Span(ZERO, divisor) if crossed else Span(phase, span.extent)
 
 
 def _hull(a: Span, b: Span, size: int) -> Span:

@@ -17,6 +17,7 @@ from tensorweld.plan.tuning import Tuning
 _STORE_COST = 4  # Instructions' worth, for each element.
 _NEST_COST = 100  # The same, for each nest.
 _MAX_TERMS = 600  # Bounds straight-line code, which LLVM is slow on.
+_LARGE_CARRY = 1024  # Elements. A loop replaces it in place if it can, and so it counts as updated.
 _MAX_COPIES = 32
 _MAX_PIECES = 4  # Inlined, a concatenation may have to compute every piece for every element.
 
@@ -30,9 +31,10 @@ def kept_in_memory(graph: Graph) -> dict[Value, int]:
     return kept
 
 
-def saved_from_updates(graph: Graph) -> set[Value]:
+def saved_from_updates(graph: Graph, carries: Iterable[Value]) -> set[Value]:
     """Small parts of a tensor that is updated. Read later than the update, they would force a copy of it."""
     exposed = {x: x.type.size for node in graph.nodes for x in updated(node)}
+    exposed |= {x: x.type.size // 4 for x in carries if x.type.size >= _LARGE_CARRY and x not in exposed}
     saved = set()
     for node in graph.nodes if exposed else ():
         size = max((exposed.get(x, 0) for x in node.operands), default=0)

@@ -21,7 +21,7 @@ def make_plan(
     pins = {
         storage(node.operands[0]): node.op.placement for node in graph.nodes if isinstance(node.op, ops.Pin)
     }
-    needed_at = kept_in_memory(graph) | dict.fromkeys(saved_from_updates(graph), 0)
+    needed_at = kept_in_memory(graph) | dict.fromkeys(saved_from_updates(graph, (replaces or {}).values()), 0)
     nests = choose_nests(graph, set(needed_at), pins, tuning)
     for nest in nests:
         choose_lanes(nest, target)

@@ -15,7 +15,7 @@ from tensorweld.plan.maps import through_slices, through_view
 from tensorweld.plan.nest import Choose, Combine, Compute, Count, Literal, Lookup, Nest, Pattern, Term
 
 _MAX_INDEX_WEIGHT = 32  # Chains of reshapes and transposes would otherwise grow indices exponentially.
-_USUAL_LANES = 8
+_USUAL_LANES, _MOST_LANES = 8, 16
 _SCALAR_PENALTY = 16  # What a matrix product's left factor costs, computed one element at a time.
 
 
@@ -279,7 +279,7 @@ def _divides_lanes(nest: Nest, at: Indices) -> bool:
     return any(
         isinstance(atom, Division)
         and not atom.variables.isdisjoint(hot)
-        and (is_matmul or atom.divisor % _USUAL_LANES != 0)
+        and (is_matmul or atom.divisor % _MOST_LANES != 0)
         for index in at
         for atom in index.terms
     )

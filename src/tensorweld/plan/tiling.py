@@ -15,6 +15,7 @@ from tensorweld.plan.nest import Nest
 from tensorweld.plan.steps import Fusion, Stage
 
 _Rungs: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
+_MAX_TILED = 4  # Loops: the longest, and of equals the outermost.
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
 
@@ -33,6 +34,7 @@ class Tiler:
         """None if the kernel would compute only part of a value that it has to materialise."""
         root = self._nests[0]
         loops = [var for var in root.outer if var not in root.whole and var.extent > 1]
+        loops = [var for var in loops if var in sorted(loops, key=lambda var: -var.extent)[:_MAX_TILED]]
         whole = self._tiled({})
         if whole is None or whole.cycles < 2 * self._estimator.hand_off:
             return whole
@@ -78,7 +80,8 @@ class Tiler:
 
     def _tiled(self, sizes: Mapping[Var, int]) -> Fusion | None:
         """None if tiles would not divide a materialised value exactly between them."""
-        tiled = {var: Var(0, (var.extent - 1) // size) for var, size in sizes.items() if size < var.extent}
+        cut = [var for var, size in sizes.items() if size < var.extent]
+        tiled = {var: _tile_number(place, -(-var.extent // sizes[var])) for place, var in enumerate(cut)}
         tiles = tuple(tiled.values())
         stages, read = self._stages(
             {var: Span(Index.of(tile) * sizes[var], sizes[var]) for var, tile in tiled.items()}
@@ -90,6 +93,12 @@ class Tiler:
                 stages[number] = replace(stage, staged=None)
         serial, shared = self._estimator.cycles(stages, read, tiles)
         return Fusion(tiles, tuple(stages), shared < serial, min(serial, shared))
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _tile_number(place: int, count: int) -> Var:
+    """Tilings share their variables, so that the arithmetic on them can be cached."""
+    return Var(0, count - 1)
 
 
 def _ladder(extent: int, granule: int) -> list[int]:

@@ -43,8 +43,9 @@ def _product(b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Sh
     depth = [(size, k + 1, sliding.window_dilation[k]) for k, size in enumerate(window)]
     depth = [part for part in [*depth, (inputs, features, 1)] if part[0] > 1] or [(1, features, 1)]
     kernel = b.reshape(kernel, (*(size for size, _, _ in depth), groups, outputs // groups))
-    if outputs == groups or (inputs == 1 and groups > 1):
-        # Depthwise: too few outputs share an input to fill a panel, so the lanes run along the groups.
+    lanes = target.lanes(x.dtype)
+    if outputs == groups or (inputs == 1 and groups > 1) or 4 * outputs // groups <= lanes <= inputs:
+        # Too few outputs share an input to fill a panel, so the lanes run along the groups or the inputs.
         view = windows_view([*rows, *depth, group, (outputs // groups, features, 0)])
         weights = b.broadcast(kernel, view.shape, tuple(range(len(rows), len(view.shape))))
         return sum_of_products(b, b.add(view, x), weights, tuple(range(len(rows), len(rows) + len(depth))))

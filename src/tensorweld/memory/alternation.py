@@ -1,0 +1,57 @@
+"""Saves the copy at the end of a loop's step, for a carry that cannot be updated in place.
+
+    while c(x) { y = f(x); x <- y }    ->    while c(x) { y = f(x); if c(y) { x = f(y) } else { x <- y } }
+
+The second half is the same actions with the two slots exchanged, so it runs the same kernels.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from tensorweld.memory.actions import Action, Branch, Loop, Move, Run, Slot
+
+_WORTH_SAVING = 4096  # Bytes.
+
+
+def alternated(loop: Loop, carries: Sequence[Slot], began: int, ends: int) -> Loop:
+    """The loop lasts from tick `began` to tick `ends`, and each exchanged slot must last as long."""
+    if _has_loop([*loop.condition, *loop.body]):
+        return loop  # Each level of nesting would double the code.
+    partner: dict[Slot, Slot] = {}
+    saved: list[Action] = []
+    for move in reversed(loop.body):
+        if not isinstance(move, Move):
+            break
+        source, carry = move.source.root, move.destination.root
+        made_here = source.first > began and source.place is None and source not in partner
+        if made_here and source.nbytes >= _WORTH_SAVING and carry in carries:
+            partner |= {source: carry, carry: source}
+            saved.append(move)
+            source.first, source.last = began, ends
+    if not saved:
+        return loop
+    body = [action for action in loop.body if not any(action is move for move in saved)]
+    second = [*_exchanged(loop.condition, partner), Branch(loop.flag, [saved, _exchanged(body, partner)])]
+    return Loop(loop.condition, loop.flag, body + second)
+
+
+def _has_loop(actions: Sequence[Action]) -> bool:
+    return any(
+        isinstance(action, Loop) or (isinstance(action, Branch) and any(map(_has_loop, action.branches)))
+        for action in actions
+    )
+
+
+def _exchanged(actions: Sequence[Action], partner: Mapping[Slot, Slot]) -> list[Action]:
+    def other(slot: Slot) -> Slot:
+        return partner.get(slot.root, slot)
+
+    exchanged: list[Action] = []
+    for action in actions:
+        match action:
+            case Run(fusion, slots):
+                exchanged.append(Run(fusion, {value: other(slot) for value, slot in slots.items()}))
+            case Move(source, destination):
+                exchanged.append(Move(other(source), other(destination)))
+            case Branch(index, branches):
+                exchanged.append(Branch(other(index), [_exchanged(branch, partner) for branch in branches]))
+    return exchanged

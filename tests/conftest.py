@@ -10,8 +10,10 @@ os.environ["TENSORWELD_CACHE"] = "off"  # No test reads or fills the user's own 
 os.environ.pop("TENSORWELD_THREADS", None)
 
 
-def _forbid_missing_package(report: pytest.TestReport | pytest.CollectReport) -> None:
-    """CI installs every extra, so there a skip from `importorskip` would hide a broken set-up."""
+def _handle_missing_package(report: pytest.TestReport | pytest.CollectReport) -> None:
+    """Tests that need JAX skip without it. CI installs every extra, so there a skip would hide a fault."""
+    if report.failed and "No module named 'jax'" in str(report.longrepr):
+        report.outcome, report.longrepr = "skipped", (report.nodeid, 1, "could not import 'jax'")
     if os.environ.get("CI") and report.skipped and "could not import" in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"in CI, no package may be missing: {report.longrepr}"
 
@@ -19,12 +21,12 @@ def _forbid_missing_package(report: pytest.TestReport | pytest.CollectReport) ->
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    _forbid_missing_package(report)
+    _handle_missing_package(report)
     return report
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     report = yield
-    _forbid_missing_package(report)
+    _handle_missing_package(report)
     return report

@@ -1,15 +1,12 @@
 """A carry that cannot be updated in place is not copied in each step."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
+from memory.layouts import arrays, assert_matches_jax, generated, graph_of
 
-jax = pytest.importorskip("jax")
-
-from memory.layouts import arrays, assert_matches_jax, generated, graph_of  # noqa: E402
-
-from tensorweld.memory.actions import Branch, Loop, Move  # noqa: E402
-
-jnp, lax = jax.numpy, jax.lax
+from tensorweld.memory.actions import Branch, Loop, Move
 
 
 def waves(old, new, count):

@@ -49,7 +49,7 @@ def working_dtype(dtype: DType) -> DType:
 def register_tile(rows: int, columns: int, dtype: DType, target: Target) -> Tile:
     lanes = target.lanes(dtype)
     tiles = []
-    for vectors in range(1, 5):
+    for vectors in range(1, target.registers // 6 + 2):
         spare = vectors + (1 if target.fma else 2)
 
         def step(height: int, vectors: int = vectors) -> float:

@@ -25,11 +25,11 @@ class Compiled:
         return [np.asarray(result) for result in self.call(*map(self.place, arrays))]
 
 
-def _tensorweld() -> Callable[[str], Compiled]:
+def _tensorweld(threads: int | None = None) -> Callable[[str], Compiled]:
     import tensorweld as tw
 
     def build(text: str) -> Compiled:
-        executable = tw.compile(tw.parse(text))
+        executable = tw.compile(tw.parse(text), threads=threads)
         return Compiled(executable, lambda array: array, executable.scratch_bytes)
 
     return build
@@ -63,4 +63,9 @@ def _xla_with_whole_loops() -> Callable[[str], Compiled]:
 
 
 # Each starts an engine and gives its compiler. XLA reads its flags once, so start one in a process.
-ENGINES = {"tensorweld": _tensorweld, "xla": _xla, "xla-loops": _xla_with_whole_loops}
+ENGINES: dict[str, Callable[[], Callable[[str], Compiled]]] = {
+    "tensorweld": _tensorweld,
+    "tensorweld-serial": lambda: _tensorweld(threads=1),
+    "xla": _xla,
+    "xla-loops": _xla_with_whole_loops,
+}

@@ -4,44 +4,54 @@ python benchmarks/scoreboard.py --workloads benchmarks/operations.py
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 random = np.random.default_rng(0)
-WORKLOADS = {}
+WORKLOADS: dict[str, tuple[str, Callable[[], Any]]] = {}
 
 
-def add(family, name, function, *shapes, dtype=np.float32):
-    def make():
+def add(
+    family: str, name: str, function: Callable[..., Any], *shapes: tuple[int, ...], dtype: type = np.float32
+) -> None:
+    def make() -> tuple[Callable[..., Any], tuple[np.ndarray, ...]]:
         return function, tuple(random.standard_normal(shape).astype(dtype) for shape in shapes)
 
     WORKLOADS[name] = (family, make)
 
 
-def convolve(x, kernel, stride=1, groups=1, layout=("NHWC", "HWIO", "NHWC")):
+def convolve(
+    x: Array,
+    kernel: Array,
+    stride: int = 1,
+    groups: int = 1,
+    layout: tuple[str, ...] = ("NHWC", "HWIO", "NHWC"),
+) -> Array:
     return lax.conv_general_dilated(
         x, kernel, (stride, stride), "SAME", dimension_numbers=layout, feature_group_count=groups
     )
 
 
-def gradient(which, **options):
+def gradient(which: int, **options: int) -> Callable[..., Array]:
     return lambda x, kernel, dy: jax.vjp(functools.partial(convolve, **options), x, kernel)[1](dy)[which]
 
 
-def max_pool(x):
+def max_pool(x: Array) -> Array:
     return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
 
 
-def adam(p, m, v, g):
+def adam(p: Array, m: Array, v: Array, g: Array) -> tuple[Array, ...]:
     m, v = 0.9 * m + 0.1 * g, 0.999 * v * v + 0.001 * g * g
     return p - 0.001 * m / (jnp.sqrt(v) + 1e-8), m, v
 
 
-def heat(u):
-    def step(_, u):
+def heat(u: Array) -> Array:
+    def step(_: int, u: Array) -> Array:
         return u.at[1:-1, 1:-1].set(0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]))
 
     return lax.fori_loop(0, 50, step, u)

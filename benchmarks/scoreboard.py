@@ -106,7 +106,7 @@ def measure(engine: str, case: Path) -> Figures:
 
 def measure_apart(engine: str, case: Path) -> Figures | None:
     command = [sys.executable, __file__, "--measure", engine, str(case)]
-    environment = os.environ | ({} if engine == "tensorweld" else PEER_ALLOCATOR)
+    environment = os.environ | ({} if engine.startswith("tensorweld") else PEER_ALLOCATOR)
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, env=environment

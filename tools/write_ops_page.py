@@ -1,6 +1,5 @@
 """Writes docs/ops.md from the importer's tables. Run it after adding an op or a type."""
 
-import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,7 +30,6 @@ KINDS = {
     **dict.fromkeys(("rng", "top_k", "topk", "TopK", "dynamic_top_k"), REAL),
     "reduce_precision": Kind.FLOAT,
 }
-REFUSED = re.compile(r"lapack_.geev_ffi")  # These have a handler only to explain what to use instead.
 
 PAGE = """\
 # Ops and types
@@ -100,7 +98,7 @@ def op_rows() -> list[str]:
     """One row for the ops of a dialect that take the same kinds."""
     groups: dict[tuple[str, tuple[bool, ...]], list[str]] = {}
     entries = [(*name.split(".", 1), kinds_of(name)) for name in OPS]
-    entries += [("custom_call", name, kinds_of(name)) for name in CUSTOM_CALLS if not REFUSED.match(name)]
+    entries += [("custom_call", name, kinds_of(name)) for name in CUSTOM_CALLS]
     for dialect, name, kinds in entries:
         groups.setdefault((dialect, tuple(kind in kinds for kind in COLUMNS)), []).append(name)
     dialects = dict.fromkeys(["stablehlo", *sorted({name.partition(".")[0] for name in OPS}), "custom_call"])

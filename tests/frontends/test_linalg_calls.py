@@ -136,7 +136,7 @@ def test_open_dimensions(name: str) -> None:
 
 def test_a_general_eigendecomposition_is_refused() -> None:
     a = random((3, 3))
-    with pytest.raises(UnsupportedError, match=r"(?s)general matrix.*use eigh"):
+    with pytest.raises(UnsupportedError, match=r"eig and eigvals.*use eigh"):
         run(export(la.eig, "cpu", a), a)
 
 

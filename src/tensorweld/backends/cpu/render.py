@@ -42,9 +42,6 @@ class _Statements(FunctionWriter):
                     )
                 case s.Store(buffer, index, value, mask):
                     write_store(self, buffer, index, value, mask)
-                case s.Prefetch(buffer, dtype, index):
-                    pointer = self.element(self.address(buffer), dtype, index)
-                    self.intrinsic("void", "prefetch.p0", pointer, ("i32", "0"), ("i32", "3"), ("i32", "1"))
                 case s.Assign(variable, value):
                     self.lines.append(f"store {self.typed(value)}, ptr {self.address(variable)}")
                 case s.For(counter, start, stop, step, body):

@@ -4,9 +4,9 @@ The calls' layouts are ignored. They say how a library wants its buffers, not wh
 """
 
 from collections.abc import Mapping
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
-from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.errors import ShapeError
 from tensorweld.frontends.stablehlo.site import Handlers, Site
 from tensorweld.ir.graph import Value
 from tensorweld.library import linalg
@@ -114,20 +114,12 @@ def _gtsv(site: Site) -> tuple[Value, ...]:
     return below, diagonal, above, x, info
 
 
-def _geev(site: Site) -> NoReturn:
-    raise UnsupportedError(
-        "the eigendecomposition of a general matrix (eig, eigvals) is not supported",
-        fix="if the matrix is symmetric or Hermitian, use eigh or eigvalsh",
-    )
-
-
 def _lapack(routines: Handlers, letters: str = "sdcz") -> Handlers:
     """Names each routine as jaxlib does, for each of LAPACK's letters for an element type."""
     return {f"lapack_{letter}{name}_ffi": entry for name, entry in routines.items() for letter in letters}
 
 
 _FOR_EVERY_TYPE: Handlers = {
-    "geev": _geev,
     "geqrf": _qr,
     "gesdd": _gesdd,
     "gesvd": _gesdd,

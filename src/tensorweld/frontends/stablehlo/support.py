@@ -85,6 +85,8 @@ def _title(operation: Operation) -> str:
     if _standard_name(operation) in devices.PER_DEVICE:
         return f"{operation.name} on several devices"
     target = _text(operation, "call_target_name")
+    if target.endswith("geev_ffi"):
+        return f"eig and eigvals (@{target}; for a symmetric matrix, use eigh or eigvalsh)"
     return f"{operation.name} @{target}" if target else operation.name
 
 

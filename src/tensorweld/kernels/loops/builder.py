@@ -96,9 +96,6 @@ class LoopBuilder:
             mask = None if mask is None else self.place(mask.splat(value.lanes))
             self.emit(s.Store(buffer, self.place(index), self.place(value), mask))
 
-    def prefetch(self, buffer: Buffer, dtype: DType, index: Expr) -> None:
-        self.emit(s.Prefetch(buffer, dtype, self.place(index)))
-
     def variable(self, initial: Expr) -> s.Variable:
         variable = s.Variable(initial.dtype, initial.lanes)
         self.set(variable, initial)

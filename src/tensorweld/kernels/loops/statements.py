@@ -56,15 +56,6 @@ class Store:
 
 
 @dataclass(frozen=True, slots=True)
-class Prefetch:
-    """A hint that the element will be read soon. The index may be out of range."""
-
-    buffer: Buffer
-    dtype: DType
-    index: Expr
-
-
-@dataclass(frozen=True, slots=True)
 class Assign:
     variable: Variable
     value: Expr
@@ -124,6 +115,4 @@ class Poll:
     """Ends the program if the user has interrupted it."""
 
 
-Statement: TypeAlias = (
-    Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
-)
+Statement: TypeAlias = Let | Store | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll

@@ -48,10 +48,8 @@ def events(block: s.Block) -> Iterator[Event]:
         match statement:
             case s.Launch() | s.Copy():
                 yield statement
-            case s.Repeat(body) | s.For(body=body):
+            case s.Repeat(body) | s.For(body=body) | s.If(body=body):
                 yield from events(body)
-            case s.If(_, body, otherwise):
-                yield from events(body + otherwise)
 
 
 def is_timed(event: Event) -> bool:
@@ -155,8 +153,8 @@ class _Probes:
                     copy += b.body
                 case s.Repeat(body) | s.For(body=body):
                     copy.append(replace(statement, body=self._copied(body)))
-                case s.If(condition, body, otherwise):
-                    copy.append(s.If(condition, self._copied(body), self._copied(otherwise)))
+                case s.If(condition, body):
+                    copy.append(s.If(condition, self._copied(body)))
                 case _:
                     copy.append(statement)
         return copy

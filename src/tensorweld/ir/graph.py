@@ -51,7 +51,7 @@ class Value:
 class Node:
     """One use of an op."""
 
-    __slots__ = ("op", "operands", "regions", "results", "where")
+    __slots__ = ("__weakref__", "op", "operands", "regions", "results", "where")
 
     def __init__(
         self, op: Op, operands: Sequence[Value], regions: Regions = (), where: Location | None = None

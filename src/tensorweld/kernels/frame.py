@@ -32,8 +32,8 @@ class Window:
 class Point:
     """One step of a nest's loops. In a vector step, indices contain `lane`, and `mask` turns lanes off.
 
-    The first lane is always on. In a block of neighbouring steps, indices contain `across`, which
-    stands for `column`.
+    Except in the stores of a matrix product, the first lane is always on. In a block of neighbouring
+    steps, indices contain `across`, which stands for `column`.
     """
 
     indices: dict[Var, Index] = field(default_factory=dict)

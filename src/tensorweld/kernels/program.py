@@ -43,7 +43,7 @@ class _Writer:
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
 
     def write(self, actions: Sequence[Action]) -> float:
-        """Returns the cycles that the actions take, without their loops, which count for themselves."""
+        """Returns their cycles, without the steps of their loops, which count for themselves."""
         cycles = 0.0
         for action in bundled(actions) if self._bundles else actions:
             match action:
@@ -57,7 +57,7 @@ class _Writer:
                     self.b.emit(s.Copy(source.buffer, destination.buffer))
                     cycles += source.nbytes / 8
                 case Loop():
-                    self._loop(action)
+                    cycles += self._loop(action)
                 case Branch():
                     cycles += self._branch(action)
         return cycles
@@ -77,18 +77,20 @@ class _Writer:
         self.parallel |= kernel.parallel
         self.b.emit(s.Launch(kernel, launch.buffers))
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: Loop) -> float:
+        """Returns the cycles of the last test of the condition, which no step of the loop counts."""
         b, self.loops = self.b, True
         self._depth += 1
         with b.repeat():
-            cycles = self.write(loop.condition)
+            testing = self.write(loop.condition)
             b.break_if(b.load(loop.flag.buffer, DType.U8, 0).eq(0))
-            cycles += self.write(loop.body)
+            cycles = testing + self.write(loop.body)
             b.set(self._until_poll, b.get(self._until_poll) - min(int(cycles) + 10, _POLL_CYCLES))
             with b.when(b.get(self._until_poll) <= 0):
                 b.emit(s.Poll())
                 b.set(self._until_poll, constant(_POLL_CYCLES))
         self._depth -= 1
+        return testing
 
     def _branch(self, branch: Branch) -> float:
         # Read as unsigned, a negative index is past the end too.

@@ -30,7 +30,7 @@ def assign_memory(plan: Plan) -> Layout:
     for slot in table.slots:
         if slot.root is not slot:
             continue
-        if slot.nbytes <= PRIVATE_BYTES and stack < _STACK_BYTES:
+        if slot.nbytes <= PRIVATE_BYTES and stack + slot.nbytes <= _STACK_BYTES:
             slot.place = Buffer(Space.PRIVATE, stack, slot.nbytes)
             stack += max(slot.nbytes, 8)
         else:

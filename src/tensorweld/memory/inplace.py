@@ -1,10 +1,15 @@
 """When a kernel may write over a value that it reads, judged from the indices it really reads."""
 
+from weakref import WeakKeyDictionary
+
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
 from tensorweld.plan.index import flatten
 from tensorweld.plan.nest import Pattern, storage, updated
 from tensorweld.plan.steps import Fusion
+
+# Each result of a case asks about the cases inside it, which would be exponential in their nesting.
+_PASSED_THROUGH: WeakKeyDictionary[Node, dict[int, int]] = WeakKeyDictionary()
 
 
 def can_overwrite(fusion: Fusion, new: Value, old: Value) -> bool:
@@ -30,6 +35,8 @@ def can_overwrite(fusion: Fusion, new: Value, old: Value) -> bool:
 
 def passed_through(case: Node) -> dict[int, int]:
     """For each result that some branch makes by updating or returning an operand, that operand's index."""
+    if case in _PASSED_THROUGH:
+        return _PASSED_THROUGH[case]
     pairs: dict[int, int] = {}
     for branch in case.regions:
         operand = {parameter: index + 1 for index, parameter in enumerate(branch.parameters)}
@@ -37,6 +44,7 @@ def passed_through(case: Node) -> dict[int, int]:
             source = operand.get(_origin(result))
             if source is not None and source not in pairs.values():
                 pairs.setdefault(index, source)
+    _PASSED_THROUGH[case] = pairs
     return pairs
 
 

@@ -18,6 +18,7 @@ _STORE_COST = 4  # Instructions' worth, for each element.
 _NEST_COST = 100  # The same, for each nest.
 _MAX_TERMS = 600  # Bounds straight-line code, which LLVM is slow on.
 _LARGE_CARRY = 1024  # Elements. A loop replaces it in place if it can, and so it counts as updated.
+_HUGE_BYTES = 1 << 28
 _MAX_COPIES = 32
 _MAX_PIECES = 4  # Inlined, a concatenation may have to compute every piece for every element.
 
@@ -79,8 +80,10 @@ def _against_inlining(
     value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float, long: bool, tuning: Tuning
 ) -> str:
     evaluations, size = sum(term.evaluations for term in uses.values()), value.type.size
-    too_much_code = long or len(uses) > _MAX_COPIES or any(len(nest.terms) > _MAX_TERMS for nest, _ in uses)
-    if too_much_code and size < 64 * max(evaluations, 1 << 10):
+    code = max(long * 2, len(uses) / _MAX_COPIES, *(len(nest.terms) / _MAX_TERMS for nest, _ in uses))
+    # A large value of which little is used gets more room, and a huge one is never stored for this.
+    mostly_unused = size >= 64 * max(evaluations, 1 << 10)
+    if code > (1 if not mostly_unused else 4 if value.type.nbytes < _HUGE_BYTES else math.inf):
         return "inlined, it would make too much code"
     storing = size * _STORE_COST + evaluations + _NEST_COST
     if (evaluations - size) * cost > storing * tuning.recompute:

@@ -15,6 +15,7 @@ from tensorweld.plan.maps import through_slices, through_view
 from tensorweld.plan.nest import Choose, Combine, Compute, Count, Literal, Lookup, Nest, Pattern, Term
 
 _MAX_INDEX_WEIGHT = 32  # Chains of reshapes and transposes would otherwise grow indices exponentially.
+_MAX_LOOKUP_DEPTH = 16  # Each index that is itself looked up is a level of recursion.
 _USUAL_LANES, _MOST_LANES = 8, 16
 _SCALAR_PENALTY = 16  # What a matrix product's left factor costs, computed one element at a time.
 
@@ -46,6 +47,7 @@ class TermWriter:
         self.uses: dict[Value, dict[tuple[Nest, Indices], Term]] = defaultdict(dict)
         self._rearranged = rearranged
         self._lookups: dict[tuple[Term, int, int], Lookup] = {}
+        self._lookup_depth = 0
 
     def term(self, nest: Nest, value: Value, at: Indices, evaluations: float) -> Term:
         while isinstance(op := value.op, ops.View | ops.DynamicSlice | ops.Gather):
@@ -85,7 +87,11 @@ class TermWriter:
         known = splat(value)
         if known is not None or low == high:
             return Index(low if known is None else min(max(int(known), low), high))
+        if self._lookup_depth >= _MAX_LOOKUP_DEPTH:
+            self.stored.setdefault(value, "it is an index in a long chain of indices")
+        self._lookup_depth += 1
         key = self.term(nest, value, at, count), low, high
+        self._lookup_depth -= 1
         if key not in self._lookups:
             self._lookups[key] = Lookup(*key)
         return Index.of(self._lookups[key])

@@ -98,13 +98,11 @@ class _Statements(FunctionWriter):
         self.label(self._exits.pop())
 
     def _branch(self, statement: s.If) -> None:
-        then, otherwise, end = self.fresh("then"), self.fresh("else"), self.fresh("end")
-        self.lines.append(f"br i1 {self.names[statement.condition]}, label %{then}, label %{otherwise}")
-        for label, block in (then, statement.body), (otherwise, statement.otherwise):
-            self.label(label)
-            self.write(block)
-            self.lines.append(f"br label %{end}")
-        self.label(end)
+        then, end = self.fresh("then"), self.fresh("end")
+        self.lines.append(f"br i1 {self.names[statement.condition]}, label %{then}, label %{end}")
+        self.label(then)
+        self.write(statement.body)
+        self._fall_into(end)
 
     def _rarely(self, expr: Expr) -> str:
         condition, usual, *arguments = expr.args

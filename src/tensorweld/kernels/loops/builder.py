@@ -137,18 +137,8 @@ class LoopBuilder:
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        statement = s.If(self.place(condition), [], [])
+        statement = s.If(self.place(condition), [])
         with self._inside(statement.body):
-            yield
-        self.emit(statement)
-
-    @contextmanager
-    def otherwise(self) -> Iterator[None]:
-        """The other branch of the `when` that has just ended."""
-        statement = self._open[-1].pop()
-        if not isinstance(statement, s.If):
-            raise InternalError("`otherwise` must follow `when`")
-        with self._inside(statement.otherwise):
             yield
         self.emit(statement)
 

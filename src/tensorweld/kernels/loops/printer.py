@@ -64,12 +64,9 @@ class _Printer:
                 case s.Repeat(body):
                     yield f"{indent}repeat:"
                     yield from self.block(body, indent + "  ")
-                case s.If(condition, body, otherwise):
+                case s.If(condition, body):
                     yield f"{indent}if {self.name(condition)}:"
                     yield from self.block(body, indent + "  ")
-                    if otherwise:
-                        yield f"{indent}else:"
-                        yield from self.block(otherwise, indent + "  ")
                 case _:
                     yield indent + self._simple(statement)
 

@@ -88,7 +88,6 @@ class Break:
 class If:
     condition: Expr
     body: Block
-    otherwise: Block
 
 
 @dataclass(frozen=True, slots=True)

@@ -82,6 +82,8 @@ def _complex_error(fn, operands, size, slack):
     # NumPy's formulas are no oracle on branch cuts or near the ends of the range.
     parts = [np.abs(part(x.wide)) for x in operands for part in (np.real, np.imag)]
     tame = np.all([(part > 1e-3) & (part < 30) for part in parts], axis=0)
+    if fn is Fn.ATAN2:  # Its cut, where the real part jumps from -pi to pi, is not on an axis of an operand.
+        tame &= np.abs(np.abs(FUNCTIONS[fn][1](*(x.wide for x in operands)).real) - np.pi) > 1e-3
     function, nudge = FUNCTIONS[fn][1], 1 + COMPLEX_ULPS * float(info(dtype).eps)
     values = [x.wide for x in operands]
     moved = sum(

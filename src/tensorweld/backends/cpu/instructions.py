@@ -122,7 +122,23 @@ def _shuffle(w: FunctionWriter, expr: Expr) -> str:
     if expr.lanes == 1:
         return w.value(f"extractelement {w.typed(expr.args[lanes[0] // x.lanes])}, i32 {lanes[0] % x.lanes}")
     picks = f"<{expr.lanes} x i32> <{literals(lanes, DType.I32)}>"
-    return w.value(f"shufflevector {w.typed(x)}, {w.typed(y)}, {picks}")
+    sources = {arg: _kept_apart(w, arg) for arg in dict.fromkeys(expr.args)}
+    return w.value(f"shufflevector {type_of(x)} {sources[x]}, {type_of(y)} {sources[y]}, {picks}")
+
+
+def _kept_apart(w: FunctionWriter, x: Expr) -> str:
+    """Stops LLVM from folding a masked load into an AVX-512 permute, which ignores the mask and may fault."""
+    source, words = x, x.lanes * x.dtype.bits // 32
+    while source.prim in (Prim.BITCAST, Prim.CAST):
+        source = source.args[0]
+    is_masked_load = source.prim is Prim.LOAD and len(source.args) > 2
+    if not (is_masked_load and w.module.target.masks and words and x.dtype.bits >= 8):
+        return w.names[x]
+    floats, name = type_name(DType.F32, words), f"v{words}f32" if words > 1 else "f32"
+    fenced = w.intrinsic(
+        floats, f"arithmetic.fence.{name}", (floats, w.value(f"bitcast {w.typed(x)} to {floats}"))
+    )
+    return w.value(f"bitcast {floats} {fenced} to {type_of(x)}")
 
 
 def _any(w: FunctionWriter, expr: Expr) -> str:

@@ -6,7 +6,7 @@ import signal
 
 from fuzz.check import Verdict, check
 
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 240  # The reference takes minutes over a scatter in a loop with many collisions.
 
 
 class Worker:

@@ -3,7 +3,7 @@
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Direction, Fn
-from tensorweld.ir.types import TensorType
+from tensorweld.ir.types import DType, TensorType
 
 _MONOIDS = (Fn.ADD, Fn.ADD, Fn.ADD, Fn.MAXIMUM, Fn.MINIMUM, Fn.MULTIPLY, Fn.AND, Fn.OR, Fn.XOR)
 
@@ -60,5 +60,9 @@ def comparator(dice, dtypes):
 def _keys(dice, b, pair):
     dtype = pair[0].dtype
     fns = [fn for fn in (Fn.ABS, Fn.NOT, Fn.FLOOR, Fn.POPCOUNT) if dtype.kind in fn.kinds]
+    if (
+        dtype is DType.F8E8M0FNU
+    ):  # It has no zero, so floor(0.5) is NaN, and the comparator would be no order.
+        fns.remove(Fn.FLOOR)
     fn = dice.pick((None, Fn.REAL, Fn.IMAG) if dtype.is_complex else (None, None, None, *fns))
     return [b.apply(fn, x) for x in pair] if fn else pair

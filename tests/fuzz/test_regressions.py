@@ -37,3 +37,11 @@ def test_the_nan_of_a_float_without_negative_zero_ties_with_nothing():
         return [b.add(ops.Compare(ops.Direction.EQ, total=True), x, y), *b.node(ops.TopK(3), [x])]
 
     assert_agrees(body, x, np.roll(x, 1))
+
+
+@pytest.mark.parametrize("length", [3, 17, 33, 81, 129, 4097])
+@pytest.mark.parametrize(
+    ("wide", "narrow"), [(np.int32, DType.I16), (np.int64, DType.I32), (np.int16, DType.I8)]
+)
+def test_a_last_lane_is_stored_at_its_own_width(wide, narrow, length):
+    assert_agrees(lambda b, x: [b.convert(x, narrow)], np.arange(length, dtype=wide))

@@ -128,11 +128,16 @@ def _shuffle(w: FunctionWriter, expr: Expr) -> str:
 
 def _kept_apart(w: FunctionWriter, x: Expr) -> str:
     """Stops LLVM from folding a masked load into an AVX-512 permute, which ignores the mask and may fault."""
-    source, words = x, x.lanes * x.dtype.bits // 32
+    source = x
     while source.prim in (Prim.BITCAST, Prim.CAST):
         source = source.args[0]
-    is_masked_load = source.prim is Prim.LOAD and len(source.args) > 2
-    if not (is_masked_load and w.module.target.masks and words and x.dtype.bits >= 8):
+    return _fenced(w, x) if source.prim is Prim.LOAD and len(source.args) > 2 else w.names[x]
+
+
+def _fenced(w: FunctionWriter, x: Expr) -> str:
+    """The same value at no cost, hidden from LLVM's folding of AVX-512 masked moves."""
+    words = x.lanes * x.dtype.bits // 32
+    if not w.module.target.masks or not words or x.dtype.bits < 8:
         return w.names[x]
     floats, name = type_name(DType.F32, words), f"v{words}f32" if words > 1 else "f32"
     fenced = w.intrinsic(
@@ -166,7 +171,8 @@ def write_store(w: FunctionWriter, buffer: Buffer, index: Expr, value: Expr, mas
         return
     name = f"store.{suffix(value)}.p0" if index.lanes == 1 else f"scatter.{suffix(value)}.v{index.lanes}p0"
     lanes = type_name(DType.BOOL, value.lanes), "splat (i1 true)" if mask is None else w.names[mask]
-    stored = type_of(value), w.names[value]
+    # LLVM merges a truncation into a masked store, and if one lane is on, stores that lane untruncated.
+    stored = type_of(value), _fenced(w, value)
     w.intrinsic("void", f"masked.{name}", stored, (pointers, f"{alignment} {pointer}"), lanes)
 
 

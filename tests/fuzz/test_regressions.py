@@ -39,9 +39,15 @@ def test_the_nan_of_a_float_without_negative_zero_ties_with_nothing():
     assert_agrees(body, x, np.roll(x, 1))
 
 
-@pytest.mark.parametrize("length", [3, 17, 33, 81, 129, 4097])
-@pytest.mark.parametrize(
-    ("wide", "narrow"), [(np.int32, DType.I16), (np.int64, DType.I32), (np.int16, DType.I8)]
-)
-def test_a_last_lane_is_stored_at_its_own_width(wide, narrow, length):
-    assert_agrees(lambda b, x: [b.convert(x, narrow)], np.arange(length, dtype=wide))
+@pytest.mark.parametrize("rows", [17, 49, 81, 161])
+def test_a_last_lane_is_stored_at_its_own_width(rows):
+    def combine(b, least, total, x, n):
+        return [b.apply(ops.Fn.MINIMUM, least, x), b.apply(ops.Fn.ADD, total, n)]
+
+    def body(b, x, n):
+        starts = [b.full(np.inf, x.dtype), b.full(0, n.dtype)]
+        region = b.region([start.type for start in starts] * 2, combine)
+        return b.node(ops.Reduce((1,)), [x, n, *starts], [region])
+
+    numbers = np.arange(rows * 5).reshape(rows, 5)
+    assert_agrees(body, numbers.astype(DType.BF16.numpy), numbers)

@@ -1,5 +1,6 @@
 """The LLVM instructions for each primitive of the loop IR. None carries a fast-math or no-wrap flag."""
 
+import itertools
 from typing import cast
 
 from tensorweld.backends.cpu import avx512
@@ -136,14 +137,22 @@ def _kept_apart(w: FunctionWriter, x: Expr) -> str:
 
 def _fenced(w: FunctionWriter, x: Expr) -> str:
     """The same value at no cost, hidden from LLVM's folding of AVX-512 masked moves."""
-    words = x.lanes * x.dtype.bits // 32
-    if not w.module.target.masks or not words or x.dtype.bits < 8:
+    bits = x.lanes * x.dtype.bits
+    if not w.module.target.masks or x.dtype.bits < 8:
         return w.names[x]
+    # Only floats can be fenced, and two bytes are too few to make one.
+    words = -(-bits // 32)
     floats, name = type_name(DType.F32, words), f"v{words}f32" if words > 1 else "f32"
-    fenced = w.intrinsic(
-        floats, f"arithmetic.fence.{name}", (floats, w.value(f"bitcast {w.typed(x)} to {floats}"))
-    )
-    return w.value(f"bitcast {floats} {fenced} to {type_of(x)}")
+    types = [type_of(x), *(["i16", "i32"] if bits < 32 else []), floats]
+    fenced = w.intrinsic(floats, f"arithmetic.fence.{name}", (floats, _retyped(w, w.names[x], types)))
+    return _retyped(w, fenced, types[::-1])
+
+
+def _retyped(w: FunctionWriter, value: str, types: list[str]) -> str:
+    for old, new in itertools.pairwise(types):
+        instruction = {("i16", "i32"): "zext", ("i32", "i16"): "trunc"}.get((old, new), "bitcast")
+        value = w.value(f"{instruction} {old} {value} to {new}")
+    return value
 
 
 def _any(w: FunctionWriter, expr: Expr) -> str:

@@ -169,7 +169,11 @@ def read_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--engines", default=",".join(ENGINES), help="the first is compared with the best of the rest")
+    add(
+        "--engines",
+        default="tensorweld,xla,xla-loops",
+        help="the first is compared with the best of the rest",
+    )
     add("--only", default="", metavar="NAME_OR_FAMILY,...")
     choose = parser.add_mutually_exclusive_group().add_argument
     choose("--workloads", type=Path, default=Path(__file__).with_name("workloads.py"), metavar="FILE.py")

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, final
 
 from tensorweld.driver.binding import bind_names
 from tensorweld.driver.settings import check_settings
-from tensorweld.driver.source import Source, parse_source, read_source
+from tensorweld.driver.source import parse_source, read_source
 from tensorweld.driver.specialise import Specialiser
 from tensorweld.driver.variant import Fixed
 from tensorweld.errors import ArgumentError
+from tensorweld.frontends.source import Source
 from tensorweld.ir.types import Array
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ def compile(
         autotune: Times several schedules at the first call, on its arguments, and keeps the fastest under
             TENSORWELD_CACHE. True allows about 10 seconds; a number allows that many.
         exact: Forbids inexact rewrites. There are none, so it changes nothing.
-        donate: The positions or names of inputs that a call may overwrite. No back end does so.
+        donate: The positions or names of inputs that a call may overwrite. Results take their memory.
         recompute: Above 1, more values are recomputed where they are used; below 1, more are stored.
         pins: "inline", "stage" or "materialise" for values, by the names that `Executable.explain` shows.
         dump: A folder for the program as each pass and stage leaves it.

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """A place in the user's source. Lines and columns count from 1; `text` is the line, if known."""
+    """A place in the user's source. Lines and columns count from 1; `text` is the line, if known.
+
+    A place that has no line, such as a node of a model, is all in `file`, and its line is 0.
+    """
 
     file: str
     line: int
@@ -13,7 +16,7 @@ class Location:
     text: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" + (f":{self.column}" if self.column else "")
+        return ":".join([self.file, *(str(number) for number in (self.line, self.column) if number)])
 
     def excerpt(self, width: int = 100) -> str:
         """The part of the line around the column, with a caret below it."""
@@ -59,6 +62,14 @@ class LimitError(TensorweldError):
 
 class ArgumentError(TensorweldError):
     """A call's arguments or options are wrong."""
+
+
+class BadIndexError(TensorweldError, IndexError):
+    """An index is out of range."""
+
+
+class BadValueError(TensorweldError, ValueError):
+    """A value is outside what an operation accepts."""
 
 
 class InternalError(Exception):

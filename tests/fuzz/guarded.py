@@ -69,7 +69,7 @@ def run_guarded(case, generated):
     code, types = load_object(object_code(generated.llvm, case.target)), case.graph.result_types
     inputs, weights = (
         [_Fenced(x.nbytes, case.guard_start, x) for x in arrays]
-        for arrays in (case.inputs, generated.layout.weights)
+        for arrays in (case.inputs, [weight.array for weight in generated.layout.weights])
     )
     outputs = [_Fenced(type.nbytes, case.guard_start) for type in types]
     workers = _WORKERS if generated.code.parallel else 1

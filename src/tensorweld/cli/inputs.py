@@ -11,10 +11,9 @@ from tensorweld.cli.files import as_type, read_archive, read_array
 from tensorweld.cli.request import Request
 from tensorweld.driver.binding import bind_names, listed, unknown_input
 from tensorweld.driver.machine import memory_bytes
-from tensorweld.driver.source import Source, declared_type
 from tensorweld.driver.specialise import argument_types
 from tensorweld.errors import ArgumentError, LimitError
-from tensorweld.frontends.stablehlo import Parameter
+from tensorweld.frontends.source import Parameter, Source
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.runtime.arguments import check_arguments
 
@@ -101,7 +100,7 @@ def _shape(parameter: Parameter, text: str | None) -> Shape:
     shape = tuple(8 if size is None else size for size in parameter.shape)
     if shape != parameter.shape:
         raise ArgumentError(
-            f"the input {parameter.name!r} has open dimensions: {declared_type(parameter)}",
+            f"the input {parameter.name!r} has open dimensions: {parameter.declared_type}",
             fix=f"give its shape, as in --shape {parameter.name}={'x'.join(map(str, shape))}, or pass inputs",
         )
     return shape

@@ -15,9 +15,10 @@ from tensorweld.cli.inputs import gather_inputs
 from tensorweld.cli.request import Request
 from tensorweld.driver.build import build
 from tensorweld.driver.settings import check_settings
-from tensorweld.driver.source import Source, read_source
+from tensorweld.driver.source import read_source
 from tensorweld.driver.variant import Variant, make_variant
 from tensorweld.errors import ArgumentError
+from tensorweld.frontends.source import Source
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.backend import Compiled

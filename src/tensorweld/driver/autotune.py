@@ -37,9 +37,9 @@ def autotune(graph: Graph, settings: Settings, arguments: Sequence[object] | Non
     if winner is None or (not winner.finished and winner.budget < settings.autotune):
         if arguments is None:
             return None
-        winner = _search(
-            graph, settings, settings.autotune, check_arguments(graph.parameter_types, arguments)
-        )
+        arrays = check_arguments(graph.parameter_types, arguments)
+        # The rivals must all see the same arguments, and leave them as they were.
+        winner = _search(graph, settings.with_options(aliases=()), settings.autotune, arrays)
         file.write(winner)
     return winner.tuning
 
@@ -68,7 +68,7 @@ def _digest(graph: Graph) -> str:
         for node in part.nodes:
             op: object = node.op
             if isinstance(op, ops.Constant):
-                op = op.type, op.array.tobytes() if op.array.size <= _LARGEST_HASHED else None
+                op = op.type, op.array.tobytes() if op.type.size <= _LARGEST_HASHED else None
             links = [numbers[x] for x in node.operands], [parts[region] for region in node.regions]
             digest.update(repr((op, links)).encode())
         digest.update(repr((part.parameter_types, [numbers[x] for x in part.results])).encode())

@@ -8,7 +8,7 @@ from typing import Final
 
 from tensorweld.driver.binding import listed
 from tensorweld.errors import ArgumentError, Location
-from tensorweld.frontends.stablehlo.origins import Origin, Origins
+from tensorweld.frontends.origins import Origin, Origins
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value

@@ -12,7 +12,7 @@ from tensorweld.driver.backends import BACKENDS
 from tensorweld.driver.binding import listed, unknown_input
 from tensorweld.driver.pins import Pin, resolve_pins
 from tensorweld.errors import ArgumentError, UnsupportedError
-from tensorweld.frontends.stablehlo.origins import Origins
+from tensorweld.frontends.origins import Origins
 from tensorweld.plan.tuning import Tuning
 from tensorweld.runtime.backend import Options
 from tensorweld.runtime.threads import MAX_THREADS, default_threads
@@ -27,6 +27,7 @@ class Settings:
     pins: tuple[Pin, ...] = ()
     autotune: float | None = None  # The budget in seconds.
     dump: Path | None = None
+    donated: tuple[int, ...] = ()
 
     def with_options(self, **changes: Any) -> "Settings":
         return replace(self, options=replace(self.options, **changes))
@@ -47,11 +48,9 @@ def check_settings(
     origins: Origins | None = None,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Settings:
-    """`names` are those of the program's inputs. `exact` and `donate` change nothing, so are not kept."""
+    """`names` are those of the program's inputs."""
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise ArgumentError(f"there is no back end {backend!r}", fix=f"choose from {listed([*BACKENDS])}")
-    _flag("exact", exact)
-    _check_donated(donate, names)
     settings = Settings(
         backend,
         Options(
@@ -59,10 +58,12 @@ def check_settings(
             progress,
             Tuning(recompute=_recompute(recompute)),
             memory_limit=_memory_limit(memory_limit, backend),
+            exact=_flag("exact", exact),
         ),
         resolve_pins(pins, origins) if origins else (),
         _budget(autotune),
         _folder(dump),
+        _donated(donate, names),
     )
     _check_schedulable(settings)
     return settings
@@ -143,7 +144,7 @@ def _memory_limit(value: object, backend: str) -> int | None:
     return limit
 
 
-def _check_donated(donate: object, names: Sequence[str]) -> None:
+def _donated(donate: object, names: Sequence[str]) -> tuple[int, ...]:
     if isinstance(donate, str | bytes) or not isinstance(donate, Iterable):
         raise ArgumentError(
             f"donate must list positions or names of inputs, but is {donate!r}",
@@ -155,6 +156,7 @@ def _check_donated(donate: object, names: Sequence[str]) -> None:
         if position in seen:
             raise ArgumentError(f"donate lists the input {names[position]!r} twice")
         seen.add(position)
+    return tuple(sorted(seen))
 
 
 def _position(entry: object, names: Sequence[str]) -> int:

@@ -11,10 +11,9 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 from tensorweld.driver.settings import Settings
-from tensorweld.driver.source import Source, declared_type
 from tensorweld.driver.variant import Variant, make_variant
 from tensorweld.errors import ArgumentError
-from tensorweld.frontends.stablehlo import Parameter
+from tensorweld.frontends.source import Parameter, Source
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.arguments import check_arguments
 
@@ -120,6 +119,6 @@ def _filled(parameter: Parameter, shape: Shape | None) -> TensorType:
     if shape is None:
         shape = tuple(1 if size is None else size for size in declared)
     if len(shape) != len(declared) or any(a not in (None, b) for a, b in zip(declared, shape, strict=True)):
-        problem = f"the input {parameter.name!r} must be {declared_type(parameter)}, but has shape {shape}"
+        problem = f"the input {parameter.name!r} must be {parameter.declared_type}, but has shape {shape}"
         raise ArgumentError(problem)
     return TensorType(parameter.dtype, shape)

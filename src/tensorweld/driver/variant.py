@@ -10,8 +10,8 @@ from tensorweld.driver.build import build
 from tensorweld.driver.notices import warn
 from tensorweld.driver.pins import broken_pins, place_pins
 from tensorweld.driver.settings import Settings
-from tensorweld.ir.graph import Graph
-from tensorweld.ir.types import Array
+from tensorweld.ir.graph import Aliases, Graph
+from tensorweld.ir.types import Array, TensorType
 from tensorweld.plan.steps import Plan
 from tensorweld.runtime.backend import Compiled, Observer
 
@@ -29,6 +29,8 @@ class Variant:
 def make_variant(graph: Graph, settings: Settings, arguments: Sequence[object] | None = None) -> Variant:
     """`graph` is as the front end made it. Autotuning calls the program with `arguments`."""
     graph = place_pins(graph, settings.pins)
+    if settings.donated:
+        settings = settings.with_options(aliases=_paired(graph, settings.donated))
     awaits_tuning = False
     if settings.autotune is not None:
         from tensorweld.driver.autotune import autotune
@@ -45,6 +47,15 @@ def make_variant(graph: Graph, settings: Settings, arguments: Sequence[object] |
             warn(problem)
 
     return Variant(graph, settings, build(graph, settings.with_options(observe=observe)), awaits_tuning)
+
+
+def _paired(graph: Graph, donated: Sequence[int]) -> Aliases:
+    """Gives each donated argument, in order, to the first result of its type that has none."""
+    unpaired: dict[TensorType, list[int]] = {}
+    for position in reversed(donated):
+        unpaired.setdefault(graph.parameters[position].type, []).append(position)
+    types = enumerate(graph.result_types)
+    return tuple((result, unpaired[type].pop()) for result, type in types if unpaired.get(type))
 
 
 def _dump(folder: Path) -> Observer:

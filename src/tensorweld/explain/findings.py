@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensorweld.errors import Location
-from tensorweld.frontends.stablehlo.origins import Origin
+from tensorweld.frontends.origins import Origin
 
 _RESOLUTION = 50e-9  # Seconds. The processor overlaps briefer work with what is around it.
 

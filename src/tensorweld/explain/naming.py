@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tensorweld.errors import Location
 from tensorweld.explain.findings import Line, StageFacts
-from tensorweld.frontends.stablehlo.origins import Origin, Origins
+from tensorweld.frontends.origins import Origin, Origins
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
 from tensorweld.passes.rewrite import innermost_first

@@ -19,6 +19,7 @@ from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import INDEX, Expr, constant
 from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
+from tensorweld.runtime.weights import resident
 
 _SECONDS = 0.4
 _LEAST_ROUNDS = 3
@@ -109,14 +110,15 @@ def _load(graph: Graph, generated: Generated, count: int) -> Callable[..., tuple
     One is for timing nothing, to learn what reading the clock costs. The last has the clock at both ends.
     """
     table = TensorType(DType.I64, (count + 2, 2))
-    probes = _Probes(Buffer(Space.OUTPUT, len(graph.results), table.nbytes), table.size)
+    results = generated.plan.graph.result_types  # A check's status is among these.
+    probes = _Probes(Buffer(Space.OUTPUT, len(results), table.nbytes), table.size)
     probes.instrument(generated.code.body)
     return load_probe(
         probes.b.body,
         graph.parameter_types,
-        [*graph.result_types, table],
+        [*results, table],
         generated.threads,
-        weights=generated.layout.weights,
+        weights=[resident(weight) for weight in generated.layout.weights],
         arena_bytes=generated.layout.arena_bytes,
         local_bytes=generated.code.local_bytes,
     )

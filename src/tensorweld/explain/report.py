@@ -15,7 +15,7 @@ from tensorweld.explain.page import page
 from tensorweld.explain.profile import events
 from tensorweld.explain.survey import survey
 from tensorweld.explain.text import step_text, summary_text, terminal_width
-from tensorweld.frontends.stablehlo.origins import Origins
+from tensorweld.frontends.origins import Origins
 from tensorweld.kernels.loops import statements as s
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.target.host import host_target
@@ -29,6 +29,8 @@ class Report:
         if variant.settings.backend != "cpu":
             raise UnsupportedError(f"the {variant.settings.backend} back end has no kernels to explain")
         arrays = check_arguments(variant.graph.parameter_types, arguments)
+        for _, written in variant.settings.options.aliases:
+            arrays[written] = arrays[written].copy()
         # Generating again is cheaper than having every executable keep its plan and its loops.
         # Kernels that share a launch are taken apart, so that each has a time of its own.
         self._generated = generate(

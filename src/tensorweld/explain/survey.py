@@ -13,7 +13,7 @@ from tensorweld.explain.findings import Findings, Roof, Step
 from tensorweld.explain.naming import Namer
 from tensorweld.explain.profile import Event, Profile, events, measure
 from tensorweld.explain.timeline import Timeline
-from tensorweld.frontends.stablehlo.origins import Origins
+from tensorweld.frontends.origins import Origins
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array
 from tensorweld.kernels.loops import statements as s

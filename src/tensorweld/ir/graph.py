@@ -9,6 +9,8 @@ from tensorweld.ir.types import DType, Shape, TensorType
 
 Types: TypeAlias = Sequence[TensorType]
 Regions: TypeAlias = Sequence["Graph"]
+# Pairs of a result's position and that of the parameter, of the same type, whose memory it is written to.
+Aliases: TypeAlias = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ def splat(value: Value) -> Array | None:
     while isinstance(value.op, ops.View):
         value = value.operands[0]
     op = value.op
-    return op.array.reshape(()) if isinstance(op, ops.Constant) and op.array.size == 1 else None
+    return op.array.reshape(()) if isinstance(op, ops.Constant) and op.type.size == 1 else None
 
 
 def monoid(body: Graph) -> Fn | None:

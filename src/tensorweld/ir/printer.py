@@ -77,10 +77,22 @@ class _Printer:
             callee = self._functions.name(node.regions[0], node.op.name)
             types = print_signature(node.operands, node.results)
             self._lines.append(f"{head}func.call @{callee}({operands}) : {types}")
+        elif isinstance(node.op, ops.Check):
+            self._lines.append(head + self._check(node, node.op, operands))
         elif text := pretty_form(node, operands):
             self._lines.append(head + text)
         else:
             self._generic(node, head, indent)
+
+    def _check(self, node: Node, op: ops.Check, operands: str) -> str:
+        """A composite, which other compilers replace with a function that ignores the status."""
+        parameters = tuple(Value(x.type) for x in node.operands)
+        unchecked = self._functions.name(Graph(parameters, (), parameters[1:]), "unchecked")
+        fields = ((x.fault.name, x.problem, str(x.where or ""), x.fix) for x in op.failures)
+        failures = ", ".join(f"[{', '.join(map(_quoted, each))}]" for each in fields)
+        attributes = f"composite_attributes = {{failures = [{failures}]}}, decomposition = @{unchecked}"
+        types = print_signature(node.operands, node.results)
+        return f'stablehlo.composite "tensorweld.check" {operands} {{{attributes}}} : {types}'
 
     def _define(self, results: Sequence[Value]) -> str:
         if not results:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tensorweld.ir.types import Array
+from tensorweld.ir import ops
 from tensorweld.memory.actions import Action, Slot
 from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.memory.packing import height, pack
@@ -16,7 +16,7 @@ _STACK_BYTES = 8 << 10  # For all private buffers together.
 class Layout:
     actions: list[Action]
     arena_bytes: int
-    weights: list[Array]
+    weights: list[ops.Constant]
 
 
 def assign_memory(plan: Plan) -> Layout:
@@ -24,8 +24,10 @@ def assign_memory(plan: Plan) -> Layout:
         [Slot(value.type.nbytes, 0, Buffer(space, at, value.type.nbytes)) for at, value in enumerate(values)]
         for space, values in ((Space.INPUT, plan.graph.parameters), (Space.OUTPUT, plan.graph.results))
     )
+    for result, parameter in plan.aliases:
+        outputs[result] = inputs[parameter]
     table = SlotTable()
-    actions = Scope(table, plan, inputs).deliver(outputs)
+    actions = Scope(table, plan, inputs, [parameter for _, parameter in plan.aliases]).deliver(outputs)
     shared, stack = [], 0
     for slot in table.slots:
         if slot.root is not slot:
@@ -38,4 +40,4 @@ def assign_memory(plan: Plan) -> Layout:
     offsets = pack(shared)
     for slot, offset in offsets.items():
         slot.place = Buffer(Space.ARENA, offset, slot.nbytes)
-    return Layout(actions, height(offsets), [constant.array for constant in table.weights])
+    return Layout(actions, height(offsets), list(table.weights))

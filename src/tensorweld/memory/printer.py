@@ -11,7 +11,7 @@ from tensorweld.memory.buffer import Buffer, Space
 def print_layout(layout: Layout) -> str:
     printer = _Printer()
     actions = list(printer.actions(layout.actions, ""))
-    weights = sum(weight.nbytes for weight in layout.weights)
+    weights = sum(weight.type.nbytes for weight in layout.weights)
     lines = [f"arena: {layout.arena_bytes:,} bytes", f"weights: {weights:,} bytes", ""]
     lines.append("// Two slots share bytes only if their ticks do not overlap.")
     for slot, name in printer.names.items():

@@ -40,7 +40,7 @@ class Folder:
 
     def __init__(self, graph: Graph) -> None:
         constants = (n.op for part in graph.walk() for n in part.nodes if isinstance(n.op, ops.Constant))
-        self._budget = _PASSES_OVER_CONSTANTS * sum(op.array.size for op in constants) + 256 * SMALL
+        self._budget = _PASSES_OVER_CONSTANTS * sum(op.type.size for op in constants) + 256 * SMALL
 
     def fold(self, node: Node) -> Sequence[Array] | None:
         """The node's results, if they can and should be computed now."""
@@ -73,7 +73,7 @@ def _array(value: Value) -> Array:
 
 def _stored_size(node: Node) -> int:
     sources = {source.op for source in map(_source, node.operands) if source}
-    return sum(op.array.size for op in sources if isinstance(op, ops.Constant))
+    return sum(op.type.size for op in sources if isinstance(op, ops.Constant))
 
 
 def _enlarges_by_broadcast(node: Node) -> bool:

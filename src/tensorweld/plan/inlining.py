@@ -132,7 +132,7 @@ def _formula_costs(graph: Graph, users: Counter[Value]) -> dict[Value, float]:
     cost: dict[Value, float] = {}
     for node in graph.nodes:
         if isinstance(node.op, ops.Constant):
-            cost[node.results[0]] = int(node.op.array.size > 1)
+            cost[node.results[0]] = int(node.op.type.size > 1)
         if not can_inline(node):
             continue
         (result,) = node.results

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.graph import Aliases, Graph, Node, Value
 from tensorweld.plan.bounds import Box, Span
 from tensorweld.plan.index import Var
 from tensorweld.plan.nest import Nest, storage
@@ -63,10 +63,20 @@ class Control:
 Step: TypeAlias = Fusion | Control
 
 
+def replaced(graph: Graph, aliases: Aliases) -> dict[Value, Value]:
+    """For each result that ends up where a parameter was, that parameter."""
+    return {storage(graph.results[result]): graph.parameters[parameter] for result, parameter in aliases}
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Plan:
     graph: Graph
     steps: tuple[Step, ...]
+    aliases: Aliases = ()
+
+    @property
+    def replaces(self) -> dict[Value, Value]:
+        return replaced(self.graph, self.aliases)
 
     @property
     def results(self) -> tuple[Value, ...]:

@@ -60,7 +60,7 @@ class TermWriter:
         if term is None:
             term = self.uses[value][nest, at] = Term(value, at, variables_of(at))
             nest.terms.append(term)
-            if isinstance(op, ops.Constant) and op.array.size == 1:
+            if isinstance(op, ops.Constant) and op.type.size == 1:
                 term.form = Literal(op.array.reshape(()))
         term.evaluations = min(term.evaluations + evaluations, _most_evaluations(nest, term))
         return term

@@ -22,3 +22,9 @@ def case(op: ops.Case, regions: Sequence[Region], index: Array, *operands: Array
 
 def call(op: ops.Call, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
     return regions[0](operands)
+
+
+def check(op: ops.Check, status: Array, *results: Array) -> Sequence[Array]:
+    if status:
+        raise op.failure(int(status)).error()
+    return results

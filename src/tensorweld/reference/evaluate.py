@@ -51,6 +51,7 @@ MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
     ops.While: control.loop,
     ops.Case: control.case,
     ops.Call: control.call,
+    ops.Check: control.check,
 }
 
 

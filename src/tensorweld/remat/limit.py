@@ -66,7 +66,7 @@ def _families(plan: Plan, target: Target, tuning: Tuning) -> Iterator[Iterator[P
     def plans(graph: Graph, recompute: float, *stagings: float) -> Iterator[Plan]:
         for staging in stagings:
             knobs = replace(tuning, recompute=tuning.recompute * recompute, staging=tuning.staging * staging)
-            yield reorder(make_plan(graph, target, knobs))
+            yield reorder(make_plan(graph, target, knobs, plan.aliases))
 
     # Staging more saves storing what is staged. Staging less lets a reduction free its operand early.
     yield itertools.chain([plan], plans(plan.graph, 1, 2, 1 / _FAR, _FAR))

@@ -6,32 +6,25 @@ keep the program's own order, which tends to find its operands in cache.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from dataclasses import replace
 
-from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.plan.ordering import order_steps
 from tensorweld.plan.steps import Control, Fusion, Plan, Step
 from tensorweld.remat.footprint import arena_sizes, peak_bytes
 
 
-def reorder(plan: Plan, replaces: Mapping[Value, Value] | None = None) -> Plan:
+def reorder(plan: Plan) -> Plan:
     """Takes a plan that runs each step once. Keeps its order unless another has a lower peak."""
-    plan = Plan(plan.graph, tuple(map(_reorder_regions, plan.steps)))
+    plan = replace(plan, steps=tuple(map(_reorder_regions, plan.steps)))
     steps = _Scheduler(plan).steps()
     if steps == plan.steps:
         return plan
-    return min(plan, Plan(plan.graph, order_steps(steps, replaces or {})), key=peak_bytes)
+    return min(plan, replace(plan, steps=order_steps(steps, plan.replaces)), key=peak_bytes)
 
 
 def _reorder_regions(step: Step) -> Step:
-    if isinstance(step, Fusion):
-        return step
-    if isinstance(step.node.op, ops.Case):
-        return Control(step.node, tuple(map(reorder, step.regions)))
-    condition, body = step.regions
-    replaces = dict(zip(body.results, body.graph.parameters, strict=False))
-    return Control(step.node, (reorder(condition), reorder(body, replaces)))
+    return step if isinstance(step, Fusion) else Control(step.node, tuple(map(reorder, step.regions)))
 
 
 class _Scheduler:

@@ -8,6 +8,7 @@ The second run is the very same kernel, so it gives the very same bits.
 import heapq
 import math
 from collections import Counter
+from dataclasses import replace
 
 from tensorweld.ir.graph import Value
 from tensorweld.memory.liveness import last_uses
@@ -35,10 +36,10 @@ def recompute(plan: Plan, budget: int) -> Plan | None:
 def _within(plan: Plan, budget: int) -> Plan:
     if peak_bytes(plan) <= budget:
         return plan
-    plan = Plan(plan.graph, _Simulation(plan, budget).steps())
+    plan = replace(plan, steps=_Simulation(plan, budget).steps())
     # A value may have been dropped before anything read it.
     runs = zip(plan.steps, last_uses(plan), strict=True)
-    return Plan(plan.graph, tuple(step for step, dying in runs if not dying.issuperset(step.results)))
+    return replace(plan, steps=tuple(step for step, dying in runs if not dying.issuperset(step.results)))
 
 
 class _Simulation:

@@ -34,7 +34,7 @@ def retile(plan: Plan, cap: int, target: Target, tuning: Tuning) -> Plan:
             return Control(step.node, tuple(retile(region, cap, target, tuning) for region in step.regions))
         return step if staged_bytes(step.stages) <= cap else _with_smaller_tiles(step, cap, target, tuning)
 
-    return Plan(plan.graph, tuple(map(retiled, plan.steps)))
+    return replace(plan, steps=tuple(map(retiled, plan.steps)))
 
 
 def _with_smaller_tiles(fusion: Fusion, cap: int, target: Target, tuning: Tuning) -> Fusion:

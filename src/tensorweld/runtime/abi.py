@@ -6,8 +6,9 @@ A compiled program is one function:
 
 `inputs`, `outputs` and `weights` (the program's constants) are arrays of pointers to C-contiguous,
 naturally aligned data; a complex number is aligned like one of its parts. `scratch` is private to the
-call and holds nothing in particular on entry. `context` starts with the two function pointers below,
-and the rest of it belongs to the runtime.
+call and holds nothing in particular on entry. An output that is written over an input has that input's
+pointer; nothing else that is written overlaps anything. `context` starts with the two function pointers
+below, and the rest of it belongs to the runtime.
 """
 
 from typing import Final
@@ -30,6 +31,7 @@ zero, the entry must return STATUS_INTERRUPTED.
 
 STATUS_OK: Final = 0
 STATUS_INTERRUPTED: Final = 1
+"""A greater status is a failed check: its failure's number, counted from 1, plus this."""
 
 ALIGNMENT: Final = 64
 """The alignment in bytes of `scratch`, and of every result of at least ALIGNED_RESULT_BYTES."""

@@ -2,11 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Final
+from typing import Final, NoReturn
 
-from tensorweld.errors import ArgumentError, LimitError
+import numpy as np
+
+from tensorweld.errors import ArgumentError, InternalError, LimitError
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Aliases
 from tensorweld.ir.types import Array, TensorType
-from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES
+from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_INTERRUPTED
 from tensorweld.runtime.arguments import check_arguments, dense
 from tensorweld.runtime.loader import LoadedCode
 from tensorweld.runtime.native.pool import pooled_for
@@ -33,11 +37,14 @@ def native_function(
     scratch_bytes: int,
     threads: int,
     release_gil: bool,
+    aliases: Aliases = (),
+    check: ops.Check | None = None,
 ) -> Callable[..., tuple[Array, ...]]:
     """A builtin function that checks its arguments and runs `symbol`, an entry as `abi` describes.
 
     It owns the code, the weights and its memory, and frees them when it is dropped. Any number of
     threads may call it at once. Without `release_gil`, a call holds the GIL unless a loop in it runs long.
+    A result in `aliases` is its argument, or a copy of that if it cannot safely be written.
     """
     _check_threads(threads)
     result_bytes = sum(output.nbytes for output in outputs)
@@ -48,18 +55,23 @@ def native_function(
     tables.keep(code)
     weights = [dense(weight) for weight in weights]
     tables.keep(weights)
+    written, retained = dict(aliases), _retained(result_bytes)
+    donated = frozenset(written.values())
+    arguments = (_tensor(tables, x, 0, at if at in donated else -1) for at, x in enumerate(inputs))
+    results = (_result(tables, x, retained, written.get(at, -1)) for at, x in enumerate(outputs))
     fields = {
         Program.ENTRY: code.address(symbol),
         Program.INPUT_COUNT: len(inputs),
-        Program.INPUTS: tables.words(_tensor(tables, tensor, shelf=0) for tensor in inputs),
+        Program.INPUTS: tables.words(arguments),
         Program.OUTPUT_COUNT: len(outputs),
-        Program.OUTPUTS: tables.words(_result(tables, tensor, _retained(result_bytes)) for tensor in outputs),
+        Program.OUTPUTS: tables.words(results),
         Program.WEIGHTS: tables.words(weight.ctypes.data for weight in weights),
         Program.SCRATCH: make_shelf(tables, scratch_bytes, max(1, _retained(scratch_bytes))),
         Program.THREADS: threads,
         Program.PARALLEL_FOR: pooled_for() if threads > 1 else trampoline().serial_for,
         Program.RELEASE_GIL: release_gil,
-        Program.CONVERT: tables.keep(functools.partial(_convert, tuple(inputs))),
+        Program.CONVERT: tables.keep(functools.partial(_convert, tuple(inputs), donated)),
+        Program.FAIL: tables.keep(functools.partial(_fail, check)),
         Program.OUT_OF_MEMORY: tables.keep(out_of_memory),
     }
     return trampoline().bind((tables.record(Program, fields), tables))
@@ -82,20 +94,33 @@ def _retained(nbytes: int) -> int:
     return min(RETAINED_CALLS, RETAINED_BYTES // max(1, nbytes))
 
 
-def _result(tables: Tables, tensor: TensorType, retained: int) -> int:
+def _result(tables: Tables, tensor: TensorType, retained: int, alias: int) -> int:
     shelf = make_shelf(tables, tensor.nbytes, retained) if tensor.nbytes >= ALIGNED_RESULT_BYTES else 0
-    return _tensor(tables, tensor, shelf)
+    return _tensor(tables, tensor, shelf, alias)
 
 
-def _tensor(tables: Tables, tensor: TensorType, shelf: int) -> int:
+def _tensor(tables: Tables, tensor: TensorType, shelf: int, alias: int) -> int:
     fields = {
         Tensor.DTYPE: tables.keep(tensor.dtype.numpy),
         Tensor.RANK: tensor.rank,
         Tensor.SHAPE: tables.words(tensor.shape),
         Tensor.SHELF: shelf,
+        Tensor.NBYTES: tensor.nbytes,
+        Tensor.ALIAS: alias,
     }
     return tables.record(Tensor, fields)
 
 
-def _convert(types: Sequence[TensorType], *arguments: object) -> tuple[Array, ...]:
-    return tuple(check_arguments(types, arguments))
+def _convert(types: Sequence[TensorType], donated: frozenset[int], *arguments: object) -> tuple[Array, ...]:
+    arrays = check_arguments(types, arguments)
+    for at in donated:
+        array, others = arrays[at], arrays[:at] + arrays[at + 1 :]
+        if not array.flags.writeable or any(np.may_share_memory(array, other) for other in others):
+            arrays[at] = array.copy()
+    return tuple(arrays)
+
+
+def _fail(check: ops.Check | None, status: int) -> NoReturn:
+    if check is None:
+        raise InternalError("the compiled code returned an unexpected status")
+    raise check.failure(status - STATUS_INTERRUPTED).error()

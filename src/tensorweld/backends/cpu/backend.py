@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from tensorweld.backends.cpu.codegen import object_code
 from tensorweld.backends.cpu.render import ENTRY, render
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import DType
 from tensorweld.kernels.program import Code, build_program
 from tensorweld.memory.arena import Layout, assign_memory
+from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.passes.complex import split_complex
 from tensorweld.passes.lower.graph import lower
 from tensorweld.passes.pipeline import optimize, tidy
+from tensorweld.passes.status import final_check, status_as_result
 from tensorweld.plan.layout import assign_layouts
 from tensorweld.plan.planner import make_plan
 from tensorweld.plan.steps import Plan
@@ -18,6 +21,7 @@ from tensorweld.remat.order import reorder
 from tensorweld.runtime.backend import Compiled, Observer, Options
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
+from tensorweld.runtime.weights import resident
 from tensorweld.target.cpu import Target
 from tensorweld.target.host import host_target
 
@@ -38,7 +42,7 @@ class Generated:
 def prepare(graph: Graph, target: Target, observe: Observer = lambda stage, made: None) -> Graph:
     """The graph that the planner takes. It does not depend on the tuning."""
     observe("input", graph)
-    graph = optimize(graph, observe)
+    graph = optimize(status_as_result(graph), observe)
     if (real := split_complex(graph)) is not graph:
         observe("split_complex", real)
         graph = optimize(real, observe)
@@ -51,13 +55,14 @@ def prepare(graph: Graph, target: Target, observe: Observer = lambda stage, made
 def generate(graph: Graph, target: Target, options: Options | None = None) -> Generated:
     options = options or Options(threads=1)
     progress, observe = options.progress, options.observe
+    status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if final_check(graph) else None
     progress("optimising")
     graph = prepare(graph, target, observe)
     progress("planning kernels")
-    plan = make_plan(graph, target, options.tuning)
+    plan = make_plan(graph, target, options.tuning, options.aliases)
     if (arranged := assign_layouts(plan, target)) is not plan.graph:
         observe("assign_layouts", arranged)
-        plan = make_plan(tidy(arranged, observe), target, options.tuning)
+        plan = make_plan(tidy(arranged, observe), target, options.tuning, options.aliases)
     plan, threads = reorder(plan), options.threads
     if options.memory_limit is not None:
         plan, threads = fit(plan, options.memory_limit, threads, target, options.tuning)
@@ -69,7 +74,7 @@ def generate(graph: Graph, target: Target, options: Options | None = None) -> Ge
     may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
     code = build_program(layout.actions, target, options.bundles and may_add_threads)
     observe("loops", code)
-    llvm = render(code.body, target, layout.arena_bytes, code.local_bytes)
+    llvm = render(code.body, target, layout.arena_bytes, code.local_bytes, status)
     observe("llvm", llvm)
     return Generated(plan, layout, code, llvm, threads if code.parallel else 1)
 
@@ -86,7 +91,9 @@ def compile_graph(graph: Graph, options: Options, target: Target | None = None) 
         ENTRY,
         inputs=graph.parameter_types,
         outputs=graph.result_types,
-        weights=layout.weights,
+        weights=[resident(weight) for weight in layout.weights],
+        aliases=options.aliases,
+        check=final_check(graph),
         scratch_bytes=scratch_bytes,
         threads=threads,
         release_gil=code.cycles > _BRIEF_CYCLES,

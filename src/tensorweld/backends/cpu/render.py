@@ -6,6 +6,7 @@ from tensorweld.backends.cpu.instructions import write_expr, write_store
 from tensorweld.backends.cpu.writer import FunctionWriter, ModuleWriter, type_of
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.expr import Expr, Prim
+from tensorweld.memory.buffer import Buffer
 from tensorweld.runtime import abi
 from tensorweld.target.cpu import Target
 
@@ -14,16 +15,31 @@ _ATTRIBUTES = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
 
 
-def render(body: s.Block, target: Target, arena_bytes: int = 0, local_bytes: int = 0) -> str:
-    """In scratch memory, `local_bytes` for each thread follow the arena."""
+def render(
+    body: s.Block, target: Target, arena_bytes: int = 0, local_bytes: int = 0, status: Buffer | None = None
+) -> str:
+    """In scratch memory, `local_bytes` for each thread follow the arena.
+
+    `status` is the output that holds a check's status. The caller has no place for it: it is returned.
+    """
     module = ModuleWriter(target)
     w = _Statements(module, local_bytes)
     w.prologue.append(f"%local = getelementptr i8, ptr %scratch, i64 {arena_bytes}")
+    if status:
+        w.place(status, w.at_start("alloca i32"))
     w.write(body)
-    w.lines += [f"ret i32 {abi.STATUS_OK}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
+    w.lines += [f"ret i32 {_returned(w, status)}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
     parameters = "ptr %inputs, ptr %outputs, ptr %weights, ptr %scratch, ptr %context"
     entry = f"define i32 @{ENTRY}({parameters}) #0 {w.text()}"
     return "\n".join([f'target triple = "{target.triple}"', module.text(), entry, _ATTRIBUTES, _UNLIKELY])
+
+
+def _returned(w: FunctionWriter, status: Buffer | None) -> str:
+    if status is None:
+        return str(abi.STATUS_OK)
+    number = w.value(f"load i32, ptr {w.address(status)}")
+    failed = w.value(f"add i32 {number}, {abi.STATUS_INTERRUPTED}")
+    return w.value(f"select i1 {w.value(f'icmp eq i32 {number}, 0')}, i32 {abi.STATUS_OK}, i32 {failed}")
 
 
 class _Statements(FunctionWriter):

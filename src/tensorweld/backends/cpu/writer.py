@@ -98,6 +98,9 @@ class FunctionWriter:
         self.prologue.append(f"{name} = {instruction}")
         return name
 
+    def place(self, buffer: Buffer, address: str) -> None:
+        self._addresses[buffer] = address
+
     def address(self, place: Buffer | Variable) -> str:
         if place not in self._addresses:
             self._addresses[place] = self._locate(place)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorweld.errors import ShapeError
+from tensorweld.errors import Location, ShapeError
 from tensorweld.frontends.stablehlo.site import Handlers, Item, Site, flatten, regroup
 from tensorweld.frontends.stablehlo.syntax import Region
 from tensorweld.ir import ops
@@ -50,6 +50,21 @@ def _tuple_element(site: Site) -> Sequence[Item]:
     if len(site.items) != 1 or isinstance(whole := site.items[0], Value) or not 0 <= index < len(whole):
         raise ShapeError(f"the operand must be a tuple that has an element {index}")
     return [whole[index]]
+
+
+def check(site: Site) -> Sequence[Item]:
+    """What the printer writes for a Check."""
+    entries = site.fields("composite_attributes").get("failures")
+    failures = []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        match entry:
+            case [str(fault), str(problem), str(place), str(fix)] if fault in ops.Fault.__members__:
+                failures.append(
+                    ops.Failure(ops.Fault[fault], problem, Location(place, 0) if place else None, fix)
+                )
+            case _:
+                raise ShapeError("each failure of a check must be its kind, problem, place and fix")
+    return site.b.node(ops.Check(tuple(failures)), flatten(site.items))
 
 
 def pass_through(site: Site) -> Sequence[Item]:

@@ -13,9 +13,10 @@ from tensorweld.errors import (
     TensorweldError,
     UnsupportedError,
 )
+from tensorweld.frontends.constants import Constants
+from tensorweld.frontends.source import Parameter
 from tensorweld.frontends.stablehlo import limits
-from tensorweld.frontends.stablehlo.constants import Constants
-from tensorweld.frontends.stablehlo.module import Function, Module, Parameter
+from tensorweld.frontends.stablehlo.module import Function, Module
 from tensorweld.frontends.stablehlo.site import Item, Site, flatten, regroup
 from tensorweld.frontends.stablehlo.support import RETURNS, find_handler
 from tensorweld.frontends.stablehlo.syntax import Operation, Region, Tensor, Tuple, Type

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 
 from tensorweld.errors import Location, ParseError
+from tensorweld.frontends.source import Parameter
 from tensorweld.frontends.stablehlo.lexer import unquote
 from tensorweld.frontends.stablehlo.syntax import (
     Argument,
     Attributes,
-    OpenShape,
     Operation,
     Region,
     Signature,
@@ -17,20 +17,10 @@ from tensorweld.frontends.stablehlo.syntax import (
     Type,
     leaves,
 )
-from tensorweld.ir.types import DType
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 LOC_PART = re.compile(rf"({_STRING})(?::([0-9]++))?|(#[\w$.-]++)")
 _NAME_ATTRIBUTES = ("tf._user_specified_name", "jax.arg_info", "mhlo.name")
-
-
-@dataclass(frozen=True, slots=True)
-class Parameter:
-    """A tensor that the caller passes. None is an open dimension."""
-
-    name: str
-    dtype: DType
-    shape: OpenShape
 
 
 @dataclass(frozen=True, slots=True)

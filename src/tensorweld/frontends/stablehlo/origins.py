@@ -4,9 +4,9 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from tensorweld.errors import Location
+from tensorweld.frontends.origins import Origin
 from tensorweld.frontends.stablehlo.lexer import unquote
 from tensorweld.frontends.stablehlo.module import LOC_PART, Module, exporter_line
 from tensorweld.frontends.stablehlo.syntax import Operation, Region
@@ -14,14 +14,7 @@ from tensorweld.frontends.stablehlo.syntax import Operation, Region
 _WRAPPER = re.compile(r"^p?jit\([^/]*\)/")  # JAX starts every name with that of the traced function.
 
 
-class Origin(NamedTuple):
-    name: str  # `%5` in the entry, `@f/%5` elsewhere, and `%5:12` with its line if regions reuse the name.
-    op: str  # Without its dialect.
-    label: str  # The exporter's name for it, such as `attention/scores/dot_general`.
-    line: str  # The exporter's file and line.
-
-
-class Origins:
+class TextOrigins:
     """Keeps little of the module, and reads the text of each `loc(...)` only when asked."""
 
     def __init__(self, module: Module) -> None:
@@ -37,7 +30,7 @@ class Origins:
 
     @functools.cached_property
     def by_location(self) -> Mapping[Location, Origin]:
-        """Every node that is made from an op has that op's location."""
+        """A name is `%5` in the entry, `@f/%5` elsewhere, and `%5:12` with its line if regions reuse it."""
         counts = Counter(name for _, name, _, _ in self._operations)
         return {
             where: Origin(

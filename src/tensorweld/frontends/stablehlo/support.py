@@ -48,6 +48,8 @@ def _lookup(operation: Operation, module: Module) -> Handler | None:
         return handler and partial(custom_calls.with_result_shapes, handler)
     if name == "stablehlo.composite" and _text(operation, "name") in chlo.OPS:
         return _chlo_composite
+    if name == "stablehlo.composite" and _text(operation, "name") == "tensorweld.check":
+        return control.check
     if name in devices.PER_DEVICE and devices.needs_several(operation, module):
         return None
     return OPS.get(name)

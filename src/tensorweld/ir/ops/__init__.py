@@ -1,6 +1,7 @@
 """The closed set of primitives. Each op is a frozen dataclass of its attributes, with its shape rule."""
 
-from tensorweld.ir.ops.control import Call, Case, While
+from tensorweld.ir.ops.constant import Constant
+from tensorweld.ir.ops.control import Call, Case, Check, Failure, Fault, While
 from tensorweld.ir.ops.elementwise import (
     MONOIDS,
     Apply,
@@ -17,7 +18,6 @@ from tensorweld.ir.ops.lowered import Cumulative, Least, Matmul, Partition, Pin,
 from tensorweld.ir.ops.movement import (
     Broadcast,
     Concatenate,
-    Constant,
     Iota,
     Pad,
     Reshape,
@@ -35,6 +35,7 @@ __all__ = [
     "Broadcast",
     "Call",
     "Case",
+    "Check",
     "Compare",
     "Concatenate",
     "Constant",
@@ -46,6 +47,8 @@ __all__ = [
     "DynamicSlice",
     "DynamicUpdateSlice",
     "Elementwise",
+    "Failure",
+    "Fault",
     "Fn",
     "Gather",
     "IndexAxes",

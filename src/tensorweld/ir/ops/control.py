@@ -1,8 +1,11 @@
-"""Loops, branches and calls."""
+"""Loops, branches, calls and run-time checks."""
 
 from dataclasses import dataclass
+from enum import Enum
 
-from tensorweld.errors import ShapeError
+import numpy as np
+
+from tensorweld.errors import BadIndexError, BadValueError, Location, ShapeError, TensorweldError
 from tensorweld.ir.graph import Op, Regions, Types
 from tensorweld.ir.ops.checks import check_region, only_region
 from tensorweld.ir.types import DType, TensorType
@@ -47,3 +50,47 @@ class Call(Op):
         callee = only_region(regions)
         check_region(f"function {self.name}", callee, operands, callee.result_types)
         return callee.result_types
+
+
+class BadMatrixError(TensorweldError, np.linalg.LinAlgError):
+    """A matrix is singular, or is not positive definite."""
+
+
+class Fault(Enum):
+    INDEX = BadIndexError
+    VALUE = BadValueError
+    MATRIX = BadMatrixError
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """One way in which a call can go wrong."""
+
+    fault: Fault
+    problem: str
+    where: Location | None = None
+    fix: str = ""
+
+    def error(self) -> TensorweldError:
+        error: TensorweldError = self.fault.value(self.problem, where=self.where, fix=self.fix)
+        return error
+
+
+@dataclass(frozen=True, slots=True)
+class Check(Op):
+    """Operands: an i32 status, then the program's results. A status of n above 0 raises failure n - 1.
+
+    It can only be the last node of a whole program. Until there the status is plain data, which loops
+    carry like any other, so no pass has to know about effects.
+    """
+
+    failures: tuple[Failure, ...]
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        if list(operands[:1]) != [TensorType(DType.I32)] or not self.failures:
+            raise ShapeError("a check needs a scalar i32 status, and at least one failure")
+        return operands[1:]
+
+    def failure(self, status: int) -> Failure:
+        """A status out of range picks the last."""
+        return self.failures[status - 1 if 0 < status <= len(self.failures) else -1]

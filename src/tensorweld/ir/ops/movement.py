@@ -1,37 +1,12 @@
 """Ops that make or move elements at places known at compile time."""
 
-import hashlib
 import math
-from dataclasses import dataclass, field
-
-import numpy as np
+from dataclasses import dataclass
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
 from tensorweld.ir.ops.checks import check_at_least, check_axes, check_lengths, check_same_dtype, exactly
-from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType, other_axes, pick
-
-
-@dataclass(frozen=True, slots=True)
-class Constant(Op):
-    """Constants compare by their bits. A tensor of one repeated value is a broadcast of a scalar one."""
-
-    type: TensorType
-    digest: bytes
-    array: Array = field(compare=False)
-
-    @staticmethod
-    def of(array: Array) -> "Constant":
-        """Takes the array over: the caller must not write to it afterwards."""
-        array = np.asarray(array, order="C").view()
-        array.flags.writeable = False
-        data = array.reshape(-1).view(np.uint8)
-        digest = data.tobytes() if data.size <= 32 else hashlib.sha256(data.data).digest()
-        return Constant(TensorType.of(array), digest, array)
-
-    def infer(self, operands: Types, regions: Regions) -> Types:
-        exactly(0, operands)
-        return [self.type]
+from tensorweld.ir.types import Axes, DType, Shape, TensorType, other_axes, pick
 
 
 @dataclass(frozen=True, slots=True)

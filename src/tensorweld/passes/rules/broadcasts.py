@@ -42,7 +42,7 @@ def _repeated_scalar(x: Value) -> Value | None:
 @RULES.on(ops.Constant)
 def find_splat(b: Builder, op: ops.Constant, node: Node) -> Value | None:
     """Compares bits, so that 0.0 and -0.0 differ."""
-    if not op.type.shape:
+    if not op.type.shape or op.is_deferred:
         return None
     flat = op.array.reshape(-1)
     if flat[:1].tobytes() != flat[-1:].tobytes():

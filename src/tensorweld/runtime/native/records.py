@@ -46,6 +46,7 @@ class Program(Record):
     RELEASE_GIL = auto()
     CONVERT = auto()  # The slow path: a Python function from any arguments to a tuple of fit arrays.
     OUT_OF_MEMORY = auto()  # The text of the error for a failed allocation.
+    FAIL = auto()  # A Python function that raises the error for a status.
 
 
 class Tensor(Record):
@@ -53,6 +54,8 @@ class Tensor(Record):
     RANK = auto()
     SHAPE = auto()  # Points to RANK sizes.
     SHELF = auto()  # Where a result's memory comes from, or null to let NumPy allocate it.
+    NBYTES = auto()
+    ALIAS = auto()  # The position of the input that is written here, be that this one or its result; or -1.
 
 
 class Shelf(Record):

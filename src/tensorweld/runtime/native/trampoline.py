@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.errors import InternalError, LimitError
+from tensorweld.errors import LimitError
 from tensorweld.runtime.abi import STATUS_OK
 from tensorweld.runtime.llvm import once
 from tensorweld.runtime.native import cpython, system
@@ -70,12 +70,29 @@ def _arguments_fit(b: Builder, program: Word, arguments: Word, count: Word) -> i
         refuse_if(array.load_int(Ndarray.RANK).differs(rank))
         with b.loop(rank) as axis:
             refuse_if(array[Ndarray.SHAPE][axis * WORD].differs(tensor[Tensor.SHAPE][axis * WORD]))
+    with b.loop(count) as index, b.when(program[Program.INPUTS][index * WORD][Tensor.ALIAS].equals(index)):
+        refuse_if(b.call(_may_write, program, arguments, index).equals(0))
     return True
+
+
+def _may_write(b: Builder, program: Word, arguments: Word, position: Word) -> Word:
+    """Whether an argument is writable, and overlaps no other."""
+
+    def span(index: Word) -> tuple[Word, Word]:
+        start = arguments[index * WORD][Ndarray.DATA]
+        return start, start + program[Program.INPUTS][index * WORD][Tensor.NBYTES]
+
+    start, end = span(position)
+    with b.loop(program[Program.INPUT_COUNT]) as index:
+        other_start, other_end = span(index)
+        with b.when(index.differs(position) & (other_start < end) & (start < other_end)):
+            b.give(False)
+    return arguments[position * WORD].load_int(Ndarray.FLAGS) & cpython.WRITEABLE
 
 
 def _run(b: Builder, program: Word, arrays: Word) -> Word:
     """The tuple of results for arguments that fit."""
-    results = b.call(_new_results, program)
+    results = b.call(_new_results, program, arrays)
     with b.when(results.equals(0)):
         b.give(b.call(_allocation_failed, program))
     scratch = b.call(take_block, program[Program.SCRATCH])
@@ -99,11 +116,11 @@ def _data_pointers(b: Builder, arrays: Word, count: Word) -> Word:
     return pointers
 
 
-def _new_results(b: Builder, program: Word) -> Word:
+def _new_results(b: Builder, program: Word, arrays: Word) -> Word:
     count = program[Program.OUTPUT_COUNT]
     results = cpython.call(b, "PyTuple_New", count)
     with b.when(results), b.loop(count) as index:
-        array = b.call(_new_result, program[Program.OUTPUTS][index * WORD])
+        array = b.call(_new_result, program[Program.OUTPUTS][index * WORD], arrays)
         with b.when(array.equals(0)):
             cpython.call(b, "Py_DecRef", results)
             b.give(0)
@@ -111,7 +128,9 @@ def _new_results(b: Builder, program: Word) -> Word:
     return results
 
 
-def _new_result(b: Builder, tensor: Word) -> Word:
+def _new_result(b: Builder, tensor: Word, arrays: Word) -> Word:
+    with b.when(tensor[Tensor.ALIAS].differs(-1)):
+        b.give(cpython.call(b, "Py_NewRef", arrays[tensor[Tensor.ALIAS] * WORD]))
     shelf = tensor[Tensor.SHELF]
     with b.when(shelf.equals(0)):
         b.give(b.call(_new_array, tensor, 0, 0))
@@ -154,8 +173,10 @@ def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word
     with b.when(context[Context.RAISED]):
         b.give(False)
     with b.when(status.as_int().differs(STATUS_OK)):
-        message = cpython.constant("the compiled code returned an unexpected status")
-        cpython.call(b, "PyErr_SetObject", cpython.constant(InternalError), message)
+        number = cpython.call(b, "PyLong_FromLong", status.as_int())
+        with b.when(number):
+            cpython.call(b, "PyObject_CallOneArg", program[Program.FAIL], number)
+            cpython.call(b, "Py_DecRef", number)
         b.give(False)
     return True
 

@@ -1,0 +1,62 @@
+"""A program as a front end read it, which gives a graph once the shapes of its arguments are known."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorweld.frontends.origins import Origins, TracedOrigins
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.printer import print_graph
+from tensorweld.ir.types import DType, TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A tensor that the caller passes. None is an open dimension."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...]
+
+    @property
+    def declared_type(self) -> str:
+        """Such as `f32[?,128]`."""
+        return f"{self.dtype}[{','.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+class Source(ABC):
+    def __init__(self, parameters: Sequence[Parameter], origins: Origins, is_static: bool) -> None:
+        """A static program has one graph, whatever it is called with."""
+        self.parameters = tuple(parameters)
+        self.names = tuple(parameter.name for parameter in parameters)
+        self.origins = origins
+        self.is_static = is_static
+
+    @property
+    def signature(self) -> str:
+        return ", ".join(f"{parameter.name}: {parameter.declared_type}" for parameter in self.parameters)
+
+    @abstractmethod
+    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
+        """`types` are the actual arguments'. They matter only where a dimension is open."""
+
+    @abstractmethod
+    def text(self) -> str:
+        """StableHLO."""
+
+
+class GraphSource(Source):
+    """A program that is already a graph."""
+
+    def __init__(self, graph: Graph, names: Sequence[str], origins: Origins | None = None) -> None:
+        parameters = [
+            Parameter(name, x.dtype, x.shape) for name, x in zip(names, graph.parameters, strict=True)
+        ]
+        super().__init__(parameters, origins or TracedOrigins(graph), is_static=True)
+        self._graph = graph
+
+    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
+        return self._graph
+
+    def text(self) -> str:
+        return print_graph(self._graph, self.names)

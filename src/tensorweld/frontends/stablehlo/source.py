@@ -1,0 +1,31 @@
+"""A StableHLO module as a Source."""
+
+from collections.abc import Sequence
+
+from tensorweld.frontends.source import GraphSource, Source
+from tensorweld.frontends.stablehlo.importer import import_module
+from tensorweld.frontends.stablehlo.module import Module
+from tensorweld.frontends.stablehlo.origins import TextOrigins
+from tensorweld.frontends.stablehlo.reading import module_text
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import TensorType
+
+
+def module_source(module: Module) -> Source:
+    if not module.is_static:
+        return _OpenSource(module)
+    # Importing at once reports mistakes early, and lets go of the text and its syntax tree.
+    names = [parameter.name for parameter in module.parameters]
+    return GraphSource(import_module(module), names, TextOrigins(module))
+
+
+class _OpenSource(Source):
+    def __init__(self, module: Module) -> None:
+        super().__init__(module.parameters, TextOrigins(module), is_static=False)
+        self._module = module
+
+    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
+        return import_module(self._module, types)
+
+    def text(self) -> str:
+        return module_text(self._module)

@@ -1,0 +1,29 @@
+"""The memory of weights. All the programs in a process share one copy of each."""
+
+import weakref
+
+import numpy as np
+
+from tensorweld.ir import ops
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.runtime.abi import ALIGNMENT
+
+_RESIDENT: weakref.WeakValueDictionary[tuple[TensorType, bytes], Array] = weakref.WeakValueDictionary()
+
+
+def resident(constant: ops.Constant) -> Array:
+    """The constant's elements, where compiled code can read them for as long as the array is kept."""
+    if not constant.is_deferred:
+        return constant.array
+    key = constant.type, constant.digest
+    if (array := _RESIDENT.get(key)) is None:
+        array = _aligned(constant.type)
+        np.copyto(array, constant.array)
+        _RESIDENT[key] = array
+    return array
+
+
+def _aligned(type: TensorType) -> Array:
+    block = np.empty(type.nbytes + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + type.nbytes].view(type.dtype.numpy).reshape(type.shape)

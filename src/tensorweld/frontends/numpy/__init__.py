@@ -1,0 +1,1 @@
+"""Traces NumPy code into a graph."""

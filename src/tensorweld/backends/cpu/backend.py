@@ -19,9 +19,7 @@ from tensorweld.plan.steps import Plan
 from tensorweld.remat.limit import fit
 from tensorweld.remat.order import reorder
 from tensorweld.runtime.backend import Compiled, Observer, Options
-from tensorweld.runtime.call import native_function
-from tensorweld.runtime.loader import load_object
-from tensorweld.runtime.weights import resident
+from tensorweld.runtime.image import Image, load_image
 from tensorweld.target.cpu import Target
 from tensorweld.target.host import host_target
 
@@ -79,23 +77,20 @@ def generate(graph: Graph, target: Target, options: Options | None = None) -> Ge
     return Generated(plan, layout, code, llvm, threads if code.parallel else 1)
 
 
-def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
-    """`target` may be any that this processor can run."""
-    target = target or host_target()
+def build_image(graph: Graph, target: Target, options: Options) -> Image:
     generated = generate(graph, target, options)
     options.progress("generating machine code")
     code, layout, threads = generated.code, generated.layout, generated.threads
-    scratch_bytes = layout.arena_bytes + threads * code.local_bytes
-    call = native_function(
-        load_object(object_code(generated.llvm, target)),
+    return Image(
+        object_code(generated.llvm, target),
         ENTRY,
-        inputs=graph.parameter_types,
-        outputs=graph.result_types,
-        weights=[resident(weight) for weight in layout.weights],
-        aliases=options.aliases,
-        check=final_check(graph),
-        scratch_bytes=scratch_bytes,
+        tuple(layout.weights),
+        scratch_bytes=layout.arena_bytes + threads * code.local_bytes,
         threads=threads,
-        release_gil=code.cycles > _BRIEF_CYCLES,
+        is_brief=code.cycles <= _BRIEF_CYCLES,
     )
-    return Compiled(call, scratch_bytes)
+
+
+def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
+    """`target` may be any that this processor can run."""
+    return load_image(build_image(graph, target or host_target(), options), graph, options.aliases)

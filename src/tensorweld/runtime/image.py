@@ -1,0 +1,40 @@
+"""A compiled program as plain data, and how to make a function of it."""
+
+from dataclasses import dataclass
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Aliases, Graph
+from tensorweld.passes.status import final_check
+from tensorweld.runtime.backend import Compiled
+from tensorweld.runtime.call import native_function
+from tensorweld.runtime.loader import load_object
+from tensorweld.runtime.weights import resident
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """Nothing in it depends on the process that made it."""
+
+    object_code: bytes
+    entry: str  # The symbol of the function that `abi` describes.
+    weights: tuple[ops.Constant, ...]
+    scratch_bytes: int
+    threads: int
+    is_brief: bool  # Whether a call is too short to be worth releasing the GIL.
+
+
+def load_image(image: Image, graph: Graph, aliases: Aliases) -> Compiled:
+    """`graph` and `aliases` are those that the image was built from."""
+    call = native_function(
+        load_object(image.object_code),
+        image.entry,
+        inputs=graph.parameter_types,
+        outputs=graph.result_types,
+        weights=[resident(weight) for weight in image.weights],
+        aliases=aliases,
+        check=final_check(graph),
+        scratch_bytes=image.scratch_bytes,
+        threads=image.threads,
+        release_gil=not image.is_brief,
+    )
+    return Compiled(call, image.scratch_bytes)

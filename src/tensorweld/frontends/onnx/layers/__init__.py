@@ -1,0 +1,7 @@
+"""The handlers of the heavier ops."""
+
+from typing import Final
+
+from tensorweld.frontends.onnx.site import Table
+
+OPS: Final[Table] = {}

@@ -10,7 +10,6 @@ median, which a few huge values cannot inflate.
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tensorweld.ir import ops
@@ -38,7 +37,7 @@ def default_tolerance(graph: Graph) -> float:
     """The square root of the epsilon of the coarsest type that the program rounds to; 0 if there is none."""
     nodes = (node for inner in graph.walk() for node in inner.nodes if isinstance(node.op, _ROUNDING))
     dtypes = {value.dtype.real for node in nodes for value in node.results}
-    return math.sqrt(max((float(ml_dtypes.finfo(d.numpy).eps) for d in dtypes if d.is_float), default=0))
+    return math.sqrt(max((float(d.finfo.eps) for d in dtypes if d.is_float), default=0))
 
 
 def compare(actual: Array, expected: Array, tolerance: float) -> Verdict:
@@ -68,7 +67,7 @@ def _errors(actual: Array, expected: Array) -> Array:
         sizes = np.where(np.isfinite(want), np.abs(want), 0).max(axis=1, keepdims=True)
         typical = np.quantile(sizes[sizes > 0], 0.5, method="lower") if sizes.any() else 0.0
         # Below the least normal number, rounding errors stop shrinking with the values.
-        typical = max(typical, float(ml_dtypes.finfo(dtype.real.numpy).tiny))
+        typical = max(typical, float(dtype.real.finfo.tiny))
         scale = np.maximum(sizes, typical)  # Dividing by it first keeps huge values from overflowing.
         errors = np.abs(got / scale - want / scale) / (sizes / scale + typical / scale)
     same = (got == want) | (np.isnan(got) & np.isnan(want))

@@ -19,7 +19,7 @@ from tensorweld.driver.files import draft_of, replacing
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array, DType
 
-_EXTENSIONS = {dtype.numpy.name: dtype.numpy for dtype in DType if dtype.numpy.type.__module__ != "numpy"}
+_EXTENSIONS = {dtype.numpy_name: dtype for dtype in DType if dtype.is_extension}
 _NPY = b"\x93NUMPY"
 _DAMAGE = (
     ValueError,
@@ -55,7 +55,7 @@ def read_archive(path: Path) -> dict[str, Array]:
 def as_type(array: Array, dtype: DType) -> Array:
     """Reads raw bytes as `dtype`, if `np.save` would have written it so. Any other array is unchanged."""
     is_raw = array.dtype == np.dtype((np.void, dtype.itemsize))
-    return array.view(dtype.numpy) if is_raw and dtype.numpy.name in _EXTENSIONS else array
+    return array.view(dtype.numpy) if is_raw and dtype.is_extension else array
 
 
 @contextmanager
@@ -91,7 +91,7 @@ def _read(file: IO[bytes], name: str) -> Array:
         file = io.BytesIO(file.read().replace(b"'<f1'", b"'|V1'", 1))
     array: Array = np.lib.format.read_array(file, allow_pickle=False)
     labelled = _EXTENSIONS.get((array.dtype.names or ("",))[0])
-    return array.view(labelled) if labelled is not None and array.dtype == _label(labelled) else array
+    return array.view(labelled.numpy) if labelled and array.dtype == _label(labelled.numpy) else array
 
 
 def _label(dtype: np.dtype[np.generic]) -> np.dtype[np.void]:

@@ -1,6 +1,5 @@
 """Questions about values and regions that several stages ask."""
 
-import ml_dtypes
 import numpy as np
 
 from tensorweld.ir import ops
@@ -41,5 +40,5 @@ def identity(fn: Fn, dtype: DType) -> Array:
     extreme = np.array(-np.inf if fn is Fn.MAXIMUM else np.inf, dtype.numpy)
     if np.isinf(extreme):
         return extreme
-    info = ml_dtypes.finfo(dtype.numpy)  # Some 8-bit floats have no infinity.
+    info = dtype.finfo  # Some 8-bit floats have no infinity.
     return np.array(info.min if fn is Fn.MAXIMUM else info.max, dtype.numpy)

@@ -1,11 +1,12 @@
 """Element types and tensor types."""
 
+import functools
 import math
+import sys
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,40 +29,45 @@ class Kind(Flag):
 
 
 class DType(Enum):
-    """An element type: its StableHLO name, kind, width in bits and NumPy type."""
+    """An element type: its StableHLO name, kind, width in bits and NumPy name.
 
-    BOOL = "i1", Kind.BOOL, 1, np.bool_
-    I4 = "i4", Kind.SIGNED, 4, ml_dtypes.int4
-    I8 = "i8", Kind.SIGNED, 8, np.int8
-    I16 = "i16", Kind.SIGNED, 16, np.int16
-    I32 = "i32", Kind.SIGNED, 32, np.int32
-    I64 = "i64", Kind.SIGNED, 64, np.int64
-    U4 = "ui4", Kind.UNSIGNED, 4, ml_dtypes.uint4
-    U8 = "ui8", Kind.UNSIGNED, 8, np.uint8
-    U16 = "ui16", Kind.UNSIGNED, 16, np.uint16
-    U32 = "ui32", Kind.UNSIGNED, 32, np.uint32
-    U64 = "ui64", Kind.UNSIGNED, 64, np.uint64
-    F8E3M4 = "f8E3M4", Kind.FLOAT, 8, ml_dtypes.float8_e3m4
-    F8E4M3 = "f8E4M3", Kind.FLOAT, 8, ml_dtypes.float8_e4m3
-    F8E4M3FN = "f8E4M3FN", Kind.FLOAT, 8, ml_dtypes.float8_e4m3fn
-    F8E4M3FNUZ = "f8E4M3FNUZ", Kind.FLOAT, 8, ml_dtypes.float8_e4m3fnuz
-    F8E4M3B11FNUZ = "f8E4M3B11FNUZ", Kind.FLOAT, 8, ml_dtypes.float8_e4m3b11fnuz
-    F8E5M2 = "f8E5M2", Kind.FLOAT, 8, ml_dtypes.float8_e5m2
-    F8E5M2FNUZ = "f8E5M2FNUZ", Kind.FLOAT, 8, ml_dtypes.float8_e5m2fnuz
-    F8E8M0FNU = "f8E8M0FNU", Kind.FLOAT, 8, ml_dtypes.float8_e8m0fnu
-    BF16 = "bf16", Kind.FLOAT, 16, ml_dtypes.bfloat16
-    F16 = "f16", Kind.FLOAT, 16, np.float16
-    F32 = "f32", Kind.FLOAT, 32, np.float32
-    F64 = "f64", Kind.FLOAT, 64, np.float64
-    C64 = "complex<f32>", Kind.COMPLEX, 64, np.complex64
-    C128 = "complex<f64>", Kind.COMPLEX, 128, np.complex128
+    The types that NumPy lacks come from ml_dtypes. Importing that can take over a second, so it waits
+    until one of them is used.
+    """
 
-    def __init__(self, spelling: str, kind: Kind, bits: int, scalar: type) -> None:
+    BOOL = "i1", Kind.BOOL, 1, "bool"
+    I4 = "i4", Kind.SIGNED, 4, "int4"
+    I8 = "i8", Kind.SIGNED, 8, "int8"
+    I16 = "i16", Kind.SIGNED, 16, "int16"
+    I32 = "i32", Kind.SIGNED, 32, "int32"
+    I64 = "i64", Kind.SIGNED, 64, "int64"
+    U4 = "ui4", Kind.UNSIGNED, 4, "uint4"
+    U8 = "ui8", Kind.UNSIGNED, 8, "uint8"
+    U16 = "ui16", Kind.UNSIGNED, 16, "uint16"
+    U32 = "ui32", Kind.UNSIGNED, 32, "uint32"
+    U64 = "ui64", Kind.UNSIGNED, 64, "uint64"
+    F8E3M4 = "f8E3M4", Kind.FLOAT, 8, "float8_e3m4"
+    F8E4M3 = "f8E4M3", Kind.FLOAT, 8, "float8_e4m3"
+    F8E4M3FN = "f8E4M3FN", Kind.FLOAT, 8, "float8_e4m3fn"
+    F8E4M3FNUZ = "f8E4M3FNUZ", Kind.FLOAT, 8, "float8_e4m3fnuz"
+    F8E4M3B11FNUZ = "f8E4M3B11FNUZ", Kind.FLOAT, 8, "float8_e4m3b11fnuz"
+    F8E5M2 = "f8E5M2", Kind.FLOAT, 8, "float8_e5m2"
+    F8E5M2FNUZ = "f8E5M2FNUZ", Kind.FLOAT, 8, "float8_e5m2fnuz"
+    F8E8M0FNU = "f8E8M0FNU", Kind.FLOAT, 8, "float8_e8m0fnu"
+    BF16 = "bf16", Kind.FLOAT, 16, "bfloat16"
+    F16 = "f16", Kind.FLOAT, 16, "float16"
+    F32 = "f32", Kind.FLOAT, 32, "float32"
+    F64 = "f64", Kind.FLOAT, 64, "float64"
+    C64 = "complex<f32>", Kind.COMPLEX, 64, "complex64"
+    C128 = "complex<f64>", Kind.COMPLEX, 128, "complex128"
+
+    def __init__(self, spelling: str, kind: Kind, bits: int, numpy_name: str) -> None:
         self.spelling = spelling
         self.kind = kind
         self.bits = bits
-        self.numpy: np.dtype[Any] = np.dtype(scalar)
-        self.itemsize = self.numpy.itemsize  # Types narrower than a byte take one each, as in NumPy.
+        self.numpy_name = numpy_name
+        self.is_extension = not hasattr(np, numpy_name)
+        self.itemsize = max(1, bits // 8)  # Types narrower than a byte take one each, as in NumPy.
         self.is_float = kind is Kind.FLOAT
         self.is_complex = kind is Kind.COMPLEX
         self.is_signed = kind is Kind.SIGNED
@@ -75,8 +81,27 @@ class DType(Enum):
 
     __repr__ = __str__
 
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = np.dtype(getattr(self._home(), self.numpy_name))
+        return dtype
+
+    @property
+    def finfo(self) -> Any:
+        """The precision and range of a float type, as `np.finfo` gives them."""
+        return self._home().finfo(self.numpy)
+
+    def _home(self) -> Any:
+        if not self.is_extension:
+            return np
+        import ml_dtypes
+
+        return ml_dtypes
+
     @staticmethod
     def of(dtype: np.dtype[Any]) -> "DType":
+        if dtype not in _BY_NUMPY and "ml_dtypes" in sys.modules:
+            _BY_NUMPY.update({each.numpy: each for each in DType})
         return _BY_NUMPY[dtype]
 
     @staticmethod
@@ -102,7 +127,7 @@ class DType(Enum):
         return 0, (1 << self.bits) - 1
 
 
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType if not dtype.is_extension}
 _BY_SIZE = {(dtype.kind, dtype.bits): dtype for dtype in DType}
 
 

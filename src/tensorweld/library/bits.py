@@ -2,8 +2,6 @@
 
 import math
 
-import ml_dtypes
-
 from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
@@ -68,7 +66,7 @@ def reduce_precision(b: Builder, x: Value, exponent_bits: int, mantissa_bits: in
         raise ShapeError(f"reduce_precision is not defined for {x.dtype}")
     if exponent_bits < 1 or mantissa_bits < 0:
         raise ShapeError(f"no float has {exponent_bits} exponent bits and {mantissa_bits} mantissa bits")
-    own = ml_dtypes.finfo(x.dtype.numpy)
+    own = x.dtype.finfo
     # The 8-bit formats each spell zero, infinity and NaN in their own way.
     source = Tensor(b, x).astype(DType.F32 if x.dtype.bits == 8 else x.dtype)
     result = source
@@ -81,7 +79,7 @@ def reduce_precision(b: Builder, x: Value, exponent_bits: int, mantissa_bits: in
 
 def _round_mantissa(x: Tensor, kept: int) -> Tensor:
     """Ties go to even. A carry out of the mantissa correctly raises the exponent."""
-    dropped = int(ml_dtypes.finfo(x.dtype.numpy).nmant) - kept
+    dropped = int(x.dtype.finfo.nmant) - kept
     bits = x.bits()
     almost_half = (1 << dropped - 1) - 1
     rounded = bits + ((bits >> dropped) & 1) + almost_half

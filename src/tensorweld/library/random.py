@@ -6,7 +6,6 @@ Both ciphers are from Salmon et al., "Parallel random numbers: as easy as 1, 2, 
 import math
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
@@ -137,7 +136,7 @@ def rng(b: Builder, distribution: str, a: Value, b_: Value, shape: Shape, stream
 
 def _fraction(bits: Tensor, dtype: DType) -> Tensor:
     """Evenly spaced numbers in [0, 1), in the type's accumulator, that the type itself can hold."""
-    digits = int(ml_dtypes.finfo(dtype.numpy).nmant) + 1
+    digits = int(dtype.finfo.nmant) + 1
     return (bits >> 64 - digits).astype(dtype.accumulator) * 2.0**-digits
 
 

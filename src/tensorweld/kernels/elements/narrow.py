@@ -4,7 +4,6 @@ import functools
 import math
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tensorweld.ir.types import DType
@@ -40,7 +39,7 @@ class Format:
 
 @functools.cache
 def format_of(dtype: DType) -> Format:
-    info = ml_dtypes.finfo(dtype.numpy)
+    info = dtype.finfo
     samples = np.array([info.max, math.nan, math.inf], np.float32).astype(dtype.numpy)
     greatest, not_a_number, infinity = samples.view(f"u{dtype.itemsize}").tolist()
     return Format(

@@ -3,8 +3,6 @@
 from functools import cache
 from typing import Final
 
-import ml_dtypes
-
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Value
@@ -26,10 +24,10 @@ def _holds(target: DType, source: DType) -> bool:
         return not source.is_float and least <= source.limits[0] and source.limits[1] <= greatest
     if target.bits < 16:  # Most 8-bit floats lack infinities or a zero.
         return False
-    room = ml_dtypes.finfo(target.numpy)
+    room = target.finfo
     if not source.is_float:
         return source.bits <= int(room.nmant) + 1
-    needed = ml_dtypes.finfo(source.numpy)
+    needed = source.finfo
     return bool(needed.nmant <= room.nmant and needed.maxexp <= room.maxexp and needed.minexp >= room.minexp)
 
 

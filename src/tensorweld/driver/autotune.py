@@ -80,7 +80,8 @@ def _search(graph: Graph, settings: Settings, budget: float, arrays: Sequence[ob
     entrants = {base: build(graph, settings)}
     settings.options.progress("autotuning: ranking schedules")
     deadline = time.perf_counter() + _PLANNING_SHARE * budget
-    ranked, tried_all = rank_candidates(prepare(graph, target), target, base, deadline)
+    prepared = prepare(graph, target, exact=settings.options.exact)
+    ranked, tried_all = rank_candidates(prepared, target, base, deadline)
     built_all = _add_rivals(entrants, ranked, graph, settings, arrays, start + budget)
     settings.options.progress(f"autotuning: timing {len(entrants)} schedules")
     calls = [functools.partial(compiled.call, *arrays) for compiled in entrants.values()]

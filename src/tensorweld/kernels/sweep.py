@@ -196,10 +196,12 @@ def _cuts(nest: Nest) -> dict[Var, set[int]]:
                 distances = (bound - choice.position.offset for bound in choice.bounds)
                 cuts = (-(-d // scale) if scale > 0 else d // scale + 1 for d in distances)
                 found[var].update(cut for cut in cuts if 0 < cut < var.extent)
-    op, chosen, size = nest.node.op, {}, len(nest.terms)
+    op, size = nest.node.op, len(nest.terms)
+    chosen: dict[Var, set[int]] = {}
     if isinstance(op, ops.Concatenate):  # Its pieces have no code in common, so these cuts are free.
         var = nest.variables[op.axis]
-        chosen[var] = found.pop(var, set())
+        free = found.pop(var, set())
+        chosen[var] = set() if var in nest.jammed else free
     for var in sorted(found, key=nest.variables.index, reverse=True):
         if nest.cycles >= _WORTH_CUTTING and size * (len(found[var]) + 1) <= _CODE_BUDGET:
             chosen[var] = found[var]

@@ -19,9 +19,11 @@ from tensorweld.ir import ops, patterns
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType, pick
+from tensorweld.passes.recipes import deferred, is_recipe
 from tensorweld.reference.evaluate import evaluate_node
 
 SMALL: Final = 4096  # Elements.
+_DEFERRED: Final = 1 << 14  # Elements. From here on, a result is left as a recipe.
 _GROWTH: Final = 1.5
 _PAD_GROWTH: Final = 16  # A few columns of weights are padded to a whole panel.
 _SMALL_WORK: Final = 1 << 18  # Steps of a dot or a windowed reduction.
@@ -42,20 +44,33 @@ class Folder:
         constants = (n.op for part in graph.walk() for n in part.nodes if isinstance(n.op, ops.Constant))
         self._budget = _PASSES_OVER_CONSTANTS * sum(op.type.size for op in constants) + 256 * SMALL
 
-    def fold(self, node: Node) -> Sequence[Array] | None:
-        """The node's results, if they can and should be computed now."""
+    def fold(self, node: Node) -> Sequence[ops.Constant] | None:
+        """The node's results, if they can and should be computed at compile time."""
         if not node.operands or not all(map(_source, node.operands)):
             return None
         if _enlarges_by_broadcast(node) or not _is_exact(node) or _work(node) > _SMALL_WORK:
             return None
         extent = max(value.type.size for value in node.operands + node.results)
         if extent > SMALL:
-            cost = node.results[0].type.size if isinstance(node.op, ops.View) else extent
+            is_cheap = isinstance(node.op, ops.View) and (_is_large(node) or not _reads_recipe(node))
+            cost = node.results[0].type.size if is_cheap else extent
             growth = _PAD_GROWTH if isinstance(node.op, ops.Pad) else _GROWTH
             if extent > growth * _stored_size(node) or cost > self._budget:
                 return None
             self._budget -= cost
-        return evaluate_node(node, [_array(operand) for operand in node.operands])
+        if _is_large(node) and (constant := deferred(node)):
+            return [constant]
+        arrays = evaluate_node(node, [_array(operand) for operand in node.operands])
+        # A view of a deferred constant could be one of a mapped file, or would keep the whole alive.
+        return [ops.Constant.of(array.copy()) for array in arrays]
+
+
+def _is_large(node: Node) -> bool:
+    return not node.regions and len(node.results) == 1 and node.results[0].type.size >= _DEFERRED
+
+
+def _reads_recipe(node: Node) -> bool:
+    return any(isinstance(x.op, ops.Constant) and is_recipe(x.op) for x in node.operands)
 
 
 def _source(value: Value) -> Node | None:

@@ -6,10 +6,12 @@ from typing import Final, TypeAlias
 
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.verifier import verify
+from tensorweld.passes.channels import keep_channels_last
 from tensorweld.passes.dead_code import remove_dead_code
 from tensorweld.passes.hoist import hoist_invariants
 from tensorweld.passes.inline import inline_calls
 from tensorweld.passes.merge.graph import merge_parallel
+from tensorweld.passes.scales import fold_scales
 from tensorweld.passes.simplify import simplify
 from tensorweld.passes.thresholds import compare_rectified
 from tensorweld.passes.unroll import unroll_loops
@@ -38,19 +40,23 @@ OPTIMIZE: Final = (
     Pass(simplify, after={inline_calls: "rules do not match across calls"}),
     Pass(unroll_loops, after={simplify: "it brings a loop's constant bound into the condition"}),
     Pass(compare_rectified, after={simplify: "it merges equal thresholds into one value"}),
+    Pass(keep_channels_last, after={simplify: "it joins transposes that follow each other"}),
     *TIDY,
 )
 
-# Runs on a tidy graph, in which like computations look alike. It is tidied again only if this changes it.
+# These two run on a tidy graph. It is tidied again only if they change it.
+INEXACT: Final = (Pass(fold_scales),)
 MERGE: Final = (Pass(merge_parallel),)
 
 
-def optimize(graph: Graph, watch: Watcher | None = None) -> Graph:
+def optimize(graph: Graph, watch: Watcher | None = None, exact: bool = False) -> Graph:
     """Takes a graph from a front end."""
     verify(graph, blame="the front end")
     graph = _run(OPTIMIZE, graph, watch)
-    merged = _run(MERGE, graph, watch)
-    return graph if merged is graph else _run(TIDY, merged, watch)
+    for passes in [MERGE] if exact else [INEXACT, MERGE]:
+        if (changed := _run(passes, graph, watch)) is not graph:
+            graph = _run(TIDY, changed, watch)
+    return graph
 
 
 def tidy(graph: Graph, watch: Watcher | None = None) -> Graph:

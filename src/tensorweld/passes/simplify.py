@@ -97,7 +97,7 @@ class _Simplifier(Simplifying):
             return None
         self._depth += 1
         results = _RULES.apply(self, node)
-        if results is None and (arrays := self._folder.fold(node)) is not None:
-            results = tuple(map(self.constant, arrays))
+        if results is None and (constants := self._folder.fold(node)) is not None:
+            results = tuple(map(self.add, constants))
         self._depth -= 1
         return results

@@ -42,7 +42,19 @@ def choose_lanes(nest: Nest, target: Target) -> None:
     nest.across = model.across(nest.vector, nest.lanes)
     nest.jammed = model.jammed(nest.vector)
     nest.interleaved = model.interleaved(nest.vector)
+    if nest.pattern is Pattern.MAP:
+        nest.whole.update(nest.jammed)
     nest.whole.update(nest.vector[1:], [nest.interleaved] if nest.interleaved else [])
+
+
+def copy_lanes(model: Nest, nest: Nest) -> None:
+    """Makes the choice that was made for another nest with the same signature."""
+    own = dict(zip(model.variables, nest.variables, strict=True))
+    nest.vector, nest.lanes, nest.cycles = tuple(own[var] for var in model.vector), model.lanes, model.cycles
+    nest.across = model.across and own[model.across]
+    nest.jammed = {own[var]: size for var, size in model.jammed.items()}
+    nest.interleaved = model.interleaved and own[model.interleaved]
+    nest.whole = {own[var] for var in model.whole}
 
 
 class LaneModel:
@@ -122,9 +134,11 @@ class LaneModel:
         return next(fitting, None)
 
     def jammed(self, run: Run) -> dict[Var, int]:
-        """For a reduction across lanes, the outer loops whose steps can share the vectors they load."""
+        """For a stack, or a reduction across lanes, the outer loops whose steps can share what they load."""
         nest = self._nest
         jammed: dict[Var, int] = {}
+        if stacked := self._stacked(run):
+            return {stacked: stacked.extent}
         if nest.pattern is not Pattern.FOLD or not run or run[0] not in nest.inner:
             return jammed
         room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
@@ -139,6 +153,20 @@ class LaneModel:
             if size > 1:
                 jammed[var], room = size, room // size
         return jammed
+
+    def _stacked(self, run: Run) -> Var | None:
+        """The loop along which a few pieces, one step each, are joined, if they read the same elements."""
+        nest = self._nest
+        if not isinstance(op := nest.node.op, ops.Concatenate) or len(nest.terms) > _JAMMED_TERMS:
+            return None
+        var = nest.variables[op.axis]
+        if not run or var in run or not var.extent == len(nest.node.operands) <= 2 * BLOCK:
+            return None
+        if self.interleaved(run) or self.across(run, self._widest):
+            return None
+        uses = Counter(x for term in nest.terms if isinstance(term.form, Compute) for x in term.form.operands)
+        shared = sum(count - 1 for term, count in uses.items() if run[-1] in term.variables)
+        return var if shared >= var.extent else None
 
     def interleaved(self, run: Run) -> Var | None:
         """A short last loop inside the vector loop. Its vectors are woven together and stored as one."""

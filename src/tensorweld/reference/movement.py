@@ -49,7 +49,7 @@ def windows(op: ops.Windows, x: Array) -> Array:
 
 def pad(op: ops.Pad, x: Array, fill: Array) -> Array:
     (padded,) = op.infer([TensorType.of(x), TensorType.of(fill)], ())
-    result = np.full(padded.shape, fill, x.dtype)
+    result = np.full_like(x, fill, shape=padded.shape)  # In the order that x is in, which is quick to copy.
     sources, targets = [], []
     for size, room, low, gap in zip(x.shape, padded.shape, op.low, op.interior, strict=True):
         step = gap + 1

@@ -13,8 +13,9 @@ from tensorweld.passes.complex import split_complex
 from tensorweld.passes.lower.graph import lower
 from tensorweld.passes.pipeline import optimize, tidy
 from tensorweld.passes.status import final_check, status_as_result
+from tensorweld.plan.draft import make_draft
 from tensorweld.plan.layout import assign_layouts
-from tensorweld.plan.planner import make_plan
+from tensorweld.plan.planner import finish_plan
 from tensorweld.plan.steps import Plan
 from tensorweld.remat.limit import fit
 from tensorweld.remat.order import reorder
@@ -37,14 +38,16 @@ class Generated:
     threads: int  # No more than were asked for.
 
 
-def prepare(graph: Graph, target: Target, observe: Observer = lambda stage, made: None) -> Graph:
+def prepare(
+    graph: Graph, target: Target, observe: Observer = lambda stage, made: None, exact: bool = False
+) -> Graph:
     """The graph that the planner takes. It does not depend on the tuning."""
     observe("input", graph)
-    graph = optimize(status_as_result(graph), observe)
+    graph = optimize(status_as_result(graph), observe, exact)
     if (real := split_complex(graph)) is not graph:
         observe("split_complex", real)
-        graph = optimize(real, observe)
-    if (lowered := lower(graph, target)) is not graph:
+        graph = optimize(real, observe, exact)
+    if (lowered := lower(graph, target, exact)) is not graph:
         observe("lower", lowered)
         graph = tidy(lowered, observe)
     return graph
@@ -55,13 +58,13 @@ def generate(graph: Graph, target: Target, options: Options | None = None) -> Ge
     progress, observe = options.progress, options.observe
     status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if final_check(graph) else None
     progress("optimising")
-    graph = prepare(graph, target, observe)
+    graph = prepare(graph, target, observe, options.exact)
     progress("planning kernels")
-    plan = make_plan(graph, target, options.tuning, options.aliases)
-    if (arranged := assign_layouts(plan, target)) is not plan.graph:
+    draft = make_draft(graph, target, options.tuning, options.aliases)
+    if (arranged := assign_layouts(draft, target)) is not graph:
         observe("assign_layouts", arranged)
-        plan = make_plan(tidy(arranged, observe), target, options.tuning, options.aliases)
-    plan, threads = reorder(plan), options.threads
+        draft = make_draft(tidy(arranged, observe), target, options.tuning, options.aliases)
+    plan, threads = reorder(finish_plan(draft, target, options.tuning)), options.threads
     if options.memory_limit is not None:
         plan, threads = fit(plan, options.memory_limit, threads, target, options.tuning)
     observe("plan", plan)

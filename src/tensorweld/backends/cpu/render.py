@@ -4,6 +4,7 @@ from typing import cast
 
 from tensorweld.backends.cpu.instructions import write_expr, write_store
 from tensorweld.backends.cpu.writer import FunctionWriter, ModuleWriter, type_of
+from tensorweld.ir.types import DType
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.expr import Expr, Prim
 from tensorweld.memory.buffer import Buffer
@@ -12,6 +13,7 @@ from tensorweld.target.cpu import Target
 
 ENTRY = "run"
 _ATTRIBUTES = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
+_READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
 
 
@@ -58,6 +60,9 @@ class _Statements(FunctionWriter):
                     )
                 case s.Store(buffer, index, value, mask):
                     write_store(self, buffer, index, value, mask)
+                case s.Prefetch(buffer, offset):
+                    place = self.element(self.address(buffer), DType.U8, offset)
+                    self.intrinsic("void", "prefetch.p0", place, *_READ_INTO_SECOND_LEVEL)
                 case s.Assign(variable, value):
                     self.lines.append(f"store {self.typed(value)}, ptr {self.address(variable)}")
                 case s.For(counter, start, stop, step, body):
@@ -136,7 +141,9 @@ class _Statements(FunctionWriter):
     def _launch(self, launch: s.Launch) -> None:
         kernel = launch.kernel
         pointers = ["%local", *map(self.address, launch.buffers)]
-        function = _kernel(self.module, kernel, self._local_bytes)
+        if kernel not in self.module.kernels:
+            self.module.kernels[kernel] = _kernel(self.module, kernel, self._local_bytes)
+        function = self.module.kernels[kernel]
         if not kernel.parallel:
             self.lines.append(f"call void {function}({', '.join(f'ptr {p}' for p in pointers)})")
             return

@@ -61,12 +61,14 @@ class Matmul(Op):
     """[*batch, *rows, *depth] times [*batch, panels, *depth, width] gives [*batch, *rows, columns].
 
     The right operand's columns are cut into panels, and those past `columns` are ignored. A register
-    tile is `height` rows of one panel.
+    tile is `height` rows of one panel. `streamed` says that the panels will not be in cache, and should
+    each be fetched while the one before is used.
     """
 
     batch_rank: int
     columns: int
     height: int
+    streamed: bool = False
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         lhs, rhs = exactly(2, operands)

@@ -78,6 +78,8 @@ class _Printer:
             case s.Store(buffer, index, value, mask):
                 where = "" if mask is None else f" where {self.name(mask)}"
                 return f"{buffer_name(buffer)}[{self.name(index)}] = {self.name(value)}{where}"
+            case s.Prefetch(buffer, offset):
+                return f"prefetch byte {self.name(offset)} of {buffer_name(buffer)}"
             case s.Assign(variable, value):
                 return f"{self.name(variable)} = {self.name(value)}"
             case s.ReadClock(variable):

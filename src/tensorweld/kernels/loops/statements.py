@@ -56,6 +56,14 @@ class Store:
 
 
 @dataclass(frozen=True, slots=True)
+class Prefetch:
+    """A hint that this byte of the buffer will be read after a while. It may be out of range."""
+
+    buffer: Buffer
+    offset: Expr
+
+
+@dataclass(frozen=True, slots=True)
 class Assign:
     variable: Variable
     value: Expr
@@ -114,4 +122,6 @@ class Poll:
     """Ends the program if the user has interrupted it."""
 
 
-Statement: TypeAlias = Let | Store | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
+Statement: TypeAlias = (
+    Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
+)

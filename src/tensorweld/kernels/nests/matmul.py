@@ -8,13 +8,17 @@ from tensorweld.ir.types import DType
 from tensorweld.kernels.formula import Formula, multiply_add
 from tensorweld.kernels.frame import Frame, Point
 from tensorweld.kernels.loops.expr import Expr, constant, minimum, vector
-from tensorweld.kernels.loops.statements import Variable
+from tensorweld.kernels.loops.statements import Prefetch, Variable
 from tensorweld.kernels.sweep import Range, Sweep, clipped, leftover, steps
+from tensorweld.memory.buffer import Space
 from tensorweld.plan.index import ZERO, Index, Var
+from tensorweld.plan.nest import Read
 from tensorweld.plan.steps import Stage
 
 _MAX_BLOCK_DEPTH = 2048  # Longer sums are taken in blocks, for accuracy as much as for the cache.
 _UNROLL = 2
+_LINE = 64  # Bytes.
+_MANY_GROUPS = 64  # Of rows. With more, waiting for a panel in the first group hardly shows.
 
 
 def emit_matmul(frame: Frame, stage: Stage) -> None:
@@ -33,6 +37,17 @@ class _Product:
         self.width = self.in_panel.extent
         self.lane = Var(0, nest.lanes - 1)
         self.result = nest.results[0]
+        self.pace = self._pace() if op.streamed else 0
+
+    def _pace(self) -> float:
+        """Bytes to prefetch at each step of depth, so that all the groups of rows together fetch a panel."""
+        rhs = self.nest.inputs[1]
+        groups = math.prod(self.loops[var].extent for var in self.outer_rows)
+        groups *= -(-self.loops[self.row].extent // self.height)
+        is_whole = (
+            isinstance(rhs.form, Read) and self.frame.windows[rhs.value].buffer.space is Space.PARAMETER
+        )
+        return self.width * rhs.value.dtype.itemsize / groups if is_whole and groups <= _MANY_GROUPS else 0
 
     def emit(self) -> None:
         rows, columns = (
@@ -44,6 +59,7 @@ class _Product:
         for (point,) in self.sweep.over(self.batch, [Point()]):
             for panel in steps(self.frame, panels, 1):
                 for block in self._depth_blocks():
+                    self._aim_ahead(point.at({self.column: panel * self.width}), block)
                     for (start,) in self.sweep.over(self.outer_rows, [point]):
                         corner = start.at({self.column: panel * self.width})
                         for group in self._row_groups(rows):
@@ -60,6 +76,22 @@ class _Product:
             piece = clipped(self.frame, block * size, size, 0, extent)
             assert piece is not None
             yield piece
+
+    def _aim_ahead(self, corner: Point, block: Range) -> None:
+        """Starts the prefetches where this block of the panel ends, which is where the next one begins."""
+        if self.pace:
+            rhs = self.nest.inputs[1]
+            end = corner.at(dict.fromkeys(self.nest.inner, ZERO) | {self.depth[0]: block.stop})
+            address = self.frame.windows[rhs.value].address(Formula(self.frame, end).indices(rhs.at))
+            self.ahead = self.frame.b.variable(self.frame.scalar(address * rhs.value.dtype.itemsize))
+
+    def _prefetch(self, steps: int) -> None:
+        if self.pace:
+            b, buffer = self.frame.b, self.frame.windows[self.nest.inputs[1].value].buffer
+            ahead, nbytes = b.get(self.ahead), math.ceil(steps * self.pace)
+            for offset in range(0, nbytes, _LINE):
+                b.emit(Prefetch(buffer, b.place(ahead + offset)))
+            b.set(self.ahead, ahead + nbytes)
 
     def _row_groups(self, rows: Range) -> Iterator[list[Index]]:
         frame = self.frame
@@ -84,6 +116,7 @@ class _Product:
                 return
             unroll = _UNROLL if over.length and over.length % _UNROLL == 0 else 1
             for index in steps(self.frame, over, unroll, unrolled=var.extent <= 2 * _UNROLL):
+                self._prefetch(unroll)
                 yield from (point.at({var: index + k}) for k in range(unroll))
 
         return walk(0, corner)

@@ -8,34 +8,42 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Shape, other_axes
-from tensorweld.passes.lower.matmul import panel_product, register_tile, sum_of_products, working_dtype
+from tensorweld.passes.lower.matmul import sum_of_products, working_dtype
 from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.passes.lower.tiles import Machine, panel_product, register_tile
 from tensorweld.passes.lower.windows import padded, windows_view
-from tensorweld.target.cpu import Target
+from tensorweld.passes.lower.winograd import winograd, winograd_block
 
 _MAX_PHASES = 8
 _WORTH_PHASES = 1 << 18  # Multiplications.
 _KEEP_ROW_ORDER = 0.85  # Another axis must beat this share of the last one's cost to make the register tile.
 
 
-def lower_convolution(b: Builder, op: ops.Convolution, x: Value, kernel: Value, target: Target) -> Value:
+def lower_convolution(
+    b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine, exact: bool
+) -> Value:
+    shape = op.infer([x.type, kernel.type], ())[0].shape
+    if not exact and (block := winograd_block(op, kernel, shape, machine)):
+        return winograd(b, op, x, kernel, block, shape, machine)
     wide = working_dtype(x.dtype)
-    return b.convert(_convolve(b, op, b.convert(x, wide), b.convert(kernel, wide), target), x.dtype)
+    return b.convert(_convolve(b, op, b.convert(x, wide), b.convert(kernel, wide), machine), x.dtype)
 
 
-def _convolve(b: Builder, op: ops.Convolution, x: Value, kernel: Value, target: Target) -> Value:
+def _convolve(b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine) -> Value:
     sliding, shape = op.sliding, op.infer([x.type, kernel.type], ())[0].shape
     phases = sliding.input_dilation
     if math.prod(phases) <= _MAX_PHASES and math.prod(shape[:-1]) * kernel.type.size >= _WORTH_PHASES:
         for axis, dilation in enumerate(phases):
             if dilation > 1 and sliding.strides[axis] == sliding.window_dilation[axis] == 1:
-                return _by_phases(b, op, x, kernel, axis, shape, target)
+                return _by_phases(b, op, x, kernel, axis, shape, machine)
     return b.reshape(
-        _product(b, op, padded(b, x, b.full(0, x.dtype), sliding, 1), kernel, shape, target), shape
+        _product(b, op, padded(b, x, b.full(0, x.dtype), sliding, 1), kernel, shape, machine), shape
     )
 
 
-def _product(b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Shape, target: Target) -> Value:
+def _product(
+    b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Shape, machine: Machine
+) -> Value:
     *window, inputs, outputs = kernel.shape
     groups, features, sliding = op.feature_groups * op.batch_groups, x.rank - 1, op.sliding
     group = (groups, 0, shape[0]) if op.batch_groups > 1 else (groups, features, inputs)
@@ -43,27 +51,29 @@ def _product(b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Sh
     depth = [(size, k + 1, sliding.window_dilation[k]) for k, size in enumerate(window)]
     depth = [part for part in [*depth, (inputs, features, 1)] if part[0] > 1] or [(1, features, 1)]
     kernel = b.reshape(kernel, (*(size for size, _, _ in depth), groups, outputs // groups))
-    lanes = target.lanes(x.dtype)
+    lanes = machine.target.lanes(x.dtype)
     if outputs == groups or (inputs == 1 and groups > 1) or 4 * outputs // groups <= lanes <= inputs:
         # Too few outputs share an input to fill a panel, so the lanes run along the groups or the inputs.
         view = windows_view([*rows, *depth, group, (outputs // groups, features, 0)])
         weights = b.broadcast(kernel, view.shape, tuple(range(len(rows), len(view.shape))))
         return sum_of_products(b, b.add(view, x), weights, tuple(range(len(rows), len(rows) + len(depth))))
     # A register tile's rows lie along one axis. In a kernel's gradient, the last is far too short.
-    costs = [register_tile(size, outputs // groups, x.dtype, target).cycles / size for size, _, _ in rows]
+    costs = [
+        register_tile(size, outputs // groups, x.dtype, machine.target).cycles / size for size, _, _ in rows
+    ]
     costs[-1] *= _KEEP_ROW_ORDER
     best = costs.index(min(costs))
     order = (*other_axes(len(rows), (best,)), best)
     windows = b.add(windows_view([group, *(rows[k] for k in order), *depth]), x)
     weights = b.transpose(kernel, (len(depth), *range(len(depth)), len(depth) + 1))
-    result = panel_product(b, windows, weights, 1, True, target)
+    result = panel_product(b, windows, weights, 1, True, machine)
     if groups == 1 and best == len(rows) - 1:
         return result
     return b.transpose(result, (*(1 + order.index(k) for k in range(len(rows))), 0, len(rows) + 1))
 
 
 def _by_phases(
-    b: Builder, op: ops.Convolution, x: Value, kernel: Value, axis: int, shape: Shape, target: Target
+    b: Builder, op: ops.Convolution, x: Value, kernel: Value, axis: int, shape: Shape, machine: Machine
 ) -> Value:
     """With the input dilated by d, as in a strided layer's gradient, each d-th output uses each d-th tap."""
     sliding, taps = op.sliding, kernel.shape[axis]
@@ -84,7 +94,7 @@ def _by_phases(
                 high=_with(sliding.high, axis, high),
                 input_dilation=_with(sliding.input_dilation, axis, 1),
             )
-            part = b.apply(Fn.ADD, part, _convolve(b, replace(op, sliding=dense), x, used, target))
+            part = b.apply(Fn.ADD, part, _convolve(b, replace(op, sliding=dense), x, used, machine))
         parts.append(b.reshape(part, (*before, count, 1, *after)))
     woven = b.reshape(b.add(ops.Concatenate(axis + 2), *parts), (*before, count * dilation, *after))
     return b.slice_axis(woven, axis + 1, 0, shape[axis + 1])

@@ -12,15 +12,17 @@ from tensorweld.passes.lower.matmul import Context, lower_dot
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.scalar import check_scalar
 from tensorweld.passes.lower.sort import lower_sort, lower_top_k
+from tensorweld.passes.lower.tiles import Machine
 from tensorweld.passes.lower.windows import lower_reduce_window
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.target.cpu import Target
 
 
-def lower(graph: Graph, target: Target) -> Graph:
+def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
     """Takes an optimised graph with no complex numbers in it."""
     nodes = [node for part in graph.walk() for node in part.nodes]
     fixed = {node.results[0] for node in nodes if isinstance(node.op, ops.Constant)}
+    machine = Machine(target, is_cold=sum(x.type.nbytes for x in fixed) > 2 * target.l2_bytes)
     used = {x for node in nodes for x in node.operands} | {x for part in graph.walk() for x in part.results}
     last_axis = {}
     for node in nodes:
@@ -38,9 +40,9 @@ def lower(graph: Graph, target: Target) -> Graph:
                 context = Context(
                     (_viewed(lhs) in fixed, _viewed(rhs) in fixed), last_axis.get(result, result.rank - 1)
                 )
-                return [lower_dot(b, op, operands[0], operands[1], context, target)]
+                return [lower_dot(b, op, operands[0], operands[1], context, machine)]
             case ops.Convolution() as op:
-                return [lower_convolution(b, op, operands[0], operands[1], target)]
+                return [lower_convolution(b, op, operands[0], operands[1], machine, exact)]
             case ops.Reduce(axes) if fn := monoid(regions[0]):
                 return [reduce_monoid(b, fn, operands[0], operands[1], axes)]
             case ops.Reduce(axes):

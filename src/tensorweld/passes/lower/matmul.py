@@ -1,8 +1,4 @@
-"""Products become a Matmul over panels, or a plain sum of products where register tiles would not pay.
-
-Packing is written as a pad, a reshape and a transpose. So constant weights are packed by the constant
-folder, loop-invariant ones are hoisted, and the planner may stage the rest.
-"""
+"""Products become a Matmul over panels, or a plain sum of products where register tiles would not pay."""
 
 import math
 from dataclasses import dataclass
@@ -13,24 +9,13 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, Kind, Shape, other_axes
 from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.passes.lower.tiles import Machine, is_large_weight, panel_product, register_tile
 from tensorweld.target.cpu import Target
 
 _FEW_PRODUCTS = 256  # In one matrix of a batch.
-_FEW_RESULTS = 1 << 15
-_DEPTH_BLOCK = 1024
 _THIN = 8  # Rows or columns.
-_MAX_HEIGHT = 14
-_FMA_LATENCY = 4
-_L2_BYTES_A_CYCLE = 28
 _TRANSPOSING = 1.0  # Cycles for each element that is moved across the grain,
 _COPYING = 0.2  # and along it.
-
-
-@dataclass(frozen=True, slots=True)
-class Tile:
-    height: int
-    width: int
-    cycles: float  # For one step of depth over the whole result.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,56 +29,6 @@ class Context:
 def working_dtype(dtype: DType) -> DType:
     """Narrow integers wrap to the same low bits, and booleans count the true products."""
     return DType.I32 if dtype.kind in Kind.BITS and dtype.bits < 32 else dtype.accumulator
-
-
-def register_tile(rows: int, columns: int, dtype: DType, target: Target) -> Tile:
-    lanes = target.lanes(dtype)
-    tiles = []
-    for vectors in range(1, target.registers // 6 + 2):
-        spare = vectors + (1 if target.fma else 2)
-
-        def step(height: int, vectors: int = vectors) -> float:
-            streaming = vectors * target.vector_bytes / _L2_BYTES_A_CYCLE
-            busiest = max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY, streaming)
-            return busiest + (height + vectors) / 16 if height else 0
-
-        for height in range(1, min(rows, _MAX_HEIGHT, (target.registers - spare) // vectors) + 1):
-            panel = rows // height * step(height) + step(rows % height)
-            tiles.append(Tile(height, vectors * lanes, panel * -(-columns // (vectors * lanes))))
-    return min(tiles, key=lambda tile: tile.cycles)
-
-
-def panel_product(b: Builder, lhs: Value, rhs: Value, batch_rank: int, packed: bool, target: Target) -> Value:
-    """[*batch, *rows, *depth] times [*batch, *depth, columns]."""
-    *leading, columns = rhs.shape
-    depth = rhs.shape[batch_rank:-1]
-    results = math.prod(lhs.shape[: -len(depth)]) * columns
-    block = max(1, _DEPTH_BLOCK // math.prod(depth[1:]))
-    if results <= _FEW_RESULTS and depth[0] >= 4 * block and math.prod(depth[1:]) <= 4 * _DEPTH_BLOCK:
-        # Too few results to share out: the threads take parts of the depth instead.
-        block = next((size for size in range(block, block // 2, -1) if depth[0] % size == 0), block)
-        parts = _depth_first(b, lhs, lhs.rank - len(depth), block), _depth_first(b, rhs, batch_rank, block)
-        partial = panel_product(b, *parts, batch_rank + 1, packed, target)
-        return reduce_monoid(b, Fn.ADD, partial, b.full(0, lhs.dtype), (0,))
-    tile = register_tile(lhs.shape[lhs.rank - rhs.rank + batch_rank], columns, lhs.dtype, target)
-    rhs = _in_blocks(b, rhs, len(leading), tile.width)
-    order = (*range(batch_rank), len(leading), *range(batch_rank, len(leading)), len(leading) + 1)
-    rhs = b.transpose(rhs, order)
-    if packed:
-        rhs = b.add(ops.Pin(ops.Placement.STORE), rhs)
-    return b.add(ops.Matmul(batch_rank, columns, tile.height), lhs, rhs)
-
-
-def _in_blocks(b: Builder, x: Value, axis: int, size: int) -> Value:
-    """Splits an axis in two, after filling it up with zeros to a multiple of `size`."""
-    count, zeros = -(-x.shape[axis] // size), (0,) * x.rank
-    if extra := count * size - x.shape[axis]:
-        x = b.add(ops.Pad(zeros, (*zeros[:axis], extra, *zeros[axis + 1 :]), zeros), x, b.full(0, x.dtype))
-    return b.reshape(x, (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
-
-
-def _depth_first(b: Builder, x: Value, axis: int, block: int) -> Value:
-    return b.transpose(_in_blocks(b, x, axis, block), (axis, *other_axes(x.rank + 1, (axis,))))
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,20 +45,28 @@ class _Factor:
         return self.value.shape[-2]
 
 
-def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context, target: Target) -> Value:
+def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context, machine: Machine) -> Value:
+    target = machine.target
     left = _factor(b, lhs, op.lhs_batch, op.lhs_contract, context.fixed[0])
     right = _factor(b, rhs, op.rhs_batch, op.rhs_contract, context.fixed[1])
     batch = left.value.shape[:-2]
-    if _suits_plain_sums(left, right, target):
+    if _suits_shared_panels(right, target):
+        product = _tiled(b, left, right, machine)
+    elif _suits_plain_sums(left, right, target):
         product = _sum_of_products(b, left, right)
     else:
         wants_left_last = len(batch) <= context.last_axis < len(batch) + len(left.free)
         straight = _cycles(left, right, wants_left_last, target)
         if straight <= _cycles(right, left, not wants_left_last, target):
-            product = _tiled(b, left, right, target)
+            product = _tiled(b, left, right, machine)
         else:
-            product = _swap_last(b, _tiled(b, right, left, target))
+            product = _swap_last(b, _tiled(b, right, left, machine))
     return b.reshape(b.convert(product, lhs.dtype), (*batch, *left.free, *right.free))
+
+
+def _suits_shared_panels(factor: _Factor, target: Target) -> bool:
+    *_, count, depth = factor.value.shape
+    return is_large_weight(factor.value) and count >= 4 * target.lanes(factor.value.dtype) and depth > 2
 
 
 def _suits_plain_sums(left: _Factor, right: _Factor, target: Target) -> bool:
@@ -165,13 +108,17 @@ def _cycles(left: _Factor, right: _Factor, transposed: bool, target: Target) -> 
     )
 
 
-def _tiled(b: Builder, left: _Factor, right: _Factor, target: Target) -> Value:
+def _tiled(b: Builder, left: _Factor, right: _Factor, machine: Machine) -> Value:
+    target = machine.target
     tile = register_tile(left.count, right.count, left.value.dtype, target)
     packed = right.fixed or right.depth_is_last or left.count > 2 * tile.height
     rows = left.value
     if not left.depth_is_last and right.count >= 4 * tile.width and rows.type.nbytes > target.l2_bytes // 2:
         rows = b.add(ops.Pin(ops.Placement.STORE), rows)  # Or each panel would go across the grain again.
-    return panel_product(b, rows, _swap_last(b, right.value), rows.rank - 2, packed, target)
+    shared = _suits_shared_panels(right, target)
+    return panel_product(
+        b, rows, _swap_last(b, right.value), rows.rank - 2, packed or shared, machine, shared
+    )
 
 
 def _sum_of_products(b: Builder, left: _Factor, right: _Factor) -> Value:

@@ -1,0 +1,133 @@
+"""Winograd's 3x3 convolution: a block of m x m outputs takes (m + 2)^2 multiplications rather than 9 m^2.
+
+The input's blocks and the weights are evaluated as polynomials at m + 2 points along each axis, multiplied
+point by point, which is a batch of matrix products over the channels, and interpolated back. The points are
+0, some pairs p and -p, and infinity.
+
+It is inexact: rounding errors are a few times larger, and a NaN or an infinity spreads to its whole block.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+import xxhash
+from numpy.polynomial import polynomial
+
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
+from tensorweld.ir.types import Array, DType, Shape, TensorType
+from tensorweld.library.tensor import Tensor, stack
+from tensorweld.passes.lower.tiles import Machine, panel_product, register_tile
+
+# For each size of block. With 1 and 2, as is usual, the error would be twice as large.
+_PAIRS: Final = {2: (1.0,), 4: (0.625, 1.5)}
+_TRANSFORM_CYCLES: Final = 7  # For each vector of transformed inputs or outputs.
+_STREAMED_BYTES_A_CYCLE: Final = 4
+_WORTHWHILE: Final = 0.85  # Of the direct convolution's cycles.
+
+
+def winograd_block(op: ops.Convolution, kernel: Value, shape: Shape, machine: Machine) -> int | None:
+    """The best size of block for a result of this shape, or None if a direct convolution is as good."""
+    sliding, lanes = op.sliding, machine.target.lanes(kernel.dtype)
+    plain = set(sliding.strides + sliding.input_dilation + sliding.window_dilation) == {1}
+    if not (plain and op.feature_groups == op.batch_groups == 1 and kernel.shape[:-2] == (3, 3)):
+        return None
+    inputs, outputs = kernel.shape[2:]
+    if not isinstance(kernel.op, ops.Constant) or kernel.dtype not in (DType.F32, DType.F64):
+        return None
+    if min(inputs, outputs) < max(lanes, 16):
+        return None
+
+    def products(count: int, rows: int) -> float:
+        multiplying = register_tile(rows, outputs, kernel.dtype, machine.target).cycles
+        waiting = machine.is_cold * outputs * kernel.dtype.itemsize / _STREAMED_BYTES_A_CYCLE
+        return count * inputs * (max(multiplying, waiting) + min(multiplying, waiting) / 4)
+
+    def cycles(block: int) -> float:
+        blocks, points = shape[0] * -(-shape[1] // block) * -(-shape[2] // block), (block + 2) ** 2
+        return products(points, blocks) + blocks * points * (inputs + outputs) / lanes * _TRANSFORM_CYCLES
+
+    best = min(_PAIRS, key=cycles)
+    return best if cycles(best) < _WORTHWHILE * products(9, shape[0] * shape[1] * shape[2]) else None
+
+
+def winograd(
+    b: Builder, op: ops.Convolution, x: Value, kernel: Value, block: int, shape: Shape, machine: Machine
+) -> Value:
+    batch, height, width, outputs = shape
+    down, across, points = -(-height // block), -(-width // block), block + 2
+    low = (0, *op.sliding.low, 0)
+    needed = (batch, down * block + 2, across * block + 2, x.shape[3])
+    high = tuple(size - before - have for size, before, have in zip(needed, low, x.shape, strict=True))
+    image = Tensor(b, b.add(ops.Pad(low, high, (0,) * 4), x, b.full(0, x.dtype)))
+    for axis, count in (1, down), (3, across):
+        taps = [image.slice(axis, k, k + (count - 1) * block + 1, block) for k in range(points)]
+        image = _stored(_evaluated(taps, _PAIRS[block]), 0)
+    assert isinstance(kernel.op, ops.Constant)
+    weights = b.add(_transformed(kernel.op, block))
+    rows = image.reshape((points**2, batch * down * across, x.shape[3])).value
+    image = Tensor(b, panel_product(b, rows, weights, 1, True, machine))
+    image = image.reshape((points, points, batch, down, across, outputs))
+    for axis in 4, 2:
+        image = _stored(_interpolated([image.at(0, k) for k in range(points)], _PAIRS[block]), axis)
+    return (
+        image.reshape((batch, down * block, across * block, outputs))
+        .slice(1, 0, height)
+        .slice(2, 0, width)
+        .value
+    )
+
+
+def _stored(parts: Sequence[Tensor], axis: int) -> Tensor:
+    joined = stack(parts, axis)
+    return joined.wrap(joined.b.add(ops.Pin(ops.Placement.STORE), joined.value))
+
+
+def _points(pairs: Sequence[float]) -> list[float]:
+    return [0.0, *(sign * point for point in pairs for sign in (1, -1))]
+
+
+def _combined(coefficients: Sequence[float] | Array, values: Sequence[Tensor]) -> Tensor:
+    terms = [x if c == 1 else x * c for c, x in zip(coefficients, values, strict=True) if c]
+    return functools.reduce(Tensor.__add__, terms)
+
+
+def _evaluated(taps: Sequence[Tensor], pairs: Sequence[float]) -> list[Tensor]:
+    """The taps weighted, for each point, by the polynomial whose roots are the other finite points."""
+
+    def without(point: float) -> Array:
+        return np.append(polynomial.polyfromroots([x for x in _points(pairs) if x != point]), 0)
+
+    values = [_combined(without(0), taps)]
+    for point in pairs:  # For -p, the odd coefficients change sign.
+        even, odd = (_combined(without(point)[first::2], taps[first::2]) for first in (0, 1))
+        values += [even + odd, even - odd]
+    return [*values, _combined(polynomial.polyfromroots(_points(pairs)), taps)]
+
+
+def _interpolated(values: Sequence[Tensor], pairs: Sequence[float]) -> list[Tensor]:
+    zero, *paired, infinity = values
+    both = list(zip(paired[::2], paired[1::2], strict=True))
+    by_parity = [plus + minus for plus, minus in both], [plus - minus for plus, minus in both]
+    outputs = [_combined([p**k for p in pairs], by_parity[k % 2]) for k in range(len(paired))]
+    return [outputs[0] + zero, *outputs[1:-1], outputs[-1] + infinity]
+
+
+def _transformed(kernel: ops.Constant, block: int) -> ops.Constant:
+    """[across * down, inputs, outputs], computed in double precision when it is needed."""
+    points = _points(_PAIRS[block])
+    rows = [np.array([1, p, p * p]) / np.prod([p - other for other in points if other != p]) for p in points]
+    matrix = np.array([*rows, [0, 0, 1]])
+    type = TensorType(kernel.type.dtype, ((block + 2) ** 2, *kernel.type.shape[2:]))
+
+    def compute() -> Array:
+        taps = kernel.array.transpose(1, 0, 2, 3).astype(np.float64, order="C").reshape(9, -1)
+        result = np.empty(type.shape, type.dtype.numpy)
+        for plane, weights in zip(result, np.kron(matrix, matrix), strict=True):
+            plane.reshape(-1)[:] = np.einsum("t,tk->k", weights, taps)
+        return result
+
+    return ops.Constant(type, xxhash.xxh3_128_digest(repr(("winograd", block, kernel)).encode()), compute)

@@ -1,0 +1,133 @@
+"""What whole models need: one layout, folded scales, Winograd, and weights that are packed once."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from passes.checking import checked, nodes_of
+from passes.networks import Net
+
+from tensorweld.backends.cpu.backend import compile_graph, generate, prepare
+from tensorweld.ir import ops
+from tensorweld.ir.types import DType
+from tensorweld.library import arrays, layers
+from tensorweld.library import tensor as t
+from tensorweld.passes.pipeline import optimize
+from tensorweld.reference.evaluate import evaluate
+from tensorweld.runtime.backend import Options
+from tensorweld.runtime.weights import resident
+from tensorweld.target.cpu import AVX2, SSE4
+from tensorweld.target.host import host_target
+
+
+def error(graph, x, target=None, **options):
+    (got,), (want,) = compile_graph(graph, Options(2, **options), target).call(x), evaluate(graph, [x])
+    return np.max(np.abs(got - want)) / np.max(np.abs(want))
+
+
+def multiplications(graph):
+    products = nodes_of(prepare(graph, AVX2), ops.Matmul)
+    return sum(node.operands[0].type.size * node.op.columns for node in products)
+
+
+def test_a_conv_net_is_transposed_only_at_its_input():
+    net = Net((2, 3, 12, 10))
+    x = net.pool(t.maximum(net.norm(net.conv(net.input, 8)), 0))
+    y = net.conv(arrays.pad(x, [0, 0, 1, 0], [0, 0, 0, 1], x.wrap(net.b.full(1, x.dtype))), 8)
+    y = t.concatenate([y.slice(2, 1, 7).slice(3, 0, 5).reverse(3) + x, x], 1)
+    graph = net.graph(net.conv(y, 4, 1).reduce(ops.Fn.MAXIMUM, (2, 3)))
+    after = checked(lambda graph: optimize(graph, exact=True), graph, [net.example()])
+    assert [node.operands for node in nodes_of(after, ops.Transpose)] == [after.parameters]
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (2,), (3,), (0, 2), (1, 3), (0, 2, 3)])
+def test_reductions_keep_their_other_axes_in_order(axes):
+    net = Net((2, 3, 4, 5))
+    graph = net.graph(-net.conv(net.input, 6).reduce(ops.Fn.MAXIMUM, axes))
+    checked(optimize, graph, [net.example()])
+
+
+@pytest.mark.parametrize("is_conv", [True, False])
+def test_batch_norm_folds_into_the_weights(is_conv):
+    net = Net((2, 32, 6, 6) if is_conv else (9, 100))
+    graph = net.graph(
+        net.norm(net.conv(net.input, 24, stride=2) if is_conv else net.dense(net.input, 50)) / 3
+    )
+    assert [node.op.fn for node in nodes_of(optimize(graph), ops.Apply)] == [ops.Fn.ADD]
+    assert len(nodes_of(optimize(graph, exact=True), ops.Apply)) == 4
+    assert error(graph, net.example()) < 1e-6
+
+
+@pytest.mark.parametrize("factor", [0.0, np.inf, np.nan, 1e-20, 1e20])
+def test_extreme_scales_are_not_folded(factor):
+    net = Net((9, 100))
+    checked(optimize, net.graph(net.dense(net.input, 50) * factor), [net.example()])
+
+
+def test_scales_along_rows_or_of_shared_results_are_not_folded():
+    net = Net((50, 100))
+    first, second = net.dense(net.input, 50), net.dense(net.input, 50)
+    by_row = first * net.weights(50).broadcast(first.shape, (0,))
+    checked(optimize, net.graph(by_row, second, second * 3), [net.example()])
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "low", "high", "target"),
+    [
+        ((1, 64, 28, 28), 64, None, None, None),
+        ((3, 70, 13, 9), 83, None, None, None),
+        ((2, 64, 11, 17), 96, [0, 2], [3, -1], AVX2),
+        ((5, 128, 2, 2), 128, None, None, SSE4),
+    ],
+)
+def test_winograd_saves_multiplications_and_stays_accurate(shape, outputs, low, high, target):
+    net = Net(shape)
+    y = net.conv(t.maximum(net.input, 0), outputs, low=low, high=high)
+    graph = net.graph(y)
+    assert multiplications(graph) < 0.5 * y.value.type.size * shape[1] * 9
+    assert error(graph, net.example(), target) < 4e-6
+
+
+def test_winograd_in_double_precision():
+    net = Net((1, 64, 16, 16), DType.F64)
+    assert error(net.graph(net.conv(net.input, 64)), net.example()) < 1e-14
+
+
+def test_an_exact_convolution_keeps_a_nan_to_its_own_windows():
+    net = Net((1, 64, 16, 16))
+    graph, x = net.graph(net.conv(net.input, 64)), net.example()
+    x[0, 0, 5, 5] = np.nan
+    assert np.isnan(compile_graph(graph, Options(1, exact=True)).call(x)[0]).sum() == 9 * 64
+
+
+@pytest.mark.parametrize("rows", [1, 7, 100])
+def test_streamed_weights_are_prefetched(rows):
+    net = Net((rows, 1100))
+    graph = net.graph(layers.gelu(net.dense(net.input, 1301)))
+    assert "llvm.prefetch" in generate(graph, host_target()).llvm
+    assert error(graph, net.example()) < 2e-6
+
+
+def test_specialisations_share_one_packed_copy_while_any_is_alive():
+    def packed(rows):
+        net = Net((rows, 300))
+        (weight,) = generate(net.graph(net.dense(net.input, 500)), host_target()).layout.weights
+        return resident(weight)
+
+    copies = [packed(rows) for rows in (1, 2, 16, 129)]
+    assert all(copy is copies[0] for copy in copies)
+    watcher = weakref.ref(copies[0])
+    del copies
+    gc.collect()
+    assert watcher() is None
+
+
+def test_a_long_chain_of_large_constants_folds():
+    net = Net((1 << 14,))
+    chain = net.weights(1 << 14)
+    for _ in range(150):
+        chain = (chain + chain.reverse(0)) * 0.5
+    plenty = net.weights(40, 1 << 14).reduce(ops.Fn.MAXIMUM, (0,))
+    after = checked(optimize, net.graph(net.input + chain, plenty), [net.example()])
+    assert len(after.nodes) == 3

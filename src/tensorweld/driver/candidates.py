@@ -78,7 +78,7 @@ def _kernel_cycles(fusion: Fusion, target: Target, base: Tuning) -> float:
     for stage in fusion.stages:
         for value, reads in reach[stage.nest].items():
             if value in outside:
-                box = box_read(value, reads, stage.loops)
+                box = box_read(reads, stage.loops)
                 read[value] = union(read[value], box, value) if value in read else box
     serial, shared = Estimator(target, base, reach).cycles(fusion.stages, read, fusion.tiles)
     return shared if fusion.parallel else serial

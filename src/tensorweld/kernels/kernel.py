@@ -1,7 +1,7 @@
 """Turns one fusion into one kernel."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 
 from tensorweld.ir.graph import Value
 from tensorweld.kernels.frame import Frame, Window
@@ -17,6 +17,7 @@ from tensorweld.kernels.nests.store import emit_map, emit_scatter
 from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.plan.index import ZERO, Division
 from tensorweld.plan.nest import Pattern
+from tensorweld.plan.signature import kernel_signature
 from tensorweld.plan.steps import Fusion, Stage
 from tensorweld.target.cpu import Target
 
@@ -34,7 +35,26 @@ _EMITTERS: Mapping[Pattern, Callable[[Frame, Stage], None]] = {
 _TINY = 64  # Points in a nest. Up to here a kernel may be inlined, to keep its values in registers.
 
 
-def build_kernel(fusion: Fusion, parameters: Sequence[Value], target: Target) -> Kernel:
+class Kernels:
+    """Builds one kernel for all the fusions that have the same signature."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._by_fusion: dict[Fusion, Kernel] = {}  # Under a memory limit, a fusion may run again.
+        self._by_signature: dict[Hashable, Kernel] = {}
+
+    def of(self, fusion: Fusion) -> Kernel:
+        """Its parameters are `fusion.parameters`."""
+        if fusion not in self._by_fusion:
+            signature = kernel_signature(fusion)
+            if (kernel := self._by_signature.get(signature)) is None:
+                kernel = self._by_signature[signature] = _build(fusion, self._target)
+            self._by_fusion[fusion] = kernel
+        return self._by_fusion[fusion]
+
+
+def _build(fusion: Fusion, target: Target) -> Kernel:
+    parameters = fusion.parameters
     points = max(math.prod(var.extent for var in stage.nest.variables) for stage in fusion.stages)
     frame = Frame(target, tiny=points <= _TINY)
     for at, value in enumerate(parameters):

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 from tensorweld.ir.types import DType, Kind
 from tensorweld.kernels.bundles import bundle, bundled
-from tensorweld.kernels.kernel import build_kernel
+from tensorweld.kernels.kernel import Kernels
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import constant, minimum
 from tensorweld.memory.actions import Action, Branch, Loop, Move, Run
-from tensorweld.plan.steps import Fusion
 from tensorweld.target.cpu import Target
 
 _MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge function.
@@ -37,9 +36,9 @@ class _Writer:
         self.b = LoopBuilder()
         self.local_bytes = 0
         self.parallel = self.loops = False
-        self._kernels: dict[Fusion, s.Kernel] = {}
+        self._kernels = Kernels(target)
+        self._outlined: dict[s.Kernel, s.Kernel] = {}
         self._depth = self._inlined = 0
-        self._target = target
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
 
     def write(self, actions: Sequence[Action]) -> float:
@@ -63,16 +62,15 @@ class _Writer:
         return cycles
 
     def _kernel(self, run: Run) -> s.Launch:
-        if run.fusion not in self._kernels:  # Under a memory limit, a kernel may run again.
-            self._kernels[run.fusion] = build_kernel(run.fusion, list(run.slots), self._target)
-        return s.Launch(self._kernels[run.fusion], tuple(slot.buffer for slot in run.slots.values()))
+        buffers = tuple(run.slots[value].buffer for value in run.fusion.parameters)
+        return s.Launch(self._kernels.of(run.fusion), buffers)
 
     def _launch(self, launch: s.Launch) -> None:
         kernel = launch.kernel
         if kernel.inline and self._depth and self._inlined < _MAX_INLINED:
             self._inlined += 1
-        else:
-            kernel = replace(kernel, inline=False)
+        elif kernel.inline:
+            kernel = self._outlined.setdefault(kernel, replace(kernel, inline=False))
         self.local_bytes = max(self.local_bytes, kernel.local_bytes)
         self.parallel |= kernel.parallel
         self.b.emit(s.Launch(kernel, launch.buffers))

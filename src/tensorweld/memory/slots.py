@@ -88,7 +88,7 @@ class Scope:
         self._table.now += 1
         fresh = [value for value in fusion.results if value not in self._slots]
         self._slots.update((value, self._table.new(value.type.nbytes)) for value in fresh)
-        run = Run(fusion, {value: self.slot(value) for value in fusion.reads + fusion.results})
+        run = Run(fusion, {value: self.slot(value) for value in fusion.parameters})
         self._births.update((self._slots[value], (run, value)) for value in fresh)
         self._table.touch(*run.slots.values())
         self.actions.append(run)

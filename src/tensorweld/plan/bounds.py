@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.graph import Value
-from tensorweld.plan.index import ZERO, Division, Index, Var
+from tensorweld.plan.index import ZERO, Division, Index, Var, variables_of
 from tensorweld.plan.nest import Nest
 
 
@@ -20,10 +20,40 @@ class Span(NamedTuple):
 Box: TypeAlias = tuple[Span, ...]
 
 
-class Reads(NamedTuple):
-    """What a nest reads of a value at one point of its loops: for each axis, a few spans."""
+class Axis:
+    """A few spans of one axis. A tile search asks about the same loops many times, so it remembers."""
 
-    spans: list[tuple[Span, ...]]
+    __slots__ = ("_known", "_plain", "_size", "_spans", "_variables")
+
+    def __init__(self, spans: tuple[Span, ...], size: int) -> None:
+        self._spans = spans
+        self._size = size
+        self._variables = tuple(variables_of(span.start for span in spans))
+        self._plain = next((var for var in self._variables if spans == (Span(Index.of(var), 1),)), None)
+        self._known: dict[tuple[Span | None, ...], Span] = {}
+
+    def read(self, loops: Mapping[Var, Span]) -> Span:
+        if self._plain in loops:
+            return _trimmed(loops[self._plain], self._size)
+        key = tuple(map(loops.get, self._variables))
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = self._swept(loops)
+        return known
+
+    def _swept(self, loops: Mapping[Var, Span]) -> Span:
+        total = None
+        for index, width in self._spans:
+            start, extent = swept(index, loops)
+            span = Span(start, extent + width - 1)
+            total = span if total is None else _hull(total, span, self._size)
+        assert total is not None
+        return _trimmed(total, self._size)
+
+
+class Reads(NamedTuple):
+    """What a nest reads of a value at one point of its loops."""
+
+    axes: list[Axis]
     reads: int
 
 
@@ -39,26 +69,19 @@ def reach_of(nest: Nest) -> Reach:
             moving, span = index - index.offset, Span(index, 1)
             spans[moving] = _hull(spans.get(moving, span), span, 0)
     return {
-        value: Reads([tuple(spans.values()) for spans in axes], counts[value])
+        value: Reads([Axis(tuple(spans.values()), size) for spans, size in zip(axes, value.shape, strict=True)], counts[value])
         for value, axes in found.items()
     }
 
 
-def box_read(value: Value, reach: Reads, loops: Mapping[Var, Span]) -> Box:
-    """What is read of `value` while the nest's variables run over `loops`."""
-    box = []
-    for spans, size in zip(reach.spans, value.shape, strict=True):
-        total = None
-        for index, width in spans:
-            start, extent = swept(index, loops)
-            span = Span(start, extent + width - 1)
-            total = span if total is None else _hull(total, span, size)
-        assert total is not None
-        box.append(_trimmed(total, size))
-    return tuple(box)
+def box_read(reach: Reads, loops: Mapping[Var, Span]) -> Box:
+    """What is read of a value while the nest's variables run over `loops`."""
+    return tuple([axis.read(loops) for axis in reach.axes])
 
 
 def union(first: Box, second: Box, value: Value) -> Box:
+    if first == second:
+        return first
     return tuple(
         _trimmed(_hull(a, b, size), size) for a, b, size in zip(first, second, value.shape, strict=True)
     )
@@ -97,5 +120,7 @@ def _hull(a: Span, b: Span, size: int) -> Span:
 def _trimmed(span: Span, size: int) -> Span:
     if span.start.terms:
         return span if span.extent < size else Span(ZERO, size)
+    if 0 <= span.start.offset <= size - span.extent:
+        return span
     low = min(max(span.start.offset, 0), size - 1)
     return Span(Index(low), max(1, min(span.start.offset + span.extent, size) - low))

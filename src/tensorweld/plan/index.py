@@ -14,17 +14,14 @@ from tensorweld.ir.types import Shape
 class Var:
     """An integer from `low` to `high` inclusive. Compares by identity."""
 
-    __slots__ = ("high", "low", "variables")
+    __slots__ = ("extent", "high", "low", "variables")
     weight = 1
 
     def __init__(self, low: int, high: int) -> None:
         self.low = low
         self.high = high
+        self.extent = high - low + 1
         self.variables: frozenset[Var] = frozenset((self,))  # What it changes with.
-
-    @property
-    def extent(self) -> int:
-        return self.high - self.low + 1
 
     def __repr__(self) -> str:
         return f"i[{self.low}..{self.high}]"
@@ -118,10 +115,10 @@ class Index:
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
             return Index(self.offset + other, self.terms) if other else self
-        return weighted_sum(((self, 1), (other, 1)))
+        return weighted_sum(((self, 1), (other, 1))) if other.terms else self + other.offset
 
     def __sub__(self, other: "Index | int") -> "Index":
-        return self + other * -1
+        return self + -other if isinstance(other, int) else weighted_sum(((self, 1), (other, -1)))
 
     def __mul__(self, scale: int) -> "Index":
         return weighted_sum(((self, scale),))
@@ -174,7 +171,8 @@ def weighted_sum(parts: Sequence[tuple[Index, int]], offset: int = 0) -> Index:
         offset += index.offset * weight
         for atom, scale in index.terms.items():
             terms[atom] = terms.get(atom, 0) + scale * weight
-    terms = {atom: scale for atom, scale in terms.items() if scale}
+    if 0 in terms.values():
+        terms = {atom: scale for atom, scale in terms.items() if scale}
     for atom, scale in terms.items():
         if isinstance(atom, Division) and atom.is_remainder:
             quotient = Division(atom.dividend, atom.divisor, False)

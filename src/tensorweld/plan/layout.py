@@ -7,16 +7,16 @@ before the loop if it is invariant in one.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import other_axes
 from tensorweld.passes.rewrite import rewrite
+from tensorweld.plan.draft import Draft
 from tensorweld.plan.lanes import LaneModel, Run
 from tensorweld.plan.nest import Nest, Pattern, Term, updated
-from tensorweld.plan.steps import Control, Fusion, Plan
 from tensorweld.target.cpu import Target
 
 _COPY_CYCLES = 0.4  # For each element.
@@ -25,9 +25,9 @@ _WORTHWHILE = 0.8  # Of a nest's cycles.
 _NOTICEABLE = 2000  # Cycles saved, outside loops, for which planning again is worth its time.
 
 
-def assign_layouts(plan: Plan, target: Target) -> Graph:
-    """The plan's graph itself if every layout already suits."""
-    last_axes = _choices(plan, set(), _NOTICEABLE, target)
+def assign_layouts(draft: Draft, target: Target) -> Graph:
+    """The draft's graph itself if every layout already suits."""
+    last_axes = _choices(draft, set(), _NOTICEABLE, target)
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
         if isinstance(node.op, ops.While | ops.Case) or last_axes.keys().isdisjoint(node.operands):
@@ -39,25 +39,28 @@ def assign_layouts(plan: Plan, target: Target) -> Graph:
                 operands[at] = b.transpose(stored, tuple(map(order.index, range(len(order)))))
         return b.node(node.op, operands, regions)
 
-    return rewrite(plan.graph, rule) if last_axes else plan.graph
+    return rewrite(draft.graph, rule) if last_axes else draft.graph
 
 
-def _choices(plan: Plan, invariant: set[Value], threshold: float, target: Target) -> dict[Value, int]:
+def _choices(draft: Draft, invariant: set[Value], threshold: float, target: Target) -> dict[Value, int]:
     """The axis to put last, for each value on which some reader insists and none objects."""
     votes: dict[Value, set[int]] = defaultdict(set)
     wished: set[Value] = set()
     chosen: dict[Value, int] = {}
-    for step in plan.steps:
-        if isinstance(step, Control):
-            op = step.node.op
-            for region in step.regions:
-                fixed = set(region.graph.parameters[op.carried :]) if isinstance(op, ops.While) else set()
-                chosen |= _choices(region, fixed, 0 if isinstance(op, ops.While) else threshold, target)
-        for stage in step.stages if isinstance(step, Fusion) else ():
-            run, wishes = _wishes(stage.nest, invariant, threshold, target)
-            wished.update(wishes)
-            for term in stage.nest.reads:
-                votes[term.value].update(_axes_along(term, run or stage.nest.inner[-1:]))
+    for node, regions in draft.regions.items():
+        op = node.op
+        for region in regions:
+            fixed = set(region.graph.parameters[op.carried :]) if isinstance(op, ops.While) else set()
+            chosen |= _choices(region, fixed, 0 if isinstance(op, ops.While) else threshold, target)
+    content: set[Hashable] = set()  # The kinds of nest that have been found to wish for nothing.
+    for nest in draft.nests:
+        kind = nest.signature, *[value in invariant for value in nest.signature.stored]
+        run, wishes = (nest.vector, {}) if kind in content else _wishes(nest, invariant, threshold, target)
+        if not wishes:
+            content.add(kind)
+        wished.update(wishes)
+        for term in nest.reads:
+            votes[term.value].update(_axes_along(term, run or nest.inner[-1:]))
     return chosen | {value: axes.pop() for value, axes in votes.items() if value in wished and len(axes) == 1}
 
 

@@ -4,6 +4,7 @@ Whatever is inlined into a nest appears as terms. A term is one element of a val
 written in the nest's loop variables; the leaves read values that other nests have stored.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeAlias
@@ -91,6 +92,28 @@ class Pattern(Enum):
     SORT = auto()
 
 
+class Signature:
+    """Equal for nests that differ only in `stored`, the values that they read and write."""
+
+    __slots__ = ("_hash", "_structure", "stored")
+
+    def __init__(self, structure: Hashable, stored: tuple[Value, ...]) -> None:
+        self._structure = structure
+        self._hash = hash(structure)
+        self.stored = stored
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Signature):
+            return False
+        if self._structure is not other._structure and self._structure != other._structure:
+            return False
+        other._structure = self._structure  # The next comparison is instant, and one copy is freed.
+        return True
+
+
 @dataclass(eq=False)
 class Nest:
     """`variables` are the loops, from the outermost. `writes` says where the results go."""
@@ -112,6 +135,7 @@ class Nest:
     cycles: float = 0  # An estimate for all of it, with its operands in the first-level cache.
     why_stored: str = ""  # Rather than inlined.
     why_cut: str = ""  # Why it ends a kernel, if it does.
+    signature: Signature = field(init=False)  # Set once the formula is finished.
 
     @property
     def reads(self) -> list[Term]:

@@ -6,13 +6,10 @@ from dataclasses import dataclass, field
 
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.ops import Placement
-from tensorweld.plan.bounds import Reach, reach_of
-from tensorweld.plan.estimate import Estimator
 from tensorweld.plan.nest import Nest
 from tensorweld.plan.steps import Fusion
-from tensorweld.plan.tiling import Tiler
+from tensorweld.plan.tiling import Tiling, Tilings
 from tensorweld.plan.tuning import Tuning
-from tensorweld.target.cpu import Target
 
 _MAX_STAGES = 16
 
@@ -20,7 +17,7 @@ _MAX_STAGES = 16
 @dataclass(eq=False)
 class _Group:
     position: int
-    fusion: Fusion
+    tiling: Tiling
     nests: list[Nest]
     staged: set[Nest] = field(default_factory=set)
     offered_with: int = 0  # How many nests it and its reader had when it was last turned down.
@@ -34,20 +31,20 @@ class Stager:
     """
 
     def __init__(
-        self, needed_at: Mapping[Value, int], pins: Mapping[Value, Placement], target: Target, tuning: Tuning
+        self, needed_at: Mapping[Value, int], pins: Mapping[Value, Placement], tilings: Tilings, tuning: Tuning
     ) -> None:
         self._needed_at = needed_at
         self._pins = pins
         self._tuning = tuning
-        self._reach: dict[Nest, Reach] = {}
-        self._estimator = Estimator(target, tuning, self._reach)
+        self._tilings = tilings
+        self._reads: dict[Nest, dict[Value, None]] = {}
         self._readers: dict[Value, set[_Group]] = defaultdict(set)
 
     def fusions(self, nests: Sequence[Nest], position: Mapping[Node, int]) -> list[Fusion]:
         groups = []
         for nest in nests:
-            self._reach[nest] = reach_of(nest)
-            alone = Tiler([nest], set(), self._reach, self._estimator).best()
+            self._reads[nest] = dict.fromkeys(term.value for term in nest.reads)
+            alone = self._tilings.best([nest], set())
             assert alone is not None
             group = _Group(position[nest.node], alone, [nest])
             # Staged, a packed operand calls for large tiles, which would keep its reader's other stages out.
@@ -58,11 +55,11 @@ class Stager:
             groups.append(group)
         # A kernel that has gained stages of its own, or whose reader has, may now be worth staging whole.
         groups = [group for group in groups if not (self._deserves_another_try(group) and self._offer(group))]
-        return [group.fusion for group in reversed(groups)]
+        return [self._tilings.fusion(group.nests, group.staged, group.tiling) for group in reversed(groups)]
 
     def _note_reads(self, group: _Group, reader: _Group) -> None:
         for nest in group.nests:
-            for value in self._reach[nest]:
+            for value in self._reads[nest]:
                 self._readers[value].discard(group)
                 self._readers[value].add(reader)
 
@@ -86,7 +83,7 @@ class Stager:
 
     def _shared_operands(self, group: _Group, reader: _Group) -> list[Value]:
         """Values that could be staged in their turn, if these two kernels were one."""
-        read = dict.fromkeys(value for nest in group.nests for value in self._reach[nest])
+        read = dict.fromkeys(value for nest in group.nests for value in self._reads[nest])
         computed = (value for value in read if value.operands and value not in self._needed_at)
         return [value for value in computed if self._readers[value] - {group} == {reader}]
 
@@ -100,23 +97,23 @@ class Stager:
         if Placement.MATERIALISE in pins:
             return "it is pinned"
         if root.targets or any(
-            x in self._reach[nest] for x in reader.nests[0].targets for nest in group.nests
+            x in self._reads[nest] for x in reader.nests[0].targets for nest in group.nests
         ):
             return "it keeps an update in place"
         if len(reader.nests) + len(group.nests) > _MAX_STAGES:
             return f"a kernel has at most {_MAX_STAGES} stages"
         private = only_reader and not deadlines
-        if not (private or group.fusion.tiles or reader.fusion.tiles):
+        if not (private or group.tiling.has_tiles or reader.tiling.has_tiles):
             return "it is needed in several places, and small enough to stay in cache"
         staged = reader.staged | group.staged | ({root} if private else set())
-        merged = Tiler(reader.nests + group.nests, staged, self._reach, self._estimator).best()
+        merged = self._tilings.best(reader.nests + group.nests, staged)
         if merged is None:
             return "it is needed in several places, and its first reader uses only part of it"
         saved = [*root.results, *self._shared_operands(group, reader)] if private else []
-        apart = reader.fusion.cycles + group.fusion.cycles + sum(map(self._estimator.burden, saved))
+        apart = reader.tiling.cycles + group.tiling.cycles + sum(map(self._tilings.estimator.burden, saved))
         ratio = merged.cycles / apart
         if ratio > (1.02 if private else 0.95) * self._tuning.staging and Placement.STAGE not in pins:
             return f"inside its reader's tiles, the two would take an estimated {ratio:.2f} of the time"
         reader.nests += group.nests
-        reader.fusion, reader.staged = merged, staged
+        reader.tiling, reader.staged = merged, staged
         return ""

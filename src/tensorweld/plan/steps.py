@@ -40,6 +40,11 @@ class Fusion:
         return tuple(dict.fromkeys(value for value in read if value not in own))
 
     @property
+    def parameters(self) -> tuple[Value, ...]:
+        """The values whose buffers its kernel is launched with."""
+        return self.reads + self.results
+
+    @property
     def operands(self) -> tuple[Value, ...]:
         return self.reads + self.stages[-1].nest.targets
 

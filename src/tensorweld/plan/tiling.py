@@ -3,20 +3,55 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.graph import Value
-from tensorweld.plan.bounds import Box, Reach, Span, box_read, union
+from tensorweld.plan.bounds import Box, Reach, Span, box_read, reach_of, union
 from tensorweld.plan.estimate import Estimator, granules
 from tensorweld.plan.index import ZERO, Index, Var
 from tensorweld.plan.nest import Nest
+from tensorweld.plan.signature import group_signature
 from tensorweld.plan.steps import Fusion, Stage
+from tensorweld.plan.tuning import Tuning
+from tensorweld.target.cpu import Target
 
 _Rungs: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
 _MAX_TILED = 4  # Loops: the longest, and of equals the outermost.
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
+
+
+class Tiling(NamedTuple):
+    """The outcome of a search, in a form that suits every group with the same signature."""
+
+    sizes: tuple[tuple[int, int], ...]  # The position of a root loop and its tile size, outermost first.
+    cycles: float
+    has_tiles: bool
+
+
+class _Reaches(dict[Nest, Reach]):
+    def __missing__(self, nest: Nest) -> Reach:
+        self[nest] = reach_of(nest)
+        return self[nest]
+
+
+class Tilings:
+    """Searches once for each signature, so a repeated layer costs little more than one."""
+
+    def __init__(self, target: Target, tuning: Tuning) -> None:
+        self._reach = _Reaches()
+        self.estimator = Estimator(target, tuning, self._reach)
+        self._known: dict[Hashable, Tiling | None] = {}
+
+    def best(self, nests: Sequence[Nest], staged: set[Nest]) -> Tiling | None:
+        key = group_signature(nests, staged)
+        if key not in self._known:
+            self._known[key] = Tiler(nests, staged, self._reach, self.estimator).search()
+        return self._known[key]
+
+    def fusion(self, nests: Sequence[Nest], staged: set[Nest], tiling: Tiling) -> Fusion:
+        return Tiler(nests, staged, self._reach, self.estimator).fusion(tiling)
 
 
 class Tiler:
@@ -29,15 +64,21 @@ class Tiler:
         self._staged = staged
         self._reach = reach
         self._estimator = estimator
+        self._whole = [{var: Span(ZERO, var.extent) for var in nest.variables} for nest in nests]
 
-    def best(self) -> Fusion | None:
+    def fusion(self, tiling: Tiling) -> Fusion:
+        fusion = self._tiled({self._nests[0].variables[at]: size for at, size in tiling.sizes})
+        assert fusion is not None
+        return fusion
+
+    def search(self) -> Tiling | None:
         """None if the kernel would compute only part of a value that it has to materialise."""
         root = self._nests[0]
         loops = [var for var in root.outer if var not in root.whole and var.extent > 1]
         loops = [var for var in loops if var in sorted(loops, key=lambda var: -var.extent)[:_MAX_TILED]]
         whole = self._tiled({})
         if whole is None or whole.cycles < 2 * self._estimator.hand_off:
-            return whole
+            return whole and Tiling((), whole.cycles, False)
         ladders = [_ladder(var.extent, self._granule(var)) for var in loops]
 
         def sizes(rungs: _Rungs) -> dict[Var, int]:
@@ -50,14 +91,19 @@ class Tiler:
             return fusion.cycles if fusion else math.inf
 
         chosen = sizes(_climb(_descend((0,) * len(loops), cycles), cycles))
-        orders = (self._tiled(chosen), self._tiled(dict(reversed(chosen.items()))))
-        return min(filter(None, orders), key=lambda fusion: fusion.cycles)
+        cut = [(var, size) for var, size in chosen.items() if size < var.extent]
+        tilings = [
+            Tiling(tuple((root.variables.index(var), size) for var, size in order), fusion.cycles, bool(cut))
+            for order in ([cut, cut[::-1]] if len(cut) > 1 else [cut])
+            if (fusion := self._tiled(dict(order)))
+        ]
+        return min(tilings, key=lambda tiling: tiling.cycles)
 
     def _granule(self, var: Var) -> int:
         """What tile sizes along a root loop should be multiples of, for the stages that follow it."""
-        tile = Var(0, var.high)
+        tile = _tile_number(0, var.extent)
         wishes = []
-        for stage in self._stages({var: Span(Index.of(tile), 1)})[0]:
+        for stage in self._stages({var: _tile_span(tile, 1)})[0]:
             steps = granules(stage.nest)
             following = [loop for loop, span in stage.loops.items() if span.start.terms.get(tile) == 1]
             wishes += [(stage.nest.cycles, steps.get(loop, 1)) for loop in following]
@@ -68,13 +114,11 @@ class Tiler:
         """The stages in order, each with its box, and the boxes that they read from other kernels."""
         boxes: dict[Value, Box] = {}
         stages = []
-        for nest in self._nests:
-            loops = {var: spans.get(var) or Span(ZERO, var.extent) for var in nest.variables}
-            stages.append(
-                Stage(nest, loops, None if nest is self._nests[0] else _produce(nest, loops, boxes))
-            )
+        for nest, whole in zip(self._nests, self._whole, strict=True):
+            loops = dict(whole) if stages else {**whole, **spans}
+            stages.append(Stage(nest, loops, _produce(nest, loops, boxes) if stages else None))
             for value, reach in self._reach[nest].items():
-                read = box_read(value, reach, loops)
+                read = box_read(reach, loops)
                 boxes[value] = union(boxes[value], read, value) if value in boxes else read
         return stages[::-1], boxes
 
@@ -83,9 +127,7 @@ class Tiler:
         cut = [var for var, size in sizes.items() if size < var.extent]
         tiled = {var: _tile_number(place, -(-var.extent // sizes[var])) for place, var in enumerate(cut)}
         tiles = tuple(tiled.values())
-        stages, read = self._stages(
-            {var: Span(Index.of(tile) * sizes[var], sizes[var]) for var, tile in tiled.items()}
-        )
+        stages, read = self._stages({var: _tile_span(tile, sizes[var]) for var, tile in tiled.items()})
         for number, stage in enumerate(stages):
             if stage.staged is not None and stage.nest not in self._staged:
                 if not _partitions(stage.staged, stage.nest.results[0], tiles):
@@ -99,6 +141,11 @@ class Tiler:
 def _tile_number(place: int, count: int) -> Var:
     """Tilings share their variables, so that the arithmetic on them can be cached."""
     return Var(0, count - 1)
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _tile_span(tile: Var, size: int) -> Span:
+    return Span(Index.of(tile) * size, size)
 
 
 def _ladder(extent: int, granule: int) -> list[int]:

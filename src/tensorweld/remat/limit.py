@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 from tensorweld.errors import LimitError
 from tensorweld.ir.graph import Graph, Value
-from tensorweld.kernels.kernel import build_kernel
+from tensorweld.kernels.kernel import Kernels
 from tensorweld.plan.planner import make_plan
-from tensorweld.plan.steps import Fusion, Plan
+from tensorweld.plan.steps import Plan
 from tensorweld.plan.tuning import Tuning
 from tensorweld.remat.budget import ArenaSearch
 from tensorweld.remat.footprint import live_at_peak
@@ -49,10 +49,11 @@ class _Choice:
 def fit(plan: Plan, limit: int, threads: int, target: Target, tuning: Tuning) -> tuple[Plan, int]:
     """A plan and a thread count that need at most `limit` bytes. `plan` was made with `tuning`."""
     tried: list[_Choice] = []
+    kernels = Kernels(target)
     for plans in _families(plan, target, tuning):
         family: list[_Choice] = []
         for replanned in plans:
-            if fitted := _quickest(_tilings(replanned, target, tuning), limit, threads, family):
+            if fitted := _quickest(_tilings(replanned, kernels, target, tuning), limit, threads, family):
                 return fitted, threads
         if fewer := _with_fewer_threads(family, limit):
             return fewer
@@ -75,14 +76,11 @@ def _families(plan: Plan, target: Target, tuning: Tuning) -> Iterator[Iterator[P
     yield plans(plan.graph, _FAR**2, 1, _FAR)
 
 
-def _tilings(plan: Plan, target: Target, tuning: Tuning) -> Iterator[_Choice]:
+def _tilings(plan: Plan, kernels: Kernels, target: Target, tuning: Tuning) -> Iterator[_Choice]:
     """The plan as it is, and then with ever less memory for each thread."""
-    needs: dict[Fusion, int] = {}
 
     def local_bytes(plan: Plan) -> int:
-        for fusion in set(plan.fusions()) - needs.keys():
-            needs[fusion] = build_kernel(fusion, fusion.reads + fusion.results, target).local_bytes
-        return max((needs[fusion] for fusion in plan.fusions()), default=0)
+        return max((kernels.of(fusion).local_bytes for fusion in plan.fusions()), default=0)
 
     def choice(plan: Plan) -> _Choice:
         return _Choice(ArenaSearch(plan), local_bytes(plan), any(f.parallel for f in plan.fusions()))

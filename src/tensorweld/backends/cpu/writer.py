@@ -4,7 +4,7 @@ import struct
 
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.expr import Expr
-from tensorweld.kernels.loops.statements import Routine, Variable
+from tensorweld.kernels.loops.statements import Kernel, Routine, Variable
 from tensorweld.memory.buffer import ALIGNMENT, Buffer, Space
 from tensorweld.target.cpu import Target
 
@@ -46,6 +46,7 @@ class ModuleWriter:
         self.target = target
         self.declarations: dict[str, str] = {}
         self.routines: dict[Routine, str] = {}
+        self.kernels: dict[Kernel, str] = {}
         self._names: dict[tuple[str, str], str] = {}
 
     def define(self, before_name: str, after_name: str) -> str:

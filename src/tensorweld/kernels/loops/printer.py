@@ -17,7 +17,7 @@ from tensorweld.memory.printer import buffer_name
 
 
 def print_loops(body: s.Block) -> str:
-    """The program, then its kernels in order of launch, then the routines that they call."""
+    """The program, then its kernels in order of first launch, then the routines that they call."""
     kernels: list[s.Kernel] = []
     routines: dict[s.Routine, int] = {}
     lines = ["program:", *_Printer(kernels, routines).block(body, "  ")]
@@ -87,8 +87,9 @@ class _Printer:
             case s.Break(condition):
                 return f"break if {self.name(condition)}"
             case s.Launch(kernel, buffers):
-                self._kernels.append(kernel)
-                return f"kernel{len(self._kernels) - 1}({', '.join(map(buffer_name, buffers))})"
+                if kernel not in self._kernels:
+                    self._kernels.append(kernel)
+                return f"kernel{self._kernels.index(kernel)}({', '.join(map(buffer_name, buffers))})"
             case s.Copy(source, destination):
                 return f"copy {source.nbytes} bytes from {buffer_name(source)} to {buffer_name(destination)}"
         return type(statement).__name__.lower()

@@ -1,0 +1,50 @@
+"""The first half of planning: nests and their lanes, which are all that layout assignment needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Aliases, Graph, Node, Value
+from tensorweld.plan.inlining import choose_nests, kept_in_memory, saved_from_updates
+from tensorweld.plan.lanes import choose_lanes, copy_lanes
+from tensorweld.plan.nest import Nest, Signature, storage
+from tensorweld.plan.signature import nest_signature
+from tensorweld.plan.steps import replaced
+from tensorweld.plan.tuning import Tuning
+from tensorweld.target.cpu import Target
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Draft:
+    graph: Graph
+    aliases: Aliases
+    nests: list[Nest]  # From the last to the first.
+    needed_at: Mapping[Value, int]  # The values that must be in memory, and the position by which.
+    pins: Mapping[Value, ops.Placement]
+    regions: Mapping[Node, tuple["Draft", ...]]  # Of each While and Case.
+
+
+def make_draft(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> Draft:
+    models: dict[Signature, Nest] = {}
+
+    def draft(graph: Graph, aliases: Aliases = ()) -> Draft:
+        pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
+        saved = saved_from_updates(graph, replaced(graph, aliases).values())
+        needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
+        nests = choose_nests(graph, set(needed_at), pins, tuning)
+        for nest in nests:
+            nest.signature = nest_signature(nest)
+            if (model := models.setdefault(nest.signature, nest)) is nest:
+                choose_lanes(nest, target)
+            else:
+                copy_lanes(model, nest)
+        controls = (node for node in graph.nodes if isinstance(node.op, ops.While | ops.Case))
+        return Draft(graph, aliases, nests, needed_at, pins, {node: regions(node) for node in controls})
+
+    def regions(node: Node) -> tuple[Draft, ...]:
+        if isinstance(node.op, ops.Case):
+            return tuple(map(draft, node.regions))
+        condition, body = node.regions
+        return draft(condition), draft(body, tuple((at, at) for at in range(len(body.results))))
+
+    return draft(graph, aliases)

@@ -89,8 +89,7 @@ class Frame:
 
     def number(self, index: Index, point: Point) -> Expr:
         """An i64 scalar, or a vector if lanes differ: of i32 where that is wide enough."""
-        uniform = constant(index.offset) if index.offset or not index.terms else None
-        varying = None
+        uniform = varying = None
         narrow = DType.I32 if max(-index.low, index.high) < 1 << 30 else INDEX
         for atom, scale in index.terms.items():
             part = self._atom(atom, point)
@@ -100,6 +99,9 @@ class Frame:
                 varying = part if varying is None else varying + part
             else:
                 uniform = part if uniform is None else uniform + part
+        # The offset comes last, so that the addresses in an unrolled loop share all but one addition.
+        if index.offset or not index.terms:
+            uniform = constant(index.offset) if uniform is None else uniform + index.offset
         if varying is None:
             assert uniform is not None
             return uniform

@@ -33,7 +33,7 @@ class Axis:
         self._known: dict[tuple[Span | None, ...], Span] = {}
 
     def read(self, loops: Mapping[Var, Span]) -> Span:
-        if self._plain in loops:
+        if self._plain and self._plain in loops:
             return _trimmed(loops[self._plain], self._size)
         key = tuple(map(loops.get, self._variables))
         if (known := self._known.get(key)) is None:
@@ -69,7 +69,10 @@ def reach_of(nest: Nest) -> Reach:
             moving, span = index - index.offset, Span(index, 1)
             spans[moving] = _hull(spans.get(moving, span), span, 0)
     return {
-        value: Reads([Axis(tuple(spans.values()), size) for spans, size in zip(axes, value.shape, strict=True)], counts[value])
+        value: Reads(
+            [Axis(tuple(spans.values()), size) for spans, size in zip(axes, value.shape, strict=True)],
+            counts[value],
+        )
         for value, axes in found.items()
     }
 

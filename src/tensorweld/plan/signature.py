@@ -38,7 +38,11 @@ def group_signature(nests: Sequence[Nest], staged: Collection[Nest]) -> Hashable
     """Equal for groups that are best tiled in the same way."""
     numbers: dict[Value, int] = {}
     return tuple(
-        (nest.signature, nest in staged, *[numbers.setdefault(x, len(numbers)) for x in nest.signature.stored])
+        (
+            nest.signature,
+            nest in staged,
+            *[numbers.setdefault(x, len(numbers)) for x in nest.signature.stored],
+        )
         for nest in nests
     )
 
@@ -53,7 +57,8 @@ class _Copier:
         self.numbers: dict[Value | Var | Term, Hashable] = {}
 
     def copy(self, thing: object) -> Hashable:
-        return _method(type(thing))(self, thing)
+        kind: type = type(thing)
+        return _method(kind)(self, thing)
 
     def term(self, term: Term) -> Hashable:
         # A sum fuses with a product only if it reduces that very value.
@@ -61,10 +66,11 @@ class _Copier:
         return self.record(term), self.sequence(reduced)
 
     def record(self, thing: object) -> Hashable:
-        return type(thing), *[self.copy(getattr(thing, name)) for name in _fields(type(thing))]
+        kind: type = type(thing)
+        return kind, *[self.copy(getattr(thing, name)) for name in _fields(kind)]
 
     def sequence(self, things: Sequence[object]) -> Hashable:
-        return tuple([_method(type(thing))(self, thing) for thing in things])
+        return tuple(map(self.copy, things))
 
     def value(self, value: Value) -> Hashable:
         if value in self.numbers:

@@ -31,7 +31,11 @@ class Stager:
     """
 
     def __init__(
-        self, needed_at: Mapping[Value, int], pins: Mapping[Value, Placement], tilings: Tilings, tuning: Tuning
+        self,
+        needed_at: Mapping[Value, int],
+        pins: Mapping[Value, Placement],
+        tilings: Tilings,
+        tuning: Tuning,
     ) -> None:
         self._needed_at = needed_at
         self._pins = pins

@@ -78,7 +78,7 @@ class Tiler:
         loops = [var for var in loops if var in sorted(loops, key=lambda var: -var.extent)[:_MAX_TILED]]
         whole = self._tiled({})
         if whole is None or whole.cycles < 2 * self._estimator.hand_off:
-            return whole and Tiling((), whole.cycles, False)
+            return Tiling((), whole.cycles, False) if whole else None
         ladders = [_ladder(var.extent, self._granule(var)) for var in loops]
 
         def sizes(rungs: _Rungs) -> dict[Var, int]:
@@ -113,7 +113,7 @@ class Tiler:
     def _stages(self, spans: Mapping[Var, Span]) -> tuple[list[Stage], dict[Value, Box]]:
         """The stages in order, each with its box, and the boxes that they read from other kernels."""
         boxes: dict[Value, Box] = {}
-        stages = []
+        stages: list[Stage] = []
         for nest, whole in zip(self._nests, self._whole, strict=True):
             loops = dict(whole) if stages else {**whole, **spans}
             stages.append(Stage(nest, loops, _produce(nest, loops, boxes) if stages else None))

@@ -46,8 +46,11 @@ def test_the_public_surface() -> None:
 @pytest.mark.parametrize(
     ("statement", "absent"),
     [
-        ("pass", "numpy llvmlite click rich jax"),
-        (f"tw.compile(tw.parse({difference()!r}), 'reference')", "llvmlite click rich jax"),
+        ("pass", "ml_dtypes click rich jax tensorweld.frontends.stablehlo tensorweld.passes.pipeline"),
+        (
+            f"tw.compile(tw.parse({difference()!r}), 'reference')",
+            "ml_dtypes click rich jax tensorweld.plan.planner",
+        ),
     ],
     ids=["import", "reference"],
 )

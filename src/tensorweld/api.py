@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, final
 
 from tensorweld.driver.binding import bind_names
+from tensorweld.driver.cache.texts import OutlinedSource, file_source, text_source
 from tensorweld.driver.settings import check_settings
-from tensorweld.driver.source import parse_source, read_source
 from tensorweld.driver.specialise import Specialiser
 from tensorweld.driver.variant import Fixed
 from tensorweld.errors import ArgumentError
@@ -80,7 +80,7 @@ def parse(text: str) -> Program:
             f"parse takes StableHLO text, but got an object of type {type(text).__name__}",
             fix="pass a str, such as `lowered.as_text()` from JAX; to read a file, call tensorweld.load",
         )
-    return Program(parse_source(text))
+    return Program(text_source(text))
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -90,7 +90,7 @@ def load(path: str | os.PathLike[str]) -> Program:
         raise ArgumentError(f"load takes a path, but got an object of type {type(path).__name__}")
     if "\0" in name or ("\n" in name and not os.path.exists(name)):
         raise ArgumentError("load takes a path, but got text", fix="to read text, call tensorweld.parse")
-    return Program(read_source(Path(name)))
+    return Program(file_source(Path(name)))
 
 
 def compile(
@@ -139,5 +139,7 @@ def compile(
         dump=dump,
         origins=source.origins,
     )
+    if isinstance(source, OutlinedSource):
+        return Executable(Fixed(source.outline, settings), source)
     code = Fixed(source.graph(), settings) if source.is_static else Specialiser(source, settings)
     return Executable(code, source)

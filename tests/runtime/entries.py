@@ -17,6 +17,7 @@ from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import LoadedCode, load_object, target_machine
 from tensorweld.runtime.native import system
 from tensorweld.runtime.native.builder import WORD, Body, Builder, Word, emit_object
+from tensorweld.runtime.native.linking import link
 from tensorweld.target.cpu import Target
 from tensorweld.target.host import host_target
 
@@ -88,7 +89,7 @@ def identity(*types: TensorType) -> Function:
 
 @functools.cache
 def load(body: Body) -> LoadedCode:
-    return load_object(emit_object(llvm.get_process_triple(), body))
+    return link(emit_object(llvm.get_process_triple(), body))
 
 
 def function(body: Body, inputs: Sequence[TensorType] = (), outputs: Sequence[TensorType] = (), **options):

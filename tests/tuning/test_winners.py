@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tensorweld.driver.winners import Winner, WinnerFile, cache_folder
+from tensorweld.driver.cache.folder import cache_folder
+from tensorweld.driver.winners import Winner, WinnerFile
 from tensorweld.plan.tuning import Tuning
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -1,6 +1,5 @@
 """Matches arguments given by name with a program's inputs."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -29,6 +28,8 @@ def _mismatch(names: Sequence[str], rest: Sequence[str], named: Mapping[str, obj
 
 
 def unknown_input(name: str, names: Sequence[str]) -> ArgumentError:
+    import difflib
+
     close = difflib.get_close_matches(name, names, n=1)
     fix = f"did you mean {close[0]!r}?" if close else f"its inputs are {listed(names)}" if names else ""
     return ArgumentError(f"the program has no input named {name!r}", fix=fix)

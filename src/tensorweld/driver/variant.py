@@ -4,15 +4,18 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from tensorweld.driver.build import build
+from tensorweld.driver.build import build, within_memory
+from tensorweld.driver.cache.outline import Outline
+from tensorweld.driver.cache.programs import compile_cached
+from tensorweld.driver.cache.store import open_store
 from tensorweld.driver.notices import warn
-from tensorweld.driver.pins import broken_pins, place_pins
+from tensorweld.driver.pins import place_pins
 from tensorweld.driver.settings import Settings
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.types import Array, TensorType
-from tensorweld.plan.steps import Plan
 from tensorweld.runtime.backend import Compiled, Observer
 
 
@@ -20,41 +23,65 @@ from tensorweld.runtime.backend import Compiled, Observer
 class Variant:
     """Building `graph` with `settings` again gives the same code."""
 
-    graph: Graph
+    outline: Outline
     settings: Settings
     compiled: Compiled
     awaits_tuning: bool
 
+    @property
+    def graph(self) -> Graph:
+        return self.outline.graph()
 
-def make_variant(graph: Graph, settings: Settings, arguments: Sequence[object] | None = None) -> Variant:
-    """`graph` is as the front end made it. Autotuning calls the program with `arguments`."""
-    graph = place_pins(graph, settings.pins)
+
+def make_variant(
+    program: Graph | Outline, settings: Settings, arguments: Sequence[object] | None = None
+) -> Variant:
+    """`program` is as the front end made it. Autotuning calls it with `arguments`."""
+    outline = Outline.of(program) if isinstance(program, Graph) else program
+    if settings.pins:
+        outline = Outline.of(place_pins(outline.graph(), settings.pins))
     if settings.donated:
-        settings = settings.with_options(aliases=_paired(graph, settings.donated))
+        settings = settings.with_options(aliases=_paired(outline, settings.donated))
     awaits_tuning = False
     if settings.autotune is not None:
         from tensorweld.driver.autotune import autotune
 
-        tuning = autotune(graph, settings, arguments)
+        tuning = autotune(outline.graph(), settings, arguments)
         awaits_tuning = tuning is None
         settings = settings.with_options(tuning=tuning or settings.options.tuning)
+    return Variant(outline, settings, _compile(outline, settings), awaits_tuning)
+
+
+def _compile(outline: Outline, settings: Settings) -> Compiled:
+    notices: list[str] = []
     dump = settings.dump and _dump(settings.dump)
 
     def observe(stage: str, made: object) -> None:
         if dump:
             dump(stage, made)
-        for problem in broken_pins(made, settings.pins) if isinstance(made, Plan) else ():
-            warn(problem)
+        if settings.pins:
+            from tensorweld.driver.pin_outcomes import broken_pins
 
-    return Variant(graph, settings, build(graph, settings.with_options(observe=observe)), awaits_tuning)
+            notices.extend(broken_pins(made, settings.pins))
+
+    observed = settings.with_options(observe=observe)
+    if settings.backend == "cpu" and not dump and (store := open_store()):
+        compiled = within_memory(
+            outline.result_types, partial(compile_cached, store, outline, observed, notices)
+        )
+    else:
+        compiled = build(outline.graph(), observed)
+    for notice in notices:
+        warn(notice)
+    return compiled
 
 
-def _paired(graph: Graph, donated: Sequence[int]) -> Aliases:
+def _paired(outline: Outline, donated: Sequence[int]) -> Aliases:
     """Gives each donated argument, in order, to the first result of its type that has none."""
     unpaired: dict[TensorType, list[int]] = {}
     for position in reversed(donated):
-        unpaired.setdefault(graph.parameters[position].type, []).append(position)
-    types = enumerate(graph.result_types)
+        unpaired.setdefault(outline.parameter_types[position], []).append(position)
+    types = enumerate(outline.result_types)
     return tuple((result, unpaired[type].pop()) for result, type in types if unpaired.get(type))
 
 
@@ -67,10 +94,10 @@ def _dump(folder: Path) -> Observer:
 class Fixed:
     """A program with no open dimensions. It is compiled at once, and autotuned at its first call."""
 
-    def __init__(self, graph: Graph, settings: Settings) -> None:
-        self._graph = graph
+    def __init__(self, program: Graph | Outline, settings: Settings) -> None:
+        self._program = program
         self._settings = settings
-        self._variant = make_variant(graph, settings)
+        self._variant = make_variant(program, settings)
         self._locks: dict[int, threading.RLock] = {}
 
     @property
@@ -86,7 +113,7 @@ class Fixed:
             # Each process has its own lock: a fork may copy one that a thread it leaves behind is holding.
             with self._locks.setdefault(os.getpid(), threading.RLock()):
                 if self._variant.awaits_tuning:
-                    self._variant = make_variant(self._graph, self._settings, arguments)
+                    self._variant = make_variant(self._program, self._settings, arguments)
         return self._variant
 
     def _call_once_tuned(self, *arguments: object) -> tuple[Array, ...]:

@@ -5,14 +5,11 @@ Each has a file of its own, replaced whole, so processes need no lock and cannot
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Any, Final
 
-import platformdirs
-
+from tensorweld.driver.cache.folder import cache_folder
 from tensorweld.driver.files import write_atomically
 from tensorweld.driver.notices import warn
 from tensorweld.plan.tuning import Tuning
@@ -33,13 +30,6 @@ class Winner:
 
 class _NewerVersionError(Exception):
     pass
-
-
-def cache_folder() -> Path | None:
-    setting = os.environ.get("TENSORWELD_CACHE", "")
-    if setting.lower() == "off":
-        return None
-    return Path(os.path.expanduser(setting)) if setting else platformdirs.user_cache_path("tensorweld")
 
 
 class WinnerFile:
@@ -67,7 +57,8 @@ class WinnerFile:
             return
         record = {"format": FORMAT, "version": VERSION, "key": self._key, **asdict(winner)}
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            for folder in self.path.parent.parent, self.path.parent:
+                folder.mkdir(0o700, parents=True, exist_ok=True)
             write_atomically(self.path, json.dumps(record, indent=2) + "\n")
         except OSError as error:
             warn(

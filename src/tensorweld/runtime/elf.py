@@ -23,10 +23,18 @@ class _Section(NamedTuple):
 
 def undefined_symbols(object_code: bytes) -> list[str]:
     """The names that the object uses but does not define, sorted."""
-    if not object_code.startswith(_MAGIC):
+    return _names(object_code, defined=False)
+
+
+def defined_symbols(object_code: bytes) -> list[str]:
+    return _names(object_code, defined=True)
+
+
+def _names(code: bytes, defined: bool) -> list[str]:
+    if not code.startswith(_MAGIC):
         raise InternalError("the object code is not a 64-bit ELF file")
     try:
-        return sorted(name for name, section in _symbols(object_code) if name and section == _UNDEFINED)
+        return sorted(name for name, section in _symbols(code) if name and (section != _UNDEFINED) == defined)
     except (struct.error, IndexError, ValueError) as error:
         raise InternalError(f"the object code is damaged: {error}") from error
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Aliases, Graph
-from tensorweld.passes.status import final_check
+from tensorweld.ir.graph import Aliases, Types
 from tensorweld.runtime.backend import Compiled
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
@@ -23,16 +22,18 @@ class Image:
     is_brief: bool  # Whether a call is too short to be worth releasing the GIL.
 
 
-def load_image(image: Image, graph: Graph, aliases: Aliases) -> Compiled:
-    """`graph` and `aliases` are those that the image was built from."""
+def load_image(
+    image: Image, inputs: Types, outputs: Types, aliases: Aliases, check: ops.Check | None
+) -> Compiled:
+    """The rest are those of the program that the image was built from."""
     call = native_function(
         load_object(image.object_code),
         image.entry,
-        inputs=graph.parameter_types,
-        outputs=graph.result_types,
+        inputs=inputs,
+        outputs=outputs,
         weights=[resident(weight) for weight in image.weights],
         aliases=aliases,
-        check=final_check(graph),
+        check=check,
         scratch_bytes=image.scratch_bytes,
         threads=image.threads,
         release_gil=not image.is_brief,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.backends.cpu.collector import collector_paused
 from tensorweld.backends.cpu.render import ENTRY, render
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import DType
@@ -55,10 +56,15 @@ def prepare(
 
 def generate(graph: Graph, target: Target, options: Options | None = None) -> Generated:
     options = options or Options(threads=1)
-    progress, observe = options.progress, options.observe
     status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if final_check(graph) else None
-    progress("optimising")
-    graph = prepare(graph, target, observe, options.exact)
+    options.progress("optimising")
+    graph = prepare(graph, target, options.observe, options.exact)
+    return _from_prepared(graph, target, options, status)
+
+
+@collector_paused()  # Not during the passes, whose garbage holds large constants.
+def _from_prepared(graph: Graph, target: Target, options: Options, status: Buffer | None) -> Generated:
+    progress, observe = options.progress, options.observe
     progress("planning kernels")
     draft = make_draft(graph, target, options.tuning, options.aliases)
     if (arranged := assign_layouts(draft, target)) is not graph:
@@ -96,4 +102,5 @@ def build_image(graph: Graph, target: Target, options: Options) -> Image:
 
 def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
     """`target` may be any that this processor can run."""
-    return load_image(build_image(graph, target or host_target(), options), graph, options.aliases)
+    image = build_image(graph, target or host_target(), options)
+    return load_image(image, graph.parameter_types, graph.result_types, options.aliases, final_check(graph))

@@ -20,9 +20,9 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from tensorweld.runtime.llvm import baseline_machine
-from tensorweld.runtime.loader import load_object
 
 WORD: Final = 8
+EXTERNAL: Final = "external."  # How the symbols that `linking` fills in begin.
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 Operand: TypeAlias = Union["Word", int]
@@ -175,6 +175,14 @@ class Builder:
     def address(self, body: Body) -> Word:
         return Word(self, self.ir.ptrtoint(_define(self.ir.module, body), _I64))
 
+    def external(self, home: str, name: str) -> Word:
+        """An address that is found when the code is loaded, so that the code suits any process."""
+        module, symbol = self.ir.module, f"{EXTERNAL}{home}.{name}"
+        if symbol not in module.globals:
+            slot = ir.GlobalVariable(module, _I64, symbol)
+            slot.linkage, slot.initializer = "dso_local", _I64(0)
+        return Word(self, self.ir.load(module.globals[symbol]))
+
     def fence(self) -> None:
         """Finish earlier stores before starting later loads."""
         self.ir.fence("seq_cst")
@@ -235,13 +243,6 @@ def emit_object(triple: str, *bodies: Body) -> bytes:
     with llvm.parse_assembly(str(module)) as parsed:
         parsed.verify()
         return bytes(baseline_machine(triple, opt=0).emit_object(parsed))
-
-
-def load_forever(*bodies: Body) -> list[int]:
-    """The addresses of these functions, which stay loaded: threads may be in them as the process ends."""
-    code = load_object(emit_object(llvm.get_process_triple(), *bodies))
-    keep_forever(code)
-    return [code.address(body.__name__) for body in bodies]
 
 
 def keep_forever(value: object) -> None:

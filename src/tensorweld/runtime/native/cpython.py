@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.errors import UnsupportedError
+from tensorweld.errors import LimitError, UnsupportedError
 from tensorweld.runtime.native.builder import WORD, Builder, Operand, Word, keep_forever
 
 TUPLE_ITEMS: Final = tuple.__basicsize__
@@ -17,6 +17,7 @@ ALIGNED: Final = 0x100
 WRITEABLE: Final = 0x400
 _METH_FASTCALL = 0x80
 _NUMPY_SLOTS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
+_CLASSES = {each.__name__: each for each in (np.ndarray, MemoryError, LimitError)}
 
 
 class Object(IntEnum):
@@ -55,14 +56,20 @@ def require_known_layout() -> None:
 
 def call(b: Builder, name: str, *arguments: Operand) -> Word:
     """Call a function of Python's or NumPy's C API."""
-    address = _numpy_function(name) if name in _NUMPY_SLOTS else _python_function(name)
-    return b.call(address, *arguments)
+    return b.call(b.external("python", name), *arguments)
 
 
-def constant(value: object) -> int:
-    """The address of an object that native code may use at any time."""
-    keep_forever(value)
-    return id(value)
+def constant(b: Builder, value: type) -> Word:
+    """The address of one of the classes that native code uses."""
+    assert _CLASSES[value.__name__] is value
+    return b.external("python", value.__name__)
+
+
+def address_of(name: str) -> int:
+    if name in _CLASSES:
+        keep_forever(_CLASSES[name])
+        return id(_CLASSES[name])
+    return _numpy_function(name) if name in _NUMPY_SLOTS else _python_function(name)
 
 
 def builtin_maker(name: str, address: int) -> Callable[[object], Callable[..., Any]]:

@@ -16,7 +16,8 @@ from typing import Final
 
 from tensorweld.runtime.llvm import once
 from tensorweld.runtime.native import system
-from tensorweld.runtime.native.builder import Builder, Operand, Word, keep_forever, load_forever
+from tensorweld.runtime.native.builder import Builder, Operand, Word, keep_forever
+from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Context
 from tensorweld.runtime.threads import MAX_THREADS
 
@@ -61,7 +62,7 @@ _POOL_BYTES = Pool.SEATS + MAX_THREADS * _LINE
 @once
 def pooled_for() -> int:
     """The address of `parallel_for`. No thread starts until a call needs it."""
-    return load_forever(parallel_for)[0]
+    return POOL_CODE.load()[0]
 
 
 @once
@@ -75,11 +76,11 @@ def _pool_address() -> int:
 
 
 def _pool(b: Builder) -> Word:
-    return b.word(_pool_address())
+    return b.external("pool", "memory")
 
 
 def _seat(b: Builder, index: Operand) -> Word:
-    return b.word(_LINE) * index + (_pool_address() + Pool.SEATS)
+    return b.word(_LINE) * index + (_pool(b) + Pool.SEATS)
 
 
 def parallel_for(b: Builder, context: Word, task: Word, closure: Word, count: Word) -> None:
@@ -96,6 +97,9 @@ def parallel_for(b: Builder, context: Word, task: Word, closure: Word, count: Wo
         b.give()
     with b.when(count > 0):
         b.call(task, closure, 0, count, 0)
+
+
+POOL_CODE: Final = Permanent(parallel_for, pool=lambda name: _pool_address())
 
 
 def _hire(b: Builder, wanted: Word) -> Word:

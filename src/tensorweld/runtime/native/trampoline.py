@@ -14,8 +14,9 @@ from tensorweld.errors import LimitError
 from tensorweld.runtime.abi import STATUS_OK
 from tensorweld.runtime.llvm import once
 from tensorweld.runtime.native import cpython, system
-from tensorweld.runtime.native.builder import WORD, Builder, Word, load_forever
+from tensorweld.runtime.native.builder import WORD, Builder, Word
 from tensorweld.runtime.native.cpython import TUPLE_ITEMS, Ndarray, Object
+from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Context, Program, Tensor
 from tensorweld.runtime.native.shelves import aligned_data, take_block
 
@@ -32,7 +33,7 @@ class Trampoline:
 @once
 def trampoline() -> Trampoline:
     cpython.require_known_layout()
-    call_address, serial_address = load_forever(call_program, serial_for)
+    call_address, serial_address = TRAMPOLINE_CODE.load()
     return Trampoline(cpython.builtin_maker("compiled_program", call_address), serial_address)
 
 
@@ -53,6 +54,9 @@ def serial_for(b: Builder, context: Word, task: Word, closure: Word, count: Word
         b.call(task, closure, 0, count, 0)
 
 
+TRAMPOLINE_CODE: Final = Permanent(call_program, serial_for)
+
+
 def _arguments_fit(b: Builder, program: Word, arguments: Word, count: Word) -> int:
     """Whether the entry can read the arguments as they are."""
 
@@ -63,7 +67,7 @@ def _arguments_fit(b: Builder, program: Word, arguments: Word, count: Word) -> i
     refuse_if(count.differs(program[Program.INPUT_COUNT]))
     with b.loop(count) as index:
         array, tensor = arguments[index * WORD], program[Program.INPUTS][index * WORD]
-        refuse_if(array[Object.TYPE].differs(cpython.constant(np.ndarray)))
+        refuse_if(array[Object.TYPE].differs(cpython.constant(b, np.ndarray)))
         refuse_if(array[Ndarray.DTYPE].differs(tensor[Tensor.DTYPE]))
         refuse_if((array.load_int(Ndarray.FLAGS) & _DENSE).differs(_DENSE))
         rank = tensor[Tensor.RANK]
@@ -146,16 +150,16 @@ def _new_result(b: Builder, tensor: Word, arrays: Word) -> Word:
 
 
 def _new_array(b: Builder, tensor: Word, data: Word, flags: Word) -> Word:
-    ndarray, dtype = cpython.constant(np.ndarray), cpython.call(b, "Py_NewRef", tensor[Tensor.DTYPE])
+    ndarray, dtype = cpython.constant(b, np.ndarray), cpython.call(b, "Py_NewRef", tensor[Tensor.DTYPE])
     rank, shape = tensor[Tensor.RANK], tensor[Tensor.SHAPE]
     return cpython.call(b, "PyArray_NewFromDescr", ndarray, dtype, rank, shape, 0, data, flags, 0)
 
 
 def _allocation_failed(b: Builder, program: Word) -> int:
     # Allocating can run Python code, so the exception may be a KeyboardInterrupt instead.
-    with b.when(cpython.call(b, "PyErr_ExceptionMatches", cpython.constant(MemoryError)).as_int()):
+    with b.when(cpython.call(b, "PyErr_ExceptionMatches", cpython.constant(b, MemoryError)).as_int()):
         cpython.call(b, "PyErr_Clear")
-        cpython.call(b, "PyErr_SetObject", cpython.constant(LimitError), program[Program.OUT_OF_MEMORY])
+        cpython.call(b, "PyErr_SetObject", cpython.constant(b, LimitError), program[Program.OUT_OF_MEMORY])
     return 0
 
 

@@ -98,10 +98,11 @@ def _shape(parameter: Parameter, text: str | None) -> Shape:
             raise ArgumentError(f"{text!r} is not a shape", fix="join the sizes with x, as in 1x128")
         return tuple(map(int, re.findall(r"[0-9]+", text)))
     shape = tuple(8 if size is None else size for size in parameter.shape)
-    if shape != parameter.shape:
+    if shape != parameter.shape or not parameter.has_rank:
+        example = "x".join(map(str, shape)) or "1x128"
         raise ArgumentError(
             f"the input {parameter.name!r} has open dimensions: {parameter.declared_type}",
-            fix=f"give its shape, as in --shape {parameter.name}={'x'.join(map(str, shape))}, or pass inputs",
+            fix=f"give its shape, as in --shape {parameter.name}={example}, or pass inputs",
         )
     return shape
 

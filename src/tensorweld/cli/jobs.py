@@ -60,7 +60,7 @@ def prepare(request: Request, backend: str) -> Ready:
         )
         inputs = gather_inputs(source, request)
         start = time.perf_counter()
-        graph = source.graph([TensorType.of(array) for array in inputs])
+        graph = source.specialise(inputs)[0]
         variant = make_variant(graph, settings, inputs)
     threads, compile_seconds = settings.options.threads, time.perf_counter() - start
     return Ready(source, variant, graph, inputs, variant.compiled, threads, read_seconds, compile_seconds)
@@ -80,10 +80,12 @@ def _pins(entries: Sequence[str]) -> dict[str, str]:
     return pins
 
 
-def _call(compiled: Compiled, inputs: Sequence[Array], title: str) -> dict[str, Array]:
+def _call(compiled: Compiled, ready: Ready, title: str) -> dict[str, Array]:
     with display.progress() as stage:
         stage(title)
-        return {f"result{index}": array for index, array in enumerate(compiled.call(*inputs))}
+        results = compiled.call(*ready.inputs)
+    names = ready.source.result_names or [f"result{index}" for index in range(len(results))]
+    return dict(zip(names, results, strict=True))
 
 
 def run_model(request: Request, backend: str, output: Path | None) -> None:
@@ -92,7 +94,7 @@ def run_model(request: Request, backend: str, output: Path | None) -> None:
         if output.exists() and request.model.exists() and output.samefile(request.model):
             raise ArgumentError(f"the results would overwrite the program, {output}")
     ready = prepare(request, backend)
-    results = _call(ready.compiled, ready.inputs, "running")
+    results = _call(ready.compiled, ready, "running")
     if output:
         write_archive(output, results)
         display.note(f"wrote {output}")
@@ -137,9 +139,9 @@ def _time_calls(call: Callable[..., object], inputs: Sequence[Array], count: int
 
 def verify_model(request: Request, tolerance: float | None) -> bool:
     ready = prepare(request, "cpu")
-    actual = _call(ready.compiled, ready.inputs, "running")
+    actual = _call(ready.compiled, ready, "running")
     reference = build(ready.graph, check_settings((), backend="reference", threads=1))
-    expected = _call(reference, ready.inputs, "running the reference evaluator")
+    expected = _call(reference, ready, "running the reference evaluator")
     tolerance = default_tolerance(ready.graph) if tolerance is None else tolerance
     verdicts = {name: compare(actual[name], array, tolerance) for name, array in expected.items()}
     display.table(

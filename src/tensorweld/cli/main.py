@@ -63,7 +63,7 @@ def _with_request(command: Callable[..., int]) -> Callable[..., int]:
 def commands() -> None:
     """Compile tensor programs to machine code, and run them.
 
-    MODEL is StableHLO text, MLIR bytecode or a serialized jax.export artifact.
+    MODEL is an .onnx file, StableHLO text, MLIR bytecode or a serialized jax.export artifact.
     Without inputs, each command uses seeded random ones.
     """
 
@@ -71,7 +71,13 @@ def commands() -> None:
 @commands.command()
 @_with_request
 @_BACKEND
-@click.option("-o", "--output", type=_PATH, metavar="RESULTS.npz", help="Save as result0, result1 and so on.")
+@click.option(
+    "-o",
+    "--output",
+    type=_PATH,
+    metavar="RESULTS.npz",
+    help="Save under the outputs' names, or as result0, result1 and so on.",
+)
 def run(request: Request, backend: str, output: Path | None) -> int:
     """Compile MODEL, call it once and show its results."""
     from tensorweld.cli.jobs import run_model

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.frontends.onnx import onnx_source
 from tensorweld.frontends.source import Source
 from tensorweld.frontends.stablehlo import module_source, parse_module, read_module
 
-_FORMATS = "pass StableHLO text, MLIR bytecode or a serialized jax.export artifact"
+_FORMATS = "pass an .onnx file, StableHLO text, MLIR bytecode or a serialized jax.export artifact"
 
 
 def parse_source(text: str) -> Source:
@@ -14,13 +15,13 @@ def parse_source(text: str) -> Source:
 
 
 def read_source(path: Path) -> Source:
+    if path.suffix.lower() == ".onnx":
+        return onnx_source(path)
     _refuse_other_formats(path)
     return module_source(read_module(path))
 
 
 def _refuse_other_formats(path: Path) -> None:
-    if path.suffix.lower() == ".onnx":
-        raise UnsupportedError(f"{path} is an ONNX model, which is not supported", fix=_FORMATS)
     try:
         is_folder = path.is_dir()
         is_saved_model = path.name == "saved_model.pb" or (is_folder and any(path.glob("saved_model.pb*")))

@@ -1,9 +1,13 @@
-"""Compiles a program with open dimensions for each set of shapes that it is called with."""
+"""Compiles a program with open dimensions for each set of shapes that it is called with.
+
+Where a shape depends on the values in an argument, those are part of what it is compiled for.
+"""
 
 import itertools
 import os
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, TypeAlias
@@ -21,6 +25,7 @@ MAX_SPECIALISATIONS: Final = 32
 WARN_AT_COMPILATION: Final = 8
 
 _Shapes: TypeAlias = tuple[Shape | None, ...]
+_Key: TypeAlias = tuple[Any, ...]  # The shapes, then the position, dtype and bytes of each fixed argument.
 
 
 @dataclass(slots=True)
@@ -37,14 +42,15 @@ class Specialiser:
         self.scratch_bytes = 0
         self._source = source
         self._settings = settings
-        self._entries: dict[_Shapes, _Entry] = {}
+        self._entries: dict[_Key, _Entry] = {}
+        self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
         self._clock = itertools.count()
         self._compilations = 0
         self._locks: dict[int, threading.RLock] = {}
 
     def call(self, *arguments: object) -> tuple[Array, ...]:
         shapes = tuple([x.shape if type(x) is np.ndarray else _shape(x) for x in arguments])
-        entry = self._entries.get(shapes)
+        entry = self._entries.get(self._key(shapes, arguments) if self._fixed else shapes)
         if entry is None:
             entry = self._specialise(shapes, arguments)
         entry.last_used = next(self._clock)
@@ -53,44 +59,70 @@ class Specialiser:
     def variant(self, arguments: Sequence[object]) -> Variant:
         return self._specialise(tuple(map(_shape, arguments)), arguments).variant
 
-    def _settings_for(self, types: Sequence[TensorType]) -> Settings:
-        """Each specialisation is dumped to a folder named after the sizes of its open dimensions."""
+    def _key(self, shapes: _Shapes, arguments: Sequence[Any]) -> _Key:
+        fixed = self._fixed
+        if len(arguments) != len(self._source.names) or not all(_is_plain(arguments[at]) for at in fixed):
+            arguments = check_arguments(argument_types(self._source, shapes), arguments)
+        return (*shapes, *[(at, arguments[at].dtype, arguments[at].tobytes()) for at in fixed])
+
+    def _settings_for(self, arrays: Sequence[Array]) -> Settings:
+        """Each specialisation is dumped to a folder named after its open sizes and fixed values."""
         if self._settings.dump is None:
             return self._settings
-        pairs = zip(self._source.parameters, types, strict=True)
-        sizes = [size for each, type in pairs for at, size in enumerate(type.shape) if each.shape[at] is None]
-        return replace(self._settings, dump=self._settings.dump / "x".join(map(str, sizes))[:200])
+        sizes = [
+            size
+            for each, array in zip(self._source.parameters, arrays, strict=True)
+            for at, size in enumerate(array.shape)
+            if not each.has_rank or each.shape[at] is None
+        ]
+        parts = ["x".join(map(str, sizes)), *(",".join(map(str, arrays[at].flat)) for at in self._fixed)]
+        return replace(self._settings, dump=self._settings.dump / "_".join(filter(None, parts))[:200])
 
     def _specialise(self, shapes: _Shapes, arguments: Sequence[object]) -> _Entry:
         types = argument_types(self._source, shapes)
-        check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
+        arrays = check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
         # Each process has its own lock: a fork may copy one that a thread it leaves behind is holding.
         with self._locks.setdefault(os.getpid(), threading.RLock()):
-            if entry := self._entries.get(shapes):
+            if entry := self._entries.get(self._key(shapes, arrays)):
                 return entry
-            variant = make_variant(self._source.graph(types), self._settings_for(types), arguments)
+            graph, fixed = self._source.specialise(arrays)
+            self._fixed = tuple(sorted({*self._fixed, *fixed}))
+            key = self._key(shapes, arrays)
+            variant = make_variant(graph, self._settings_for(arrays), arguments)
             compiled = variant.compiled
             self.scratch_bytes = max(self.scratch_bytes, compiled.scratch_bytes)
             if len(self._entries) >= MAX_SPECIALISATIONS:
                 del self._entries[min(self._entries, key=lambda key: self._entries[key].last_used)]
-            entry = self._entries[shapes] = _Entry(compiled.call, next(self._clock), variant)
+            entry = self._entries[key] = _Entry(compiled.call, next(self._clock), variant)
             self._compilations += 1
             if self._compilations == WARN_AT_COMPILATION:
                 warnings.warn(self._recompiling(), RuntimeWarning, stacklevel=4)
             return entry
 
     def _recompiling(self) -> str:
-        """Names the dimension that has taken the most sizes."""
+        """Names the dimension that has taken the most sizes, or the argument with the most values."""
+        start, count = (
+            f"tensorweld has compiled this program {self._compilations} times",
+            len(self._source.names),
+        )
         sizes: dict[tuple[str, int], set[int]] = {}
-        for shapes in self._entries:
-            for name, shape in zip(self._source.names, shapes, strict=True):
+        for key in self._entries:
+            for name, shape in zip(self._source.names, key[:count], strict=True):
                 for axis, size in enumerate(shape or ()):
                     sizes.setdefault((name, axis), set()).add(size)
-        (name, axis), seen = max(sizes.items(), key=lambda item: len(item[1]))
+        (name, axis), seen = max(sizes.items(), key=lambda item: len(item[1]), default=(("", 0), set()))
+        values = Counter(at for at, _, _ in {value for key in self._entries for value in key[count:]})
+        for at, distinct in values.most_common(1):
+            if distinct > len(seen):
+                return f"{start}, because a shape depends on {self._source.names[at]!r}, whose value keeps changing"
         return (
-            f"tensorweld has compiled this program {self._compilations} times, because dimension {axis} of "
+            f"{start}, because dimension {axis} of "
             f"{name!r} keeps changing ({', '.join(map(str, sorted(seen)))}); pad it to a few fixed sizes"
         )
+
+
+def _is_plain(argument: object) -> bool:
+    return type(argument) is np.ndarray and argument.dtype.isnative
 
 
 def _shape(argument: Any) -> Shape | None:
@@ -118,7 +150,8 @@ def _filled(parameter: Parameter, shape: Shape | None) -> TensorType:
     declared = parameter.shape
     if shape is None:
         shape = tuple(1 if size is None else size for size in declared)
-    if len(shape) != len(declared) or any(a not in (None, b) for a, b in zip(declared, shape, strict=True)):
+    fits = len(shape) == len(declared) and all(a in (None, b) for a, b in zip(declared, shape, strict=True))
+    if parameter.has_rank and not fits:
         problem = f"the input {parameter.name!r} must be {parameter.declared_type}, but has shape {shape}"
         raise ArgumentError(problem)
     return TensorType(parameter.dtype, shape)

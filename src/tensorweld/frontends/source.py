@@ -7,24 +7,28 @@ from dataclasses import dataclass
 from tensorweld.frontends.origins import Origins, TracedOrigins
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.printer import print_graph
-from tensorweld.ir.types import DType, TensorType
+from tensorweld.ir.types import Array, DType, TensorType
 
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
-    """A tensor that the caller passes. None is an open dimension."""
+    """A tensor that the caller passes. None is an open dimension. Without a rank, any shape will do."""
 
     name: str
     dtype: DType
     shape: tuple[int | None, ...]
+    has_rank: bool = True
 
     @property
     def declared_type(self) -> str:
         """Such as `f32[?,128]`."""
-        return f"{self.dtype}[{','.join('?' if size is None else str(size) for size in self.shape)}]"
+        sizes = ",".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.dtype}[{sizes if self.has_rank else '...'}]"
 
 
 class Source(ABC):
+    result_names: tuple[str, ...] = ()  # Empty if the format does not name them.
+
     def __init__(self, parameters: Sequence[Parameter], origins: Origins, is_static: bool) -> None:
         """A static program has one graph, whatever it is called with."""
         self.parameters = tuple(parameters)
@@ -39,6 +43,10 @@ class Source(ABC):
     @abstractmethod
     def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
         """`types` are the actual arguments'. They matter only where a dimension is open."""
+
+    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
+        """The graph for these arguments, and the positions of those whose values it is right for only."""
+        return self.graph([TensorType.of(array) for array in arguments]), ()
 
     @abstractmethod
     def text(self) -> str:

@@ -1,1 +1,17 @@
-"""The ONNX front end."""
+"""The ONNX front end. Its modules need the `onnx` package, so they are imported on first use."""
+
+from pathlib import Path
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.source import Source
+
+
+def onnx_source(path: Path) -> Source:
+    try:
+        import onnx  # noqa: F401
+    except ImportError as error:
+        problem = f"{path} is an ONNX model, but the onnx package cannot be imported: {error}"
+        raise UnsupportedError(problem, fix="pip install 'tensorweld[onnx]'") from None
+    from tensorweld.frontends.onnx.source import read_source
+
+    return read_source(path)

@@ -1,0 +1,148 @@
+"""Ops that work on each element, with NumPy's broadcasting."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Final
+
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.onnx.site import Handler, Site, Table
+from tensorweld.ir.types import DType, Kind
+from tensorweld.library import tensor as t
+from tensorweld.library.arrays import broadcast_together
+from tensorweld.library.special import SPECIAL
+from tensorweld.library.tensor import Tensor
+
+
+def _each(formula: Callable[..., Tensor]) -> Handler:
+    return lambda site: formula(*broadcast_together(*site.inputs))
+
+
+def _folded(formula: Callable[[Tensor, Tensor], Tensor]) -> Handler:
+    return lambda site: functools.reduce(formula, broadcast_together(*site.inputs))
+
+
+def _special(name: str) -> Handler:
+    return _each(lambda x: x.wrap(SPECIAL[name](x.b, x.value)))
+
+
+def _mean(*parts: Tensor) -> Tensor:
+    total: Tensor = functools.reduce(operator.add, (x.astype(x.dtype.accumulator) for x in parts))
+    return (total / len(parts)).astype(parts[0].dtype)
+
+
+def _sign(x: Tensor) -> Tensor:
+    return (x != 0).astype(x.dtype) if x.dtype.kind is Kind.UNSIGNED else t.sign(x)
+
+
+def _erf(x: Tensor) -> Tensor:
+    return t.erf(x if x.dtype.is_float else x.astype(DType.F64)).astype(x.dtype)
+
+
+def _power(site: Site) -> Tensor:
+    x, y = broadcast_together(*site.inputs)
+    exponent = site.if_known(1)
+    if exponent is not None and exponent.size == 1 and x.dtype.is_float and exponent.item() in (2, 3):
+        wide = x.astype(x.dtype.accumulator)
+        return (wide * wide if exponent.item() == 2 else wide * wide * wide).astype(x.dtype)
+    if x.dtype is y.dtype:
+        return x**y
+    common = DType.I64 if x.dtype.is_integer and y.dtype.is_integer else DType.F64
+    if x.dtype.is_float and y.dtype.is_float and DType.F64 not in (x.dtype, y.dtype):
+        common = DType.F32
+    return (x.astype(common) ** y.astype(common)).astype(x.dtype)
+
+
+def _modulo(site: Site) -> Tensor:
+    x, y = broadcast_together(*site.inputs)
+    rest = x % y
+    if site.flag("fmod") or x.dtype.kind is Kind.UNSIGNED:
+        return rest
+    floored = t.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    return t.where(rest == 0, t.copysign(0, y), floored) if x.dtype.is_float else floored
+
+
+def _shift(site: Site) -> Tensor:
+    shift = site.choice("direction", "", {"LEFT": operator.lshift, "RIGHT": operator.rshift})
+    result: Tensor = shift(*broadcast_together(*site.inputs))
+    return result
+
+
+def _is_infinite(site: Site) -> Tensor:
+    x = site.input(0)
+    x = x.astype(x.dtype.accumulator)
+    result = site.full(False, DType.BOOL, x.shape)
+    for name, infinity in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
+        if site.flag(name, True):
+            result |= x == infinity
+    return result
+
+
+def _clip(site: Site) -> Tensor:
+    x = site.input(0)
+    for index, name, limit, sign in ((1, "min", t.maximum, -1), (2, "max", t.minimum, 1)):
+        if site.opset < 11:
+            x = limit(x, site.number(name, sign * float(DType.F32.finfo.max)))
+        elif site.optional(index) is not None:
+            x = limit(x, site.scalar(index))
+    return x
+
+
+def _dropout(site: Site) -> Sequence[Tensor]:
+    x = site.input(0)
+    is_training = site.optional(2) is not None and site.known_number(2)
+    if is_training and (site.optional(1) is None or site.known_number(1)):
+        raise UnsupportedError("Dropout in training mode is random", fix="export the model for inference")
+    return x, site.full(1, DType.BOOL if site.opset >= 10 else x.dtype, x.shape)
+
+
+OPS: Final[Table] = {
+    "Abs": _each(lambda x: x if x.dtype.kind is Kind.UNSIGNED else abs(x)),
+    "Neg": _each(operator.neg),
+    "Sign": _each(_sign),
+    "Reciprocal": _each(lambda x: 1 / x),
+    "Floor": _each(t.floor),
+    "Ceil": _each(t.ceil),
+    "Round": _each(t.round_even),
+    "Sqrt": _each(t.sqrt),
+    "Exp": _each(t.exp),
+    "Expm1": _each(t.expm1),
+    "Log": _each(t.log),
+    "Log1p": _each(t.log1p),
+    "Sin": _each(t.sin),
+    "Cos": _each(t.cos),
+    "Tan": _each(t.tan),
+    "Tanh": _each(t.tanh),
+    "Sigmoid": _each(t.logistic),
+    "Erf": _each(_erf),
+    **{
+        op: _special(op.lower()) for op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh")
+    },
+    "IsNaN": _each(t.is_nan),
+    "IsInf": _is_infinite,
+    "Add": _each(operator.add),
+    "Sub": _each(operator.sub),
+    "Mul": _each(operator.mul),
+    "Div": _each(operator.truediv),
+    "Pow": _power,
+    "Mod": _modulo,
+    "Sum": _folded(operator.add),
+    "Mean": _each(_mean),
+    "Max": _folded(t.maximum),
+    "Min": _folded(t.minimum),
+    "Clip": _clip,
+    "Equal": _each(operator.eq),
+    "Less": _each(operator.lt),
+    "LessOrEqual": _each(operator.le),
+    "Greater": _each(operator.gt),
+    "GreaterOrEqual": _each(operator.ge),
+    "Where": _each(t.where),
+    **dict.fromkeys(("Not", "BitwiseNot"), _each(operator.invert)),
+    **dict.fromkeys(("And", "BitwiseAnd"), _each(operator.and_)),
+    **dict.fromkeys(("Or", "BitwiseOr"), _each(operator.or_)),
+    **dict.fromkeys(("Xor", "BitwiseXor"), _each(operator.xor)),
+    "BitShift": _shift,
+    "Dropout": _dropout,
+}

@@ -1,0 +1,122 @@
+"""What the `onnx` package says about an op: which nodes are valid, and the function that it stands for."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import onnx
+
+from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.frontends.onnx.dtypes import CODES, DTYPES
+from tensorweld.frontends.onnx.files import ModelFiles
+from tensorweld.frontends.onnx.model import Attribute, Function, Node, Reader
+from tensorweld.frontends.onnx.site import Item
+from tensorweld.ir.types import DType, Kind
+from tensorweld.library.tensor import Tensor
+
+_KINDS: Final = {
+    f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": Kind.INTEGER
+    if dtype.is_integer
+    else dtype.kind
+    for code, dtype in DTYPES.items()
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def find_schema(domain: str, op: str, opset: int) -> "Schema | None":
+    try:
+        return Schema(onnx.defs.get_schema(op, opset, domain), opset)
+    except (onnx.defs.SchemaError, TypeError):  # The second is for an opset past 32 bits.
+        return None
+
+
+class Schema:
+    """An op, as one opset defines it."""
+
+    def __init__(self, schema: Any, opset: int) -> None:
+        self.since: int = schema.since_version
+        self.has_body: bool = schema.has_function or schema.has_context_dependent_function
+        self._schema = schema
+        self._opset = opset
+        self._attributes = {name: int(x.type) for name, x in schema.attributes.items()}
+        self._required = [name for name, x in schema.attributes.items() if x.required]
+        self._inputs = [(x.name, x.type_str, _kinds(x.types), x.is_homogeneous) for x in schema.inputs]
+
+    def check(self, node: Node, items: Sequence[Item | None], attributes: Mapping[str, Attribute]) -> None:
+        schema = self._schema
+        _check_count("inputs", len(items), schema.min_input, schema.max_input)
+        _check_count("outputs", len(node.outputs), schema.min_output, schema.max_output)
+        for name, attribute in attributes.items():
+            if name not in self._attributes:
+                raise UnsupportedError(f"in opset {self._opset}, {node.op} has no attribute {name!r}")
+            if attribute.proto.type != self._attributes[name]:
+                wanted = onnx.AttributeProto.AttributeType.Name(self._attributes[name])
+                raise ShapeError(f"the attribute {name} must be of the type {wanted}")
+        for name in self._required:
+            if name not in attributes:
+                raise ShapeError(f"the attribute {name} is missing")
+        self._check_types(items)
+
+    def _check_types(self, items: Sequence[Item | None]) -> None:
+        """Any width of an allowed kind will do: later opsets mostly just add widths."""
+        bound: dict[str, DType] = {}
+        for index, x in enumerate(items):
+            name, variable, kinds, is_homogeneous = self._inputs[min(index, len(self._inputs) - 1)]
+            if not isinstance(x, Tensor):
+                continue
+            if x.dtype.kind not in kinds:
+                raise ShapeError(f"the input {name} cannot be {x.value.type}")
+            if is_homogeneous and "(" not in variable and bound.setdefault(variable, x.dtype) is not x.dtype:
+                raise ShapeError(f"the input {name} is {x.dtype}, but an earlier one is {bound[variable]}")
+
+    def body(
+        self, node: Node, items: Sequence[Item | None], attributes: Mapping[str, Attribute], files: ModelFiles
+    ) -> Function:
+        schema, reader = self._schema, Reader(files, None)
+        defaults = {
+            name: reader.attribute(x.default_value)
+            for name, x in schema.attributes.items()
+            if x.default_value.type
+        }
+        if schema.has_function:
+            data = schema.get_function_with_opset_version(self._nearest(schema.function_opset_versions))
+        else:
+            version = self._nearest(schema.context_dependent_function_opset_versions)
+            call, types = _node_bytes(node, {**defaults, **attributes}), list(map(_type_bytes, items))
+            try:
+                data = schema.get_context_dependent_function_with_opset_version(version, call, types)
+            except (RuntimeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+                raise ShapeError(str(error)) from None
+        function = reader.function(onnx.FunctionProto.FromString(data))
+        if not function.body.nodes:
+            raise UnsupportedError(f"{node.op} is not supported with these inputs and attributes")
+        return Function(function.body, function.opsets, defaults)
+
+    def _nearest(self, versions: Sequence[int]) -> int:
+        return max((x for x in versions if x <= self._opset), default=min(versions))
+
+
+def _kinds(types: Sequence[str]) -> Kind:
+    """An optional that holds a tensor is that tensor."""
+    names = (name[len("optional(") : -1] if name.startswith("optional(") else name for name in types)
+    return functools.reduce(Kind.__or__, {_KINDS.get(name, Kind(0)) for name in names}, Kind(0))
+
+
+def _check_count(what: str, count: int, least: int, most: int) -> None:
+    if not least <= count <= most:
+        wanted = least if least == most else f"at least {least}" if count < least else f"at most {most}"
+        raise ShapeError(f"the number of {what} is {count}, but must be {wanted}")
+
+
+def _node_bytes(node: Node, attributes: Mapping[str, Attribute]) -> bytes:
+    proto = onnx.NodeProto(op_type=node.op, domain=node.domain, input=node.inputs, output=node.outputs)
+    for name, attribute in attributes.items():
+        proto.attribute.append(attribute.proto)
+        proto.attribute[-1].name = name
+    return bytes(proto.SerializeToString())
+
+
+def _type_bytes(x: Item | None) -> bytes:
+    if not isinstance(x, Tensor):
+        return b""
+    return bytes(onnx.helper.make_tensor_type_proto(CODES[x.dtype], x.shape).SerializeToString())

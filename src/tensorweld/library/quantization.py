@@ -24,7 +24,7 @@ def to_integers(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
 
 
 def integer_matmul(x: Tensor, y: Tensor, x_zero: Tensor | None, y_zero: Tensor | None) -> Tensor:
-    """Of two matrices or stacks of them. The zero points broadcast to [..., rows, 1] and [..., 1, columns]."""
+    """Of matrices or stacks of them. The zero points broadcast to [..., rows, 1] and [..., 1, columns]."""
     x, y = x.astype(DType.I32), y.astype(DType.I32)
     product = matmul(x, y)
 

@@ -2,13 +2,35 @@
 
 from typing import Final
 
-from tensorweld.frontends.onnx.layers import activations, convolution, normalization, pooling, products
+from tensorweld.frontends.onnx.layers import (
+    activations,
+    attention,
+    classical,
+    convolution,
+    losses,
+    normalization,
+    pooling,
+    products,
+    quantization,
+    recurrent,
+    resize,
+    sampling,
+    signals,
+)
 from tensorweld.frontends.onnx.site import Table
 
 OPS: Final[Table] = {
     **activations.OPS,
+    **attention.OPS,
+    **classical.OPS,
     **convolution.OPS,
+    **losses.OPS,
     **normalization.OPS,
     **pooling.OPS,
     **products.OPS,
+    **quantization.OPS,
+    **recurrent.OPS,
+    **resize.OPS,
+    **sampling.OPS,
+    **signals.OPS,
 }

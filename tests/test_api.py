@@ -107,7 +107,7 @@ func.func @main(%x: {type}) -> ({types}) {{
   %y = stablehlo.add %x, %c : {type}
   return %x, %x, %c, %c, %y, %y : {types}
 }}"""
-    executable, x = tw.compile(tw.parse(text), backend, donate=[0]), np.ones(size, np.float32)
+    executable, x = tw.compile(tw.parse(text), backend), np.ones(size, np.float32)
     first, second = executable(x), executable(x)
     assert not any(np.shares_memory(a, b) for a, b in itertools.combinations([x, *first, *second], 2))
     for result in first:
@@ -151,7 +151,11 @@ def test_wrong_options(shape: str, options: dict, error: type[Exception], messag
 
 def test_every_option_at_once() -> None:
     options = {"threads": np.int64(3), "memory_limit": 0, "autotune": False, "exact": True}
-    assert tw.compile(tw.parse(difference()), donate=(0, "y"), **options)(X, Y)[0].tolist() == [4, 5, 6]
+    assert tw.compile(tw.parse(difference()), donate=(0, "y"), **options)(X.copy(), Y.copy())[0].tolist() == [
+        4,
+        5,
+        6,
+    ]
 
 
 def test_the_thread_setting_is_a_default(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -206,7 +210,7 @@ def test_files_that_cannot_be_loaded(tmp_path: Path) -> None:
     for name in "model.onnx", "saved/saved_model.pb", "noise.bin":
         (tmp_path / name).write_bytes(b"\x08\x07\0\0")
     for name, message in [
-        ("model.onnx", "an ONNX model, which is not supported"),
+        ("model.onnx", "is not an ONNX model"),
         ("saved", "a TensorFlow SavedModel, which is not supported"),
         ("saved/saved_model.pb", "a TensorFlow SavedModel"),
         ("noise.bin", "is not StableHLO text"),

@@ -6,7 +6,7 @@ import pytest
 from samples import difference, identity
 
 from tensorweld.cli.compare import compare, default_tolerance
-from tensorweld.driver.source import parse_source
+from tensorweld.driver.cache.texts import text_source
 
 INF, NAN = np.inf, np.nan
 
@@ -61,4 +61,4 @@ def test_the_worst_element_is_named() -> None:
     ids=["f64", "f16", "complex", "integers", "no arithmetic"],
 )
 def test_the_tolerance_follows_the_arithmetic(text: str, tolerance: float) -> None:
-    assert default_tolerance(parse_source(text).graph()) == tolerance
+    assert default_tolerance(text_source(text).graph()) == tolerance

@@ -13,9 +13,9 @@ from tuning.scheduled import check_softmax, inputs, softmax
 import tensorweld as tw
 from tensorweld.backends.cpu.backend import prepare
 from tensorweld.driver import autotune
+from tensorweld.driver.cache.texts import text_source
 from tensorweld.driver.candidates import rank_candidates
 from tensorweld.driver.race import LEAST_ROUNDS, MOST_ROUNDS, clear_winner, race
-from tensorweld.driver.source import parse_source
 from tensorweld.errors import ArgumentError
 from tensorweld.plan.planner import make_plan
 from tensorweld.plan.printer import print_plan
@@ -136,7 +136,7 @@ def test_a_bad_budget(budget: object) -> None:
 
 
 def test_candidates_have_distinct_plans() -> None:
-    graph = prepare(parse_source(softmax()).graph(), AVX2)
+    graph = prepare(text_source(softmax()).graph(), AVX2)
     ranked, finished = rank_candidates(graph, AVX2, Tuning(), math.inf)
     plans = {print_plan(make_plan(graph, AVX2, tuning), notes=False) for tuning in [Tuning(), *ranked]}
     assert finished

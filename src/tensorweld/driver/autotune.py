@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Final
 
-from tensorweld.backends.cpu.backend import prepare
 from tensorweld.driver.build import build
-from tensorweld.driver.candidates import rank_candidates
 from tensorweld.driver.machine import memory_bytes
 from tensorweld.driver.race import LEAST_ROUNDS, clear_winner, race, seconds_a_call
 from tensorweld.driver.settings import Settings
@@ -76,6 +74,10 @@ def _digest(graph: Graph) -> str:
 
 
 def _search(graph: Graph, settings: Settings, budget: float, arrays: Sequence[object]) -> Winner:
+    # A stored winner whose code is cached needs no compiler.
+    from tensorweld.backends.cpu.backend import prepare
+    from tensorweld.driver.candidates import rank_candidates
+
     start, target, base = time.perf_counter(), host_target(), settings.options.tuning
     entrants = {base: build(graph, settings)}
     settings.options.progress("autotuning: ranking schedules")

@@ -1,17 +1,13 @@
-"""Picks the front end for a file or a text."""
+"""Picks the front end for a file."""
 
 from pathlib import Path
 
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends.onnx import onnx_source
 from tensorweld.frontends.source import Source
-from tensorweld.frontends.stablehlo import module_source, parse_module, read_module
+from tensorweld.frontends.stablehlo import module_source, read_module
 
 _FORMATS = "pass an .onnx file, StableHLO text, MLIR bytecode or a serialized jax.export artifact"
-
-
-def parse_source(text: str) -> Source:
-    return module_source(parse_module(text))
 
 
 def read_source(path: Path) -> Source:

@@ -15,18 +15,36 @@ import xxhash
 PACKAGE: Final = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
-def source_digest(package: str) -> str | None:
-    """Of the names and contents of the Python files. None if they cannot be read, as in a zip file."""
-    digest = xxhash.xxh3_128()
-    try:
-        paths = sorted(_python_files(package))
-        for path in paths:
-            with open(path, "rb", buffering=0) as file:
-                text = file.read()
-            digest.update(b"%b\0%d\0%b" % (os.fsencode(path[len(package) :]), len(text), text))
-    except OSError:
-        return None
-    return digest.hexdigest() if paths else None
+class Sources:
+    """The Python files of a package, as they were when this was made."""
+
+    def __init__(self, package: str) -> None:
+        self.digest: str | None = None  # None if the files cannot be read, as in a zip archive.
+        self._stamps: dict[str, tuple[int, int]] = {}
+        digest = xxhash.xxh3_128()
+        with suppress(OSError):
+            for path in sorted(_python_files(package)):
+                text = self._read(path)
+                digest.update(b"%b\0%d\0%b" % (os.fsencode(path[len(package) :]), len(text), text))
+            self.digest = digest.hexdigest() if self._stamps else None
+
+    def _read(self, path: str) -> bytes:
+        file = os.open(path, os.O_RDONLY)  # Much quicker than `open`, and every import pays for it.
+        try:
+            status = os.fstat(file)
+            self._stamps[path] = _stamp(status)
+            return os.read(file, status.st_size)
+        finally:
+            os.close(file)
+
+    def are_unchanged(self) -> bool:
+        with suppress(OSError):
+            return all(_stamp(os.stat(path)) == stamp for path, stamp in self._stamps.items())
+        return False
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_mtime_ns, status.st_size
 
 
 def _python_files(folder: str) -> Iterator[str]:
@@ -51,7 +69,8 @@ def _ml_dtypes_version() -> str:
 
 
 # This is taken at import, so that it describes the code that is running, whatever is edited later.
-SOURCE: Final = source_digest(PACKAGE)
+_SOURCES = Sources(PACKAGE)
+SOURCE: Final = _SOURCES.digest
 VERSIONS: Final = (
     sys.version,
     np.__version__,
@@ -63,4 +82,4 @@ VERSIONS: Final = (
 
 def is_unchanged() -> bool:
     """If not, a module that was imported late may not be the one that SOURCE describes."""
-    return source_digest(PACKAGE) == SOURCE
+    return _SOURCES.are_unchanged()

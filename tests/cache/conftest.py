@@ -1,0 +1,27 @@
+"""A cache in a fresh folder, and a count of the compilations that it does not spare."""
+
+import pytest
+
+from tensorweld.backends.cpu import backend
+from tensorweld.driver.cache import compiler
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    folder = tmp_path / "the café's cache"
+    monkeypatch.setenv("TENSORWELD_CACHE", str(folder))
+    monkeypatch.delenv("TENSORWELD_CACHE_BYTES", raising=False)
+    monkeypatch.setattr(compiler, "is_unchanged", lambda: True)  # Someone may be editing as the tests run.
+    return folder
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    made, build = [], backend.build_image
+
+    def counted(*arguments):
+        made.append(image := build(*arguments))
+        return image
+
+    monkeypatch.setattr(backend, "build_image", counted)
+    return made

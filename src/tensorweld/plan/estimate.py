@@ -19,6 +19,7 @@ _STAGE = 40  # Starting one stage of one tile.
 _ROW = 4  # Starting an innermost loop.
 _NEAR_BYTE = 1 / 40  # From the second-level cache.
 _FAR_BYTE = 1 / 7
+_COLD_BYTE = 1 / 5.5
 _RUN_BYTES = 128  # What jumping to another place in a far tensor costs, as bytes read.
 _TRANSPOSED_LINES = 128  # A transpose comes back to each cache line. More than this do not stay near.
 _MAIN_MEMORY = 4 << 20, 20 << 20  # Over these sizes in bytes, the cost of a far tensor doubles.
@@ -52,14 +53,19 @@ class Estimator:
         streamed = sum(footprint[value] for value in read if value not in again)
         lost = _ramp(resident + streamed, 0.6 * self._l2, 1.5 * self._l2)
         panels = {value for stage in stages for value in _panel_values(stage.nest)}
+        prefetched = {
+            x: stage for stage in stages if _is_streamed(stage.nest) for x in _panel_values(stage.nest)
+        }
         for value, box in read.items():
             # A tile finds in cache what the tile before it read, unless its own work has pushed that out.
             repeats = _repeats(box, tiles)
             if value.type.nbytes <= self._l2 / 4:
                 repeats = max(repeats, count * footprint[value] / value.type.nbytes / 2)
-            fetching = (
-                count / repeats * (1 + (repeats - 1) * lost) * self._transfer(value, box, footprint[value])
-            )
+            fetches = count / repeats * (1 + (repeats - 1) * lost)
+            if value in prefetched:
+                busy += fetches * _unhidden(footprint[value], _arithmetic(prefetched[value]))
+                continue
+            fetching = fetches * self._transfer(value, box, footprint[value])
             # The first rows of a product take in a whole panel at once, faster than it can arrive.
             stalled = _PANEL_STALL * fetching if value in panels else 0
             busy, waiting = busy + stalled, waiting + fetching - stalled
@@ -157,7 +163,11 @@ class Estimator:
 def granules(nest: Nest) -> dict[Var, int]:
     """Loop lengths whose multiples waste no lanes and no part of a register tile."""
     if isinstance(op := nest.node.op, ops.Matmul):
-        return {nest.outer[-2]: op.height, nest.outer[-1]: nest.inner[-1].extent}
+        rows = [var for var in nest.outer[op.batch_rank : -1] if var.extent > 1]
+        # Rows along several axes are counted as one run, which `_arithmetic` rounds up.
+        return dict.fromkeys(rows if len(rows) == 1 else (), op.height) | {
+            nest.outer[-1]: nest.inner[-1].extent
+        }
     if not nest.vector:
         return {}
     return nest.jammed | {
@@ -194,9 +204,12 @@ def _arithmetic(stage: Stage) -> float:
     nest, loops = stage.nest, stage.loops
     steps = granules(nest) if len(nest.vector) <= 1 else {}
     share = 1.0
-    if nest.pattern is Pattern.MATMUL:
+    if isinstance(op := nest.node.op, ops.Matmul):
         columns, width = loops[nest.outer[-1]], nest.inner[-1].extent
         share += width / columns.extent if columns.start.alignment % width else 0
+        if len(steps) == 1:
+            run = _run_of_rows(stage, op)
+            share *= 1 + max(0, op.height * 3 // 4 - run % op.height) / run if run % op.height else 1
     elif nest.across and loops[nest.vector[0]].extent > _TRANSPOSED_LINES:
         share = 2
     for var, span in loops.items():
@@ -205,6 +218,27 @@ def _arithmetic(stage: Stage) -> float:
     rows = math.prod([span.extent for var, span in loops.items() if var not in nest.vector])
     innermost = nest.variables and nest.variables[-1] in nest.vector
     return _STAGE + nest.cycles * share + (_ROW * rows if innermost else 0)
+
+
+def _run_of_rows(stage: Stage, op: ops.Matmul) -> int:
+    """How many rows are dealt out to register tiles together. A loop that may be clipped ends the run."""
+    run = 1
+    for var in reversed(stage.nest.outer[op.batch_rank : -1]):
+        start, extent = stage.loops[var]
+        run *= extent
+        if start.terms and (start.low < 0 or start.high + extent > var.extent):
+            break
+    return run
+
+
+def _is_streamed(nest: Nest) -> bool:
+    return isinstance(op := nest.node.op, ops.Matmul) and op.streamed
+
+
+def _unhidden(nbytes: int, cycles: float) -> float:
+    """How much longer a product of these cycles takes for prefetching its panels from main memory."""
+    fetching = nbytes * _COLD_BYTE
+    return max(0, fetching - cycles) + min(fetching, cycles) / 4
 
 
 def _panel_count(stage: Stage) -> int:

@@ -7,11 +7,12 @@ from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 from tensorweld.kernels.formula import Formula, multiply_add
 from tensorweld.kernels.frame import Frame, Point
-from tensorweld.kernels.loops.expr import Expr, constant, minimum, vector
+from tensorweld.kernels.loops.expr import Expr, constant, vector
 from tensorweld.kernels.loops.statements import Prefetch, Variable
-from tensorweld.kernels.sweep import Range, Sweep, clipped, leftover, steps
+from tensorweld.kernels.nests.rows import Row, Rows
+from tensorweld.kernels.sweep import Range, Sweep, clipped, steps
 from tensorweld.memory.buffer import Space
-from tensorweld.plan.index import ZERO, Index, Var
+from tensorweld.plan.index import ZERO, Index, Var, unflatten
 from tensorweld.plan.nest import Read
 from tensorweld.plan.steps import Stage
 
@@ -31,51 +32,57 @@ class _Product:
         assert isinstance(op, ops.Matmul)
         self.frame, self.nest, self.loops, self.height = frame, nest, stage.loops, op.height
         self.sweep = Sweep(frame, stage)
-        self.batch, self.outer_rows = nest.outer[: op.batch_rank], nest.outer[op.batch_rank : -2]
-        self.row, self.column = nest.outer[-2:]
+        self.batch, self.rows = nest.outer[: op.batch_rank], nest.outer[op.batch_rank : -1]
+        self.column = nest.outer[-1]
         self.depth, self.in_panel = nest.inner[:-1], nest.inner[-1]
         self.width = self.in_panel.extent
         self.lane = Var(0, nest.lanes - 1)
         self.result = nest.results[0]
-        self.pace = self._pace() if op.streamed else 0
-
-    def _pace(self) -> float:
-        """Bytes to prefetch at each step of depth, so that all the groups of rows together fetch a panel."""
-        rhs = self.nest.inputs[1]
-        groups = math.prod(self.loops[var].extent for var in self.outer_rows)
-        groups *= -(-self.loops[self.row].extent // self.height)
-        is_whole = (
-            isinstance(rhs.form, Read) and self.frame.windows[rhs.value].buffer.space is Space.PARAMETER
-        )
-        return self.width * rhs.value.dtype.itemsize / groups if is_whole and groups <= _MANY_GROUPS else 0
+        self.streamed = op.streamed
 
     def emit(self) -> None:
-        rows, columns = (
-            clipped(self.frame, *self.loops[var], 0, var.extent) for var in (self.row, self.column)
-        )
-        if not rows or not columns:
+        frame, spans = self.frame, (*self.rows, self.column)
+        ranges = {var: part for var in spans if (part := clipped(frame, *self.loops[var], 0, var.extent))}
+        if len(ranges) < len(spans):
             return
+        columns = ranges.pop(self.column)
+        rows = Rows(ranges, self.height)
+        self.pace = self._pace(rows)
         panels = Range(columns.start // self.width, (columns.stop - 1) // self.width + 1, 1)
         for (point,) in self.sweep.over(self.batch, [Point()]):
-            for panel in steps(self.frame, panels, 1):
+            for panel in steps(frame, panels, 1):
                 for block in self._depth_blocks():
                     self._aim_ahead(point.at({self.column: panel * self.width}), block)
-                    for (start,) in self.sweep.over(self.outer_rows, [point]):
+                    for (start,) in self.sweep.over(rows.outer, [point]):
                         corner = start.at({self.column: panel * self.width})
-                        for group in self._row_groups(rows):
+                        for group in rows.groups(frame):
                             totals = self._multiply(corner, group, block)
                             self._store(corner, group, block, columns, totals)
 
     def _depth_blocks(self) -> Iterator[Range]:
         """Cuts the outermost depth loop so that a block of the panel stays in the second-level cache."""
         extent, inner = self.depth[0].extent, math.prod(var.extent for var in self.depth[1:])
-        fitting = self.frame.target.l2_bytes * 2 // 5 // (self.width * self.result.dtype.itemsize)
+        fitting = (
+            self.frame.target.l2_bytes
+            * (3 if self.streamed else 4)
+            // 10
+            // (self.width * self.result.dtype.itemsize)
+        )
         count = -(-extent // max(1, min(fitting, _MAX_BLOCK_DEPTH) // inner))
         size = -(-extent // count)
         for block in steps(self.frame, Range(ZERO, Index(-(-extent // size)), 1), 1):
             piece = clipped(self.frame, block * size, size, 0, extent)
             assert piece is not None
             yield piece
+
+    def _pace(self, rows: Rows) -> float:
+        """Bytes to prefetch at each step of depth, so that all the groups of rows together fetch a panel."""
+        rhs, groups = self.nest.inputs[1], math.prod(self.loops[var].extent for var in rows.outer)
+        groups *= -(-math.prod(self.loops[var].extent for var in rows.joined) // self.height)
+        if not (self.streamed and isinstance(rhs.form, Read) and groups <= _MANY_GROUPS):
+            return 0
+        is_staged = self.frame.windows[rhs.value].buffer.space is not Space.PARAMETER
+        return 0 if is_staged else self.width * rhs.value.dtype.itemsize / groups
 
     def _aim_ahead(self, corner: Point, block: Range) -> None:
         """Starts the prefetches where this block of the panel ends, which is where the next one begins."""
@@ -93,50 +100,56 @@ class _Product:
                 b.emit(Prefetch(buffer, b.place(ahead + offset)))
             b.set(self.ahead, ahead + nbytes)
 
-    def _row_groups(self, rows: Range) -> Iterator[list[Index]]:
-        frame = self.frame
-        for first in steps(frame, rows, self.height):
-            yield [first + k for k in range(self.height)]
-        rest = leftover(frame, rows, self.height) if self.height > 1 else None
-        if rest and (length := rest.length):
-            yield [rest.start + k for k in range(length)]
-        elif rest:  # How many are left depends on the tile: take them in half groups, repeating the last.
-            half, last = -(-self.height // 2), frame.scalar(rest.stop - 1)
-            with frame.b.loop(frame.scalar(rest.start), last + 1, half) as start:
-                yield [frame.bind(minimum(start + k, last), 0, self.row.high) for k in range(half)]
-
-    def _depths(self, corner: Point, block: Range) -> Iterator[Point]:
+    def _depths(self, corner: Point, block: Range, height: int) -> Iterator[Point]:
+        runs: list[tuple[Var, ...]] = [(var,) for var in self.depth]
         ranges = [block, *(Range(ZERO, Index(var.extent), 0) for var in self.depth[1:])]
+        if len(runs) > 2 and self._continues(*self.depth[-2:]):  # As a window's row does, over few channels.
+            runs[-2:] = [self.depth[-2:]]
+            ranges[-2:] = [Range(ZERO, Index(self.depth[-2].extent * self.depth[-1].extent), 0)]
+        # LLVM weaves unrolled steps together, and spills sums if their operands do not all fit.
+        vectors = self.width // self.nest.lanes
+        has_room = (height + _UNROLL) * vectors + (height > 8) * _UNROLL <= self.frame.target.registers
+
+        def at(point: Point, run: tuple[Var, ...], index: Index) -> Point:
+            return point.at(dict(zip(run, unflatten(index, tuple(var.extent for var in run)), strict=True)))
 
         def walk(level: int, point: Point) -> Iterator[Point]:
-            var, over = self.depth[level], ranges[level]
+            run, over = runs[level], ranges[level]
             if level + 1 < len(ranges):
                 for index in steps(self.frame, over, 1):
-                    yield from walk(level + 1, point.at({var: index}))
+                    yield from walk(level + 1, at(point, run, index))
                 return
-            unroll = _UNROLL if over.length and over.length % _UNROLL == 0 else 1
-            for index in steps(self.frame, over, unroll, unrolled=var.extent <= 2 * _UNROLL):
+            unroll = _UNROLL if has_room and over.length and over.length % _UNROLL == 0 else 1
+            is_short = math.prod(var.extent for var in run) <= 2 * _UNROLL
+            for index in steps(self.frame, over, unroll, unrolled=is_short):
                 self._prefetch(unroll)
-                yield from (point.at({var: index + k}) for k in range(unroll))
+                yield from (at(point, run, index + k) for k in range(unroll))
 
         return walk(0, corner)
 
-    def _multiply(self, corner: Point, rows: list[Index], block: Range) -> list[list[Variable]]:
+    def _continues(self, outer: Var, inner: Var) -> bool:
+        """Whether these two loops walk through both factors' memory as one."""
+        addresses = [self.frame.windows[term.value].address(term.at) for term in self.nest.reads]
+        strides = [(address.stride(outer), address.stride(inner)) for address in addresses]
+        is_plain = all(isinstance(term.form, Read) for term in self.nest.inputs)
+        return is_plain and all(step is not None and jump == step * inner.extent for jump, step in strides)
+
+    def _multiply(self, corner: Point, rows: list[Row], block: Range) -> list[list[Variable]]:
         frame, b, lanes, (lhs, rhs) = self.frame, self.frame.b, self.nest.lanes, self.nest.inputs
         offsets = [Index.of(self.lane) + k for k in range(0, self.width, lanes)]
         zero = constant(0, self.result.dtype).splat(lanes)
         totals = [[b.variable(zero) for _ in offsets] for _ in rows]
-        for point in self._depths(corner, block):
+        for point in self._depths(corner, block, len(rows)):
             across = [Point(point.indices | {self.in_panel: offset}, lanes, self.lane) for offset in offsets]
             right = [b.place(Formula(frame, part).value(rhs)) for part in across]
             for row, row_totals in zip(rows, totals, strict=True):
-                left = Formula(frame, point.at({self.row: row})).value(lhs)
+                left = Formula(frame, point.at(row)).value(lhs)
                 for factor, total in zip(right, row_totals, strict=True):
                     b.set(total, multiply_add(left, factor, b.get(total), self.result.dtype, frame.target))
         return totals
 
     def _store(
-        self, corner: Point, rows: list[Index], block: Range, columns: Range, totals: list[list[Variable]]
+        self, corner: Point, rows: list[Row], block: Range, columns: Range, totals: list[list[Variable]]
     ) -> None:
         frame, b, lanes = self.frame, self.frame.b, self.nest.lanes
         places = []
@@ -144,7 +157,7 @@ class _Product:
             first = corner.indices[self.column] + offset
             mask = self._column_mask(first, columns)
             for row, row_totals in zip(rows, totals, strict=True):
-                indices = {self.row: row, self.column: first + Index.of(self.lane)}
+                indices = row | {self.column: first + Index.of(self.lane)}
                 point = Point(corner.indices | indices, lanes, self.lane, mask)
                 places.append((Formula(frame, point).indices(self.nest.writes), point, row_totals[k]))
         if block.start.high > 0:

@@ -16,6 +16,7 @@ from tensorweld.passes.lower.winograd import winograd, winograd_block
 
 _MAX_PHASES = 8
 _WORTH_PHASES = 1 << 18  # Multiplications.
+_SHORT_ROW = 6
 _KEEP_ROW_ORDER = 0.85  # Another axis must beat this share of the last one's cost to make the register tile.
 
 
@@ -57,12 +58,12 @@ def _product(
         view = windows_view([*rows, *depth, group, (outputs // groups, features, 0)])
         weights = b.broadcast(kernel, view.shape, tuple(range(len(rows), len(view.shape))))
         return sum_of_products(b, b.add(view, x), weights, tuple(range(len(rows), len(rows) + len(depth))))
-    # A register tile's rows lie along one axis. In a kernel's gradient, the last is far too short.
+    # A register tile's rows should be near each other. In a kernel's gradient, the last axis is tiny.
     costs = [
         register_tile(size, outputs // groups, x.dtype, machine.target).cycles / size for size, _, _ in rows
     ]
     costs[-1] *= _KEEP_ROW_ORDER
-    best = costs.index(min(costs))
+    best = costs.index(min(costs)) if rows[-1][0] < _SHORT_ROW else len(rows) - 1
     order = (*other_axes(len(rows), (best,)), best)
     windows = b.add(windows_view([group, *(rows[k] for k in order), *depth]), x)
     weights = b.transpose(kernel, (len(depth), *range(len(depth)), len(depth) + 1))

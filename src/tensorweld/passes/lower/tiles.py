@@ -19,6 +19,7 @@ _FEW_RESULTS = 1 << 15
 _DEPTH_BLOCK = 1024
 _MAX_HEIGHT = 14
 _FMA_LATENCY = 4
+_WAYS = 7
 _L2_BYTES_A_CYCLE = 28
 _LARGE_WEIGHTS = 1 << 16  # Elements.
 _MANY_ROWS = 5040  # Most heights divide it.
@@ -56,7 +57,9 @@ def register_tile(rows: int, columns: int, dtype: DType, target: Target, width: 
         def step(height: int, vectors: int = vectors) -> float:
             streaming = vectors * target.vector_bytes / _L2_BYTES_A_CYCLE
             busiest = max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY, streaming)
-            return busiest + (height + vectors) / 16 if height else 0
+            # Rows that are a power of two apart fall in one set of the cache, which has few ways.
+            crowding = max(0, height - _WAYS) / 8
+            return busiest + (height + vectors) / 16 + streaming / 8 + crowding if height else 0
 
         for height in range(1, min(rows, _MAX_HEIGHT, (target.registers - spare) // vectors) + 1):
             panel = rows // height * step(height) + step(rows % height)
@@ -81,7 +84,7 @@ def panel_product(
         partial = panel_product(b, *parts, batch_rank + 1, packed, machine)
         return reduce_monoid(b, Fn.ADD, partial, b.full(0, lhs.dtype), (0,))
     width = register_tile(_MANY_ROWS, columns, lhs.dtype, target).width if shared else None
-    tile = register_tile(lhs.shape[lhs.rank - rhs.rank + batch_rank], columns, lhs.dtype, target, width)
+    tile = register_tile(math.prod(lhs.shape[batch_rank : -len(depth)]), columns, lhs.dtype, target, width)
     streamed = packed and machine.is_cold and rhs.type.nbytes >= target.l1_bytes
     rhs = _in_blocks(b, rhs, len(leading), tile.width)
     order = (*range(batch_rank), len(leading), *range(batch_rank, len(leading)), len(leading) + 1)

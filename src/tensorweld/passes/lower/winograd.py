@@ -25,8 +25,8 @@ from tensorweld.passes.lower.tiles import Machine, panel_product, register_tile
 # For each size of block. With 1 and 2, as is usual, the error would be twice as large.
 _PAIRS: Final = {2: (1.0,), 4: (0.625, 1.5)}
 _TRANSFORM_CYCLES: Final = 7  # For each vector of transformed inputs or outputs.
-_STREAMED_BYTES_A_CYCLE: Final = 4
-_WORTHWHILE: Final = 0.85  # Of the direct convolution's cycles.
+_STREAMED_BYTES_A_CYCLE: Final = 5.5
+_WORTHWHILE: Final = 0.9  # Of the direct convolution's cycles.
 
 
 def winograd_block(op: ops.Convolution, kernel: Value, shape: Shape, machine: Machine) -> int | None:

@@ -114,7 +114,8 @@ class Specialiser:
         values = Counter(at for at, _, _ in {value for key in self._entries for value in key[count:]})
         for at, distinct in values.most_common(1):
             if distinct > len(seen):
-                return f"{start}, because a shape depends on {self._source.names[at]!r}, whose value keeps changing"
+                name = self._source.names[at]
+                return f"{start}, because a shape depends on {name!r}, whose value keeps changing"
         return (
             f"{start}, because dimension {axis} of "
             f"{name!r} keeps changing ({', '.join(map(str, sorted(seen)))}); pad it to a few fixed sizes"

@@ -1,5 +1,6 @@
 """The ONNX front end. Its modules need the `onnx` package, so they are imported on first use."""
 
+from importlib import import_module
 from pathlib import Path
 
 from tensorweld.errors import UnsupportedError
@@ -8,7 +9,7 @@ from tensorweld.frontends.source import Source
 
 def onnx_source(path: Path) -> Source:
     try:
-        import onnx  # noqa: F401
+        import_module("tensorweld.frontends.onnx.package")
     except ImportError as error:
         problem = f"{path} is an ONNX model, but the onnx package cannot be imported: {error}"
         raise UnsupportedError(problem, fix="pip install 'tensorweld[onnx]'") from None

@@ -24,7 +24,9 @@ def _cast(site: Site, dtype: DType) -> Tensor:
     if dtype.is_float and dtype.bits == 8 and site.flag("saturate", True):
         return _saturated(site, x, dtype)
     if dtype.is_integer and dtype.bits == 4 and x.dtype.is_float:
-        x = x.astype(DType.I64)  # Out of range is undefined. This wraps, as ONNX's own evaluator does.
+        # Out of range is undefined. ONNX's own evaluator gives 0.
+        whole, (least, greatest) = x.astype(DType.I32), dtype.limits
+        x = t.where((whole >= least) & (whole <= greatest), whole, 0)
     return x.astype(dtype)
 
 

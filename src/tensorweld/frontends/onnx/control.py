@@ -29,7 +29,7 @@ class _Step(NamedTuple):
 class _Loop(NamedTuple):
     """`step` is given the region to add to, the step's number and the carries."""
 
-    count: Tensor | None
+    trips: Tensor | None
     starts: Tensor | None
     carries: Sequence[Item]
     step: Callable[[Region, Tensor, Sequence[Item]], _Step]
@@ -182,9 +182,9 @@ def _rolled(region: Region, loop: _Loop) -> list[Tensor]:
     if inner.status:
         slots.append((b.full(0, DType.I32), Value(TensorType(DType.I32)), inner.status))
     firsts, parameters, nexts = zip(*slots, strict=True)
-    captures = [*inner.captured, *([] if loop.count is None else [b.add(ops.Reshape(()), loop.count.value)])]
+    captures = [*inner.captured, *([] if loop.trips is None else [b.add(ops.Reshape(()), loop.trips.value)])]
     operands = [*firsts, *captures]
-    condition = _condition(b, operands, range(outputs, len(slots)), loop.count is not None)
+    condition = _condition(b, operands, range(outputs, len(slots)), loop.trips is not None)
     results = b.node(ops.While(len(slots)), operands, [condition, inner.finish(parameters, captures, nexts)])
     if inner.status:
         region.adopt(results[-1])
@@ -203,14 +203,14 @@ def _condition(outer: Builder, operands: Sequence[Value], flags: Sequence[int], 
 
 
 def _trip_count(region: Region, inner: Region, loop: _Loop, step: _Step) -> int:
-    if loop.count is None or not (step.goes_on is None or inner.known(step.goes_on, "the condition")):
+    if loop.trips is None or not (step.goes_on is None or inner.known(step.goes_on, "the condition")):
         raise NotKnownError("the loop's condition decides the length of its scan outputs")
     starts = loop.starts is None or region.known(loop.starts, "the condition")
-    return max(0, int(region.known(loop.count, "the trip count"))) if starts else 0
+    return max(0, int(region.known(loop.trips, "the trip count"))) if starts else 0
 
 
 def _unrolled(region: Region, loop: _Loop) -> Sequence[Item]:
-    count = None if loop.count is None else int(region.known(loop.count, "the trip count"))
+    count = None if loop.trips is None else int(region.known(loop.trips, "the trip count"))
     step, rows = _Step(loop.starts, loop.carries, []), list[Sequence[Tensor]]()
     while count is None or len(rows) < count:
         if step.goes_on is not None and not region.known(step.goes_on, "the loop's condition"):

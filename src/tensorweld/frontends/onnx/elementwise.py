@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Final
 
-
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.onnx.site import Handler, Site, Table
 from tensorweld.ir.types import DType, Kind

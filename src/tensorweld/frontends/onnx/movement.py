@@ -103,7 +103,7 @@ def _pad(site: Site) -> Tensor:
 
 
 def _blocks(site: Site) -> tuple[Tensor, Shape, int, bool]:
-    """The image, its shape, the size of a block, and whether a block's position is the major part of depth."""
+    """The image, its shape, a block's size, and whether depth is ordered by place in a block first."""
     x, block = site.input(0), site.integer("blocksize")
     if x.rank != 4 or block < 1:
         raise ShapeError(f"cannot move blocks of {block} in {x.value.type}: it must have rank 4")

@@ -4,29 +4,33 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
-import onnx
-
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.frontends.onnx.dtypes import CODES, DTYPES
 from tensorweld.frontends.onnx.files import ModelFiles
 from tensorweld.frontends.onnx.model import Attribute, Function, Node, Reader
+from tensorweld.frontends.onnx.package import native, protos
 from tensorweld.frontends.onnx.site import Item
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library.tensor import Tensor
 
 _KINDS: Final = {
-    f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": Kind.INTEGER
+    f"tensor({protos.TensorProto.DataType.Name(code).lower()})": Kind.INTEGER
     if dtype.is_integer
     else dtype.kind
     for code, dtype in DTYPES.items()
 }
 
 
+@functools.cache
+def installed_opset() -> int:
+    return int(native.defs.schema_version_map()[""][1])
+
+
 @functools.lru_cache(maxsize=4096)
 def find_schema(domain: str, op: str, opset: int) -> "Schema | None":
     try:
-        return Schema(onnx.defs.get_schema(op, opset, domain), opset)
-    except (onnx.defs.SchemaError, TypeError):  # The second is for an opset past 32 bits.
+        return Schema(native.defs.get_schema(op, opset, domain), opset)
+    except (native.defs.SchemaError, TypeError):  # The second is for an opset past 32 bits.
         return None
 
 
@@ -50,7 +54,7 @@ class Schema:
             if name not in self._attributes:
                 raise UnsupportedError(f"in opset {self._opset}, {node.op} has no attribute {name!r}")
             if attribute.proto.type != self._attributes[name]:
-                wanted = onnx.AttributeProto.AttributeType.Name(self._attributes[name])
+                wanted = protos.AttributeProto.AttributeType.Name(self._attributes[name])
                 raise ShapeError(f"the attribute {name} must be of the type {wanted}")
         for name in self._required:
             if name not in attributes:
@@ -85,9 +89,13 @@ class Schema:
             call, types = _node_bytes(node, {**defaults, **attributes}), list(map(_type_bytes, items))
             try:
                 data = schema.get_context_dependent_function_with_opset_version(version, call, types)
-            except (RuntimeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            except (
+                RuntimeError,
+                native.shape_inference.InferenceError,
+                native.checker.ValidationError,
+            ) as error:
                 raise ShapeError(str(error)) from None
-        function = reader.function(onnx.FunctionProto.FromString(data))
+        function = reader.function(protos.FunctionProto.FromString(data))
         if not function.body.nodes:
             raise UnsupportedError(f"{node.op} is not supported with these inputs and attributes")
         return Function(function.body, function.opsets, defaults)
@@ -109,7 +117,7 @@ def _check_count(what: str, count: int, least: int, most: int) -> None:
 
 
 def _node_bytes(node: Node, attributes: Mapping[str, Attribute]) -> bytes:
-    proto = onnx.NodeProto(op_type=node.op, domain=node.domain, input=node.inputs, output=node.outputs)
+    proto = protos.NodeProto(op_type=node.op, domain=node.domain, input=node.inputs, output=node.outputs)
     for name, attribute in attributes.items():
         proto.attribute.append(attribute.proto)
         proto.attribute[-1].name = name
@@ -119,4 +127,5 @@ def _node_bytes(node: Node, attributes: Mapping[str, Attribute]) -> bytes:
 def _type_bytes(x: Item | None) -> bytes:
     if not isinstance(x, Tensor):
         return b""
-    return bytes(onnx.helper.make_tensor_type_proto(CODES[x.dtype], x.shape).SerializeToString())
+    type = {"elem_type": CODES[x.dtype], "shape": {"dim": [{"dim_value": size} for size in x.shape]}}
+    return bytes(protos.TypeProto(tensor_type=type).SerializeToString())

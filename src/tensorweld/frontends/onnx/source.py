@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from tensorweld.errors import ArgumentError, Location, TensorweldError, UnsupportedError
@@ -13,6 +12,7 @@ from tensorweld.frontends.onnx.dtypes import dtype_of
 from tensorweld.frontends.onnx.files import ModelFiles
 from tensorweld.frontends.onnx.importer import import_model
 from tensorweld.frontends.onnx.model import Model, read_model
+from tensorweld.frontends.onnx.package import protos
 from tensorweld.frontends.onnx.region import ValuesNeeded
 from tensorweld.frontends.onnx.support import check_support
 from tensorweld.frontends.onnx.wire import damaged, without_weights
@@ -43,7 +43,7 @@ def _parse(files: ModelFiles) -> Any:
     if not files.own.size:
         raise damaged("it is empty")
     try:
-        proto = onnx.ModelProto.FromString(without_weights(files.own))
+        proto = protos.ModelProto.FromString(without_weights(files.own))
     except DecodeError:
         is_markup = files.own.read(0, 1) in (b"<", b"{")
         raise damaged("it looks like a web page" if is_markup else "it is cut short or garbled") from None

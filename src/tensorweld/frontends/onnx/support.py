@@ -3,8 +3,6 @@
 from collections import Counter
 from typing import Final
 
-import onnx
-
 from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends.onnx import (
     casts,
@@ -18,7 +16,7 @@ from tensorweld.frontends.onnx import (
 )
 from tensorweld.frontends.onnx.control import CONTROL
 from tensorweld.frontends.onnx.model import Model, Node, Opsets
-from tensorweld.frontends.onnx.schemas import Schema, find_schema
+from tensorweld.frontends.onnx.schemas import Schema, find_schema, installed_opset
 from tensorweld.frontends.onnx.site import Table
 
 OLDEST_OPSET: Final = 7  # An older one will do for an op that is the same in this one.
@@ -47,7 +45,7 @@ def obstacle(key: str, domain: str, op: str, opset: int) -> str | None:
     """Why the op is refused, if it is."""
     if domain not in NEWEST_OPSETS:
         return "it is for training" if domain.endswith(".training") else "it is not a standard op"
-    if not domain and opset > onnx.defs.onnx_opset_version():
+    if not domain and opset > installed_opset():
         return f"opset {opset} is newer than the installed onnx package"
     schema = find_schema(domain, op, opset)
     if schema is None:

@@ -7,7 +7,7 @@ from tensorweld.ir.graph import Aliases, Types
 from tensorweld.runtime.backend import Compiled
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
-from tensorweld.runtime.weights import resident
+from tensorweld.runtime.weights import all_resident
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ def load_image(
         image.entry,
         inputs=inputs,
         outputs=outputs,
-        weights=[resident(weight) for weight in image.weights],
+        weights=all_resident(image.weights),
         aliases=aliases,
         check=check,
         scratch_bytes=image.scratch_bytes,

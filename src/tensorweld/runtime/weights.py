@@ -1,6 +1,7 @@
 """The memory of weights. All the programs in a process share one copy of each."""
 
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,6 +10,12 @@ from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNMENT
 
 _RESIDENT: weakref.WeakValueDictionary[tuple[TensorType, bytes], Array] = weakref.WeakValueDictionary()
+
+
+def all_resident(constants: Sequence[ops.Constant]) -> list[Array]:
+    """Makes the largest first, since its temporary copies then add least to the peak."""
+    arrays = {x: resident(x) for x in sorted(constants, key=lambda x: -x.type.nbytes)}
+    return [arrays[x] for x in constants]
 
 
 def resident(constant: ops.Constant) -> Array:

@@ -124,10 +124,10 @@ def _transformed(kernel: ops.Constant, block: int) -> ops.Constant:
     type = TensorType(kernel.type.dtype, ((block + 2) ** 2, *kernel.type.shape[2:]))
 
     def compute() -> Array:
-        taps = kernel.array.transpose(1, 0, 2, 3).astype(np.float64, order="C").reshape(9, -1)
-        result = np.empty(type.shape, type.dtype.numpy)
-        for plane, weights in zip(result, np.kron(matrix, matrix), strict=True):
-            plane.reshape(-1)[:] = np.einsum("t,tk->k", weights, taps)
+        both, result = np.kron(matrix, matrix), np.empty(type.shape, type.dtype.numpy)
+        # One input channel at a time stays in cache, and is too little for BLAS to start its threads.
+        for channel, taps in enumerate(kernel.array.transpose(2, 1, 0, 3)):
+            result[:, channel] = both @ taps.astype(np.float64, order="C").reshape(9, -1)
         return result
 
     return ops.Constant(type, xxhash.xxh3_128_digest(repr(("winograd", block, kernel)).encode()), compute)

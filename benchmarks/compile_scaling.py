@@ -20,6 +20,7 @@ import tensorweld as tw
 
 SIZE = 1000
 TYPE = f"tensor<{SIZE}xf32>"
+HEAD = f"func.func @main(%x: {TYPE}, %y: {TYPE}) -> {TYPE} {{"
 
 
 class Cost(NamedTuple):
@@ -29,8 +30,7 @@ class Cost(NamedTuple):
 
 
 def function(lines: list[str], result: str) -> str:
-    head = f"func.func @main(%x: {TYPE}, %y: {TYPE}) -> {TYPE} {{"
-    return "\n".join([head, *(f"{line} : {TYPE}" for line in lines), f"return {result} : {TYPE}", "}"])
+    return "\n".join([HEAD, *(f"{line} : {TYPE}" for line in lines), f"return {result} : {TYPE}", "}"])
 
 
 def deep_chain(ops: int) -> str:
@@ -53,6 +53,22 @@ def wide_graph(ops: int) -> str:
         lines.append(f"%s{index} = stablehlo.add {pending[2 * index]}, {pending[2 * index + 1]}")
         pending.append(f"%s{index}")
     return function(lines, pending[-1])
+
+
+def repeated_layers(ops: int) -> str:
+    """Like layers, each of which normalises its input, and so takes kernels of its own."""
+    lines, x, scalar = ["%zero = stablehlo.constant dense<0.0> : tensor<f32>"], "%x", "tensor<f32>"
+    for n in range(ops // 5):
+        lines += [
+            f"%a{n} = stablehlo.add {x}, %y : {TYPE}",
+            f"%t{n} = stablehlo.tanh %a{n} : {TYPE}",
+            f"%s{n} = stablehlo.reduce(%t{n} init: %zero) applies stablehlo.add across dimensions = [0]"
+            f" : ({TYPE}, {scalar}) -> {scalar}",
+            f"%b{n} = stablehlo.broadcast_in_dim %s{n}, dims = [] : ({scalar}) -> {TYPE}",
+            f"%x{n} = stablehlo.divide %t{n}, %b{n} : {TYPE}",
+        ]
+        x = f"%x{n}"
+    return "\n".join([HEAD, *lines, f"return {x} : {TYPE}", "}"])
 
 
 def large_constant(megabytes: int) -> str:
@@ -86,7 +102,7 @@ def report(title: str, text: str) -> Cost:
         (path := Path(folder, "program.mlir")).write_text(text)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             cost = process.submit(measure, path).result()
-    print(f"{title:28}{cost.load_seconds:10.2f}{cost.seconds:10.2f}{cost.megabytes:10.0f}", flush=True)
+    print(f"{title:30}{cost.load_seconds:10.2f}{cost.seconds:10.2f}{cost.megabytes:10.0f}", flush=True)
     return cost
 
 
@@ -96,12 +112,12 @@ def main() -> int:
     parser.add_argument("--megabytes", type=int, default=100, help="of the constant")
     parser.add_argument("--most", type=float, default=float("inf"), help="fail if a cost grows by more")
     options, growths = parser.parse_args(), []
-    print(f"{'':28}{'load s':>10}{'total s':>10}{'MB':>10}")
-    for make in deep_chain, wide_graph:
+    print(f"{'':30}{'load s':>10}{'total s':>10}{'MB':>10}")
+    for make in deep_chain, wide_graph, repeated_layers:
         sizes = options.ops, 10 * options.ops
         small, large = (report(f"{make.__name__}, {ops:,} ops", make(ops)) for ops in sizes)
         growths += large.seconds / small.seconds, large.megabytes / max(small.megabytes, 1)
-        print(f"{'  growth':38}{growths[-2]:9.1f}x{growths[-1]:9.1f}x")
+        print(f"{'  growth':40}{growths[-2]:9.1f}x{growths[-1]:9.1f}x")
     report(f"constant of {options.megabytes} MB", large_constant(options.megabytes))
     return int(max(growths) > options.most)
 

@@ -1,5 +1,6 @@
 """Repeated layers are planned and built once, and layers that only look alike are not."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -108,13 +109,21 @@ def test_each_repeated_layer_runs_on_its_own_weights():
     np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-6)
 
 
-def test_an_unrolled_stencil_reuses_its_kernels():
-    def stencil(steps):
-        b = Builder()
-        x, one = parameter(b, 300), b.full(1, DType.I32)
-        for _ in range(steps):
-            inner = (x.slice(0, 0, 298) + x.slice(0, 2, 300)) * 0.5
-            x = x.wrap(b.add(ops.DynamicUpdateSlice(), x.value, inner.value, one))
-        return b.finish([x.value])
+def stencil(steps):
+    b = Builder()
+    x, one = parameter(b, 300), b.full(1, DType.I32)
+    for _ in range(steps):
+        inner = (x.slice(0, 0, 298) + x.slice(0, 2, 300)) * 0.5
+        x = x.wrap(b.add(ops.DynamicUpdateSlice(), x.value, inner.value, one))
+    return b.finish([x.value])
 
+
+def test_an_unrolled_stencil_reuses_its_kernels():
     assert len(kernels(generate(stencil(100), AVX2))) == len(kernels(generate(stencil(4), AVX2)))
+
+
+def test_a_long_run_of_launches_is_cut_into_blocks_and_all_of_them_run():
+    graph, x = stencil(300), np.random.default_rng(0).standard_normal(300, np.float32)
+    blocks = re.split(r"\n\w+:\n", generate(graph, AVX2).llvm)
+    assert max(block.count("call void @k") for block in blocks) <= 128
+    np.testing.assert_array_equal(compile_graph(graph, Options(threads=1)).call(x), evaluate(graph, [x]))

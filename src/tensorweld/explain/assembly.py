@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from tensorweld.backends.cpu.backend import Generated
 from tensorweld.backends.cpu.codegen import assembly
-from tensorweld.backends.cpu.render import ENTRY, render
+from tensorweld.backends.cpu.render import ENTRY, SHARER, render
 from tensorweld.kernels.loops import statements as s
 from tensorweld.target.host import host_target
 
-_ENTRY_CODE = re.compile(rf"^{ENTRY}:.*?^\.Lfunc_end\d+:", re.MULTILINE | re.DOTALL)
+_ENTRY_CODE = re.compile(rf"^(?:{ENTRY}|{SHARER}\d+):.*?^\.Lfunc_end\d+:", re.MULTILINE | re.DOTALL)
 _CONSTANT = re.compile(r"^\.LCPI\w+:\n(?: +\..*\n)*", re.MULTILINE)
 _BOOKKEEPING = re.compile(
     r"^(?:\s+\.(?:file|text|section|globl|type|size|p2align|prefalign|cfi_\w+)\b|\.Lfunc_end).*\n",

@@ -61,12 +61,13 @@ Atom: TypeAlias = Var | Division
 class Index:
     """`offset` plus each atom in `terms` times its coefficient. Immutable."""
 
-    __slots__ = ("_hash", "high", "low", "offset", "terms")
+    __slots__ = ("_hash", "_variables", "high", "low", "offset", "terms")
 
     def __init__(self, offset: int = 0, terms: dict[Atom, int] | None = None) -> None:
         self.offset = offset
         self.terms = terms or {}
         self._hash: int | None = None
+        self._variables: frozenset[Var] | None = None
         low = high = offset
         for atom, scale in self.terms.items():
             low += scale * (atom.low if scale > 0 else atom.high)
@@ -80,7 +81,9 @@ class Index:
 
     @property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*[atom.variables for atom in self.terms])
+        if self._variables is None:
+            self._variables = frozenset().union(*[atom.variables for atom in self.terms])
+        return self._variables
 
     @property
     def weight(self) -> int:
@@ -97,11 +100,14 @@ class Index:
 
     def stride(self, var: Var) -> int | None:
         """How far a step of `var` moves it, or None if that varies."""
-        if any(atom is not var and var in atom.variables for atom in self.terms):
-            return None
+        for atom in self.terms:
+            if atom is not var and var in atom.variables:
+                return None
         return self.terms.get(var, 0)
 
     def substitute(self, replacement: Callable[[Var], "Index"]) -> "Index":
+        if not self.terms:
+            return self
         parts = []
         for atom, scale in self.terms.items():
             if isinstance(atom, Var):
@@ -121,7 +127,7 @@ class Index:
         return self + -other if isinstance(other, int) else weighted_sum(((self, 1), (other, -1)))
 
     def __mul__(self, scale: int) -> "Index":
-        return weighted_sum(((self, scale),))
+        return self if scale == 1 else weighted_sum(((self, scale),))
 
     def __floordiv__(self, divisor: int) -> "Index":
         return self._divide(divisor)[0]

@@ -7,6 +7,7 @@ written in the nest's loop variables; the leaves read values that other nests ha
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import TypeAlias
 
 from tensorweld.ir import ops
@@ -137,11 +138,12 @@ class Nest:
     why_cut: str = ""  # Why it ends a kernel, if it does.
     signature: Signature = field(init=False)  # Set once the formula is finished.
 
-    @property
+    @cached_property
     def reads(self) -> list[Term]:
+        """Only for a nest whose formula is finished."""
         return [term for term in self.terms if isinstance(term.form, Read)]
 
-    @property
+    @cached_property
     def outer(self) -> tuple[Var, ...]:
         return tuple(var for var in self.variables if var not in self.inner)
 

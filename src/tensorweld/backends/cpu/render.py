@@ -12,6 +12,8 @@ from tensorweld.runtime import abi
 from tensorweld.target.cpu import Target
 
 ENTRY = "run"
+SHARER = "share"  # Starts the name of each function that hands a kernel to the pool.
+_BLOCK_LAUNCHES = 128  # LLVM takes time that is quadratic in the length of a basic block.
 _ATTRIBUTES = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
 _READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
@@ -49,7 +51,7 @@ class _Statements(FunctionWriter):
         super().__init__(module)
         self._local_bytes = local_bytes
         self._exits: list[str] = []
-        self._closures: dict[int, str] = {}
+        self._launches = 0
 
     def write(self, block: s.Block) -> None:
         for statement in block:
@@ -84,7 +86,7 @@ class _Statements(FunctionWriter):
                     ticks = self.intrinsic("i64", "readcyclecounter")
                     self.lines.append(f"store i64 {ticks}, ptr {self.address(variable)}")
                 case s.Poll():
-                    status = self.value(f"call i32 {self._service(abi.CONTEXT_INTERRUPTED)}(ptr %context)")
+                    status = self.value(f"call i32 {_service(self, abi.CONTEXT_INTERRUPTED)}(ptr %context)")
                     self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
 
     def counted(self, counter: Expr, start: str, stop: str, step: int, body: s.Block) -> None:
@@ -135,26 +137,52 @@ class _Statements(FunctionWriter):
         self._fall_into(end)
         return self.value(f"phi {type_of(expr)} [{self.names[usual]}, %{before}], [{result}, %{slow}]")
 
-    def _service(self, offset: int) -> str:
-        return self.value(f"load ptr, ptr {self.value(f'getelementptr i8, ptr %context, i64 {offset}')}")
-
     def _launch(self, launch: s.Launch) -> None:
         kernel = launch.kernel
-        pointers = ["%local", *map(self.address, launch.buffers)]
         if kernel not in self.module.kernels:
-            self.module.kernels[kernel] = _kernel(self.module, kernel, self._local_bytes)
-        function = self.module.kernels[kernel]
-        if not kernel.parallel:
-            self.lines.append(f"call void {function}({', '.join(f'ptr {p}' for p in pointers)})")
-            return
-        if len(pointers) not in self._closures:
-            self._closures[len(pointers)] = self.at_start(f"alloca ptr, i64 {len(pointers)}")
-        closure = self._closures[len(pointers)]
-        for index, pointer in enumerate(pointers):
-            slot = self.value(f"getelementptr ptr, ptr {closure}, i64 {index}")
-            self.lines.append(f"store ptr {pointer}, ptr {slot}")
-        arguments = f"ptr %context, ptr {function}, ptr {closure}, i64 {kernel.tasks}"
-        self.lines.append(f"call void {self._service(abi.CONTEXT_PARALLEL_FOR)}({arguments})")
+            function = _kernel(self.module, kernel, self._local_bytes)
+            self.module.kernels[kernel] = (
+                _sharer(self.module, kernel, function) if kernel.parallel else function
+            )
+        # Found at the start, all addresses would be live at once, which LLVM is slow on.
+        locate = self.address if self._exits else self.address_here
+        pointers = [*(["%context"] if kernel.parallel else []), "%local", *map(locate, launch.buffers)]
+        self.lines.append(f"call void {self.module.kernels[kernel]}({_pointers(pointers)})")
+        self._launches += 1
+        if self._launches % _BLOCK_LAUNCHES == 0:
+            self._end_block()
+
+    def _end_block(self) -> None:
+        """A branch that does nothing, and that LLVM may not remove."""
+        flag, then, end = self.at_start("alloca i1"), self.fresh("then"), self.fresh("end")
+        clear = f"store volatile i1 0, ptr {flag}"
+        self.lines.append(clear)
+        self.lines.append(f"br i1 {self.value(f'load volatile i1, ptr {flag}')}, label %{then}, label %{end}")
+        self.label(then)
+        self.lines.append(clear)
+        self._fall_into(end)
+
+
+def _pointers(names: list[str]) -> str:
+    return ", ".join(f"ptr {name}" for name in names)
+
+
+def _service(w: FunctionWriter, offset: int) -> str:
+    return w.value(f"load ptr, ptr {w.value(f'getelementptr i8, ptr %context, i64 {offset}')}")
+
+
+def _sharer(module: ModuleWriter, kernel: s.Kernel, function: str) -> str:
+    """Hands a parallel kernel to the pool. Written at each launch, it would take LLVM quadratic time."""
+    w = FunctionWriter(module)
+    pointers = ["%local", *(f"%p{index}" for index in range(kernel.parameters))]
+    closure = w.at_start(f"alloca ptr, i64 {len(pointers)}")
+    for index, pointer in enumerate(pointers):
+        slot = w.value(f"getelementptr ptr, ptr {closure}, i64 {index}")
+        w.lines.append(f"store ptr {pointer}, ptr {slot}")
+    arguments = f"ptr %context, ptr {function}, ptr {closure}, i64 {kernel.tasks}"
+    w.lines += [f"call void {_service(w, abi.CONTEXT_PARALLEL_FOR)}({arguments})", "ret void"]
+    parameters = _pointers(["%context", *pointers])
+    return module.define("define internal void ", f"({parameters}) noinline #0 {w.text()}", SHARER)
 
 
 def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
@@ -170,7 +198,7 @@ def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
         w.prologue.append(f"%local = getelementptr i8, ptr %locals, i64 {offset}")
         w.counted(kernel.task, "%begin", "%end", 1, kernel.body)
     else:
-        parameters = ", ".join(f"ptr {name}" for name in ["%local", *buffers])
+        parameters = _pointers(["%local", *buffers])
         if kernel.tasks == 1:
             w.names[kernel.task] = "0"
             w.write(kernel.body)

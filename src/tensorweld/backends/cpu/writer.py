@@ -1,6 +1,7 @@
 """The text of an LLVM module as it is being written: names, types, constants and memory."""
 
 import struct
+from collections.abc import Callable
 
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.expr import Expr
@@ -41,6 +42,13 @@ def literals(entries: tuple[int, ...], dtype: DType) -> str:
     return ", ".join(f"{type_name(dtype)} {literal(bits, dtype)}" for bits in entries)
 
 
+def _find(buffer: Buffer, write: Callable[[str], str]) -> str:
+    if buffer.space is Space.ARENA:
+        return write(f"getelementptr i8, ptr %scratch, i64 {buffer.at}")
+    entry = write(f"getelementptr ptr, ptr {_POINTER_TABLES[buffer.space]}, i64 {buffer.at}")
+    return write(f"load ptr, ptr {entry}")
+
+
 class ModuleWriter:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -49,9 +57,9 @@ class ModuleWriter:
         self.kernels: dict[Kernel, str] = {}
         self._names: dict[tuple[str, str], str] = {}
 
-    def define(self, before_name: str, after_name: str) -> str:
+    def define(self, before_name: str, after_name: str, prefix: str = "k") -> str:
         """Names a private function or table. Identical ones are defined once."""
-        return self._names.setdefault((before_name, after_name), f"@k{len(self._names)}")
+        return self._names.setdefault((before_name, after_name), f"@{prefix}{len(self._names)}")
 
     def text(self) -> str:
         definitions = [f"{before}{name}{after}" for (before, after), name in self._names.items()]
@@ -107,6 +115,12 @@ class FunctionWriter:
             self._addresses[place] = self._locate(place)
         return self._addresses[place]
 
+    def address_here(self, buffer: Buffer) -> str:
+        """As `address`, but one that is the caller's or in the arena is found here, not at the start."""
+        if buffer in self._addresses or buffer.space not in (Space.ARENA, *_POINTER_TABLES):
+            return self.address(buffer)
+        return _find(buffer, self.value)
+
     def _locate(self, place: Buffer | Variable) -> str:
         if isinstance(place, Variable):
             return self.at_start(f"alloca {type_of(place)}")
@@ -116,12 +130,9 @@ class FunctionWriter:
             case Space.PRIVATE:
                 alignment = min(ALIGNMENT, 1 << max(place.nbytes, 8).bit_length() - 1)
                 return self.at_start(f"alloca [{place.nbytes} x i8], align {alignment}")
-            case Space.ARENA:
-                return self.at_start(f"getelementptr i8, ptr %scratch, i64 {place.at}")
             case Space.LOCAL:
                 return self.at_start(f"getelementptr i8, ptr %local, i64 {place.at}")
-        entry = self.at_start(f"getelementptr ptr, ptr {_POINTER_TABLES[place.space]}, i64 {place.at}")
-        return self.at_start(f"load ptr, ptr {entry}")
+        return _find(place, self.at_start)
 
     def element(self, base: str, dtype: DType, index: Expr) -> tuple[str, str]:
         """The type and value of a pointer to an element, or of a vector of pointers."""

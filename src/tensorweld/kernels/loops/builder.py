@@ -40,18 +40,20 @@ class LoopBuilder:
         placed, pending = self._placed, [root]
         while pending:
             top = pending[-1]
-            missing = [arg for arg in top.args if arg not in placed]
-            if missing:
-                pending.extend(reversed(missing))
-            elif pending.pop() not in placed:
-                placed[top] = self._place_one(top)
+            for arg in top.args:
+                if arg not in placed:
+                    pending.append(arg)
+                    break
+            else:
+                if pending.pop() not in placed:
+                    placed[top] = self._place_one(top)
         self._innermost((placed[root],))
         return placed[root]
 
     def _place_one(self, expr: Expr) -> Expr:
         if expr.prim is Prim.SYMBOL:
             raise InternalError("an expression uses a symbol of another function")
-        args = tuple([self._placed[arg] for arg in expr.args])
+        args = tuple(map(self._placed.__getitem__, expr.args))
         key = expr.prim, expr.dtype, expr.lanes, args, expr.attr
         known = self._by_structure.get(key)
         if known is None:

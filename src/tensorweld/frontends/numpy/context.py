@@ -11,7 +11,7 @@ from tensorweld.errors import BadValueError, ShapeError, UnsupportedError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.types import Array, DType
-from tensorweld.library.tensor import Tensor, real, stack
+from tensorweld.library.tensor import Tensor, real, stack, where
 
 
 class Trace(Protocol):
@@ -96,6 +96,10 @@ def _converted(x: Tensor, dtype: DType) -> Tensor:
         current().require(fits, Fault.VALUE, f"a Python integer is out of bounds for {dtype.numpy}")
     if x.dtype.is_complex and not dtype.is_complex:
         x = x != 0 if dtype is DType.BOOL else real(x)
+    if x.dtype.is_float and dtype.is_integer and dtype not in (DType.I32, DType.I64):
+        # NumPy goes by way of a signed type and wraps around, so -1.0 becomes 255 in uint8.
+        signed = x.astype(DType.I32 if dtype.bits < 32 else DType.I64).astype(dtype)
+        return where(x < 0, signed, x.astype(dtype)) if dtype is DType.U64 else signed
     return x.astype(dtype)
 
 

@@ -12,8 +12,28 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.errors import BadValueError, ShapeError, TensorweldError, UnsupportedError
+from tensorweld.errors import BadIndexError, BadValueError, ShapeError, TensorweldError, UnsupportedError
 from tensorweld.frontends.numpy.context import current
+from tensorweld.frontends.numpy.functions import (  # noqa: F401 (each adds to TABLE)
+    counting,
+    fourier,
+    joining,
+    linalg,
+    moments,
+    norms,
+    ordering,
+    padding,
+    pointwise,
+    products,
+    quantiles,
+    reductions,
+    scans,
+    selection,
+    signals,
+    special,
+    ufunc_methods,
+    ufuncs,
+)
 from tensorweld.frontends.numpy.functions.refusals import refusal
 from tensorweld.frontends.numpy.functions.registry import TABLE, Implementation
 
@@ -47,9 +67,15 @@ def _by_callable(with_scipy: bool) -> dict[Any, Implementation]:
 def _located(name: str, implementation: Implementation) -> Implementation:
     """Gives each failure the user's line. NumPy's own helpers check many of the arguments."""
     title = name if name.startswith("scipy.") else f"np.{name}"
+    signature = inspect.signature(implementation)
+    out_at = list(signature.parameters).index("out") if "out" in signature.parameters else sys.maxsize
 
     def call(*arguments: Any, **named: Any) -> Any:
         where = current().builder.where
+        if named.pop("out", None) is not None or (out_at < len(arguments) and arguments[out_at] is not None):
+            raise UnsupportedError(
+                f"{title} cannot write to `out` here", where=where, fix="assign its result"
+            )
         try:
             return implementation(*arguments, **named)
         except TensorweldError as error:
@@ -57,10 +83,11 @@ def _located(name: str, implementation: Implementation) -> Implementation:
             raise
         except np.exceptions.AxisError as error:
             raise ShapeError(f"{title}: {error}", where=where) from error
+        except IndexError as error:
+            raise BadIndexError(f"{title}: {error}", where=where) from error
         except (ValueError, OverflowError) as error:
             raise BadValueError(f"{title}: {error}", where=where) from error
         except TypeError as error:
-            signature = inspect.signature(implementation)
             try:
                 signature.bind(*arguments, **named)
             except TypeError as mismatch:

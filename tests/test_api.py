@@ -46,7 +46,7 @@ def test_the_public_surface() -> None:
 @pytest.mark.parametrize(
     ("statement", "absent"),
     [
-        ("pass", "ml_dtypes click rich jax tensorweld.frontends.stablehlo tensorweld.passes.pipeline"),
+        ("pass", "ml_dtypes click rich jax tensorweld.ir.ops"),
         (
             f"tw.compile(tw.parse({difference()!r}), 'reference')",
             "ml_dtypes click rich jax tensorweld.plan.planner",
@@ -206,13 +206,10 @@ def test_a_bad_program_is_refused_when_it_is_read(text: str, error: type[Excepti
 
 
 def test_files_that_cannot_be_loaded(tmp_path: Path) -> None:
-    (tmp_path / "saved").mkdir()
-    for name in "model.onnx", "saved/saved_model.pb", "noise.bin":
+    for name in "model.onnx", "noise.bin":
         (tmp_path / name).write_bytes(b"\x08\x07\0\0")
     for name, message in [
         ("model.onnx", "is not an ONNX model"),
-        ("saved", "a TensorFlow SavedModel, which is not supported"),
-        ("saved/saved_model.pb", "a TensorFlow SavedModel"),
         ("noise.bin", "is not StableHLO text"),
         ("missing.mlir", "No such file"),
         ("x" * 300, "File name too long"),

@@ -149,8 +149,8 @@ def test_a_programs_own_weights_are_not_stored(root, builds):
 def test_derived_weights_are_shared_on_disk_and_in_memory(root, builds, monkeypatch):
     layers(48), layers(96)
     gc.collect()
-    reads, read = [], entries._read_weight
-    monkeypatch.setattr(entries, "_read_weight", lambda *given: reads.append(1) or read(*given))
+    reads, read = [], entries._InFile.array.fget
+    monkeypatch.setattr(entries._InFile, "array", property(lambda weight: reads.append(1) or read(weight)))
     both = layers(48), layers(96)
     assert len(builds) == len(large_files(root)) == len(reads) == len(both)
 
@@ -201,7 +201,10 @@ def test_other_processes_share_the_cache_until_the_compiler_is_edited(tmp_path):
         assert process.returncode == 0
         return set(output.split())
 
-    late = {f"tensorweld.{x}" for x in ("frontends.stablehlo", "passes.pipeline", "plan.steps", "kernels")}
+    late = {
+        f"tensorweld.{x}"
+        for x in ("frontends.stablehlo", "passes.pipeline", "plan.steps", "kernels", "ir.ops")
+    }
     racing = [modules(each) for each in [start("cold"), start("cold")]]
     assert late <= racing[0] | racing[1] and "ml_dtypes" not in racing[0] | racing[1]
     assert modules(start("warm")).isdisjoint(late)

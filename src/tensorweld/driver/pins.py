@@ -1,5 +1,6 @@
 """Pins: finds the values that the user names, and marks them."""
 
+import difflib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,8 +28,6 @@ class Pin:
 
 
 def resolve_pins(pins: object, origins: Origins) -> tuple[Pin, ...]:
-    if pins is None:
-        return ()
     if not isinstance(pins, Mapping) or not all(isinstance(name, str) for name in pins):
         raise ArgumentError(
             f"pins must map names to placements, but is {pins!r}", fix='write pins={"%5": "materialise"}'
@@ -55,8 +54,6 @@ def _places(name: str, origins: Mapping[Location, Origin]) -> frozenset[Location
 
 
 def _unknown(name: str, origins: Sequence[Origin]) -> ArgumentError:
-    import difflib
-
     if several := [origin.name for origin in origins if origin.name.startswith(f"{name}:")]:
         return ArgumentError(f"several values are named {name!r}", fix=f"add the line: {listed(several)}")
     labels = {origin.label for origin in origins}

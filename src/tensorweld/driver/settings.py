@@ -4,18 +4,20 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
 from tensorweld.driver.backends import BACKENDS
 from tensorweld.driver.binding import listed, unknown_input
-from tensorweld.driver.pins import Pin, resolve_pins
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends.origins import Origins
 from tensorweld.plan.tuning import Tuning
 from tensorweld.runtime.backend import Options
 from tensorweld.runtime.threads import MAX_THREADS, default_threads
+
+if TYPE_CHECKING:
+    from tensorweld.driver.pins import Pin
 
 AUTOTUNE_SECONDS: Final = 10.0
 
@@ -24,7 +26,7 @@ AUTOTUNE_SECONDS: Final = 10.0
 class Settings:
     backend: str
     options: Options
-    pins: tuple[Pin, ...] = ()
+    pins: tuple["Pin", ...] = ()
     autotune: float | None = None  # The budget in seconds.
     dump: Path | None = None
     donated: tuple[int, ...] = ()
@@ -60,13 +62,21 @@ def check_settings(
             memory_limit=_memory_limit(memory_limit, backend),
             exact=_flag("exact", exact),
         ),
-        resolve_pins(pins, origins) if origins else (),
+        _pins(pins, origins),
         _budget(autotune),
         _folder(dump),
         _donated(donate, names),
     )
     _check_schedulable(settings)
     return settings
+
+
+def _pins(pins: object, origins: Origins | None) -> tuple["Pin", ...]:
+    if pins is None or origins is None:
+        return ()
+    from tensorweld.driver.pins import resolve_pins
+
+    return resolve_pins(pins, origins)
 
 
 def _positive(value: object) -> float | None:

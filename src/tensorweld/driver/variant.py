@@ -12,7 +12,6 @@ from tensorweld.driver.cache.outline import Outline
 from tensorweld.driver.cache.programs import compile_cached
 from tensorweld.driver.cache.store import open_store
 from tensorweld.driver.notices import warn
-from tensorweld.driver.pins import place_pins
 from tensorweld.driver.settings import Settings
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.types import Array, TensorType
@@ -39,6 +38,8 @@ def make_variant(
     """`program` is as the front end made it. Autotuning calls it with `arguments`."""
     outline = Outline.of(program) if isinstance(program, Graph) else program
     if settings.pins:
+        from tensorweld.driver.pins import place_pins
+
         outline = Outline.of(place_pins(outline.graph(), settings.pins))
     if settings.donated:
         settings = settings.with_options(aliases=_paired(outline, settings.donated))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from tensorweld.frontends.origins import Origins, TracedOrigins
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, DType, TensorType
 
 
@@ -67,4 +66,6 @@ class GraphSource(Source):
         return self._graph
 
     def text(self) -> str:
+        from tensorweld.ir.printer import print_graph  # A cached program starts without the ops.
+
         return print_graph(self._graph, self.names)

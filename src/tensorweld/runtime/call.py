@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Final, NoReturn
+from typing import TYPE_CHECKING, Final, NoReturn
 
 import numpy as np
 
 from tensorweld.errors import ArgumentError, InternalError, LimitError
-from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_INTERRUPTED
@@ -18,6 +17,9 @@ from tensorweld.runtime.native.records import Program, Tables, Tensor
 from tensorweld.runtime.native.shelves import make_shelf
 from tensorweld.runtime.native.trampoline import trampoline
 from tensorweld.runtime.threads import MAX_THREADS
+
+if TYPE_CHECKING:
+    from tensorweld.ir import ops
 
 # A function keeps the memory of a few calls' results, and apart from that their scratch, to use again.
 # `y = f(y)` needs two calls' worth, and concurrent callers need more. One scratch is kept at any size.
@@ -38,7 +40,7 @@ def native_function(
     threads: int,
     release_gil: bool,
     aliases: Aliases = (),
-    check: ops.Check | None = None,
+    check: "ops.Check | None" = None,
 ) -> Callable[..., tuple[Array, ...]]:
     """A builtin function that checks its arguments and runs `symbol`, an entry as `abi` describes.
 
@@ -120,7 +122,7 @@ def _convert(types: Sequence[TensorType], donated: frozenset[int], *arguments: o
     return tuple(arrays)
 
 
-def _fail(check: ops.Check | None, status: int) -> NoReturn:
+def _fail(check: "ops.Check | None", status: int) -> NoReturn:
     if check is None:
         raise InternalError("the compiled code returned an unexpected status")
     raise check.failure(status - STATUS_INTERRUPTED).error()

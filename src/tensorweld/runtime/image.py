@@ -1,13 +1,16 @@
 """A compiled program as plain data, and how to make a function of it."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Types
 from tensorweld.runtime.backend import Compiled
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
-from tensorweld.runtime.weights import all_resident
+from tensorweld.runtime.weights import Weight, all_resident
+
+if TYPE_CHECKING:
+    from tensorweld.ir import ops
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,14 +19,14 @@ class Image:
 
     object_code: bytes
     entry: str  # The symbol of the function that `abi` describes.
-    weights: tuple[ops.Constant, ...]
+    weights: tuple[Weight, ...]
     scratch_bytes: int
     threads: int
     is_brief: bool  # Whether a call is too short to be worth releasing the GIL.
 
 
 def load_image(
-    image: Image, inputs: Types, outputs: Types, aliases: Aliases, check: ops.Check | None
+    image: Image, inputs: Types, outputs: Types, aliases: Aliases, check: "ops.Check | None"
 ) -> Compiled:
     """The rest are those of the program that the image was built from."""
     call = native_function(

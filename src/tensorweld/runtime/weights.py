@@ -2,23 +2,36 @@
 
 import weakref
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from tensorweld.ir import ops
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNMENT
 
 _RESIDENT: weakref.WeakValueDictionary[tuple[TensorType, bytes], Array] = weakref.WeakValueDictionary()
 
 
-def all_resident(constants: Sequence[ops.Constant]) -> list[Array]:
+class Weight(Protocol):
+    """An `ops.Constant`, or what the disk cache kept of one."""
+
+    @property
+    def type(self) -> TensorType: ...
+    @property
+    def digest(self) -> bytes: ...
+    @property
+    def is_deferred(self) -> bool: ...
+    @property
+    def array(self) -> Array: ...
+
+
+def all_resident(constants: Sequence[Weight]) -> list[Array]:
     """Makes the largest first, since its temporary copies then add least to the peak."""
-    arrays = {x: resident(x) for x in sorted(constants, key=lambda x: -x.type.nbytes)}
-    return [arrays[x] for x in constants]
+    arrays = {id(x): resident(x) for x in sorted(constants, key=lambda x: -x.type.nbytes)}
+    return [arrays[id(x)] for x in constants]
 
 
-def resident(constant: ops.Constant) -> Array:
+def resident(constant: Weight) -> Array:
     """The constant's elements, where compiled code can read them for as long as the array is kept."""
     if not constant.is_deferred:
         return constant.array

@@ -4,24 +4,22 @@ An entry is a line of JSON, then the object code, then the small weights. The pr
 are not stored at all. A derived one is named after its digest, so programs share its file.
 """
 
-import functools
 import json
 from collections.abc import Sequence
 from dataclasses import fields
 from enum import StrEnum, auto
 from io import BytesIO
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from tensorweld.driver.cache.keys import key_of
 from tensorweld.driver.cache.outline import Outline, type_as_json, type_from_json
 from tensorweld.driver.cache.store import Store
-from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.image import Image
-from tensorweld.runtime.weights import resident
+from tensorweld.runtime.weights import Weight, resident
 
 LARGE_BYTES: Final = 64 << 10
 _FACTS = [field.name for field in fields(Image) if field.name not in ("object_code", "weights")]
@@ -35,6 +33,28 @@ class _Place(StrEnum):
     ENTRY = auto()
     GRAPH = auto()
     FILE = auto()
+
+
+class _InEntry(NamedTuple):
+    type: TensorType
+    digest: bytes
+    array: Array
+    is_deferred: bool = False
+
+
+class _InFile(NamedTuple):
+    """It is read only if the process has no copy yet."""
+
+    type: TensorType
+    digest: bytes
+    store: Store
+    is_deferred: bool = True
+
+    @property
+    def array(self) -> Array:
+        if (contents := self.store.read(_weight_key(self.type, self.digest))) is None:
+            raise MissingWeightError
+        return _typed(contents, self.type)
 
 
 def write_entry(store: Store, key: str, image: Image, notices: Sequence[str], graph: Graph) -> None:
@@ -66,14 +86,12 @@ def read_entry(store: Store, key: str, outline: Outline) -> tuple[Image, list[st
     object_code = file.read(record["code_bytes"])
     own = _constants(outline.graph()) if any(place == _Place.GRAPH for *_, place in record["weights"]) else {}
 
-    def weight(type: TensorType, digest: bytes, place: str) -> ops.Constant:
+    def weight(type: TensorType, digest: bytes, place: str) -> Weight:
         if place == _Place.GRAPH:
             return own[type, digest]
         if place == _Place.FILE:
-            return ops.Constant(type, digest, functools.partial(_read_weight, store, type, digest))
-        return ops.Constant(
-            type, digest, _typed(np.frombuffer(file.read(type.nbytes), np.uint8), type).copy()
-        )
+            return _InFile(type, digest, store)
+        return _InEntry(type, digest, _typed(np.frombuffer(file.read(type.nbytes), np.uint8), type).copy())
 
     weights = [
         weight(type_from_json(x), bytes.fromhex(digest), place) for x, digest, place in record["weights"]
@@ -81,12 +99,14 @@ def read_entry(store: Store, key: str, outline: Outline) -> tuple[Image, list[st
     return Image(object_code=object_code, weights=tuple(weights), **record["facts"]), record["notices"]
 
 
-def _constants(graph: Graph) -> dict[tuple[TensorType, bytes], ops.Constant]:
+def _constants(graph: Graph) -> dict[tuple[TensorType, bytes], Weight]:
+    from tensorweld.ir import ops
+
     found = (node.op for part in graph.walk() for node in part.nodes)
     return {(op.type, op.digest): op for op in found if isinstance(op, ops.Constant)}
 
 
-def _place(weight: ops.Constant, is_own: bool) -> _Place:
+def _place(weight: Weight, is_own: bool) -> _Place:
     if weight.type.nbytes < LARGE_BYTES:
         return _Place.ENTRY
     return _Place.GRAPH if is_own else _Place.FILE
@@ -96,13 +116,7 @@ def _weight_key(type: TensorType, digest: bytes) -> str:
     return key_of("weight", type, digest)
 
 
-def _read_weight(store: Store, type: TensorType, digest: bytes) -> Array:
-    if (contents := store.read(_weight_key(type, digest))) is None:
-        raise MissingWeightError
-    return _typed(contents, type)
-
-
-def _bytes(weight: ops.Constant) -> memoryview:
+def _bytes(weight: Weight) -> memoryview:
     return np.ascontiguousarray(resident(weight)).reshape(-1).view(np.uint8).data
 
 

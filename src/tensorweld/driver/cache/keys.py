@@ -10,7 +10,6 @@ import xxhash
 
 from tensorweld.driver.cache import compiler
 from tensorweld.errors import InternalError
-from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Op
 from tensorweld.runtime.backend import Options
 
@@ -30,23 +29,24 @@ def options_part(options: Options) -> object:
 
 def graph_digest(graph: Graph) -> str:
     """Of the ops and how they connect. Locations and the texts of failures are left out."""
+    from tensorweld.ir import ops
+
+    def attributes(op: Op) -> object:
+        if isinstance(op, ops.Constant):
+            return "Constant", op.type, op.digest
+        return ("Check", len(op.failures)) if isinstance(op, ops.Check) else _plain(op)
+
     digest = xxhash.xxh3_128()
     parts = {part: number for number, part in enumerate(graph.walk())}
     for part in parts:
         made = (value for node in part.nodes for value in node.results)
         numbers = {value: number for number, value in enumerate((*part.parameters, *made))}
         nodes = [
-            (_attributes(node.op), [numbers[x] for x in node.operands], [parts[x] for x in node.regions])
+            (attributes(node.op), [numbers[x] for x in node.operands], [parts[x] for x in node.regions])
             for node in part.nodes
         ]
         digest.update(ascii((part.parameter_types, nodes, [numbers[x] for x in part.results])).encode())
     return digest.hexdigest()
-
-
-def _attributes(op: Op) -> object:
-    if isinstance(op, ops.Constant):
-        return "Constant", op.type, op.digest
-    return ("Check", len(op.failures)) if isinstance(op, ops.Check) else _plain(op)
 
 
 def _plain(value: Any) -> object:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorweld.driver.cache.keys import graph_digest
-from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.passes.status import final_check
+
+if TYPE_CHECKING:
+    from tensorweld.ir import ops
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,13 +22,19 @@ class Outline:
 
     @staticmethod
     def of(graph: Graph) -> "Outline":
-        return Outline(graph.parameter_types, graph.result_types, bool(final_check(graph)), lambda: graph)
+        return Outline(graph.parameter_types, graph.result_types, bool(_final_check(graph)), lambda: graph)
 
     def digest(self) -> str:
         return self.known_digest or graph_digest(self.graph())
 
-    def check(self) -> ops.Check | None:
-        return final_check(self.graph()) if self.has_check else None
+    def check(self) -> "ops.Check | None":
+        return _final_check(self.graph()) if self.has_check else None
+
+
+def _final_check(graph: Graph) -> "ops.Check | None":
+    from tensorweld.passes.status import final_check
+
+    return final_check(graph)
 
 
 def type_as_json(type: TensorType) -> list[object]:

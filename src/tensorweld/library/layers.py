@@ -41,8 +41,11 @@ def softmax(x: Tensor, axes: Axes) -> Tensor:
 
 
 def log_softmax(x: Tensor, axes: Axes) -> Tensor:
+    """The peak's own 1 is kept out of the sum, so that a near certainty keeps its small logarithm."""
     shifted = _below_peak(x, axes)
-    return (shifted - spread(t.log(t.exp(shifted).sum(axes)), x, axes)).astype(x.dtype)
+    is_peak = shifted == 0
+    others = t.where(is_peak, 0, t.exp(shifted)).sum(axes) + (is_peak.astype(shifted.dtype).sum(axes) - 1)
+    return (shifted - spread(t.log1p(others), x, axes)).astype(x.dtype)
 
 
 def standardize(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -53,8 +53,15 @@ def _column_major(positions: Tensor, space: Shape) -> Tensor:
 
 
 def _average_pool(site: Site) -> Tensor:
-    sizes, window, _ = _windows(site)
+    """Where a last window overhangs the padding, that part is not counted, as in PyTorch and ONNX Runtime."""
+    sizes, window, whole = _windows(site)
     ceil, count_padding = site.flag("ceil_mode"), site.flag("count_include_pad")
+    overhangs = any(more > high for more, high in zip(whole.high, window.high, strict=True))
+    if count_padding and overhangs and max(window.window_dilation) > 1:
+        raise UnsupportedError(
+            "runtimes disagree on what count_include_pad counts in a dilated window that ceil_mode adds",
+            fix="give explicit pads",
+        )
     return pooling.average_pool(site.input(0), sizes, window, ceil=ceil, count_padding=count_padding)
 
 

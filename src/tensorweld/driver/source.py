@@ -2,28 +2,36 @@
 
 from pathlib import Path
 
-from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.errors import ArgumentError
 from tensorweld.frontends.onnx import onnx_source
 from tensorweld.frontends.source import Source
 from tensorweld.frontends.stablehlo import module_source, read_module
+from tensorweld.frontends.tensorflow import require_tensorflow
 
-_FORMATS = "pass an .onnx file, StableHLO text, MLIR bytecode or a serialized jax.export artifact"
+_SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
+_FORMATS = (
+    "pass an .onnx file, a SavedModel, StableHLO text, MLIR bytecode or a serialized jax.export artifact"
+)
 
 
 def read_source(path: Path) -> Source:
     if path.suffix.lower() == ".onnx":
         return onnx_source(path)
-    _refuse_other_formats(path)
+    if folder := _saved_model(path):
+        require_tensorflow(f"reading the SavedModel {folder}")
+        from tensorweld.frontends.tensorflow.saved_model import read_saved_model
+
+        return read_saved_model(folder)
     return module_source(read_module(path))
 
 
-def _refuse_other_formats(path: Path) -> None:
+def _saved_model(path: Path) -> Path | None:
+    """The folder of the SavedModel that the path names. Any other folder is refused."""
     try:
-        is_folder = path.is_dir()
-        is_saved_model = path.name == "saved_model.pb" or (is_folder and any(path.glob("saved_model.pb*")))
+        if not path.is_dir():
+            return path.parent if path.name in _SAVED_MODELS and path.exists() else None
+        if any((path / name).exists() for name in _SAVED_MODELS):
+            return path
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    if is_saved_model:
-        raise UnsupportedError(f"{path} is a TensorFlow SavedModel, which is not supported", fix=_FORMATS)
-    if is_folder:
-        raise ArgumentError(f"{path} is a folder", fix=_FORMATS)
+    raise ArgumentError(f"{path} is a folder with no saved_model.pb", fix=_FORMATS)

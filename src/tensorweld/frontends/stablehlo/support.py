@@ -20,7 +20,7 @@ from tensorweld.frontends.stablehlo import (
 )
 from tensorweld.frontends.stablehlo.module import Module
 from tensorweld.frontends.stablehlo.site import Handler, Handlers, Item, Site
-from tensorweld.frontends.stablehlo.syntax import Opaque, Operation, Type, leaves
+from tensorweld.frontends.stablehlo.syntax import Opaque, Operation, Region, Type, leaves
 from tensorweld.ir.graph import Value
 
 RETURNS = frozenset({"func.return", "stablehlo.return", "mhlo.return", "sdy.return"})
@@ -119,28 +119,32 @@ def _lines(uses: list[tuple[Location, str]]) -> str:
 def _unsupported(module: Module) -> Iterator[tuple[str, Location, str]]:
     for argument in module.entry.body.arguments:
         yield from ((title, module.entry.where, "") for title in _opaque(argument.type))
-    for operation in _reachable(module):
+    for operation, calls in _reachable(module):
         if operation.name not in RETURNS and _lookup(operation, module) is None:
-            yield _title(operation), operation.where, module.origin(operation)
-            continue
-        for type in operation.result_types:
-            yield from ((title, operation.where, module.origin(operation)) for title in _opaque(type))
+            titles = [_title(operation)]
+        else:
+            titles = [title for type in operation.result_types for title in _opaque(type)]
+        for title in titles:
+            # JAX gives no line to the ops of its own library's functions, only to the calls of them.
+            yield title, operation.where, next(filter(None, map(module.origin, (operation, *calls))), "")
 
 
 def _opaque(type: Type) -> list[str]:
     return [f"the type {leaf.text[:80]}" for leaf in leaves(type) if isinstance(leaf, Opaque)]
 
 
-def _reachable(module: Module) -> Iterator[Operation]:
-    """The ops that the entry function may run."""
-    pending, seen = [module.entry.body], {module.entry.name}
+def _reachable(module: Module) -> Iterator[tuple[Operation, tuple[Operation, ...]]]:
+    """The ops that the entry function may run, each with the nearest few calls that lead to it."""
+    pending: list[tuple[Region, tuple[Operation, ...]]] = [(module.entry.body, ())]
+    seen = {module.entry.name}
     while pending:
-        for operation in pending.pop().operations:
-            yield operation
+        region, calls = pending.pop()
+        for operation in region.operations:
+            yield operation, calls
             # An export for several platforms has branches for other machines, which are never imported.
             if not (module.takes_platform and operation.name == "stablehlo.case"):
-                pending += operation.regions
+                pending += [(inner, calls) for inner in operation.regions]
             callee = _text(operation, "callee") or _text(operation, "decomposition")
             if callee in module.functions and callee not in seen:
                 seen.add(callee)
-                pending.append(module.functions[callee].body)
+                pending.append((module.functions[callee].body, (operation, *calls[:7])))

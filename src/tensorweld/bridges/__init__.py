@@ -1,0 +1,1 @@
+"""The machinery behind the modules for frameworks, which needs the driver."""

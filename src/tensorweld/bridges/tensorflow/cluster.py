@@ -1,0 +1,104 @@
+"""A cluster of ops, compiled for each set of shapes and of values that shapes are made from."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
+
+from tensorweld.bridges.tensorflow.tensors import reader, to_array, to_tensor, writer
+from tensorweld.driver.settings import check_settings
+from tensorweld.driver.variant import make_variant
+from tensorweld.frontends.source import Source
+from tensorweld.frontends.tensorflow.lowering import SHAPE_ELEMENTS, Piece, Untranslatable, lower, stablehlo
+from tensorweld.frontends.tensorflow.rules import written_variables
+from tensorweld.frontends.tensorflow.trace import Edge
+from tensorweld.ir.types import Array, Shape, TensorType
+
+MAX_COMPILATIONS: Final = 32
+
+_updating = threading.RLock()  # So that threads do not lose each other's updates to a variable.
+
+
+@dataclass(slots=True)
+class _Family:
+    """The code for one set of shapes, by the values of the inputs that are built in."""
+
+    built_in: tuple[int, ...]
+    calls: dict[tuple[bytes, ...], Callable[..., tuple[Array, ...]]] = field(default_factory=dict)
+
+
+class Cluster:
+    def __init__(self, piece: Piece, title: str, options: Mapping[str, Any]) -> None:
+        self.piece = piece
+        self.source: Source | None = None  # The latest.
+        self._title, self._options = title, options
+        self._read = [edge for edge in piece.inputs if edge.variable]
+        self._written = list({edge: None for op in piece.ops for edge in written_variables(op)})
+        self._pure = replace(piece, outputs=[*piece.outputs, *self._written])
+        self._reader = reader([edge.variable for edge in self._read]) if self._read else None
+        self._writer = writer([edge.variable for edge in self._written]) if self._written else None
+        self._lock = _updating if self._written else contextlib.nullcontext()
+        self._families: dict[tuple[Shape, ...], _Family] = {}
+
+    def run(self, values: dict[Edge, Any]) -> None:
+        """If it raises Untranslatable, it has changed nothing."""
+        with self._lock:
+            state = iter(self._reader([values[edge] for edge in self._read]) if self._reader else ())
+            results = self._call(
+                [to_array(next(state) if x.variable else values[x]) for x in self.piece.inputs]
+            )
+            values.update(zip(self.piece.outputs, results, strict=False))
+            if self._writer:
+                updates = map(to_tensor, results[len(self.piece.outputs) :])
+                self._writer([*(values[edge] for edge in self._written), *updates])
+
+    def _call(self, arrays: list[Array]) -> tuple[Array, ...]:
+        shapes = tuple([x.shape for x in arrays])
+        family = self._families.get(shapes)
+        if family is None:
+            try:
+                family = _Family((), {(): self._compile(arrays, ())})
+            except Untranslatable as error:
+                if not error.needs_values:
+                    raise
+                family = _Family(_shape_inputs(self._pure, arrays))
+            self._families[shapes] = family
+        built_in = family.built_in
+        key = tuple([arrays[at].tobytes() for at in built_in])
+        if key not in family.calls:
+            family.calls[key] = self._compile(arrays, built_in)
+        return family.calls[key](*(_without(arrays, built_in) if built_in else arrays))
+
+    def _compile(self, arrays: list[Array], built_in: Sequence[int]) -> Callable[..., tuple[Array, ...]]:
+        if sum(len(family.calls) for family in list(self._families.values())) >= MAX_COMPILATIONS:
+            raise Untranslatable(f"its shapes have changed {MAX_COMPILATIONS} times", None)
+        types = [TensorType.of(x) for x in arrays]
+        self.source = source = lower(self._pure, types, {at: arrays[at] for at in built_in}, self._title)
+        settings = check_settings(source.names, origins=source.origins, **self._options)
+        return make_variant(source.graph(), settings, _without(arrays, built_in)).compiled.call
+
+
+def _without(arrays: Sequence[Array], positions: Sequence[int]) -> list[Array]:
+    return [x for at, x in enumerate(arrays) if at not in positions]
+
+
+def _shape_inputs(piece: Piece, arrays: Sequence[Array]) -> tuple[int, ...]:
+    """The inputs that must be built in. It builds in all the small ones, then frees as many as it can."""
+    types = [TensorType.of(x) for x in arrays]
+    known = {at: x for at, x in enumerate(arrays) if x.size <= SHAPE_ELEMENTS}
+    stablehlo(piece, types, known)
+    # Shapes are usually integers, so the others are tried first and together.
+    integers = [at for at, x in known.items() if x.dtype.kind == "i"]
+    pending = [integers, [at for at in known if at not in integers]]
+    while pending:
+        if not (freed := pending.pop()):
+            continue
+        fewer = {at: x for at, x in known.items() if at not in freed}
+        try:
+            stablehlo(piece, types, fewer)
+            known = fewer
+        except Untranslatable:
+            if half := len(freed) // 2:
+                pending += [freed[:half], freed[half:]]
+    return tuple(known)

@@ -1,0 +1,129 @@
+"""What `tensorweld.tensorflow.function` gives."""
+
+import contextvars
+import copy
+import functools
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.record import could_possibly_record
+
+from tensorweld.bridges.tensorflow.arguments import Dispatcher
+from tensorweld.bridges.tensorflow.schedule import ClusterReport, Schedule
+from tensorweld.bridges.tensorflow.tensors import to_tensor
+from tensorweld.driver.notices import warn
+from tensorweld.frontends.tensorflow.rules import live
+from tensorweld.frontends.tensorflow.trace import trace
+
+_tracing = contextvars.ContextVar("tracing", default=False)
+
+
+class _Plan:
+    """How one concrete function is run."""
+
+    def __init__(self, function: Any, same: tuple[int, ...], name: str, options: Mapping[str, Any]) -> None:
+        traced = trace(function, same)
+        self._inputs, self._outputs = traced.inputs, traced.outputs
+        self._pack = function.function_type.pack_output
+        self._function = function  # It owns the bodies of the loops and branches, and the Python callbacks.
+        constants = (edge for edge in traced.outputs if edge.is_constant)
+        self._constants = {x: tf.constant(tf.get_static_value(x.tensor), x.dtype) for x in constants}
+        self.schedule = Schedule(live(traced.ops, traced.outputs), traced.outputs, {}, name, options)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        values = dict(zip(self._inputs, inputs, strict=True)) | self._constants
+        self.schedule.run(values)
+        return self._pack([to_tensor(values[edge]) for edge in self._outputs])
+
+
+@dataclass(slots=True)
+class _State:
+    plans: dict[tuple[int, tuple[int, ...]], _Plan] = field(default_factory=dict)
+    latest: _Plan | None = None
+    warned: set[str] = field(default_factory=set)
+
+
+class Function:
+    """`plain` and `traced` are tf.functions of the Python code.
+
+    `traced` is never run. Its jit_compile gives fixed sizes to the gradients of loops and branches.
+    """
+
+    def __init__(self, plain: Any, traced: Any, name: str, options: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, plain, updated=())
+        self._plain, self._traced, self._name, self._options = plain, traced, name, options
+        self._dispatch = Dispatcher(traced)
+        self._state = _State()
+        self._methods: weakref.WeakKeyDictionary[Any, Function] = weakref.WeakKeyDictionary()
+        self._instance: object = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not tf.executing_eagerly() or could_possibly_record() or tf.config.functions_run_eagerly():
+            return self._leave_to_tensorflow(args, kwargs)
+        token = _tracing.set(True)  # A function that is called while this one is traced becomes part of it.
+        try:
+            function, arguments = self._dispatch(args, kwargs)
+        finally:
+            _tracing.reset(token)
+        inputs = [*arguments, *function.captured_inputs]
+        state, key = self._state, (id(function), _same_variables(inputs))
+        if key not in state.plans:
+            state.plans[key] = _Plan(function, key[1], self._name, self._options)
+        state.latest = plan = state.plans[key]
+        result = plan(inputs)
+        if not plan.schedule.is_compiled and "remainder" not in state.warned:
+            self._warn_of_remainder()
+        return result
+
+    @property
+    def clusters(self) -> tuple[ClusterReport, ...]:
+        """What the latest call ran, in order."""
+        return tuple(self._state.latest.schedule.reports()) if self._state.latest else ()
+
+    def report(self) -> str:
+        """`clusters` as text."""
+        return "\n".join(map(str, self.clusters)) or f"{self._name} has run no ops"
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Function":
+        """Each instance has its own traces and variables, which go when it does."""
+        if instance is None:
+            return self
+        if instance not in self._methods:
+            plain, traced = (each.__get__(instance, owner) for each in (self._plain, self._traced))
+            self._methods[instance] = Function(plain, traced, self._name, self._options)
+        method = copy.copy(self._methods[instance])
+        method._instance = instance  # TensorFlow refers to it only weakly.
+        return method
+
+    def __repr__(self) -> str:
+        return f"<tensorweld.tensorflow.function({self._name})>"
+
+    def _leave_to_tensorflow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (_tracing.get() or tf.config.functions_run_eagerly() or "outer" in self._state.warned):
+            self._state.warned.add("outer")
+            warn(
+                f"TensorFlow runs {self._name}, not tensorweld, when it is called under a GradientTape or in "
+                "a tf.function; put tensorweld.tensorflow.function outermost, with the tape inside"
+            )
+        return self._plain(*args, **kwargs)
+
+    def _warn_of_remainder(self) -> None:
+        self._state.warned.add("remainder")
+        ops = [op for cluster in self.clusters for op in cluster.ops]
+        left = [op for op in ops if op.reason]
+        warn(
+            f"TensorFlow runs {len(left)} of the {len(ops)} ops of {self._name}, such as {left[0]}; "
+            "the function's report() lists them"
+        )
+
+
+def _same_variables(inputs: list[Any]) -> tuple[int, ...]:
+    """For each input, the first that is the same variable. It is empty if no variable comes twice."""
+    if len(set(map(id, inputs))) == len(inputs):
+        return ()
+    first: dict[int, int] = {}
+    same = tuple(first.setdefault(id(x), at) if x.dtype == tf.resource else at for at, x in enumerate(inputs))
+    return () if len(set(same)) == len(same) else same

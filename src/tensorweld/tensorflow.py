@@ -1,0 +1,50 @@
+"""`function`, which takes the place of `tf.function`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+from tensorweld.bridges.options import check_options
+from tensorweld.errors import ArgumentError
+from tensorweld.frontends.tensorflow import require_tensorflow
+
+if TYPE_CHECKING:
+    from tensorweld.bridges.tensorflow.function import Function
+
+__all__ = ["function"]
+
+
+@overload
+def function(func: Callable[..., Any], /, **options: Any) -> "Function": ...
+@overload
+def function(**options: Any) -> Callable[[Callable[..., Any]], "Function"]: ...
+def function(
+    func: Callable[..., Any] | None = None,
+    /,
+    *,
+    input_signature: Sequence[Any] | None = None,
+    autograph: bool = True,
+    reduce_retracing: bool = False,
+    **options: Any,
+) -> Any:
+    """Compiles what it can of a function, method or Keras model, and leaves the rest to TensorFlow.
+
+    The named options are those of `tf.function`. The rest are those of `tensorweld.compile`, less `donate`.
+    """
+    tracing = {
+        "input_signature": input_signature,
+        "autograph": autograph,
+        "reduce_retracing": reduce_retracing,
+    }
+    check_options(options, tuple(tracing))
+    if func is None:
+        return functools.partial(function, **tracing, **options)
+    if not callable(func):
+        raise ArgumentError(f"function takes a function or a model, but got a {type(func).__name__}")
+    require_tensorflow("tensorweld.tensorflow")
+    import tensorflow as tf
+
+    from tensorweld.bridges.tensorflow.function import Function
+
+    plain, traced = tf.function(func, **tracing), tf.function(func, jit_compile=True, **tracing)
+    return Function(plain, traced, getattr(func, "__name__", type(func).__name__), options)

@@ -15,6 +15,7 @@ from tensorweld.plan.costs import INSTRUCTIONS_PER_CYCLE, instructions
 from tensorweld.plan.index import Index, Var, flatten
 from tensorweld.plan.nest import Choose, Combine, Compute, Count, Nest, Pattern
 from tensorweld.target.cpu import Target
+from tensorweld.target.integers import dot_step
 
 Run: TypeAlias = tuple[Var, ...]
 
@@ -30,11 +31,12 @@ _SORTED_ROW = 1000  # Instructions: the least that it takes to sort a row with l
 
 def choose_lanes(nest: Nest, target: Target) -> None:
     elements = math.prod(var.extent for var in nest.variables)
-    if nest.pattern is Pattern.MATMUL:
+    if isinstance(op := nest.node.op, ops.Matmul):
         width = nest.inner[-1].extent
         nest.lanes = min(width, target.lanes(nest.results[0].dtype))
         padded = elements / nest.outer[-1].extent * -(-nest.outer[-1].extent // width)
-        nest.cycles = padded / nest.lanes / INSTRUCTIONS_PER_CYCLE
+        each = dot_step(target, op.group).instructions / op.group if op.group else 1
+        nest.cycles = padded * each / nest.lanes / INSTRUCTIONS_PER_CYCLE
         return
     model = LaneModel(nest, target)
     nest.vector, nest.lanes = min(model.options(), key=lambda option: model.cycles(*option))

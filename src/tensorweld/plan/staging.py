@@ -107,7 +107,7 @@ class Stager:
         if len(reader.nests) + len(group.nests) > _MAX_STAGES:
             return f"a kernel has at most {_MAX_STAGES} stages"
         private = only_reader and not deadlines
-        if not (private or group.tiling.has_tiles or reader.tiling.has_tiles):
+        if not (private or group.tiling.sizes or reader.tiling.sizes):
             return "it is needed in several places, and small enough to stay in cache"
         staged = reader.staged | group.staged | ({root} if private else set())
         merged = self._tilings.best(reader.nests + group.nests, staged)

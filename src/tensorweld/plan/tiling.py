@@ -18,6 +18,7 @@ from tensorweld.plan.tuning import Tuning
 from tensorweld.target.cpu import Target
 
 _Rungs: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
+_Sizes: TypeAlias = tuple[tuple[int, int], ...]  # Each root loop that is cut: its position and its tile size.
 _MAX_TILED = 4  # Loops: the longest, and of equals the outermost.
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
@@ -25,9 +26,8 @@ _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 class Tiling(NamedTuple):
     """The outcome of a search, in a form that suits every group with the same signature."""
 
-    sizes: tuple[tuple[int, int], ...]  # The position of a root loop and its tile size, outermost first.
+    sizes: _Sizes
     cycles: float
-    has_tiles: bool
 
 
 class _Reaches(dict[Nest, Reach]):
@@ -76,28 +76,29 @@ class Tiler:
         root = self._nests[0]
         loops = [var for var in root.outer if var not in root.whole and var.extent > 1]
         loops = [var for var in loops if var in sorted(loops, key=lambda var: -var.extent)[:_MAX_TILED]]
-        whole = self._tiled({})
-        if whole is None or whole.cycles < 2 * self._estimator.hand_off:
-            return Tiling((), whole.cycles, False) if whole else None
-        ladders = [_ladder(var.extent, self._granule(var)) for var in loops]
 
-        def sizes(rungs: _Rungs) -> dict[Var, int]:
-            return {var: ladder[rung] for var, ladder, rung in zip(loops, ladders, rungs, strict=True)}
+        @functools.cache
+        def cost(sizes: _Sizes) -> float:
+            fusion = self._tiled({root.variables[at]: size for at, size in sizes})
+            return fusion.cycles if fusion else math.inf
+
+        if cost(()) == math.inf:
+            return None
+        if cost(()) < 2 * self._estimator.hand_off:
+            return Tiling((), cost(()))
+        ladders = {root.variables.index(var): _ladder(var.extent, self._granule(var)) for var in loops}
+
+        def sizes(rungs: _Rungs) -> _Sizes:
+            return tuple((at, ladders[at][rung]) for at, rung in zip(ladders, rungs, strict=True) if rung)
 
         @functools.cache
         def cycles(rungs: _Rungs) -> float:
-            exists = all(0 <= rung < len(ladder) for rung, ladder in zip(rungs, ladders, strict=True))
-            fusion = self._tiled(sizes(rungs)) if exists else None
-            return fusion.cycles if fusion else math.inf
+            exists = all(0 <= rung < len(ladders[at]) for at, rung in zip(ladders, rungs, strict=True))
+            return cost(sizes(rungs)) if exists else math.inf
 
         chosen = sizes(_climb(_descend((0,) * len(loops), cycles), cycles))
-        cut = [(var, size) for var, size in chosen.items() if size < var.extent]
-        tilings = [
-            Tiling(tuple((root.variables.index(var), size) for var, size in order), fusion.cycles, bool(cut))
-            for order in ([cut, cut[::-1]] if len(cut) > 1 else [cut])
-            if (fusion := self._tiled(dict(order)))
-        ]
-        return min(tilings, key=lambda tiling: tiling.cycles)
+        best = min(chosen, chosen[::-1], key=cost)
+        return Tiling(best, cost(best))
 
     def _granule(self, var: Var) -> int:
         """What tile sizes along a root loop should be multiples of, for the stages that follow it."""

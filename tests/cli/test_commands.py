@@ -70,7 +70,7 @@ def test_verify_says_when_it_proves_little(cli) -> None:
         ("run", "Missing argument 'MODEL'"),
         ("explode model.mlir", "No such command"),
         ("run missing.mlir", "cannot read missing.mlir: No such file"),
-        ("run model.onnx", "ONNX model, which is not supported"),
+        ("run model.onnx", "cannot read model.onnx: No such file"),
         ("run model.mlir --backend gpu", "no back end 'gpu'"),
         ("run model.mlir --threads 0", "from 1 to 256"),
         ("run model.mlir --memory-limit 10", "bytes of scratch, but memory_limit is 10"),

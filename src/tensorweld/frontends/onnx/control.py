@@ -61,7 +61,7 @@ def _if(site: Site, region: Region, run: Run) -> Sequence[Item]:
             try:
                 known = region.known(condition, "the condition")
             except NotKnownError:
-                raise error from None
+                raise NotKnownError(error.problem, where=error.where, fix=error.fix) from None
     return run(bodies[bool(known)], region, [])
 
 
@@ -157,8 +157,9 @@ def _iterate(region: Region, loop: _Loop) -> Sequence[Item]:
     """The last carries, then the scan outputs."""
     try:
         return _rolled(region, loop)
-    except NotKnownError:
-        return _unrolled(region, loop)
+    except NotKnownError as error:
+        cause = error.problem
+    return _unrolled(region, loop, f"the loop must be unrolled ({cause})")
 
 
 def _rolled(region: Region, loop: _Loop) -> list[Tensor]:
@@ -178,7 +179,10 @@ def _rolled(region: Region, loop: _Loop) -> list[Tensor]:
         slots.append((b.full(0, row.dtype, rows.shape), rows.value, _with_row(rows, number, row).value))
     outputs = len(slots)
     if loop.starts is not None and step.goes_on is not None:
-        slots.append((loop.starts.value, Value(TensorType(DType.BOOL)), step.goes_on.value))
+        going = Value(TensorType(DType.BOOL))
+        slots.append(
+            (loop.starts.value, going, going if inner.if_known(step.goes_on) else step.goes_on.value)
+        )
     if inner.status:
         slots.append((b.full(0, DType.I32), Value(TensorType(DType.I32)), inner.status))
     firsts, parameters, nexts = zip(*slots, strict=True)
@@ -209,14 +213,14 @@ def _trip_count(region: Region, inner: Region, loop: _Loop, step: _Step) -> int:
     return max(0, int(region.known(loop.trips, "the trip count"))) if starts else 0
 
 
-def _unrolled(region: Region, loop: _Loop) -> Sequence[Item]:
-    count = None if loop.trips is None else int(region.known(loop.trips, "the trip count"))
+def _unrolled(region: Region, loop: _Loop, why: str) -> Sequence[Item]:
+    count = None if loop.trips is None else int(region.known(loop.trips, f"{why}; its trip count"))
     step, rows = _Step(loop.starts, loop.carries, []), list[Sequence[Tensor]]()
     while count is None or len(rows) < count:
-        if step.goes_on is not None and not region.known(step.goes_on, "the loop's condition"):
+        if step.goes_on is not None and not region.known(step.goes_on, f"{why}; its condition"):
             break
         if len(rows) == MAX_UNROLLED:
-            raise LimitError(f"the loop's shapes change as it goes, and it takes over {MAX_UNROLLED} steps")
+            raise LimitError(f"{why}, but it takes more than {MAX_UNROLLED:,} steps")
         step = loop.step(region, Tensor(region.b, region.b.full(len(rows), DType.I64)), step.carries)
         rows.append(step.rows)
     return [*step.carries, *(stack(column, 0) for column in zip(*rows, strict=True))]

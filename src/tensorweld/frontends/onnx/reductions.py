@@ -11,6 +11,7 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, DType, Kind, other_axes, pick
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
+from tensorweld.library.indexing import take_along
 from tensorweld.library.tensor import Tensor
 
 
@@ -84,16 +85,14 @@ def _top_k(site: Site) -> Sequence[Tensor]:
     axis, k = site.axis(x.rank, -1), site.integer("k") if site.opset < 10 else site.known_number(1)
     if not 0 <= k <= x.shape[axis]:
         raise ShapeError(f"cannot take {k} of the {x.shape[axis]} elements along axis {axis}")
-    keys = arrays.move_axis(x, axis, x.rank - 1)
+    keys = rows = arrays.move_axis(x, axis, x.rank - 1)
     if x.dtype.is_float:  # TopK uses the total order, in which signs tell NaNs and zeros apart.
         keys = t.where(t.is_nan(keys), math.nan, t.where(keys == 0, 0, keys))
-    flip: Callable[[Tensor], Tensor] = (lambda y: y) if site.flag("largest", True) else _in_reverse_order
-    values, positions = map(x.wrap, site.b.node(ops.TopK(k), [flip(keys).value]))
-    return [arrays.move_axis(y, x.rank - 1, axis) for y in (flip(values), positions.astype(DType.I64))]
-
-
-def _in_reverse_order(x: Tensor) -> Tensor:
-    return -x if x.dtype.is_float else ~x
+    if not site.flag("largest", True):
+        keys = -keys if x.dtype.is_float else ~keys
+    positions = x.wrap(site.b.node(ops.TopK(k), [keys.value])[1])
+    results = take_along(rows, positions, x.rank - 1), positions.astype(DType.I64)
+    return [arrays.move_axis(y, x.rank - 1, axis) for y in results]
 
 
 def _determinant(site: Site) -> Tensor:

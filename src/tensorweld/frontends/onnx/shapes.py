@@ -89,6 +89,14 @@ def _range(site: Site) -> Tensor:
     return (steps if (start, delta) == (0, 1) else steps * delta + start).astype(dtype)
 
 
+def _non_zero(site: Site) -> Tensor:
+    """Old versions of PyTorch export `arange` as the positions in a constant."""
+    array = site.if_known(0)
+    if array is None:
+        raise UnsupportedError("NonZero is supported only for constants: its shape depends on the data")
+    return site.constant(np.argwhere(array).T.astype(np.int64))
+
+
 def _diagonals(x: Tensor) -> Tensor:
     """How far each element is above the main diagonal."""
     if x.rank < 2:
@@ -120,6 +128,7 @@ OPS: Final[Table] = {
     "Unsqueeze": _unsqueeze,
     "Expand": _expand,
     "Range": _range,
+    "NonZero": _non_zero,
     "EyeLike": _eye_like,
     "Trilu": _triangle,
 }

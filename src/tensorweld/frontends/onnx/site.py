@@ -18,6 +18,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.frontends.onnx.dtypes import dtype_of
 from tensorweld.ir import ops
@@ -124,7 +126,7 @@ class Site:
         return x.reshape(())
 
     def constant(self, array: Array) -> Tensor:
-        return Tensor(self.b, self.b.constant(array))
+        return Tensor(self.b, self.b.constant(np.array(array)))  # A copy: it may be of a mapped file.
 
     def full(self, number: complex, dtype: DType, shape: Sequence[int] = ()) -> Tensor:
         return Tensor(self.b, self.b.full(number, dtype, tuple(shape)))
@@ -143,7 +145,10 @@ class Site:
         return tuple(self._attribute(name, default))
 
     def flag(self, name: str, default: bool = False) -> bool:
-        return bool(self._attribute(name, default))
+        value = self.integer(name, default)
+        if value not in (0, 1):  # Runtimes differ on what any other number means.
+            raise ShapeError(f"the attribute {name} is {value}, but must be 0 or 1")
+        return bool(value)
 
     def number(self, name: str, default: float = _REQUIRED) -> float:
         return self._attribute(name, default)

@@ -31,7 +31,7 @@ HANDLERS: Final[Table] = {
 _REASONS: Final = {
     op: reason
     for reason, names in {
-        "the shape of its result depends on the data": "Compress NonMaxSuppression NonZero Unique",
+        "the shape of its result depends on the data": "Compress NonMaxSuppression Unique",
         "it is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
         "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
         "it decodes files": "ImageDecoder",

@@ -1,0 +1,55 @@
+"""ONNX's own node tests, on the CPU back end."""
+
+import functools
+import runpy
+
+import numpy as np
+import pytest
+from samples import ROOT
+
+import tensorweld as tw
+from tensorweld.ir.types import DType
+
+onnx = pytest.importorskip("onnx")
+
+from onnx_models.node_cases import check, load_cases  # noqa: E402
+from onnx_models.node_outcomes import REFUSED, ROUNDED, matching  # noqa: E402
+
+PARTS = 8
+cases = functools.cache(load_cases)
+
+
+def check_outcome(case):
+    if refusal := matching(REFUSED, case.name):
+        with pytest.raises(tw.TensorweldError, match=REFUSED[refusal]):
+            check(case)
+    elif matching(ROUNDED, case.name):
+        (expected,) = case.outputs
+        rounding = float(DType.of(expected.dtype).finfo.eps) * float(np.abs(expected).max())
+        check(case._replace(rtol=0, atol=2 * rounding))
+    else:
+        check(case)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_node_cases(part):
+    failures = {}
+    for case in cases()[part::PARTS]:
+        try:
+            check_outcome(case)
+        except (Exception, pytest.fail.Exception) as error:
+            failures[case.name] = str(error)[:300]
+    assert failures == {}
+
+
+def test_nine_in_ten_pass():
+    passing = [case for case in cases() if not matching({**REFUSED, **ROUNDED}, case.name)]
+    assert len(passing) >= 0.9 * len(cases()) > 1000
+
+
+def test_the_ops_page_is_current():
+    written = (ROOT / "docs" / "onnx-ops.md").read_text()
+    if f"onnx {onnx.__version__}" not in written:
+        pytest.skip("the page describes another version of onnx")
+    page = runpy.run_path(str(ROOT / "tools" / "write_onnx_ops_page.py"))["page"]
+    assert written == page([case.name for case in cases()]), "run tools/write_onnx_ops_page.py"

@@ -1,0 +1,159 @@
+"""Stored tensors, external data, and files that are damaged or that change."""
+
+import os
+import random
+import tracemalloc
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+
+onnx = pytest.importorskip("onnx")
+
+from onnx import helper, numpy_helper  # noqa: E402
+from onnx_models.node_cases import load_model  # noqa: E402
+from onnx_models.texts import model  # noqa: E402
+
+from tensorweld.frontends.onnx.dtypes import DTYPES  # noqa: E402
+
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+
+
+def lookup(rows):
+    """A model that gives rows of a table, and the table."""
+    table = np.random.default_rng(0).standard_normal((rows, 256), np.float32)
+    proto = model(
+        "g (int64[N] i) => (y) <int64[3] s = {0, 16, 16}> { t = Reshape(table, s)  y = Gather(t, i) }"
+    )
+    proto.graph.initializer.append(numpy_helper.from_array(table, "table"))
+    return proto, table.reshape(rows, 16, 16)
+
+
+def save_apart(folder, location="weights é.bin"):
+    proto, table = lookup(100)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "weights é.bin").write_bytes(b"odd" + table.tobytes())
+    tensor = proto.graph.initializer[-1]
+    onnx.external_data_helper.set_external_data(tensor, location, offset=3)
+    tensor.ClearField("raw_data")
+    (folder / "model.onnx").write_bytes(proto.SerializeToString())
+    return folder / "model.onnx", table
+
+
+def check_rows(executable, table, rows=(0, -1)):
+    np.testing.assert_array_equal(executable(list(rows))[0], table[list(rows)])
+
+
+@pytest.mark.parametrize("raw", [True, False])
+def test_every_element_type_is_read(raw):
+    arrays = {code: np.array([1, 2, 4]).astype(dtype.numpy) for code, dtype in DTYPES.items()}
+    arrays |= {code: (-x).astype(x.dtype) for code, x in arrays.items() if DTYPES[code].is_signed}
+    tensors = [
+        numpy_helper.from_array(x, f"t{code}") if raw else helper.make_tensor(f"t{code}", code, [3], x)
+        for code, x in arrays.items()
+    ]
+    graph = helper.make_graph([], "g", [], [onnx.ValueInfoProto(name=x.name) for x in tensors], tensors)
+    results = tw.compile(load_model(helper.make_model(graph)))()
+    assert [(x.dtype, x.tolist()) for x in results] == [(x.dtype, x.tolist()) for x in arrays.values()]
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_a_sparse_tensor_is_read(indices):
+    proto = model("g () => (y) { y = Identity(w) }")
+    parts = numpy_helper.from_array(np.float32([7, 8]), "w"), numpy_helper.from_array(np.int64(indices))
+    proto.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 3]))
+    assert tw.compile(load_model(proto), "reference")()[0].tolist() == [[0, 7, 0], [0, 0, 8]]
+
+
+@pytest.mark.parametrize("as_node", [False, True])
+def test_large_weights_stay_in_the_model_file(tmp_path, as_node):
+    proto, table = lookup(10_000)
+    if as_node:
+        proto.graph.node.insert(
+            0, helper.make_node("Constant", [], ["table"], value=proto.graph.initializer.pop())
+        )
+    path, data = tmp_path / "model.onnx", proto.SerializeToString()
+    path.write_bytes(data)
+    load_model(lookup(1)[0])  # Imports what it needs.
+    tracemalloc.start()
+    program = tw.load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < table.nbytes / 10
+    path.unlink()
+    check_rows(tw.compile(program), table)
+    path.write_bytes(data[:-100_000])
+    with pytest.raises(tw.TensorweldError, match="cut short"):
+        tw.load(path)
+
+
+def test_weights_that_are_overwritten_are_noticed(tmp_path):
+    path, table = save_apart(tmp_path)
+    program = tw.load(path)
+    executable = tw.compile(program)
+    check_rows(executable, table)
+    (tmp_path / "weights é.bin").write_bytes(b"")
+    check_rows(executable, table)
+    with pytest.raises(tw.TensorweldError, match="has changed since it was loaded"):
+        check_rows(tw.compile(program, "reference"), table)
+
+
+def test_a_snapshot_in_the_hugging_face_cache_is_read(tmp_path):
+    _, table = save_apart(tmp_path / "blobs")
+    snapshot = tmp_path / "snapshots" / "abc" / "onnx"
+    snapshot.mkdir(parents=True)
+    for number, name in enumerate(["model.onnx", "weights é.bin"]):
+        (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / str(number))
+        (snapshot / name).symlink_to(f"../../../blobs/{number}")
+    check_rows(tw.compile(tw.load(snapshot / "model.onnx"), "reference"), table)
+
+
+def test_external_data_cannot_leave_the_folder(tmp_path):
+    outside = save_apart(tmp_path / "other")[0].with_name("weights é.bin")
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "link").symlink_to(outside)
+    (folder / "linked").symlink_to(outside.parent)
+    for location in str(outside), f"../other/{outside.name}", "link", f"linked/{outside.name}", "a\0":
+        with pytest.raises(tw.TensorweldError, match="the model's folder"):
+            tw.load(save_apart(folder, location)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("weights é.bin", None, "weights é.bin, which is missing"),
+        ("weights é.bin", b"abcd", "weights é.bin is cut short"),
+        ("weights é.bin", LFS, "weights é.bin is a Git LFS pointer"),
+        ("weights é.bin", os.mkfifo, "not a regular file"),
+        ("model.onnx", LFS, "model.onnx is a Git LFS pointer"),
+        ("model.onnx", b"", "it is empty"),
+        ("model.onnx", b"<!DOCTYPE html>", "web page"),
+        ("model.onnx", b"\x08\x07\x3a\x7fabc", "cut short"),
+        ("model.onnx", None, "No such file"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, name, contents, message):
+    path, _ = save_apart(tmp_path)
+    (tmp_path / name).unlink()
+    if contents is not None:
+        contents(tmp_path / name) if callable(contents) else (tmp_path / name).write_bytes(contents)
+    with pytest.raises(tw.TensorweldError, match=message):
+        tw.load(path)
+
+
+def test_a_damaged_model_raises_only_tensorweld_errors(tmp_path):
+    data = model("""
+    g (float[2, 4] x, int64[2] i) => (y) <int64[2] s = {4, 2}, int64 n = {3}, float[2] w = {1, 2}> {
+      r = Reshape(x, s)  t = Transpose <perm = [1, 0]> (r)  e = Gather <axis = 1> (t, i)
+      y = Loop (n, "", e) <body = b (k, c, v) => (c, u) { m = Mul(v, w)  u = Softmax <axis = -1> (m) }>
+    }""").SerializeToString()
+    generator, path = random.Random(0), tmp_path / "model.onnx"
+    for _ in range(600):
+        damaged = bytearray(data)
+        damaged[generator.randrange(len(data))] = generator.choice([0, 1, 2, 255, generator.randrange(256)])
+        path.write_bytes(damaged)
+        with suppress(tw.TensorweldError):
+            assert "func.func" in str(tw.load(path))

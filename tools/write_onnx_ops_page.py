@@ -1,0 +1,108 @@
+"""Writes docs/onnx-ops.md from the importer's tables and the tests'. Run it after adding an op."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from tensorweld.frontends.onnx.control import CONTROL
+from tensorweld.frontends.onnx.dtypes import DTYPES
+from tensorweld.frontends.onnx.model import qualified
+from tensorweld.frontends.onnx.support import HANDLERS, NEWEST_OPSETS, obstacle
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests"))  # The tests know which of ONNX's own do not pass.
+from onnx_models import node_cases, node_outcomes  # noqa: E402
+
+PAGE = """\
+# ONNX ops and types
+
+<!-- Written by tools/write_onnx_ops_page.py. Edit that, and run it. -->
+
+This page describes onnx {version}. [ONNX models](onnx.md) says how to run one.
+
+## Types
+
+| Support | Element types |
+| --- | --- |
+| Supported | {types} |
+| Refused | {other_types} |
+
+## Ops
+
+| Support | Ops |
+| --- | --- |
+{ops}
+
+`NonZero` takes only constants, and `Dropout` is only for inference.
+
+## ONNX's own tests
+
+Of ONNX's node tests, {total:,} have only numeric tensors as inputs and outputs and use no training op. The suite
+runs them all on the CPU back end, and {passed:,} ({share:.1%}) pass. These are refused:
+
+| Tests | Count | The error says |
+| --- | --- | --- |
+{refused}
+
+These run, and are within two roundings of the largest expected value, but miss the test's own tolerance:
+
+| Tests | Count | Why |
+| --- | --- | --- |
+{rounded}
+"""
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def op_rows() -> str:
+    groups: dict[str, list[str]] = defaultdict(list, {"Supported": [], "Supported as its function body": []})
+    for domain, op in sorted({(x.domain, x.name) for x in onnx.defs.get_all_schemas()}):
+        key = qualified(domain, op)
+        opset = NEWEST_OPSETS.get(domain, 1) if domain else onnx.defs.onnx_opset_version()
+        if reason := obstacle(key, domain, op, opset):
+            groups[f"Refused: {reason}"].append(key)
+        else:
+            groups[
+                "Supported" if key in HANDLERS or key in CONTROL else "Supported as its function body"
+            ].append(key)
+    return "\n".join(f"| {title} | {listed(keys)} |" for title, keys in groups.items())
+
+
+def outcome_rows(table: Mapping[str, str], names: Sequence[str]) -> str:
+    """The tests of one op are shown as the start that their names share."""
+    rows = []
+    for pattern, text in table.items():
+        families = defaultdict(list)
+        for name in names:
+            if node_outcomes.matching(table, name) == pattern:
+                families[name.split("_")[1]].append(name.removeprefix("test_"))
+        starts = [os.path.commonprefix(each) + "*" * (len(each) > 1) for each in families.values()]
+        rows.append(f"| {listed(starts)} | {sum(map(len, families.values()))} | {text} |")
+    return "\n".join(rows)
+
+
+def page(names: Sequence[str]) -> str:
+    refused, rounded = node_outcomes.REFUSED, node_outcomes.ROUNDED
+    passed = sum(not node_outcomes.matching({**refused, **rounded}, name) for name in names)
+    types = {code: name.lower() for name, code in onnx.TensorProto.DataType.items() if code}
+    return PAGE.format(
+        version=onnx.__version__,
+        types=listed(name for code, name in types.items() if code in DTYPES),
+        other_types=listed(name for code, name in types.items() if code not in DTYPES),
+        ops=op_rows(),
+        total=len(names),
+        passed=passed,
+        share=passed / len(names),
+        refused=outcome_rows(refused, names),
+        rounded=outcome_rows(rounded, names),
+    )
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "onnx-ops.md").write_text(page([case.name for case in node_cases.load_cases()]))

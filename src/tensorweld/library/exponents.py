@@ -75,6 +75,13 @@ def log10(x: Tensor) -> Tensor:
     return whole * _LOG10_2_HIGH + (whole * _LOG10_2_LOW + rest * math.log10(math.e))
 
 
-def log_add_exp(x: Tensor, y: Tensor, log_base: float = 1.0) -> Tensor:
-    gap = where(x == y, 0, abs(x - y))  # Equal infinities are no distance apart.
-    return t.maximum(x, y) + t.log1p(t.exp(gap * -log_base)) / log_base
+def _gap(x: Tensor, y: Tensor) -> Tensor:
+    return where(x == y, 0, abs(x - y))  # Equal infinities are no distance apart.
+
+
+def log_add_exp(x: Tensor, y: Tensor) -> Tensor:
+    return t.maximum(x, y) + t.log1p(t.exp(-_gap(x, y)))
+
+
+def log_add_exp2(x: Tensor, y: Tensor) -> Tensor:
+    return t.maximum(x, y) + t.log1p(x.like(2) ** -_gap(x, y)) * math.log2(math.e)

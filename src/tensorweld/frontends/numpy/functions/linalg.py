@@ -173,7 +173,8 @@ def _whole(a: Any, hermitian: bool) -> Tensor:
     if not hermitian:
         return x
     _check_shape(x, square=True)
-    return t.where(positions(x.shape, -1) <= positions(x.shape, -2), x, _adjoint(x))
+    rows, columns = positions(x.shape, -2), positions(x.shape, -1)
+    return t.where(rows == columns, t.real(x).astype(x.dtype), t.where(rows > columns, x, _adjoint(x)))
 
 
 @implements("linalg.svd")

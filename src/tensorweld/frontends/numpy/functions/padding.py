@@ -9,6 +9,7 @@ from tensorweld.frontends.numpy.functions.operands import (
     flat,
     inexact,
     integers,
+    one_axis,
     only,
     part,
     positions,
@@ -58,7 +59,8 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Te
 def _sizes(given: Any, rank: int, name: str) -> list[list[int]]:
     """One before and one after each axis."""
     if isinstance(given, dict):
-        given = [np.broadcast_to(given.get(axis, given.get(axis - rank, 0)), 2) for axis in range(rank)]
+        by_axis = {one_axis(axis, rank): sizes for axis, sizes in given.items()}
+        given = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(rank)]
     sizes = np.broadcast_to(integers(given, name), (rank, 2))
     if (sizes < 0).any():
         raise ValueError(f"`{name}` must not be negative")

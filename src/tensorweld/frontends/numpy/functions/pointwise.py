@@ -170,7 +170,7 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
 @implements("array_equiv")
 def array_equiv(a1: Any, a2: Any) -> Tensor:
     try:
-        return array_equal(*broadcast_together(as_tensor(a1), as_tensor(a2)))
+        return all_(call("equal", as_tensor(a1), as_tensor(a2)))
     except ShapeError:
         return full(False, DType.BOOL)
 

@@ -108,8 +108,9 @@ def _between(rows: Tensor, place: Tensor, end: Tensor, midpoint: bool, dtype: DT
     """Interpolates from the nearer end, so that the result is monotonic and exact at both."""
     below = t.floor(place)
     weight = (t.where(place == below, 0, place.like(0.5)) if midpoint else place - below).astype(dtype)
-    low, high = (_read(rows, t.minimum(below.astype(DType.I64) + i, end)).astype(dtype) for i in (0, 1))
-    return t.where(weight < 0.5, low + (high - low) * weight, high - (high - low) * (1 - weight))
+    low, high = (_read(rows, t.minimum(below.astype(DType.I64) + i, end)) for i in (0, 1))
+    rise = (inexact(high) - inexact(low)).astype(dtype)
+    return t.where(weight < 0.5, low.astype(dtype) + rise * weight, high.astype(dtype) - rise * (1 - weight))
 
 
 TABLE.update({"median": partial(_median, False), "nanmedian": partial(_median, True)})

@@ -62,9 +62,9 @@ def reduce(
 ) -> Tensor:
     x = terms(name, a, dtype)
     axes, fn, chosen = all_axes(axis, x.rank), monoid(name, x.dtype), mask(where, x)
-    if initial is None and name in ("maximum", "minimum"):
-        if chosen is not None or any(not x.shape[each] for each in axes):
-            raise ValueError(f"the {name} of no elements is undefined, so `initial` must be given")
+    may_be_empty = chosen is not None or any(not x.shape[each] for each in axes)
+    if may_be_empty and initial is None and name in ("maximum", "minimum"):
+        raise ValueError(f"the {name} of no elements is undefined, so `initial` must be given")
     if chosen is not None:
         neutral: Any = int(fn is Fn.MULTIPLY) if x.dtype.is_complex else identity(fn, x.dtype)
         x = t.where(chosen, x, neutral)

@@ -57,7 +57,7 @@ _FORMULAS: Final[dict[str, Formula]] = {
     "erfc": special("erfc"),
     "erfcx": _double(distributions.erfcx),
     "erfinv": special("erf_inv"),
-    "erfcinv": _double(lambda x: distributions.ndtri(x / 2) * -math.sqrt(0.5)),
+    "erfcinv": _double(lambda x: where(x < 0, math.nan, distributions.ndtri(x / 2) * -math.sqrt(0.5))),
     "ndtr": distributions.ndtr,
     "log_ndtr": _double(distributions.log_ndtr),
     "ndtri": _double(distributions.ndtri),

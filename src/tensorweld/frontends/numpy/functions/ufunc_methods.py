@@ -12,6 +12,8 @@ from tensorweld.frontends.numpy.functions.operands import one_axis
 from tensorweld.frontends.numpy.functions.registry import TABLE
 from tensorweld.frontends.numpy.functions.selection import checked
 from tensorweld.frontends.numpy.functions.ufuncs import FORMULAS, loop_types
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library import indexing
 from tensorweld.library.arrays import broadcast_to, broadcast_together
@@ -66,8 +68,9 @@ def _at(name: str, a: Any, indices: Any, b: Any, /) -> Tensor:
 
 
 def _scatter_rounding(name: str, x: Tensor, places: list[Tensor], updates: Tensor) -> Tensor:
-    def combine(b: Any, old: Any, new: Any) -> list[Any]:
-        return [FORMULAS[name](Tensor(b, old), Tensor(b, new)).astype(x.dtype).astype(updates.dtype).value]
+    def combine(b: Builder, old: Value, new: Value) -> list[Value]:
+        combined = FORMULAS[name](Tensor(b, old), Tensor(b, new))
+        return [as_tensor(combined, x.dtype).astype(updates.dtype).value]
 
     plain = indexing.scatter(x.astype(updates.dtype), places, tuple(range(len(places))), updates).value
     assert plain.op

@@ -56,6 +56,12 @@ def _logarithm(formula: Callable[[Tensor], Tensor], base: int) -> Formula:
     return logarithm
 
 
+def _next_after(x: Tensor, y: Tensor) -> Tensor:
+    """Of two equal zeros C gives the second, but NumPy's own code for f16 gives the first."""
+    stepped = special("next_after")(x, y)
+    return where(x == y, x, stepped) if x.dtype is DType.F16 else stepped
+
+
 def _degrees(x: Tensor) -> Tensor:
     return x * (180 / x.like(math.pi))
 
@@ -116,7 +122,7 @@ FORMULAS: Final[dict[str, Formula]] = {
     "isfinite": _test(t.is_finite, Fn.AND),
     "signbit": t.sign_bit,
     "copysign": t.copysign,
-    "nextafter": special("next_after"),
+    "nextafter": _next_after,
     "modf": exponents.modf,
     "frexp": exponents.frexp,
     "ldexp": exponents.ldexp,
@@ -125,7 +131,7 @@ FORMULAS: Final[dict[str, Formula]] = {
     "log2": _logarithm(exponents.log2, 2),
     "log10": _logarithm(exponents.log10, 10),
     "logaddexp": exponents.log_add_exp,
-    "logaddexp2": partial(exponents.log_add_exp, log_base=math.log(2)),
+    "logaddexp2": exponents.log_add_exp2,
     **{name: getattr(t, name) for name in ("sin", "cos", "tan", "tanh")},
     **{name: special(name) for name in ("sinh", "cosh")},
     **{f"arc{name}": special(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},

@@ -19,6 +19,7 @@ from tensorweld.ir import ops, patterns
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType, pick
+from tensorweld.passes.compressed import is_compressed, known, widens
 from tensorweld.passes.recipes import deferred, is_recipe
 from tensorweld.reference.evaluate import evaluate_node
 
@@ -46,9 +47,11 @@ class Folder:
 
     def fold(self, node: Node) -> Sequence[ops.Constant] | None:
         """The node's results, if they can and should be computed at compile time."""
+        if isinstance(node.op, ops.Reduce) and _is_exact(node) and _is_widened(node.operands[0]):
+            return _reduced_weights(node)
         if not node.operands or not all(map(_source, node.operands)):
             return None
-        if _enlarges_by_broadcast(node) or not _is_exact(node) or _work(node) > _SMALL_WORK:
+        if widens(node) or _enlarges_by_broadcast(node) or not _is_exact(node) or _work(node) > _SMALL_WORK:
             return None
         extent = max(value.type.size for value in node.operands + node.results)
         if extent > SMALL:
@@ -63,6 +66,18 @@ class Folder:
         arrays = evaluate_node(node, [_array(operand) for operand in node.operands])
         # A view of a deferred constant could be one of a mapped file, or would keep the whole alive.
         return [ops.Constant.of(array.copy()) for array in arrays]
+
+
+def _is_widened(x: Value) -> bool:
+    return _is_whole(x.dtype) and is_compressed(x)
+
+
+def _reduced_weights(node: Node) -> Sequence[ops.Constant] | None:
+    """Such as the sums of an integer product's columns, which correct for a zero point."""
+    arrays = [array for array in map(known, node.operands) if array is not None]
+    if len(arrays) < len(node.operands):
+        return None
+    return [ops.Constant.of(array) for array in evaluate_node(node, arrays)]
 
 
 def _is_large(node: Node) -> bool:

@@ -206,13 +206,16 @@ class TermWriter:
         (lhs, rhs), (result,) = node.operands, node.results
         outer, writes = _loops(result.shape)
         inner, within = _loops(rhs.shape[op.batch_rank + 1 :])
+        depth, width = within[:-1], inner[-1].extent
+        if op.group:
+            depth, width = (*within[:-3], within[-3] * op.group + within[-1]), inner[-2].extent
+            inner = (*inner[:-2], inner[-1], inner[-2])
         nest = Nest(Pattern.MATMUL, node, node.results, outer + inner, writes, inner)
-        panel = writes[-1] // rhs.shape[-1]
         left_count = lhs.type.size * rhs.shape[op.batch_rank] * _SCALAR_PENALTY
         right_count = rhs.type.size * math.prod(result.shape[op.batch_rank : -1]) / op.height
         nest.inputs = (
-            self.term(nest, lhs, writes[:-1] + within[:-1], left_count),
-            self.term(nest, rhs, (*writes[: op.batch_rank], panel, *within), right_count),
+            self.term(nest, lhs, writes[:-1] + depth, left_count),
+            self.term(nest, rhs, (*writes[: op.batch_rank], writes[-1] // width, *within), right_count),
         )
         return nest
 

@@ -27,6 +27,9 @@ def dot(op: ops.Dot, lhs: Array, rhs: Array) -> Array:
 
 
 def matmul(op: ops.Matmul, lhs: Array, rhs: Array) -> Array:
+    if op.group:
+        lhs, rhs = lhs.astype(np.int32), rhs.astype(np.int32).swapaxes(-1, -2)
+        rhs = rhs.reshape(*rhs.shape[:-3], lhs.shape[-1], rhs.shape[-1])
     batch, depth = op.batch_rank, rhs.ndim - op.batch_rank - 2
     panels = np.moveaxis(rhs, batch, -2)
     columns = panels.reshape(*panels.shape[:-2], math.prod(panels.shape[-2:]))[..., : op.columns]

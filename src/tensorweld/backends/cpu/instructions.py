@@ -4,6 +4,7 @@ import itertools
 from typing import cast
 
 from tensorweld.backends.cpu import avx512
+from tensorweld.backends.cpu.dots import write_dot
 from tensorweld.backends.cpu.writer import FunctionWriter, literal, literals, suffix, type_name, type_of
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.expr import Expr, Prim
@@ -215,6 +216,7 @@ _OTHERS = {
     Prim.RSQRT_ESTIMATE: avx512.write_float_op,
     Prim.LOGIC: avx512.write_logic,
     Prim.PERMUTE: avx512.write_permute,
+    Prim.DOT: write_dot,
     Prim.SPLAT: _splat,
     Prim.SHUFFLE: _shuffle,
     Prim.ANY: _any,

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
-from tensorweld.ir.ops.checks import check_axes, check_lengths, check_same_dtype, exactly
+from tensorweld.ir.ops.checks import check_axes, check_lengths, exactly
 from tensorweld.ir.ops.elementwise import MONOIDS, Fn
 from tensorweld.ir.ops.movement import View
 from tensorweld.ir.types import DType, Shape, TensorType
@@ -63,22 +63,33 @@ class Matmul(Op):
     The right operand's columns are cut into panels, and those past `columns` are ignored. A register
     tile is `height` rows of one panel. `streamed` says that the panels will not be in cache, and should
     each be fetched while the one before is used.
+
+    With a `group`, the operands are narrow integers and the result is i32. The last axis of the depth is cut
+    into groups, and the right operand is [*batch, panels, *depth in groups, width, group].
     """
 
     batch_rank: int
     columns: int
     height: int
     streamed: bool = False
+    group: int = 0
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         lhs, rhs = exactly(2, operands)
-        check_same_dtype(lhs, rhs)
-        batch, depth = rhs.shape[: self.batch_rank], rhs.shape[self.batch_rank + 1 : -1]
+        batch, (panels, *depth, width) = rhs.shape[: self.batch_rank], rhs.shape[self.batch_rank :]
+        if self.group:
+            fits = width == self.group and lhs.dtype.is_integer and rhs.dtype.is_integer
+            depth[-2:], width = [depth[-2] * self.group], depth[-1]
+        else:
+            fits = lhs.dtype is rhs.dtype
         kept = lhs.shape[: lhs.rank - len(depth)]
-        panels = -(-self.columns // rhs.shape[-1])
-        if lhs.shape != (*batch, *kept[len(batch) :], *depth) or rhs.shape[len(batch)] != panels:
+        if (
+            not fits
+            or lhs.shape != (*batch, *kept[len(batch) :], *depth)
+            or panels != -(-self.columns // width)
+        ):
             raise ShapeError(f"cannot multiply {lhs} by the panels {rhs}")
-        return [TensorType(lhs.dtype, (*kept, self.columns))]
+        return [TensorType(DType.I32 if self.group else lhs.dtype, (*kept, self.columns))]
 
 
 @dataclass(frozen=True, slots=True)

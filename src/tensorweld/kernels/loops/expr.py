@@ -31,6 +31,7 @@ class Prim(Enum):
     MIN = auto()  # Floats propagate NaN, and -0 < +0.
     MAX = auto()
     FMA = auto()  # Only on targets that have it.
+    DOT = auto()  # args: I32 sums, and factors with several lanes for each. One of the target's DotSteps.
     SQRT = auto()
     FLOOR = auto()
     CEIL = auto()
@@ -243,6 +244,14 @@ def shuffle(x: Expr, lanes: Sequence[int], y: Expr | None = None) -> Expr:
     if x.lanes == 1 and y is None:
         return x.splat(len(lanes))
     return Expr(Prim.SHUFFLE, x.dtype, len(lanes), _unify((x, x if y is None else y)), tuple(lanes))
+
+
+def dot(sums: Expr, few: Expr, many: Expr) -> Expr:
+    """Adds to each sum the products of `few` with its own run of as many lanes of `many`."""
+    word = Expr(Prim.BITCAST, DType.I32, 1, (few,)).splat(sums.lanes)
+    return Expr(
+        Prim.DOT, DType.I32, sums.lanes, (sums, Expr(Prim.BITCAST, few.dtype, many.lanes, (word,)), many)
+    )
 
 
 def any_lane(mask: Expr) -> Expr:

@@ -7,7 +7,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 from tensorweld.kernels.formula import Formula, multiply_add
 from tensorweld.kernels.frame import Frame, Point
-from tensorweld.kernels.loops.expr import Expr, constant, vector
+from tensorweld.kernels.loops.expr import Expr, constant, dot, vector
 from tensorweld.kernels.loops.statements import Prefetch, Variable
 from tensorweld.kernels.nests.rows import Row, Rows
 from tensorweld.kernels.sweep import Range, Sweep, clipped, steps
@@ -15,6 +15,7 @@ from tensorweld.memory.buffer import Space
 from tensorweld.plan.index import ZERO, Index, Var, unflatten
 from tensorweld.plan.nest import Read
 from tensorweld.plan.steps import Stage
+from tensorweld.target.integers import dot_step
 
 _MAX_BLOCK_DEPTH = 2048  # Longer sums are taken in blocks, for accuracy as much as for the cache.
 _UNROLL = 2
@@ -34,11 +35,19 @@ class _Product:
         self.sweep = Sweep(frame, stage)
         self.batch, self.rows = nest.outer[: op.batch_rank], nest.outer[op.batch_rank : -1]
         self.column = nest.outer[-1]
-        self.depth, self.in_panel = nest.inner[:-1], nest.inner[-1]
+        self.depth, self.in_panel = nest.inner[: -2 if op.group else -1], nest.inner[-1]
+        self.step = dot_step(frame.target, op.group) if op.group else None
         self.width = self.in_panel.extent
         self.lane = Var(0, nest.lanes - 1)
         self.result = nest.results[0]
         self.streamed = op.streamed
+        # The right factor may be a formula, as when weights are widened. This is most of what it reads.
+        along = (
+            term
+            for term in nest.reads
+            if self.in_panel in term.variables and self.depth[-1] in term.variables
+        )
+        self.panels = max(along, key=lambda term: term.value.type.nbytes, default=None)
 
     def emit(self) -> None:
         frame, spans = self.frame, (*self.rows, self.column)
@@ -62,12 +71,8 @@ class _Product:
     def _depth_blocks(self) -> Iterator[Range]:
         """Cuts the outermost depth loop so that a block of the panel stays in the second-level cache."""
         extent, inner = self.depth[0].extent, math.prod(var.extent for var in self.depth[1:])
-        fitting = (
-            self.frame.target.l2_bytes
-            * (3 if self.streamed else 4)
-            // 10
-            // (self.width * self.result.dtype.itemsize)
-        )
+        room = self.frame.target.l2_bytes * (3 if self.streamed else 4) // 10
+        fitting = room // (self.width * self.result.dtype.itemsize)
         count = -(-extent // max(1, min(fitting, _MAX_BLOCK_DEPTH) // inner))
         size = -(-extent // count)
         for block in steps(self.frame, Range(ZERO, Index(-(-extent // size)), 1), 1):
@@ -77,24 +82,25 @@ class _Product:
 
     def _pace(self, rows: Rows) -> float:
         """Bytes to prefetch at each step of depth, so that all the groups of rows together fetch a panel."""
-        rhs, groups = self.nest.inputs[1], math.prod(self.loops[var].extent for var in rows.outer)
+        groups = math.prod(self.loops[var].extent for var in rows.outer)
         groups *= -(-math.prod(self.loops[var].extent for var in rows.joined) // self.height)
-        if not (self.streamed and isinstance(rhs.form, Read) and groups <= _MANY_GROUPS):
+        if not (self.streamed and self.panels and groups <= _MANY_GROUPS):
             return 0
-        is_staged = self.frame.windows[rhs.value].buffer.space is not Space.PARAMETER
-        return 0 if is_staged else self.width * rhs.value.dtype.itemsize / groups
+        window = self.frame.windows[self.panels.value]
+        stride = window.address(self.panels.at).stride(self.depth[-1])
+        is_whole = window.buffer.space is Space.PARAMETER
+        return stride * self.panels.value.dtype.itemsize / groups if is_whole and stride else 0
 
     def _aim_ahead(self, corner: Point, block: Range) -> None:
         """Starts the prefetches where this block of the panel ends, which is where the next one begins."""
-        if self.pace:
-            rhs = self.nest.inputs[1]
+        if self.pace and (read := self.panels):
             end = corner.at(dict.fromkeys(self.nest.inner, ZERO) | {self.depth[0]: block.stop})
-            address = self.frame.windows[rhs.value].address(Formula(self.frame, end).indices(rhs.at))
-            self.ahead = self.frame.b.variable(self.frame.scalar(address * rhs.value.dtype.itemsize))
+            address = self.frame.windows[read.value].address(Formula(self.frame, end).indices(read.at))
+            self.ahead = self.frame.b.variable(self.frame.scalar(address * read.value.dtype.itemsize))
 
     def _prefetch(self, steps: int) -> None:
-        if self.pace:
-            b, buffer = self.frame.b, self.frame.windows[self.nest.inputs[1].value].buffer
+        if self.pace and self.panels:
+            b, buffer = self.frame.b, self.frame.windows[self.panels.value].buffer
             ahead, nbytes = b.get(self.ahead), math.ceil(steps * self.pace)
             for offset in range(0, nbytes, _LINE):
                 b.emit(Prefetch(buffer, b.place(ahead + offset)))
@@ -109,6 +115,7 @@ class _Product:
         # LLVM weaves unrolled steps together, and spills sums if their operands do not all fit.
         vectors = self.width // self.nest.lanes
         has_room = (height + _UNROLL) * vectors + (height > 8) * _UNROLL <= self.frame.target.registers
+        has_room &= not self.step or self.step.instructions == 1
 
         def at(point: Point, run: tuple[Var, ...], index: Index) -> Point:
             return point.at(dict(zip(run, unflatten(index, tuple(var.extent for var in run)), strict=True)))
@@ -135,18 +142,40 @@ class _Product:
         return is_plain and all(step is not None and jump == step * inner.extent for jump, step in strides)
 
     def _multiply(self, corner: Point, rows: list[Row], block: Range) -> list[list[Variable]]:
-        frame, b, lanes, (lhs, rhs) = self.frame, self.frame.b, self.nest.lanes, self.nest.inputs
-        offsets = [Index.of(self.lane) + k for k in range(0, self.width, lanes)]
+        b, lanes = self.frame.b, self.nest.lanes
+        offsets = range(0, self.width, lanes)
         zero = constant(0, self.result.dtype).splat(lanes)
         totals = [[b.variable(zero) for _ in offsets] for _ in rows]
         for point in self._depths(corner, block, len(rows)):
-            across = [Point(point.indices | {self.in_panel: offset}, lanes, self.lane) for offset in offsets]
-            right = [b.place(Formula(frame, part).value(rhs)) for part in across]
+            right = [b.place(self._right(point, offset)) for offset in offsets]
             for row, row_totals in zip(rows, totals, strict=True):
-                left = Formula(frame, point.at(row)).value(lhs)
+                left = self._left(point.at(row))
                 for factor, total in zip(right, row_totals, strict=True):
-                    b.set(total, multiply_add(left, factor, b.get(total), self.result.dtype, frame.target))
+                    b.set(total, self._added(b.get(total), left, factor))
         return totals
+
+    def _left(self, point: Point) -> Expr:
+        """One element, or one group."""
+        if not self.step:
+            return Formula(self.frame, point).value(self.nest.inputs[0])
+        group, lane = self.step.group, Var(0, self.step.group - 1)
+        point = Point(point.indices | {self.nest.inner[-2]: Index.of(lane)}, group, lane)
+        return Formula(self.frame, point).value(self.nest.inputs[0]).cast(self.step.lhs).splat(group)
+
+    def _right(self, point: Point, column: int) -> Expr:
+        """What one vector of sums takes."""
+        group = self.step.group if self.step else 1
+        lane = self.lane if group == 1 else Var(0, group * self.nest.lanes - 1)
+        indices = point.indices | {self.in_panel: Index.of(lane) // group + column}
+        if self.step:
+            indices[self.nest.inner[-2]] = Index.of(lane) % group
+        value = Formula(self.frame, Point(indices, lane.extent, lane)).value(self.nest.inputs[1])
+        return value.cast(self.step.rhs).splat(lane.extent) if self.step else value
+
+    def _added(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        if self.step and self.step.group > 1:
+            return dot(total, left, right)
+        return multiply_add(left, right, total, self.result.dtype, self.frame.target)
 
     def _store(
         self, corner: Point, rows: list[Row], block: Range, columns: Range, totals: list[list[Variable]]

@@ -8,9 +8,12 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Shape, other_axes
+from tensorweld.library.tensor import Tensor
+from tensorweld.passes.lower.integers import is_narrow
 from tensorweld.passes.lower.matmul import sum_of_products, working_dtype
+from tensorweld.passes.lower.panels import panel_product
 from tensorweld.passes.lower.reduce import reduce_monoid
-from tensorweld.passes.lower.tiles import Machine, panel_product, register_tile
+from tensorweld.passes.lower.tiles import Machine, register_tile
 from tensorweld.passes.lower.windows import padded, windows_view
 from tensorweld.passes.lower.winograd import winograd, winograd_block
 
@@ -27,7 +30,12 @@ def lower_convolution(
     if not exact and (block := winograd_block(op, kernel, shape, machine)):
         return winograd(b, op, x, kernel, block, shape, machine)
     wide = working_dtype(x.dtype)
-    return b.convert(_convolve(b, op, b.convert(x, wide), b.convert(kernel, wide), machine), x.dtype)
+    image, taps = Tensor(b, b.convert(x, wide)), Tensor(b, b.convert(kernel, wide))
+    channels = x.shape[-1]
+    if op.feature_groups == 1 and channels > 2 and is_narrow(image.value) and is_narrow(taps.value):
+        # Narrow integers are multiplied in groups of up to four.
+        image, taps = image.pad(-1, 0, -channels % 4), taps.pad(-2, 0, -channels % 4)
+    return b.convert(_convolve(b, op, image.value, taps.value, machine), x.dtype)
 
 
 def _convolve(b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine) -> Value:

@@ -6,6 +6,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.patterns import monoid
+from tensorweld.passes.compressed import is_compressed
 from tensorweld.passes.lower.argmax import lower_argmax
 from tensorweld.passes.lower.convolution import lower_convolution
 from tensorweld.passes.lower.matmul import Context, lower_dot
@@ -37,9 +38,8 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
         match node.op:
             case ops.Dot() as op:
                 (lhs, rhs), (result,) = node.operands, node.results
-                context = Context(
-                    (_viewed(lhs) in fixed, _viewed(rhs) in fixed), last_axis.get(result, result.rank - 1)
-                )
+                left, right = (_viewed(x) in fixed or is_compressed(x) for x in (lhs, rhs))
+                context = Context((left, right), last_axis.get(result, result.rank - 1))
                 return [lower_dot(b, op, operands[0], operands[1], context, machine)]
             case ops.Convolution() as op:
                 return [lower_convolution(b, op, operands[0], operands[1], machine, exact)]

@@ -8,8 +8,9 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, Kind, Shape, other_axes
+from tensorweld.passes.lower.panels import is_large_weight, panel_product
 from tensorweld.passes.lower.reduce import reduce_monoid
-from tensorweld.passes.lower.tiles import Machine, is_large_weight, panel_product, register_tile
+from tensorweld.passes.lower.tiles import Machine, register_tile
 from tensorweld.target.cpu import Target
 
 _FEW_PRODUCTS = 256  # In one matrix of a batch.

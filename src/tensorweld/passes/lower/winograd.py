@@ -20,7 +20,8 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library.tensor import Tensor, stack
-from tensorweld.passes.lower.tiles import Machine, panel_product, register_tile
+from tensorweld.passes.lower.panels import panel_product
+from tensorweld.passes.lower.tiles import Machine, register_tile
 
 # For each size of block. With 1 and 2, as is usual, the error would be twice as large.
 _PAIRS: Final = {2: (1.0,), 4: (0.625, 1.5)}

@@ -1,0 +1,145 @@
+"""Finds that the i32 factors of a product are really narrow, and puts them as the processor wants them.
+
+An instruction may want unsigned bytes where the factor is signed, or has had a zero point taken off. The
+factor is then moved by an offset, and the product corrected:
+
+    (A + a) . (B + b) = A . B + a * sum(B + b) + b * sum(A)
+
+All of it wraps as i32 does, so it is exact.
+"""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.patterns import splat
+from tensorweld.ir.types import Array, DType, Kind
+from tensorweld.passes.compressed import known
+from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.target.cpu import Target
+from tensorweld.target.integers import PORTABLE, DotStep, dot_steps
+
+_Bounds: TypeAlias = tuple[int, int]
+_DEEPEST = 12  # Ops that are looked through.
+_STORED = DType.I8, DType.U8, DType.I16, DType.U16
+_SMALL = 1 << 16  # Elements of a constant that are looked at more than once.
+
+
+@dataclass(frozen=True, slots=True)
+class Narrowed:
+    """Each factor is its narrow value plus its offset."""
+
+    step: DotStep
+    lhs: Value
+    rhs: Value
+    lhs_offset: int
+    rhs_offset: int
+
+
+def is_narrow(x: Value) -> bool:
+    low, high = _bounds(x)
+    return x.dtype is DType.I32 and high - low < 1 << 16
+
+
+def narrowed(b: Builder, lhs: Value, rhs: Value, batch_rank: int, target: Target) -> Narrowed | None:
+    """[*batch, *rows, *depth] and [*batch, *depth, columns]."""
+    if not (is_narrow(lhs) and is_narrow(rhs)):
+        return None
+    weights = known(rhs)
+    left = _bounds(lhs)
+    right = _bounds(rhs) if weights is None else (int(weights.min()), int(weights.max()))
+    for step in dot_steps(target):
+        # Only a depth of one axis can be padded without copying each window.
+        if rhs.shape[-2] % step.group and rhs.rank > batch_rank + 2:
+            continue
+        offsets = _offset(left, step.lhs), _offset(right, step.rhs)
+        if offsets[0] is None or offsets[1] is None:
+            continue
+        if step.saturates and not _pairs_fit(left[1] - offsets[0], right, weights, offsets[1]):
+            continue
+        # Weights take as little memory as they can, and the kernel widens them.
+        is_compact = (weights is not None or step is PORTABLE) and not offsets[1]
+        lhs_dtype = _smallest(left) if step is PORTABLE else step.lhs
+        rhs_dtype = _smallest(right) if is_compact else step.rhs
+        parts = _narrow(b, lhs, lhs_dtype, offsets[0]), _narrow(b, rhs, rhs_dtype, offsets[1])
+        return Narrowed(step, *parts, offsets[0], offsets[1])
+    return None
+
+
+def corrected(b: Builder, product: Value, factors: Narrowed, rhs: Value, batch_rank: int) -> Value:
+    """The product of the original factors, from that of the narrow ones."""
+    depth, kept = rhs.rank - batch_rank - 1, product.rank - 1
+
+    def plus(total: Value, offset: int, x: Value, first: int, axes: tuple[int, ...]) -> Value:
+        sums = reduce_monoid(b, Fn.ADD, x, b.full(0, DType.I32), tuple(range(first, first + depth)))
+        scaled = b.apply(Fn.MULTIPLY, sums, b.full(offset, DType.I32, sums.shape))
+        return b.apply(Fn.ADD, total, b.broadcast(scaled, total.shape, axes))
+
+    if factors.lhs_offset:
+        product = plus(product, factors.lhs_offset, rhs, batch_rank, (*range(batch_rank), kept))
+    if factors.rhs_offset:
+        product = plus(
+            product, factors.rhs_offset, b.convert(factors.lhs, DType.I32), kept, tuple(range(kept))
+        )
+    return product
+
+
+def _offset(bounds: _Bounds, dtype: DType) -> int | None:
+    (low, high), (least, greatest) = bounds, dtype.limits
+    if least <= low and high <= greatest:
+        return 0
+    return low - least if high - low <= greatest - least else None
+
+
+def _smallest(bounds: _Bounds) -> DType:
+    return next((dtype for dtype in _STORED if _offset(bounds, dtype) == 0), DType.I32)
+
+
+def _pairs_fit(largest: int, bounds: _Bounds, weights: Array | None, offset: int) -> bool:
+    """Whether no two neighbours along the depth can overflow 16 bits, times factors from 0 to `largest`."""
+    low, high = (2 * (end - offset) for end in bounds)
+    if weights is not None and largest * max(-low, high) >= 1 << 15 and weights.shape[-2] % 2 == 0:
+        even, odd = (weights[..., first::2, :] - offset for first in (0, 1))
+        low, high = int((even + odd).min()), int((even + odd).max())  # One product alone always fits.
+    return largest * low >= -(1 << 15) and largest * high < 1 << 15
+
+
+def _bounds(x: Value, depth: int = _DEEPEST) -> _Bounds:
+    whole = x.dtype.limits if x.dtype.kind in Kind.BITS else DType.I64.limits
+    if not depth or x.dtype.kind not in Kind.BITS:
+        return whole
+    match x.op:
+        case ops.Constant() as op if x.type.size <= _SMALL or x.dtype.bits > 16:
+            array = op.array.astype(np.int8) if x.dtype.bits < 8 else op.array
+            low, high = int(array.min()), int(array.max())
+        case ops.View() | ops.Convert() | ops.Pad():
+            lows, highs = zip(*(_bounds(operand, depth - 1) for operand in x.operands), strict=True)
+            low, high = min(lows), max(highs)
+        case ops.Apply(Fn.ADD | Fn.SUBTRACT as fn) if x.dtype.is_integer:
+            (low, high), (least, most) = (_bounds(operand, depth - 1) for operand in x.operands)
+            low, high = (low + least, high + most) if fn is Fn.ADD else (low - most, high - least)
+        case _:
+            return whole
+    return (low, high) if whole[0] <= low and high <= whole[1] else whole
+
+
+def _narrow(b: Builder, x: Value, dtype: DType, offset: int, depth: int = _DEEPEST) -> Value:
+    """`x - offset`, wrapped to a type no wider than that of `x`. It is computed before any view is taken."""
+    op = x.op if depth else None
+    if isinstance(op, ops.View | ops.Pad):
+        return b.add(op, *(_narrow(b, operand, dtype, offset, depth - 1) for operand in x.operands))
+    if isinstance(op, ops.Apply) and op.fn in (Fn.ADD, Fn.SUBTRACT):
+        first, second = x.operands
+        if (number := splat(second)) is not None:
+            offset += int(number) if op.fn is Fn.SUBTRACT else -int(number)
+            return _narrow(b, first, dtype, offset, depth - 1)
+        return b.add(op, _narrow(b, first, dtype, offset, depth - 1), _narrow(b, second, dtype, 0, depth - 1))
+    if isinstance(op, ops.Convert) and x.operands[0].dtype.kind in Kind.BITS:
+        x = x.operands[0]
+    x, wrapped = b.convert(x, dtype), np.array(offset).astype(dtype.numpy)
+    return b.apply(Fn.SUBTRACT, x, b.full(wrapped, dtype, x.shape)) if wrapped else x

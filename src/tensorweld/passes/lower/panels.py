@@ -1,0 +1,115 @@
+"""A product over panels: packs its right operand to suit a register tile.
+
+Packing is written as a pad, a reshape and a transpose. So constant weights are packed by the constant
+folder, loop-invariant ones are hoisted, and the planner may stage the rest.
+"""
+
+import math
+
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import DType, other_axes
+from tensorweld.library.tensor import Tensor, concatenate
+from tensorweld.passes.compressed import is_compressed, rearranged
+from tensorweld.passes.lower.integers import corrected, narrowed
+from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.passes.lower.tiles import Machine, register_tile
+from tensorweld.target.integers import DotStep
+
+_FEW_RESULTS = 1 << 15
+_DEPTH_BLOCK = 1024
+_LARGE_WEIGHTS = 1 << 16  # Elements.
+_MANY_ROWS = 5040  # Most heights divide it.
+
+
+def is_large_weight(x: Value) -> bool:
+    """Such a value is packed in one way whatever it multiplies, so that specialisations can share it."""
+    source = x
+    while isinstance(source.op, ops.Reshape | ops.Transpose | ops.Convert):
+        source = source.operands[0]
+    return is_compressed(x) or (isinstance(source.op, ops.Constant) and x.type.size >= _LARGE_WEIGHTS)
+
+
+def panel_product(
+    b: Builder, lhs: Value, rhs: Value, batch_rank: int, packed: bool, machine: Machine, shared: bool = False
+) -> Value:
+    """[*batch, *rows, *depth] times [*batch, *depth, columns]. `shared` panels do not depend on the rows."""
+    depth, columns = rhs.shape[batch_rank:-1], rhs.shape[-1]
+    results = math.prod(lhs.shape[: -len(depth)]) * columns
+    block = max(1, _DEPTH_BLOCK // math.prod(depth[1:]))
+    is_deep = depth[0] >= 4 * block and math.prod(depth[1:]) <= 4 * _DEPTH_BLOCK
+    is_wide = is_large_weight(rhs) and columns >= 8 * machine.target.lanes(lhs.dtype)
+    if results <= _FEW_RESULTS and is_deep and not is_wide:
+        # Too few results to share out: the threads take parts of the depth instead.
+        block = next((size for size in range(block, block // 2, -1) if depth[0] % size == 0), block)
+        parts = _depth_first(b, lhs, lhs.rank - len(depth), block), _depth_first(b, rhs, batch_rank, block)
+        partial = panel_product(b, *parts, batch_rank + 1, packed, machine)
+        return reduce_monoid(b, Fn.ADD, partial, b.full(0, lhs.dtype), (0,))
+    if factors := narrowed(b, lhs, rhs, batch_rank, machine.target):
+        product = _product(b, factors.lhs, factors.rhs, batch_rank, True, machine, shared, factors.step)
+        return corrected(b, product, factors, rhs, batch_rank)
+    return _product(b, lhs, rhs, batch_rank, packed, machine, shared, None)
+
+
+def _product(
+    b: Builder,
+    lhs: Value,
+    rhs: Value,
+    batch_rank: int,
+    packed: bool,
+    machine: Machine,
+    shared: bool,
+    step: DotStep | None,
+) -> Value:
+    target, last, columns = machine.target, rhs.rank - 1, rhs.shape[-1]
+    rows = math.prod(lhs.shape[batch_rank : lhs.rank - last + batch_rank])
+    dtype, instructions = (DType.I32, step.instructions) if step else (lhs.dtype, 1)
+    is_widened = step is None and is_compressed(rhs)
+    width = None
+    if shared:
+        width = register_tile(_MANY_ROWS, columns, dtype, target, None, instructions, even=is_widened).width
+    tile = register_tile(rows, columns, dtype, target, width, instructions, even=is_widened)
+    streamed = packed and machine.is_cold and rhs.type.nbytes >= target.l1_bytes
+    order = (*range(batch_rank), last, *range(batch_rank, last), last + 1)
+
+    def arrange(x: Value) -> Value:
+        return b.transpose(_in_blocks(b, x, last, tile.width), order)
+
+    if is_widened:  # The planner weighs widening in the kernel against widening a panel at a time.
+        rhs = rearranged(b, rhs, arrange, lambda op, x: _widened(Tensor(b, x), op.dtype))
+    else:
+        rhs = arrange(rhs)
+    if step:
+        lhs = _filled_up(b, lhs, lhs.rank - 1, step.group)
+        rhs = b.transpose(_in_blocks(b, rhs, last, step.group), (*range(last + 1), last + 2, last + 1))
+    if packed and not is_widened:
+        rhs = b.add(ops.Pin(ops.Placement.STORE), rhs)
+    return b.add(ops.Matmul(batch_rank, columns, tile.height, streamed, step.group if step else 0), lhs, rhs)
+
+
+def _widened(panels: Tensor, dtype: DType) -> Value:
+    """Four-bit weights are stored two to a byte, one from each half of a panel's row."""
+    width = panels.shape[-1]
+    if panels.dtype.bits != 4 or width % 2:
+        return panels.astype(dtype).value
+    bits = panels.view(DType.U4).astype(DType.U8)
+    words = (bits.slice(-1, 0, width // 2) | bits.slice(-1, width // 2, width) << 4).astype(DType.I32)
+    halves = [words << 28 >> 28, words << 24 >> 28] if panels.dtype.is_signed else [words & 15, words >> 4]
+    return concatenate(halves, -1).astype(dtype).value
+
+
+def _filled_up(b: Builder, x: Value, axis: int, size: int) -> Value:
+    """With zeros, to a multiple of `size`."""
+    return Tensor(b, x).pad(axis, 0, -x.shape[axis] % size).value
+
+
+def _in_blocks(b: Builder, x: Value, axis: int, size: int) -> Value:
+    """Splits an axis in two."""
+    x = _filled_up(b, x, axis, size)
+    return b.reshape(x, (*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :]))
+
+
+def _depth_first(b: Builder, x: Value, axis: int, block: int) -> Value:
+    return b.transpose(_in_blocks(b, x, axis, block), (axis, *other_axes(x.rank + 1, (axis,))))

@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType, Shape
@@ -14,6 +15,8 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, constant
 from tensorweld.library.layers import pool
 from tensorweld.library.tensor import Tensor
+
+_MOST_TAPS = 1024  # Along one axis. Each is a few nodes.
 
 
 def spans(sizes: Sequence[int], dilations: Sequence[int]) -> list[int]:
@@ -50,9 +53,17 @@ def average_pool(
     whole = rounded_up(window, space, sizes) if ceil else window
     totals = pool(Fn.ADD, x.astype(x.dtype.accumulator), sizes, whole)
     counts = []
-    for axis, table in enumerate(sources(whole, space, sizes)):
+    for axis, places in enumerate(totals.shape[2:]):
         low, high = (window.low[axis], window.high[axis]) if count_padding else (0, 0)
-        counts.append(((table >= -low) & (table < space[axis] + high)).sum(axis=1))
+        starts, step = (
+            np.arange(places) * window.strides[axis] - window.low[axis],
+            window.window_dilation[axis],
+        )
+        # How many taps come before each end of what counts.
+        first, limit = (
+            np.clip(-((starts - end) // step), 0, sizes[axis]) for end in (-low, space[axis] + high)
+        )
+        counts.append(limit - first)
     divisors = reduce(np.multiply.outer, counts).astype(totals.dtype.numpy)
     if np.unique(divisors).size == 1:
         return (totals / float(divisors.flat[0])).astype(x.dtype)
@@ -64,6 +75,8 @@ def max_positions(x: Tensor, sizes: Sequence[int], window: ops.Sliding) -> Tenso
 
     A window that holds only padding gives -1.
     """
+    if max(sizes) > _MOST_TAPS:
+        raise LimitError(f"the positions of maxima are found only in windows up to {_MOST_TAPS} wide")
     space = x.shape[2:]
     counts = window.positions(space, tuple(sizes))
     if 0 in counts:

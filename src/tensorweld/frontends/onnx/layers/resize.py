@@ -135,7 +135,7 @@ def _resize(site: Site) -> Tensor:
     if not all(plan.length for plan in plans):
         counts = {plan.axis: plan.length for plan in plans}
         return site.full(0, given.dtype, [counts.get(*pair) for pair in enumerate(given.shape)])
-    if (filter is not None and given.dtype is DType.BOOL) or given.dtype.is_complex:
+    if filter is not None and (given.dtype is DType.BOOL or given.dtype.is_complex):
         raise UnsupportedError(f"values of {given.dtype} cannot be interpolated")
     x = given if filter is None else wide(given) if given.dtype.is_float else given.astype(DType.F64)
     # What shrinks goes first. Of what grows, the last axis does, since its reads are the slowest.

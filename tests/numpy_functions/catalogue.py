@@ -215,13 +215,6 @@ group(
     ulps=8,
     normwise=True,
 )
-group(
-    "methods",
-    SOME_REAL,
-    """at(np.F, v, ix, row); at(np.F, m, ix, 2); at(np.F, m, (ix, ix), positive); at(np.F, u, ix, 1)""",
-    "add subtract multiply maximum minimum bitwise_and bitwise_or bitwise_xor",
-    ulps=1,
-)
 
 summed(
     "products",

@@ -23,13 +23,6 @@ from tensorweld.reference.evaluate import evaluate
 MODULES = {"np": np, "sp": scipy.special}
 
 
-def at(ufunc, array, *rest):
-    """`ufunc.at`, as an expression."""
-    copy = array if isinstance(array, Tensor) else array.copy()
-    result = ufunc.at(copy, *rest)
-    return copy if result is None else result
-
-
 @dataclass
 class Case:
     text: str
@@ -46,7 +39,7 @@ class Case:
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                return eval(self.text, {**MODULES, "at": at, **self.arguments})
+                return eval(self.text, {**MODULES, **self.arguments})
             except (TypeError, ValueError, IndexError, OverflowError, ZeroDivisionError) as error:
                 return error
 
@@ -113,7 +106,7 @@ def traced(case):
         kind = Weak if type(x) in (int, float, complex) else Tensor
         names[name] = kind(b, b.parameter(TensorType.of(np.asarray(x))))
     with tracing(trace):
-        result = eval(case.text, {**names, "at": at})
+        result = eval(case.text, names)
     many = isinstance(result, tuple)
     return trace.checks.finish(b, trace.status, [x.value for x in (result if many else [result])]), many
 
@@ -133,7 +126,7 @@ def run_jitted(cases, **options):
     ]
     function = eval(
         f"lambda {', '.join(name for own in names for name in own)}: [{', '.join(calls)}]",
-        {**MODULES, "at": at},
+        dict(MODULES),
     )
     return tw.jit(function, **options)(*(x for case in cases for x in case.arguments.values()))
 

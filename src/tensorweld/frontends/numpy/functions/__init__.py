@@ -41,10 +41,7 @@ __all__ = ["lookup", "refusal"]
 
 
 def lookup(function: Any) -> Implementation | None:
-    """For a function, a ufunc, or a ufunc's method such as `(np.add, "reduce")`.
-
-    `(ufunc, "at")` takes the array, the index and the operand, and gives the new array.
-    """
+    """For a function, a ufunc, or a ufunc's method such as `(np.add, "reduce")`."""
     try:
         return _by_callable("scipy.special" in sys.modules).get(function)
     except TypeError:  # It cannot be hashed, so it is not one of NumPy's.

@@ -35,7 +35,7 @@ def _indices(given: Any) -> Tensor:
     return index.astype(DType.I64) if 0 in index.shape else cast(index, DType.I64, "same_kind")
 
 
-def checked(given: Any, size: int) -> Tensor:
+def _checked(given: Any, size: int) -> Tensor:
     """Indices into an axis, counted from its start. One that is out of range is an IndexError."""
     problem = f"an index is out of bounds for an axis of size {size}"
     if not holds_tensor(given):
@@ -57,14 +57,14 @@ def _confined(given: Any, size: int, mode: str) -> Tensor:
 def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Tensor:
     only("mode", mode, "raise", "wrap", "clip")
     x, at = along(a, axis)
-    index = checked(indices, x.shape[at]) if mode == "raise" else _confined(indices, x.shape[at], mode)
+    index = _checked(indices, x.shape[at]) if mode == "raise" else _confined(indices, x.shape[at], mode)
     return indexing.take(x, index, at)
 
 
 @implements("take_along_axis")
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
     x, at = along(arr, axis)
-    index = checked(indices, x.shape[at])
+    index = _checked(indices, x.shape[at])
     if index.rank != x.rank:
         raise ShapeError(f"indices of shape {index.shape} must have the rank of the array, {x.shape}")
     shape = broadcast_shapes(resized(x.shape, at, 1), index.shape)

@@ -19,10 +19,13 @@ DOUBLE = """func.func @main(%x: tensor<3xf32> loc("x")) -> tensor<3xf32> {
 def candidates() -> dict[str, Callable[[], object]]:
     x = np.ones(3, np.float32)
     fixed, open_ended = (tw.compile(tw.parse(text)) for text in (DOUBLE, DOUBLE.replace("<3x", "<?x")))
+    doubled, scaled = tw.jit(lambda x: x + x), tw.jit(lambda x, factor: x * factor)
     calls = {
         "executable(x)": lambda: fixed(x),
         "executable(x=x)": lambda: fixed(x=x),
         "executable(x), open dimension": lambda: open_ended(x),
+        "tw.jit": lambda: doubled(x),
+        "tw.jit, with a float": lambda: scaled(x, 0.5),
         "np.add(x, x)": lambda: np.add(x, x),
     }
     if importlib.util.find_spec("jax"):

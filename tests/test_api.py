@@ -24,7 +24,8 @@ def subtract(request: pytest.FixtureRequest) -> tw.Executable:
 
 
 def test_the_public_surface() -> None:
-    assert dir(tw) == ["Executable", "Program", "TensorweldError", "compile", "load", "parse"]
+    functions = ["compile", "cond", "fori_loop", "jit", "load", "parse", "scan", "while_loop"]
+    assert dir(tw) == ["Executable", "Program", "TensorweldError", *functions]
     assert [name for name in dir(tw.Program) if name[0] != "_"] == []
     assert [name for name in dir(tw.Executable) if name[0] != "_"] == ["explain", "scratch_bytes"]
     defaults = {name: each.default for name, each in inspect.signature(tw.compile).parameters.items()}

@@ -3,10 +3,25 @@
 Importing it loads what a cached program needs. The front ends and the compiler wait until they are used.
 """
 
+from typing import TYPE_CHECKING
+
 from tensorweld.api import Executable, Program, compile, load, parse
 from tensorweld.errors import TensorweldError
 
 __all__ = ["Executable", "Program", "TensorweldError", "compile", "load", "parse"]
+__all__ += ["cond", "fori_loop", "jit", "scan", "while_loop"]
+
+if TYPE_CHECKING:
+    from tensorweld.numpy_jit import cond, fori_loop, jit, scan, while_loop
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tensorweld import numpy_jit
+
+        globals()[name] = value = getattr(numpy_jit, name)
+        return value
 
 
 def __dir__() -> list[str]:

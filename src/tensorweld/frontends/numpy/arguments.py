@@ -1,0 +1,68 @@
+"""Which arguments are inputs of the program, and what the traced function gets for each."""
+
+import enum
+from typing import Any, Final, NoReturn
+
+import numpy as np
+
+from tensorweld.errors import ArgumentError
+from tensorweld.frontends.numpy import trees
+from tensorweld.frontends.numpy.array import Traced, scalar
+from tensorweld.frontends.numpy.errors import leaked, users_line
+from tensorweld.frontends.numpy.operators import BINARY, Operators
+from tensorweld.frontends.numpy.trace import Buffer, active
+from tensorweld.ir.types import DType, TensorType
+from tensorweld.library.tensor import Tensor
+
+_DTYPES: Final = frozenset(each.numpy for each in DType)
+
+
+class Role(enum.Enum):
+    ARRAY = enum.auto()
+    SCALAR = enum.auto()  # One of NumPy's.
+    PYTHON = enum.auto()  # A float or complex.
+    UNUSABLE = enum.auto()  # It can neither be an input nor be compared, so the function must not use it.
+
+
+def role(x: Any) -> Role | None:
+    """None if it is static, or is to be taken apart."""
+    kind = type(x)
+    if kind in (float, complex):
+        return Role.PYTHON
+    if kind in (np.ndarray, np.memmap):
+        return Role.ARRAY if x.dtype in _DTYPES else Role.UNUSABLE
+    if isinstance(x, np.generic):
+        return Role.SCALAR if x.dtype in _DTYPES else None
+    if kind is slice or trees.parts(x) is not None:
+        return None
+    return Role.UNUSABLE if kind.__hash__ is None or hasattr(kind, "__array__") else None
+
+
+class Unusable:
+    """An object may have such an attribute, as long as the method leaves it alone."""
+
+    def __init__(self, path: str, x: Any) -> None:
+        kind = f"an array of {x.dtype}" if type(x) is np.ndarray else f"an object of type {type(x).__name__}"
+        self._problem = f"the argument `{path}` is {kind}, which tw.jit cannot take"
+
+    def refuse(self, *arguments: Any, **named: Any) -> NoReturn:
+        fix = "pass plain NumPy arrays of numbers, hashable values, or tuples, lists and dicts of them"
+        raise ArgumentError(self._problem, where=users_line(), fix=fix)
+
+
+_USES: Final = """getattr getitem setitem len iter bool contains call float index array array_ufunc array_function
+eq ne lt le gt ge neg abs invert"""
+for _name in _USES.split() + [side + name for side in ("", "r") for name in BINARY]:
+    setattr(Unusable, f"__{_name}__", Unusable.refuse)
+
+
+def parameter(x: Any, position: int, path: str) -> Traced | Unusable:
+    if isinstance(x, Operators):
+        raise leaked()
+    trace, kind = active(), role(x)
+    if kind is Role.UNUSABLE:
+        return Unusable(path, x)
+    value = Tensor(trace.builder, trace.builder.parameter(TensorType.of(np.asarray(x))))
+    if kind is Role.ARRAY:
+        return Traced(Buffer(value, trace.scope, x.flags.c_contiguous))
+    return scalar(value, kind is Role.PYTHON, trace.tape.argument(position, x))

@@ -1,0 +1,272 @@
+"""What the traced code holds in place of an array or a scalar: a buffer, and a layout in it."""
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tensorweld.errors import BadValueError
+from tensorweld.frontends.numpy import layout as layouts
+from tensorweld.frontends.numpy.context import Weak, as_tensor, element_type
+from tensorweld.frontends.numpy.errors import BadTypeError, NotKnownError, refuse, users_line
+from tensorweld.frontends.numpy.layout import Layout
+from tensorweld.frontends.numpy.operators import Operators, call
+from tensorweld.frontends.numpy.tape import Step
+from tensorweld.frontends.numpy.trace import Buffer, active, running
+from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.types import Array, DType, Shape
+from tensorweld.library import tensor as t
+from tensorweld.library.tensor import Tensor
+from tensorweld.reference.evaluate import evaluate
+
+# How a view sees each element: whole, one part of a complex number, or its bits as another type.
+Lens: TypeAlias = Literal["real", "imag"] | DType | None
+
+
+class Traced(Operators):
+    __slots__ = ("buffer", "is_scalar", "is_weak", "is_writable", "layout", "lens", "step")
+
+    def __init__(self, buffer: Buffer, layout: Layout | None = None) -> None:
+        self.buffer = buffer
+        self.layout = layout or Layout.dense(buffer.shape)
+        self.lens: Lens = None
+        self.is_writable = True
+        self.is_scalar = False  # Like np.float64, and unlike an array of rank 0, it never changes.
+        self.is_weak = False  # It is a Python number.
+        self.step: Step | None = None  # Set if Python can compute it from the scalar arguments.
+
+    def viewed(self, layout: Layout) -> "Traced":
+        view = Traced(self.buffer, layout)
+        view.lens, view.is_writable = self.lens, self.is_writable
+        return view
+
+    @property
+    def is_concrete(self) -> bool:
+        return not (isinstance(self.buffer.contents, Tensor) or self.layout.moves or self.buffer.doubt)
+
+    @property
+    def is_row_major(self) -> bool:
+        return sum(size > 1 for size in self.shape) < 2 or (
+            self.buffer.is_ordered and self.layout.is_row_major
+        )
+
+    @property
+    def is_python_writable(self) -> bool:
+        """Whether NumPy itself may write to it now. A loop's body is traced once, but runs many times."""
+        trace, buffer = running(), self.buffer
+        here = buffer.scope is not None and (trace is None or buffer.scope is trace.scope)
+        return here and self.is_writable and not buffer.twins
+
+    def concrete(self) -> Array:
+        view = self.layout.over(np.asarray(self.buffer.contents))
+        if self.lens:
+            view = view.view(self.lens.numpy) if isinstance(self.lens, DType) else getattr(view, self.lens)
+        view.flags.writeable = self.is_python_writable
+        return view
+
+    def read(self) -> Tensor:
+        trace = active()
+        if self.is_concrete:
+            return as_tensor(self.concrete())
+        if self.is_scalar and isinstance(self.buffer.contents, Tensor):
+            x = trace.local(self.buffer.contents)
+            return Weak(x.b, x.value) if self.is_weak and x.dtype is not DType.BOOL else x
+        x = layouts.read(trace.load(self.buffer), self._local_layout())
+        if isinstance(self.lens, DType):
+            return x.view(self.lens)
+        return t.real(x) if self.lens == "real" else t.imag(x) if self.lens else x
+
+    def write(self, x: Tensor) -> None:
+        """`x` has this array's shape and type."""
+        if self.is_scalar:
+            raise BadTypeError("a scalar cannot be written to")
+        if not self.is_writable:
+            raise BadValueError("assignment destination is read-only")
+        old, layout = active().open(self.buffer), self._local_layout()
+        if isinstance(self.lens, DType):
+            x = x.view(old.dtype)
+        elif self.lens:
+            whole = layouts.read(old, layout)
+            x = t.make_complex(x, t.imag(whole)) if self.lens == "real" else t.make_complex(t.real(whole), x)
+        self.buffer.contents = layouts.write(old, layout, Tensor(x.b, x.value))
+
+    def _local_layout(self) -> Layout:
+        if not self.layout.moves:
+            return self.layout
+        moves = tuple(replace(move, index=active().local(move.index)) for move in self.layout.moves)
+        return replace(self.layout, moves=moves)
+
+    def known(self, purpose: str, fix: str = "") -> Any:
+        """The elements, if they do not depend on the array arguments."""
+        if self.is_concrete:
+            return self.concrete()
+        if self.step:
+            return active().tape.ask(self.step)
+        graph = _constant_graph(self.read().value)
+        if graph is None:
+            problem = f"{purpose} needs the value of {self!r}, which is not known until the function runs"
+            raise NotKnownError(problem, where=users_line(), fix=fix)
+        array = np.array(evaluate(graph, [])[0])
+        array.flags.writeable = False
+        return array.item() if self.is_weak else array[()] if self.is_scalar else array
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        view = call(np.reshape, self, shape)
+        if view.buffer is not self.buffer:
+            raise refuse("this array's shape cannot be changed in place", "use `x = x.reshape(...)`")
+        self.layout = view.layout
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.lens is None:
+            return self.buffer.dtype
+        return (self.lens if isinstance(self.lens, DType) else element_type(self.buffer.dtype).real).numpy
+
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    device = property(lambda self: "cpu")
+    T = property(lambda self: call(np.transpose, self))
+    mT = property(lambda self: call(np.matrix_transpose, self))
+    real = property(lambda self: call(np.real, self), lambda self, x: self.real.__setitem__(..., x))
+    imag = property(lambda self: call(np.imag, self), lambda self, x: self.imag.__setitem__(..., x))
+    flat = property(lambda self: call(flat, self), lambda self, x: self.flat.__setitem__(slice(None), x))
+    flags = property(lambda self: self.ghost("`.flags`").flags)
+    strides = property(
+        lambda self: tuple(s * self.buffer.dtype.itemsize for s in self.ghost("`.strides`").strides)
+    )
+
+    def ghost(self, purpose: str | None = None) -> Array:
+        """Bytes with this layout, which are never touched: NumPy works out views on them."""
+        if purpose and not self.buffer.is_ordered:
+            problem = f"{purpose} depends on the order in which NumPy would store this array"
+            raise refuse(problem, "fix the order first, with `x = x.copy()`")
+        ghost = self.layout.over(np.empty(self.buffer.shape, np.uint8))
+        ghost.flags.writeable = self.is_writable
+        return ghost
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise BadTypeError("len() of unsized object", where=users_line())
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[at] for at in range(len(self)))
+
+    def __contains__(self, x: Any) -> bool:
+        return bool(call(np.any, self == x))
+
+    def __bool__(self) -> bool:
+        if self.step:
+            return bool(call(bool, self))
+        fix = "choose with np.where or tw.cond, loop with tw.while_loop, and write `and`, `or` as `&`, `|`"
+        return bool(self.known("a Python `if` or `while`", fix))
+
+    def __index__(self) -> int:
+        fix = "pass sizes as Python ints, loop with tw.fori_loop, and index np.asarray(table), not a list"
+        if not self.is_concrete and (self.dtype.kind not in "iu" or self.shape):
+            raise BadTypeError(f"{self!r} cannot be interpreted as an integer", where=users_line())
+        return operator.index(self.known("a size, a range or a list's index", fix))
+
+    def __int__(self) -> int:
+        return int(self.known("making a Python int", "use `.astype(int)`"))
+
+    def __float__(self) -> float:
+        return float(self.known("making a Python float", _OUTSIDE))
+
+    def __complex__(self) -> complex:
+        return complex(self.known("making a Python complex", _OUTSIDE))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.known("code that is not traced", _OUTSIDE), dtype, copy=copy or None)
+
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.known("a key of a dict or set"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return call(round, self, digits)
+
+    def __copy__(self) -> Any:
+        return self if self.is_scalar else call(np.copy, self)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.__copy__()
+
+    def __repr__(self) -> str:
+        if self.is_concrete:
+            return repr(self.concrete())
+        return f"traced {self.dtype}[{','.join(map(str, self.shape))}]"
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.known("text"), spec) if self.is_concrete or self.step else repr(self)
+
+
+_OUTSIDE = (
+    "if an array from another library is indexed or written here, take it through `np.array(...)` first; "
+    "otherwise move this out of the compiled function"
+)
+
+
+def flat(x: Traced) -> Any:
+    """Stands for the attribute in tables of functions."""
+    raise NotImplementedError
+
+
+def _constant_graph(value: Value) -> Graph | None:
+    nodes: dict[Node, None] = {}
+    pending = [value]
+    while pending:
+        node = pending[-1].node
+        if node is None:
+            return None
+        missing = [] if node in nodes else [x for x in node.operands if x.node not in nodes]
+        if any(x.node is None for x in missing):
+            return None
+        pending += missing
+        if not missing:
+            nodes[node] = None
+            pending.pop()
+    return Graph((), tuple(nodes), (value,))
+
+
+def fresh(x: Tensor | Array, is_ordered: bool = True) -> Traced:
+    """A new array. A concrete one is C-contiguous, and is taken over."""
+    contents = Tensor(x.b, x.value) if isinstance(x, Weak) else x
+    return Traced(Buffer(contents, active().scope, is_ordered or sum(size > 1 for size in x.shape) < 2))
+
+
+def scalar(x: Tensor, is_weak: bool = False, step: Step | None = None) -> Traced:
+    made = fresh(x)
+    made.is_scalar, made.is_weak, made.step = True, is_weak, step
+    return made
+
+
+def adopted(array: Array, is_outside: bool = False) -> Any:
+    """A concrete array, in the order that it has. One that no program can hold stays as it is."""
+    try:
+        DType.of(array.dtype)
+    except KeyError:
+        return array
+    order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
+    memory = array if array.flags.c_contiguous else array.transpose(order)
+    scope = None if is_outside else active().scope
+    if memory.flags.c_contiguous:
+        made = Traced(Buffer(memory, scope), Layout.of(array, memory))
+    else:
+        made = Traced(Buffer(array.copy(), scope, is_ordered=False))
+    made.is_writable = array.flags.writeable
+    return made

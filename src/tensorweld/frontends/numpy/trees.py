@@ -1,0 +1,179 @@
+"""Takes nested tuples, lists, dicts and the user's objects apart, and puts them together again."""
+
+import abc
+import contextlib
+import functools
+import types
+import typing
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, TypeAlias
+
+from tensorweld.frontends.numpy.errors import is_users
+
+Keys: TypeAlias = tuple[Any, ...]
+_DICTS: Final = (dict, OrderedDict, defaultdict)
+_PLAIN_BASES: Final = (object, types.SimpleNamespace, abc.ABC, typing.Generic, typing.Protocol)
+
+
+def is_record(kind: type) -> bool:
+    """Whether all the state of its instances is in their attributes."""
+
+    def is_plain(base: type) -> bool:
+        return is_users(base.__module__) and not isinstance(
+            vars(base).get("__new__"), types.BuiltinFunctionType
+        )
+
+    return kind is not object and all(base in _PLAIN_BASES or is_plain(base) for base in kind.__mro__)
+
+
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def _slots(kind: type) -> list[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return [name for name, x in members if isinstance(x, types.MemberDescriptorType) and name != "__dict__"]
+
+
+def attributes(x: Any) -> dict[str, Any]:
+    found = {}
+    for name in _slots(type(x)):
+        with contextlib.suppress(AttributeError):
+            found[name] = object.__getattribute__(x, name)
+    return found | (vars(x) if type(x).__dictoffset__ else {})
+
+
+def reader(kind: type) -> Callable[[Any], dict[str, Any]]:
+    """The quickest way to the attributes of a record."""
+    return attributes if _slots(kind) or not kind.__dictoffset__ else vars
+
+
+def parts(x: Any) -> tuple[Keys, tuple[Any, ...]] | None:
+    """The keys and the values, or None if it cannot be taken apart."""
+    kind = type(x)
+    if kind in (tuple, list) or is_named_tuple(kind):
+        return tuple(range(len(x))), tuple(x)
+    if kind is types.MethodType:
+        return ("__func__", "__self__"), (x.__func__, x.__self__)
+    if kind is functools.partial:
+        return ("func", "args", "keywords"), (x.func, x.args, x.keywords)
+    items = x if kind in _DICTS else attributes(x) if is_record(kind) else None
+    return None if items is None else (tuple(items), tuple(items.values()))
+
+
+def is_mutable(kind: type) -> bool:
+    return not issubclass(kind, tuple) and kind not in (types.MethodType, functools.partial)
+
+
+def assemble(kind: Any, values: Sequence[Any]) -> Any:
+    """One that is not mutable."""
+    if kind is types.MethodType:
+        return types.MethodType(*values)
+    if kind is functools.partial:
+        return functools.partial(values[0], *values[1], **values[2])
+    return tuple.__new__(kind, values)
+
+
+def blank(kind: Any, factory: Any = None) -> Any:
+    if kind is defaultdict:
+        return defaultdict(factory)
+    if kind is list or kind in _DICTS:
+        return kind()
+    return (types.SimpleNamespace if issubclass(kind, types.SimpleNamespace) else object).__new__(kind)
+
+
+def refill(x: Any, keys: Keys, values: Sequence[Any]) -> None:
+    """Gives a mutable one exactly these parts."""
+    if type(x) is list:
+        x[:] = values
+    elif isinstance(x, dict):
+        x.clear()
+        x.update(zip(keys, values, strict=True))
+    else:
+        slots = _slots(type(x))
+        for name in attributes(x).keys() - set(keys):
+            object.__delattr__(x, name)
+        for name, value in zip(keys, values, strict=True):
+            if name in slots:
+                object.__setattr__(x, name, value)
+            else:
+                vars(x)[name] = value
+
+
+def has_changed(x: Any, keys: Keys, values: Sequence[Any]) -> bool:
+    now = parts(x) or ((), ())
+    return now[0] != keys or any(a is not b for a, b in zip(now[1], values, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Static:
+    value: Any
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    """A mutable object that is met twice is the same Branch both times, so trees may have cycles."""
+
+    kind: type
+    keys: Keys
+    children: "tuple[Tree, ...]" = ()
+    factory: Any = None  # Of a defaultdict.
+
+
+Tree: TypeAlias = Leaf | Static | Branch
+
+
+class Flattener:
+    def __init__(self, is_leaf: Callable[[Any], bool], shares: bool = True) -> None:
+        self.leaves: list[Any] = []
+        self.paths: list[str] = []
+        self.statics: dict[str, Any] = {}  # By path.
+        self.seen: dict[int, Branch] = {}
+        self._is_leaf, self._shares = is_leaf, shares
+
+    def flatten(self, x: Any, path: str = "") -> Tree:
+        if id(x) in self.seen:
+            return self.seen[id(x)]
+        if self._is_leaf(x):
+            self.leaves.append(x)
+            self.paths.append(path)
+            return Leaf(len(self.leaves) - 1)
+        found = parts(x)
+        # An object with no attributes is a marker, which only its identity tells from another.
+        if found is None or (not found[0] and is_record(type(x))):
+            self.statics[path] = x
+            return Static(x)
+        branch = Branch(type(x), found[0], factory=x.default_factory if type(x) is defaultdict else None)
+        if self._shares and is_mutable(type(x)):
+            self.seen[id(x)] = branch
+        branch.children = tuple(self.flatten(part, f"{path}.{key}") for key, part in zip(*found, strict=True))
+        return branch
+
+
+def build(
+    tree: Tree,
+    leaves: Sequence[Any],
+    adapt: Callable[[Any], Any] = lambda x: x,
+    made: dict[Branch, Any] | None = None,
+) -> Any:
+    """`adapt` is applied to classes and static values. `made` gets the object for each branch."""
+    made = {} if made is None else made
+    if not isinstance(tree, Branch):
+        return leaves[tree.position] if isinstance(tree, Leaf) else adapt(tree.value)
+    if tree not in made:
+        kind = adapt(tree.kind)
+        if is_mutable(kind):
+            made[tree] = blank(kind, adapt(tree.factory))
+        values = [build(child, leaves, adapt, made) for child in tree.children]
+        if is_mutable(kind):
+            refill(made[tree], tree.keys, values)
+        else:
+            made[tree] = assemble(kind, values)
+    return made[tree]

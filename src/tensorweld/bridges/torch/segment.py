@@ -1,0 +1,146 @@
+"""Compiles a run of ops, and calls it on PyTorch's tensors with no copies."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Final
+
+import numpy as np
+import torch
+
+from tensorweld.bridges.torch.options import Options
+from tensorweld.bridges.torch.partition import WRITE
+from tensorweld.bridges.torch.tensors import TorchTensor, memory_of, to_array, to_tensor
+from tensorweld.driver.variant import make_variant
+from tensorweld.frontends.aten.importer import FxNode, Importer
+from tensorweld.frontends.aten.layouts import Layout
+from tensorweld.frontends.aten.site import convert
+from tensorweld.frontends.aten.types import Sizes
+from tensorweld.ir import ops
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.library.arrays import broadcast_to
+from tensorweld.library.tensor import Tensor, where
+
+_COPIED_BYTES: Final = 4096  # Smaller weights are copied at once. Larger ones are read when they are packed.
+
+_Reader = Callable[[TorchTensor], Array]
+_Call = Callable[[Sequence[TorchTensor]], list[TorchTensor]]
+
+
+class Segment:
+    """It is compiled at its first call with each set of strides."""
+
+    def __init__(
+        self,
+        nodes: Sequence[FxNode],
+        inputs: Sequence[FxNode],
+        frozen: Collection[FxNode],
+        outputs: Sequence[FxNode],
+        sizes: Sizes,
+        options: Options,
+    ) -> None:
+        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
+        self.sizes, self.options = sizes, options
+        self.passed = [at for at, node in enumerate(inputs) if node not in frozen]
+        self._calls: dict[Any, _Call] = {}
+
+    def run(self, *tensors: TorchTensor) -> list[TorchTensor]:
+        strides = tuple([tensors[at].stride() for at in self.passed])
+        call = self._calls.get(strides)
+        if call is None:
+            call = self._calls[strides] = _Compilation(self, tensors).finish()
+        return call(tensors)
+
+
+class _Compilation(Importer):
+    def __init__(self, segment: Segment, tensors: Sequence[TorchTensor]) -> None:
+        super().__init__(segment.sizes)
+        self._segment, self._tensors = segment, tensors
+        self._readers: list[tuple[int, _Reader]] = []
+        self._results: list[Tensor] = []
+        self._aliases: list[tuple[int, int]] = []
+        passed = set(segment.passed)
+        for at, node in enumerate(segment.inputs):
+            self.values[node] = self._input(at, self.sizes.type(node.meta["val"]), at in passed)
+        for node in segment.nodes:
+            if node.target is not WRITE:
+                self.add(node)
+
+    def _layout(self, at: int) -> Layout:
+        return Layout(tuple(self._tensors[at].shape), self._tensors[at].stride())
+
+    def _input(self, at: int, type: TensorType, is_passed: bool) -> Tensor:
+        layout = self._layout(at)
+        is_flat = not layout.is_row_major and layout.is_nested
+        read: _Reader = functools.partial(memory_of, span=layout.span) if is_flat else to_array
+        if is_passed:
+            self._readers.append((at, read))
+            x = self.parameter(TensorType(type.dtype, (layout.span,)) if is_flat else type)
+        else:
+            load = functools.partial(read, self._tensors[at].detach())
+            is_small = type.nbytes <= _COPIED_BYTES
+            x = Tensor(
+                self.b,
+                self.b.add(ops.Constant.of(load().copy()) if is_small else ops.Constant.on_demand(load)),
+            )
+        return layout.read(x) if is_flat else x
+
+    def _output(self, node: FxNode) -> Callable[[Array], TorchTensor]:
+        """Adds a result, and returns what gives it the strides that it has in eager mode."""
+        x = self.values[node]
+        layout = Layout(x.shape, self.sizes.shape(node.meta["val"].stride()))
+        self._results.append(layout.memory(x) if layout.is_dense and not layout.is_row_major else x)
+        if not layout.is_dense or not layout.span:
+            return functools.partial(_copied, layout)
+        is_plain = layout.strides == torch.empty(x.shape, device="meta").stride()
+        return to_tensor if is_plain else functools.partial(to_tensor, layout=layout)
+
+    def _write(self, node: FxNode) -> tuple[int, int, bool]:
+        """Adds a result for an input's new value. Returns the input, its parameter, and if they alias."""
+        at = self._segment.inputs.index(node.args[0])
+        parameter, layout, old = self._segment.passed.index(at), self._layout(at), self.values[node.args[0]]
+        new = self._unless_failed(broadcast_to(convert(self.values[node.args[1]], old.dtype), old.shape), old)
+        if layout.is_dense:
+            self._aliases.append((len(self._results), parameter))
+        self._results.append(layout.memory(new) if layout.is_dense and not layout.is_row_major else new)
+        return at, parameter, layout.is_dense
+
+    def _unless_failed(self, new: Tensor, old: Tensor) -> Tensor:
+        """A call that fails a check leaves its inputs as they were."""
+        if self.status is None:
+            return new
+        fine, node = Tensor(self.b, self.status) == 0, new.value.node
+        if node is None or not isinstance(node.op, ops.Scatter) or node.operands[0] is not old.value:
+            return where(fine, new, old)
+        dropped = where(fine, new.wrap(node.operands[1]), -1)  # So that a large cache is not written whole.
+        return new.wrap(self.b.node(node.op, [old.value, dropped.value, node.operands[2]], node.regions)[0])
+
+    def finish(self) -> _Call:
+        """What it returns holds neither the graph nor the weights."""
+        wrappers = [self._output(node) for node in self._segment.outputs]
+        writes = [self._write(node) for node in self._segment.nodes if node.target is WRITE]
+        graph = self.checks.finish(self.b, self.status, [x.value for x in self._results])
+        settings, readers = (
+            self._segment.options.settings().with_options(aliases=tuple(self._aliases)),
+            self._readers,
+        )
+        native = make_variant(
+            graph, settings, [read(self._tensors[at]) for at, read in readers]
+        ).compiled.call
+
+        def call(tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
+            arrays = [read(tensors[at]) for at, read in readers]
+            results = native(*arrays)
+            for (at, parameter, is_alias), result in zip(writes, results[len(wrappers) :], strict=True):
+                if result is not arrays[parameter]:
+                    np.copyto(arrays[parameter] if is_alias else to_array(tensors[at]), result)
+            return [wrap(result) for wrap, result in zip(wrappers, results, strict=False)]
+
+        return call
+
+
+def _copied(layout: Layout, array: Array) -> TorchTensor:
+    """For the rare result that is empty, or has gaps without being a view."""
+    values = to_tensor(array)
+    result = torch.empty_strided(layout.shape, layout.strides, dtype=values.dtype, device="cpu")
+    np.copyto(to_array(result), array)
+    return result

@@ -1,0 +1,46 @@
+"""Shares memory between PyTorch's tensors and NumPy's arrays."""
+
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+import torch
+
+from tensorweld.frontends.aten.layouts import Layout
+from tensorweld.ir.types import Array, DType
+
+TorchTensor: TypeAlias = Any
+
+_BFLOAT16: Final = DType.BF16.numpy
+
+
+class _Exported:
+    """`Tensor.numpy` would forbid resizing the tensor ever after, and `Tensor.__dlpack__` is slow."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: TorchTensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: object) -> Any:
+        return torch._C._to_dlpack_versioned(self._tensor)
+
+
+def to_array(tensor: TorchTensor) -> Array:
+    if tensor.dtype is torch.bfloat16:
+        return np.from_dlpack(_Exported(tensor.view(torch.int16))).view(_BFLOAT16)
+    return np.from_dlpack(_Exported(tensor))
+
+
+def memory_of(tensor: TorchTensor, span: int) -> Array:
+    """The flat memory behind a strided tensor."""
+    return to_array(tensor.as_strided((span,), (1,)))
+
+
+def to_tensor(array: Array, layout: Layout | None = None) -> TorchTensor:
+    """With a layout, the array is the tensor's memory."""
+    if layout:
+        strides = [stride * array.itemsize for stride in layout.strides]
+        array = np.ndarray(layout.shape, array.dtype, array.reshape(-1).view(np.uint8), strides=strides)
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

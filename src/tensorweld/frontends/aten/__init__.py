@@ -1,0 +1,1 @@
+"""Reads FX graphs of ATen ops, as AOTAutograd makes them."""

@@ -1,0 +1,135 @@
+"""Pools and their gradients."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorweld.frontends.aten.site import Ints, Results, Site, each_axis, handles, widened
+from tensorweld.ir import ops
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import Array, Shape
+from tensorweld.library import indexing, layers, pooling
+from tensorweld.library import tensor as t
+from tensorweld.library.arrays import constant
+from tensorweld.library.tensor import Tensor
+
+
+def _space_rank(s: Site) -> int:
+    return 3 if "pool3d" in s.name else 2
+
+
+def _batched(s: Site, x: Tensor) -> Tensor:
+    return x if x.rank == _space_rank(s) + 2 else x.reshape((1, *x.shape))
+
+
+def _window(
+    s: Site, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints = (1,)
+) -> tuple[Shape, ops.Sliding]:
+    sizes, strides, padding, dilations = (
+        each_axis(x, _space_rank(s)) for x in (sizes, strides or sizes, padding, dilations)
+    )
+    return sizes, layers.sliding(strides, padding, padding, dilations)
+
+
+@handles("max_pool2d_with_indices max_pool3d_with_indices")
+def _max_pool(
+    s: Site, x: Tensor, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints, ceil: bool
+) -> Results:
+    x, (sizes, window) = _batched(s, x), _window(s, sizes, strides, padding, dilations)
+    if ceil:
+        window = pooling.rounded_up(window, x.shape[2:], sizes)
+    return layers.pool(Fn.MAXIMUM, x, sizes, window), pooling.max_positions(
+        x, sizes, window
+    ) if 1 in s.used else None
+
+
+@handles("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
+def _max_pool_backward(s: Site, grad: Tensor, *arguments: Tensor) -> Tensor:
+    rank = _space_rank(s)
+    grad, positions = (
+        x.reshape((*x.shape[:-rank], math.prod(x.shape[-rank:]))) for x in (grad, arguments[-1])
+    )
+    zeros = s.full(0).reshape((*s.shape[:-rank], math.prod(s.shape[-rank:])))
+    return indexing.scatter_along(zeros, positions, zeros.rank - 1, grad, Fn.ADD).reshape(s.shape)
+
+
+@handles("avg_pool2d avg_pool3d")
+def _average_pool(
+    s: Site,
+    x: Tensor,
+    sizes: Ints,
+    strides: Ints,
+    padding: Ints,
+    ceil: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    x, (sizes, window) = _batched(s, x), _window(s, sizes, strides, padding)
+    if divisor is None:
+        return pooling.average_pool(x, sizes, window, ceil=ceil, count_padding=count_padding)
+    whole = pooling.rounded_up(window, x.shape[2:], sizes) if ceil else window
+    return layers.pool(Fn.ADD, widened(x), sizes, whole) / divisor
+
+
+@handles("avg_pool2d_backward avg_pool3d_backward")
+def _average_pool_backward(
+    s: Site,
+    grad: Tensor,
+    _: Tensor,
+    sizes: Ints,
+    strides: Ints,
+    padding: Ints,
+    ceil: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    space, (sizes, window) = s.shape[-_space_rank(s) :], _window(s, sizes, strides, padding)
+    tables = pooling.sources(pooling.rounded_up(window, space, sizes) if ceil else window, space, sizes)
+    shares = []
+    for size, edge, table in zip(space, window.low, tables, strict=True):
+        reach = edge if count_padding else 0
+        counts = 1 if divisor else ((table >= -reach) & (table < size + reach)).sum(axis=1)
+        shares.append(_covers(table[:, 0], table[:, -1] + 1, size).T / counts)
+    return _mixed(grad, shares) / (divisor or 1)
+
+
+@handles("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_pool(s: Site, x: Tensor, counts: Ints) -> Tensor:
+    pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
+    if all(count and size % count == 0 for size, count in pairs):
+        sizes = [size // count for size, count in pairs]
+        return _average_pool(s, x, sizes, sizes, (0,), False, False, None)
+    return _mixed(x, [_adaptive_shares(size, count) for size, count in pairs])
+
+
+@handles("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
+def _adaptive_pool_backward(s: Site, grad: Tensor, x: Tensor) -> Tensor:
+    return _mixed(
+        grad, [_adaptive_shares(x.shape[axis], grad.shape[axis]).T for axis in range(-_space_rank(s), 0)]
+    )
+
+
+def _covers(starts: Array, limits: Array, size: int) -> Array:
+    """Whether each window holds each position."""
+    return (starts[:, None] <= np.arange(size)) & (np.arange(size) < limits[:, None])
+
+
+def _adaptive_shares(size: int, count: int) -> Array:
+    starts, limits = np.arange(count) * size // count, -(np.arange(1, count + 1) * -size // count)
+    shares: Array = _covers(starts, limits, size) / (limits - starts)[:, None]
+    return shares
+
+
+def _mixed(x: Tensor, matrices: Sequence[Array]) -> Tensor:
+    """Multiplies each of the last axes by a banded matrix. Zeros are skipped, lest a NaN spread."""
+    x = widened(x)
+    for axis, matrix in enumerate(matrices, start=x.rank - len(matrices)):
+        sources = np.argsort(matrix == 0, axis=1, kind="stable")[
+            :, : np.count_nonzero(matrix, axis=1).max(initial=1)
+        ]
+        taps = indexing.take(x, constant(x.b, sources.copy()), axis)
+        shares = constant(x.b, np.take_along_axis(matrix, sources, 1).astype(x.dtype.numpy))
+        shares = shares.broadcast(taps.shape, (axis, axis + 1))
+        x = t.where(shares == 0, 0, taps * shares).sum((axis + 1,))
+    return x

@@ -1,0 +1,91 @@
+"""Every ATen handler gives eager mode's values, types, shapes and strides."""
+
+import functools
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from pytorch.aten_cases import GROUPS, as_function, inputs  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
+from tensorweld.bridges.torch.capture import decompositions  # noqa: E402
+from tensorweld.bridges.torch.graph import CompiledGraph  # noqa: E402
+from tensorweld.bridges.torch.options import check_options  # noqa: E402
+from tensorweld.frontends.aten.importer import op_name  # noqa: E402
+from tensorweld.frontends.aten.site import HANDLERS  # noqa: E402
+
+# Relative to the element, and to a typical one. Eager mode rounds some partial sums of narrow floats, and we do not.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+CANCELLING = ("attention", "convolutions")  # The error of a long sum goes with its terms, not with its total.
+
+
+@functools.cache
+def traced(name, dtype):
+    tensors, function = inputs(dtype), as_function(name)
+
+    def flat(*values):
+        return function(dict(zip(tensors, values, strict=True)))
+
+    return make_fx(flat, decompositions(), tracing_mode="fake")(*tensors.values())
+
+
+def difference(got, wanted, cancels):
+    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+        return f"{got.dtype}{got.shape}, not {wanted.dtype}{wanted.shape}"
+    if got.numel() and any(
+        size > 1 and a != b for size, a, b in zip(got.shape, got.stride(), wanted.stride(), strict=True)
+    ):
+        return f"strides {got.stride()}, not {wanted.stride()}"
+    tolerance = TOLERANCES.get(wanted.dtype, 0)
+    sizes = wanted[wanted.isfinite()].double().abs()
+    typical = (sizes.max() if cancels else sizes.mean().nan_to_num().clamp(max=10)).item()
+    close = torch.isclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+    if not close.all():
+        wrong = ~close
+        return f"{got[wrong][:5].tolist()}, not {wanted[wrong][:5].tolist()}"
+    return None
+
+
+def check(name, dtype, backend):
+    module, tensors = traced(name, dtype), inputs(dtype)
+    options = check_options({"backend": backend, "fallback": False})
+    results = CompiledGraph(module, options)(list(tensors.values()))
+    pairs = zip(module.graph.output_node().args[0], results, as_function(name)(tensors), strict=True)
+    wrong = [
+        f"{node.format_node()}: {text}"
+        for node, *pair in pairs
+        if (text := difference(*pair, name in CANCELLING))
+    ]
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("name", GROUPS)
+def test_ops_match_eager_mode(name):
+    check(name, torch.float32, "reference")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *(
+            (name, torch.bfloat16)
+            for name in ("unary", "binary", "reductions", "norms", "convolutions", "attention")
+        ),
+        ("promotion", torch.float16),
+        ("indexing", torch.float64),
+    ],
+    ids=str,
+)
+def test_other_floats(name, dtype):
+    check(name, dtype, "reference")
+
+
+@pytest.mark.parametrize("name", ["movement", "indexing", "convolutions"])
+def test_machine_code(name):
+    check(name, torch.float32, "cpu")
+
+
+def test_every_handler_is_tested():
+    seen = {op_name(node) for name in GROUPS for node in traced(name, torch.float32).graph.nodes}
+    assert sorted(HANDLERS.keys() - seen) == []

@@ -1,6 +1,6 @@
 """Writes docs/onnx-ops.md from the importer's tables and the tests'. Run it after adding an op."""
 
-import os
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,8 +41,8 @@ This page describes onnx {version}. [ONNX models](onnx.md) says how to run one.
 
 ## ONNX's own tests
 
-Of ONNX's node tests, {total:,} have only numeric tensors as inputs and outputs and use no training op. The suite
-runs them all on the CPU back end, and {passed:,} ({share:.1%}) pass. These are refused:
+Of ONNX's node tests, {total:,} have only numeric tensors as inputs and outputs and use no training op.
+The suite runs them all on the CPU back end, and {passed:,} ({share:.1%}) pass. These are refused:
 
 | Tests | Count | The error says |
 | --- | --- | --- |
@@ -68,10 +68,15 @@ def op_rows() -> str:
         if reason := obstacle(key, domain, op, opset):
             groups[f"Refused: {reason}"].append(key)
         else:
-            groups[
-                "Supported" if key in HANDLERS or key in CONTROL else "Supported as its function body"
-            ].append(key)
+            is_direct = key in HANDLERS or key in CONTROL
+            groups["Supported" if is_direct else "Supported as its function body"].append(key)
     return "\n".join(f"| {title} | {listed(keys)} |" for title, keys in groups.items())
+
+
+def shared_start(names: Sequence[str]) -> str:
+    columns = zip(*(name.split("_") for name in names), strict=False)
+    words = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    return "_".join(words) + "*" * (len(names) > 1)
 
 
 def outcome_rows(table: Mapping[str, str], names: Sequence[str]) -> str:
@@ -82,7 +87,7 @@ def outcome_rows(table: Mapping[str, str], names: Sequence[str]) -> str:
         for name in names:
             if node_outcomes.matching(table, name) == pattern:
                 families[name.split("_")[1]].append(name.removeprefix("test_"))
-        starts = [os.path.commonprefix(each) + "*" * (len(each) > 1) for each in families.values()]
+        starts = [shared_start(each) for each in families.values()]
         rows.append(f"| {listed(starts)} | {sum(map(len, families.values()))} | {text} |")
     return "\n".join(rows)
 

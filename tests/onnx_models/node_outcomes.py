@@ -16,7 +16,7 @@ REFUSED = {
 
 # These are within a few roundings of the expected values, but not within the test's own tolerance.
 ROUNDED = {
-    r"logsoftmax_small_log_probability_.*_expanded": (
+    r"logsoftmax_small_log_probability_.*_expanded(_ver18)?$": (
         "The graph computes `log(1 + tiny)`, which rounds to 0, but the test expects `tiny`. "
         "ONNX's own evaluator gives 0 too."
     ),

@@ -99,7 +99,11 @@ def _loop(site: Site, region: Region, run: Run) -> Sequence[Item]:
         condition = None if starts is None else goes_on.reshape(())
         return _Step(condition, results[: len(current)], _tensors(results[len(current) :]))
 
-    return _iterate(region, _Loop(None if count is None else count.astype(DType.I64), starts, carries, step))
+    trips = None if count is None else count.astype(DType.I64)
+    results = _iterate(region, _Loop(trips, starts, carries, step))
+    if len(results) == len(carries) and any(site.outputs[len(carries) :]):
+        raise UnsupportedError("the loop takes no step, so the shapes of its scan outputs are not known")
+    return results
 
 
 def _scan(site: Site, region: Region, run: Run) -> Sequence[Item]:
@@ -180,9 +184,8 @@ def _rolled(region: Region, loop: _Loop) -> list[Tensor]:
     outputs = len(slots)
     if loop.starts is not None and step.goes_on is not None:
         going = Value(TensorType(DType.BOOL))
-        slots.append(
-            (loop.starts.value, going, going if inner.if_known(step.goes_on) else step.goes_on.value)
-        )
+        after = going if inner.if_known(step.goes_on) else step.goes_on.value  # Passes then drop the carry.
+        slots.append((loop.starts.value, going, after))
     if inner.status:
         slots.append((b.full(0, DType.I32), Value(TensorType(DType.I32)), inner.status))
     firsts, parameters, nexts = zip(*slots, strict=True)

@@ -1,10 +1,10 @@
 """Ops that read or write at indices. A negative one counts from the end, and one out of range is an error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Final
 
 from tensorweld.errors import ShapeError
-from tensorweld.frontends.onnx.site import Site, Table, normal_axes
+from tensorweld.frontends.onnx.site import Site, Table
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, other_axes
 from tensorweld.library import indexing
@@ -124,8 +124,9 @@ def _one_hot(site: Site) -> Tensor:
 
 def _reverse_sequence(site: Site) -> Tensor:
     x, lengths = site.input(0), site.input(1).astype(DType.I64)
-    axes: Sequence[int] = site.integer("batch_axis", 1), site.integer("time_axis", 0)
-    batch, time = normal_axes(axes, min(2, x.rank))
+    batch, time = site.integer("batch_axis", 1), site.integer("time_axis", 0)
+    if {batch, time} != {0, 1} or x.rank < 2 or lengths.shape != (x.shape[batch],):
+        raise ShapeError("batch and time must be the first two axes, with a length for each batch entry")
     shape = x.shape[:2]
     site.require((lengths >= 0) & (lengths <= shape[time]), f"a length is not from 0 to {shape[time]}")
     lengths, steps = lengths.broadcast(shape, (batch,)), t.iota(site.b, DType.I64, shape, time)

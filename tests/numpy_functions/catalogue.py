@@ -419,3 +419,23 @@ GROUPS["special"] += [
     Case("sp.erfcx(x)", {"x": np.linspace(-3, 60, 999)}, ulps=16),
     Case("sp.i0e(x)", {"x": np.linspace(-3, 60, 999)}, ulps=16),
 ]
+
+group(
+    "joining",
+    ["int8", "float32"],
+    """np.resize(u, (2, 4)); np.resize(m, 3); np.resize(none, 2); np.concatenate([v, 1], None)
+    np.ediff1d(m); np.ediff1d(v, u, one); np.ediff1d(none); np.ravel_multi_index((labels, 1), (5, 3))
+    np.ravel_multi_index((ix, ix), (2, 3), 'wrap'); np.ravel_multi_index((ix, ix), (2, 3))""",
+)
+summed(
+    "scans",
+    ["int32", *FLOATS],
+    "np.unwrap(np.multiply(m, 4)); np.unwrap(m, 2, 0, period=1.5); np.unwrap(none)",
+)
+group(
+    "linalg",
+    ["float32", "complex128"],
+    "np.linalg.lstsq(tall, row); np.linalg.lstsq(m, sq, -1)",
+    ulps=200,
+    normwise=True,
+)

@@ -18,6 +18,7 @@ from tensorweld.frontends.numpy.functions import (  # noqa: F401 (each adds to T
     counting,
     fourier,
     joining,
+    least_squares,
     linalg,
     moments,
     norms,

@@ -15,7 +15,9 @@ from tensorweld.frontends.numpy.functions.operands import (
     integers,
     one_axis,
     positions,
+    promoted,
     resized,
+    rows_of,
     static,
     with_rank,
 )
@@ -31,12 +33,7 @@ _MOST_RUNS: Final = 8  # Beyond this, a table of positions is simpler than slice
 
 
 def _pieces(arrays: Any) -> list[Tensor]:
-    """A traced array is the sequence of its rows."""
-    if isinstance(arrays, Tensor):
-        if not arrays.rank:
-            raise TypeError("a scalar is not a sequence of arrays")
-        arrays = [arrays.at(0, row) for row in range(arrays.shape[0])]
-    pieces = [as_tensor(x) for x in arrays]
+    pieces = [as_tensor(x) for x in rows_of(arrays)]
     if not pieces:
         raise ValueError("there must be at least one array")
     return pieces
@@ -47,6 +44,8 @@ def concatenate(
     arrays: Any, /, axis: Any = 0, out: None = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Tensor:
     xs = _pieces(arrays)
+    if axis is None and dtype is None and isinstance(arrays, list | tuple):
+        xs = promoted(*arrays)  # Only here can Python numbers take part.
     common = np.result_type(*{x.dtype.numpy for x in xs}) if dtype is None else dtype
     xs = [cast(flat(x) if axis is None else x, common, casting) for x in xs]
     return t.concatenate(xs, 0 if axis is None else one_axis(axis, xs[0].rank))
@@ -107,7 +106,7 @@ def _assembled(blocks: Any) -> tuple[Tensor, int]:
 
 @implements("append")
 def append(arr: Any, values: Any, axis: Any = None) -> Tensor:
-    return concatenate([arr, values], axis)
+    return concatenate([as_tensor(arr), as_tensor(values)], axis)
 
 
 @implements("tile")
@@ -117,6 +116,14 @@ def tile(A: Any, reps: Any) -> Tensor:
     pairs = list(zip([1] * (x.rank - len(counts)) + counts, x.shape, strict=True))
     copies = x.broadcast(tuple(size for pair in pairs for size in pair), tuple(range(1, 2 * x.rank, 2)))
     return copies.reshape(tuple(count * size for count, size in pairs))
+
+
+@implements("resize")
+def resize(a: Any, new_shape: Any) -> Tensor:
+    x, shape = flat(as_tensor(a)), tuple(_counts(new_shape, "new_shape").reshape(-1).tolist())
+    size = math.prod(shape)
+    x = x if x.shape[0] else x.pad(0, 0, 1)
+    return tile(x, -(-size // x.shape[0])).slice(0, 0, size).reshape(shape)
 
 
 def _counts(given: Any, name: str) -> Array:

@@ -4,15 +4,11 @@ import math
 import operator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensorweld.frontends.numpy.context import as_tensor, current
 from tensorweld.frontends.numpy.functions.operands import arrays, inexact, only, positions, scaled, static
 from tensorweld.frontends.numpy.functions.products import matmul
-from tensorweld.frontends.numpy.functions.reductions import count_nonzero, reduce
 from tensorweld.frontends.numpy.functions.registry import implements
 from tensorweld.frontends.numpy.functions.selection import diagonal, triu
-from tensorweld.frontends.numpy.functions.ufuncs import call, multiply
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.ops.control import BadMatrixError
@@ -49,7 +45,7 @@ def _check_shape(x: Tensor, square: bool) -> None:
         raise BadMatrixError(f"an array of shape {x.shape} does not hold {'square ' * square}matrices")
 
 
-def _matrices(a: Any, square: bool = True) -> tuple[Tensor, DType]:
+def matrices(a: Any, square: bool = True) -> tuple[Tensor, DType]:
     """In double precision, and the type of the results."""
     x = inexact(a)
     _check_shape(x, square)
@@ -62,7 +58,7 @@ def _succeeds(info: Value, problem: str) -> None:
     current().require(Tensor(current().builder, info) == 0, Fault.MATRIX, problem)
 
 
-def _adjoint(x: Tensor) -> Tensor:
+def adjoint(x: Tensor) -> Tensor:
     return t.conj(x).transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
@@ -73,7 +69,7 @@ def _identity(like: Tensor) -> Tensor:
 @implements("linalg.solve")
 def solve(a: Any, b: Any) -> Tensor:
     given, known = arrays(inexact(a), inexact(b))
-    x, dtype = _matrices(given)
+    x, dtype = matrices(given)
     rhs = known.reshape((*known.shape, 1)) if known.rank == 1 else known
     if rhs.rank < 2 or rhs.shape[-2] != x.shape[-1]:
         raise ValueError(f"a right-hand side of shape {known.shape} does not fit matrices of shape {x.shape}")
@@ -93,7 +89,7 @@ def solve(a: Any, b: Any) -> Tensor:
 
 @implements("linalg.inv")
 def inv(a: Any) -> Tensor:
-    x, dtype = _matrices(a)
+    x, dtype = matrices(a)
     return solve(x, _identity(x)).astype(dtype)
 
 
@@ -109,7 +105,7 @@ def _pivots(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @implements("linalg.slogdet")
 def slogdet(a: Any) -> SlogdetResult:
-    x, dtype = _matrices(a)
+    x, dtype = matrices(a)
     sign, sizes = _pivots(x)
     size = t.where(sign == 0, -math.inf, t.log(sizes).sum((sizes.rank - 1,)))
     return SlogdetResult(sign.astype(dtype), size.astype(dtype.real))
@@ -118,14 +114,14 @@ def slogdet(a: Any) -> SlogdetResult:
 @implements("linalg.det")
 def det(a: Any) -> Tensor:
     """By way of the logarithm, as in NumPy, so that no partial product overflows."""
-    x, dtype = _matrices(a)
+    x, dtype = matrices(a)
     sign, size = slogdet(x)
     return scaled(sign, t.exp(size)).astype(dtype)
 
 
 @implements("linalg.cholesky")
 def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
-    x, dtype = _matrices(a)
+    x, dtype = matrices(a)
     factor, info = linalg.cholesky(x.b, x.value, lower=not upper)
     _succeeds(info, "the matrix is not positive definite")
     return x.wrap(factor).astype(dtype)
@@ -134,7 +130,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
 @implements("linalg.qr")
 def qr(a: Any, mode: str = "reduced") -> QRResult | Tensor:
     only("mode", mode, "reduced", "complete", "r")
-    x, dtype = _matrices(a, square=False)
+    x, dtype = matrices(a, square=False)
     rows, columns = x.shape[-2:]
     size = rows if mode == "complete" else min(rows, columns)
     packed, taus = map(x.wrap, linalg.qr(x.b, x.value))
@@ -148,7 +144,7 @@ def qr(a: Any, mode: str = "reduced") -> QRResult | Tensor:
 @implements("linalg.eigh")
 def eigh(a: Any, UPLO: str = "L") -> EighResult:
     only("UPLO", UPLO, "L", "U", "l", "u")
-    x, dtype = _matrices(a)
+    x, dtype = matrices(a)
     vectors, values, info = linalg.eigh(x.b, x.value, lower=UPLO in "Ll")
     _succeeds(info, "the eigenvalues did not converge")
     return EighResult(x.wrap(values).astype(dtype.real), x.wrap(vectors).astype(dtype))
@@ -161,7 +157,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
 
 @implements("linalg.svdvals")
 def svdvals(x: Any, /) -> Tensor:
-    a, dtype = _matrices(x, square=False)
+    a, dtype = matrices(x, square=False)
     values, info = linalg.singular_values(a.b, a.value)
     _succeeds(info, "the SVD did not converge")
     return a.wrap(values).astype(dtype.real)
@@ -174,52 +170,17 @@ def _whole(a: Any, hermitian: bool) -> Tensor:
         return x
     _check_shape(x, square=True)
     rows, columns = positions(x.shape, -2), positions(x.shape, -1)
-    return t.where(rows == columns, t.real(x).astype(x.dtype), t.where(rows > columns, x, _adjoint(x)))
+    return t.where(rows == columns, t.real(x).astype(x.dtype), t.where(rows > columns, x, adjoint(x)))
 
 
 @implements("linalg.svd")
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     if not compute_uv:
         return svdvals(_whole(a, hermitian))
-    x, dtype = _matrices(_whole(a, hermitian), square=False)
+    x, dtype = matrices(_whole(a, hermitian), square=False)
     u, s, vh, info = linalg.svd(x.b, x.value, full_matrices=full_matrices)
     _succeeds(info, "the SVD did not converge")
     return SVDResult(x.wrap(u).astype(dtype), x.wrap(s).astype(dtype.real), x.wrap(vh).astype(dtype))
-
-
-def _above(values: Tensor, tolerance: Any, relative: bool = True) -> Tensor:
-    """Which singular values count, with a tolerance for each matrix."""
-    limit = (
-        multiply(reduce("maximum", values, -1, initial=0), tolerance) if relative else as_tensor(tolerance)
-    )
-    return call("greater", values, limit.reshape((*limit.shape, 1)))
-
-
-def _noise(x: Tensor) -> float:
-    return max(x.shape[-2:]) * float(np.finfo(x.dtype.numpy).eps)
-
-
-@implements("linalg.pinv")
-def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Tensor:
-    if rcond is not None and rtol is not ...:
-        raise ValueError("rtol and rcond cannot both be given")
-    x = inexact(a)
-    u, s, vh = svd(x, full_matrices=False, hermitian=hermitian)
-    if rcond is None:
-        rcond = 1e-15 if rtol is ... else _noise(x) if rtol is None else rtol
-    inverses = t.where(_above(s, rcond), 1 / s, 0)
-    return matmul(_adjoint(vh), multiply(inverses.reshape((*s.shape, 1)), _adjoint(u)))
-
-
-@implements("linalg.matrix_rank")
-def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:
-    if tol is not None and rtol is not None:
-        raise ValueError("tol and rtol cannot both be given")
-    x = inexact(A)
-    if x.rank < 2:
-        return reduce("logical_or", x).astype(DType.I64)
-    tolerance = tol if tol is not None else _noise(x) if rtol is None else rtol
-    return count_nonzero(_above(svdvals(_whole(x, hermitian)), tolerance, relative=tol is None), -1)
 
 
 @implements("linalg.matrix_power")

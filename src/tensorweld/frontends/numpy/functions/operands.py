@@ -132,6 +132,15 @@ def along(x: Any, axis: Any) -> tuple[Tensor, int]:
     return tensor, one_axis(axis, tensor.rank)
 
 
+def rows_of(arrays: Any) -> list[Any]:
+    """A sequence of arrays, which may itself be a traced array."""
+    if not isinstance(arrays, Tensor):
+        return list(arrays)
+    if not arrays.rank:
+        raise TypeError("a scalar is not a sequence of arrays")
+    return [arrays.at(0, row) for row in range(arrays.shape[0])]
+
+
 def with_rank(x: Tensor, rank: int) -> Tensor:
     return x.reshape((1,) * (rank - x.rank) + x.shape)
 

@@ -16,6 +16,7 @@ from tensorweld.frontends.numpy.functions.operands import (
     ordered,
     part,
     require,
+    rows_of,
 )
 from tensorweld.frontends.numpy.functions.reductions import all_, any_
 from tensorweld.frontends.numpy.functions.registry import implements
@@ -69,8 +70,7 @@ def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", or
 
 @implements("lexsort")
 def lexsort(keys: Any, axis: int = -1) -> Tensor:
-    rows = [keys.at(0, row) for row in range(keys.shape[0])] if isinstance(keys, Tensor) else keys
-    xs = [ordered(as_tensor(row)) for row in rows]
+    xs = [ordered(as_tensor(row)) for row in rows_of(keys)]
     if len({x.shape for x in xs}) != 1:
         raise ShapeError("there must be at least one key, and all must have one shape")
     at = one_axis(axis, xs[0].rank)

@@ -24,7 +24,7 @@ DATA_DEPENDENT: Final = {
 _INSTEAD: Final = {
     "eig": f"for a symmetric matrix use `np.linalg.eigh`; otherwise {_OUTSIDE}",
     "eigvals": f"for a symmetric matrix use `np.linalg.eigvalsh`; otherwise {_OUTSIDE}",
-    "lstsq": "use `np.linalg.pinv(a) @ b`",
+    "polyfit": "use `np.linalg.lstsq(np.vander(x, degree + 1), y)`",
     "piecewise": "use `np.select` or `np.where`",
     "apply_along_axis": "write the function for the whole array, with `axis=`",
 }

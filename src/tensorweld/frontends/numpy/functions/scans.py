@@ -1,5 +1,6 @@
 """Running totals, differences and integrals along an axis."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,20 @@ from tensorweld.frontends.numpy.context import as_tensor
 from tensorweld.frontends.numpy.functions.joining import concatenate
 from tensorweld.frontends.numpy.functions.operands import (
     along,
+    flat,
     inexact,
     one_axis,
     only,
     operand,
     part,
+    promoted,
     resized,
     static,
     weak_type,
 )
 from tensorweld.frontends.numpy.functions.reductions import monoid, reduce, terms, without_nan
 from tensorweld.frontends.numpy.functions.registry import TABLE, implements
-from tensorweld.frontends.numpy.functions.ufuncs import add, divide, multiply, subtract
+from tensorweld.frontends.numpy.functions.ufuncs import add, call, divide, multiply, subtract
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, cumulative
@@ -84,6 +87,26 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         later, earlier = part(x, at, 1, None), part(x, at, None, -1)
         x = later != earlier if x.dtype is DType.BOOL else later - earlier
     return x
+
+
+@implements("ediff1d")
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
+    x = flat(as_tensor(ary))
+    pieces = to_begin, subtract(part(x, 0, 1, None), part(x, 0, None, -1)), to_end
+    return concatenate([piece for piece in pieces if piece is not None], None, dtype=x.dtype)
+
+
+@implements("unwrap")
+def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = math.tau) -> Tensor:
+    x, span = promoted(as_tensor(p), period)
+    if not x.dtype.is_float:
+        raise TypeError("it can be compiled only for floats, or for a period that is a float")
+    at = one_axis(axis, x.rank)
+    steps, half = diff(x, axis=at), span / 2
+    wrapped = call("remainder", steps + half, span) - half
+    wrapped = t.where((wrapped == -half) & (steps > 0), half, wrapped)
+    jumps = t.where(call("less", abs(steps), half if discont is None else discont), 0, wrapped - steps)
+    return x + accumulate("add", jumps, at, None).pad(at, min(x.shape[at], 1), 0)
 
 
 @implements("trapezoid")

@@ -18,6 +18,7 @@ from tensorweld.frontends.numpy.functions.operands import (
     positions,
     require,
     resized,
+    rows_of,
     static,
 )
 from tensorweld.frontends.numpy.functions.registry import implements
@@ -76,9 +77,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
 @implements("choose")
 def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Tensor:
     only("mode", mode, "raise", "wrap", "clip")
-    if isinstance(choices, Tensor):
-        choices = [choices.at(0, row) for row in range(choices.shape[0])]
-    options = aligned(*choices)
+    options = aligned(*rows_of(choices))
     if mode == "raise":
         require(indexing.in_range(_indices(a), len(options)), "an entry of the choice array is invalid")
     index, result, *rest = broadcast_together(_confined(a, len(options), mode), *options)
@@ -93,6 +92,18 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tensor, .
     index, sizes = _indices(indices), integers(shape, "shape").reshape(-1).tolist()
     require(indexing.in_range(index, math.prod(sizes)), f"an index is out of bounds for the shape {shape}")
     return tuple(index / math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
+
+
+@implements("ravel_multi_index")
+def ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise", order: str = "C") -> Tensor:
+    only("mode", mode, "raise", "wrap", "clip")
+    only("order", order, "C")
+    total = as_tensor(0)
+    for given, size in zip(rows_of(multi_index), integers(dims, "dims").reshape(-1).tolist(), strict=True):
+        if mode == "raise":
+            require(indexing.in_range(_indices(given), size), f"a coordinate is out of bounds for {dims}")
+        total = call("add", total * size, _confined(given, size, mode))
+    return total
 
 
 def _above_diagonal(m: Any) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,9 @@ naturally aligned data; a complex number is aligned like one of its parts. `scra
 call and holds nothing in particular on entry. An output that is written over an input has that input's
 pointer; nothing else that is written overlaps anything. `context` starts with the two function pointers
 below, and the rest of it belongs to the runtime.
+
+The contract is the same on every target, and `i64` is C's `int64_t` there too. Only the offsets differ:
+those given here are for 64-bit pointers, and `context_offset` scales them.
 """
 
 from typing import Final
@@ -28,6 +31,11 @@ CONTEXT_INTERRUPTED: Final = 8
 Loops call it on the calling thread after about every millisecond of work. If it gives anything but
 zero, the entry must return STATUS_INTERRUPTED.
 """
+
+
+def context_offset(offset: int, pointer_bytes: int) -> int:
+    return offset * pointer_bytes // 8
+
 
 STATUS_OK: Final = 0
 STATUS_INTERRUPTED: Final = 1

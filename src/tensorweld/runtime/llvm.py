@@ -41,7 +41,8 @@ def _initialize() -> None:
 
 def target_machine(target: Target, opt: int = 2) -> llvm.TargetMachine:
     """A new machine that emits objects for `target`. Those for this processor suit `load_object`."""
-    return _machine(target.triple, target.cpu, target.features, opt)
+    relocation = "pic" if target.has_system else "static"
+    return _machine(target.triple, target.cpu, target.features, opt, relocation, target.abi)
 
 
 def baseline_machine(triple: str, opt: int) -> llvm.TargetMachine:
@@ -49,9 +50,11 @@ def baseline_machine(triple: str, opt: int) -> llvm.TargetMachine:
     return _machine(triple, "", "", opt)
 
 
-def _machine(triple: str, cpu: str, features: str, opt: int) -> llvm.TargetMachine:
+def _machine(
+    triple: str, cpu: str, features: str, opt: int, relocation: str = "pic", abi: str = ""
+) -> llvm.TargetMachine:
     _initialize()
     # The JIT's default is the large code model, which spends a register on every constant's address.
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=opt, reloc="pic", codemodel="small"
+        cpu=cpu, features=features, opt=opt, reloc=relocation, codemodel="small", abiname=abi
     )

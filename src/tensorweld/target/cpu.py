@@ -1,29 +1,47 @@
 """What the compiler needs to know about a processor."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from tensorweld.ir.types import DType
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """`triple`, `cpu` and `features` are LLVM's. The thread count is not here: code does not depend on it."""
+    """`triple`, `cpu`, `features` and `abi` are LLVM's. Code does not depend on the thread count."""
 
     triple: str
     cpu: str
     features: str
-    vector_bytes: int
-    registers: int  # Vector registers.
+    vector_bytes: int  # 0 if there are no vectors.
+    registers: int  # Vector registers, or else those for floats.
     fma: bool
     masks: bool = False  # Masked loads and stores cost no more than plain ones.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    pointer_bytes: int = 8
+    abi: str = ""  # Only where the triple does not settle it.
+    has_system: bool = True  # An operating system, and so threads and shared libraries.
+    has_doubles: bool = True  # If not, each f64 operation calls one of the C compiler's helpers.
+    small_code: bool = False  # Whether to give up some speed for less code.
 
     def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // dtype.itemsize
+        return max(1, self.vector_bytes // dtype.itemsize)
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def has_fma(self, dtype: DType) -> bool:
+        return self.fma and (dtype is DType.F32 or (dtype is DType.F64 and self.has_doubles))
+
+    @property
+    def architecture(self) -> str:
+        """One of x86_64, aarch64, riscv64, wasm32 and thumbv7em."""
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def object_format(self) -> Literal["elf", "macho", "wasm"]:
+        return "wasm" if self.architecture == "wasm32" else "macho" if "-apple-" in self.triple else "elf"
 
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -38,3 +56,38 @@ AVX512 = replace(
     masks=True,
 )
 NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", vector_bytes=16, registers=32, fma=True)
+RV64GC = Target(
+    "riscv64-unknown-linux-gnu",
+    "generic-rv64",
+    "+m,+a,+f,+d,+c",
+    vector_bytes=0,
+    registers=32,
+    fma=True,
+    abi="lp64d",
+)
+# WebAssembly has any number of variables, but the engine must fit them into x86's sixteen registers.
+WASM = Target(
+    "wasm32-unknown-unknown",
+    "mvp",
+    "+simd128,+bulk-memory,+nontrapping-fptoint,+sign-ext",
+    vector_bytes=16,
+    registers=16,
+    fma=False,
+    pointer_bytes=4,
+    has_system=False,
+)
+# Microcontrollers have little cache or none. These sizes keep tiles, and so scratch memory, small.
+CORTEX_M4 = Target(
+    "thumbv7em-unknown-none-eabihf",
+    "cortex-m4",
+    "+dsp,+vfp4d16sp,+fp16",
+    vector_bytes=0,
+    registers=32,
+    fma=True,
+    l1_bytes=8 << 10,
+    l2_bytes=32 << 10,
+    pointer_bytes=4,
+    has_system=False,
+    has_doubles=False,
+)
+CORTEX_M7 = replace(CORTEX_M4, cpu="cortex-m7", features="+dsp,+fp-armv8d16,+fp16", has_doubles=True)

@@ -168,6 +168,7 @@ def _pointers(names: list[str]) -> str:
 
 
 def _service(w: FunctionWriter, offset: int) -> str:
+    offset = abi.context_offset(offset, w.module.target.pointer_bytes)
     return w.value(f"load ptr, ptr {w.value(f'getelementptr i8, ptr %context, i64 {offset}')}")
 
 

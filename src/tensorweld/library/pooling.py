@@ -55,15 +55,10 @@ def average_pool(
     counts = []
     for axis, places in enumerate(totals.shape[2:]):
         low, high = (window.low[axis], window.high[axis]) if count_padding else (0, 0)
-        starts, step = (
-            np.arange(places) * window.strides[axis] - window.low[axis],
-            window.window_dilation[axis],
-        )
-        # How many taps come before each end of what counts.
-        first, limit = (
-            np.clip(-((starts - end) // step), 0, sizes[axis]) for end in (-low, space[axis] + high)
-        )
-        counts.append(limit - first)
+        starts = np.arange(places) * window.strides[axis] - window.low[axis]
+        ends = np.array([[-low], [space[axis] + high]])
+        taps_before = np.clip(-((starts - ends) // window.window_dilation[axis]), 0, sizes[axis])
+        counts.append(taps_before[1] - taps_before[0])
     divisors = reduce(np.multiply.outer, counts).astype(totals.dtype.numpy)
     if np.unique(divisors).size == 1:
         return (totals / float(divisors.flat[0])).astype(x.dtype)

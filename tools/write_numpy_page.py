@@ -38,7 +38,7 @@ with one argument:
 | `repeat`, `tile`, `pad`, `insert`, `delete` | Counts, widths and positions must not be computed from an array argument |
 | `pad` | No function as the mode, and no `reflect_type="odd"` |
 | `quantile`, `percentile` | The methods `linear`, `lower`, `higher`, `nearest` and `midpoint`, without `weights` |
-| `ufunc.at` | With an array of indices: `add`, `subtract`, `multiply`, `maximum`, `minimum` and the bitwise ufuncs |
+| `ufunc.at` | For `add`, `subtract`, `multiply`, `maximum`, `minimum` and the bitwise ufuncs |
 | `linalg.lstsq` | A tall matrix must have independent columns, or the call raises `LinAlgError` |
 | `cov` | No `fweights` or `aweights` |
 | `linalg.qr`, `linalg.cond` | No `mode="raw"`; the 2-norm only |

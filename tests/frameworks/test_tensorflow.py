@@ -5,6 +5,7 @@ They share a file because importing TensorFlow is slow.
 
 import gc
 import importlib.util
+import re
 import runpy
 import shutil
 import warnings
@@ -431,3 +432,11 @@ def test_saved_models_that_are_refused(tmp_path, body, dtype, names, message):
     tf.saved_model.save(module, str(tmp_path), signatures=dict.fromkeys(names, concrete))
     with pytest.raises(tw.TensorweldError, match=message):
         tw.load(tmp_path)
+
+
+@partly_compiled
+def test_the_manuals_examples_run(tmp_path, capsys):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.S)
+    (script := tmp_path / "manual.py").write_text("\n".join(examples))
+    assert runpy.run_path(str(script))["total"].numpy() == 1
+    assert "it checks values" in capsys.readouterr().out

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.context import context
+from tensorflow.python.eager.execute import execute
 
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import ALIGNMENT
 
 _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
+_INLINE = ("executor_type", "SINGLE_THREADED_EXECUTOR")
 _from_dlpack = tf.experimental.dlpack.from_dlpack
 
 
@@ -43,12 +45,16 @@ def _aligned(x: Array) -> Array:
 class GraphCall:
     """A function from tensors to a list of tensors, run as a graph with none of tf.function's checks."""
 
-    def __init__(self, build: Callable[..., list[Any]], specs: Sequence[Any]) -> None:
+    def __init__(self, build: Callable[..., list[Any]], specs: Sequence[Any], inline: bool = False) -> None:
+        """An `inline` one runs on the calling thread. It must have no loops or branches."""
         self._function = tf.function(build, autograph=False).get_concrete_function(*specs)
         self._name, self._count = self._function.name, len(self._function.outputs)
+        self._inline = inline
 
     def __call__(self, tensors: list[Any]) -> list[Any]:
-        return context().call_function(self._name, tensors, self._count) or []
+        if not self._inline:
+            return context().call_function(self._name, tensors, self._count) or []
+        return execute(self._name.decode(), self._count, tensors, _INLINE, context()) or []
 
 
 def reader(dtypes: Sequence[Any]) -> GraphCall:
@@ -58,7 +64,7 @@ def reader(dtypes: Sequence[Any]) -> GraphCall:
         pairs = zip(handles, dtypes, strict=True)
         return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in pairs]
 
-    return GraphCall(read, [tf.TensorSpec([], tf.resource)] * len(dtypes))
+    return GraphCall(read, [tf.TensorSpec([], tf.resource)] * len(dtypes), inline=True)
 
 
 def writer(dtypes: Sequence[Any]) -> GraphCall:
@@ -70,4 +76,4 @@ def writer(dtypes: Sequence[Any]) -> GraphCall:
         return []
 
     handles = [tf.TensorSpec([], tf.resource)] * len(dtypes)
-    return GraphCall(write, handles + [tf.TensorSpec(None, dtype) for dtype in dtypes])
+    return GraphCall(write, handles + [tf.TensorSpec(None, dtype) for dtype in dtypes], inline=True)

@@ -174,7 +174,7 @@ def main() -> None:
     for name, each in ratios.items():
         if each:
             print(
-                f"{statistics.geometric_mean(each):.2f} times {name}'s speed, in the geometric mean of {len(each)}"
+                f"{statistics.geometric_mean(each):.2f} times {name}'s speed (geometric mean of {len(each)})"
             )
 
 

@@ -36,6 +36,7 @@ isinstance(x, np.ndarray), isinstance(x[0, 0], float), np.isscalar(x.sum()), typ
 x[x > 0].sum(), x[x > 0].mean(), x[x > 0].max(), x[x > 0].std(), x[x[:, 0] > 0].mean(axis=0), x[:, x[0] > 0].sum(1)
 (x[x > 0] ** 2 + x[x > 0]).min(), len(x[x > 0]), x[x > 0].size, x[x[:, 0] > 0, 1].sum(), np.exp(x[x[:, 0] > 0][:, 2]).prod()
 np.where(x[0, 0] > 0, 1, 2), np.add.reduce(x), np.multiply.outer(k, k), x.flat[3], x.flat[k], list(x[0]), [1, 2, 3] + k
+np.allclose(x, x), bool(k[0]) + bool(k[1]), np.logspace(0, x[0, 0], 3), np.zeros(2, like=x)
 np.zeros(3, dtype=float), np.finfo(np.float32).eps, np.issubdtype(x.dtype, np.floating), x.dtype == np.float64, np.pi
 """.strip().splitlines()
 
@@ -63,6 +64,7 @@ a = x[0, 0]; b = a; a += 1; x[0, 0] = 5; r = a, b
 r = x.copy(); r.shape = (3, 8); r @= np.eye(8) * 2; np.asarray(x)[0] = 1; np.array(x)[1] = 2
 r = np.random.default_rng(0).normal(size=4); r[k] += x[0, :3]
 r = (x.T * 2).reshape(-1); r += 1
+d = np.diag(x); np.diff(x, 0)[0] = 1; x.conj()[1] = 2; r = d + 1
 x[[0, 1]] = x[[1, 0]]; x[2], x[3] = x[3], x[2]
 """.strip().splitlines()
 
@@ -119,6 +121,7 @@ def test_statements_in_machine_code(line):
         ("r = x[x > 0]", Exception, "depends on the data"),
         ("np.sort(x[x > 0])", Exception, "depends on the data"),
         ("x[x > 0] = x[x < 0]", Exception, "same mask"),
+        ("x[x > 0][0] = 1", Exception, "cannot be assigned"),
         ("np.nonzero(x)", Exception, "depends on the data"),
         ("np.where(x > 0)", Exception, "depends on the data"),
         ("x[: k[0]]", Exception, "fixed length"),

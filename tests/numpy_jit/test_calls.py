@@ -119,6 +119,23 @@ def test_what_a_function_reaches_is_traced(tmp_path, monkeypatch):
     check(f, np.array([1, 3]), padded)
 
 
+def test_a_class_made_inside_sees_globals():
+    def f(k):
+        class Local:
+            table = np.arange(5) + STATE[0]
+
+        return Local.table[k]
+
+    check(f, np.array([1, 3]))
+
+
+def test_a_numpy_integer_moves_a_slice_without_recompiling():
+    f, traces = counted(lambda x, i: x[i : i + 2] * 1)
+    for i in (0, 1, 2, 3):
+        assert_same(f(floats(4), np.int64(i)), floats(4)[i : i + 2])
+    assert len(traces) == 2  # The last is cut short.
+
+
 def test_scipy():
     special, stats = pytest.importorskip("scipy.special"), pytest.importorskip("scipy.stats")
     check(lambda x: (special.expit(x), stats.norm.cdf(x), stats.norm.pdf(x, 1, scale=2)), floats(4))

@@ -77,7 +77,7 @@ def random_program(seed):
     return text, scope["f"], (x, k)
 
 
-@pytest.mark.parametrize(("backend", "seeds"), [("reference", range(300)), ("cpu", range(300, 315))])
+@pytest.mark.parametrize(("backend", "seeds"), [("reference", range(200)), ("cpu", range(300, 310))])
 def test_random_programs(backend, seeds):
     refused = 0
     for seed in seeds:

@@ -174,8 +174,8 @@ class _Traces:
         name = getattr(self._function, "__qualname__", "this function")
         return (
             f"tensorweld has compiled {name} {self._count} times, because `{path}` keeps changing "
-            f"({', '.join(seen)}); pad arrays to a few fixed sizes, and pass a number that changes as a float or a "
-            "NumPy scalar that no shape, range or `if` depends on"
+            f"({', '.join(seen)}); pad arrays to a few fixed sizes, and pass a number that changes "
+            "as a float or a NumPy scalar that no shape, range or `if` depends on"
         )
 
     def lower(self, /, *args: Any, **kwargs: Any) -> api.Program:

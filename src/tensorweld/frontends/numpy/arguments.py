@@ -50,8 +50,8 @@ class Unusable:
         raise ArgumentError(self._problem, where=users_line(), fix=fix)
 
 
-_USES: Final = """getattr getitem setitem len iter bool contains call float index array array_ufunc array_function
-eq ne lt le gt ge neg abs invert"""
+_USES: Final = """getattr getitem setitem len iter bool contains call float index array
+array_ufunc array_function eq ne lt le gt ge neg abs invert"""
 for _name in _USES.split() + [side + name for side in ("", "r") for name in BINARY]:
     setattr(Unusable, f"__{_name}__", Unusable.refuse)
 

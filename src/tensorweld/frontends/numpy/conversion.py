@@ -1,7 +1,7 @@
 """Between the traced code's objects, the tensors that functions compute on, and NumPy's own arrays."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from tensorweld.ir.types import Shape
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor
 
+Arguments: TypeAlias = tuple[Any, ...]
+Named: TypeAlias = dict[str, Any]
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What is traced here and not by `functions`: all that makes, shares or changes memory.

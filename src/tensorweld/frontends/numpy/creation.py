@@ -196,6 +196,16 @@ def linspace(
     return (samples, step) if retstep else samples
 
 
+@handles(np.logspace)
+def logspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None
+) -> Any:
+    if np.ndim(base):
+        return NotImplemented
+    powers = call(np.power, base, call(np.linspace, start, stop, num, endpoint))
+    return powers if dtype is None else powers.astype(dtype)
+
+
 def _banded(
     compare: Callable[[Any, Any], Any],
     N: Any,

@@ -215,12 +215,18 @@ class _Walk:
             raise TypeError("slice indices must be integers")
         start, step = tensor(item.start), 1 if item.step is None else operator.index(item.step)
         span = distance(start.value, tensor(item.stop).value)
-        if span is None or step <= 0 or not 0 < span <= size or (item.start.step and item.stop.step):
+        if span is None or step <= 0 or not 0 < span <= size:
             return False
         count = len(range(0, span, step))
         room = size - (count - 1) * step
         least, greatest = value_range(start.value, active().ranges) or (0, 0)
-        if least < 0 or greatest >= room:
+        if (
+            item.start.step and item.stop.step
+        ):  # Python can tell, and a slice that is cut short is traced anew.
+            tape = active().tape
+            if not tape.ask(tape.apply(lambda at: 0 <= int(at) < room, [item.start.step])):
+                return False
+        elif least < 0 or greatest >= room:
             start = start.astype(DType.I64)
             fits = ((start >= 0) & (start < room)) | ((start >= -size) & (start < -span))
             fix = "NumPy would shorten it, but a compiled slice has one length; pad the array"

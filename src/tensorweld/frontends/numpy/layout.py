@@ -213,6 +213,10 @@ def _updated(x: Tensor, update: Tensor, corner: list[Value]) -> Tensor:
     return x.wrap(x.b.add(ops.DynamicUpdateSlice(), x.value, update.value, *corner))
 
 
+def _positions(x: Tensor, axis: int) -> Tensor:
+    return t.iota(x.b, DType.I32 if x.shape[axis] < 1 << 31 else DType.I64, x.shape, axis)
+
+
 def _interleaved(update: Tensor, old: Tensor, steps: list[int]) -> Tensor:
     """`old`, with the update at every so many of its elements."""
     b, zeros, gaps = old.b, (0,) * old.rank, tuple(abs(step) - 1 for step in steps)
@@ -220,8 +224,5 @@ def _interleaved(update: Tensor, old: Tensor, steps: list[int]) -> Tensor:
     hit = old.wrap(b.full(True, DType.BOOL, old.shape))
     for axis, gap in enumerate(gaps):
         if gap:
-            hit &= (
-                t.iota(b, DType.I32 if old.shape[axis] < 1 << 31 else DType.I64, old.shape, axis) % (gap + 1)
-                == 0
-            )
+            hit &= _positions(old, axis) % (gap + 1) == 0
     return t.where(hit, old.wrap(spread), old)

@@ -6,6 +6,7 @@ in them have to be ours. All that a function can reach is adapted as it is reach
 
 import contextlib
 import functools
+import inspect
 import math
 import types
 import weakref
@@ -45,6 +46,22 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self._adapt(self.real[name])
+
+    def preload(self, code: types.CodeType) -> None:
+        """The body of a class looks its globals up without `__missing__`."""
+        if not code.co_flags & inspect.CO_OPTIMIZED:
+            self.update({name: self[name] for name in code.co_names if name in self.real})
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                self.preload(inner)
+
+    def assigned(self) -> dict[str, Any]:
+        names = (name for name in list(self) if not name.startswith("__"))
+        return {
+            name: self[name]
+            for name in names
+            if name not in self.real or self[name] is not self.__missing__(name)
+        }
 
 
 class _Module(types.ModuleType):
@@ -139,7 +156,7 @@ class Rebinder:
     def _globals_for(self, real: dict[str, Any]) -> _Globals:
         if id(real) not in self._globals:
             self._globals[id(real)] = made = _Globals(self, real)
-            self._watch(lambda: dict(made), real.__setitem__)
+            self._watch(made.assigned, real.__setitem__)
         return self._globals[id(real)]
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
@@ -161,6 +178,8 @@ class Rebinder:
             self.adapt(function.__kwdefaults__),
         )
         made.__dict__ = function.__dict__
+        if isinstance(scope, _Globals):
+            scope.preload(code)
         for name, cell in unfilled:
             self._fill(name, cell, self._made[id(cell)][1])
         return made

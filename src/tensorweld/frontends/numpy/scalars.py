@@ -170,7 +170,9 @@ def _extreme(function: Any, *candidates: Any) -> Any:
 
     def trace_it(best: Any, *others: Any) -> Any:
         for other in others:
-            chosen = call(np.where, other < best if function is min else other > best, other, best)
+            chosen = call(
+                np.where, call(np.less if function is min else np.greater, other, best), other, best
+            )
             best = scalar(tensor(chosen), is_python(best) and is_python(other))
         return best
 

@@ -127,6 +127,12 @@ def assign_selected(view: Traced, mask: Traced, axis: int, value: Any) -> bool:
     return True
 
 
+def refuse_assignment() -> NoReturn:
+    raise refuse(
+        "`x[mask]` is a copy whose length depends on the data, so its items cannot be assigned", _FIX
+    )
+
+
 def on_selections(function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     first = arguments[0] if arguments else None

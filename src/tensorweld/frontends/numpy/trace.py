@@ -95,7 +95,7 @@ class Trace:
             raise LimitError(
                 f"the function has unrolled to more than {MAX_OPS:,} operations",
                 where=self.builder.where,
-                fix="write its longest Python loop with tw.fori_loop or tw.scan, or as whole-array operations",
+                fix="write its longest Python loop with tw.fori_loop or tw.scan, or on whole arrays",
             )
 
     @contextmanager

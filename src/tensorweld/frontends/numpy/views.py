@@ -68,6 +68,18 @@ for _function in (
     handles(_function)(functools.partial(_viewing, _function))
 
 
+# These give a view, or the array itself, for some arguments.
+handles(np.diag)(lambda v, k=0: view_by(np.diagonal, v, k) if as_array(v).ndim == 2 else NotImplemented)
+handles(np.diff)(lambda a, n=1, *others, **named: a if type(n) is int and n == 0 else NotImplemented)
+handles(np.ndarray.conj, np.ndarray.conjugate)(lambda x: call(np.conjugate, x) if x.dtype.kind == "c" else x)
+
+
+@handles(np.linalg.matrix_power)
+def first_power(a: Any, n: Any) -> Any:
+    x = as_array(a)
+    return x if type(n) is int and n == 1 and x.ndim > 1 and x.shape[-1] == x.shape[-2] else NotImplemented
+
+
 def _each(function: Any, *arrays: Any) -> Any:
     views = tuple(view_by(function, x) for x in arrays)
     return views[0] if len(views) == 1 else views

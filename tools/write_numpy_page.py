@@ -35,9 +35,9 @@ with one argument:
 | --- | --- |
 | `bincount` | Needs a `minlength` that is greater than every value, or the call raises `ValueError` |
 | `histogram` | `bins` is a count or the edges, not the name of a rule |
-| `repeat`, `tile`, `pad`, `insert`, `delete` | Counts, widths and positions must not be computed from an array argument |
+| `repeat`, `tile`, `pad`, `insert`, `delete` | Counts, widths and positions cannot come from the data |
 | `pad` | No function as the mode, and no `reflect_type="odd"` |
-| `quantile`, `percentile` | The methods `linear`, `lower`, `higher`, `nearest` and `midpoint`, without `weights` |
+| `quantile`, `percentile` | Only `linear`, `lower`, `higher`, `nearest` and `midpoint`; no `weights` |
 | `ufunc.at` | For `add`, `subtract`, `multiply`, `maximum`, `minimum` and the bitwise ufuncs |
 | `linalg.lstsq` | A tall matrix must have independent columns, or the call raises `LinAlgError` |
 | `cov` | No `fweights` or `aweights` |

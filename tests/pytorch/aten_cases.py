@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from torch._inductor.inductor_prims import fma
 
 aten = torch.ops.aten
 GROUPS = {}
@@ -72,6 +73,7 @@ def unary(a):
     yield from (F.elu(a.edges, 0.7), F.selu(a.x), F.hardtanh(a.edges, -1, 2), F.softplus(a.x), F.mish(a.x))
     yield from (a.edges**power for power in (0, 1, 2, 3, -1, -2, 1.7))
     yield from (a.x**0.5, a.x**-0.5, a.whole**2, a.whole**5, 2**a.x, a.whole**0.5)
+    yield from (a.edges.round(decimals=1), (a.edges * 8).round(decimals=-1))
     yield aten.threshold_backward(a.edges.flip(0), a.edges, 0.5)
 
 
@@ -120,7 +122,7 @@ def binary(a):
         aten.mul.Scalar(a.x, 2),
         aten.div.Scalar(a.x, 3),
         a.x.addcmul(a.y, a.row, value=2),
-        torch.ops.prims.fma(a.x, a.y, a.x),
+        fma(a.x, a.y, a.x),
     )
     for name in ("and", "or", "xor"):
         yield from (
@@ -235,7 +237,7 @@ def indexing(a):
         x.scatter(1, places[:1], a.y),
         x.scatter(0, places, 2.0),
     )
-    yield x.scatter_add(1, places, a.y)
+    yield from (x.scatter_add(1, places, a.y), x.masked_scatter(a.mask, cube))
     for how in ("sum", "prod", "mean", "amax", "amin"):
         yield from (x.scatter_reduce(1, places, a.y, how, include_self=own) for own in (True, False))
     yield from (
@@ -297,6 +299,7 @@ def reductions(a):
         a.scalar.argmax(),
         a.edges.amax(),
     )
+    yield from (torch.cdist(a.cube.float(), a.x.float(), 1), F.pdist(a.x.float()))
     yield from (*a.edges[1:].sort(), *a.x.topk(2), *a.x.topk(1, 0, largest=False), a.cube.logsumexp(1))
     yield from (
         a.x @ a.y.t(),

@@ -1,12 +1,14 @@
 """torch.compile with our back end: training, shapes, strides, mutation, ops left to PyTorch, and errors."""
 
 import copy
+import re
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F  # noqa: E402
+from samples import ROOT  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
@@ -24,6 +26,12 @@ def whole(f, dynamic=None, **options):
 def test_the_back_end_is_found_by_name():
     x = torch.randn(5)
     assert_close(torch.compile(lambda x: x.sin() + 1, backend="tensorweld")(x), x.sin() + 1)
+
+
+def test_the_manuals_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "pytorch.md").read_text(), re.S)
+    exec(example, names := {})
+    assert_close(names["scores"], names["model"](names["x"]))
 
 
 class Transformer(nn.Module):

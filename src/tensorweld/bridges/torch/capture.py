@@ -17,7 +17,7 @@ from tensorweld.frontends.aten.site import HANDLERS
 # Beyond those that lead to Core ATen.
 _ALSO_DECOMPOSED: Final = """
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    grid_sampler_2d permute_copy replication_pad1d_backward replication_pad2d_backward round.decimals
+    grid_sampler_2d permute_copy replication_pad1d_backward replication_pad2d_backward view_copy
     upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_trilinear3d
 """

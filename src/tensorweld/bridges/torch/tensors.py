@@ -10,7 +10,7 @@ from tensorweld.ir.types import Array, DType
 
 TorchTensor: TypeAlias = Any
 
-_BFLOAT16: Final = DType.BF16.numpy
+_NOT_NUMPYS_OWN: Final = 2  # The `isbuiltin` of bfloat16. Naming it would import ml_dtypes, slowly.
 
 
 class _Exported:
@@ -27,7 +27,7 @@ class _Exported:
 
 def to_array(tensor: TorchTensor) -> Array:
     if tensor.dtype is torch.bfloat16:
-        return np.from_dlpack(_Exported(tensor.view(torch.int16))).view(_BFLOAT16)
+        return np.from_dlpack(_Exported(tensor.view(torch.int16))).view(DType.BF16.numpy)
     return np.from_dlpack(_Exported(tensor))
 
 
@@ -41,6 +41,6 @@ def to_tensor(array: Array, layout: Layout | None = None) -> TorchTensor:
     if layout:
         strides = [stride * array.itemsize for stride in layout.strides]
         array = np.ndarray(layout.shape, array.dtype, array.reshape(-1).view(np.uint8), strides=strides)
-    if array.dtype == _BFLOAT16:
+    if array.dtype.isbuiltin == _NOT_NUMPYS_OWN:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

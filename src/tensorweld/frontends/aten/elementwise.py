@@ -206,6 +206,15 @@ def _power(s: Site, x: Tensor, exponent: float) -> Tensor:
     return _POWERS[exponent](s.wide(x)) if exponent in _POWERS else s.wide(x) ** s.wide(exponent)
 
 
+@handles("round.decimals")
+def _round(s: Site, x: Tensor) -> Tensor:
+    if not x.dtype.is_float:
+        raise UnsupportedError("it rounds integers")
+    x, decimals = s.wide(x), s.options["decimals"]
+    unit: float = 10.0 ** abs(decimals)
+    return t.round_even(x * unit) / unit if decimals >= 0 else t.round_even(x / unit) * unit
+
+
 @handles("clamp clamp.Tensor hardtanh")
 def _clamp(s: Site, x: Tensor, least: Operand | None, most: Operand | None) -> Tensor:
     x = s.wide(x) if least is None else t.maximum(s.wide(x), s.wide(least))

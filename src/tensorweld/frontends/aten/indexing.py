@@ -98,6 +98,16 @@ def _scatter(s: Site, x: Tensor, dim: int, index: Tensor, new: Operand, reductio
     return total / t.maximum(indexing.scatter_along(x.like(with_self), index, axis, new.like(1), Fn.ADD), 1)
 
 
+@handles("masked_scatter")
+def _masked_scatter(s: Site, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    count, mask = source.value.type.size, arrays.broadcast_to(mask, s.shape)
+    if not count:
+        raise UnsupportedError("it has no elements to write")
+    taken = arrays.cumulative(Fn.ADD, mask.reshape((s.type().size,)).astype(DType.I64), 0)
+    s.require(taken <= count, Fault.INDEX, f"the mask of {s.name} selects more than {count} elements")
+    return t.where(mask, indexing.take(source.reshape((count,)), taken - 1, 0).reshape(s.shape), s.full(x))
+
+
 def _advanced(s: Site, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[Tensor], Axes, int]:
     """The indices, their axes, and where their own axes go: first, unless they are adjacent."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}

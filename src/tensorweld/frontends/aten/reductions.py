@@ -3,12 +3,14 @@
 import math
 from typing import Final
 
+import numpy as np
+
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.aten.elementwise import scaled
 from tensorweld.frontends.aten.site import Ints, Results, Site, along, axes_of, handles, widened
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
-from tensorweld.library import arrays, layers
+from tensorweld.library import arrays, indexing, layers
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 
@@ -66,6 +68,20 @@ def _norm(s: Site, x: Tensor, order: float, dims: _Dims, _: bool) -> Tensor:
     if order in (0, 1):
         return (size if order else (size != 0).astype(size.dtype)).sum(axes)
     return t.sqrt((size * size).sum(axes)) if order == 2 else (size**order).sum(axes) ** (1 / order)
+
+
+@handles("_cdist_forward")
+def _distances(s: Site, x: Tensor, y: Tensor, order: float, _: int | None) -> Tensor:
+    rows = x.reshape((*x.shape[:-1], 1, x.shape[-1]))
+    rows, columns = arrays.broadcast_together(rows, y.reshape((*y.shape[:-2], 1, *y.shape[-2:])))
+    return _norm(s, rows - columns, order, -1, False) if x.shape[-1] else s.full(0)
+
+
+@handles("_pdist_forward")
+def _pair_distances(s: Site, x: Tensor, order: float) -> Tensor:
+    pairs = (arrays.constant(s.b, each) for each in np.triu_indices(x.shape[0], 1))
+    first, second = (indexing.take(x, rows, 0) for rows in pairs)
+    return _norm(s, first - second, order, -1, False) if x.shape[-1] else s.full(0)
 
 
 @handles("argmax argmin")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import subprocess
 import sys
 import types
 from collections import namedtuple
@@ -134,6 +135,11 @@ def test_a_numpy_integer_moves_a_slice_without_recompiling():
     for i in (0, 1, 2, 3):
         assert_same(f(floats(4), np.int64(i)), floats(4)[i : i + 2])
     assert len(traces) == 2  # The last is cut short.
+
+
+def test_plain_types_do_not_wait_for_ml_dtypes():
+    script = "import sys, tensorweld as tw, numpy as np; tw.jit(lambda x: x * np.float32(2))(np.ones(2))"
+    subprocess.run([sys.executable, "-c", f"{script}; assert 'ml_dtypes' not in sys.modules"], check=True)
 
 
 def test_scipy():

@@ -7,14 +7,12 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.numpy import trees
-from tensorweld.frontends.numpy.array import Traced, scalar
+from tensorweld.frontends.numpy.array import Traced, is_supported, scalar
 from tensorweld.frontends.numpy.errors import leaked, users_line
 from tensorweld.frontends.numpy.operators import BINARY, Operators
 from tensorweld.frontends.numpy.trace import Buffer, active
-from tensorweld.ir.types import DType, TensorType
+from tensorweld.ir.types import TensorType
 from tensorweld.library.tensor import Tensor
-
-_DTYPES: Final = frozenset(each.numpy for each in DType)
 
 
 class Role(enum.Enum):
@@ -30,9 +28,9 @@ def role(x: Any) -> Role | None:
     if kind in (float, complex):
         return Role.PYTHON
     if kind in (np.ndarray, np.memmap):
-        return Role.ARRAY if x.dtype in _DTYPES else Role.UNUSABLE
+        return Role.ARRAY if is_supported(x.dtype) else Role.UNUSABLE
     if isinstance(x, np.generic):
-        return Role.SCALAR if x.dtype in _DTYPES else None
+        return Role.SCALAR if is_supported(x.dtype) else None
     if kind is slice or trees.parts(x) is not None:
         return None
     return Role.UNUSABLE if kind.__hash__ is None or hasattr(kind, "__array__") else None

@@ -255,11 +255,17 @@ def scalar(x: Tensor, is_weak: bool = False, step: Step | None = None) -> Traced
     return made
 
 
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    try:
+        DType.of(dtype)
+    except KeyError:
+        return False
+    return True
+
+
 def adopted(array: Array, is_outside: bool = False) -> Any:
     """A concrete array, in the order that it has. One that no program can hold stays as it is."""
-    try:
-        DType.of(array.dtype)
-    except KeyError:
+    if not is_supported(array.dtype):
         return array
     order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
     memory = array if array.flags.c_contiguous else array.transpose(order)

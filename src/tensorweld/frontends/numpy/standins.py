@@ -18,6 +18,7 @@ from tensorweld.ir.types import DType
 
 ORIGINAL: Final = "_tensorweld_original"
 GENERATORS: Final = (np.random.Generator, np.random.RandomState)
+_SCALAR_NAMES: Final = frozenset(each.numpy_name for each in DType)
 
 
 def original(x: Any) -> Any:
@@ -116,15 +117,11 @@ class _Type(type):
 def type_standin(real: type) -> type:
     """The type itself, unless calling it must be traced."""
     is_number = real in (bool, int, float, complex) or (
-        issubclass(real, np.generic) and real in _scalar_types()
+        issubclass(real, np.generic) and real.__name__ in _SCALAR_NAMES
     )
     if not is_number and real not in GENERATORS:
         return real
     return _Type(real.__name__, (), {ORIGINAL: real} | ({"dtype": np.dtype(real)} if is_number else {}))
-
-
-def _scalar_types() -> set[type]:
-    return {each.numpy.type for each in DType}
 
 
 def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) -> Any:

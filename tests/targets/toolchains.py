@@ -19,6 +19,10 @@ from tensorweld.target.catalog import find_target
 from tensorweld.target.host import can_run
 
 SUPPORT = Path(__file__).parent / "support"
+WASM_LINKER_NAMES = {
+    "__stack_pointer",
+    "__indirect_function_table",
+}  # Not from any library: wasm-ld makes them.
 
 
 def require(*tools):
@@ -149,3 +153,11 @@ def inspect(path):
 
 def _output(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+
+
+def undefined_in(paths):
+    """The symbols that any of these objects needs, in one call. They all have the same format."""
+    require("llvm-nm")
+    names = _output("llvm-nm", "--undefined-only", "--just-symbol-name", *paths).split()
+    prefix = "_" if Path(paths[0]).read_bytes().startswith(b"\xcf\xfa\xed\xfe") else ""
+    return sorted({name.removeprefix(prefix) for name in names if not name.endswith(":")} - WASM_LINKER_NAMES)

@@ -126,7 +126,7 @@ def combine(fn: ops.Fn, x: Expr, y: Expr, dtype: DType, target: Target) -> Expr:
 
 
 def multiply_add(x: Expr, y: Expr, total: Expr, dtype: DType, target: Target) -> Expr:
-    if target.fma and dtype in (DType.F32, DType.F64):
+    if target.has_fma(dtype):
         return apply(Prim.FMA, x, y, total)
     return combine(ops.Fn.ADD, total, combine(ops.Fn.MULTIPLY, x, y, dtype, target), dtype, target)
 

@@ -139,6 +139,8 @@ class Frame:
         epoch = self.epoch if epoch is None else epoch
         address, valid = window.address(at), self.inside_all(at, value.shape, point)
         stride = address.stride(point.lane)
+        if point.lanes == 1:
+            stride, valid = 0, both(valid, point.mask)
         if stride == 0 and (valid is None or valid.lanes == 1):
             first = self.number(address, point)
             loaded = load(window.buffer, dtype, first if valid is None else select(valid, first, 0), epoch)

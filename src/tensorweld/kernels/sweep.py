@@ -174,6 +174,7 @@ class Sweep:
 
     def _vector(self, point: Point, first: Index, active: int | Index) -> Point:
         lanes, run = self._nest.lanes, self._nest.vector
+        active = 1 if lanes == 1 else active
         if isinstance(active, int):
             lane = Var(0, active - 1)
             mask = None if active == lanes else vector([k < active for k in range(lanes)], DType.BOOL)

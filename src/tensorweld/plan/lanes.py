@@ -174,7 +174,7 @@ class LaneModel:
         """A short last loop inside the vector loop. Its vectors are woven together and stored as one."""
         if self._nest.pattern is not Pattern.MAP or len(run) != 1 or self._loops[-2:-1] != [run[0]]:
             return None
-        return self._loops[-1] if self._loops[-1].extent <= MAX_SHUFFLED_STRIDE else None
+        return self._loops[-1] if self._loops[-1].extent <= MAX_SHUFFLED_STRIDE and self._widest > 1 else None
 
     def cycles(self, run: Run, lanes: int, plain: Collection[Value] = ()) -> float:
         """As if the values in `plain` were laid out to suit the lanes."""
@@ -227,8 +227,8 @@ def _widest_vector(nest: Nest, target: Target) -> int:
     varying = (term.value.dtype for term in nest.terms if term.variables and not isinstance(term.form, Count))
     sizes = Counter(dtype.accumulator.itemsize for dtype in varying if dtype.bits > 1)
     if not sizes:
-        return target.vector_bytes // max(4, nest.results[0].dtype.itemsize)
-    return target.vector_bytes // max(sizes.most_common(1)[0][0], max(sizes) // 2)
+        return max(1, target.vector_bytes // max(4, nest.results[0].dtype.itemsize))
+    return max(1, target.vector_bytes // max(sizes.most_common(1)[0][0], max(sizes) // 2))
 
 
 def _access(index: Index, run: Run, lanes: int, shuffled: int) -> float:
@@ -243,4 +243,6 @@ def _access(index: Index, run: Run, lanes: int, shuffled: int) -> float:
         stride = None if var in split.variables else split.stride(lane)
     if stride in (0, 1):
         return 1
+    if lanes == 1:  # Nothing is gathered, but neighbours are still kinder to the cache.
+        return 1.25
     return 2 * abs(stride) if stride is not None and abs(stride) <= shuffled else 8 + 1.5 * lanes

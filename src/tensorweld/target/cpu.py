@@ -28,6 +28,14 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // dtype.itemsize)
 
+    def registers_for(self, dtype: DType) -> int:
+        """How many a kernel can fill. Without vectors, integers share theirs with addresses and counters."""
+        if self.vector_bytes or dtype is DType.F32:
+            return self.registers
+        if dtype is DType.F64 and self.has_doubles:
+            return self.registers * self.pointer_bytes // 8
+        return 24 if self.pointer_bytes == 8 else 10
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
@@ -78,7 +86,7 @@ WASM = Target(
 )
 # Microcontrollers have little cache or none. These sizes keep tiles, and so scratch memory, small.
 CORTEX_M4 = Target(
-    "thumbv7em-unknown-none-eabihf",
+    "thumbv7em-unknown-none-gnueabihf",  # With "gnu", LLVM calls memcpy and not __aeabi_memcpy.
     "cortex-m4",
     "+dsp,+vfp4d16sp,+fp16",
     vector_bytes=0,

@@ -36,6 +36,8 @@ def dot_steps(target: Target) -> tuple[DotStep, ...]:
         )
     if target.has("dotprod"):
         return DotStep(4, DType.I8, DType.I8, 1), PORTABLE
+    if target.has("simd128") or target.has("dsp"):
+        return DotStep(2, DType.I16, DType.I16, 1 if target.has("dsp") else 2), PORTABLE
     return (PORTABLE,)
 
 

@@ -16,6 +16,11 @@ def write_dot(w: FunctionWriter, expr: Expr) -> str:
     are_bytes = expr.args[1].dtype.bits == 8
     if target.has("dotprod"):
         return w.intrinsic(sums, "aarch64.neon.sdot.v4i32.v16i8", total, x, y)
+    if target.has("simd128"):
+        return w.value(f"add {' '.join(total)}, {w.intrinsic(sums, 'wasm.dot', x, y)}")
+    if target.has("dsp"):
+        words = (("i32", w.value(f"bitcast {' '.join(pair)} to i32")) for pair in (x, y))
+        return w.intrinsic(sums, "arm.smlad", *words, total)
     if has_vnni(target):
         return w.intrinsic(sums, f"x86.avx512.{'vpdpbusd' if are_bytes else 'vpdpwssd'}.{bits}", total, x, y)
     if are_bytes:

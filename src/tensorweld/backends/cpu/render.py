@@ -3,6 +3,7 @@
 from typing import cast
 
 from tensorweld.backends.cpu.instructions import write_expr, write_store
+from tensorweld.backends.cpu.ranges import Bounds, Ranges, fits
 from tensorweld.backends.cpu.writer import FunctionWriter, ModuleWriter, type_of
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops import statements as s
@@ -14,7 +15,6 @@ from tensorweld.target.cpu import Target
 ENTRY = "run"
 SHARER = "share"  # Starts the name of each function that hands a kernel to the pool.
 _BLOCK_LAUNCHES = 128  # LLVM takes time that is quadratic in the length of a basic block.
-_ATTRIBUTES = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
 _READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
 
@@ -35,7 +35,18 @@ def render(
     w.lines += [f"ret i32 {_returned(w, status)}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
     parameters = "ptr %inputs, ptr %outputs, ptr %weights, ptr %scratch, ptr %context"
     entry = f"define i32 @{ENTRY}({parameters}) #0 {w.text()}"
-    return "\n".join([f'target triple = "{target.triple}"', module.text(), entry, _ATTRIBUTES, _UNLIKELY])
+    triple = f'target triple = "{target.triple}"'
+    return "\n".join([triple, module.text(), entry, _attributes(target), _UNLIKELY])
+
+
+def _attributes(target: Target) -> str:
+    wanted = {
+        "nounwind": True,
+        "optsize": target.small_code,
+        '"prefer-vector-width"="512"': target.architecture == "x86_64",
+        '"frame-pointer"="non-leaf"': target.object_format == "macho",  # Apple's ABI demands it.
+    }
+    return f"attributes #0 = {{ {' '.join(name for name in wanted if wanted[name])} }}"
 
 
 def _returned(w: FunctionWriter, status: Buffer | None) -> str:
@@ -52,23 +63,23 @@ class _Statements(FunctionWriter):
         self._local_bytes = local_bytes
         self._exits: list[str] = []
         self._launches = 0
+        self._ranges = Ranges(self) if module.target.pointer_bytes < 8 else None
 
     def write(self, block: s.Block) -> None:
         for statement in block:
             match statement:
                 case s.Let(expr):
-                    self.names[expr] = (
-                        self._rarely(expr) if expr.prim is Prim.RARELY else write_expr(self, expr)
-                    )
+                    self.names[expr] = self._compute(expr)
                 case s.Store(buffer, index, value, mask):
                     write_store(self, buffer, index, value, mask)
-                case s.Prefetch(buffer, offset):
+                case s.Prefetch(buffer, offset) if self.module.target.has_system:
                     place = self.element(self.address(buffer), DType.U8, offset)
                     self.intrinsic("void", "prefetch.p0", place, *_READ_INTO_SECOND_LEVEL)
                 case s.Assign(variable, value):
                     self.lines.append(f"store {self.typed(value)}, ptr {self.address(variable)}")
                 case s.For(counter, start, stop, step, body):
-                    self.counted(counter, self.names[start], self.names[stop], step, body)
+                    ends = [self._ranges.of(end) for end in (start, stop)] if self._ranges else []
+                    self.counted(counter, self.names[start], self.names[stop], step, body, ends)
                 case s.Repeat(body):
                     self._repeat(body)
                 case s.Break(condition):
@@ -78,9 +89,9 @@ class _Statements(FunctionWriter):
                 case s.Launch():
                     self._launch(statement)
                 case s.Copy(source, destination):
-                    ends = ("ptr", self.address(destination)), ("ptr", self.address(source))
+                    places = ("ptr", self.address(destination)), ("ptr", self.address(source))
                     self.intrinsic(
-                        "void", "memcpy.p0.p0.i64", *ends, ("i64", str(source.nbytes)), ("i1", "0")
+                        "void", "memcpy.p0.p0.i64", *places, ("i64", str(source.nbytes)), ("i1", "0")
                     )
                 case s.ReadClock(variable):
                     ticks = self.intrinsic("i64", "readcyclecounter")
@@ -89,17 +100,38 @@ class _Statements(FunctionWriter):
                     status = self.value(f"call i32 {_service(self, abi.CONTEXT_INTERRUPTED)}(ptr %context)")
                     self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
 
-    def counted(self, counter: Expr, start: str, stop: str, step: int, body: s.Block) -> None:
+    def let(self, symbol: Expr, value: int) -> None:
+        self.names[symbol] = str(value)
+        if self._ranges:
+            self._ranges.known[symbol] = value, value
+
+    def _compute(self, expr: Expr) -> str:
+        if expr.prim is Prim.RARELY:
+            return self._rarely(expr)
+        return self._ranges.write(expr) if self._ranges else write_expr(self, expr)
+
+    def counted(
+        self, counter: Expr, start: str, stop: str, step: int, body: s.Block, ends: list[Bounds]
+    ) -> None:
+        """`ends` are the ranges of `start` and `stop`. Only 32-bit targets need them."""
+        type = "i64"
+        if self._ranges and fits(*ends, (0, ends[1][1] + step)):
+            self._ranges.known[counter] = ends[0][0], max(ends[0][0], ends[1][1] - 1)
+            type, (start, stop) = "i32", (self.value(f"trunc i64 {end} to i32") for end in (start, stop))
         before, top, latch, end = self.block, self.fresh("for"), self.fresh("next"), self.fresh("end")
         name = self.names[counter] = self.fresh()
         following = self.fresh()
-        self.lines.append(f"br i1 {self.value(f'icmp slt i64 {start}, {stop}')}, label %{top}, label %{end}")
+        self.lines.append(
+            f"br i1 {self.value(f'icmp slt {type} {start}, {stop}')}, label %{top}, label %{end}"
+        )
         self.label(top)
-        self.lines.append(f"{name} = phi i64 [{start}, %{before}], [{following}, %{latch}]")
+        self.lines.append(f"{name} = phi {type} [{start}, %{before}], [{following}, %{latch}]")
+        if type != "i64":
+            self.names[counter] = self.value(f"sext {type} {name} to i64")
         self.write(body)
         self._fall_into(latch)
-        self.lines.append(f"{following} = add nsw i64 {name}, {step}")
-        again = self.value(f"icmp slt i64 {following}, {stop}")
+        self.lines.append(f"{following} = add nsw {type} {name}, {step}")
+        again = self.value(f"icmp slt {type} {following}, {stop}")
         self.lines.append(f"br i1 {again}, label %{top}, label %{end}")
         self.label(end)
 
@@ -197,14 +229,14 @@ def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
             w.prologue.append(f"{name} = load ptr, ptr {slot}")
         offset = w.at_start(f"mul i64 %worker, {local_bytes}")
         w.prologue.append(f"%local = getelementptr i8, ptr %locals, i64 {offset}")
-        w.counted(kernel.task, "%begin", "%end", 1, kernel.body)
+        w.counted(kernel.task, "%begin", "%end", 1, kernel.body, [(0, kernel.tasks)] * 2)
     else:
         parameters = _pointers(["%local", *buffers])
         if kernel.tasks == 1:
-            w.names[kernel.task] = "0"
+            w.let(kernel.task, 0)
             w.write(kernel.body)
         else:
-            w.counted(kernel.task, "0", str(kernel.tasks), 1, kernel.body)
+            w.counted(kernel.task, "0", str(kernel.tasks), 1, kernel.body, [(0, kernel.tasks)] * 2)
     w.lines.append("ret void")
     inlining = "alwaysinline" if kernel.inline else "noinline"
     return module.define("define internal void ", f"({parameters}) {inlining} #0 {w.text()}")

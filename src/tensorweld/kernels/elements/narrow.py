@@ -48,7 +48,7 @@ def format_of(dtype: DType) -> Format:
 
 
 def _converts_halves(target: Target) -> bool:
-    return target.has("f16c") or target.has("neon")
+    return target.has("f16c") or target.has("neon") or target.has("fp16")
 
 
 def widen(x: Expr, dtype: DType, target: Target) -> Expr:

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Final
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from tensorweld.ir.ops import Fn
 from tensorweld.kernels import math as functions
 from tensorweld.kernels.elements.storage import known_bits
-from tensorweld.kernels.loops.expr import Expr, Prim, apply, constant, maximum, minimum, select
+from tensorweld.kernels.loops.expr import Expr, Prim, constant, maximum, minimum, select
 from tensorweld.kernels.math import Arithmetic
 from tensorweld.kernels.math.floats import bits_of, float_of, mantissa_bits, with_sign_of
 from tensorweld.target.cpu import Target
@@ -35,12 +34,15 @@ def _known_value(x: Expr) -> float | None:
 
 def _extreme(greater: bool, x: Expr, y: Expr, target: Target) -> Expr:
     """IEEE 754's maximum or minimum: NaN if either is, and -0 < +0."""
-    if not target.triple.startswith("x86"):
-        return maximum(x, y) if greater else minimum(x, y)
+    instruction = maximum(x, y) if greater else minimum(x, y)
+    if target.architecture == "aarch64":
+        return instruction
     for variable, bound in (x, y), (y, x):
         value = _known_value(bound)
         if value is not None and not math.isnan(value):
             return _bounded(greater, variable, bound, value)
+    if target.architecture in ("wasm32", "riscv64"):
+        return instruction
     # x86's instruction gives its second operand for NaN or two zeros, so both orders are taken.
     first, second = (bits_of(select(a > b if greater else a < b, a, b)) for a, b in ((x, y), (y, x)))
     either = float_of(first | second)  # NaN if one is, and negative if one is.
@@ -62,10 +64,14 @@ def _sign(x: Expr) -> Expr:
     return select(abs(x) > 0.0, with_sign_of(x, constant(1.0, x.dtype)), x)
 
 
-def _round_away(x: Expr) -> Expr:
+def _rounding(prim: Prim) -> Callable[..., Expr]:
+    return lambda m, x: m.rounded(prim, x)
+
+
+def _round_away(m: Arithmetic, x: Expr) -> Expr:
     """Adding a whole half would round the float just below 0.5 up to 1."""
     almost_half = constant(0.5 - 2.0 ** -(mantissa_bits(x.dtype) + 2), x.dtype)
-    return apply(Prim.TRUNC, x + with_sign_of(x, almost_half))
+    return m.rounded(Prim.TRUNC, x + with_sign_of(x, almost_half))
 
 
 def _power(m: Arithmetic, x: Expr, y: Expr) -> Expr:
@@ -80,7 +86,7 @@ def _power(m: Arithmetic, x: Expr, y: Expr) -> Expr:
         case -1.0:
             return 1.0 / x
         case 0.5:
-            return select(x.eq(-math.inf), math.inf, apply(Prim.SQRT, x + 0.0))
+            return select(x.eq(-math.inf), math.inf, m.sqrt(x + 0.0))
     return functions.power(m, x, y)
 
 
@@ -88,12 +94,7 @@ _PLAIN: Final[Mapping[Fn, Callable[..., Expr]]] = {
     Fn.ABS: abs,
     Fn.NEGATE: operator.neg,
     Fn.SIGN: _sign,
-    Fn.FLOOR: partial(apply, Prim.FLOOR),
-    Fn.CEIL: partial(apply, Prim.CEIL),
-    Fn.ROUND_EVEN: partial(apply, Prim.ROUND),
-    Fn.ROUND_AWAY: _round_away,
     Fn.IS_FINITE: lambda x: abs(x) < math.inf,
-    Fn.SQRT: partial(apply, Prim.SQRT),
     Fn.REAL: lambda x: x,
     Fn.IMAG: lambda x: constant(0.0, x.dtype).splat(x.lanes),
     Fn.ADD: operator.add,
@@ -103,6 +104,11 @@ _PLAIN: Final[Mapping[Fn, Callable[..., Expr]]] = {
 }
 
 _MATH: Final[Mapping[Fn, Callable[..., Expr]]] = {
+    Fn.FLOOR: _rounding(Prim.FLOOR),
+    Fn.CEIL: _rounding(Prim.CEIL),
+    Fn.ROUND_EVEN: _rounding(Prim.ROUND),
+    Fn.ROUND_AWAY: _round_away,
+    Fn.SQRT: Arithmetic.sqrt,
     Fn.RSQRT: functions.rsqrt,
     Fn.CBRT: functions.cbrt,
     Fn.EXP: functions.exp,

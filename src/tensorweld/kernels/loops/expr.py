@@ -32,7 +32,7 @@ class Prim(Enum):
     MAX = auto()
     FMA = auto()  # Only on targets that have it.
     DOT = auto()  # args: I32 sums, and factors with several lanes for each. One of the target's DotSteps.
-    SQRT = auto()
+    SQRT = auto()  # Some targets lack this and the next four: see `Arithmetic`.
     FLOOR = auto()
     CEIL = auto()
     TRUNC = auto()
@@ -42,7 +42,7 @@ class Prim(Enum):
     MANTISSA = auto()  # In [1, 2), or NaN if x < 0. Zeros and +inf give 1 or -1.
     RSQRT_ESTIMATE = auto()  # To 14 bits. Exact for zeros and +inf.
     LOGIC = auto()  # attr: the truth table of a function of the bits of three I32s or I64s
-    FROM_HALF = auto()  # The bits of an f16 to f32, and back. Only with F16C or NEON.
+    FROM_HALF = auto()  # The bits of an f16 to f32, and back. Only on targets that convert them.
     TO_HALF = auto()
     AND = auto()
     OR = auto()

@@ -33,7 +33,7 @@ class Angle(NamedTuple):
 
 
 def reduce_quickly(m: Arithmetic, x: Expr) -> Angle:
-    if not m.has_fma:
+    if x.dtype not in m.fused:
         return reduce_precisely(m, x)
     quadrant, n = _nearest_quadrant(m, x)
     first, second, third = parts(HALF_PI, *[mantissa_bits(x.dtype) + 1] * 3)

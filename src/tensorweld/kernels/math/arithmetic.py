@@ -4,8 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.builder import rarely
 from tensorweld.kernels.loops.expr import Expr, Operand, Prim, apply
+from tensorweld.kernels.math import emulation
 from tensorweld.kernels.math.floats import mantissa_bits
 from tensorweld.target.cpu import Target
 
@@ -14,17 +16,32 @@ _LONGEST_HORNER = 6
 
 @dataclass(frozen=True, slots=True)
 class Arithmetic:
-    has_fma: bool
+    fused: tuple[DType, ...]  # The types that have an FMA.
     has_avx512: bool
+    has_rounding: bool
+    has_doubles: bool
 
     @staticmethod
     @functools.lru_cache(maxsize=16)
     def of(target: Target) -> "Arithmetic":
-        return Arithmetic(target.fma, target.has("avx512f") and target.has("avx512vl"))
+        return Arithmetic(
+            fused=tuple(filter(target.has_fma, (DType.F32, DType.F64))),
+            has_avx512=target.has("avx512f") and target.has("avx512vl"),
+            has_rounding=not target.has("vfp4d16sp"),
+            has_doubles=target.has_doubles,
+        )
+
+    def rounded(self, prim: Prim, x: Expr) -> Expr:
+        """FLOOR, CEIL, TRUNC or ROUND."""
+        return apply(prim, x) if self.has_rounding else emulation.rounded(prim, x)
+
+    def sqrt(self, x: Expr) -> Expr:
+        return apply(Prim.SQRT, x) if self.has_doubles or x.dtype is DType.F32 else emulation.double_sqrt(x)
 
     def fma(self, x: Operand, y: Operand, z: Operand) -> Expr:
         """x * y + z, rounded once if the target can, and twice if not."""
-        return apply(Prim.FMA, x, y, z) if self.has_fma else apply(Prim.MUL, x, y) + z
+        fused = apply(Prim.FMA, x, y, z)
+        return fused if fused.dtype in self.fused else apply(Prim.MUL, x, y) + z
 
     def horner(self, x: Expr, coefficients: Sequence[Operand]) -> Expr:
         """The fewest instructions and the least error. There must be two coefficients or more."""
@@ -54,7 +71,7 @@ class Arithmetic:
     def two_product(self, x: Expr, y: Expr) -> tuple[Expr, Expr]:
         """The rounded product, and what the rounding lost. Nothing may be close to overflow."""
         product = x * y
-        if self.has_fma:
+        if x.dtype in self.fused:
             return product, self.fma(x, y, -product)
         (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
         return product, x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low

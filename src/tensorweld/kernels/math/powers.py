@@ -21,8 +21,8 @@ from tensorweld.kernels.math.logarithm import log, precise_log
 
 def power(m: Arithmetic, x: Expr, y: Expr) -> Expr:
     size = select(y.eq(0.0) | abs(x).eq(1.0), 1.0, _positive_power(m, abs(x), y))
-    whole = apply(Prim.TRUNC, y).eq(y)
-    odd = whole & apply(Prim.TRUNC, y * 0.5).ne(y * 0.5)
+    whole = m.rounded(Prim.TRUNC, y).eq(y)
+    odd = whole & m.rounded(Prim.TRUNC, y * 0.5).ne(y * 0.5)
     undefined = (x < 0.0) & (x > -math.inf) & ~whole
     return select(undefined, nan(x.dtype), select(odd, with_sign_of(x, size), size))
 
@@ -40,7 +40,7 @@ def _positive_power(m: Arithmetic, x: Expr, y: Expr) -> Expr:
 
 def rsqrt(m: Arithmetic, x: Expr) -> Expr:
     if not m.has_avx512:
-        return 1.0 / apply(Prim.SQRT, x)
+        return 1.0 / m.sqrt(x)
     # The divider takes 512 bits in several passes, and is eight times slower than this.
     estimate = apply(Prim.RSQRT_ESTIMATE, x)
     error = m.fma(-(x * estimate), estimate, 1.0)

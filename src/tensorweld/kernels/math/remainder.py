@@ -4,7 +4,7 @@ import math
 
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.builder import LoopBuilder, rarely
-from tensorweld.kernels.loops.expr import Expr, Prim, any_lane, apply, maximum, minimum, select
+from tensorweld.kernels.loops.expr import Expr, Prim, any_lane, maximum, minimum, select
 from tensorweld.kernels.math.arithmetic import Arithmetic
 from tensorweld.kernels.math.floats import bits_of, float_of, mantissa_bits, nan, power_of_two, with_sign_of
 
@@ -12,8 +12,8 @@ from tensorweld.kernels.math.floats import bits_of, float_of, mantissa_bits, nan
 def remainder(m: Arithmetic, x: Expr, y: Expr) -> Expr:
     size, divisor = abs(x), abs(y)
     width = mantissa_bits(x.dtype)
-    quotient = apply(Prim.TRUNC, size / divisor)  # One too large, if the division rounded up.
-    if m.has_fma:
+    quotient = m.rounded(Prim.TRUNC, size / divisor)  # One too large, if the division rounded up.
+    if x.dtype in m.fused:
         quotient_bits, rest = width, m.fma(-quotient, divisor, size)
     else:  # With a short quotient and the divisor in halves, both products are exact.
         high = float_of(bits_of(divisor) & -1 << width // 2 + 1)

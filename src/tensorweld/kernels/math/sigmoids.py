@@ -36,7 +36,7 @@ def _tanh_by_addition(m: Arithmetic, x: Expr) -> Expr:
     offset = rounder(x.dtype) + exponent_bias(x.dtype)
     shifted = m.fma(x, float(2 / LN2), offset)
     n, power = shifted - offset, power_of_two(bits_of(shifted))
-    if m.has_fma:  # tanh flattens faster than the error of a single constant grows.
+    if x.dtype in m.fused:  # tanh flattens faster than the error of a single constant grows.
         r = m.fma(n, float(-LN2 / 2), x)
     else:
         high, low = parts(LN2 / 2, mantissa_bits(x.dtype) - 6, mantissa_bits(x.dtype))

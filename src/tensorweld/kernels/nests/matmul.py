@@ -114,7 +114,8 @@ class _Product:
             ranges[-2:] = [Range(ZERO, Index(self.depth[-2].extent * self.depth[-1].extent), 0)]
         # LLVM weaves unrolled steps together, and spills sums if their operands do not all fit.
         vectors = self.width // self.nest.lanes
-        has_room = (height + _UNROLL) * vectors + (height > 8) * _UNROLL <= self.frame.target.registers
+        registers = self.frame.target.registers_for(self.result.dtype)
+        has_room = (height + _UNROLL) * vectors + (height > 8) * _UNROLL <= registers
         has_room &= not self.step or self.step.instructions == 1
 
         def at(point: Point, run: tuple[Var, ...], index: Index) -> Point:

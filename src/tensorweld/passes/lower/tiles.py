@@ -36,9 +36,9 @@ def register_tile(
     even: bool = False,
 ) -> Tile:
     """`instructions` are those that each vector of sums takes in a step. `even` asks for pairs of vectors."""
-    lanes = target.lanes(dtype)
+    lanes, registers = target.lanes(dtype), target.registers_for(dtype)
     tiles = []
-    for vectors in [width // lanes] if width else range(1 + even, target.registers // 6 + 2, 1 + even):
+    for vectors in [width // lanes] if width else range(1 + even, registers // 6 + 2, 1 + even):
         spare = vectors + max(instructions, 1 if target.fma else 2)
 
         def step(height: int, vectors: int = vectors) -> float:
@@ -50,7 +50,7 @@ def register_tile(
             crowding = max(0, height - _WAYS) / 8
             return busiest + (height + vectors) / 16 + streaming / 8 + crowding if height else 0
 
-        for height in range(1, min(rows, _MAX_HEIGHT, (target.registers - spare) // vectors) + 1):
+        for height in range(1, min(rows, _MAX_HEIGHT, (registers - spare) // vectors) + 1):
             panel = rows // height * step(height) + step(rows % height)
             tiles.append(Tile(height, vectors * lanes, panel * -(-columns // (vectors * lanes))))
     return min(tiles, key=lambda tile: tile.cycles)

@@ -196,7 +196,7 @@ def _group(target: Target) -> int:
 
 def _cached(target: Target) -> int:
     """How many vectors fit the first-level cache. However small that is, a part must hold whole blocks."""
-    return 1 << _log(max(target.l1_bytes // target.vector_bytes, 2 * _group(target)))
+    return 1 << _log(max(target.l1_bytes // (target.vector_bytes or 8), 2 * _group(target)))
 
 
 def _log(number: int) -> int:

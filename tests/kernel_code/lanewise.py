@@ -29,7 +29,7 @@ class Lanewise:
 
     def __init__(self, calls: Sequence[Call], dtypes: Sequence[DType], target: Target, lanes: int) -> None:
         self._target, self._lanes = target, lanes
-        self._results: list[DType] = []
+        self.results: list[DType] = []
         self._code = None
         b = LoopBuilder()
         with b.loop(0, b.load(Buffer(Space.INPUT, len(dtypes), 8), INDEX, 0), lanes) as index:
@@ -40,23 +40,23 @@ class Lanewise:
             for at, (op, sources) in enumerate(calls):
                 operands = [inputs[s] if isinstance(s, int) else scalar(s) for s in sources]
                 types = [dtypes[s] if isinstance(s, int) else DType.of(s.dtype) for s in sources]
-                self._results.append(op.infer([TensorType(dtype) for dtype in types], ())[0].dtype)
-                result = to_memory(compute(op, operands, types, target), self._results[-1])
+                self.results.append(op.infer([TensorType(dtype) for dtype in types], ())[0].dtype)
+                result = to_memory(compute(op, operands, types, target), self.results[-1])
                 b.store(Buffer(Space.OUTPUT, at, 0), index, result)
-        self._text = render(b.body, target)
+        self.llvm = render(b.body, target)
 
     def object_code(self) -> bytes:
-        return codegen.object_code(self._text, self._target)
+        return codegen.object_code(self.llvm, self._target)
 
     def assembly(self) -> str:
-        return codegen.assembly(self._text, self._target)
+        return codegen.assembly(self.llvm, self._target)
 
     def __call__(self, *arrays: Array) -> list[Array]:
         self._code = self._code or load_object(self.object_code())
         size = len(arrays[0])
         inputs = [np.concatenate([array, np.ones(-size % self._lanes, array.dtype)]) for array in arrays]
         inputs.append(np.array([size], np.int64))
-        outputs = [np.empty(len(inputs[0]), dtype.numpy) for dtype in self._results]
+        outputs = [np.empty(len(inputs[0]), dtype.numpy) for dtype in self.results]
         tables = [
             (ctypes.c_void_p * len(group))(*(x.ctypes.data for x in group)) for group in (inputs, outputs)
         ]

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from kernels.lanewise import Lanewise, function_loop
+from kernel_code.lanewise import Lanewise, function_loop
 
 from tensorweld.backends.cpu import codegen
 from tensorweld.backends.cpu.render import render

@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 import pytest
-from kernels.lanewise import RUNNABLE, TARGETS, Call, Lanewise, differences
-from kernels.math_sweeps import TRUTH, any_bits, special_values
+from kernel_code.lanewise import RUNNABLE, TARGETS, Call, Lanewise, differences
+from kernel_code.math_sweeps import TRUTH, any_bits, special_values
 
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Direction, Fn

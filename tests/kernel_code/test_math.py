@@ -5,8 +5,8 @@ from itertools import product
 import mpmath
 import numpy as np
 import pytest
-from kernels.lanewise import RUNNABLE, TARGETS, Lanewise, differences, function_loop
-from kernels.math_sweeps import TRUTH, special_values, sweep, true_values, ulp_errors
+from kernel_code.lanewise import RUNNABLE, TARGETS, Lanewise, differences, function_loop
+from kernel_code.math_sweeps import TRUTH, special_values, sweep, true_values, ulp_errors
 
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn

@@ -1,6 +1,7 @@
 """Products of narrow integers are exact, on every instruction set, and their weights stay narrow."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from tensorweld.library.arrays import constant, matmul
 from tensorweld.library.tensor import Tensor
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
-from tensorweld.target.cpu import AVX2, AVX512, NEON, SSE4
+from tensorweld.target.cpu import AVX2, AVX512, CORTEX_M4, NEON, SSE4, WASM
 from tensorweld.target.host import can_run, host_target
 
 VNNI = replace(AVX512, features=AVX512.features + ",+avx512vnni")
@@ -58,19 +59,12 @@ class Products:
         return [node.op.group for node in nodes_of(prepare(graph, target), ops.Matmul)]
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.features)
-@pytest.mark.parametrize("fixed", [False, True])
-def test_extreme_operands(target, fixed):
-    p = Products()
+def extreme_operands(p, fixed):
     pairs = [(U8, I8), (I8, I8), (U8, U8), (I16, I8), (I16, I16), (U16, U16), (I4, U8)]
-    products = (matmul(p.operand(x, (13, 67)), p.operand(y, (67, 83), fixed=fixed)) for x, y in pairs)
-    groups = p.check(target, *products)
-    assert len(groups) == len(pairs) and all(groups)
+    return [matmul(p.operand(x, (13, 67)), p.operand(y, (67, 83), fixed=fixed)) for x, y in pairs]
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.features)
-def test_zero_points_and_weights_that_cannot_saturate(target):
-    p = Products()
+def zero_points_and_weights_that_cannot_saturate(p):
     small = matmul(
         p.operand(U8, (9, 2500), zero=131), p.operand(I8, (2500, 70), fixed=True, limits=(-64, 64))
     )
@@ -87,7 +81,23 @@ def test_zero_points_and_weights_that_cannot_saturate(target):
         )
         for channels, groups in [(3, 1), (1, 1), (6, 2), (20, 1)]
     ]
-    assert all(p.check(target, small, moved, *convolutions))
+    return [small, moved, *convolutions]
+
+
+PROGRAMS = {
+    "variable": partial(extreme_operands, fixed=False),
+    "fixed": partial(extreme_operands, fixed=True),
+    "zero points": zero_points_and_weights_that_cannot_saturate,
+}
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.features)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_products_are_exact(target, name):
+    p = Products()
+    products = PROGRAMS[name](p)
+    groups = p.check(target, *products)
+    assert all(groups) and (name == "zero points" or len(groups) == len(products))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +120,8 @@ def test_bytes_are_paired_in_sixteen_bits_only_if_they_must_fit(pair, group):
         (AVX_VNNI, I8, "vpdpbusd"),
         (AVX2, U8, "vpmaddwd"),
         (DOT_PRODUCT, U8, "sdot"),
+        (WASM, U8, "i32x4.dot_i16x8_s"),
+        (CORTEX_M4, I8, "smlad"),
     ],
 )
 def test_each_target_uses_its_own_instruction(target, dtype, instruction):

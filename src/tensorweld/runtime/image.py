@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tensorweld.ir.graph import Aliases, Types
+from tensorweld.ir.types import Array
 from tensorweld.runtime.backend import Compiled
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """Nothing in it depends on the process that made it."""
+    """Nothing in it but `packed` depends on the process that made it."""
 
     object_code: bytes
     entry: str  # The symbol of the function that `abi` describes.
@@ -23,6 +24,7 @@ class Image:
     scratch_bytes: int
     threads: int
     is_brief: bool  # Whether a call is too short to be worth releasing the GIL.
+    packed: tuple[Array, ...] = ()  # Keeps weights resident that were made ahead of loading. Never stored.
 
 
 def load_image(

@@ -1,5 +1,6 @@
 """Runs the stages from a graph to machine code, and loads it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tensorweld.backends.cpu.codegen import object_code
@@ -22,9 +23,11 @@ from tensorweld.remat.limit import fit
 from tensorweld.remat.order import reorder
 from tensorweld.runtime.backend import Compiled, Observer, Options
 from tensorweld.runtime.image import Image, load_image
+from tensorweld.runtime.weights import all_resident
 from tensorweld.target.cpu import Target
 from tensorweld.target.host import host_target
 
+_SLOW_TO_PACK = 4 << 20  # Bytes of weights.
 _BRIEF_CYCLES = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
 
 
@@ -90,13 +93,20 @@ def build_image(graph: Graph, target: Target, options: Options) -> Image:
     generated = generate(graph, target, options)
     options.progress("generating machine code")
     code, layout, threads = generated.code, generated.layout, generated.threads
+    if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) < _SLOW_TO_PACK:
+        machine_code, packed = object_code(generated.llvm, target), []
+    else:
+        with ThreadPoolExecutor(1) as beside:  # LLVM does not hold the GIL.
+            emitting = beside.submit(object_code, generated.llvm, target)
+            packed, machine_code = all_resident(layout.weights), emitting.result()
     return Image(
-        object_code(generated.llvm, target),
+        machine_code,
         ENTRY,
         tuple(layout.weights),
         scratch_bytes=layout.arena_bytes + threads * code.local_bytes,
         threads=threads,
         is_brief=code.cycles <= _BRIEF_CYCLES,
+        packed=tuple(packed),
     )
 
 

@@ -22,7 +22,7 @@ from tensorweld.runtime.image import Image
 from tensorweld.runtime.weights import Weight, resident
 
 LARGE_BYTES: Final = 64 << 10
-_FACTS = [field.name for field in fields(Image) if field.name not in ("object_code", "weights")]
+_FACTS = [field.name for field in fields(Image) if field.name not in ("object_code", "weights", "packed")]
 
 
 class MissingWeightError(Exception):

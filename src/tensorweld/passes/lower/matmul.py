@@ -37,6 +37,7 @@ class _Factor:
     """An operand, arranged as [*batch, free, depth]."""
 
     value: Value
+    apart: Value  # The same, before the axes of `free` and of the depth were merged.
     free: Shape
     depth_is_last: bool  # In the operand as it was given.
     fixed: bool
@@ -54,7 +55,7 @@ def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context,
     if _suits_shared_panels(right, target):
         product = _tiled(b, left, right, machine)
     elif _suits_plain_sums(left, right, target):
-        product = _sum_of_products(b, left, right)
+        product = _sum_of_products(b, left, right, len(batch))
     else:
         wants_left_last = len(batch) <= context.last_axis < len(batch) + len(left.free)
         straight = _cycles(left, right, wants_left_last, target)
@@ -92,7 +93,8 @@ def _factor(b: Builder, x: Value, batch: tuple[int, ...], contract: tuple[int, .
     arranged = b.transpose(b.convert(x, working_dtype(x.dtype)), batch + free + contract)
     leading, sizes = arranged.shape[: len(batch)], arranged.shape[len(batch) : len(batch) + len(free)]
     depth = math.prod(arranged.shape[len(batch) + len(free) :])
-    return _Factor(b.reshape(arranged, (*leading, math.prod(sizes), depth)), sizes, last in contract, fixed)
+    merged = b.reshape(arranged, (*leading, math.prod(sizes), depth))
+    return _Factor(merged, arranged, sizes, last in contract, fixed)
 
 
 def _swap_last(b: Builder, x: Value) -> Value:
@@ -122,19 +124,21 @@ def _tiled(b: Builder, left: _Factor, right: _Factor, machine: Machine) -> Value
     )
 
 
-def _sum_of_products(b: Builder, left: _Factor, right: _Factor) -> Value:
-    """The depth goes last if it is last in the larger operand, so that lanes follow memory."""
-    *batch, rows, depth = left.value.shape
-    first = len(batch)
-    larger = left if rows > right.count else right
-    row, column, summed = (
-        (first, first + 1, first + 2) if larger.depth_is_last else (first + 1, first + 2, first)
-    )
-    sizes = {row: rows, column: right.count, summed: depth}
-    shape = (*batch, *(sizes[axis] for axis in sorted(sizes)))
-    x = b.broadcast(left.value, shape, (*range(first), row, summed))
-    y = b.broadcast(right.value, shape, (*range(first), column, summed))
-    return sum_of_products(b, x, y, (summed,))
+def _sum_of_products(b: Builder, left: _Factor, right: _Factor, batch_rank: int) -> Value:
+    """The depth goes last if it is last in the larger operand, so that lanes follow memory.
+
+    No axes are merged: an operand may be a view, such as sliding windows, that could not then be inlined.
+    """
+    batch, depth = left.apart.shape[:batch_rank], left.apart.shape[batch_rank + len(left.free) :]
+    larger = left if left.count > right.count else right
+    free = (*left.free, *right.free)
+    shape = (*batch, *free, *depth) if larger.depth_is_last else (*batch, *depth, *free)
+    first = len(shape) - len(depth) if larger.depth_is_last else batch_rank
+    summed = tuple(range(first, first + len(depth)))
+    kept, end = other_axes(len(shape), summed), batch_rank + len(left.free)
+    x = b.broadcast(left.apart, shape, kept[:end] + summed)
+    y = b.broadcast(right.apart, shape, kept[:batch_rank] + kept[end:] + summed)
+    return sum_of_products(b, x, y, summed)
 
 
 def sum_of_products(b: Builder, x: Value, y: Value, axes: tuple[int, ...]) -> Value:

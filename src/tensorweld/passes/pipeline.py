@@ -8,6 +8,7 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.verifier import verify
 from tensorweld.passes.channels import keep_channels_last
 from tensorweld.passes.dead_code import remove_dead_code
+from tensorweld.passes.dequantized import compute_with_levels
 from tensorweld.passes.hoist import hoist_invariants
 from tensorweld.passes.inline import inline_calls
 from tensorweld.passes.merge.graph import merge_parallel
@@ -26,6 +27,7 @@ class Pass:
 
     run: Transform
     after: Mapping[Transform, str] = field(default_factory=dict)
+    is_exact: bool = True
 
 
 TIDY: Final = (
@@ -37,6 +39,7 @@ TIDY: Final = (
 
 OPTIMIZE: Final = (
     Pass(inline_calls),
+    Pass(compute_with_levels, after={inline_calls: "it does not look into calls"}, is_exact=False),
     Pass(simplify, after={inline_calls: "rules do not match across calls"}),
     Pass(unroll_loops, after={simplify: "it brings a loop's constant bound into the condition"}),
     Pass(compare_rectified, after={simplify: "it merges equal thresholds into one value"}),
@@ -52,7 +55,7 @@ MERGE: Final = (Pass(merge_parallel),)
 def optimize(graph: Graph, watch: Watcher | None = None, exact: bool = False) -> Graph:
     """Takes a graph from a front end."""
     verify(graph, blame="the front end")
-    graph = _run(OPTIMIZE, graph, watch)
+    graph = _run([step for step in OPTIMIZE if step.is_exact or not exact], graph, watch)
     for passes in [MERGE] if exact else [INEXACT, MERGE]:
         if (changed := _run(passes, graph, watch)) is not graph:
             graph = _run(TIDY, changed, watch)

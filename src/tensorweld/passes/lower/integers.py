@@ -42,7 +42,7 @@ class Narrowed:
 
 
 def is_narrow(x: Value) -> bool:
-    low, high = _bounds(x)
+    low, high = bounds(x)
     return x.dtype is DType.I32 and high - low < 1 << 16
 
 
@@ -51,8 +51,8 @@ def narrowed(b: Builder, lhs: Value, rhs: Value, batch_rank: int, target: Target
     if not (is_narrow(lhs) and is_narrow(rhs)):
         return None
     weights = known(rhs)
-    left = _bounds(lhs)
-    right = _bounds(rhs) if weights is None else (int(weights.min()), int(weights.max()))
+    left = bounds(lhs)
+    right = bounds(rhs) if weights is None else (int(weights.min()), int(weights.max()))
     for step in dot_steps(target):
         # Only a depth of one axis can be padded without copying each window.
         if rhs.shape[-2] % step.group and rhs.rank > batch_rank + 2:
@@ -64,8 +64,8 @@ def narrowed(b: Builder, lhs: Value, rhs: Value, batch_rank: int, target: Target
             continue
         # Weights take as little memory as they can, and the kernel widens them.
         is_compact = (weights is not None or step is PORTABLE) and not offsets[1]
-        lhs_dtype = _smallest(left) if step is PORTABLE else step.lhs
-        rhs_dtype = _smallest(right) if is_compact else step.rhs
+        lhs_dtype = smallest(left) if step is PORTABLE else step.lhs
+        rhs_dtype = smallest(right) if is_compact else step.rhs
         parts = _narrow(b, lhs, lhs_dtype, offsets[0]), _narrow(b, rhs, rhs_dtype, offsets[1])
         return Narrowed(step, *parts, offsets[0], offsets[1])
     return None
@@ -89,39 +89,40 @@ def corrected(b: Builder, product: Value, factors: Narrowed, rhs: Value, batch_r
     return product
 
 
-def _offset(bounds: _Bounds, dtype: DType) -> int | None:
-    (low, high), (least, greatest) = bounds, dtype.limits
+def _offset(span: _Bounds, dtype: DType) -> int | None:
+    (low, high), (least, greatest) = span, dtype.limits
     if least <= low and high <= greatest:
         return 0
     return low - least if high - low <= greatest - least else None
 
 
-def _smallest(bounds: _Bounds) -> DType:
-    return next((dtype for dtype in _STORED if _offset(bounds, dtype) == 0), DType.I32)
+def smallest(span: _Bounds) -> DType:
+    return next((dtype for dtype in _STORED if _offset(span, dtype) == 0), DType.I32)
 
 
-def _pairs_fit(largest: int, bounds: _Bounds, weights: Array | None, offset: int) -> bool:
+def _pairs_fit(largest: int, span: _Bounds, weights: Array | None, offset: int) -> bool:
     """Whether no two neighbours along the depth can overflow 16 bits, times factors from 0 to `largest`."""
-    low, high = (2 * (end - offset) for end in bounds)
+    low, high = (2 * (end - offset) for end in span)
     if weights is not None and largest * max(-low, high) >= 1 << 15 and weights.shape[-2] % 2 == 0:
         even, odd = (weights[..., first::2, :] - offset for first in (0, 1))
         low, high = int((even + odd).min()), int((even + odd).max())  # One product alone always fits.
     return largest * low >= -(1 << 15) and largest * high < 1 << 15
 
 
-def _bounds(x: Value, depth: int = _DEEPEST) -> _Bounds:
+def bounds(x: Value, depth: int = _DEEPEST) -> _Bounds:
+    """No element of an integer value is below the first, or above the second."""
     whole = x.dtype.limits if x.dtype.kind in Kind.BITS else DType.I64.limits
-    if not depth or x.dtype.kind not in Kind.BITS:
+    if not depth or not x.type.size or x.dtype.kind not in Kind.BITS:
         return whole
     match x.op:
         case ops.Constant() as op if x.type.size <= _SMALL or x.dtype.bits > 16:
             array = op.array.astype(np.int8) if x.dtype.bits < 8 else op.array
             low, high = int(array.min()), int(array.max())
         case ops.View() | ops.Convert() | ops.Pad():
-            lows, highs = zip(*(_bounds(operand, depth - 1) for operand in x.operands), strict=True)
+            lows, highs = zip(*(bounds(operand, depth - 1) for operand in x.operands), strict=True)
             low, high = min(lows), max(highs)
         case ops.Apply(Fn.ADD | Fn.SUBTRACT as fn) if x.dtype.is_integer:
-            (low, high), (least, most) = (_bounds(operand, depth - 1) for operand in x.operands)
+            (low, high), (least, most) = (bounds(operand, depth - 1) for operand in x.operands)
             low, high = (low + least, high + most) if fn is Fn.ADD else (low - most, high - least)
         case _:
             return whole

@@ -1,0 +1,153 @@
+"""Computes with the integers that dequantized floats stand for.
+
+    %y = dot (%p - %zero) * %s, %q * %t      ->      %y = (dot %p, %q - %zero * sum %q) * (%s * %t)
+
+The integer product is exact, so this rounds differently from the floats. A max pool takes the integers too,
+and quantizing what was just dequantized by the same scale gives them back. So only they are stored.
+
+It runs before constants are folded, which would turn small weights into floats.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.patterns import identity, monoid
+from tensorweld.ir.types import Axes, DType, pick
+from tensorweld.library.pooling import spans
+from tensorweld.library.quantization import integer_convolve, integer_dot, onto_product
+from tensorweld.library.tensor import Tensor
+from tensorweld.passes.compressed import known
+from tensorweld.passes.dead_code import remove_dead_code
+from tensorweld.passes.levels import Dequantized, dequantized, number, shrunk, varying
+from tensorweld.passes.lower.integers import bounds, smallest
+from tensorweld.passes.rewrite import rewrite
+
+_MODERATE = 2.0**60  # A scale within this factor of 1 takes no level out of the normal range.
+
+
+def compute_with_levels(graph: Graph) -> Graph:
+    if not any(_makes_floats(node) for part in graph.walk() for node in part.nodes):
+        return graph
+    rewritten = rewrite(graph, _rule)
+    return graph if rewritten is graph else remove_dead_code(rewritten)
+
+
+def _makes_floats(node: Node) -> bool:
+    return isinstance(node.op, ops.Convert) and node.op.dtype.is_float and node.operands[0].dtype.is_integer
+
+
+def _rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
+    result, built = None, len(b.nodes)
+    match node.op:
+        case ops.Dot() | ops.Convolution() as op if node.results[0].type.size:
+            if (x := dequantized(b, operands[0])) and (y := dequantized(b, operands[1])):
+                dtype = operands[0].dtype
+                result = _dot(op, x, y, dtype) if isinstance(op, ops.Dot) else _convolution(op, x, y, dtype)
+        case ops.ReduceWindow() as op if monoid(regions[0]) is Fn.MAXIMUM and number(operands[1]) == -np.inf:
+            if x := dequantized(b, operands[0]):
+                result = _max_pool(op, x, operands[0].dtype)
+        case ops.Apply(Fn.ROUND_EVEN) if operands[0].op == ops.Apply(Fn.DIVIDE):
+            if x := dequantized(b, operands[0].operands[0]):
+                result = _requantized(x, operands[0].operands[1])
+    if result is None:
+        del b.nodes[built:]
+        return None
+    return [result.value]
+
+
+def _dot(op: ops.Dot, x: Dequantized, y: Dequantized, dtype: DType) -> Tensor | None:
+    if not _has_integer_product(x, y, op.lhs_contract, op.rhs_contract):
+        return None
+    (left, x_zero), (right, y_zero) = _peeled(x, op.lhs_contract), _peeled(y, op.rhs_contract)
+    sums = integer_dot(op, left, right, x_zero, y_zero).astype(dtype)
+    scales = [
+        onto_product(shrunk(scale), op, side, sums.shape)
+        for side, scale in enumerate((x.scale, y.scale))
+        if scale is not None
+    ]
+    return _scaled(sums, scales)
+
+
+def _convolution(op: ops.Convolution, x: Dequantized, kernel: Dequantized, dtype: DType) -> Tensor | None:
+    axes = tuple(range(x.levels.rank))
+    if op.batch_groups > 1 or not _has_integer_product(x, kernel, axes[1:], axes[:-1], is_sliding=True):
+        return None
+    if op.feature_groups > 1 and kernel.levels.shape[-2] == 1:  # No instruction multiplies these in groups.
+        sums = integer_convolve(op, x.centred(), kernel.centred(), None, None)
+    else:
+        (image, x_zero), (taps, zero) = _peeled(x, axes), _peeled(kernel, axes[:-1])
+        x_zero = None if x_zero is None else x_zero.reshape(())
+        zero = None if zero is None else zero.reshape(zero.shape[-1:]).broadcast(taps.shape[-1:], (0,))
+        sums = integer_convolve(op, image, taps, x_zero, zero)
+    scales = [
+        shrunk(scale).broadcast(sums.shape, axes) for scale in (x.scale, kernel.scale) if scale is not None
+    ]
+    return _scaled(sums.astype(dtype), scales)
+
+
+def _scaled(sums: Tensor, scales: list[Tensor]) -> Tensor:
+    return sums * math.prod(scales[1:], start=scales[0]) if scales else sums
+
+
+def _peeled(x: Dequantized, summed: Axes) -> tuple[Tensor, Tensor | None]:
+    """The factor, and a zero point to correct for. Lowering does that better for a known scalar."""
+    if x.zero is None or (constant := number(x.zero.value)) == 0:
+        return x.levels, None
+    if constant is not None:
+        return x.levels - int(constant), None
+    return (x.centred(), None) if varying(x.zero.value) & set(summed) else (x.levels, shrunk(x.zero))
+
+
+def _has_integer_product(
+    x: Dequantized, y: Dequantized, x_summed: Axes, y_summed: Axes, is_sliding: bool = False
+) -> bool:
+    """Whether the scales are the same all along each sum, and no sum can be beyond i32."""
+    for scale, summed in (x.scale, x_summed), (y.scale, y_summed):
+        if scale is not None and varying(scale.value) & set(summed):
+            return False
+    left, right, limit = x.centred().value, y.centred().value, DType.I32.limits[1]
+    if _largest(left) * _largest(right) * math.prod(pick(right.shape, y_summed)) <= limit:
+        return True
+    for weights, summed, other in [(right, y_summed, left), (left, x_summed, right)][: 2 - is_sliding]:
+        if (array := known(weights)) is not None:
+            return int(np.abs(array).sum(summed, np.int64).max()) * _largest(other) <= limit
+    return False
+
+
+def _largest(x: Value) -> int:
+    low, high = bounds(x)
+    return max(-low, high)
+
+
+def _one_scale(x: Dequantized) -> float | None:
+    """That of all the elements, if it is known, positive and moderate."""
+    scale = 1.0 if x.scale is None else number(x.scale.value)
+    return float(scale) if scale is not None and 1 / _MODERATE < scale < _MODERATE else None
+
+
+def _max_pool(op: ops.ReduceWindow, x: Dequantized, dtype: DType) -> Tensor | None:
+    window, b = op.sliding, x.levels.b
+    reach = spans(op.window, window.window_dilation)
+    sees_input = all(
+        max(low, high) < span for low, high, span in zip(window.low, window.high, reach, strict=True)
+    )
+    if not sees_input or max(window.input_dilation + window.window_dilation, default=1) > 1:
+        return None
+    if not _one_scale(x) or (x.zero is not None and varying(x.zero.value)):
+        return None
+    levels = x.levels.astype(smallest(bounds(x.levels.value)))
+    start = b.constant(identity(Fn.MAXIMUM, levels.dtype))
+    body = b.region([start.type] * 2, lambda inner, left, right: [inner.apply(Fn.MAXIMUM, left, right)])
+    pooled = levels.wrap(b.node(op, [levels.value, start], [body])[0])
+    return x.with_levels(pooled.astype(DType.I32)).value(dtype)
+
+
+def _requantized(x: Dequantized, divisor: Value) -> Tensor | None:
+    scale = _one_scale(x)
+    return x.centred().astype(divisor.dtype) if scale and number(divisor) == scale else None

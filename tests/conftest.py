@@ -6,6 +6,7 @@ from collections.abc import Generator
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # Before JAX is imported: the tests compare with XLA on the CPU.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TENSORWELD_CACHE"] = "off"  # No test reads or fills the user's own cache.
 os.environ.pop("TENSORWELD_THREADS", None)
 

@@ -31,7 +31,9 @@ def test_the_readme_lists_every_page() -> None:
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/tuning.md", "docs/numpy.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", "docs/tuning.md", "docs/numpy.md", "docs/onnx.md"]
+)
 def test_the_python_examples_run(page: str, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(ROOT)
     examples = re.findall(r"```python\n(.*?)```", Path(page).read_text(), re.S)

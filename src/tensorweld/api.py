@@ -1,7 +1,7 @@
 """The public interface. Everything else in the package may change without notice."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, final
 
@@ -15,6 +15,7 @@ from tensorweld.frontends.source import Source
 from tensorweld.ir.types import Array
 
 if TYPE_CHECKING:
+    from tensorweld.compress.comparison import Comparison
     from tensorweld.explain.report import Report
 
 
@@ -35,6 +36,19 @@ class Program:
     def __repr__(self) -> str:
         return f"<tensorweld.Program({self._source.signature})>"
 
+    def save(
+        self, path: str | os.PathLike[str], *, shapes: Iterable[Mapping[str, Sequence[int]]] | None = None
+    ) -> None:
+        """Writes one file that `load` reads, with the weights in binary. Its name usually ends with .tw.
+
+        Args:
+            shapes: For a program with open dimensions, the sets of input shapes to save it for. By default
+                they are those of its calibration data. A program that is StableHLO text stays open.
+        """
+        from tensorweld.driver.saving import save
+
+        save(self._source, path, shapes)
+
 
 @final
 class Executable:
@@ -49,7 +63,7 @@ class Executable:
         self._origins = source.origins
 
     def __call__(self, /, *arrays: object, **named: object) -> tuple[Array, ...]:
-        """Runs the program. The results share no memory with the arguments or with each other."""
+        """Runs the program. Results share no memory with each other, nor with arguments unless donated."""
         if named:
             arrays = bind_names(self._names, arrays, named)
         return self._call(*arrays)
@@ -84,7 +98,7 @@ def parse(text: str) -> Program:
 
 
 def load(path: str | os.PathLike[str]) -> Program:
-    """Reads a file of StableHLO text or MLIR bytecode, or a serialized `jax.export` artifact."""
+    """Reads StableHLO text, MLIR bytecode, a `jax.export` artifact, an ONNX model or a SavedModel."""
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(name, str):
         raise ArgumentError(f"load takes a path, but got an object of type {type(path).__name__}")
@@ -114,7 +128,7 @@ def compile(
         memory_limit: The most bytes of scratch that a call may use. Values are recomputed to keep to it.
         autotune: Times several schedules at the first call, on its arguments, and keeps the fastest under
             TENSORWELD_CACHE. True allows about 10 seconds; a number allows that many.
-        exact: Forbids inexact rewrites. There are none, so it changes nothing.
+        exact: Forbids rewrites that round differently, such as Winograd and folding batch norm.
         donate: The positions or names of inputs that a call may overwrite. Results take their memory.
         recompute: Above 1, more values are recomputed where they are used; below 1, more are stored.
         pins: "inline", "stage" or "materialise" for values, by the names that `Executable.explain` shows.
@@ -143,3 +157,27 @@ def compile(
         return Executable(Fixed(source.outline, settings), source)
     code = Fixed(source.graph(), settings) if source.is_static else Specialiser(source, settings)
     return Executable(code, source)
+
+
+def compare(
+    original: Program, other: Program, inputs: Iterable[object], *, threads: int | None = None
+) -> "Comparison":
+    """Measures the size, arithmetic, speed and error of a compressed program. Print the result for a table.
+
+    Args:
+        inputs: The arguments of some calls, each a tuple or a dict by name.
+        threads: The most that a timed call uses.
+    """
+    from tensorweld.compress import calibration, report
+
+    sources = _source_of(original, "compare"), _source_of(other, "compare")
+    return report.compare(*sources, calibration.read_batches(sources[0], inputs, "test"), threads)
+
+
+def _source_of(program: object, function: str) -> Source:
+    if not isinstance(program, Program):
+        raise ArgumentError(
+            f"{function} takes a Program, but got an object of type {type(program).__name__}",
+            fix="make one with tensorweld.parse(text) or tensorweld.load(path)",
+        )
+    return program._source

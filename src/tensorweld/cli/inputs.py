@@ -26,11 +26,15 @@ def gather_inputs(source: Source, request: Request) -> list[Array]:
     if request.shapes and (request.archive or request.files):
         raise ArgumentError("--shape is for random inputs: arrays in files have their own shapes")
     if request.archive:
-        return _checked(source, _from_archive(source, request.archive))
+        return _checked(source, from_archive(source, request.archive))
     if request.files:
         paths = bind_names(source.names, (), _assignments("--input", "FILE.npy", request.files, source))
         return _checked(source, [read_array(Path(path).expanduser()) for path in paths])
-    return _random(source, _assignments("--shape", "1x128", request.shapes, source), request.seed)
+    return random_inputs(source, request.shapes, request.seed)
+
+
+def random_inputs(source: Source, shapes: Sequence[str], seed: int) -> list[Array]:
+    return _random(source, _assignments("--shape", "1x128", shapes, source), seed)
 
 
 def _assignments(option: str, example: str, entries: Sequence[str], source: Source) -> dict[str, str]:
@@ -48,7 +52,7 @@ def _assignments(option: str, example: str, entries: Sequence[str], source: Sour
     return values
 
 
-def _from_archive(source: Source, path: Path) -> Sequence[Array]:
+def from_archive(source: Source, path: Path) -> Sequence[Array]:
     arrays, names = read_archive(path), source.names
     missing = [name for name in names if name not in arrays]
     if not missing:

@@ -11,7 +11,7 @@ from typing import Any, Final, NoReturn
 import click
 
 from tensorweld.cli import display
-from tensorweld.cli.request import Request
+from tensorweld.cli.request import Compression, Request
 from tensorweld.errors import TensorweldError
 
 MISMATCH: Final = 1
@@ -44,6 +44,25 @@ _SHARED = (
     click.option("--autotune-seconds", type=float, help="Autotune for about this long, instead of 10."),
     click.option("--dump", type=_PATH, metavar="FOLDER", help="Write the IR after each pass and stage."),
 )
+_COMPRESSION = (
+    click.argument("model", type=_PATH),
+    click.option(
+        "--calibration",
+        "--inputs",
+        multiple=True,
+        type=_PATH,
+        metavar="DATA.npz",
+        help="Typical inputs. Repeatable.",
+    ),
+    click.option(
+        "--test", multiple=True, type=_PATH, metavar="DATA.npz", help="Other inputs, for the report."
+    ),
+    click.option(
+        "--shape", "shapes", multiple=True, metavar="NAME=1x128", help="An input's shape, without data."
+    ),
+    click.option("--threads", type=int, help="For the timings. By default, as for the other commands."),
+    click.option("-o", "--output", type=_PATH, metavar="SMALL.tw", help="Where to save the result."),
+)
 _BACKEND = click.option("--backend", default="cpu", show_default=True, help="cpu or reference.")
 
 
@@ -56,6 +75,16 @@ def _with_request(command: Callable[..., int]) -> Callable[..., int]:
         return command(request, **options)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_SHARED), gathered)
+
+
+def _with_compression(command: Callable[..., int]) -> Callable[..., int]:
+    """Likewise for the commands that compress a model."""
+
+    @functools.wraps(command)
+    def gathered(**options: Any) -> int:
+        return command(Compression(**{name: options.pop(name) for name in Compression._fields}), **options)
+
+    return functools.reduce(lambda inner, option: option(inner), reversed(_COMPRESSION), gathered)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -17,3 +17,14 @@ class Request(NamedTuple):
     autotune: bool
     autotune_seconds: float | None
     dump: Path | None
+
+
+class Compression(NamedTuple):
+    """What the commands that compress a model are asked for."""
+
+    model: Path
+    calibration: tuple[Path, ...]
+    test: tuple[Path, ...]
+    shapes: tuple[str, ...]  # Each NAME=SHAPE.
+    threads: int | None
+    output: Path | None

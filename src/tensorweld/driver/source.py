@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.onnx import onnx_source
+from tensorweld.frontends.saved.container import is_saved_program
 from tensorweld.frontends.source import Source
 from tensorweld.frontends.stablehlo import module_source, read_module
 from tensorweld.frontends.tensorflow import require_tensorflow
@@ -15,6 +16,10 @@ _FORMATS = (
 
 
 def read_source(path: Path) -> Source:
+    if is_saved_program(path):
+        from tensorweld.frontends.saved.reading import read_saved
+
+        return read_saved(path)
     if path.suffix.lower() == ".onnx":
         return onnx_source(path)
     if folder := _saved_model(path):

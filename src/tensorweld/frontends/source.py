@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.origins import Origins, TracedOrigins
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, TensorType
@@ -27,6 +28,8 @@ class Parameter:
 
 class Source(ABC):
     result_names: tuple[str, ...] = ()  # Empty if the format does not name them.
+    usual_types: tuple[tuple[TensorType, ...], ...] = ()  # The arguments that an open program was made for.
+    has_open_text = False  # Whether `text` keeps the open dimensions.
 
     def __init__(self, parameters: Sequence[Parameter], origins: Origins, is_static: bool) -> None:
         """A static program has one graph, whatever it is called with."""
@@ -50,6 +53,18 @@ class Source(ABC):
     @abstractmethod
     def text(self) -> str:
         """StableHLO."""
+
+    def usual_text(self) -> str:
+        """That of an open program which has no text of its own, for the first of its usual arguments."""
+        from tensorweld.ir.printer import print_graph
+
+        if not self.usual_types:
+            raise UnsupportedError(
+                f"the program has no single text: it depends on its inputs, {self.signature}",
+                fix="save it for one set of shapes, with `save(path, shapes=...)`, and load that",
+            )
+        text = print_graph(self.graph(self.usual_types[0]), self.names)
+        return f"// The program has open dimensions. This is its form for one set of shapes.\n{text}"
 
 
 class GraphSource(Source):

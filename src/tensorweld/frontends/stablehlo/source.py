@@ -20,6 +20,8 @@ def module_source(module: Module) -> Source:
 
 
 class _OpenSource(Source):
+    has_open_text = True
+
     def __init__(self, module: Module) -> None:
         super().__init__(module.parameters, TextOrigins(module), is_static=False)
         self._module = module

@@ -1,0 +1,74 @@
+"""What the commands that compress a model share: reading data, saving the result and reporting on it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from tensorweld.cli import display
+from tensorweld.cli.files import as_type, check_destination
+from tensorweld.cli.inputs import from_archive, random_inputs
+from tensorweld.cli.request import Compression
+from tensorweld.compress.calibration import Batch, read_batches
+from tensorweld.compress.report import compare
+from tensorweld.driver.saving import check_path, save
+from tensorweld.driver.settings import check_settings
+from tensorweld.driver.source import read_source
+from tensorweld.errors import ArgumentError
+from tensorweld.frontends.source import Source
+from tensorweld.ir.types import Array
+
+# Takes the model, its calibration data if there is any, and a function to tell each stage as it begins.
+Compress: TypeAlias = Callable[[Source, Sequence[Batch] | None, Callable[[str], None]], Source]
+
+
+def compress_model(request: Compression, compress: Compress) -> None:
+    check_settings((), threads=request.threads)
+    if output := request.output:
+        check_destination(check_path(output))
+        if output.exists() and request.model.exists() and output.samefile(request.model):
+            raise ArgumentError(f"the result would overwrite the model, {output}")
+    source = read_source(request.model)
+    calibration = _batches(source, request.calibration, "calibration")
+    test = _batches(source, request.test, "test")
+    if request.shapes and (calibration or test):
+        raise ArgumentError("--shape is for random inputs: arrays in files have their own shapes")
+    measured = test or calibration or [tuple(random_inputs(source, request.shapes, seed=0))]
+    with display.progress() as stage:
+        result = compress(source, calibration or None, stage)
+        if output:
+            stage(f"writing {output}")
+            used = (*calibration, *measured)
+            save(result, output, [{x: y.shape for x, y in zip(source.names, z, strict=True)} for z in used])
+        report = compare(source, result, measured, request.threads, stage)
+    display.say(str(report))
+    if calibration and not test:
+        display.note("errors are on the calibration data: pass --test DATA.npz to measure them on other data")
+    display.note(f"wrote {output}" if output else "nothing was saved: pass -o FILE.tw")
+
+
+def _batches(source: Source, paths: Sequence[Path], what: str) -> list[Batch]:
+    batches = []
+    for path in paths:
+        pairs = zip(from_archive(source, path), source.parameters, strict=True)
+        batches += read_batches(
+            source, _split(source, [as_type(x, y.dtype) for x, y in pairs]), f"{path}'s {what}"
+        )
+    return batches
+
+
+def _split(source: Source, arrays: Sequence[Array]) -> Iterator[Batch]:
+    """An archive holds one batch, or several: stacked along a new first axis, or joined along a fixed one."""
+    pairs = list(zip(arrays, source.parameters, strict=True))
+    if all(y.has_rank and x.ndim == len(y.shape) + 1 for x, y in pairs) and len(set(map(len, arrays))) == 1:
+        yield from zip(*arrays, strict=True)
+        return
+    sizes = [y.shape[0] if y.shape and x.ndim == len(y.shape) else None for x, y in pairs]
+    counts = {divmod(len(x), size) if size else (1, 0) for x, size in zip(arrays, sizes, strict=True)}
+    count, rest = counts.pop() if len(counts) == 1 else (1, 0)
+    if count == 1 or rest:
+        yield tuple(arrays)
+    else:
+        yield from zip(
+            *(x.reshape(count, size or 0, *x.shape[1:]) for x, size in zip(arrays, sizes, strict=True)),
+            strict=True,
+        )

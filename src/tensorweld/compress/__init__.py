@@ -1,0 +1,1 @@
+"""Makes programs smaller and quicker, at the price of some accuracy."""

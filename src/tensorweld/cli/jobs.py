@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from tensorweld.cli import display
-from tensorweld.cli.compare import compare, default_tolerance
 from tensorweld.cli.files import check_destination, write_archive
 from tensorweld.cli.inputs import gather_inputs
 from tensorweld.cli.request import Request
 from tensorweld.driver.build import build
+from tensorweld.driver.compare import compare, default_tolerance
 from tensorweld.driver.settings import check_settings
 from tensorweld.driver.source import read_source
 from tensorweld.driver.variant import Variant, make_variant

@@ -24,7 +24,18 @@ def subtract(request: pytest.FixtureRequest) -> tw.Executable:
 
 
 def test_the_public_surface() -> None:
-    functions = ["compare", "compile", "cond", "fori_loop", "jit", "load", "parse", "scan", "while_loop"]
+    functions = [
+        "build",
+        "compare",
+        "compile",
+        "cond",
+        "fori_loop",
+        "jit",
+        "load",
+        "parse",
+        "scan",
+        "while_loop",
+    ]
     assert dir(tw) == ["Executable", "Program", "TensorweldError", *functions]
     assert [name for name in dir(tw.Program) if name[0] != "_"] == ["save"]
     assert [name for name in dir(tw.Executable) if name[0] != "_"] == ["explain", "scratch_bytes"]

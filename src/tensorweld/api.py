@@ -181,3 +181,61 @@ def _source_of(program: object, function: str) -> Source:
             fix="make one with tensorweld.parse(text) or tensorweld.load(path)",
         )
     return program._source
+
+
+def build(
+    program: Program,
+    folder: str | os.PathLike[str],
+    *,
+    name: str = "net",
+    target: str | None = None,
+    cpu: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | Mapping[str, Mapping[str, Sequence[int]]] | None = None,
+    inputs: Sequence[object] | Mapping[str, object] | None = None,
+    weights: str = "embed",
+    optimize: str = "speed",
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    exact: bool = False,
+    shared: bool = False,
+    self_test: bool = True,
+) -> tuple[Path, ...]:
+    """Compiles a program to an object file and a C header in `folder`, and gives the files that it wrote.
+
+    Args:
+        name: Starts the names of the files, symbols and macros.
+        target: A triple that `tensorweld targets` lists. By default, this machine's.
+        cpu: By default the target's baseline, which runs on all its machines. "native" is this processor.
+        shapes: Those of inputs with open dimensions, by name. Or several such sets, by label.
+        inputs: Arrays for the self-test, in order or by name. They also supply shapes that are not given.
+        weights: "embed" puts them in the object, and "file" in a file of their own.
+        optimize: "speed", or "size" for less code.
+        threads: The most that a call may use. By default any number, or 1 if there is a memory limit.
+        memory_limit: The most bytes of scratch that a call on that many threads may need.
+        exact: Forbids inexact rewrites.
+        shared: Also links a shared library, with the system's C compiler or the one that CC names.
+        self_test: Also writes a C program that checks and times the object. That runs the program here.
+    """
+    if not isinstance(program, Program):
+        raise ArgumentError(
+            f"build takes a Program, but got an object of type {type(program).__name__}",
+            fix="make one with tensorweld.load(path), or with the `lower` method of a compiled function",
+        )
+    from tensorweld.aot.build import build
+
+    return build(
+        program._source,
+        folder,
+        name=name,
+        target=target,
+        cpu=cpu,
+        shapes=shapes,
+        inputs=inputs,
+        weights=weights,
+        optimize=optimize,
+        threads=threads,
+        memory_limit=memory_limit,
+        exact=exact,
+        shared=shared,
+        self_test=self_test,
+    ).files

@@ -26,7 +26,7 @@ def gather_inputs(source: Source, request: Request) -> list[Array]:
     if request.shapes and (request.archive or request.files):
         raise ArgumentError("--shape is for random inputs: arrays in files have their own shapes")
     if request.archive:
-        return _checked(source, from_archive(source, request.archive))
+        return archive_inputs(source, request.archive)
     if request.files:
         paths = bind_names(source.names, (), _assignments("--input", "FILE.npy", request.files, source))
         return _checked(source, [read_array(Path(path).expanduser()) for path in paths])
@@ -35,6 +35,10 @@ def gather_inputs(source: Source, request: Request) -> list[Array]:
 
 def random_inputs(source: Source, shapes: Sequence[str], seed: int) -> list[Array]:
     return _random(source, _assignments("--shape", "1x128", shapes, source), seed)
+
+
+def archive_inputs(source: Source, path: Path) -> list[Array]:
+    return _checked(source, from_archive(source, path))
 
 
 def _assignments(option: str, example: str, entries: Sequence[str], source: Source) -> dict[str, str]:

@@ -161,6 +161,49 @@ def explain(
     return 0
 
 
+@commands.command()
+@click.argument("model", type=_PATH)
+@click.option("-o", "--output", "folder", type=_PATH, metavar="FOLDER", required=True, help="Where to write.")
+@click.option("--name", default="net", show_default=True, help="Starts the names of files and symbols.")
+@click.option("--target", metavar="TRIPLE", help="By default this machine's. See `tensorweld targets`.")
+@click.option("--cpu", metavar="NAME", help="By default the target's baseline. 'native' is this machine's.")
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=1x128[@LABEL]",
+    help="The shape of an input. Each label gets its own functions.",
+)
+@click.option("--inputs", "archive", type=_PATH, metavar="DATA.npz", help="For the self-test and shapes.")
+@click.option(
+    "--weights",
+    type=click.Choice(["embed", "file"]),
+    default="embed",
+    help="In the object, by default, or in a file of their own.",
+)
+@click.option("--optimize", type=click.Choice(["speed", "size"]), default="speed", help="By default, speed.")
+@click.option("--threads", type=int, help="The most that a call may use. With a memory limit, 1 by default.")
+@click.option("--memory-limit", type=int, metavar="BYTES", help="For the scratch of all threads together.")
+@click.option("--exact", is_flag=True, help="Forbid inexact rewrites.")
+@click.option("--shared", is_flag=True, help="Also link a shared library, with the compiler that CC names.")
+@click.option("--self-test/--no-self-test", default=True, help="Writing it runs the program, here.")
+def build(**options: Any) -> int:
+    """Compile MODEL to an object file and a C header, which need no library."""
+    from tensorweld.cli.build import build_model
+
+    build_model(**options)
+    return 0
+
+
+@commands.command()
+def targets() -> int:
+    """List the machines that `build` can compile for."""
+    from tensorweld.target.catalog import listing
+
+    display.say(listing())
+    return 0
+
+
 def exit_status(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():

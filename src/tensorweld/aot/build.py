@@ -1,0 +1,173 @@
+"""Runs a whole build."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tensorweld.aot import linking
+from tensorweld.aot.companions import cmake_file, javascript_loader
+from tensorweld.aot.header import header
+from tensorweld.aot.interface import Entry, Interface, Port, support_file
+from tensorweld.aot.names import check_name, stems
+from tensorweld.aot.objects import write_object
+from tensorweld.aot.samples import make_sample
+from tensorweld.aot.self_test import self_test as self_test_text
+from tensorweld.aot.shapes import ShapeSet, shape_sets
+from tensorweld.aot.staging import staged
+from tensorweld.aot.weights import WeightImage
+from tensorweld.backends.cpu.backend import Generated, generate
+from tensorweld.driver.compare import default_tolerance
+from tensorweld.driver.notices import warn
+from tensorweld.driver.settings import check_settings
+from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.frontends.source import Source
+from tensorweld.ir.graph import Types
+from tensorweld.memory.buffer import ALIGNMENT, aligned
+from tensorweld.passes.status import final_check
+from tensorweld.runtime.backend import Options
+from tensorweld.runtime.threads import MAX_THREADS
+from tensorweld.target.catalog import find_platform, find_target
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    interface: Interface
+    machine: str
+    files: tuple[Path, ...]
+
+
+def build(
+    source: Source,
+    folder: object,
+    *,
+    name: object,
+    target: str | None,
+    cpu: str | None,
+    shapes: object,
+    inputs: object,
+    weights: object,
+    optimize: object,
+    threads: object,
+    memory_limit: object,
+    exact: object,
+    shared: object,
+    self_test: object,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Built:
+    """The arguments are those of `tensorweld.build`, unchecked."""
+    name, folder = check_name(name), _folder(folder)
+    has_weights_file = _choice("weights", weights, "embed", "file")
+    machine = find_target(target, cpu, small_code=_choice("optimize", optimize, "speed", "size"))
+    platform = find_platform(target)
+    compiler = linking.find_compiler(platform, machine) if _choice("shared", shared, False, True) else None
+    has_test = _choice("self_test", self_test, False, True)
+    options = _options(threads, memory_limit, exact, progress)
+    description = f"{platform.name} (cpu {machine.cpu if cpu in (None, 'native') else cpu.lower()})"
+    with staged(folder) as stage:
+        progress("importing")
+        sets = shape_sets(source, shapes, inputs)
+        programs = [generate(each.graph, machine, options) for each in sets]
+        image = WeightImage(weight for program in programs for weight in program.layout.weights)
+        entries = _entries(name, source, sets, programs)
+        interface = Interface(name, machine, entries, image.nbytes, has_weights_file)
+        progress("generating machine code")
+        write_object(stage, interface, programs, image)
+        del programs, image  # The self-test's weights should not be in memory beside these.
+        texts = _texts(interface, description, has_test)
+        if has_test:
+            progress("running the program, for the self-test")
+            samples = [make_sample(each, options.exact) for each in sets]
+            tolerance = max(default_tolerance(each.graph) for each in sets)
+            texts[f"{name}_test.c"] = self_test_text(interface, samples, tolerance)
+        for file, text in texts.items():
+            (stage / file).write_bytes(text.encode("ascii"))
+        _link(stage, interface, compiler)
+        files = sorted(path.name for path in stage.iterdir())
+    _warn_of_leftovers(folder, interface, files)
+    return Built(interface, description, tuple(folder / file for file in files))
+
+
+def _folder(value: object) -> Path:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise ArgumentError(f"folder must be a path, but is {value!r}")
+    return Path(path)
+
+
+def _choice(name: str, value: object, first: object, second: object) -> bool:
+    """Whether it is the second."""
+    if not isinstance(value, str | bool) or value not in (first, second):
+        raise ArgumentError(f"{name} must be {first!r} or {second!r}, but is {value!r}")
+    return value == second
+
+
+def _options(
+    threads: object, memory_limit: object, exact: object, progress: Callable[[str], None]
+) -> Options:
+    """Nothing here depends on the machine that makes the build."""
+    if threads is None:
+        threads = MAX_THREADS if memory_limit is None else 1
+    options = check_settings((), threads=threads, memory_limit=memory_limit, exact=exact).options
+    if options.memory_limit is not None and options.memory_limit < ALIGNMENT:
+        raise LimitError(f"a build asks for at least {ALIGNMENT} bytes of scratch, but the limit is less")
+    return replace(options, progress=progress)
+
+
+def _entries(
+    name: str, source: Source, sets: Sequence[ShapeSet], programs: Sequence[Generated]
+) -> tuple[Entry, ...]:
+    entries: list[Entry] = []
+    for shapes, program in zip(sets, programs, strict=True):
+        graph, check = shapes.graph, final_check(shapes.graph)
+        result_names = source.result_names or [f"result{at}" for at in range(len(graph.results))]
+        entry = Entry(
+            shapes.label,
+            f"{name}_{shapes.label}" if shapes.label else name,
+            _ports("in", source.names, graph.parameter_types),
+            _ports("out", result_names, graph.result_types),
+            shared_bytes=aligned(program.layout.arena_bytes),
+            thread_bytes=aligned(program.code.local_bytes),
+            max_threads=program.threads,
+            failures=check.failures if check else (),
+            first_failure=1 + sum(len(each.failures) for each in entries),
+        )
+        entries.append(entry)
+    return tuple(entries)
+
+
+def _ports(prefix: str, names: Sequence[str], types: Types) -> tuple[Port, ...]:
+    return tuple(map(Port, names, [f"{prefix}_{stem}" for stem in stems(names)], types))
+
+
+def _texts(interface: Interface, machine: str, has_test: bool) -> dict[str, str]:
+    name = interface.name
+    texts = {f"{name}.h": header(interface, machine), f"{name}.cmake": cmake_file(interface, has_test)}
+    if interface.target.has_system:
+        texts |= {file: support_file(file) for file in ("tensorweld_pool.c", "tensorweld_pool.h")}
+    if interface.target.object_format == "wasm":
+        texts[f"{name}.mjs"] = javascript_loader(interface)
+    return texts
+
+
+def _link(stage: Path, interface: Interface, compiler: list[str] | None) -> None:
+    if compiler:
+        linking.link_shared(stage, interface, compiler)
+    if interface.target.object_format != "wasm":
+        return
+    if linker := linking.find_wasm_linker():
+        linking.link_wasm(stage, interface, linker)
+    else:
+        command = shlex.join(["wasm-ld", *linking.wasm_arguments(interface)])
+        warn(
+            f"there is no {interface.name}.wasm, since wasm-ld was not found. Install LLD, and run: {command}"
+        )
+
+
+def _warn_of_leftovers(folder: Path, interface: Interface, files: Sequence[str]) -> None:
+    """They may be the user's own, so they are not removed."""
+    name = interface.name
+    optional = [f"lib{name}.so", f"lib{name}.dylib", f"{name}.wasm", f"{name}.mjs", f"{name}_test.c"]
+    if stale := [x for x in (*optional, interface.weights_file) if x not in files and (folder / x).exists()]:
+        warn(f"{folder} also holds {', '.join(stale)}, which this build did not write, and may not match")

@@ -1,0 +1,148 @@
+"""Writes the header, which is valid C99 and C++."""
+
+from tensorweld.aot.interface import Entry, Interface, Port, Status, support_file
+from tensorweld.aot.names import quoted
+from tensorweld.ir.types import DType
+from tensorweld.runtime.abi import ALIGNMENT
+
+
+def header(interface: Interface, machine: str) -> str:
+    """`machine` says what the object runs on."""
+    name, guard = interface.name, f"{interface.name.upper()}_TENSORWELD_H"
+    entries = "\n".join(_entry(interface, entry) for entry in interface.entries)
+    return f"""\
+/* Written by tensorweld. Link with {name}.o, which is for {machine}.
+ *
+ * Arrays are dense and row-major, and need only the alignment of their elements. An output must not overlap
+ * an input, another output or the scratch. Nothing is allocated and nothing is kept between calls, so any
+ * number of calls may run at once, each with its own scratch and outputs. */
+
+#ifndef {guard}
+#define {guard}
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+{support_file("parallel_for.h")}
+{_statuses(interface)}
+{_weights(interface)}
+{entries}
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+
+def _statuses(interface: Interface) -> str:
+    defines = "".join(
+        f"#define {interface.name.upper()}_STATUS_{x.name} {f'({x})' if x else x}\n" for x in Status
+    )
+    cases = "".join(f"    case {x}: return {quoted(text)};\n" for x, text in interface.messages.items())
+    return f"""\
+/* Every function returns a status. Below zero, its arguments were wrong and it did nothing. Above zero, one
+ * of the program's own checks failed, and the outputs mean nothing. */
+{defines}
+static inline const char *{interface.name}_status_message(int status) {{
+    switch (status) {{
+{cases}    default: return "unknown status";
+    }}
+}}
+"""
+
+
+def _weights(interface: Interface) -> str:
+    if not interface.has_weights_file:
+        return f"""\
+/* The weights are in the object. This reads them all, and finds out whether they are damaged. */
+int {interface.checker}(void);
+"""
+    return f"""\
+/* The weights are in {interface.weights_file}. Map or read the whole file, and pass it as the last input.
+ * It must be aligned to 8 bytes, and is read fastest at a multiple of {ALIGNMENT}. A run checks only its header.
+ * This checks its size and contents too: call it once, first. */
+int {interface.checker}(const void *weights, size_t bytes);
+#define {interface.name.upper()}_WEIGHTS_BYTES {interface.weights_bytes}
+"""
+
+
+def _entry(interface: Interface, entry: Entry) -> str:
+    prefix, macro = entry.prefix, entry.prefix.upper()
+    ports = "\n".join(
+        _port(macro, index, port)
+        for ports in (entry.inputs, entry.outputs)
+        for index, port in enumerate(ports)
+    )
+    title = f"/* ---- The shapes {quoted(entry.label)} ---- */\n\n" if entry.label else ""
+    note = " /* The weights are the last. */" if interface.has_weights_file else ""
+    return f"""\
+{title}#define {macro}_INPUT_COUNT {len(entry.inputs) + interface.has_weights_file}{note}
+#define {macro}_OUTPUT_COUNT {len(entry.outputs)}
+
+{ports}
+{_scratch(entry)}
+/* Runs the program on the calling thread. */
+int {prefix}_run(const void *const *inputs, void *const *outputs, void *scratch);
+
+/* Gives the same bits on up to `threads` threads. `pool` is only handed on to `parallel_for`. */
+int {prefix}_run_parallel(const void *const *inputs, void *const *outputs, void *scratch,
+    int threads, tensorweld_parallel_for parallel_for, void *pool);
+
+/* The same two, with an argument for each array. */
+{_typed_call(interface, entry, parallel=False)}
+{_typed_call(interface, entry, parallel=True)}"""
+
+
+def _port(macro: str, index: int, port: Port) -> str:
+    macro, shape = f"{macro}_{port.identifier.upper()}", port.type.shape
+    defines = {"INDEX": index, "LENGTH": port.length, "BYTES": port.type.nbytes}
+    defines |= {f"DIM{axis}": size for axis, size in enumerate(shape)}
+    lines = [f"#define {macro}_{suffix} {value}\n" for suffix, value in defines.items()]
+    return f"/* {quoted(port.name)}: {port.type}{_storage(port.type.dtype)} */\n" + "".join(lines)
+
+
+def _storage(dtype: DType) -> str:
+    if dtype.is_complex:
+        return ", each as its real part and then its imaginary one"
+    if dtype is DType.BOOL:
+        return ", each as a byte that is 0 or 1"
+    if dtype.bits < 8:
+        return ", each in the low four bits of a byte"
+    return ", each as its bits" if dtype.is_narrow_float else ""
+
+
+def _scratch(entry: Entry) -> str:
+    macro, most = entry.prefix.upper(), f"{entry.prefix.upper()}_MAX_THREADS"
+    # C has no empty arrays, so a program that needs no scratch still asks for some.
+    shared = entry.shared_bytes if entry.scratch_bytes else ALIGNMENT
+    return f"""\
+/* The scratch holds nothing between calls, and must be aligned to {ALIGNMENT} bytes. */
+#define {macro}_SCRATCH_BYTES {shared + entry.thread_bytes}
+#define {most} {entry.max_threads} /* More may be offered, but are not used. */
+#define {macro}_PARALLEL_SCRATCH_BYTES(threads) \\
+    ({shared} + {entry.thread_bytes} * (size_t)((threads) < {most} ? (threads) : {most}))
+"""
+
+
+def _typed_call(interface: Interface, entry: Entry, parallel: bool) -> str:
+    inputs = {port.identifier: f"const {port.element} *" for port in entry.inputs}
+    if interface.has_weights_file:
+        inputs["weights"] = "const void *"
+    outputs = {port.identifier: f"{port.element} *" for port in entry.outputs}
+    rest = {"scratch": "void *"}
+    if parallel:
+        rest |= {"threads": "int ", "parallel_for": "tensorweld_parallel_for ", "pool": "void *"}
+    parameters = ",".join(f"\n    {type}{name}" for name, type in (inputs | outputs | rest).items())
+    suffix = "_parallel" * parallel
+    return f"""\
+static inline int {entry.prefix}_call{suffix}({parameters}) {{
+    const void *const inputs[] = {{{", ".join(inputs) or "NULL"}}};
+    void *const outputs[] = {{{", ".join(outputs) or "NULL"}}};
+    return {entry.prefix}_run{suffix}(inputs, outputs, {", ".join(rest)});
+}}
+"""

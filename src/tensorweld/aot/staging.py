@@ -1,0 +1,58 @@
+"""Puts a build's files in their folder only once all of them are written."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tensorweld.errors import ArgumentError
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Gives a place to write in. After any failure, `folder` is as it was."""
+    made: list[Path] = []
+    try:
+        made = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        work = Path(tempfile.mkdtemp(prefix=".tensorweld-", dir=folder)).absolute()
+        try:
+            for part in "new", "old":
+                (work / part).mkdir()
+            yield work / "new"
+            _move_in(work / "new", work / "old", folder)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+    except BaseException as error:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+        if isinstance(error, OSError):
+            reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            raise ArgumentError(f"cannot write to {folder}: {reason}") from None
+        raise
+
+
+def _move_in(new: Path, old: Path, folder: Path) -> None:
+    names = sorted(path.name for path in new.iterdir())
+    for name in names:
+        if (folder / name).exists() and not (folder / name).is_file():
+            raise ArgumentError(f"cannot write {folder / name}: it is not a regular file")
+        with (new / name).open("rb") as file:
+            os.fsync(file.fileno())
+    # All the old files leave first, so even a crash cannot pair a new header with an old object.
+    try:
+        for name in names:
+            if os.path.lexists(folder / name):
+                os.replace(folder / name, old / name)
+        for name in names:
+            os.replace(new / name, folder / name)
+    except BaseException:
+        for name in names:
+            if os.path.lexists(old / name):
+                os.replace(old / name, folder / name)
+            elif not (new / name).exists():
+                (folder / name).unlink()
+        raise

@@ -11,7 +11,7 @@ from tensorweld.ir.types import Shape, other_axes
 from tensorweld.library.tensor import Tensor
 from tensorweld.passes.lower.integers import is_narrow
 from tensorweld.passes.lower.matmul import sum_of_products, working_dtype
-from tensorweld.passes.lower.panels import panel_product
+from tensorweld.passes.lower.panels import is_large_weight, panel_product
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.tiles import Machine, register_tile
 from tensorweld.passes.lower.windows import padded, windows_view
@@ -75,7 +75,8 @@ def _product(
     order = (*other_axes(len(rows), (best,)), best)
     windows = b.add(windows_view([group, *(rows[k] for k in order), *depth]), x)
     weights = b.transpose(kernel, (len(depth), *range(len(depth)), len(depth) + 1))
-    result = panel_product(b, windows, weights, 1, True, machine)
+    usual_rows = math.prod(shape[1:-1]) if is_large_weight(weights) else 0
+    result = panel_product(b, windows, weights, 1, True, machine, usual_rows)
     if groups == 1 and best == len(rows) - 1:
         return result
     return b.transpose(result, (*(1 + order.index(k) for k in range(len(rows))), 0, len(rows) + 1))

@@ -14,6 +14,7 @@ from tensorweld.passes.lower.tiles import Machine, register_tile
 from tensorweld.target.cpu import Target
 
 _FEW_PRODUCTS = 256  # In one matrix of a batch.
+_MANY_ROWS = 5040  # Most heights of a register tile divide it.
 _THIN = 8  # Rows or columns.
 _TRANSPOSING = 1.0  # Cycles for each element that is moved across the grain,
 _COPYING = 0.2  # and along it.
@@ -118,9 +119,9 @@ def _tiled(b: Builder, left: _Factor, right: _Factor, machine: Machine) -> Value
     rows = left.value
     if not left.depth_is_last and right.count >= 4 * tile.width and rows.type.nbytes > target.l2_bytes // 2:
         rows = b.add(ops.Pin(ops.Placement.STORE), rows)  # Or each panel would go across the grain again.
-    shared = _suits_shared_panels(right, target)
+    usual_rows = _MANY_ROWS if _suits_shared_panels(right, target) else 0
     return panel_product(
-        b, rows, _swap_last(b, right.value), rows.rank - 2, packed or shared, machine, shared
+        b, rows, _swap_last(b, right.value), rows.rank - 2, packed or usual_rows > 0, machine, usual_rows
     )
 
 

@@ -19,9 +19,9 @@ from tensorweld.passes.lower.tiles import Machine, register_tile
 from tensorweld.target.integers import DotStep
 
 _FEW_RESULTS = 1 << 15
+_FEWEST_ROWS = 24  # That shared panels are made for, or a batch of tiny images would be slow.
 _DEPTH_BLOCK = 1024
 _LARGE_WEIGHTS = 1 << 16  # Elements.
-_MANY_ROWS = 5040  # Most heights divide it.
 
 
 def is_large_weight(x: Value) -> bool:
@@ -33,9 +33,12 @@ def is_large_weight(x: Value) -> bool:
 
 
 def panel_product(
-    b: Builder, lhs: Value, rhs: Value, batch_rank: int, packed: bool, machine: Machine, shared: bool = False
+    b: Builder, lhs: Value, rhs: Value, batch_rank: int, packed: bool, machine: Machine, usual_rows: int = 0
 ) -> Value:
-    """[*batch, *rows, *depth] times [*batch, *depth, columns]. `shared` panels do not depend on the rows."""
+    """[*batch, *rows, *depth] times [*batch, *depth, columns].
+
+    Given `usual_rows`, the panels are made for that many whatever the batch, so specialisations share them.
+    """
     depth, columns = rhs.shape[batch_rank:-1], rhs.shape[-1]
     results = math.prod(lhs.shape[: -len(depth)]) * columns
     block = max(1, _DEPTH_BLOCK // math.prod(depth[1:]))
@@ -48,9 +51,9 @@ def panel_product(
         partial = panel_product(b, *parts, batch_rank + 1, packed, machine)
         return reduce_monoid(b, Fn.ADD, partial, b.full(0, lhs.dtype), (0,))
     if factors := narrowed(b, lhs, rhs, batch_rank, machine.target):
-        product = _product(b, factors.lhs, factors.rhs, batch_rank, True, machine, shared, factors.step)
+        product = _product(b, factors.lhs, factors.rhs, batch_rank, True, machine, usual_rows, factors.step)
         return corrected(b, product, factors, rhs, batch_rank)
-    return _product(b, lhs, rhs, batch_rank, packed, machine, shared, None)
+    return _product(b, lhs, rhs, batch_rank, packed, machine, usual_rows, None)
 
 
 def _product(
@@ -60,7 +63,7 @@ def _product(
     batch_rank: int,
     packed: bool,
     machine: Machine,
-    shared: bool,
+    usual_rows: int,
     step: DotStep | None,
 ) -> Value:
     target, last, columns = machine.target, rhs.rank - 1, rhs.shape[-1]
@@ -68,8 +71,10 @@ def _product(
     dtype, instructions = (DType.I32, step.instructions) if step else (lhs.dtype, 1)
     is_widened = step is None and is_compressed(rhs)
     width = None
-    if shared:
-        width = register_tile(_MANY_ROWS, columns, dtype, target, None, instructions, even=is_widened).width
+    if usual_rows:
+        width = register_tile(
+            max(usual_rows, _FEWEST_ROWS), columns, dtype, target, None, instructions, even=is_widened
+        ).width
     tile = register_tile(rows, columns, dtype, target, width, instructions, even=is_widened)
     streamed = packed and machine.is_cold and rhs.type.nbytes >= target.l1_bytes
     order = (*range(batch_rank), last, *range(batch_rank, last), last + 1)

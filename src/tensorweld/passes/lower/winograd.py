@@ -69,9 +69,7 @@ def winograd(
         image = _stored(_evaluated(taps, _PAIRS[block]), 0)
     assert isinstance(kernel.op, ops.Constant)
     weights = b.add(_transformed(kernel.op, block))
-    rows = image.reshape((points**2, batch * down * across, x.shape[3])).value
-    image = Tensor(b, panel_product(b, rows, weights, 1, True, machine))
-    image = image.reshape((points, points, batch, down, across, outputs))
+    image = Tensor(b, panel_product(b, image.value, weights, 2, True, machine, down * across))
     for axis in 4, 2:
         image = _stored(_interpolated([image.at(0, k) for k in range(points)], _PAIRS[block]), axis)
     return (
@@ -118,17 +116,18 @@ def _interpolated(values: Sequence[Tensor], pairs: Sequence[float]) -> list[Tens
 
 
 def _transformed(kernel: ops.Constant, block: int) -> ops.Constant:
-    """[across * down, inputs, outputs], computed in double precision when it is needed."""
+    """[across, down, inputs, outputs], computed in double precision when it is needed."""
     points = _points(_PAIRS[block])
     rows = [np.array([1, p, p * p]) / np.prod([p - other for other in points if other != p]) for p in points]
     matrix = np.array([*rows, [0, 0, 1]])
-    type = TensorType(kernel.type.dtype, ((block + 2) ** 2, *kernel.type.shape[2:]))
+    type = TensorType(kernel.type.dtype, (block + 2, block + 2, *kernel.type.shape[2:]))
 
     def compute() -> Array:
         both, result = np.kron(matrix, matrix), np.empty(type.shape, type.dtype.numpy)
         # One input channel at a time stays in cache, and is too little for BLAS to start its threads.
         for channel, taps in enumerate(kernel.array.transpose(2, 1, 0, 3)):
-            result[:, channel] = both @ taps.astype(np.float64, order="C").reshape(9, -1)
+            products = both @ taps.astype(np.float64, order="C").reshape(9, -1)
+            result[:, :, channel] = products.reshape(block + 2, block + 2, -1)
         return result
 
     return ops.Constant(type, xxhash.xxh3_128_digest(repr(("winograd", block, kernel)).encode()), compute)

@@ -42,7 +42,7 @@ def convolution(op: ops.Convolution, x: Array, kernel: Array) -> Array:
     if not result.size or not kernel.size:
         return np.zeros(result.shape, x.dtype)
     groups, (*window, features, outputs) = op.feature_groups * op.batch_groups, kernel.shape
-    views = _input_windows(wide(x), tuple(window), op.sliding)
+    views = input_windows(wide(x), tuple(window), op.sliding)
     weights = np.moveaxis(wide(kernel).reshape(*window, features, groups, outputs // groups), -2, -3)
     total = np.zeros((groups, result.size // outputs, outputs // groups), weights.dtype)
     for offset in np.ndindex(*window):
@@ -51,7 +51,7 @@ def convolution(op: ops.Convolution, x: Array, kernel: Array) -> Array:
     return narrow(total.swapaxes(0, 1), dtype_of(x)).reshape(result.shape)
 
 
-def _input_windows(x: Array, window: tuple[int, ...], space: ops.Sliding) -> Array:
+def input_windows(x: Array, window: tuple[int, ...], space: ops.Sliding) -> Array:
     """A view of shape [1, *window, 1, batch, *positions, features]."""
     sliding = ops.Sliding(
         strides=(1, *space.strides, 1),

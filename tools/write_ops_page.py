@@ -28,7 +28,7 @@ KINDS = {
     **dict.fromkeys(("iota", "dynamic_iota"), Kind.NUMBER),
     **dict.fromkeys(("rng_bit_generator", "dynamic_rng_bit_generator"), Kind.INTEGER | Kind.FLOAT),
     **dict.fromkeys(("rng", "top_k", "topk", "TopK", "dynamic_top_k"), REAL),
-    "reduce_precision": Kind.FLOAT,
+    **dict.fromkeys(("reduce_precision", "uniform_dequantize", "uniform_quantize"), Kind.FLOAT),
 }
 
 PAGE = """\
@@ -48,6 +48,17 @@ In Python, `bf16`, the 8-bit floats and the 4-bit integers are the dtypes of `ml
 takes a byte. Scalars and zero-sized tensors are allowed. A tuple is passed as its tensors, in order, and a
 token is not passed at all.
 
+### Quantized types
+
+A `!quant.uniform` type may be per-tensor or per-axis, with a storage range. Its storage type is an integer of
+4 to 32 bits, and it expresses a float of 16 bits or more. A quantized argument or result is passed as its
+storage integers.
+
+An op that takes floats also takes quantized tensors: it dequantizes, computes and quantizes.
+A `dot_general` or `convolution` of two quantized operands that express `f32` or `f64` is an exact integer
+product instead, if its sums must fit in 32 bits. That can move a result by one level; `exact=True` turns it
+off. With only the weights quantized, they stay narrow in memory.
+
 ## Ops
 
 The columns say which kinds of element an op takes.
@@ -66,20 +77,20 @@ The columns say which kinds of element an op takes.
 ## Not supported
 
 - Ops that talk to a host or another device: `infeed`, `outfeed`, `send`, `recv` and host callbacks.
-- Quantized types and their ops; the `i2`, `ui2`, `f4`, `f6` and `tf32` types.
+- The `i2`, `ui2`, `f4`, `f6` and `tf32` types, and quantized types with scales for blocks.
 - The eigendecomposition of a general matrix (`eig`), and every custom call that is not listed above.
 - Shapes that depend on the data, recursive functions, and constants that the printer elided.
 
 ## StableHLO's own tests
 
-With `TENSORWELD_STABLEHLO_TESTS` set ([usage](usage.md#tests)), the suite runs the programs in `testdata`
-and `interpret` on the CPU back end, with their inputs passed at run time. It leaves these out of `interpret`:
+With `TENSORWELD_STABLEHLO_TESTS` set ([usage](usage.md#tests)), the suite runs the programs in `testdata`,
+`quantized` and `interpret` on the CPU back end, with their inputs passed at run time. It leaves these out of
+`interpret`:
 
 | Left out | Files or cases |
 | --- | --- |
 | Several devices | {multi_device} |
 | Features of StableHLO's interpreter | {interpreter_only} |
-| Quantized types | `quantized_ops`, and the quantized cases of other files |
 | Other types | Cases that use `i2`, `ui2`, `f4`, `f6` or `tf32` |
 """
 

@@ -57,6 +57,20 @@ def read_case(text: str) -> Case:
     )
 
 
+def read_quantized_case(text: str) -> Case:
+    """One of the programs in `quantized`, whose @main makes the constants and compares one result."""
+    constants = {name: (type, _tensor(literal, type)) for name, literal, type in CONSTANT.findall(text)}
+    first, second, type = re.search(r"@check\.eq\((\S+), (\S+)\) : \((tensor<\S*>),", text).groups()
+    wanted, result = (first, second) if first in constants else (second, first)
+    _, expected = constants.pop(wanted)
+    parameters = ", ".join(f"{name}: {type}" for name, (type, _) in constants.items())
+    body = re.search(r"@main.*?\n(.*?)\n[^\n]*@check\.eq", text, re.S)[1]
+    program = (
+        f"func.func @main({parameters}) -> {type} {{\n{CONSTANT.sub('', body)}\nreturn {result} : {type}\n}}"
+    )
+    return Case(program, [array for _, array in constants.values()], [("expect_eq", expected)])
+
+
 def _lift(text: str, function: str) -> tuple[str, dict[str, tuple[str, np.ndarray]]]:
     """Removes a function of constants and its call. Gives its values by the names that @main uses."""
     call = re.search(rf" *(%\w+)(:\d+)? = call @{function}\(\).*\n", text)

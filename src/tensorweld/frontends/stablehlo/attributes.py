@@ -7,6 +7,7 @@ from tensorweld.errors import LimitError, ParseError, TensorweldError, Unsupport
 from tensorweld.frontends.stablehlo import literals
 from tensorweld.frontends.stablehlo.lexer import Lexer
 from tensorweld.frontends.stablehlo.limits import check_shape
+from tensorweld.frontends.stablehlo.quantized_types import quantized_tensor
 from tensorweld.frontends.stablehlo.syntax import (
     DTYPES,
     Attribute,
@@ -32,6 +33,14 @@ _LAYOUT_FIELDS = (
     ("kernel", {"i": "input_feature", "o": "output_feature"}),
     ("output", {"b": "batch", "f": "feature"}),
 )
+
+
+def _tensor_type(element: str, sizes: list[str]) -> Tensor | None:
+    shape = tuple(None if size == "?" else int(size) for size in sizes)
+    type = Tensor(DTYPES[element], shape) if element in DTYPES else quantized_tensor(element, shape)
+    if type:
+        check_shape(shape, type.dtype.itemsize)
+    return type
 
 
 class AttributeParser:
@@ -99,20 +108,18 @@ class AttributeParser:
         lexer.resume(offset)
         if not lexer.at_word() and not lexer.token.startswith("!"):
             raise lexer.expected("a size followed by 'x', or an element type")
-        dtype = DTYPES.get("".join(self._name_with_parameters().split()))
+        element = self._name_with_parameters()
+        element = "".join(str(self._type_aliases.get(element, element)).split())
         if lexer.accept(","):  # An encoding, such as the bounds of open dimensions.
             with lexer.nested():
                 self.attribute()
         lexer.expect(">")
-        if dtype is None or "*" in sizes:
-            return Opaque(lexer.text[start : lexer.previous_end])
-        shape = tuple(None if size == "?" else int(size) for size in sizes)
         try:
-            check_shape(shape, dtype.itemsize)
-        except LimitError as error:
+            type = None if "*" in sizes else _tensor_type(element, sizes)
+        except (LimitError, ParseError) as error:
             error.where = lexer.location(start)
             raise
-        return Tensor(dtype, shape)
+        return type or Opaque(lexer.text[start : lexer.previous_end])
 
     def types(self) -> tuple[Type, ...]:
         """One type or more, separated by commas."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -17,9 +18,10 @@ from tensorweld.frontends.constants import Constants
 from tensorweld.frontends.source import Parameter
 from tensorweld.frontends.stablehlo import limits
 from tensorweld.frontends.stablehlo.module import Function, Module
+from tensorweld.frontends.stablehlo.quantized import with_quantized
 from tensorweld.frontends.stablehlo.site import Item, Site, flatten, regroup
 from tensorweld.frontends.stablehlo.support import RETURNS, find_handler
-from tensorweld.frontends.stablehlo.syntax import Operation, Region, Tensor, Tuple, Type
+from tensorweld.frontends.stablehlo.syntax import Operation, Region, Tensor, Tuple, Type, quantization
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
@@ -114,6 +116,7 @@ class _Scope:
         self._shared = shared
         self._depth = depth
         self._items: dict[str, Item] = {}
+        self._types: dict[str, Type] = {}  # As declared, for an item does not say how it is quantized.
 
     def run_function(self, function: Function, arguments: Sequence[Item]) -> list[Item]:
         active = self._shared.active
@@ -136,6 +139,7 @@ class _Scope:
             "the region is given", arguments, [argument.type for argument in region.arguments], self.b.where
         )
         self._items.update(zip((argument.name for argument in region.arguments), arguments, strict=True))
+        self._types.update((argument.name, argument.type) for argument in region.arguments)
         if not region.operations or region.operations[-1].name not in RETURNS:
             where = region.operations[-1].where if region.operations else self.b.where
             raise ShapeError("a region must end with a return", where=where)
@@ -157,12 +161,19 @@ class _Scope:
         items = [self._items[name] for name in operation.operands]
         if operation.operand_types:
             _check(f"{operation.name} is given", items, operation.operand_types, operation.where)
+            for name, declared in zip(operation.operands, operation.operand_types, strict=True):
+                if quantization(self._types[name]) != quantization(declared):
+                    problem = f"{name} is a {self._types[name]}, but the text declares {declared}"
+                    raise ShapeError(problem, where=operation.where)
         return items
 
     def _add(self, operation: Operation) -> None:
         handler = find_handler(operation, self.module)
         self.b.where = operation.where
         items, declared = self._operands(operation), operation.result_types
+        types = [self._types[name] for name in operation.operands]
+        if any(map(quantization, (*types, *declared))):
+            handler = partial(with_quantized, handler, types)
         made = handler(
             Site(operation.attributes, operation.name, self, self.b, items, operation.regions, declared)
         )
@@ -171,6 +182,7 @@ class _Scope:
             results = [tuple(results)]  # Custom calls converted from HLO return one tuple.
         _check(f"{operation.name} gives", results, declared, operation.where)
         self._items.update(zip(operation.results, results, strict=False))
+        self._types.update(zip(operation.results, declared, strict=False))
 
     def constant(self, value: Value) -> Array | None:
         return self._shared.constants.evaluate(value)
@@ -189,6 +201,7 @@ class _Scope:
             values = flatten([self._items[name]])
             copies |= {value: inner._copy(value) for value in values if value not in copies}
             inner._items[name] = regroup([self._items[name]], [copies[value] for value in values])[0]
+            inner._types[name] = self._types[name]
         results = inner._run(region, parameters)
         return inner.b.finish(flatten(results)), results
 

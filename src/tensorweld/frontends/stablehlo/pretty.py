@@ -307,7 +307,7 @@ def _reduce(parser: Parser, op: Operation) -> None:
 def _applying(name: str, op: Operation) -> Region:
     """The region that `applies name` is short for."""
     tensor = op.operand_types[0]
-    type = Tensor(tensor.dtype, ()) if isinstance(tensor, Tensor) else tensor
+    type = Tensor(tensor.dtype, (), tensor.quantization) if isinstance(tensor, Tensor) else tensor
     apply = Operation(name, op.where, ["result"], ["lhs", "rhs"], result_types=(type,))
     finish = Operation("stablehlo.return", op.where, operands=["result"])
     return Region([Argument("lhs", type), Argument("rhs", type)], [apply, finish])

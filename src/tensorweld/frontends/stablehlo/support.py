@@ -16,6 +16,7 @@ from tensorweld.frontends.stablehlo import (
     linalg,
     mapping,
     movement,
+    quantized,
     reductions,
 )
 from tensorweld.frontends.stablehlo.module import Module
@@ -34,6 +35,7 @@ OPS: Handlers = {
     **linalg.OPS,
     **mapping.OPS,
     **movement.OPS,
+    **quantized.OPS,
     **reductions.OPS,
 }
 CUSTOM_CALLS: Handlers = {**custom_calls.CUSTOM_CALLS, **linalg.CUSTOM_CALLS}

@@ -13,15 +13,36 @@ DTYPES |= {f"s{dtype.spelling}": dtype for dtype in DType if dtype.is_signed} | 
 
 
 @dataclass(frozen=True, slots=True)
+class Quantization:
+    """An integer within `limits` stands for `(integer - zero) * scale`. Each slice of an axis has its own."""
+
+    expressed: DType
+    scales: tuple[float, ...]
+    zeros: tuple[int, ...]
+    axis: int | None
+    limits: tuple[int, int]
+
+    def __str__(self) -> str:
+        first = f"{self.scales[0]}:{self.zeros[0]}"
+        return (
+            f"{self.expressed}, {first}"
+            if self.axis is None
+            else f"{self.expressed}:{self.axis}, {{{first}, ...}}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Tensor:
-    """A tensor type. None is an open dimension."""
+    """A tensor type. None is an open dimension. The `dtype` of a quantized one is its storage type."""
 
     dtype: DType
     shape: OpenShape
+    quantization: Quantization | None = None
 
     def __str__(self) -> str:
         sizes = "".join("?x" if size is None else f"{size}x" for size in self.shape)
-        return f"tensor<{sizes}{self.dtype}>"
+        element = f"!quant.uniform<{self.dtype}:{self.quantization}>" if self.quantization else self.dtype
+        return f"tensor<{sizes}{element}>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,3 +132,7 @@ class Source:
 def leaves(type: Type) -> list[Tensor | Opaque]:
     """The types in `type`, with tuples flattened and tokens dropped."""
     return [leaf for part in type.elements for leaf in leaves(part)] if isinstance(type, Tuple) else [type]
+
+
+def quantization(type: Type) -> Quantization | None:
+    return type.quantization if isinstance(type, Tensor) else None

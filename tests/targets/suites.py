@@ -15,12 +15,14 @@ from kernel_code import test_elements as elements
 from kernel_code import test_integer_products as products
 from kernel_code.lanewise import Lanewise, differences
 from kernel_code.math_sweeps import TRUTH, sweep, true_values, ulp_errors
+from targets import programs
 from targets.batch import Job, graph_job
 
-from tensorweld.frontends.stablehlo import import_module, read_module
+from tensorweld.frontends.stablehlo import import_module, parse_module, read_module
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.reference.evaluate import evaluate
+from tensorweld.runtime import abi
 
 TESTDATA = os.environ.get("TENSORWELD_STABLEHLO_TESTS")
 
@@ -31,12 +33,11 @@ def edge_cases(target):
         yield graph_job(path.stem, graph, edge.arrays(path, "in"), target, judge)
 
 
-def conformance(target, folder, first, step):
+def conformance(target, first, step):
     paths = sorted(Path(TESTDATA, "testdata").glob("*.mlir"))[first::step]
     for path in paths:
         case = read_case(path.read_text())
-        (folder / "program.mlir").write_text(case.program)
-        graph = import_module(read_module(folder / "program.mlir"))
+        graph = import_module(parse_module(case.program))
         yield graph_job(path.stem, graph, case.inputs, target, functools.partial(_assert_conforms, case))
 
 
@@ -47,15 +48,24 @@ def _assert_conforms(case, results):
 
 def fuzzed(target, seed, count):
     for number, case in enumerate(itertools.islice(draw_cases(seed), count)):
-        judge = functools.partial(_assert_within_bounds, case)
+        judge = functools.partial(_assert_within_bounds, case.graph, case.inputs)
         yield graph_job(f"case {number} of seed {seed}", case.graph, case.inputs, target, judge)
 
 
-def _assert_within_bounds(case, results):
-    wanted = zip(evaluate(case.graph, case.inputs), expect(case.graph, case.inputs), strict=True)
+def _assert_within_bounds(graph, inputs, results):
+    wanted = zip(evaluate(graph, inputs), expect(graph, inputs), strict=True)
     for got, (reference, bound) in zip(results, wanted, strict=True):
         wrong = disagreements(got, reference, bound.slack)
         assert not wrong.any(), f"{got[wrong][:3]}, not {reference[wrong][:3]}"
+
+
+def larger_programs(target):
+    for build in programs.network, programs.long_sums, programs.long_sorts, programs.long_loop:
+        graph, inputs = build()
+        judge = functools.partial(_assert_within_bounds, graph, inputs)
+        yield graph_job(build.__name__, graph, inputs, target, judge)
+    graph, inputs = programs.failing_check()
+    yield graph_job("a failed check", graph, inputs, target, lambda results: None, abi.STATUS_INTERRUPTED + 1)
 
 
 def integer_products(target):

@@ -9,10 +9,10 @@ from tensorweld.ir.types import DType, Kind, Shape
 from tensorweld.kernels.elements import from_memory, memory_dtype, register_dtype, to_memory
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import INDEX, Expr, constant, from_bits, load, select, shuffle, vector
-from tensorweld.kernels.shuffles import strided_load, transposed_load
+from tensorweld.kernels.shuffles import square_load, strided_load, transposed_load
 from tensorweld.memory.buffer import Buffer
 from tensorweld.plan.index import Atom, Division, Index, Indices, Var, flatten
-from tensorweld.plan.lanes import MAX_SHUFFLED_STRIDE
+from tensorweld.plan.lanes import BLOCK, MAX_SHUFFLED_STRIDE
 from tensorweld.target.cpu import Target
 
 
@@ -70,6 +70,10 @@ class Frame:
             self.epoch = self.b.epoch()
             yield
         self.epoch = outer
+
+    def copies(self, count: int) -> int:
+        """How far to unroll a loop that is quickest with this many copies of its body."""
+        return 1 if self.target.small_code else count
 
     def bind(self, expr: Expr, low: int, high: int, point: Point | None = None) -> Index:
         """An index that stands for an integer known to be in this range. A vector needs its `point`."""
@@ -151,12 +155,16 @@ class Frame:
                 window.buffer, dtype, self.number(address - Index.of(point.lane), point), epoch, count
             )
             loaded = shuffle(part, [min(lane, count) for lane in range(point.lanes)], constant(0, dtype))
+        elif stride == 1 and valid is not None and self._is_all_or_nothing(valid, point, window, dtype):
+            first = self.number(address - Index.of(point.lane), point)
+            loaded = load(window.buffer, dtype, select(valid, first, 0), epoch, point.lanes)
         elif stride and abs(stride) <= MAX_SHUFFLED_STRIDE:
             first = self.number(address - Index.of(point.lane) * stride, point)
             loaded = strided_load(window.buffer, dtype, first, stride, point.lanes, mask, epoch)
         elif stride and mask is None and point.across and address.stride(point.across) == 1:
             first = self.scalar(address - Index.of(point.lane) * stride - Index.of(point.across))
-            loaded = transposed_load(window.buffer, dtype, first, stride, point.lanes, point.column, epoch)
+            block_load = transposed_load if point.across.extent == BLOCK else square_load
+            loaded = block_load(window.buffer, dtype, first, stride, point.lanes, point.column, epoch)
         else:
             each = self.number(address, point).splat(point.lanes)
             loaded = load(window.buffer, dtype, each, epoch, mask=mask)
@@ -173,6 +181,12 @@ class Frame:
         if stride in (0, 1) and when is None and (count := self._exact_lanes(point)):
             stored, mask = shuffle(stored, range(count)), None
         self.b.store(window.buffer, self.number(first, point), stored, mask)
+
+    def _is_all_or_nothing(self, valid: Expr, point: Point, window: Window, dtype: DType) -> bool:
+        """Whether to spare a load an emulated mask: when out of range, it reads the first vector."""
+        is_whole = valid.lanes == 1 and point.mask is None
+        has_room = window.buffer.nbytes >= point.lanes * dtype.itemsize
+        return is_whole and has_room and not self.target.has_masked_moves
 
     def _exact_lanes(self, point: Point) -> int:
         """The length of a partial vector, if it is known and better moved as a short vector than masked."""

@@ -15,11 +15,12 @@ from tensorweld.ir.types import DType
 from tensorweld.kernels.frame import Frame, Point
 from tensorweld.kernels.loops.expr import maximum, minimum, vector
 from tensorweld.plan.index import Index, Var, unflatten
-from tensorweld.plan.lanes import BLOCK
+from tensorweld.plan.lanes import BLOCK, block_steps
 from tensorweld.plan.nest import Choose, Nest, Pattern
 from tensorweld.plan.steps import Stage
 
 _CODE_BUDGET = 400  # Terms, summed over the copies that cutting or unrolling makes.
+_SMALL_CODE_BUDGET = 12
 _WORTH_CUTTING = 500  # Cycles.
 
 
@@ -91,7 +92,7 @@ class Sweep:
         self._frame = frame
         self._nest = stage.nest
         self._loops = stage.loops
-        self._cuts = _cuts(stage.nest)
+        self._cuts = _cuts(stage.nest, _SMALL_CODE_BUDGET if frame.target.small_code else _CODE_BUDGET)
 
     def over(self, variables: Sequence[Var], points: list[Point], unroll: int = 1) -> Iterator[list[Point]]:
         """Extends `points` by these loops. A step of the vector loop gives up to `unroll` points."""
@@ -123,6 +124,8 @@ class Sweep:
         inside = set(variables) | (set(nest.inner) if variables[0] in nest.outer else set())
         trips = math.prod(self._loops[var].extent for var in inside if var not in nest.vector)
         trips *= -(-math.prod(self._loops[var].extent for var in inside if var in nest.vector) // nest.lanes)
+        if self._frame.target.small_code:
+            return trips * len(nest.terms) <= _SMALL_CODE_BUDGET
         return trips <= 8 and trips * len(nest.terms) <= _CODE_BUDGET // (1 if trips <= 3 else 4)
 
     def _pieces(self, var: Var) -> Iterator[Range]:
@@ -149,11 +152,14 @@ class Sweep:
             yield from ([p.at({var: index}) for p in points] for index in steps(self._frame, rest, 1))
 
     def _blocks(self, var: Var, over: Range, point: Point) -> Iterator[list[Point]]:
-        across = Var(0, BLOCK - 1)
-        for first in steps(self._frame, over, BLOCK):
-            block = point.at({var: first + Index.of(across)})
-            yield [replace(block, across=across, column=column) for column in range(BLOCK)]
-        if rest := leftover(self._frame, over, BLOCK):
+        rest: Range | None = over
+        for size in dict.fromkeys([block_steps(self._nest), BLOCK]):
+            across = Var(0, size - 1)
+            for first in steps(self._frame, rest, size) if rest else ():
+                block = point.at({var: first + Index.of(across)})
+                yield [replace(block, across=across, column=column) for column in range(size)]
+            rest = rest and leftover(self._frame, rest, size)
+        if rest:
             yield from ([point.at({var: index})] for index in steps(self._frame, rest, 1))
 
     def _vectors(
@@ -187,7 +193,7 @@ class Sweep:
         return replace(point.at(dict(zip(run, at, strict=True))), lanes=lanes, lane=lane, mask=mask)
 
 
-def _cuts(nest: Nest) -> dict[Var, set[int]]:
+def _cuts(nest: Nest, budget: int) -> dict[Var, set[int]]:
     """Where to split loops so that padding and concatenation need no test inside each piece."""
     found: dict[Var, set[int]] = defaultdict(set)
     for term in nest.terms:
@@ -204,7 +210,7 @@ def _cuts(nest: Nest) -> dict[Var, set[int]]:
         free = found.pop(var, set())
         chosen[var] = set() if var in nest.jammed else free
     for var in sorted(found, key=nest.variables.index, reverse=True):
-        if nest.cycles >= _WORTH_CUTTING and size * (len(found[var]) + 1) <= _CODE_BUDGET:
+        if nest.cycles >= _WORTH_CUTTING and size * (len(found[var]) + 1) <= budget:
             chosen[var] = found[var]
             size *= len(found[var]) + 1
     return chosen

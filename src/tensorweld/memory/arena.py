@@ -9,8 +9,6 @@ from tensorweld.memory.packing import height, pack
 from tensorweld.memory.slots import Scope, SlotTable
 from tensorweld.plan.steps import Plan
 
-_STACK_BYTES = 8 << 10  # For all private buffers together.
-
 
 @dataclass(frozen=True, slots=True)
 class Layout:
@@ -32,7 +30,7 @@ def assign_memory(plan: Plan) -> Layout:
     for slot in table.slots:
         if slot.root is not slot:
             continue
-        if slot.nbytes <= PRIVATE_BYTES and stack + slot.nbytes <= _STACK_BYTES:
+        if slot.nbytes <= PRIVATE_BYTES and stack + slot.nbytes <= plan.stack_bytes:
             slot.place = Buffer(Space.PRIVATE, stack, slot.nbytes)
             stack += max(slot.nbytes, 8)
         else:

@@ -1,5 +1,7 @@
 """From a lowered graph to its plan."""
 
+from dataclasses import replace
+
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.plan.draft import Draft, make_draft
 from tensorweld.plan.ordering import order_steps
@@ -15,7 +17,7 @@ def make_plan(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = (
 
 
 def finish_plan(draft: Draft, target: Target, tuning: Tuning) -> Plan:
-    return _finish(draft, Tilings(target, tuning), tuning)
+    return replace(_finish(draft, Tilings(target, tuning), tuning), stack_bytes=target.stack_bytes)
 
 
 def _finish(draft: Draft, tilings: Tilings, tuning: Tuning) -> Plan:

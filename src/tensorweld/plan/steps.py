@@ -78,6 +78,7 @@ class Plan:
     graph: Graph
     steps: tuple[Step, ...]
     aliases: Aliases = ()
+    stack_bytes: int = 0  # For all its private buffers together.
 
     @property
     def replaces(self) -> dict[Value, Value]:

@@ -110,7 +110,7 @@ PLATFORMS: Final = (
         CORTEX_M4.triple,
         "Cortex-M with hard floats",
         _CORTEX_M,
-        "(thumbv7em|armv7e-?m)(-none|-unknown){0,2}-eabihf|arm-none-eabi(hf)?|cortex-m(4f?|7)?",
+        "(thumbv7em|armv7e-?m)(-none|-unknown){0,2}-(gnu)?eabihf|arm-none-eabi(hf)?|cortex-m(4f?|7)?",
     ),
 )
 

@@ -19,6 +19,7 @@ class Target:
     masks: bool = False  # Masked loads and stores cost no more than plain ones.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    stack_bytes: int = 8 << 10  # For a program's smallest tensors, which are kept out of scratch memory.
     pointer_bytes: int = 8
     abi: str = ""  # Only where the triple does not settle it.
     has_system: bool = True  # An operating system, and so threads and shared libraries.
@@ -34,13 +35,18 @@ class Target:
             return self.registers
         if dtype is DType.F64 and self.has_doubles:
             return self.registers * self.pointer_bytes // 8
-        return 24 if self.pointer_bytes == 8 else 10
+        return 16 if self.pointer_bytes == 8 else 8
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
     def has_fma(self, dtype: DType) -> bool:
         return self.fma and (dtype is DType.F32 or (dtype is DType.F64 and self.has_doubles))
+
+    @property
+    def has_masked_moves(self) -> bool:
+        """At any cost. If not, LLVM writes a branch for each lane."""
+        return self.has("avx2")
 
     @property
     def architecture(self) -> str:
@@ -94,6 +100,7 @@ CORTEX_M4 = Target(
     fma=True,
     l1_bytes=8 << 10,
     l2_bytes=32 << 10,
+    stack_bytes=512,
     pointer_bytes=4,
     has_system=False,
     has_doubles=False,

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from tensorweld.backends.cpu.address_space import check_addressable
 from tensorweld.backends.cpu.codegen import object_code
 from tensorweld.backends.cpu.collector import collector_paused
 from tensorweld.backends.cpu.render import ENTRY, render
@@ -84,6 +85,7 @@ def _from_prepared(graph: Graph, target: Target, options: Options, status: Buffe
     may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
     code = build_program(layout.actions, target, options.bundles and may_add_threads)
     observe("loops", code)
+    check_addressable(graph, layout, code.local_bytes * (threads if code.parallel else 1), target)
     llvm = render(code.body, target, layout.arena_bytes, code.local_bytes, status)
     observe("llvm", llvm)
     return Generated(plan, layout, code, llvm, threads if code.parallel else 1)

@@ -139,7 +139,7 @@ def _kept_apart(w: FunctionWriter, x: Expr) -> str:
 def _fenced(w: FunctionWriter, x: Expr) -> str:
     """The same value at no cost, hidden from LLVM's folding of AVX-512 masked moves."""
     bits = x.lanes * x.dtype.bits
-    if not w.module.target.masks or x.dtype.bits < 8:
+    if not w.module.target.has("avx512f") or x.dtype.bits < 8:
         return w.names[x]
     # Only floats can be fenced, and two bytes are too few to make one.
     words = -(-bits // 32)
@@ -168,9 +168,19 @@ def _read_memory(w: FunctionWriter, expr: Expr, base: str, index: Expr, mask: Ex
         return w.value(f"load {type}, ptr {pointer}, {alignment}")
     name = f"load.{suffix(expr)}.p0" if index.lanes == 1 else f"gather.{suffix(expr)}.v{index.lanes}p0"
     lanes = type_name(DType.BOOL, expr.lanes), "splat (i1 true)" if mask is None else w.names[mask]
-    return w.intrinsic(
-        type, f"masked.{name}", (pointers, f"{alignment} {pointer}"), lanes, (type, "zeroinitializer")
+    return _masked(
+        w, mask, type, name, (pointers, f"{alignment} {pointer}"), lanes, (type, "zeroinitializer")
     )
+
+
+def _masked(
+    w: FunctionWriter, mask: Expr | None, returns: str, name: str, *arguments: tuple[str, str]
+) -> str:
+    """Where masks are emulated, small code has one copy of the branches."""
+    target = w.module.target
+    if not target.small_code or target.has_masked_moves or mask is None or mask.prim is Prim.CONSTANT:
+        return w.intrinsic(returns, f"masked.{name}", *arguments)
+    return w.outlined_intrinsic(returns, f"masked.{name}", *arguments)
 
 
 def write_store(w: FunctionWriter, buffer: Buffer, index: Expr, value: Expr, mask: Expr | None) -> None:
@@ -183,12 +193,20 @@ def write_store(w: FunctionWriter, buffer: Buffer, index: Expr, value: Expr, mas
     lanes = type_name(DType.BOOL, value.lanes), "splat (i1 true)" if mask is None else w.names[mask]
     # LLVM merges a truncation into a masked store, and if one lane is on, stores that lane untruncated.
     stored = type_of(value), _fenced(w, value)
-    w.intrinsic("void", f"masked.{name}", stored, (pointers, f"{alignment} {pointer}"), lanes)
+    _masked(w, mask, "void", name, stored, (pointers, f"{alignment} {pointer}"), lanes)
 
 
 def _load(w: FunctionWriter, expr: Expr) -> str:
     mask = expr.args[2] if len(expr.args) > 2 else None
     return _read_memory(w, expr, w.address(cast(Buffer, expr.attr)), expr.args[1], mask)
+
+
+def _run(w: FunctionWriter, expr: Expr) -> str:
+    """Intel's processors issue an FMA as two operations if its address is a sum of two registers."""
+    _, pointer = w.element(w.address(cast(Buffer, expr.attr)), expr.dtype, expr.args[1])
+    if w.module.target.architecture == "x86_64":
+        pointer = w.value(f'call ptr asm "", "=r,0"(ptr {pointer}) nounwind memory(none)')
+    return w.value(f"load {type_of(expr)}, ptr {pointer}, align {expr.dtype.itemsize}")
 
 
 def _lookup(w: FunctionWriter, expr: Expr) -> str:
@@ -222,5 +240,6 @@ _OTHERS = {
     Prim.ANY: _any,
     Prim.LOOKUP: _lookup,
     Prim.LOAD: _load,
+    Prim.RUN: _run,
     Prim.READ: _read,
 }

@@ -4,6 +4,7 @@ On a 32-bit processor a 64-bit counter takes two registers, and a 64-bit divisio
 """
 
 import operator
+from collections.abc import Callable, Mapping
 from typing import TypeAlias, cast
 
 from tensorweld.backends.cpu.instructions import write_expr
@@ -14,7 +15,9 @@ from tensorweld.kernels.loops.expr import Expr, Prim, symbol
 Bounds: TypeAlias = tuple[int, int]
 
 _WIDE = DType.I64, DType.U64
-_MONOTONIC = {  # In each operand, so that the extremes are at the corners.
+_MONOTONIC: Mapping[
+    Prim, Callable[[int, int], int]
+] = {  # In each operand, so that the extremes are at the corners.
     Prim.ADD: operator.add,
     Prim.SUB: operator.sub,
     Prim.MUL: operator.mul,

@@ -1,7 +1,7 @@
 """The text of an LLVM module as it is being written: names, types, constants and memory."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.expr import Expr
@@ -40,6 +40,10 @@ def literal(bits: int, dtype: DType) -> str:
 
 def literals(entries: tuple[int, ...], dtype: DType) -> str:
     return ", ".join(f"{type_name(dtype)} {literal(bits, dtype)}" for bits in entries)
+
+
+def _listed(pairs: Sequence[tuple[str, str]]) -> str:
+    return ", ".join(" ".join(pair) for pair in pairs)
 
 
 def _find(buffer: Buffer, write: Callable[[str], str]) -> str:
@@ -96,7 +100,18 @@ class FunctionWriter:
         """Calls `llvm.<name>` with (type, value) pairs."""
         types = ", ".join(type for type, _ in arguments)
         self.module.declarations[name] = f"declare {returns} @llvm.{name}({types})"
-        call = f"call {returns} @llvm.{name}({', '.join(' '.join(pair) for pair in arguments)})"
+        return self._call(returns, f"@llvm.{name}", arguments)
+
+    def outlined_intrinsic(self, returns: str, name: str, *arguments: tuple[str, str]) -> str:
+        """As `intrinsic`, through a function that all such calls share. A value may follow attributes."""
+        inner = FunctionWriter(self.module)
+        parameters = [(type, f"{value.rpartition(' ')[0]} {inner.fresh()}") for type, value in arguments]
+        inner.lines.append(f"ret {returns} {inner.intrinsic(returns, name, *parameters)}")
+        body = f"({_listed(parameters)}) noinline #0 {inner.text()}"
+        return self._call(returns, self.module.define(f"define internal {returns} ", body), arguments)
+
+    def _call(self, returns: str, function: str, arguments: Sequence[tuple[str, str]]) -> str:
+        call = f"call {returns} {function}({_listed(arguments)})"
         if returns != "void":
             return self.value(call)
         self.lines.append(call)

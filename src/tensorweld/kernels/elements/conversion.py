@@ -22,7 +22,7 @@ def convert(x: Expr, source: DType, wanted: DType, target: Target) -> Expr:
 
 def _saturate(x: Expr, wanted: DType) -> Expr:
     least, greatest = wanted.limits
-    x = at_least(select(x.eq(x), x, 0.0), float(least))
+    x = at_least(select(x.eq(x), x, 0.0), float(least)) if least else select(x > 0.0, x, 0.0)
     if wanted.bits <= mantissa_bits(x.dtype):  # The limit is a float, and I32 is the cheapest to cast to.
         return at_most(x, float(greatest)).cast(DType.I32 if wanted.bits < 32 else wanted).cast(wanted)
     return select(x < float(greatest + 1), x.cast(wanted), constant(greatest, wanted))

@@ -42,7 +42,7 @@ def _in_order(frame: Frame, stage: Stage, fn: ops.Fn | None) -> None:
         value = Formula(frame, point).value(term).splat(point.lanes)
         return b.variable(value.cast(DType.F64) if widen else value)
 
-    for points in sweep.over(nest.outer, [Point()], unroll):
+    for points in sweep.over(nest.outer, [Point()], frame.copies(unroll)):
         totals = [[start(point, term) for term in initial] for point in points]
         for inner_points in sweep.over(nest.inner, points):
             for point, variables in zip(inner_points, totals, strict=True):
@@ -68,6 +68,12 @@ def _across_lanes(frame: Frame, stage: Stage, fn: ops.Fn) -> None:
     b, nest, sweep = frame.b, stage.nest, Sweep(frame, stage)
     (result,), (element, initial) = nest.results, nest.inputs
     chains = max(1, _CHAINS // math.prod(nest.jammed.values())) if len(nest.terms) < _LONG_FORMULA else 1
+    is_long = math.prod(var.extent for var in nest.inner) > _LONG_SUM
+    if is_long and fn is ops.Fn.ADD and result.dtype is DType.F32:
+        # Lowering has relied on several running sums for accuracy.
+        chains = max(chains, _CHAINS // nest.lanes)
+    else:
+        chains = frame.copies(chains)
     neutral = scalar(identity(fn, result.dtype)).splat(nest.lanes)
 
     def pair(x: Expr, y: Expr) -> Expr:

@@ -114,8 +114,10 @@ class _Product:
             ranges[-2:] = [Range(ZERO, Index(self.depth[-2].extent * self.depth[-1].extent), 0)]
         # LLVM weaves unrolled steps together, and spills sums if their operands do not all fit.
         vectors = self.width // self.nest.lanes
-        registers = self.frame.target.registers_for(self.result.dtype)
-        has_room = (height + _UNROLL) * vectors + (height > 8) * _UNROLL <= registers
+        target = self.frame.target
+        # Only x86 multiplies by an element that is still in memory.
+        elements = (height > 8) * _UNROLL if target.architecture == "x86_64" else 2 * _UNROLL
+        has_room = (height + _UNROLL) * vectors + elements <= target.registers_for(self.result.dtype)
         has_room &= not self.step or self.step.instructions == 1
 
         def at(point: Point, run: tuple[Var, ...], index: Index) -> Point:
@@ -127,8 +129,10 @@ class _Product:
                 for index in steps(self.frame, over, 1):
                     yield from walk(level + 1, at(point, run, index))
                 return
-            unroll = _UNROLL if has_room and over.length and over.length % _UNROLL == 0 else 1
-            is_short = math.prod(var.extent for var in run) <= 2 * _UNROLL
+            unroll = (
+                self.frame.copies(_UNROLL) if has_room and over.length and over.length % _UNROLL == 0 else 1
+            )
+            is_short = math.prod(var.extent for var in run) <= self.frame.copies(2 * _UNROLL)
             for index in steps(self.frame, over, unroll, unrolled=is_short):
                 self._prefetch(unroll)
                 yield from (at(point, run, index + k) for k in range(unroll))

@@ -21,7 +21,7 @@ def emit_scan(frame: Frame, stage: Stage) -> None:
     assert isinstance(op, ops.Cumulative)
     widen = op.fn is ops.Fn.ADD and result.dtype is DType.F32 and nest.inner[0].extent >= _LONG_SUM
     carried = DType.F64 if widen else result.dtype
-    for starts in sweep.over(nest.outer, [Point()], _SIDE_BY_SIDE):
+    for starts in sweep.over(nest.outer, [Point()], frame.copies(_SIDE_BY_SIDE)):
         carries = [b.variable(scalar(identity(op.fn, carried)).splat(start.lanes)) for start in starts]
         for points in sweep.over(nest.inner, starts):
             for point, carry in zip(points, carries, strict=True):

@@ -16,7 +16,7 @@ def emit_map(frame: Frame, stage: Stage) -> None:
     if nest.interleaved:
         _emit_interleaved(frame, stage, nest.interleaved)
         return
-    unroll = 2 if len(nest.terms) < _SHORT_FORMULA and not nest.across else 1
+    unroll = frame.copies(2) if len(nest.terms) < _SHORT_FORMULA and not nest.across else 1
     for points in Sweep(frame, stage).over(nest.variables, [Point()], unroll):
         for point in points:
             formula = Formula(frame, point)

@@ -191,7 +191,8 @@ def _negated(keys: Expr, mask: Expr) -> Expr:
 
 def _group(target: Target) -> int:
     """How many vectors are sorted in registers: at least as many as one has lanes."""
-    return max(1 << _log(target.registers // 2), target.lanes(DType.I32), 2)
+    registers = 8 if target.small_code else target.registers_for(DType.I32)
+    return max(1 << _log(registers // 2), target.lanes(DType.I32), 2)
 
 
 def _cached(target: Target) -> int:

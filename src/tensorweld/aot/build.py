@@ -160,9 +160,7 @@ def _link(stage: Path, interface: Interface, compiler: list[str] | None) -> None
         linking.link_wasm(stage, interface, linker)
     else:
         command = shlex.join(["wasm-ld", *linking.wasm_arguments(interface)])
-        warn(
-            f"there is no {interface.name}.wasm, since wasm-ld was not found. Install LLD, and run: {command}"
-        )
+        warn(f"there is no {interface.name}.wasm, for want of wasm-ld. Install LLD, and run: {command}")
 
 
 def _warn_of_leftovers(folder: Path, interface: Interface, files: Sequence[str]) -> None:

@@ -64,8 +64,8 @@ int {interface.checker}(void);
 """
     return f"""\
 /* The weights are in {interface.weights_file}. Map or read the whole file, and pass it as the last input.
- * It must be aligned to 8 bytes, and is read fastest at a multiple of {ALIGNMENT}. A run checks only its header.
- * This checks its size and contents too: call it once, first. */
+ * It must be aligned to 8 bytes, and is read fastest at a multiple of {ALIGNMENT}. A run checks only its
+ * header. This checks its size and contents too: call it once, first. */
 int {interface.checker}(const void *weights, size_t bytes);
 #define {interface.name.upper()}_WEIGHTS_BYTES {interface.weights_bytes}
 """

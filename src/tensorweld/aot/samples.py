@@ -7,11 +7,13 @@ repeats on the device. So the test stays small however large the inputs are.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorweld.aot.shapes import ShapeSet
 from tensorweld.driver.build import build
+from tensorweld.driver.compare import compare, default_tolerance
 from tensorweld.driver.notices import warn
 from tensorweld.driver.settings import check_settings
 from tensorweld.ir import ops
@@ -19,9 +21,17 @@ from tensorweld.ir.types import Array, DType, Kind, TensorType
 
 _CHOICES = 101
 _REFUSALS = tuple(fault.value for fault in ops.Fault)
-# What is tried, until the results are finite and no check fails: the number of distinct integers, which are
-# often indices or masks, and whether floats may be negative.
-_RANGES = (8, True), (2, True), (2, False), (1, False)
+_ROOM = 8  # How many times the effect of one rounding must fit within the tolerance.
+
+
+class _Range(NamedTuple):
+    integers: int  # How many there are. They are often indices or masks.
+    scale: float  # Of the floats.
+    signed: bool
+
+
+# These are tried in turn, until no check fails and the results are finite and stable.
+_RANGES = _Range(8, 1, True), _Range(2, 1 / 16, True), _Range(2, 1 / 4, False), _Range(1, 1 / 4, False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,19 +46,26 @@ def make_sample(shapes: ShapeSet, exact: bool) -> Sample:
     call = build(graph, check_settings((), exact=exact)).call
     if shapes.inputs is not None:
         return Sample(shapes.inputs, False, call(*shapes.inputs))
-    tried = []
-    for integers, signed in _RANGES:
-        choices = [_choices(type.dtype, integers, signed) for type in graph.parameter_types]
-        inputs = map(_picked, choices, graph.parameter_types, range(len(choices)))
+
+    def run(choices: Sequence[Array]) -> Sample:
         try:
-            tried.append(Sample(choices, True, call(*inputs)))
+            inputs = map(_picked, choices, graph.parameter_types, range(len(choices)))
+            return Sample(choices, True, call(*inputs))
         except _REFUSALS:
-            tried.append(Sample(choices, True, None))
-        if _finite_share(tried[-1]) == 1:
+            return Sample(choices, True, None)
+
+    tried, tolerance = [], default_tolerance(graph) / _ROOM
+    for each in _RANGES:
+        sample = run([_choices(type.dtype, each) for type in graph.parameter_types])
+        nudged = run(list(map(_nudged, sample.values)))
+        tried.append(((_finite_share(sample), _agree(sample, nudged, tolerance)), sample))
+        if tried[-1][0] == (1, True):
             break
-    best = max(tried, key=_finite_share)
-    if _finite_share(best) <= 0:
+    (finite_share, is_stable), best = max(tried, key=lambda pair: pair[0])
+    if finite_share <= 0:
         warn("the self-test proves little, since its made-up inputs do not suit the program: give it some")
+    elif not is_stable:
+        warn("the self-test may fail wrongly, since the program magnifies rounding errors on made-up inputs")
     return best
 
 
@@ -61,15 +78,28 @@ def _finite_share(sample: Sample) -> float:
     return float(finite / total) if total else 1
 
 
-def _choices(dtype: DType, integers: int, signed: bool) -> Array:
+def _nudged(choices: Array) -> Array:
+    """Changed by about as much as another target's rounding would. Narrow floats are summed in f32."""
+    dtype = DType.of(choices.dtype).real
+    if dtype not in (DType.F32, DType.F64):
+        return choices
+    return np.asarray(choices * (1 + dtype.finfo.eps * (-1) ** np.arange(len(choices))), choices.dtype)
+
+
+def _agree(a: Sample, b: Sample, tolerance: float) -> bool:
+    if a.results is None or b.results is None:
+        return a.results is b.results
+    return all(compare(x, y, tolerance).agrees for x, y in zip(a.results, b.results, strict=True))
+
+
+def _choices(dtype: DType, within: _Range) -> Array:
     if dtype.kind not in Kind.INEXACT:
-        if dtype.bits == 8 and integers > 2:  # These are pixels or quantized values, rather than indices.
+        if dtype.bits == 8 and within is _RANGES[0]:  # These are pixels or quantized values, not indices.
             return np.linspace(*dtype.limits, _CHOICES).astype(dtype.numpy)
-        return np.arange(min(integers, dtype.limits[1] + 1)).astype(dtype.numpy)
+        return np.arange(min(within.integers, dtype.limits[1] + 1)).astype(dtype.numpy)
     # Rounded, so that they do not depend on this machine's math library.
     values = np.array([round(NormalDist().inv_cdf((at + 0.3) / _CHOICES), 4) for at in range(_CHOICES)])
-    if not signed or dtype is DType.F8E8M0FNU:
-        values = np.abs(values) / 4
+    values = within.scale * (values if within.signed and dtype is not DType.F8E8M0FNU else np.abs(values))
     return (values + 1j * np.roll(values, 37) if dtype.is_complex else values).astype(dtype.numpy)
 
 
@@ -78,4 +108,4 @@ def _picked(choices: Array, type: TensorType, position: int) -> Array:
     hashes = np.arange(type.size, dtype=np.uint32) + np.uint32((position + 1) * 0x9E3779B9 % 2**32)
     for multiplier in 0x85EBCA6B, 0xC2B2AE35:
         hashes = (hashes ^ hashes >> 16) * np.uint32(multiplier)
-    return choices[(hashes >> 8) % len(choices)].reshape(type.shape)
+    return np.reshape(choices[(hashes >> 8) % len(choices)], type.shape)

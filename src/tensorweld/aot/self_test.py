@@ -64,8 +64,9 @@ def _tensors(index: int, entry: Entry, sample: Sample, blobs: dict[bytes, str]) 
         compared = result[np.arange(count) * (result.size - 1) // max(1, count - 1)]
         rows.append(row(port, port.length, compared, _format(dtype, result)))
     size = f"{entry.prefix.upper()}_PARALLEL_SCRATCH_BYTES(threads)"
+    rows.append("    {0, 0, 0, 0, 0, 0, 0, 0, 0, 0} /* C has no empty arrays. */\n")
     return (
-        f"static const tensor tensors{index}[] = {{\n{''.join(rows)}    {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0}}\n}};\n"
+        f"static const tensor tensors{index}[] = {{\n{''.join(rows)}}};\n"
         f"static size_t scratch_bytes{index}(int threads) {{ return {size}; }}\n"
     )
 

@@ -1,0 +1,100 @@
+"""Checks what was asked for, and runs the steps of pruning in order."""
+
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Final
+
+from tensorweld.compress.calibration import Batch, Trial, trials
+from tensorweld.compress.layers import Layer, prepare
+from tensorweld.compress.pruning.budget import shares_of_zeros
+from tensorweld.compress.pruning.channels import unread_rows
+from tensorweld.compress.pruning.edits import Edit
+from tensorweld.compress.pruning.fitting import fitted, without_rows, without_smallest
+from tensorweld.compress.pruning.matrices import is_grouped
+from tensorweld.compress.pruning.refit import Zeros
+from tensorweld.compress.pruning.survey import checked_layers, typical_graph
+from tensorweld.compress.pruning.transform import plain_layers, with_fewer_channels, with_zeros
+from tensorweld.compress.pruning.walk import Walk
+from tensorweld.compress.source import CompressedSource
+from tensorweld.errors import ArgumentError
+from tensorweld.frontends.origins import Origins
+from tensorweld.frontends.source import Source
+from tensorweld.ir.graph import Graph
+
+STRUCTURES: Final = ("unstructured", "blocks", "channels")
+_BLOCK: Final = 4
+
+
+def prune(
+    source: Source,
+    sparsity: float,
+    batches: Sequence[Batch] | None,
+    structure: str,
+    block: int | None,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Source:
+    """Takes options that `check_options` has passed."""
+    for number, batch in enumerate(batches or ()):
+        if not any(x.size for x in batch):
+            raise ArgumentError(
+                f"calibration batch {number} is empty", fix="give each batch at least one row"
+            )
+    progress("finding the layers")
+    found = trials(source, batches) if batches else []
+    graph = found[0].graph if found else prepare(typical_graph(source))
+    layers = checked_layers(graph, source.origins)
+    progress("pruning")
+    edits: dict[Hashable, Edit] = {}
+    if sparsity and structure == "channels":
+        edits = _channel_edits(graph, source.origins, layers, found, float(sparsity))
+    elif sparsity:
+        width = int(block or _BLOCK) if structure == "blocks" else 1
+        edits = _zero_edits(source.origins, layers, found, float(sparsity), width)
+    transform = with_fewer_channels if structure == "channels" else with_zeros
+    return CompressedSource(source, partial(transform, edits), batches or ())
+
+
+def check_options(sparsity: object, structure: object, block: object) -> None:
+    if isinstance(sparsity, bool) or not isinstance(sparsity, numbers.Real) or not 0 <= float(sparsity) < 1:
+        shown = sparsity if isinstance(sparsity, numbers.Real) else f"of type {type(sparsity).__name__}"
+        raise ArgumentError(
+            f"the sparsity must be a number from 0 to just under 1, but is {shown}",
+            fix="give the share of the weights to remove, such as 0.9 for 90%",
+        )
+    if not isinstance(structure, str) or structure not in STRUCTURES:
+        raise ArgumentError(f"there is no structure {structure!r}", fix=f"use one of {', '.join(STRUCTURES)}")
+    if block is not None and structure != "blocks":
+        raise ArgumentError(f"{structure} pruning takes no block size", fix='use the structure "blocks"')
+    if block is not None and (not isinstance(block, numbers.Integral) or block not in (2, 4, 8, 16)):
+        raise ArgumentError(f"a block is 2, 4, 8 or 16 outputs, not {block!r}")
+
+
+def _channel_edits(
+    graph: Graph, origins: Origins, layers: Sequence[Layer], found: Sequence[Trial], sparsity: float
+) -> dict[Hashable, Edit]:
+    plain = plain_layers(layers)
+    walk = Walk(found, origins, {}) if found else None
+    unread = unread_rows(graph, _distinct(layers), plain, sparsity, walk)
+    del walk  # It holds activations.
+    if not found:
+        return without_rows(graph, origins, plain, unread)
+    return fitted(found, origins, [x for x in plain if not is_grouped(x)], {}, unread, {})
+
+
+def _zero_edits(
+    origins: Origins, layers: Sequence[Layer], found: Sequence[Trial], sparsity: float, block: int
+) -> dict[Hashable, Edit]:
+    distinct = _distinct(layers)
+    shares = zip(distinct, shares_of_zeros(distinct, sparsity), strict=True)
+    zeros = {layer.key: Zeros(share, block) for layer, share in shares}
+    watched = [x for x in plain_layers(layers) if not is_grouped(x)] if found else []
+    others = {x.key: x for x in distinct if zeros[x.key].share}
+    for layer in watched:
+        others.pop(layer.key, None)
+    edits = {key: without_smallest(layer, zeros[key]) for key, layer in others.items()}
+    return fitted(found, origins, watched, zeros, {}, edits) if watched else edits
+
+
+def _distinct(layers: Sequence[Layer]) -> list[Layer]:
+    return list({layer.key: layer for layer in layers}.values())

@@ -1,0 +1,190 @@
+"""Follows each output channel of each layer to every place that reads it.
+
+A value has at most one tracked axis, with a label for each index along it. Where an op needs two indices to
+stay or go together, as a residual sum does, their labels are coupled. Where it needs them all, as a softmax
+does, they are held. Splitting an axis couples what lands in one slice of the outer part, and that is how
+attention heads and the groups of a group norm become units.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+
+from tensorweld.frontends.constants import Constants
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.types import Array, other_axes
+
+_UNMADE: Final = "they are combined with values that no layer makes"
+_CROSSED: Final = "they meet another layer's channels along a different axis"
+_MIXED: Final = "they are normalised or reduced together, as by a softmax or a layer norm"
+
+
+@dataclass(frozen=True, slots=True)
+class Track:
+    axis: int
+    labels: Array
+
+    def along(self, axis: int) -> "Track":
+        return Track(axis, self.labels)
+
+
+class Tracks:
+    """`weights` gives, for each layer, the position of its weights among its operands."""
+
+    def __init__(self, graph: Graph, weights: Mapping[Node, int]) -> None:
+        self.values: dict[Value, Track] = {}
+        self.reads: dict[Node, Track] = {}  # The axes in these two are those of the layer's weights.
+        self.writes: dict[Node, Track] = {}
+        self.cuts: dict[tuple[Node, int], Track] = {}  # Other operands that lose entries, such as biases.
+        self.count = 1  # Label 0 is for what no layer makes.
+        self.coupled: list[tuple[Array, Array]] = []
+        self.held: list[tuple[Array, str]] = [(np.zeros(1, int), _UNMADE)]
+        self.constants = Constants()
+        for node in graph.nodes:
+            if node in weights:
+                track = self._layer(node, weights[node])
+            else:
+                track = self._follow(node) if any(x in self.values for x in node.operands) else None
+            if track:
+                self.values.update(dict.fromkeys(node.results, track))
+        self._hold(graph.results, "they are a result of the program")
+
+    def _hold(self, values: Sequence[Value], reason: str) -> Track | None:
+        self.held += [(self.values[x].labels, reason) for x in values if x in self.values]
+        return None
+
+    def _layer(self, node: Node, position: int) -> Track | None:
+        op, weights, x = node.op, node.operands[position], node.operands[1 - position]
+        if isinstance(op, ops.Dot):
+            sides = op.lhs_contract, op.rhs_contract
+            summed = dict(zip(sides[1 - position], sides[position], strict=True))
+            free = other_axes(weights.rank, sides[position])
+            first = x.rank - len(summed) if position else 0
+            outputs = [(axis, first + at) for at, axis in enumerate(free)]
+        else:
+            assert isinstance(op, ops.Convolution)
+            if max(op.feature_groups, op.batch_groups) > 1:
+                return self._grouped(node, op)
+            summed, outputs = {x.rank - 1: x.rank - 2}, [(x.rank - 1, x.rank - 1)]
+        if (track := self.values.get(x)) and track.axis in summed:
+            self.reads[node] = track.along(summed[track.axis])
+        else:
+            self._hold([x], _CROSSED)
+        for axis, result_axis in outputs:
+            if (size := weights.shape[axis]) > 1:
+                self.writes[node] = Track(axis, np.arange(self.count, self.count + size))
+                self.count += size
+                return self.writes[node].along(result_axis)
+        return None
+
+    def _grouped(self, node: Node, op: ops.Convolution) -> Track | None:
+        """A depthwise convolution passes its channels on."""
+        x, weights = node.operands
+        track = self.values.get(x)
+        if not track or track.axis != x.rank - 1 or op.feature_groups != x.shape[-1]:
+            return self._hold([x], "a grouped convolution reads them")
+        self.writes[node] = Track(track.axis, track.labels.repeat(weights.shape[-1] // op.feature_groups))
+        return self.writes[node]
+
+    def _follow(self, node: Node) -> Track | None:
+        position = next(at for at, x in enumerate(node.operands) if x in self.values)
+        x, op = node.operands[position], node.op
+        track = self.values[x]
+        axis, tensors = track.axis, [at for at, each in enumerate(node.operands) if each.rank]
+        alike = dict.fromkeys(tensors, axis)
+        match op:
+            case ops.Concatenate() if op.axis == axis:
+                return self._concatenate(node, axis)
+            case ops.Elementwise() | ops.Concatenate():
+                return self._join(node, alike, track)
+            case ops.Transpose():
+                return track.along(op.axes.index(axis))
+            case ops.Broadcast():
+                return track.along(op.axes[axis])
+            case ops.Reshape():
+                return self._reshape(x, op, track)
+            case ops.Slice() if op.strides[axis] == 1 and node.results[0].shape[axis] > 1:
+                return Track(axis, track.labels[op.starts[axis] : op.limits[axis]])
+            case ops.Pad() if not (op.low[axis] or op.high[axis] or op.interior[axis]):
+                return track
+            case ops.Reverse() if axis not in op.axes:
+                return track
+            case ops.Reduce() if axis not in op.axes:
+                return self._join(node, alike, track.along(other_axes(x.rank, op.axes).index(axis)))
+            case ops.ReduceWindow() if _passes_over(op, axis):
+                return self._join(node, alike, track)
+            case ops.Reduce() | ops.ReduceWindow():
+                return self._hold(node.operands, _MIXED)
+            case ops.Dot():
+                return self._product(node, op, position, track)
+        return self._hold(node.operands, f"an op ({type(op).__name__}) depends on their positions")
+
+    def _join(self, node: Node, axes: Mapping[int, int], track: Track) -> Track | None:
+        """The operands at these positions must all lose the same indices along these axes."""
+        for position, axis in axes.items():
+            x = node.operands[position]
+            if x not in self.values and not self._can_cut(x, axis):
+                return self._hold(node.operands, _UNMADE)
+            if x in self.values and self.values[x].axis != axis:
+                return self._hold(node.operands, _CROSSED)
+        for position, axis in axes.items():
+            if (other := self.values.get(node.operands[position])) is None:
+                self.cuts[node, position] = track.along(axis)
+            elif other.labels is not track.labels:
+                self.coupled.append((other.labels, track.labels))
+        return track
+
+    def _can_cut(self, x: Value, axis: int) -> bool:
+        if isinstance(x.op, ops.Broadcast):
+            inner = source_axis(x, axis)
+            return inner is None or self._can_cut(x.operands[0], inner)
+        return isinstance(x.op, ops.Constant) or self.constants.evaluate(x) is not None
+
+    def _concatenate(self, node: Node, axis: int) -> Track | None:
+        tracks = [self.values.get(x) or Track(axis, np.zeros(x.shape[axis], int)) for x in node.operands]
+        if any(track.axis != axis for track in tracks):
+            return self._hold(node.operands, _CROSSED)
+        return Track(axis, np.concatenate([track.labels for track in tracks]))
+
+    def _reshape(self, x: Value, op: ops.Reshape, track: Track) -> Track | None:
+        """Finds the new axis that holds the old one's outermost part. Steps and spans are in elements."""
+        step = math.prod(x.shape[track.axis + 1 :])
+        span = step * len(track.labels)
+        for axis, size in enumerate(op.shape):
+            new_step = math.prod(op.shape[axis + 1 :])
+            coarser, finer = max(step, new_step), min(step, new_step)
+            if new_step < span and not (new_step * size % span or span % coarser or coarser % finer):
+                slices = track.labels.reshape(-1, coarser // step)
+                if coarser > step:
+                    self.coupled.append((track.labels, slices[:, 0].repeat(coarser // step)))
+                return Track(axis, np.tile(slices[:, 0].repeat(coarser // new_step), new_step * size // span))
+        return self._hold([x], "a reshape cuts across them")
+
+    def _product(self, node: Node, op: ops.Dot, position: int, track: Track) -> Track | None:
+        """One that is not a layer, as in attention."""
+        batch, summed = (op.lhs_batch, op.rhs_batch), (op.lhs_contract, op.rhs_contract)
+        if track.axis in batch[position]:
+            at = batch[position].index(track.axis)
+            return self._join(node, {side: batch[side][at] for side in (0, 1)}, track.along(at))
+        if track.axis in summed[position] or all(x in self.values for x in node.operands):
+            return self._hold(node.operands, "a product that is not a layer uses them, as inside a head")
+        free = other_axes(node.operands[position].rank, batch[position], summed[position])
+        first = node.results[0].rank - len(free) if position else len(op.lhs_batch)
+        return track.along(first + free.index(track.axis))
+
+
+def source_axis(x: Value, axis: int) -> int | None:
+    """The axis of a broadcast's operand that runs along this one. None if the value repeats along it."""
+    assert isinstance(x.op, ops.Broadcast)
+    inner = x.op.axes.index(axis) if axis in x.op.axes else None
+    return None if inner is None or x.operands[0].shape[inner] == 1 else inner
+
+
+def _passes_over(op: ops.ReduceWindow, axis: int) -> bool:
+    how = op.sliding
+    is_unpadded = not how.low[axis] and not how.high[axis]
+    return is_unpadded and op.window[axis] == how.strides[axis] == how.input_dilation[axis] == 1

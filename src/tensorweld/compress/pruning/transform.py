@@ -1,0 +1,92 @@
+"""Applies the edits to one specialisation of a program, and says what became of each layer."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from tensorweld.compress.layers import Layer, find_layers
+from tensorweld.compress.pruning.edits import Edit, edited, shifted
+from tensorweld.compress.pruning.matrices import along_rows
+from tensorweld.compress.pruning.shrink import Shrinker
+from tensorweld.compress.pruning.tracks import Tracks
+from tensorweld.compress.pruning.units import Units
+from tensorweld.compress.source import Change, Compressed
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import Array
+from tensorweld.passes.dead_code import remove_dead_code
+
+
+def plain_layers(layers: Sequence[Layer]) -> list[Layer]:
+    """Those that run once, on one input that can be watched."""
+    uses = Counter(layer.key for layer in layers)
+    return [layer for layer in layers if not layer.is_nested and uses[layer.key] == 1]
+
+
+def with_zeros(edits: Mapping[Hashable, Edit], graph: Graph) -> Compressed:
+    layers = find_layers(graph)
+    result, nodes = edited(graph, layers, edits)
+    changes = []
+    for layer in layers:
+        new, edit = Layer(nodes[layer.node], layer.side, layer.is_nested), edits.get(layer.key)
+        share = 1 - np.count_nonzero(new.weights.array) / new.weights.type.size
+        how = f"{share:.1%} zeros" if share else "refitted" if edit else "dense"
+        changes.append(Change(layer.node, how, partial(_alone, new, edit.shift) if edit else None))
+    return Compressed(remove_dead_code(result), changes)
+
+
+def with_fewer_channels(edits: Mapping[Hashable, Edit], graph: Graph) -> Compressed:
+    """A unit goes only if all its readers ignore it, so the result is right whatever this graph's form."""
+    layers = find_layers(graph)
+    graph, nodes = edited(graph, layers, edits)
+    plain = {layer: Layer(nodes[layer.node], layer.side, False) for layer in plain_layers(layers)}
+    tracks = Tracks(graph, {layer.node: layer.side for layer in plain.values()})
+    units = Units(tracks)
+    read = [(new, edits.get(old.key)) for old, new in plain.items() if new.node in tracks.reads]
+    shrinker = Shrinker(tracks, units, _kept_units(read, tracks, units))
+    result = shrinker.shrunk(graph)
+    changes = []
+    for layer in layers:
+        if layer not in plain:
+            why = "it is in a loop or a branch" if layer.is_nested else "its weights are used more than once"
+            changes.append(Change(layer.node, f"unchanged: {why}", None))
+            continue
+        node = plain[layer].node
+        written = units.of(tracks.writes[node]).tolist() if node in tracks.writes else []
+        reason = next((units.reasons[unit] for unit in written if unit in units.reasons), None)
+        new = Layer(shrinker.nodes[node], layer.side, False)
+        changes.append(_change(layer, new, edits.get(layer.key), reason))
+    return Compressed(remove_dead_code(result), changes)
+
+
+def _kept_units(readers: Sequence[tuple[Layer, Edit | None]], tracks: Tracks, units: Units) -> Array:
+    is_read, is_kept = np.zeros(tracks.count, bool), np.ones(tracks.count, bool)
+    for layer, edit in readers:
+        track = tracks.reads[layer.node]
+        rows = along_rows(layer, track, units.of(track))
+        is_read[rows if edit is None or edit.unread is None else rows[~edit.unread]] = True
+    for group in units.groups:
+        if is_read[group].any():
+            is_kept[group] = is_read[group]
+    return is_kept
+
+
+def _change(old: Layer, new: Layer, edit: Edit | None, reason: str | None) -> Change:
+    sizes = [("inputs", old.channels, new.channels), ("outputs", old.outputs, new.outputs)]
+    notes = [f"{what} {before} -> {after}" for what, before, after in sizes if after < before]
+    how = ", ".join(notes) or ("refitted" if edit else "unchanged")
+    if reason and new.outputs == old.outputs:
+        how += f"; outputs stay: {reason}"
+    shift = edit.shift if edit and new.outputs == old.outputs else None
+    alone = partial(_alone, new, shift) if edit or notes else None
+    return Change(old.node, how, alone, edit.error if edit else 0.0)
+
+
+def _alone(layer: Layer, shift: Array | None) -> Graph:
+    b = Builder()
+    operands = layer.node.operands
+    operands = tuple(b.add(x.op) if isinstance(x.op, ops.Constant) else b.parameter(x.type) for x in operands)
+    return b.finish([shifted(b, layer, b.add(layer.node.op, *operands), shift)])

@@ -33,11 +33,13 @@ def test_the_public_surface() -> None:
         "jit",
         "load",
         "parse",
+        "prune",
+        "quantize",
         "scan",
         "while_loop",
     ]
     assert dir(tw) == ["Executable", "Program", "TensorweldError", *functions]
-    assert [name for name in dir(tw.Program) if name[0] != "_"] == ["save"]
+    assert [name for name in dir(tw.Program) if name[0] != "_"] == ["layers", "save"]
     assert [name for name in dir(tw.Executable) if name[0] != "_"] == ["explain", "scratch_bytes"]
     defaults = {name: each.default for name, each in inspect.signature(tw.compile).parameters.items()}
     del defaults["program"]

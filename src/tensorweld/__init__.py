@@ -5,11 +5,11 @@ Importing it loads what a cached program needs. The front ends and the compiler 
 
 from typing import TYPE_CHECKING
 
-from tensorweld.api import Executable, Program, build, compare, compile, load, parse
+from tensorweld.api import Executable, Program, build, compare, compile, load, parse, prune, quantize
 from tensorweld.errors import TensorweldError
 
 __all__ = ["Executable", "Program", "TensorweldError", "compile", "load", "parse"]
-__all__ += ["build", "compare"]
+__all__ += ["build", "compare", "prune", "quantize"]
 __all__ += ["cond", "fori_loop", "jit", "scan", "while_loop"]
 
 if TYPE_CHECKING:

@@ -49,6 +49,12 @@ class Program:
 
         save(self._source, path, shapes)
 
+    def layers(self) -> list[tuple[Array, Array]]:
+        """Copies of each layer's weights, as [*window, inputs, outputs], and bias, as for fine-tuning."""
+        from tensorweld.compress.pruning.survey import weights_and_biases
+
+        return weights_and_biases(self._source)
+
 
 @final
 class Executable:
@@ -157,6 +163,73 @@ def compile(
         return Executable(Fixed(source.outline, settings), source)
     code = Fixed(source.graph(), settings) if source.is_static else Specialiser(source, settings)
     return Executable(code, source)
+
+
+def quantize(
+    program: Program,
+    calibration: Iterable[object] | None = None,
+    *,
+    mode: str = "auto",
+    ranges: str = "least_error",
+    weight_bits: int = 8,
+    activation_bits: int = 8,
+    block: int | None = None,
+    max_error: float | None = None,
+) -> Program:
+    """Turns the layers that have constant weights into integer ones. Inputs and results keep their types.
+
+    Args:
+        calibration: The arguments of some typical calls, each a tuple or a dict by name. It is read once.
+        mode: "static" fixes each activation's scale from the data, and "dynamic" finds one for each row at
+            run time. "auto" chooses for each layer. "weights" leaves the activations in float.
+        ranges: How static scales are chosen: "least_error", "minmax" or "percentile".
+        weight_bits: 8, or 4, which leaves the activations in float.
+        activation_bits: 8 or 16.
+        block: With float activations, how many weights share a scale. By default 32 for 4 bits.
+        max_error: The most relative error in a result, on the data. Sensitive layers stay in float.
+    """
+    from tensorweld.compress.calibration import read_batches
+    from tensorweld.compress.quantization import options, quantize
+
+    source = _source_of(program, "quantize")
+    checked = options.check_options(
+        calibration is not None,
+        mode=mode,
+        ranges=ranges,
+        weight_bits=weight_bits,
+        activation_bits=activation_bits,
+        block=block,
+        max_error=max_error,
+    )
+    batches = None if calibration is None else read_batches(source, calibration)
+    return Program(quantize.quantize(source, batches, checked))
+
+
+def prune(
+    program: Program,
+    sparsity: float = 0.9,
+    calibration: Iterable[object] | None = None,
+    *,
+    structure: str = "unstructured",
+    block: int | None = None,
+) -> Program:
+    """Removes the weights that a program needs least. To combine it with int8, quantize the result.
+
+    Args:
+        sparsity: The least share of the weights of all matrix products and convolutions to remove.
+        calibration: The arguments of some typical calls, each a tuple or a dict by name. With them, weights
+            are chosen by their effect and the rest are refitted. Without, they are chosen by size.
+        structure: "channels" removes whole neurons, channels and attention heads, so that shapes shrink.
+            "blocks" and "unstructured" leave zeros, in runs or anywhere.
+        block: The neighbouring outputs in a block: 2, 4, 8 or 16. By default 4.
+    """
+    from tensorweld.compress.calibration import read_batches
+    from tensorweld.compress.pruning.prune import check_options, prune
+
+    source = _source_of(program, "prune")
+    check_options(sparsity, structure, block)
+    batches = None if calibration is None else read_batches(source, calibration)
+    return Program(prune(source, sparsity, batches, structure, block))
 
 
 def compare(

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from tensorweld.cli import display
 from tensorweld.cli.files import as_type, check_destination
 from tensorweld.cli.inputs import from_archive, random_inputs
@@ -50,9 +52,8 @@ def _batches(source: Source, paths: Sequence[Path], what: str) -> list[Batch]:
     batches = []
     for path in paths:
         pairs = zip(from_archive(source, path), source.parameters, strict=True)
-        batches += read_batches(
-            source, _split(source, [as_type(x, y.dtype) for x, y in pairs]), f"{path}'s {what}"
-        )
+        arrays = [as_type(array, parameter.dtype) for array, parameter in pairs]
+        batches += read_batches(source, _split(source, arrays), f"{path}'s {what}")
     return batches
 
 
@@ -65,10 +66,7 @@ def _split(source: Source, arrays: Sequence[Array]) -> Iterator[Batch]:
     sizes = [y.shape[0] if y.shape and x.ndim == len(y.shape) else None for x, y in pairs]
     counts = {divmod(len(x), size) if size else (1, 0) for x, size in zip(arrays, sizes, strict=True)}
     count, rest = counts.pop() if len(counts) == 1 else (1, 0)
-    if count == 1 or rest:
+    if count <= 1 or rest:
         yield tuple(arrays)
     else:
-        yield from zip(
-            *(x.reshape(count, size or 0, *x.shape[1:]) for x, size in zip(arrays, sizes, strict=True)),
-            strict=True,
-        )
+        yield from zip(*(np.split(x, count) for x in arrays), strict=True)

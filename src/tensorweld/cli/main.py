@@ -162,6 +162,24 @@ def explain(
 
 
 @commands.command()
+@_with_compression
+@click.option("--sparsity", type=float, default=0.9, show_default=True, help="The share of weights that go.")
+@click.option(
+    "--structure",
+    type=click.Choice(["unstructured", "blocks", "channels"]),
+    default="unstructured",
+    help="Zeros anywhere, by default; zeros in runs; or whole neurons, channels and heads.",
+)
+@click.option("--block", type=int, help="The outputs in a run of zeros: 2, 4, 8 or 16. By default 4.")
+def prune(request: Compression, sparsity: float, structure: str, block: int | None) -> int:
+    """Remove the weights that MODEL needs least, and report on the result."""
+    from tensorweld.cli.prune import prune_model
+
+    prune_model(request, sparsity, structure, block)
+    return 0
+
+
+@commands.command()
 @click.argument("model", type=_PATH)
 @click.option("-o", "--output", "folder", type=_PATH, metavar="FOLDER", required=True, help="Where to write.")
 @click.option("--name", default="net", show_default=True, help="Starts the names of files and symbols.")
@@ -201,6 +219,25 @@ def targets() -> int:
     from tensorweld.target.catalog import listing
 
     display.say(listing())
+    return 0
+
+
+@commands.command()
+@_with_compression
+@click.option("--mode", default="auto", show_default=True, help="auto, static, dynamic or weights.")
+@click.option("--ranges", default="least_error", show_default=True, help="least_error, minmax or percentile.")
+@click.option("--weight-bits", default=8, show_default=True, help="8, or 4 with float activations.")
+@click.option("--activation-bits", default=8, show_default=True, help="8 or 16.")
+@click.option("--block", type=int, help="How many weights share a scale. For 4 bits, 32 by default.")
+@click.option("--max-error", type=float, help="Keep sensitive layers in float. 0.01 allows an error of 1%.")
+def quantize(request: Compression, **options: object) -> int:
+    """Turn MODEL's layers into integer ones, and report on size, speed and error.
+
+    An archive of data holds one call's inputs, or many joined or stacked along the first axis.
+    """
+    from tensorweld.cli.quantize import quantize_model
+
+    quantize_model(request, **options)
     return 0
 
 

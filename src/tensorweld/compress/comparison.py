@@ -12,7 +12,7 @@ _HEADINGS = ("layer", "became", "size", "multiply-adds", "time", "error")
 @final
 @dataclass(frozen=True, slots=True, repr=False)
 class Comparison:
-    """Two programs, or two forms of a layer. Each pair has the original's number first. Print it for a table."""
+    """Of two programs or two layers. In each pair the original comes first. It prints as a table."""
 
     name: str
     how: str

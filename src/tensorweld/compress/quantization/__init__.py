@@ -1,0 +1,1 @@
+"""Quantization. The result is a graph of ordinary ops, whose integer products the compiler recognises."""

@@ -1,0 +1,139 @@
+"""Chooses how an input is rounded, by estimating the error that each way would cause in its layers.
+
+Rounding errors are nearly independent, so their squares add: that of each channel of the input, times
+the squares of its weights, and that of each weight, times its channel's variance.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorweld.compress.quantization.options import Options
+from tensorweld.compress.quantization.statistics import Seen
+from tensorweld.compress.quantization.weights import TINY, by_output
+from tensorweld.ir.types import Array
+
+_STRENGTHS = (0.0, 0.25, 0.5, 0.75)  # Of smoothing.
+_LARGE = 1.5  # Times the usual range of a channel. Less than this may be chance.
+_CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)
+_HEADROOM = 4.0  # With 16 bits, levels are cheap and clipping new data is the greater risk.
+_PERCENTILE = 99.99
+_ENOUGH_ROWS = 32  # Fewer say little about the range of an input, let alone that of each channel.
+_COLUMNS = 64  # Of each layer's weights, to estimate with.
+_TOLERABLE = 0.015  # A static error, relative to the layer's output, that is not worth any work to lessen.
+_WORTHWHILE = 0.8  # The share of it that dynamic scales must get below.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scaling:
+    """The input is divided by `smoothing`, which its layers' weights are multiplied by.
+
+    That moves a part of the range of a few large channels into the weights, where it does less harm.
+    """
+
+    smoothing: Array | None = None
+    span: tuple[float, float] | None = None  # Of the smoothed input. If None, each row gets its own.
+
+
+def grid(low: Array | float, high: Array | float, top: int) -> tuple[Array, Array]:
+    """The step between the levels 0 to `top`, and the level of zero."""
+    step = np.maximum(np.float32(high) / top - np.float32(low) / top, TINY)
+    return step, np.rint(-np.float32(low) / step)
+
+
+def choose_scaling(seen: Seen, options: Options) -> Scaling:
+    estimate = _Estimate(seen, options)
+    has_enough = seen.count >= _ENOUGH_ROWS
+    smoothings = [_smoothing(seen, strength) for strength in (_STRENGTHS if has_enough else _STRENGTHS[:1])]
+    # A window spans many rows, so dynamic scales would take a pass over the whole image and gain little.
+    has_windows = any(layer.convolution for layer in seen.layers.values())
+    static = [Scaling(x, _span(seen, x, options.ranges)) for x in smoothings]
+    if options.mode == "dynamic":
+        return Scaling(min(static, key=estimate).smoothing) if has_windows else _dynamic(smoothings, estimate)
+    best = min(static, key=estimate)
+    if options.ranges == "least_error" and options.activation_bits == 16:
+        best = _stretched(best, _HEADROOM, _HEADROOM)
+    elif options.ranges == "least_error" and has_enough:
+        best = _clipped(best, estimate)
+    if options.mode == "static" or has_windows or (has_enough and estimate(best) <= _TOLERABLE):
+        return best
+    dynamic = _dynamic(smoothings, estimate)
+    return best if has_enough and estimate(dynamic) > _WORTHWHILE * estimate(best) else dynamic
+
+
+def _dynamic(smoothings: list[Array | None], estimate: "_Estimate") -> Scaling:
+    return min(map(Scaling, smoothings), key=estimate)
+
+
+def _clipped(scaling: Scaling, estimate: "_Estimate") -> Scaling:
+    best = min((_stretched(scaling, 1, clip) for clip in _CLIPS), key=estimate)
+    return min((_stretched(best, clip, 1) for clip in _CLIPS), key=estimate)
+
+
+def _stretched(scaling: Scaling, down: float, up: float) -> Scaling:
+    assert scaling.span is not None
+    return Scaling(scaling.smoothing, (scaling.span[0] * down, scaling.span[1] * up))
+
+
+def _smoothing(seen: Seen, strength: float) -> Array | None:
+    """Only large channels are changed: a small one may just have been quiet during calibration."""
+    reach = np.maximum(seen.high, -seen.low)
+    if not strength or not reach.any():
+        return None
+    usual = np.median(reach[reach > reach.max() / 1024])
+    smoothing: Array = np.maximum(reach / (_LARGE * usual), 1) ** strength
+    return smoothing.astype(np.float32)
+
+
+def _span(seen: Seen, smoothing: Array | None, ranges: str) -> tuple[float, float]:
+    divisor = 1 if smoothing is None else smoothing
+    if ranges == "percentile":
+        low, high = np.percentile(seen.sample / divisor, [100 - _PERCENTILE, _PERCENTILE])
+        if high > low:
+            return min(float(low), 0.0), max(float(high), 0.0)
+    return float((seen.low / divisor).min()), float((seen.high / divisor).max())
+
+
+class _Estimate:
+    """Gives the error of a scaling, relative to how much the layers' outputs vary."""
+
+    def __init__(self, seen: Seen, options: Options) -> None:
+        self._seen = seen
+        self._top = (1 << options.activation_bits) - 1
+        matrices = (layer.matrix() for layer in seen.layers.values())
+        self._matrices = [x[..., :: -(-x.shape[-1] // _COLUMNS)].astype(float) for x in matrices]
+        self._gains = sum(map(_channel_squares, self._matrices))
+        self._variances = seen.sample.var(0, dtype=float)
+        self._weight_errors: dict[bytes, float] = {}
+
+    def __call__(self, scaling: Scaling) -> float:
+        smoothing = np.ones(1, np.float32) if scaling.smoothing is None else scaling.smoothing
+        from_input = np.sum(self._input_errors(smoothing, scaling.span) * self._gains)
+        signal = np.sum(self._variances * self._gains)
+        return math.sqrt((from_input + self._weight_error(smoothing)) / (signal or 1.0))
+
+    def _input_errors(self, smoothing: Array, span: tuple[float, float] | None) -> Array:
+        seen, rows = self._seen, self._seen.sample / smoothing
+        low, high = span or (rows.min(1, initial=0, keepdims=True), rows.max(1, initial=0, keepdims=True))
+        step, zero = grid(low, high, self._top)
+        misses = np.clip(np.rint(rows / step), -zero, self._top - zero) * step - rows
+        squares = np.square(misses, dtype=float).mean(0)
+        if span and len(rows) < seen.count:  # The sample is likely to have missed each channel's extremes.
+            excess = np.maximum(seen.high / smoothing - high, low - seen.low / smoothing)
+            squares += np.square(np.maximum(excess, 0), dtype=float) / seen.count
+        errors: Array = squares * smoothing**2
+        return errors
+
+    def _weight_error(self, smoothing: Array) -> float:
+        if (key := smoothing.tobytes()) not in self._weight_errors:
+            factor = smoothing[:, None]
+            rounded = (np.multiply(*by_output(x * factor, self._top < 256)) / factor for x in self._matrices)
+            misses = map(np.subtract, rounded, self._matrices)
+            self._weight_errors[key] = float(np.sum(sum(map(_channel_squares, misses)) * self._variances))
+        return self._weight_errors[key]
+
+
+def _channel_squares(matrix: Array) -> Array:
+    squares: Array = np.square(matrix).sum(-1).reshape(-1, matrix.shape[-2]).sum(0)
+    return squares

@@ -3,10 +3,13 @@
 import math
 from collections import defaultdict
 
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.plan.costs import instructions
 from tensorweld.plan.nest import Combine, Compute, Nest, Pattern
 from tensorweld.plan.steps import Fusion
+from tensorweld.target.host import host_target
+from tensorweld.target.integers import dot_step
 
 
 def operations(fusion: Fusion) -> float:
@@ -31,6 +34,13 @@ def _points(nest: Nest) -> int:
     return math.prod(var.extent for var in nest.variables)
 
 
+def _multiply_adds(nest: Nest) -> float:
+    """What one step of a product counts as. For narrow integers, that follows this machine's instructions."""
+    op = nest.node.op
+    group = op.group if isinstance(op, ops.Matmul) else 0
+    return dot_step(host_target(), group).instructions / group if group else 1
+
+
 def _own_operations(nest: Nest) -> float:
     """What the nest's loops do with the elements that its formulas give."""
     points = _points(nest) * _width(nest.results[0])
@@ -38,7 +48,12 @@ def _own_operations(nest: Nest) -> float:
         case Pattern.MAP | Pattern.UPDATE:
             return 0
         case Pattern.MATMUL:
-            return 2 * points / nest.inner[-1].extent  # That loop only picks the column within a panel.
+            # The innermost loop only picks the column within a panel.
+            return 2 * points / nest.inner[-1].extent * _multiply_adds(nest)
+        case Pattern.SPARSE:
+            assert isinstance(nest.node.op, ops.SparseMatmul)
+            rows = nest.outer[nest.node.op.rows_last].extent
+            return 2 * rows * nest.node.operands[1].type.size * _width(nest.results[0])
         case Pattern.SORT | Pattern.RANK:
             return points * math.log2(max(2, min(nest.inner[0].extent, max(nest.results[0].shape))))
     return points

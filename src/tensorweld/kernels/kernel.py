@@ -13,6 +13,7 @@ from tensorweld.kernels.nests.scan import emit_scan
 from tensorweld.kernels.nests.sorting.least import emit_least
 from tensorweld.kernels.nests.sorting.merge import emit_sort
 from tensorweld.kernels.nests.sorting.parts import emit_partition
+from tensorweld.kernels.nests.sparse import emit_sparse
 from tensorweld.kernels.nests.store import emit_map, emit_scatter
 from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.plan.index import ZERO, Division
@@ -27,6 +28,7 @@ _EMITTERS: Mapping[Pattern, Callable[[Frame, Stage], None]] = {
     Pattern.SCATTER: emit_scatter,
     Pattern.FOLD: emit_fold,
     Pattern.MATMUL: emit_matmul,
+    Pattern.SPARSE: emit_sparse,
     Pattern.SCAN: emit_scan,
     Pattern.RANK: emit_least,
     Pattern.PARTITION: emit_partition,

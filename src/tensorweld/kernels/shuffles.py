@@ -40,6 +40,25 @@ def transposed_load(
     return within_blocks(*pairs, (part, part + 1, lanes + part, lanes + part + 1))
 
 
+def transposed(vectors: Sequence[Expr]) -> list[Expr]:
+    """A square of vectors. Each round swaps one bit of the vector's number with that bit of the lane's."""
+    square, lanes = list(vectors), len(vectors)
+    for bit in (1 << k for k in range(lanes.bit_length() - 1)):
+        low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
+        for first in (number for number in range(lanes) if not number & bit):
+            x, y = square[first], square[first + bit]
+            square[first], square[first + bit] = shuffle(x, low, y), shuffle(x, [k + bit for k in low], y)
+    return square
+
+
+def square_load(
+    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, column: int, epoch: Expr
+) -> Expr:
+    """As `transposed_load`, for a block of as many columns as lanes. Each cache line is read only once."""
+    rows = [load(buffer, dtype, first + lane * stride, epoch, lanes) for lane in range(lanes)]
+    return transposed(rows)[column]
+
+
 def woven(vectors: Sequence[Expr]) -> list[Expr]:
     """The first lane of each vector, then the second of each, and so on, in as many vectors again."""
     count, lanes = len(vectors), vectors[0].lanes

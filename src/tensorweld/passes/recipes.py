@@ -41,6 +41,14 @@ def is_recipe(op: ops.Constant) -> bool:
     return isinstance(op.source, _Recipe)
 
 
+def origins(op: ops.Constant) -> set[ops.Constant]:
+    """The constants that a recipe starts from. Any other constant is its own origin."""
+    if not isinstance(op.source, _Recipe):
+        return {op}
+    nodes = _Evaluation(op.source.node).nodes
+    return {node.op for node in nodes if isinstance(node.op, ops.Constant)}
+
+
 def _described(node: Node) -> bytes:
     return repr((node.op, [_described(_node(x)) for x in node.operands])).encode()
 
@@ -75,6 +83,10 @@ class _Evaluation:
             for node in _ingredients(pending.pop()):
                 pending += [] if node in self._uses else [node]
                 self._uses[node] += 1
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self._uses)
 
     def result(self, node: Node) -> Array:
         if node not in self._made:

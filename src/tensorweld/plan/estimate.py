@@ -8,6 +8,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.plan.bounds import Box, Reach, Span
 from tensorweld.plan.index import ZERO, Var
+from tensorweld.plan.lanes import BLOCK, block_steps
 from tensorweld.plan.nest import Nest, Pattern
 from tensorweld.plan.steps import Stage
 from tensorweld.plan.tuning import Tuning
@@ -23,6 +24,7 @@ _COLD_BYTE = 1 / 5.5
 _RUN_BYTES = 128  # What jumping to another place in a far tensor costs, as bytes read.
 _TRANSPOSED_LINES = 128  # A transpose comes back to each cache line. More than this do not stay near.
 _MAIN_MEMORY = 4 << 20, 20 << 20  # Over these sizes in bytes, the cost of a far tensor doubles.
+_SLAB_BYTE = 1 / 10  # Transposed for a sparse product.
 _PANEL_STALL = 0.6
 _WRITING = 1.5  # Against reading: a line is fetched, and later written back.
 _HIDDEN = 0.7  # The most of the wait for far memory that arithmetic can hide.
@@ -94,8 +96,10 @@ class Estimator:
             if nest.pattern is Pattern.PARTITION:  # A part searches the whole row, but reads only its share.
                 points //= nest.outer[-1].extent
             for value, reach in self._reach[nest].items():
-                reachable[value] += points * reach.reads
-            if nest.pattern in (Pattern.FOLD, Pattern.MATMUL):
+                # Sparse tables are read once for each panel however tiles are cut, as `cycles` has it.
+                is_table = nest.pattern is Pattern.SPARSE and value in nest.node.operands[1:]
+                reachable[value] += 0 if is_table else points * reach.reads
+            if nest.pattern in (Pattern.FOLD, Pattern.MATMUL, Pattern.SPARSE):
                 points //= math.prod([var.extent for var in nest.inner])
             elif nest.pattern is Pattern.RANK:
                 points = math.prod([span.extent for span in _written(stage)])
@@ -168,11 +172,14 @@ def granules(nest: Nest) -> dict[Var, int]:
         return dict.fromkeys(rows if len(rows) == 1 else (), op.height) | {
             nest.outer[-1]: nest.inner[-1].extent
         }
+    if isinstance(op, ops.SparseMatmul):
+        row, output = nest.outer[:: -1 if op.rows_last else 1]
+        return {row: op.width, output: op.chunk * nest.inner[-1].extent}
     if not nest.vector:
         return {}
-    return nest.jammed | {
-        nest.vector[0]: nest.lanes // math.gcd(nest.lanes, math.prod(var.extent for var in nest.vector[1:]))
-    }
+    squares = {nest.across: nest.lanes} if nest.across and block_steps(nest) > BLOCK else {}
+    whole = nest.lanes // math.gcd(nest.lanes, math.prod(var.extent for var in nest.vector[1:]))
+    return nest.jammed | squares | {nest.vector[0]: whole}
 
 
 def _written(stage: Stage) -> Box:
@@ -210,7 +217,9 @@ def _arithmetic(stage: Stage) -> float:
         if len(steps) == 1:
             run = _run_of_rows(stage, op)
             share *= 1 + max(0, op.height * 3 // 4 - run % op.height) / run if run % op.height else 1
-    elif nest.across and loops[nest.vector[0]].extent > _TRANSPOSED_LINES:
+    elif isinstance(op, ops.SparseMatmul):
+        return _STAGE + _sparse_arithmetic(stage, op)
+    elif nest.across and block_steps(nest) == BLOCK and loops[nest.vector[0]].extent > _TRANSPOSED_LINES:
         share = 2
     for var, span in loops.items():
         step = steps.get(var, 1)
@@ -218,6 +227,17 @@ def _arithmetic(stage: Stage) -> float:
     rows = math.prod([span.extent for var, span in loops.items() if var not in nest.vector])
     innermost = nest.variables and nest.variables[-1] in nest.vector
     return _STAGE + nest.cycles * share + (_ROW * rows if innermost else 0)
+
+
+def _sparse_arithmetic(stage: Stage, op: ops.SparseMatmul) -> float:
+    """A tile copies in the whole depth of its rows, and computes each chunk of outputs that it overlaps."""
+    nest = stage.nest
+    (row, width), (output, chunk) = granules(nest).items()
+    panels, (start, extent) = -(-stage.loops[row].extent // width), stage.loops[output]
+    chunks = -(-(extent + (start % chunk).high) // chunk)
+    share = panels / -(-row.extent // width) * chunks / -(-output.extent // chunk)
+    copied = panels * width * nest.inner[0].extent * nest.results[0].dtype.itemsize
+    return nest.cycles * share + copied * (_NEAR_BYTE if op.rows_last else _SLAB_BYTE)
 
 
 def _run_of_rows(stage: Stage, op: ops.Matmul) -> int:

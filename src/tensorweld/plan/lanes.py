@@ -23,6 +23,9 @@ MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is moved whole and shuff
 BLOCK = 4  # A transpose reads this many neighbours at once.
 _SCALAR_ELEMENTS = 4  # Fewer elements than this are quicker left in scalar registers.
 _SHORT_FORMULA = 40  # Terms. A longer one is not worth writing out for each row of a block.
+_SQUARE_TERMS = 10  # The same, for each row of a square.
+_SQUARE_ELEMENTS = 1 << 14
+_CROWDED_BYTES = 2048
 _JAMMED_TERMS = 100
 _SORT_CYCLES = {Pattern.PARTITION: 0, Pattern.SORT: 200}  # For each element.
 _SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, within the cache.
@@ -38,6 +41,11 @@ def choose_lanes(nest: Nest, target: Target) -> None:
         each = dot_step(target, op.group).instructions / op.group if op.group else 1
         nest.cycles = padded * each / nest.lanes / INSTRUCTIONS_PER_CYCLE
         return
+    if isinstance(op, ops.SparseMatmul):
+        _, _, step, _, in_block = nest.inner
+        nest.lanes = min(op.width if op.along_rows else in_block.extent, target.lanes(nest.results[0].dtype))
+        nest.cycles = op.cycles * step.extent * -(-nest.outer[op.rows_last].extent // op.width)
+        return
     model = LaneModel(nest, target)
     nest.vector, nest.lanes = min(model.options(), key=lambda option: model.cycles(*option))
     nest.cycles = model.cycles(nest.vector, nest.lanes) + elements * _SORT_CYCLES.get(nest.pattern, 0)
@@ -47,6 +55,21 @@ def choose_lanes(nest: Nest, target: Target) -> None:
     if nest.pattern is Pattern.MAP:
         nest.whole.update(nest.jammed)
     nest.whole.update(nest.vector[1:], [nest.interleaved] if nest.interleaved else [])
+
+
+def block_steps(nest: Nest) -> int:
+    """How many steps along `across` are taken together.
+
+    A whole vector's, if the lanes read lines that compete for one set of the cache and would not stay there.
+    """
+    if not nest.across or len(nest.terms) > _SQUARE_TERMS or nest.results[0].type.size < _SQUARE_ELEMENTS:
+        return BLOCK
+    var = nest.vector[0]
+    if nest.across.extent % nest.lanes or var.extent % nest.lanes:
+        return BLOCK
+    wide = [term for term in nest.reads if term.value.dtype.itemsize >= 4]
+    jumps = [(flatten(x.at, x.value.shape).stride(var) or 0) * x.value.dtype.itemsize for x in wide]
+    return nest.lanes if any(jump and jump % _CROWDED_BYTES == 0 for jump in jumps) else BLOCK
 
 
 def copy_lanes(model: Nest, nest: Nest) -> None:
@@ -65,6 +88,7 @@ class LaneModel:
     def __init__(self, nest: Nest, target: Target) -> None:
         self._nest = nest
         self._registers = target.registers
+        self._may_unroll = not target.small_code
         self._widest = _widest_vector(nest, target)
         self._loops = [var for var in nest.variables if var.extent > 1]
         self._store = flatten(nest.writes, nest.results[0].shape)
@@ -129,6 +153,8 @@ class LaneModel:
         nest = self._nest
         if nest.pattern not in (Pattern.MAP, Pattern.UPDATE) or len(nest.terms) > _SHORT_FORMULA:
             return None
+        if not self._may_unroll:
+            return None
         if len(run) != 1 or run[0] is not self._loops[-1] or not BLOCK <= lanes <= run[0].extent:
             return None
         far = [address for _, address in self.loads if abs(address.stride(run[0]) or 0) > MAX_SHUFFLED_STRIDE]
@@ -141,7 +167,7 @@ class LaneModel:
         jammed: dict[Var, int] = {}
         if stacked := self._stacked(run):
             return {stacked: stacked.extent}
-        if nest.pattern is not Pattern.FOLD or not run or run[0] not in nest.inner:
+        if nest.pattern is not Pattern.FOLD or not run or run[0] not in nest.inner or not self._may_unroll:
             return jammed
         room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
         streamed = [term for term, _ in self.loads if run[0] in term.variables]

@@ -87,6 +87,7 @@ class Pattern(Enum):
     SCATTER = auto()  # Combines the inputs with what is already there.
     FOLD = auto()  # Reduces along `inner`. The inputs are the elements, then the initial values.
     MATMUL = auto()  # `inner` is the depth, then the column within a panel. The inputs are the factors.
+    SPARSE = auto()  # `inner` is the depth, then the axes of the tables. The first input is the dense factor.
     SCAN = auto()
     RANK = auto()
     PARTITION = auto()

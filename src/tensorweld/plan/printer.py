@@ -35,6 +35,8 @@ def tile_text(stage: Stage) -> str:
     nest = stage.nest
     # A product's last loop only picks the column within a panel.
     loops = nest.variables[:-1] if nest.pattern is Pattern.MATMUL else nest.variables
+    if nest.pattern is Pattern.SPARSE:
+        loops = (*nest.outer, nest.inner[0])
     part = "x".join(str(stage.loops[var].extent) for var in loops) or "1"
     whole = "x".join(str(var.extent) for var in loops) or "1"
     return whole if part == whole else f"{part} of {whole}"

@@ -10,6 +10,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.patterns import monoid, splat
 from tensorweld.ir.types import Shape, other_axes, pick
+from tensorweld.plan.affine import affine_index
 from tensorweld.plan.index import Division, Index, Indices, Var, variables_of
 from tensorweld.plan.maps import through_slices, through_view
 from tensorweld.plan.nest import Choose, Combine, Compute, Count, Literal, Lookup, Nest, Pattern, Term
@@ -17,6 +18,7 @@ from tensorweld.plan.nest import Choose, Combine, Compute, Count, Literal, Looku
 _MAX_INDEX_WEIGHT = 32  # Chains of reshapes and transposes would otherwise grow indices exponentially.
 _MAX_LOOKUP_DEPTH = 16  # Each index that is itself looked up is a level of recursion.
 _USUAL_LANES, _MOST_LANES = 8, 16
+_USUAL_TILES = 4
 _SCALAR_PENALTY = 16  # What a matrix product's left factor costs, computed one element at a time.
 
 
@@ -74,6 +76,8 @@ class TermWriter:
 
             def start(where: Indices, axis: int) -> Index:
                 high = x.shape[axis] - max(op.sizes[axis], 1)
+                if (index := affine_index(indices[0], where)) is not None and index.within(high + 1):
+                    return index
                 return self._lookup(nest, indices[0], where, 0, high, evaluations)
 
             return x, through_slices(op.axes, x.rank, indices[0].rank, at, start)
@@ -176,6 +180,8 @@ class TermWriter:
                 return self._fold(node, axes)
             case ops.Matmul() as op:
                 return self._matmul(node, op)
+            case ops.SparseMatmul() as op:
+                return self._sparse(node, op)
             case ops.Cumulative(_, axis):
                 return self._along(Pattern.SCAN, node, axis)
             case ops.Sort(axis):
@@ -217,6 +223,24 @@ class TermWriter:
             self.term(nest, lhs, writes[:-1] + depth, left_count),
             self.term(nest, rhs, (*writes[: op.batch_rank], writes[-1] // width, *within), right_count),
         )
+        return nest
+
+    def _sparse(self, node: Node, op: ops.SparseMatmul) -> Nest:
+        x, weights, inputs, starts, owners = node.operands
+        outer, writes = _loops(node.results[0].shape)
+        inner, (depth, group, *entry) = _loops((x.shape[not op.rows_last], owners.shape[0], *weights.shape))
+        nest = Nest(Pattern.SPARSE, node, node.results, outer + inner, writes, inner)
+        reads = [
+            (x, (depth, writes[1]) if op.rows_last else (writes[0], depth)),
+            (weights, tuple(entry)),
+            (inputs, tuple(entry[:2])),
+            (starts, (group,)),
+            (starts, (group + 1,)),
+            (owners, (group, entry[1])),
+        ]
+        # Each of the tiles that share out the outputs reads all of the dense factor.
+        times = min(_USUAL_TILES, -(-op.outputs // (op.chunk * weights.shape[-1])))
+        nest.inputs = tuple(self.term(nest, y, at, y.type.size * (times if y is x else 1)) for y, at in reads)
         return nest
 
     def _along(self, pattern: Pattern, node: Node, axis: int) -> Nest:

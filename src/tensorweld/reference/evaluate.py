@@ -15,6 +15,7 @@ from tensorweld.ir.graph import Graph, Node, Op
 from tensorweld.ir.types import Array
 from tensorweld.reference import control, elementwise, indexing, movement, products, reduction, sorting
 from tensorweld.reference.region import Region
+from tensorweld.reference.sparse import sparse_matmul
 
 # Each takes the op, then its regions if it has any, then its operands.
 MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
@@ -43,6 +44,7 @@ MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
     ops.Cumulative: reduction.cumulative,
     ops.Dot: products.dot,
     ops.Matmul: products.matmul,
+    ops.SparseMatmul: sparse_matmul,
     ops.Convolution: products.convolution,
     ops.Sort: sorting.sort,
     ops.TopK: sorting.top_k,

@@ -27,6 +27,7 @@ from tensorweld.ir.ops.movement import (
     View,
 )
 from tensorweld.ir.ops.reduction import Convolution, Dot, Reduce, ReduceWindow, Sliding, Sort, TopK
+from tensorweld.ir.ops.sparse import SparseMatmul
 
 __all__ = [
     "MONOIDS",
@@ -68,6 +69,7 @@ __all__ = [
     "Slice",
     "Sliding",
     "Sort",
+    "SparseMatmul",
     "Ties",
     "TopK",
     "Transpose",

@@ -64,6 +64,7 @@ class Prim(Enum):
     LOOKUP = auto()  # attr: the bits of a constant table's entries
     PERMUTE = auto()  # As LOOKUP, from one or two AVX-512 registers of floats. The index wraps around.
     LOAD = auto()  # args: epoch, index and maybe a mask; attr: the Buffer
+    RUN = auto()  # As LOAD, of several registers. Its address is first put in a register of its own.
     READ = auto()  # args: epoch; attr: the Variable
     RARELY = auto()  # args: condition, usual value, arguments; attr: the Routine
 
@@ -279,3 +280,9 @@ def load(
     lanes = max(lanes, index.lanes)
     args = (epoch, index) if mask is None else (epoch, index, mask.splat(lanes))
     return Expr(Prim.LOAD, dtype, lanes, args, buffer)
+
+
+def load_run(buffer: Buffer, dtype: DType, index: Expr, epoch: Expr, count: int, lanes: int) -> list[Expr]:
+    """`count` consecutive vectors, each of which one FMA will use."""
+    run = Expr(Prim.RUN, dtype, count * lanes, (epoch, index), buffer)
+    return [shuffle(run, range(k * lanes, (k + 1) * lanes)) for k in range(count)]

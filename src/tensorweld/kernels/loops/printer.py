@@ -95,7 +95,7 @@ class _Printer:
         return type(statement).__name__.lower()
 
     def _formula(self, expr: Expr) -> str:
-        has_epoch = expr.prim in (Prim.LOAD, Prim.READ)
+        has_epoch = expr.prim in (Prim.LOAD, Prim.RUN, Prim.READ)
         parts = [self.name(arg) for arg in expr.args[has_epoch:]]
         match expr.attr:
             case None:

@@ -13,6 +13,8 @@ from tensorweld.passes.lower.matmul import Context, lower_dot
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.scalar import check_scalar
 from tensorweld.passes.lower.sort import lower_sort, lower_top_k
+from tensorweld.passes.lower.sparse.products import SparseLowering
+from tensorweld.passes.lower.sparse.weights import Finder
 from tensorweld.passes.lower.tiles import Machine
 from tensorweld.passes.lower.windows import lower_reduce_window
 from tensorweld.passes.rewrite import rewrite
@@ -25,6 +27,7 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
     fixed = {node.results[0] for node in nodes if isinstance(node.op, ops.Constant)}
     machine = Machine(target, is_cold=sum(x.type.nbytes for x in fixed) > 2 * target.l2_bytes)
     used = {x for node in nodes for x in node.operands} | {x for part in graph.walk() for x in part.results}
+    sparse = SparseLowering(Finder(graph), machine, exact)
     last_axis = {}
     for node in nodes:
         if isinstance(node.op, ops.While):
@@ -36,6 +39,10 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
         if regions and not isinstance(node.op, ops.While | ops.Case):
             check_scalar(regions[0])
         match node.op:
+            case ops.Dot() if product := sparse.dot(b, node, operands):
+                return [product]
+            case ops.Convolution() if product := sparse.convolution(b, node, operands):
+                return [product]
             case ops.Dot() as op:
                 (lhs, rhs), (result,) = node.operands, node.results
                 left, right = (_viewed(x) in fixed or is_compressed(x) for x in (lhs, rhs))

@@ -82,7 +82,7 @@ def _suits_plain_sums(left: _Factor, right: _Factor, target: Target) -> bool:
     return thin and large.depth_is_last and not large.fixed
 
 
-def _last_in_memory(x: Value) -> int:
+def last_in_memory(x: Value) -> int:
     """The axis along which neighbours are adjacent, looking through a transpose."""
     order = x.op.axes if isinstance(x.op, ops.Transpose) else range(x.rank)
     return max((axis for axis in range(x.rank) if x.shape[axis] > 1), key=order.__getitem__, default=0)
@@ -90,7 +90,7 @@ def _last_in_memory(x: Value) -> int:
 
 def _factor(b: Builder, x: Value, batch: tuple[int, ...], contract: tuple[int, ...], fixed: bool) -> _Factor:
     free = other_axes(x.rank, batch, contract)
-    last = _last_in_memory(x)
+    last = last_in_memory(x)
     arranged = b.transpose(b.convert(x, working_dtype(x.dtype)), batch + free + contract)
     leading, sizes = arranged.shape[: len(batch)], arranged.shape[len(batch) : len(batch) + len(free)]
     depth = math.prod(arranged.shape[len(batch) + len(free) :])

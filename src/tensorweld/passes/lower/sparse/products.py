@@ -1,0 +1,173 @@
+"""A dot or a convolution with sparse weights becomes a `SparseMatmul`, if that is expected to be faster.
+
+    %y = dot %x, %weights      ->      %y = sparse_matmul %x, %tables...
+
+Leaving out a zero weight is inexact for floats, since its product with an infinity is NaN.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Final
+
+import numpy as np
+
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.types import Array, Axes, DType, other_axes, pick
+from tensorweld.passes.lower.integers import bounds, is_narrow
+from tensorweld.passes.lower.matmul import last_in_memory, working_dtype
+from tensorweld.passes.lower.sparse import costs
+from tensorweld.passes.lower.sparse.tables import Tables, in_blocks, make_tables
+from tensorweld.passes.lower.sparse.weights import Finder, Weights
+from tensorweld.passes.lower.tiles import Machine
+from tensorweld.passes.lower.windows import padded, windows_view
+from tensorweld.passes.lower.winograd import winograd_block
+
+_DTYPES: Final = DType.F32, DType.F64, DType.I32
+_WORTHWHILE: Final = 0.8  # Of the dense product's cycles. The estimates are no better than that.
+_WHOLE_FLOATS: Final = 1 << 24  # Up to here, f32 holds every integer.
+_WINOGRAD: Final = 0.35  # Of a direct convolution's cycles.
+
+
+@dataclass(frozen=True, slots=True)
+class _Matrix:
+    """`elements[output, input] * scales[output]`, for sums of `dtype`."""
+
+    elements: Array
+    scales: Array | None
+    dtype: DType
+    stored_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Product:
+    op: ops.SparseMatmul
+    tables: Tables
+    matrix: _Matrix
+
+
+class SparseLowering:
+    def __init__(self, finder: Finder, machine: Machine, exact: bool) -> None:
+        self._finder, self._machine, self._exact = finder, machine, exact
+
+    def dot(self, b: Builder, node: Node, operands: list[Value]) -> Value | None:
+        op = node.op
+        assert isinstance(op, ops.Dot)
+        contract = op.lhs_contract, op.rhs_contract
+        for side in () if op.lhs_batch else (1, 0):
+            x, summed = operands[1 - side], contract[1 - side]
+            if matrix := self._matrix(node.operands[side], contract[side], x):
+                free = other_axes(x.rank, summed)
+                rows = math.prod(pick(x.shape, free))
+                is_turned = last_in_memory(x) in free and rows > 1
+                if product := self._product(matrix, x, rows, is_turned, may_pack=True):
+                    y = _multiplied(b, product, x, free, summed)
+                    return b.reshape(y if side else b.transpose(y, (1, 0)), node.results[0].shape)
+        return None
+
+    def convolution(self, b: Builder, node: Node, operands: list[Value]) -> Value | None:
+        op, (x, kernel), shape = node.op, operands, node.results[0].shape
+        assert isinstance(op, ops.Convolution)
+        sliding, last = op.sliding, x.rank - 1
+        if op.feature_groups * op.batch_groups * math.prod(sliding.input_dilation) > 1 or 0 in shape:
+            return None
+        if not (matrix := self._matrix(node.operands[1], tuple(range(last)), x)):
+            return None
+        share = _WINOGRAD if not self._exact and winograd_block(op, kernel, shape, self._machine) else 1
+        if not (product := self._product(matrix, x, math.prod(shape[:-1]), False, False, share)):
+            return None
+        rows = [(shape[0], 0, 1), *((shape[k + 1], k + 1, step) for k, step in enumerate(sliding.strides))]
+        taps = [(kernel.shape[k], k + 1, step) for k, step in enumerate(sliding.window_dilation)]
+        view = windows_view([*rows, *taps, (x.shape[-1], last, 1)])
+        windows = b.add(view, padded(b, x, b.full(0, x.dtype), sliding, 1))
+        if x.shape[-1] % self._machine.target.lanes(matrix.dtype) or not product.op.along_rows:
+            windows = b.add(ops.Pin(ops.Placement.STORE), windows)  # Or finding each element takes divisions.
+        y = _multiplied(b, product, windows, tuple(range(last)), tuple(range(last, windows.rank)))
+        return b.reshape(y, shape)
+
+    def _matrix(self, weights: Value, summed: Axes, x: Value) -> _Matrix | None:
+        dtype = working_dtype(x.dtype)
+        if dtype not in _DTYPES or x.dtype is DType.BOOL or (self._exact and dtype.is_float):
+            return None
+        if not x.type.size or not (found := self._finder.weights(weights)):
+            return None
+        matrix = _arranged(found, summed, dtype)
+        target = self._machine.target
+        if dtype is DType.I32 and target.vector_bytes and _sums_fit_floats(matrix.elements, x):
+            return replace(matrix, dtype=DType.F32)  # Vectors of floats multiply several times as fast.
+        return matrix
+
+    def _product(
+        self, matrix: _Matrix, x: Value, rows: int, is_turned: bool, may_pack: bool, share: float = 1
+    ) -> _Product | None:
+        """None if a dense product, which takes this `share` of a plain one's time, is about as fast."""
+        (outputs, depth), stored = matrix.elements.shape, DType.of(matrix.elements.dtype)
+        problem = costs.Problem(rows, depth, outputs, matrix.dtype, stored, may_pack, self._machine)
+        used = {1: matrix.elements != 0}
+        for block in costs.BLOCKS[1:]:
+            pairs = in_blocks(used[block // 2], 0, 2)
+            used[block] = pairs[:, 0] | pairs[:, 1]
+        form = costs.best_format(problem, {size: np.count_nonzero(x) / x.size for size, x in used.items()})
+        narrow = x.dtype.is_integer and (x.dtype.bits <= 16 or is_narrow(x))
+        dense = costs.dense_cycles(problem, working_dtype(x.dtype), narrow, matrix.stored_bytes)
+        budget = _WORTHWHILE * share * dense - costs.moving_cycles(problem, form)
+        if costs.product_cycles(problem, form, np.count_nonzero(used[form.block]) / form.members) > budget:
+            return None
+        tables = make_tables(matrix.elements, used[form.block], form)
+        cycles = costs.product_cycles(problem, form, len(tables.weights))
+        each = cycles / len(tables.weights) / -(-rows // form.width)
+        packed = form.along_rows and problem.packs and not is_turned
+        rows_last = packed or (form.along_rows and is_turned)
+        op = ops.SparseMatmul(
+            outputs, rows_last, form.along_rows, form.width, form.slab, form.chunk, packed, round(each)
+        )
+        return _Product(op, tables, matrix) if cycles <= budget else None
+
+
+def _arranged(weights: Weights, summed: Axes, dtype: DType) -> _Matrix:
+    shape = weights.elements.shape
+    free = other_axes(len(shape), summed)
+
+    def as_matrix(x: Array) -> Array:
+        return x.transpose(free + summed).reshape(math.prod(pick(shape, free)), -1)
+
+    elements = as_matrix(weights.elements).astype(dtype.numpy, copy=False)
+    if weights.scales is None:
+        return _Matrix(elements if dtype.is_float else _narrowed(elements), None, dtype, weights.stored_bytes)
+    scales, narrow = as_matrix(weights.scales), _narrowed(elements)
+    if narrow is not elements and np.all(scales == scales[:, :1]) and np.all(np.isfinite(scales[:, 0])):
+        return _Matrix(narrow, scales[:, 0].astype(dtype.numpy), dtype, weights.stored_bytes)
+    with np.errstate(all="ignore"):
+        scaled = (as_matrix(weights.elements) * scales).astype(dtype.numpy, copy=False)
+    return _Matrix(scaled, None, dtype, weights.stored_bytes)
+
+
+def _narrowed(x: Array) -> Array:
+    """As small integers, if that loses nothing."""
+    with np.errstate(invalid="ignore"):
+        candidates = (x.astype(dtype) for dtype in (np.int8, np.int16))
+        return next((narrow for narrow in candidates if np.array_equal(narrow, x)), x)
+
+
+def _sums_fit_floats(elements: Array, x: Value) -> bool:
+    """Whether every partial sum is an integer that f32 holds exactly."""
+    low, high = bounds(x)
+    heaviest = int(np.abs(elements, dtype=np.int64).sum(axis=1).max())
+    return max(-low, high, 1) * max(heaviest, 1) <= _WHOLE_FLOATS
+
+
+def _multiplied(b: Builder, product: _Product, x: Value, free: Axes, summed: Axes) -> Value:
+    """Gives [rows, outputs]."""
+    op, matrix = product.op, product.matrix
+    sizes = tuple(math.prod(pick(x.shape, axes)) for axes in (free, summed))
+    dense = b.reshape(b.transpose(b.convert(x, matrix.dtype), free + summed), sizes)
+    if op.rows_last:
+        dense = b.transpose(dense, (1, 0))
+    if op.packed:
+        dense = b.add(ops.Pin(ops.Placement.STORE), dense)
+    y = b.add(op, dense, *map(b.constant, product.tables))
+    y = b.transpose(y, (1, 0)) if op.rows_last else y
+    if matrix.scales is not None:
+        y = b.apply(ops.Fn.MULTIPLY, y, b.broadcast(b.constant(matrix.scales), y.shape, (1,)))
+    return b.convert(b.convert(y, working_dtype(x.dtype)), x.dtype)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx
 
+from tensorweld.frontends.onnx.contributed import DOMAIN
 from tensorweld.frontends.onnx.control import CONTROL
 from tensorweld.frontends.onnx.dtypes import DTYPES
 from tensorweld.frontends.onnx.model import qualified
@@ -70,6 +71,8 @@ def op_rows() -> str:
         else:
             is_direct = key in HANDLERS or key in CONTROL
             groups["Supported" if is_direct else "Supported as its function body"].append(key)
+    ours = [key.removeprefix(f"{DOMAIN}.") for key in sorted(HANDLERS) if key.startswith(DOMAIN)]
+    groups[f"Supported in `{DOMAIN}`, for ONNX Runtime's quantizer"] = ours
     return "\n".join(f"| {title} | {listed(keys)} |" for title, keys in groups.items())
 
 

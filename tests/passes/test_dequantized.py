@@ -117,3 +117,12 @@ def test_a_network_stores_no_floats():
     np.testing.assert_array_equal(got[0], evaluate(graph, m.inputs)[0])
     stages = [stage for fusion in generate(graph, host_target()).plan.fusions() for stage in fusion.stages]
     assert {stage.nest.results[0].dtype for stage in stages} <= {U8, I8, I16, I32}
+    assert {stage.nest.results[0].dtype for stage in stages if not stage.staged} == {U8}
+
+
+def test_only_a_division_that_quantizes_becomes_a_product():
+    m = Model()
+    product = matmul(m.operand(I8, (3, 8)), m.operand(I8, (8, 2)))
+    results = [to_integers(product / 0.7, None, I8), t.floor(product / 0.3)]
+    after = optimize(m.b.finish([x.value for x in results]))
+    assert [node.op.fn for node in nodes_of(after, ops.Apply)].count(Fn.DIVIDE) == 1

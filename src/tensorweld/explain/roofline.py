@@ -16,14 +16,16 @@ from tensorweld.explain.probes import load_probe
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import INDEX, Expr, constant
+from tensorweld.kernels.loops.expr import INDEX, Expr, constant, dot
 from tensorweld.kernels.math.arithmetic import Arithmetic
 from tensorweld.memory.buffer import ALIGNMENT, Buffer, Space
 from tensorweld.target.host import host_target
+from tensorweld.target.integers import DotStep
 
 _RUNS = 12
 _PATIENCE = 0.4  # Seconds.
 _FMA_STEPS = 4000
+_DOT_STEPS, _DOT_ROUNDS, _DOT_VECTORS = 100, 40, 3
 _TASKS_PER_THREAD = 16  # Enough that a thread which starts late leaves little idle tail.
 _STREAMS = 8  # Vectors in one step of a bandwidth loop.
 _SMALLEST, _LARGEST = 1 << 12, 1 << 28  # Working sets, in bytes.
@@ -61,6 +63,26 @@ def fma_loop(threads: int, tasks_per_thread: int) -> tuple[Callable[[], object],
     if not np.all(call()[0].view(np.float32) == chains * (1 + _FMA_STEPS)):
         raise InternalError("the loop that measures the peak did not do all its work")
     return call, 2 * tasks * _FMA_STEPS * chains * lanes
+
+
+def dot_loop(threads: int, tasks_per_thread: int, step: DotStep) -> tuple[Callable[[], object], int]:
+    """The same for groups of narrow integers. One factor is loaded at each step, so no product is hoisted."""
+    target, b = host_target(), LoopBuilder()
+    lanes, tasks = target.lanes(DType.I32), threads * tasks_per_thread
+    task, rows, size = b.symbol(INDEX), target.registers // 5, step.group * lanes
+    factors = [b.load(_DATA, step.rhs, index * size, size) for index in range(_DOT_VECTORS)]
+    sums = [[b.variable(constant(0, DType.I32).splat(lanes)) for _ in factors] for _ in range(rows)]
+    with b.loop(0, _DOT_ROUNDS), b.loop(0, _DOT_STEPS) as at:
+        for row, totals in enumerate(sums):
+            few = b.load(_DATA, step.lhs, (at * rows + row) * step.group, step.group)
+            for factor, total in zip(factors, totals, strict=True):
+                b.set(total, dot(b.get(total), few, factor))
+    b.store(_SINK, task * lanes, functools.reduce(operator.add, (b.get(x) for row in sums for x in row)))
+    call = _as_kernel(b, task, tasks, threads, np.ones(_DOT_STEPS * rows * step.group, step.rhs.numpy))
+    products = _DOT_ROUNDS * _DOT_STEPS * rows * _DOT_VECTORS * step.group
+    if not np.all(call()[0] == products):
+        raise InternalError("the loop that measures the peak did not do all its work")
+    return call, 2 * tasks * products * lanes
 
 
 def bandwidth(nbytes: int, threads: int) -> float:

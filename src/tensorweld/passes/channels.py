@@ -19,13 +19,16 @@ from tensorweld.passes.rewrite import rewrite
 
 def keep_channels_last(graph: Graph) -> Graph:
     moved: set[Value] = set()
+    layers = _layer_results(graph)
 
     def is_turned(x: Value) -> bool:
-        if not isinstance(x.op, ops.Transpose) or x.rank < 3 or x.op.axes != _channels_first(x.rank):
-            return False
-        return x in moved or isinstance(x.operands[0].op, ops.Convolution | ops.ReduceWindow)
+        return x in moved and x.rank >= 3 and x.op == ops.Transpose(_channels_first(x.rank))
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
+        if isinstance(node.op, ops.Transpose) and node.operands[0] in layers:
+            results = node.results if operands[0] is node.operands[0] else b.node(node.op, operands)
+            moved.update(results)
+            return None if results is node.results else results
         turned = next(filter(is_turned, operands), None)
         if turned is None:
             return None
@@ -42,6 +45,16 @@ def keep_channels_last(graph: Graph) -> Graph:
         return restored
 
     return rewrite(graph, rule)
+
+
+def _layer_results(graph: Graph) -> set[Value]:
+    """Those of convolutions and pools, and what is computed from them element by element."""
+    found: set[Value] = set()
+    for node in (node for part in graph.walk() for node in part.nodes):
+        follows = isinstance(node.op, ops.Elementwise) and not found.isdisjoint(node.operands)
+        if follows or isinstance(node.op, ops.Convolution | ops.ReduceWindow):
+            found.update(node.results)
+    return found
 
 
 def _channels_first(rank: int) -> Axes:

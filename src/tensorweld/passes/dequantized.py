@@ -2,8 +2,9 @@
 
     %y = dot (%p - %zero) * %s, %q * %t      ->      %y = (dot %p, %q - %zero * sum %q) * (%s * %t)
 
-The integer product is exact, so this rounds differently from the floats. A max pool takes the integers too,
-and quantizing what was just dequantized by the same scale gives them back. So only they are stored.
+The integer product is exact, so this rounds differently from the floats. Given that, its result is divided
+by a constant, as it is to be quantized again, with a multiplication. A max pool takes the integers too, and
+quantizing what was just dequantized by the same scale gives them back. So only they are stored.
 
 It runs before constants are folded, which would turn small weights into floats.
 """
@@ -34,7 +35,24 @@ _MODERATE = 2.0**60  # A scale within this factor of 1 takes no level out of the
 def compute_with_levels(graph: Graph) -> Graph:
     if not any(_makes_floats(node) for part in graph.walk() for node in part.nodes):
         return graph
-    rewritten = rewrite(graph, _rule)
+    epilogues: set[Value] = set()  # The floats that are computed, element by element, from such a product.
+    rounded = _only_rounded(graph)
+
+    def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
+        built = len(b.nodes)
+        result = _with_levels(b, node, operands, regions)
+        if result is None:
+            del b.nodes[built:]
+        elif isinstance(node.op, ops.Dot | ops.Convolution):
+            epilogues.update(node.results)
+        if isinstance(node.op, ops.Elementwise | ops.View) and not epilogues.isdisjoint(node.operands):
+            epilogues.update(x for x in node.results if x.dtype in (DType.F32, DType.F64))
+            is_quantizing = node.op == ops.Apply(Fn.DIVIDE) and node.results[0] in rounded
+            if is_quantizing and (scale := _moderate(operands[1])):
+                result = Tensor(b, operands[0]) * (1 / scale)
+        return None if result is None else [result.value]
+
+    rewritten = rewrite(graph, rule)
     return graph if rewritten is graph else remove_dead_code(rewritten)
 
 
@@ -42,23 +60,29 @@ def _makes_floats(node: Node) -> bool:
     return isinstance(node.op, ops.Convert) and node.op.dtype.is_float and node.operands[0].dtype.is_integer
 
 
-def _rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
-    result, built = None, len(b.nodes)
+def _only_rounded(graph: Graph) -> set[Value]:
+    """The values whose every use is to be rounded to even, perhaps after a zero point is added."""
+    rounded: set[Value] = set()
+    other = {x for part in graph.walk() for x in part.results}
+    for node in (node for part in graph.walk() for node in reversed(part.nodes)):
+        adds = node.op == ops.Apply(Fn.ADD) and node.results[0] not in other
+        (rounded if adds or node.op == ops.Apply(Fn.ROUND_EVEN) else other).update(node.operands)
+    return rounded - other
+
+
+def _with_levels(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Tensor | None:
     match node.op:
         case ops.Dot() | ops.Convolution() as op if node.results[0].type.size:
             if (x := dequantized(b, operands[0])) and (y := dequantized(b, operands[1])):
                 dtype = operands[0].dtype
-                result = _dot(op, x, y, dtype) if isinstance(op, ops.Dot) else _convolution(op, x, y, dtype)
+                return _dot(op, x, y, dtype) if isinstance(op, ops.Dot) else _convolution(op, x, y, dtype)
         case ops.ReduceWindow() as op if monoid(regions[0]) is Fn.MAXIMUM and number(operands[1]) == -np.inf:
             if x := dequantized(b, operands[0]):
-                result = _max_pool(op, x, operands[0].dtype)
+                return _max_pool(op, x, operands[0].dtype)
         case ops.Apply(Fn.ROUND_EVEN) if operands[0].op == ops.Apply(Fn.DIVIDE):
             if x := dequantized(b, operands[0].operands[0]):
-                result = _requantized(x, operands[0].operands[1])
-    if result is None:
-        del b.nodes[built:]
-        return None
-    return [result.value]
+                return _requantized(x, operands[0].operands[1])
+    return None
 
 
 def _dot(op: ops.Dot, x: Dequantized, y: Dequantized, dtype: DType) -> Tensor | None:
@@ -125,10 +149,14 @@ def _largest(x: Value) -> int:
     return max(-low, high)
 
 
-def _one_scale(x: Dequantized) -> float | None:
-    """That of all the elements, if it is known, positive and moderate."""
-    scale = 1.0 if x.scale is None else number(x.scale.value)
+def _moderate(x: Value) -> float | None:
+    """What all the elements of a float equal, if that is known, positive and moderate."""
+    scale = number(x)
     return float(scale) if scale is not None and 1 / _MODERATE < scale < _MODERATE else None
+
+
+def _one_scale(x: Dequantized) -> float | None:
+    return 1.0 if x.scale is None else _moderate(x.scale.value)
 
 
 def _max_pool(op: ops.ReduceWindow, x: Dequantized, dtype: DType) -> Tensor | None:

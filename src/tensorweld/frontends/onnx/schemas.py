@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.frontends.onnx import contributed
 from tensorweld.frontends.onnx.dtypes import CODES, DTYPES
 from tensorweld.frontends.onnx.files import ModelFiles
 from tensorweld.frontends.onnx.model import Attribute, Function, Node, Reader
@@ -28,6 +29,9 @@ def installed_opset() -> int:
 
 @functools.lru_cache(maxsize=4096)
 def find_schema(domain: str, op: str, opset: int) -> "Schema | None":
+    if domain == contributed.DOMAIN:
+        schema = contributed.contributed_schema(op) if opset == 1 else None
+        return schema and Schema(schema, opset)
     try:
         return Schema(native.defs.get_schema(op, opset, domain), opset)
     except (native.defs.SchemaError, TypeError):  # The second is for an opset past 32 bits.

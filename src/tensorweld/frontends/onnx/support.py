@@ -6,6 +6,7 @@ from typing import Final
 from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.frontends.onnx import (
     casts,
+    contributed,
     elementwise,
     indexing,
     layers,
@@ -20,7 +21,7 @@ from tensorweld.frontends.onnx.schemas import Schema, find_schema, installed_ops
 from tensorweld.frontends.onnx.site import Table
 
 OLDEST_OPSET: Final = 7  # An older one will do for an op that is the same in this one.
-NEWEST_OPSETS: Final = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1}
+NEWEST_OPSETS: Final = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, contributed.DOMAIN: 1}
 
 HANDLERS: Final[Table] = {
     name: handler
@@ -43,7 +44,7 @@ _REASONS: Final = {
 
 def obstacle(key: str, domain: str, op: str, opset: int) -> str | None:
     """Why the op is refused, if it is."""
-    if domain not in NEWEST_OPSETS:
+    if domain not in NEWEST_OPSETS or (domain == contributed.DOMAIN and key not in HANDLERS):
         return "it is for training" if domain.endswith(".training") else "it is not a standard op"
     if not domain and opset > installed_opset():
         return f"opset {opset} is newer than the installed onnx package"
@@ -61,7 +62,8 @@ def obstacle(key: str, domain: str, op: str, opset: int) -> str | None:
 
 
 def _node_obstacle(node: Node, opsets: Opsets) -> str | None:
-    if node.domain in NEWEST_OPSETS and node.domain not in opsets:
+    is_known = node.key in HANDLERS if node.domain == contributed.DOMAIN else node.domain in NEWEST_OPSETS
+    if is_known and node.domain not in opsets:
         raise ParseError(f"the model names no opset for {node.domain or 'ai.onnx'}", where=node.where)
     return obstacle(node.key, node.domain, node.op, opsets.get(node.domain, 0))
 

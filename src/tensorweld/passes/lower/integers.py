@@ -141,6 +141,17 @@ def _narrow(b: Builder, x: Value, dtype: DType, offset: int, depth: int = _DEEPE
             return _narrow(b, first, dtype, offset, depth - 1)
         return b.add(op, _narrow(b, first, dtype, offset, depth - 1), _narrow(b, second, dtype, 0, depth - 1))
     if isinstance(op, ops.Convert) and x.operands[0].dtype.kind in Kind.BITS:
-        x = x.operands[0]
+        x = stored_activation(b, x.operands[0])
     x, wrapped = b.convert(x, dtype), np.array(offset).astype(dtype.numpy)
     return b.apply(Fn.SUBTRACT, x, b.full(wrapped, dtype, x.shape)) if wrapped else x
+
+
+def stored_activation(b: Builder, x: Value) -> Value:
+    """Activations pass between layers as they were quantized, not as the wider sums that they come from."""
+    if isinstance(x.op, ops.Pad):
+        return b.add(x.op, stored_activation(b, x.operands[0]), x.operands[1])
+    source = x
+    while isinstance(source.op, ops.Reshape | ops.Transpose):
+        source = source.operands[0]
+    is_activation = isinstance(source.op, ops.Elementwise) and x.rank and x.dtype in _STORED
+    return b.add(ops.Pin(ops.Placement.STORE), x) if is_activation else x

@@ -8,6 +8,7 @@ from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity, monoid, splat
 from tensorweld.ir.types import Shape
+from tensorweld.passes.lower.integers import stored_activation
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.scalar import over_tensors
 
@@ -45,7 +46,7 @@ def lower_reduce_window(
             reduced.append(len(parts))
             parts.append((size, axis, op.sliding.window_dilation[axis]))
         parts.append((shape[axis], axis, op.sliding.strides[axis]))
-    view = windows_view(parts)
+    view, tensors = windows_view(parts), [stored_activation(b, x) for x in tensors]
     windows = [b.add(view, padded(b, x, fill, op.sliding)) for x, fill in zip(tensors, initial, strict=True)]
     if fn:
         return [reduce_monoid(b, fn, windows[0], initial[0], tuple(reduced))]

@@ -14,6 +14,7 @@ from tensorweld.frontends.onnx.layers import (
     quantization,
     recurrent,
     resize,
+    runtime_quantization,
     sampling,
     signals,
 )
@@ -31,6 +32,7 @@ OPS: Final[Table] = {
     **quantization.OPS,
     **recurrent.OPS,
     **resize.OPS,
+    **runtime_quantization.OPS,
     **sampling.OPS,
     **signals.OPS,
 }

@@ -38,7 +38,7 @@ def prune(
     for number, batch in enumerate(batches or ()):
         if not any(x.size for x in batch):
             raise ArgumentError(
-                f"calibration batch {number} is empty", fix="give each batch at least one row"
+                f"calibration batch {number} is empty", fix="give it at least one row"
             )
     progress("finding the layers")
     found = trials(source, batches) if batches else []

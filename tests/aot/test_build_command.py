@@ -7,13 +7,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from aot.networks import contents, normal, save_mlp, save_reshape_by_input, scaling, self_test, shell
+from aot.networks import (
+    contents,
+    normal,
+    program_of,
+    save_mlp,
+    save_reshape_by_input,
+    scaling,
+    self_test,
+    shell,
+)
 from samples import ROOT
 from targets.toolchains import require
 
 import tensorweld as tw
 from tensorweld.aot import linking
 from tensorweld.cli.main import exit_status
+from tensorweld.ir.types import DType, TensorType
+from tensorweld.library.tensor import Tensor
 
 
 def test_the_manuals_commands_work(tmp_path):
@@ -106,6 +117,15 @@ def test_mistakes_are_explained_and_leave_nothing(options, message, models, tmp_
 def test_wrong_arguments_are_explained(options, message, tmp_path):
     with pytest.raises(tw.TensorweldError, match=message):
         tw.build(**{"program": scaling(), "folder": tmp_path} | options)
+
+
+def test_inputs_too_large_for_this_machine_only_stop_the_self_test(tmp_path):
+    program = program_of(
+        lambda b, x: [Tensor(b, b.slice_axis(x.value, 0, 0, 1))], TensorType(DType.F32, (2**40,))
+    )
+    with pytest.raises(tw.TensorweldError, match="--no-self-test"):
+        tw.build(program, tmp_path)
+    assert tw.build(program, tmp_path, self_test=False)
 
 
 def test_a_shape_may_not_depend_on_an_inputs_value(tmp_path):

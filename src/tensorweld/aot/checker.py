@@ -14,7 +14,7 @@ def byte_string(data: bytes) -> str:
 
 def embedded_checker(interface: Interface) -> str:
     return f"""{_check_contents(interface)}
-define dso_local signext i32 @{interface.checker}() nounwind {{
+define dso_local signext i32 @{interface.checker}() #0 {{
   %status = call i32 @aot.check_contents(ptr @aot.weights)
   ret i32 %status
 }}
@@ -25,7 +25,7 @@ def file_checker(interface: Interface, header: bytes) -> str:
     """`header` is that of the object's own file."""
     word = f"i{interface.target.pointer_bytes * 8}"
     return f"""{_check_contents(interface)}{_check_header(word, header)}
-define dso_local signext i32 @{interface.checker}(ptr %image, {word} %size) nounwind {{
+define dso_local signext i32 @{interface.checker}(ptr %image, {word} %size) #0 {{
   %short = icmp ult {word} %size, {HEADER.size}
 {refuse_if("%short", str(Status.WEIGHTS_SIZE), "headed")}
   %verdict = call i32 @aot.check_header(ptr %image)
@@ -44,7 +44,7 @@ def _check_header(word: str, header: bytes) -> str:
     return f"""
 @aot.header = private constant {byte_string(header)}
 
-define internal i32 @aot.check_header(ptr %image) noinline nounwind {{
+define internal i32 @aot.check_header(ptr %image) noinline #0 {{
   %address = ptrtoint ptr %image to {word}
   %low = and {word} %address, 7
   %misaligned = icmp ne {word} %low, 0
@@ -93,7 +93,7 @@ def _check_contents(interface: Interface) -> str:
     return f"""
 @aot.crc_table = private constant [{len(table)} x i32] [{", ".join(f"i32 {x}" for x in table)}]
 
-define internal i32 @aot.check_contents(ptr %image) noinline nounwind {{
+define internal i32 @aot.check_contents(ptr %image) noinline #0 {{
 start:
   br label %test
 test:

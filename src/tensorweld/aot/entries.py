@@ -8,16 +8,17 @@ from collections.abc import Sequence
 
 from tensorweld.aot.interface import Entry, Interface, Status
 from tensorweld.runtime import abi
+from tensorweld.target.cpu import Target
 
 # The two functions that `abi` asks for, and then the host's parallel-for, its pool and the thread count.
 _CONTEXT = "{ptr, ptr, ptr, ptr, i32}"
 
 SERVICES = f"""
-define internal i32 @aot.interrupted(ptr %context) nounwind {{
+define internal i32 @aot.interrupted(ptr %context) #0 {{
   ret i32 0
 }}
 
-define internal void @aot.parallel_for(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {{
+define internal void @aot.parallel_for(ptr %context, ptr %task, ptr %closure, i64 %count) #0 {{
   %threads.at = getelementptr {_CONTEXT}, ptr %context, i32 0, i32 4
   %threads = load i32, ptr %threads.at
   %wide = zext i32 %threads to i64
@@ -38,6 +39,12 @@ together:
   ret void
 }}
 """
+
+
+def attributes(target: Target) -> str:
+    """Apple's ABI demands frame pointers."""
+    frames = '"frame-pointer"="non-leaf"' if target.object_format == "macho" else ""
+    return f"attributes #0 = {{ nounwind {frames} }}"
 
 
 def inner_name(entry: Entry) -> str:
@@ -64,14 +71,14 @@ def entry_functions(interface: Interface, entry: Entry, offsets: Sequence[int]) 
 @{prefix}.offsets = private constant [{count} x {word}] [{table}]
 declare i32 @{inner_name(entry)}(ptr, ptr, ptr, ptr, ptr)
 
-define dso_local signext i32 @{prefix}_run(ptr %inputs, ptr %outputs, ptr %scratch) nounwind {{
+define dso_local signext i32 @{prefix}_run(ptr %inputs, ptr %outputs, ptr %scratch) #0 {{
   %status = call signext i32 @{prefix}_run_parallel(
     ptr %inputs, ptr %outputs, ptr %scratch, i32 signext 1, ptr null, ptr null)
   ret i32 %status
 }}
 
 define dso_local signext i32 @{prefix}_run_parallel(
-    ptr %inputs, ptr %outputs, ptr %scratch, i32 signext %threads, ptr %host, ptr %pool) noinline nounwind {{
+    ptr %inputs, ptr %outputs, ptr %scratch, i32 signext %threads, ptr %host, ptr %pool) noinline #0 {{
   %context = alloca {_CONTEXT}
   %weights = alloca [{count} x ptr]
 {_check_scratch(word) if entry.scratch_bytes else ""}

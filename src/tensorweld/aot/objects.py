@@ -11,7 +11,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from tensorweld.aot.checker import byte_string, embedded_checker, file_checker
-from tensorweld.aot.entries import SERVICES, entry_functions, inner_name
+from tensorweld.aot.entries import SERVICES, attributes, entry_functions, inner_name
 from tensorweld.aot.interface import Interface
 from tensorweld.aot.symbols import check_undefined
 from tensorweld.aot.weights import WeightImage
@@ -74,7 +74,9 @@ def _compile(interface: Interface, programs: Sequence[Generated], image: WeightI
         for entry, program in pairs
     ]
     context = llvm.create_context()
-    text = "\n".join([f'target triple = "{target.triple}"', SERVICES, checker, *functions])
+    text = "\n".join(
+        [f'target triple = "{target.triple}"', SERVICES, checker, *functions, attributes(target)]
+    )
     module = llvm.parse_assembly(layout + text, context)
     for entry, program in pairs:
         part = llvm.parse_assembly(layout + program.llvm, context)

@@ -14,12 +14,15 @@ import numpy as np
 from tensorweld.aot.shapes import ShapeSet
 from tensorweld.driver.build import build
 from tensorweld.driver.compare import compare, default_tolerance
+from tensorweld.driver.machine import memory_bytes
 from tensorweld.driver.notices import warn
 from tensorweld.driver.settings import check_settings
+from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, Kind, TensorType
 
 _CHOICES = 101
+_PICKING_BYTES = 16  # Of temporary memory, for each element.
 _REFUSALS = tuple(fault.value for fault in ops.Fault)
 _ROOM = 8  # How many times the effect of one rounding must fit within the tolerance.
 
@@ -46,6 +49,8 @@ def make_sample(shapes: ShapeSet, exact: bool) -> Sample:
     call = build(graph, check_settings((), exact=exact)).call
     if shapes.inputs is not None:
         return Sample(shapes.inputs, False, call(*shapes.inputs))
+    if sum(x.nbytes + _PICKING_BYTES * x.size for x in graph.parameter_types) > memory_bytes():
+        raise LimitError("there is not enough memory for the self-test's inputs", fix="pass --no-self-test")
 
     def run(choices: Sequence[Array]) -> Sample:
         try:
@@ -108,4 +113,5 @@ def _picked(choices: Array, type: TensorType, position: int) -> Array:
     hashes = np.arange(type.size, dtype=np.uint32) + np.uint32((position + 1) * 0x9E3779B9 % 2**32)
     for multiplier in 0x85EBCA6B, 0xC2B2AE35:
         hashes = (hashes ^ hashes >> 16) * np.uint32(multiplier)
-    return np.reshape(choices[(hashes >> 8) % len(choices)], type.shape)
+    picked: Array = choices[(hashes >> 8) % len(choices)]
+    return picked.reshape(type.shape)

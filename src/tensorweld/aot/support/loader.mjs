@@ -34,7 +34,9 @@ export async function load({ wasm, weights } = {}) {
   // Takes typed arrays, by name or in order, and gives new ones by name. `label` picks a set of shapes.
   function run(inputs = [], label = "") {
     const entry = MODEL.entries.find((each) => each.label === label);
-    if (!entry) throw new RangeError(`the label must be one of ${JSON.stringify(MODEL.entries.map((x) => x.label))}`);
+    if (!entry) {
+      throw new RangeError(`the label must be one of ${JSON.stringify(MODEL.entries.map((x) => x.label))}`);
+    }
     const arrays = checked(entry.inputs, inputs);
     top = free;
     const ports = [...entry.inputs, ...entry.outputs];

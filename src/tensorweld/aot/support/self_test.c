@@ -194,7 +194,8 @@ static void benchmark(const program *p, void **inputs, void **outputs, void *scr
     if (fastest == 0) return;
     unsigned long whole = (unsigned long)(fastest * 1e6); /* A small printf has no floats. */
     unsigned long hundredths = (unsigned long)((fastest * 1e6 - (double)whole) * 100);
-    printf("%s: %lu.%02lu us a call on %d thread%s\n", p->name, whole, hundredths, threads, threads > 1 ? "s" : "");
+    const char *plural = threads > 1 ? "s" : "";
+    printf("%s: %lu.%02lu us a call on %d thread%s\n", p->name, whole, hundredths, threads, plural);
 }
 
 static int test(const program *p) {
@@ -206,7 +207,8 @@ static int test(const program *p) {
         fill(&p->tensors[at], at, p->is_picked, (char *)inputs[at]);
     }
     inputs[p->inputs] = weights;
-    for (size_t at = 0; at < p->outputs; at++) outputs[at] = allocate(results[at].length * results[at].item_bytes);
+    for (size_t at = 0; at < p->outputs; at++)
+        outputs[at] = allocate(results[at].length * results[at].item_bytes);
     int status = call(p, inputs, outputs, scratch), passed = p->fails_a_check ? status > 0 : status == 0;
     if (!passed) printf("FAILED: the status is %d: %s\n", status, MESSAGE(status));
     for (size_t at = 0; status == 0 && at < p->outputs; at++) passed &= compare(&results[at], outputs[at]);

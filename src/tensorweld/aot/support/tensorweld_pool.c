@@ -147,8 +147,8 @@ static void *work(void *argument) {
     return NULL;
 }
 
-void tensorweld_pool_for(
-    void *shared, void (*task)(void *, int64_t, int64_t, int64_t), void *closure, int64_t count, int threads) {
+void tensorweld_pool_for(void *shared, void (*task)(void *, int64_t, int64_t, int64_t), void *closure,
+                         int64_t count, int threads) {
     tensorweld_pool *pool = (tensorweld_pool *)shared;
     int64_t participants = pool ? least(least(threads, pool->threads), count) : 1;
     if (participants <= 1 || __atomic_exchange_n(&pool->busy, 1, __ATOMIC_ACQUIRE)) {

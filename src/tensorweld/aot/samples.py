@@ -105,7 +105,7 @@ def _choices(dtype: DType, within: _Range) -> Array:
     # Rounded, so that they do not depend on this machine's math library.
     values = np.array([round(NormalDist().inv_cdf((at + 0.3) / _CHOICES), 4) for at in range(_CHOICES)])
     values = within.scale * (values if within.signed and dtype is not DType.F8E8M0FNU else np.abs(values))
-    return (values + 1j * np.roll(values, 37) if dtype.is_complex else values).astype(dtype.numpy)
+    return np.asarray(values + 1j * np.roll(values, 37) if dtype.is_complex else values, dtype.numpy)
 
 
 def _picked(choices: Array, type: TensorType, position: int) -> Array:

@@ -1,5 +1,6 @@
 """Inference compiles weights in, and notices when they change."""
 
+import contextlib
 import gc
 import weakref
 
@@ -10,7 +11,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from tensorweld.bridges.torch import freezing  # noqa: E402
+from tensorweld.bridges.torch import fingerprints, freezing  # noqa: E402
 from tensorweld.runtime import weights  # noqa: E402
 from tensorweld.torch import backend  # noqa: E402
 
@@ -81,6 +82,7 @@ CHANGES = {
     "load_state_dict": lambda model: model.load_state_dict(net().state_dict()),
     "assigned_state_dict": lambda model: model.load_state_dict(net().state_dict(), assign=True),
     "through_data": lambda model: model[0].weight.data.mul_(2),
+    "one_element_through_data": lambda model: model[0].weight.data[3, 5].add_(1),
     "through_numpy": lambda model: model[0].bias.detach().numpy().fill(1),
 }
 
@@ -96,6 +98,32 @@ def test_a_change_is_noticed(change, programs):
     check(model)
     check(model)
     assert [program.inputs for program in programs[before:]] == [1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_write_to_any_row_or_column_of_a_large_weight_is_noticed_at_once(dtype, is_transposed):
+    memory = torch.ones(1 + 523 * 601, dtype=dtype)
+    weight = memory[1:].view(523, 601).t() if is_transposed else memory[1:].view(523, 601)
+    prints = fingerprints.Fingerprints([weight])
+    for line in [*weight, *weight.t()]:
+        line += 1
+        assert not prints.still_hold()
+        line -= 1
+    memory[0] = 5
+    assert prints.still_hold() and not prints.changed([True])
+
+
+def test_a_write_to_one_element_of_a_large_weight_is_noticed_in_its_turn(programs):
+    model, check = net(400), checker(backend="reference")
+    check(model)
+    model[0].weight.data[399, 399] += 1
+    with pytest.warns(RuntimeWarning, match="may have used its old value"):
+        for _ in range(fingerprints.TURNS):
+            with contextlib.suppress(AssertionError):
+                check(model)
+    check(model)
+    assert len(programs) == 2
 
 
 def test_instances_of_a_module_keep_their_own_weights(programs):

@@ -1,21 +1,18 @@
 """Decides which weights are compiled in as constants, and notices when they change."""
 
-import ctypes
 import operator
 import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Final
 
-import numpy as np
 import torch
 
+from tensorweld.bridges.torch.fingerprints import TURNS, Fingerprints
 from tensorweld.bridges.torch.tensors import TorchTensor
 from tensorweld.driver.notices import warn
 from tensorweld.frontends.aten.layouts import Layout
-from tensorweld.ir.types import Array
 
-SAMPLES: Final = 8  # The elements of each weight that every call looks at.
 CHANGES_OF_ONE: Final = 3  # At this many changes, a weight becomes an ordinary input.
 CHANGES_IN_ALL: Final = 6  # At this many, they all do.
 
@@ -37,14 +34,7 @@ class Snapshot:
         self._addresses = list(map(_ADDRESS, tensors))
         self._versions = list(map(_VERSION, tensors))
         self._storages = [weakref.ref(x.untyped_storage(), self._expire) for x in tensors]
-        places = [_sampled_bytes(x) for x in tensors]
-        self._ends = np.cumsum([len(each) for each in places])
-        self._memory, self._offsets = _spanning(np.concatenate([*places, np.zeros(0, np.intp)]))
-        self._samples = self._sample()
-
-    def _sample(self) -> bytes:
-        """Safe only while the weights are known to be at their addresses."""
-        return self._memory.take(self._offsets).tobytes()
+        self._fingerprints = Fingerprints(tensors)
 
     def _expire(self, _: object = None) -> None:
         self.expired = True
@@ -54,36 +44,26 @@ class Snapshot:
         tensors = [arguments[at] for at in self.positions]
         if self.expired or list(map(_ADDRESS, tensors)) != self._addresses:
             return False  # They may be the weights of another instance of the module.
-        if list(map(_VERSION, tensors)) != self._versions or self._sample() != self._samples:
+        if list(map(_VERSION, tensors)) != self._versions or not self._fingerprints.still_hold():
             self._expire()
+        elif not self._fingerprints.next_share_holds():
+            self._expire()
+            warn(
+                "a frozen weight was written in a way that PyTorch does not count, as through `.data`, and "
+                f"up to {TURNS - 1} calls may have used its old value; write to the parameter itself under "
+                '`torch.no_grad()`, or pass options={"freeze": False}'
+            )
         return not self.expired
 
     def changed(self, arguments: Sequence[Any]) -> list[int]:
         """The positions whose weights differ."""
-        found, start = [], 0
-        for at, address, version, end in zip(
-            self.positions, self._addresses, self._versions, self._ends, strict=True
-        ):
-            x = arguments[at]
-            moved = not _can_freeze(x) or _ADDRESS(x) != address or _VERSION(x) != version
-            if moved or self._memory.take(self._offsets[start:end]).tobytes() != self._samples[start:end]:
-                found.append(at)
-            start = end
-        return found
-
-
-def _sampled_bytes(x: TorchTensor) -> Any:
-    """The addresses of the bytes of the first element, the last, and some that are spread between them."""
-    elements = np.linspace(0, x.numel() - 1, min(SAMPLES, x.numel())).round().astype(np.intp)
-    return (_ADDRESS(x) + elements[:, None] * x.element_size() + np.arange(x.element_size())).ravel()
-
-
-def _spanning(addresses: Array) -> tuple[Array, Array]:
-    """One array that reaches every address, and their places in it. Its other bytes must not be touched."""
-    if not addresses.size:
-        return np.zeros(0, np.uint8), addresses
-    lowest, highest = int(addresses.min()), int(addresses.max())
-    return np.asarray((ctypes.c_uint8 * (highest - lowest + 1)).from_address(lowest)), addresses - lowest
+        tensors = [arguments[at] for at in self.positions]
+        kept = [
+            _can_freeze(x) and _ADDRESS(x) == address and _VERSION(x) == version
+            for x, address, version in zip(tensors, self._addresses, self._versions, strict=True)
+        ]
+        written = self._fingerprints.changed(kept)
+        return [at for index, at in enumerate(self.positions) if index in written or not kept[index]]
 
 
 def _can_freeze(x: TorchTensor) -> bool:

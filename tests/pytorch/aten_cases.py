@@ -115,6 +115,7 @@ def binary(a):
         torch.div(a.whole, 2, rounding_mode=None),
         torch.remainder(5, a.divisors),
     )
+    yield from (aten.true_divide.Tensor(a.whole, a.divisors), aten.true_divide.Scalar(a.x, 3))
     yield from (aten.div.Scalar_mode(a.whole, 2, rounding_mode="floor"), aten.floor_divide.Scalar(a.whole, 3))
     for op in (aten.add, aten.sub, aten.rsub):
         yield from (op.Tensor(a.x, a.row, alpha=3), op.Scalar(a.x, 2, 3))
@@ -375,9 +376,11 @@ def pools(a):
         lambda x: F.avg_pool2d(x, 2, ceil_mode=True, divisor_override=3),
         lambda x: F.adaptive_avg_pool2d(x, (3, 8)),
         lambda x: F.adaptive_avg_pool2d(x, (7, 2)),
+        lambda x: F.adaptive_max_pool2d(x, (3, 8)),
     ):
         yield from with_gradients(f, a.image)
-    for f in (F.max_pool3d, F.avg_pool3d, F.adaptive_avg_pool3d):
+    yield from F.adaptive_max_pool2d(a.image[0].round().sqrt(), (4, 4), True)  # With ties and NaNs.
+    for f in (F.max_pool3d, F.avg_pool3d, F.adaptive_avg_pool3d, F.adaptive_max_pool3d):
         yield from with_gradients(lambda x, f=f: f(x, 2), a.volume.float())
     yield from F.max_pool2d(a.edges.view(1, 3, 5), 2, 1, return_indices=True)
 
@@ -393,6 +396,21 @@ def attention(a):
     )
     yield from with_gradients(lambda *xs: attend(*xs, blind), q, k, v)
     yield attend(q, k, v, a.image[:, :1, :5, :1].expand(-1, -1, -1, 7))
+
+
+@group
+def transformers(a):
+    x, square = a.cube, a.image[0, :, 0, :4]
+    projections = (a.kernel[:3, :, :, 0].reshape(9, 4)[:4].repeat(3, 1) * a.x.reshape(12, 1), a.y.flatten())
+    sizes = (4, 2, *projections, square, a.row)
+    padding = a.places == 0
+    causal = torch.full((3, 3), -math.inf, dtype=x.dtype).triu(1).expand(2, 2, 3, 3)
+    yield from aten._native_multi_head_attention(x, x, x, *sizes, padding, True, True, 1)
+    yield from aten._native_multi_head_attention(x, x.sin(), x.cos(), *sizes, None, True, False)
+    yield aten._native_multi_head_attention(x, x, x, *sizes, causal[0, 0] != 0, False, True, 0)[0]
+    rest = (1e-3, *a.x[:2], *a.y[:2], a.x, a.y[:, 0], a.y.t(), a.row)
+    yield aten._transformer_encoder_layer_fwd(x, *sizes, True, True, *rest, causal, 2)
+    yield aten._transformer_encoder_layer_fwd(x, *sizes, False, False, *rest, padding, 1)
 
 
 @group

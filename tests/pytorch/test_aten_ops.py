@@ -6,6 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import torch.nn.functional as F  # noqa: E402
 from pytorch.aten_cases import GROUPS, as_function, inputs  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
@@ -17,7 +18,8 @@ from tensorweld.frontends.aten.site import HANDLERS  # noqa: E402
 
 # Relative to the element, and to a typical one. Eager mode rounds some partial sums of narrow floats, and we do not.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-CANCELLING = ("attention", "convolutions")  # The error of a long sum goes with its terms, not with its total.
+# The error of a long sum goes with its terms, not with its total.
+CANCELLING = ("attention", "convolutions", "transformers")
 
 
 @functools.cache
@@ -84,6 +86,17 @@ def test_other_floats(name, dtype):
 @pytest.mark.parametrize("name", ["movement", "indexing", "convolutions"])
 def test_machine_code(name):
     check(name, torch.float32, "cpu")
+
+
+def test_float16_is_rounded_once_where_eager_mode_rounds_or_overflows_on_the_way():
+    def function(x, kernel):
+        return F.conv_transpose3d(x, kernel, None, 2, 1, 1), F.soft_margin_loss(x, -x, reduction="none")
+
+    tensors = [torch.randn(shape).half() * 2 for shape in ((1, 2, 3, 4, 5), (2, 2, 3, 3, 3))]
+    module = make_fx(function, decompositions(), tracing_mode="fake")(*tensors)
+    results = CompiledGraph(module, check_options({"backend": "reference"}))(list(tensors))
+    for got, exact in zip(results, function(*(x.double() for x in tensors)), strict=True):
+        torch.testing.assert_close(got.double(), exact, rtol=2**-10, atol=1e-5)
 
 
 def test_every_handler_is_tested():

@@ -10,7 +10,7 @@ from tensorweld.frontends.aten.site import Operand, Site, handles
 from tensorweld.frontends.aten.types import promoted
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.types import DType
-from tensorweld.library import floats, layers
+from tensorweld.library import division, floats, layers
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.special import SPECIAL
@@ -69,7 +69,7 @@ _FORMULAS: Final[Mapping[str, _Formula]] = {
     "fmax": lambda x, y: t.where(t.is_nan(x) | (y > x), y, x),
     "fmin": lambda x, y: t.where(t.is_nan(x) | (y < x), y, x),
     "mul.Tensor mul.Scalar": operator.mul,
-    "div.Tensor div.Scalar": operator.truediv,
+    "div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar": operator.truediv,
     "pow.Tensor_Tensor pow.Scalar": operator.pow,
     "prims::fma": lambda x, y, z: x * y + z,
     "bitwise_not": operator.invert,
@@ -153,11 +153,6 @@ def _division(s: Site, x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
     return s.wide(x), s.wide(y)
 
 
-def _overshoots(rest: Tensor, divisor: Tensor) -> Tensor:
-    """Whether truncating a quotient has rounded it up."""
-    return (rest != 0) & ((rest < 0) != (divisor < 0))
-
-
 @handles("fmod.Tensor fmod.Scalar")
 def _fmod(s: Site, x: Operand, y: Operand) -> Tensor:
     x, y = _division(s, x, s.tensor(y, s.dtype) if s.dtype.is_float else y)
@@ -166,8 +161,8 @@ def _fmod(s: Site, x: Operand, y: Operand) -> Tensor:
 
 @handles("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def _remainder(s: Site, x: Operand, y: Operand) -> Tensor:
-    rest, divisor = _fmod(s, s.tensor(x, s.dtype), y), s.wide(s.tensor(y, s.dtype))
-    return t.where(_overshoots(rest, divisor), rest + divisor, rest)
+    x, y = _division(s, s.tensor(x, s.dtype), s.tensor(y, s.dtype) if s.dtype.is_float else y)
+    return division.remainder(x, s.wide(s.tensor(y, s.dtype)), signed_zeros=False)
 
 
 @handles("div.Tensor_mode div.Scalar_mode floor_divide floor_divide.Scalar")
@@ -178,14 +173,7 @@ def _divide(s: Site, x: Operand, y: Operand) -> Tensor:
         return quotient
     if mode == "trunc":
         return _truncate(quotient.astype(s.dtype)) if s.dtype.is_float else quotient
-    rest = x % y
-    excess = _overshoots(rest, y).astype(x.dtype)
-    if not s.dtype.is_float:
-        return quotient - excess
-    # As in Python. The floor of the rounded quotient would be one too many for 1 // 0.1.
-    near = (x - rest) / y - excess
-    whole = t.where(near - t.floor(near) > 0.5, t.floor(near) + 1, t.floor(near))
-    return t.where(y == 0, quotient, t.where(near == 0, t.copysign(0, quotient), whole))
+    return division.floor_divide(x, y)
 
 
 _POWERS: Final[Mapping[float, _Formula]] = {

@@ -19,6 +19,7 @@ from tensorweld.frontends.aten import (  # noqa: F401  Each adds its handlers to
     norms,
     pools,
     reductions,
+    transformers,
 )
 from tensorweld.frontends.aten.site import HANDLERS, Program, Site, convert
 from tensorweld.frontends.aten.types import SYMBOLIC, Sizes

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.aten.site import Ints, Results, Site, each_axis, handles, widened
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, Shape
 from tensorweld.library import indexing, layers, pooling
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import constant
+from tensorweld.library.arrays import broadcast_to, constant
 from tensorweld.library.tensor import Tensor
 
 
@@ -44,6 +45,7 @@ def _max_pool(
     ) if 1 in s.used else None
 
 
+@handles("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
 @handles("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
 def _max_pool_backward(s: Site, grad: Tensor, *arguments: Tensor) -> Tensor:
     rank = _space_rank(s)
@@ -110,13 +112,40 @@ def _adaptive_pool_backward(s: Site, grad: Tensor, x: Tensor) -> Tensor:
     )
 
 
+@handles("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max_pool(s: Site, x: Tensor, counts: Ints) -> Results:
+    """Each window is a row of positions in space. A short one repeats its edge."""
+    rank = _space_rank(s)
+    lead, space, counts = x.shape[:-rank], x.shape[-rank:], s.shape[-rank:]
+    if 0 in x.shape + counts:
+        raise UnsupportedError("it pools an empty tensor")
+    table = np.zeros((1, 1), np.int64)
+    for size, count in zip(space, counts, strict=True):
+        starts, limits = _adaptive_windows(size, count)
+        taps = np.minimum(starts[:, None] + np.arange((limits - starts).max()), limits[:, None] - 1)
+        table = (table[:, None, :, None] * size + taps[:, None, :]).reshape(len(table) * count, -1)
+    places, last = constant(s.b, table), len(lead) + 1
+    windows = indexing.take(x.reshape((*lead, math.prod(space))), places, len(lead))
+    peaks = windows.reduce(Fn.MAXIMUM, (last,))
+    places = broadcast_to(places, windows.shape)
+    first = t.where(windows == layers.spread(peaks, windows, (last,)), places, math.prod(space))
+    last_nan = t.where(t.is_nan(windows), places, -1).reduce(Fn.MAXIMUM, (last,))
+    positions = t.where(last_nan < 0, first.reduce(Fn.MINIMUM, (last,)), last_nan)
+    return peaks.reshape(s.shape), positions.reshape(s.shape)
+
+
 def _covers(starts: Array, limits: Array, size: int) -> Array:
     """Whether each window holds each position."""
     return (starts[:, None] <= np.arange(size)) & (np.arange(size) < limits[:, None])
 
 
+def _adaptive_windows(size: int, count: int) -> tuple[Array, Array]:
+    """Their starts and limits."""
+    return np.arange(count) * size // count, -(np.arange(1, count + 1) * -size // count)
+
+
 def _adaptive_shares(size: int, count: int) -> Array:
-    starts, limits = np.arange(count) * size // count, -(np.arange(1, count + 1) * -size // count)
+    starts, limits = _adaptive_windows(size, count)
     shares: Array = _covers(starts, limits, size) / (limits - starts)[:, None]
     return shares
 

@@ -9,6 +9,7 @@ from typing import Final
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.onnx.site import Handler, Site, Table
 from tensorweld.ir.types import DType, Kind
+from tensorweld.library import division
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_together
 from tensorweld.library.special import SPECIAL
@@ -56,11 +57,7 @@ def _power(site: Site) -> Tensor:
 
 def _modulo(site: Site) -> Tensor:
     x, y = broadcast_together(*site.inputs)
-    rest = x % y
-    if site.flag("fmod") or x.dtype.kind is Kind.UNSIGNED:
-        return rest
-    floored = t.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
-    return t.where(rest == 0, t.copysign(0, y), floored) if x.dtype.is_float else floored
+    return x % y if site.flag("fmod") else division.remainder(x, y)
 
 
 def _shift(site: Site) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Final
 from tensorweld.frontends.numpy.functions.operands import known, require
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import DType, Kind
+from tensorweld.library import division
 from tensorweld.library import tensor as t
 from tensorweld.library.linalg.loops import loop_while
 from tensorweld.library.tensor import Tensor, is_nan, where
@@ -64,13 +65,7 @@ def _divide_integers(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 def _divide_floats(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     if known(y) == 1:
         return where(t.is_finite(x), t.floor(x), math.nan), x - t.floor(x)
-    rest = x % y
-    overshot = (rest != 0) & ((rest < 0) ^ (y < 0))
-    nearly = (x - rest) / y
-    nearly = where(overshot, nearly - 1, nearly)
-    quotient = where(nearly - t.floor(nearly) > 0.5, t.floor(nearly) + 1, t.floor(nearly))
-    quotient = where(y == 0, x / y, where(nearly == 0, t.copysign(0, x / y), quotient))
-    return quotient, where(rest == 0, t.copysign(0, y), where(overshot, rest + y, rest))
+    return division.floor_divide(x, y), division.remainder(x, y)
 
 
 def truncated_remainder(x: Tensor, y: Tensor) -> Tensor:

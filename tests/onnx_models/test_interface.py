@@ -67,11 +67,16 @@ def test_a_shape_cannot_depend_on_large_data():
         compiled("g (int64[1000] x) => (y) { n = ReduceMax(x)  y = ConstantOfShape(n) }")
 
 
-def test_only_a_static_model_has_a_text():
+def test_a_model_under_another_name_gets_a_hint(tmp_path):
+    (tmp_path / "model.bin").write_bytes(model(ADD).SerializeToString() + b"\x28\0")
+    with pytest.raises(tw.TensorweldError, match=r"a name that ends with \.onnx"):
+        tw.load(tmp_path / "model.bin")
+
+
+def test_only_a_static_model_has_stablehlo():
     text = str(load_model(model(ADD.replace("N", "2"))))
     assert lists(tw.compile(tw.parse(text), "reference")(a=floats(1, 2), b=floats(3, 4))) == [[4, 6]]
-    with pytest.raises(UnsupportedError, match=r"no single graph.*a: f32\[\?\]"):
-        str(load_model(model(ADD)))
+    assert str(load_model(model(ADD))).startswith("// An ONNX model from (a: f32[?], b: f32[?]) to (")
 
 
 def test_every_unsupported_op_is_listed():

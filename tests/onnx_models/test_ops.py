@@ -9,6 +9,8 @@ pytest.importorskip("onnx")
 
 from onnx_models.texts import compiled, floats, integers, lists
 
+from tensorweld.errors import UnsupportedError
+
 nan, inf = np.nan, np.inf
 GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -56,6 +58,25 @@ def test_an_index_out_of_range_raises(index):
     for node in nodes:
         with pytest.raises(IndexError, match="out of range for an axis of size 3"):
             run(f"y = {node}", backend="reference", x=floats(1, 2, 3), i=integers(index), u=floats(0))
+
+
+def test_reshaping_an_empty_batch_infers_the_rest():
+    x = np.zeros((0, 3, 4, 2), np.float32)
+    for asked, shape in ((0, 0, -1), (0, 3, 8)), ((0, 2, -1), (0, 2, 12)), ((-1, 0, 8), (0, 3, 8)):
+        assert run("y = Reshape(x, s)", backend="reference", x=x, s=integers(*asked))[0].shape == shape
+
+
+def test_squeeze_with_no_axes():
+    x = GRID[None]
+    assert run("y = Squeeze(x, axes)", backend="reference", x=x, axes=integers())[0].shape == (1, 2, 3)
+    assert run("y = Squeeze <axes: ints = []> (x)", 11, "reference", x=x)[0].shape == (2, 3)
+
+
+def test_affine_grid_of_one_row():
+    inputs = {"theta": GRID[None], "size": integers(1, 1, 1, 2)}
+    assert lists(run("y = AffineGrid(theta, size)", 21, "reference", **inputs)) == [[[[[2, 3.5], [2, 6.5]]]]]
+    with pytest.raises(UnsupportedError, match="runtimes disagree"):
+        run("y = AffineGrid <align_corners = 1> (theta, size)", 21, "reference", **inputs)
 
 
 def test_top_k_is_stable_and_keeps_signs():

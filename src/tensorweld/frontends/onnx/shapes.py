@@ -41,9 +41,12 @@ def _reshape(site: Site) -> Tensor:
     x, asked = site.input(0), site.known_integers(1) or ()
     copies = not site.flag("allowzero")
     shape = [x.shape[at] if size == 0 and copies and at < x.rank else size for at, size in enumerate(asked)]
-    rest = math.prod(size for size in shape if size != -1)
+    # Copied axes cancel, so an empty batch does not hide the size that -1 stands for.
+    copied = tuple(at for at, size in enumerate(asked[: x.rank]) if size == 0 and copies)
+    total = math.prod(pick(x.shape, other_axes(x.rank, copied)))
+    rest = math.prod(size for at, size in enumerate(shape) if at not in copied and size != -1)
     if shape.count(-1) == 1 and rest:
-        shape[shape.index(-1)] = x.value.type.size // rest
+        shape[shape.index(-1)] = total // rest
     if min(shape, default=0) < 0 or math.prod(shape) != x.value.type.size:
         raise ShapeError(f"cannot reshape {x.value.type} to {list(asked)}")
     return x.reshape(tuple(shape))
@@ -56,8 +59,9 @@ def _flatten(site: Site) -> Tensor:
 
 
 def _squeeze(site: Site) -> Tensor:
+    """An empty attribute counts as left out, but an empty input names no axes, as in ONNX's evaluator."""
     x = site.input(0)
-    axes = site.integers("axes") if site.has("axes") else site.known_integers(1)
+    axes = site.integers("axes", ()) or site.known_integers(1)
     if axes is None:
         return x.reshape(tuple(size for size in x.shape if size != 1))
     axes = normal_axes(axes, x.rank)

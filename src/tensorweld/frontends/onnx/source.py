@@ -114,7 +114,12 @@ class _OnnxSource(Source):
                 values |= {position: arguments[position] for position in need.positions}
 
     def text(self) -> str:
-        return print_graph(self.graph(), self.names)
+        if self._static:
+            return print_graph(self._static, self.names)
+        return (
+            f"// An ONNX model from ({self.signature}) to ({', '.join(self.result_names)}).\n"
+            "// Its StableHLO depends on its inputs: `dump=FOLDER` writes that of each compilation.\n"
+        )
 
     def _import(self, types: Sequence[TensorType], values: Mapping[int, Array]) -> Graph:
         sizes: dict[str, tuple[int, str]] = {}

@@ -37,7 +37,10 @@ def _read_text(path: Path) -> tuple[str, str, int]:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell's `>` writes.
         return data.decode("utf-16", errors="replace"), str(path), 0
     if b"\0" in data[:1024]:
-        raise ParseError(f"{path} is not StableHLO text, MLIR bytecode or a whole jax.export artifact")
+        raise ParseError(
+            f"{path} is not StableHLO text, MLIR bytecode or a whole jax.export artifact",
+            fix="if it is an ONNX model, give it a name that ends with .onnx",
+        )
     return data.decode(errors="replace"), str(path), 0
 
 

@@ -44,6 +44,25 @@ def _grid_sample(site: Site) -> Tensor:
     return result.astype(x.dtype)
 
 
+def _affine_grid(site: Site) -> Tensor:
+    size, aligned = site.known_integers(1) or (), site.flag("align_corners")
+    if len(size) not in (4, 5) or min(size) < 0:
+        raise ShapeError(f"the size must be [N, C, H, W] or [N, C, D, H, W], but is {list(size)}")
+    space, rank = size[2:], len(size) - 2
+    if aligned and 1 in space:
+        raise UnsupportedError(
+            f"with align_corners=1, runtimes disagree on where the one pixel of an axis of {list(space)} is",
+            fix="use align_corners=0, or sizes of at least 2",
+        )
+    theta = wide(shaped(site.input(0), (size[0], rank, rank + 1), "theta"))
+    shape = (size[0], *space, rank)
+    *factors, grid = (theta.at(2, column).broadcast(shape, (0, rank + 1)) for column in range(rank + 1))
+    for axis, factor in enumerate(reversed(factors), 1):
+        steps = t.iota(site.b, theta.dtype, shape, axis) * 2 - (shape[axis] - 1)
+        grid += factor * (steps / (shape[axis] - aligned))
+    return grid.astype(site.input(0).dtype)
+
+
 def _roi_align(site: Site) -> Tensor:
     """A loop takes one sample from every bin at a time. How many there are may depend on the regions."""
     x, sources = wide(ranked(site.input(0), (4,), "X")), ranked(site.input(2), (1,), "batch_indices")
@@ -105,4 +124,4 @@ def _bins(site: Site, bins: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     return starts, sizes, t.where(fits, counts, 0)
 
 
-OPS: Final[Table] = {"GridSample": _grid_sample, "RoiAlign": _roi_align}
+OPS: Final[Table] = {"AffineGrid": _affine_grid, "GridSample": _grid_sample, "RoiAlign": _roi_align}

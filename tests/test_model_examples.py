@@ -38,10 +38,10 @@ def test_generated_text_matches_transformers():
     names = example("generate_text.py", "safetensors", "torch", "transformers")
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    step, tokenizer = names["load_step"](), AutoTokenizer.from_pretrained(names["MODEL"])
+    weights, tokenizer = names["load_weights"](), AutoTokenizer.from_pretrained(names["MODEL"])
     model = AutoModelForCausalLM.from_pretrained(names["MODEL"])
     for text in ("My favourite thing about the city is", "Once"):
         prompt = tokenizer(text, return_tensors="pt")
         want = model.generate(**prompt, max_new_tokens=20, do_sample=False)[0].tolist()
         ids = prompt.input_ids[0].tolist()
-        assert [*ids, *names["generate"](step, ids, 20)] == want
+        assert [*ids, *names["generate"](weights, ids, 20)] == want

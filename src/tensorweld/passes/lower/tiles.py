@@ -1,11 +1,13 @@
 """Chooses the register tile of a product."""
 
+import functools
 from dataclasses import dataclass
 
 from tensorweld.ir.types import DType
 from tensorweld.target.cpu import Target
 
 _MAX_HEIGHT = 14
+_SMALL_HEIGHT, _SMALL_REGISTERS = 4, 11  # For small code. That leaves tiles of up to two vectors.
 _FMA_LATENCY = 4
 _WAYS = 7
 _L2_BYTES_A_CYCLE = 28
@@ -26,6 +28,7 @@ class Tile:
     cycles: float  # For one step of depth over the whole result.
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def register_tile(
     rows: int,
     columns: int,
@@ -37,6 +40,10 @@ def register_tile(
 ) -> Tile:
     """`instructions` are those that each vector of sums takes in a step. `even` asks for pairs of vectors."""
     lanes, registers = target.lanes(dtype), target.registers_for(dtype)
+    if target.small_code:
+        rows_at_most, registers = min(rows, _SMALL_HEIGHT), min(registers, _SMALL_REGISTERS)
+    else:
+        rows_at_most = min(rows, _MAX_HEIGHT)
     tiles = []
     for vectors in [width // lanes] if width else range(1 + even, registers // 6 + 2, 1 + even):
         spare = vectors + max(instructions, 1 if target.fma else 2)
@@ -50,7 +57,7 @@ def register_tile(
             crowding = max(0, height - _WAYS) / 8
             return busiest + (height + vectors) / 16 + streaming / 8 + crowding if height else 0
 
-        for height in range(1, min(rows, _MAX_HEIGHT, (registers - spare) // vectors) + 1):
+        for height in range(1, min(rows_at_most, (registers - spare) // vectors) + 1):
             panel = rows // height * step(height) + step(rows % height)
             tiles.append(Tile(height, vectors * lanes, panel * -(-columns // (vectors * lanes))))
     return min(tiles, key=lambda tile: tile.cycles)

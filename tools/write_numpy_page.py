@@ -21,18 +21,21 @@ PAGE = """\
 
 `@tw.jit` compiles these functions. Results have the shapes and types that NumPy 2 gives, and an argument
 that cannot be compiled is an error. Aliases, such as `np.abs`, `np.mod` and `np.concat`, work too.
+So do `x.__array_namespace__()`, `sliding_window_view`, `as_strided`, `np.polynomial.polynomial.polyval`, most
+of `math`, and `cdf`, `sf` and `pdf` of `scipy.stats.norm`.
 
 {sections}
 
 ## What cannot be compiled
 
-The shapes of these results depend on the data, so they are errors for a traced array. That includes `where`
-with one argument:
+The shapes of these results depend on the data, so they are errors for a traced array:
 
 {refused}
 
 | Function | Limit |
 | --- | --- |
+| `nonzero`, `flatnonzero`, `where(mask)` | They give [selections](numpy.md), which cannot be returned |
+| `apply_along_axis` | It is unrolled, as a Python loop is |
 | `bincount` | Needs a `minlength` that is greater than every value, or the call raises `ValueError` |
 | `histogram` | `bins` is a count or the edges, not the name of a rule |
 | `repeat`, `tile`, `pad`, `insert`, `delete` | Counts, widths and positions cannot come from the data |
@@ -79,7 +82,7 @@ def sections() -> dict[str, Iterable[str]]:
     return {
         "Ufuncs, with `outer` for those of two operands": FORMULAS,
         "Ufuncs with `reduce` and `accumulate`": with_method("reduce"),
-        "Making, viewing and writing arrays": handled,
+        "Making, viewing, indexing and writing arrays": handled,
         "Other functions": [name for name in TABLE if "." not in name and name not in FORMULAS],
         "`np.linalg`": under("linalg."),
         "`np.fft`": under("fft."),

@@ -6,7 +6,7 @@ import math
 import subprocess
 import sys
 import types
-from collections import namedtuple
+from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -253,7 +253,7 @@ def test_frozen_random_numbers_are_warned_of():
 
 
 def test_a_leaked_array_cannot_be_used():
-    kept = []
+    kept = deque()
     tw.jit(lambda x: kept.append(x + 1), backend="reference")(floats(2))
     for use in (lambda: kept[0] + 1, lambda: np.asarray(kept[0]), lambda: tw.jit(lambda x: x + kept[0])(1.0)):
         with pytest.raises(tw.TensorweldError, match="outside the function"):

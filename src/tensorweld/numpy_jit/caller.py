@@ -10,6 +10,7 @@ def attempt(args, kwargs):
 
 import copy
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeAlias
 
@@ -88,15 +89,23 @@ class _Writer:
             self._leaves[tree.position] = x
             self._need(self._leaf_test(self._samples[tree.position], x))
         elif isinstance(tree, trees.Static):
-            value = self._name(tree.value)
-            self._need(f"{x} is {value} or (type({x}) is {self._name(type(tree.value))} and {x} == {value})")
+            self._need(f"{x} is {self._name(tree.value)} or {self._equals(x, tree.value)}")
         elif tree in self._branches:
             self._need(f"{x} is {self._branches[tree]}")
         else:
             self._branches[tree] = x
             self._need(f"type({x}) is {self._name(tree.kind)}")
+            if tree.marker is not None:
+                self._need(f"{x} is {self._name(tree.marker)} or {x} == {self._name(tree.marker)}")
             for child, part in zip(tree.children, self._parts(tree, x), strict=True):
                 self._match(child, self._let(part))
+
+    def _equals(self, x: str, value: Any) -> str:
+        """Equal values may still differ, as 1 and True do in a frozenset, or range(0) and range(3, 3)."""
+        test = f"type({x}) is {self._name(type(value))} and {x} == {self._name(value)}"
+        return (
+            test if type(value) in (int, str, bytes) else f"{test} and repr({x}) == {self._name(repr(value))}"
+        )
 
     def _leaf_test(self, sample: Any, x: str) -> str:
         test, kind = f"type({x}) is {self._name(type(sample))}", role(sample)
@@ -112,9 +121,14 @@ class _Writer:
             return [f"{x}[{at}]" for at in tree.keys]
         if not trees.is_mutable(tree.kind):
             return [f"{x}.{key}" for key in tree.keys]
+        if tree.kind is defaultdict:
+            self._need(f"{x}.default_factory is {self._name(tree.factory)}")
         if not issubclass(tree.kind, dict):
             x = self._let(f"{self._name(trees.reader(tree.kind))}({x})")
-        self._need(f"tuple({x}) == {self._name(tree.keys)}")
+        if all(type(key) is str for key in tree.keys):
+            self._need(f"tuple({x}) == {self._name(tree.keys)}")
+        else:
+            self._need(self._equals(self._let(f"tuple({x})"), tree.keys))
         return [f"{x}[{self._name(key)}]" for key in tree.keys]
 
     def call(self, run: Callable[..., tuple[Array, ...]]) -> None:
@@ -160,6 +174,8 @@ class _Writer:
             )
         if tree in self._branches:
             return self._branches[tree]
+        if tree.marker is not None and (marker := restore(tree.marker)) is not tree.marker:
+            return self._name(marker)
         kind = self._name(restore(tree.kind))
         if tree.kind is tuple:
             return self._children(tree)

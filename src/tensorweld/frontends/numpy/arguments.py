@@ -8,7 +8,7 @@ import numpy as np
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.array import Traced, is_supported, scalar
-from tensorweld.frontends.numpy.errors import leaked, users_line
+from tensorweld.frontends.numpy.errors import is_users, leaked, uncatchable, users_line
 from tensorweld.frontends.numpy.operators import BINARY, Operators
 from tensorweld.frontends.numpy.trace import Buffer, active
 from tensorweld.ir.types import TensorType
@@ -29,11 +29,27 @@ def role(x: Any) -> Role | None:
         return Role.PYTHON
     if kind in (np.ndarray, np.memmap):
         return Role.ARRAY if is_supported(x.dtype) else Role.UNUSABLE
+    if isinstance(x, np.void):  # A record is a view of its array.
+        return Role.UNUSABLE
     if isinstance(x, np.generic):
         return Role.SCALAR if is_supported(x.dtype) else None
     if kind is slice or trees.parts(x) is not None:
         return None
-    return Role.UNUSABLE if kind.__hash__ is None or hasattr(kind, "__array__") else None
+    return None if _is_fixed(x) else Role.UNUSABLE
+
+
+def _is_fixed(x: Any) -> bool:
+    """Whether an equal value in a later call can be taken to mean the same."""
+    kind: Any = type(x)
+    # The attributes of such an object may change, but a base from a library keeps us from copying it.
+    is_opaque = is_users(kind.__module__) and kind.__hash__ is object.__hash__ and kind.__dictoffset__
+    if hasattr(kind, "__array__") or (is_opaque and not isinstance(x, type)):
+        return False
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
 
 
 class Unusable:
@@ -45,7 +61,7 @@ class Unusable:
 
     def refuse(self, *arguments: Any, **named: Any) -> NoReturn:
         fix = "pass plain NumPy arrays of numbers, hashable values, or tuples, lists and dicts of them"
-        raise ArgumentError(self._problem, where=users_line(), fix=fix)
+        raise uncatchable(ArgumentError(self._problem, where=users_line(), fix=fix))
 
 
 _USES: Final = """getattr getitem setitem len iter bool contains call float index array

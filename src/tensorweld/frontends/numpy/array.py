@@ -11,7 +11,7 @@ import numpy as np
 from tensorweld.errors import BadValueError
 from tensorweld.frontends.numpy import layout as layouts
 from tensorweld.frontends.numpy.context import Weak, as_tensor, element_type
-from tensorweld.frontends.numpy.errors import BadTypeError, NotKnownError, refuse, users_line
+from tensorweld.frontends.numpy.errors import BadTypeError, NotKnownError, refuse, uncatchable, users_line
 from tensorweld.frontends.numpy.layout import Layout
 from tensorweld.frontends.numpy.operators import Operators, call
 from tensorweld.frontends.numpy.tape import Step
@@ -108,7 +108,7 @@ class Traced(Operators):
         graph = _constant_graph(self.read().value)
         if graph is None:
             problem = f"{purpose} needs the value of {self!r}, which is not known until the function runs"
-            raise NotKnownError(problem, where=users_line(), fix=fix)
+            raise uncatchable(NotKnownError(problem, where=users_line(), fix=fix))
         array = np.array(evaluate(graph, [])[0])
         array.flags.writeable = False
         return array.item() if self.is_weak else array[()] if self.is_scalar else array
@@ -153,6 +153,17 @@ class Traced(Operators):
         ghost = self.layout.over(np.empty(self.buffer.shape, np.uint8))
         ghost.flags.writeable = self.is_writable
         return ghost
+
+    def __getattr__(self, name: str) -> Any:
+        if name[0] != "_" and not hasattr(np.ndarray, name) and self.is_scalar:
+            kind = type(self.dtype.type().item()) if self.is_weak else self.dtype.type
+            if hasattr(kind, name):  # Such as `is_integer`.
+                return getattr(self.known(f"`.{name}`", "use a NumPy function"), name)
+        return super().__getattr__(name)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return trace.numpy if (trace := running()) else np
 
     def __len__(self) -> int:
         if not self.shape:
@@ -206,6 +217,8 @@ class Traced(Operators):
     def __repr__(self) -> str:
         if self.is_concrete:
             return repr(self.concrete())
+        if self.step and running():
+            return repr(self.known("text"))
         return f"traced {self.dtype}[{','.join(map(str, self.shape))}]"
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.frontends.numpy import creation, mutation
+from tensorweld.frontends.numpy import creation, mutation, rewritten  # noqa: F401 (it adds to HANDLERS)
 from tensorweld.frontends.numpy.array import Traced, flat, fresh, scalar
 from tensorweld.frontends.numpy.conversion import (
     HANDLERS,
@@ -27,12 +27,15 @@ from tensorweld.frontends.numpy.eager import eagerly
 from tensorweld.frontends.numpy.errors import NotKnownError, leaked, located, refuse
 from tensorweld.frontends.numpy.functions import lookup, refusal
 from tensorweld.frontends.numpy.operators import UFUNCS, call
+from tensorweld.frontends.numpy.positions import with_masks
 from tensorweld.frontends.numpy.pure import cleans_in_place, noted, traced_call
 from tensorweld.frontends.numpy.selection import Selection, on_selections, refuse_assignment
 from tensorweld.frontends.numpy.standins import original, sample
 from tensorweld.frontends.numpy.trace import running
 
-_NEVER_EAGER: Final = creation.MAKERS | {np.real, np.imag, np.ndarray.view, np.broadcast_arrays, flat}
+_NEVER_EAGER: Final = creation.MAKERS.union(
+    {np.real, np.imag, np.ndarray.view, np.broadcast_arrays, np.apply_along_axis, flat}
+)
 # These look only at shapes and types.
 _QUESTIONS: Final = frozenset(
     {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.isscalar, np.can_cast}
@@ -51,8 +54,11 @@ def dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
         if not is_concrete:
             raise leaked()
         return function(*operands(arguments), **operands(named))
-    trace.locate()
     with located():
+        trace.locate()
+        if function in (operator.getitem, operator.setitem):
+            arguments = (arguments[0], with_masks(*arguments[:2]), *arguments[2:])
+            found = [x for x in within(arguments) if isinstance(x, Traced | Selection)]
         if function is operator.setitem and isinstance(arguments[0], Selection):
             refuse_assignment()
         if function is not operator.setitem and any(isinstance(x, Selection) for x in found):

@@ -3,14 +3,23 @@
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
-from typing import Final
+from typing import Final, TypeVar
 
 import numpy as np
 
-from tensorweld.errors import BadIndexError, BadValueError, Location, TensorweldError, UnsupportedError
+from tensorweld.errors import (
+    BadIndexError,
+    BadValueError,
+    LimitError,
+    Location,
+    TensorweldError,
+    UnsupportedError,
+)
 from tensorweld.ir.ops import Fault
 
 _LIBRARIES: Final = sys.stdlib_module_names | {"tensorweld", "numpy", "scipy", "ml_dtypes"}
@@ -19,6 +28,8 @@ _FRAMEWORKS: Final = frozenset(
     {"_pytest", "jax", "jaxlib", "keras", "matplotlib", "numba", "pandas", "pytest", "tensorflow", "torch"}
 )
 _STANDARD_FOLDER: Final = os.path.dirname(os.__file__)
+_REFUSALS: Final[ContextVar[list[TensorweldError]]] = ContextVar("refusals")
+E = TypeVar("E", bound=TensorweldError)
 
 
 class BadTypeError(TensorweldError, TypeError):
@@ -60,14 +71,44 @@ def users_line() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_users(frame.f_globals.get("__name__")):
         frame = frame.f_back
-    if frame is None:
-        return None
-    file, line = frame.f_code.co_filename, frame.f_lineno
+    return _location(frame, frame.f_lineno) if frame else None
+
+
+def raised_at(error: Exception) -> Location | None:
+    """The user's innermost line in its traceback."""
+    steps = traceback.walk_tb(error.__traceback__)
+    own = [(frame, line) for frame, line in steps if is_users(frame.f_globals.get("__name__"))]
+    return _location(*own[-1]) if own else None
+
+
+def _location(frame: FrameType, line: int) -> Location:
+    file = frame.f_code.co_filename
     return Location(file, line, text=linecache.getline(file, line).strip())
 
 
 def refuse(problem: str, fix: str = "") -> UnsupportedError:
-    return UnsupportedError(problem, where=users_line(), fix=fix)
+    return uncatchable(UnsupportedError(problem, where=users_line(), fix=fix))
+
+
+def uncatchable(error: E) -> E:
+    """Marks an error that NumPy would not raise, so a handler of the user's must not act on it."""
+    _REFUSALS.get([]).append(error)
+    return error
+
+
+@contextmanager
+def raising_caught_refusals() -> Iterator[None]:
+    """Otherwise `except Exception:` would compile its fallback as if that were what the function does."""
+    refusals: list[TensorweldError] = []
+    token = _REFUSALS.set(refusals)
+    try:
+        yield
+    finally:
+        _REFUSALS.reset(token)
+    for error in refusals:
+        # A traceback begins at the frame that caught the error.
+        if error.__traceback__ and is_users(error.__traceback__.tb_frame.f_globals.get("__name__")):
+            raise error
 
 
 def leaked() -> UnsupportedError:
@@ -84,6 +125,8 @@ def located() -> Iterator[None]:
         yield
     except TensorweldError as error:
         error.where = error.where or users_line()
+        if isinstance(error, UnsupportedError | LimitError):
+            uncatchable(error)
         raise
     except (IndexError, ValueError, TypeError, OverflowError) as error:
         ours = next(ours for theirs, ours in _TRANSLATIONS if isinstance(error, theirs))

@@ -6,6 +6,8 @@ from typing import Any, Final
 
 import numpy as np
 
+from tensorweld.frontends.numpy.errors import refuse
+
 BINARY: Final = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide,
     "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "matmul": np.matmul,
@@ -54,6 +56,10 @@ class Operators:
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(np.ndarray, name, None)
+        if name in ("base", "ctypes", "data"):
+            raise refuse(
+                f"a traced array has no memory yet, so it has no `.{name}`", "use it outside the function"
+            )
         if name.startswith("_") or not callable(method):
             raise AttributeError(f"a traced array has no attribute {name!r}")
         return lambda *arguments, **named: call(method, self, *arguments, **named)
@@ -61,11 +67,18 @@ class Operators:
 
 def _forward(function: Any) -> Callable[..., Any]:
     def method(self: Operators, *others: Any) -> Any:
+        if function in (operator.eq, operator.ne) and isinstance(others[0], str | bytes | None):
+            return NotImplemented if self.is_scalar else _unequal(self, function is operator.ne)
         if any(_is_foreign(other) for other in others):
             return NotImplemented
         return call(function, self, *others)
 
     return method
+
+
+def _unequal(x: Any, answer: bool) -> Any:
+    """NumPy compares each element, even with what no number can equal."""
+    return call(np.full_like, x, answer, bool) if x.ndim else np.bool_(answer)
 
 
 def _reflected(function: Any) -> Callable[..., Any]:

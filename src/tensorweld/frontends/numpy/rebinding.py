@@ -10,7 +10,7 @@ import inspect
 import math
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, Final
 
 import numpy as np
@@ -18,13 +18,15 @@ import numpy as np
 from tensorweld.frontends.numpy import dispatch, trees
 from tensorweld.frontends.numpy.array import Traced, adopted
 from tensorweld.frontends.numpy.conversion import is_symbolic, within
-from tensorweld.frontends.numpy.errors import is_users, refuse
+from tensorweld.frontends.numpy.errors import is_users
+from tensorweld.frontends.numpy.escapes import assigned_outside, settle
 from tensorweld.frontends.numpy.operators import Operators
 from tensorweld.frontends.numpy.standins import (
     GENERATORS,
     ORIGINAL,
     Remote,
     original,
+    sample,
     traced_builtins,
     type_standin,
 )
@@ -34,6 +36,7 @@ JITTED: Final[weakref.WeakKeyDictionary[Any, Any]] = weakref.WeakKeyDictionary()
 _NUMERIC: Final = ("numpy", "scipy")
 _INDEXED: Final = (np.r_, np.c_, np.mgrid, np.ogrid)
 _ATOMS: Final = frozenset({int, float, complex, bool, str, bytes, type(None)})
+_SINGLE_DISPATCH: Final = vars(functools)["singledispatch"](id).__code__
 
 
 class _Globals(dict[str, Any]):
@@ -70,6 +73,20 @@ class _Module(types.ModuleType):
         vars(self)["__getattr__"] = lambda name: rebinder.member(real, name)
 
 
+def _unannounced(module: str) -> type:
+    """A first base, which hides a stand-in from the `__init_subclass__` that keeps a user's registry."""
+
+    class Unannounced:
+        __slots__ = ()
+        __module__ = module  # It counts as the user's.
+
+        def __init_subclass__(cls, **named: Any) -> None:
+            if ORIGINAL not in vars(cls):
+                super().__init_subclass__(**named)
+
+    return Unannounced
+
+
 def _package(x: Any) -> str:
     return str(getattr(x, "__module__", None) or type(x).__module__).partition(".")[0]
 
@@ -77,7 +94,9 @@ def _package(x: Any) -> str:
 class Rebinder:
     """Serves one trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, passed: Container[int]) -> None:
+        """`passed` has the ids of objects in the arguments. Each call repeats what is assigned to them."""
+        self._passed = passed
         self.builtins = traced_builtins(self.adapt)
         self._made: dict[int, tuple[Any, Any]] = {}  # The original, which must stay alive, and its stand-in.
         self._originals: dict[int, Any] = {}
@@ -114,6 +133,9 @@ class Rebinder:
             return self._class(x)
         if isinstance(x, types.FunctionType) and x in JITTED:
             return self.adapt(JITTED[x])
+        if isinstance(x, types.FunctionType) and x.__code__ is _SINGLE_DISPATCH:
+            choose = vars(x)["dispatch"]
+            return lambda *given, **named: self.adapt(choose(type(sample(given[0]))))(*given, **named)
         if isinstance(x, types.FunctionType) and (
             is_users(x.__globals__.get("__name__")) or is_users(x.__module__)
         ):
@@ -207,7 +229,9 @@ class Rebinder:
             ORIGINAL: kind,
         }
         try:
-            made = self._note(kind, type(kind)(kind.__name__, (kind, *bases), body))
+            made = self._note(
+                kind, type(kind)(kind.__name__, (_unannounced(kind.__module__), kind, *bases), body)
+            )
         except TypeError:  # It forbids subclasses. Its methods then see NumPy itself.
             return kind
         for name, member in list(vars(kind).items()):
@@ -235,8 +259,12 @@ class Rebinder:
             else None
         )
         adapted = [self.adapt(value) for value in values]
+        if id(x) in self._passed:
+            return made
         if kind is type(x) and all(a is b for a, b in zip(adapted, values, strict=True)):
             self._originals.pop(id(made), None)
+            if made is not None:
+                self._closings.append(functools.partial(settle, x, keys, values))
             return x
         if made is None:
             return trees.assemble(kind, adapted)
@@ -260,10 +288,7 @@ class Rebinder:
                 if not any(isinstance(each, Operators) for each in within(value)):
                     put(key, self.restore(value))
                 elif is_symbolic(value) or isinstance(before.get(key), Traced) or self._is_global_array(key):
-                    raise refuse(
-                        f"the function assigns an array to {key!r}, which lives outside it",
-                        "return the array, or keep it in an object, list or dict that is an argument",
-                    )
+                    raise assigned_outside(repr(key))
 
         self._closings.append(close)
 

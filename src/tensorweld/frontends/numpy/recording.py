@@ -1,8 +1,9 @@
 """Traces one call of a function: its graph, and how to get from a call to the graph and back."""
 
 import inspect
+import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
@@ -13,8 +14,8 @@ from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.arguments import Role, Unusable, parameter, role
 from tensorweld.frontends.numpy.array import Traced
 from tensorweld.frontends.numpy.context import tracing
-from tensorweld.frontends.numpy.conversion import as_array
-from tensorweld.frontends.numpy.errors import refuse
+from tensorweld.frontends.numpy.conversion import as_array, is_symbolic
+from tensorweld.frontends.numpy.errors import BadTypeError, raised_at, raising_caught_refusals, refuse
 from tensorweld.frontends.numpy.layout import Layout
 from tensorweld.frontends.numpy.operators import Operators
 from tensorweld.frontends.numpy.rebinding import Rebinder
@@ -77,6 +78,10 @@ def record(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> tu
     except (ValueError, TypeError) as error:
         if isinstance(error.__cause__, TensorweldError):  # NumPy wraps what `float(x)` raises.
             raise error.__cause__ from None
+        if re.search(r"\bTraced\b", str(error)):
+            problem = f"code that is not traced was given a traced value: {error}"
+            fix = "use a NumPy function, or move this out of the compiled function"
+            raise BadTypeError(problem, where=raised_at(error), fix=fix) from None
         raise
 
 
@@ -86,11 +91,12 @@ def _definition(function: Any) -> Location | None:
 
 
 def _record(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> tuple[Recording, list[Any]]:
-    trace, rebinder = active(), Rebinder()
+    trace = active()
     inputs = trees.Flattener(lambda x: role(x) is not None)
     positional = tuple(map(inputs.flatten, arguments, parameter_names(function, len(arguments))))
     keywords = {name: inputs.flatten(x, name) for name, x in named.items()}
     given = [parameter(x, at, inputs.paths[at]) for at, x in enumerate(inputs.leaves)]
+    rebinder = Rebinder({id(branch.marker) for branch in inputs.seen.values() if branch.marker is not None})
     made: dict[trees.Branch, Any] = {}
     own = [trees.build(tree, given, rebinder.adapt, made) for tree in positional]
     own_named = {name: trees.build(tree, given, rebinder.adapt, made) for name, tree in keywords.items()}
@@ -98,7 +104,9 @@ def _record(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> t
         branch: trees.parts(x) or ((), ()) for branch, x in made.items() if trees.is_mutable(branch.kind)
     }
 
-    returned = rebinder.adapt(function)(*own, **own_named)
+    trace.numpy = rebinder.adapt(np)
+    with raising_caught_refusals():
+        returned = rebinder.adapt(function)(*own, **own_named)
 
     trace.builder.where = _definition(function)
     try:
@@ -126,7 +134,12 @@ def _record(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> t
 
 
 def _is_output(x: Any) -> bool:
-    if isinstance(x, Iterator | deque) or (isinstance(x, list | dict) and trees.parts(x) is None):
+    if isinstance(x, str) and re.search(r"traced \w+\[[0-9,]*\]", x):
+        raise refuse(
+            "the function returns text made from an array", "return the array, and format it outside"
+        )
+    is_opaque = isinstance(x, list | dict) or (isinstance(x, slice | tuple) and is_symbolic(x))
+    if isinstance(x, Iterator | MappingView | deque) or (is_opaque and trees.parts(x) is None):
         raise refuse(
             f"the function returns an object of type {type(x).__name__}", "return a tuple, list or dict"
         )

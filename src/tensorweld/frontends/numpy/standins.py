@@ -2,12 +2,14 @@
 
 import builtins
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
 
+from tensorweld.frontends.numpy.arguments import Unusable
 from tensorweld.frontends.numpy.array import Traced
 from tensorweld.frontends.numpy.conversion import is_symbolic, mapped, operands
 from tensorweld.frontends.numpy.errors import users_line
@@ -28,6 +30,8 @@ def original(x: Any) -> Any:
 
 def sample(x: Any) -> Any:
     """Something concrete of the same type and shape."""
+    if isinstance(x, Unusable):
+        x.refuse()
     if isinstance(x, Selection):
         return np.empty((0,) * x.ndim, x.dtype)
     if not isinstance(x, Traced):
@@ -134,6 +138,21 @@ def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) ->
     return function(*candidates, **named)
 
 
+def _super(*arguments: Any) -> Any:
+    """A stand-in comes just before its class in the order of lookup, so the search starts after the class."""
+    if arguments:
+        return super(original(arguments[0]), *arguments[1:])
+    frame = sys._getframe(1)
+    if "__class__" not in frame.f_locals or not frame.f_code.co_argcount:
+        raise RuntimeError("super(): no arguments")
+    return super(frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+
+
+def _getattr(x: Any, name: str, *default: Any) -> Any:
+    """A traced number has an array's attributes, which a real one lacks."""
+    return getattr(x if not isinstance(x, Traced) or hasattr(sample(x), name) else sample(x), name, *default)
+
+
 def traced_builtins(adapt: Callable[[Any], Any]) -> dict[str, Any]:
     class Meta(_Type):
         def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
@@ -148,6 +167,9 @@ def traced_builtins(adapt: Callable[[Any], Any]) -> dict[str, Any]:
         "type": Meta("type", (), {ORIGINAL: type}),
         "isinstance": lambda x, kinds: isinstance(sample(original(x)), mapped(original, kinds)),
         "issubclass": lambda kind, kinds: issubclass(original(kind), mapped(original, kinds)),
+        "hasattr": lambda x, name: hasattr(sample(x), name),
+        "getattr": _getattr,
+        "super": _super,
         "len": lambda x: x.shape[0] if isinstance(x, Selection) else len(x),
         "min": functools.partial(_extreme, min),
         "max": functools.partial(_extreme, max),

@@ -79,6 +79,7 @@ class Trace:
         self.tape = Tape()
         self.ranges: dict[Value, Range] = {}  # Of loop counters, and of positions such as argmax gives.
         self.is_seeded = False
+        self.numpy: Any = np  # What the traced code has for the module.
 
     @property
     def builder(self) -> Builder:

@@ -1,10 +1,9 @@
 """Takes nested tuples, lists, dicts and the user's objects apart, and puts them together again."""
 
-import abc
 import contextlib
 import functools
+import re
 import types
-import typing
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,18 +13,25 @@ from tensorweld.frontends.numpy.errors import is_users
 
 Keys: TypeAlias = tuple[Any, ...]
 _DICTS: Final = (dict, OrderedDict, defaultdict)
-_PLAIN_BASES: Final = (object, types.SimpleNamespace, abc.ABC, typing.Generic, typing.Protocol)
+# By name, so that their modules need not be imported.
+_PLAIN_BASES: Final = re.compile(
+    r"builtins\.object|types\.SimpleNamespace|abc\.ABC|typing\.(Generic|Protocol)|collections\.abc\.\w+"
+    r"|collections\.User(Dict|List)|argparse\.(Namespace|_AttributeHolder)"
+    r"|contextlib\.(AbstractContextManager|ContextDecorator)"
+)
 
 
 def is_record(kind: type) -> bool:
     """Whether all the state of its instances is in their attributes."""
 
     def is_plain(base: type) -> bool:
+        if _PLAIN_BASES.fullmatch(f"{base.__module__}.{base.__name__}"):
+            return True
         return is_users(base.__module__) and not isinstance(
             vars(base).get("__new__"), types.BuiltinFunctionType
         )
 
-    return kind is not object and all(base in _PLAIN_BASES or is_plain(base) for base in kind.__mro__)
+    return kind is not object and all(map(is_plain, kind.__mro__))
 
 
 def is_named_tuple(kind: type) -> bool:
@@ -125,6 +131,7 @@ class Branch:
     keys: Keys
     children: "tuple[Tree, ...]" = ()
     factory: Any = None  # Of a defaultdict.
+    marker: Any = None  # The object, if it has no attributes: only its identity tells it from another.
 
 
 Tree: TypeAlias = Leaf | Static | Branch
@@ -146,11 +153,12 @@ class Flattener:
             self.paths.append(path)
             return Leaf(len(self.leaves) - 1)
         found = parts(x)
-        # An object with no attributes is a marker, which only its identity tells from another.
-        if found is None or (not found[0] and is_record(type(x))):
+        is_marker = found == ((), ()) and is_record(type(x)) and is_users(type(x).__module__)
+        if found is None or (is_marker and not self._shares):
             self.statics[path] = x
             return Static(x)
         branch = Branch(type(x), found[0], factory=x.default_factory if type(x) is defaultdict else None)
+        branch.marker = x if is_marker else None
         if self._shares and is_mutable(type(x)):
             self.seen[id(x)] = branch
         branch.children = tuple(self.flatten(part, f"{path}.{key}") for key, part in zip(*found, strict=True))
@@ -170,7 +178,7 @@ def build(
     if tree not in made:
         kind = adapt(tree.kind)
         if is_mutable(kind):
-            made[tree] = blank(kind, adapt(tree.factory))
+            made[tree] = blank(kind, adapt(tree.factory)) if tree.marker is None else adapt(tree.marker)
         values = [build(child, leaves, adapt, made) for child in tree.children]
         if is_mutable(kind):
             refill(made[tree], tree.keys, values)

@@ -71,7 +71,15 @@ for _function in (
 # These give a view, or the array itself, for some arguments.
 handles(np.diag)(lambda v, k=0: view_by(np.diagonal, v, k) if as_array(v).ndim == 2 else NotImplemented)
 handles(np.diff)(lambda a, n=1, *others, **named: a if type(n) is int and n == 0 else NotImplemented)
-handles(np.ndarray.conj, np.ndarray.conjugate)(lambda x: call(np.conjugate, x) if x.dtype.kind == "c" else x)
+handles(np.from_dlpack)(lambda x, device=None, copy=None: call(np.asarray, x, copy=copy)[...])
+handles(np.ndarray.to_device)(lambda x, device, stream=None: (np.empty(0).to_device(device), x)[1])
+
+
+@handles(np.ndarray.conj, np.ndarray.conjugate)
+def conjugate(x: Traced) -> Any:
+    if x.dtype.kind != "c":
+        return x
+    return call(complex, x.real, -x.imag) if x.is_weak else call(np.conjugate, x)
 
 
 @handles(np.linalg.matrix_power)

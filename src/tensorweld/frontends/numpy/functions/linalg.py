@@ -1,8 +1,9 @@
 """The factorisations of `np.linalg`. As in NumPy, they are computed in double precision and then rounded."""
 
+import importlib
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorweld.frontends.numpy.context import as_tensor, current
 from tensorweld.frontends.numpy.functions.operands import arrays, inexact, only, positions, scaled, static
@@ -18,26 +19,8 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_shapes, broadcast_to
 from tensorweld.library.tensor import Tensor
 
-
-class SlogdetResult(NamedTuple):
-    sign: Tensor
-    logabsdet: Tensor
-
-
-class QRResult(NamedTuple):
-    Q: Tensor
-    R: Tensor
-
-
-class EighResult(NamedTuple):
-    eigenvalues: Tensor
-    eigenvectors: Tensor
-
-
-class SVDResult(NamedTuple):
-    U: Tensor
-    S: Tensor
-    Vh: Tensor
+# NumPy's own classes, which it does not export.
+_RESULTS = importlib.import_module("numpy.linalg._linalg")
 
 
 def _check_shape(x: Tensor, square: bool) -> None:
@@ -104,11 +87,11 @@ def _pivots(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @implements("linalg.slogdet")
-def slogdet(a: Any) -> SlogdetResult:
+def slogdet(a: Any) -> Any:
     x, dtype = matrices(a)
     sign, sizes = _pivots(x)
     size = t.where(sign == 0, -math.inf, t.log(sizes).sum((sizes.rank - 1,)))
-    return SlogdetResult(sign.astype(dtype), size.astype(dtype.real))
+    return _RESULTS.SlogdetResult(sign.astype(dtype), size.astype(dtype.real))
 
 
 @implements("linalg.det")
@@ -128,7 +111,7 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
 
 
 @implements("linalg.qr")
-def qr(a: Any, mode: str = "reduced") -> QRResult | Tensor:
+def qr(a: Any, mode: str = "reduced") -> Any:
     only("mode", mode, "reduced", "complete", "r")
     x, dtype = matrices(a, square=False)
     rows, columns = x.shape[-2:]
@@ -138,20 +121,22 @@ def qr(a: Any, mode: str = "reduced") -> QRResult | Tensor:
     if mode == "r":
         return r
     vectors = packed.slice(-1, 0, min(size, columns)).pad(-1, 0, max(size - columns, 0))
-    return QRResult(x.wrap(linalg.householder_product(x.b, vectors.value, taus.value)).astype(dtype), r)
+    return _RESULTS.QRResult(
+        x.wrap(linalg.householder_product(x.b, vectors.value, taus.value)).astype(dtype), r
+    )
 
 
 @implements("linalg.eigh")
-def eigh(a: Any, UPLO: str = "L") -> EighResult:
+def eigh(a: Any, UPLO: str = "L") -> Any:
     only("UPLO", UPLO, "L", "U", "l", "u")
     x, dtype = matrices(a)
     vectors, values, info = linalg.eigh(x.b, x.value, lower=UPLO in "Ll")
     _succeeds(info, "the eigenvalues did not converge")
-    return EighResult(x.wrap(values).astype(dtype.real), x.wrap(vectors).astype(dtype))
+    return _RESULTS.EighResult(x.wrap(values).astype(dtype.real), x.wrap(vectors).astype(dtype))
 
 
 @implements("linalg.eigvalsh")
-def eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
+def eigvalsh(a: Any, UPLO: str = "L") -> Any:
     return eigh(a, UPLO).eigenvalues
 
 
@@ -180,7 +165,7 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
     x, dtype = matrices(_whole(a, hermitian), square=False)
     u, s, vh, info = linalg.svd(x.b, x.value, full_matrices=full_matrices)
     _succeeds(info, "the SVD did not converge")
-    return SVDResult(x.wrap(u).astype(dtype), x.wrap(s).astype(dtype.real), x.wrap(vh).astype(dtype))
+    return _RESULTS.SVDResult(x.wrap(u).astype(dtype), x.wrap(s).astype(dtype.real), x.wrap(vh).astype(dtype))
 
 
 @implements("linalg.matrix_power")

@@ -21,7 +21,6 @@ from tensorweld.frontends.numpy.functions.operands import (
     weak_type,
 )
 from tensorweld.frontends.numpy.functions.reductions import all_
-from tensorweld.frontends.numpy.functions.refusals import refusal
 from tensorweld.frontends.numpy.functions.registry import implements
 from tensorweld.frontends.numpy.functions.ufuncs import add, call, divide, multiply, subtract
 from tensorweld.ir.types import DType
@@ -38,8 +37,6 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
 
 @implements("where")
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Tensor:
-    if x is None and y is None:
-        raise refusal(np.where)
     if x is None or y is None:
         raise ValueError("either both or neither of x and y should be given")
     return t.where(*broadcast_together(truth(condition), *_wrapped(x, y)))

@@ -10,7 +10,7 @@ _OUTSIDE: Final = "call it outside the compiled function"
 
 # The shapes of these results depend on the values in an array.
 DATA_DEPENDENT: Final = {
-    **dict.fromkeys(("nonzero", "flatnonzero", "argwhere", "where", "extract", "compress"), _MASK),
+    **dict.fromkeys(("argwhere", "extract", "compress"), _MASK),
     **dict.fromkeys(
         ("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
         f"use `np.sort` or `np.bincount(x, minlength=n)`, or {_OUTSIDE}",
@@ -26,7 +26,6 @@ _INSTEAD: Final = {
     "eigvals": f"for a symmetric matrix use `np.linalg.eigvalsh`; otherwise {_OUTSIDE}",
     "polyfit": "use `np.linalg.lstsq(np.vander(x, degree + 1), y)`",
     "piecewise": "use `np.select` or `np.where`",
-    "apply_along_axis": "write the function for the whole array, with `axis=`",
 }
 
 

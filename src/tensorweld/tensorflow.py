@@ -25,20 +25,22 @@ def function(
     input_signature: Sequence[Any] | None = None,
     autograph: bool = True,
     reduce_retracing: bool = False,
+    jit_compile: bool | None = None,
     **options: Any,
 ) -> Any:
     """Compiles what it can of a function, method or Keras model, and leaves the rest to TensorFlow.
 
     The named options are those of `tf.function`. The rest are those of `tensorweld.compile`, less `donate`.
+    `jit_compile` matters only when TensorFlow runs the whole function, as under an outer GradientTape.
     """
     tracing = {
         "input_signature": input_signature,
         "autograph": autograph,
         "reduce_retracing": reduce_retracing,
     }
-    check_options(options, tuple(tracing))
+    check_options(options, (*tracing, "jit_compile"))
     if func is None:
-        return functools.partial(function, **tracing, **options)
+        return functools.partial(function, jit_compile=jit_compile, **tracing, **options)
     if not callable(func):
         raise ArgumentError(f"function takes a function or a model, but got a {type(func).__name__}")
     require_tensorflow("tensorweld.tensorflow")
@@ -46,5 +48,5 @@ def function(
 
     from tensorweld.bridges.tensorflow.function import Function
 
-    plain, traced = tf.function(func, **tracing), tf.function(func, jit_compile=True, **tracing)
+    plain, traced = (tf.function(func, jit_compile=each, **tracing) for each in (jit_compile, True))
     return Function(plain, traced, getattr(func, "__name__", type(func).__name__), options)

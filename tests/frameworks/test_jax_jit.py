@@ -1,5 +1,6 @@
 """tensorweld.jax.jit behaves as jax.jit does."""
 
+import copy
 import dataclasses
 import runpy
 import warnings
@@ -230,3 +231,9 @@ def test_the_example_trains_as_xla_does():
     ours, theirs = runpy.run_path(str(ROOT / "examples" / "train_jax.py"))["main"](steps=12)
     np.testing.assert_allclose(ours, theirs, rtol=1e-3)
     assert ours[-1] < 0.9 * ours[0]
+
+
+def test_an_object_that_holds_a_function_can_be_copied():
+    double = jit(lambda x: x * 2, backend="reference")
+    assert double(1.0) == 2
+    assert copy.deepcopy({"step": double})["step"](2.0) == 4

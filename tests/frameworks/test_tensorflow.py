@@ -358,8 +358,8 @@ def test_the_example_trains_as_xla_does():
 
 
 def test_wrong_options_and_a_missing_tensorflow(monkeypatch, saved):
-    with pytest.raises(tw.TensorweldError, match="no option 'jit_compile'"):
-        function(jit_compile=True)
+    with pytest.raises(tw.TensorweldError, match="no option 'colour'"):
+        function(colour=True)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     for attempt in lambda: function(abs), lambda: tw.load(saved[0]):
         with pytest.raises(tw.TensorweldError, match=r"needs TensorFlow(.|\n)*tensorweld\[tensorflow\]"):
@@ -440,3 +440,25 @@ def test_the_manuals_examples_run(tmp_path, capsys):
     (script := tmp_path / "manual.py").write_text("\n".join(examples))
     assert runpy.run_path(str(script))["total"].numpy() == 1
     assert "it checks values" in capsys.readouterr().out
+
+
+def test_it_takes_jit_compile_and_gives_concrete_functions():
+    def double(x):
+        return x * 2
+
+    compiled, x = function(jit_compile=True, backend="reference")(double), tf.constant(3.0)
+    assert compiled(x) == 6 and compiled.clusters[0].compiled
+    assert compiled.get_concrete_function(x)(x) == 6
+    assert compiled.python_function is double
+
+
+@partly_compiled
+def test_a_bad_index_is_clamped_unless_an_assert_guards_it():
+    def guarded(x, at):
+        tf.debugging.assert_less(at, 3)
+        return tf.gather(x, at)
+
+    x, at = tf.constant([1.0, 2.0, 3.0]), tf.constant([5, -1])
+    assert quick(lambda x, at: tf.gather(x, at))(x, at).numpy().tolist() == [3, 1]
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        quick(guarded)(x, at)

@@ -77,6 +77,10 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __deepcopy__(self, memo: object) -> "Jitted":
+        """Like any function, it is shared by the copies of an object that holds it."""
+        return self
+
     def __repr__(self) -> str:
         return f"<tensorweld.jax.jit({self._name})>"
 

@@ -87,6 +87,14 @@ class Function:
         """`clusters` as text."""
         return "\n".join(map(str, self.clusters)) or f"{self._name} has run no ops"
 
+    def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
+        """TensorFlow's own, for saving or converting. TensorFlow runs it."""
+        return self._plain.get_concrete_function(*args, **kwargs)
+
+    @property
+    def python_function(self) -> Any:
+        return self._plain.python_function
+
     def __get__(self, instance: object, owner: type | None = None) -> "Function":
         """Each instance has its own traces and variables, which go when it does."""
         if instance is None:

@@ -50,18 +50,18 @@ class Problem:
         return self.may_pack and self.rows % self.lanes == 0
 
 
-def dense_cycles(p: Problem, dtype: DType, is_narrow: bool, stored_bytes: int) -> float:
+def dense_cycles(p: Problem, dtype: DType, is_narrow: bool, stored_bytes: int, share: float) -> float:
     """Errs on the low side. `is_narrow` says that the processor's products of narrow integers apply."""
     target = p.machine.target
     step = dot_steps(target)[0 if is_narrow else -1]
     instructions, group = (1, 1) if dtype.is_float else (step.instructions, step.group)
     if not target.vector_bytes:  # One instruction at a time, and a tile's loads are shared by its sums.
-        return p.rows * p.depth * p.outputs * (instructions + 1 / min(p.rows, 3) + 1 / 4) / group
+        return share * p.rows * p.depth * p.outputs * (instructions + 1 / min(p.rows, 3) + 1 / 4) / group
     sides = (p.rows, p.outputs), (p.outputs, p.rows)
     tiled = min(register_tile(*side, dtype, target, None, instructions).cycles for side in sides)
     plain = p.rows * p.outputs / target.lanes(dtype) * max(1, instructions / 2)
     byte = _FAR_BYTE if p.machine.is_cold else _NEAR_BYTE
-    return max(min(tiled, plain) * p.depth / group, stored_bytes * byte)
+    return max(share * min(tiled, plain) * p.depth / group, stored_bytes * byte)
 
 
 def best_format(p: Problem, densities: Mapping[int, float]) -> Format:

@@ -27,7 +27,7 @@ from tensorweld.passes.lower.winograd import winograd_block
 _DTYPES: Final = DType.F32, DType.F64, DType.I32
 _WORTHWHILE: Final = 0.8  # Of the dense product's cycles. The estimates are no better than that.
 _WHOLE_FLOATS: Final = 1 << 24  # Up to here, f32 holds every integer.
-_WINOGRAD: Final = 0.35  # Of a direct convolution's cycles.
+_TRANSFORMS: Final = 0.28  # What Winograd's transforms take, as a share of a direct convolution's cycles.
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +74,12 @@ class SparseLowering:
             return None
         if not (matrix := self._matrix(node.operands[1], tuple(range(last)), x)):
             return None
-        share = _WINOGRAD if not self._exact and winograd_block(op, kernel, shape, self._machine) else 1
-        if not (product := self._product(matrix, x, math.prod(shape[:-1]), False, False, share)):
+        share = 1.0
+        if not self._exact and (block := winograd_block(op, kernel, shape, self._machine)):
+            growth, waste = (block + 2) ** 2 / 9, math.prod(1 + -size % block / size for size in shape[1:3])
+            share = (growth / block**2 + _TRANSFORMS) * waste
+            matrix = replace(matrix, stored_bytes=int(matrix.stored_bytes * growth))
+        if not (product := self._product(matrix, x, math.prod(shape[:-1]), share=share)):
             return None
         rows = [(shape[0], 0, 1), *((shape[k + 1], k + 1, step) for k, step in enumerate(sliding.strides))]
         taps = [(kernel.shape[k], k + 1, step) for k, step in enumerate(sliding.window_dilation)]
@@ -99,9 +103,15 @@ class SparseLowering:
         return matrix
 
     def _product(
-        self, matrix: _Matrix, x: Value, rows: int, is_turned: bool, may_pack: bool, share: float = 1
+        self,
+        matrix: _Matrix,
+        x: Value,
+        rows: int,
+        is_turned: bool = False,
+        may_pack: bool = False,
+        share: float = 1,
     ) -> _Product | None:
-        """None if a dense product, which takes this `share` of a plain one's time, is about as fast."""
+        """None if a dense product, which does this `share` of a plain one's work, is about as fast."""
         (outputs, depth), stored = matrix.elements.shape, DType.of(matrix.elements.dtype)
         problem = costs.Problem(rows, depth, outputs, matrix.dtype, stored, may_pack, self._machine)
         used = {1: matrix.elements != 0}
@@ -110,8 +120,8 @@ class SparseLowering:
             used[block] = pairs[:, 0] | pairs[:, 1]
         form = costs.best_format(problem, {size: np.count_nonzero(x) / x.size for size, x in used.items()})
         narrow = x.dtype.is_integer and (x.dtype.bits <= 16 or is_narrow(x))
-        dense = costs.dense_cycles(problem, working_dtype(x.dtype), narrow, matrix.stored_bytes)
-        budget = _WORTHWHILE * share * dense - costs.moving_cycles(problem, form)
+        dense = costs.dense_cycles(problem, working_dtype(x.dtype), narrow, matrix.stored_bytes, share)
+        budget = _WORTHWHILE * dense - costs.moving_cycles(problem, form)
         if costs.product_cycles(problem, form, np.count_nonzero(used[form.block]) / form.members) > budget:
             return None
         tables = make_tables(matrix.elements, used[form.block], form)

@@ -32,7 +32,8 @@ def test_the_readme_lists_every_page() -> None:
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", "docs/tuning.md", "docs/numpy.md", "docs/onnx.md"]
+    "page",
+    ["README.md", "docs/usage.md", "docs/tuning.md", "docs/numpy.md", "docs/onnx.md", "docs/quantization.md"],
 )
 def test_the_python_examples_run(page: str, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(ROOT)

@@ -162,7 +162,8 @@ def test_smoothing_tames_a_large_channel():
 
 def test_the_mean_of_the_weights_error_is_corrected():
     net = Net((64, 64))
-    program = program_of(net, net.dense(net.input, 32))
+    padded = net.conv(net.input.reshape((64, 64, 1, 1)), 32)  # Only the middle tap meets the input.
+    program = program_of(net, net.dense(net.input, 32), padded)
     batches = [(x + 30,) for (x,) in data(net)]
     corrected, plain = (tw.quantize(program, each, weight_bits=4) for each in (batches[:4], None))
     assert error(program, corrected, batches[4:]) < 0.1 * error(program, plain, batches[4:])
@@ -185,7 +186,7 @@ def test_zeros_and_extremes_do_no_harm():
     zeros = [(np.zeros((40, 16), np.float32),)]
     for options in {"mode": "static"}, {"weight_bits": 4}:
         assert error(program, tw.quantize(program, zeros, **options), zeros, "cpu") == 0
-    small = tw.quantize(program)
+    small = tw.quantize(program, zeros)
     assert product_types(small) == [DType.I32, DType.F32]
     assert error(program, small, data(net, 1)) < 0.02
 
@@ -287,6 +288,18 @@ def test_batches_with_no_rows_are_refused():
     net, program = perceptron((0, 48))
     with pytest.raises(ArgumentError, match="every calibration batch is empty"):
         tw.quantize(program, data(net))
+
+
+def test_pruned_weights_stay_zero_and_unused_inputs_stay():
+    net = Net((16, 128))
+    unused = net.b.parameter(TensorType(DType.I32))
+    weights = np.where(net.random.random((128, 64)) < 0.1, net.draw(128, 64), np.float32(0))
+    program = tw.Program(GraphSource(net.graph(matmul(net.input, constant(net.b, weights))), ["x", "n"]))
+    graph = tw.quantize(program, [(net.example(), 3) for _ in range(4)])._source.graph()
+    (levels,) = (x.op.array for x in graph.nodes if x.results[0].dtype is DType.I8)
+    assert not levels[weights == 0].any()
+    assert weight_bytes(graph) < weights.nbytes / 10
+    assert graph.parameter_types[1] == unused.type
 
 
 def test_data_may_be_dicts_or_arrays_from_one_buffer():

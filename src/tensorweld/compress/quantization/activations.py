@@ -43,6 +43,8 @@ def grid(low: Array | float, high: Array | float, top: int) -> tuple[Array, Arra
 
 
 def choose_scaling(seen: Seen, options: Options) -> Scaling:
+    if not (seen.low.any() or seen.high.any()):  # Such as a state that calibration only saw the start of.
+        return Scaling()
     estimate = _Estimate(seen, options)
     has_enough = seen.count >= _ENOUGH_ROWS
     smoothings = [_smoothing(seen, strength) for strength in (_STRENGTHS if has_enough else _STRENGTHS[:1])]
@@ -79,7 +81,7 @@ def _stretched(scaling: Scaling, down: float, up: float) -> Scaling:
 def _smoothing(seen: Seen, strength: float) -> Array | None:
     """Only large channels are changed: a small one may just have been quiet during calibration."""
     reach = np.maximum(seen.high, -seen.low)
-    if not strength or not reach.any():
+    if not strength:
         return None
     usual = np.median(reach[reach > reach.max() / 1024])
     smoothing: Array = np.maximum(reach / (_LARGE * usual), 1) ** strength

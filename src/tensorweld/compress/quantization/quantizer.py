@@ -118,7 +118,7 @@ def nothing_to_quantize(graph: Graph) -> UnsupportedError:
     elif find_layers(graph):
         reason = "its layers are tiny, or have weights that are not finite"
     elif products:
-        reason = "none of its products has a constant matrix of weights"
+        reason = "none of its products has one constant matrix of weights, the same at each use"
         fix = "if the weights are arguments, export the model with them as constants, as by closing over them"
     else:
         reason = "it has no matrix products, convolutions or embedding tables"

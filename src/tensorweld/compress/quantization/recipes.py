@@ -92,11 +92,23 @@ def _recipes(
             levels, scales = by_output(matrix, paired=bool(scaling) and options.activation_bits == 8)
         bias = None
         if seen:
-            misses = (matrix - widened(levels, scales, block)).reshape(-1, *matrix.shape[-2:]).sum(0)
+            misses = np.tensordot(_coverage(layer), matrix - widened(levels, scales, block), matrix.ndim - 2)
             bias = (seen.mean / np.ravel(factor)) @ misses
         parts.append((levels, scales, bias))
     top = min(safe_top(part[0], options.activation_bits) for part in parts) if scaling else 0
     return [Recipe(ops.Constant.of(x), scales, bias, block, scaling, top) for x, scales, bias in parts]
+
+
+def _coverage(layer: Layer) -> Array:
+    """For each tap of the window, the share of positions at which it meets the input and not the padding."""
+    shares = np.ones((), np.float32)
+    if op := layer.convolution:
+        for axis, taps in enumerate(layer.weights.type.shape[:-2]):
+            starts = np.arange(layer.output.shape[axis + 1]) * op.sliding.strides[axis] - op.sliding.low[axis]
+            places = starts + np.arange(taps)[:, None] * op.sliding.window_dilation[axis]
+            is_inside = (places >= 0) & (places < layer.input.shape[axis + 1])
+            shares = shares[..., None] * is_inside.mean(1, dtype=np.float32)
+    return shares
 
 
 def _importance(seen: Seen) -> Array:

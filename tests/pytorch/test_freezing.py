@@ -102,7 +102,7 @@ def test_a_change_is_noticed(change, programs):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_write_to_any_row_or_column_of_a_large_weight_is_noticed_at_once(dtype, is_transposed):
+def test_a_write_to_any_row_or_column_of_one_large_weight_is_noticed_at_once(dtype, is_transposed):
     memory = torch.ones(1 + 523 * 601, dtype=dtype)
     weight = memory[1:].view(523, 601).t() if is_transposed else memory[1:].view(523, 601)
     prints = fingerprints.Fingerprints([weight])

@@ -1,7 +1,7 @@
 """Notices writes to weights that PyTorch does not count, for a small part of the cost of reading them all.
 
-Each check hashes the smallest weights whole. Of the others it hashes the first row, compares a word from each
-later row, and hashes one share of the rest, in turn. Rows are those of the weight's memory.
+Each check hashes the smallest weights whole. Of the others it hashes the first row, compares a word from
+some later rows, and hashes one share of the rest, in turn. Rows are those of the weight's memory.
 """
 
 import ctypes
@@ -19,6 +19,8 @@ WHOLE_BYTES: Final = 1 << 19  # Of the smallest weights, in all.
 SMALL_BYTES: Final = 1 << 14  # Biases and norms are hashed whole however many there are.
 TURNS: Final = 64  # The checks that it takes to see every byte.
 
+_WATCHED_ROWS: Final = 1024  # In all. Each costs a cache miss at every check.
+_FEWEST_ROWS: Final = 8  # Of one weight.
 _SHORTEST_ROW: Final = 256  # Bytes. Shorter rows are taken together.
 _WORD: Final = 8
 
@@ -43,7 +45,8 @@ class Fingerprints:
             self._always.append(_span(at, x.data_ptr(), x.nbytes if is_whole else _row_bytes(x)))
             large += [] if is_whole else [(at, x)]
         self._deal(large)
-        self._memory, self._offsets = _spanning([_diagonal(x) for _, x in large])
+        rows = max(_WATCHED_ROWS // max(len(large), 1), _FEWEST_ROWS)
+        self._memory, self._offsets = _spanning([_diagonal(x, rows) for _, x in large])
         self._words = self._memory.take(self._offsets).tobytes()
 
     def _deal(self, tensors: Sequence[tuple[int, TorchTensor]]) -> None:
@@ -84,10 +87,11 @@ def _row_bytes(x: TorchTensor) -> int:
     return max(outermost * int(x.element_size()), _SHORTEST_ROW)
 
 
-def _diagonal(x: TorchTensor) -> Array:
-    """The address, in words, of one inside each row."""
+def _diagonal(x: TorchTensor, most: int) -> Array:
+    """The address, in words, of one inside each of some evenly spread rows."""
     length = _row_bytes(x)
-    rows = np.arange(x.nbytes // length)
+    count = x.nbytes // length
+    rows = np.linspace(0, count - 1, min(count, most)).round().astype(np.intp)
     words: Array = (x.data_ptr() + rows * length + _WORD + rows * _WORD % (length - 2 * _WORD)) // _WORD
     return words
 

@@ -14,7 +14,17 @@ from tensorweld.ir.ops.elementwise import (
     Select,
 )
 from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Gather, IndexAxes, Scatter
-from tensorweld.ir.ops.lowered import Cumulative, Least, Matmul, Partition, Pin, Placement, Ties, Windows
+from tensorweld.ir.ops.lowered import (
+    Cumulative,
+    Least,
+    Matmul,
+    Partition,
+    Pin,
+    Placement,
+    SparseMatmul,
+    Ties,
+    Windows,
+)
 from tensorweld.ir.ops.movement import (
     Broadcast,
     Concatenate,
@@ -27,7 +37,6 @@ from tensorweld.ir.ops.movement import (
     View,
 )
 from tensorweld.ir.ops.reduction import Convolution, Dot, Reduce, ReduceWindow, Sliding, Sort, TopK
-from tensorweld.ir.ops.sparse import SparseMatmul
 
 __all__ = [
     "MONOIDS",

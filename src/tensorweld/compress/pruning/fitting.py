@@ -28,15 +28,17 @@ def without_rows(
 ) -> dict[Hashable, Edit]:
     """With no data, a removed unit is taken to stay at the value that it has when every input is zero.
 
-    That is right for a unit whose weights are tiny, which is the kind that goes first.
+    That is right for a unit whose weights are tiny, which is the kind that goes first. Zeros are not
+    typical of tokens and masks, so a program with such inputs gets no shifts.
     """
     zeros = tuple(np.zeros(x.shape, x.dtype.numpy) for x in graph.parameters)
     walk, edits = Walk([Trial(graph, [zeros])], origins, {}), {}
+    takes_floats = all(x.dtype.is_float for x in graph.parameters)
     for layer in layers:
         if (rows := unread.get(layer.key)) is not None:
             matrix = matrix_of(layer)
             try:
-                shift = _mean(walk.rows(layer))[rows] @ matrix[rows]
+                shift = _mean(walk.rows(layer))[rows] @ matrix[rows] if takes_floats else None
             except TensorweldError:  # Such as a logarithm of the input.
                 shift = None
             edits[layer.key] = Edit(_constant(layer, np.where(rows[:, None], 0, matrix)), shift, rows)

@@ -13,7 +13,7 @@ import numpy as np
 from tensorweld.compress.pruning.algebra import centred, damped_covariance, inverse_factor, normalised, parts
 from tensorweld.ir.types import Array
 
-_BATCH: Final = 128  # Inputs that are removed between two updates of the whole matrices.
+_BATCH: Final = 32  # Inputs that are removed between two updates of the whole matrices.
 _MOST_BATCHES: Final = 32
 
 

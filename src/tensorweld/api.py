@@ -104,7 +104,7 @@ def parse(text: str) -> Program:
 
 
 def load(path: str | os.PathLike[str]) -> Program:
-    """Reads StableHLO text, MLIR bytecode, a `jax.export` artifact, an ONNX model or a SavedModel."""
+    """Reads StableHLO text or bytecode, a `jax.export` artifact, ONNX, a SavedModel or a saved Program."""
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(name, str):
         raise ArgumentError(f"load takes a path, but got an object of type {type(path).__name__}")

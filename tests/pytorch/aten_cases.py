@@ -115,7 +115,6 @@ def binary(a):
         torch.div(a.whole, 2, rounding_mode=None),
         torch.remainder(5, a.divisors),
     )
-    yield from (aten.true_divide.Tensor(a.whole, a.divisors), aten.true_divide.Scalar(a.x, 3))
     yield from (aten.div.Scalar_mode(a.whole, 2, rounding_mode="floor"), aten.floor_divide.Scalar(a.whole, 3))
     for op in (aten.add, aten.sub, aten.rsub):
         yield from (op.Tensor(a.x, a.row, alpha=3), op.Scalar(a.x, 2, 3))

@@ -34,6 +34,14 @@ def test_the_manuals_example_runs():
     assert_close(names["scores"], names["model"](names["x"]))
 
 
+def test_upsampling_with_symbolic_sizes_is_compiled_whole():
+    def double(x):
+        return F.interpolate(x, scale_factor=2.0)
+
+    x = torch.randn(2, 4, 3, 5)
+    assert_close(whole(double, dynamic=True, backend="reference")(x), double(x))
+
+
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()

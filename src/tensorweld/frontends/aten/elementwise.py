@@ -69,7 +69,7 @@ _FORMULAS: Final[Mapping[str, _Formula]] = {
     "fmax": lambda x, y: t.where(t.is_nan(x) | (y > x), y, x),
     "fmin": lambda x, y: t.where(t.is_nan(x) | (y < x), y, x),
     "mul.Tensor mul.Scalar": operator.mul,
-    "div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar": operator.truediv,
+    "div.Tensor div.Scalar true_divide.Tensor": operator.truediv,
     "pow.Tensor_Tensor pow.Scalar": operator.pow,
     "prims::fma": lambda x, y, z: x * y + z,
     "bitwise_not": operator.invert,

@@ -92,7 +92,7 @@ def _with_compression(command: Callable[..., int]) -> Callable[..., int]:
 def commands() -> None:
     """Compile tensor programs to machine code, and run them.
 
-    MODEL is an .onnx file, StableHLO text, MLIR bytecode or a serialized jax.export artifact.
+    MODEL is an .onnx or .tw file, a SavedModel folder, StableHLO text or bytecode, or a jax.export artifact.
     Without inputs, each command uses seeded random ones.
     """
 

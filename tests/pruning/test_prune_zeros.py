@@ -55,7 +55,7 @@ def test_the_remaining_weights_are_their_damped_least_squares_values():
         net.normal(2000, 150) @ (np.eye(150, dtype="f") + net.normal(150, 150) / 40),
         net.normal(150, 7),
     )
-    fitted = refitted(weights, x, x @ weights + 3, Zeros(0.6))
+    fitted = refitted(weights, x, np.full((2000, 7), 3.0), Zeros(0.6))
     covariance = algebra.damped_covariance(x - x.mean(0)).astype(float)
     for old, new in zip(weights.T, fitted.T, strict=True):
         kept = new != 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Final
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from tensorweld.frontends.origins import Origins
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array
+
+_ROWS_FOR_AN_ERROR: Final = 512
 
 
 def without_smallest(layer: Layer, zeros: Zeros) -> Edit:
@@ -67,11 +70,13 @@ def fitted(
 
 def _fitted(layer: Layer, before: Array, after: Array, zeros: Zeros, unread: Array | None) -> Edit:
     old = matrix_of(layer)
-    wanted, new = before @ old, np.zeros_like(old)
-    read = slice(None) if unread is None else ~unread
-    new[read] = refitted(old[read], after[:, read], wanted, zeros)
-    shift = _mean(wanted) - _mean(after) @ new
-    error = None if unread is None else _error(before @ new + shift, wanted)
+    new, read = np.zeros_like(old), slice(None) if unread is None else ~unread
+    lost = before.copy()
+    lost[:, read] -= after[:, read]
+    new[read] = refitted(old[read], after[:, read], lost @ old, zeros)
+    shift = _mean(before) @ old - _mean(after) @ new
+    few = before[:: -(-len(before) // _ROWS_FOR_AN_ERROR)]
+    error = None if unread is None else _error(few @ new + shift, few @ old)
     return Edit(_constant(layer, new), shift, error=error)
 
 

@@ -16,9 +16,9 @@ def is_grouped(layer: Layer) -> bool:
     return op is not None and max(op.feature_groups, op.batch_groups) > 1
 
 
-def matrix_of(layer: Layer) -> Array:
+def matrix_of(layer: Layer, weights: ops.Constant | None = None) -> Array:
     """In single or double precision, whichever holds the weights exactly."""
-    return _widened(layer, _as_matrix(layer, layer.weights.array))
+    return _widened(layer, _as_matrix(layer, (weights or layer.weights).array))
 
 
 def weights_from(layer: Layer, matrix: Array) -> Array:

@@ -37,9 +37,7 @@ def prune(
     """Takes options that `check_options` has passed."""
     for number, batch in enumerate(batches or ()):
         if not any(x.size for x in batch):
-            raise ArgumentError(
-                f"calibration batch {number} is empty", fix="give it at least one row"
-            )
+            raise ArgumentError(f"calibration batch {number} is empty", fix="give it at least one row")
     progress("finding the layers")
     found = trials(source, batches) if batches else []
     graph = found[0].graph if found else prepare(typical_graph(source))

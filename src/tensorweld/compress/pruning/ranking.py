@@ -4,8 +4,9 @@ With calibration data this is Optimal Brain Surgeon: a unit costs only what the 
 for. So of two that repeat each other, one goes early and the other is then dear.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Final
 
 import numpy as np
@@ -13,8 +14,7 @@ import numpy as np
 from tensorweld.compress.pruning.algebra import centred, damped_covariance, inverse_factor, normalised, parts
 from tensorweld.ir.types import Array
 
-_BATCH: Final = 32  # Inputs that are removed between two updates of the whole matrices.
-_MOST_BATCHES: Final = 32
+_BATCHES: Final = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,29 +79,26 @@ def readers(units: Array, inputs: Array, weights: Array) -> list[Reader]:
 
 
 def rank(readers: Sequence[Reader], size: int) -> Ranking:
-    """Each batch is chosen one unit at a time from a short list, where a removal is cheap to work out."""
-    width = max(np.bincount(reader.units, minlength=1).max() for reader in readers)
-    batch = max(1, _BATCH // int(width), size // _MOST_BATCHES)
-    left = np.ones(size, bool)
-    steps = []
-    while left.any():
-        listed = np.sort(np.argsort(_costs(readers, left), kind="stable")[: min(2 * batch, left.sum())])
-        before = left.copy()
-        for position, cost in _one_by_one([reader.only(listed) for reader in readers], len(listed), batch):
-            steps.append((listed[position], cost))
-            left[listed[position]] = False
-        readers = [reader.without(before & ~left) for reader in readers]
+    steps = _removals(readers, size, batch=max(1, size // _BATCHES))
     return Ranking(*map(np.array, zip(*steps, strict=True)))
 
 
-def _one_by_one(readers: Sequence[Reader], size: int, count: int) -> Iterator[tuple[int, float]]:
+def _removals(readers: Sequence[Reader], size: int, batch: int) -> Iterator[tuple[int, float]]:
+    """Each unit with its cost. The matrices are updated once a batch, which is chosen on a short list."""
     left = np.ones(size, bool)
-    for _ in range(min(count, size)):
+    while left.any():
         readers = [reader.without(~left) for reader in readers]
         costs = _costs(readers, left)
-        cheapest = int(costs.argmin())
-        left[cheapest] = False
-        yield cheapest, float(costs[cheapest])
+        listed = np.argsort(costs, kind="stable")[: min(2 * batch, left.sum())]
+        if batch == 1:
+            steps: Iterable[tuple[int, float]] = [(0, costs[listed[0]])]
+        else:
+            listed.sort()
+            short = [reader.only(listed) for reader in readers]
+            steps = islice(_removals(short, len(listed), max(1, batch // _BATCHES)), batch)
+        for position, cost in steps:
+            left[listed[position]] = False
+            yield listed[position], cost
 
 
 def _costs(readers: Sequence[Reader], among: Array) -> Array:

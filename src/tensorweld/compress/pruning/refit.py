@@ -34,14 +34,12 @@ def by_magnitude(weights: Array, zeros: Zeros) -> Array:
     return np.where(_cheapest(scores, zeros.block, zeros.count(weights.size)), weights.dtype.type(0), weights)
 
 
-def refitted(weights: Array, inputs: Array, outputs: Array, zeros: Zeros) -> Array:
-    """Weights for which `inputs @ weights` is near `outputs`, but for a constant. Zeros stay zero."""
-    x, x_scale = centred(inputs)
-    start, scale = normalised(weights)
-    y, y_scale = centred(outputs)
-    missing = (y * (y_scale / x_scale / scale) if x.any() and y.any() else 0 * y) - x @ start
+def refitted(weights: Array, inputs: Array, shortfall: Array, zeros: Zeros) -> Array:
+    """Weights that add about `shortfall` to `inputs @ weights`, but for a constant. Zeros stay zero."""
+    (x, x_scale), (start, scale) = centred(inputs), normalised(weights)
+    missing, missing_scale = centred(shortfall)
     spans = parts(len(weights))
-    missing /= np.float32(len(x) * len(spans))
+    missing *= missing_scale / x_scale / scale / (len(x) * len(spans)) if x.any() and missing.any() else 0
     fitted = [_fit(start[span], x[:, span], missing, zeros) for span in spans]
     return np.asarray(np.concatenate(fitted).astype(weights.dtype) * scale)
 

@@ -4,7 +4,7 @@ So a layer can be pruned before those after it have run, and the whole costs one
 """
 
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Final
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from tensorweld.compress.calibration import Trial
 from tensorweld.compress.layers import Layer, find_layers, name_of
 from tensorweld.compress.pruning.edits import Edit
-from tensorweld.compress.pruning.matrices import over_output, sample_rows
+from tensorweld.compress.pruning.matrices import is_grouped, matrix_of, sample_rows
 from tensorweld.errors import BadValueError
 from tensorweld.frontends.origins import Origins
 from tensorweld.ir.graph import Node, Value
@@ -82,12 +82,23 @@ class _Run:
 
     def _results(self, node: Node) -> list[tuple[Array, ...]]:
         operands = [self._live[x] for x in node.operands]
-        shift = None
         if layer := self._layers.get(node):
             self._ahead.pop(layer.key, None)
-            if edit := self._edits.get(layer.key):
-                operands[layer.side] = [edit.weights.array]
-                shift = None if edit.shift is None else over_output(layer, edit.shift)
+            edit = self._edits.get(layer.key) or Edit(layer.weights)
+            if not is_grouped(layer):
+                return [(y,) for y in _outputs(layer, edit, self._live[layer.input])]
+            operands[layer.side] = [edit.weights.array]
         batches = range(max(map(len, operands), default=1))
-        results = [evaluate_node(node, [x[batch % len(x)] for x in operands]) for batch in batches]
-        return results if shift is None else [((y + shift).astype(y.dtype),) for (y,) in results]
+        return [evaluate_node(node, [x[batch % len(x)] for x in operands]) for batch in batches]
+
+
+def _outputs(layer: Layer, edit: Edit, inputs: Sequence[Array]) -> Iterator[Array]:
+    """This is most of the work, and the reference would do it in double precision."""
+    read = slice(None) if edit.unread is None else ~edit.unread
+    matrix = matrix_of(layer, edit.weights)[read]
+    for x in inputs:
+        with np.errstate(all="ignore"):
+            y = sample_rows(layer, x, share=1, seed=0)[:, read] @ matrix
+            y += 0 if edit.shift is None else edit.shift
+            y = y.astype(x.dtype, copy=False)
+        yield (y if layer.side else y.T).reshape(layer.output.shape)

@@ -156,4 +156,5 @@ def test_a_damaged_model_raises_only_tensorweld_errors(tmp_path):
         damaged[generator.randrange(len(data))] = generator.choice([0, 1, 2, 255, generator.randrange(256)])
         path.write_bytes(damaged)
         with suppress(tw.TensorweldError):
-            assert "func.func" in str(tw.load(path))
+            text = str(tw.load(path))
+            assert "func.func" in text or text.startswith("// An ONNX model")  # A dimension may now be open.

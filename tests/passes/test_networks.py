@@ -8,7 +8,8 @@ import pytest
 from passes.checking import checked, nodes_of
 from passes.networks import Net
 
-from tensorweld.backends.cpu.backend import compile_graph, generate, prepare
+from tensorweld.backends.cpu import parts
+from tensorweld.backends.cpu.backend import build_image, compile_graph, generate, prepare
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays, layers
@@ -131,3 +132,16 @@ def test_a_long_chain_of_large_constants_folds():
     plenty = net.weights(40, 1 << 14).reduce(ops.Fn.MAXIMUM, (0,))
     after = checked(optimize, net.graph(net.input + chain, plenty), [net.example()])
     assert len(after.nodes) == 3
+
+
+@pytest.mark.skipif(host_target().architecture != "x86_64", reason="only x86-64 code is compiled in parts")
+def test_a_large_program_is_compiled_in_parts_that_give_the_same_bits(monkeypatch):
+    monkeypatch.setattr(parts, "_PART_CHARACTERS", 10_000)
+    net = Net((1, 3, 40, 40))
+    x = net.input
+    for channels in 16, 24, 32, 20:
+        x = t.sin(net.conv(x, channels) * 1e5)  # Large angles take a routine and a table, which parts share.
+    graph, example = net.graph(x, x.sum((1,)).at(1, 0)), net.example()
+    assert [len(build_image(graph, host_target(), Options(threads)).objects) for threads in (1, 3)] == [1, 3]
+    whole, split = (compile_graph(graph, Options(threads)).call(example) for threads in (1, 3))
+    assert [x.tobytes() for x in whole] == [x.tobytes() for x in split]

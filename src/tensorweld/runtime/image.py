@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Image:
     """Nothing in it but `packed` depends on the process that made it."""
 
-    object_code: bytes
+    objects: tuple[bytes, ...]
     entry: str  # The symbol of the function that `abi` describes.
     weights: tuple[Weight, ...]
     scratch_bytes: int
@@ -32,7 +32,7 @@ def load_image(
 ) -> Compiled:
     """The rest are those of the program that the image was built from."""
     call = native_function(
-        load_object(image.object_code),
+        load_object(*image.objects),
         image.entry,
         inputs=inputs,
         outputs=outputs,

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tensorweld.backends.cpu.address_space import check_addressable
-from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.backends.cpu.codegen import object_parts
 from tensorweld.backends.cpu.collector import collector_paused
 from tensorweld.backends.cpu.render import ENTRY, render
 from tensorweld.ir.graph import Graph
@@ -96,10 +96,10 @@ def build_image(graph: Graph, target: Target, options: Options) -> Image:
     options.progress("generating machine code")
     code, layout, threads = generated.code, generated.layout, generated.threads
     if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) < _SLOW_TO_PACK:
-        machine_code, packed = object_code(generated.llvm, target), []
+        machine_code, packed = object_parts(generated.llvm, target, options.threads), []
     else:
         with ThreadPoolExecutor(1) as beside:  # LLVM does not hold the GIL.
-            emitting = beside.submit(object_code, generated.llvm, target)
+            emitting = beside.submit(object_parts, generated.llvm, target, options.threads)
             packed, machine_code = all_resident(layout.weights), emitting.result()
     return Image(
         machine_code,

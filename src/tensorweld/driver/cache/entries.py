@@ -22,7 +22,7 @@ from tensorweld.runtime.image import Image
 from tensorweld.runtime.weights import Weight, resident
 
 LARGE_BYTES: Final = 64 << 10
-_FACTS = [field.name for field in fields(Image) if field.name not in ("object_code", "weights", "packed")]
+_FACTS = [field.name for field in fields(Image) if field.name not in ("objects", "weights", "packed")]
 
 
 class MissingWeightError(Exception):
@@ -69,12 +69,12 @@ def write_entry(store: Store, key: str, image: Image, notices: Sequence[str], gr
             return
     record = {
         "facts": {name: getattr(image, name) for name in _FACTS},
-        "code_bytes": len(image.object_code),
+        "code_bytes": [len(code) for code in image.objects],
         "weights": [(type_as_json(x.type), x.digest.hex(), place) for x, place in placed],
         "notices": notices,
     }
     small = (_bytes(weight) for weight, place in placed if place is _Place.ENTRY)
-    store.write(key, json.dumps(record, default=np.generic.item).encode(), b"\n", image.object_code, *small)
+    store.write(key, json.dumps(record, default=np.generic.item).encode(), b"\n", *image.objects, *small)
 
 
 def read_entry(store: Store, key: str, outline: Outline) -> tuple[Image, list[str]] | None:
@@ -83,7 +83,7 @@ def read_entry(store: Store, key: str, outline: Outline) -> tuple[Image, list[st
         return None
     file = BytesIO(contents.data)
     record = json.loads(file.readline())
-    object_code = file.read(record["code_bytes"])
+    objects = tuple(map(file.read, record["code_bytes"]))
     own = _constants(outline.graph()) if any(place == _Place.GRAPH for *_, place in record["weights"]) else {}
 
     def weight(type: TensorType, digest: bytes, place: str) -> Weight:
@@ -96,7 +96,7 @@ def read_entry(store: Store, key: str, outline: Outline) -> tuple[Image, list[st
     weights = [
         weight(type_from_json(x), bytes.fromhex(digest), place) for x, digest, place in record["weights"]
     ]
-    return Image(object_code=object_code, weights=tuple(weights), **record["facts"]), record["notices"]
+    return Image(objects=objects, weights=tuple(weights), **record["facts"]), record["notices"]
 
 
 def _constants(graph: Graph) -> dict[tuple[TensorType, bytes], Weight]:

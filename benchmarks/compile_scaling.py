@@ -6,6 +6,7 @@ far the peak resident size rose above what the process held after compiling a ti
 
 import argparse
 import multiprocessing
+import os
 import re
 import sys
 import tempfile
@@ -17,6 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorweld as tw
+
+os.environ["TENSORWELD_CACHE"] = "off"
 
 SIZE = 1000
 TYPE = f"tensor<{SIZE}xf32>"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["TENSORWELD_CACHE"] = "off"  # Compiling is timed too.
 
 # What JAX users set to get their loops compiled whole instead of run op by op.
 XLA_WHOLE_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000000"

@@ -10,7 +10,6 @@ import numpy as np
 import tensorweld as tw
 
 os.environ["TENSORWELD_CACHE"] = "off"  # Compiling is timed too.
-
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax

@@ -3,8 +3,8 @@
     pip install huggingface_hub tokenizers pillow scikit-image
     python benchmarks/quantized_models.py FOLDER [--threads N] [--mode MODE] [--only NAME] [--layers]
 
-FOLDER holds minilm_128/model.onnx and resnet50/model.onnx. The sentences come from Python's own help texts
-and the photos from scikit-image. Accuracy is measured on ones that calibration has not seen.
+FOLDER holds minilm_128/model.onnx and resnet50/model.onnx, as onnx_models.py --folder leaves them. The
+sentences come from Python's own help texts and the photos from scikit-image. Calibration sees other ones.
 """
 
 import argparse

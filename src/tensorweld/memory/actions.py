@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensorweld.ir.graph import Value
+from tensorweld.ir.graph import Node, Value
 from tensorweld.memory.buffer import Buffer
 from tensorweld.plan.steps import Fusion
 
@@ -54,6 +54,7 @@ class Move:
 
 @dataclass(frozen=True, slots=True)
 class Loop:
+    node: Node
     condition: list["Action"]
     flag: Slot
     body: list["Action"]
@@ -63,6 +64,7 @@ class Loop:
 class Branch:
     """The index is an i32, or a boolean."""
 
+    node: Node
     index: Slot
     branches: list[list["Action"]]
 

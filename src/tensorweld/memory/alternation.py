@@ -30,8 +30,20 @@ def alternated(loop: Loop, carries: Sequence[Slot], began: int, ends: int) -> Lo
     if not saved:
         return loop
     body = [action for action in loop.body if not any(action is move for move in saved)]
-    second = [*_exchanged(loop.condition, partner), Branch(loop.flag, [saved, _exchanged(body, partner)])]
-    return Loop(loop.condition, loop.flag, body + second)
+    second = [
+        *_exchanged(loop.condition, partner),
+        Branch(loop.node, loop.flag, [saved, _exchanged(body, partner)]),
+    ]
+    return Loop(loop.node, loop.condition, loop.flag, body + second)
+
+
+def halves(loop: Loop) -> tuple[list[Action], list[Action], list[Action]] | None:
+    """Of an alternated loop: its first step, its second, and the copies that end an odd number of steps."""
+    last = loop.body[-1] if loop.body else None
+    if not isinstance(last, Branch) or last.node is not loop.node:
+        return None
+    saved, second = last.branches
+    return loop.body[: -1 - len(loop.condition)], second, saved
 
 
 def _has_loop(actions: Sequence[Action]) -> bool:
@@ -52,6 +64,8 @@ def _exchanged(actions: Sequence[Action], partner: Mapping[Slot, Slot]) -> list[
                 exchanged.append(Run(fusion, {value: other(slot) for value, slot in slots.items()}))
             case Move(source, destination):
                 exchanged.append(Move(other(source), other(destination)))
-            case Branch(index, branches):
-                exchanged.append(Branch(other(index), [_exchanged(branch, partner) for branch in branches]))
+            case Branch(node, index, branches):
+                exchanged.append(
+                    Branch(node, other(index), [_exchanged(branch, partner) for branch in branches])
+                )
     return exchanged

@@ -14,6 +14,7 @@ class Space(Enum):
     PARAMETER = auto()  # or the buffers that a kernel is launched with.
     ARENA = auto()  # `at` is a byte offset in the scratch memory that all threads share,
     LOCAL = auto()  # or in one thread's part of it.
+    SHARED = auto()  # On a GPU, `at` is a byte offset in the memory that a block's threads share.
     PRIVATE = auto()  # `at` tells apart a function's small buffers, which may live in registers.
 
 

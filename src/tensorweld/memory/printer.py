@@ -43,12 +43,12 @@ class _Printer:
                     yield f"{indent}kernel {next(self._kernels)}: reads {reads}; writes {writes}"
                 case Move(source, destination):
                     yield f"{indent}copy {self._slots([source])} to {self._slots([destination])}"
-                case Loop(condition, flag, body):
+                case Loop(_, condition, flag, body):
                     yield f"{indent}loop:"
                     yield from self.actions(condition, indent + "  ")
                     yield f"{indent}  leave unless {self._slots([flag])}"
                     yield from self.actions(body, indent + "  ")
-                case Branch(index, branches):
+                case Branch(_, index, branches):
                     for number, branch in enumerate(branches):
                         yield f"{indent}case {number} of {self._slots([index])}:"
                         yield from self.actions(branch, indent + "  ")

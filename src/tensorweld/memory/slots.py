@@ -109,7 +109,8 @@ class Scope:
         body = Scope(self._table, step.regions[1], arguments, range(carried)).deliver(carries)
         self._table.touch(*arguments)
         self._slots.update(zip(step.results, carries, strict=True))
-        self.actions.append(alternated(Loop(condition.actions, flag, body), carries, began, self._table.now))
+        loop = Loop(step.node, condition.actions, flag, body)
+        self.actions.append(alternated(loop, carries, began, self._table.now))
 
     def _branch(self, step: Control) -> None:
         operands, counts = step.operands, Counter(step.operands)
@@ -128,7 +129,7 @@ class Scope:
         branches = [Scope(self._table, plan, arguments, writable).deliver(results) for plan in step.regions]
         self._table.touch(index, *arguments, *results)
         self._slots.update(zip(step.results, results, strict=True))
-        self.actions.append(Branch(index, branches))
+        self.actions.append(Branch(step.node, index, branches))
 
     def deliver(self, destinations: Sequence[Slot]) -> list[Action]:
         """Ends the plan with its results in `destinations`, as if all were copied at once."""

@@ -17,14 +17,14 @@ def make_plan(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = (
 
 
 def finish_plan(draft: Draft, target: Target, tuning: Tuning) -> Plan:
-    return replace(_finish(draft, Tilings(target, tuning), tuning), stack_bytes=target.stack_bytes)
+    return replace(stage_draft(draft, Tilings(target, tuning), tuning), stack_bytes=target.stack_bytes)
 
 
-def _finish(draft: Draft, tilings: Tilings, tuning: Tuning) -> Plan:
+def stage_draft(draft: Draft, tilings: Tilings, tuning: Tuning) -> Plan:
     position = {node: index for index, node in enumerate(draft.graph.nodes)}
     steps: list[Step] = [*Stager(draft.needed_at, draft.pins, tilings, tuning).fusions(draft.nests, position)]
     for node, regions in draft.regions.items():
-        steps.append(Control(node, tuple(_finish(region, tilings, tuning) for region in regions)))
+        steps.append(Control(node, tuple(stage_draft(region, tilings, tuning) for region in regions)))
     steps.sort(
         key=lambda step: position[step.stages[-1].nest.node if isinstance(step, Fusion) else step.node]
     )

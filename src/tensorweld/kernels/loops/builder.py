@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from tensorweld.errors import InternalError
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops import statements as s
-from tensorweld.kernels.loops.expr import INDEX, Expr, Prim, any_lane, constant, load, symbol
+from tensorweld.kernels.loops.expr import Expr, Prim, any_lane, constant, load, symbol
 from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space, aligned
 
 
@@ -123,7 +123,7 @@ class LoopBuilder:
         first, last = self.place(start), self.place(stop)
         body: s.Block = []
         with self._inside(body):
-            counter = self.symbol(INDEX)
+            counter = self.symbol(first.dtype)
             yield counter
         self.emit(s.For(counter, first, last, step, body))
 

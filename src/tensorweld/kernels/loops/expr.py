@@ -60,6 +60,7 @@ class Prim(Enum):
     BITCAST = auto()
     SPLAT = auto()
     SHUFFLE = auto()  # attr: which lane of its two arguments, laid end to end, goes in each lane
+    PACK = auto()  # Only on a GPU: a vector of its scalar arguments, to be stored.
     ANY = auto()
     LOOKUP = auto()  # attr: the bits of a constant table's entries
     PERMUTE = auto()  # As LOOKUP, from one or two AVX-512 registers of floats. The index wraps around.

@@ -84,6 +84,11 @@ class _Printer:
                 return f"{self.name(variable)} = {self.name(value)}"
             case s.ReadClock(variable):
                 return f"{self.name(variable)} = clock()"
+            case s.Exchange(variable, value, distance):
+                return f"{self.name(variable)} = {self.name(value)} of thread ^ {distance}"
+            case s.TileProduct(dtype, sums, left, right):
+                total, x, y = (", ".join(map(self.name, part)) for part in (sums, left, right))
+                return f"({total}) += ({x}) @ ({y}) as {dtype}"
             case s.Break(condition):
                 return f"break if {self.name(condition)}"
             case s.Launch(kernel, buffers):

@@ -122,6 +122,38 @@ class Poll:
     """Ends the program if the user has interrupted it."""
 
 
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Waits for all the threads of a GPU's block, which then see each other's stores to any memory.
+
+    Every thread of the block must reach it, and so it is with `Exchange` and `TileProduct`.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A lane shuffle. The variable takes `value` from the thread whose number is this one's ^ `distance`."""
+
+    variable: Variable
+    value: Expr
+    distance: int  # Less than a warp.
+
+
+@dataclass(frozen=True, slots=True)
+class TileProduct:
+    """A warp's tensor cores add a product to a 16 by 8 tile of f32 sums.
+
+    Each thread holds its fragments as PTX lays them out: four sums, and four and two U32s of the factors.
+    For F16 and BF16 that is `mma.m16n8k16`. F32 stands for TF32 and `mma.m16n8k8`, which ignores the low
+    13 bits of each factor.
+    """
+
+    dtype: DType
+    sums: tuple[Variable, ...]
+    left: tuple[Expr, ...]
+    right: tuple[Expr, ...]
+
+
 Statement: TypeAlias = (
     Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
-)
+) | (Barrier | Exchange | TileProduct)

@@ -1,0 +1,1 @@
+"""Runs a GPU program: one host runtime over two thin drivers."""

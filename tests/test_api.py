@@ -143,11 +143,11 @@ def test_repr_names_the_inputs() -> None:
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"backend": "cuda"}, ArgumentError, "no back end 'cuda'\nfix: choose from 'cpu', 'reference'"),
+        ({"backend": "gpu"}, ArgumentError, "no back end 'gpu'\nfix: choose from 'cpu', 'reference'"),
         ({"backend": ["cpu"]}, ArgumentError, "no back end"),
         *(({"threads": n}, ArgumentError, "from 1 to 256") for n in (0, -1, 257, 2.0, "2", True)),
         *(({"memory_limit": n}, ArgumentError, "whole number of bytes") for n in (-1, 1e9, "1G", True)),
-        ({"memory_limit": 1, "backend": "reference"}, UnsupportedError, "cannot keep to a limit"),
+        ({"memory_limit": 1, "backend": "reference"}, UnsupportedError, "cannot take memory_limit"),
         ({"autotune": "no"}, ArgumentError, "autotune must be True, False or a positive number"),
         ({"exact": None}, ArgumentError, "exact must be True or False"),
         *(({"donate": value}, ArgumentError, "donate must list") for value in (0, "x", None)),

@@ -4,6 +4,7 @@ import functools
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from samples import difference
 
 import tensorweld as tw
 from tensorweld.driver import specialise
-from tensorweld.driver.backends import BACKENDS
+from tensorweld.driver.backends import FOUND, find_backend
 from tensorweld.errors import ArgumentError, LimitError
 
 pytestmark = pytest.mark.filterwarnings("ignore:tensorweld has compiled")
@@ -27,8 +28,11 @@ def compiled(monkeypatch: pytest.MonkeyPatch) -> list[int]:
         sizes.append(graph.parameters[0].shape[-1])
         return backend(graph, options)
 
-    for name, load in BACKENDS.items():
-        monkeypatch.setitem(BACKENDS, name, lambda load=load: functools.partial(recording, load()))
+    for name in ("cpu", "reference"):
+        backend = find_backend(name)
+        monkeypatch.setitem(
+            FOUND, name, replace(backend, compile=functools.partial(recording, backend.compile))
+        )
     return sizes
 
 

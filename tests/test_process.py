@@ -79,17 +79,18 @@ def test_a_forked_child_calls_and_compiles() -> None:
 
 def test_a_fork_while_another_thread_is_specialising() -> None:
     script = """
-        from tensorweld.driver.backends import BACKENDS
+        from tensorweld.driver.backends import FOUND, find_backend
+        from tensorweld.runtime.backend import Backend
         executable, x = tw.compile(tw.parse(OPEN)), np.ones(3, np.float32)
-        inside, forked, load = threading.Event(), threading.Event(), BACKENDS["cpu"]
+        inside, forked, cpu = threading.Event(), threading.Event(), find_backend("cpu")
 
-        def paused():
-            BACKENDS["cpu"] = load
+        def paused(graph, options):
+            FOUND["cpu"] = cpu
             inside.set()
             forked.wait()
-            return load()
+            return cpu.compile(graph, options)
 
-        BACKENDS["cpu"] = paused
+        FOUND["cpu"] = Backend(paused)
         threading.Thread(target=executable, args=(x, x)).start()
         assert inside.wait(100)
         print(in_child(lambda: executable(x + x, x)[0].tolist() == [1, 1, 1]))

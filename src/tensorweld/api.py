@@ -129,7 +129,8 @@ def compile(
     """Compiles a program. One with open dimensions is compiled at the first call with each shape.
 
     Args:
-        backend: "cpu" for machine code, or "reference" to evaluate each op with NumPy.
+        backend: "cpu", "cuda", "opencl", "pjrt", "reference" or the name of a plug-in. An option that the
+            back end cannot honour is an error.
         threads: The most that a call uses. By default TENSORWELD_THREADS, or else every available CPU.
         memory_limit: The most bytes of scratch that a call may use. Values are recomputed to keep to it.
         autotune: Times several schedules at the first call, on its arguments, and keeps the fastest under

@@ -64,6 +64,10 @@ class ArgumentError(TensorweldError):
     """A call's arguments or options are wrong."""
 
 
+class BackendError(TensorweldError):
+    """A back end that another package provides is broken."""
+
+
 class BadIndexError(TensorweldError, IndexError):
     """An index is out of range."""
 

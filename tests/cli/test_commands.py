@@ -13,7 +13,7 @@ from samples import ENDLESS_ON_NAN, EXAMPLE, cube, difference, identity
 
 from tensorweld.cli import display
 from tensorweld.driver import backends
-from tensorweld.runtime.backend import Compiled
+from tensorweld.runtime.backend import Backend, Compiled
 
 # As `python -m tensorweld`, even if the tests run as a background job, which ignores Ctrl-C.
 WITH_CTRL_C = """
@@ -52,7 +52,7 @@ def test_verify_passes_the_example(cli) -> None:
 
 def test_verify_fails_a_wrong_back_end(cli, monkeypatch: pytest.MonkeyPatch) -> None:
     wrong = Compiled(lambda x, y: ((x - y) * np.float32([1, 1.01, 1]),), 0)
-    monkeypatch.setitem(backends.BACKENDS, "cpu", lambda: lambda graph, options: wrong)
+    monkeypatch.setitem(backends.FOUND, "cpu", Backend(lambda graph, options: wrong))
     status, out, _ = cli("verify model.mlir", difference())
     assert status == 1
     assert "DIFFERS  in 1 of 3 elements; at [1] it is" in out
@@ -101,7 +101,7 @@ def test_names_are_neither_markup_nor_terminal_commands(cli) -> None:
 
 
 def test_a_bug_is_told_apart_from_a_mistake(cli, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setitem(backends.BACKENDS, "cpu", lambda: 1 / 0)
+    monkeypatch.setitem(backends.FOUND, "cpu", Backend(lambda graph, options: 1 / 0))
     status, _, err = cli("run model.mlir", difference())
     assert status == 3
     assert "ZeroDivisionError" in err and "a bug in tensorweld" in err

@@ -4,7 +4,7 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.arguments import check_arguments
-from tensorweld.runtime.backend import Compiled, Options
+from tensorweld.runtime.backend import Backend, Compiled, Options
 
 
 def compile_graph(graph: Graph, options: Options) -> Compiled:
@@ -13,3 +13,7 @@ def compile_graph(graph: Graph, options: Options) -> Compiled:
         return tuple(result.copy(order="C") for result in results)
 
     return Compiled(call, scratch_bytes=0)
+
+
+# These three only set bounds or give leave, and it starts no thread, rewrites nothing and overwrites nothing.
+REFERENCE = Backend(compile_graph, honours=frozenset({"threads", "exact", "donate"}))

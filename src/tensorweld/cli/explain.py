@@ -14,12 +14,17 @@ from tensorweld.explain.report import Report
 
 
 def explain_model(
-    request: Request, kernels: Sequence[str], everything: bool, assembly: bool, output: Path | None
+    request: Request,
+    backend: str,
+    kernels: Sequence[str],
+    everything: bool,
+    assembly: bool,
+    output: Path | None,
 ) -> None:
     numbers = [_number(name) for name in kernels]
     if output:
         _check_page(output, request.model)
-    ready = prepare(request, "cpu")
+    ready = prepare(request, backend)
     with display.progress() as stage:
         variant = replace(ready.variant, settings=ready.variant.settings.with_options(progress=stage))
         report = Report(variant, ready.source.origins, ready.inputs)

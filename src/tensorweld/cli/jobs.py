@@ -137,8 +137,8 @@ def _time_calls(call: Callable[..., object], inputs: Sequence[Array], count: int
     return (time.perf_counter() - start) / count
 
 
-def verify_model(request: Request, tolerance: float | None) -> bool:
-    ready = prepare(request, "cpu")
+def verify_model(request: Request, backend: str, tolerance: float | None) -> bool:
+    ready = prepare(request, backend)
     actual = _call(ready.compiled, ready, "running")
     reference = build(ready.graph, check_settings((), backend="reference", threads=1))
     expected = _call(reference, ready, "running the reference evaluator")

@@ -63,7 +63,9 @@ _COMPRESSION = (
     click.option("--threads", type=int, help="For the timings. By default, as for the other commands."),
     click.option("-o", "--output", type=_PATH, metavar="SMALL.tw", help="Where to save the result."),
 )
-_BACKEND = click.option("--backend", default="cpu", show_default=True, help="cpu or reference.")
+_BACKEND = click.option(
+    "--backend", default="cpu", show_default=True, help="cpu, cuda, opencl, pjrt, reference or a plug-in."
+)
 
 
 def _with_request(command: Callable[..., int]) -> Callable[..., int]:
@@ -131,8 +133,9 @@ def bench(request: Request, backend: str, seconds: float) -> int:
 
 @commands.command()
 @_with_request
+@_BACKEND
 @click.option("--tolerance", type=click.FloatRange(0, 1), help="Instead of the square root of epsilon.")
-def verify(request: Request, tolerance: float | None) -> int:
+def verify(request: Request, backend: str, tolerance: float | None) -> int:
     """Compare MODEL's machine code with the reference evaluator.
 
     Integers, booleans, NaNs and infinities must be equal. Any other float may differ from the
@@ -142,22 +145,28 @@ def verify(request: Request, tolerance: float | None) -> int:
     """
     from tensorweld.cli.jobs import verify_model
 
-    return 0 if verify_model(request, tolerance) else MISMATCH
+    return 0 if verify_model(request, backend, tolerance) else MISMATCH
 
 
 @commands.command()
 @_with_request
+@_BACKEND
 @click.option("--kernel", "kernels", multiple=True, metavar="K", help="Show only this kernel. Repeatable.")
 @click.option("--all", "everything", is_flag=True, help="Show every kernel, not just the slowest.")
 @click.option("--assembly", is_flag=True, help="Add that of the chosen kernels, the page or the program.")
 @click.option("-o", "--output", type=_PATH, metavar="PAGE.html", help="Also write a self-contained page.")
 def explain(
-    request: Request, kernels: tuple[str, ...], everything: bool, assembly: bool, output: Path | None
+    request: Request,
+    backend: str,
+    kernels: tuple[str, ...],
+    everything: bool,
+    assembly: bool,
+    output: Path | None,
 ) -> int:
     """Show MODEL's kernels: what is in each, why, and how fast it runs."""
     from tensorweld.cli.explain import explain_model
 
-    explain_model(request, kernels, everything, assembly, output)
+    explain_model(request, backend, kernels, everything, assembly, output)
     return 0
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tensorweld.driver.backends import BACKENDS
+from tensorweld.driver.backends import find_backend
 from tensorweld.driver.machine import memory_bytes
 from tensorweld.driver.settings import Settings
 from tensorweld.errors import LimitError
@@ -14,7 +14,8 @@ _SMALLER = "use smaller shapes, such as a smaller batch"
 
 def build(graph: Graph, settings: Settings) -> Compiled:
     """Passes by the disk cache."""
-    return within_memory(graph.result_types, lambda: BACKENDS[settings.backend]()(graph, settings.options))
+    backend = find_backend(settings.backend)
+    return within_memory(graph.result_types, lambda: backend.compile(graph, settings.options))
 
 
 def within_memory(result_types: Types, compile: Callable[[], Compiled]) -> Compiled:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
-from tensorweld.driver.backends import BACKENDS
-from tensorweld.driver.binding import listed, unknown_input
+from tensorweld.driver.backends import find_backend
+from tensorweld.driver.binding import unknown_input
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.frontends.origins import Origins
 from tensorweld.plan.tuning import Tuning
@@ -51,15 +51,14 @@ def check_settings(
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Settings:
     """`names` are those of the program's inputs."""
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise ArgumentError(f"there is no back end {backend!r}", fix=f"choose from {listed([*BACKENDS])}")
+    honoured = find_backend(backend).honours
     settings = Settings(
-        backend,
+        str(backend),
         Options(
             _threads(threads),
             progress,
             Tuning(recompute=_recompute(recompute)),
-            memory_limit=_memory_limit(memory_limit, backend),
+            memory_limit=_memory_limit(memory_limit),
             exact=_flag("exact", exact),
         ),
         _pins(pins, origins),
@@ -67,7 +66,21 @@ def check_settings(
         _folder(dump),
         _donated(donate, names),
     )
-    _check_schedulable(settings)
+    given = {
+        "threads": threads is not None,
+        "memory_limit": memory_limit is not None,
+        "autotune": settings.autotune,
+        "exact": settings.options.exact,
+        "donate": settings.donated,
+        "recompute": settings.options.tuning != Tuning(),
+        "pins": settings.pins,
+        "dump": settings.dump,
+    }
+    for name in (name for name in given if given[name] and name not in honoured):
+        takes = ", ".join(sorted(honoured)) or "no options"
+        raise UnsupportedError(
+            f"the {backend} back end cannot take {name}", fix=f"leave it out: this back end takes {takes}"
+        )
     return settings
 
 
@@ -110,17 +123,6 @@ def _folder(value: object) -> Path | None:
     return Path(name).absolute()  # A specialisation may come after a change of directory.
 
 
-def _check_schedulable(settings: Settings) -> None:
-    given = {
-        "recompute": settings.options.tuning != Tuning(),
-        "pins": settings.pins,
-        "autotune": settings.autotune,
-        "dump": settings.dump,
-    }
-    if settings.backend == "reference" and (name := next(filter(given.get, given), None)):
-        raise UnsupportedError(f"the reference back end has no passes or schedule, so cannot take {name}")
-
-
 def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ArgumentError(f"{name} must be True or False, but is {value!r}")
@@ -140,7 +142,7 @@ def _threads(value: object) -> int:
     return count
 
 
-def _memory_limit(value: object, backend: str) -> int | None:
+def _memory_limit(value: object) -> int | None:
     if value is None:
         return None
     limit = _whole(value)
@@ -149,8 +151,6 @@ def _memory_limit(value: object, backend: str) -> int | None:
             f"memory_limit must be a whole number of bytes, but is {value!r}",
             fix="write it as an int, such as 512 * 2**20",
         )
-    if backend == "reference":
-        raise UnsupportedError("the reference back end does not plan its memory, so cannot keep to a limit")
     return limit
 
 

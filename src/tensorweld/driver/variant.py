@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tensorweld.driver.backends import find_backend
 from tensorweld.driver.build import build, within_memory
 from tensorweld.driver.cache.outline import Outline
 from tensorweld.driver.cache.programs import compile_cached
@@ -66,9 +67,10 @@ def _compile(outline: Outline, settings: Settings) -> Compiled:
             notices.extend(broken_pins(made, settings.pins))
 
     observed = settings.with_options(observe=observe)
-    if settings.backend == "cpu" and not dump and (store := open_store()):
+    images = find_backend(settings.backend).images
+    if images and not dump and (store := open_store()):
         compiled = within_memory(
-            outline.result_types, partial(compile_cached, store, outline, observed, notices)
+            outline.result_types, partial(compile_cached, store, images, outline, observed, notices)
         )
     else:
         compiled = build(outline.graph(), observed)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import final
 
 from tensorweld.backends.cpu.backend import generate
+from tensorweld.driver.backends import find_backend
 from tensorweld.driver.files import write_atomically
 from tensorweld.driver.variant import Variant
 from tensorweld.errors import ArgumentError, UnsupportedError
@@ -26,7 +27,7 @@ class Report:
     """Print it for a table of the kernels. Its wording and layout are for people, and may change."""
 
     def __init__(self, variant: Variant, origins: Origins, arguments: Sequence[object]) -> None:
-        if variant.settings.backend != "cpu":
+        if find_backend(variant.settings.backend).kernels != "cpu":
             raise UnsupportedError(f"the {variant.settings.backend} back end has no kernels to explain")
         arrays = check_arguments(variant.graph.parameter_types, arguments)
         for _, written in variant.settings.options.aliases:

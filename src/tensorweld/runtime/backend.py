@@ -1,12 +1,33 @@
-"""What the driver asks of a back end."""
+"""What the driver asks of a back end. This is internal: other packages use `tensorweld.plugin`.
 
-from collections.abc import Callable
+A back end is a `Backend`, named by an entry point of the group `tensorweld.backends`. Ours are also in the
+table of `driver/backends.py`. One that generates code, and so wants the disk cache, is declared like this:
+
+    images = Images(target=describe_device, build=build_image, load=load_image)
+    DEVICE = Backend(images.compile, honours=frozenset({"exact", "dump"}), images=images)
+
+The module that holds it is imported whenever it is named, even for a program that is in the cache. So it
+should import its compiler inside `build`, and leave its device alone until one of its functions is called.
+A missing package or device is a `TensorweldError` from any of them.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Final, Literal, TypeAlias
 
-from tensorweld.ir.graph import Aliases, Graph
+from tensorweld.ir.graph import Aliases, Graph, Types
 from tensorweld.ir.types import Array
 from tensorweld.plan.tuning import Tuning
+
+if TYPE_CHECKING:
+    from tensorweld.ir import ops
+    from tensorweld.runtime.image import Image
+    from tensorweld.runtime.native.linking import Permanent
+
+# Those of `tensorweld.compile`.
+OPTIONS: Final = frozenset(
+    {"threads", "memory_limit", "autotune", "exact", "donate", "recompute", "pins", "dump"}
+)
 
 # Given the name of a pass or stage, and what it made.
 Observer: TypeAlias = Callable[[str, object], None]
@@ -28,12 +49,57 @@ class Options:
 class Compiled:
     """`call` checks its positional arguments, and returns fresh arrays.
 
-    A result in `Options.aliases` may instead be the very array that it was written over.
+    A result in `Options.aliases` may instead be the very array that it was written over. A back end is free
+    to overlook the aliases, and may be given some even if it does not honour `donate`.
     """
 
     call: Callable[..., tuple[Array, ...]]
     scratch_bytes: int
 
 
-# The graph is as a front end made it.
-Backend: TypeAlias = Callable[[Graph, Options], Compiled]
+@dataclass(frozen=True, slots=True)
+class Images:
+    """Compiling in two halves, so that the disk cache can keep what is between them.
+
+    Attributes:
+        target: Describes all that an image depends on but the graph, the options, the back end's name and
+            our own source: for a device, its identity and the versions of its driver and compiler. It is
+            made of numbers, strings, bytes, enums, tuples, frozensets and dataclasses.
+        build: Makes the image of a graph that is as a front end made it.
+        load: Makes a function of an image, perhaps in another process. It is also given the graph's parameter
+            types, its result types, `Options.aliases` and its `passes.status.final_check`. It must read the
+            weights before it returns, and let their errors through: the cache then builds again.
+        runtime: The parts of the native runtime that loading an image will need. The cache keeps those too.
+    """
+
+    target: Callable[[], object]
+    build: Callable[[Graph, Options], "Image"]
+    load: Callable[["Image", Types, Types, Aliases, "ops.Check | None"], Compiled]
+    runtime: Callable[["Image"], Iterable["Permanent"]] = lambda image: ()
+
+    def compile(self, graph: Graph, options: Options) -> Compiled:
+        from tensorweld.passes.status import final_check
+
+        image = self.build(graph, options)
+        return self.load(
+            image, graph.parameter_types, graph.result_types, options.aliases, final_check(graph)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    """The driver goes by what is declared here, never by the name.
+
+    Attributes:
+        compile: Makes a function of a graph that is as a front end made it.
+        honours: Which of `OPTIONS` it keeps to. The driver refuses any other that the user gives.
+        images: If it has them, they are used instead of `compile` while the disk cache is on.
+        kernels: The kind of kernels that it plans, for `explain`.
+        collectives: Whether it can exchange data between ranks. If not, the driver refuses such a program.
+    """
+
+    compile: Callable[[Graph, Options], Compiled]
+    honours: frozenset[str] = frozenset()
+    images: Images | None = None
+    kernels: Literal["cpu", "gpu"] | None = None
+    collectives: bool = False

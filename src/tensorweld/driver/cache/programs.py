@@ -1,4 +1,4 @@
-"""Loads a program for this processor from the cache, or else compiles it and keeps it there."""
+"""Loads a program from the cache, or else compiles it and keeps it there."""
 
 from contextlib import suppress
 
@@ -8,25 +8,25 @@ from tensorweld.driver.cache.keys import key_of, options_part
 from tensorweld.driver.cache.outline import Outline
 from tensorweld.driver.cache.store import Store
 from tensorweld.driver.settings import Settings
-from tensorweld.runtime.backend import Compiled
-from tensorweld.runtime.image import Image, load_image
+from tensorweld.runtime.backend import Compiled, Images
+from tensorweld.runtime.image import Image
 from tensorweld.runtime.native.linking import Permanent
-from tensorweld.runtime.native.pool import POOL_CODE
-from tensorweld.runtime.native.trampoline import TRAMPOLINE_CODE
 from tensorweld.target.host import host_target
 
 
-def compile_cached(store: Store, outline: Outline, settings: Settings, notices: list[str]) -> Compiled:
+def compile_cached(
+    store: Store, images: Images, outline: Outline, settings: Settings, notices: list[str]
+) -> Compiled:
     """`notices` is where the options' observer puts its warnings. They are kept, and put there again."""
-    target, options = host_target(), settings.options
+    options = settings.options
     # A pin that names nothing leaves no mark in the graph, but it does have a warning.
     pins = [(pin.name, pin.placement) for pin in settings.pins]
-    key = key_of("program", outline.digest(), options_part(options), pins, target)
+    key = key_of("program", outline.digest(), options_part(options), pins, settings.backend, images.target())
 
     def load(image: Image) -> Compiled:
-        for code in (TRAMPOLINE_CODE, POOL_CODE) if image.threads > 1 else (TRAMPOLINE_CODE,):
+        for code in images.runtime(image):
             _share(store, code)
-        return load_image(
+        return images.load(
             image, outline.parameter_types, outline.result_types, options.aliases, outline.check()
         )
 
@@ -35,10 +35,8 @@ def compile_cached(store: Store, outline: Outline, settings: Settings, notices: 
             compiled = load(entry[0])
             notices += entry[1]
             return compiled
-    from tensorweld.backends.cpu.backend import build_image
-
     graph = outline.graph()
-    compiled = load(image := build_image(graph, target, options))
+    compiled = load(image := images.build(graph, options))
     if compiler.is_unchanged():
         write_entry(store, key, image, notices, graph)
     return compiled

@@ -281,7 +281,8 @@ def test_the_self_test_notices_damaged_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "wrong"), [(DType.F32, 3.01), (DType.F32, np.nan), (DType.BF16, 4), (DType.I64, 3 + 2**40)]
+    ("dtype", "wrong"),
+    [(DType.F32, 3.01), (DType.F32, np.nan), (DType.BF16, 4), (DType.I64, 3 + 2**40), (DType.F4E2M1FN, -3)],
 )
 def test_the_self_test_notices_wrong_results(dtype, wrong, tmp_path):
     def times(factor):

@@ -51,11 +51,11 @@ def test_every_type_keeps_its_bits_dense_or_sparse(tmp_path):
         assert (got.dtype, got.shape, got.tobytes()) == (want.dtype, want.shape, want.tobytes())
 
 
-def test_four_bit_and_mostly_zero_weights_are_small(tmp_path):
+def test_narrow_and_mostly_zero_weights_are_small(tmp_path):
     random = np.random.default_rng(0)
     nibbles = random.integers(-8, 8, 40_000).astype(DType.I4.numpy)
     sparse = np.where(random.random(40_000) < 0.1, np.float32(3), np.float32(0))
-    for array in nibbles, sparse:
+    for array in nibbles, random.integers(0, 4, 80_000).astype(DType.U2.numpy), sparse:
         giving(array).save(tmp_path / "a.tw")
         assert (tmp_path / "a.tw").stat().st_size < 22_000
 

@@ -53,7 +53,17 @@ def test_trees_keywords_scalars_constants_and_unused_arguments():
 
 
 def test_every_kind_of_element_passes_through():
-    dtypes = "bool", "uint8", "int4", "bfloat16", "float8_e4m3fn", "float16", "complex64"
+    dtypes = (
+        "bool",
+        "uint8",
+        "int2",
+        "int4",
+        "float4_e2m1fn",
+        "bfloat16",
+        "float8_e4m3fn",
+        "float16",
+        "complex64",
+    )
     arrays = [jnp.asarray((np.arange(300) % 3).astype(jnp.dtype(dtype))) for dtype in dtypes]
     assert_same(
         jit(lambda xs: [x[::-1] for x in xs])(arrays), [jnp.asarray(np.asarray(x)[::-1]) for x in arrays]

@@ -26,7 +26,7 @@ Backend = Callable[[Graph], Callable[..., Sequence[np.ndarray]]]
 MULTI_DEVICE = "all_gather all_reduce all_to_all collective_broadcast collective_permute collective_reduce partition_id reduce_scatter replica_id send_recv"
 INTERPRETER_ONLY = "api_input_arguments infeed outfeed printing probe"
 SKIPPED_FILES = frozenset(f"{MULTI_DEVICE} {INTERPRETER_ONLY}".split())
-SKIPPED_TYPES = re.compile(r"tensor<(\d+x)*(u?i2|f4\w+|f6\w+|tf32)>")
+SKIPPED_TYPES = re.compile(r"tensor<(\d+x)*(f6\w+|tf32)>")
 # Operands that give a result its shape have to stay constants: where they start among the operands.
 FIRST_SHAPE_OPERAND = {
     "stablehlo.dynamic_broadcast_in_dim": 1,

@@ -160,7 +160,7 @@ def test_a_declared_type_is_checked() -> None:
 def test_all_that_is_unsupported_is_reported_at_once() -> None:
     body = f"""%a = stablehlo.custom_call @mine(%x) : ({V2}) -> {V2} loc(#call)
         %b = tosa.clamp %a {{max = 1.0 : f32}} : ({V2}) -> {V2}
-        %c = stablehlo.convert %b : ({V2}) -> tensor<2xf4E2M1FN>
+        %c = stablehlo.convert %b : ({V2}) -> tensor<2xf6E2M3FN>
         %r = stablehlo.custom_call @mine(%x) : ({V2}) -> {V2}"""
     locs = '#file = loc("net.py":14:2 to :9)\n#call = loc("f"(callsite(#file at #call)))'
     with pytest.raises(UnsupportedError) as caught:
@@ -168,7 +168,7 @@ def test_all_that_is_unsupported_is_reported_at_once() -> None:
     assert caught.value.problem.splitlines()[1:] == [
         "  stablehlo.custom_call @mine: lines 2 (from net.py:14), 5",
         "  tosa.clamp: line 3",
-        "  the type tensor<2xf4E2M1FN>: line 4",
+        "  the type tensor<2xf6E2M3FN>: line 4",
     ]
 
 

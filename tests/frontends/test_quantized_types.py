@@ -106,7 +106,7 @@ def test_products_keep_their_weights_narrow(hybrid):
         ("i8:f32:1, {1.0, 2.0}", "dimension 1"),
         ("i8:f32:0, {1.0, 2.0, 3.0}", "has 3 scales, but needs 2"),
         ("i8:f32:{0:1}, {1.0, 2.0}", "does not support"),
-        ("i2:f32, 1.0", "does not support"),
+        ("i3:f32, 1.0", "does not support"),
     ],
 )
 def test_bad_types(element, message):

@@ -84,8 +84,9 @@ def disagreements(got, reference, slack):
 
 def _same(x, y):
     bits = f"u{x.itemsize}"
-    # NumPy leaves the high half of a 4-bit integer's byte open.
-    same = wide(x) == wide(y) if "int4" in x.dtype.name else x.view(bits) == y.view(bits)
+    # NumPy leaves the spare bits of a narrow integer's byte open.
+    is_padded = x.dtype.name.endswith(("int2", "int4"))
+    same = wide(x) == wide(y) if is_padded else x.view(bits) == y.view(bits)
     return same | (np.isnan(wide(x)) & np.isnan(wide(y)))
 
 

@@ -135,7 +135,7 @@ def test_maximum_and_minimum_with_a_constant(dtype: DType) -> None:
     check([(ops.Apply(fn), order) for fn in (Fn.MAXIMUM, Fn.MINIMUM) for order in orders], edge_values(dtype))
 
 
-@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16, DType.F8E4M3FN], ids=str)
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16, DType.F8E4M3FN, DType.F4E2M1FN], ids=str)
 def test_math_on_narrow_floats_is_within_one_step(dtype: DType) -> None:
     """The f32 result is rounded again, so it may land on the other side of a tie."""
     calls = [(ops.Apply(fn), range(fn.arity)) for fn in TRUTH]
@@ -154,6 +154,8 @@ def test_spare_bits_of_a_byte_are_read_as_numpy_reads_them(target: Target) -> No
     raw = np.arange(256, dtype=np.uint8)
     for dtype, wanted in (
         (DType.BOOL, raw != 0),
+        (DType.U2, raw & 3),
+        (DType.I2, (raw << 6).view(np.int8) >> 6),
         (DType.U4, raw & 15),
         (DType.I4, (raw << 4).view(np.int8) >> 4),
     ):

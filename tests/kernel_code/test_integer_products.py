@@ -131,7 +131,7 @@ def test_each_target_uses_its_own_instruction(target, dtype, instruction):
 
 
 @pytest.mark.parametrize("rows", [1, 50])
-@pytest.mark.parametrize("dtype", [I8, U8, I4, U4])
+@pytest.mark.parametrize("dtype", [I8, U8, I4, U4, DType.I2, DType.U2])
 def test_weights_stay_narrow_in_a_float_product(dtype, rows):
     p = Products()
     levels = p.operand(dtype, (250, 256), fixed=True, zero=3, wide=DType.F32)
@@ -140,4 +140,4 @@ def test_weights_stay_narrow_in_a_float_product(dtype, rows):
     product = matmul(p.operand(I4, (rows, 256), wide=DType.F32), weights.transpose((1, 0)))  # No sum rounds.
     p.check(host_target(), product)
     stored = sum(weight.type.nbytes for weight in generate(p.graph(product), host_target()).layout.weights)
-    assert stored < 250 * 256 * (dtype.bits / 8 + 0.2)
+    assert stored < 250 * 256 * (max(dtype.bits, 4) / 8 + 0.2)

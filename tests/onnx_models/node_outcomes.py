@@ -4,12 +4,11 @@ import re
 
 # Each pattern has a part of the error's message.
 REFUSED = {
-    r"(cast|castlike|(de)?quantizelinear)_.*(?i:int2|float4e2m1)": "the element type",
     r"compress_|nonmaxsuppression_|nonzero_|unique_": "depends on the data",
     r"bernoulli|training_dropout(_default)?(_mask)?$": "is random",
     r"image_decoder_": "it decodes files",
     r"tfidfvectorizer_": "it works on text",
-    r"ai_onnx_ml_tree_ensemble_|dequantizepacked_": "it is not implemented",
+    r"ai_onnx_ml_tree_ensemble_": "it is not implemented",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "runtimes disagree",
     r"scan_sum$": "supported from opset 9",
 }

@@ -98,6 +98,7 @@ def test_a_scalar_that_fits_takes_the_wanted_type(dtype: DType, value: complex) 
         (TensorType(DType.U8), -1, "out of its range", "from 0 to 255"),
         (TensorType(DType.I4), 8, "out of its range", "from -8 to 7"),
         (TensorType(DType.F16), 1e6, "out of its range", "wider type"),
+        (TensorType(DType.F4E2M1FN), -8.0, "out of its range", "wider type"),
         (TensorType(DType.F8E4M3FN), 1e6, "out of its range", "wider type"),
         (TensorType(DType.F64), 2**1024, "out of its range", "wider type"),
     ],

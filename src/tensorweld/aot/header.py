@@ -111,8 +111,8 @@ def _storage(dtype: DType) -> str:
         return ", each as its real part and then its imaginary one"
     if dtype is DType.BOOL:
         return ", each as a byte that is 0 or 1"
-    if dtype.bits < 8:
-        return ", each in the low four bits of a byte"
+    if dtype.is_sub_byte:
+        return f", each in the low {'two' if dtype.bits == 2 else 'four'} bits of a byte"
     return ", each as its bits" if dtype.is_narrow_float else ""
 
 

@@ -1,6 +1,6 @@
 """Reads and writes .npy and .npz files. Nothing is ever unpickled.
 
-The format has no code for bfloat16, the float8 types or 4-bit integers. They are written as records
+The format has no code for bfloat16, narrower floats or 2-bit and 4-bit integers. They are written as records
 with one field of raw bytes, named after the type. `np.save` writes them as raw bytes with no name.
 """
 

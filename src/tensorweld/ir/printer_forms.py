@@ -170,7 +170,7 @@ def _index_axes(axes: ops.IndexAxes, names: Sequence[str]) -> str:
 
 
 def _literal(array: Array) -> str:
-    """Booleans and 4-bit integers are always listed, since MLIR's versions differ on their bytes."""
+    """Types narrower than a byte are always listed, since MLIR's versions differ on their bytes."""
     dtype = DType.of(array.dtype)
     if array.size == 0:
         return ""

@@ -36,16 +36,19 @@ class DType(Enum):
     """
 
     BOOL = "i1", Kind.BOOL, 1, "bool"
+    I2 = "i2", Kind.SIGNED, 2, "int2"
     I4 = "i4", Kind.SIGNED, 4, "int4"
     I8 = "i8", Kind.SIGNED, 8, "int8"
     I16 = "i16", Kind.SIGNED, 16, "int16"
     I32 = "i32", Kind.SIGNED, 32, "int32"
     I64 = "i64", Kind.SIGNED, 64, "int64"
+    U2 = "ui2", Kind.UNSIGNED, 2, "uint2"
     U4 = "ui4", Kind.UNSIGNED, 4, "uint4"
     U8 = "ui8", Kind.UNSIGNED, 8, "uint8"
     U16 = "ui16", Kind.UNSIGNED, 16, "uint16"
     U32 = "ui32", Kind.UNSIGNED, 32, "uint32"
     U64 = "ui64", Kind.UNSIGNED, 64, "uint64"
+    F4E2M1FN = "f4E2M1FN", Kind.FLOAT, 4, "float4_e2m1fn"
     F8E3M4 = "f8E3M4", Kind.FLOAT, 8, "float8_e3m4"
     F8E4M3 = "f8E4M3", Kind.FLOAT, 8, "float8_e4m3"
     F8E4M3FN = "f8E4M3FN", Kind.FLOAT, 8, "float8_e4m3fn"
@@ -73,6 +76,8 @@ class DType(Enum):
         self.is_signed = kind is Kind.SIGNED
         self.is_integer = kind in Kind.INTEGER
         self.is_narrow_float = self.is_float and bits < 32
+        self.is_sub_byte = 1 < bits < 8  # A number in the low bits of its byte. A bool is the whole byte.
+        self.saturates = self.is_float and bits < 8  # It has neither an infinity nor a NaN to overflow to.
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and types are hashed constantly.
 

@@ -67,8 +67,8 @@ def reduce_precision(b: Builder, x: Value, exponent_bits: int, mantissa_bits: in
     if exponent_bits < 1 or mantissa_bits < 0:
         raise ShapeError(f"no float has {exponent_bits} exponent bits and {mantissa_bits} mantissa bits")
     own = x.dtype.finfo
-    # The 8-bit formats each spell zero, infinity and NaN in their own way.
-    source = Tensor(b, x).astype(DType.F32 if x.dtype.bits == 8 else x.dtype)
+    # The formats of 8 bits or fewer each spell zero, infinity and NaN in their own way.
+    source = Tensor(b, x).astype(DType.F32 if x.dtype.bits <= 8 else x.dtype)
     result = source
     if mantissa_bits < own.nmant:
         result = _round_mantissa(result, mantissa_bits)

@@ -122,7 +122,7 @@ def _shift(x: Array, count: Array, direction: np.ufunc) -> Array:
 
 def _shift_right_signed(x: Array, count: Array) -> Array:
     width, signed = dtype_of(x).bits, f"i{x.dtype.itemsize}"
-    spare = 8 * x.dtype.itemsize - width  # Moves the sign of a 4-bit integer to the top of its byte.
+    spare = 8 * x.dtype.itemsize - width  # Moves the sign of a narrower integer to the top of its byte.
     steps = np.minimum(bits_of(count), width - 1).astype(signed) + spare
     return np.asarray((bits_of(x) << spare).astype(signed) >> steps)
 

@@ -81,7 +81,7 @@ def _update(body: Region, targets: Sequence[Array], places: Array, updates: Sequ
     """Combines the updates into the targets in order, rounding after each."""
     fn, dtype = patterns.monoid(body.graph), dtype_of(targets[0])
     is_plain = fn is Fn.ADD or not (dtype.is_float or dtype.is_complex)
-    if fn is not None and is_plain and not dtype.is_narrow_float and dtype.bits != 4:
+    if fn is not None and is_plain and not dtype.is_narrow_float and not dtype.is_sub_byte:
         UFUNCS[fn].at(targets[0], places, updates[0])
         return
     for turn in _turns(places):

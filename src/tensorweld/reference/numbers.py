@@ -14,7 +14,7 @@ def native(x: Array) -> Array:
     dtype = dtype_of(x)
     if dtype.is_narrow_float:
         return x.astype(np.float64)
-    if dtype.bits == 4:
+    if dtype.is_sub_byte:
         return x.astype(np.int8 if dtype.is_signed else np.uint8)
     return x
 
@@ -30,6 +30,8 @@ def wide(x: Array) -> Array:
 def narrow(x: Array, dtype: DType) -> Array:
     """Undoes `native` or `wide`: floats round once, to nearest even, and integers wrap."""
     x = np.asarray(x)
+    if dtype.saturates:  # A NaN gives -0, as in XLA. ml_dtypes goes by its sign, which is unspecified.
+        x = np.where(np.isnan(x), -0.0, x)
     if dtype.is_narrow_float and x.dtype == np.float64:
         # ml_dtypes goes through float32, which would round twice.
         single = x.astype(np.float32)
@@ -46,8 +48,8 @@ def _to_odd(rounded: Array, error: Array) -> Array:
 
 def bits_of(x: Array) -> Array:
     """The bits of each element, as an unsigned integer."""
-    bits = np.asarray(x).view(f"u{x.dtype.itemsize}")
-    return bits & 15 if dtype_of(x).bits == 4 else bits
+    bits, dtype = np.asarray(x).view(f"u{x.dtype.itemsize}"), dtype_of(x)
+    return bits & (1 << dtype.bits) - 1 if dtype.is_sub_byte else bits
 
 
 def total_order(x: Array) -> Array:
@@ -56,7 +58,7 @@ def total_order(x: Array) -> Array:
     if dtype is DType.F8E8M0FNU:  # It has no sign bit.
         return bits
     sign = bits.dtype.type(1 << dtype.bits - 1)
-    keys: Array = np.where(bits & sign, ~bits, bits | sign)
+    keys: Array = np.where(bits & sign, bits ^ (1 << dtype.bits) - 1, bits | sign)
     if dtype.spelling.endswith("FNUZ"):  # The one NaN has the bits of -0. Negatives move up to make room.
         keys = np.where(bits == sign, 0, np.where(bits & sign, keys + 1, keys))
     return keys

@@ -134,6 +134,8 @@ def _to_inexact(dtype: DType, numbers: list[complex]) -> Array:
     # Overflow gives infinity, or NaN in the types that have no infinity.
     if ((np.isinf(array) != np.isinf(wide)) | (np.isnan(array) != np.isnan(wide))).any():
         raise too_large
+    if dtype.saturates and (np.abs(wide) > float(dtype.finfo.max)).any():
+        raise too_large
     return array
 
 

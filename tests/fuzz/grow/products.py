@@ -49,7 +49,7 @@ def _quantized(s):
         return s.given(np.array(2.0 ** dice.generator().integers(-3, 2, shape)))
 
     def operand(shape, axes):
-        dtype = dice.pick((DType.U8, DType.I8, DType.I8, DType.I16, DType.I4, DType.U16))
+        dtype = dice.pick((DType.U8, DType.I8, DType.I8, DType.I16, DType.I4, DType.U16, DType.I2))
         if dice.one_in(2):  # Weights, which may be small enough to be multiplied as bytes.
             low, high = (end // dice.pick((1, 2)) for end in dtype.limits)
             x = b.constant(dice.generator().integers(low, high + 1, shape).astype(dtype.numpy))

@@ -111,8 +111,11 @@ static uint64_t bits_at(const tensor *t, const void *data, size_t index) {
     return bits;
 }
 
+/* A float's sign is the bit above those of its largest value, and need not be the top one of a byte. */
 static uint64_t magnitude(const tensor *t, uint64_t bits) {
-    return bits & ~((uint64_t)1 << (8 * t->item_bytes - 1));
+    uint64_t mask = t->largest;
+    while (mask & (mask + 1)) mask |= mask >> 1;
+    return bits & mask;
 }
 
 /* A finite float of any width. */

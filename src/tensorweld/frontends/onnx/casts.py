@@ -23,11 +23,21 @@ def _cast(site: Site, dtype: DType) -> Tensor:
         return _to_power_of_two(site, x)
     if dtype.is_float and dtype.bits == 8 and site.flag("saturate", True):
         return _saturated(site, x, dtype)
-    if dtype.is_integer and dtype.bits == 4 and x.dtype.is_float:
-        # Out of range is undefined. ONNX's own evaluator gives 0.
-        whole, (least, greatest) = x.astype(DType.I32), dtype.limits
-        x = t.where((whole >= least) & (whole <= greatest), whole, 0)
+    if dtype.is_sub_byte and x.dtype.is_float:
+        return to_finite_float(x, dtype) if dtype.is_float else _to_few_bits(x, dtype)
     return x.astype(dtype)
+
+
+def to_finite_float(x: Tensor, dtype: DType) -> Tensor:
+    """For a type that has no NaN, ONNX specifies the greatest value in its place."""
+    x = x.astype(x.dtype.accumulator)
+    return t.where(t.is_nan(x), float(dtype.finfo.max), x).astype(dtype)
+
+
+def _to_few_bits(x: Tensor, dtype: DType) -> Tensor:
+    """These round, where wider integers truncate. Out of range is undefined, and ONNX's tests expect 0."""
+    whole, (least, greatest) = t.round_even(x.astype(x.dtype.accumulator)), dtype.limits
+    return t.where((whole >= least) & (whole <= greatest), whole, 0).astype(dtype)
 
 
 def _saturated(site: Site, x: Tensor, dtype: DType) -> Tensor:

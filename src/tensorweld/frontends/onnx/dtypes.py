@@ -27,10 +27,13 @@ DTYPES: Final = {
     20: DType.F8E5M2FNUZ,
     21: DType.U4,
     22: DType.I4,
+    23: DType.F4E2M1FN,
     24: DType.F8E8M0FNU,
+    25: DType.U2,
+    26: DType.I2,
 }
 CODES: Final = {dtype: code for code, dtype in DTYPES.items()}
-_OTHERS: Final = {8: "string", 23: "float4e2m1", 25: "uint2", 26: "int2", 27: "float6e2m3", 28: "float6e3m2"}
+_OTHERS: Final = {8: "string", 27: "float6e2m3", 28: "float6e3m2"}
 
 
 def dtype_of(code: int) -> DType:

@@ -9,6 +9,7 @@ import numpy as np
 from tensorweld.frontends.onnx.dtypes import dtype_of
 from tensorweld.frontends.onnx.files import DataFile, ModelFiles
 from tensorweld.frontends.onnx.wire import LARGE, LEFT_IN_FILE, damaged
+from tensorweld.frontends.packing import packed_bytes, unpack
 from tensorweld.frontends.stablehlo.limits import check_shape
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, Kind, TensorType
@@ -33,7 +34,7 @@ def read_tensor(proto: Any, files: ModelFiles) -> ops.Constant:
         return _stored(proto.name, type, files.own, offset, length)
     if proto.data_location == _EXTERNAL:
         file = files.external(str(entries.get("location", "")))
-        length = entries.get("length", str(_stored_bytes(type)))
+        length = entries.get("length", str(packed_bytes(type.size, type.dtype)))
         return _stored(proto.name, type, file, entries.get("offset", "0"), length)
     data = proto.raw_data if proto.HasField("raw_data") else _listed(proto, type.dtype)
     _check_length(proto.name, type, len(data))
@@ -88,19 +89,15 @@ def _listed(proto: Any, dtype: DType) -> bytes:
     )
 
 
-def _stored_bytes(type: TensorType) -> int:
-    return (type.size + 1) // 2 if type.dtype.bits == 4 else type.nbytes
-
-
 def _check_length(name: str, type: TensorType, length: int) -> None:
-    if length != _stored_bytes(type):
+    if length != packed_bytes(type.size, type.dtype):
         raise damaged(f"the tensor {name!r} is {type}, but has {length:,} bytes of data")
 
 
 def _decode(data: bytes | memoryview, type: TensorType) -> Array:
     raw: Array = np.frombuffer(data, np.uint8)
-    if type.dtype.bits == 4:
-        raw = np.stack([raw & 15, raw >> 4], -1).reshape(-1)[: type.size]
+    if type.dtype.is_sub_byte:
+        raw = unpack(raw, type.dtype.bits, type.size)
     elif type.dtype is DType.BOOL:
         raw = raw != 0
     return raw.view(type.dtype.numpy).reshape(type.shape)

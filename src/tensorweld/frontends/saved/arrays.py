@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 
+from tensorweld.frontends.packing import pack, packed_bytes, unpack
 from tensorweld.ir.types import Array, DType, TensorType
 
 _SPARSE_SHARE = 0.75  # Of the plain size. A smaller saving is not worth decoding for.
@@ -30,7 +31,7 @@ def decode(data: memoryview, type: TensorType, is_sparse: bool) -> Array:
     stored = np.frombuffer(data, np.uint8)
     if not is_sparse:
         return _unpacked(stored, type.dtype, type.size).reshape(type.shape)
-    mask_bytes = _bytes(type.size, 1)
+    mask_bytes = _mask_bytes(type.size)
     if mask_bytes > stored.size:
         raise ValueError("an array's mask is cut short")
     kept = np.unpackbits(stored[:mask_bytes], count=type.size, bitorder="little").view(bool)
@@ -39,26 +40,22 @@ def decode(data: memoryview, type: TensorType, is_sparse: bool) -> Array:
     return array.reshape(type.shape)
 
 
-def _bytes(count: int, bits: int) -> int:
-    return -(-count * bits // 8)
-
-
-def _bits(dtype: DType) -> int:
-    return 4 if dtype.bits == 4 else 8 * dtype.itemsize
+def _mask_bytes(count: int) -> int:
+    return -(-count // 8)
 
 
 def _sizes(array: Array) -> tuple[int, int]:
     """With the zeros and without them. The second is no smaller unless it is worth using."""
-    bits, count = _bits(DType.of(array.dtype)), int(np.count_nonzero(_nonzero(_elements(array))))
-    plain, sparse = _bytes(array.size, bits), _bytes(array.size, 1) + _bytes(count, bits)
+    dtype, count = DType.of(array.dtype), int(np.count_nonzero(_nonzero(_elements(array))))
+    plain, sparse = packed_bytes(array.size, dtype), _mask_bytes(array.size) + packed_bytes(count, dtype)
     return plain, sparse if sparse <= _SPARSE_SHARE * plain else plain
 
 
 def _elements(array: Array) -> Array:
     """Each element's bits, as a row of unsigned words. So -0.0 is not taken for zero."""
-    word = min(array.itemsize, 8)
+    dtype, word = DType.of(array.dtype), min(array.itemsize, 8)
     words = np.ascontiguousarray(array).reshape(-1).view(f"u{word}").reshape(-1, array.itemsize // word)
-    return words & 15 if DType.of(array.dtype).bits == 4 else words
+    return words & (1 << dtype.bits) - 1 if dtype.is_sub_byte else words
 
 
 def _nonzero(elements: Array) -> Array:
@@ -67,17 +64,14 @@ def _nonzero(elements: Array) -> Array:
 
 
 def _packed(elements: Array, dtype: DType) -> bytes:
-    if dtype.bits != 4:
-        return elements.tobytes()
-    halves = np.pad(elements.reshape(-1), (0, elements.size % 2))
-    return bytes(halves[0::2] | halves[1::2] << 4)
+    return (pack(elements, dtype.bits) if dtype.is_sub_byte else elements).tobytes()
 
 
 def _unpacked(stored: Array, dtype: DType, count: int) -> Array:
-    if stored.size != _bytes(count, _bits(dtype)):
+    if stored.size != packed_bytes(count, dtype):
         raise ValueError("an array has the wrong length")
-    if dtype.bits == 4:
-        stored = np.stack([stored & 15, stored >> 4], axis=1).reshape(-1)[:count]
+    if dtype.is_sub_byte:
+        stored = unpack(stored, dtype.bits, count)
     elif dtype is DType.BOOL:
         return np.asarray(stored != 0)
     return stored.view(dtype.numpy)

@@ -18,8 +18,8 @@ class Format:
     mantissa_bits: int
     least_exponent: int  # Of a normal number.
     sign: int  # This and the rest are bit patterns.
-    greatest: int  # The next pattern is infinity, or NaN if the type has no infinity.
-    nan: int
+    greatest: int  # The next pattern is infinity, or NaN if the type has only that.
+    nan: int | None
     has_infinity: bool
 
     @property
@@ -42,9 +42,10 @@ def format_of(dtype: DType) -> Format:
     info = dtype.finfo
     samples = np.array([info.max, math.nan, math.inf], np.float32).astype(dtype.numpy)
     greatest, not_a_number, infinity = samples.view(f"u{dtype.itemsize}").tolist()
-    return Format(
-        info.nmant, info.minexp, 1 << dtype.bits - 1, greatest, not_a_number, infinity != not_a_number
-    )
+    sign = 1 << dtype.bits - 1
+    if dtype.saturates:
+        return Format(info.nmant, info.minexp, sign, greatest, nan=None, has_infinity=False)
+    return Format(info.nmant, info.minexp, sign, greatest, not_a_number, infinity != not_a_number)
 
 
 def _converts_halves(target: Target) -> bool:
@@ -73,9 +74,9 @@ def _decode(bits: Expr, dtype: DType) -> Expr:
     subnormal = size.cast(DType.F32) * 2.0 ** (form.least_exponent - form.mantissa_bits)
     normal = float_of((size << form.dropped_bits) + form.rebias)
     value = select(size < 1 << form.mantissa_bits, subnormal, normal)
-    value = select(
-        size > form.greatest if form.has_negative_zero else bits.eq(form.nan), nan(DType.F32), value
-    )
+    if form.nan is not None:
+        is_nan = size > form.greatest if form.has_negative_zero else bits.eq(form.nan)
+        value = select(is_nan, nan(DType.F32), value)
     if form.has_infinity:
         value = select(size.eq(form.greatest + 1), math.inf, value)
     return float_of(signed_bits_of(value) | (bits & form.sign) << 32 - dtype.bits)
@@ -107,9 +108,12 @@ def _encode(x: Expr, dtype: DType) -> Expr:
     # The ULP of this constant is the type's least subnormal, so adding it does the rounding.
     anchor = constant(2.0 ** (form.least_exponent + form.dropped_bits), DType.F32)
     subnormal = bits_of(size + anchor) - bits_of(anchor)
-    normal = minimum(_shift_rounding(bits_of(size) - form.rebias, form.dropped_bits), form.greatest + 1)
+    overflow = form.greatest if dtype.saturates else form.greatest + 1
+    normal = minimum(_shift_rounding(bits_of(size) - form.rebias, form.dropped_bits), overflow)
     code = select(size < 2.0**form.least_exponent, subnormal, normal)
-    if form.has_infinity:
+    if form.nan is None:
+        code = select(x.ne(x), form.sign, code)  # -0, as in XLA.
+    elif form.has_infinity:
         code = select(x.ne(x), form.nan, code)
     signed = code | bits_of(x) >> 32 - dtype.bits & form.sign
     return signed if form.has_negative_zero else select(code.eq(0), 0, signed)

@@ -21,8 +21,9 @@ def from_memory(x: Expr, dtype: DType) -> Expr:
 
 
 def to_memory(x: Expr, dtype: DType) -> Expr:
-    """A 4-bit integer is the low half of its byte, and the high half is zero whatever its sign."""
-    return (x.cast(DType.U4) if dtype.bits == 4 else x).cast(memory_dtype(dtype))
+    """The bits of a byte that its element does not need are zero, whatever the element's sign."""
+    bits = x.cast(DType.sized(Kind.UNSIGNED, dtype.bits)) if dtype.is_sub_byte else x
+    return bits.cast(memory_dtype(dtype))
 
 
 def scalar(array: Array) -> Expr:

@@ -95,11 +95,11 @@ def _product(
 
 
 def _widened(panels: Tensor, dtype: DType) -> Value:
-    """Four-bit weights are stored two to a byte, one from each half of a panel's row."""
+    """Weights of four bits or fewer are stored two to a byte, one from each half of a panel's row."""
     width = panels.shape[-1]
-    if panels.dtype.bits != 4 or width % 2:
+    if not panels.dtype.is_sub_byte or width % 2:
         return panels.astype(dtype).value
-    bits = panels.view(DType.U4).astype(DType.U8)
+    bits = panels.astype(DType.sized(panels.dtype.kind, 4)).view(DType.U4).astype(DType.U8)
     words = (bits.slice(-1, 0, width // 2) | bits.slice(-1, width // 2, width) << 4).astype(DType.I32)
     halves = [words << 28 >> 28, words << 24 >> 28] if panels.dtype.is_signed else [words & 15, words >> 4]
     return concatenate(halves, -1).astype(dtype).value

@@ -95,11 +95,11 @@ def with_number(b: Builder, fn: Fn, x: Value, number: int) -> Value:
 def unsigned(b: Builder, key: Key) -> Value:
     """Unsigned integers, as narrow as the key, that ascend."""
     x = key.value
-    if x.dtype.is_float and x.dtype.bits == 8:
+    if x.dtype.is_float and x.dtype.bits <= 8:
         x = b.convert(x, DType.F32)  # Some have no sign bit, or keep their NaN where -0 would be.
     if x.dtype.is_float and not key.total:
         x = with_number(b, Fn.ADD, x, 0)
-    dtype = DType.sized(Kind.UNSIGNED, max(x.dtype.bits, 4))
+    dtype = DType.sized(Kind.UNSIGNED, max(x.dtype.bits, 2))
     if x.dtype.is_float or x.dtype.is_signed:
         bits = b.add(ops.Bitcast(dtype), x)
         x = with_number(b, Fn.XOR, _mirrored(b, bits) if x.dtype.is_float else bits, 1 << dtype.bits - 1)

@@ -3,6 +3,7 @@
 from typing import Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.frontends.onnx.casts import to_finite_float
 from tensorweld.frontends.onnx.layers.convolution import geometry, with_bias
 from tensorweld.frontends.onnx.layers.operands import images, shaped, wide
 from tensorweld.frontends.onnx.site import Site, Table
@@ -46,7 +47,7 @@ def _quantize(site: Site) -> Tensor:
     if stated is not None and stated.dtype is not dtype:
         raise ShapeError(f"output_dtype is {dtype}, but the zero point is {stated.dtype}")
     # Integers, and scales that are bare powers of two, have no division of their own.
-    usual = DType.F64 if scale.dtype.is_integer else DType.F32 if scale.dtype.bits == 8 else scale.dtype
+    usual = DType.F64 if scale.dtype.is_integer else DType.F32 if scale.dtype.bits <= 8 else scale.dtype
     precision = site.dtype("precision", usual)
     scaled = wide(x.astype(precision) / _expanded(site, scale.astype(precision)))
     zero = _zero_point(site, 2)
@@ -55,6 +56,8 @@ def _quantize(site: Site) -> Tensor:
         return to_integers(scaled, zero, dtype)
     if zero is not None:
         scaled += zero.astype(scaled.dtype)
+    if dtype.saturates:
+        return to_finite_float(scaled, dtype)
     if site.flag("saturate", True):
         largest = float(dtype.finfo.max)
         scaled = t.minimum(t.maximum(scaled, -largest), largest)

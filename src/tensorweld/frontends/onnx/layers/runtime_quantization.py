@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Final
 
-import numpy as np
-
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.frontends.onnx import elementwise, movement
 from tensorweld.frontends.onnx.contributed import DOMAIN
 from tensorweld.frontends.onnx.layers import activations, pooling, quantization
 from tensorweld.frontends.onnx.layers.operands import ranked, shaped, wide
 from tensorweld.frontends.onnx.site import Site, Table
+from tensorweld.frontends.packing import unpack
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType
 from tensorweld.library.arrays import broadcast_to, matmul, move_axis
@@ -108,8 +107,7 @@ def _unpacked(x: Tensor, rows: int, count: int, bits: int) -> Tensor:
         )
 
     def load() -> Array:
-        fields = op.array.reshape(rows, width, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
-        return fields.reshape(rows, -1)[:, :count].astype(DType.U4.numpy)
+        return unpack(op.array.reshape(rows, width), bits, count).astype(DType.U4.numpy)
 
     return x.wrap(x.b.add(ops.Constant.on_demand(load)))
 

@@ -76,5 +76,9 @@ class BadValueError(TensorweldError, ValueError):
     """A value is outside what an operation accepts."""
 
 
+class DeviceError(TensorweldError):
+    """A GPU, its driver or the package that reaches it is missing, or has failed."""
+
+
 class InternalError(Exception):
     """A bug in tensorweld. No input should cause one."""

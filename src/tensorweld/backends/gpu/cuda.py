@@ -1,0 +1,138 @@
+"""CUDA C++, for NVRTC with no headers. It must be compiled with `--fmad=false`.
+
+All that only a GPU can do is in macros and small functions under `#ifdef __CUDACC__`. So with other
+definitions of those, any C++ compiler can build the same source.
+"""
+
+from collections.abc import Sequence
+
+from tensorweld.backends.gpu.dialect import Dialect
+from tensorweld.ir.types import DType
+from tensorweld.kernels.gpu.grid import Grid
+from tensorweld.memory.buffer import Space
+from tensorweld.target.gpu import Gpu
+
+_FUNCTION = "static __device__ __forceinline__"
+_PRELUDE = """\
+#ifdef __CUDACC__
+#define LOAD(type, base, offset) (*(const type*)(base + (offset)))
+#define STORE(type, base, offset, value) (*(type*)(base + (offset)) = value)
+extern __shared__ __align__(16) unsigned char shared[];
+#endif"""
+
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
+_VECTORS = {
+    DType.I32: "int",
+    DType.U32: "uint",
+    DType.F32: "float",
+    DType.I64: "longlong",
+    DType.U64: "ulonglong",
+    DType.F64: "double",
+}
+_MATH = "fabs", "fma", "sqrt", "floor", "ceil", "trunc", "rint"
+_BUILTINS = {
+    **{f"{name}_f32": f"{name}f" for name in _MATH},
+    **{f"{name}_f64": name for name in _MATH},
+    # Unlike a cast, these are defined for every float.
+    **{
+        f"{ours}_of_{real}": f"__{source}2{theirs}_rz"
+        for real, source in (("f32", "float"), ("f64", "double"))
+        for ours, theirs in (("i32", "int"), ("u32", "uint"), ("i64", "ll"), ("u64", "ull"))
+    },
+    "bits_of_f32": "__float_as_uint",
+    "bits_of_f64": "(u64)__double_as_longlong",
+    "f32_of_bits": "__uint_as_float",
+    "f64_of_bits": "__longlong_as_double",
+    "popcount_u32": "__popc",
+    "popcount_u64": "__popcll",
+    "clz_u32": "__clz",
+    "clz_u64": "__clzll",
+}
+
+
+def _ptx(signature: str, *lines: str) -> str:
+    body = "".join(f"  {line}\n" for line in lines)
+    return f"#ifdef __CUDACC__\n{_FUNCTION} {signature} {{\n{body}}}\n#endif"
+
+
+def _tile_product(name: str, depth: int, factor: str) -> str:
+    sum, ptx_sum, register = ("i32", "s32", "r") if factor == "s8" else ("f32", "f32", "f")
+    sums, words = ("c0", "c1", "c2", "c3"), ("a0", "a1", "a2", "a3", "b0", "b1")
+    parameters = ", ".join([*(f"{sum}* {c}" for c in sums), *(f"u32 {word}" for word in words)])
+    return _ptx(
+        f"void {name}({parameters})",
+        f'asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.{ptx_sum}.{factor}.{factor}.{ptx_sum} "',
+        '    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"',
+        "    : " + ", ".join(f'"+{register}"(*{c})' for c in sums),
+        "    : " + ", ".join(f'"r"({word})' for word in words) + ");",
+    )
+
+
+def _exchange(type: str) -> str:
+    shuffled = "__shfl_xor_sync(0xffffffffu, x, distance)"
+    return f"{_FUNCTION} {type} exchange_{type}({type} x, int distance) {{ return {shuffled}; }}"
+
+
+_HELPERS = {
+    "from_half": _ptx(
+        "f32 from_half(u16 x)", "f32 y;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));', "return y;"
+    ),
+    "to_half": _ptx(
+        "u16 to_half(f32 x)", "u16 y;", 'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));', "return y;"
+    ),
+    "exchange_u32": _exchange("u32"),
+    "exchange_u64": _exchange("u64"),
+    "tile_product_f16": _tile_product("tile_product_f16", 16, "f16"),
+    "tile_product_bf16": _tile_product("tile_product_bf16", 16, "bf16"),
+    "tile_product_f32": _tile_product("tile_product_f32", 8, "tf32"),
+    "tile_product_i8": _tile_product("tile_product_i8", 32, "s8"),
+}
+_SINCE_SM_80 = {
+    f"{name}_f32": _ptx(
+        f"f32 {name}_f32(f32 x, f32 y)",
+        "f32 z;",
+        f'asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(z) : "f"(x), "f"(y));',
+        "return z;",
+    )
+    for name in ("min", "max")
+}
+
+
+class Cuda(Dialect):
+    prelude = _PRELUDE
+    function = _FUNCTION
+    routine = "static __device__ __noinline__"
+    table = "static __device__ const"
+    long_suffix = "ll"
+    block = "blockIdx.x"
+    thread = "threadIdx.x"
+    barrier = "__syncthreads()"
+    builtins = _BUILTINS
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.helpers = _HELPERS | _SINCE_SM_80 if gpu.capability >= 80 else _HELPERS
+
+    def typedef(self, name: str, dtype: DType, lanes: int) -> str:
+        if lanes > 1:
+            native = f"{_VECTORS[dtype]}{lanes}"
+        elif dtype.is_float:
+            native = _VECTORS[dtype]
+        else:
+            native = f"{'signed' if dtype.is_signed else 'unsigned'} {_INTEGERS[dtype.bits]}"
+        return f"typedef {native} __attribute__((may_alias)) {name};"
+
+    def head(self, name: str, grid: Grid, lane_words: int) -> tuple[str, list[str]]:
+        parameters = ", ".join(f"u8* p{index}" for index in range(grid.parameters))
+        return f'extern "C" __global__ void __launch_bounds__({grid.threads}) {name}({parameters})', []
+
+    def load(self, type: str, space: Space, base: str, offset: str) -> str:
+        return f"LOAD({type}, {base}, {offset})"
+
+    def store(self, type: str, space: Space, base: str, offset: str, value: str) -> str:
+        return f"STORE({type}, {base}, {offset}, {value})"
+
+    def pack(self, type: str, lanes: Sequence[str]) -> str:
+        return f"{{{', '.join(lanes)}}}"
+
+    def across_warp(self, arguments: Sequence[str]) -> Sequence[str]:
+        return arguments

@@ -1,0 +1,125 @@
+"""OpenCL C 1.2, with no extension but `cl_khr_fp64`, and that only where there are doubles.
+
+It has no warps. What they do in CUDA is done through local memory, so that CUDA's schedules can be checked
+on any device. That takes up to 24 bytes for each thread, beside the kernel's own shared memory.
+"""
+
+from collections.abc import Sequence
+
+from tensorweld.backends.gpu.dialect import Dialect
+from tensorweld.ir.types import DType
+from tensorweld.kernels.gpu.grid import Grid
+from tensorweld.memory.buffer import Space
+
+_SPACES = {Space.PARAMETER: "__global", Space.SHARED: "__local"}
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+_MATH = "fabs", "fma", "sqrt", "floor", "ceil", "trunc", "rint"
+_BUILTINS = {
+    **{f"{name}_{real}": name for name in _MATH for real in ("f32", "f64")},
+    # OpenCL leaves the value of a cast that is out of range to the device, but allows it.
+    **{f"{type}_of_{real}": f"({type})" for type in ("i32", "u32", "i64", "u64") for real in ("f32", "f64")},
+    **{f"{name}_{type}": name for name in ("popcount", "clz") for type in ("u32", "u64")},
+    "bits_of_f32": "as_uint",
+    "bits_of_f64": "as_ulong",
+    "f32_of_bits": "as_float",
+    "f64_of_bits": "as_double",
+}
+
+_FROM_HALF = "static f32 from_half(u16 x) { return vload_half(0, (const half*)&x); }"
+_TO_HALF = """\
+static u16 to_half(f32 x) {
+  u16 y;
+  vstore_half_rte(x, 0, (half*)&y);
+  return y;
+}"""
+_EXCHANGE = """\
+static {type} exchange_{type}(__local u32* lanes, {type} x, int distance) {{
+  ((__local {type}*)lanes)[get_local_id(0)] = x;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  x = ((__local {type}*)lanes)[get_local_id(0) ^ distance];
+  barrier(CLK_LOCAL_MEM_FENCE);
+  return x;
+}}"""
+_TILE_PRODUCT = """\
+static {sum} add_products_{type}({sum} sum, __local u32* left, __local u32* right) {{
+  for (int k = 0; k < 8; k++) {{
+    u32 a = left[k % 4 * 6 + k / 4 * 2], b = right[k % 4 * 6 + k / 4];
+    {step}
+  }}
+  return sum;
+}}
+static void tile_product_{type}(__local u32* lanes, {sum}* c0, {sum}* c1, {sum}* c2, {sum}* c3,
+    u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {{
+  int thread = get_local_id(0);
+  __local u32* own = lanes + thread * 6;
+  own[0] = a0, own[1] = a1, own[2] = a2, own[3] = a3, own[4] = b0, own[5] = b1;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  __local u32* row = lanes + thread / 4 * 24;
+  __local u32* column = lanes + thread / 32 * 192 + thread % 4 * 48 + 4;
+  *c0 = add_products_{type}(*c0, row, column);
+  *c1 = add_products_{type}(*c1, row, column + 24);
+  *c2 = add_products_{type}(*c2, row + 1, column);
+  *c3 = add_products_{type}(*c3, row + 1, column + 24);
+  barrier(CLK_LOCAL_MEM_FENCE);
+}}"""
+_STEPS = {
+    "f16": "for (int i = 0; i < 2; i++) sum += vload_half(i, (half*)&a) * vload_half(i, (half*)&b);",
+    "bf16": "for (int i = 0; i < 32; i += 16) sum += as_float(a >> i << 16) * as_float(b >> i << 16);",
+    "f32": "sum += as_float(a & 0xffffe000u) * as_float(b & 0xffffe000u);",
+    "i8": "for (int i = 0; i < 32; i += 8) sum = (i32)((u32)sum + (u32)((char)(a >> i) * (char)(b >> i)));",
+}
+_HELPERS = {
+    "from_half": _FROM_HALF,
+    "to_half": _TO_HALF,
+    **{f"exchange_{type}": _EXCHANGE.format(type=type) for type in ("u32", "u64")},
+    **{
+        f"tile_product_{type}": _TILE_PRODUCT.format(
+            type=type, sum="i32" if type == "i8" else "f32", step=step
+        )
+        for type, step in _STEPS.items()
+    },
+}
+
+
+class OpenCl(Dialect):
+    prelude = "#pragma OPENCL FP_CONTRACT OFF"
+    function = "static"
+    routine = "static __attribute__((noinline))"
+    table = "__constant"
+    long_suffix = "l"
+    block = "get_group_id(0)"
+    thread = "get_local_id(0)"
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
+    builtins = _BUILTINS
+    helpers = _HELPERS
+
+    def typedef(self, name: str, dtype: DType, lanes: int) -> str:
+        if dtype.is_float:
+            native = "float" if dtype is DType.F32 else "double"
+        else:
+            native = f"{'' if dtype.is_signed else 'u'}{_INTEGERS[dtype.bits]}"
+        extension = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" if dtype is DType.F64 else ""
+        return f"{extension}typedef {native}{lanes if lanes > 1 else ''} __attribute__((may_alias)) {name};"
+
+    def head(self, name: str, grid: Grid, lane_words: int) -> tuple[str, list[str]]:
+        numbers = range(grid.parameters)
+        parameters = ", ".join(f"__global u8* memory{n}, u64 offset{n}" for n in numbers) or "void"
+        lines = [f"__global u8* p{n} = memory{n} + offset{n};" for n in numbers]
+        if grid.shared_bytes:
+            lines.append(f"__local u8 shared[{grid.shared_bytes}] __attribute__((aligned(16)));")
+        if lane_words:
+            lines.append(f"__local u32 lanes[{lane_words * grid.threads}] __attribute__((aligned(8)));")
+        size = f"__attribute__((reqd_work_group_size({grid.threads}, 1, 1)))"
+        return f"__kernel {size} void {name}({parameters})", lines
+
+    def load(self, type: str, space: Space, base: str, offset: str) -> str:
+        return f"*({_SPACES[space]} {type}*)({base} + ({offset}))"
+
+    def store(self, type: str, space: Space, base: str, offset: str, value: str) -> str:
+        return f"{self.load(type, space, base, offset)} = {value}"
+
+    def pack(self, type: str, lanes: Sequence[str]) -> str:
+        return f"({type})({', '.join(lanes)})"
+
+    def across_warp(self, arguments: Sequence[str]) -> Sequence[str]:
+        return ["lanes", *arguments]

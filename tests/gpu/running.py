@@ -1,0 +1,55 @@
+"""Loads kernels and scripts that were built by hand."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tensorweld.backends.gpu.render import render
+from tensorweld.errors import DeviceError
+from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.kernels.gpu.grid import Grid
+from tensorweld.kernels.loops.builder import LoopBuilder
+from tensorweld.memory.buffer import Buffer, Space
+from tensorweld.runtime.gpu.device import Device
+from tensorweld.runtime.gpu.devices import open_device
+from tensorweld.runtime.gpu.program import LoadedProgram
+from tensorweld.runtime.gpu.script import Function, Launch, Script
+
+
+def device_for(backend: str) -> Device:
+    """Skips the test if there is none."""
+    pytest.importorskip("pyopencl")
+    try:
+        return open_device(backend)
+    except DeviceError as error:
+        pytest.skip(f"could not import a driver: {error}")
+
+
+def make_grid(write: Callable[..., None], parameters: int, blocks=1, threads=1, shared_bytes=0) -> Grid:
+    """Calls `write(builder, block, thread, *buffers)`."""
+    b = LoopBuilder()
+    block, thread = b.symbol(DType.I32), b.symbol(DType.I32)
+    write(b, block, thread, *(Buffer(Space.PARAMETER, at, 0) for at in range(parameters)))
+    return Grid(block, thread, blocks, threads, parameters, shared_bytes, b.body)
+
+
+def function_of(name: str, grid: Grid) -> Function:
+    return Function(name, grid.blocks, grid.threads, grid.shared_bytes)
+
+
+def build(device: Device, grids: dict[str, Grid], **changes) -> bytes:
+    """Every device is given warps, which OpenCL imitates."""
+    return device.build(render(grids, replace(device.gpu, warp=32, **changes)))
+
+
+def run_grid(device, grid: Grid, arrays: Sequence[Array], results: Sequence[TensorType], **changes):
+    """The kernel's buffers are the arrays and then the results."""
+    function = function_of("only", grid)
+    buffers = [Buffer(Space.INPUT, at, x.nbytes) for at, x in enumerate(arrays)]
+    buffers += [Buffer(Space.OUTPUT, at, x.nbytes) for at, x in enumerate(results)]
+    script = Script((function,), (Launch(function, tuple(buffers)),), 0)
+    inputs = tuple(TensorType.of(np.asarray(x)) for x in arrays)
+    module = build(device, {"only": grid}, **changes)
+    return LoadedProgram(device, module, script, inputs, tuple(results), (), (), None)(*arrays)

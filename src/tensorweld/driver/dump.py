@@ -15,7 +15,8 @@ from tensorweld.memory.printer import print_layout
 from tensorweld.plan.printer import print_plan
 from tensorweld.plan.steps import Plan
 
-_NAME = re.compile(r"\d+-\w+\.(mlir|txt|ll)")
+_NAME = re.compile(r"\d+-\w+\.(mlir|txt|ll|cu|cl)")
+_SOURCES = {"llvm": "ll", "cuda": "cu", "opencl": "cl"}
 _MARK = "Dumped by tensorweld"
 
 
@@ -33,7 +34,7 @@ class Dump:
             raise self._failure(error) from None
 
     def __call__(self, stage: str, made: object) -> None:
-        suffix, text = _printed(made)
+        suffix, text = _printed(stage, made)
         path = self._folder / f"{next(self._numbers):02}-{stage}.{suffix}"
         try:
             write_atomically(path, f"{';' if suffix == 'll' else '//'} {_MARK}: {stage}\n{text}")
@@ -51,7 +52,7 @@ def _is_dumped(path: Path) -> bool:
         return _MARK.encode() in file.read(len(_MARK) + 3)
 
 
-def _printed(made: object) -> tuple[str, str]:
+def _printed(stage: str, made: object) -> tuple[str, str]:
     match made:
         case Graph():
             return "mlir", print_graph(made)
@@ -61,4 +62,4 @@ def _printed(made: object) -> tuple[str, str]:
             return "txt", print_layout(made)
         case Code():
             return "txt", print_loops(made.body)
-    return "ll", f"{made}\n"
+    return _SOURCES[stage], f"{made}\n"

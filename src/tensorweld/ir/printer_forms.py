@@ -51,7 +51,8 @@ def pretty_form(node: Node, operands: str) -> str:
         case ops.TopK(k):
             return f"chlo.top_k({operands}, k = {k}) : {print_types(node.operands)} -> ({result})"
     text = _elementwise(node, operands) or _movement(node, operands) or _product(node, operands)
-    lowered = ops.Pin, ops.Windows, ops.Matmul, ops.SparseMatmul, ops.Cumulative, ops.Least, ops.Partition
+    products = ops.Matmul, ops.SparseMatmul, ops.Product
+    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.Least, ops.Partition, *products
     if not text and isinstance(node.op, lowered):
         text = _custom_call(node, operands)
     return text and f"stablehlo.{text} : {print_signature(node.operands, node.results)}"

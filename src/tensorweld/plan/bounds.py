@@ -60,6 +60,12 @@ class Reads(NamedTuple):
 Reach: TypeAlias = dict[Value, Reads]
 
 
+class Reaches(dict[Nest, Reach]):
+    def __missing__(self, nest: Nest) -> Reach:
+        self[nest] = reach_of(nest)
+        return self[nest]
+
+
 def reach_of(nest: Nest) -> Reach:
     counts = Counter(term.value for term in nest.reads)
     found: dict[Value, list[dict[Index, Span]]] = {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph, Node, Value
+from tensorweld.plan.gpu.teams import choose_team
 from tensorweld.plan.inlining import choose_nests, kept_in_memory, saved_from_updates
 from tensorweld.plan.lanes import choose_lanes, copy_lanes
 from tensorweld.plan.nest import Nest, Signature, storage
@@ -12,6 +13,7 @@ from tensorweld.plan.signature import nest_signature
 from tensorweld.plan.steps import replaced
 from tensorweld.plan.tuning import Tuning
 from tensorweld.target.cpu import Target
+from tensorweld.target.gpu import Gpu
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -24,20 +26,22 @@ class Draft:
     regions: Mapping[Node, tuple["Draft", ...]]  # Of each While and Case.
 
 
-def make_draft(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> Draft:
+def make_draft(graph: Graph, target: Target | Gpu, tuning: Tuning, aliases: Aliases = ()) -> Draft:
     models: dict[Signature, Nest] = {}
 
     def draft(graph: Graph, aliases: Aliases = ()) -> Draft:
         pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
         saved = saved_from_updates(graph, replaced(graph, aliases).values())
         needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
-        nests = choose_nests(graph, set(needed_at), pins, tuning)
+        nests = choose_nests(graph, set(needed_at), pins, tuning, hoists=isinstance(target, Target))
         for nest in nests:
             nest.signature = nest_signature(nest)
-            if (model := models.setdefault(nest.signature, nest)) is nest:
-                choose_lanes(nest, target)
-            else:
+            if (model := models.setdefault(nest.signature, nest)) is not nest:
                 copy_lanes(model, nest)
+            elif isinstance(target, Gpu):
+                choose_team(nest, target)
+            else:
+                choose_lanes(nest, target)
         controls = (node for node in graph.nodes if isinstance(node.op, ops.While | ops.Case))
         return Draft(graph, aliases, nests, needed_at, pins, {node: regions(node) for node in controls})
 

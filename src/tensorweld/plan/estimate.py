@@ -36,7 +36,7 @@ class Estimator:
     def __init__(self, target: Target, tuning: Tuning, reach: Mapping[Nest, Reach]) -> None:
         self._l1 = target.l1_bytes * tuning.cache
         self._l2 = target.l2_bytes * tuning.cache
-        self._reach = reach
+        self.reach = reach
         self.hand_off = HAND_OFF * tuning.hand_off
 
     def cycles(
@@ -95,7 +95,7 @@ class Estimator:
             points = math.prod([span.extent for span in stage.loops.values()])
             if nest.pattern is Pattern.PARTITION:  # A part searches the whole row, but reads only its share.
                 points //= nest.outer[-1].extent
-            for value, reach in self._reach[nest].items():
+            for value, reach in self.reach[nest].items():
                 # Sparse tables are read once for each panel however tiles are cut, as `cycles` has it.
                 is_table = nest.pattern is Pattern.SPARSE and value in nest.node.operands[1:]
                 reachable[value] += 0 if is_table else points * reach.reads
@@ -116,24 +116,24 @@ class Estimator:
         for stage in stages:
             nest = stage.nest
             panels = _panel_values(nest)
-            for value in self._reach[nest]:
+            for value in self.reach[nest]:
                 passes = _panel_count(stage) if panels and value not in panels else 1
                 if times := passes - (value not in seen):
                     again[value] = again.get(value, 0) + times * footprint[value]
             if stage.staged is not None:
                 again.update((value, footprint[value]) for value in nest.results)
-            seen.update(self._reach[nest], nest.results)
+            seen.update(self.reach[nest], nest.results)
         return again
 
     def _resident(
         self, stages: Sequence[Stage], footprint: Mapping[Value, int], again: Collection[Value]
     ) -> float:
         """The most bytes that must stay in cache at once."""
-        last = {value: stage for stage in stages for value in self._reach[stage.nest]}
+        last = {value: stage for stage in stages for value in self.reach[stage.nest]}
         live: set[Value] = set()
         most = 0.0
         for stage in stages:
-            live.update(value for value in (*self._reach[stage.nest], *stage.nest.results) if value in again)
+            live.update(value for value in (*self.reach[stage.nest], *stage.nest.results) if value in again)
             panels = [value for value in _panel_values(stage.nest) if value not in live]
             panel = (
                 min(self._l2 / 4, sum(footprint[value] for value in panels) / _panel_count(stage))
@@ -141,7 +141,7 @@ class Estimator:
                 else 0
             )
             most = max(most, panel + sum(footprint[value] for value in live))
-            live -= {value for value in self._reach[stage.nest] if last[value] is stage}
+            live -= {value for value in self.reach[stage.nest] if last[value] is stage}
         return most
 
     def _transfer(self, value: Value, box: Box, nbytes: int) -> float:

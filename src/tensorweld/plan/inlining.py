@@ -49,14 +49,14 @@ def saved_from_updates(graph: Graph, carries: Iterable[Value]) -> set[Value]:
 
 
 def choose_nests(
-    graph: Graph, kept: set[Value], pins: Mapping[Value, Placement], tuning: Tuning
+    graph: Graph, kept: set[Value], pins: Mapping[Value, Placement], tuning: Tuning, hoists: bool = True
 ) -> list[Nest]:
     """A nest for each value that is stored, from the last to the first."""
     users = Counter(x for node in graph.nodes for x in set(node.operands))
     cost, long = _formula_costs(graph, users), _long_formulas(graph, users)
     stored = dict.fromkeys(kept, "it is needed in memory") | dict(_always_stored(graph.nodes))
     stored |= {value: "it is pinned or packed" for value, pin in pins.items() if pin is not Placement.INLINE}
-    writer = TermWriter(stored, _rearranged(graph.nodes))
+    writer = TermWriter(stored, _rearranged(graph.nodes), hoists)
     nests = []
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Constant | ops.While | ops.Case):
@@ -95,7 +95,7 @@ def _against_inlining(
 
 def _always_stored(nodes: Iterable[Node]) -> Iterator[tuple[Value, str]]:
     for node in nodes:
-        if isinstance(node.op, ops.Sort):
+        if isinstance(node.op, ops.Sort) and not isinstance(node.op, ops.Bitonic):
             compared = (x for x in node.operands if not isinstance(x.op, ops.Iota))
             yield from ((x, "a sort reads it many times") for x in compared)
         elif isinstance(node.op, ops.Concatenate) and len(node.operands) > _MAX_PIECES:

@@ -76,7 +76,7 @@ def copy_lanes(model: Nest, nest: Nest) -> None:
     """Makes the choice that was made for another nest with the same signature."""
     own = dict(zip(model.variables, nest.variables, strict=True))
     nest.vector, nest.lanes, nest.cycles = tuple(own[var] for var in model.vector), model.lanes, model.cycles
-    nest.across = model.across and own[model.across]
+    nest.across, nest.team = model.across and own[model.across], model.team
     nest.jammed = {own[var]: size for var, size in model.jammed.items()}
     nest.interleaved = model.interleaved and own[model.interleaved]
     nest.whole = {own[var] for var in model.whole}

@@ -88,6 +88,7 @@ class Pattern(Enum):
     FOLD = auto()  # Reduces along `inner`. The inputs are the elements, then the initial values.
     MATMUL = auto()  # `inner` is the depth, then the column within a panel. The inputs are the factors.
     SPARSE = auto()  # `inner` is the depth, then the axes of the tables. The first input is the dense factor.
+    PRODUCT = auto()  # On a GPU. `inner` is the depth. The inputs are the factors.
     SCAN = auto()
     RANK = auto()
     PARTITION = auto()
@@ -134,6 +135,7 @@ class Nest:
     across: Var | None = None  # A loop taken in blocks, so that a transposed read loads runs of memory.
     jammed: dict[Var, int] = field(default_factory=dict)  # Outer loops taken this many steps at a time.
     interleaved: Var | None = None  # A short last loop whose vectors are woven together to be stored.
+    team: int = 1  # On a GPU, how many threads share `inner`.
     cycles: float = 0  # An estimate for all of it, with its operands in the first-level cache.
     why_stored: str = ""  # Rather than inlined.
     why_cut: str = ""  # Why it ends a kernel, if it does.

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from tensorweld.ir.graph import Aliases, Graph
+from tensorweld.plan.bounds import Reaches
 from tensorweld.plan.draft import Draft, make_draft
+from tensorweld.plan.estimate import Estimator
 from tensorweld.plan.ordering import order_steps
 from tensorweld.plan.staging import Stager
 from tensorweld.plan.steps import Control, Fusion, Plan, Step, replaced
@@ -17,7 +19,8 @@ def make_plan(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = (
 
 
 def finish_plan(draft: Draft, target: Target, tuning: Tuning) -> Plan:
-    return replace(stage_draft(draft, Tilings(target, tuning), tuning), stack_bytes=target.stack_bytes)
+    tilings = Tilings(Estimator(target, tuning, Reaches()))
+    return replace(stage_draft(draft, tilings, tuning), stack_bytes=target.stack_bytes)
 
 
 def stage_draft(draft: Draft, tilings: Tilings, tuning: Tuning) -> Plan:

@@ -92,7 +92,8 @@ class _Printer:
             for axis, tile in enumerate(fusion.tiles)
             if len(fusion.tiles) > 1 and tile in stage.loops[var].start.variables
         ]
-        yield f"{indent}  loops {', '.join([tile_text(stage), f'{nest.lanes} lanes', *follows])}"
+        teams = [f"teams of {nest.team} threads"] if nest.team > 1 else []
+        yield f"{indent}  loops {', '.join([tile_text(stage), f'{nest.lanes} lanes', *teams, *follows])}"
         formulas = (term for term in nest.terms if isinstance(term.form, Compute | Combine))
         if counts := Counter(op_name(term.value.op) for term in formulas):
             yield f"{indent}  computes {', '.join(f'{count} {name}' for name, count in counts.items())}"

@@ -107,11 +107,13 @@ class Stager:
         if len(reader.nests) + len(group.nests) > _MAX_STAGES:
             return f"a kernel has at most {_MAX_STAGES} stages"
         private = only_reader and not deadlines
-        if not (private or group.tiling.sizes or reader.tiling.sizes):
+        if not (private or group.tiling.sizes or reader.tiling.sizes or self._tilings.launches_are_dear):
             return "it is needed in several places, and small enough to stay in cache"
         staged = reader.staged | group.staged | ({root} if private else set())
         merged = self._tilings.best(reader.nests + group.nests, staged)
         if merged is None:
+            if private:
+                return "the two do not fit in a block's shared memory"
             return "it is needed in several places, and its first reader uses only part of it"
         saved = [*root.results, *self._shared_operands(group, reader)] if private else []
         apart = reader.tiling.cycles + group.tiling.cycles + sum(map(self._tilings.estimator.burden, saved))

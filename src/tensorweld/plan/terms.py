@@ -19,6 +19,7 @@ _MAX_INDEX_WEIGHT = 32  # Chains of reshapes and transposes would otherwise grow
 _MAX_LOOKUP_DEPTH = 16  # Each index that is itself looked up is a level of recursion.
 _USUAL_LANES, _MOST_LANES = 8, 16
 _USUAL_TILES = 4
+_USUAL_BLOCK = 64  # Rows or columns of a product that one block of a GPU computes.
 _SCALAR_PENALTY = 16  # What a matrix product's left factor costs, computed one element at a time.
 
 
@@ -41,10 +42,12 @@ class TermWriter:
     """Works from a graph's results back to its parameters.
 
     `uses[value]` collects the terms that nests want of a value. They are reads until `inline` turns
-    them into formulas, which asks for terms of the operands in turn.
+    them into formulas, which asks for terms of the operands in turn. A CPU `hoists` a term out of the loops
+    that it does not change in, but on a GPU other threads take those steps.
     """
 
-    def __init__(self, stored: dict[Value, str], rearranged: set[Value]) -> None:
+    def __init__(self, stored: dict[Value, str], rearranged: set[Value], hoists: bool = True) -> None:
+        self._hoists = hoists
         self.stored = stored  # Values that must not be inlined, and why. Grows as awkward indices are found.
         self.uses: dict[Value, dict[tuple[Nest, Indices], Term]] = defaultdict(dict)
         self._rearranged = rearranged
@@ -64,7 +67,10 @@ class TermWriter:
             nest.terms.append(term)
             if isinstance(op, ops.Constant) and op.type.size == 1:
                 term.form = Literal(op.array.reshape(()))
-        term.evaluations = min(term.evaluations + evaluations, _most_evaluations(nest, term))
+        if self._hoists:
+            term.evaluations = min(term.evaluations + evaluations, _most_evaluations(nest, term))
+        else:
+            term.evaluations = max(term.evaluations, evaluations)
         return term
 
     def _source(self, nest: Nest, value: Value, at: Indices, evaluations: float) -> tuple[Value, Indices]:
@@ -182,6 +188,8 @@ class TermWriter:
                 return self._matmul(node, op)
             case ops.SparseMatmul() as op:
                 return self._sparse(node, op)
+            case ops.Product() as op:
+                return self._product(node, op)
             case ops.Cumulative(_, axis):
                 return self._along(Pattern.SCAN, node, axis)
             case ops.Sort(axis):
@@ -222,6 +230,19 @@ class TermWriter:
         nest.inputs = (
             self.term(nest, lhs, writes[:-1] + depth, left_count),
             self.term(nest, rhs, (*writes[: op.batch_rank], writes[-1] // width, *within), right_count),
+        )
+        return nest
+
+    def _product(self, node: Node, op: ops.Product) -> Nest:
+        (lhs, rhs), (result,) = node.operands, node.results
+        kept = lhs.rank - op.depth_rank
+        (outer, writes), (inner, depth) = _loops(result.shape), _loops(lhs.shape[kept:])
+        nest = Nest(Pattern.PRODUCT, node, node.results, outer + inner, writes, inner)
+        rows, columns = math.prod(result.shape[op.batch_rank : kept]), math.prod(result.shape[kept:])
+        right = writes[: op.batch_rank] + depth + writes[kept:]
+        nest.inputs = (
+            self.term(nest, lhs, writes[:kept] + depth, lhs.type.size * -(-columns // _USUAL_BLOCK)),
+            self.term(nest, rhs, right, rhs.type.size * -(-rows // _USUAL_BLOCK)),
         )
         return nest
 

@@ -5,21 +5,18 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorweld.ir.graph import Value
-from tensorweld.plan.bounds import Box, Reach, Span, box_read, reach_of, union
-from tensorweld.plan.estimate import Estimator, granules
+from tensorweld.plan.bounds import Box, Reach, Span, box_read, union
+from tensorweld.plan.estimate import granules
 from tensorweld.plan.index import ZERO, Index, Var
 from tensorweld.plan.nest import Nest
 from tensorweld.plan.signature import group_signature
 from tensorweld.plan.steps import Fusion, Stage
-from tensorweld.plan.tuning import Tuning
-from tensorweld.target.cpu import Target
 
 _Rungs: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
 _Sizes: TypeAlias = tuple[tuple[int, int], ...]  # Each root loop that is cut: its position and its tile size.
-_MAX_TILED = 4  # Loops: the longest, and of equals the outermost.
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
 
@@ -30,39 +27,52 @@ class Tiling(NamedTuple):
     cycles: float
 
 
-class _Reaches(dict[Nest, Reach]):
-    def __missing__(self, nest: Nest) -> Reach:
-        self[nest] = reach_of(nest)
-        return self[nest]
+class Costs(Protocol):
+    """What a machine's estimator tells the search."""
+
+    reach: Mapping[Nest, Reach]
+    hand_off: float  # A kernel of under twice these cycles is not worth tiling.
+
+    def cycles(
+        self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
+    ) -> tuple[float, float]:
+        """On one thread, and shared out. `read` holds what a tile reads from other kernels."""
+
+    def burden(self, value: Value) -> float:
+        """What a large materialised value costs beyond its own traffic."""
 
 
 class Tilings:
     """Searches once for each signature, so a repeated layer costs little more than one."""
 
-    def __init__(self, target: Target, tuning: Tuning) -> None:
-        self._reach = _Reaches()
-        self.estimator = Estimator(target, tuning, self._reach)
+    launches_are_dear = False  # Whether even small kernels that are needed in several places should merge.
+
+    def __init__(self, estimator: Costs) -> None:
+        self.estimator = estimator
         self._known: dict[Hashable, Tiling | None] = {}
 
     def best(self, nests: Sequence[Nest], staged: set[Nest]) -> Tiling | None:
         key = group_signature(nests, staged)
         if key not in self._known:
-            self._known[key] = Tiler(nests, staged, self._reach, self.estimator).search()
+            self._known[key] = self._search(nests, staged)
         return self._known[key]
 
+    def _search(self, nests: Sequence[Nest], staged: set[Nest]) -> Tiling | None:
+        return Tiler(nests, staged, self.estimator).search()
+
     def fusion(self, nests: Sequence[Nest], staged: set[Nest], tiling: Tiling) -> Fusion:
-        return Tiler(nests, staged, self._reach, self.estimator).fusion(tiling)
+        return Tiler(nests, staged, self.estimator).fusion(tiling)
 
 
 class Tiler:
     """`nests` go from the root, whose loops are tiled, back to the first to run."""
 
-    def __init__(
-        self, nests: Sequence[Nest], staged: set[Nest], reach: Mapping[Nest, Reach], estimator: Estimator
-    ) -> None:
+    most_tiled = 4  # Loops: the longest, and of equals the outermost.
+
+    def __init__(self, nests: Sequence[Nest], staged: set[Nest], estimator: Costs) -> None:
         self._nests = nests
         self._staged = staged
-        self._reach = reach
+        self._reach = estimator.reach
         self._estimator = estimator
         self._whole = [{var: Span(ZERO, var.extent) for var in nest.variables} for nest in nests]
 
@@ -75,7 +85,7 @@ class Tiler:
         """None if the kernel would compute only part of a value that it has to materialise."""
         root = self._nests[0]
         loops = [var for var in root.outer if var not in root.whole and var.extent > 1]
-        loops = [var for var in loops if var in sorted(loops, key=lambda var: -var.extent)[:_MAX_TILED]]
+        loops = [var for var in loops if var in sorted(loops, key=lambda var: -var.extent)[: self.most_tiled]]
 
         @functools.cache
         def cost(sizes: _Sizes) -> float:
@@ -86,7 +96,7 @@ class Tiler:
             return None
         if cost(()) < 2 * self._estimator.hand_off:
             return Tiling((), cost(()))
-        ladders = {root.variables.index(var): _ladder(var.extent, self._granule(var)) for var in loops}
+        ladders = {root.variables.index(var): self.sizes_along(var) for var in loops}
 
         def sizes(rungs: _Rungs) -> _Sizes:
             return tuple((at, ladders[at][rung]) for at, rung in zip(ladders, rungs, strict=True) if rung)
@@ -99,6 +109,10 @@ class Tiler:
         chosen = sizes(_climb(_descend((0,) * len(loops), cycles), cycles))
         best = min(chosen, chosen[::-1], key=cost)
         return Tiling(best, cost(best))
+
+    def sizes_along(self, var: Var) -> list[int]:
+        """The tile sizes to try along a root loop, from the whole of it down."""
+        return _ladder(var.extent, self._granule(var))
 
     def _granule(self, var: Var) -> int:
         """What tile sizes along a root loop should be multiples of, for the stages that follow it."""

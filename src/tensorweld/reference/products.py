@@ -37,6 +37,12 @@ def matmul(op: ops.Matmul, lhs: Array, rhs: Array) -> Array:
     return dot(ops.Dot(lhs_depth, rhs_depth, tuple(range(batch)), tuple(range(batch))), lhs, columns)
 
 
+def product(op: ops.Product, lhs: Array, rhs: Array) -> Array:
+    batch, left = tuple(range(op.batch_rank)), tuple(range(lhs.ndim - op.depth_rank, lhs.ndim))
+    right = tuple(range(op.batch_rank, op.batch_rank + op.depth_rank))
+    return dot(ops.Dot(left, right, batch, batch), lhs.astype(op.dtype.numpy), rhs.astype(op.dtype.numpy))
+
+
 def convolution(op: ops.Convolution, x: Array, kernel: Array) -> Array:
     (result,) = op.infer([TensorType.of(x), TensorType.of(kernel)], ())
     if not result.size or not kernel.size:

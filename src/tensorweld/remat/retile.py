@@ -42,7 +42,7 @@ def _with_smaller_tiles(fusion: Fusion, cap: int, target: Target, tuning: Tuning
     staged = {stage.nest for stage in fusion.stages if stage.staged is not None}
     reach = {nest: reach_of(nest) for nest in nests}
     estimator = _FiningEstimator(target, tuning, reach, cap)
-    tiler = Tiler(nests, staged, reach, estimator)
+    tiler = Tiler(nests, staged, estimator)
     best = tiler.fusion(tiling) if (tiling := tiler.search()) else None
     if best is None or staged_bytes(best.stages) >= staged_bytes(fusion.stages):
         return fusion

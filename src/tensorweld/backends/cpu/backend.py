@@ -12,10 +12,10 @@ from tensorweld.ir.types import DType
 from tensorweld.kernels.program import Code, build_program
 from tensorweld.memory.arena import Layout, assign_memory
 from tensorweld.memory.buffer import Buffer, Space
-from tensorweld.passes.complex import split_complex
 from tensorweld.passes.lower.graph import lower
-from tensorweld.passes.pipeline import optimize, tidy
-from tensorweld.passes.status import final_check, status_as_result
+from tensorweld.passes.pipeline import tidy
+from tensorweld.passes.preparing import prepare_with
+from tensorweld.passes.status import final_check
 from tensorweld.plan.draft import make_draft
 from tensorweld.plan.layout import assign_layouts
 from tensorweld.plan.planner import finish_plan
@@ -47,15 +47,7 @@ def prepare(
     graph: Graph, target: Target, observe: Observer = lambda stage, made: None, exact: bool = False
 ) -> Graph:
     """The graph that the planner takes. It does not depend on the tuning."""
-    observe("input", graph)
-    graph = optimize(status_as_result(graph), observe, exact)
-    if (real := split_complex(graph)) is not graph:
-        observe("split_complex", real)
-        graph = optimize(real, observe, exact)
-    if (lowered := lower(graph, target, exact)) is not graph:
-        observe("lower", lowered)
-        graph = tidy(lowered, observe)
-    return graph
+    return prepare_with(graph, lambda graph: lower(graph, target, exact), observe, exact)
 
 
 def generate(graph: Graph, target: Target, options: Options | None = None) -> Generated:

@@ -29,11 +29,11 @@ def _build(name: str, graph: Graph, options: Options) -> Image:
     options.progress("generating machine code")
     module = device.build(code.source) if code.script.functions else b""
     # Both the device and the disk cache will read the new weights, which should be derived only once.
-    packed = all_resident([x for x in code.weights if (x.type, x.digest) not in device.weights])
+    packed = all_resident([x for x in code.layout.weights if (x.type, x.digest) not in device.weights])
     return Image(
         (module, json.dumps(to_json(code.script)).encode()),
         entry="",
-        weights=tuple(code.weights),
+        weights=tuple(code.layout.weights),
         scratch_bytes=code.script.arena_bytes,
         threads=1,
         is_brief=False,

@@ -13,6 +13,7 @@ from tensorweld.ir.ops.elementwise import (
     Fn,
     Select,
 )
+from tensorweld.ir.ops.gpu import Bitonic, Product, SortedScatter
 from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Gather, IndexAxes, Scatter
 from tensorweld.ir.ops.lowered import (
     Cumulative,
@@ -42,6 +43,7 @@ __all__ = [
     "MONOIDS",
     "Apply",
     "Bitcast",
+    "Bitonic",
     "Broadcast",
     "Call",
     "Case",
@@ -69,6 +71,7 @@ __all__ = [
     "Partition",
     "Pin",
     "Placement",
+    "Product",
     "Reduce",
     "ReduceWindow",
     "Reshape",
@@ -78,6 +81,7 @@ __all__ = [
     "Slice",
     "Sliding",
     "Sort",
+    "SortedScatter",
     "SparseMatmul",
     "Ties",
     "TopK",

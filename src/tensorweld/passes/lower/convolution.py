@@ -1,7 +1,10 @@
 """A convolution is a product with a view of the padded input's windows. No window is ever copied."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -22,6 +25,48 @@ _WORTH_PHASES = 1 << 18  # Multiplications.
 _SHORT_ROW = 6
 _KEEP_ROW_ORDER = 0.85  # Another axis must beat this share of the last one's cost to make the register tile.
 
+_Part: TypeAlias = tuple[int, int, int]  # An axis of a view of windows: its size, operand axis and step.
+
+
+@dataclass(frozen=True, slots=True)
+class Unfolded:
+    """A convolution as a product for each group. `x` is padded, and `kernel` is [*depth, groups, outputs]."""
+
+    x: Value
+    kernel: Value
+    group: _Part
+    rows: list[_Part]
+    depth: list[_Part]
+    inputs: int  # Features in a group.
+
+    @property
+    def groups(self) -> int:
+        return self.group[0]
+
+    @property
+    def outputs(self) -> int:
+        """Of one group."""
+        return self.kernel.shape[-1]
+
+    def weights(self, b: Builder) -> Value:
+        """[groups, *depth, outputs]."""
+        depth = len(self.depth)
+        return b.transpose(self.kernel, (depth, *range(depth), depth + 1))
+
+    def summed(self, b: Builder) -> Value:
+        """The result by a plain reduction."""
+        rows, depth, wide = self.rows, self.depth, working_dtype(self.x.dtype)
+        view = windows_view([*rows, *depth, self.group, (self.outputs, self.x.rank - 1, 0)])
+        weights = b.broadcast(
+            b.convert(self.kernel, wide), view.shape, tuple(range(len(rows), len(view.shape)))
+        )
+        axes = tuple(range(len(rows), len(rows) + len(depth)))
+        return sum_of_products(b, b.add(view, b.convert(self.x, wide)), weights, axes)
+
+
+# Gives the elements of the result in their order, in the working type and in any shape.
+Multiply: TypeAlias = Callable[[Builder, Unfolded], Value]
+
 
 def lower_convolution(
     b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine, exact: bool
@@ -35,24 +80,22 @@ def lower_convolution(
     if op.feature_groups == 1 and channels > 2 and is_narrow(image.value) and is_narrow(taps.value):
         # Narrow integers are multiplied in groups of up to four.
         image, taps = image.pad(-1, 0, -channels % 4), taps.pad(-2, 0, -channels % 4)
-    return b.convert(_convolve(b, op, image.value, taps.value, machine), x.dtype)
+    return b.convert(convolve(b, op, image.value, taps.value, partial(_in_panels, machine)), x.dtype)
 
 
-def _convolve(b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine) -> Value:
+def convolve(b: Builder, op: ops.Convolution, x: Value, kernel: Value, multiply: Multiply) -> Value:
+    """The result is in the working type."""
     sliding, shape = op.sliding, op.infer([x.type, kernel.type], ())[0].shape
     phases = sliding.input_dilation
     if math.prod(phases) <= _MAX_PHASES and math.prod(shape[:-1]) * kernel.type.size >= _WORTH_PHASES:
         for axis, dilation in enumerate(phases):
             if dilation > 1 and sliding.strides[axis] == sliding.window_dilation[axis] == 1:
-                return _by_phases(b, op, x, kernel, axis, shape, machine)
-    return b.reshape(
-        _product(b, op, padded(b, x, b.full(0, x.dtype), sliding, 1), kernel, shape, machine), shape
-    )
+                return _by_phases(b, op, x, kernel, axis, shape, multiply)
+    unfolded = _unfold(b, op, padded(b, x, b.full(0, x.dtype), sliding, 1), kernel, shape)
+    return b.reshape(multiply(b, unfolded), shape)
 
 
-def _product(
-    b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Shape, machine: Machine
-) -> Value:
+def _unfold(b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Shape) -> Unfolded:
     *window, inputs, outputs = kernel.shape
     groups, features, sliding = op.feature_groups * op.batch_groups, x.rank - 1, op.sliding
     group = (groups, 0, shape[0]) if op.batch_groups > 1 else (groups, features, inputs)
@@ -60,22 +103,23 @@ def _product(
     depth = [(size, k + 1, sliding.window_dilation[k]) for k, size in enumerate(window)]
     depth = [part for part in [*depth, (inputs, features, 1)] if part[0] > 1] or [(1, features, 1)]
     kernel = b.reshape(kernel, (*(size for size, _, _ in depth), groups, outputs // groups))
-    lanes = machine.target.lanes(x.dtype)
-    if outputs == groups or (inputs == 1 and groups > 1) or 4 * outputs // groups <= lanes <= inputs:
+    return Unfolded(x, kernel, group, rows, depth, inputs)
+
+
+def _in_panels(machine: Machine, b: Builder, unfolded: Unfolded) -> Value:
+    x, rows, groups, outputs = unfolded.x, unfolded.rows, unfolded.groups, unfolded.outputs
+    lanes, inputs = machine.target.lanes(x.dtype), unfolded.inputs
+    if outputs == 1 or (inputs == 1 and groups > 1) or 4 * outputs <= lanes <= inputs:
         # Too few outputs share an input to fill a panel, so the lanes run along the groups or the inputs.
-        view = windows_view([*rows, *depth, group, (outputs // groups, features, 0)])
-        weights = b.broadcast(kernel, view.shape, tuple(range(len(rows), len(view.shape))))
-        return sum_of_products(b, b.add(view, x), weights, tuple(range(len(rows), len(rows) + len(depth))))
+        return unfolded.summed(b)
     # A register tile's rows should be near each other. In a kernel's gradient, the last axis is tiny.
-    costs = [
-        register_tile(size, outputs // groups, x.dtype, machine.target).cycles / size for size, _, _ in rows
-    ]
+    costs = [register_tile(size, outputs, x.dtype, machine.target).cycles / size for size, _, _ in rows]
     costs[-1] *= _KEEP_ROW_ORDER
     best = costs.index(min(costs)) if rows[-1][0] < _SHORT_ROW else len(rows) - 1
     order = (*other_axes(len(rows), (best,)), best)
-    windows = b.add(windows_view([group, *(rows[k] for k in order), *depth]), x)
-    weights = b.transpose(kernel, (len(depth), *range(len(depth)), len(depth) + 1))
-    usual_rows = math.prod(shape[1:-1]) if is_large_weight(weights) else 0
+    windows = b.add(windows_view([unfolded.group, *(rows[k] for k in order), *unfolded.depth]), x)
+    weights = unfolded.weights(b)
+    usual_rows = math.prod(size for size, _, _ in rows[1:]) if is_large_weight(weights) else 0
     result = panel_product(b, windows, weights, 1, True, machine, usual_rows)
     if groups == 1 and best == len(rows) - 1:
         return result
@@ -83,7 +127,7 @@ def _product(
 
 
 def _by_phases(
-    b: Builder, op: ops.Convolution, x: Value, kernel: Value, axis: int, shape: Shape, machine: Machine
+    b: Builder, op: ops.Convolution, x: Value, kernel: Value, axis: int, shape: Shape, multiply: Multiply
 ) -> Value:
     """With the input dilated by d, as in a strided layer's gradient, each d-th output uses each d-th tap."""
     sliding, taps = op.sliding, kernel.shape[axis]
@@ -104,7 +148,7 @@ def _by_phases(
                 high=_with(sliding.high, axis, high),
                 input_dilation=_with(sliding.input_dilation, axis, 1),
             )
-            part = b.apply(Fn.ADD, part, _convolve(b, replace(op, sliding=dense), x, used, machine))
+            part = b.apply(Fn.ADD, part, convolve(b, replace(op, sliding=dense), x, used, multiply))
         parts.append(b.reshape(part, (*before, count, 1, *after)))
     woven = b.reshape(b.add(ops.Concatenate(axis + 2), *parts), (*before, count * dilation, *after))
     return b.slice_axis(woven, axis + 1, 0, shape[axis + 1])
@@ -112,6 +156,7 @@ def _by_phases(
 
 def _through_holes(b: Builder, kernel: Value, axis: int, first: int, dilation: int) -> Value:
     """What the taps that meet only zeros add to each output feature: zero, or NaN if one is not finite."""
+    kernel = b.convert(kernel, working_dtype(kernel.dtype))
     total = b.full(0, kernel.dtype, kernel.shape[-1:])
     for skipped in range(min(dilation, kernel.shape[axis])):
         if skipped != first and kernel.dtype.is_float:

@@ -1,22 +1,18 @@
-"""Lowers every op of a graph that needs it."""
+"""Lowers every op of a graph that needs it, for a CPU."""
 
 from collections.abc import Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.ir.patterns import monoid
 from tensorweld.passes.compressed import is_compressed
-from tensorweld.passes.lower.argmax import lower_argmax
+from tensorweld.passes.lower.common import common_rule
 from tensorweld.passes.lower.convolution import lower_convolution
+from tensorweld.passes.lower.long_rows import sort_in_parts
 from tensorweld.passes.lower.matmul import Context, lower_dot
-from tensorweld.passes.lower.reduce import reduce_monoid
-from tensorweld.passes.lower.scalar import check_scalar
-from tensorweld.passes.lower.sort import lower_sort, lower_top_k
 from tensorweld.passes.lower.sparse.products import SparseLowering
 from tensorweld.passes.lower.sparse.weights import Finder
 from tensorweld.passes.lower.tiles import Machine
-from tensorweld.passes.lower.windows import lower_reduce_window
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.target.cpu import Target
 
@@ -26,7 +22,7 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
     nodes = [node for part in graph.walk() for node in part.nodes]
     fixed = {node.results[0] for node in nodes if isinstance(node.op, ops.Constant)}
     machine = Machine(target, is_cold=sum(x.type.nbytes for x in fixed) > 2 * target.l2_bytes)
-    used = {x for node in nodes for x in node.operands} | {x for part in graph.walk() for x in part.results}
+    common = common_rule(graph)
     sparse = SparseLowering(Finder(graph), machine, exact)
     last_axis = {}
     for node in nodes:
@@ -36,8 +32,6 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
             last_axis[node.operands[0]] = node.op.axes[-1]
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
-        if regions and not isinstance(node.op, ops.While | ops.Case):
-            check_scalar(regions[0])
         match node.op:
             case ops.Dot() if product := sparse.dot(b, node, operands):
                 return [product]
@@ -50,19 +44,9 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
                 return [lower_dot(b, op, operands[0], operands[1], context, machine)]
             case ops.Convolution() as op:
                 return [lower_convolution(b, op, operands[0], operands[1], machine, exact)]
-            case ops.Reduce(axes) if fn := monoid(regions[0]):
-                return [reduce_monoid(b, fn, operands[0], operands[1], axes)]
-            case ops.Reduce(axes):
-                return lower_argmax(b, axes, operands, regions[0], node.results[0] in used)
-            case ops.ReduceWindow() as op:
-                return lower_reduce_window(b, op, operands, regions[0], node.results[0].shape)
-            case ops.Sort(axis):
-                return lower_sort(b, axis, operands, regions[0])
-            case ops.TopK(k):
-                return lower_top_k(b, operands[0], k, node.results[1] in used)
-        return None
+        return common(b, node, operands, regions)
 
-    return rewrite(graph, rule)
+    return rewrite(rewrite(graph, rule), sort_in_parts)
 
 
 def _viewed(x: Value) -> Value:

@@ -67,6 +67,13 @@ def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context,
     return b.reshape(b.convert(product, lhs.dtype), (*batch, *left.free, *right.free))
 
 
+def summed_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value) -> Value:
+    """A dot as a plain reduction."""
+    left = _factor(b, lhs, op.lhs_batch, op.lhs_contract, False)
+    right = _factor(b, rhs, op.rhs_batch, op.rhs_contract, False)
+    return b.convert(_sum_of_products(b, left, right, len(op.lhs_batch)), lhs.dtype)
+
+
 def _suits_shared_panels(factor: _Factor, target: Target) -> bool:
     *_, count, depth = factor.value.shape
     return is_large_weight(factor.value) and count >= 4 * target.lanes(factor.value.dtype) and depth > 2

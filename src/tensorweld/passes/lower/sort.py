@@ -4,14 +4,13 @@ Elements that are their own key are encoded, sorted and decoded. Otherwise each 
 position, which makes the sort stable, and the operands are gathered from the positions that come out.
 """
 
-import math
 from collections.abc import Sequence
 
 from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
-from tensorweld.ir.ops import Fn, Placement
+from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, TensorType, other_axes
 from tensorweld.passes.lower.scalar import over_tensors
 from tensorweld.passes.lower.sort_keys import (
@@ -28,9 +27,6 @@ MAX_SORTED = 1 << 30  # Positions are 32-bit.
 # the exponent raised by one, any 62 bits make a positive normal number.
 _PACKED_BITS = 62
 _LEAST_NORMAL = 1 << 52
-_PART_BYTES = 512 << 10  # Of a long row. A part is sorted within the second-level cache.
-_MIN_PARTS = 6  # Each key is sorted twice, so fewer do not pay.
-_MAX_PARTS = 64  # Finding the parts takes time in the square of their number.
 
 
 def lower_top_k(b: Builder, x: Value, k: int, needs_indices: bool) -> Sequence[Value]:
@@ -39,7 +35,7 @@ def lower_top_k(b: Builder, x: Value, k: int, needs_indices: bool) -> Sequence[V
     key = unsigned(b, Key(x, total=True, descending=True))
     order = _order_of_wide(b, key, k) if key.dtype.bits == 64 else _order(b, [key], axis, k)
     if needs_indices or not Code.exists(x.dtype):
-        return _take(b, x, order, axis), order
+        return take(b, x, order, axis), order
     return _sort_values(b, x, Code(x.dtype, canonical=False, descending=True), axis, k), order
 
 
@@ -56,7 +52,17 @@ def lower_sort(b: Builder, axis: int, operands: Sequence[Value], comparator: Gra
     tensors = over_tensors(b, comparator, [x for x in operands for _ in range(2)])
     fields = [unsigned(b, Key(tensors[key.value], key.total, key.descending)) for key in keys]
     order = _order(b, fields, axis, length)
-    return [_take(b, operand, order, axis) for operand in operands]
+    return [take(b, operand, order, axis) for operand in operands]
+
+
+def stable_order(b: Builder, keys: Value, limit: int) -> Value:
+    """The positions that sort a row of unsigned keys, all below `limit`."""
+    (length,) = keys.shape
+    _check_length(b, length)
+    bits = (limit - 1).bit_length() + (length - 1).bit_length()
+    if bits > _PACKED_BITS:
+        return _order(b, [keys], 0, length)
+    return _rank(b, b.convert(keys, DType.U32 if bits < 32 else DType.U64), 0, length)
 
 
 def _check_length(b: Builder, length: int) -> None:
@@ -78,7 +84,7 @@ def _code(key: Key, comparator: Graph) -> Code | None:
 
 
 def _sort_values(b: Builder, x: Value, code: Code, axis: int, count: int) -> Value:
-    return code.decode(b, _least(b, code.encode(b, x), axis, count, code.ties))
+    return code.decode(b, b.add(ops.Least(axis, count, code.ties), code.encode(b, x)))
 
 
 def _order(b: Builder, keys: Sequence[Value], axis: int, count: int) -> Value:
@@ -93,9 +99,9 @@ def _order(b: Builder, keys: Sequence[Value], axis: int, count: int) -> Value:
         narrow = min(step, key_bits - low) + position_bits < 32
         digits = _digits(b, keys, low, step)
         digits = b.convert(digits, DType.U32) if narrow else digits
-        digits = digits if order is None else _take(b, digits, order, axis)
+        digits = digits if order is None else take(b, digits, order, axis)
         moves = _rank(b, digits, axis, count if low + step >= key_bits else length)
-        order = moves if order is None else _take(b, order, moves, axis)
+        order = moves if order is None else take(b, order, moves, axis)
     assert order is not None
     return order
 
@@ -117,7 +123,7 @@ def _rank(b: Builder, digits: Value, axis: int, count: int) -> Value:
     positions = b.convert(b.add(ops.Iota(TensorType(DType.U32, digits.shape), axis)), digits.dtype)
     packed = b.apply(Fn.OR, with_number(b, Fn.SHIFT_LEFT, digits, shift), positions)
     packed = with_number(b, Fn.ADD, packed, _LEAST_NORMAL) if wide else packed
-    least = _least(b, b.add(ops.Bitcast(DType.F64 if wide else DType.I32), packed), axis, count)
+    least = b.add(ops.Least(axis, count), b.add(ops.Bitcast(DType.F64 if wide else DType.I32), packed))
     return with_number(
         b, Fn.AND, b.convert(b.add(ops.Bitcast(digits.dtype), least), DType.I32), (1 << shift) - 1
     )
@@ -133,28 +139,10 @@ def _order_of_wide(b: Builder, keys: Value, count: int) -> Value:
     bar = b.broadcast(last, keys.shape, tuple(range(axis)))
     behind = (b.add(ops.Compare(way), keys, bar) for way in (ops.Direction.GE, ops.Direction.GT))
     chosen = _order(b, [b.apply(Fn.ADD, *(b.convert(x, DType.U8) for x in behind))], axis, count)
-    return _take(b, chosen, _order(b, [_take(b, keys, chosen, axis)], axis, count), axis)
+    return take(b, chosen, _order(b, [take(b, keys, chosen, axis)], axis, count), axis)
 
 
-def _least(b: Builder, keys: Value, axis: int, count: int, ties: ops.Ties = ()) -> Value:
-    length = keys.shape[axis]
-    parts = min(_MAX_PARTS, -(-length * keys.dtype.itemsize // _PART_BYTES))
-    if parts < _MIN_PARTS or axis != keys.rank - 1:
-        return b.add(ops.Least(axis, count, ties), keys)
-    size, rows = -(-length // parts), keys.shape[:-1]
-    fill = b.full(math.inf if keys.dtype.is_float else keys.dtype.limits[1], keys.dtype)
-    none = (0,) * keys.rank
-    padded = b.add(ops.Pad(none, (*none[1:], parts * size - length), none), keys, fill)
-    kept = count if 4 * count <= size else size
-    runs = b.add(ops.Least(axis + 1, kept, ties), b.reshape(padded, (*rows, parts, size)))
-    runs = b.reshape(b.add(ops.Pin(Placement.MATERIALISE), runs), (*rows, parts * kept))
-    if kept < size:
-        return b.add(ops.Least(axis, count, ties), runs)
-    ordered = b.add(ops.Least(axis + 1, size, ties), b.add(ops.Partition(parts, ties), runs))
-    return b.slice_axis(b.reshape(ordered, runs.shape), axis, 0, count)
-
-
-def _take(b: Builder, x: Value, order: Value, axis: int) -> Value:
+def take(b: Builder, x: Value, order: Value, axis: int) -> Value:
     others = other_axes(x.rank, (axis,))
     return b.add(
         ops.Gather(ops.IndexAxes((), (axis,), (axis,), x.rank, others, others), (1,) * x.rank), x, order

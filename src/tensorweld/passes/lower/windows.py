@@ -23,6 +23,11 @@ def padded(b: Builder, x: Value, fill: Value, sliding: ops.Sliding, first_axis: 
     return b.add(ops.Pad(low, high, interior), x, fill) if any(low + high + interior) else x
 
 
+def padded_along(b: Builder, x: Value, fill: Value, axis: int, low: int, high: int) -> Value:
+    lows, highs = (tuple(amount * (k == axis) for k in range(x.rank)) for amount in (low, high))
+    return b.add(ops.Pad(lows, highs, (0,) * x.rank), x, fill) if low or high else x
+
+
 def windows_view(parts: Sequence[tuple[int, int, int]]) -> ops.Windows:
     """From the size, operand axis and step of each axis of the view."""
     sizes, axes, steps = (tuple(part[k] for part in parts) for k in range(3))

@@ -1,0 +1,100 @@
+"""Dots and convolutions become a Product, or a plain sum of products where tiles would not pay."""
+
+import math
+from dataclasses import dataclass
+
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import DType, other_axes, pick
+from tensorweld.passes.lower.convolution import Unfolded, convolve
+from tensorweld.passes.lower.matmul import summed_dot, working_dtype
+from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.passes.lower.windows import padded_along, windows_view
+from tensorweld.target.gpu import Gpu
+
+_HALVES = DType.F16, DType.BF16
+_THIN = 4  # Rows, columns or depth.
+_LARGE = 256  # The same. From here on, f32 is worth splitting for the tensor cores.
+_FEW_OUTPUTS = 64  # In one matrix of a batch.
+_OUTPUTS_OF_A_BLOCK = 32 * 32
+_SHALLOW, _DEEP = 256, 8192  # The depth is not split below the first, and always is beyond the second.
+
+
+@dataclass(frozen=True, slots=True)
+class Products:
+    gpu: Gpu
+    exact: bool
+
+    def dot(self, b: Builder, op: ops.Dot, lhs: Value, rhs: Value) -> Value:
+        rows = other_axes(lhs.rank, op.lhs_batch, op.lhs_contract)
+        columns = other_axes(rhs.rank, op.rhs_batch, op.rhs_contract)
+        sizes = pick(lhs.shape, rows), pick(rhs.shape, columns), pick(lhs.shape, op.lhs_contract)
+        if _is_thin(*map(math.prod, sizes)):
+            return summed_dot(b, op, lhs, rhs)
+        left, right = _factors(b, lhs, rhs)
+        left = b.transpose(left, op.lhs_batch + rows + op.lhs_contract)
+        right = b.transpose(right, op.rhs_batch + op.rhs_contract + columns)
+        return b.convert(self._product(b, left, right, len(op.lhs_batch), len(op.lhs_contract)), lhs.dtype)
+
+    def convolution(self, b: Builder, op: ops.Convolution, x: Value, kernel: Value) -> Value:
+        return b.convert(convolve(b, op, *_factors(b, x, kernel), self._of_windows), x.dtype)
+
+    def _of_windows(self, b: Builder, unfolded: Unfolded) -> Value:
+        rows, depth = unfolded.rows, unfolded.depth
+        row_count, depth_count = (math.prod(size for size, _, _ in parts) for parts in (rows, depth))
+        if _is_thin(row_count, unfolded.outputs, depth_count):
+            return unfolded.summed(b)
+        windows = b.add(windows_view([unfolded.group, *rows, *depth]), unfolded.x)
+        result = self._product(b, windows, unfolded.weights(b), 1, len(depth))
+        return b.transpose(result, (*range(1, len(rows) + 1), 0, len(rows) + 1))
+
+    def _product(self, b: Builder, lhs: Value, rhs: Value, batch_rank: int, depth_rank: int) -> Value:
+        """A deep product is the sum of shallower ones, which is more accurate and gives more blocks work."""
+        dtype, first = working_dtype(lhs.dtype), lhs.rank - depth_rank
+        rows, depth = math.prod(lhs.shape[batch_rank:first]), math.prod(lhs.shape[first:])
+        columns = math.prod(rhs.shape[batch_rank + depth_rank :])
+        is_large = min(rows, columns, depth) >= _LARGE
+        tf32 = lhs.dtype is DType.F32 and is_large and self.gpu.has_tensor_cores and not self.exact
+        blocks = -(-math.prod(lhs.shape[:first]) * columns // _OUTPUTS_OF_A_BLOCK)
+        wanted = max(-(-depth // _DEEP), min(self.gpu.processors // blocks, depth // _SHALLOW))
+        if wanted <= 1:
+            return b.add(ops.Product(batch_rank, depth_rank, dtype, tf32), lhs, rhs)
+        axis = max(range(depth_rank), key=lambda k: min(lhs.shape[first + k], wanted))
+        left, right = _split(b, lhs, first + axis, wanted), _split(b, rhs, batch_rank + axis, wanted)
+        if depth // left.shape[0] > 2 * _DEEP:
+            parts = self._product(b, left, right, batch_rank + 1, depth_rank)
+        else:
+            parts = b.add(ops.Product(batch_rank + 1, depth_rank, dtype, tf32), left, right)
+        parts = b.add(ops.Pin(ops.Placement.MATERIALISE), parts)
+        return reduce_monoid(b, Fn.ADD, parts, b.full(0, dtype), (0,))
+
+
+def _is_thin(rows: int, columns: int, depth: int) -> bool:
+    return min(rows, columns, depth) <= _THIN or rows * columns <= _FEW_OUTPUTS
+
+
+def _split(b: Builder, x: Value, axis: int, wanted: int) -> Value:
+    """Cuts an axis into about `wanted` parts, counted along a new first axis. Zeros fill the last."""
+    size = x.shape[axis]
+    length = -(-size // wanted)
+    length += -length % 32 if length > 32 else 0
+    count = -(-size // length)
+    x = padded_along(b, x, b.full(0, x.dtype), axis, 0, count * length - size)
+    kept = [(length if k == axis else whole, k, 1) for k, whole in enumerate(x.shape)]
+    return b.add(windows_view([(count, axis, length), *kept]), x)
+
+
+def _factors(b: Builder, lhs: Value, rhs: Value) -> tuple[Value, Value]:
+    """In half precision if both are or were, for the tensor cores. Otherwise in the working type."""
+    half = _half_source(lhs)
+    dtype = half if half and half is _half_source(rhs) else working_dtype(lhs.dtype)
+    return b.convert(lhs, dtype), b.convert(rhs, dtype)
+
+
+def _half_source(x: Value) -> DType | None:
+    while isinstance(x.op, ops.View):
+        x = x.operands[0]
+    source = x.operands[0] if x.op == ops.Convert(DType.F32) else x
+    return source.dtype if source.dtype in _HALVES else None

@@ -11,17 +11,20 @@ from tensorweld.errors import TensorweldError
 __all__ = ["Executable", "Program", "TensorweldError", "compile", "load", "parse"]
 __all__ += ["build", "compare", "prune", "quantize"]
 __all__ += ["cond", "fori_loop", "jit", "scan", "while_loop"]
+__all__ += ["DeviceArray", "to_device"]
 
 if TYPE_CHECKING:
     from tensorweld.numpy_jit import cond, fori_loop, jit, scan, while_loop
+    from tensorweld.runtime.gpu.arrays import DeviceArray, to_device
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tensorweld import numpy_jit
+        import importlib
 
-        globals()[name] = value = getattr(numpy_jit, name)
+        home = "runtime.gpu.arrays" if name in ("DeviceArray", "to_device") else "numpy_jit"
+        globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{home}"), name)
         return value
 
 

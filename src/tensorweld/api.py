@@ -125,6 +125,7 @@ def compile(
     recompute: float = 1.0,
     pins: Mapping[str, str] | None = None,
     dump: str | os.PathLike[str] | None = None,
+    tf32: bool = False,
 ) -> Executable:
     """Compiles a program. One with open dimensions is compiled at the first call with each shape.
 
@@ -140,6 +141,7 @@ def compile(
         recompute: Above 1, more values are recomputed where they are used; below 1, more are stored.
         pins: "inline", "stage" or "materialise" for values, by the names that `Executable.explain` shows.
         dump: A folder for the program as each pass and stage leaves it.
+        tf32: On cuda, rounds the float32 factors of products to 11 bits, so that tensor cores can take them.
     """
     if not isinstance(program, Program):
         raise ArgumentError(
@@ -158,6 +160,7 @@ def compile(
         recompute=recompute,
         pins=pins,
         dump=dump,
+        tf32=tf32,
         origins=source.origins,
     )
     if isinstance(source, OutlinedSource):

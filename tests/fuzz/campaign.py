@@ -53,13 +53,13 @@ def _draw_batch(seed):
 class Campaign:
     """`faults` maps each kind of failure to the folders of its cases."""
 
-    def __init__(self, folder, shrinks=False):
-        self.folder, self.shrinks = folder, shrinks
+    def __init__(self, folder, shrinks=False, backend="cpu"):
+        self.folder, self.shrinks, self.backend = folder, shrinks, backend
         self.counts = Counter()
         self.faults = defaultdict(list)
 
     def run(self, seed, programs, keep_going=False, progress=lambda: None):
-        with Worker() as worker:
+        with Worker(self.backend) as worker:
             for number, case in zip(range(programs), draw_cases(seed), strict=False):
                 verdict = worker.check(case)
                 self.counts.update(verdict.counts, programs=1)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from fuzz.guarded import run_guarded
+from fuzz.on_gpu import run_on_gpu
 from fuzz.oracle.expect import expect
 from fuzz.schedule import generate_scheduled, scratch_bytes
 
@@ -24,9 +25,9 @@ class Verdict:
     counts: Counter = field(default_factory=Counter)
 
 
-def check(case):
+def check(case, backend="cpu"):
     try:
-        return _check(case)
+        return _check(case) if backend == "cpu" else _judge(case, *run_on_gpu(case, backend))
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return Verdict(
@@ -34,8 +35,18 @@ def check(case):
         )
 
 
+def _judge(case, results, counts):
+    expected, references = expect(case.graph, case.inputs), evaluate(case.graph, case.inputs)
+    for index, (got, reference, bound) in enumerate(zip(results, references, expected, strict=True)):
+        wrong = disagreements(got, reference, bound.slack)
+        if wrong.any():
+            kind = "wrong bits" if (bound.slack[wrong] == 0).any() else "inaccurate"
+            return Verdict(kind, f"result {index}: {_describe(wrong, got, reference, bound.slack)}")
+        counts[_strength(bound.slack)] += 1
+    return Verdict(counts=counts)
+
+
 def _check(case):
-    expected = expect(case.graph, case.inputs)
     graph, options, generated = generate_scheduled(case)
     if (
         options.memory_limit is not None
@@ -43,14 +54,9 @@ def _check(case):
     ):
         return Verdict("over the limit")
     results = run_guarded(case, generated)
-    references = evaluate(case.graph, case.inputs)
     counts = Counter(threaded=int(generated.code.parallel), limited=int(options.memory_limit is not None))
-    for index, (got, reference, bound) in enumerate(zip(results, references, expected, strict=True)):
-        wrong = disagreements(got, reference, bound.slack)
-        if wrong.any():
-            kind = "wrong bits" if (bound.slack[wrong] == 0).any() else "inaccurate"
-            return Verdict(kind, f"result {index}: {_describe(wrong, got, reference, bound.slack)}")
-        counts[_strength(bound.slack)] += 1
+    if (verdict := _judge(case, results, counts)).fault:
+        return verdict
     # Every case has run its tiles out of order. Compiling twice is slow, so only some also meet real threads.
     if (
         generated.code.parallel

@@ -14,20 +14,23 @@ def main():
     parser = argparse.ArgumentParser(description="Compare generated code with the reference evaluator.")
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--backend", choices=("cpu", "opencl", "cuda"), default="cpu", help="cuda is simulated"
+    )
     parser.add_argument("--keep-going", action="store_true", help="do not stop at the first failure")
     parser.add_argument("--shrink", action="store_true", help="make each failing case smaller")
     parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir(), "tensorweld-faults"))
     parser.add_argument("--replay", type=Path, nargs="+", metavar="FOLDER", help="check saved cases instead")
     options = parser.parse_args()
     if options.replay:
-        with Worker() as worker:
+        with Worker(options.backend) as worker:
             faults = [_replay(folder, worker, options.shrink) for folder in options.replay]
         return int(any(faults))
     return _fuzz(options)
 
 
 def _fuzz(options):
-    campaign = Campaign(options.out, options.shrink)
+    campaign = Campaign(options.out, options.shrink, options.backend)
 
     def progress():
         if campaign.counts["programs"] % 100 == 0 and campaign.counts["programs"] < options.programs:

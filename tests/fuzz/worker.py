@@ -12,7 +12,8 @@ _PATIENCE_SECONDS = 240  # The reference takes minutes over a scatter in a loop 
 class Worker:
     """The child is forked, so it has whatever a test has patched by the time of the first check."""
 
-    def __init__(self):
+    def __init__(self, backend="cpu"):
+        self._backend = backend
         self._child = self._pipe = None
 
     def __enter__(self):
@@ -37,9 +38,10 @@ class Worker:
             return Verdict(f"crash {signal.Signals(-status).name if status < 0 else status}")
 
     def _start(self):
-        context = multiprocessing.get_context("fork")
+        # OpenCL's driver does not survive a fork.
+        context = multiprocessing.get_context("spawn" if self._backend == "opencl" else "fork")
         self._pipe, theirs = context.Pipe()
-        self._child = context.Process(target=_serve, args=(theirs, self._pipe), daemon=True)
+        self._child = context.Process(target=_serve, args=(theirs, self._pipe, self._backend), daemon=True)
         self._child.start()
         theirs.close()
 
@@ -51,8 +53,8 @@ class Worker:
             self._child = None
 
 
-def _serve(pipe, parents_end):
+def _serve(pipe, parents_end, backend):
     parents_end.close()  # Otherwise the child would outlive a parent that is killed.
     faulthandler.disable()
     while True:
-        pipe.send(check(pipe.recv()))
+        pipe.send(check(pipe.recv(), backend))

@@ -6,12 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.render import render
 from tensorweld.errors import DeviceError
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.kernels.gpu.grid import Grid
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.memory.buffer import Buffer, Space
+from tensorweld.passes.status import final_check
+from tensorweld.runtime.backend import Options
 from tensorweld.runtime.gpu.device import Device
 from tensorweld.runtime.gpu.devices import open_device
 from tensorweld.runtime.gpu.program import LoadedProgram
@@ -53,3 +56,13 @@ def run_grid(device, grid: Grid, arrays: Sequence[Array], results: Sequence[Tens
     inputs = tuple(TensorType.of(np.asarray(x)) for x in arrays)
     module = build(device, {"only": grid}, **changes)
     return LoadedProgram(device, module, script, inputs, tuple(results), (), (), None)(*arrays)
+
+
+def load_graph(graph, device, gpu=None, options=None):
+    """The generated code and its function. `gpu` may describe a smaller device than this one."""
+    options = options or Options(threads=1)
+    code = compile_graph(graph, gpu or device.gpu, options)
+    module = device.build(code.source) if code.script.functions else b""
+    types = graph.parameter_types, graph.result_types
+    rest = code.layout.weights, options.aliases, final_check(graph)
+    return code, LoadedProgram(device, module, code.script, *types, *rest)

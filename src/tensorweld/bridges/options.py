@@ -7,7 +7,17 @@ from tensorweld.driver.binding import listed
 from tensorweld.driver.settings import check_settings
 from tensorweld.errors import ArgumentError
 
-OPTIONS: Final = ("backend", "threads", "memory_limit", "autotune", "exact", "recompute", "pins", "dump")
+OPTIONS: Final = (
+    "backend",
+    "threads",
+    "memory_limit",
+    "autotune",
+    "exact",
+    "recompute",
+    "pins",
+    "dump",
+    "tf32",
+)
 
 
 def check_options(options: Mapping[str, Any], own: tuple[str, ...]) -> None:

@@ -55,6 +55,7 @@ def prepare(request: Request, backend: str) -> Ready:
             recompute=request.recompute,
             pins=_pins(request.pins),
             dump=request.dump,
+            tf32=request.tf32,
             origins=source.origins,
             progress=stage,
         )

@@ -43,6 +43,7 @@ _SHARED = (
     click.option("--autotune", is_flag=True, help="Time several schedules, and remember the fastest."),
     click.option("--autotune-seconds", type=float, help="Autotune for about this long, instead of 10."),
     click.option("--dump", type=_PATH, metavar="FOLDER", help="Write the IR after each pass and stage."),
+    click.option("--tf32", is_flag=True, help="On cuda, round f32 factors so that tensor cores take them."),
 )
 _COMPRESSION = (
     click.argument("model", type=_PATH),

@@ -17,6 +17,7 @@ class Request(NamedTuple):
     autotune: bool
     autotune_seconds: float | None
     dump: Path | None
+    tf32: bool
 
 
 class Compression(NamedTuple):

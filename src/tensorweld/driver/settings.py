@@ -47,6 +47,7 @@ def check_settings(
     recompute: object = 1.0,
     pins: object = None,
     dump: object = None,
+    tf32: object = False,
     origins: Origins | None = None,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Settings:
@@ -60,6 +61,7 @@ def check_settings(
             Tuning(recompute=_recompute(recompute)),
             memory_limit=_memory_limit(memory_limit),
             exact=_flag("exact", exact),
+            tf32=_flag("tf32", tf32),
         ),
         _pins(pins, origins),
         _budget(autotune),
@@ -75,12 +77,15 @@ def check_settings(
         "recompute": settings.options.tuning != Tuning(),
         "pins": settings.pins,
         "dump": settings.dump,
+        "tf32": settings.options.tf32,
     }
     for name in (name for name in given if given[name] and name not in honoured):
         takes = ", ".join(sorted(honoured)) or "no options"
         raise UnsupportedError(
             f"the {backend} back end cannot take {name}", fix=f"leave it out: this back end takes {takes}"
         )
+    if settings.options.exact and settings.options.tf32:
+        raise ArgumentError("exact forbids the rounding that tf32 asks for", fix="leave one of them out")
     return settings
 
 

@@ -19,7 +19,7 @@ from tensorweld.driver.variant import Variant, make_variant
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.source import Parameter, Source
 from tensorweld.ir.types import Array, Shape, TensorType
-from tensorweld.runtime.arguments import check_arguments
+from tensorweld.runtime.arguments import check_argument, check_arguments
 
 MAX_SPECIALISATIONS: Final = 32
 WARN_AT_COMPILATION: Final = 8
@@ -62,8 +62,20 @@ class Specialiser:
     def _key(self, shapes: _Shapes, arguments: Sequence[Any]) -> _Key:
         fixed = self._fixed
         if len(arguments) != len(self._source.names) or not all(_is_plain(arguments[at]) for at in fixed):
-            arguments = check_arguments(argument_types(self._source, shapes), arguments)
+            arguments = list(arguments)
+            types = argument_types(self._source, shapes)
+            for at, x in zip(fixed, self._readable([arguments[at] for at in fixed]), strict=True):
+                arguments[at] = check_argument(at, types[at], x)
         return (*shapes, *[(at, arguments[at].dtype, arguments[at].tobytes()) for at in fixed])
+
+    def _readable(self, arguments: Sequence[object]) -> Sequence[object]:
+        """NumPy cannot read another library's array on a GPU, but it can read ours."""
+        if self._settings.backend != "cuda":
+            return arguments
+        from tensorweld.runtime.gpu.arrays import to_device
+        from tensorweld.runtime.gpu.dlpack import cuda_ordinal
+
+        return [x if cuda_ordinal(x) is None else to_device(x) for x in arguments]
 
     def _settings_for(self, arrays: Sequence[Array]) -> Settings:
         """Each specialisation is dumped to a folder named after its open sizes and fixed values."""
@@ -80,6 +92,7 @@ class Specialiser:
 
     def _specialise(self, shapes: _Shapes, arguments: Sequence[object]) -> _Entry:
         types = argument_types(self._source, shapes)
+        arguments = self._readable(arguments)
         arrays = check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
         # Each process has its own lock: a fork may copy one that a thread it leaves behind is holding.
         with self._locks.setdefault(os.getpid(), threading.RLock()):

@@ -86,7 +86,7 @@ class Findings:
     title: str
     signature: str
     processor: str
-    threads: int
+    threads: int  # 0 for a GPU.
     schedule: str  # How it was tuned, if it was.
     peak: float
     serial_peak: float

@@ -36,7 +36,9 @@ def _header(findings: Findings) -> Markup:
         "a call": w.duration(findings.seconds),
         "kernel" if len(findings.kernels) == 1 else "kernels": f"{len(findings.kernels):,}",
         "of scratch": w.size(findings.scratch_bytes),
-        f"peak on {w.counted(findings.threads, 'thread')}": f"{w.flops(findings.peak)}/s",
+        f"peak on {w.counted(findings.threads, 'thread')}"
+        if findings.threads
+        else "peak": f"{w.flops(findings.peak)}/s",
     }
     return tag(
         "header",

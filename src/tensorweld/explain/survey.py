@@ -32,11 +32,11 @@ def survey(variant: Variant, generated: Generated, origins: Origins, arrays: Seq
     timeline = Timeline(generated.layout.actions, namer.describe)
     listed = list(events(generated.code.body))
     return Findings(
-        title=os.path.basename(next((where.file for where in origins.by_location), "program")),
-        signature=_signature(variant.graph),
+        title=title_of(origins),
+        signature=signature_text(variant.graph),
         processor=host_target().cpu,
         threads=options.threads,
-        schedule=_schedule(variant.settings),
+        schedule=schedule_text(variant.settings),
         peak=roofline.peak_flops(options.threads),
         serial_peak=roofline.peak_flops(1),
         seconds=profile.seconds,
@@ -86,7 +86,11 @@ def _roof(operations: float, traffic: int, threads: int) -> Roof:
     return Roof(operations, traffic, roofline.peak_flops(threads), roofline.bandwidth(traffic, threads))
 
 
-def _signature(graph: Graph) -> str:
+def title_of(origins: Origins) -> str:
+    return os.path.basename(next((where.file for where in origins.by_location), "program"))
+
+
+def signature_text(graph: Graph) -> str:
     sides = []
     for types in graph.parameter_types, graph.result_types:
         more = [f"and {len(types) - _TYPES_SHOWN} more"] if len(types) > _TYPES_SHOWN else []
@@ -94,7 +98,7 @@ def _signature(graph: Graph) -> str:
     return " -> ".join(sides)
 
 
-def _schedule(settings: Settings) -> str:
+def schedule_text(settings: Settings) -> str:
     parts = ["autotuned"] if settings.autotune else []
     parts += [f"{knob}={value:g}" for knob, value in asdict(settings.options.tuning).items() if value != 1]
     parts += [f"{pin.name}={pin.placement.value}" for pin in settings.pins]

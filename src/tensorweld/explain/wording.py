@@ -69,8 +69,8 @@ def headline(findings: Findings) -> str:
 
 
 def machine(findings: Findings) -> str:
-    threads = counted(findings.threads, "thread")
-    return f"{findings.processor}, {threads}, measured float32 peak {flops(findings.peak)}/s"
+    threads = f", {counted(findings.threads, 'thread')}" if findings.threads else ""
+    return f"{findings.processor}{threads}, measured float32 peak {flops(findings.peak)}/s"
 
 
 def caution(findings: Findings) -> str:

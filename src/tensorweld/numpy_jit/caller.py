@@ -12,6 +12,7 @@ import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.arguments import Role, role
 from tensorweld.frontends.numpy.recording import Output, Recording
 from tensorweld.ir import ops
+from tensorweld.ir.resident import Resident
 from tensorweld.ir.types import Array
 
 Attempt: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -51,6 +53,7 @@ class _Writer:
         self._branches: dict[trees.Branch, str] = {}
         self._outputs: dict[Output, str] = {}
         self._numbers = itertools.count()
+        self._on_device = any(isinstance(leaves[leaf], Resident) for leaf in recording.inputs)
 
     def _name(self, value: object) -> str:
         name = f"c{next(self._numbers)}"
@@ -191,10 +194,20 @@ class _Writer:
     def _output(self, output: Output) -> str:
         x = self._leaves[output.position] if output.is_argument else f"results[{output.position}]"
         if output.view is None:
+            if self._on_device and not output.is_argument:
+                return x  # Making a scalar of it would wait for the device.
             return x + {Role.SCALAR: "[()]", Role.PYTHON: ".item()"}.get(output.role, "")
         if output not in self._outputs:
-            self._outputs[output] = self._let(f"{self._name(output.view.over)}({x})")
+            over = partial(_copied_view, output.view.over) if self._on_device else output.view.over
+            self._outputs[output] = self._let(f"{self._name(over)}({x})")
         return self._outputs[output]
+
+
+def _copied_view(over: Callable[[Array], Array], x: Any) -> object:
+    """A device array has no views."""
+    from tensorweld.runtime.gpu.arrays import DeviceArray, beside
+
+    return beside(x, over(np.asarray(x))) if isinstance(x, DeviceArray) else over(x)
 
 
 class _Writes:
@@ -214,18 +227,28 @@ class _Writes:
                     f"the function writes to `{name}`, which is read-only", where=where, fix="pass a copy"
                 )
             for other, y in enumerate(inputs):
-                if other != at and isinstance(y, np.ndarray) and _overlap(x, y):
+                if other != at and _overlap(x, y):
                     problem = f"the function writes to `{name}`, which overlaps `{self._names[other]}`"
                     raise ArgumentError(problem, where=where, fix="pass a copy of one of them")
 
     def copy_back(self, inputs: Sequence[Any], results: Sequence[Array]) -> None:
         self.check(inputs)
         for result, at in self._written:
-            if results[result] is not inputs[at]:
-                inputs[at][...] = results[result]
+            if results[result] is inputs[at]:
+                continue
+            if isinstance(inputs[at], Resident):
+                problem = (
+                    f"the function writes to `{self._names[at]}`, which this back end cannot do in place"
+                )
+                raise ArgumentError(
+                    problem, fix="give tw.jit the array's back end, and pass no part of it twice"
+                )
+            inputs[at][...] = results[result]
 
 
-def _overlap(x: Array, y: Array) -> bool:
+def _overlap(x: object, y: object) -> bool:
+    if not (isinstance(x, np.ndarray) and isinstance(y, np.ndarray)):
+        return x is y
     try:
         return bool(np.shares_memory(x, y, max_work=100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -17,6 +17,7 @@ from tensorweld.driver.settings import check_settings
 from tensorweld.driver.specialise import MAX_SPECIALISATIONS, WARN_AT_COMPILATION
 from tensorweld.driver.variant import Variant, make_variant
 from tensorweld.errors import ArgumentError
+from tensorweld.frontends.numpy.arguments import Role, role
 from tensorweld.frontends.numpy.rebinding import JITTED
 from tensorweld.frontends.numpy.recording import Recording, parameter_names, record
 from tensorweld.frontends.numpy.trace import running
@@ -201,7 +202,7 @@ def _described(recording: Recording, leaves: Sequence[Any]) -> dict[str, str]:
     found = {path: reprlib.repr(x) for path, x in recording.statics.items()}
     for at in recording.inputs:
         x = leaves[at]
-        if isinstance(x, np.ndarray):
+        if role(x) is Role.ARRAY:
             found[recording.paths[at]] = f"{x.dtype}{list(x.shape)}"
         else:
             found[recording.paths[at]] = repr(x) if recording.tape.was_asked else type(x).__name__

@@ -32,16 +32,34 @@ def check_arguments(types: Sequence[TensorType], arguments: Sequence[object]) ->
 
     Arrays are never cast. Python numbers and lists have no dtype, so they take the wanted one if they fit.
     """
+    check_count(types, arguments)
+    return [check_argument(at, *pair) for at, pair in enumerate(zip(types, arguments, strict=True))]
+
+
+def check_count(types: Sequence[TensorType], arguments: Sequence[object]) -> None:
     if len(arguments) != len(types):
         raise _wrong_count(types, len(arguments))
-    arrays = []
-    for position, (wanted, argument) in enumerate(zip(types, arguments, strict=True), start=1):
-        try:
-            arrays.append(_convert(wanted, argument))
-        except _Mismatch as mismatch:
-            problem = f"argument {position} must be {wanted}, but got {mismatch.got}"
-            raise ArgumentError(problem, fix=mismatch.fix) from mismatch.__cause__
-    return arrays
+
+
+def check_argument(at: int, wanted: TensorType, argument: object) -> Array:
+    try:
+        return _convert(wanted, argument)
+    except _Mismatch as mismatch:
+        problem = f"argument {at + 1} must be {wanted}, but got {mismatch.got}"
+        raise ArgumentError(problem, fix=mismatch.fix) from mismatch.__cause__
+
+
+def plain_array(argument: object) -> Array:
+    """An array of any type that a program can have."""
+    try:
+        array = _as_plain_array(argument)
+        return _convert(TensorType(DType.of(array.dtype.newbyteorder("=")), array.shape), array)
+    except _Mismatch as mismatch:
+        raise ArgumentError(f"an array is needed, but got {mismatch.got}", fix=mismatch.fix) from None
+    except KeyError:
+        raise ArgumentError(
+            f"no program can take {_describe(array)}", fix="pass an array of numbers"
+        ) from None
 
 
 def dense(array: Array) -> Array:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # Those of `tensorweld.compile`.
 OPTIONS: Final = frozenset(
-    {"threads", "memory_limit", "autotune", "exact", "donate", "recompute", "pins", "dump"}
+    {"threads", "memory_limit", "autotune", "exact", "donate", "recompute", "pins", "dump", "tf32"}
 )
 
 # Given the name of a pass or stage, and what it made.
@@ -42,6 +42,7 @@ class Options:
     memory_limit: int | None = None  # The most that `scratch_bytes` may be.
     bundles: bool = True  # Whether small kernels may share a launch.
     exact: bool = False  # Forbids the inexact rewrites.
+    tf32: bool = False  # Lets tensor cores take f32 factors, rounded to 11 bits.
     aliases: Aliases = ()  # Results that may be written over arguments.
 
 

@@ -50,10 +50,10 @@ def _load(
     return Compiled(program, image.scratch_bytes)
 
 
-def _declare(name: str) -> Backend:
+def _declare(name: str, *more: str) -> Backend:
     images = Images(lambda: open_device(name).identity, partial(_build, name), partial(_load, name))
-    return Backend(images.compile, honours=_HONOURS, images=images, kernels="gpu")
+    return Backend(images.compile, honours=_HONOURS.union(more), images=images, kernels="gpu")
 
 
-CUDA = _declare("cuda")
+CUDA = _declare("cuda", "tf32")
 OPENCL = _declare("opencl")

@@ -1,20 +1,21 @@
 """Runs the stages from a graph to a GPU's source and script."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tensorweld.backends.gpu.render import render
 from tensorweld.backends.gpu.steps import ScriptWriter
 from tensorweld.ir.graph import Graph
+from tensorweld.kernels.gpu.grid import Grid
 from tensorweld.memory.arena import Layout, assign_memory
 from tensorweld.passes.lower.gpu.graph import lower
 from tensorweld.passes.preparing import prepare_with
 from tensorweld.plan.gpu.planner import make_plan
-from tensorweld.plan.steps import Fusion, Plan
+from tensorweld.plan.steps import Plan
 from tensorweld.remat.order import reorder
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.gpu.script import Function, Script
+from tensorweld.runtime.gpu.script import Copy, Launch, Script
 from tensorweld.target.gpu import Gpu
 
 
@@ -24,7 +25,8 @@ class GpuCode:
 
     plan: Plan
     layout: Layout
-    functions: Mapping[Fusion, Function]  # Of those that are ever launched.
+    written: Mapping[int, Sequence[Launch | Copy]]  # What each action of the layout became, by its `id`.
+    grids: Mapping[str, Grid]
     script: Script
     source: str
 
@@ -33,7 +35,7 @@ def compile_graph(graph: Graph, gpu: Gpu, options: Options | None = None) -> Gpu
     options = options or Options(threads=1)
     progress, observe = options.progress, options.observe
     progress("optimising")
-    graph = prepare_with(graph, partial(lower, gpu=gpu, exact=options.exact), observe, options.exact)
+    graph = prepare_with(graph, partial(lower, gpu=gpu, tf32=options.tf32), observe, options.exact)
     progress("planning kernels")
     plan = reorder(make_plan(graph, gpu, options.tuning, options.aliases))
     observe("plan", plan)
@@ -43,4 +45,4 @@ def compile_graph(graph: Graph, gpu: Gpu, options: Options | None = None) -> Gpu
     writer = ScriptWriter(layout, gpu)
     source = render(writer.grids, gpu)
     observe(gpu.dialect, source)
-    return GpuCode(plan, layout, writer.functions, writer.script, source)
+    return GpuCode(plan, layout, writer.written, writer.grids, writer.script, source)

@@ -82,7 +82,7 @@ class _Statements(FunctionWriter):
         self.line(f"{self.module.dialect.store(type, *place, self.names[value])};")
 
     def _count_up(self, loop: s.For) -> None:
-        i = self.names[loop.counter] = self.fresh("i")
+        i = self.names[loop.counter] = self.fresh("n")  # Not "i": i32 is a type.
         first = f"{self.module.type(loop.counter.dtype)} {i} = {self.names[loop.start]}"
         self._exits[-1].open_loops += 1
         with self.inside(f"for ({first}; {i} < {self.names[loop.stop]}; {i} += {loop.step})"):

@@ -21,7 +21,7 @@ class ScriptWriter:
         self._spare_at = aligned(layout.arena_bytes)  # Where operands that are too many are brought together.
         self._arena_bytes = layout.arena_bytes
         self._by_signature: dict[Hashable, Function] = {}
-        self.functions: dict[Fusion, Function] = {}
+        self.written: dict[int, list[Launch | Copy]] = {}  # By the `id` of a Run or Move.
         self.grids: dict[str, Grid] = {}
         steps = self._block(layout.actions)
         self.script = Script(tuple(self._by_signature.values()), steps, self._arena_bytes)
@@ -32,9 +32,11 @@ class ScriptWriter:
     def _steps(self, action: Action) -> Iterator[Step]:
         match action:
             case Run(fusion) if any(value.type.size for value in fusion.results):
-                yield from self._launch(action, self._function(fusion))
+                yield from self.written.setdefault(
+                    id(action), list(self._launch(action, self._function(fusion)))
+                )
             case Move(source, destination) if source.nbytes:
-                yield Copy(source.buffer, destination.buffer)
+                yield from self.written.setdefault(id(action), [Copy(source.buffer, destination.buffer)])
             case Loop():
                 yield from self._loop(action)
             case Branch(_, index, branches):
@@ -46,9 +48,9 @@ class ScriptWriter:
             name = f"{fusion.stages[-1].nest.pattern.name.lower()}{len(self.grids)}"
             grid = self.grids[name] = build_grid(fusion, self._gpu)
             self._by_signature[signature] = Function(name, grid.blocks, grid.threads, grid.shared_bytes)
-        return self.functions.setdefault(fusion, self._by_signature[signature])
+        return self._by_signature[signature]
 
-    def _launch(self, run: Run, function: Function) -> Iterator[Step]:
+    def _launch(self, run: Run, function: Function) -> Iterator[Launch | Copy]:
         offsets = crowded(run.fusion, self._gpu)
         buffers = [run.slots[value].buffer for value in run.fusion.parameters if value not in offsets]
         for value, offset in offsets.items():

@@ -66,7 +66,7 @@ class CompiledGraph:
             return entries[numbers]
 
     def _stitched(self, snapshot: Snapshot, numbers: tuple[float, ...]) -> Callable[..., Any]:
-        sizes = Sizes(dict(zip(self._finders, numbers, strict=True)))
+        sizes = Sizes(dict(zip(self._finders, numbers, strict=True)), self._options.shared.backend)
         partition = Partition(self._module.graph, sizes)
         self._report(partition.refused)
         self._note(numbers)

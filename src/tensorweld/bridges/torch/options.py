@@ -13,7 +13,7 @@ from tensorweld.driver.settings import Settings, check_settings
 from tensorweld.errors import ArgumentError
 
 _OWN: Final = ("freeze", "fallback")
-_SHARED: Final = ("backend", "threads", "memory_limit", "autotune", "exact", "recompute", "dump")
+_SHARED: Final = ("backend", "threads", "memory_limit", "autotune", "exact", "recompute", "dump", "tf32")
 _DUMPS: Final = itertools.count()
 
 

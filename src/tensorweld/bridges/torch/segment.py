@@ -9,7 +9,7 @@ import torch
 
 from tensorweld.bridges.torch.options import Options
 from tensorweld.bridges.torch.partition import WRITE
-from tensorweld.bridges.torch.tensors import TorchTensor, memory_of, to_array, to_tensor
+from tensorweld.bridges.torch.tensors import TorchTensor, from_device, memory_of, to_array, to_tensor
 from tensorweld.driver.variant import make_variant
 from tensorweld.frontends.aten.importer import FxNode, Importer
 from tensorweld.frontends.aten.layouts import Layout
@@ -59,6 +59,7 @@ class _Compilation(Importer):
         self._results: list[Tensor] = []
         self._aliases: list[tuple[int, int]] = []
         passed = set(segment.passed)
+        self._on_gpu = any(node.meta["val"].is_cuda for node in (*segment.inputs, *segment.outputs))
         for at, node in enumerate(segment.inputs):
             self.values[node] = self._input(at, self.sizes.type(node.meta["val"]), at in passed)
         for node in segment.nodes:
@@ -89,6 +90,8 @@ class _Compilation(Importer):
         x = self.values[node]
         layout = Layout(x.shape, self.sizes.shape(node.meta["val"].stride()))
         self._results.append(layout.memory(x) if layout.is_dense and not layout.is_row_major else x)
+        if self._on_gpu:
+            return functools.partial(from_device, node.meta["val"].device, layout)
         if not layout.is_dense or not layout.span:
             return functools.partial(_copied, layout)
         is_plain = layout.strides == torch.empty(x.shape, device="meta").stride()
@@ -126,16 +129,25 @@ class _Compilation(Importer):
         native = make_variant(
             graph, settings, [read(self._tensors[at]) for at, read in readers]
         ).compiled.call
+        on_gpu = self._on_gpu
 
         def call(tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
             arrays = [read(tensors[at]) for at, read in readers]
             results = native(*arrays)
             for (at, parameter, is_alias), result in zip(writes, results[len(wrappers) :], strict=True):
-                if result is not arrays[parameter]:
+                if on_gpu:
+                    _write_back(tensors[at], result)
+                elif result is not arrays[parameter]:
                     np.copyto(arrays[parameter] if is_alias else to_array(tensors[at]), result)
             return [wrap(result) for wrap, result in zip(wrappers, results, strict=False)]
 
         return call
+
+
+def _write_back(tensor: TorchTensor, result: Any) -> None:
+    new = from_device(tensor.device, Layout(tuple(tensor.shape), tensor.stride()), result)
+    if new.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(new)
 
 
 def _copied(layout: Layout, array: Array) -> TorchTensor:

@@ -25,13 +25,18 @@ class _Exported:
         return torch._C._to_dlpack_versioned(self._tensor)
 
 
-def to_array(tensor: TorchTensor) -> Array:
+def to_array(tensor: TorchTensor) -> Any:
+    """A tensor on a GPU becomes a DeviceArray, which cannot have gaps."""
+    if tensor.is_cuda:
+        from tensorweld.runtime.gpu.arrays import to_device
+
+        return to_device(tensor.detach().contiguous())
     if tensor.dtype is torch.bfloat16:
         return np.from_dlpack(_Exported(tensor.view(torch.int16))).view(DType.BF16.numpy)
     return np.from_dlpack(_Exported(tensor))
 
 
-def memory_of(tensor: TorchTensor, span: int) -> Array:
+def memory_of(tensor: TorchTensor, span: int) -> Any:
     """The flat memory behind a strided tensor."""
     return to_array(tensor.as_strided((span,), (1,)))
 
@@ -44,3 +49,11 @@ def to_tensor(array: Array, layout: Layout | None = None) -> TorchTensor:
     if array.dtype.isbuiltin == _NOT_NUMPYS_OWN:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def from_device(device: Any, layout: Layout, result: Any) -> TorchTensor:
+    """The result of a program with tensors on a GPU. If the layout is dense, it is the tensor's memory."""
+    values = (to_tensor(result) if isinstance(result, np.ndarray) else torch.from_dlpack(result)).to(device)
+    if layout.is_dense and layout.span:
+        return values.as_strided(layout.shape, layout.strides)
+    return torch.empty_strided(layout.shape, layout.strides, dtype=values.dtype, device=device).copy_(values)

@@ -40,7 +40,8 @@ def promoted(x: Tensor | float, y: Tensor | float) -> DType:
 class Sizes:
     """What a graph's symbols stand for in one call."""
 
-    def __init__(self, known: Mapping[Any, float]) -> None:
+    def __init__(self, known: Mapping[Any, float], backend: str = "cpu") -> None:
+        self._devices = ("cpu", "cuda") if backend == "cuda" else ("cpu",)
         self._numbers = {symbol: sympy.sympify(number) for symbol, number in known.items()}
         self._known = dict(known)
 
@@ -62,8 +63,9 @@ class Sizes:
         """That of a fake tensor. Raises UnsupportedError if compiled code cannot hold it."""
         if not isinstance(example, torch.Tensor):
             raise UnsupportedError("it takes or gives something other than tensors")
-        if example.device.type != "cpu":
-            raise UnsupportedError(f"it has a tensor on the device {example.device.type}")
+        if (device := example.device.type) not in self._devices:
+            hint = ', which needs options={"backend": "cuda"}' if device == "cuda" else ""
+            raise UnsupportedError(f"it has a tensor on the device {device}{hint}")
         if example.dtype not in DTYPES:
             raise UnsupportedError(f"it has a tensor of {example.dtype}")
         if example.layout != torch.strided or example.is_nested or example.is_neg():

@@ -11,6 +11,7 @@ from tensorweld.frontends.numpy.array import Traced, is_supported, scalar
 from tensorweld.frontends.numpy.errors import is_users, leaked, uncatchable, users_line
 from tensorweld.frontends.numpy.operators import BINARY, Operators
 from tensorweld.frontends.numpy.trace import Buffer, active
+from tensorweld.ir.resident import Resident
 from tensorweld.ir.types import TensorType
 from tensorweld.library.tensor import Tensor
 
@@ -27,7 +28,7 @@ def role(x: Any) -> Role | None:
     kind = type(x)
     if kind in (float, complex):
         return Role.PYTHON
-    if kind in (np.ndarray, np.memmap):
+    if kind in (np.ndarray, np.memmap) or isinstance(x, Resident):
         return Role.ARRAY if is_supported(x.dtype) else Role.UNUSABLE
     if isinstance(x, np.void):  # A record is a view of its array.
         return Role.UNUSABLE
@@ -76,7 +77,9 @@ def parameter(x: Any, position: int, path: str) -> Traced | Unusable:
     trace, kind = active(), role(x)
     if kind is Role.UNUSABLE:
         return Unusable(path, x)
-    value = Tensor(trace.builder, trace.builder.parameter(TensorType.of(np.asarray(x))))
+    value = Tensor(
+        trace.builder, trace.builder.parameter(TensorType.of(x if kind is Role.ARRAY else np.asarray(x)))
+    )
     if kind is Role.ARRAY:
         return Traced(Buffer(value, trace.scope, x.flags.c_contiguous))
     return scalar(value, kind is Role.PYTHON, trace.tape.argument(position, x))

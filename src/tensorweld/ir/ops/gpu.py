@@ -14,8 +14,8 @@ from tensorweld.ir.types import DType, TensorType
 class Product(Op):
     """[*batch, *rows, *depth] times [*batch, *depth, *columns] gives [*batch, *rows, *columns].
 
-    The factors are converted to `dtype`, and summed in it. With `tf32`, each f32 product may be the sum of
-    three products of 11-bit halves, which is right to about 21 bits.
+    The factors are converted to `dtype`, and summed in it. With `tf32`, they are f32s that have been
+    rounded to 11 bits, which tensor cores can take.
     """
 
     batch_rank: int

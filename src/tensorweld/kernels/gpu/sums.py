@@ -9,15 +9,13 @@ from tensorweld.kernels.formula import multiply_add
 from tensorweld.kernels.gpu.frame import GridFrame
 from tensorweld.kernels.gpu.panels import Panel
 from tensorweld.kernels.gpu.walk import Step
-from tensorweld.kernels.loops.expr import Expr, constant, select
+from tensorweld.kernels.loops.expr import Expr, constant
 from tensorweld.kernels.loops.statements import TileProduct, Variable
 from tensorweld.plan.gpu.products import TILE_COLUMNS, TILE_ROWS, TILE_WORDS, Blocking
 from tensorweld.plan.index import Index, Var
 from tensorweld.target.gpu import VECTOR_BYTES
 
 Run: TypeAlias = tuple[Index, Index, Sequence[Variable]]  # A row, a first column, and neighbouring sums.
-_TF32_BITS, _HALF_A_TF32_STEP, _QUIET_NAN = 0xFFFFE000, 0x1000, 0x7FC00000
-_NEAR_OVERFLOW = 3e38
 
 
 class ThreadSums:
@@ -80,10 +78,7 @@ class WarpSums:
             xs = [self._fragment(left, (row, row + 8), turn) for row in self._rows]
             ys = [self._fragment(right, (column,), turn) for column in self._columns]
             for (x, y), sums in zip(itertools.product(xs, ys), self._sums, strict=True):
-                if dtype is DType.F32:
-                    self._add_in_halves(sums, x, y)
-                else:
-                    b.emit(TileProduct(dtype, sums, x, y))
+                b.emit(TileProduct(dtype, sums, x, y))
 
     def _fragment(self, panel: Panel, starts: Sequence[Index], turn: Index) -> tuple[Expr, ...]:
         frame, in_word = self._frame, 4 // self._cut.dtype.itemsize
@@ -91,28 +86,7 @@ class WarpSums:
         places = [panel.address(start + self._group, word * in_word) for word in words for start in starts]
         return tuple(frame.b.load(panel.buffer, DType.U32, frame.scalar(x // in_word)) for x in places)
 
-    def _add_in_halves(self, sums: Sequence[Variable], x: Sequence[Expr], y: Sequence[Expr]) -> None:
-        """Tensor cores round their sums towards zero, so the long sum is kept outside them."""
-        b, part = self._frame.b, self._zeros()
-        xs, ys = (
-            [tuple(map(b.place, kind)) for kind in zip(*map(_halves, words), strict=True)] for words in (x, y)
-        )
-        for first, second in ((2, 1), (1, 2), (0, 0)):
-            b.emit(TileProduct(DType.F32, part, xs[first], ys[second]))
-        for total, addend in zip(sums, part, strict=True):
-            b.set(total, b.get(total) + b.get(addend))
-
     def runs(self) -> Iterator[Run]:
         for (row, column), sums in zip(itertools.product(self._rows, self._columns), self._sums, strict=True):
             yield row + self._group, column + self._member * 2, sums[:2]
             yield row + self._group + 8, column + self._member * 2, sums[2:]
-
-
-def _halves(bits: Expr) -> tuple[Expr, Expr, Expr]:
-    """The upper half of an f32, that again, and the lower. An infinity times a lower 0 would give NaN, so
-    the last two are 0 for it.
-    """
-    x, rounded = bits.bitcast(DType.F32), (bits + _HALF_A_TF32_STEP) & _TF32_BITS
-    is_usual, lower = abs(x) < _NEAR_OVERFLOW, (x - rounded.bitcast(DType.F32)).bitcast(DType.U32)
-    upper = select(is_usual, rounded, select(x.ne(x), _QUIET_NAN, bits))
-    return upper, select(is_usual, rounded, 0), select(is_usual, lower, 0)

@@ -56,7 +56,7 @@ class Blocking:
         fetched = products * (1 / self.unit_rows + 1 / self.unit_columns)
         if not self.on_tensor_cores:
             return products * self.dtype.itemsize / 4 + fetched
-        return products * 3 / 8 + 8 * fetched if self.dtype is DType.F32 else products / 16 + 2 * fetched
+        return (products / 32 + fetched) * self.dtype.itemsize
 
 
 def product_loops(nest: Nest) -> tuple[tuple[Var, ...], ...]:

@@ -31,7 +31,7 @@ class Control:
         commands: list[Command] = []
         for step in _unrolled(steps, self._device.run_length):
             if isinstance(step, Launch | Copy):
-                commands.append(self._command(step))
+                commands.append(command_of(step, self._place))
                 continue
             if commands:
                 actions.append(self._straight(commands))
@@ -45,11 +45,6 @@ class Control:
                 action(handles)
 
         return actions[0] if len(actions) == 1 else each
-
-    def _command(self, step: Launch | Copy) -> Command:
-        if isinstance(step, Launch):
-            return Command(step.function, tuple(map(self._place, step.buffers)))
-        return Command(None, (self._place(step.source), self._place(step.destination)), step.source.nbytes)
 
     def _decision(self, step: Repeat | While | Case) -> Action:
         if isinstance(step, Case):
@@ -76,6 +71,12 @@ class Control:
             return int.from_bytes(data.data, "little")
 
         return read
+
+
+def command_of(step: Launch | Copy, place: Callable[[Buffer], Place]) -> Command:
+    if isinstance(step, Launch):
+        return Command(step.function, tuple(map(place, step.buffers)))
+    return Command(None, (place(step.source), place(step.destination)), step.source.nbytes)
 
 
 def _repeat(count: int, body: Action) -> Action:

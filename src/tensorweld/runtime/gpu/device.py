@@ -52,6 +52,8 @@ class Device(ABC):
     """Every method but `build` is called inside `with device.active()`."""
 
     run_length = 1  # A short loop is unrolled until its body has about this many commands.
+    ordinal: int | None = None  # CUDA's number for the device, if memory can be shared through DLPack.
+    stream = 0  # Then, the handle of the stream that the work is queued on.
 
     def __init__(self, name: str, gpu: Gpu, identity: str, memory_bytes: int) -> None:
         self.name = name
@@ -128,6 +130,14 @@ class Device(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Returns when all the queued work is done."""
+
+    def wait_for_others(self) -> None:
+        """Returns when other libraries' work is done too. Needed only where memory can be shared."""
+        raise NotImplementedError
+
+    def hand_over(self, stream: int) -> None:
+        """Makes another library's stream wait for the work so far. Needed only where memory can be shared."""
+        raise NotImplementedError
 
 
 def forked(backend: str) -> DeviceError:

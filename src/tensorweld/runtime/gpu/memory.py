@@ -23,13 +23,13 @@ KEPT_SIZES: Final = 256
 class Memory:
     """Bytes on a device, for as long as this object lives. `owner` keeps those that are not ours alive."""
 
-    __slots__ = ("__weakref__", "handle", "is_writable", "nbytes", "owner")
+    __slots__ = ("__weakref__", "handle", "is_shared", "nbytes", "owner")
 
-    def __init__(self, handle: Handle, nbytes: int, owner: object = None, is_writable: bool = True) -> None:
+    def __init__(self, handle: Handle, nbytes: int, owner: object = None) -> None:
         self.handle = handle
         self.nbytes = nbytes
         self.owner = owner
-        self.is_writable = is_writable
+        self.is_shared = owner is not None  # Whether another library's streams may be using it.
 
 
 class Allocation(Memory):
@@ -41,7 +41,7 @@ class Allocation(Memory):
         super().__init__(handle, nbytes)
 
     def __del__(self) -> None:
-        self._allocator.give_back(self.handle, self.nbytes, self.is_reusable)
+        self._allocator.give_back(self.handle, self.nbytes, self.is_reusable, self.is_shared)
 
 
 class Allocator:
@@ -49,11 +49,11 @@ class Allocator:
         self._device = device
         self._kept: dict[int, list[Handle]] = {}  # By size, the least recently used first.
         self._kept_bytes = 0
-        self._returned: deque[tuple[Handle, int, bool]] = deque()
+        self._returned: deque[tuple[Handle, int, bool, bool]] = deque()
         self._lock = threading.Lock()
 
     def allocate(self, nbytes: int, purpose: str, *, is_reusable: bool = True) -> Allocation:
-        """The size is rounded up to whole vectors, which kernels may read and write."""
+        """The size is rounded up to whole vectors."""
         padded = max(1, -(-nbytes // VECTOR_BYTES)) * VECTOR_BYTES
         handle = self._take(padded)
         if handle is None and padded <= self._device.memory_bytes:
@@ -71,11 +71,11 @@ class Allocator:
         with self._lock:
             self._settle(0)
 
-    def give_back(self, handle: Handle, nbytes: int, is_reusable: bool) -> None:
+    def give_back(self, handle: Handle, nbytes: int, is_reusable: bool, is_shared: bool) -> None:
         """The garbage collector can call this anywhere, even under the lock, so it never waits for that."""
         if sys.is_finalizing() or os.getpid() != self._device.process:
             return
-        self._returned.append((handle, nbytes, is_reusable))
+        self._returned.append((handle, nbytes, is_reusable, is_shared))
         if self._lock.acquire(blocking=False):
             try:
                 # Nobody could catch an error here. A device that has failed says so again at its next use.
@@ -99,7 +99,10 @@ class Allocator:
 
     def _settle(self, most_bytes: int) -> None:
         while self._returned:
-            handle, nbytes, is_reusable = self._returned.popleft()
+            handle, nbytes, is_reusable, is_shared = self._returned.popleft()
+            if is_shared:
+                with self._device.active():
+                    self._device.wait_for_others()
             if is_reusable and nbytes <= most_bytes:
                 handles = self._kept[nbytes] = self._kept.pop(nbytes, [])
                 handles.append(handle)

@@ -1,19 +1,21 @@
 """Makes a function of a module and its script."""
 
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
-from tensorweld.errors import InternalError
+from tensorweld.errors import ArgumentError, InternalError
 from tensorweld.ir.graph import Aliases, Types
-from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.ir.types import DType, TensorType
 from tensorweld.memory.buffer import Buffer, Space
-from tensorweld.runtime.arguments import check_arguments
-from tensorweld.runtime.gpu.control import Action, Control
+from tensorweld.runtime.arguments import check_argument, check_count
+from tensorweld.runtime.gpu.arrays import DeviceArray, already_on, parts_of
+from tensorweld.runtime.gpu.control import Action, Control, command_of
 from tensorweld.runtime.gpu.device import Command, Device, Place, Run
-from tensorweld.runtime.gpu.memory import Memory
-from tensorweld.runtime.gpu.script import Script
-from tensorweld.runtime.gpu.transfer import download, resident_weight, upload
+from tensorweld.runtime.gpu.memory import Handle, Memory
+from tensorweld.runtime.gpu.script import Copy, Launch, Script
+from tensorweld.runtime.gpu.transfer import download, duplicate, resident_weight, upload
 from tensorweld.runtime.weights import Weight
 
 if TYPE_CHECKING:
@@ -54,8 +56,29 @@ class LoadedProgram:
             self._fixed = {at: x.handle for at, x in enumerate(self._resident, start=first_weight)}
             self._action = Control(device, self._place, self._prepare).action(script.steps)
 
-    def __call__(self, *arguments: object) -> tuple[Array, ...]:
+    def __call__(self, *arguments: object) -> tuple[Any, ...]:
+        """The results stay on the device if any argument is there."""
         return self._call(self._action, arguments)
+
+    def profile(self, *arguments: object) -> dict[Command, list[float]]:
+        """Makes one call, and gives the seconds of each time that a command ran."""
+        times: dict[Command, list[float]] = defaultdict(list)
+
+        def timing(commands: Sequence[Command]) -> Action:
+            run = self._prepare(commands)
+
+            def timed(handles: Sequence[Handle]) -> None:
+                for command, seconds in zip(commands, run.timed(handles), strict=True):
+                    times[command].append(seconds)
+
+            return timed
+
+        with self.device.active():
+            self._call(Control(self.device, self._place, timing).action(self.script.steps), arguments)
+        return times
+
+    def command(self, step: Launch | Copy) -> Command:
+        return command_of(step, self._place)
 
     def _place(self, buffer: Buffer) -> Place:
         if buffer.space is Space.ARENA:
@@ -67,12 +90,49 @@ class LoadedProgram:
     def _prepare(self, commands: Sequence[Command]) -> Run:
         return self.device.prepare(self._kernels, commands, self._fixed)
 
-    def _call(self, action: Action, arguments: Sequence[object]) -> tuple[Array, ...]:
+    def _call(self, action: Action, arguments: Sequence[object]) -> tuple[Any, ...]:
         device = self.device
+        check_count(self._inputs, arguments)
         with device.active():
-            given = [upload(device, x, "an argument") for x in check_arguments(self._inputs, arguments)]
-            results = self._run(action, given)
-            return tuple([download(device, x, type) for x, type in zip(results, self._outputs, strict=True)])
+            there = [already_on(device, x) for x in arguments]
+            given = [self._memory(at, x, there[at]) for at, x in enumerate(arguments)]
+            lent = [x for x in given if x.is_shared]
+            if lent:  # DLPack orders streams only at the moment of sharing, and the lender may have gone on.
+                device.wait_for_others()
+            try:
+                results = self._run(action, self._safe_to_write(given))
+            finally:
+                if lent:
+                    device.wait()
+            pairs = zip(results, self._outputs, strict=True)
+            if all(x is None for x in there):
+                return tuple([download(device, *pair) for pair in pairs])
+        donated = {id(given[at]): there[at] for at in self._aliases.values() if there[at] is not None}
+        return tuple(
+            [donated[id(x)] if id(x) in donated else DeviceArray(device, x, type) for x, type in pairs]
+        )
+
+    def _memory(self, at: int, argument: object, there: DeviceArray | None) -> Memory:
+        wanted = self._inputs[at]
+        if there is None:
+            return upload(self.device, check_argument(at, wanted, argument), "an argument")
+        memory, type = parts_of(there)
+        if type != wanted:
+            raise ArgumentError(f"argument {at + 1} must be {wanted}, but got {type}")
+        return memory
+
+    def _safe_to_write(self, given: list[Memory]) -> list[Memory]:
+        """A donated argument is copied if another may share its memory."""
+        if not self._aliases:
+            return given
+        safe, counts = list(given), Counter(map(id, given))
+        shared = [x for x in given if x.is_shared]
+        for at in self._aliases.values():
+            x = given[at]
+            others = (y for y in shared if x.is_shared and y is not x)
+            if counts[id(x)] > 1 or any(-y.nbytes < y.handle - x.handle < x.nbytes for y in others):
+                safe[at] = duplicate(self.device, x, self._inputs[at].nbytes)
+        return safe
 
     def _run(self, action: Action, given: Sequence[Memory]) -> list[Memory]:
         allocate, aliases = self.device.allocator.allocate, self._aliases

@@ -27,6 +27,13 @@ def download(device: Device, memory: Memory, type: TensorType) -> Array:
     return array
 
 
+def duplicate(device: Device, memory: Memory, nbytes: int) -> Memory:
+    copy = device.allocator.allocate(nbytes, "a copy of an array")
+    if nbytes:
+        device.copy(memory.handle, copy.handle, nbytes)
+    return copy
+
+
 def resident_weight(device: Device, weight: Weight) -> Memory:
     """All the programs on a device share one copy of each, and the host keeps none for them."""
     key = weight.type, weight.digest

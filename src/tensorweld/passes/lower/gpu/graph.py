@@ -16,10 +16,10 @@ from tensorweld.passes.rewrite import rewrite
 from tensorweld.target.gpu import Gpu
 
 
-def lower(graph: Graph, gpu: Gpu, exact: bool = False) -> Graph:
+def lower(graph: Graph, gpu: Gpu, tf32: bool = False) -> Graph:
     """Takes an optimised graph with no complex numbers in it."""
     _check_types(graph, gpu)
-    common, products, sorter = common_rule(graph), Products(gpu, exact), Sorter(gpu)
+    common, products, sorter = common_rule(graph), Products(gpu, tf32), Sorter(gpu)
 
     def first(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
         if (lowered := common(b, node, operands, regions)) is not None:

@@ -8,6 +8,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, other_axes, pick
+from tensorweld.library.bits import reduce_precision
 from tensorweld.passes.lower.convolution import Unfolded, convolve
 from tensorweld.passes.lower.matmul import summed_dot, working_dtype
 from tensorweld.passes.lower.reduce import reduce_monoid
@@ -16,7 +17,6 @@ from tensorweld.target.gpu import Gpu
 
 _HALVES = DType.F16, DType.BF16
 _THIN = 4  # Rows, columns or depth.
-_LARGE = 256  # The same. From here on, f32 is worth splitting for the tensor cores.
 _FEW_OUTPUTS = 64  # In one matrix of a batch.
 _OUTPUTS_OF_A_BLOCK = 32 * 32
 _SHALLOW, _DEEP = 256, 8192  # The depth is not split below the first, and always is beyond the second.
@@ -25,7 +25,7 @@ _SHALLOW, _DEEP = 256, 8192  # The depth is not split below the first, and alway
 @dataclass(frozen=True, slots=True)
 class Products:
     gpu: Gpu
-    exact: bool
+    tf32: bool
 
     def dot(self, b: Builder, op: ops.Dot, lhs: Value, rhs: Value) -> Value:
         rows = other_axes(lhs.rank, op.lhs_batch, op.lhs_contract)
@@ -53,10 +53,9 @@ class Products:
     def _product(self, b: Builder, lhs: Value, rhs: Value, batch_rank: int, depth_rank: int) -> Value:
         """A deep product is the sum of shallower ones, which is more accurate and gives more blocks work."""
         dtype, first = working_dtype(lhs.dtype), lhs.rank - depth_rank
-        rows, depth = math.prod(lhs.shape[batch_rank:first]), math.prod(lhs.shape[first:])
-        columns = math.prod(rhs.shape[batch_rank + depth_rank :])
-        is_large = min(rows, columns, depth) >= _LARGE
-        tf32 = lhs.dtype is DType.F32 and is_large and self.gpu.has_tensor_cores and not self.exact
+        depth, columns = math.prod(lhs.shape[first:]), math.prod(rhs.shape[batch_rank + depth_rank :])
+        if tf32 := self.tf32 and lhs.dtype is DType.F32 and self.gpu.has_tensor_cores:
+            lhs, rhs = (reduce_precision(b, x, 8, 10) for x in (lhs, rhs))  # The cores would truncate.
         blocks = -(-math.prod(lhs.shape[:first]) * columns // _OUTPUTS_OF_A_BLOCK)
         wanted = max(-(-depth // _DEEP), min(self.gpu.processors // blocks, depth // _SHALLOW))
         if wanted <= 1:

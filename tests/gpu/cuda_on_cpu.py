@@ -19,7 +19,16 @@ import pytest
 
 _HERE = Path(__file__).parent
 _KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\((\d+)\)\s+)?(\w+)\(([^)]*)\)")
-_FLAGS = "-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-U_FORTIFY_SOURCE", "-w"
+_FLAGS = (
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",
+    "-w",
+)
 _lock = threading.RLock()  # There is one set of fibres.
 
 

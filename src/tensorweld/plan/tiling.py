@@ -106,13 +106,19 @@ class Tiler:
             exists = all(0 <= rung < len(ladders[at]) for at, rung in zip(ladders, rungs, strict=True))
             return cost(sizes(rungs)) if exists else math.inf
 
-        chosen = sizes(_climb(_descend((0,) * len(loops), cycles), cycles))
+        starts = [_descend((0,) * len(loops), cycles)]
+        starts += [min(path, key=cycles) for path in self.other_paths(list(ladders.values()))]
+        chosen = sizes(min((_climb(start, cycles) for start in starts), key=cycles))
         best = min(chosen, chosen[::-1], key=cost)
         return Tiling(best, cost(best))
 
     def sizes_along(self, var: Var) -> list[int]:
         """The tile sizes to try along a root loop, from the whole of it down."""
         return _ladder(var.extent, self._granule(var))
+
+    def other_paths(self, ladders: Sequence[list[int]]) -> list[list[_Rungs]]:
+        """Ways down the ladders to try besides the greedy one."""
+        return []
 
     def _granule(self, var: Var) -> int:
         """What tile sizes along a root loop should be multiples of, for the stages that follow it."""

@@ -119,7 +119,8 @@ class Cuda(Dialect):
             native = _VECTORS[dtype]
         else:
             native = f"{'signed' if dtype.is_signed else 'unsigned'} {_INTEGERS[dtype.bits]}"
-        return f"typedef {native} __attribute__((may_alias)) {name};"
+        # NVRTC refuses may_alias on a vector, but one thread never stores and then loads as two types.
+        return f"typedef {native} {name};"
 
     def head(self, name: str, grid: Grid, lane_words: int) -> tuple[str, list[str]]:
         parameters = ", ".join(f"u8* p{index}" for index in range(grid.parameters))

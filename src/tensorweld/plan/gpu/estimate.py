@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from tensorweld.ir.graph import Value
 from tensorweld.plan.bounds import Box, Reach, Reaches
 from tensorweld.plan.gpu.blocks import Block, is_spread, points, wanted_threads
-from tensorweld.plan.gpu.products import blocking, product_sizes
-from tensorweld.plan.gpu.teams import crossed
+from tensorweld.plan.gpu.products import blocking, product_loops, product_sizes
+from tensorweld.plan.gpu.teams import crossed, term_instructions
 from tensorweld.plan.index import Var
 from tensorweld.plan.nest import Nest, Pattern
 from tensorweld.plan.steps import Stage
@@ -27,6 +27,7 @@ _INSTRUCTIONS_PER_CYCLE = 64
 _BYTES_PER_CYCLE = 48  # From the second-level cache.
 _RESIDENT_THREADS = 1024
 _RESIDENT_BLOCKS = 16
+_CACHED_BYTES = 8 << 20  # Of one value, in the cache that all share.
 _SECTOR_BYTES = 32  # Memory moves in these.
 
 
@@ -36,10 +37,12 @@ class Estimator:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.reach: Mapping[Nest, Reach] = Reaches()
+        self._factors: dict[Nest, list[int]] = {}
 
     def burden(self, value: Value) -> float:
-        """It takes room on the device too, so traffic is worth saving even where arithmetic hides it."""
-        return 2 * value.type.nbytes / self.gpu.bytes_per_cycle
+        """It takes room on the device too, and a large one pushes all else out of the shared cache."""
+        nbytes = value.type.nbytes
+        return 2 * (nbytes + 4 * max(0, nbytes - _CACHED_BYTES)) / self.gpu.bytes_per_cycle
 
     def cycles(
         self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
@@ -71,7 +74,8 @@ class Estimator:
         wait = _FAR_LOAD if any(value not in block.staged for value in self.reach[nest]) else _BARRIER
         if nest.pattern is Pattern.PRODUCT:
             cut, (batch, *sizes) = blocking(stage, threads, self.gpu), product_sizes(stage)
-            step = cut.instructions + (cut.rows + cut.columns) * cut.depth * (2 + each / 2) + 16 * threads
+            left, right = self._factor_instructions(nest)
+            step = cut.instructions + (cut.rows * left + cut.columns * right) * cut.depth + 16 * threads
             steps = batch * cut.steps(*sizes)
             return steps * step, wait + steps * (max(wait, step / threads * _DEPENDENT) + 2 * _BARRIER)
         wanted, barriers = max(1, wanted_threads(stage)), 1 + 2 * (nest.team.bit_length() - 1)
@@ -83,6 +87,14 @@ class Estimator:
         steps = rounds * -(-points(stage) // (wanted * nest.lanes))
         instructions = points(stage) * each + wanted * (8 + 2 * barriers) + 8 * threads
         return instructions, steps * (wait + nest.lanes * each * _DEPENDENT) + rounds * barriers * _BARRIER
+
+    def _factor_instructions(self, nest: Nest) -> list[int]:
+        """For one element of each factor of a product."""
+        if nest not in self._factors:
+            sides = product_loops(nest)[1:3]
+            own = ([x for x in nest.terms if not x.variables.isdisjoint(side)] for side in sides)
+            self._factors[nest] = [2 + sum(map(term_instructions, terms)) for terms in own]
+        return self._factors[nest]
 
     def _traffic(
         self, stages: Sequence[Stage], read: Mapping[Value, Box], count: int, block: Block

@@ -1,6 +1,6 @@
 """From a graph that was lowered for a GPU to its plan. The search is the CPU's, with other costs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tensorweld.ir.graph import Aliases, Graph
@@ -28,6 +28,19 @@ class _Tiler(Tiler):
 
     def sizes_along(self, var: Var) -> list[int]:
         return [var.extent, *(1 << k for k in reversed(range((var.extent - 1).bit_length())))]
+
+    def other_paths(self, ladders: Sequence[list[int]]) -> list[list[tuple[int, ...]]]:
+        """Until there are more tiles than processors all cuts look alike, and greed goes astray."""
+        return [_path(ladders, lambda loop, size: -size), _path(ladders, lambda loop, size: loop)]
+
+
+def _path(ladders: Sequence[list[int]], turn: Callable[[int, int], int]) -> list[tuple[int, ...]]:
+    """Halves the loop whose turn is least, until every tile is one point."""
+    rungs, path = [0] * len(ladders), [(0,) * len(ladders)]
+    while uncut := [loop for loop, ladder in enumerate(ladders) if rungs[loop] + 1 < len(ladder)]:
+        rungs[min(uncut, key=lambda loop: turn(loop, ladders[loop][rungs[loop]]))] += 1
+        path.append(tuple(rungs))
+    return path
 
 
 class _Tilings(Tilings):

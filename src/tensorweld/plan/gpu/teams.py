@@ -8,6 +8,7 @@ shares one reduction or scan. `cycles` counts the instructions of all the thread
 import math
 from collections.abc import Iterable
 
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.patterns import monoid
 from tensorweld.plan.costs import instructions
@@ -43,7 +44,10 @@ def choose_team(nest: Nest, gpu: Gpu) -> None:
         loops = [var for var in loops if var in nest.outer and var not in nest.whole] or loops
     is_map = nest.pattern in (Pattern.MAP, Pattern.UPDATE)
     nest.vector = (loops[-1] if is_map else max(reversed(loops), key=lambda var: _consecutive(nest, var)),)
-    if (is_map or can_share) and points >= gpu.processors * gpu.max_threads:
+    has_lanes = (
+        is_map or can_share or (isinstance(nest.node.op, ops.SortedScatter) and loops[-1] not in nest.whole)
+    )
+    if has_lanes and points >= gpu.processors * gpu.max_threads:
         nest.lanes = _lanes(nest, each)
     if can_share:
         nest.team = _team(nest, gpu)

@@ -6,7 +6,7 @@
 #define __forceinline__ inline
 #define __noinline__ __attribute__((noinline))
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __syncthreads() shim::barrier(__LINE__)
 #define LOAD(type, base, offset) (*(const type*)shim::reach(base, offset, sizeof(type), nullptr))
 #define STORE(type, base, offset, value)                                         \

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 _HERE = Path(__file__).parent
-_KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\((\d+)\)\s+)?(\w+)\(([^)]*)\)")
+_KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\((\d+)(?:, 1)?\)\s+)?(\w+)\(([^)]*)\)")
 _FLAGS = (
     "-std=c++17",
     "-shared",

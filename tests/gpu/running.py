@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gpu import fake_cuda
 
 from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.render import render
@@ -22,8 +23,10 @@ from tensorweld.runtime.gpu.script import Function, Launch, Script
 
 
 def device_for(backend: str) -> Device:
-    """Skips the test if there is none."""
-    pytest.importorskip("pyopencl")
+    """Skips the test if there is none. Without NVIDIA's driver, cuda runs on a stand-in for it."""
+    pytest.importorskip("pyopencl" if backend == "opencl" else "cuda.bindings")
+    if backend == "cuda":
+        fake_cuda.install()
     try:
         return open_device(backend)
     except DeviceError as error:

@@ -124,7 +124,8 @@ class Cuda(Dialect):
 
     def head(self, name: str, grid: Grid, lane_words: int) -> tuple[str, list[str]]:
         parameters = ", ".join(f"u8* p{index}" for index in range(grid.parameters))
-        return f'extern "C" __global__ void __launch_bounds__({grid.threads}) {name}({parameters})', []
+        bounds = f"{grid.threads}, 1" if grid.keeps_sums else grid.threads
+        return f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({parameters})', []
 
     def load(self, type: str, space: Space, base: str, offset: str) -> str:
         return f"LOAD({type}, {base}, {offset})"

@@ -9,7 +9,7 @@ from typing import cast
 from tensorweld.backends.gpu.cuda import Cuda
 from tensorweld.backends.gpu.dialect import Dialect
 from tensorweld.backends.gpu.opencl import OpenCl
-from tensorweld.errors import InternalError
+from tensorweld.errors import InternalError, UnsupportedError
 from tensorweld.ir.types import DType, Kind
 from tensorweld.kernels.loops.expr import Expr, Prim
 from tensorweld.kernels.loops.statements import Routine, Variable
@@ -62,7 +62,10 @@ class ModuleWriter:
         if lanes > 1 and (lanes not in (2, 4) or dtype.bits < 32 or lanes * dtype.itemsize > VECTOR_BYTES):
             raise InternalError(f"a GPU's thread has no vector of {lanes} {dtype}")
         if dtype is DType.F64 and not self.gpu.has_doubles:
-            raise InternalError("a kernel uses f64, which this GPU lacks")
+            raise UnsupportedError(
+                "this device has no 64-bit floats, which sin, cos, tan, power and some conversions use",
+                fix='choose another device, or use backend="cpu"',
+            )
         if dtype.bits < 8:
             return self.type(stored(dtype))
         name = dtype.name.lower() + (f"x{lanes}" if lanes > 1 else "")

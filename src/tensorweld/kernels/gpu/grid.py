@@ -23,3 +23,4 @@ class Grid:
     parameters: int
     shared_bytes: int
     body: Block
+    keeps_sums: bool = False  # In many registers. Fewer blocks at once are then better than spilling them.

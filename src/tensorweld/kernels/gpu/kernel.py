@@ -74,8 +74,16 @@ def build_grid(fusion: Fusion, gpu: Gpu) -> Grid:
         if stage is not fusion.stages[0]:
             frame.barrier()
         _emit_stage(frame, stage, block)
+    keeps_sums = any(stage.nest.pattern is Pattern.PRODUCT for stage in fusion.stages)
     return Grid(
-        frame.block, frame.thread, frame.blocks, block.threads, parameters, block.shared_bytes, frame.b.body
+        frame.block,
+        frame.thread,
+        frame.blocks,
+        block.threads,
+        parameters,
+        block.shared_bytes,
+        frame.b.body,
+        keeps_sums,
     )
 
 

@@ -45,7 +45,7 @@ def _name(device: Any) -> str:
 
 def _describe(device: Any) -> Gpu:
     def ask(name: str) -> int:
-        attribute = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call("cuDeviceGetAttribute", attribute, device))
 
     # Memory moves data on both edges of its clock.

@@ -1,0 +1,80 @@
+"""What NVIDIA's compiler makes of the scoreboard's kernels. It needs no GPU."""
+
+import functools
+import importlib.metadata
+import re
+import runpy
+import subprocess
+from pathlib import Path
+
+import pytest
+from gpu.kinds import KINDS
+
+import tensorweld as tw
+from tensorweld.backends.gpu.compiler import compile_graph
+from tensorweld.explain import work
+from tensorweld.explain.timeline import Timeline
+from tensorweld.memory.actions import Run
+from tensorweld.runtime.backend import Options
+from tensorweld.runtime.gpu import nvrtc
+from tensorweld.target.gpu import A100, H100
+
+pytest.importorskip("cuda.bindings")
+jax = pytest.importorskip("jax")
+WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "workloads.py"))["WORKLOADS"]
+LEAST_BYTES = 4 << 20  # A kernel that moves less takes about as long as its launch.
+OPERATIONS_PER_BYTE = 10  # Below this, memory bounds an A100 or an H100.
+
+
+@functools.cache
+def graph_of(name):
+    with jax.enable_x64(True):
+        function, arguments = WORKLOADS[name][1](lambda size: size)
+        return tw.parse(jax.jit(function).lower(*arguments).as_text())._source.graph()
+
+
+def disassembled(cubin, tmp_path):
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("could not import nvdisasm")
+    (tmp_path / "cubin").write_bytes(cubin)
+    program = next(x.locate() for x in files if x.name == "nvdisasm")
+    text = subprocess.run([program, tmp_path / "cubin"], capture_output=True, text=True, check=True).stdout
+    return dict(re.findall(r"\n\.text\.(\w+):(.*?)(?=\n\.text\.|\Z)", text, re.S))
+
+
+def memory_bound(code):
+    """The kernels that stream a large operand."""
+    for entry in Timeline(code.layout.actions, str).entries:
+        if isinstance(run := entry.action, Run) and id(run) in code.written:
+            traffic, read = work.traffic(run.fusion), sum(x.type.nbytes for x in run.fusion.reads)
+            if (
+                min(traffic, 2 * read) >= LEAST_BYTES
+                and work.operations(run.fusion) < OPERATIONS_PER_BYTE * traffic
+            ):
+                yield code.written[id(run)][-1].function.name
+
+
+@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_nothing_spills_and_streams_move_16_bytes(name, gpu, tmp_path):
+    code = compile_graph(graph_of(name), gpu)
+    cubin, usage = nvrtc.compile_with_usage(code.source, gpu.capability)
+    for function in code.script.functions:
+        assert (usage[function.name].spill_store_bytes, usage[function.name].spill_load_bytes) == (0, 0)
+    streaming = set(memory_bound(code))
+    assert streaming or name not in ("bias_gelu", "softmax", "residual_layer_norm", "standardize_columns")
+    listings = disassembled(cubin, tmp_path) if streaming else {}
+    assert [kernel for kernel in streaming if not re.search(r"LDG[.A-Z]*\.128", listings[kernel])] == []
+
+
+@pytest.mark.parametrize("gpu", [A100, H100], ids=["sm_80", "sm_90"])
+def test_attention_keeps_its_scores_in_shared_memory(gpu):
+    assert compile_graph(graph_of("causal_attention"), gpu).script.arena_bytes < 4 << 20
+
+
+@pytest.mark.parametrize("name", ["f16 product", "bf16 product", "tf32 product"])
+def test_products_reach_the_tensor_cores(name, tmp_path):
+    code = compile_graph(KINDS[name].graph(), A100, Options(1, tf32=KINDS[name].tf32))
+    assert "HMMA" in "".join(disassembled(nvrtc.compile_cubin(code.source, 80), tmp_path).values())

@@ -12,9 +12,21 @@ __all__ = ["Executable", "Program", "TensorweldError", "compile", "load", "parse
 __all__ += ["build", "compare", "prune", "quantize"]
 __all__ += ["cond", "fori_loop", "jit", "scan", "while_loop"]
 __all__ += ["DeviceArray", "to_device"]
+__all__ += ["all_gather", "all_reduce", "all_to_all", "collective_broadcast", "collective_permute"]
+__all__ += ["rank", "ranks", "reduce_scatter"]
 
 if TYPE_CHECKING:
     from tensorweld.numpy_jit import cond, fori_loop, jit, scan, while_loop
+    from tensorweld.numpy_jit.collectives import (
+        all_gather,
+        all_reduce,
+        all_to_all,
+        collective_broadcast,
+        collective_permute,
+        rank,
+        ranks,
+        reduce_scatter,
+    )
     from tensorweld.runtime.gpu.arrays import DeviceArray, to_device
 else:
 

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from tensorweld.driver.cache import compiler
-from tensorweld.driver.cache.keys import CALLBACKS, graph_digest, key_of, options_part
+from tensorweld.driver.cache.keys import CALLBACKS, key_of, options_part
 from tensorweld.errors import InternalError
 from tensorweld.frontends.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
+from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Op
 from tensorweld.plan.tuning import Tuning
 from tensorweld.runtime.backend import Options

@@ -23,9 +23,10 @@ from tensorweld.ir.types import DType
 
 Backend = Callable[[Graph], Callable[..., Sequence[np.ndarray]]]
 
-MULTI_DEVICE = "all_gather all_reduce all_to_all collective_broadcast collective_permute collective_reduce partition_id reduce_scatter replica_id send_recv"
-INTERPRETER_ONLY = "api_input_arguments infeed outfeed printing probe"
-SKIPPED_FILES = frozenset(f"{MULTI_DEVICE} {INTERPRETER_ONLY}".split())
+# These need several ranks: tests/ranks runs them.
+COLLECTIVES = "all_gather all_reduce all_to_all collective_broadcast collective_permute collective_reduce partition_id reduce_scatter replica_id"
+INTERPRETER_ONLY = "api_input_arguments infeed outfeed printing probe send_recv"
+SKIPPED_FILES = frozenset(f"{COLLECTIVES} {INTERPRETER_ONLY}".split())
 SKIPPED_TYPES = re.compile(r"tensor<(\d+x)*(f6\w+|tf32)>")
 # Operands that give a result its shape have to stay constants: where they start among the operands.
 FIRST_SHAPE_OPERAND = {

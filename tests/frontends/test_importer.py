@@ -5,8 +5,9 @@ import pytest
 from frontends.programs import f32, graph_of, main, run
 
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo import parse_module
+from tensorweld.frontends.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
+from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import DType, TensorType
 
 S, V2, V3, M = "tensor<f32>", "tensor<2xf32>", "tensor<3xf32>", "tensor<2x2xf32>"
@@ -222,10 +223,10 @@ def test_a_dot_with_a_narrow_result_does_not_round_its_operands() -> None:
     ("attributes", "groups"),
     [("", "[[0, 1]]> : tensor<1x2xi64>"), ("mhlo.num_replicas = 2", "0> : tensor<1x1xi64>")],
 )
-def test_collectives_among_several_devices_are_refused(attributes: str, groups: str) -> None:
+def test_a_module_runs_on_the_ranks_that_it_states_or_names(attributes: str, groups: str) -> None:
     body = f'%r = "stablehlo.collective_broadcast"(%x) {{replica_groups = dense<{groups}}} : ({V2}) -> {V2}'
-    with pytest.raises(UnsupportedError, match="collective_broadcast on several devices: line 2"):
-        parse_module(f"module attributes {{{attributes}}} {{ {main(f'%x: {V2}', body, V2)} }}")
+    module = parse_module(f"module attributes {{{attributes}}} {{ {main(f'%x: {V2}', body, V2)} }}")
+    assert ranks_of(import_module(module)) == 2
 
 
 COUNT_UP = main(

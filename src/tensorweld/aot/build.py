@@ -24,6 +24,7 @@ from tensorweld.driver.settings import check_settings
 from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.frontends.source import Source
 from tensorweld.ir.graph import Types
+from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.memory.buffer import ALIGNMENT, aligned
 from tensorweld.passes.status import final_check
 from tensorweld.runtime.backend import Options
@@ -68,6 +69,7 @@ def build(
     with staged(folder) as stage:
         progress("importing")
         sets = shape_sets(source, shapes, inputs)
+        refuse_collectives(sets[0].graph, "building ahead of time")
         programs = [generate(each.graph, machine, options) for each in sets]
         image = WeightImage(weight for program in programs for weight in program.layout.weights)
         entries = _entries(name, source, sets, programs)

@@ -149,6 +149,20 @@ def verify(request: Request, backend: str, tolerance: float | None) -> int:
     return 0 if verify_model(request, backend, tolerance) else MISMATCH
 
 
+@commands.command("test-backend")
+@click.argument("backend")
+@click.option("--match", default="*", metavar="GLOB", help='Only these cases, such as "add/*" or "*/f32".')
+@click.option("--verbose", is_flag=True, help="Also list the cases that are unsupported.")
+def test_backend(backend: str, match: str, verbose: bool) -> int:
+    """Run the test kit on a back end.
+
+    The exit status is 1 if a case is wrong or an error, or if none is right.
+    """
+    from tensorweld.cli.kit import run_kit
+
+    return 0 if run_kit(backend, match, verbose) else MISMATCH
+
+
 @commands.command()
 @_with_request
 @_BACKEND

@@ -47,7 +47,9 @@ def make_variant(
     awaits_tuning = False
     if settings.autotune is not None:
         from tensorweld.driver.autotune import autotune
+        from tensorweld.ir.ops.collective import refuse_collectives
 
+        refuse_collectives(outline.graph(), "autotuning")
         tuning = autotune(outline.graph(), settings, arguments)
         awaits_tuning = tuning is None
         settings = settings.with_options(tuning=tuning or settings.options.tuning)

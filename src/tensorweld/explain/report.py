@@ -21,6 +21,7 @@ from tensorweld.explain.profile import events
 from tensorweld.explain.survey import survey
 from tensorweld.explain.text import step_text, summary_text, terminal_width
 from tensorweld.frontends.origins import Origins
+from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.types import Array
 from tensorweld.kernels.loops import statements as s
 from tensorweld.runtime.arguments import check_arguments
@@ -37,6 +38,7 @@ class Report:
     def __init__(self, variant: Variant, origins: Origins, arguments: Sequence[object]) -> None:
         if (kernels := find_backend(variant.settings.backend).kernels) is None:
             raise UnsupportedError(f"the {variant.settings.backend} back end has no kernels to explain")
+        refuse_collectives(variant.graph, "explain")
         arrays = check_arguments(variant.graph.parameter_types, arguments)
         for _, written in variant.settings.options.aliases:
             arrays[written] = arrays[written].copy()

@@ -6,7 +6,8 @@ from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate_node
 
 _LARGEST = 1 << 16  # Elements. Sizes are never computed from a larger tensor.
-_UNBOUNDED = (ops.While, ops.ReduceWindow, ops.Convolution)  # Small results say nothing of their cost.
+# Small results say nothing of the cost of these, and a collective waits for other ranks.
+_UNBOUNDED = (ops.While, ops.ReduceWindow, ops.Convolution, ops.Collective)
 
 
 class Constants:

@@ -6,15 +6,19 @@ from collections.abc import Iterable, Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.printer_forms import generic_form, pretty_form, print_signature, print_types
 
 
-def print_graph(graph: Graph, names: Sequence[str] = ()) -> str:
-    """A module whose @main is `graph`. `names`, if given, are recorded as those of its parameters."""
-    functions = _Functions(graph)
-    lines = ["module {"]
+def print_graph(graph: Graph, names: Sequence[str] = (), *, full_precision: bool = False) -> str:
+    """A module whose @main is `graph`. `names`, if given, are recorded as those of its parameters.
+
+    `full_precision` forbids another compiler to round the factors of products, as it may by default.
+    """
+    functions, ranks = _Functions(graph), ranks_of(graph)
+    lines = [f"module attributes {{mhlo.num_replicas = {ranks} : i32}} {{" if ranks > 1 else "module {"]
     for function in functions.order:  # Printing one function appends those that it calls.
-        lines += _Printer(functions).function(function, names if function is graph else ())
+        lines += _Printer(functions, full_precision).function(function, names if function is graph else ())
     return "\n".join([*lines, "}", ""])
 
 
@@ -40,7 +44,8 @@ class _Functions:
 class _Printer:
     """Prints one function. A region's graph may be shared, so its values are named anew at each use."""
 
-    def __init__(self, functions: _Functions) -> None:
+    def __init__(self, functions: _Functions, full_precision: bool) -> None:
+        self._full_precision = full_precision
         self._functions = functions
         self._lines: list[str] = []
         self._names: dict[Value, str] = {}
@@ -79,7 +84,7 @@ class _Printer:
             self._lines.append(f"{head}func.call @{callee}({operands}) : {types}")
         elif isinstance(node.op, ops.Check):
             self._lines.append(head + self._check(node, node.op, operands))
-        elif text := pretty_form(node, operands):
+        elif text := pretty_form(node, operands, self._full_precision):
             self._lines.append(head + text)
         else:
             self._generic(node, head, indent)

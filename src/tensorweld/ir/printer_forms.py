@@ -36,7 +36,7 @@ def print_signature(operands: Sequence[Value], results: Sequence[Value]) -> str:
     return f"({print_types(operands)}) -> {listed if len(results) == 1 else f'({listed})'}"
 
 
-def pretty_form(node: Node, operands: str) -> str:
+def pretty_form(node: Node, operands: str, full_precision: bool = False) -> str:
     """The op's text after the `=`, or nothing if it is printed in the generic form."""
     result = print_types(node.results)
     match node.op:
@@ -50,9 +50,11 @@ def pretty_form(node: Node, operands: str) -> str:
             return f"stablehlo.{fn.spelling} {operands} : {result}"
         case ops.TopK(k):
             return f"chlo.top_k({operands}, k = {k}) : {print_types(node.operands)} -> ({result})"
-    text = _elementwise(node, operands) or _movement(node, operands) or _product(node, operands)
+    text = (
+        _elementwise(node, operands) or _movement(node, operands) or _product(node, operands, full_precision)
+    )
     products = ops.Matmul, ops.SparseMatmul, ops.Product
-    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.Least, ops.Partition, *products
+    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.Least, ops.Partition, ops.Exchange, *products
     if not text and isinstance(node.op, lowered):
         text = _custom_call(node, operands)
     return text and f"stablehlo.{text} : {print_signature(node.operands, node.results)}"
@@ -97,12 +99,13 @@ def _movement(node: Node, operands: str) -> str:
     return ""
 
 
-def _product(node: Node, operands: str) -> str:
+def _product(node: Node, operands: str, full_precision: bool) -> str:
     match node.op:
         case ops.Dot(lhs_contract, rhs_contract, lhs_batch, rhs_batch):
             batch = f"batching_dims = {list(lhs_batch)} x {list(rhs_batch)}, " if lhs_batch else ""
             contract = f"contracting_dims = {list(lhs_contract)} x {list(rhs_contract)}"
-            return f"dot_general {operands}, {batch}{contract}"
+            precision = ", precision = [HIGHEST, HIGHEST]" * full_precision
+            return f"dot_general {operands}, {batch}{contract}{precision}"
         case ops.Convolution(sliding, feature_groups, batch_groups):
             space = "".join(f"{axis}, " for axis in range(len(sliding.strides)))
             layouts = f"[b, {space}f]x[{space}i, o]->[b, {space}f]"
@@ -111,6 +114,8 @@ def _product(node: Node, operands: str) -> str:
                 f"lhs_dilate = {list(sliding.input_dilation)}, rhs_dilate = {list(sliding.window_dilation)}"
             )
             groups = f"batch_group_count = {batch_groups} : i64, feature_group_count = {feature_groups} : i64"
+            if full_precision:
+                groups += f", precision_config = [{', '.join(['#stablehlo<precision HIGHEST>'] * 2)}]"
             window = window if space else ""
             return f"convolution({operands}) dim_numbers = {layouts}, window = {{{window}}} {{{groups}}}"
     return ""
@@ -153,7 +158,36 @@ def generic_form(node: Node) -> tuple[str, dict[str, str]]:
         case ops.Scatter(axes):
             numbers = f"#stablehlo.scatter<{_index_axes(axes, _SCATTER_FIELDS)}>"
             return "scatter", {"scatter_dimension_numbers": numbers}
+    return _collective(node)
+
+
+def _collective(node: Node) -> tuple[str, dict[str, str]]:
+    """Every rank is printed as a replica."""
+    match node.op:
+        case ops.RankId():
+            return "replica_id", {}
+        case ops.AllReduce(_, groups):
+            return "all_reduce", {"replica_groups": _table(groups)}
+        case ops.ReduceScatter(_, groups, axis):
+            return "reduce_scatter", {"replica_groups": _table(groups), "scatter_dimension": f"{axis} : i64"}
+        case ops.AllGather(_, groups, axis):
+            return "all_gather", {"replica_groups": _table(groups), "all_gather_dim": f"{axis} : i64"}
+        case ops.AllToAll(_, groups, split, concat):
+            numbers = {"split_dimension": split, "concat_dimension": concat, "split_count": len(groups[0])}
+            return "all_to_all", {"replica_groups": _table(groups)} | {
+                k: f"{n} : i64" for k, n in numbers.items()
+            }
+        case ops.CollectiveBroadcast(_, groups):
+            return "collective_broadcast", {"replica_groups": _table(groups)}
+        case ops.CollectivePermute(_, pairs):
+            return "collective_permute", {"source_target_pairs": _table(pairs)}
     raise InternalError(f"the printer has no form for {node.op}")
+
+
+def _table(rows: Sequence[Sequence[int]]) -> str:
+    width = max(map(len, rows), default=2)
+    padded = [[*row, *[-1] * (width - len(row))] for row in rows]
+    return f"dense<{padded or ''}> : tensor<{len(rows)}x{width}xi64>"
 
 
 def _array(entries: Sequence[int]) -> str:

@@ -14,7 +14,17 @@ from tensorweld.errors import InternalError, ShapeError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 
-_TAKE_REGIONS: Final = (ops.Reduce, ops.ReduceWindow, ops.Scatter, ops.Sort, ops.While, ops.Case, ops.Call)
+_TAKE_REGIONS: Final = (
+    ops.Reduce,
+    ops.ReduceWindow,
+    ops.Scatter,
+    ops.Sort,
+    ops.While,
+    ops.Case,
+    ops.Call,
+    ops.AllReduce,
+    ops.ReduceScatter,
+)
 
 
 def verify(graph: Graph, blame: str) -> None:

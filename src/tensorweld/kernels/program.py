@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Kind
 from tensorweld.kernels.bundles import bundle, bundled
 from tensorweld.kernels.kernel import Kernels
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import constant, minimum
-from tensorweld.memory.actions import Action, Branch, Loop, Move, Run
+from tensorweld.memory.actions import Action, Branch, Loop, Move, Post, Run
 from tensorweld.target.cpu import Target
 
 _MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge function.
+_EXCHANGE_CYCLES = 50_000  # It may wait for another rank, and so a call must not keep the GIL.
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
 
 
@@ -55,6 +57,9 @@ class _Writer:
                 case Move(source, destination) if source.nbytes:
                     self.b.emit(s.Copy(source.buffer, destination.buffer))
                     cycles += source.nbytes / 8
+                case Post():
+                    self._communicate(action)
+                    cycles += action.received.nbytes + _EXCHANGE_CYCLES
                 case Loop():
                     cycles += self._loop(action)
                 case Branch():
@@ -74,6 +79,14 @@ class _Writer:
         self.local_bytes = max(self.local_bytes, kernel.local_bytes)
         self.parallel |= kernel.parallel
         self.b.emit(s.Launch(kernel, launch.buffers))
+
+    def _communicate(self, post: Post) -> None:
+        op, buffers = post.node.op, (x.buffer for x in (post.sent, post.received, post.peers, post.token))
+        assert isinstance(op, ops.Exchange)
+        row_bytes, peers = post.received.nbytes // op.receives, post.node.operands[2].shape[1]
+        sent, received, table, rank = buffers
+        numbers = op.receives, peers, row_bytes, row_bytes * op.deals, op.tag
+        self.b.emit(s.Communicate(sent, received, table, rank, numbers))
 
     def _loop(self, loop: Loop) -> float:
         """Returns the cycles of the last test of the condition, which no step of the loop counts."""

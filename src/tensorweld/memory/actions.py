@@ -69,4 +69,15 @@ class Branch:
     branches: list[list["Action"]]
 
 
-Action: TypeAlias = Run | Move | Loop | Branch
+@dataclass(frozen=True, slots=True)
+class Post:
+    """An Exchange."""
+
+    node: Node
+    sent: Slot
+    peers: Slot
+    token: Slot
+    received: Slot
+
+
+Action: TypeAlias = Run | Move | Loop | Branch | Post

@@ -7,7 +7,7 @@ The second half is the same actions with the two slots exchanged, so it runs the
 
 from collections.abc import Mapping, Sequence
 
-from tensorweld.memory.actions import Action, Branch, Loop, Move, Run, Slot
+from tensorweld.memory.actions import Action, Branch, Loop, Move, Post, Run, Slot
 
 _WORTH_SAVING = 4096  # Bytes.
 
@@ -64,6 +64,8 @@ def _exchanged(actions: Sequence[Action], partner: Mapping[Slot, Slot]) -> list[
                 exchanged.append(Run(fusion, {value: other(slot) for value, slot in slots.items()}))
             case Move(source, destination):
                 exchanged.append(Move(other(source), other(destination)))
+            case Post(node, sent, peers, token, received):
+                exchanged.append(Post(node, *map(other, (sent, peers, token, received))))
             case Branch(node, index, branches):
                 exchanged.append(
                     Branch(node, other(index), [_exchanged(branch, partner) for branch in branches])

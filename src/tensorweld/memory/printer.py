@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorweld.memory.actions import Action, Branch, Loop, Move, Run, Slot
+from tensorweld.memory.actions import Action, Branch, Loop, Move, Post, Run, Slot
 from tensorweld.memory.arena import Layout
 from tensorweld.memory.buffer import Buffer, Space
 
@@ -43,6 +43,8 @@ class _Printer:
                     yield f"{indent}kernel {next(self._kernels)}: reads {reads}; writes {writes}"
                 case Move(source, destination):
                     yield f"{indent}copy {self._slots([source])} to {self._slots([destination])}"
+                case Post(_, sent, _, _, received):
+                    yield f"{indent}exchange {self._slots([sent])} for {self._slots([received])}"
                 case Loop(_, condition, flag, body):
                     yield f"{indent}loop:"
                     yield from self.actions(condition, indent + "  ")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
-from tensorweld.memory.actions import Action, Branch, Loop, Move, Run, Slot
+from tensorweld.memory.actions import Action, Branch, Loop, Move, Post, Run, Slot
 from tensorweld.memory.alternation import alternated
 from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.memory.inplace import can_overwrite, passed_through
@@ -63,6 +63,8 @@ class Scope:
                 self._run(step)
             elif isinstance(op := step.node.op, ops.While):
                 self._loop(step, op.carried)
+            elif isinstance(op, ops.Exchange):
+                self._post(step)
             else:
                 self._branch(step)
             self._writable.update(step.results)
@@ -111,6 +113,14 @@ class Scope:
         self._slots.update(zip(step.results, carries, strict=True))
         loop = Loop(step.node, condition.actions, flag, body)
         self.actions.append(alternated(loop, carries, began, self._table.now))
+
+    def _post(self, step: Control) -> None:
+        self._table.now += 1
+        _, sent, peers = map(self.slot, step.operands)
+        token, received = (self._table.new(value.type.nbytes) for value in step.results)
+        self._table.touch(sent, peers)
+        self._slots.update(zip(step.results, (token, received), strict=True))
+        self.actions.append(Post(step.node, sent, peers, token, received))
 
     def _branch(self, step: Control) -> None:
         operands, counts = step.operands, Counter(step.operands)

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.ops.collective import ranks_of
+from tensorweld.passes.collectives.graph import lower_collectives
 from tensorweld.passes.complex import split_complex
 from tensorweld.passes.pipeline import optimize, tidy
-from tensorweld.passes.status import status_as_result
+from tensorweld.passes.status import final_check, status_as_result
 
 
 def prepare_with(
@@ -13,7 +15,10 @@ def prepare_with(
 ) -> Graph:
     """`lower` takes an optimised graph with no complex numbers in it."""
     observe("input", graph)
-    graph = optimize(status_as_result(graph), observe, exact)
+    has_status, graph = final_check(graph) is not None, status_as_result(graph)
+    if ranks_of(graph) > 1:
+        observe("lower_collectives", graph := lower_collectives(graph, has_status))
+    graph = optimize(graph, observe, exact)
     if (real := split_complex(graph)) is not graph:
         observe("split_complex", real)
         graph = optimize(real, observe, exact)

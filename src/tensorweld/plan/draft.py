@@ -8,7 +8,7 @@ from tensorweld.ir.graph import Aliases, Graph, Node, Value
 from tensorweld.plan.gpu.teams import choose_team
 from tensorweld.plan.inlining import choose_nests, kept_in_memory, saved_from_updates
 from tensorweld.plan.lanes import choose_lanes, copy_lanes
-from tensorweld.plan.nest import Nest, Signature, storage
+from tensorweld.plan.nest import Nest, Signature, is_control, storage
 from tensorweld.plan.signature import nest_signature
 from tensorweld.plan.steps import replaced
 from tensorweld.plan.tuning import Tuning
@@ -23,7 +23,7 @@ class Draft:
     nests: list[Nest]  # From the last to the first.
     needed_at: Mapping[Value, int]  # The values that must be in memory, and the position by which.
     pins: Mapping[Value, ops.Placement]
-    regions: Mapping[Node, tuple["Draft", ...]]  # Of each While and Case.
+    regions: Mapping[Node, tuple["Draft", ...]]  # Of each control. An exchange has none.
 
 
 def make_draft(graph: Graph, target: Target | Gpu, tuning: Tuning, aliases: Aliases = ()) -> Draft:
@@ -42,11 +42,11 @@ def make_draft(graph: Graph, target: Target | Gpu, tuning: Tuning, aliases: Alia
                 choose_team(nest, target)
             else:
                 choose_lanes(nest, target)
-        controls = (node for node in graph.nodes if isinstance(node.op, ops.While | ops.Case))
+        controls = filter(is_control, graph.nodes)
         return Draft(graph, aliases, nests, needed_at, pins, {node: regions(node) for node in controls})
 
     def regions(node: Node) -> tuple[Draft, ...]:
-        if isinstance(node.op, ops.Case):
+        if not isinstance(node.op, ops.While):
             return tuple(map(draft, node.regions))
         condition, body = node.regions
         return draft(condition), draft(body, tuple((at, at) for at in range(len(body.results))))

@@ -10,7 +10,7 @@ from tensorweld.ir.ops import Placement
 from tensorweld.ir.types import pick
 from tensorweld.plan.costs import instructions
 from tensorweld.plan.index import Indices
-from tensorweld.plan.nest import Nest, Term, storage, updated
+from tensorweld.plan.nest import Nest, Term, is_control, storage, updated
 from tensorweld.plan.terms import TermWriter, can_inline
 from tensorweld.plan.tuning import Tuning
 
@@ -27,7 +27,7 @@ def kept_in_memory(graph: Graph) -> dict[Value, int]:
     """The values that something other than a formula needs whole, and the first node that does."""
     kept = dict.fromkeys(map(storage, graph.results), len(graph.nodes))
     for position, node in reversed(list(enumerate(graph.nodes))):
-        whole = map(storage, node.operands) if isinstance(node.op, ops.While | ops.Case) else updated(node)
+        whole = map(storage, node.operands) if is_control(node) else updated(node)
         kept.update(dict.fromkeys(whole, position))
     return kept
 
@@ -59,7 +59,7 @@ def choose_nests(
     writer = TermWriter(stored, _rearranged(graph.nodes), hoists)
     nests = []
     for node in reversed(graph.nodes):
-        if isinstance(node.op, ops.Constant | ops.While | ops.Case):
+        if isinstance(node.op, ops.Constant) or is_control(node):
             continue
         value = node.results[0]
         if not any(result in kept or writer.uses.get(result) for result in node.results):

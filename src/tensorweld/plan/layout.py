@@ -16,7 +16,7 @@ from tensorweld.ir.types import other_axes
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.plan.draft import Draft
 from tensorweld.plan.lanes import LaneModel, Run
-from tensorweld.plan.nest import Nest, Pattern, Term, updated
+from tensorweld.plan.nest import Nest, Pattern, Term, is_control, updated
 from tensorweld.target.cpu import Target
 
 _COPY_CYCLES = 0.4  # For each element.
@@ -30,7 +30,7 @@ def assign_layouts(draft: Draft, target: Target) -> Graph:
     last_axes = _choices(draft, set(), _NOTICEABLE, target)
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
-        if isinstance(node.op, ops.While | ops.Case) or last_axes.keys().isdisjoint(node.operands):
+        if is_control(node) or last_axes.keys().isdisjoint(node.operands):
             return None
         for at in range(len(updated(node)), len(operands)):
             if (axis := last_axes.get(node.operands[at])) is not None:

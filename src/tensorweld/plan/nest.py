@@ -156,6 +156,11 @@ class Nest:
         return updated(self.node)
 
 
+def is_control(node: Node) -> bool:
+    """Whether the program runs it between kernels, on operands that are whole in memory."""
+    return isinstance(node.op, ops.While | ops.Case | ops.Exchange)
+
+
 def updated(node: Node) -> tuple[Value, ...]:
     updates = isinstance(node.op, ops.DynamicUpdateSlice | ops.Scatter)
     return tuple(map(storage, node.operands[: len(node.results)])) if updates else ()

@@ -53,5 +53,6 @@ def _overwritten(step: Step, replaces: Mapping[Value, Value]) -> list[Value]:
     values = [replaces[value] for value in step.results if value in replaces]
     if isinstance(step, Fusion):
         return [*values, *step.stages[-1].nest.targets]
-    op = step.node.op
+    if isinstance(op := step.node.op, ops.Exchange):
+        return values
     return [*values, *(step.operands[: op.carried] if isinstance(op, ops.While) else step.operands[1:])]

@@ -51,7 +51,7 @@ class Fusion:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Control:
-    """A While or a Case, with a plan for each region."""
+    """A While or a Case, with a plan for each region, or an Exchange."""
 
     node: Node
     regions: tuple["Plan", ...]

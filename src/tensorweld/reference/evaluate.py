@@ -12,6 +12,7 @@ import numpy as np
 from tensorweld.errors import ArgumentError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Op
+from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.types import Array
 from tensorweld.reference import control, elementwise, indexing, movement, products, reduction, sorting
 from tensorweld.reference.region import Region
@@ -78,6 +79,8 @@ def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
 
 
 def _run_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    if isinstance(node.op, ops.Collective):
+        refuse_collectives(Graph((), (node,), ()), "the reference evaluator")
     meaning = MEANINGS[type(node.op)]
     if node.regions:
         results = meaning(node.op, [Region(region, _run) for region in node.regions], *arrays)

@@ -39,7 +39,7 @@ def peak_bytes(plan: Plan) -> int:
 
 def inner_bytes(step: Step) -> int:
     """What a loop or branch needs besides its operands and results."""
-    return max(map(peak_bytes, step.regions)) if isinstance(step, Control) else 0
+    return max(map(peak_bytes, step.regions), default=0) if isinstance(step, Control) else 0
 
 
 def live_at_peak(plan: Plan) -> list[Value]:
@@ -47,7 +47,8 @@ def live_at_peak(plan: Plan) -> list[Value]:
     peak = peak_bytes(plan)
     for step, (used, live) in zip(plan.steps, _usage(plan), strict=True):
         if used == peak:
-            inner = live_at_peak(max(step.regions, key=peak_bytes)) if isinstance(step, Control) else []
+            regions = step.regions if isinstance(step, Control) else ()
+            inner = live_at_peak(max(regions, key=peak_bytes)) if regions else []
             return [value for value, size in live.items() if size] + inner
     return []
 

@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tensorweld.ir.graph import Value
+from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.memory.liveness import last_uses
 from tensorweld.plan.steps import Control, Plan, Step
 from tensorweld.remat.footprint import arena_sizes, inner_bytes, peak_bytes, taken_over
@@ -27,6 +28,8 @@ class _TooManyStepsError(Exception):
 
 def recompute(plan: Plan, budget: int) -> Plan | None:
     """Comes as near the budget as it can. None if that takes too much recomputation."""
+    if ranks_of(plan.graph) > 1:  # An exchange cannot be run again unless the other ranks do so too.
+        return plan if peak_bytes(plan) <= budget else None
     try:
         return _within(plan, budget)
     except _TooManyStepsError:

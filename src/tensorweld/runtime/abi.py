@@ -32,6 +32,16 @@ Loops call it on the calling thread after about every millisecond of work. If it
 zero, the entry must return STATUS_INTERRUPTED.
 """
 
+CONTEXT_JOB: Final = 16
+"""The byte offset of a pointer that only programs with collectives read. What it points to starts with
+
+    i32 exchange(ptr job, ptr sent, ptr received, ptr table, i64 receives, i64 peers, i64 bytes,
+                 i64 step, i64 tag)
+
+`table` has a row of `peers` i32s for each rank, as `ops.Exchange` says. Each message has `bytes`, and each
+that is sent starts `step` after the one before. It gives the rank. If anything goes wrong it ends the job.
+"""
+
 
 def context_offset(offset: int, pointer_bytes: int) -> int:
     return offset * pointer_bytes // 8

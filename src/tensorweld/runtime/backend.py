@@ -96,11 +96,9 @@ class Backend:
         honours: Which of `OPTIONS` it keeps to. The driver refuses any other that the user gives.
         images: If it has them, they are used instead of `compile` while the disk cache is on.
         kernels: The kind of kernels that it plans, for `explain`.
-        collectives: Whether it can exchange data between ranks. If not, the driver refuses such a program.
     """
 
     compile: Callable[[Graph, Options], Compiled]
     honours: frozenset[str] = frozenset()
     images: Images | None = None
     kernels: Literal["cpu", "gpu"] | None = None
-    collectives: bool = False

@@ -41,6 +41,7 @@ def native_function(
     release_gil: bool,
     aliases: Aliases = (),
     check: "ops.Check | None" = None,
+    job: int = 0,
 ) -> Callable[..., tuple[Array, ...]]:
     """A builtin function that checks its arguments and runs `symbol`, an entry as `abi` describes.
 
@@ -72,6 +73,7 @@ def native_function(
         Program.THREADS: threads,
         Program.PARALLEL_FOR: pooled_for() if threads > 1 else trampoline().serial_for,
         Program.RELEASE_GIL: release_gil,
+        Program.JOB: job,
         Program.CONVERT: tables.keep(functools.partial(_convert, tuple(inputs), donated)),
         Program.FAIL: tables.keep(functools.partial(_fail, check)),
         Program.OUT_OF_MEMORY: tables.keep(out_of_memory),

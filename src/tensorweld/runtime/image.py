@@ -25,12 +25,18 @@ class Image:
     threads: int
     is_brief: bool  # Whether a call is too short to be worth releasing the GIL.
     packed: tuple[Array, ...] = ()  # Keeps weights resident that were made ahead of loading. Never stored.
+    ranks: int = 1  # How many the job must have.
 
 
 def load_image(
     image: Image, inputs: Types, outputs: Types, aliases: Aliases, check: "ops.Check | None"
 ) -> Compiled:
     """The rest are those of the program that the image was built from."""
+    job = None
+    if image.ranks > 1:
+        from tensorweld.runtime.mpi.job import job_of
+
+        job = job_of(image.ranks)
     call = native_function(
         load_object(*image.objects),
         image.entry,
@@ -42,5 +48,6 @@ def load_image(
         scratch_bytes=image.scratch_bytes,
         threads=image.threads,
         release_gil=not image.is_brief,
+        job=job.address if job else 0,
     )
-    return Compiled(call, image.scratch_bytes)
+    return Compiled(job.in_turn(call) if job else call, image.scratch_bytes)

@@ -7,16 +7,24 @@ from typing import Final
 
 from tensorweld.errors import ArgumentError
 from tensorweld.runtime.cgroups import cgroup_folders
+from tensorweld.runtime.mpi.launcher import ranks_on_this_host
 
 MAX_THREADS: Final = 256
 """The most threads that one call can use, the calling thread included."""
 
 
 def default_threads() -> int:
-    """TENSORWELD_THREADS if it is set, or else what this process's affinity and CPU quota allow."""
+    """TENSORWELD_THREADS if it is set, or else what this process's affinity and CPU quota allow.
+
+    The ranks of a job share those of their launcher.
+    """
     if setting := os.environ.get("TENSORWELD_THREADS", "").strip():
         return _parse_setting(setting)
-    return min(len(os.sched_getaffinity(0)), quota_cpus() or MAX_THREADS, MAX_THREADS)
+    own, quota = len(os.sched_getaffinity(0)), quota_cpus() or MAX_THREADS
+    if (ranks := ranks_on_this_host()) > 1:
+        everyones = len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
+        quota = max(1, min(everyones, quota) // ranks)
+    return min(own, quota, MAX_THREADS)
 
 
 def _parse_setting(setting: str) -> int:

@@ -8,6 +8,7 @@ from tensorweld.backends.cpu.codegen import object_parts
 from tensorweld.backends.cpu.collector import collector_paused
 from tensorweld.backends.cpu.render import ENTRY, render
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import DType
 from tensorweld.kernels.program import Code, build_program
 from tensorweld.memory.arena import Layout, assign_memory
@@ -52,7 +53,8 @@ def prepare(
 
 def generate(graph: Graph, target: Target, options: Options | None = None) -> Generated:
     options = options or Options(threads=1)
-    status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if final_check(graph) else None
+    has_status = final_check(graph) or ranks_of(graph) > 1
+    status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
     options.progress("optimising")
     graph = prepare(graph, target, options.observe, options.exact)
     return _from_prepared(graph, target, options, status)
@@ -101,6 +103,7 @@ def build_image(graph: Graph, target: Target, options: Options) -> Image:
         threads=threads,
         is_brief=code.cycles <= _BRIEF_CYCLES,
         packed=tuple(packed),
+        ranks=ranks_of(graph),
     )
 
 

@@ -20,4 +20,4 @@ def _runtime(image: Image) -> tuple[Permanent, ...]:
 
 
 _IMAGES = Images(host_target, _build, load_image, _runtime)
-CPU = Backend(_IMAGES.compile, honours=OPTIONS, images=_IMAGES, kernels="cpu", collectives=True)
+CPU = Backend(_IMAGES.compile, honours=OPTIONS - {"tf32"}, images=_IMAGES, kernels="cpu")

@@ -93,6 +93,8 @@ class _Statements(FunctionWriter):
                     self.intrinsic(
                         "void", "memcpy.p0.p0.i64", *places, ("i64", str(source.nbytes)), ("i1", "0")
                     )
+                case s.Communicate():
+                    self._communicate(statement)
                 case s.ReadClock(variable):
                     ticks = self.intrinsic("i64", "readcyclecounter")
                     self.lines.append(f"store i64 {ticks}, ptr {self.address(variable)}")
@@ -183,6 +185,13 @@ class _Statements(FunctionWriter):
         self._launches += 1
         if self._launches % _BLOCK_LAUNCHES == 0:
             self._end_block()
+
+    def _communicate(self, exchange: s.Communicate) -> None:
+        job = _service(self, abi.CONTEXT_JOB)
+        buffers = map(self.address, (exchange.sent, exchange.received, exchange.peers))
+        arguments = ", ".join([_pointers([job, *buffers]), *(f"i64 {number}" for number in exchange.numbers)])
+        rank = self.value(f"call i32 {self.value(f'load ptr, ptr {job}')}({arguments})")
+        self.lines.append(f"store i32 {rank}, ptr {self.address(exchange.rank)}")
 
     def _end_block(self) -> None:
         """A branch that does nothing, and that LLVM may not remove."""

@@ -7,6 +7,7 @@ from functools import partial
 from tensorweld.backends.gpu.render import render
 from tensorweld.backends.gpu.steps import ScriptWriter
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.kernels.gpu.grid import Grid
 from tensorweld.memory.arena import Layout, assign_memory
 from tensorweld.passes.lower.gpu.graph import lower
@@ -34,6 +35,7 @@ class GpuCode:
 def compile_graph(graph: Graph, gpu: Gpu, options: Options | None = None) -> GpuCode:
     options = options or Options(threads=1)
     progress, observe = options.progress, options.observe
+    refuse_collectives(graph, f"the {gpu.dialect} back end")
     progress("optimising")
     graph = prepare_with(graph, partial(lower, gpu=gpu, tf32=options.tf32), observe, options.exact)
     progress("planning kernels")

@@ -1,72 +1,21 @@
 """Digests of all that a cached result depends on."""
 
-import functools
-from dataclasses import fields, is_dataclass
-from enum import Enum
-from typing import Any, Final
+from typing import Final
 
-import numpy as np
 import xxhash
 
 from tensorweld.driver.cache import compiler
-from tensorweld.errors import InternalError
-from tensorweld.ir.graph import Graph, Op
+from tensorweld.ir.digest import field_names, plain
 from tensorweld.runtime.backend import Options
 
 # Every other field of Options is in the key, so a new one is too.
 CALLBACKS: Final = frozenset({"progress", "observe"})
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def key_of(*parts: object) -> str:
     """Of `parts`, and of the compiler."""
-    return xxhash.xxh3_128_hexdigest(ascii(_plain((compiler.SOURCE, compiler.VERSIONS, parts))).encode())
+    return xxhash.xxh3_128_hexdigest(ascii(plain((compiler.SOURCE, compiler.VERSIONS, parts))).encode())
 
 
 def options_part(options: Options) -> object:
-    return [(name, getattr(options, name)) for name in _field_names(Options) if name not in CALLBACKS]
-
-
-def graph_digest(graph: Graph) -> str:
-    """Of the ops and how they connect. Locations and the texts of failures are left out."""
-    from tensorweld.ir import ops
-
-    def attributes(op: Op) -> object:
-        if isinstance(op, ops.Constant):
-            return "Constant", op.type, op.digest
-        return ("Check", len(op.failures)) if isinstance(op, ops.Check) else _plain(op)
-
-    digest = xxhash.xxh3_128()
-    parts = {part: number for number, part in enumerate(graph.walk())}
-    for part in parts:
-        made = (value for node in part.nodes for value in node.results)
-        numbers = {value: number for number, value in enumerate((*part.parameters, *made))}
-        nodes = [
-            (attributes(node.op), [numbers[x] for x in node.operands], [parts[x] for x in node.regions])
-            for node in part.nodes
-        ]
-        digest.update(ascii((part.parameter_types, nodes, [numbers[x] for x in part.results])).encode())
-    return digest.hexdigest()
-
-
-def _plain(value: Any) -> object:
-    """The value in types whose `repr` leaves nothing out, and is the same in every process."""
-    kind = type(value)
-    if kind in _PLAIN:
-        return value
-    if isinstance(value, tuple | list):
-        return [item if type(item) is int else _plain(item) for item in value]
-    if isinstance(value, Enum):
-        return kind.__name__, value.name
-    if is_dataclass(kind):
-        return kind.__name__, [_plain(getattr(value, name)) for name in _field_names(kind)]
-    if isinstance(value, frozenset):
-        return "frozenset", sorted(ascii(_plain(item)) for item in value)
-    if isinstance(value, np.generic):
-        return value.dtype.name, value.tobytes()
-    raise InternalError(f"a value of type {kind.__name__} cannot be part of a cache key")
-
-
-@functools.cache
-def _field_names(kind: type) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind))
+    return [(name, getattr(options, name)) for name in field_names(Options) if name not in CALLBACKS]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tensorweld.driver.cache.keys import graph_digest
+from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import DType, TensorType
 

@@ -26,7 +26,7 @@ _SIZE = re.compile(r"\s*+([0-9]{1,30}+|[?*])\s*+x")
 _ELEMENTS = re.compile(r'(?:[^>/:"%]++|//[^\n]*+)*+')
 _ENUMERATION = re.compile(r"<\s*+(?:\w++\s++)?(\w++)\s*+>")
 _COMPLEX_NUMBER = re.compile(r"#complex\.number<\s*:\s*\w+\s([^>]*)>")
-_STRUCTURES = frozenset({"gather", "scatter", "dot", "conv"})
+_STRUCTURES = frozenset({"gather", "scatter", "dot", "conv", "channel_handle"})
 _TOKEN_TYPES = frozenset({"!stablehlo.token", "!mhlo.token"})
 _LAYOUT_FIELDS = (
     ("input", {"b": "batch", "f": "feature"}),

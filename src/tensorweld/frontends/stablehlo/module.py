@@ -9,6 +9,7 @@ from tensorweld.frontends.stablehlo.lexer import unquote
 from tensorweld.frontends.stablehlo.syntax import (
     Argument,
     Attributes,
+    Opaque,
     Operation,
     Region,
     Signature,
@@ -33,7 +34,7 @@ class Function:
     where: Location
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False, weakref_slot=True)
 class Module:
     """`platform` is the index that an export for several platforms is specialised to."""
 
@@ -43,6 +44,7 @@ class Module:
     parameters: tuple[Parameter, ...]
     attributes: Attributes
     locs: dict[str, str]
+    meshes: dict[str, str]  # The text of each.
     platform: int = 0
 
     @property
@@ -77,7 +79,12 @@ def build_module(source: Source, text: str, file: str) -> Module:
     functions = collect_functions(operations)
     entry = _entry(functions, file)
     parameters = _parameters(entry, functions.get("_wrapped_jax_export_main", entry), source.locs)
-    return Module(text, functions, entry, parameters, attributes, source.locs)
+    meshes = {
+        str(op.attributes.get("sym_name")): mesh.text
+        for op in operations
+        if op.name == "sdy.mesh" and isinstance(mesh := op.attributes.get("mesh"), Opaque)
+    }
+    return Module(text, functions, entry, parameters, attributes, source.locs, meshes)
 
 
 def collect_functions(operations: list[Operation]) -> dict[str, Function]:

@@ -350,14 +350,14 @@ def _while(parser: Parser, op: Operation) -> None:
 
 
 def _mesh(parser: Parser, op: Operation) -> None:
-    parser.lexer.symbol()
+    op.attributes["sym_name"] = parser.lexer.symbol()
     parser.lexer.expect("=")
-    parser.lexer.skip()
+    op.attributes["mesh"] = Opaque(parser.lexer.skip())
     parser.optional_dictionary()
 
 
 def _sharding(parser: Parser, op: Operation) -> None:
-    """An op of the sdy dialect. Shardings mean nothing on one device, so only the values are kept."""
+    """An op of the sdy dialect. Its shardings are kept as text."""
     lexer = parser.lexer
     while lexer.token != ":":
         if _BLOCK_ARGUMENTS.match(lexer.text, lexer.start):
@@ -366,8 +366,8 @@ def _sharding(parser: Parser, op: Operation) -> None:
             op.operands += lexer.listed("(", parser.operand)
         elif lexer.token.startswith("%"):
             op.operands.append(parser.operand())
-        else:
-            lexer.skip()
+        elif (name := lexer.skip()) in ("in_shardings", "out_shardings", "manual_axes") and lexer.accept("="):
+            op.attributes[name] = Opaque(lexer.skip())
     _tail(parser, op)
     op.result_types = op.result_types[: len(op.results)]
 

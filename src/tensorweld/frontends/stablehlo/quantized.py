@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo import control, devices, movement
+from tensorweld.frontends.stablehlo import collectives, control, movement, sharding
 from tensorweld.frontends.stablehlo.custom_calls import CUSTOM_CALLS
 from tensorweld.frontends.stablehlo.site import Handler, Handlers, Item, Site
 from tensorweld.frontends.stablehlo.syntax import Quantization, Tensor, Type, quantization
@@ -21,7 +21,7 @@ from tensorweld.library import tensor as t
 
 _MAKERS = frozenset({"iota", "dynamic_iota"})
 _MOVES = {name.partition(".")[2] for name in movement.OPS} - _MAKERS - {"constant", "get_dimension_size"}
-_CARRIERS = {name.partition(".")[2] for name in (*control.OPS, *devices.OPS)}
+_CARRIERS = {name.partition(".")[2] for name in (*control.OPS, *collectives.OPS, *sharding.OPS)}
 _CARRIERS |= {"bitcast_convert", "constant", "get_dimension_size"}
 _CHOICES = frozenset({"clamp", "maximum", "minimum", "select"})
 _COMBINERS = frozenset({"reduce", "reduce_window", "scatter", "select_and_scatter"})

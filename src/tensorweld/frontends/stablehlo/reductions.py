@@ -26,7 +26,7 @@ def _body(site: Site) -> Graph:
     return site.scalar_region(site.take_regions(1)[0])
 
 
-def _promoted(b: Builder, operands: Sequence[Value], body: Graph) -> list[Value]:
+def promoted(b: Builder, operands: Sequence[Value], body: Graph) -> list[Value]:
     """The spec lets a region work in wider types than the operands have."""
     if not operands or len(operands) != len(body.parameters):
         raise ShapeError(f"the region takes {len(body.parameters)} values, for {len(operands)} operands")
@@ -41,13 +41,13 @@ def _promoted(b: Builder, operands: Sequence[Value], body: Graph) -> list[Value]
 def _reduce(site: Site) -> Sequence[Value]:
     body = _body(site)
     op = ops.Reduce(tuple(sorted(site.integers("dimensions"))))
-    return site.b.node(op, _promoted(site.b, site.operands, body), [body])
+    return site.b.node(op, promoted(site.b, site.operands, body), [body])
 
 
 def _reduce_window(site: Site) -> Sequence[Value]:
     body, window = _body(site), site.integers("window_dimensions")
     op = ops.ReduceWindow(window, read_sliding(site, len(window), "base_dilations", "window_dilations"))
-    return site.b.node(op, _promoted(site.b, site.operands, body), [body])
+    return site.b.node(op, promoted(site.b, site.operands, body), [body])
 
 
 def _scatter(site: Site) -> Sequence[Value]:
@@ -62,7 +62,7 @@ def _scatter(site: Site) -> Sequence[Value]:
         indices_batch=numbers.integers("scatter_indices_batching_dims", ()),
     )
     count = len(operands) // 2
-    data = _promoted(site.b, operands[:count] + operands[count + 1 :], body)
+    data = promoted(site.b, operands[:count] + operands[count + 1 :], body)
     return site.b.node(ops.Scatter(axes), [*data[:count], operands[count], *data[count:]], [body])
 
 

@@ -7,17 +7,18 @@ from functools import partial
 from tensorweld.errors import Location, ShapeError, UnsupportedError
 from tensorweld.frontends.stablehlo import (
     chlo,
+    collectives,
     composed,
     contractions,
     control,
     custom_calls,
-    devices,
     elementwise,
     linalg,
     mapping,
     movement,
     quantized,
     reductions,
+    sharding,
 )
 from tensorweld.frontends.stablehlo.module import Module
 from tensorweld.frontends.stablehlo.site import Handler, Handlers, Item, Site
@@ -30,7 +31,8 @@ OPS: Handlers = {
     **composed.OPS,
     **contractions.OPS,
     **control.OPS,
-    **devices.OPS,
+    **collectives.OPS,
+    **sharding.OPS,
     **elementwise.OPS,
     **linalg.OPS,
     **mapping.OPS,
@@ -52,8 +54,6 @@ def _lookup(operation: Operation, module: Module) -> Handler | None:
         return _chlo_composite
     if name == "stablehlo.composite" and _text(operation, "name") == "tensorweld.check":
         return control.check
-    if name in devices.PER_DEVICE and devices.needs_several(operation, module):
-        return None
     return OPS.get(name)
 
 
@@ -86,8 +86,6 @@ def find_handler(operation: Operation, module: Module) -> Handler:
 
 
 def _title(operation: Operation) -> str:
-    if _standard_name(operation) in devices.PER_DEVICE:
-        return f"{operation.name} on several devices"
     target = _text(operation, "call_target_name")
     if target.endswith("geev_ffi"):
         return f"eig and eigvals (@{target}; for a symmetric matrix, use eigh or eigvalsh)"

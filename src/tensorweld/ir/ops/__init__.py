@@ -1,5 +1,16 @@
 """The closed set of primitives. Each op is a frozen dataclass of its attributes, with its shape rule."""
 
+from tensorweld.ir.ops.collective import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Collective,
+    CollectiveBroadcast,
+    CollectivePermute,
+    Exchange,
+    RankId,
+    ReduceScatter,
+)
 from tensorweld.ir.ops.constant import Constant
 from tensorweld.ir.ops.control import Call, Case, Check, Failure, Fault, While
 from tensorweld.ir.ops.elementwise import (
@@ -41,6 +52,9 @@ from tensorweld.ir.ops.reduction import Convolution, Dot, Reduce, ReduceWindow, 
 
 __all__ = [
     "MONOIDS",
+    "AllGather",
+    "AllReduce",
+    "AllToAll",
     "Apply",
     "Bitcast",
     "Bitonic",
@@ -48,6 +62,9 @@ __all__ = [
     "Call",
     "Case",
     "Check",
+    "Collective",
+    "CollectiveBroadcast",
+    "CollectivePermute",
     "Compare",
     "Concatenate",
     "Constant",
@@ -59,6 +76,7 @@ __all__ = [
     "DynamicSlice",
     "DynamicUpdateSlice",
     "Elementwise",
+    "Exchange",
     "Failure",
     "Fault",
     "Fn",
@@ -72,7 +90,9 @@ __all__ = [
     "Pin",
     "Placement",
     "Product",
+    "RankId",
     "Reduce",
+    "ReduceScatter",
     "ReduceWindow",
     "Reshape",
     "Reverse",

@@ -57,6 +57,8 @@ class _Printer:
             match statement:
                 case s.Let(expr) if expr.prim is Prim.CONSTANT:
                     pass  # It is written out where it is used.
+                case s.Communicate(sent, received):
+                    yield f"{indent}exchange {buffer_name(sent)} for {buffer_name(received)}"
                 case s.For(counter, start, stop, step, body):
                     bounds = f"{self.name(start)}, {self.name(stop)}, {step}"
                     yield f"{indent}for {self.name(counter)} in range({bounds}):"

@@ -111,6 +111,17 @@ class Copy:
 
 
 @dataclass(frozen=True, slots=True)
+class Communicate:
+    """Calls the runtime's `exchange`, which `runtime.abi` describes, and stores its result in `rank`."""
+
+    sent: Buffer
+    received: Buffer
+    peers: Buffer
+    rank: Buffer
+    numbers: tuple[int, ...]  # The rest of the arguments.
+
+
+@dataclass(frozen=True, slots=True)
 class ReadClock:
     """Sets an I64 to the processor's counter, which ticks at a steady rate. Only profiling uses it."""
 
@@ -156,4 +167,4 @@ class TileProduct:
 
 Statement: TypeAlias = (
     Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
-) | (Barrier | Exchange | TileProduct)
+) | (Communicate | Barrier | Exchange | TileProduct)

@@ -168,6 +168,7 @@ def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word
     context = b.stack(len(Context))
     context[Context.PARALLEL_FOR] = program[Program.PARALLEL_FOR]
     context[Context.INTERRUPTED] = b.address(_interrupted)
+    context[Context.JOB] = program[Program.JOB]
     context[Context.THREADS] = program[Program.THREADS]
     context[Context.THREAD_STATE] = context[Context.NEXT_CHECK] = context[Context.RAISED] = 0
     with b.when(program[Program.RELEASE_GIL]):

@@ -1,0 +1,1 @@
+"""Hands optimised StableHLO to a PJRT device."""

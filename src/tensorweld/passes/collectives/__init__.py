@@ -1,0 +1,1 @@
+"""Turns collectives into exchanges of bytes, and the arithmetic around them into ordinary ops."""

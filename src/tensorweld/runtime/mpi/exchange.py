@@ -1,0 +1,107 @@
+"""The native function through which compiled code talks to other ranks. `abi.CONTEXT_JOB` describes it.
+
+It only sends and receives, and takes messages with any tag. So a rank that is somewhere else, in another
+program or on its way out, is noticed by whoever waits for it, where MPI's own collectives would hang.
+"""
+
+from enum import IntEnum, auto
+from typing import Final
+
+from tensorweld.runtime.native import system
+from tensorweld.runtime.native.builder import Builder, Word
+from tensorweld.runtime.native.linking import Permanent
+from tensorweld.runtime.native.records import Record
+
+JOINING, LEAVING = 0, 32767  # Tags.
+_LONGEST_MESSAGE: Final = 1 << 30  # MPI counts in an int.
+_STATUS_WORDS: Final = 8
+_SPINS: Final = 64  # Then it lets others run, as there may be more ranks than cores.
+
+
+class Fault(IntEnum):
+    MPI = auto()
+    ELSEWHERE = auto()
+    OTHER_PROGRAM = auto()
+
+
+class Job(Record):
+    """MPI's handles are ints in some libraries and pointers in others. Either travels as a word."""
+
+    EXCHANGE = auto()
+    RANK = auto()
+    FAIL = auto()  # void fail(fault, peer, detail), which does not return.
+    WORLD = auto()
+    BYTE = auto()
+    ANY_TAG = auto()
+    REQUEST_BYTES = auto()
+    STATUS_SOURCE = auto()  # The offsets of these fields.
+    STATUS_TAG = auto()
+    ISEND = auto()
+    IRECV = auto()
+    TESTANY = auto()
+
+
+def exchange(
+    b: Builder,
+    job: Word,
+    sent: Word,
+    received: Word,
+    table: Word,
+    receives: Word,
+    peers: Word,
+    nbytes: Word,
+    step: Word,
+    tag: Word,
+) -> Word:
+    own, requests = table + job[Job.RANK] * peers * 4, b.stack(peers)
+    with b.loop((nbytes + (_LONGEST_MESSAGE - 1)) // _LONGEST_MESSAGE) as piece:
+        start, count, awaited = piece * _LONGEST_MESSAGE, b.variable(0), b.variable(0)
+        length = b.minimum(nbytes - start, _LONGEST_MESSAGE)
+
+        def post(function: Word, place: Word, peer: Word, tag: Word) -> None:
+            request = requests + count.get() * job[Job.REQUEST_BYTES]
+            _check(b, job, b.call(function, place, length, job[Job.BYTE], peer, tag, job[Job.WORLD], request))
+            count.set(count.get() + 1)
+
+        with b.loop(receives) as row:
+            peer, place = own.load_int(row * 4), received + row * nbytes + start
+            with b.when(peer < 0):
+                b.call(b.external("system", "memset"), place, 0, length)
+            with b.when(peer >= 0):
+                post(job[Job.IRECV], place, peer, job[Job.ANY_TAG])
+        awaited.set(count.get())
+        with b.loop(peers - receives) as row, b.when((peer := own.load_int((receives + row) * 4)) >= 0):
+            post(job[Job.ISEND], sent + row * step + start, peer, tag)
+        b.call(_finish, job, requests, count.get(), awaited.get(), tag)
+    with b.when(tag.equals(JOINING)), b.loop(receives) as row:
+        differs = b.call(b.external("system", "memcmp"), sent, received + row * nbytes, nbytes).as_int()
+        with b.when(differs):
+            b.call(job[Job.FAIL], Fault.OTHER_PROGRAM, row, 0)
+    return job[Job.RANK]
+
+
+def _finish(b: Builder, job: Word, requests: Word, count: Word, awaited: Word, tag: Word) -> None:
+    """The first `awaited` requests are receives."""
+    index, is_done, status = b.stack(1), b.stack(1), b.stack(_STATUS_WORDS)
+    with b.loop(count):
+        spins = b.variable(0)
+        with b.forever():
+            index[0] = is_done[0] = 0
+            code = b.call(job[Job.TESTANY], count, requests, index, is_done, status)
+            b.break_if(is_done.load_int(0).differs(0) | code.as_int().differs(0))
+            spins.set(spins.get() + 1)
+            with b.when(spins.get() > _SPINS):
+                system.yield_processor(b)
+        peer, found = status.load_int(job[Job.STATUS_SOURCE]), status.load_int(job[Job.STATUS_TAG])
+        # A message that is too long is an error to MPI, but its tag says more.
+        with b.when(is_done.load_int(0).differs(0) & (index.load_int(0) < awaited) & found.differs(tag)):
+            b.call(job[Job.FAIL], Fault.ELSEWHERE, peer, found)
+        _check(b, job, code)
+
+
+def _check(b: Builder, job: Word, code: Word) -> None:
+    with b.when(code.as_int()):
+        b.call(job[Job.FAIL], Fault.MPI, 0, code.as_int())
+
+
+EXCHANGE_CODE: Final = Permanent(exchange)

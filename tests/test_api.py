@@ -38,7 +38,9 @@ def test_the_public_surface() -> None:
         "scan",
         "while_loop",
     ]
-    assert dir(tw) == ["Executable", "Program", "TensorweldError", *functions]
+    functions += ["all_gather", "all_reduce", "all_to_all", "collective_broadcast", "collective_permute"]
+    functions += ["rank", "ranks", "reduce_scatter", "to_device"]
+    assert dir(tw) == ["DeviceArray", "Executable", "Program", "TensorweldError", *sorted(functions)]
     assert [name for name in dir(tw.Program) if name[0] != "_"] == ["layers", "save"]
     assert [name for name in dir(tw.Executable) if name[0] != "_"] == ["explain", "scratch_bytes"]
     defaults = {name: each.default for name, each in inspect.signature(tw.compile).parameters.items()}
@@ -53,6 +55,7 @@ def test_the_public_surface() -> None:
         "recompute": 1.0,
         "pins": None,
         "dump": None,
+        "tf32": False,
     }
     assert not hasattr(tw, "Source")
 

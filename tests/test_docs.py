@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpu.running import device_for
 from samples import EXAMPLE, ROOT
 
 import tensorweld as tw
@@ -52,3 +53,10 @@ def test_the_example_is_what_its_script_writes(tmp_path: Path) -> None:
     inputs = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     fresh, kept = (tw.compile(tw.load(path), "reference") for path in (tmp_path / EXAMPLE.name, EXAMPLE))
     np.testing.assert_allclose(fresh(**inputs), kept(**inputs), atol=1e-4)
+
+
+@pytest.mark.parametrize("page", ["gpu.md", "ranks.md"])
+def test_the_first_example_runs(page: str) -> None:
+    if page == "gpu.md":
+        device_for("opencl")
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[0], {})

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tensorweld.frontends.stablehlo import devices
+from tensorweld.frontends.stablehlo import collectives
 from tensorweld.frontends.stablehlo.support import CUSTOM_CALLS, OPS
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, Kind
@@ -44,8 +44,8 @@ A program with an op or type that is not on this page is refused, with one error
 | --- | --- |
 {types}
 
-In Python, `bf16`, the 8-bit floats and the 4-bit integers are the dtypes of `ml_dtypes`. A 4-bit integer
-takes a byte. Scalars and zero-sized tensors are allowed. A tuple is passed as its tensors, in order, and a
+In Python, `bf16` and the types of 8 bits or fewer that NumPy lacks are the dtypes of `ml_dtypes`. An
+element takes at least a byte. Scalars and zero-sized tensors are allowed. A tuple is passed as its tensors, in order, and a
 token is not passed at all.
 
 ### Quantized types
@@ -72,26 +72,25 @@ The columns say which kinds of element an op takes.
 - The shape operands of the `dynamic_*` ops must follow from constants and from the arguments' shapes.
 - The body of a reduction, scatter or sort must be elementwise ops on scalars, except on the reference
   back end.
-- These ops are accepted only where there is a single device: {per_device}.
+- With one of these, a program for several devices runs on as many [MPI ranks](ranks.md): {per_device}.
 
 ## Not supported
 
-- Ops that talk to a host or another device: `infeed`, `outfeed`, `send`, `recv` and host callbacks.
-- The `i2`, `ui2`, `f4`, `f6` and `tf32` types, and quantized types with scales for blocks.
+- Ops that talk to a host or to a different program: `infeed`, `outfeed`, `send`, `recv` and host callbacks.
+- The `f6` and `tf32` types, and quantized types with scales for blocks.
 - The eigendecomposition of a general matrix (`eig`), and every custom call that is not listed above.
 - Shapes that depend on the data, recursive functions, and constants that the printer elided.
 
 ## StableHLO's own tests
 
 With `TENSORWELD_STABLEHLO_TESTS` set ([usage](usage.md#tests)), the suite runs the programs in `testdata`,
-`quantized` and `interpret` on the CPU back end, with their inputs passed at run time. It leaves these out of
-`interpret`:
+`quantized` and `interpret` on the CPU back end, with their inputs passed at run time. The collectives
+run on real MPI ranks. It leaves these out of `interpret`:
 
 | Left out | Files or cases |
 | --- | --- |
-| Several devices | {multi_device} |
-| Features of StableHLO's interpreter | {interpreter_only} |
-| Other types | Cases that use `i2`, `ui2`, `f4`, `f6` or `tf32` |
+| Talking to the host, and features of StableHLO's interpreter | {interpreter_only} |
+| Other types | Cases that use `f6` or `tf32` |
 """
 
 
@@ -131,8 +130,7 @@ def page() -> str:
         heads=" | ".join(kind.name.lower() for kind in COLUMNS),
         rules=" --- |" * len(COLUMNS),
         ops="\n".join(op_rows()),
-        per_device=listed(name.removeprefix("stablehlo.") for name in devices.PER_DEVICE),
-        multi_device=listed(interpret.MULTI_DEVICE.split()),
+        per_device=listed(name.removeprefix("stablehlo.") for name in collectives.OPS),
         interpreter_only=listed(interpret.INTERPRETER_ONLY.split()),
     )
 

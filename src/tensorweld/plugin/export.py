@@ -12,8 +12,9 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.ops.collective import refuse_collectives
-from tensorweld.ir.patterns import monoid
+from tensorweld.ir.patterns import monoid, splat
 from tensorweld.ir.types import TensorType
+from tensorweld.library.tensor import Tensor, where
 from tensorweld.passes.pipeline import optimize
 from tensorweld.passes.rewrite import innermost_first, rewrite
 from tensorweld.passes.status import status_as_result
@@ -36,6 +37,8 @@ def export(
 def _spell_out(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
     if isinstance(node.op, ops.Pin):
         return operands
+    if node.op == ops.Apply(Fn.POWER) and operands[0].dtype.is_integer:
+        return [_integer_power(*(Tensor(b, x) for x in operands)).value]
     if not operands or not (dtype := operands[0].dtype).is_narrow_float:
         return None
     if isinstance(node.op, ops.Reduce | ops.ReduceWindow):
@@ -46,6 +49,16 @@ def _spell_out(b: Builder, node: Node, operands: list[Value], regions: list[Grap
         return None
     (total,) = b.node(node.op, [b.convert(x, dtype.accumulator) for x in operands], regions)
     return [b.convert(total, dtype)]
+
+
+def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+    """By squaring, since XLA looks only at the six lowest bits of an exponent."""
+    known = splat(y.value)
+    places = x.dtype.bits - x.dtype.is_signed if known is None or known < 0 else int(known).bit_length()
+    result, square = x.wrap(x.b.full(1, x.dtype, x.shape)), x
+    for place in range(places):
+        result, square = where((y & 1 << place) != 0, result * square, result), square * square
+    return where((y < 0) & (abs(x) != 1), 0, result) if x.dtype.is_signed else result
 
 
 _Lifted = tuple[Graph, list[ops.Constant]]

@@ -45,8 +45,8 @@ A program with an op or type that is not on this page is refused, with one error
 {types}
 
 In Python, `bf16` and the types of 8 bits or fewer that NumPy lacks are the dtypes of `ml_dtypes`. An
-element takes at least a byte. Scalars and zero-sized tensors are allowed. A tuple is passed as its tensors, in order, and a
-token is not passed at all.
+element takes at least a byte. Scalars and zero-sized tensors are allowed. A tuple is passed as its tensors,
+in order, and a token is not passed at all.
 
 ### Quantized types
 

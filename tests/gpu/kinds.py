@@ -116,6 +116,11 @@ KINDS = {
         (ints(20, 35, dtype=_BRAIN), ints(35, 17, dtype=_BRAIN)),
         "tile_product_bf16(",
     ),
+    "i8 product": Kind(
+        _dot("19x70xi8", "70x21xi8", "19x21xi32"),
+        tuple(ints(*shape, dtype=np.int8, low=-128, high=128) for shape in [(19, 70), (70, 21)]),
+        "tile_product_i8(",
+    ),
     "tf32 product": Kind(np.matmul, (ints(18, 20), ints(20, 12)), "tile_product_f32(", tf32=True),
     "convolution": Kind(_CONVOLUTION, (ints(1, 9, 7, 8), ints(3, 3, 8, 12))),
     "attention": Kind(_attend, (ints(40, 8), ints(48, 8), ints(48, 12))),

@@ -16,6 +16,7 @@ class Gpu:
     shared_bytes: int  # The most that one block may have.
     bytes_per_cycle: float  # From main memory, for all the processors together.
     capability: int = 0  # CUDA's: 80 for sm_80.
+    cache_bytes: int = 32 << 20  # What is written and read again without going to main memory.
     warp: int = 1  # How many neighbouring threads can exchange values directly.
     max_threads: int = 256  # In a block. A power of two.
     max_parameters: int = 60  # Buffers that one kernel can be given.

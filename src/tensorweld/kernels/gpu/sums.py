@@ -70,7 +70,8 @@ class WarpSums:
         self._sums = [self._zeros() for _ in range(len(self._rows) * len(self._columns))]
 
     def _zeros(self) -> tuple[Variable, ...]:
-        return tuple(self._frame.b.variable(constant(0, DType.F32)) for _ in range(4))
+        zero = constant(0, DType.F32 if self._cut.dtype.is_float else DType.I32)
+        return tuple(self._frame.b.variable(zero) for _ in range(4))
 
     def add(self, left: Panel, right: Panel) -> None:
         b, dtype = self._frame.b, self._cut.dtype

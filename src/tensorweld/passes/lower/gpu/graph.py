@@ -12,6 +12,7 @@ from tensorweld.passes.lower.gpu.products import Products
 from tensorweld.passes.lower.gpu.scans import scan_in_blocks
 from tensorweld.passes.lower.gpu.scatter import scatter_in_runs
 from tensorweld.passes.lower.gpu.sorting import Sorter
+from tensorweld.passes.lower.gpu.strips import compute_in_strips
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.target.gpu import Gpu
 
@@ -19,6 +20,7 @@ from tensorweld.target.gpu import Gpu
 def lower(graph: Graph, gpu: Gpu, tf32: bool = False) -> Graph:
     """Takes an optimised graph with no complex numbers in it."""
     _check_types(graph, gpu)
+    graph = compute_in_strips(graph, gpu)
     common, products, sorter = common_rule(graph), Products(gpu, tf32), Sorter(gpu)
 
     def first(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:

@@ -15,7 +15,7 @@ from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.windows import padded_along, windows_view
 from tensorweld.target.gpu import Gpu
 
-_HALVES = DType.F16, DType.BF16
+_NARROW = {DType.F32: (DType.F16, DType.BF16), DType.I32: (DType.I8,)}  # By the type of their sums.
 _THIN = 4  # Rows, columns or depth.
 _FEW_OUTPUTS = 64  # In one matrix of a batch.
 _OUTPUTS_OF_A_BLOCK = 32 * 32
@@ -86,14 +86,15 @@ def _split(b: Builder, x: Value, axis: int, wanted: int) -> Value:
 
 
 def _factors(b: Builder, lhs: Value, rhs: Value) -> tuple[Value, Value]:
-    """In half precision if both are or were, for the tensor cores. Otherwise in the working type."""
-    half = _half_source(lhs)
-    dtype = half if half and half is _half_source(rhs) else working_dtype(lhs.dtype)
+    """In a type of the tensor cores, if both are or were in it. Otherwise in the working type."""
+    narrow = _narrow_source(lhs)
+    dtype = narrow if narrow and narrow is _narrow_source(rhs) else working_dtype(lhs.dtype)
     return b.convert(lhs, dtype), b.convert(rhs, dtype)
 
 
-def _half_source(x: Value) -> DType | None:
+def _narrow_source(x: Value) -> DType | None:
+    working = working_dtype(x.dtype)
     while isinstance(x.op, ops.View):
         x = x.operands[0]
-    source = x.operands[0] if x.op == ops.Convert(DType.F32) else x
-    return source.dtype if source.dtype in _HALVES else None
+    source = x.operands[0] if x.op == ops.Convert(working) else x
+    return source.dtype if source.dtype in _NARROW.get(working, ()) else None

@@ -157,3 +157,15 @@ def test_refusals(function, message):
     with pytest.raises(tw.TensorweldError, match=message) as caught:
         tw.jit(function, backend="reference")(floats(4))
     assert caught.value.where.file == __file__
+
+
+def test_a_class_pattern_binds_a_number():
+    def scaled(x, by):
+        match by:
+            case int(times):
+                return x + times
+            case float(factor):
+                return x * factor
+
+    for by in 2, 0.5:
+        np.testing.assert_array_equal(tw.jit(scaled)(np.arange(3.0), by), scaled(np.arange(3.0), by))

@@ -57,11 +57,11 @@ class Step:
     lines: tuple[Line, ...]
     sources: tuple[int, ...]  # The positions of the earlier steps whose results it reads.
     tiles: int
-    threads: int
-    local_bytes: int  # For all its threads.
-    calls: int
-    seconds: float | None  # For all its calls. None if it is too small to time.
-    roof: Roof | None
+    threads: int = 1
+    local_bytes: int = 0  # For all its threads.
+    calls: int = 0
+    seconds: float | None = None  # For all its calls. None if it is too small to time.
+    roof: Roof | None = None
 
     @property
     def efficiency(self) -> float | None:

@@ -1,16 +1,16 @@
 """Gathers the findings for a GPU. Each kernel is timed by the device's own clock."""
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tensorweld.backends.gpu.compiler import GpuCode
 from tensorweld.driver.variant import Variant
-from tensorweld.explain import gpu_peaks, work
+from tensorweld.explain import gpu_peaks
 from tensorweld.explain.findings import Findings, Roof, Step
 from tensorweld.explain.naming import Namer
-from tensorweld.explain.survey import schedule_text, signature_text, title_of
+from tensorweld.explain.survey import schedule_text, signature_text, title_of, untimed_steps, work_of
 from tensorweld.explain.timeline import Timeline
 from tensorweld.frontends.origins import Origins
 from tensorweld.ir.types import Array
@@ -66,33 +66,19 @@ def _steps(
     times: Mapping[Command, list[float]],
     namer: Namer,
 ) -> Iterator[Step]:
-    kernels, copies = itertools.count(), itertools.count()
     rates = gpu_peaks.peak_flops(program.device), gpu_peaks.copy_bandwidth(program.device)
     written = [code.written.get(id(entry.action), ()) for entry in timeline.entries]
     alike = Counter(step for steps in written for step in steps)  # These cannot be told apart, and share.
-    for entry, steps in zip(timeline.entries, written, strict=True):
+    for known, entry, steps in zip(untimed_steps(timeline, namer), timeline.entries, written, strict=True):
         spent = [(times.get(program.command(step), []), alike[step]) for step in steps]
-        fusion = entry.action.fusion if isinstance(entry.action, Run) else None
         function = steps[-1].function if steps and isinstance(steps[-1], Launch) else None
-        if isinstance(entry.action, Run):
-            name, title = f"k{next(kernels)}", namer.describe(entry.action.fusion.stages[-1].nest.results[0])
-            roof = Roof(work.operations(entry.action.fusion), work.traffic(entry.action.fusion), *rates)
-        else:
-            name, title = f"c{next(copies)}", f"copy of {entry.copied}"
-            roof = Roof(0, 2 * entry.action.source.nbytes, *rates)
-        yield Step(
-            name=name,
-            title=title,
-            inside=entry.inside,
-            stages=tuple(map(namer.stage, fusion.stages)) if fusion else (),
-            lines=namer.lines(fusion) if fusion else (),
-            sources=entry.sources,
+        yield replace(
+            known,
             tiles=function.blocks if function else 1,
             threads=function.blocks * function.threads if function else 1,
-            local_bytes=0,
             calls=-(-len(spent[-1][0]) // spent[-1][1]) if spent else 0,
             seconds=sum(sum(seconds) / count for seconds, count in spent),
-            roof=roof,
+            roof=Roof(*work_of(entry.action), *rates),
         )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from tensorweld.backends.cpu.backend import Generated
 from tensorweld.driver.settings import Settings
@@ -17,7 +17,7 @@ from tensorweld.frontends.origins import Origins
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array
 from tensorweld.kernels.loops import statements as s
-from tensorweld.memory.actions import Run
+from tensorweld.memory.actions import Move, Run
 from tensorweld.plan.printer import task_count
 from tensorweld.target.host import host_target
 
@@ -52,34 +52,43 @@ def survey(variant: Variant, generated: Generated, origins: Origins, arrays: Seq
 def _steps(
     timeline: Timeline, listed: Sequence[Event], profile: Profile, namer: Namer, most_threads: int
 ) -> Iterator[Step]:
-    kernels, copies = itertools.count(), itertools.count()
-    for entry, event, timing in zip(timeline.entries, listed, profile.timings, strict=True):
-        fusion = entry.action.fusion if isinstance(entry.action, Run) else None
+    steps = untimed_steps(timeline, namer)
+    for step, entry, event, timing in zip(steps, timeline.entries, listed, profile.timings, strict=True):
         kernel = event.kernel if isinstance(event, s.Launch) else None
         threads = min(most_threads, kernel.tasks) if kernel and kernel.parallel else 1
-        if isinstance(event, s.Copy):
-            name, title = f"c{next(copies)}", f"copy of {entry.copied}"
-            operations, traffic = 0.0, 2 * event.source.nbytes
-        else:
-            assert fusion is not None
-            name, title = f"k{next(kernels)}", namer.describe(fusion.stages[-1].nest.results[0])
-            operations, traffic = work.operations(fusion), work.traffic(fusion)
-        yield Step(
-            name=name,
-            title=title,
-            inside=entry.inside,
-            stages=tuple(map(namer.stage, fusion.stages)) if fusion else (),
-            lines=namer.lines(fusion) if fusion else (),
-            sources=entry.sources,
-            tiles=task_count(fusion) if fusion else 1,
+        yield replace(
+            step,
             threads=threads,
             local_bytes=threads * kernel.local_bytes if kernel else 0,
             calls=timing.calls,
             seconds=timing.seconds,
             roof=None
             if timing.seconds is None
-            else _roof(operations, traffic, most_threads if threads > 1 else 1),
+            else _roof(*work_of(entry.action), most_threads if threads > 1 else 1),
         )
+
+
+def untimed_steps(timeline: Timeline, namer: Namer) -> Iterator[Step]:
+    """What is known of each step on any machine, without running it."""
+    kernels, copies = itertools.count(), itertools.count()
+    for entry in timeline.entries:
+        fusion = entry.action.fusion if isinstance(entry.action, Run) else None
+        yield Step(
+            name=f"k{next(kernels)}" if fusion else f"c{next(copies)}",
+            title=namer.describe(fusion.stages[-1].nest.results[0]) if fusion else f"copy of {entry.copied}",
+            inside=entry.inside,
+            stages=tuple(map(namer.stage, fusion.stages)) if fusion else (),
+            lines=namer.lines(fusion) if fusion else (),
+            sources=entry.sources,
+            tiles=task_count(fusion) if fusion else 1,
+        )
+
+
+def work_of(action: Run | Move) -> tuple[float, int]:
+    """Its operations, and the bytes that it reads and writes."""
+    if isinstance(action, Run):
+        return work.operations(action.fusion), work.traffic(action.fusion)
+    return 0.0, 2 * action.source.nbytes
 
 
 def _roof(operations: float, traffic: int, threads: int) -> Roof:

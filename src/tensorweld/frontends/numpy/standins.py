@@ -125,7 +125,10 @@ def type_standin(real: type) -> type:
     )
     if not is_number and real not in GENERATORS:
         return real
-    return _Type(real.__name__, (), {ORIGINAL: real} | ({"dtype": np.dtype(real)} if is_number else {}))
+    members: dict[str, Any] = {ORIGINAL: real} | ({"dtype": np.dtype(real)} if is_number else {})
+    if real in (int, float):
+        members["__match_args__"] = ("real",)  # So that `case float(x)` binds the number.
+    return _Type(real.__name__, (), members)
 
 
 def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) -> Any:

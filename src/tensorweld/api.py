@@ -143,12 +143,7 @@ def compile(
         dump: A folder for the program as each pass and stage leaves it.
         tf32: On cuda, rounds the float32 factors of products to 11 bits, so that tensor cores can take them.
     """
-    if not isinstance(program, Program):
-        raise ArgumentError(
-            f"compile takes a Program, but got an object of type {type(program).__name__}",
-            fix="make one with tensorweld.parse(text) or tensorweld.load(path)",
-        )
-    source = program._source
+    source = _source_of(program, "compile")
     settings = check_settings(
         source.names,
         backend=backend,
@@ -255,7 +250,7 @@ def _source_of(program: object, function: str) -> Source:
     if not isinstance(program, Program):
         raise ArgumentError(
             f"{function} takes a Program, but got an object of type {type(program).__name__}",
-            fix="make one with tensorweld.parse(text) or tensorweld.load(path)",
+            fix="make one with tensorweld.parse(text), tensorweld.load(path) or a jitted function's `lower`",
         )
     return program._source
 
@@ -293,15 +288,10 @@ def build(
         shared: Also links a shared library, with the system's C compiler or the one that CC names.
         self_test: Also writes a C program that checks and times the object. That runs the program here.
     """
-    if not isinstance(program, Program):
-        raise ArgumentError(
-            f"build takes a Program, but got an object of type {type(program).__name__}",
-            fix="make one with tensorweld.load(path), or with the `lower` method of a compiled function",
-        )
     from tensorweld.aot.build import build
 
     return build(
-        program._source,
+        _source_of(program, "build"),
         folder,
         name=name,
         target=target,

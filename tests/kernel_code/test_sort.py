@@ -12,7 +12,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import Array, DType, Shape, TensorType
-from tensorweld.passes.lower import sort as lowering
+from tensorweld.passes.lower import long_rows
 from tensorweld.passes.lower.graph import lower
 from tensorweld.passes.pipeline import optimize, tidy
 from tensorweld.runtime.backend import Options
@@ -250,7 +250,7 @@ class TestSmallParts:
 
     @pytest.fixture(autouse=True)
     def _small_parts(self, monkeypatch: pytest.MonkeyPatch) -> None:
-        monkeypatch.setattr(lowering, "_PART_BYTES", 1000)
+        monkeypatch.setattr(long_rows, "_PART_BYTES", 1000)
 
     @on_each_target
     def test_ties_across_parts(self, target: Target) -> None:

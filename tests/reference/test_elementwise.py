@@ -115,8 +115,8 @@ def test_total_order(dtype: DType) -> None:
 @pytest.mark.parametrize("target", INTEGERS, ids=str)
 def test_floats_saturate_to_integers(target: DType) -> None:
     least, greatest = target.limits
-    got = run(ops.Convert(target), np.array([NAN, -INF, INF, 2.0**target.bits, 2.9, -0.9], np.float32))
-    assert got.tolist() == [0, least, greatest, greatest, 2, 0]
+    got = run(ops.Convert(target), np.array([NAN, -INF, INF, 2.0**target.bits, 1.9, -0.9], np.float32))
+    assert got.tolist() == [0, least, greatest, greatest, 1, 0]
 
 
 def test_conversions_to_narrow_floats_round_once() -> None:

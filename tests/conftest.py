@@ -1,5 +1,6 @@
 """Settings for the whole suite."""
 
+import gc
 import os
 from collections.abc import Generator
 
@@ -9,6 +10,11 @@ os.environ["JAX_PLATFORMS"] = "cpu"  # Before JAX is imported: the tests compare
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TENSORWELD_CACHE"] = "off"  # No test reads or fills the user's own cache.
 os.environ.pop("TENSORWELD_THREADS", None)
+
+
+def pytest_collection_finish() -> None:
+    """Collecting imports three frameworks, whose objects every full garbage collection would then visit."""
+    gc.freeze()
 
 
 def _handle_missing_package(report: pytest.TestReport | pytest.CollectReport) -> None:

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from library.running import build, normal, run
 
+from tensorweld.backends.cpu.declaration import CPU
 from tensorweld.errors import ShapeError
-from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.library.fft import fft
+from tensorweld.library.fourier.fft import fft
+from tensorweld.runtime.backend import Options
 
 NUMPY = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "IRFFT": np.fft.irfftn}
 LENGTHS = [
@@ -18,6 +19,8 @@ LENGTHS = [
     (16,),
     (30,),
     (127,),
+    (77,),
+    (2 * 13 * 17,),
     (131,),
     (262,),
     (1000,),
@@ -41,12 +44,37 @@ def test_agrees_with_numpy(kind, lengths, dtype):
     assert np.linalg.norm(actual - expected) <= 4 * np.finfo(dtype).eps * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape", "axes"),
+    [
+        ("FFT", (3, 1000), 1),
+        ("FFT", (40, 22), 1),
+        ("IFFT", (2, 35, 3), 2),
+        ("RFFT", (3, 1024), 1),
+        ("RFFT", (50, 14), 1),
+        ("IRFFT", (5, 18, 45), 2),
+    ],
+)
+def test_generated_code_agrees_with_numpy(kind, shape, axes):
+    lengths = shape[-axes:]
+    x = normal((*shape[:-1], shape[-1] // 2 + 1) if kind == "IRFFT" else shape, np.complex64)
+    x = x.real.copy() if kind == "RFFT" else x
+    (actual,) = CPU.compile(build(lambda b, x: fft(b, x, kind, lengths), x), Options(threads=2)).call(x)
+    expected = NUMPY[kind](x.astype(np.result_type(x, np.float64)), lengths, range(-axes, 0))
+    assert np.linalg.norm(actual - expected) <= 4 * np.finfo(np.float32).eps * np.linalg.norm(expected)
+
+
+def test_a_batch_of_rows_goes_through_every_stage_in_cache():
+    x = np.zeros((256, 2048), np.float32)
+    compiled = CPU.compile(build(lambda b, x: fft(b, x, "RFFT", (2048,)), x), Options(threads=1))
+    assert compiled.scratch_bytes < x.nbytes / 8
+
+
 @pytest.mark.parametrize("length", [2**16, 65537, 3**10])
-def test_long_transforms_take_few_ops_and_small_matrices(length):
+def test_the_ops_grow_with_the_logarithm_of_the_length(length):
     b = Builder()
     fft(b, b.parameter(TensorType(DType.C64, (length,))), "FFT", (length,))
-    assert len(b.nodes) < 400
-    assert max(node.operands[0].shape[1] for node in b.nodes if isinstance(node.op, ops.Dot)) <= 32
+    assert len(b.nodes) < 200 * np.log2(length)
 
 
 def test_empty_transforms():

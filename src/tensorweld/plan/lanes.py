@@ -13,7 +13,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.patterns import monoid
 from tensorweld.plan.costs import INSTRUCTIONS_PER_CYCLE, instructions
 from tensorweld.plan.index import Index, Var, flatten
-from tensorweld.plan.nest import Choose, Combine, Compute, Count, Nest, Pattern
+from tensorweld.plan.nest import Choose, Combine, Compute, Count, Nest, Pattern, stacked_loop
 from tensorweld.target.cpu import Target
 from tensorweld.target.integers import dot_step
 
@@ -183,18 +183,13 @@ class LaneModel:
         return jammed
 
     def _stacked(self, run: Run) -> Var | None:
-        """The loop along which a few pieces, one step each, are joined, if they read the same elements."""
-        nest = self._nest
-        if not isinstance(op := nest.node.op, ops.Concatenate) or len(nest.terms) > _JAMMED_TERMS:
-            return None
-        var = nest.variables[op.axis]
-        if not run or var in run or not var.extent == len(nest.node.operands) <= 2 * BLOCK:
-            return None
-        if self.interleaved(run) or self.across(run, self._widest):
+        """The loop along which a few pieces, one step each, are joined, if they share enough."""
+        nest, var = self._nest, stacked_loop(self._nest)
+        if not run or not var or var in run or self.interleaved(run) or self.across(run, self._widest):
             return None
         uses = Counter(x for term in nest.terms if isinstance(term.form, Compute) for x in term.form.operands)
-        shared = sum(count - 1 for term, count in uses.items() if run[-1] in term.variables)
-        return var if shared >= var.extent else None
+        shared = [term for term, count in uses.items() if run[-1] in term.variables for _ in range(count - 1)]
+        return var if len(shared) >= var.extent or any(isinstance(x.form, Compute) for x in shared) else None
 
     def interleaved(self, run: Run) -> Var | None:
         """A short last loop inside the vector loop. Its vectors are woven together and stored as one."""

@@ -15,6 +15,8 @@ from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.types import Array
 from tensorweld.plan.index import Index, Indices, Var
 
+_MOST_STACKED = 16  # Pieces.
+
 
 @dataclass(frozen=True, slots=True)
 class Read:
@@ -171,3 +173,11 @@ def storage(value: Value) -> Value:
     while isinstance(value.op, ops.Reshape | ops.Pin):
         value = value.operands[0]
     return value
+
+
+def stacked_loop(nest: Nest) -> Var | None:
+    """The loop along which a few pieces are joined, one step each. A CPU takes those steps together."""
+    if not isinstance(op := nest.node.op, ops.Concatenate):
+        return None
+    var = nest.variables[op.axis]
+    return var if var.extent == len(nest.node.operands) <= _MOST_STACKED else None

@@ -13,7 +13,18 @@ from tensorweld.ir.types import Shape, other_axes, pick
 from tensorweld.plan.affine import affine_index
 from tensorweld.plan.index import Division, Index, Indices, Var, variables_of
 from tensorweld.plan.maps import through_slices, through_view
-from tensorweld.plan.nest import Choose, Combine, Compute, Count, Literal, Lookup, Nest, Pattern, Term
+from tensorweld.plan.nest import (
+    Choose,
+    Combine,
+    Compute,
+    Count,
+    Literal,
+    Lookup,
+    Nest,
+    Pattern,
+    Term,
+    stacked_loop,
+)
 
 _MAX_INDEX_WEIGHT = 32  # Chains of reshapes and transposes would otherwise grow indices exponentially.
 _MAX_LOOKUP_DEPTH = 16  # Each index that is itself looked up is a level of recursion.
@@ -317,8 +328,9 @@ def _most_evaluations(nest: Nest, term: Term) -> int:
     The unit is a lane, so a scalar counts as the vector that a nest of its own would have filled.
     """
     total = trips = 1
+    stacked = stacked_loop(nest)
     for var in nest.variables:
-        total *= var.extent
+        total *= 1 if var is stacked and var not in term.variables else var.extent
         if var in term.variables:
             trips = total
     if nest.pattern is Pattern.MATMUL:

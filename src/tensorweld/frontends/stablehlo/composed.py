@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensorweld.frontends.stablehlo.site import Handlers, Site
 from tensorweld.ir.graph import Value
 from tensorweld.library import bits, normalization, random, windows
-from tensorweld.library.fft import fft
+from tensorweld.library.fourier.fft import fft
 
 
 def _bitcast(site: Site) -> Value:

@@ -15,7 +15,7 @@ from tensorweld.frontends.numpy.functions.ufuncs import divide, multiply
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import move_axis
-from tensorweld.library.fft import fft
+from tensorweld.library.fourier.fft import fft
 from tensorweld.library.tensor import Tensor
 
 # The power of the length that each norm multiplies a forward transform by, and divides an inverse by.

@@ -10,7 +10,7 @@ from tensorweld.frontends.onnx.site import Site, Table, normal_axis
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import move_axis
-from tensorweld.library.fft import fft
+from tensorweld.library.fourier.fft import fft
 from tensorweld.library.indexing import take
 from tensorweld.library.tensor import Tensor
 

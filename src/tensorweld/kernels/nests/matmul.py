@@ -112,13 +112,7 @@ class _Product:
         if len(runs) > 2 and self._continues(*self.depth[-2:]):  # As a window's row does, over few channels.
             runs[-2:] = [self.depth[-2:]]
             ranges[-2:] = [Range(ZERO, Index(self.depth[-2].extent * self.depth[-1].extent), 0)]
-        # LLVM weaves unrolled steps together, and spills sums if their operands do not all fit.
-        vectors = self.width // self.nest.lanes
-        target = self.frame.target
-        # Only x86 multiplies by an element that is still in memory.
-        elements = (height > 8) * _UNROLL if target.architecture == "x86_64" else 2 * _UNROLL
-        has_room = (height + _UNROLL) * vectors + elements <= target.registers_for(self.result.dtype)
-        has_room &= not self.step or self.step.instructions == 1
+        has_room = self._has_room_to_unroll(height)
 
         def at(point: Point, run: tuple[Var, ...], index: Index) -> Point:
             return point.at(dict(zip(run, unflatten(index, tuple(var.extent for var in run)), strict=True)))
@@ -138,6 +132,18 @@ class _Product:
                 yield from (at(point, run, index + k) for k in range(unroll))
 
         return walk(0, corner)
+
+    def _has_room_to_unroll(self, height: int) -> bool:
+        """LLVM weaves unrolled steps together, and spills sums if their operands do not all fit."""
+        target, vectors = self.frame.target, self.width // self.nest.lanes
+        if target.architecture != "x86_64":
+            elements = height + _UNROLL  # It loads those of all the rows first.
+        elif target.masks:
+            elements = 3 * (vectors < 4)  # Wider tiles are not woven.
+        else:
+            elements = _UNROLL * (height > 8)
+        fits = (height + _UNROLL) * vectors + elements <= target.registers_for(self.result.dtype)
+        return fits and (not self.step or self.step.instructions == 1)
 
     def _continues(self, outer: Var, inner: Var) -> bool:
         """Whether these two loops walk through both factors' memory as one."""

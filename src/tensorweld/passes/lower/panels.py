@@ -15,7 +15,7 @@ from tensorweld.library.tensor import Tensor, concatenate
 from tensorweld.passes.compressed import is_compressed, rearranged
 from tensorweld.passes.lower.integers import corrected, narrowed
 from tensorweld.passes.lower.reduce import reduce_monoid
-from tensorweld.passes.lower.tiles import Machine, register_tile
+from tensorweld.passes.lower.tiles import Machine, Tile, register_tile
 from tensorweld.target.integers import DotStep
 
 _FEW_RESULTS = 1 << 15
@@ -70,12 +70,12 @@ def _product(
     rows = math.prod(lhs.shape[batch_rank : lhs.rank - last + batch_rank])
     dtype, instructions = (DType.I32, step.instructions) if step else (lhs.dtype, 1)
     is_widened = step is None and is_compressed(rhs)
-    width = None
-    if usual_rows:
-        width = register_tile(
-            max(usual_rows, _FEWEST_ROWS), columns, dtype, target, None, instructions, even=is_widened
-        ).width
-    tile = register_tile(rows, columns, dtype, target, width, instructions, even=is_widened)
+    row_bytes = lhs.shape[-1] * lhs.dtype.itemsize if last == batch_rank + 1 else 1
+
+    def tile_for(rows: int, width: int | None) -> Tile:
+        return register_tile(rows, columns, dtype, target, width, instructions, is_widened, row_bytes)
+
+    tile = tile_for(rows, tile_for(max(usual_rows, _FEWEST_ROWS), None).width if usual_rows else None)
     streamed = packed and machine.is_cold and rhs.type.nbytes >= target.l1_bytes
     order = (*range(batch_rank), last, *range(batch_rank, last), last + 1)
 

@@ -9,7 +9,7 @@ from tensorweld.target.cpu import Target
 _MAX_HEIGHT = 14
 _SMALL_HEIGHT, _SMALL_REGISTERS = 4, 11  # For small code. That leaves tiles of up to two vectors.
 _FMA_LATENCY = 4
-_WAYS = 7
+_WAYS, _WAY_BYTES = 7, 4096
 _L2_BYTES_A_CYCLE = 28
 
 
@@ -37,8 +37,12 @@ def register_tile(
     width: int | None = None,
     instructions: int = 1,
     even: bool = False,
+    row_bytes: int = 1,
 ) -> Tile:
-    """`instructions` are those that each vector of sums takes in a step. `even` asks for pairs of vectors."""
+    """`instructions` are those that each vector of sums takes in a step. `even` asks for pairs of vectors.
+
+    `row_bytes` is how far apart the left factor's rows are, if that is known.
+    """
     lanes, registers = target.lanes(dtype), target.registers_for(dtype)
     if target.small_code:
         rows_at_most, registers = min(rows, _SMALL_HEIGHT), min(registers, _SMALL_REGISTERS)
@@ -47,6 +51,7 @@ def register_tile(
     tiles = []
     for vectors in [width // lanes] if width else range(1 + even, registers // 6 + 2, 1 + even):
         spare = vectors + max(instructions, 1 if target.fma else 2)
+        spare += 2 * (target.architecture == "aarch64" and dtype.is_float)  # LLVM loads elements early.
 
         def step(height: int, vectors: int = vectors) -> float:
             streaming = vectors * target.vector_bytes / _L2_BYTES_A_CYCLE
@@ -54,7 +59,7 @@ def register_tile(
                 height * vectors * instructions / 2, (height + vectors) / 2, _FMA_LATENCY, streaming
             )
             # Rows that are a power of two apart fall in one set of the cache, which has few ways.
-            crowding = max(0, height - _WAYS) / 8
+            crowding = max(0, height - _WAYS) / (8 if row_bytes % _WAY_BYTES else 1)
             return busiest + (height + vectors) / 16 + streaming / 8 + crowding if height else 0
 
         for height in range(1, min(rows_at_most, (registers - spare) // vectors) + 1):

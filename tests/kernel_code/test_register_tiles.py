@@ -1,0 +1,33 @@
+"""A product's innermost loop keeps all its sums in registers."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tensorweld as tw
+from tensorweld.backends.cpu.backend import generate
+from tensorweld.backends.cpu.codegen import assembly
+from tensorweld.ir.types import DType
+from tensorweld.passes.lower.tiles import register_tile
+from tensorweld.target.cpu import AVX2, AVX512, NEON
+
+
+def multiply_adds(code):
+    return len(re.findall("vfmadd|fmla", code))
+
+
+@pytest.mark.parametrize("target", [AVX512, AVX2, NEON], ids=["avx512", "avx2", "neon"])
+@pytest.mark.parametrize(("rows", "vectors"), [(128, 24), (126, 3), (26, 2), (40, 2), (56, 2), (36, 4)])
+def test_nothing_spills(target, rows, vectors):
+    columns = max(16, vectors * target.lanes(DType.F32))  # Fewer make a reduction, not a tile.
+    a, b = np.zeros((rows, 384), np.float32), np.zeros((384, columns), np.float32)
+    code = assembly(generate(tw.jit(np.matmul).lower(a, b)._source.graph(), target).llvm, target)
+    innermost = max(re.split(r"\n(?=\.LBB)|\n\t(?:j|b\.)", code), key=multiply_adds)
+    assert multiply_adds(innermost) >= 8
+    assert not re.search(r"\(%rsp\)|\[sp", innermost)
+
+
+def test_rows_that_share_a_set_of_the_cache_do_not_outnumber_its_ways():
+    assert register_tile(2048, 1536, DType.F32, AVX512, row_bytes=1536).height == 9
+    assert register_tile(2048, 1536, DType.F32, AVX512, row_bytes=8192).height < 8

@@ -178,8 +178,8 @@ class Frame:
         first = address - Index.of(point.lane) * stride if stride in (0, 1) else address
         stored = to_memory(element, value.dtype).splat(point.lanes)
         mask = both(when, point.mask)
-        if stride in (0, 1) and when is None and (count := self._exact_lanes(point)):
-            stored, mask = shuffle(stored, range(count)), None
+        if stride in (0, 1) and (when is None or when.lanes == 1) and (count := self._exact_lanes(point)):
+            stored, mask = shuffle(stored, range(count)), when
         self.b.store(window.buffer, self.number(first, point), stored, mask)
 
     def _is_all_or_nothing(self, valid: Expr, point: Point, window: Window, dtype: DType) -> bool:

@@ -184,6 +184,28 @@ def _masked(
 
 
 def write_store(w: FunctionWriter, buffer: Buffer, index: Expr, value: Expr, mask: Expr | None) -> None:
+    """Without AVX-512, a masked store is emulated, or takes AMD's processors a dozen cycles.
+
+    So a mask that checks bounds, and is nearly always wholly on, is tested first. That of a loop's last
+    vector is a bare comparison, and is seldom whole.
+    """
+    target = w.module.target
+    is_dear = not target.masks and not target.small_code and index.lanes == 1
+    if mask is None or mask.prim not in (Prim.SPLAT, Prim.AND) or not is_dear:
+        _store(w, buffer, index, value, mask)
+        return
+    is_whole = w.intrinsic("i1", f"vector.reduce.and.{suffix(mask)}", (type_of(mask), w.names[mask]))
+    whole, part, end = w.fresh("whole"), w.fresh("part"), w.fresh("end")
+    w.lines.append(f"br i1 {is_whole}, label %{whole}, label %{part}")
+    for label, lanes in (whole, None), (part, mask):
+        w.label(label)
+        if lanes is None or lanes.prim is not Prim.SPLAT:
+            _store(w, buffer, index, value, lanes)
+        w.lines.append(f"br label %{end}")
+    w.label(end)
+
+
+def _store(w: FunctionWriter, buffer: Buffer, index: Expr, value: Expr, mask: Expr | None) -> None:
     pointers, pointer = w.element(w.address(buffer), value.dtype, index)
     alignment = f"align {value.dtype.itemsize}"
     if mask is None and index.lanes == 1:

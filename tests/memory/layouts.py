@@ -23,8 +23,8 @@ def generated(graph, threads=1, **options):
     return generate(graph, host_target(), Options(threads, **options))
 
 
-def compiled(graph, threads=1, **options):
-    return compile_graph(graph, Options(threads, **options))
+def compiled(graph, threads=1, target=None, **options):
+    return compile_graph(graph, Options(threads, **options), target)
 
 
 def all_actions(actions):

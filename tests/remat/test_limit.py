@@ -1,6 +1,7 @@
 """A memory limit is kept, changes no bit of the results, and is refused helpfully if it cannot be met."""
 
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import lax
 from memory.layouts import arrays, compiled, generated, graph_of
 
 from tensorweld.errors import LimitError
+from tensorweld.target.host import host_target
 
 BATCH, WIDTH = 1024, 64
 ACTIVATION_BYTES = BATCH * WIDTH * 4
@@ -39,8 +41,8 @@ def tanh_gradient(weights, x):
     return gradient(jnp.tanh, weights, x)
 
 
-def assert_fits(graph, inputs, limit, threads=2):
-    free, limited = compiled(graph, threads), compiled(graph, threads, memory_limit=limit)
+def assert_fits(graph, inputs, limit, threads=2, target=None):
+    free, limited = compiled(graph, threads, target), compiled(graph, threads, target, memory_limit=limit)
     assert limited.scratch_bytes <= limit < free.scratch_bytes
     for got, expected in zip(limited.call(*inputs), free.call(*inputs), strict=True):
         assert np.isfinite(expected).all()
@@ -149,8 +151,9 @@ def test_reductions_leave_a_late_kernel_that_would_keep_their_operands_alive():
             parts.append(jnp.cumsum(parts[-1], step % 2) / 64)
         return sum(part.max(1) + jnp.square(part).sum(0) for part in parts)
 
-    (x,) = arrays((512, 512))
-    assert_fits(graph_of(program, x), [x], 3 * x.nbytes)
+    (x,) = arrays((256, 256))
+    target = replace(host_target(), l1_bytes=32 << 10, l2_bytes=512 << 10)  # With some, no kernel is late.
+    assert_fits(graph_of(program, x), [x], 3 * x.nbytes, target=target)
 
 
 def test_a_long_sum_is_taken_a_few_terms_at_a_time():

@@ -157,6 +157,43 @@ def test_many_small_outputs_share_a_launch():
     assert (launch.kernel.tasks, launch.kernel.parallel) == (12, True)
 
 
+def descent(u):
+    """Each step has sums over the whole grid between its elementwise kernels."""
+
+    def step(_, state):
+        x, r = state
+        p = jnp.pad(r, 1)
+        q = 5 * r - p[:-2, 1:-1] - p[2:, 1:-1] - p[1:-1, :-2] - p[1:-1, 2:]
+        length = (r * r).sum() / (r * q).sum()
+        return x + length * r, r - length * q
+
+    return lax.fori_loop(0, 5, step, (jnp.zeros_like(u), u))
+
+
+def test_kernels_stay_with_the_sums_that_read_them_from_cache():
+    made = generated(descent, (90, 90), target=AVX2)
+    assert any(fusion.at_home for fusion in made.plan.fusions())
+    assert not made.code.parallel
+
+
+@pytest.mark.parametrize("side", [160, 173, 400])
+def test_sums_follow_their_terms_onto_threads(side):
+    made = generated(descent, (side, side), target=AVX2)
+    long = [fusion for fusion in made.plan.fusions() if fusion.cycles + fusion.saved > 10_000]
+    assert any(stage.nest.pattern is Pattern.FOLD for fusion in long for stage in fusion.stages)
+    assert all(fusion.parallel for fusion in long)
+
+
+def test_heavy_kernels_stay_on_threads_though_their_data_bounces():
+    def heavy(u):
+        v = jnp.arctan2(jnp.tan(u) ** u, jnp.cos(u))
+        return v, jnp.cumsum(v.ravel())
+
+    first, *rest = generated(heavy, np.linspace(0, 1, 8100, dtype=np.float32)).plan.fusions()
+    assert first.parallel
+    assert not any(fusion.parallel for fusion in rest)
+
+
 @pytest.mark.parametrize("function", [jnp.argmax, jnp.argmin])
 def test_argmax_runs_along_the_lanes_and_finds_the_first(function):
     x = np.random.default_rng(0).integers(-50, 50, (4, 40_001)).astype(np.float32)

@@ -82,7 +82,7 @@ def kernels(made):
     ids=lambda change: next(iter(change)),
 )
 def test_a_layer_that_differs_in_one_thing_gets_the_code_it_would_get_alone(change, monkeypatch):
-    graph = network([Layer(), replace(Layer(), **change), Layer()])
+    graph = network([Layer(), replace(Layer(), **change), Layer(), Layer()])
     shared = generate(graph, AVX2)
     monkeypatch.setattr(Signature, "__eq__", lambda self, other: self is other)
     apart = generate(graph, AVX2)

@@ -16,7 +16,7 @@ def bundled(actions: Sequence[Action]) -> Iterator[Action | list[Run]]:
     """The actions in order, with each stretch of runs that is worth sharing out as one list."""
     stretch: list[Run] = []
     for action in actions:
-        small = isinstance(action, Run) and not action.fusion.parallel
+        small = isinstance(action, Run) and not (action.fusion.parallel or action.fusion.at_home)
         if isinstance(action, Run) and small and len(stretch) < _MAX_MEMBERS and _joins(action, stretch):
             stretch.append(action)
             continue

@@ -7,6 +7,7 @@ from tensorweld.plan.bounds import Reaches
 from tensorweld.plan.draft import Draft, make_draft
 from tensorweld.plan.estimate import Estimator
 from tensorweld.plan.ordering import order_steps
+from tensorweld.plan.sharing import without_bouncing
 from tensorweld.plan.staging import Stager
 from tensorweld.plan.steps import Control, Fusion, Plan, Step, replaced
 from tensorweld.plan.tiling import Tilings
@@ -20,7 +21,8 @@ def make_plan(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = (
 
 def finish_plan(draft: Draft, target: Target, tuning: Tuning) -> Plan:
     tilings = Tilings(Estimator(target, tuning, Reaches()))
-    return replace(stage_draft(draft, tilings, tuning), stack_bytes=target.stack_bytes)
+    plan = without_bouncing(stage_draft(draft, tilings, tuning), target.l2_bytes, tuning.hand_off)
+    return replace(plan, stack_bytes=target.stack_bytes)
 
 
 def stage_draft(draft: Draft, tilings: Tilings, tuning: Tuning) -> Plan:

@@ -27,6 +27,8 @@ class Fusion:
     stages: tuple[Stage, ...]
     parallel: bool
     cycles: float
+    saved: float = 0  # The cycles that threads save, if it is parallel.
+    at_home: bool = False  # Whether it must run on the calling thread, whose cache holds its data.
 
     @property
     def results(self) -> tuple[Value, ...]:

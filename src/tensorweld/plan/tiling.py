@@ -155,7 +155,7 @@ class Tiler:
                     return None
                 stages[number] = replace(stage, staged=None)
         serial, shared = self._estimator.cycles(stages, read, tiles)
-        return Fusion(tiles, tuple(stages), shared < serial, min(serial, shared))
+        return Fusion(tiles, tuple(stages), shared < serial, min(serial, shared), max(0, serial - shared))
 
 
 @functools.lru_cache(maxsize=1 << 10)

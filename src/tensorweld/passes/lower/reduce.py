@@ -14,6 +14,8 @@ from tensorweld.ir.types import Axes, pick
 # The most elements that one pass folds into a result. Along the last axis, lanes share them out.
 _ALONG_ROWS = 16384
 _ALONG_COLUMNS = 512
+# With one result, only blocks can be shared out, and a tensor that threads wrote should be read by them too.
+_TO_ONE_RESULT = 4096
 
 
 def reduce_monoid(b: Builder, fn: Fn, x: Value, initial: Value, axes: Axes) -> Value:
@@ -26,7 +28,10 @@ def reduce_monoid(b: Builder, fn: Fn, x: Value, initial: Value, axes: Axes) -> V
 def _in_blocks(b: Builder, fn: Fn, x: Value, initial: Value, axes: Axes) -> Value:
     last = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0)
     limit = _ALONG_ROWS if last in axes else _ALONG_COLUMNS
-    if math.prod(pick(x.shape, axes)) <= 2 * limit:
+    count = math.prod(pick(x.shape, axes))
+    if count == x.type.size and count <= 2 * _ALONG_ROWS:
+        limit = _TO_ONE_RESULT
+    if count <= 2 * limit:
         return b.reduce(fn, x, initial, axes)
     # Cut the innermost axis at which the count passes the limit.
     cut = max(k for k in range(len(axes)) if math.prod(pick(x.shape, axes[k:])) > limit)

@@ -9,6 +9,11 @@ from tensorweld.ir.types import DType
 from tensorweld.library.tensor import Tensor, where
 
 
+def first_failure(earlier: Value | None, own: Tensor) -> Value:
+    """The status after two steps, from that of each."""
+    return own.value if earlier is None else where(own.wrap(earlier) == 0, own, own.wrap(earlier)).value
+
+
 class Checks:
     """The failures of one program. A status is an i32 scalar, or None while nothing can have failed.
 
@@ -24,8 +29,7 @@ class Checks:
         b = holds.b
         number = Tensor(b, b.full(self._numbers.setdefault(failure, len(self._numbers) + 1), DType.I32))
         fine = holds.reduce(ops.Fn.AND, tuple(range(holds.rank))) if holds.rank else holds
-        own = where(fine, 0, number)
-        return own.value if status is None else where(Tensor(b, status) == 0, own, Tensor(b, status)).value
+        return first_failure(status, where(fine, 0, number))
 
     def finish(self, b: Builder, status: Value | None, results: Sequence[Value]) -> Graph:
         """The whole program."""

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import ArgumentError
+from tensorweld.frontends.checks import first_failure
 from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.array import Traced, scalar
 from tensorweld.frontends.numpy.carries import Form, flatten, leaves_like, traced
 from tensorweld.frontends.numpy.conversion import as_array, is_symbolic, tensor
 from tensorweld.frontends.numpy.errors import users_line
-from tensorweld.frontends.numpy.loops import first_failure, loop
+from tensorweld.frontends.numpy.loops import loop
 from tensorweld.frontends.numpy.ranges import value_range
 from tensorweld.frontends.numpy.trace import Buffer, Scope, active, running
 from tensorweld.ir import ops

@@ -41,7 +41,6 @@ _QUESTIONS: Final = frozenset(
     {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.isscalar, np.can_cast}
     | {np.common_type, np.iterable, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
 )
-_METHOD_NAMES: Final = {"conj": "conjugate"}
 
 
 def dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
@@ -137,7 +136,7 @@ def _traced(function: Any, arguments: Arguments, named: Named, may_be_eager: boo
         return noted(function, arguments, named, fresh(made) if made.rank else scalar(made))
     if ufunc and name == "at":
         return mutation.at(ufunc, *arguments)
-    if getattr(function, "__objclass__", None) is np.ndarray and lookup(_function_for(name)):
+    if getattr(function, "__objclass__", None) is np.ndarray and lookup(getattr(np, name, None)):
         return _method(name, arguments, named)
     if type(getattr(function, "__self__", None)).__name__ == "norm_gen" and name in ("cdf", "sf", "pdf"):
         return _normal(name, *arguments, **named)
@@ -151,17 +150,11 @@ def _traced(function: Any, arguments: Arguments, named: Named, may_be_eager: boo
 
 def _method(name: str, arguments: Arguments, named: Named) -> Any:
     """Nearly all take the same arguments as the function of their name."""
-    if name == "compress":
-        arguments = (*arguments[1::-1], *arguments[2:])
-    elif name == "clip":
+    if name == "clip":
         named = dict(named)
         limits = [named.pop(key, None) for key in ("min", "max")]
         arguments = (*arguments, *limits[len(arguments) - 1 :])
-    return call(_function_for(name), *arguments, **named)
-
-
-def _function_for(method: str) -> Any:
-    return getattr(np, _METHOD_NAMES.get(method, method), None)
+    return call(getattr(np, name), *arguments, **named)
 
 
 def _normal(name: str, x: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:

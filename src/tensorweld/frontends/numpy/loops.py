@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
+from tensorweld.frontends.checks import first_failure
 from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.array import Traced
 from tensorweld.frontends.numpy.carries import Form, flatten, leaves_like, traced
@@ -12,7 +13,7 @@ from tensorweld.frontends.numpy.trace import Scope, active
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.library.tensor import Tensor, where
+from tensorweld.library.tensor import Tensor
 
 # Takes the loop's own state and the carry, and gives the next of each.
 Advance = Callable[[list[Tensor], Any], tuple[list[Tensor], Any]]
@@ -21,10 +22,6 @@ _HANDED_ON: Final = (
     "this array was a loop's first carry, and the body wrote to it but did not return it in the same place",
     "start the loop from a copy, as in `u.copy()`",
 )
-
-
-def first_failure(earlier: Value | None, own: Tensor) -> Value:
-    return own.value if earlier is None else where(own.wrap(earlier) == 0, own, own.wrap(earlier)).value
 
 
 class _Body:

@@ -76,6 +76,8 @@ def test_verify_says_when_it_proves_little(cli) -> None:
         ("run model.mlir --memory-limit 10", "bytes of scratch, but memory_limit is 10"),
         ("run model.mlir --seed -1", "Invalid value for '--seed'"),
         ("bench model.mlir --seconds -1", "Invalid value for '--seconds'"),
+        ("bench model.mlir --seconds nan", "nan is not a number"),
+        ("verify model.mlir --tolerance nan", "nan is not a number"),
         ("run model.mlir -o nowhere/out.npz", "cannot write nowhere/out.npz: No such file"),
         ("run model.mlir -o .", "not a regular file"),
         ("run model.mlir -o model.mlir", "would overwrite the program"),

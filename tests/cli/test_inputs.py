@@ -112,6 +112,12 @@ def test_mistakes(cli, options: str, message: str) -> None:
     assert not Path("unpickled").exists()
 
 
+def test_an_empty_random_input_keeps_to_the_limit_on_shapes(cli) -> None:
+    shape = f"0x{10**17}x{10**17}"
+    status, _, err = cli(f"run model.mlir --shape x={shape} --shape y={shape}", difference("?x?x?x"))
+    assert status == 2 and "is past the limit" in err
+
+
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_a_damaged_file_is_read_or_refused(save, tmp_path: Path) -> None:
     with (path := tmp_path / "data").open("wb") as file:

@@ -14,10 +14,11 @@ from tensorweld.driver.machine import memory_bytes
 from tensorweld.driver.specialise import argument_types
 from tensorweld.errors import ArgumentError, LimitError
 from tensorweld.frontends.source import Parameter, Source
+from tensorweld.frontends.stablehlo.limits import check_shape
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.runtime.arguments import check_arguments
 
-_RANDOM_INTEGERS = 8  # They are often indices or counts, and every integer type holds those below this.
+_RANDOM_INTEGERS = 8  # They are often indices or counts. Only the 2-bit types wrap below this.
 
 
 def gather_inputs(source: Source, request: Request) -> list[Array]:
@@ -89,6 +90,8 @@ def _random(source: Source, shapes: dict[str, str], seed: int) -> list[Array]:
     needed, available = sum(type.nbytes for type in types), memory_bytes()
     if needed > available:
         raise LimitError(f"the inputs take {needed:,} bytes, but this machine has {available:,} of memory")
+    for type in types:  # An empty one takes no memory, however long its other axes are.
+        check_shape(type.shape, type.dtype.itemsize)
     if types:
         display.note(f"no inputs were given, so these are random (seed {seed}): {_summary(source, types)}")
     generator = np.random.default_rng(seed)

@@ -1,6 +1,7 @@
 """The command's options and exit statuses. The work is imported late, so that `--help` is quick."""
 
 import functools
+import math
 import sys
 import traceback
 import warnings
@@ -69,6 +70,15 @@ _BACKEND = click.option(
 )
 
 
+class _Range(click.FloatRange):
+    """Click's own lets NaN through, since it is beyond neither bound."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
 def _with_request(command: Callable[..., int]) -> Callable[..., int]:
     """Adds the options that every command has, and gathers them into its first argument."""
 
@@ -121,9 +131,7 @@ def run(request: Request, backend: str, output: Path | None) -> int:
 @commands.command()
 @_with_request
 @_BACKEND
-@click.option(
-    "--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="Time to spend."
-)
+@click.option("--seconds", type=_Range(0, 3600), default=1.0, show_default=True, help="Time to spend.")
 def bench(request: Request, backend: str, seconds: float) -> int:
     """Time the compilation of MODEL, and its calls."""
     from tensorweld.cli.jobs import bench_model
@@ -135,7 +143,7 @@ def bench(request: Request, backend: str, seconds: float) -> int:
 @commands.command()
 @_with_request
 @_BACKEND
-@click.option("--tolerance", type=click.FloatRange(0, 1), help="Instead of the square root of epsilon.")
+@click.option("--tolerance", type=_Range(0, 1), help="Instead of the square root of epsilon.")
 def verify(request: Request, backend: str, tolerance: float | None) -> int:
     """Compare MODEL's machine code with the reference evaluator.
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from ranks.jobs import HERE, mpiexec, succeeds
 from samples import ROOT
 
 import tensorweld as tw
+from tensorweld.runtime.mpi import job
 from tensorweld.runtime.threads import default_threads
 
 
@@ -87,6 +89,11 @@ def test_a_broken_job_ends_with_a_message(script, message):
     done = mpiexec(2, "-c", script, TENSORWELD_JOIN_SECONDS="3" if message == "has not used" else "")
     assert done.returncode
     assert message in done.stdout + done.stderr
+
+
+def test_an_endless_wait_to_join_is_one_that_a_timer_takes(monkeypatch):
+    monkeypatch.setenv(job.JOIN_VARIABLE, "inf")
+    assert job._join_seconds() == threading.TIMEOUT_MAX
 
 
 def test_one_process_is_a_job_of_one_rank():

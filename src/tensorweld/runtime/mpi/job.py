@@ -191,4 +191,4 @@ def _join_seconds() -> float:
         seconds = 0
     if not seconds > 0:
         raise ArgumentError(f"{JOIN_VARIABLE} is {setting!r}, which is not a positive number of seconds")
-    return seconds
+    return min(seconds, threading.TIMEOUT_MAX)  # A timer refuses to wait for longer.

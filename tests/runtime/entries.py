@@ -14,7 +14,8 @@ import numpy as np
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.runtime import abi
 from tensorweld.runtime.call import native_function
-from tensorweld.runtime.loader import LoadedCode, load_object, target_machine
+from tensorweld.runtime.llvm import target_machine
+from tensorweld.runtime.loader import LoadedCode, load_object
 from tensorweld.runtime.native import system
 from tensorweld.runtime.native.builder import WORD, Body, Builder, Word, emit_object
 from tensorweld.runtime.native.linking import link

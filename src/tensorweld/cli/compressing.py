@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorweld.cli import display
-from tensorweld.cli.files import as_type, check_destination
+from tensorweld.cli.files import as_type, check_destination, is_same_file
 from tensorweld.cli.inputs import from_archive, random_inputs
 from tensorweld.cli.request import Compression
 from tensorweld.compress.calibration import Batch, read_batches
@@ -27,7 +27,7 @@ def compress_model(request: Compression, compress: Compress) -> None:
     check_settings((), threads=request.threads)
     if output := request.output:
         check_destination(check_path(output))
-        if output.exists() and request.model.exists() and output.samefile(request.model):
+        if is_same_file(output, request.model):
             raise ArgumentError(f"the result would overwrite the model, {output}")
     source = read_source(request.model)
     calibration = _batches(source, request.calibration, "calibration")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tensorweld.cli import display
-from tensorweld.cli.files import check_destination
+from tensorweld.cli.files import check_destination, is_same_file
 from tensorweld.cli.jobs import prepare
 from tensorweld.cli.request import Request
 from tensorweld.errors import ArgumentError
@@ -56,5 +56,5 @@ def _check_page(output: Path, model: Path) -> None:
         check_destination(output)
     except ArgumentError as error:
         raise ArgumentError(error.problem) from None  # Its advice is about archives.
-    if output.exists() and model.exists() and output.samefile(model):
+    if is_same_file(output, model):
         raise ArgumentError(f"the page would overwrite the program, {output}")

@@ -104,6 +104,10 @@ def check_destination(path: Path) -> None:
         pass
 
 
+def is_same_file(a: Path, b: Path) -> bool:
+    return a.exists() and b.exists() and a.samefile(b)
+
+
 def write_archive(path: Path, arrays: Mapping[str, Array]) -> None:
     """Whatever happens, `path` holds either what it held before or the whole archive."""
     with _writing(path), replacing(path) as file:

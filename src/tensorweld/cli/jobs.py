@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorweld.cli import display
-from tensorweld.cli.files import check_destination, write_archive
+from tensorweld.cli.files import check_destination, is_same_file, write_archive
 from tensorweld.cli.inputs import gather_inputs
 from tensorweld.cli.request import Request
 from tensorweld.driver.build import build
@@ -92,7 +92,7 @@ def _call(compiled: Compiled, ready: Ready, title: str) -> dict[str, Array]:
 def run_model(request: Request, backend: str, output: Path | None) -> None:
     if output:
         check_destination(output)
-        if output.exists() and request.model.exists() and output.samefile(request.model):
+        if is_same_file(output, request.model):
             raise ArgumentError(f"the results would overwrite the program, {output}")
     ready = prepare(request, backend)
     results = _call(ready.compiled, ready, "running")

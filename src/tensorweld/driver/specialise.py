@@ -6,7 +6,6 @@ Where a shape depends on the values in an argument, those are part of what it is
 import itertools
 import os
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import Any, Final, TypeAlias
 
 import numpy as np
 
+from tensorweld.driver.notices import warn
 from tensorweld.driver.settings import Settings
 from tensorweld.driver.variant import Variant, make_variant
 from tensorweld.errors import ArgumentError
@@ -109,15 +109,13 @@ class Specialiser:
             entry = self._entries[key] = _Entry(compiled.call, next(self._clock), variant)
             self._compilations += 1
             if self._compilations == WARN_AT_COMPILATION:
-                warnings.warn(self._recompiling(), RuntimeWarning, stacklevel=4)
+                warn(self._recompiling())
             return entry
 
     def _recompiling(self) -> str:
         """Names the dimension that has taken the most sizes, or the argument with the most values."""
-        start, count = (
-            f"tensorweld has compiled this program {self._compilations} times",
-            len(self._source.names),
-        )
+        start = f"tensorweld has compiled this program {self._compilations} times"
+        count = len(self._source.names)
         sizes: dict[tuple[str, int], set[int]] = {}
         for key in self._entries:
             for name, shape in zip(self._source.names, key[:count], strict=True):

@@ -4,9 +4,9 @@ import llvmlite.binding as llvm
 
 from tensorweld.errors import InternalError
 from tensorweld.runtime.elf import defined_symbols, mark_writable, undefined_symbols
-from tensorweld.runtime.llvm import baseline_machine, target_machine
+from tensorweld.runtime.llvm import baseline_machine
 
-__all__ = ["ALLOWED_SYMBOLS", "LoadedCode", "load_object", "target_machine", "undefined_symbols"]
+__all__ = ["ALLOWED_SYMBOLS", "LoadedCode", "load_object", "undefined_symbols"]
 
 ALLOWED_SYMBOLS = frozenset({"memcpy", "memmove", "memset"})
 

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 from tensorweld.backends.cpu.parts import split_module
 from tensorweld.errors import InternalError
-from tensorweld.runtime.loader import target_machine
+from tensorweld.runtime.llvm import target_machine
 from tensorweld.target.cpu import Target
 
 # A fork waits until no thread is inside LLVM. It takes this lock before llvmlite's, as compiling does.

@@ -24,7 +24,7 @@ from tensorweld.target.host import host_target
 
 MOST_RIVALS: Final = 7
 _PLANNING_SHARE = 0.3  # Of the budget.
-_LARGEST_HASHED = 64  # Elements. Larger constants are weights, whose values do not change the schedule.
+_LARGEST_HASHED = 64  # Elements. Larger constants are weights, whose values seldom change the schedule.
 
 
 def autotune(graph: Graph, settings: Settings, arguments: Sequence[object] | None) -> Tuning | None:
@@ -43,7 +43,7 @@ def autotune(graph: Graph, settings: Settings, arguments: Sequence[object] | Non
 
 
 def winner_key(graph: Graph, settings: Settings) -> dict[str, object]:
-    """All that the best tuning depends on. The knobs' effects change with the compiler, so that is in too."""
+    """What a winner is stored under. The knobs' effects change with the compiler, so that is in too."""
     target = host_target()
     return {
         "program": _digest(graph),

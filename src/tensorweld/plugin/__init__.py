@@ -1,4 +1,4 @@
-"""The public interface for a back end in a package of its own. docs/backends.md is the guide.
+"""The public interface for a back end in a package of its own. docs/extending.md is the guide.
 
     def compile(module: plugin.Module) -> plugin.Function: ...
 

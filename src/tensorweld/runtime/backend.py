@@ -89,7 +89,7 @@ class Images:
 
 @dataclass(frozen=True, slots=True)
 class Backend:
-    """The driver goes by what is declared here, never by the name.
+    """The driver goes by what is declared here to check options, and to cache and explain a program.
 
     Attributes:
         compile: Makes a function of a graph that is as a front end made it.

@@ -15,9 +15,8 @@ from tensorweld.kernels.loops.expr import Expr, Prim, symbol
 Bounds: TypeAlias = tuple[int, int]
 
 _WIDE = DType.I64, DType.U64
-_MONOTONIC: Mapping[
-    Prim, Callable[[int, int], int]
-] = {  # In each operand, so that the extremes are at the corners.
+# These are monotonic in each operand, so their extremes are at the corners.
+_MONOTONIC: Mapping[Prim, Callable[[int, int], int]] = {
     Prim.ADD: operator.add,
     Prim.SUB: operator.sub,
     Prim.MUL: operator.mul,

@@ -56,9 +56,8 @@ def _open() -> tuple[Any, Any, Any, Any]:
     devices = client.local_devices()
     device = devices[choose("pjrt", list(map(str, devices)), os.environ.get(DEVICE_VARIABLE, "").strip())]
     options = get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
-    options.env_option_overrides = [
-        ("xla_allow_excess_precision", False)
-    ]  # Each narrow op rounds its result.
+    # Each narrow op must round its result.
+    options.env_option_overrides = [("xla_allow_excess_precision", False)]
     return jax, client, device, options
 
 

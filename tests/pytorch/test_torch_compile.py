@@ -115,6 +115,24 @@ def test_gradients_with_open_sizes():
         assert_close(*(torch.autograd.grad(each(x, w), (x, w)) for each in (compiled, f)))
 
 
+@pytest.mark.parametrize("shape", [(1,), (5,), (4, 3)])
+def test_gradients_that_are_lazily_zero_or_negated(shape):
+    def f(x):
+        return x * x
+
+    x = torch.randn(shape[::-1]).t().requires_grad_()
+    compiled, upstream = whole(f, backend="reference"), torch._neg_view(torch.randn_like(x))
+    assert_close(torch.autograd.grad(compiled(x), x, upstream)[0], 2 * x * upstream)
+    # The gradient of `sgn` is a tensor with no memory.
+    assert_close(torch.autograd.grad(compiled(x).sgn().sum(), x)[0], torch.zeros(shape))
+
+
+def test_an_input_with_no_memory_is_zero():
+    zeros = torch._efficientzerotensor((4, 3))
+    for x in (zeros, zeros.t()):
+        assert_close(whole(lambda x: x.cos(), backend="reference")(x), torch.ones(x.shape))
+
+
 def test_tensors_go_in_and_out_with_no_copy(monkeypatch):
     calls, make_variant = [], segment.make_variant
 

@@ -27,6 +27,9 @@ class _Exported:
 
 def to_array(tensor: TorchTensor) -> Any:
     """A tensor on a GPU becomes a DeviceArray, which cannot have gaps."""
+    # Autograd passes gradients that are only flagged as zero or as negated, and DLPack drops the flags.
+    if tensor._is_zerotensor() or tensor.is_neg():
+        tensor = tensor.clone()
     if tensor.is_cuda:
         from tensorweld.runtime.gpu.arrays import to_device
 

@@ -109,12 +109,12 @@ def _philox_bits(key: Tensor, counter: Sequence[Tensor], type: TensorType) -> tu
     return advance(count)[: len(counter)], bits.reshape(type.shape)
 
 
-def rng(b: Builder, distribution: str, a: Value, b_: Value, shape: Shape, stream: int | None = None) -> Value:
+def rng(b: Builder, distribution: str, a: Value, b_: Value, shape: Shape) -> Value:
     """UNIFORM numbers in [a, b_), or NORMAL ones with mean `a` and standard deviation `b_`.
 
     A program is a pure function, so an op draws the same numbers every time it runs, in every call
-    and every step of a loop. They come from Threefry, with the key RNG_SEED xor `stream`. By default
-    the stream is made of the op's source line and its place in the graph, so two ops differ.
+    and every step of a loop. They come from Threefry, with the key RNG_SEED xor a stream. The stream
+    is made of the op's source line and its place in the graph, so two ops differ.
     """
     if distribution not in ("UNIFORM", "NORMAL"):
         raise UnsupportedError(f"there is no random distribution called {distribution}")
@@ -122,8 +122,7 @@ def rng(b: Builder, distribution: str, a: Value, b_: Value, shape: Shape, stream
         raise ShapeError(f"a distribution takes two scalars of one type, not {a.type} and {b_.type}")
     if a.dtype.is_complex or (distribution == "NORMAL" and not a.dtype.is_float):
         raise ShapeError(f"the {distribution} distribution is not defined for {a.dtype}")
-    if stream is None:
-        stream = (b.where.line if b.where else 0) << 32 | len(b.nodes)
+    stream = (b.where.line if b.where else 0) << 32 | len(b.nodes)
     key = Tensor(b, b.constant(np.array(RNG_SEED ^ stream, np.uint64)))
     counter = iota(b, U64, (math.prod(shape),)).reshape(shape)
     first, second = Tensor(b, a), Tensor(b, b_)

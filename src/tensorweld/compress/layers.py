@@ -121,6 +121,12 @@ def name_of(node: Node, origins: Origins) -> str:
     return (origin.label or origin.name) if origin else type(node.op).__name__.lower()
 
 
+def isolated(b: Builder, node: Node) -> Value:
+    """Copies a node of one result with its constants. Its other operands become parameters."""
+    operands = [b.add(x.op) if isinstance(x.op, ops.Constant) else b.parameter(x.type) for x in node.operands]
+    return b.add(node.op, *operands)
+
+
 def _layer(node: Node, is_nested: bool) -> Layer | None:
     op = node.op
     is_product = isinstance(op, ops.Dot) and not op.lhs_batch

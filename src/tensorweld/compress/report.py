@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorweld.compress.calibration import Batch, Trial, compiled, trials, watching
 from tensorweld.compress.comparison import Comparison
-from tensorweld.compress.layers import name_of
+from tensorweld.compress.layers import isolated, name_of
 from tensorweld.compress.measures import Errors, multiply_adds, ratio, seconds_a_call, weight_bytes
 from tensorweld.compress.source import Change, CompressedSource
 from tensorweld.errors import ArgumentError
@@ -98,8 +98,7 @@ def _inputs(node: Node) -> list[Value]:
 
 def _alone(node: Node) -> Graph:
     b = Builder()
-    operands = [b.add(x.op) if isinstance(x.op, ops.Constant) else b.parameter(x.type) for x in node.operands]
-    return b.finish(b.node(node.op, operands))
+    return b.finish([isolated(b, node)])
 
 
 def _outline(graph: Graph) -> Hashable:

@@ -37,11 +37,12 @@ def unread_rows(
     is_removed = np.zeros(tracks.count, bool)
     for group, ranking, count in zip(units.groups, rankings, budget.counts(rankings), strict=True):
         is_removed[group[ranking.order[:-count]]] = True
-    masks = {layer.key: is_removed[_row_units(layer, tracks, units)] for layer in reading}
+    masks = {layer.key: is_removed[row_units(layer, tracks, units)] for layer in reading}
     return {key: mask for key, mask in masks.items() if mask.any()}
 
 
-def _row_units(layer: Layer, tracks: Tracks, units: Units) -> Array:
+def row_units(layer: Layer, tracks: Tracks, units: Units) -> Array:
+    """The unit that each row of the layer's matrix reads."""
     track = tracks.reads[layer.node]
     return along_rows(layer, track, units.of(track))
 
@@ -55,7 +56,7 @@ def _by_effect(layers: Sequence[Layer], tracks: Tracks, units: Units, walk: Walk
     for layer in filter(read.get, layers):
         # A convolution's taps count as more outputs of the same channels, which keeps the matrices small.
         weights = matrix_of(layer).reshape(-1, layer.channels, layer.outputs).swapaxes(0, 1)
-        own = _row_units(layer, tracks, units)[: layer.channels]
+        own = row_units(layer, tracks, units)[: layer.channels]
         parts = readers(own, walk.rows(layer, with_taps=False), weights.reshape(layer.channels, -1))
         for group in read[layer]:
             found[group] += [part.only(units.groups[group]) for part in parts]
@@ -71,7 +72,7 @@ def _by_magnitude(layers: Sequence[Layer], tracks: Tracks, units: Units) -> list
     for layer in layers:
         squares = np.square(normalised(matrix_of(layer))[0])
         if layer.node in tracks.reads:
-            rows = _row_units(layer, tracks, units)
+            rows = row_units(layer, tracks, units)
             scores += np.bincount(rows, _shares(sizes[rows] * squares.sum(axis=1)), tracks.count)
         if track := tracks.writes.get(layer.node):
             columns = along_columns(layer, track, units.of(track))

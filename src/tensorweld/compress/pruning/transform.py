@@ -6,14 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from tensorweld.compress.layers import Layer, find_layers
+from tensorweld.compress.layers import Layer, find_layers, isolated
+from tensorweld.compress.pruning.channels import row_units
 from tensorweld.compress.pruning.edits import Edit, edited, shifted
-from tensorweld.compress.pruning.matrices import along_rows
 from tensorweld.compress.pruning.shrink import Shrinker
 from tensorweld.compress.pruning.tracks import Tracks
 from tensorweld.compress.pruning.units import Units
 from tensorweld.compress.source import Change, Compressed
-from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array
@@ -65,8 +64,7 @@ def with_fewer_channels(edits: Mapping[Hashable, Edit], graph: Graph) -> Compres
 def _kept_units(readers: Sequence[tuple[Layer, Edit | None]], tracks: Tracks, units: Units) -> Array:
     is_read, is_kept = np.zeros(tracks.count, bool), np.ones(tracks.count, bool)
     for layer, edit in readers:
-        track = tracks.reads[layer.node]
-        rows = along_rows(layer, track, units.of(track))
+        rows = row_units(layer, tracks, units)
         is_read[rows if edit is None or edit.unread is None else rows[~edit.unread]] = True
     for group in units.groups:
         if is_read[group].any():
@@ -87,6 +85,4 @@ def _change(old: Layer, new: Layer, edit: Edit | None, reason: str | None) -> Ch
 
 def _alone(layer: Layer, shift: Array | None) -> Graph:
     b = Builder()
-    operands = layer.node.operands
-    operands = tuple(b.add(x.op) if isinstance(x.op, ops.Constant) else b.parameter(x.type) for x in operands)
-    return b.finish([shifted(b, layer, b.add(layer.node.op, *operands), shift)])
+    return b.finish([shifted(b, layer, isolated(b, layer.node), shift)])

@@ -10,7 +10,7 @@ from tensorweld.frontends.aten.site import Operand, Site, handles
 from tensorweld.frontends.aten.types import promoted
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.types import DType
-from tensorweld.library import division, floats, layers
+from tensorweld.library import division, exponents, floats, layers
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.special import SPECIAL
@@ -25,10 +25,6 @@ def _special(name: str) -> _Formula:
 
 def _rounding(formula: _Formula) -> _Formula:
     return lambda x: formula(x) if x.dtype.is_float else x
-
-
-def _truncate(x: Tensor) -> Tensor:
-    return t.where(x < 0, t.ceil(x), t.floor(x))
 
 
 def _sign(x: Tensor) -> Tensor:
@@ -59,7 +55,7 @@ _FORMULAS: Final[Mapping[str, _Formula]] = {
     "floor": _rounding(t.floor),
     "ceil": _rounding(t.ceil),
     "round": _rounding(t.round_even),
-    "trunc": _rounding(_truncate),
+    "trunc": _rounding(exponents.trunc),
     "abs": lambda x: abs(x) if _has_sign(x) else x,
     "neg": operator.neg,
     "sign": _sign,
@@ -172,7 +168,7 @@ def _divide(s: Site, x: Operand, y: Operand) -> Tensor:
     if mode is None:
         return quotient
     if mode == "trunc":
-        return _truncate(quotient.astype(s.dtype)) if s.dtype.is_float else quotient
+        return exponents.trunc(quotient.astype(s.dtype)) if s.dtype.is_float else quotient
     return division.floor_divide(x, y)
 
 

@@ -38,6 +38,9 @@ x[x > 0].sum(), x[x > 0].mean(), x[x > 0].max(), x[x > 0].std(), x[x[:, 0] > 0].
 np.where(x[0, 0] > 0, 1, 2), np.add.reduce(x), np.multiply.outer(k, k), x.flat[3], x.flat[k], list(x[0]), [1, 2, 3] + k
 np.allclose(x, x), bool(k[0]) + bool(k[1]), np.logspace(0, x[0, 0], 3), np.zeros(2, like=x)
 np.zeros(3, dtype=float), np.finfo(np.float32).eps, np.issubdtype(x.dtype, np.floating), x.dtype == np.float64, np.pi
+np.c_[x.reshape(2, 3, 4), x.reshape(2, 3, 4)], np.c_[x[None], x[None, :, :1]], np.c_[x, x[:, 0]]
+np.asarray(x, order="f").ravel("K"), x.astype(float, "f", copy=False).strides, np.ones_like(x, order="f").strides
+(x * 9)[x > 0].mean(dtype=int), (abs(x) * 99)[x[:, 0] > 0].mean(0, dtype=np.int8), np.argmax(a=x), np.argsort(a=x, axis=0)
 """.strip().splitlines()
 
 STATEMENTS = """
@@ -66,6 +69,7 @@ r = np.random.default_rng(0).normal(size=4); r[k] += x[0, :3]
 r = (x.T * 2).reshape(-1); r += 1
 d = np.diag(x); np.diff(x, 0)[0] = 1; x.conj()[1] = 2; r = d + 1
 x[[0, 1]] = x[[1, 0]]; x[2], x[3] = x[3], x[2]
+r = np.full(4, 5, np.uint8); np.maximum.at(r, k, k * 4 - 6); np.minimum.at(r, [0, 3, 0], k + 254)
 """.strip().splitlines()
 
 
@@ -124,6 +128,12 @@ def test_statements_in_machine_code(line):
         ("x[x > 0][0] = 1", Exception, "cannot be assigned"),
         ("np.sort(np.nonzero(x)[0])", Exception, "depends on the data"),
         ("np.where(x > 0)[0][0]", Exception, "depends on the data"),
+        ("np.ones_like(x[x > 0], shape=6).sum()", Exception, "depends on the data"),
+        ("np.full_like(x[x > 0], 2, None, 'K', True, 6).sum()", Exception, "depends on the data"),
+        ("x.copy().resize((3, 8))", Exception, "np.resize"),
+        ("np.zeros(4).resize((2, 2))", Exception, "np.resize"),
+        ("np.put(x, k, 1, 'fold')", ValueError, "mode"),
+        ("np.add(x, 1, order='f').strides", Exception, "depends on the order"),
         ("x[: k[0]]", Exception, "fixed length"),
         ("TABLE[0] = 1", Exception, "outside the function"),
         ("np.add.at(TABLE[1:], 0, 1)", Exception, "outside the function"),

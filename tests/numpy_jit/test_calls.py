@@ -145,6 +145,7 @@ def test_plain_types_do_not_wait_for_ml_dtypes():
 def test_scipy():
     special, stats = pytest.importorskip("scipy.special"), pytest.importorskip("scipy.stats")
     check(lambda x: (special.expit(x), stats.norm.cdf(x), stats.norm.pdf(x, 1, scale=2)), floats(4))
+    check(lambda x: (stats.norm.sf(x, 0, -1), stats.norm.pdf(1, 0, x)), np.array([2.0, -1.0]))
 
 
 def test_floats_are_traced_and_weak_and_ints_are_static():

@@ -36,11 +36,16 @@ def _is_small(shape: Shape, *values: Any) -> bool:
     return math.prod(shape) <= LARGEST_CONSTANT and not is_symbolic(values)
 
 
-def _stored(x: t.Tensor, order: Any, like: Traced | None = None) -> Traced:
-    """In the order that NumPy gives a copy of `like`."""
-    order = (order or "K").upper()
+def _order(given: Any) -> str:
+    order: str = (given or "K").upper()
     if order not in ("C", "F", "A", "K"):
         raise BadValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    return order
+
+
+def _stored(x: t.Tensor, order: Any, like: Traced | None = None) -> Traced:
+    """In the order that NumPy gives a copy of `like`."""
+    order = _order(order)
     if order == "F":
         return fresh(x.transpose(tuple(reversed(range(x.rank))))).T  # type: ignore[no-any-return]
     if order == "C" or like is None:
@@ -73,7 +78,7 @@ def full_like(
     *,
     device: Any = None,
 ) -> Any:
-    like = as_array(a)
+    like, order = as_array(a), _order(order)
     shape, dtype = like.shape if shape is None else _shape(shape), like.dtype if dtype is None else dtype
     made = full(shape, fill_value, dtype, "F" if order == "F" else "C")
     if order not in ("C", "F") and not (like.is_row_major and 0 not in like.layout.strides):
@@ -104,7 +109,7 @@ def array(
     object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", subok: bool = False, ndmin: int = 0
 ) -> Any:
     if isinstance(object, Traced) and not object.is_scalar:
-        fits = (dtype is None or np.dtype(dtype) == object.dtype) and _has_order(object, order)
+        fits = (dtype is None or np.dtype(dtype) == object.dtype) and _has_order(object, _order(order))
         if fits and not copy:
             made = object
         elif copy is False:
@@ -277,11 +282,18 @@ def _joined(join: Any, key: Any) -> Any:
         return NotImplemented
     parts = tuple(np.r_[known(part, "a range")] if isinstance(part, slice) else part for part in parts)
     dtype = call(np.result_type, *(as_array(x) if isinstance(x, list | tuple) else x for x in parts))
-    return call(join, [array(part, dtype, ndmin=1) for part in parts])
+    return join([array(part, dtype, ndmin=1) for part in parts])
 
 
-handles(np.r_.__getitem__)(functools.partial(_joined, np.concatenate))
-handles(np.c_.__getitem__)(functools.partial(_joined, np.column_stack))
+def _side_by_side(arrays: list[Traced]) -> Any:
+    """`np.c_` joins along the last axis, and `np.column_stack` along the second."""
+    if any(x.ndim > 2 for x in arrays):
+        return call(np.concatenate, arrays, -1)
+    return call(np.column_stack, arrays)
+
+
+handles(np.r_.__getitem__)(functools.partial(_joined, functools.partial(call, np.concatenate)))
+handles(np.c_.__getitem__)(functools.partial(_joined, _side_by_side))
 
 # These decide for themselves whether NumPy should make the array.
 MAKERS = frozenset(

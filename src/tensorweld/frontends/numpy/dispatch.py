@@ -34,7 +34,7 @@ from tensorweld.frontends.numpy.standins import original, sample
 from tensorweld.frontends.numpy.trace import running
 
 _NEVER_EAGER: Final = creation.MAKERS.union(
-    {np.real, np.imag, np.ndarray.view, np.broadcast_arrays, np.apply_along_axis, flat}
+    {np.real, np.imag, np.ndarray.view, np.broadcast_arrays, np.apply_along_axis, np.ndarray.resize, flat}
 )
 # These look only at shapes and types.
 _QUESTIONS: Final = frozenset(
@@ -159,6 +159,7 @@ def _method(name: str, arguments: Arguments, named: Named) -> Any:
 
 def _normal(name: str, x: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:
     """`scipy.stats.norm`, which is how the normal distribution is usually written."""
+    scale = call(np.where, call(np.greater, scale, 0), scale, np.nan)
     z = (as_array(x).astype(np.float64) - loc) / scale
     if name == "pdf":
         return call(np.exp, -(z**2) / 2.0) / np.sqrt(2 * np.pi) / scale

@@ -66,6 +66,8 @@ def _repeated(values: Any, count: int) -> Any:
 
 @handles(np.put, np.ndarray.put, writes=True)
 def put(a: Traced, ind: Any, v: Any, mode: str = "raise") -> None:
+    if mode not in ("raise", "wrap", "clip"):
+        raise BadValueError(f"mode must be one of 'clip', 'raise' or 'wrap', not {mode!r}")
     positions = as_array(ind).flatten()
     if mode != "raise":
         positions = positions % a.size if mode == "wrap" else positions.clip(0, a.size - 1)
@@ -127,6 +129,12 @@ def partition(x: Traced, *arguments: Any, **named: Any) -> None:
     store(x, call(np.partition, x, *arguments, **named))
 
 
+@handles(np.ndarray.resize)
+def resize(*arguments: Any, **named: Any) -> None:
+    """Unlike the function of its name, the method changes the array."""
+    raise refuse("an array cannot be resized in place", "use `x = x.reshape(...)` or `x = np.resize(x, ...)`")
+
+
 def at(ufunc: np.ufunc, a: Traced, indices: Any, b: Any = None) -> None:
     """`ufunc.at`, which applies every update, also where an index comes twice."""
     fn = _COMBINERS.get(ufunc) or (_LOGICAL.get(ufunc) if a.dtype.kind == "b" else None)
@@ -139,7 +147,12 @@ def at(ufunc: np.ufunc, a: Traced, indices: Any, b: Any = None) -> None:
     if fn is None or (wide.kind != a.dtype.kind and not {wide.kind, a.dtype.kind} <= {"i", "u"}):
         fix = "use add, subtract, multiply, maximum or minimum, with values of the array's kind"
         raise refuse(f"np.{ufunc.__name__}.at of {wide} into {a.dtype} cannot be compiled", fix)
-    combine(index, b, fn)
+    if fn in (Fn.MAXIMUM, Fn.MINIMUM) and wide.kind in "iu" and wide != a.dtype:
+        widened = a.astype(wide)  # A value that wrapped around would compare differently.
+        combine(parse(widened, indices), b, fn)
+        store(a, widened, "unsafe")
+    else:
+        combine(index, b, fn)
 
 
 @handles(flat)

@@ -86,14 +86,14 @@ def traced_call(function: Any, implementation: Callable[..., Any], arguments: Ar
     )
     if is_ufunc:
         where, casting = named.pop("where", True), named.pop("casting", "same_kind")
-        is_ordered &= named.pop("order", "K") != "F"
+        is_ordered &= named.pop("order", "K") not in ("F", "f")
         named.pop("subok", None)
         _check_casting(function, arguments, named.get("dtype"), casting)
     results = _evaluated(implementation, arguments, named)
     if function in _PYTHON_BOOLS:
         return scalar(tensor(results), is_weak=True)
     if function in _POSITIONS:
-        source = as_array(arguments[0])
+        source = as_array(arguments[0] if arguments else named["a"])
         axis = named.get(
             "axis", arguments[1] if len(arguments) > 1 and function is not np.argpartition else None
         )

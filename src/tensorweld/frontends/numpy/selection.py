@@ -137,6 +137,8 @@ def on_selections(function: Any, arguments: tuple[Any, ...], named: dict[str, An
     name = getattr(function, "__name__", "")
     first = arguments[0] if arguments else None
     try:
+        if name.endswith("_like") and _has_own_shape(name, arguments, named):
+            raise _Unfit
         is_ufunc = isinstance(function, np.ufunc) and function.signature is None
         if is_ufunc or (name in _ELEMENTWISE and (name != "where" or len(arguments) == 3)):
             return _elementwise(function, arguments, named)
@@ -157,6 +159,12 @@ def on_selections(function: Any, arguments: tuple[Any, ...], named: dict[str, An
         lambda x: x.compacted(purpose) if isinstance(x, Selection) else x, (arguments, named)
     )
     return call(function, *arguments, **named)
+
+
+def _has_own_shape(name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:
+    """As in `np.ones_like(x[mask], shape=3)`."""
+    at = 5 if name == "full_like" else 4
+    return (arguments[at] if at < len(arguments) else named.get("shape")) is not None
 
 
 def _elementwise(function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -227,6 +235,8 @@ def _reduced(
 
 def _moment(name: str, x: Selection, axes: tuple[int, ...], dtype: Any = None, ddof: int = 0) -> Any:
     dtype = np.dtype(dtype or (x.dtype if x.dtype.kind in "fc" else np.float64))
+    if dtype.kind not in "fc":  # Each element is cast before it is added.
+        return call(getattr(np, name), x.whole, axes, dtype, keepdims=True, where=x.spread_mask())
     wide = np.promote_types(dtype, np.float32)
     others = math.prod(x.whole.shape[at] for at in axes if not x.axis <= at < x.axis + x.mask.ndim)
     count = call(operator.mul, x.count, others)

@@ -88,6 +88,17 @@ def test_calls_in_a_loop_are_counted(trips: int) -> None:
     assert body.seconds is not None
 
 
+@pytest.mark.parametrize("donate", [(), (0,)])
+def test_every_call_starts_from_the_arguments_given(donate: tuple[int, ...]) -> None:
+    def halve(x):
+        return tw.while_loop(lambda y: y[0] > 1, lambda y: y / 2, x)
+
+    given = np.full(4096, 128, np.float32)
+    kernels = tw.jit(halve, donate=donate).explain(given)._findings.kernels
+    assert [step.calls for step in kernels if step.inside and "[4096]" in step.title] == [7]
+    assert (given == 128).all()
+
+
 def test_only_the_branch_taken_runs() -> None:
     sine, tanh, add = findings(BRANCH, np.int32(1), ONES).kernels
     assert [wording.time_of(sine), tanh.calls, tanh.inside] == ["not run", 1, ("case 1 of branch 1",)]

@@ -63,16 +63,25 @@ def measure(
     """`call` is the real build. The two take turns."""
     listed = list(events(generated.code.body))
     instrumented = _load(graph, generated, len(listed))
+    donated = {at: np.empty_like(arrays[at]) for _, at in generated.plan.aliases}
+
+    def fresh() -> list[Array]:
+        """A call writes over its donated arguments, and what it leaves could change the next one's path."""
+        for at, copy in donated.items():
+            np.copyto(copy, arrays[at])
+        return [donated.get(at, array) for at, array in enumerate(arrays)]
+
     # The first calls map memory, and wake the threads.
-    instrumented(*arrays)
-    batch = max(1, int(_SAMPLE_SECONDS / _time(call, arrays, 1)))
+    instrumented(*fresh())
+    first = _time(call, fresh(), 1)
+    batch = 1 if donated else max(1, int(_SAMPLE_SECONDS / first))
     tables: list[Array] = []
     ends: list[float] = []
     whole: list[float] = []
     while len(tables) < _LEAST_ROUNDS or ends[-1] - ends[0] < _SECONDS:
-        tables.append(instrumented(*arrays)[-1].copy())
+        tables.append(instrumented(*fresh())[-1].copy())
         ends.append(time.perf_counter())
-        whole.append(_time(call, arrays, batch))
+        whole.append(_time(call, fresh(), batch))
     tick = (ends[-1] - ends[0]) / max(1, int(tables[-1][-1, 1] - tables[0][-1, 1]))
     timings, rest = _timings(listed, np.array(tables), tick)
     seconds = float(_typical(whole))

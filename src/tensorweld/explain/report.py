@@ -40,8 +40,6 @@ class Report:
             raise UnsupportedError(f"the {variant.settings.backend} back end has no kernels to explain")
         refuse_collectives(variant.graph, "explain")
         arrays = check_arguments(variant.graph.parameter_types, arguments)
-        for _, written in variant.settings.options.aliases:
-            arrays[written] = arrays[written].copy()
         # Generating again is cheaper than having every executable keep its plan and its loops.
         self._findings, self._listing = (_on_cpu if kernels == "cpu" else _on_gpu)(variant, origins, arrays)
 

@@ -71,6 +71,12 @@ def test_a_kernel_has_its_stages_lines_and_reasons() -> None:
     assert "why stored: it is pinned why cut: it is pinned" in text
 
 
+def test_only_the_users_pins_are_called_pins() -> None:
+    text = " ".join(tw.jit(lambda x: np.sort(x)).explain(np.ones(1 << 20, np.int32)).details().split())
+    assert "why cut: the compiler wants it whole in memory" in text
+    assert "pinned" not in text
+
+
 def test_every_name_shown_can_be_pinned() -> None:
     stages = [stage for step in findings(LOOP, ONES, np.int32(1)).steps for stage in step.stages]
     names = {name for stage in stages for name in (stage.name, *stage.inlined)}

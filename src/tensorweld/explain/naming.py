@@ -13,6 +13,7 @@ from tensorweld.plan.printer import op_name, tile_text
 from tensorweld.plan.steps import Fusion, Plan, Stage
 
 _ARRANGED = "its reader wants it laid out in another order"
+_KEPT_WHOLE = "the compiler wants it whole in memory"
 
 
 class Namer:
@@ -37,6 +38,14 @@ class Namer:
         """Whether it is an operand that was packed or transposed for the op whose location it has."""
         return value in self._pins and self._pins[value].placement is ops.Placement.STORE
 
+    def _reason(self, value: Value, why: str) -> str:
+        """The planner does not tell the compiler's own pins from the user's, which have names."""
+        if value not in self._pins or "pinned" not in why:
+            return why
+        if self._is_rearranged(value):
+            return _ARRANGED
+        return "it is pinned" if self._pins[value].name else _KEPT_WHOLE
+
     def describe(self, value: Value) -> str:
         assert value.node is not None
         origin = self._origin(value.node)
@@ -47,9 +56,6 @@ class Namer:
         nest, value = stage.nest, stage.nest.results[0]
         origin = self._origin(nest.node)
         inlined = (line.origin.name for line in self._lines(_places(nest)) if line.where != nest.node.where)
-        why_stored = nest.why_stored
-        if value in self._pins and "pinned" in why_stored:
-            why_stored = _ARRANGED if self._is_rearranged(value) else "it is pinned"
         return StageFacts(
             staged=stage.staged is not None,
             name=origin.name,
@@ -59,8 +65,8 @@ class Namer:
             tile=tile_text(stage),
             lanes=nest.lanes,
             inlined=tuple(inlined),
-            why_stored=why_stored,
-            why_cut=nest.why_cut if stage.staged is None else "",
+            why_stored=self._reason(value, nest.why_stored),
+            why_cut=self._reason(value, nest.why_cut) if stage.staged is None else "",
         )
 
     def lines(self, fusion: Fusion) -> tuple[Line, ...]:

@@ -119,8 +119,9 @@ def _steps(findings: Findings, listings: Mapping[str, str]) -> Markup:
         )
         for step in findings.steps
     ]
+    taken = "lower quartile" if findings.threads else "best"
     note = (
-        f"In program order. Times are the lower quartile of {findings.rounds:,} instrumented calls, "
+        f"In program order. Times are the {taken} of {findings.rounds:,} instrumented calls, "
         f"and add up to {w.duration(findings.total_seconds)}. "
         "The roof is the least time that this machine's measured peak and bandwidth allow."
     )

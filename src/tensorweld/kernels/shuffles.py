@@ -40,14 +40,20 @@ def transposed_load(
     return within_blocks(*pairs, (part, part + 1, lanes + part, lanes + part + 1))
 
 
+def facing(lanes: int, gap: int) -> tuple[list[int], list[int]]:
+    """Two shuffles of a pair of vectors that bring lanes `gap` apart face to face."""
+    low = [lanes + lane - gap if lane & gap else lane for lane in range(lanes)]
+    return low, [lane + gap for lane in low]
+
+
 def transposed(vectors: Sequence[Expr]) -> list[Expr]:
     """A square of vectors. Each round swaps one bit of the vector's number with that bit of the lane's."""
     square, lanes = list(vectors), len(vectors)
     for bit in (1 << k for k in range(lanes.bit_length() - 1)):
-        low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
+        low, high = facing(lanes, bit)
         for first in (number for number in range(lanes) if not number & bit):
             x, y = square[first], square[first + bit]
-            square[first], square[first + bit] = shuffle(x, low, y), shuffle(x, [k + bit for k in low], y)
+            square[first], square[first + bit] = shuffle(x, low, y), shuffle(x, high, y)
     return square
 
 

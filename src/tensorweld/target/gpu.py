@@ -9,6 +9,10 @@ from tensorweld.target.cpu import Target
 VECTOR_BYTES = 16  # The widest load or store of one thread. Every buffer is aligned to it.
 
 
+def in_vectors(nbytes: int) -> int:
+    return -(-nbytes // VECTOR_BYTES) * VECTOR_BYTES
+
+
 @dataclass(frozen=True, slots=True)
 class Gpu:
     dialect: Literal["cuda", "opencl"]

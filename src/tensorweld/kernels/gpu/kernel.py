@@ -16,11 +16,11 @@ from tensorweld.kernels.gpu.scatters import emit_scatter
 from tensorweld.kernels.gpu.sorts import emit_sort
 from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.plan.bounds import Reaches
-from tensorweld.plan.gpu.blocks import Block, Held, in_vectors, is_spread
+from tensorweld.plan.gpu.blocks import Block, Held, is_spread
 from tensorweld.plan.index import ZERO, Index, Indices, unflatten
 from tensorweld.plan.nest import Pattern
 from tensorweld.plan.steps import Fusion, Stage
-from tensorweld.target.gpu import Gpu
+from tensorweld.target.gpu import Gpu, in_vectors
 
 _EMITTERS: Mapping[Pattern, Callable[[GridFrame, Stage], None]] = {
     Pattern.MAP: emit_map,

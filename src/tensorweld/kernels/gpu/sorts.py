@@ -11,10 +11,11 @@ from tensorweld.kernels.gpu.frame import GridFrame
 from tensorweld.kernels.gpu.walk import Step, Walk
 from tensorweld.kernels.loops.expr import lookup
 from tensorweld.memory.buffer import Buffer
-from tensorweld.plan.gpu.blocks import in_vectors, sorted_at_once
+from tensorweld.plan.gpu.blocks import sorted_at_once
 from tensorweld.plan.index import Index
 from tensorweld.plan.nest import Nest
 from tensorweld.plan.steps import Stage
+from tensorweld.target.gpu import in_vectors
 
 
 def emit_sort(frame: GridFrame, stage: Stage) -> None:

@@ -16,7 +16,7 @@ from tensorweld.plan.gpu.products import blocking, product_sizes
 from tensorweld.plan.gpu.teams import crossed, power_above
 from tensorweld.plan.nest import Nest, Pattern
 from tensorweld.plan.steps import Stage
-from tensorweld.target.gpu import VECTOR_BYTES, Gpu
+from tensorweld.target.gpu import Gpu, in_vectors
 
 _SORTED_AT_ONCE = 1024  # Elements, if rows are shorter than this.
 _SUMS_OF_A_THREAD = 16
@@ -123,7 +123,3 @@ class Block:
         if (nest.team if along_rows else self.threads) <= self._gpu.warp:
             return 0
         return self.threads * (1 if along_rows else nest.lanes) * nest.results[0].dtype.itemsize
-
-
-def in_vectors(nbytes: int) -> int:
-    return -(-nbytes // VECTOR_BYTES) * VECTOR_BYTES

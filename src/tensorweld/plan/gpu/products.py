@@ -15,7 +15,7 @@ from tensorweld.plan.gpu.teams import power_above
 from tensorweld.plan.index import Var
 from tensorweld.plan.nest import Nest
 from tensorweld.plan.steps import Stage
-from tensorweld.target.gpu import VECTOR_BYTES, Gpu
+from tensorweld.target.gpu import VECTOR_BYTES, Gpu, in_vectors
 
 TILE_ROWS, TILE_COLUMNS, TILE_WORDS = 16, 8, 8  # What the tensor cores take at once.
 _SIDES = 1, 2, 4, 8, 16, 32, 64, 128
@@ -40,7 +40,7 @@ class Blocking:
         return (side, self.depth + padding) if self.on_tensor_cores else (self.depth, side + padding)
 
     def panel_bytes(self, side: int) -> int:
-        return -(-math.prod(self.panel_shape(side)) * self.dtype.itemsize // VECTOR_BYTES) * VECTOR_BYTES
+        return in_vectors(math.prod(self.panel_shape(side)) * self.dtype.itemsize)
 
     @property
     def shared_bytes(self) -> int:

@@ -20,7 +20,8 @@ from typing import NamedTuple
 from tensorweld.ir.types import DType, Kind
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import INDEX, Expr, constant, lookup, minimum, vector
-from tensorweld.kernels.nests.sorting.keys import Keys, merge_lanes, merge_vectors, sort_vectors, transposed
+from tensorweld.kernels.nests.sorting.keys import Keys, merge_lanes, merge_vectors, sort_vectors
+from tensorweld.kernels.shuffles import transposed
 from tensorweld.target.cpu import Target
 
 _STRIDED_BITS = 3  # More than eight vectors a power of two apart would evict each other from the cache.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import Expr, Prim, constant, maximum, minimum, select, shuffle
+from tensorweld.kernels.shuffles import facing
 from tensorweld.memory.buffer import Buffer
 from tensorweld.target.cpu import Target
 
@@ -107,26 +108,8 @@ def merge_lanes(x: Expr, y: Expr, bits: int, target: Target) -> tuple[Expr, Expr
     lanes = x.lanes
     homes = list(range(2 * lanes))  # Where the key in each lane of x and y belongs.
     for bit in reversed(range(bits)):
-        low, high = _exchange(lanes, 1 << bit)
+        low, high = facing(lanes, 1 << bit)
         x, y = in_order(shuffle(x, low, y), shuffle(x, high, y), target)
         homes = [homes[lane] for lane in low + high]
     back = [homes.index(lane) for lane in range(2 * lanes)]
     return shuffle(x, back[:lanes], y), shuffle(x, back[lanes:], y)
-
-
-def transposed(vectors: Sequence[Expr]) -> list[Expr]:
-    """Takes as many vectors as each has lanes."""
-    rows, lanes = list(vectors), len(vectors)
-    for gap in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        low, high = _exchange(lanes, gap)
-        for k in range(lanes):
-            if not k & gap:
-                x, y = rows[k], rows[k + gap]
-                rows[k], rows[k + gap] = shuffle(x, low, y), shuffle(x, high, y)
-    return rows
-
-
-def _exchange(lanes: int, gap: int) -> tuple[list[int], list[int]]:
-    """Two shuffles of a pair of vectors that bring lanes `gap` apart face to face."""
-    low = [lanes + lane - gap if lane & gap else lane for lane in range(lanes)]
-    return low, [lane + gap for lane in low]

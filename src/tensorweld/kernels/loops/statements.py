@@ -152,11 +152,11 @@ class Exchange:
 
 @dataclass(frozen=True, slots=True)
 class TileProduct:
-    """A warp's tensor cores add a product to a 16 by 8 tile of f32 sums.
+    """A warp's tensor cores add a product to a 16 by 8 tile of sums, which are f32, or i32 for I8.
 
     Each thread holds its fragments as PTX lays them out: four sums, and four and two U32s of the factors.
-    For F16 and BF16 that is `mma.m16n8k16`. F32 stands for TF32 and `mma.m16n8k8`, which ignores the low
-    13 bits of each factor.
+    For F16 and BF16 that is `mma.m16n8k16`, and for I8 `mma.m16n8k32`. F32 stands for TF32 and
+    `mma.m16n8k8`, which ignores the low 13 bits of each factor.
     """
 
     dtype: DType

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from passes.checking import nodes_of
+from passes.checking import checked, nodes_of
 
 from tensorweld.backends.cpu.backend import compile_graph, generate
 from tensorweld.ir import ops
@@ -126,3 +126,15 @@ def test_only_a_division_that_quantizes_becomes_a_product():
     results = [to_integers(product / 0.7, None, I8), t.floor(product / 0.3)]
     after = optimize(m.b.finish([x.value for x in results]))
     assert [node.op.fn for node in nodes_of(after, ops.Apply)].count(Fn.DIVIDE) == 1
+
+
+@pytest.mark.parametrize("axes", [(1,), (2,), (0, 1, 2, 3)])
+def test_a_max_pool_takes_a_scale_that_is_one_number_written_out(axes):
+    m = Model()
+    shape = (2, 3, 6, 8)
+    scale = constant(m.b, np.full([shape[axis] for axis in axes], 0.25, np.float32)).broadcast(shape, axes)
+    x = (m.levels(U8, shape).astype(F32) - 7) * scale
+    pooled = layers.pool(Fn.MAXIMUM, x, (2, 2), layers.sliding([2, 2], [0, 0], [0, 0], [1, 1]))
+    graph = m.b.finish([pooled.value])
+    after = checked(optimize, graph, m.inputs)
+    assert [node.results[0].dtype for node in nodes_of(after, ops.ReduceWindow)] == [U8]

@@ -36,10 +36,15 @@ class Dequantized:
 
     def with_levels(self, levels: Tensor) -> "Dequantized":
         """The parameters must not vary along an axis whose size changes."""
-        axes = tuple(range(levels.rank))
-        zero, scale = (
-            None if x is None else shrunk(x).broadcast(levels.shape, axes) for x in (self.zero, self.scale)
-        )
+
+        def resized(x: Tensor) -> Tensor:
+            x = shrunk(x)  # This leaves a constant whole, even if its elements are all equal.
+            for axis, size in enumerate(levels.shape):
+                if x.shape[axis] not in (1, size):
+                    x = x.slice(axis, 0, 1)
+            return x.broadcast(levels.shape, tuple(range(levels.rank)))
+
+        zero, scale = (None if x is None else resized(x) for x in (self.zero, self.scale))
         return Dequantized(levels, zero, scale)
 
 

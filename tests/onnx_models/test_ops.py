@@ -111,3 +111,11 @@ def test_determinants():
     x = np.random.default_rng(0).standard_normal((3, 5, 5))
     x[2, :, 1] = 0
     np.testing.assert_allclose(run("y = Det(x)", x=x)[0], np.linalg.det(x), rtol=1e-12)
+
+
+@pytest.mark.parametrize(("attributes", "expected"), [("", 1024), ("<stash_type = 11>", 1025)])
+def test_a_range_of_narrow_floats_is_computed_in_its_stash_type(attributes, expected):
+    # Element 29 is 1024.5 + 2**-15. In f32 that becomes a tie, which f16 then rounds down.
+    a, b, step = (np.array(x, np.float16) for x in (1024, 1025, 565 * 2**-15))
+    (y,) = run(f"y = Range {attributes} (a, b, step)", 27, a=a, b=b, step=step)
+    assert y[29] == expected

@@ -89,7 +89,8 @@ def _range(site: Site) -> Tensor:
     if not delta or not math.isfinite((limit - start) / delta):
         raise ShapeError(f"there is no range from {start} to {limit} in steps of {delta}")
     count = math.ceil((limit - start) / delta) if dtype.is_float else -((start - limit) // delta)
-    steps = t.iota(site.b, dtype.accumulator, (max(count, 0),))
+    is_precise = dtype.is_float and dtype.bits < 32 and site.dtype("stash_type", DType.F32) is DType.F64
+    steps = t.iota(site.b, DType.F64 if is_precise else dtype.accumulator, (max(count, 0),))
     return (steps if (start, delta) == (0, 1) else steps * delta + start).astype(dtype)
 
 

@@ -3,10 +3,9 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Final
 
-from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.onnx.site import Handler, Site, Table
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import division
@@ -86,14 +85,6 @@ def _clip(site: Site) -> Tensor:
     return x
 
 
-def _dropout(site: Site) -> Sequence[Tensor]:
-    x = site.input(0)
-    is_training = site.optional(2) is not None and site.known_number(2)
-    if is_training and (site.optional(1) is None or site.known_number(1)):
-        raise UnsupportedError("Dropout in training mode is random", fix="export the model for inference")
-    return x, site.full(1, DType.BOOL if site.opset >= 10 else x.dtype, x.shape)
-
-
 OPS: Final[Table] = {
     "Abs": _each(lambda x: x if x.dtype.kind is Kind.UNSIGNED else abs(x)),
     "Neg": _each(operator.neg),
@@ -140,5 +131,4 @@ OPS: Final[Table] = {
     **dict.fromkeys(("Or", "BitwiseOr"), _each(operator.or_)),
     **dict.fromkeys(("Xor", "BitwiseXor"), _each(operator.xor)),
     "BitShift": _shift,
-    "Dropout": _dropout,
 }

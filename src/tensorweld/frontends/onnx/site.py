@@ -115,7 +115,7 @@ class Site:
         return self.known(index).item()
 
     def if_known(self, index: int) -> Array | None:
-        """The input's value, if it is small and does not depend on the arguments."""
+        """The input's value, if it is small and depends on no argument but those that `known` has fixed."""
         return self.context.if_known(self.input(index))
 
     def scalar(self, index: int) -> Tensor:
@@ -178,9 +178,9 @@ class Site:
         code = self.integer(name) if default is _REQUIRED else self.integer(name, 0)
         return dtype_of(code) if code or default is _REQUIRED else default
 
-    def axis(self, rank: int, default: int = _REQUIRED, name: str = "axis") -> int:
-        """An attribute that names an axis, counted from the start."""
-        return normal_axis(self.integer(name, default), rank)
+    def axis(self, rank: int, default: int = _REQUIRED) -> int:
+        """The attribute `axis`, counted from the start."""
+        return normal_axis(self.integer("axis", default), rank)
 
     def _attribute(self, name: str, default: T) -> T:
         value: T = self.attributes.get(name, default)

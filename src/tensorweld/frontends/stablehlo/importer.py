@@ -168,7 +168,7 @@ class _Scope:
         return items
 
     def _add(self, operation: Operation) -> None:
-        handler = find_handler(operation, self.module)
+        handler = find_handler(operation)
         self.b.where = operation.where
         items, declared = self._operands(operation), operation.result_types
         types = [self._types[name] for name in operation.operands]

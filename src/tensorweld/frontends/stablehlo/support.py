@@ -45,7 +45,7 @@ CUSTOM_CALLS: Handlers = {**custom_calls.CUSTOM_CALLS, **linalg.CUSTOM_CALLS}
 _LINES_SHOWN = 8
 
 
-def _lookup(operation: Operation, module: Module) -> Handler | None:
+def _lookup(operation: Operation) -> Handler | None:
     name = _standard_name(operation)
     if name == "stablehlo.custom_call":
         handler = CUSTOM_CALLS.get(_text(operation, "call_target_name"))
@@ -77,8 +77,8 @@ def _chlo_composite(site: Site) -> Value | Sequence[Item]:
     return chlo.OPS[name](replace(site, name=name, attributes=wrapped))
 
 
-def find_handler(operation: Operation, module: Module) -> Handler:
-    if handler := _lookup(operation, module):
+def find_handler(operation: Operation) -> Handler:
+    if handler := _lookup(operation):
         return handler
     if operation.name in RETURNS:
         raise ShapeError("a return must be the last op of its region")
@@ -120,7 +120,7 @@ def _unsupported(module: Module) -> Iterator[tuple[str, Location, str]]:
     for argument in module.entry.body.arguments:
         yield from ((title, module.entry.where, "") for title in _opaque(argument.type))
     for operation, calls in _reachable(module):
-        if operation.name not in RETURNS and _lookup(operation, module) is None:
+        if operation.name not in RETURNS and _lookup(operation) is None:
             titles = [_title(operation)]
         else:
             titles = [title for type in operation.result_types for title in _opaque(type)]

@@ -20,10 +20,10 @@ _STANDARD: Final = {**elementwise.OPS, **movement.OPS, **activations.OPS, **pool
 _OPSET: Final = 13
 
 
-def _standard(site: Site, op: str, inputs: Sequence[Tensor | None], count: int = 1) -> list[Tensor]:
+def _standard(site: Site, op: str, inputs: Sequence[Tensor | None]) -> list[Tensor]:
     """The results of a standard op with the attributes of this one."""
     opset = site.integer("opset", _OPSET)
-    made = _STANDARD[op](Site(site.context, op, opset, inputs, ["result"] * count, site.attributes))
+    made = _STANDARD[op](Site(site.context, op, opset, inputs, ["result"], site.attributes))
     return [x for x in (made if isinstance(made, Sequence) else [made]) if isinstance(x, Tensor)]
 
 
@@ -89,7 +89,7 @@ def _integer_to_float(site: Site) -> Tensor:
 
 
 def _dynamic_matmul(site: Site) -> Tensor:
-    x, scale, zero = _standard(site, "DynamicQuantizeLinear", [wide(site.input(0))], 3)
+    x, scale, zero = _standard(site, "DynamicQuantizeLinear", [wide(site.input(0))])
     (sums,) = _standard(site, "MatMulInteger", [x, site.input(1), zero, site.optional(3)])
     return _plus(_scaled(sums, scale, site.input(2)), site.optional(4)).astype(site.input(0).dtype)
 

@@ -97,3 +97,8 @@ class Graph:
                     if region not in seen:
                         seen.add(region)
                         pending.append(region)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Those of every graph that `walk` gives, in its order."""
+        for graph in self.walk():
+            yield from graph.nodes

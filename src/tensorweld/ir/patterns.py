@@ -8,11 +8,16 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType
 
 
-def splat(value: Value) -> Array | None:
-    """The scalar that every element equals, if `value` is a constant of one element or a view of one."""
+def unviewed(value: Value) -> Value:
+    """The value that a chain of views starts from. Any other value is its own."""
     while isinstance(value.op, ops.View):
         value = value.operands[0]
-    op = value.op
+    return value
+
+
+def splat(value: Value) -> Array | None:
+    """The scalar that every element equals, if `value` is a constant of one element or a view of one."""
+    op = unviewed(value).op
     return op.array.reshape(()) if isinstance(op, ops.Constant) and op.type.size == 1 else None
 
 

@@ -50,7 +50,7 @@ def keep_channels_last(graph: Graph) -> Graph:
 def _layer_results(graph: Graph) -> set[Value]:
     """Those of convolutions and pools, and what is computed from them element by element."""
     found: set[Value] = set()
-    for node in (node for part in graph.walk() for node in part.nodes):
+    for node in graph.all_nodes():
         follows = isinstance(node.op, ops.Elementwise) and not found.isdisjoint(node.operands)
         if follows or isinstance(node.op, ops.Convolution | ops.ReduceWindow):
             found.update(node.results)

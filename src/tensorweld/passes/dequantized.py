@@ -33,7 +33,7 @@ _MODERATE = 2.0**60  # A scale within this factor of 1 takes no level out of the
 
 
 def compute_with_levels(graph: Graph) -> Graph:
-    if not any(_makes_floats(node) for part in graph.walk() for node in part.nodes):
+    if not any(_makes_floats(node) for node in graph.all_nodes()):
         return graph
     epilogues: set[Value] = set()  # The floats that are computed, element by element, from such a product.
     rounded = _only_rounded(graph)

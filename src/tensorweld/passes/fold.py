@@ -42,14 +42,14 @@ class Folder:
     """Folds the nodes of one graph. All the large results together get a budget of elements."""
 
     def __init__(self, graph: Graph) -> None:
-        constants = (n.op for part in graph.walk() for n in part.nodes if isinstance(n.op, ops.Constant))
+        constants = (node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant))
         self._budget = _PASSES_OVER_CONSTANTS * sum(op.type.size for op in constants) + 256 * SMALL
 
     def fold(self, node: Node) -> Sequence[ops.Constant] | None:
         """The node's results, if they can and should be computed at compile time."""
         if isinstance(node.op, ops.Reduce) and _is_exact(node) and _is_widened(node.operands[0]):
             return _reduced_weights(node)
-        if not node.operands or isinstance(node.op, ops.Exchange) or not all(map(_source, node.operands)):
+        if not node.operands or not all(map(_source, node.operands)):
             return None
         if widens(node) or _enlarges_by_broadcast(node) or not _is_exact(node) or _work(node) > _SMALL_WORK:
             return None

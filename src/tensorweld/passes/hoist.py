@@ -114,7 +114,7 @@ def _invariant_costs(region: Graph, carried: int) -> dict[Value, _Cost]:
 
 
 def _loops(node: Node) -> bool:
-    inside = (inner for region in node.regions for part in region.walk() for inner in part.nodes)
+    inside = (inner for region in node.regions for inner in region.all_nodes())
     return any(isinstance(each.op, ops.While) for each in (node, *inside))
 
 

@@ -11,6 +11,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.patterns import unviewed
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library.tensor import Tensor
 from tensorweld.passes.lower.integers import bounds, is_narrow
@@ -85,9 +86,7 @@ def _of_integers(b: Builder, x: Value) -> Dequantized | None:
 
 def _whole(b: Builder, x: Value) -> Tensor | None:
     """A float that is sure to be a small integer, as i32."""
-    source = x
-    while isinstance(source.op, ops.View):
-        source = source.operands[0]
+    source = unviewed(x)
     if isinstance(source.op, ops.Constant):
         array = source.op.array
         if not np.all((np.abs(array) <= _EXACT) & (array == np.round(array))):

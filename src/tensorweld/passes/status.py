@@ -21,6 +21,6 @@ def status_as_result(graph: Graph) -> Graph:
         graph = Graph(
             graph.parameters, graph.nodes[:-1], (*(passed.get(x, x) for x in graph.results), status)
         )
-    for node in (node for part in graph.walk() for node in part.nodes if isinstance(node.op, ops.Check)):
+    for node in (node for node in graph.all_nodes() if isinstance(node.op, ops.Check)):
         raise UnsupportedError("a check must be the last op of the entry function", where=node.where)
     return graph

@@ -21,8 +21,7 @@ _ABOVE: Final = ops.Compare(ops.Direction.GT)
 def compare_rectified(graph: Graph) -> Graph:
     rectified = {
         node.operands
-        for part in graph.walk()
-        for node in part.nodes
+        for node in graph.all_nodes()
         if node.op == _MAXIMUM and splat_constant(node.operands[1]) and not node.results[0].dtype.is_complex
     }
 

@@ -52,7 +52,7 @@ def unroll_loops(graph: Graph) -> Graph:
 
 
 def _weight(body: Graph) -> int:
-    return sum(_node_weight(node) for part in body.walk() for node in part.nodes)
+    return sum(map(_node_weight, body.all_nodes()))
 
 
 def _node_weight(node: Node) -> int:

@@ -121,7 +121,7 @@ def _running_axis(op: ops.ReduceWindow, shape: Shape) -> int | None:
     sliding = op.sliding
     spans = list(zip(op.window, sliding.low, sliding.high, strict=True))
     moving = [axis for axis, span in enumerate(spans) if span != (1, 0, 0)]
-    if len(moving) != 1 or {*sliding.strides, *sliding.input_dilation, *sliding.window_dilation} != {1}:
+    if len(moving) != 1 or not sliding.is_plain:
         return None
     size = shape[moving[0]]
     return moving[0] if spans[moving[0]] in ((size, size - 1, 0), (size, 0, size - 1)) else None

@@ -35,6 +35,5 @@ def _is_elementwise(graph: Graph) -> bool:
     return all(
         isinstance(node.op, ops.Elementwise | ops.Constant | ops.Call)
         and not any(result.shape for result in node.results)
-        for part in graph.walk()
-        for node in part.nodes
+        for node in graph.all_nodes()
     )

@@ -125,12 +125,11 @@ class Exchange(Collective):
 
 def ranks_of(graph: Graph) -> int:
     """How many a program runs on."""
-    found = (node.op for part in graph.walk() for node in part.nodes)
-    return next((op.ranks for op in found if isinstance(op, Collective)), 1)
+    return next((node.op.ranks for node in graph.all_nodes() if isinstance(node.op, Collective)), 1)
 
 
 def refuse_collectives(graph: Graph, who: str) -> None:
-    for node in (node for part in graph.walk() for node in part.nodes):
+    for node in graph.all_nodes():
         if isinstance(node.op, Collective):
             raise UnsupportedError(
                 f"{who} cannot take a program that runs on {node.op.ranks} ranks",

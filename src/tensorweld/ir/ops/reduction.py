@@ -52,6 +52,11 @@ class Sliding:
     input_dilation: Shape
     window_dilation: Shape
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is an axis, and the window moves along each a step at a time, with no dilation."""
+        return {*self.strides, *self.input_dilation, *self.window_dilation} == {1}
+
     def positions(self, shape: Shape, window: Shape) -> Shape:
         """How many places the window takes along each axis."""
         steps = {

@@ -29,7 +29,7 @@ def combine_all_reduces(graph: Graph) -> Graph:
             else None
         )
 
-    branches = (node for part in graph.walk() for node in part.nodes if isinstance(node.op, ops.Case))
+    branches = (node for node in graph.all_nodes() if isinstance(node.op, ops.Case))
     return graph if any(map(communicates, branches)) else _combined(rewrite(graph, in_loops))
 
 

@@ -16,7 +16,7 @@ from tensorweld.passes.rewrite import Rule
 
 def common_rule(graph: Graph) -> Rule:
     """For reductions and sorts. Each machine has its own way with products."""
-    used = {x for part in graph.walk() for node in part.nodes for x in node.operands}
+    used = {x for node in graph.all_nodes() for x in node.operands}
     used.update(x for part in graph.walk() for x in part.results)
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:

@@ -19,7 +19,7 @@ from tensorweld.target.cpu import Target
 
 def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
     """Takes an optimised graph with no complex numbers in it."""
-    nodes = [node for part in graph.walk() for node in part.nodes]
+    nodes = list(graph.all_nodes())
     fixed = {node.results[0] for node in nodes if isinstance(node.op, ops.Constant)}
     machine = Machine(target, is_cold=sum(x.type.nbytes for x in fixed) > 2 * target.l2_bytes)
     common = common_rule(graph)

@@ -60,9 +60,8 @@ def lower_reduce_window(
 
 def _sliding_axis(op: ops.ReduceWindow) -> int | None:
     """The one axis along which the window is wide, if it moves a step at a time with no dilation."""
-    wide, sliding = [axis for axis, size in enumerate(op.window) if size > 1], op.sliding
-    plain = set(sliding.strides + sliding.input_dilation + sliding.window_dilation) == {1}
-    return wide[0] if plain and len(wide) == 1 else None
+    wide = [axis for axis, size in enumerate(op.window) if size > 1]
+    return wide[0] if op.sliding.is_plain and len(wide) == 1 else None
 
 
 def _by_doubling(

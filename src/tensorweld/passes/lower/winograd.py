@@ -32,9 +32,10 @@ _WORTHWHILE: Final = 0.9  # Of the direct convolution's cycles.
 
 def winograd_block(op: ops.Convolution, kernel: Value, shape: Shape, machine: Machine) -> int | None:
     """The best size of block for a result of this shape, or None if a direct convolution is as good."""
-    sliding, lanes = op.sliding, machine.target.lanes(kernel.dtype)
-    plain = set(sliding.strides + sliding.input_dilation + sliding.window_dilation) == {1}
-    if not (plain and op.feature_groups == op.batch_groups == 1 and kernel.shape[:-2] == (3, 3)):
+    lanes = machine.target.lanes(kernel.dtype)
+    if not (
+        op.sliding.is_plain and op.feature_groups == op.batch_groups == 1 and kernel.shape[:-2] == (3, 3)
+    ):
         return None
     inputs, outputs = kernel.shape[2:]
     if not isinstance(kernel.op, ops.Constant) or kernel.dtype not in (DType.F32, DType.F64):

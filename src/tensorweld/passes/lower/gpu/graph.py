@@ -49,7 +49,7 @@ def lower(graph: Graph, gpu: Gpu, tf32: bool = False) -> Graph:
 
 
 def _check_types(graph: Graph, gpu: Gpu) -> None:
-    for node in () if gpu.has_doubles else (node for part in graph.walk() for node in part.nodes):
+    for node in () if gpu.has_doubles else graph.all_nodes():
         if any(x.dtype is DType.F64 for x in node.operands + node.results):
             raise UnsupportedError(
                 "this device cannot compute with 64-bit floats",

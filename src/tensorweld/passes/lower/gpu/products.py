@@ -7,6 +7,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.patterns import unviewed
 from tensorweld.ir.types import DType, other_axes, pick
 from tensorweld.library.bits import reduce_precision
 from tensorweld.passes.lower.convolution import Unfolded, convolve
@@ -93,8 +94,6 @@ def _factors(b: Builder, lhs: Value, rhs: Value) -> tuple[Value, Value]:
 
 
 def _narrow_source(x: Value) -> DType | None:
-    working = working_dtype(x.dtype)
-    while isinstance(x.op, ops.View):
-        x = x.operands[0]
+    working, x = working_dtype(x.dtype), unviewed(x)
     source = x.operands[0] if x.op == ops.Convert(working) else x
     return source.dtype if source.dtype in _NARROW.get(working, ()) else None

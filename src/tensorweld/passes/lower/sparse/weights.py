@@ -103,7 +103,7 @@ def _fractions() -> Array:
 
 def _invariants(graph: Graph) -> dict[Value, Value]:
     """What the parameters of loops and branches stand for, where that is always one value outside."""
-    nodes = [x for part in graph.walk() for x in part.nodes if isinstance(x.op, ops.While | ops.Case)]
+    nodes = [node for node in graph.all_nodes() if isinstance(node.op, ops.While | ops.Case)]
     uses = Counter(region for node in nodes for region in node.regions)
     outside: dict[Value, Value] = {}
     for node in nodes:

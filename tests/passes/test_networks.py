@@ -90,6 +90,16 @@ def test_winograd_saves_multiplications_and_stays_accurate(shape, outputs, low, 
     assert error(graph, net.example(), target) < 4e-6
 
 
+@pytest.mark.parametrize("cropped", [np.nan, 1e30])
+def test_winograd_does_not_read_what_negative_padding_crops(cropped):
+    net = Net((2, 64, 18, 18))
+    y = net.conv(net.input, 96, low=[-1, 0], high=[-2, -1])
+    graph, x = net.graph(y), net.example()
+    x[:, :, 0] = x[:, :, -2:] = x[:, :, :, -1] = cropped
+    assert multiplications(graph) < 0.5 * y.value.type.size * 64 * 9
+    assert error(graph, x, AVX2) < 4e-6
+
+
 def test_winograd_in_double_precision():
     net = Net((1, 64, 16, 16), DType.F64)
     assert error(net.graph(net.conv(net.input, 64)), net.example()) < 1e-14

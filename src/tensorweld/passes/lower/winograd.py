@@ -62,6 +62,9 @@ def winograd(
     batch, height, width, outputs = shape
     down, across, points = -(-height // block), -(-width // block), block + 2
     low = (0, *op.sliding.low, 0)
+    if min(op.sliding.high) < 0:  # What is cropped must not be read to fill the last blocks.
+        x = b.add(ops.Pad(low, (0, *op.sliding.high, 0), (0,) * 4), x, b.full(0, x.dtype))
+        low = (0,) * 4
     needed = (batch, down * block + 2, across * block + 2, x.shape[3])
     high = tuple(size - before - have for size, before, have in zip(needed, low, x.shape, strict=True))
     image = Tensor(b, b.add(ops.Pad(low, high, (0,) * 4), x, b.full(0, x.dtype)))

@@ -4,8 +4,6 @@ Where a shape depends on the values in an argument, those are part of what it is
 """
 
 import itertools
-import os
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +18,7 @@ from tensorweld.errors import ArgumentError
 from tensorweld.frontends.source import Parameter, Source
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.arguments import check_argument, check_arguments
+from tensorweld.runtime.locks import ProcessLock
 
 MAX_SPECIALISATIONS: Final = 32
 WARN_AT_COMPILATION: Final = 8
@@ -46,7 +45,7 @@ class Specialiser:
         self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
         self._clock = itertools.count()
         self._compilations = 0
-        self._locks: dict[int, threading.RLock] = {}
+        self._lock = ProcessLock()
 
     def call(self, *arguments: object) -> tuple[Array, ...]:
         shapes = tuple([x.shape if type(x) is np.ndarray else _shape(x) for x in arguments])
@@ -94,8 +93,7 @@ class Specialiser:
         types = argument_types(self._source, shapes)
         arguments = self._readable(arguments)
         arrays = check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
-        # Each process has its own lock: a fork may copy one that a thread it leaves behind is holding.
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
+        with self._lock.own():
             if entry := self._entries.get(self._key(shapes, arrays)):
                 return entry
             graph, fixed = self._source.specialise(arrays)

@@ -1,7 +1,5 @@
 """A program compiled for one set of shapes, with the user's pins, autotuning and dump."""
 
-import os
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +15,7 @@ from tensorweld.driver.settings import Settings
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.backend import Compiled, Observer
+from tensorweld.runtime.locks import ProcessLock
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +102,7 @@ class Fixed:
         self._program = program
         self._settings = settings
         self._variant = make_variant(program, settings)
-        self._locks: dict[int, threading.RLock] = {}
+        self._lock = ProcessLock()
 
     @property
     def call(self) -> Callable[..., tuple[Array, ...]]:
@@ -115,8 +114,7 @@ class Fixed:
 
     def variant(self, arguments: Sequence[object]) -> Variant:
         if self._variant.awaits_tuning:
-            # Each process has its own lock: a fork may copy one that a thread it leaves behind is holding.
-            with self._locks.setdefault(os.getpid(), threading.RLock()):
+            with self._lock.own():
                 if self._variant.awaits_tuning:
                     self._variant = make_variant(self._program, self._settings, arguments)
         return self._variant

@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-import os
 import reprlib
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Final, ParamSpec, Protocol, TypeVar, overload
@@ -26,6 +24,7 @@ from tensorweld.frontends.origins import TracedOrigins
 from tensorweld.frontends.source import GraphSource
 from tensorweld.ir.graph import Aliases
 from tensorweld.numpy_jit.caller import MISS, Attempt, make_attempt
+from tensorweld.runtime.locks import ProcessLock
 
 if TYPE_CHECKING:
     from tensorweld.explain.report import Report
@@ -100,7 +99,7 @@ class _Traces:
         self.recent: tuple[Attempt, ...] = ()
         self._all: tuple[Attempt, ...] = ()
         self._function, self._options = function, options
-        self._locks: dict[int, threading.RLock] = {}
+        self._lock = ProcessLock()
         self._seen: list[dict[str, str]] = []  # The arguments of the first few traces.
         self._count = 0
         names = parameter_names(function, _positional_count(function))
@@ -116,7 +115,7 @@ class _Traces:
                     self._put_first(attempt)
                     return result
                 tried.add(attempt)
-            with self._lock():
+            with self._lock.own():
                 if tried.issuperset(self._all):  # Otherwise another thread has just compiled one.
                     self._put_first(attempt := self._compile(args, kwargs))
                     break
@@ -124,12 +123,8 @@ class _Traces:
             raise ArgumentError("an argument changed while the function was being compiled")
         return result
 
-    def _lock(self) -> threading.RLock:
-        """Each process has its own: a fork may copy one that a thread it leaves behind is holding."""
-        return self._locks.setdefault(os.getpid(), threading.RLock())
-
     def _put_first(self, attempt: Attempt) -> None:
-        with self._lock():
+        with self._lock.own():
             self._all = (attempt, *(each for each in self._all if each is not attempt))[:MAX_SPECIALISATIONS]
             self.recent = self._all[:_TRIED_FIRST]
 

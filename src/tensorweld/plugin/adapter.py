@@ -1,7 +1,5 @@
 """Stands between the driver and a plug-in, and checks all that passes either way."""
 
-import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,6 +14,7 @@ from tensorweld.plugin.export import export
 from tensorweld.plugin.module import Function, Module, Type
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.backend import Compiled, Options
+from tensorweld.runtime.locks import ProcessLock
 from tensorweld.runtime.weights import all_resident
 
 _REPORT = "report this to the authors of the back end"
@@ -37,12 +36,11 @@ def compile_with(compile: Callable[[Module], Function], graph: Graph, options: O
         function = compile(module)
     if not callable(function):
         raise BackendError(f"{who} gave {_described(function)}, not a function", fix=_REPORT)
-    locks: dict[int, threading.RLock] = {}
+    lock = ProcessLock()
 
     def call(*arguments: object) -> tuple[Array, ...]:
         arrays = map(_read_only, check_arguments(inputs, arguments))
-        # Each process has its own lock: a fork may copy one that a thread it leaves behind is holding.
-        with locks.setdefault(os.getpid(), threading.RLock()), _blaming(f"{who} failed to run the program"):
+        with lock.own(), _blaming(f"{who} failed to run the program"):
             results = _checked(function(*arrays), outputs, who)
         if check and (status := int(results.pop())):
             raise check.failure(status).error()

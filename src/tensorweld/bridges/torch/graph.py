@@ -1,8 +1,6 @@
 """A graph from AOTAutograd, specialised for each set of sizes and weights that it is called with."""
 
 import itertools
-import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
@@ -19,6 +17,7 @@ from tensorweld.driver.specialise import MAX_SPECIALISATIONS, WARN_AT_COMPILATIO
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.aten.importer import FxNode, location, op_name
 from tensorweld.frontends.aten.types import SYMBOLIC, Sizes
+from tensorweld.runtime.locks import ProcessLock
 
 LEFT_TO_PYTORCH: Final[dict[str, str]] = {}  # The reason for each op, over the whole process.
 
@@ -43,7 +42,7 @@ class CompiledGraph:
         self._clock = itertools.count()
         self._seen: set[tuple[float, ...]] = set()
         self._reported: set[str] = set()
-        self._locks: dict[int, threading.RLock] = {}
+        self._lock = ProcessLock()
 
     def __call__(self, boxed: list[Any]) -> Any:
         arguments = tuple(boxed)
@@ -55,8 +54,7 @@ class CompiledGraph:
         return entry.call(*arguments)
 
     def _specialise(self, arguments: Sequence[Any], numbers: tuple[float, ...]) -> _Entry:
-        # Each process has its own lock: a fork may copy one that a thread it leaves behind is holding.
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
+        with self._lock.own():
             snapshot = self._freezer.find(arguments) or self._freezer.take(arguments)
             entries: dict[Any, _Entry] = snapshot.compiled
             if numbers not in entries:

@@ -2,19 +2,19 @@
 
 import importlib
 import os
-import threading
 from collections.abc import Mapping
 from typing import Final
 
 from tensorweld.errors import ArgumentError, DeviceError
 from tensorweld.runtime.gpu.device import DEVICE_VARIABLE, Device, choose, forked
+from tensorweld.runtime.locks import ProcessLock
 
 _PACKAGES: Final[Mapping[str, str]] = {"cuda": "cuda.bindings.driver", "opencl": "pyopencl"}
 
 _chosen: dict[tuple[str, str], Device] = {}  # By back end and the value of the variable.
 _opened: dict[tuple[str, int], Device] = {}
 _first_users: dict[str, int] = {}  # The process that started each driver.
-_locks: dict[int, threading.RLock] = {}  # A fork may copy a lock that is held, so each process has its own.
+_lock = ProcessLock()
 
 
 def open_device(backend: str) -> Device:
@@ -25,7 +25,7 @@ def open_device(backend: str) -> Device:
         raise forked(backend)
     key = backend, os.environ.get(DEVICE_VARIABLE, "").strip()
     if key not in _chosen:
-        with _locks.setdefault(os.getpid(), threading.RLock()):
+        with _lock.own():
             _chosen[key] = _open(*key)
     return _chosen[key]
 

@@ -10,8 +10,8 @@ from tensorweld.aot.names import check_labels
 from tensorweld.driver.binding import bind_names, unknown_input
 from tensorweld.driver.specialise import argument_types
 from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.source import Parameter, Source
-from tensorweld.frontends.stablehlo.limits import check_shape
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.arguments import check_arguments

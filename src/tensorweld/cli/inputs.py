@@ -13,8 +13,8 @@ from tensorweld.driver.binding import bind_names, listed, unknown_input
 from tensorweld.driver.machine import memory_bytes
 from tensorweld.driver.specialise import argument_types
 from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.source import Parameter, Source
-from tensorweld.frontends.stablehlo.limits import check_shape
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.runtime.arguments import check_arguments
 

@@ -10,9 +10,9 @@ from tensorweld.driver.binding import listed, unknown_input
 from tensorweld.driver.files import replacing
 from tensorweld.driver.specialise import argument_types
 from tensorweld.errors import ArgumentError
+from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.saved.writing import write_program
 from tensorweld.frontends.source import Source
-from tensorweld.frontends.stablehlo.limits import check_shape
 from tensorweld.ir.types import Shape, TensorType
 
 _OTHER_FORMATS = (".onnx", ".mlir", ".mlirbc")

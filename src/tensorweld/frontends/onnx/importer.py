@@ -8,12 +8,12 @@ from functools import partial
 from typing import Final
 
 from tensorweld.errors import LimitError, ParseError, ShapeError, TensorweldError, UnsupportedError
+from tensorweld.frontends.limits import check_nesting, check_shape
 from tensorweld.frontends.onnx.control import CONTROL
 from tensorweld.frontends.onnx.model import Attribute, Body, Function, Model, Node, Opsets
 from tensorweld.frontends.onnx.region import Facts, Region
 from tensorweld.frontends.onnx.site import Item, Site
 from tensorweld.frontends.onnx.support import HANDLERS, supported_schema
-from tensorweld.frontends.stablehlo.limits import check_nesting, check_shape
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.library.tensor import Tensor

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorweld.errors import Location, UnsupportedError
-from tensorweld.frontends.onnx.files import ModelFiles
+from tensorweld.frontends.files import ModelFiles
 from tensorweld.frontends.onnx.tensors import read_sparse, read_tensor
 from tensorweld.frontends.onnx.wire import damaged
 from tensorweld.ir import ops

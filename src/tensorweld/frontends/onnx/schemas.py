@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.frontends.files import ModelFiles
 from tensorweld.frontends.onnx import contributed
 from tensorweld.frontends.onnx.dtypes import CODES, DTYPES
-from tensorweld.frontends.onnx.files import ModelFiles
 from tensorweld.frontends.onnx.model import Attribute, Function, Node, Reader
 from tensorweld.frontends.onnx.package import native, protos
 from tensorweld.frontends.onnx.site import Item

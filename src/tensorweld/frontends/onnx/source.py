@@ -8,8 +8,9 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from tensorweld.errors import ArgumentError, Location, TensorweldError, UnsupportedError
+from tensorweld.frontends.files import ModelFiles
+from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.onnx.dtypes import dtype_of
-from tensorweld.frontends.onnx.files import ModelFiles
 from tensorweld.frontends.onnx.importer import import_model
 from tensorweld.frontends.onnx.model import Model, read_model
 from tensorweld.frontends.onnx.package import protos
@@ -18,7 +19,6 @@ from tensorweld.frontends.onnx.support import check_support
 from tensorweld.frontends.onnx.wire import damaged, without_weights
 from tensorweld.frontends.origins import Origin
 from tensorweld.frontends.source import Parameter, Source
-from tensorweld.frontends.stablehlo.limits import check_shape
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, TensorType

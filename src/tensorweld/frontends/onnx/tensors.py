@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.frontends.files import DataFile, ModelFiles
+from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.onnx.dtypes import dtype_of
-from tensorweld.frontends.onnx.files import DataFile, ModelFiles
 from tensorweld.frontends.onnx.wire import LARGE, LEFT_IN_FILE, damaged
 from tensorweld.frontends.packing import packed_bytes, unpack
-from tensorweld.frontends.stablehlo.limits import check_shape
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, Kind, TensorType
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Final
 
 from tensorweld.errors import ParseError
-from tensorweld.frontends.onnx.files import DataFile
-from tensorweld.frontends.stablehlo.limits import check_nesting
+from tensorweld.frontends.files import DataFile
+from tensorweld.frontends.limits import check_nesting
 
 LARGE: Final = 1 << 16  # Bytes of a tensor that is worth leaving in its file.
 LEFT_IN_FILE: Final = "tensorweld.span"  # The entry's key. Its value is an offset and a length.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, Final, TypeAlias
 
 from tensorweld.errors import ParseError, UnsupportedError
-from tensorweld.frontends.onnx.files import DataFile
+from tensorweld.frontends.files import DataFile
 
 MAGIC: Final = b"\x89TWELD\r\n"
 VERSION: Final = 1

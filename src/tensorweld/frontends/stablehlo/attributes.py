@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 
 from tensorweld.errors import LimitError, ParseError, TensorweldError, UnsupportedError
+from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.stablehlo import literals
 from tensorweld.frontends.stablehlo.lexer import Lexer
-from tensorweld.frontends.stablehlo.limits import check_shape
 from tensorweld.frontends.stablehlo.quantized_types import quantized_tensor
 from tensorweld.frontends.stablehlo.syntax import (
     DTYPES,

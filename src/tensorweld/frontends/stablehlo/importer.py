@@ -14,9 +14,9 @@ from tensorweld.errors import (
     TensorweldError,
     UnsupportedError,
 )
+from tensorweld.frontends import limits
 from tensorweld.frontends.constants import Constants
 from tensorweld.frontends.source import Parameter
-from tensorweld.frontends.stablehlo import limits
 from tensorweld.frontends.stablehlo.module import Function, Module
 from tensorweld.frontends.stablehlo.quantized import with_quantized
 from tensorweld.frontends.stablehlo.site import Item, Site, flatten, regroup

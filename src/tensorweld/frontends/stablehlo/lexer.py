@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tensorweld.errors import Location, ParseError
-from tensorweld.frontends.stablehlo.limits import MAX_NESTING, check_nesting
+from tensorweld.frontends.limits import MAX_NESTING, check_nesting
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo.limits import check_shape
+from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.stablehlo.module import Module
 from tensorweld.frontends.stablehlo.syntax import Attribute, Attributes, Dense, Region, Tensor, Type, leaves
 from tensorweld.ir.builder import Builder

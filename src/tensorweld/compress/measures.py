@@ -17,13 +17,13 @@ _LEAST_SAMPLES = 5
 
 def weight_bytes(graph: Graph) -> int:
     """What the constants take in a saved program."""
-    nodes = (node for part in graph.walk() for node in part.nodes)
+    nodes = graph.all_nodes()
     return sum(stored_size(op.array) for op in {x.op for x in nodes if isinstance(x.op, ops.Constant)})
 
 
 def multiply_adds(graph: Graph) -> int:
     """In products and convolutions. Zero weights do not count, and a loop's body counts once."""
-    return sum(_multiply_adds(node) for part in graph.walk() for node in part.nodes)
+    return sum(_multiply_adds(node) for node in graph.all_nodes())
 
 
 def _multiply_adds(node: Node) -> int:

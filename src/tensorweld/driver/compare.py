@@ -35,7 +35,7 @@ class Verdict:
 
 def default_tolerance(graph: Graph) -> float:
     """The square root of the epsilon of the coarsest type that the program rounds to; 0 if there is none."""
-    nodes = (node for inner in graph.walk() for node in inner.nodes if isinstance(node.op, _ROUNDING))
+    nodes = (node for node in graph.all_nodes() if isinstance(node.op, _ROUNDING))
     dtypes = {value.dtype.real for node in nodes for value in node.results}
     return math.sqrt(max((float(d.finfo.eps) for d in dtypes if d.is_float), default=0))
 

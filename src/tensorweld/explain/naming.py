@@ -21,8 +21,7 @@ class Namer:
         self._origins = origins.by_location
         self._pins = {
             storage(node.operands[0]): node.op
-            for part in plan.graph.walk()
-            for node in part.nodes
+            for node in plan.graph.all_nodes()
             if isinstance(node.op, ops.Pin)
         }
         # A value that was hoisted out of a loop has left its pin inside.

@@ -52,7 +52,7 @@ class Constants:
 
 def _is_costly(node: Node) -> bool:
     """Whether running the node could take long, which reading a program must never do."""
-    nested = (inner for region in node.regions for graph in region.walk() for inner in graph.nodes)
+    nested = (inner for region in node.regions for inner in region.all_nodes())
     return any(
         isinstance(each.op, _UNBOUNDED) or any(result.type.size > _LARGEST for result in each.results)
         for each in (node, *nested)

@@ -30,5 +30,5 @@ class TracedOrigins:
 
     @functools.cached_property
     def by_location(self) -> Mapping[Location, Origin]:
-        places = (node.where for part in self._graph.walk() for node in part.nodes if node.where)
+        places = (node.where for node in self._graph.all_nodes() if node.where)
         return {x: Origin(f"{os.path.basename(x.file)}:{x.line}", "", "", str(x)) for x in places}

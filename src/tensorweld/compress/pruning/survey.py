@@ -49,7 +49,7 @@ def typical_graph(source: Source) -> Graph:
 
 
 def checked_layers(graph: Graph, origins: Origins) -> list[Layer]:
-    for node in (node for part in graph.walk() for node in part.nodes):
+    for node in graph.all_nodes():
         if isinstance(node.op, ops.Dot | ops.Convolution) and any(map(_is_quantized, node.operands)):
             raise UnsupportedError(
                 f"the layer {name_of(node, origins)} is already quantized, so it cannot be pruned",

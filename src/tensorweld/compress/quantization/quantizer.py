@@ -108,7 +108,7 @@ def find_sites(graph: Graph) -> list[Site]:
 
 
 def nothing_to_quantize(graph: Graph) -> UnsupportedError:
-    nodes = [node for part in graph.walk() for node in part.nodes]
+    nodes = list(graph.all_nodes())
     products = [node for node in nodes if isinstance(node.op, ops.Dot | ops.Convolution)]
     narrow = (x.op.type for x in nodes if isinstance(x.op, ops.Constant) and x.op.type.dtype.is_integer)
     fix = ""

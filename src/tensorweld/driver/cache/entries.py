@@ -102,7 +102,7 @@ def read_entry(store: Store, key: str, outline: Outline) -> tuple[Image, list[st
 def _constants(graph: Graph) -> dict[tuple[TensorType, bytes], Weight]:
     from tensorweld.ir import ops
 
-    found = (node.op for part in graph.walk() for node in part.nodes)
+    found = (node.op for node in graph.all_nodes())
     return {(op.type, op.digest): op for op in found if isinstance(op, ops.Constant)}
 
 

@@ -18,7 +18,7 @@ def _map(site: Site) -> Value:
     check_same_shape(types)
     check_region("computation", body, scalars(types), [TensorType(site.result_dtype())])
     shape = operands[0].shape
-    nodes = [node for graph in body.walk() for node in graph.nodes]
+    nodes = list(body.all_nodes())
     if all(isinstance(node.op, _LIFTABLE) and not any(x.shape for x in node.results) for node in nodes):
         return _lifted(site.b, body, operands, shape)[0]
     return _one_by_one(site.b, body, operands)

@@ -15,6 +15,7 @@ from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.passes.lower import long_rows
 from tensorweld.passes.lower.graph import lower
 from tensorweld.passes.pipeline import optimize, tidy
+from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
 from tensorweld.target.cpu import AVX2, AVX512, NEON, SSE4, Target
 from tensorweld.target.host import can_run, host_target
@@ -234,6 +235,14 @@ def test_top_k_of_other_types(dtype: DType, indices: bool) -> None:
 @pytest.mark.parametrize(("length", "k"), [(1, 1), (7, 0), (7, 7), (19, 5), (20, 5)])
 def test_top_k_of_few_wide_keys(length: int, k: int) -> None:
     check_top_k(DType.F64, (3, length), k, None)
+
+
+@pytest.mark.parametrize("dtype", [x for x in DType if x.is_float and x.bits <= 8], ids=str)
+def test_top_k_orders_every_narrow_float_with_its_payload(dtype):
+    x = np.random.default_rng(0).permutation(1 << dtype.bits).astype(np.uint8).view(dtype.numpy)
+    b = Builder()
+    graph = b.finish(b.node(ops.TopK(x.size), [b.parameter(TensorType(dtype, x.shape))]))
+    assert compile_graph(graph, Options(1)).call(x)[1].tolist() == evaluate(graph, [x])[1].tolist()
 
 
 def test_a_cache_smaller_than_the_registers() -> None:

@@ -12,6 +12,9 @@ from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import DType, Kind
 
+# The narrow floats with several NaNs of each sign, which widening would merge.
+_WITH_PAYLOADS = DType.F8E3M4, DType.F8E4M3, DType.F8E5M2
+
 
 @dataclass(frozen=True, slots=True)
 class Key:
@@ -95,7 +98,7 @@ def with_number(b: Builder, fn: Fn, x: Value, number: int) -> Value:
 def unsigned(b: Builder, key: Key) -> Value:
     """Unsigned integers, as narrow as the key, that ascend."""
     x = key.value
-    if x.dtype.is_float and x.dtype.bits <= 8:
+    if x.dtype.is_float and x.dtype.bits <= 8 and not (key.total and x.dtype in _WITH_PAYLOADS):
         x = b.convert(x, DType.F32)  # Some have no sign bit, or keep their NaN where -0 would be.
     if x.dtype.is_float and not key.total:
         x = with_number(b, Fn.ADD, x, 0)

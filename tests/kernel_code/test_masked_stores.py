@@ -13,7 +13,7 @@ from tensorweld.kernels.loops.expr import constant, vector
 from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
-from tensorweld.target.cpu import AVX2, SSE4
+from tensorweld.target.cpu import AVX2, AVX512, SSE4
 from tensorweld.target.host import host_target
 
 
@@ -73,3 +73,17 @@ def test_avx2_branches_on_a_mask_that_is_the_same_in_every_lane():
 
     assert has_masked_store(with_lanes=True)
     assert not has_masked_store(with_lanes=False)
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 3, 5, 6, 7, 9, 15, 17, 31])
+@pytest.mark.parametrize("narrow", [DType.I8, DType.I16, DType.I32])
+def test_a_vector_need_not_fill_whole_words(lanes, narrow):
+    source, result = TensorType(DType.I64, (64,)), TensorType(narrow, (64,))
+    b, out = LoopBuilder(), Buffer(Space.OUTPUT, 0, result.nbytes)
+    b.store(out, 0, constant(7, narrow).splat(64))
+    loaded = b.load(Buffer(Space.INPUT, 0, source.nbytes), DType.I64, 0, lanes)
+    b.store(out, 0, loaded.cast(narrow), loaded < 0)
+    assert object_code(render(b.body, AVX512), AVX512)  # Only this target fences, whatever the host is.
+    x = np.where(np.arange(64) % 3 == 1, 1, -1 - np.arange(64))
+    wanted = np.where((x < 0) & (np.arange(64) < lanes), x, 7)
+    assert compiled(b, source, result, host_target())(x)[0].tolist() == wanted.tolist()

@@ -56,6 +56,24 @@ def write_permute(w: FunctionWriter, expr: Expr) -> str:
     return _by_registers(w, expr, lanes, one_register)
 
 
+def fenced(w: FunctionWriter, x: Expr) -> str:
+    """The same value at no cost, hidden from LLVM's folding of AVX-512 masked moves."""
+    if not w.module.target.has("avx512f") or x.dtype.bits < 8:
+        return w.names[x]
+    # Only floats can be fenced, so the lanes are padded to a whole number of them.
+    words = -(-x.lanes * x.dtype.bits // 32)
+    lanes = words * 32 // x.dtype.bits
+    padded, floats = type_name(x.dtype, lanes), type_name(DType.F32, words)
+    value = w.value(f"bitcast {padded} {_cut(w, x, 0, lanes)} to {floats}")
+    value = w.intrinsic(floats, f"arithmetic.fence.{f'v{words}' if words > 1 else ''}f32", (floats, value))
+    value = w.value(f"bitcast {floats} {value} to {padded}")
+    if lanes == x.lanes:
+        return value
+    if x.lanes == 1:
+        return w.value(f"extractelement {padded} {value}, i32 0")
+    return w.value(f"shufflevector {padded} {value}, {padded} poison, {_picks(range(x.lanes), lanes)}")
+
+
 def _register(expr: Expr) -> tuple[int, int, str]:
     """The width, lane count and type of the narrowest register that holds the value, or of the widest."""
     bits = next((bits for bits in (128, 256) if expr.lanes * expr.dtype.bits <= bits), 512)

@@ -1,6 +1,5 @@
 """The LLVM instructions for each primitive of the loop IR. None carries a fast-math or no-wrap flag."""
 
-import itertools
 from typing import cast
 
 from tensorweld.backends.cpu import avx512
@@ -133,27 +132,7 @@ def _kept_apart(w: FunctionWriter, x: Expr) -> str:
     source = x
     while source.prim in (Prim.BITCAST, Prim.CAST):
         source = source.args[0]
-    return _fenced(w, x) if source.prim is Prim.LOAD and len(source.args) > 2 else w.names[x]
-
-
-def _fenced(w: FunctionWriter, x: Expr) -> str:
-    """The same value at no cost, hidden from LLVM's folding of AVX-512 masked moves."""
-    bits = x.lanes * x.dtype.bits
-    if not w.module.target.has("avx512f") or x.dtype.bits < 8:
-        return w.names[x]
-    # Only floats can be fenced, and two bytes are too few to make one.
-    words = -(-bits // 32)
-    floats, name = type_name(DType.F32, words), f"v{words}f32" if words > 1 else "f32"
-    types = [type_of(x), *(["i16", "i32"] if bits < 32 else []), floats]
-    fenced = w.intrinsic(floats, f"arithmetic.fence.{name}", (floats, _retyped(w, w.names[x], types)))
-    return _retyped(w, fenced, types[::-1])
-
-
-def _retyped(w: FunctionWriter, value: str, types: list[str]) -> str:
-    for old, new in itertools.pairwise(types):
-        instruction = {("i16", "i32"): "zext", ("i32", "i16"): "trunc"}.get((old, new), "bitcast")
-        value = w.value(f"{instruction} {old} {value} to {new}")
-    return value
+    return avx512.fenced(w, x) if source.prim is Prim.LOAD and len(source.args) > 2 else w.names[x]
 
 
 def _any(w: FunctionWriter, expr: Expr) -> str:
@@ -214,7 +193,7 @@ def _store(w: FunctionWriter, buffer: Buffer, index: Expr, value: Expr, mask: Ex
     name = f"store.{suffix(value)}.p0" if index.lanes == 1 else f"scatter.{suffix(value)}.v{index.lanes}p0"
     lanes = type_name(DType.BOOL, value.lanes), "splat (i1 true)" if mask is None else w.names[mask]
     # LLVM merges a truncation into a masked store, and if one lane is on, stores that lane untruncated.
-    stored = type_of(value), _fenced(w, value)
+    stored = type_of(value), avx512.fenced(w, value)
     _masked(w, mask, "void", name, stored, (pointers, f"{alignment} {pointer}"), lanes)
 
 

@@ -5,19 +5,24 @@ import pytest
 from fuzz.case import Case
 from fuzz.worker import Worker
 
+from tensorweld.frontends.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.target.host import host_target
+from tensorweld.target.cpu import AVX2
+from tensorweld.target.host import can_run, host_target
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
 
 def assert_agrees(body, *inputs):
-    graph = Builder().region([TensorType.of(x) for x in inputs], body)
+    assert_graph_agrees(Builder().region([TensorType.of(x) for x in inputs], body), inputs, host_target())
+
+
+def assert_graph_agrees(graph, inputs, target):
     with Worker() as worker:
         for guard_start in False, True:
-            verdict = worker.check(Case(graph, inputs, host_target(), guard_start))
+            verdict = worker.check(Case(graph, inputs, target, guard_start))
             assert not verdict.fault, f"{verdict.fault}: {verdict.detail}"
 
 
@@ -51,3 +56,22 @@ def test_a_last_lane_is_stored_at_its_own_width(rows):
 
     numbers = np.arange(rows * 5).reshape(rows, 5)
     assert_agrees(body, numbers.astype(DType.BF16.numpy), numbers)
+
+
+@pytest.mark.parametrize("length", [9, 11, 12, 19, 35])
+@pytest.mark.parametrize("target", [None, *filter(can_run, [AVX2])], ids=lambda t: t.cpu if t else "host")
+def test_a_register_with_every_lane_off_is_not_read(target, length):
+    row, rows = f"tensor<{length}xi64>", f"tensor<2x{length}xi64>"
+    module = parse_module(f"""
+      func.func @main(%x: {row}, %at: tensor<2xi32>, %new: {rows}) -> {row} {{
+        %0 = "stablehlo.scatter"(%x, %at, %new) ({{
+        ^bb0(%a: tensor<i64>, %b: tensor<i64>):
+          %1 = stablehlo.add %a, %b : tensor<i64>
+          stablehlo.return %1 : tensor<i64>
+        }}) {{scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [1],
+            scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}}
+          : ({row}, tensor<2xi32>, {rows}) -> {row}
+        return %0 : {row}
+      }}""")
+    inputs = np.arange(length), np.array([0, 3], np.int32), np.arange(2 * length).reshape(2, length)
+    assert_graph_agrees(import_module(module), inputs, target or host_target())

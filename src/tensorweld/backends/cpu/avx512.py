@@ -1,9 +1,9 @@
 """The primitives that only AVX-512 has. Its intrinsics take whole registers, so vectors are cut or padded."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import cast
 
-from tensorweld.backends.cpu.writer import FunctionWriter, literals, type_name, type_of
+from tensorweld.backends.cpu.writer import FunctionWriter, cut, literals, picks, type_name, type_of
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.expr import Expr, Prim
 
@@ -56,24 +56,6 @@ def write_permute(w: FunctionWriter, expr: Expr) -> str:
     return _by_registers(w, expr, lanes, one_register)
 
 
-def fenced(w: FunctionWriter, x: Expr) -> str:
-    """The same value at no cost, hidden from LLVM's folding of AVX-512 masked moves."""
-    if not w.module.target.has("avx512f") or x.dtype.bits < 8:
-        return w.names[x]
-    # Only floats can be fenced, so the lanes are padded to a whole number of them.
-    words = -(-x.lanes * x.dtype.bits // 32)
-    lanes = words * 32 // x.dtype.bits
-    padded, floats = type_name(x.dtype, lanes), type_name(DType.F32, words)
-    value = w.value(f"bitcast {padded} {_cut(w, x, 0, lanes)} to {floats}")
-    value = w.intrinsic(floats, f"arithmetic.fence.{f'v{words}' if words > 1 else ''}f32", (floats, value))
-    value = w.value(f"bitcast {floats} {value} to {padded}")
-    if lanes == x.lanes:
-        return value
-    if x.lanes == 1:
-        return w.value(f"extractelement {padded} {value}, i32 0")
-    return w.value(f"shufflevector {padded} {value}, {padded} poison, {_picks(range(x.lanes), lanes)}")
-
-
 def _register(expr: Expr) -> tuple[int, int, str]:
     """The width, lane count and type of the narrowest register that holds the value, or of the widest."""
     bits = next((bits for bits in (128, 256) if expr.lanes * expr.dtype.bits <= bits), 512)
@@ -99,28 +81,13 @@ def _by_registers(w: FunctionWriter, expr: Expr, lanes: int, compute: Callable[[
     register, whole = type_name(expr.dtype, lanes), type_of(expr)
     result = "poison"
     for start in range(0, expr.lanes, lanes):
-        piece = compute([(type_name(arg.dtype, lanes), _cut(w, arg, start, lanes)) for arg in expr.args])
+        piece = compute([(type_name(arg.dtype, lanes), cut(w, arg, start, lanes)) for arg in expr.args])
         if expr.lanes == lanes:
             return piece
         if expr.lanes == 1:
             return w.value(f"extractelement {register} {piece}, i32 0")
-        spread = _picks(range(expr.lanes), lanes)
+        spread = picks(range(expr.lanes), lanes)
         piece = w.value(f"shufflevector {register} {piece}, {register} poison, {spread}")
         merged = (lane if lane < start else expr.lanes + lane - start for lane in range(expr.lanes))
-        result = w.value(f"shufflevector {whole} {result}, {whole} {piece}, {_picks(merged, 2 * expr.lanes)}")
+        result = w.value(f"shufflevector {whole} {result}, {whole} {piece}, {picks(merged, 2 * expr.lanes)}")
     return result
-
-
-def _cut(w: FunctionWriter, x: Expr, start: int, lanes: int) -> str:
-    if x.lanes == lanes:
-        return w.names[x]
-    if x.lanes == 1:
-        return w.value(f"insertelement {type_name(x.dtype, lanes)} poison, {w.typed(x)}, i32 0")
-    picks = _picks(range(start, start + lanes), x.lanes)
-    return w.value(f"shufflevector {w.typed(x)}, {type_of(x)} poison, {picks}")
-
-
-def _picks(lanes: Iterable[int], limit: int) -> str:
-    """A shuffle's mask. Lanes from `limit` on are padding."""
-    entries = [f"i32 {lane if lane < limit else 'poison'}" for lane in lanes]
-    return f"<{len(entries)} x i32> <{', '.join(entries)}>"

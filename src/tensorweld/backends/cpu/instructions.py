@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from tensorweld.backends.cpu import avx512
+from tensorweld.backends.cpu import avx512, fences
 from tensorweld.backends.cpu.dots import write_dot
 from tensorweld.backends.cpu.writer import FunctionWriter, literal, literals, suffix, type_name, type_of
 from tensorweld.ir.types import DType
@@ -123,16 +123,8 @@ def _shuffle(w: FunctionWriter, expr: Expr) -> str:
     if expr.lanes == 1:
         return w.value(f"extractelement {w.typed(expr.args[lanes[0] // x.lanes])}, i32 {lanes[0] % x.lanes}")
     picks = f"<{expr.lanes} x i32> <{literals(lanes, DType.I32)}>"
-    sources = {arg: _kept_apart(w, arg) for arg in dict.fromkeys(expr.args)}
+    sources = {arg: fences.kept_apart(w, arg) for arg in dict.fromkeys(expr.args)}
     return w.value(f"shufflevector {type_of(x)} {sources[x]}, {type_of(y)} {sources[y]}, {picks}")
-
-
-def _kept_apart(w: FunctionWriter, x: Expr) -> str:
-    """Stops LLVM from folding a masked load into an AVX-512 permute, which ignores the mask and may fault."""
-    source = x
-    while source.prim in (Prim.BITCAST, Prim.CAST):
-        source = source.args[0]
-    return avx512.fenced(w, x) if source.prim is Prim.LOAD and len(source.args) > 2 else w.names[x]
 
 
 def _any(w: FunctionWriter, expr: Expr) -> str:
@@ -146,7 +138,10 @@ def _read_memory(w: FunctionWriter, expr: Expr, base: str, index: Expr, mask: Ex
     if mask is None and index.lanes == 1:
         return w.value(f"load {type}, ptr {pointer}, {alignment}")
     name = f"load.{suffix(expr)}.p0" if index.lanes == 1 else f"gather.{suffix(expr)}.v{index.lanes}p0"
-    lanes = type_name(DType.BOOL, expr.lanes), "splat (i1 true)" if mask is None else w.names[mask]
+    on = "splat (i1 true)" if mask is None else w.names[mask]
+    if mask is not None and index.lanes == 1:
+        on = fences.load_mask(w, mask, expr.dtype)
+    lanes = type_name(DType.BOOL, expr.lanes), on
     return _masked(
         w, mask, type, name, (pointers, f"{alignment} {pointer}"), lanes, (type, "zeroinitializer")
     )
@@ -193,7 +188,7 @@ def _store(w: FunctionWriter, buffer: Buffer, index: Expr, value: Expr, mask: Ex
     name = f"store.{suffix(value)}.p0" if index.lanes == 1 else f"scatter.{suffix(value)}.v{index.lanes}p0"
     lanes = type_name(DType.BOOL, value.lanes), "splat (i1 true)" if mask is None else w.names[mask]
     # LLVM merges a truncation into a masked store, and if one lane is on, stores that lane untruncated.
-    stored = type_of(value), avx512.fenced(w, value)
+    stored = type_of(value), fences.fenced(w, value)
     _masked(w, mask, "void", name, stored, (pointers, f"{alignment} {pointer}"), lanes)
 
 

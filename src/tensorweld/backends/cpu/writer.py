@@ -1,7 +1,7 @@
 """The text of an LLVM module as it is being written: names, types, constants and memory."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.expr import Expr
@@ -156,3 +156,19 @@ class FunctionWriter:
 
     def text(self) -> str:
         return "\n".join(["{", "start:", *self.prologue, *self.lines, "}"])
+
+
+def cut(w: FunctionWriter, x: Expr, start: int, lanes: int) -> str:
+    """A run of lanes of `x`, padded past its end."""
+    if x.lanes == lanes:
+        return w.names[x]
+    if x.lanes == 1:
+        return w.value(f"insertelement {type_name(x.dtype, lanes)} poison, {w.typed(x)}, i32 0")
+    chosen = picks(range(start, start + lanes), x.lanes)
+    return w.value(f"shufflevector {w.typed(x)}, {type_of(x)} poison, {chosen}")
+
+
+def picks(lanes: Iterable[int], limit: int) -> str:
+    """A shuffle's mask. Lanes from `limit` on are padding."""
+    entries = [f"i32 {lane if lane < limit else 'poison'}" for lane in lanes]
+    return f"<{len(entries)} x i32> <{', '.join(entries)}>"

@@ -9,7 +9,6 @@ The first run downloads the models from Hugging Face and exports them, which nee
 import argparse
 import json
 import os
-import resource
 import runpy
 import shutil
 import subprocess
@@ -104,7 +103,8 @@ def measure(engine: str, folder: Path) -> dict[str, float]:
         start = perf_counter()
         call()
         times.append(perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # getrusage would count the peak of the parent too, which may have exported the models.
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     return {"run": median(times), "first": first_result, "peak": peak}
 
 

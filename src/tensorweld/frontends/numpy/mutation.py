@@ -148,11 +148,28 @@ def at(ufunc: np.ufunc, a: Traced, indices: Any, b: Any = None) -> None:
         fix = "use add, subtract, multiply, maximum or minimum, with values of the array's kind"
         raise refuse(f"np.{ufunc.__name__}.at of {wide} into {a.dtype} cannot be compiled", fix)
     if fn in (Fn.MAXIMUM, Fn.MINIMUM) and wide.kind in "iu" and wide != a.dtype:
-        widened = a.astype(wide)  # A value that wrapped around would compare differently.
-        combine(parse(widened, indices), b, fn)
-        store(a, widened, "unsafe")
+        _extreme_at(ufunc, a, indices, operand)
     else:
         combine(index, b, fn)
+
+
+def _extreme_at(ufunc: np.ufunc, a: Any, indices: Any, values: Any) -> None:
+    """`maximum.at` or `minimum.at` with integers that the array may not hold.
+
+    NumPy compares at the wider type, and narrows after each update. So a value past the winning end of
+    the range always wins and then wraps around, which wipes out all that its element had seen before.
+    """
+    info, picked = np.iinfo(a.dtype), a[indices]
+    values = call(np.add, call(np.zeros_like, picked), values)
+    loser, wraps = (info.min, values > info.max) if ufunc is np.maximum else (info.max, values < info.min)
+    turn = call(np.reshape, fresh(t.iota(active().builder, DType.I64, (picked.size,), 0)), picked.shape)
+    last_wrap = call(np.full_like, a, -1, np.int64)
+    combine(parse(last_wrap, indices), call(np.where, wraps, turn, -1), Fn.MAXIMUM)
+    narrowed = call(ufunc, values, loser).astype(a.dtype)
+    counted = call(np.where, turn >= last_wrap[indices], narrowed, loser)
+    result = call(np.where, last_wrap >= 0, loser, a)
+    combine(parse(result, indices), counted, _COMBINERS[ufunc])
+    store(a, result)
 
 
 @handles(flat)

@@ -1,6 +1,6 @@
 """Continues a text greedily with distilgpt2, whose forward step is plain NumPy under `tw.jit`.
 
-    pip install tensorweld huggingface_hub safetensors tokenizers
+    pip install huggingface_hub safetensors tokenizers
     python examples/generate_text.py "My favourite thing about the city is" --tokens 30
 
 The key-value cache has a fixed size and is updated in place, so one compiled step serves every token.

@@ -1,6 +1,6 @@
 """Ranks sentences by how close they are in meaning to a query, with MiniLM's ONNX export.
 
-    pip install "tensorweld[onnx]" huggingface_hub tokenizers
+    pip install onnx huggingface_hub tokenizers
     python examples/sentence_similarity.py "How do I bake bread?" "Knead the dough." "The train is late."
 
 The first run downloads the model (90 MB) from Hugging Face.

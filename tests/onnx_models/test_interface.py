@@ -20,11 +20,10 @@ RESHAPE = "g (float[6] x, int64[2] shape) => (y) { r = Reshape(x, shape)  y = Ne
 SIX = floats(*range(6))
 
 
-def test_inputs_have_names_and_dimensions_of_one_name_agree():
+def test_inputs_have_names_and_dimensions_of_one_name_may_differ():
     run = compiled(ADD, "reference")
     assert lists(run(b=floats(1, 2), a=floats(3, 4))) == [[4, 6]]
-    with pytest.raises(ArgumentError, match="the dimension 'N' is 2 in 'a', but 1 in 'b'"):
-        run(floats(1, 2), floats(3))
+    assert lists(run(floats(1, 2), floats(3))) == [[4, 5]]
 
 
 def test_an_initializer_that_is_listed_as_an_input_is_a_constant():
@@ -163,4 +162,4 @@ def test_a_missing_package_is_named():
     done = _python(
         "import sys, tensorweld; sys.modules['onnx'] = None; tensorweld.load(sys.argv[1])", "a.onnx"
     )
-    assert "pip install 'tensorweld[onnx]'" in done.stderr
+    assert "pip install onnx" in done.stderr

@@ -1,7 +1,11 @@
 """Stored tensors, external data, and files that are damaged or that change."""
 
 import os
+import pickle
 import random
+import shutil
+import subprocess
+import sys
 import tracemalloc
 from contextlib import suppress
 
@@ -98,6 +102,110 @@ def test_weights_that_are_overwritten_are_noticed(tmp_path):
     check_rows(executable, table)
     with pytest.raises(tw.TensorweldError, match="has changed since it was loaded"):
         check_rows(tw.compile(program, "reference"), table)
+
+
+def save_whole(folder):
+    proto, table = lookup(10_000)
+    onnx.save(proto, folder / "model.onnx")
+    return folder / "model.onnx", table
+
+
+def save_as_program(folder):
+    path, table = save_apart(folder / "source")
+    tw.load(path).save(folder / "model.tw", shapes=[{"i": (2,)}, {"i": (3,)}])
+    shutil.rmtree(path.parent)
+    return folder / "model.tw", table
+
+
+def largest_file(folder):
+    return max(folder.iterdir(), key=os.path.getsize)
+
+
+def overwrite(path):
+    """Changes some weights, and leaves the file's size and time as they were."""
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(status.st_size // 2)
+        file.write(bytes(64))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def before_read(monkeypatch, number, action):
+    """Gives the offsets of all reads so far."""
+    offsets, read = [], os.preadv
+
+    def counted(descriptor, buffers, offset):
+        if len(offsets) == number:
+            action()
+        offsets.append(offset)
+        return read(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", counted)
+    return offsets
+
+
+SAVERS = pytest.mark.parametrize("save", [save_apart, save_whole, save_as_program])
+
+
+@SAVERS
+def test_other_weights_never_reach_the_cache_under_the_old_digest(save, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORWELD_CACHE", str(tmp_path / "cache"))
+    (folder := tmp_path / "model").mkdir()
+    path, table = save(folder)
+    program, data = tw.load(path), largest_file(folder).read_bytes()
+    overwrite(largest_file(folder))
+    for use in lambda: check_rows(tw.compile(program), table), lambda: pickle.dumps(program._source):
+        with pytest.raises(tw.TensorweldError, match="has changed since it was loaded"):
+            use()
+    largest_file(folder).write_bytes(data)
+    check_rows(tw.compile(program), table, (len(table) // 2 - 1, len(table) // 2))
+
+
+@pytest.mark.parametrize("save", [save_apart, save_as_program])
+def test_a_file_may_be_cut_short_before_any_read(save, tmp_path, monkeypatch):
+    path, table = save(tmp_path)
+    with monkeypatch.context() as patch:
+        reads = before_read(patch, None, None)
+        check_rows(tw.compile(tw.load(path), "reference"), table)
+    weights = largest_file(tmp_path)
+    data = weights.read_bytes()
+    assert len(reads) > 3
+    for number in range(len(reads)):
+        weights.write_bytes(data)
+        with monkeypatch.context() as patch, pytest.raises(tw.TensorweldError, match=r"changed|cut short"):
+            before_read(patch, number, lambda: weights.write_bytes(b""))
+            check_rows(tw.compile(tw.load(path), "reference"), table)
+
+
+def test_the_files_of_two_exports_are_not_mixed(tmp_path, monkeypatch):
+    def export(folder, number):
+        proto = model("g () => (y) { y = Sub(a, b) }")
+        proto.graph.initializer.extend(numpy_helper.from_array(np.float32([number]), name) for name in "ab")
+        folder.mkdir(exist_ok=True)
+        options = {"save_as_external_data": True, "all_tensors_to_one_file": False, "size_threshold": 0}
+        onnx.save(proto, folder / "model.onnx", **options)
+
+    export(tmp_path / "old", 1)
+    export(tmp_path / "new", 2)
+    before_read(monkeypatch, 3, lambda: [(tmp_path / "new" / x).replace(tmp_path / "old" / x) for x in "ab"])
+    with pytest.raises(tw.TensorweldError, match="old/a has changed"):
+        tw.load(tmp_path / "old" / "model.onnx")
+
+
+@SAVERS
+def test_a_pickled_source_needs_no_file(save, tmp_path):
+    path, table = save(tmp_path)
+    source = tw.load(path)._source
+    shutil.rmtree(tmp_path)
+    script = """
+import pickle, sys, tensorweld as tw
+source = pickle.loads(pickle.dumps(pickle.load(sys.stdin.buffer)))
+sys.stdout.buffer.write(tw.compile(tw.Program(source), "reference")(i=[7, -1, 3])[0].tobytes())
+"""
+    data = pickle.dumps(source)
+    assert len(data) < 1.1 * table.nbytes
+    done = subprocess.run([sys.executable, "-c", script], input=data, capture_output=True)
+    assert (done.stderr, done.stdout) == (b"", table[[7, -1, 3]].tobytes())
 
 
 def test_a_snapshot_in_the_hugging_face_cache_is_read(tmp_path):

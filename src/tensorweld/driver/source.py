@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tensorweld.errors import ArgumentError
+from tensorweld.frontends.files import unchanged
 from tensorweld.frontends.onnx import onnx_source
 from tensorweld.frontends.saved.container import is_saved_program
 from tensorweld.frontends.source import Source
@@ -27,7 +28,9 @@ def read_source(path: Path) -> Source:
         from tensorweld.frontends.tensorflow.saved_model import read_saved_model
 
         return read_saved_model(folder)
-    return module_source(read_module(path))
+    with unchanged(path):
+        module = read_module(path)
+    return module_source(module)
 
 
 def _saved_model(path: Path) -> Path | None:

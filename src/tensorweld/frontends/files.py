@@ -1,14 +1,53 @@
-"""The files that hold a model's weights. They stay open, and are mapped one tensor at a time."""
+"""The files that hold a model's weights. They stay open, and are read one tensor at a time.
 
-import mmap
+Another process may write to them at any moment. So they are never mapped, since touching a mapped page of a
+file that has been cut short kills the process, and all that is read after the load is checked by its digest.
+"""
+
 import os
 import stat
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
 
 from tensorweld.errors import ArgumentError, ParseError
+from tensorweld.ir.types import Array
 
 _LFS_POINTER = b"version https://git-lfs"
+_CHUNK = 1 << 18  # Bytes that are still in cache when they are hashed.
+
+
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    written: int
+
+    @staticmethod
+    def of(file: Path | int) -> "_Stamp | None":
+        with suppress(OSError):
+            status = os.stat(file)
+            if stat.S_ISREG(status.st_mode):
+                return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+        return None
+
+
+def _changed(path: Path) -> ArgumentError:
+    return ArgumentError(f"{path} has changed since it was loaded", fix="load the model again")
+
+
+@contextmanager
+def unchanged(path: Path) -> Iterator[None]:
+    """For reading a file whole. A new file may take its name meanwhile, but nothing may write to it."""
+    before = _Stamp.of(path)
+    yield
+    after = _Stamp.of(path)
+    if before and after and before.inode == after.inode and before != after:
+        raise _changed(path)
 
 
 class DataFile:
@@ -22,47 +61,75 @@ class DataFile:
         except OSError as error:
             raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
         weakref.finalize(self, os.close, self._descriptor)
-        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
+        if (stamp := _Stamp.of(self._descriptor)) is None:
             raise ArgumentError(f"{path} is not a regular file")
-        self._stamp = self._current_stamp()
-        self.size = self._stamp[0]
+        self.stamp, self.size = stamp, stamp.size
         if self.read(0, min(self.size, len(_LFS_POINTER))) == _LFS_POINTER:
             raise ParseError(f"{path} is a Git LFS pointer, not the file itself", fix="run `git lfs pull`")
 
     def read(self, offset: int, length: int) -> bytes:
         self._check_range(offset, length)
-        parts = []
-        try:
-            while length and (part := os.pread(self._descriptor, length, offset)):
-                parts.append(part)
-                offset, length = offset + len(part), length - len(part)
-        except OSError as error:
-            raise ArgumentError(f"cannot read {self.path}: {error.strerror}") from None
+        data = bytearray(length)
+        self.fill(memoryview(data), offset)
         self._check_unchanged()
-        return b"".join(parts)
+        return bytes(data)
 
-    def map(self, offset: int, length: int) -> memoryview:
+    def extent(self, offset: int, length: int, see: Callable[[memoryview], None] | None = None) -> "Extent":
+        """Reads the bytes for their digest, and shows each chunk of them to `see`."""
         self._check_range(offset, length)
+        digest, buffer = xxhash.xxh3_128(), np.empty(min(length, _CHUNK), np.uint8).data
+        for start in range(0, length, _CHUNK):
+            digest.update(chunk := self.fill(buffer[: length - start], offset + start))
+            if see:
+                see(chunk)
         self._check_unchanged()
-        lead = offset % mmap.ALLOCATIONGRANULARITY
-        try:
-            pages = mmap.mmap(self._descriptor, lead + length, access=mmap.ACCESS_READ, offset=offset - lead)
-        except OSError:  # Some file systems cannot be mapped.
-            return memoryview(self.read(offset, length))
-        return memoryview(pages)[lead:]
+        return Extent(self, offset, length, digest.digest())
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
+    def fill(self, buffer: memoryview, offset: int) -> memoryview:
+        """With whatever the file holds now."""
+        done = 0
+        while done < len(buffer):
+            try:
+                count = os.preadv(self._descriptor, [buffer[done:]], offset + done)
+            except OSError as error:
+                raise ArgumentError(f"cannot read {self.path}: {error.strerror}") from None
+            if not count:
+                raise _changed(self.path)
+            done += count
+        return buffer
 
     def _check_unchanged(self) -> None:
-        if self._current_stamp() != self._stamp:
-            raise ArgumentError(f"{self.path} has changed since it was loaded", fix="load the model again")
+        if _Stamp.of(self._descriptor) != self.stamp:
+            raise _changed(self.path)
 
     def _check_range(self, offset: int, length: int) -> None:
         if offset + length > self.size:
             problem = f"{self.path} is cut short: it has {self.size:,} bytes, not {offset + length:,} or more"
             raise ParseError(problem, fix="download or export the model again")
+
+
+class Extent:
+    """A run of a file's bytes, as they were at the load. A pickled one holds the bytes themselves."""
+
+    def __init__(self, home: DataFile | bytes, offset: int, length: int, digest: bytes) -> None:
+        self.length = length
+        self.digest = digest
+        self._home = home
+        self._offset = offset
+
+    def read(self) -> Array:
+        if isinstance(self._home, bytes):
+            return np.frombuffer(self._home, np.uint8)
+        data, digest = np.empty(self.length, np.uint8), xxhash.xxh3_128()
+        for start in range(0, self.length, _CHUNK):
+            digest.update(self._home.fill(data.data[start : start + _CHUNK], self._offset + start))
+        if digest.digest() != self.digest:
+            raise _changed(self._home.path)
+        return data
+
+    def __reduce__(self) -> tuple[object, ...]:
+        data = self._home if isinstance(self._home, bytes) else self.read().tobytes()
+        return Extent, (data, 0, self.length, self.digest)
 
 
 class ModelFiles:
@@ -74,11 +141,19 @@ class ModelFiles:
         self._real_folder = Path(os.path.realpath(path)).parent
         # A file stays open only while a large tensor needs it: there may be one for every tensor.
         self._open: weakref.WeakValueDictionary[str, DataFile] = weakref.WeakValueDictionary()
+        self._stamps = {path: self.own.stamp}
 
     def external(self, location: str) -> DataFile:
         if (file := self._open.get(location)) is None:
             file = self._open[location] = DataFile(self._resolve(location))
+            self._stamps.setdefault(file.path, file.stamp)
         return file
+
+    def check_together(self) -> None:
+        """Call it when all have been read. If one was written or replaced, they may be of two exports."""
+        for path, stamp in self._stamps.items():
+            if len(self._stamps) > 1 and _Stamp.of(path) != stamp:
+                raise _changed(path)
 
     def _resolve(self, location: str) -> Path:
         relative = PurePosixPath(location)

@@ -12,7 +12,7 @@ def onnx_source(path: Path) -> Source:
         import_module("tensorweld.frontends.onnx.package")
     except ImportError as error:
         problem = f"{path} is an ONNX model, but the onnx package cannot be imported: {error}"
-        raise UnsupportedError(problem, fix="pip install 'tensorweld[onnx]'") from None
+        raise UnsupportedError(problem, fix="pip install onnx") from None
     from tensorweld.frontends.onnx.source import read_source
 
     return read_source(path)

@@ -114,7 +114,7 @@ class _Importer:
             results = HANDLERS[node.key](site)
             return results if isinstance(results, Sequence) else [results]
         inputs = tuple("" if x is None else name for name, x in zip(node.inputs, items, strict=True))
-        function = schema.body(replace(node, inputs=inputs), items, attributes, self._model.files)
+        function = schema.body(replace(node, inputs=inputs), items, attributes)
         return self._call(function, node, items, attributes, scope, region)
 
     def _call(

@@ -66,7 +66,6 @@ class Function:
 class Model:
     main: Function
     functions: Mapping[str, Function]
-    files: ModelFiles
 
 
 def qualified(domain: str, op: str, overload: str = "") -> str:
@@ -78,13 +77,14 @@ def read_model(proto: Any, files: ModelFiles) -> Model:
     main = Function(Reader(files, name).graph(proto.graph), _opsets(proto), {})
     keyed = {qualified(_domain(x.domain), x.name, x.overload): x for x in proto.functions}
     functions = {key: Reader(files, f"{name}, function {key}").function(x) for key, x in keyed.items()}
-    return Model(main, functions, files)
+    files.check_together()
+    return Model(main, functions)
 
 
 class Reader:
     """`place` begins the location of each node. Without one, nodes take the location of their caller."""
 
-    def __init__(self, files: ModelFiles, place: str | None) -> None:
+    def __init__(self, files: ModelFiles | None = None, place: str | None = None) -> None:
         self._files = files
         self._place = place
 

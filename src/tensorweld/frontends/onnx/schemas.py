@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.frontends.files import ModelFiles
 from tensorweld.frontends.onnx import contributed
 from tensorweld.frontends.onnx.dtypes import CODES, DTYPES
 from tensorweld.frontends.onnx.model import Attribute, Function, Node, Reader
@@ -77,10 +76,8 @@ class Schema:
             if is_homogeneous and "(" not in variable and bound.setdefault(variable, x.dtype) is not x.dtype:
                 raise ShapeError(f"the input {name} is {x.dtype}, but an earlier one is {bound[variable]}")
 
-    def body(
-        self, node: Node, items: Sequence[Item | None], attributes: Mapping[str, Attribute], files: ModelFiles
-    ) -> Function:
-        schema, reader = self._schema, Reader(files, None)
+    def body(self, node: Node, items: Sequence[Item | None], attributes: Mapping[str, Attribute]) -> Function:
+        schema, reader = self._schema, Reader()
         defaults = {
             name: reader.attribute(x.default_value)
             for name, x in schema.attributes.items()

@@ -126,7 +126,7 @@ class Site:
         return x.reshape(())
 
     def constant(self, array: Array) -> Tensor:
-        return Tensor(self.b, self.b.constant(np.array(array)))  # A copy: it may be of a mapped file.
+        return Tensor(self.b, self.b.constant(np.array(array)))  # A copy: it may be of an argument.
 
     def full(self, number: complex, dtype: DType, shape: Sequence[int] = ()) -> Tensor:
         return Tensor(self.b, self.b.full(number, dtype, tuple(shape)))
@@ -171,7 +171,7 @@ class Site:
 
     def array(self, name: str) -> Array:
         constant: ops.Constant = self._attribute(name, _REQUIRED)
-        return constant.array.copy()  # A deferred one would map a file, which may change.
+        return constant.array
 
     def dtype(self, name: str, default: DType = _REQUIRED) -> DType:
         """An attribute that holds the number of an element type. 0 stands for the default."""

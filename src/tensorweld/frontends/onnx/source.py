@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from tensorweld.errors import ArgumentError, Location, TensorweldError, UnsupportedError
+from tensorweld.errors import Location, TensorweldError, UnsupportedError
 from tensorweld.frontends.files import ModelFiles
 from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.onnx.dtypes import dtype_of
@@ -33,7 +33,7 @@ def read_source(path: Path) -> Source:
         names = model.main.body.inputs
         if len(set(names)) < len(names):
             raise damaged("two inputs have one name")
-        return _OnnxSource(model, [x for x in proto.graph.input if x.name in names])
+        return _OnnxSource(model, [_parameter(x) for x in proto.graph.input if x.name in names])
     except TensorweldError as error:
         error.where = error.where or Location(str(path), 0)
         raise
@@ -84,13 +84,14 @@ class _NodeOrigins:
 
 
 class _OnnxSource(Source):
-    def __init__(self, model: Model, inputs: Sequence[Any]) -> None:
-        parameters = list(map(_parameter, inputs))
+    def __init__(self, model: Model, parameters: Sequence[Parameter]) -> None:
         self._model = model
-        self._dimension_names = [[x.dim_param for x in info.type.tensor_type.shape.dim] for info in inputs]
         self._static = _static_graph(model, parameters)
         super().__init__(parameters, _NodeOrigins(model), is_static=self._static is not None)
         self.result_names = model.main.body.outputs
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _OnnxSource, (self._model, self.parameters)
 
     def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
         if self._static:
@@ -100,7 +101,7 @@ class _OnnxSource(Source):
             problem = f"the model has no single graph: it depends on its inputs, {self.signature}"
             raise UnsupportedError(problem, fix=fix)
         try:
-            return self._import(types, {})
+            return import_model(self._model, types, {})
         except ValuesNeeded as need:
             name = self.names[need.positions[0]]
             raise UnsupportedError(f"a shape depends on the value of the input {name!r}") from None
@@ -109,7 +110,7 @@ class _OnnxSource(Source):
         types, values = list(map(TensorType.of, arguments)), dict[int, Array]()
         while True:
             try:
-                return self._static or self._import(types, values), tuple(values)
+                return self._static or import_model(self._model, types, values), tuple(values)
             except ValuesNeeded as need:
                 values |= {position: arguments[position] for position in need.positions}
 
@@ -120,17 +121,6 @@ class _OnnxSource(Source):
             f"// An ONNX model from ({self.signature}) to ({', '.join(self.result_names)}).\n"
             "// Its StableHLO depends on its inputs: `dump=FOLDER` writes that of each compilation.\n"
         )
-
-    def _import(self, types: Sequence[TensorType], values: Mapping[int, Array]) -> Graph:
-        sizes: dict[str, tuple[int, str]] = {}
-        for name, labels, type in zip(self.names, self._dimension_names, types, strict=True):
-            for label, size in zip(labels, type.shape, strict=False):
-                first, owner = sizes.setdefault(label, (size, name))
-                if size != first and label not in ("", "?"):
-                    raise ArgumentError(
-                        f"the dimension {label!r} is {first} in {owner!r}, but {size} in {name!r}"
-                    )
-        return import_model(self._model, types, values)
 
 
 def _static_graph(model: Model, parameters: Sequence[Parameter]) -> Graph | None:

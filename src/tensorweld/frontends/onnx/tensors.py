@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tensorweld.frontends.files import DataFile, ModelFiles
+from tensorweld.frontends.files import DataFile, Extent, ModelFiles
 from tensorweld.frontends.limits import check_shape
 from tensorweld.frontends.onnx.dtypes import dtype_of
 from tensorweld.frontends.onnx.wire import LARGE, LEFT_IN_FILE, damaged
@@ -26,13 +27,14 @@ _FIELDS: Mapping[DType, tuple[str, type]] = {
 }
 
 
-def read_tensor(proto: Any, files: ModelFiles) -> ops.Constant:
+def read_tensor(proto: Any, files: ModelFiles | None) -> ops.Constant:
+    """A tensor in a schema has no files."""
     type = _type(proto.data_type, proto.dims, proto.name)
     entries = {entry.key: entry.value for entry in proto.external_data}
-    if LEFT_IN_FILE in entries:
+    if files and LEFT_IN_FILE in entries:
         offset, _, length = str(entries[LEFT_IN_FILE]).partition(" ")
         return _stored(proto.name, type, files.own, offset, length)
-    if proto.data_location == _EXTERNAL:
+    if files and proto.data_location == _EXTERNAL:
         file = files.external(str(entries.get("location", "")))
         length = entries.get("length", str(packed_bytes(type.size, type.dtype)))
         return _stored(proto.name, type, file, entries.get("offset", "0"), length)
@@ -41,7 +43,7 @@ def read_tensor(proto: Any, files: ModelFiles) -> ops.Constant:
     return ops.Constant.of(_decode(data, type))
 
 
-def read_sparse(proto: Any, files: ModelFiles) -> ops.Constant:
+def read_sparse(proto: Any, files: ModelFiles | None) -> ops.Constant:
     """The indices are flat, or have a column for each axis."""
     values, indices = (read_tensor(part, files).array for part in (proto.values, proto.indices))
     type = _type(proto.values.data_type, proto.dims, proto.values.name)
@@ -70,7 +72,12 @@ def _stored(name: str, type: TensorType, file: DataFile, offset: str, length: st
     _check_length(name, type, span[1])
     if span[1] < LARGE:
         return ops.Constant.of(_decode(file.read(*span), type))
-    return ops.Constant.on_demand(lambda: _decode(file.map(*span), type))
+    extent = file.extent(*span)
+    return ops.Constant(type, extent.digest, partial(_load, extent, type))
+
+
+def _load(extent: Extent, type: TensorType) -> Array:
+    return _decode(extent.read().data, type)
 
 
 def _listed(proto: Any, dtype: DType) -> bytes:

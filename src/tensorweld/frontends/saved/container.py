@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, Final, TypeAlias
 
 from tensorweld.errors import ParseError, UnsupportedError
-from tensorweld.frontends.files import DataFile
+from tensorweld.frontends.files import DataFile, Extent
 
 MAGIC: Final = b"\x89TWELD\r\n"
 VERSION: Final = 1
@@ -60,16 +60,19 @@ class Reader:
             raise UnsupportedError(problem, fix="upgrade tensorweld")
 
     def index(self) -> Any:
-        return json.loads(bytes(self.checked(self._index)))
+        return json.loads(self.checked(self._index).read().tobytes())
 
-    def checked(self, block: Block) -> memoryview:
+    def checked(self, block: Block) -> Extent:
         offset, length, checksum = block
         if offset < 0 or length < 0 or offset + length > self._file.size:
             raise damaged(self.path, "it is cut short")
-        data = self.mapped(block)
-        if zlib.crc32(data) != checksum:
-            raise damaged(self.path, "a checksum does not match")
-        return data
+        found = 0
 
-    def mapped(self, block: Block) -> memoryview:
-        return self._file.map(block[0], block[1]) if block[1] else memoryview(b"")
+        def add(chunk: memoryview) -> None:
+            nonlocal found
+            found = zlib.crc32(chunk, found)
+
+        extent = self._file.extent(offset, length, add)
+        if found != checksum:
+            raise damaged(self.path, "a checksum does not match")
+        return extent

@@ -105,11 +105,11 @@ def _unpacked(x: Tensor, rows: int, count: int, bits: int) -> Tensor:
         raise UnsupportedError(
             "packed weights and zero points must be initializers of the graph that uses them"
         )
+    return x.wrap(x.b.add(ops.Constant.on_demand(partial(_fields, op, rows, count, bits))))
 
-    def load() -> Array:
-        return unpack(op.array.reshape(rows, width), bits, count).astype(DType.U4.numpy)
 
-    return x.wrap(x.b.add(ops.Constant.on_demand(load)))
+def _fields(packed: ops.Constant, rows: int, count: int, bits: int) -> Array:
+    return unpack(packed.array.reshape(rows, -1), bits, count).astype(DType.U4.numpy)
 
 
 def _blocked_matmul(site: Site) -> Tensor:

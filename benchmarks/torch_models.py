@@ -1,8 +1,9 @@
-"""Times two pretrained models in eager PyTorch, in TorchInductor with freezing, and in tensorweld.
+"""Times two pretrained models in eager PyTorch, in TorchInductor and in tensorweld.
 
     python benchmarks/torch_models.py [--only minilm] [--engines eager,tensorweld]
 
-Each timing has a fresh process and cold caches. The weights are downloaded from Hugging Face.
+Each compiler runs with its defaults, which read the weights at every call, and with freezing, which compiles
+them in. Each timing has a fresh process and cold caches. The weights are downloaded from Hugging Face.
 """
 
 import argparse
@@ -15,7 +16,8 @@ import tempfile
 import time
 
 MODELS = ("minilm", "resnet50")
-ENGINES = ("eager", "inductor", "tensorweld")
+RIVALS = {"tensorweld": "inductor", "tensorweld-frozen": "inductor-frozen"}
+ENGINES = ("eager", "inductor", "tensorweld", "inductor-frozen", "tensorweld-frozen")
 TOLERANCE = 1e-4  # Of the largest result.
 
 
@@ -41,8 +43,9 @@ def measure(name, engine, seconds):
         wanted = model(**inputs)[0]
         start = time.perf_counter()
         if engine != "eager":
-            options = {"fallback": False} if engine == "tensorweld" else None
-            model = torch.compile(model, backend=engine, fullgraph=True, options=options)
+            backend, _, frozen = engine.partition("-")
+            options = {"fallback": False, "freeze": bool(frozen)} if backend == "tensorweld" else None
+            model = torch.compile(model, backend=backend, fullgraph=True, options=options)
         got = model(**inputs)[0]
         first = time.perf_counter() - start
         times, end = [], time.perf_counter() + seconds
@@ -57,7 +60,7 @@ def in_fresh_process(name, engine, seconds):
     with tempfile.TemporaryDirectory() as folder:
         # Inductor keeps precompiled headers in the temporary folder, apart from its cache.
         cold = {"TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder, "TENSORWELD_CACHE": "off"}
-        freezing = {"TORCHINDUCTOR_FREEZING": str(int(engine == "inductor"))}
+        freezing = {"TORCHINDUCTOR_FREEZING": str(int(engine == "inductor-frozen"))}
         command = [
             sys.executable,
             __file__,
@@ -94,23 +97,23 @@ def main():
     if arguments.worker:
         print(json.dumps(measure(arguments.only[0], arguments.engines[0], arguments.seconds)))
         return
-    print(f"{'model':10}{'engine':12}{'ms a call':>10}{'s to first':>12}{'error':>10}")
+    print(f"{'model':10}{'engine':18}{'ms a call':>10}{'s to first':>12}{'error':>10}")
     wrong = []
     for name in arguments.only:
         rows = {}
         for engine in arguments.engines:
             row = rows[engine] = in_fresh_process(name, engine, arguments.seconds)
             print(
-                f"{name:10}{engine:12}{row['ms']:10.2f}{row['first']:12.2f}{row['error']:10.1e}", flush=True
+                f"{name:10}{engine:18}{row['ms']:10.2f}{row['first']:12.2f}{row['error']:10.1e}", flush=True
             )
             if not row["error"] <= TOLERANCE:
                 wrong.append(f"{name} in {engine}")
-        if {"inductor", "tensorweld"} <= rows.keys():
-            theirs, ours = rows["inductor"], rows["tensorweld"]
-            speed, wait = theirs["ms"] / ours["ms"], ours["first"] / theirs["first"]
-            print(
-                f"{'':10}{speed:.2f} times as fast as Inductor, with a first result in {wait:.2f} of its time"
-            )
+        for engine, rival in RIVALS.items():
+            if {engine, rival} <= rows.keys():
+                theirs, ours = rows[rival], rows[engine]
+                speed, wait = theirs["ms"] / ours["ms"], ours["first"] / theirs["first"]
+                print(f"{'':10}{engine} against {rival}: {speed:.2f} times as fast, ", end="")
+                print(f"with a first result in {wait:.2f} of the time")
     if wrong:
         sys.exit(f"results differ from eager mode's: {', '.join(wrong)}")
 

@@ -8,7 +8,7 @@ from tensorweld.errors import ArgumentError, UnsupportedError
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
-    raise UnsupportedError("tensorweld.torch needs PyTorch", fix='install "tensorweld[torch]"') from error
+    raise UnsupportedError("tensorweld.torch needs PyTorch", fix="run `pip install torch`") from error
 
 from tensorweld.bridges.torch.capture import capture
 from tensorweld.bridges.torch.graph import LEFT_TO_PYTORCH

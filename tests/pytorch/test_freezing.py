@@ -1,6 +1,5 @@
-"""Inference compiles weights in, and notices when they change."""
+"""Weights are read at each call. With `freeze` they are compiled in, and counted changes are noticed."""
 
-import contextlib
 import gc
 import weakref
 
@@ -11,7 +10,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from tensorweld.bridges.torch import fingerprints, freezing  # noqa: E402
+from tensorweld.bridges.torch import freezing  # noqa: E402
 from tensorweld.runtime import weights  # noqa: E402
 from tensorweld.torch import backend  # noqa: E402
 
@@ -20,10 +19,13 @@ def net(width=48):
     return nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width)).eval()
 
 
-def checker(dynamic=None, **options):
+def checker(dynamic=None, freeze=True, **options):
     """Every model that it is given shares one graph."""
     run = torch.compile(
-        lambda model, x: model(x), backend=backend, dynamic=dynamic, options={"fallback": False} | options
+        lambda model, x: model(x),
+        backend=backend,
+        dynamic=dynamic,
+        options={"fallback": False, "freeze": freeze} | options,
     )
 
     def check(model, rows=3):
@@ -81,6 +83,8 @@ CHANGES = {
     **{f.__name__: f for f in (new_data_twice, new_parameter, running_statistics)},
     "load_state_dict": lambda model: model.load_state_dict(net().state_dict()),
     "assigned_state_dict": lambda model: model.load_state_dict(net().state_dict(), assign=True),
+}
+UNCOUNTED = {
     "through_data": lambda model: model[0].weight.data.mul_(2),
     "one_element_through_data": lambda model: model[0].weight.data[3, 5].add_(1),
     "through_numpy": lambda model: model[0].bias.detach().numpy().fill(1),
@@ -100,30 +104,34 @@ def test_a_change_is_noticed(change, programs):
     assert [program.inputs for program in programs[before:]] == [1]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_write_to_any_row_or_column_of_one_large_weight_is_noticed_at_once(dtype, is_transposed):
-    memory = torch.ones(1 + 523 * 601, dtype=dtype)
-    weight = memory[1:].view(523, 601).t() if is_transposed else memory[1:].view(523, 601)
-    prints = fingerprints.Fingerprints([weight])
-    for line in [*weight, *weight.t()]:
-        line += 1
-        assert not prints.still_hold()
-        line -= 1
-    memory[0] = 5
-    assert prints.still_hold() and not prints.changed([True])
+def test_by_default_every_change_is_followed_with_no_compilation(programs):
+    run, model, x = torch.compile(lambda model, x: model(x), backend=backend), net(), torch.randn(3, 48)
+    for name, change in (CHANGES | UNCOUNTED).items():
+        with torch.no_grad():
+            assert_close(run(model, x), model(x), msg=f"before {name}")
+        change(model)
+        with torch.no_grad():
+            assert_close(run(model, x), model(x), msg=f"after {name}")
+    assert [program.inputs for program in programs] == [7, 1]  # The second is that of `compiled_write`.
 
 
-def test_a_write_to_one_element_of_a_large_weight_is_noticed_in_its_turn(programs):
-    model, check = net(400), checker(backend="reference")
+def test_by_default_a_dropped_model_is_freed():
+    model, check = net(), checker(freeze=False)
     check(model)
-    model[0].weight.data[399, 399] += 1
-    with pytest.warns(RuntimeWarning, match="may have used its old value"):
-        for _ in range(fingerprints.TURNS):
-            with contextlib.suppress(AssertionError):
-                check(model)
-    check(model)
-    assert len(programs) == 2
+    memory = weakref.ref(model[0].weight.untyped_storage())
+    del model
+    gc.collect()
+    assert memory() is None
+    check(net())
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_another_view_of_the_same_memory_is_another_weight(freeze):
+    model, check = net(), checker(freeze=freeze, backend="reference")
+    for view in (torch.t, torch.t, lambda x: x[:1].expand(48, 48)):
+        check(model)
+        model[0].weight.data = view(model[0].weight.data)
+        check(model)
 
 
 def test_instances_of_a_module_keep_their_own_weights(programs):
@@ -151,7 +159,7 @@ def test_changes_to_one_weight_after_another_end_freezing(programs):
     with pytest.warns(RuntimeWarning, match="keep changing"):
         for weight in [*model.parameters()] * 3:
             check(model)
-            weight.data -= 0.01
+            weight.detach().sub_(0.01)
     assert [program.inputs for program in programs] == [1] * freezing.CHANGES_IN_ALL + [7]
 
 
@@ -164,18 +172,10 @@ def test_tensors_made_in_inference_mode_are_not_frozen(programs):
     assert [program.inputs for program in programs] == [7]
 
 
-def test_freezing_can_be_turned_off(programs):
-    model, check = net(), checker(freeze=False)
-    check(model)
-    model[0].weight.data[3, 5] = 9
-    check(model)
-    assert [program.inputs for program in programs] == [7]
-
-
 def test_tables_and_mutated_buffers_stay_inputs(programs):
     model = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4))
     with torch.no_grad():
-        run = torch.compile(model, backend=backend, options={"backend": "reference"})
+        run = torch.compile(model, backend=backend, options={"backend": "reference", "freeze": True})
         for _ in range(3):
             assert_close(run(torch.arange(5)), model(torch.arange(5)))
     assert model[1].num_batches_tracked == 6

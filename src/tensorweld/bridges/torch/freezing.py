@@ -1,17 +1,18 @@
-"""Decides which weights are compiled in as constants, and notices when they change."""
+"""With `freeze=True`, decides which weights are compiled in, and notices the changes that PyTorch counts."""
 
+import ctypes
+import functools
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Final
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tensorweld.bridges.torch.fingerprints import TURNS, Fingerprints
-from tensorweld.bridges.torch.tensors import TorchTensor
+from tensorweld.bridges.torch.tensors import TorchTensor, layout_of
 from tensorweld.driver.notices import warn
-from tensorweld.frontends.aten.layouts import Layout
 
 CHANGES_OF_ONE: Final = 3  # At this many changes, a weight becomes an ordinary input.
 CHANGES_IN_ALL: Final = 6  # At this many, they all do.
@@ -34,41 +35,68 @@ class Snapshot:
         self._addresses = list(map(_ADDRESS, tensors))
         self._versions = list(map(_VERSION, tensors))
         self._storages = [weakref.ref(x.untyped_storage(), self._expire) for x in tensors]
-        self._fingerprints = Fingerprints(tensors)
+        # Batch norm updates its running statistics without counting, so their bytes are compared.
+        self._statistics = {
+            _ADDRESS(x): ctypes.string_at(_ADDRESS(x), x.nbytes)
+            for x in tensors
+            if x.dim() == 1 and not isinstance(x, torch.nn.Parameter)
+        }
+        self._written: set[int] = set()  # The addresses of weights that changed with no new version.
+        if positions:
+            _watched().add(self)
 
     def _expire(self, _: object = None) -> None:
         self.expired = True
         self.compiled = {}
 
+    def note_writes(self, addresses: Collection[int]) -> None:
+        if addresses and (own := set(addresses).intersection(self._addresses)):
+            self._written |= own
+            self._expire()
+
     def matches(self, arguments: Sequence[Any]) -> bool:
+        if not self.positions:
+            return True
         tensors = [arguments[at] for at in self.positions]
         if self.expired or list(map(_ADDRESS, tensors)) != self._addresses:
             return False  # They may be the weights of another instance of the module.
-        if list(map(_VERSION, tensors)) != self._versions or not self._fingerprints.still_hold():
+        self.note_writes(
+            [at for at, old in self._statistics.items() if ctypes.string_at(at, len(old)) != old]
+        )
+        if list(map(_VERSION, tensors)) != self._versions:
             self._expire()
-        elif not self._fingerprints.next_share_holds():
-            self._expire()
-            warn(
-                "a frozen weight was written in a way that PyTorch does not count, as through `.data`, and "
-                f"up to {TURNS - 1} calls may have used its old value; write to the parameter itself under "
-                '`torch.no_grad()`, or pass options={"freeze": False}'
-            )
         return not self.expired
 
     def changed(self, arguments: Sequence[Any]) -> list[int]:
         """The positions whose weights differ."""
-        tensors = [arguments[at] for at in self.positions]
-        kept = [
-            _can_freeze(x) and _ADDRESS(x) == address and _VERSION(x) == version
-            for x, address, version in zip(tensors, self._addresses, self._versions, strict=True)
+        return [
+            at
+            for at, address, version in zip(self.positions, self._addresses, self._versions, strict=True)
+            if not _can_freeze(x := arguments[at])
+            or (_ADDRESS(x), _VERSION(x)) != (address, version)
+            or address in self._written
         ]
-        written = self._fingerprints.changed(kept)
-        return [at for index, at in enumerate(self.positions) if index in written or not kept[index]]
+
+
+@functools.cache
+def _watched() -> weakref.WeakSet[Snapshot]:
+    """The snapshots that hear of each step of a fused optimizer, whose writes PyTorch does not count."""
+    snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+
+    def after_step(optimizer: Any, *_: object) -> None:
+        if not torch.compiler.is_compiling():  # A compiled step is counted.
+            fused = (group["params"] for group in optimizer.param_groups if group.get("fused"))
+            addresses = {_ADDRESS(x) for parameters in fused for x in parameters if x.grad is not None}
+            for snapshot in list(snapshots):
+                snapshot.note_writes(addresses)
+
+    register_optimizer_step_post_hook(after_step)
+    return snapshots
 
 
 def _can_freeze(x: TorchTensor) -> bool:
     """A tensor made in inference mode has no version, so most writes to it would go unnoticed."""
-    return not x.is_inference() and x.numel() > 0 and Layout(tuple(x.shape), x.stride()).is_dense
+    return not x.is_inference() and x.numel() > 0 and layout_of(x).is_dense
 
 
 class Freezer:
@@ -101,6 +129,6 @@ class Freezer:
         if thawed := len(self._positions) - len(steady):
             warn(
                 f"tensorweld no longer compiles in {thawed} of this graph's weights, because they keep "
-                'changing; options={"freeze": False} would save the compilations so far'
+                'changing; leaving out the option "freeze" would save the compilations so far'
             )
         self._positions = steady

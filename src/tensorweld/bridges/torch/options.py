@@ -20,7 +20,7 @@ _DUMPS: Final = itertools.count()
 @dataclass(frozen=True, slots=True)
 class Options:
     shared: Settings
-    freeze: bool = True
+    freeze: bool = False
     fallback: bool = True
 
     def settings(self) -> Settings:

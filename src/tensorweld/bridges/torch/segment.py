@@ -6,10 +6,21 @@ from typing import Any, Final
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from tensorweld.bridges.torch.options import Options
 from tensorweld.bridges.torch.partition import WRITE
-from tensorweld.bridges.torch.tensors import TorchTensor, from_device, memory_of, to_array, to_tensor
+from tensorweld.bridges.torch.tensors import (
+    TorchTensor,
+    borrower,
+    from_device,
+    is_passed_flat,
+    layout_of,
+    materialized,
+    to_argument,
+    to_array,
+    to_tensor,
+)
 from tensorweld.driver.variant import make_variant
 from tensorweld.frontends.aten.importer import FxNode, Importer
 from tensorweld.frontends.aten.layouts import Layout
@@ -22,7 +33,6 @@ from tensorweld.library.tensor import Tensor, where
 
 _COPIED_BYTES: Final = 4096  # Smaller weights are copied at once. Larger ones are read when they are packed.
 
-_Reader = Callable[[TorchTensor], Array]
 _Call = Callable[[Sequence[TorchTensor]], list[TorchTensor]]
 
 
@@ -42,12 +52,18 @@ class Segment:
         self.sizes, self.options = sizes, options
         self.passed = [at for at, node in enumerate(inputs) if node not in frozen]
         self._calls: dict[Any, _Call] = {}
+        self._last: tuple[Any, _Call] | None = None
 
     def run(self, *tensors: TorchTensor) -> list[TorchTensor]:
-        strides = tuple([tensors[at].stride() for at in self.passed])
-        call = self._calls.get(strides)
+        # A model passes hundreds of weights, and PyTorch's guards compare them far sooner than Python could.
+        if (last := self._last) and last[0].check(*tensors):
+            return last[1](tensors)
+        tensors = tuple(map(materialized, tensors))
+        key = tuple([(x.dtype, x.shape, x.stride()) for x in tensors])
+        call = self._calls.get(key)
         if call is None:
-            call = self._calls[strides] = _Compilation(self, tensors).finish()
+            call = self._calls[key] = _Compilation(self, tensors).finish()
+        self._last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), call
         return call(tensors)
 
 
@@ -55,29 +71,23 @@ class _Compilation(Importer):
     def __init__(self, segment: Segment, tensors: Sequence[TorchTensor]) -> None:
         super().__init__(segment.sizes)
         self._segment, self._tensors = segment, tensors
-        self._readers: list[tuple[int, _Reader]] = []
         self._results: list[Tensor] = []
         self._aliases: list[tuple[int, int]] = []
         passed = set(segment.passed)
         self._on_gpu = any(node.meta["val"].is_cuda for node in (*segment.inputs, *segment.outputs))
         for at, node in enumerate(segment.inputs):
-            self.values[node] = self._input(at, self.sizes.type(node.meta["val"]), at in passed)
+            self.values[node] = self._input(tensors[at], self.sizes.type(node.meta["val"]), at in passed)
         for node in segment.nodes:
             if node.target is not WRITE:
                 self.add(node)
 
-    def _layout(self, at: int) -> Layout:
-        return Layout(tuple(self._tensors[at].shape), self._tensors[at].stride())
-
-    def _input(self, at: int, type: TensorType, is_passed: bool) -> Tensor:
-        layout = self._layout(at)
-        is_flat = not layout.is_row_major and layout.is_nested
-        read: _Reader = functools.partial(memory_of, span=layout.span) if is_flat else to_array
+    def _input(self, tensor: TorchTensor, type: TensorType, is_passed: bool) -> Tensor:
+        layout = layout_of(tensor)
+        is_flat = is_passed_flat(layout)
         if is_passed:
-            self._readers.append((at, read))
             x = self.parameter(TensorType(type.dtype, (layout.span,)) if is_flat else type)
         else:
-            load = functools.partial(read, self._tensors[at].detach())
+            load = functools.partial(to_argument, tensor.detach())
             is_small = type.nbytes <= _COPIED_BYTES
             x = Tensor(
                 self.b,
@@ -100,7 +110,11 @@ class _Compilation(Importer):
     def _write(self, node: FxNode) -> tuple[int, int, bool]:
         """Adds a result for an input's new value. Returns the input, its parameter, and if they alias."""
         at = self._segment.inputs.index(node.args[0])
-        parameter, layout, old = self._segment.passed.index(at), self._layout(at), self.values[node.args[0]]
+        parameter, layout, old = (
+            self._segment.passed.index(at),
+            layout_of(self._tensors[at]),
+            self.values[node.args[0]],
+        )
         new = self._unless_failed(broadcast_to(convert(self.values[node.args[1]], old.dtype), old.shape), old)
         if layout.is_dense:
             self._aliases.append((len(self._results), parameter))
@@ -122,17 +136,14 @@ class _Compilation(Importer):
         wrappers = [self._output(node) for node in self._segment.outputs]
         writes = [self._write(node) for node in self._segment.nodes if node.target is WRITE]
         graph = self.checks.finish(self.b, self.status, [x.value for x in self._results])
-        settings, readers = (
-            self._segment.options.settings().with_options(aliases=tuple(self._aliases)),
-            self._readers,
-        )
-        native = make_variant(
-            graph, settings, [read(self._tensors[at]) for at, read in readers]
-        ).compiled.call
-        on_gpu = self._on_gpu
+        settings = self._segment.options.settings().with_options(aliases=tuple(self._aliases))
+        passed, on_gpu = self._segment.passed, self._on_gpu
+        examples = [self._tensors[at].detach() for at in passed]
+        native = make_variant(graph, settings, _to_arguments(examples)).compiled.call
+        read = _to_arguments if on_gpu else borrower(examples)
 
         def call(tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
-            arrays = [read(tensors[at]) for at, read in readers]
+            arrays = read(tensors if len(passed) == len(tensors) else [tensors[at] for at in passed])
             results = native(*arrays)
             for (at, parameter, is_alias), result in zip(writes, results[len(wrappers) :], strict=True):
                 if on_gpu:
@@ -144,8 +155,12 @@ class _Compilation(Importer):
         return call
 
 
+def _to_arguments(tensors: Sequence[TorchTensor]) -> list[Any]:
+    return list(map(to_argument, tensors))
+
+
 def _write_back(tensor: TorchTensor, result: Any) -> None:
-    new = from_device(tensor.device, Layout(tuple(tensor.shape), tensor.stride()), result)
+    new = from_device(tensor.device, layout_of(tensor), result)
     if new.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(new)
 

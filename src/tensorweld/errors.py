@@ -76,6 +76,18 @@ class BadValueError(TensorweldError, ValueError):
     """A value is outside what an operation accepts."""
 
 
+class BadIntegerError(BadValueError, OverflowError):
+    """A number does not fit the type that must hold it."""
+
+
+class BadDivisorError(TensorweldError, ZeroDivisionError):
+    """A Python number is divided by zero."""
+
+
+class BadFloatError(TensorweldError, FloatingPointError):
+    """A floating-point error happened where the user asked for an exception."""
+
+
 class DeviceError(TensorweldError):
     """A GPU, its driver or the package that reaches it is missing, or has failed."""
 

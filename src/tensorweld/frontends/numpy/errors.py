@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorweld.errors import (
     BadIndexError,
+    BadIntegerError,
     BadValueError,
     LimitError,
     Location,
@@ -38,10 +39,6 @@ class BadTypeError(TensorweldError, TypeError):
 
 class BadAxisError(BadValueError, IndexError):
     """Like NumPy's AxisError, it is both a ValueError and an IndexError."""
-
-
-class BadIntegerError(TensorweldError, OverflowError):
-    """A Python integer does not fit the array's type."""
 
 
 class NotKnownError(UnsupportedError):

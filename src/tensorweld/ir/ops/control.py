@@ -5,7 +5,16 @@ from enum import Enum
 
 import numpy as np
 
-from tensorweld.errors import BadIndexError, BadValueError, Location, ShapeError, TensorweldError
+from tensorweld.errors import (
+    BadDivisorError,
+    BadFloatError,
+    BadIndexError,
+    BadIntegerError,
+    BadValueError,
+    Location,
+    ShapeError,
+    TensorweldError,
+)
 from tensorweld.ir.graph import Op, Regions, Types
 from tensorweld.ir.ops.checks import check_region, only_region
 from tensorweld.ir.types import DType, TensorType
@@ -60,6 +69,9 @@ class Fault(Enum):
     INDEX = BadIndexError
     VALUE = BadValueError
     MATRIX = BadMatrixError
+    OVERFLOW = BadIntegerError
+    DIVISOR = BadDivisorError
+    FLOAT = BadFloatError
 
 
 @dataclass(frozen=True, slots=True)

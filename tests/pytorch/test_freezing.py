@@ -1,5 +1,6 @@
 """Weights are read at each call. With `freeze` they are compiled in, and counted changes are noticed."""
 
+import copy
 import gc
 import weakref
 
@@ -10,7 +11,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from tensorweld.bridges.torch import freezing  # noqa: E402
+from tensorweld.bridges.torch import freezing, segment  # noqa: E402
 from tensorweld.runtime import weights  # noqa: E402
 from tensorweld.torch import backend  # noqa: E402
 
@@ -132,6 +133,27 @@ def test_another_view_of_the_same_memory_is_another_weight(freeze):
         check(model)
         model[0].weight.data = view(model[0].weight.data)
         check(model)
+
+
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_a_write_during_compilation_reaches_no_other_model(is_undone, monkeypatch, tmp_path):
+    monkeypatch.setenv("TENSORWELD_CACHE", str(tmp_path))
+    model, make_variant = net(192), segment.make_variant
+    twin = copy.deepcopy(model)
+
+    def disturbed(*arguments):
+        monkeypatch.setattr(segment, "make_variant", make_variant)
+        model[0].weight.data.neg_()
+        try:
+            return make_variant(*arguments)
+        finally:
+            model[0].weight.data.mul_(-1 if is_undone else 1)
+
+    monkeypatch.setattr(segment, "make_variant", disturbed)
+    check = checker()
+    with pytest.warns(RuntimeWarning, match="a weight changed while"):
+        check(model)
+    check(twin)
 
 
 def test_instances_of_a_module_keep_their_own_weights(programs):

@@ -11,9 +11,12 @@ A result is folded if it is small, or not much larger than the constants it is m
 are rearranged at compile time, but a splat, a broadcast or an iota never becomes a large constant.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Final
+
+import numpy as np
 
 from tensorweld.ir import ops, patterns
 from tensorweld.ir.graph import Graph, Node, Value
@@ -44,6 +47,8 @@ class Folder:
     def __init__(self, graph: Graph) -> None:
         constants = (node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant))
         self._budget = _PASSES_OVER_CONSTANTS * sum(op.type.size for op in constants) + 256 * SMALL
+        # Many small parts may be cut from one weight, and each read of a deferred one is of the whole.
+        self._read = functools.lru_cache(maxsize=1)(lambda op: op.array)
 
     def fold(self, node: Node) -> Sequence[ops.Constant] | None:
         """The node's results, if they can and should be computed at compile time."""
@@ -63,9 +68,15 @@ class Folder:
             self._budget -= cost
         if _is_large(node) and (constant := deferred(node)):
             return [constant]
-        arrays = evaluate_node(node, [_array(operand) for operand in node.operands])
-        # A view of a deferred constant could be one of a mapped file, or would keep the whole alive.
+        arrays = evaluate_node(node, [self._array(operand) for operand in node.operands])
+        # A view of a deferred constant would keep the whole alive.
         return [ops.Constant.of(array.copy()) for array in arrays]
+
+    def _array(self, value: Value) -> Array:
+        assert value.node is not None
+        if isinstance(value.op, ops.Constant) and value.op.is_deferred:
+            return np.asarray(self._read(value.op))
+        return evaluate_node(value.node, [self._array(operand) for operand in value.operands])[0]
 
 
 def _is_widened(x: Value) -> bool:
@@ -94,11 +105,6 @@ def _source(value: Value) -> Node | None:
     if node and isinstance(node.op, ops.Broadcast):
         node = node.operands[0].node
     return node if node and not node.operands and isinstance(node.op, ops.Constant | ops.Iota) else None
-
-
-def _array(value: Value) -> Array:
-    assert value.node is not None
-    return evaluate_node(value.node, [_array(operand) for operand in value.operands])[0]
 
 
 def _stored_size(node: Node) -> int:

@@ -4,8 +4,10 @@ So the steps from a model's weights to their packed form take no memory, and a s
 which arrives at the same digest, finds the packed weights already there.
 """
 
+import functools
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Final
 
 import xxhash
@@ -26,7 +28,7 @@ class _Recipe:
     depth: int
 
     def __call__(self) -> Array:
-        return _Evaluation(self.node).result(self.node)
+        return _Evaluation([self.node]).result(self.node)
 
 
 def deferred(node: Node) -> ops.Constant | None:
@@ -45,8 +47,25 @@ def origins(op: ops.Constant) -> set[ops.Constant]:
     """The constants that a recipe starts from. Any other constant is its own origin."""
     if not isinstance(op.source, _Recipe):
         return {op}
-    nodes = _Evaluation(op.source.node).nodes
+    nodes = _Evaluation([op.source.node]).nodes
     return {node.op for node in nodes if isinstance(node.op, ops.Constant)}
+
+
+def sharing_reads(constants: Sequence[ops.Constant]) -> Iterator[ops.Constant]:
+    """Equal constants, each to be read once and in turn.
+
+    Recipes that are cut from one weight, as the experts of a stack are, come together and read it only once.
+    """
+    groups: dict[ops.Constant, list[ops.Constant]] = {}
+    for op in constants:
+        groups.setdefault(max(origins(op), key=lambda x: (x.type.nbytes, x.digest), default=op), []).append(
+            op
+        )
+    for group in groups.values():
+        roots = {op: op.source.node for op in group if isinstance(op.source, _Recipe)}
+        evaluation = _Evaluation(list(roots.values()))
+        for op in group:
+            yield replace(op, source=functools.partial(evaluation.result, roots[op])) if op in roots else op
 
 
 def _described(node: Node) -> bytes:
@@ -75,10 +94,10 @@ def _ingredients(node: Node) -> list[Node]:
 class _Evaluation:
     """Computes each step once, and drops it after its last use."""
 
-    def __init__(self, root: Node) -> None:
-        self._uses = Counter([root])
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self._uses = Counter(roots)
         self._made: dict[Node, Array] = {}
-        pending = [root]
+        pending = list(self._uses)
         while pending:
             for node in _ingredients(pending.pop()):
                 pending += [] if node in self._uses else [node]

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -27,20 +27,33 @@ class Weight(Protocol):
 
 def all_resident(constants: Sequence[Weight]) -> list[Array]:
     """Makes the largest first, since its temporary copies then add least to the peak."""
-    arrays = {id(x): resident(x) for x in sorted(constants, key=lambda x: -x.type.nbytes)}
-    return [arrays[id(x)] for x in constants]
+    arrays = {_key(x): array for x in constants if (array := _at_hand(x)) is not None}
+    missing: Any = sorted(
+        {_key(x): x for x in constants if _key(x) not in arrays}.values(), key=lambda x: -x.type.nbytes
+    )
+    if missing and all(hasattr(x, "source") for x in missing):  # What the disk cache kept needs no passes.
+        from tensorweld.passes.recipes import sharing_reads
+
+        missing = sharing_reads(missing)
+    arrays |= {_key(x): resident(x) for x in missing}
+    return [arrays[_key(x)] for x in constants]
 
 
 def resident(constant: Weight) -> Array:
     """The constant's elements, where compiled code can read them for as long as the array is kept."""
-    if not constant.is_deferred:
-        return constant.array
-    key = constant.type, constant.digest
-    if (array := _RESIDENT.get(key)) is None:
+    if (array := _at_hand(constant)) is None:
         array = _aligned(constant.type)
         np.copyto(array, constant.array)
-        _RESIDENT[key] = array
+        _RESIDENT[_key(constant)] = array
     return array
+
+
+def _at_hand(constant: Weight) -> Array | None:
+    return _RESIDENT.get(_key(constant)) if constant.is_deferred else constant.array
+
+
+def _key(constant: Weight) -> tuple[TensorType, bytes]:
+    return constant.type, constant.digest
 
 
 def _aligned(type: TensorType) -> Array:

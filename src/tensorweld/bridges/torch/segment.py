@@ -21,12 +21,14 @@ from tensorweld.bridges.torch.tensors import (
     to_array,
     to_tensor,
 )
+from tensorweld.driver.notices import warn
 from tensorweld.driver.variant import make_variant
 from tensorweld.frontends.aten.importer import FxNode, Importer
 from tensorweld.frontends.aten.layouts import Layout
 from tensorweld.frontends.aten.site import convert
 from tensorweld.frontends.aten.types import Sizes
 from tensorweld.ir import ops
+from tensorweld.ir.ops.constant import ChangedWeightError
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor, where
@@ -62,9 +64,17 @@ class Segment:
         key = tuple([(x.dtype, x.shape, x.stride()) for x in tensors])
         call = self._calls.get(key)
         if call is None:
-            call = self._calls[key] = _Compilation(self, tensors).finish()
+            call = self._calls[key] = self._compile(tensors)
         self._last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), call
         return call(tensors)
+
+    def _compile(self, tensors: Sequence[TorchTensor]) -> _Call:
+        try:
+            return _Compilation(self, tensors).finish()
+        except ChangedWeightError:
+            warn("a weight changed while tensorweld compiled it in, so for now it is read at each call")
+            self.passed = list(range(len(self.inputs)))
+            return _Compilation(self, tensors).finish()
 
 
 class _Compilation(Importer):
@@ -73,7 +83,8 @@ class _Compilation(Importer):
         self._segment, self._tensors = segment, tensors
         self._results: list[Tensor] = []
         self._aliases: list[tuple[int, int]] = []
-        passed = set(segment.passed)
+        self._passed = segment.passed
+        passed = set(self._passed)
         self._on_gpu = any(node.meta["val"].is_cuda for node in (*segment.inputs, *segment.outputs))
         for at, node in enumerate(segment.inputs):
             self.values[node] = self._input(tensors[at], self.sizes.type(node.meta["val"]), at in passed)
@@ -111,7 +122,7 @@ class _Compilation(Importer):
         """Adds a result for an input's new value. Returns the input, its parameter, and if they alias."""
         at = self._segment.inputs.index(node.args[0])
         parameter, layout, old = (
-            self._segment.passed.index(at),
+            self._passed.index(at),
             layout_of(self._tensors[at]),
             self.values[node.args[0]],
         )
@@ -137,7 +148,7 @@ class _Compilation(Importer):
         writes = [self._write(node) for node in self._segment.nodes if node.target is WRITE]
         graph = self.checks.finish(self.b, self.status, [x.value for x in self._results])
         settings = self._segment.options.settings().with_options(aliases=tuple(self._aliases))
-        passed, on_gpu = self._segment.passed, self._on_gpu
+        passed, on_gpu = self._passed, self._on_gpu
         examples = [self._tensors[at].detach() for at in passed]
         native = make_variant(graph, settings, _to_arguments(examples)).compiled.call
         read = _to_arguments if on_gpu else borrower(examples)

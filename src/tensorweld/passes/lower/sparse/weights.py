@@ -78,9 +78,10 @@ class Finder:
     def _is_suspect(self, op: ops.Constant) -> bool:
         if op not in self._verdicts:
             positions = (_fractions() * op.type.size).astype(np.intp)
-            sample = op.array[np.unravel_index(positions, op.type.shape)].astype(DType.F64.numpy)
+            array = op.glimpse
+            sample = array[np.unravel_index(positions, op.type.shape)].astype(DType.F64.numpy)
             # Integers may have a zero point, and one for each output.
-            is_repeated = op.type.dtype.is_integer and _repeats(op.array, positions)
+            is_repeated = op.type.dtype.is_integer and _repeats(array, positions)
             self._verdicts[op] = bool(np.mean(sample == 0) >= _SUSPICIOUS) or is_repeated
         return self._verdicts[op]
 

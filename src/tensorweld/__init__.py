@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 from tensorweld.api import Executable, Program, build, compare, compile, load, parse, prune, quantize
 from tensorweld.errors import TensorweldError
 
+__version__ = "0.1.0"  # The build takes the distribution's version from this line.
+
 __all__ = ["Executable", "Program", "TensorweldError", "compile", "load", "parse"]
 __all__ += ["build", "compare", "prune", "quantize"]
 __all__ += ["cond", "fori_loop", "jit", "scan", "while_loop"]

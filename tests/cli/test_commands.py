@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from samples import ENDLESS_ON_NAN, EXAMPLE, cube, difference, identity
 
+from tensorweld import __version__
 from tensorweld.cli import display
 from tensorweld.driver import backends
 from tensorweld.runtime.backend import Backend, Compiled
@@ -26,7 +27,7 @@ runpy.run_module("tensorweld")
 def test_help_and_version(cli) -> None:
     assert all(name in cli("--help").out for name in ("run", "bench", "verify"))
     assert "half the digits" in " ".join(cli("verify -h").out.split())
-    assert re.search(r"version \d", cli("--version").out)
+    assert cli("--version").out == f"tensorweld, version {__version__}\n"
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

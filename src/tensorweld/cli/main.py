@@ -11,6 +11,7 @@ from typing import Any, Final, NoReturn
 
 import click
 
+from tensorweld import __version__
 from tensorweld.cli import display
 from tensorweld.cli.request import Compression, Request
 from tensorweld.errors import TensorweldError
@@ -101,7 +102,7 @@ def _with_compression(command: Callable[..., int]) -> Callable[..., int]:
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="tensorweld")
+@click.version_option(__version__)
 def commands() -> None:
     """Compile tensor programs to machine code, and run them.
 

@@ -10,6 +10,7 @@ from tensorweld.runtime.gpu.device import DEVICE_VARIABLE, Device, choose, forke
 from tensorweld.runtime.locks import ProcessLock
 
 _PACKAGES: Final[Mapping[str, str]] = {"cuda": "cuda.bindings.driver", "opencl": "pyopencl"}
+_DISTRIBUTIONS: Final[Mapping[str, str]] = {"cuda": "cuda-bindings nvidia-cuda-nvrtc", "opencl": "pyopencl"}
 
 _chosen: dict[tuple[str, str], Device] = {}  # By back end and the value of the variable.
 _opened: dict[tuple[str, int], Device] = {}
@@ -36,7 +37,7 @@ def _open(backend: str, wanted: str) -> Device:
     except ImportError as error:
         raise DeviceError(
             f"the {backend} back end needs a package that cannot be imported: {error}",
-            fix=f"pip install 'tensorweld[{backend}]'",
+            fix=f"pip install {_DISTRIBUTIONS[backend]}",
         ) from error
     driver = importlib.import_module(f"tensorweld.runtime.gpu.{backend}")
     names = driver.device_names()

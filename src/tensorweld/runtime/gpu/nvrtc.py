@@ -84,7 +84,7 @@ def _call(name: str, *arguments: object) -> list[Any]:
         status, *results = getattr(_binding(), name)(*arguments)
     except (ImportError, RuntimeError) as error:  # The library is looked for at the first call.
         problem = f"NVIDIA's compiler, NVRTC, cannot be loaded: {error}"
-        raise DeviceError(problem, fix="pip install 'tensorweld[cuda]'") from error
+        raise DeviceError(problem, fix="pip install cuda-bindings nvidia-cuda-nvrtc") from error
     _check(name, status)
     return list(results)
 

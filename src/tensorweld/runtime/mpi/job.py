@@ -41,7 +41,7 @@ def _member() -> "Member":
     except (ImportError, RuntimeError) as error:
         raise UnsupportedError(
             f"running on several ranks needs mpi4py and an MPI library: {error}",
-            fix="pip install 'tensorweld[mpi]', and mpich too if the machine has no MPI",
+            fix="pip install mpi4py, and mpich too if the machine has no MPI",
         ) from error
     if not mpi.Is_initialized() or mpi.Is_finalized():
         raise UnsupportedError("MPI has not been started, or has been finalized", fix="leave both to mpi4py")

@@ -60,6 +60,7 @@ class Frame:
         self.target = target
         self.windows: dict[Value, Window] = {}
         self.epoch = self.b.epoch()
+        self.part: dict[Var, set[int]] = {}  # If it makes only some pieces of a concatenation, their bounds.
         self._bound: dict[Var, Expr] = {}
 
     @contextmanager

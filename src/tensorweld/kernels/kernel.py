@@ -1,12 +1,15 @@
 """Turns one fusion into one kernel."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.kernels.frame import Frame, Window
-from tensorweld.kernels.loops.expr import INDEX
-from tensorweld.kernels.loops.statements import Kernel
+from tensorweld.kernels.loops.expr import INDEX, Expr
+from tensorweld.kernels.loops.statements import Kernel, Launch
 from tensorweld.kernels.nests.fold import emit_fold
 from tensorweld.kernels.nests.matmul import emit_matmul
 from tensorweld.kernels.nests.scan import emit_scan
@@ -16,8 +19,9 @@ from tensorweld.kernels.nests.sorting.parts import emit_partition
 from tensorweld.kernels.nests.sparse import emit_sparse
 from tensorweld.kernels.nests.store import emit_map, emit_scatter
 from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
-from tensorweld.plan.index import ZERO, Division
-from tensorweld.plan.nest import Pattern
+from tensorweld.plan.bounds import Span
+from tensorweld.plan.index import ZERO, Division, Var
+from tensorweld.plan.nest import Nest, Pattern, is_long_join, joins_small_pieces
 from tensorweld.plan.signature import kernel_signature
 from tensorweld.plan.steps import Fusion, Stage
 from tensorweld.target.cpu import Target
@@ -34,6 +38,7 @@ _EMITTERS: Mapping[Pattern, Callable[[Frame, Stage], None]] = {
     Pattern.PARTITION: emit_partition,
     Pattern.SORT: emit_sort,
 }
+_PART_PIECES = 16
 _TINY = 64  # Points in a nest. Up to here a kernel may be inlined, to keep its values in registers.
 
 
@@ -62,21 +67,80 @@ def _build(fusion: Fusion, target: Target) -> Kernel:
     for at, value in enumerate(parameters):
         buffer = Buffer(Space.PARAMETER, at, value.type.nbytes)
         frame.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)
-    task, tasks = frame.b.symbol(INDEX), 1
-    for tile in reversed(fusion.tiles):
-        frame.define(tile, task / tasks % tile.extent)
-        tasks *= tile.extent
+    task, (first, *others) = frame.b.symbol(INDEX), fusion.stages
+    if not others and joins_small_pieces(first.nest) and (parts := _parts(first.nest)):
+        whole = Stage(first.nest, {var: Span(ZERO, var.extent) for var in first.nest.variables}, None)
+        for number, bounds in enumerate(parts):
+            with frame.b.when(task.eq(number)):
+                _launch_part(frame, whole, bounds, (), task)
+        tasks = len(parts)
+    else:
+        _emit_tile(frame, fusion, task)
+        tasks = math.prod(tile.extent for tile in fusion.tiles)
+    inline = points <= _TINY and not fusion.parallel
+    return Kernel(task, tasks, fusion.parallel, inline, len(parameters), frame.b.local_bytes, frame.b.body)
+
+
+def _emit_tile(frame: Frame, fusion: Fusion, task: Expr) -> None:
+    _define_tiles(frame, fusion.tiles, task)
     last_reader = {term.value: stage for stage in fusion.stages for term in stage.nest.reads}
     spare: list[Buffer] = []
     for stage in fusion.stages:
         for value in stage.nest.results if stage.staged is not None else ():
             frame.windows[value] = _staging_window(frame, value, stage, fusion, spare)
         frame.epoch = frame.b.epoch()
-        _EMITTERS[stage.nest.pattern](frame, stage)
+        for bounds in (parts := _parts(stage.nest)):
+            _launch_part(frame, stage, bounds, fusion.tiles, task)
+        if not parts:
+            _EMITTERS[stage.nest.pattern](frame, stage)
         finished = (frame.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
         spare += [buffer for buffer in finished if buffer.space is Space.LOCAL]
-    inline = points <= _TINY and not fusion.parallel
-    return Kernel(task, tasks, fusion.parallel, inline, len(parameters), frame.b.local_bytes, frame.b.body)
+
+
+def _define_tiles(frame: Frame, tiles: Sequence[Var], task: Expr) -> None:
+    stride = 1
+    for tile in reversed(tiles):
+        frame.define(tile, task / stride % tile.extent)
+        stride *= tile.extent
+
+
+def _parts(nest: Nest) -> list[dict[Var, set[int]]]:
+    """Each few pieces of a long concatenation get a function. LLVM's time is quadratic in the size of one."""
+    op = nest.node.op
+    if not (isinstance(op, ops.Concatenate) and is_long_join(nest)):
+        return []
+    var = nest.variables[op.axis]
+    if var in nest.vector[1:]:  # It is a few vectors long at most, and cannot be cut.
+        return []
+    bounds = [0, *itertools.accumulate(x.shape[op.axis] for x in nest.node.operands)]
+    return [{var: set(bounds[at : at + _PART_PIECES + 1])} for at in range(0, len(bounds) - 1, _PART_PIECES)]
+
+
+def _launch_part(
+    frame: Frame, stage: Stage, bounds: dict[Var, set[int]], tiles: Sequence[Var], task: Expr
+) -> None:
+    inner, number = Frame(frame.target), frame.b.allocate(INDEX.itemsize)
+    frame.b.store(number, 0, task)
+    passed = _PassedWindows(frame.windows, number)
+    inner.windows, inner.part = passed, bounds
+    _define_tiles(inner, tiles, inner.b.load(Buffer(Space.PARAMETER, 0, number.nbytes), INDEX, 0))
+    emit_map(inner, stage)
+    kernel = Kernel(inner.b.symbol(INDEX), 1, False, False, len(passed.buffers), 0, inner.b.body)
+    frame.b.emit(Launch(kernel, tuple(passed.buffers)))
+
+
+class _PassedWindows(dict[Value, Window]):
+    """Makes a parameter of each of the caller's windows that a function uses."""
+
+    def __init__(self, callers: Mapping[Value, Window], *first: Buffer) -> None:
+        self.buffers = list(first)
+        self._callers = callers
+
+    def __missing__(self, value: Value) -> Window:
+        window = self._callers[value]
+        self[value] = replace(window, buffer=Buffer(Space.PARAMETER, len(self.buffers), window.buffer.nbytes))
+        self.buffers.append(window.buffer)
+        return self[value]
 
 
 def _staging_window(frame: Frame, value: Value, stage: Stage, fusion: Fusion, spare: list[Buffer]) -> Window:

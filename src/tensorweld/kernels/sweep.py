@@ -92,7 +92,8 @@ class Sweep:
         self._frame = frame
         self._nest = stage.nest
         self._loops = stage.loops
-        self._cuts = _cuts(stage.nest, _SMALL_CODE_BUDGET if frame.target.small_code else _CODE_BUDGET)
+        budget = _SMALL_CODE_BUDGET if frame.target.small_code else _CODE_BUDGET
+        self._cuts = frame.part or _cuts(stage.nest, budget)
 
     def over(self, variables: Sequence[Var], points: list[Point], unroll: int = 1) -> Iterator[list[Point]]:
         """Extends `points` by these loops. A step of the vector loop gives up to `unroll` points."""
@@ -139,8 +140,9 @@ class Sweep:
                 cuts = {
                     cut + move for cut in cuts for move in (-((cut - origin) % lanes), (origin - cut) % lanes)
                 }
-        size = var.extent * scale
-        for low, high in itertools.pairwise([0, *sorted(cut for cut in cuts if 0 < cut < size), size]):
+        ends = self._frame.part.get(var, {0, var.extent})
+        first, last = min(ends) * scale, max(ends) * scale
+        for low, high in itertools.pairwise([first, *sorted(x for x in cuts if first < x < last), last]):
             if piece := clipped(self._frame, start * scale, extent * scale, low, high):
                 yield piece
 

@@ -10,13 +10,14 @@ from tensorweld.ir.ops import Placement
 from tensorweld.ir.types import pick
 from tensorweld.plan.costs import instructions
 from tensorweld.plan.index import Indices
-from tensorweld.plan.nest import Nest, Term, is_control, storage, updated
+from tensorweld.plan.nest import Nest, Term, is_control, is_long_join, storage, updated
 from tensorweld.plan.terms import TermWriter, can_inline
 from tensorweld.plan.tuning import Tuning
 
 _STORE_COST = 4  # Instructions' worth, for each element.
 _NEST_COST = 100  # The same, for each nest.
 _MAX_TERMS = 600  # Bounds straight-line code, which LLVM is slow on.
+_TERMS_PER_PIECE = 10  # The same, in a long concatenation.
 _LARGE_CARRY = 1024  # Elements. A loop replaces it in place if it can, and so it counts as updated.
 _HUGE_BYTES = 1 << 28
 _MAX_COPIES = 32
@@ -80,7 +81,7 @@ def _against_inlining(
     value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float, long: bool, tuning: Tuning
 ) -> str:
     evaluations, size = sum(term.evaluations for term in uses.values()), value.type.size
-    code = max(long * 2, len(uses) / _MAX_COPIES, *(len(nest.terms) / _MAX_TERMS for nest, _ in uses))
+    code = max(long * 2, len(uses) / _MAX_COPIES, *(len(nest.terms) / _most_terms(nest) for nest, _ in uses))
     # A large value of which little is used gets more room, and a huge one is never stored for this.
     mostly_unused = size >= 64 * max(evaluations, 1 << 10)
     if code > (1 if not mostly_unused else 4 if value.type.nbytes < _HUGE_BYTES else math.inf):
@@ -91,6 +92,10 @@ def _against_inlining(
             f"inlined, its {cost:.0f} instructions would run {evaluations / size:.1f} times for each element"
         )
     return ""
+
+
+def _most_terms(nest: Nest) -> int:
+    return _TERMS_PER_PIECE * len(nest.node.operands) if is_long_join(nest) else _MAX_TERMS
 
 
 def _always_stored(nodes: Iterable[Node]) -> Iterator[tuple[Value, str]]:

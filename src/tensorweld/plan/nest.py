@@ -16,6 +16,8 @@ from tensorweld.ir.types import Array
 from tensorweld.plan.index import Index, Indices, Var
 
 _MOST_STACKED = 16  # Pieces.
+_MOST_JOINED = 64
+_SMALL_PIECE = 2048  # Elements.
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +175,16 @@ def storage(value: Value) -> Value:
     while isinstance(value.op, ops.Reshape | ops.Pin):
         value = value.operands[0]
     return value
+
+
+def is_long_join(nest: Nest) -> bool:
+    """Whether it concatenates so many pieces that its code should be several functions."""
+    return isinstance(nest.node.op, ops.Concatenate) and len(nest.node.operands) > _MOST_JOINED
+
+
+def joins_small_pieces(nest: Nest) -> bool:
+    """Such a nest is shared out by pieces. Cutting each of them to a tile would cost more than copying it."""
+    return is_long_join(nest) and all(x.type.size <= _SMALL_PIECE for x in nest.node.operands)
 
 
 def stacked_loop(nest: Nest) -> Var | None:

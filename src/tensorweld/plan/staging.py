@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.ops import Placement
-from tensorweld.plan.nest import Nest
+from tensorweld.plan.nest import Nest, joins_small_pieces
 from tensorweld.plan.steps import Fusion
 from tensorweld.plan.tiling import Tiling, Tilings
 from tensorweld.plan.tuning import Tuning
 
 _MAX_STAGES = 16
+_MAX_READS = 128  # Each is offered in turn, and pricing an offer takes time for each of the others.
 
 
 @dataclass(eq=False)
@@ -106,6 +107,10 @@ class Stager:
             return "it keeps an update in place"
         if len(reader.nests) + len(group.nests) > _MAX_STAGES:
             return f"a kernel has at most {_MAX_STAGES} stages"
+        if sum(len(self._reads[nest]) for nest in reader.nests) > _MAX_READS:
+            return f"its reader already reads over {_MAX_READS} tensors"
+        if joins_small_pieces(root) or joins_small_pieces(reader.nests[0]):
+            return "a concatenation of many small pieces is a kernel of its own"
         private = only_reader and not deadlines
         if not (private or group.tiling.sizes or reader.tiling.sizes or self._tilings.launches_are_dear):
             return "it is needed in several places, and small enough to stay in cache"

@@ -1,5 +1,7 @@
 """Writes a whole program's loop IR as one LLVM module."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import cast
 
 from tensorweld.backends.cpu.instructions import write_expr, write_store
@@ -8,13 +10,14 @@ from tensorweld.backends.cpu.writer import FunctionWriter, ModuleWriter, type_of
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.expr import Expr, Prim
-from tensorweld.memory.buffer import Buffer
+from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.runtime import abi
 from tensorweld.target.cpu import Target
 
 ENTRY = "run"
 SHARER = "share"  # Starts the name of each function that hands a kernel to the pool.
 _BLOCK_LAUNCHES = 128  # LLVM takes time that is quadratic in the length of a basic block.
+_MOST_ARGUMENTS = 256  # And in the number of these. A kernel with more is passed a closure.
 _READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
 
@@ -173,18 +176,36 @@ class _Statements(FunctionWriter):
 
     def _launch(self, launch: s.Launch) -> None:
         kernel = launch.kernel
+        is_wide = kernel.parameters > _MOST_ARGUMENTS
         if kernel not in self.module.kernels:
             function = _kernel(self.module, kernel, self._local_bytes)
-            self.module.kernels[kernel] = (
-                _sharer(self.module, kernel, function) if kernel.parallel else function
-            )
-        # Found at the start, all addresses would be live at once, which LLVM is slow on.
-        locate = self.address if self._exits else self.address_here
-        pointers = [*(["%context"] if kernel.parallel else []), "%local", *map(locate, launch.buffers)]
-        self.lines.append(f"call void {self.module.kernels[kernel]}({_pointers(pointers)})")
+            is_shared = kernel.parallel and not is_wide
+            self.module.kernels[kernel] = _sharer(self.module, kernel, function) if is_shared else function
+        function = self.module.kernels[kernel]
+        if is_wide:
+            self.run_tasks(kernel, function, chain(["%local"], map(self.address_here, launch.buffers)))
+        else:
+            # Found at the start, all addresses would be live at once, which LLVM is slow on.
+            locate = self.address if self._exits else self.address_here
+            pointers = [*(["%context"] if kernel.parallel else []), "%local", *map(locate, launch.buffers)]
+            self.lines.append(f"call void {function}({_pointers(pointers)})")
         self._launches += 1
         if self._launches % _BLOCK_LAUNCHES == 0:
             self._end_block()
+
+    def run_tasks(self, kernel: s.Kernel, function: str, pointers: Iterable[str]) -> None:
+        """Calls a kernel that takes its pointers in a closure."""
+        closure = self.at_start(f"alloca ptr, i64 {1 + kernel.parameters}")
+        for index, pointer in enumerate(pointers):
+            slot = self.value(f"getelementptr ptr, ptr {closure}, i64 {index}")
+            self.lines.append(f"store ptr {pointer}, ptr {slot}")
+            if (index + 1) % _BLOCK_LAUNCHES == 0:
+                self._end_block()
+        if kernel.parallel:
+            arguments = f"ptr %context, ptr {function}, ptr {closure}, i64 {kernel.tasks}"
+            self.lines.append(f"call void {_service(self, abi.CONTEXT_PARALLEL_FOR)}({arguments})")
+        else:
+            self.lines.append(f"call void {function}(ptr {closure}, i64 0, i64 {kernel.tasks}, i64 0)")
 
     def _communicate(self, exchange: s.Communicate) -> None:
         job = _service(self, abi.CONTEXT_JOB)
@@ -215,14 +236,10 @@ def _service(w: FunctionWriter, offset: int) -> str:
 
 def _sharer(module: ModuleWriter, kernel: s.Kernel, function: str) -> str:
     """Hands a parallel kernel to the pool. Written at each launch, it would take LLVM quadratic time."""
-    w = FunctionWriter(module)
+    w = _Statements(module)
     pointers = ["%local", *(f"%p{index}" for index in range(kernel.parameters))]
-    closure = w.at_start(f"alloca ptr, i64 {len(pointers)}")
-    for index, pointer in enumerate(pointers):
-        slot = w.value(f"getelementptr ptr, ptr {closure}, i64 {index}")
-        w.lines.append(f"store ptr {pointer}, ptr {slot}")
-    arguments = f"ptr %context, ptr {function}, ptr {closure}, i64 {kernel.tasks}"
-    w.lines += [f"call void {_service(w, abi.CONTEXT_PARALLEL_FOR)}({arguments})", "ret void"]
+    w.run_tasks(kernel, function, pointers)
+    w.lines.append("ret void")
     parameters = _pointers(["%context", *pointers])
     return module.define("define internal void ", f"({parameters}) noinline #0 {w.text()}", SHARER)
 
@@ -230,8 +247,11 @@ def _sharer(module: ModuleWriter, kernel: s.Kernel, function: str) -> str:
 def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
     """A parallel kernel is a task for the pool, with its pointers in a closure; a serial one takes them."""
     w = _Statements(module)
-    buffers = [f"%p{index}" for index in range(kernel.parameters)]
-    if kernel.parallel:
+    is_wide = kernel.parameters > _MOST_ARGUMENTS
+    buffers = [] if is_wide else [f"%p{index}" for index in range(kernel.parameters)]
+    if is_wide:
+        w.tables[Space.PARAMETER] = w.at_start("getelementptr ptr, ptr %closure, i64 1")
+    if kernel.parallel or is_wide:
         parameters = "ptr %closure, i64 %begin, i64 %end, i64 %worker"
         for index, name in enumerate(["%locals", *buffers]):
             slot = w.at_start(f"getelementptr ptr, ptr %closure, i64 {index}")

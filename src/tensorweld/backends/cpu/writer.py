@@ -9,8 +9,6 @@ from tensorweld.kernels.loops.statements import Kernel, Routine, Variable
 from tensorweld.memory.buffer import ALIGNMENT, Buffer, Space
 from tensorweld.target.cpu import Target
 
-_POINTER_TABLES = {Space.INPUT: "%inputs", Space.OUTPUT: "%outputs", Space.WEIGHT: "%weights"}
-
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
     element = ("float" if dtype is DType.F32 else "double") if dtype.is_float else f"i{dtype.bits}"
@@ -46,13 +44,6 @@ def _listed(pairs: Sequence[tuple[str, str]]) -> str:
     return ", ".join(" ".join(pair) for pair in pairs)
 
 
-def _find(buffer: Buffer, write: Callable[[str], str]) -> str:
-    if buffer.space is Space.ARENA:
-        return write(f"getelementptr i8, ptr %scratch, i64 {buffer.at}")
-    entry = write(f"getelementptr ptr, ptr {_POINTER_TABLES[buffer.space]}, i64 {buffer.at}")
-    return write(f"load ptr, ptr {entry}")
-
-
 class ModuleWriter:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -77,6 +68,7 @@ class FunctionWriter:
         self.block = "start"
         self.lines: list[str] = []
         self.prologue: list[str] = []
+        self.tables = {Space.INPUT: "%inputs", Space.OUTPUT: "%outputs", Space.WEIGHT: "%weights"}
         self._addresses: dict[Buffer | Variable, str] = {}
         self._count = 0
 
@@ -132,22 +124,28 @@ class FunctionWriter:
 
     def address_here(self, buffer: Buffer) -> str:
         """As `address`, but one that is the caller's or in the arena is found here, not at the start."""
-        if buffer in self._addresses or buffer.space not in (Space.ARENA, *_POINTER_TABLES):
+        if buffer in self._addresses or buffer.space not in (Space.ARENA, *self.tables):
             return self.address(buffer)
-        return _find(buffer, self.value)
+        return self._find(buffer, self.value)
+
+    def _find(self, buffer: Buffer, write: Callable[[str], str]) -> str:
+        if buffer.space is Space.ARENA:
+            return write(f"getelementptr i8, ptr %scratch, i64 {buffer.at}")
+        entry = write(f"getelementptr ptr, ptr {self.tables[buffer.space]}, i64 {buffer.at}")
+        return write(f"load ptr, ptr {entry}")
 
     def _locate(self, place: Buffer | Variable) -> str:
         if isinstance(place, Variable):
             return self.at_start(f"alloca {type_of(place)}")
         match place.space:
-            case Space.PARAMETER:
+            case Space.PARAMETER if place.space not in self.tables:
                 return f"%p{place.at}"
             case Space.PRIVATE:
                 alignment = min(ALIGNMENT, 1 << max(place.nbytes, 8).bit_length() - 1)
                 return self.at_start(f"alloca [{place.nbytes} x i8], align {alignment}")
             case Space.LOCAL:
                 return self.at_start(f"getelementptr i8, ptr %local, i64 {place.at}")
-        return _find(place, self.at_start)
+        return self._find(place, self.at_start)
 
     def element(self, base: str, dtype: DType, index: Expr) -> tuple[str, str]:
         """The type and value of a pointer to an element, or of a vector of pointers."""

@@ -21,7 +21,8 @@ KINDS = {
     **{fn.spelling: fn.kinds for fn in Fn},
     **{name: special.kinds for name, special in SPECIAL.items()},
     **dict.fromkeys(("batch_norm_grad", "batch_norm_inference", "batch_norm_training"), Kind.FLOAT),
-    **dict.fromkeys(("cholesky", "fft", "triangular_solve"), Kind.INEXACT),
+    **dict.fromkeys(("cholesky", "exp2", "fft", "log2", "triangular_solve"), Kind.INEXACT),
+    **dict.fromkeys(("cpu_digamma_ffi", "cpu_lgamma_ffi"), Kind.FLOAT),
     **dict.fromkeys(
         ("Eigh", "LuDecomposition", "ProductOfElementaryHouseholderReflectors", "Qr"), Kind.INEXACT
     ),

@@ -273,3 +273,20 @@ def test_open_sizes_that_disagree_are_reported_at_the_op() -> None:
     text = main(f"%x: {OPEN}, %y: {OPEN}", f"%r = stablehlo.add %x, %y : {OPEN}", OPEN)
     with pytest.raises(ShapeError, match=r"2:1: add needs operands of one type, got \[f32\[1\], f32\[2\]\]"):
         run(text, f32(1), f32(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("op", "given", "wanted"),
+    [
+        ("stablehlo.exp2 %x", [-149, 0.5, 127, 128, -np.inf, np.nan], [2**-149, 2**0.5, 2**127, np.inf, 0, np.nan]),
+        ("stablehlo.log2 %x", [2**-149, 8, 3, 0, -1, np.inf], [-149, 3, np.log2(3), -np.inf, np.nan, np.inf]),
+        ("stablehlo.fma %x, %x, %x", [-1, 1, 2, 3, 0.5, np.inf], [0, 2, 6, 12, 0.75, np.inf]),
+        ("stablehlo.custom_call @cpu_lgamma_ffi(%x)", [1, 2, 5, 0, -1, np.nan], [0, 0, np.log(24), np.inf, np.inf, np.nan]),
+        ("stablehlo.custom_call @cpu_digamma_ffi(%x)", [1, 2, 3, 4, -1, np.nan], np.array([0, 1, 1.5, 11 / 6, np.nan, np.nan]) - np.euler_gamma),
+    ],
+)  # fmt: skip
+def test_the_functions_that_jax_0_12_writes(op: str, given: list[float], wanted: list[float]) -> None:
+    type = "tensor<6xf32>"
+    signature = f"({type}) -> {type}" if "custom_call" in op else type
+    text = f"func.func @main(%x: {type}) -> {type} {{ %y = {op} : {signature}\n return %y : {type} }}"
+    np.testing.assert_allclose(run(text, np.float32(given))[0], np.float32(wanted), rtol=2e-7)

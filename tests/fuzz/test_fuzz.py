@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
 
 def test_generated_code_agrees_with_the_reference(tmp_path):
-    campaign = Campaign(tmp_path).run(seed=0, programs=200, keep_going=True)
+    campaign = Campaign(tmp_path).run(seed=0, programs=240, keep_going=True)
     assert not campaign.faults, campaign.summary()
     counts = campaign.counts
     assert counts["threaded"] > 20

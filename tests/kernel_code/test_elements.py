@@ -120,6 +120,37 @@ def test_binary_ops_comparisons_and_select(dtype: DType) -> None:
     check([*calls, (ops.Select(), [2, 0, 1])], x, y, np.arange(len(x)) % 3 == 0)
 
 
+def fma_operands(dtype: DType) -> list[Array]:
+    """Special values, products that cancel, and sums just off a tie, at every scale that the type has."""
+    random, info, count = np.random.default_rng(2), dtype.finfo, 6000
+    digits, least = int(info.nmant), int(info.minexp)
+    special = [each.ravel() for each in np.meshgrid(*[edge_values(dtype)[::3]] * 3)]
+    x, y, z = (any_bits(DType.F64, count, random) for _ in range(3))
+    x, y = (np.frexp(each)[0] * 2 for each in (x, y))
+    # A product of 1 + ulp and 1 - ulp is just short of 1, so beside a larger addend it is almost a tie.
+    steps = random.integers(0, 3, count // 2) * 2.0**-digits
+    x[::2], y[::2] = np.sign(x[::2]) * (1 + steps), 1 + steps * random.choice([-1, 1], count // 2)
+    gaps = random.choice([0, 1, digits, digits + 1, digits + 2, -digits, -2 * digits, 300, -300], count)
+    z = np.where(gaps == 0, -x * y, np.frexp(z)[0] * 2)
+    scales = random.choice([0, least, least - digits // 2, least - digits - 1, int(info.maxexp) - 1], count)
+    ours = np.ldexp(x, scales // 2), np.ldexp(y, scales - scales // 2), np.ldexp(z, scales + gaps)
+    return [np.concatenate([a, b.astype(dtype.numpy)]) for a, b in zip(special, ours, strict=True)]
+
+
+@pytest.mark.parametrize("dtype", [DType.F8E5M2, DType.BF16, DType.F16, DType.F32, DType.F64], ids=str)
+def test_fma_rounds_once_with_or_without_the_instruction(dtype: DType) -> None:
+    check([(ops.Apply(Fn.FMA), [0, 1, 2])], *fma_operands(dtype))
+
+
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.F16, DType.F32, DType.F64], ids=str)
+def test_fma_keeps_what_a_product_would_lose(dtype: DType) -> None:
+    step = float(dtype.finfo.eps)
+    # The second sum is just short of a tie. Rounded through a wider float, it would go up to the even.
+    rows = [1 + step, 1 + step], [1 - step, (1 - step) * step / 2], [-1, 1 + step]
+    got = evaluate((ops.Apply(Fn.FMA), [0, 1, 2]), [np.array(row, dtype.numpy) for row in rows])
+    assert got.tolist() == [-(step**2), 1 + step]
+
+
 @pytest.mark.parametrize("dtype", [DType.I8, DType.I32, DType.U32], ids=str)
 def test_integer_ops_with_a_constant(dtype: DType) -> None:
     functions = Fn.DIVIDE, Fn.REMAINDER, Fn.POWER, Fn.SHIFT_LEFT, Fn.SHIFT_RIGHT, Fn.SHIFT_RIGHT_SIGNED

@@ -123,8 +123,11 @@ def test_the_example_package_installs_a_back_end(tmp_path):
 
 
 def test_the_kit_passes_pjrt():
-    pytest.importorskip("jax")
-    assert faults("pjrt") == {"cbrt/complex<f32>": "unsupported"}
+    jax = pytest.importorskip("jax")
+    # XLA's CPU has no fma of narrow floats, and before jax 0.12 none at all.
+    types = ["f16", "bf16"] + (["f32", "f64"] if jax.__version_info__ < (0, 12) else [])
+    lacking = ["cbrt/complex<f32>", *(f"fma/{dtype}" for dtype in types)]
+    assert faults("pjrt") == dict.fromkeys(lacking, "unsupported")
 
 
 @pytest.mark.skipif(suite_folder("testdata") is None, reason="TENSORWELD_STABLEHLO_TESTS is not set")

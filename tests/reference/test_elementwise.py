@@ -61,7 +61,7 @@ def test_scalars_and_arrays_agree_for_every_type(fn: Fn) -> None:
     for dtype in DType:
         if dtype.kind in fn.kinds and not (fn is Fn.COMPLEX and dtype.bits < 32):
             values = special_values(dtype)
-            operands = [values, np.roll(values, 3)][: fn.arity]
+            operands = [values, np.roll(values, 3), np.roll(values, 5)][: fn.arity]
             together = run(ops.Apply(fn), *operands)
             alone = [run(ops.Apply(fn), *(x[index, ...] for x in operands)) for index in range(len(values))]
             if dtype in (DType.F64, DType.C128):  # NumPy's vector code may round differently.

@@ -77,6 +77,6 @@ def every_function():
         functions = [fn for fn in Fn if x.dtype.kind in fn.kinds and fn is not Fn.COMPLEX]
         if x.dtype.is_narrow_float:  # The functions are those of f32.
             functions = [Fn.ADD, Fn.MAXIMUM, Fn.FLOOR, Fn.SQRT]
-        results += [apply(fn, *[x, x.reverse(0)][: fn.arity]) for fn in functions]
+        results += [apply(fn, *[x, x.reverse(0), x][: fn.arity]) for fn in functions]
         results += [x.astype(dtype) for dtype in dtypes]
     return b.finish([x.value for x in results]), inputs

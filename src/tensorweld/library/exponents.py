@@ -42,17 +42,30 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def ldexp(x: Tensor, n: Tensor) -> Tensor:
-    """x * 2**n for a signed n of 32 bits or more. Of the two products, only the second can round."""
+    """x * 2**n for a signed n of 32 bits or more."""
     width, bias, signed = _format(x.dtype)
     fraction, exponent = frexp(x)
     total = exponent.astype(signed) + _within(n, 4 * bias).astype(signed)
-    total = _within(total, bias + 2 * width)
-    first, second = (((half + bias) << width).view(x.dtype) for half in (total >> 1, total - (total >> 1)))
-    return fraction * first * second
+    return _scaled(fraction, _within(total, bias + 2 * width))
+
+
+def _scaled(x: Tensor, n: Tensor) -> Tensor:
+    """x * 2**n for an x near 1. Of the two products, only the second can round."""
+    width, bias, _ = _format(x.dtype)
+    first, second = (((half + bias) << width).view(x.dtype) for half in (n >> 1, n - (n >> 1)))
+    return x * first * second
 
 
 def _within(n: Tensor, limit: int) -> Tensor:
     return t.minimum(t.maximum(n, -limit), limit)
+
+
+def exp2(x: Tensor) -> Tensor:
+    """Exact for a whole x."""
+    width, bias, signed = _format(x.dtype)
+    x = _within(x, bias + 2 * width)
+    whole = t.round_even(x)
+    return _scaled(t.exp((x - whole) * math.log(2)), whole.astype(DType.I32).astype(signed))
 
 
 def _split_log(x: Tensor) -> tuple[Tensor, Tensor]:

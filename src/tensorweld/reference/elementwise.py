@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from functools import cache
+from itertools import starmap
 from typing import Final
 
 import numpy as np
@@ -11,7 +13,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.reference import numbers
-from tensorweld.reference.numbers import bits_of, dtype_of, narrow, native, total_order, wide
+from tensorweld.reference.numbers import bits_of, dtype_of, narrow, native, to_odd, total_order, wide
 
 
 def _sign(x: Array) -> Array:
@@ -127,6 +129,28 @@ def _shift_right_signed(x: Array, count: Array) -> Array:
     return np.asarray((bits_of(x) << spare).astype(signed) >> steps)
 
 
+def _fma(x: Array, y: Array, z: Array) -> Array:
+    if x.dtype == np.float64:
+        operands = np.broadcast(x, y, z)
+        return np.fromiter(starmap(_double_fma, operands), np.float64, operands.size).reshape(operands.shape)
+    product, addend = wide(x) * wide(y), wide(z)  # The product of narrower floats is exact.
+    total = np.asarray(product + addend)
+    from_addend = total - product
+    return to_odd(total, (product - (total - from_addend)) + (addend - from_addend))
+
+
+def _double_fma(x: float, y: float, z: float) -> float:
+    if not (x and y and math.isfinite(x) and math.isfinite(y)):
+        return x * y + z
+    if not math.isfinite(z):
+        return z
+    exact = Fraction(x) * Fraction(y) + Fraction(z)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
 def _stored(x: Array) -> Array:
     return x
 
@@ -175,6 +199,7 @@ FUNCTIONS: Final[Mapping[Fn, tuple[Callable[[Array], Array], Callable[..., Array
     Fn.SHIFT_RIGHT: (_stored, lambda x, count: _shift(x, count, np.right_shift)),
     Fn.SHIFT_RIGHT_SIGNED: (_stored, _shift_right_signed),
     Fn.COMPLEX: (native, _complex),
+    Fn.FMA: (_stored, _fma),
 }
 
 _COMPARISONS: Final[Mapping[Direction, np.ufunc]] = {

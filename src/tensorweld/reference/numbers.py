@@ -35,11 +35,11 @@ def narrow(x: Array, dtype: DType) -> Array:
     if dtype.is_narrow_float and x.dtype == np.float64:
         # ml_dtypes goes through float32, which would round twice.
         single = x.astype(np.float32)
-        x = _to_odd(single, x - single)
+        x = to_odd(single, x - single)
     return x.astype(dtype.numpy, copy=False)
 
 
-def _to_odd(rounded: Array, error: Array) -> Array:
+def to_odd(rounded: Array, error: Array) -> Array:
     """Moves each inexact value to its odd neighbour, so that a later rounding sees no false tie."""
     inexact_and_even = (np.abs(error) > 0) & (bits_of(rounded) & 1 == 0)
     towards = np.copysign(np.inf, error).astype(rounded.dtype)
@@ -93,4 +93,4 @@ def _integer_to_odd_double(x: Array) -> Array:
         return x.astype(np.float64)
     high, low = (x >> 32).astype(np.float64) * 2.0**32, (x & 0xFFFFFFFF).astype(np.float64)
     total = high + low
-    return _to_odd(total, low - (total - high))
+    return to_odd(total, low - (total - high))

@@ -48,7 +48,7 @@ def importer(aval: Any) -> Callable[[Array], Any]:
         data, kind = importer(core.physical_aval(aval)), aval.dtype._impl
         return lambda array: jax.random.wrap_key_data(data(array), impl=kind)
     devices = jax.local_devices(backend="cpu")[:1]
-    sharding, put = jax.sharding.SingleDeviceSharding(devices[0]), _jax.batched_device_put
+    sharding, put = jax.sharding.make_single_device_sharding(devices[0]), _jax.batched_device_put
     plain = core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
     shared = _jax.HostBufferSemantics.ZERO_COPY
     return lambda array: put(plain, sharding, (array,), devices, False, False, shared, True)

@@ -90,7 +90,9 @@ def _gains(layers: Sequence[Layer], tracks: Tracks) -> dict[Node, Array]:
     gains = {x.node: np.ones(len(tracks.writes[x.node].labels)) for x in layers if x.node in tracks.writes}
     makers = {node.results[0]: node for node in gains}
     for (node, position), track in tracks.cuts.items():
-        if not isinstance(node.op, ops.Apply) or (maker := makers.get(node.operands[1 - position])) is None:
+        if not isinstance(node.op, ops.Apply) or node.op.fn.arity != 2:
+            continue
+        if (maker := makers.get(node.operands[1 - position])) is None:
             continue
         makers[node.results[0]] = maker
         x, fn = node.operands[position], node.op.fn

@@ -115,6 +115,8 @@ CUSTOM_CALLS: Handlers = {
     "AllocateBuffer": _uninitialized,
     "ApproxTopK": _approximate_top_k,
     "TopK": _top_k,
+    "cpu_digamma_ffi": chlo.OPS["chlo.digamma"],
+    "cpu_lgamma_ffi": chlo.OPS["chlo.lgamma"],
     "shape_assertion": _shape_assertion,
     "stablehlo.dynamic_approx_top_k": _approximate_top_k,
     "stablehlo.dynamic_reduce_window": _dynamic_reduce_window,

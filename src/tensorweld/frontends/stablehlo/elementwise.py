@@ -8,6 +8,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import Shape
+from tensorweld.library.special import EXP2, LOG2
 
 _COMPARE_TYPES = ("NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED")
 
@@ -48,5 +49,7 @@ OPS: Handlers = {
     "stablehlo.clamp": _clamp,
     "stablehlo.compare": _compare,
     "stablehlo.convert": _convert,
+    "stablehlo.exp2": lambda site: EXP2(site.b, site.operand),
+    "stablehlo.log2": lambda site: LOG2(site.b, site.operand),
     "stablehlo.select": _select,
 }

@@ -54,6 +54,7 @@ class Fn(Enum):
     SHIFT_RIGHT = "shift_right_logical", 2, Kind.INTEGER
     SHIFT_RIGHT_SIGNED = "shift_right_arithmetic", 2, Kind.INTEGER
     COMPLEX = "complex", 2, Kind.FLOAT
+    FMA = "fma", 3, Kind.FLOAT  # x * y + z, rounded once.
 
     def __init__(self, spelling: str, arity: int, kinds: Kind) -> None:
         self.spelling = spelling
@@ -90,7 +91,7 @@ class Apply(Elementwise):
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         x = exactly(self.fn.arity, operands)[0]
-        if operands[-1] != x:
+        if operands.count(x) != len(operands):
             raise ShapeError(f"{self.fn.spelling} needs operands of one type, got {list(operands)}")
         if x.dtype.kind not in self.fn.kinds or (self.fn is Fn.COMPLEX and x.dtype.bits < 32):
             raise ShapeError(f"{self.fn.spelling} is not defined for {x.dtype}")

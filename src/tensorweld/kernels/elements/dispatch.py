@@ -11,6 +11,7 @@ from tensorweld.kernels.elements.integers import BOOL_FUNCTIONS, INTEGER_FUNCTIO
 from tensorweld.kernels.elements.reals import apply_to_floats
 from tensorweld.kernels.elements.storage import register_dtype
 from tensorweld.kernels.loops.expr import Expr, select
+from tensorweld.kernels.math import odd_fma
 from tensorweld.target.cpu import Target
 
 
@@ -33,6 +34,9 @@ def compute(op: ops.Elementwise, operands: Sequence[Expr], dtypes: Sequence[DTyp
 def _apply(fn: ops.Fn, operands: Sequence[Expr], dtype: DType, target: Target) -> Expr:
     if not dtype.is_float:
         return (BOOL_FUNCTIONS if dtype is DType.BOOL else INTEGER_FUNCTIONS)[fn](*operands)
+    if fn is ops.Fn.FMA and dtype.is_narrow_float:  # Through f32, it would round twice.
+        total = odd_fma(*(convert(x, dtype, DType.F64, target) for x in operands))
+        return convert(total, DType.F64, dtype, target)
     # The type with no zero would turn a result that underflows in f32 into NaN.
     wide = DType.F64 if dtype is DType.F8E8M0FNU else dtype.accumulator
     result = apply_to_floats(fn, [convert(x, dtype, wide, target) for x in operands], target)

@@ -124,4 +124,5 @@ _MATH: Final[Mapping[Fn, Callable[..., Expr]]] = {
     Fn.REMAINDER: functions.remainder,
     Fn.POWER: _power,
     Fn.ATAN2: functions.atan2,
+    Fn.FMA: functions.fma,
 }

@@ -5,6 +5,7 @@ A lane's result depends on the target, but never on the lane count or on the oth
 
 from tensorweld.kernels.math.arithmetic import Arithmetic
 from tensorweld.kernels.math.exponential import exp, expm1, logistic
+from tensorweld.kernels.math.fused import fma, odd_fma
 from tensorweld.kernels.math.logarithm import log, log1p
 from tensorweld.kernels.math.powers import cbrt, power, rsqrt
 from tensorweld.kernels.math.remainder import remainder
@@ -19,9 +20,11 @@ __all__ = [
     "erf",
     "exp",
     "expm1",
+    "fma",
     "log",
     "log1p",
     "logistic",
+    "odd_fma",
     "power",
     "remainder",
     "rsqrt",

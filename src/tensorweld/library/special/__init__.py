@@ -1,4 +1,4 @@
-"""The elementwise functions of the chlo dialect, in primitives.
+"""The elementwise functions of the chlo dialect, and two of StableHLO's, in primitives.
 
 Narrow floats are computed in f32, or in f64 where f32 is, and rounded once.
 """
@@ -12,7 +12,7 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, Kind
-from tensorweld.library import complex, elementary, tensor
+from tensorweld.library import complex, elementary, exponents, tensor
 from tensorweld.library.complex import Complex, in_double
 from tensorweld.library.special import bessel, complex_inverse, error_function, exact, gamma, zeta
 from tensorweld.library.tensor import Tensor
@@ -55,6 +55,9 @@ def _inexact(name: str, on_real: Callable[[Tensor], Tensor], on_complex: Callabl
 def _is(x: Tensor, infinity: float) -> Tensor:
     return x.astype(x.dtype.accumulator) == infinity  # Some 8-bit floats cannot spell an infinity.
 
+
+EXP2: Final = _inexact("exp2", exponents.exp2, lambda z: complex.exp(z.scaled(math.log(2))))
+LOG2: Final = _inexact("log2", exponents.log2, lambda z: complex.log(z).scaled(math.log2(math.e)))
 
 SPECIAL: Final[Mapping[str, Special]] = {
     special.name: special

@@ -56,7 +56,6 @@ The shapes of these results depend on the data, so they are errors for a traced 
   `partition` sorts the whole axis. The signs of eigenvectors and singular vectors may differ.
 - Where NumPy's answer depends on the processor or the C library, it may differ: a cast of NaN or of a float
   that is out of range to an integer, the sign of `maximum(0.0, -0.0)`, and complex infinities and NaN.
-- A Python integer that does not fit the array's type raises `ValueError`, not `OverflowError`.
 
 An index out of range raises `IndexError`, and a matrix that is singular or not positive definite raises
 `LinAlgError`, when the compiled function is called.

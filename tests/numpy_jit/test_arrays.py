@@ -135,8 +135,6 @@ def test_statements_in_machine_code(line):
         ("np.put(x, k, 1, 'fold')", ValueError, "mode"),
         ("np.add(x, 1, order='f').strides", Exception, "depends on the order"),
         ("x[: k[0]]", Exception, "fixed length"),
-        ("TABLE[0] = 1", Exception, "outside the function"),
-        ("np.add.at(TABLE[1:], 0, 1)", Exception, "outside the function"),
         ("y = x.T * 2; y.reshape(-1)[0] = 1; r = y + 1", Exception, "may or may not share"),
     ],
 )

@@ -6,13 +6,13 @@ import math
 import subprocess
 import sys
 import types
-from collections import deque, namedtuple
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy import zeros
-from numpy_jit.twins import assert_same, check, floats
+from numpy_jit.twins import assert_same, check, counting_traces, floats
 
 import tensorweld as tw
 from tensorweld.frontends.numpy import trace
@@ -24,13 +24,13 @@ STATE = np.zeros(3)
 
 def counted(function, **options):
     """The compiled function, and a list with an entry for each trace."""
-    traces = []
+    traces, compiled = [], tw.jit(function, **{"backend": "reference", **options})
 
-    def noting(*arguments, **named):
-        traces.append(1)
-        return function(*arguments, **named)
+    def noting(*arguments):
+        with counting_traces(traces):
+            return compiled(*arguments)
 
-    return tw.jit(noting, **{"backend": "reference", **options}), traces
+    return noting, traces
 
 
 def padded(x):
@@ -234,28 +234,23 @@ def test_lower_explain_and_options():
 
 def test_specialisations_are_bounded_and_warned_of():
     f, traces = counted(lambda x: x + 1)
-    with pytest.warns(RuntimeWarning, match=r"`arg0` keeps changing \(float64\[0\]") as warned:
+    with pytest.warns(RuntimeWarning, match=r"`x` keeps changing \(float64\[0\]") as warned:
         for size in [*range(40), 39, 20, 0]:
             f(np.ones(size))
     assert (len(traces), len(warned), warned[0].filename) == (41, 1, __file__)
 
 
-def test_threads_share_one_trace():
-    f, traces = counted(padded, backend="cpu")
+def test_threads_share_one_compilation():
+    f = tw.jit(padded)
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(f, floats(8, 3))), list(map(padded, floats(8, 3))))
-    assert len(traces) == 1
-
-
-def test_frozen_random_numbers_are_warned_of():
-    for f in (lambda x, _: x + np.random.rand(), lambda x, rng: x + rng.random()):
-        with pytest.warns(RuntimeWarning, match="random numbers once"):
-            tw.jit(f, backend="reference")(floats(2), np.random.default_rng(0))
+    assert f.compilations == 1
 
 
 def test_a_leaked_array_cannot_be_used():
-    kept = deque()
-    tw.jit(lambda x: kept.append(x + 1), backend="reference")(floats(2))
+    with pytest.raises(LookupError) as caught:
+        tw.jit(lambda x: (_ for _ in ()).throw(LookupError(x + 1)))(floats(2))
+    kept = caught.value.args
     for use in (lambda: kept[0] + 1, lambda: np.asarray(kept[0]), lambda: tw.jit(lambda x: x + kept[0])(1.0)):
         with pytest.raises(tw.TensorweldError, match="outside the function"):
             use()
@@ -266,7 +261,7 @@ def test_a_global_cannot_be_assigned_an_array():
         global STATE
         STATE = STATE + x
 
-    with pytest.raises(tw.TensorweldError, match="'STATE', which lives outside"):
+    with pytest.raises(tw.TensorweldError, match="`STATE`, which lives outside"):
         tw.jit(f)(1.0)
 
 

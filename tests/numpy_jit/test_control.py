@@ -143,7 +143,7 @@ def writes_either(x):
     [
         (two_names, "two names"),
         (abandons, "from a copy"),
-        (leaks, "outside the function, loop body"),
+        (leaks, "changes an object of type list"),
         (writes_either, "may or may not share"),
         (lambda x: tw.fori_loop(0, 3, lambda i, u: u[1:], x), r"f64\[4\] and f64\[3\]"),
         (lambda x: tw.fori_loop(0, 3, lambda i, u: (u, u), x), "structure"),

@@ -63,8 +63,8 @@ def test_the_kit_tells_wrong_from_unsupported_and_from_broken(install):
 def test_a_plug_in_gets_weights_apart_and_reports_checks(install):
     table, modules = np.arange(4096, dtype=np.float32), []
     install(lambda module: modules.append(module) or through_the_reference(module))
-    pick = tw.jit(lambda at: np.take(table, at), backend="theirs")
-    assert_array_equal(pick(np.array([5, -1])), [5, 4095])
+    pick = tw.compile(tw.jit(lambda at: np.take(table, at)).lower(np.zeros(2, int)), backend="theirs")
+    assert_array_equal(pick(np.array([5, -1])), [[5, 4095]])
     assert [x.shape for x in modules[0].weights] == [(4096,)]
     assert len(modules[0].text) < 4096
     with pytest.raises(BadIndexError):

@@ -14,13 +14,13 @@ from tensorweld.ir.graph import Graph, Op
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
-def graph_digest(graph: Graph) -> str:
+def graph_digest(graph: Graph, with_elements: bool = True) -> str:
     """Of the ops and how they connect. Locations and the texts of failures are left out."""
     from tensorweld.ir import ops
 
     def attributes(op: Op) -> object:
         if isinstance(op, ops.Constant):
-            return "Constant", op.type, op.digest
+            return "Constant", op.type, op.digest if with_elements else None
         return ("Check", len(op.failures)) if isinstance(op, ops.Check) else plain(op)
 
     digest = xxhash.xxh3_128()

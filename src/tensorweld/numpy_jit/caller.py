@@ -1,16 +1,17 @@
-"""Writes a Python function for each trace, since walking the arguments would cost more than most calls.
+"""Writes a Python function for each trace, which checks a call, runs the program and gives the results.
 
-def attempt(args, kwargs):
-    if not (len(args) == 2): return MISS
-    ...
-    if not (type(v1) is float): return MISS
-    results = run(v0, array(v1))
-    return results[0]
+def attempt(*args, **kwargs):
+    while True:
+        if not (len(args) == 2): break
+        ...
+        if not (type(v1) is float): break
+        results = run(v0, array(v1))
+        return results[0]
+    return miss(args, kwargs)
 """
 
 import copy
-import itertools
-from collections import defaultdict
+import types
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Final, TypeAlias
@@ -20,201 +21,126 @@ import numpy as np
 from tensorweld.errors import ArgumentError, BadValueError
 from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.arguments import Role, role
-from tensorweld.frontends.numpy.recording import Output, Recording
+from tensorweld.frontends.numpy.outer import Source
+from tensorweld.frontends.numpy.recording import Recording
+from tensorweld.frontends.numpy.results import Output
 from tensorweld.ir import ops
 from tensorweld.ir.resident import Resident
 from tensorweld.ir.types import Array
+from tensorweld.numpy_jit.guards import Guards
 
-Attempt: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Run: TypeAlias = Callable[..., tuple[Array, ...]]
 MISS: Final = object()  # The call needs another trace.
 
 
-def make_attempt(
-    recording: Recording, leaves: Sequence[Any], run: Callable[..., tuple[Array, ...]]
-) -> Attempt:
-    writer = _Writer(recording, leaves)
+def make_attempt(recording: Recording, run: Run) -> types.FunctionType:
+    """It takes the arguments of the user's function, and gives its result or MISS."""
+    writer = _Writer(recording)
     writer.match_call()
     writer.call(run)
     writer.give_results()
-    text = "\n    ".join(["def attempt(args, kwargs):", *writer.lines])
-    exec(compile(text, "<tw.jit>", "exec"), writer.constants)
-    attempt: Attempt = writer.constants["attempt"]
+    body = "".join(f"        {line}\n" for line in writer.lines)
+    text = f"def attempt(*args, **kwargs):\n    while True:\n{body}    return miss(args, kwargs)"
+    scope: dict[str, Any] = writer.constants | {"miss": lambda args, kwargs: MISS}
+    exec(compile(text, "<tw.jit>", "exec"), scope)
+    attempt: types.FunctionType = scope.pop("attempt")
     return attempt
 
 
-class _Writer:
-    """Nothing of the user's is written into the text: it is all in `constants`."""
+def with_fallback(attempt: types.FunctionType, miss: Callable[..., Any]) -> types.FunctionType:
+    """The same, but it gives `miss(args, kwargs)` in place of MISS."""
+    return types.FunctionType(attempt.__code__.replace(), attempt.__globals__ | {"miss": miss})
 
-    def __init__(self, recording: Recording, leaves: Sequence[Any]) -> None:
-        self.lines: list[str] = []
-        self.constants: dict[str, Any] = {"__name__": __name__, "MISS": MISS}
-        self._recording, self._samples = recording, leaves
-        self._leaves = [""] * len(leaves)
-        self._branches: dict[trees.Branch, str] = {}
+
+class _Writer(Guards):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording)
         self._outputs: dict[Output, str] = {}
-        self._numbers = itertools.count()
-        self._on_device = any(isinstance(leaves[leaf], Resident) for leaf in recording.inputs)
+        self._on_device = any(isinstance(self._samples[leaf], Resident) for leaf in recording.inputs)
 
-    def _name(self, value: object) -> str:
-        name = f"c{next(self._numbers)}"
-        self.constants[name] = value
-        return name
-
-    def _let(self, expression: str) -> str:
-        name = f"v{next(self._numbers)}"
-        self.lines.append(f"{name} = {expression}")
-        return name
-
-    def _need(self, condition: str) -> None:
-        self.lines.append(f"if not ({condition}): return MISS")
-
-    def match_call(self) -> None:
-        recording = self._recording
-        keywords = f"len(kwargs) == {len(recording.named)}" if recording.named else "not kwargs"
-        self._need(f"len(args) == {len(recording.positional)} and {keywords}")
-        for at, tree in enumerate(recording.positional):
-            self._match(tree, self._let(f"args[{at}]"))
-        for key, tree in recording.named.items():
-            self._need(f"{self._name(key)} in kwargs")
-            self._match(tree, self._let(f"kwargs[{self._name(key)}]"))
-        if len(recording.named) > 1:  # A function that takes `**named` sees their order.
-            self._need(f"tuple(kwargs) == {self._name(tuple(recording.named))}")
-        mutable = [name for branch, name in self._branches.items() if trees.is_mutable(branch.kind)]
-        if recording.changes and len(mutable) > 1:
-            self._need(f"len({{{', '.join(f'id({name})' for name in mutable)}}}) == {len(mutable)}")
-        if conditions := recording.tape.conditions(self._leaves, self._name):
-            # Tracing again raises the error at the user's line.
-            self.lines += ["try:", *(f"    if not ({each}): return MISS" for each in conditions)]
-            self.lines.append("except (ArithmeticError, ValueError, TypeError): return MISS")
-
-    def _match(self, tree: trees.Tree, x: str) -> None:
-        if isinstance(tree, trees.Leaf):
-            self._leaves[tree.position] = x
-            self._need(self._leaf_test(self._samples[tree.position], x))
-        elif isinstance(tree, trees.Static):
-            self._need(f"{x} is {self._name(tree.value)} or {self._equals(x, tree.value)}")
-        elif tree in self._branches:
-            self._need(f"{x} is {self._branches[tree]}")
-        else:
-            self._branches[tree] = x
-            self._need(f"type({x}) is {self._name(tree.kind)}")
-            if tree.marker is not None:
-                self._need(f"{x} is {self._name(tree.marker)} or {x} == {self._name(tree.marker)}")
-            for child, part in zip(tree.children, self._parts(tree, x), strict=True):
-                self._match(child, self._let(part))
-
-    def _equals(self, x: str, value: Any) -> str:
-        """Equal values may still differ, as 1 and True do in a frozenset, or range(0) and range(3, 3)."""
-        test = f"type({x}) is {self._name(type(value))} and {x} == {self._name(value)}"
-        return (
-            test if type(value) in (int, str, bytes) else f"{test} and repr({x}) == {self._name(repr(value))}"
-        )
-
-    def _leaf_test(self, sample: Any, x: str) -> str:
-        test, kind = f"type({x}) is {self._name(type(sample))}", role(sample)
-        if kind is Role.ARRAY:
-            dtype = self._name(sample.dtype)
-            test += f" and {x}.shape == {sample.shape} and ({x}.dtype is {dtype} or {x}.dtype == {dtype})"
-            test += f" and {'' if sample.flags.c_contiguous else 'not '}{x}.flags.c_contiguous"
-        return test
-
-    def _parts(self, tree: trees.Branch, x: str) -> list[str]:
-        if issubclass(tree.kind, list | tuple):
-            self._need(f"len({x}) == {len(tree.keys)}")
-            return [f"{x}[{at}]" for at in tree.keys]
-        if not trees.is_mutable(tree.kind):
-            return [f"{x}.{key}" for key in tree.keys]
-        if tree.kind is defaultdict:
-            self._need(f"{x}.default_factory is {self._name(tree.factory)}")
-        if not issubclass(tree.kind, dict):
-            x = self._let(f"{self._name(trees.reader(tree.kind))}({x})")
-        if all(type(key) is str for key in tree.keys):
-            self._need(f"tuple({x}) == {self._name(tree.keys)}")
-        else:
-            self._need(self._equals(self._let(f"tuple({x})"), tree.keys))
-        return [f"{x}[{self._name(key)}]" for key in tree.keys]
-
-    def call(self, run: Callable[..., tuple[Array, ...]]) -> None:
-        recording, array = self._recording, self._name(np.array)
-        names = [self._leaves[leaf] for leaf in recording.inputs]
+    def call(self, run: Run) -> None:
+        recording, array = self._recording, self.name(np.array)
+        names = [self.leaf(leaf) for leaf in recording.inputs]
         samples = [self._samples[leaf] for leaf in recording.inputs]
         passed = [
             x if role(sample) is Role.ARRAY else f"{array}({x})"
             for x, sample in zip(names, samples, strict=True)
         ]
-        writes = _Writes(recording)
-        everything = f"({''.join(f'{x}, ' for x in names)})"
+        constant = [source for source, outside in recording.outer.arrays if outside.is_constant]
+        writes = _Writes(recording, [source.path for source in constant])
+        everything = f"({''.join(f'{x}, ' for x in [*names, *map(self.at, constant)])})"
         # The native call declines to write to a dense array that overlaps another. It cannot see the rest.
-        if recording.written and any(role(x) is Role.ARRAY and not x.flags.c_contiguous for x in samples):
-            self.lines.append(f"{self._name(writes.check)}({everything})")
-        self.lines.append(f"results = {self._name(run)}({', '.join(passed)})")
+        is_strided = any(role(x) is Role.ARRAY and not x.flags.c_contiguous for x in samples)
+        if recording.written and (is_strided or constant):
+            self.lines.append(f"{self.name(writes.check)}({everything})")
+        self.lines.append(f"results = {self.name(run)}({', '.join(passed)})")
         if recording.written:
             copied = " or ".join(f"results[{result}] is not {names[at]}" for result, at in recording.written)
-            self.lines.append(f"if {copied}: {self._name(writes.copy_back)}({everything}, results)")
+            self.lines.append(f"if {copied}: {self.name(writes.copy_back)}({everything}, results)")
 
     def give_results(self) -> None:
         result = self._build(self._recording.result)
         changes = [(branch, new, self._children(new)) for branch, new in self._recording.changes.items()]
         for branch, new, values in changes:
-            self.lines.append(
-                f"{self._name(trees.refill)}({self._branches[branch]}, {self._name(new.keys)}, {values})"
-            )
+            self._refill(self.branches[branch], new, values)
         self.lines.append(f"return {result}")
+
+    def _refill(self, x: str, tree: trees.Branch, values: str) -> None:
+        keys = tuple(map(self._recording.outer.real, tree.keys))
+        self.lines.append(f"{self.name(trees.refill)}({x}, {self.name(keys)}, {values})")
 
     def _children(self, tree: trees.Branch) -> str:
         return f"({''.join(f'{self._build(child)}, ' for child in tree.children)})"
 
     def _build(self, tree: trees.Tree) -> str:
-        restore = self._recording.restore
+        real = self._recording.outer.real
         if isinstance(tree, trees.Leaf):
-            return self._output(self._recording.outputs[tree.position])
+            output = self._recording.outputs[tree.position]
+            return self.at(output) if isinstance(output, Source) else self._output(output)
         if isinstance(tree, trees.Static):
-            value = self._name(restore(tree.value))
-            return (
-                f"{self._name(copy.copy)}({value})"
-                if isinstance(tree.value, set | bytearray | np.ndarray)
-                else value
-            )
-        if tree in self._branches:
-            return self._branches[tree]
-        if tree.marker is not None and (marker := restore(tree.marker)) is not tree.marker:
-            return self._name(marker)
-        kind = self._name(restore(tree.kind))
+            value = self.name(real(tree.value))
+            is_mutable = isinstance(tree.value, set | bytearray | np.ndarray)
+            return f"{self.name(copy.copy)}({value})" if is_mutable else value
+        if tree in self.branches:
+            return self.branches[tree]
+        kind = self.name(real(tree.kind))
         if tree.kind is tuple:
             return self._children(tree)
         if not trees.is_mutable(tree.kind):
-            return f"{self._name(trees.assemble)}({kind}, {self._children(tree)})"
-        x = self._branches[tree] = self._let(
-            f"{self._name(trees.blank)}({kind}, {self._name(restore(tree.factory))})"
+            return f"{self.name(trees.assemble)}({kind}, {self._children(tree)})"
+        x = self.branches[tree] = self.let(
+            f"{self.name(trees.blank)}({kind}, {self.name(real(tree.factory))})"
         )
-        values = self._children(tree)
-        self.lines.append(f"{self._name(trees.refill)}({x}, {self._name(tree.keys)}, {values})")
+        self._refill(x, tree, self._children(tree))
         return x
 
     def _output(self, output: Output) -> str:
-        x = self._leaves[output.position] if output.is_argument else f"results[{output.position}]"
-        if output.view is None:
+        x = self.leaf(output.position) if output.is_argument else f"results[{output.position}]"
+        if not output.views:
             if self._on_device and not output.is_argument:
                 return x  # Making a scalar of it would wait for the device.
             return x + {Role.SCALAR: "[()]", Role.PYTHON: ".item()"}.get(output.role, "")
         if output not in self._outputs:
-            over = partial(_copied_view, output.view.over) if self._on_device else output.view.over
-            self._outputs[output] = self._let(f"{self._name(over)}({x})")
+            for view, shift in output.views:
+                made = self.name(partial(_copied_view, view) if self._on_device else view)
+                x = f"{made}({x})" if shift is None else f"{made}({x}, int(results[{shift}]))"
+            self._outputs[output] = self.let(x)
         return self._outputs[output]
 
 
-def _copied_view(over: Callable[[Array], Array], x: Any) -> object:
+def _copied_view(over: Callable[..., Array], x: Any, *shift: int) -> object:
     """A device array has no views."""
     from tensorweld.runtime.gpu.arrays import DeviceArray, beside
 
-    return beside(x, over(np.asarray(x))) if isinstance(x, DeviceArray) else over(x)
+    return beside(x, over(np.asarray(x), *shift)) if isinstance(x, DeviceArray) else over(x, *shift)
 
 
 class _Writes:
     """For written arguments that the compiled code could not use as they are."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._written, self._names = recording.written, recording.names
+    def __init__(self, recording: Recording, others: Sequence[str]) -> None:
+        """`others` name arrays that follow the inputs: they were read, but are constants in the program."""
+        self._written, self._names = recording.written, [*recording.names, *others]
         last = recording.graph.nodes[-1] if recording.graph.nodes else None
         values = last.operands[1:] if last and isinstance(last.op, ops.Check) else recording.graph.results
         self._places = [getattr(values[result].node, "where", None) for result, _ in recording.written]

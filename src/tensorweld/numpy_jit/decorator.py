@@ -2,28 +2,34 @@
 
 import functools
 import inspect
-import reprlib
+import types
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Final, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Final, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
 from tensorweld import api
 from tensorweld.driver.notices import warn
+from tensorweld.driver.pickling import Picklable, reduce_wrapper
 from tensorweld.driver.settings import check_settings
 from tensorweld.driver.specialise import MAX_SPECIALISATIONS, WARN_AT_COMPILATION
 from tensorweld.driver.variant import Variant, make_variant
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.numpy.arguments import Role, role
-from tensorweld.frontends.numpy.rebinding import JITTED
+from tensorweld.frontends.numpy.outer import History
+from tensorweld.frontends.numpy.rebinding import Compiled
 from tensorweld.frontends.numpy.recording import Recording, parameter_names, record
+from tensorweld.frontends.numpy.results import Output
 from tensorweld.frontends.numpy.trace import running
 from tensorweld.frontends.numpy.trees import is_record
 from tensorweld.frontends.origins import TracedOrigins
 from tensorweld.frontends.source import GraphSource
-from tensorweld.ir.graph import Aliases
-from tensorweld.numpy_jit.caller import MISS, Attempt, make_attempt
+from tensorweld.ir.graph import Aliases, Graph
+from tensorweld.ir.types import Array
+from tensorweld.numpy_jit.caller import MISS, Run, make_attempt, with_fallback
+from tensorweld.numpy_jit.programs import Programs
 from tensorweld.runtime.locks import ProcessLock
 
 if TYPE_CHECKING:
@@ -31,25 +37,15 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
 
 _TRIED_FIRST: Final = 4
-
-
-class Jitted(Protocol[P, R_co]):
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-
-    def lower(self, *args: P.args, **kwargs: P.kwargs) -> api.Program: ...
-
-    def explain(self, *args: P.args, **kwargs: P.kwargs) -> "Report": ...
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any: ...
+_RETRIES: Final = 8  # Another thread may change what a function reads while it is being traced.
 
 
 @overload
-def jit(function: Callable[P, R], /, **options: Any) -> Jitted[P, R]: ...
+def jit(function: Callable[P, R], /, **options: Any) -> "Jitted[P, R]": ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(**options: Any) -> Callable[[Callable[P, R]], "Jitted[P, R]"]: ...
 def jit(function: Any = None, /, **options: Any) -> Any:
     """Compiles a function of NumPy arrays, at its first call with each set of shapes. See docs/numpy.md.
 
@@ -64,24 +60,11 @@ def jit(function: Any = None, /, **options: Any) -> Any:
         return type(function)(jit(function.__func__, **options))
     if not callable(function):
         raise ArgumentError(f"jit takes a function, but got {function!r}", fix="give options by name")
-    if inspect.ismethod(function):  # Its object is an argument, so a changed attribute is noticed.
+    if inspect.ismethod(function):  # Its object is an argument, so the function may assign to it.
         return _bound(jit(function.__func__, **options), function.__self__)
     if is_record(type(function)):
         return _bound(jit(type(function).__call__, **options), function)
-    traces = _Traces(function, options)
-
-    # A function, not an object: it is quicker to call, and binds as a method does.
-    @functools.wraps(function)
-    def jitted(*args: Any, **kwargs: Any) -> Any:
-        for attempt in traces.recent:
-            result = attempt(args, kwargs)
-            if result is not MISS:
-                return result
-        return traces.call(args, kwargs)
-
-    vars(jitted).update(lower=traces.lower, explain=traces.explain)
-    JITTED[jitted] = function
-    return jitted
+    return Jitted(function, options)
 
 
 def _bound(jitted: Any, instance: Any) -> Any:
@@ -92,100 +75,151 @@ def _bound(jitted: Any, instance: Any) -> Any:
     return bound
 
 
-class _Traces:
-    """Keeps the most recently used. A call that finds its own among the first few takes no lock."""
+class Jitted(Compiled, Picklable, Generic[P, R]):
+    """Keeps the most recently used traces. A call that finds its own among the first few takes no lock."""
 
-    def __init__(self, function: Any, options: dict[str, Any]) -> None:
-        self.recent: tuple[Attempt, ...] = ()
-        self._all: tuple[Attempt, ...] = ()
-        self._function, self._options = function, options
+    # With `__call__` in a slot, a call goes straight to the code that was written for the latest trace.
+    __slots__ = ("__call__", "__dict__", "__weakref__", "_traces")
+    __call__: Callable[P, R]
+
+    def __init__(self, function: Callable[P, R], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._traces = traces = _Traces(function, options, self)
+        self.__call__ = lambda *args, **kwargs: traces.call(args, kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return reduce_wrapper(self, Jitted, self._traces.options)
+
+    def __repr__(self) -> str:
+        return f"<tensorweld.jit of {self.__wrapped__!r}>"
+
+    @property
+    def compilations(self) -> int:
+        """How many programs it has compiled, or loaded from the disk cache."""
+        return self._traces.programs.compilations
+
+    def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> api.Program:
+        """The Program for these arguments. Its last results are the new contents of those that it writes."""
+        recording = record(self.__wrapped__, args, kwargs, None)
+        recording.outer.release()
+        return api.Program(GraphSource(recording.graph, recording.names))
+
+    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> "Report":
+        """Runs the program several times, and reports on each of its kernels. No argument is written."""
+        from tensorweld.explain.report import Report
+
+        recording = record(self.__wrapped__, args, kwargs, History())
+        arrays = [np.asarray(recording.outer.leaves[leaf]) for leaf in recording.inputs]
+        return Report(
+            self._traces.variant(recording, recording.graph), TracedOrigins(recording.graph), arrays
+        )
+
+
+class _Traces:
+    def __init__(self, function: Any, options: dict[str, Any], owner: Any) -> None:
+        self.options, self.programs = options, Programs()
+        self._function, self._owner = function, weakref.ref(owner)
+        self._attempts: tuple[types.FunctionType, ...] = ()
+        self._history = History()
         self._lock = ProcessLock()
-        self._seen: list[dict[str, str]] = []  # The arguments of the first few traces.
-        self._count = 0
+        self._seen: list[dict[str, str]] = []  # What the first few traces held for.
+        self._effects = 0  # The traces that were good for one call only.
         names = parameter_names(function, _positional_count(function))
         self._donated = {names[at] for at in check_settings(names, **options).donated}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if running():
             return self._function(*args, **kwargs)
-        tried: set[Attempt] = set()
-        while True:
-            for attempt in self._all:
-                if attempt not in tried and (result := attempt(args, kwargs)) is not MISS:
+        for at, attempt in enumerate(self._attempts):
+            if (result := attempt(*args, **kwargs)) is not MISS:
+                if at >= _TRIED_FIRST:
                     self._put_first(attempt)
-                    return result
-                tried.add(attempt)
-            with self._lock.own():
-                if tried.issuperset(self._all):  # Otherwise another thread has just compiled one.
-                    self._put_first(attempt := self._compile(args, kwargs))
-                    break
-        if (result := attempt(args, kwargs)) is MISS:
-            raise ArgumentError("an argument changed while the function was being compiled")
-        return result
+                return result
+        for _ in range(_RETRIES):
+            # The user's code runs with no lock held: it may wait for a thread that calls this function.
+            recording = record(self._function, args, kwargs, self._history)
+            attempt = make_attempt(recording, self._run(recording))
+            self._report(recording)
+            recording.outer.release()
+            if not recording.effect:
+                self._put_first(attempt)
+            if (result := attempt(*args, **kwargs)) is not MISS:
+                return result
+            if recording.effect:
+                break
+        raise ArgumentError(
+            "an argument, or something else that the function reads, changed while it was traced"
+        )
 
-    def _put_first(self, attempt: Attempt) -> None:
+    def _put_first(self, attempt: types.FunctionType) -> None:
         with self._lock.own():
-            self._all = (attempt, *(each for each in self._all if each is not attempt))[:MAX_SPECIALISATIONS]
-            self.recent = self._all[:_TRIED_FIRST]
+            others = (each for each in self._attempts if each is not attempt)
+            self._attempts = (attempt, *others)[:MAX_SPECIALISATIONS]
+            if owner := self._owner():
+                owner.__call__ = with_fallback(attempt, self.call)
 
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attempt:
-        recording, leaves = record(self._function, args, kwargs)
-        attempt = make_attempt(recording, leaves, self._variant(recording, leaves).compiled.call)
-        self._count += 1
-        if self._count <= WARN_AT_COMPILATION:
-            self._seen.append(_described(recording, leaves))
-        if self._count == WARN_AT_COMPILATION:
-            warn(self._recompiling())
-        return attempt
+    def _run(self, recording: Recording) -> Run:
+        def compile(graph: Graph, added: list[Array]) -> Run:
+            return self.variant(recording, graph, added).compiled.call
 
-    def _variant(self, recording: Recording, leaves: Sequence[Any]) -> Variant:
-        options = {**self._options, "donate": ()}
-        settings = check_settings(recording.names, origins=TracedOrigins(recording.graph), **options)
-        if settings.dump and self._count:
-            settings = replace(settings, dump=settings.dump / str(self._count + 1))
-        settings = settings.with_options(aliases=recording.written + self._donations(recording))
-        copies = [np.array(leaves[leaf]) for leaf in recording.inputs] if settings.autotune else None
-        return make_variant(recording.graph, settings, copies)
+        may_vary = bool(recording.effect or self._history.changing)
+        with self._lock.own():
+            return self.programs.find(recording.graph, self._aliases(recording), may_vary, compile)
 
-    def _donations(self, recording: Recording) -> Aliases:
-        """Gives each donated array that is no longer needed to the first result of its type."""
+    def variant(self, recording: Recording, graph: Graph, added: Sequence[Array] = ()) -> Variant:
+        options = {**self.options, "donate": ()}
+        settings = check_settings(recording.names, origins=TracedOrigins(graph), **options)
+        if settings.dump and self.programs.compilations:
+            settings = replace(settings, dump=settings.dump / str(self.programs.compilations + 1))
+        settings = settings.with_options(aliases=self._aliases(recording))
+        inputs = [*(recording.outer.leaves[leaf] for leaf in recording.inputs), *added]
+        return make_variant(graph, settings, [np.array(x) for x in inputs] if settings.autotune else None)
+
+    def _aliases(self, recording: Recording) -> Aliases:
+        """Those of written inputs. A donated array that is no longer needed goes to a result of its type."""
         graph, pairs = recording.graph, dict(recording.written)
-        kept = {output.position for output in recording.outputs if output.is_argument}
+        kept = {each.position for each in recording.outputs if isinstance(each, Output) and each.is_argument}
         for at, leaf in enumerate(recording.inputs):
-            is_free = leaf not in kept and at not in pairs.values()
+            is_free = leaf not in kept and at not in pairs.values() and recording.outer.is_only_passed(leaf)
             if is_free and recording.paths[leaf].partition(".")[0] in self._donated:
                 fitting = (
                     k for k, type in enumerate(graph.result_types) if type == graph.parameters[at].type
                 )
                 if (result := next((k for k in fitting if k not in pairs), None)) is not None:
                     pairs[result] = at
-        return tuple(pairs.items())[len(recording.written) :]
+        return tuple(pairs.items())
 
-    def _recompiling(self) -> str:
-        """Names the argument that has changed most."""
+    def _report(self, recording: Recording) -> None:
+        name = getattr(self._function, "__qualname__", "this function")
+        if recording.effect:
+            self._effects += 1
+            if self._effects == 2:  # The first may only have filled a cache.
+                what, where = recording.effect
+                warn(
+                    f"tensorweld runs the Python of {name} at every call, which is slow, because of {what} "
+                    f"at {where}; move that out of the function, and pass what it gives as an argument"
+                )
+        elif (
+            len(self._seen) < WARN_AT_COMPILATION and (shown := _described(recording)) not in self._seen[-1:]
+        ):
+            self._seen.append(shown)
+            if len(self._seen) == WARN_AT_COMPILATION:
+                warn(self._retracing(name))
+
+    def _retracing(self, name: str) -> str:
+        """Names what has changed most."""
         values: dict[str, dict[str, None]] = {}
         for path, value in (item for each in self._seen for item in each.items()):
             values.setdefault(path, {})[value] = None
         path, seen = max(values.items(), key=lambda item: len(item[1]), default=("", {}))
-        name = getattr(self._function, "__qualname__", "this function")
         return (
-            f"tensorweld has compiled {name} {self._count} times, because `{path}` keeps changing "
-            f"({', '.join(seen)}); pad arrays to a few fixed sizes, and pass a number that changes "
+            f"tensorweld has traced {name} {len(self._seen)} times, because `{path}` keeps changing "
+            f"({', '.join(seen)}); pad arrays to a few fixed sizes, and give a number that changes "
             "as a float or a NumPy scalar that no shape, range or `if` depends on"
         )
-
-    def lower(self, /, *args: Any, **kwargs: Any) -> api.Program:
-        """The Program for these arguments. Its last results are the new contents of those that it writes."""
-        recording, _ = record(self._function, args, kwargs)
-        return api.Program(GraphSource(recording.graph, recording.names))
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> "Report":
-        """Runs the program several times, and reports on each of its kernels. No argument is written."""
-        from tensorweld.explain.report import Report
-
-        recording, leaves = record(self._function, args, kwargs)
-        arrays = [np.asarray(leaves[leaf]) for leaf in recording.inputs]
-        return Report(self._variant(recording, leaves), TracedOrigins(recording.graph), arrays)
 
 
 def _positional_count(function: Any) -> int:
@@ -193,12 +227,12 @@ def _positional_count(function: Any) -> int:
     return code.co_argcount if code else 0
 
 
-def _described(recording: Recording, leaves: Sequence[Any]) -> dict[str, str]:
-    found = {path: reprlib.repr(x) for path, x in recording.statics.items()}
-    for at in recording.inputs:
-        x = leaves[at]
+def _described(recording: Recording) -> dict[str, str]:
+    found = dict(recording.shown)
+    for leaf, path in zip(recording.inputs, recording.names, strict=True):
+        x = recording.outer.leaves[leaf]
         if role(x) is Role.ARRAY:
-            found[recording.paths[at]] = f"{x.dtype}{list(x.shape)}"
+            found.setdefault(path, f"{x.dtype}{list(x.shape)}")
         else:
-            found[recording.paths[at]] = repr(x) if recording.tape.was_asked else type(x).__name__
+            found[path] = repr(x) if recording.tape.was_asked else type(x).__name__
     return found

@@ -10,10 +10,9 @@ from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.array import Traced, is_supported, scalar
 from tensorweld.frontends.numpy.errors import is_users, leaked, uncatchable, users_line
 from tensorweld.frontends.numpy.operators import BINARY, Operators
-from tensorweld.frontends.numpy.trace import Buffer, active
+from tensorweld.frontends.numpy.trace import Buffer, Trace, active
 from tensorweld.ir.resident import Resident
 from tensorweld.ir.types import TensorType
-from tensorweld.library.tensor import Tensor
 
 
 class Role(enum.Enum):
@@ -77,9 +76,13 @@ def parameter(x: Any, position: int, path: str) -> Traced | Unusable:
     trace, kind = active(), role(x)
     if kind is Role.UNUSABLE:
         return Unusable(path, x)
-    value = Tensor(
-        trace.builder, trace.builder.parameter(TensorType.of(x if kind is Role.ARRAY else np.asarray(x)))
+    if kind is not Role.ARRAY:
+        return number_input(trace, x, position)
+    return Traced(
+        Buffer(trace.parameter(TensorType.of(x), position), trace.top, x.flags.c_contiguous, leaf=position)
     )
-    if kind is Role.ARRAY:
-        return Traced(Buffer(value, trace.scope, x.flags.c_contiguous))
-    return scalar(value, kind is Role.PYTHON, trace.tape.argument(position, x))
+
+
+def number_input(trace: Trace, x: Any, position: int) -> Traced:
+    value = trace.parameter(TensorType.of(np.asarray(x)), position)
+    return scalar(value, role(x) is Role.PYTHON, trace.tape.argument(position, x))

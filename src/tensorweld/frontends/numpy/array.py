@@ -11,23 +11,31 @@ import numpy as np
 from tensorweld.errors import BadValueError
 from tensorweld.frontends.numpy import layout as layouts
 from tensorweld.frontends.numpy.context import Weak, as_tensor, element_type
-from tensorweld.frontends.numpy.errors import BadTypeError, NotKnownError, refuse, uncatchable, users_line
+from tensorweld.frontends.numpy.errors import (
+    BadTypeError,
+    NotKnownError,
+    is_asked_by_user,
+    is_asked_from_outside,
+    refuse,
+    uncatchable,
+    users_line,
+)
 from tensorweld.frontends.numpy.layout import Layout
 from tensorweld.frontends.numpy.operators import Operators, call
+from tensorweld.frontends.numpy.purity import Effect
 from tensorweld.frontends.numpy.tape import Step
 from tensorweld.frontends.numpy.trace import Buffer, active, running
-from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.ops import Fault
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
-from tensorweld.reference.evaluate import evaluate
 
 # How a view sees each element: whole, one part of a complex number, or its bits as another type.
 Lens: TypeAlias = Literal["real", "imag"] | DType | None
 
 
 class Traced(Operators):
-    __slots__ = ("buffer", "is_scalar", "is_weak", "is_writable", "layout", "lens", "step")
+    __slots__ = ("buffer", "is_scalar", "is_weak", "is_writable", "layout", "lens", "step", "wrapped")
 
     def __init__(self, buffer: Buffer, layout: Layout | None = None) -> None:
         self.buffer = buffer
@@ -37,6 +45,9 @@ class Traced(Operators):
         self.is_scalar = False  # Like np.float64, and unlike an array of rank 0, it never changes.
         self.is_weak = False  # It is a Python number.
         self.step: Step | None = None  # Set if Python can compute it from the scalar arguments.
+        self.wrapped: Tensor | None = (
+            None  # Whether this Python int has outgrown its 64 bits, if it may have.
+        )
 
     def viewed(self, layout: Layout) -> "Traced":
         view = Traced(self.buffer, layout)
@@ -45,7 +56,21 @@ class Traced(Operators):
 
     @property
     def is_concrete(self) -> bool:
+        outside = self.buffer.outside
+        return self._is_at_hand and (outside is None or outside.is_steady)
+
+    @property
+    def _is_at_hand(self) -> bool:
         return not (isinstance(self.buffer.contents, Tensor) or self.layout.moves or self.buffer.doubt)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the program gets its elements as a constant. Indices and masks are worth knowing."""
+        return self.is_concrete and (self.buffer.outside is None or self.dtype.kind in "biu")
+
+    @property
+    def is_knowable(self) -> bool:
+        return self._is_at_hand or self.step is not None or active().origins(self.read().value) is not None
 
     @property
     def is_row_major(self) -> bool:
@@ -58,9 +83,11 @@ class Traced(Operators):
         """Whether NumPy itself may write to it now. A loop's body is traced once, but runs many times."""
         trace, buffer = running(), self.buffer
         here = buffer.scope is not None and (trace is None or buffer.scope is trace.scope)
-        return here and self.is_writable and not buffer.twins
+        return here and self.is_writable and not buffer.twins and not buffer.outside
 
     def concrete(self) -> Array:
+        if self.buffer.outside:
+            self.buffer.outside.was_seen = True
         view = self.layout.over(np.asarray(self.buffer.contents))
         if self.lens:
             view = view.view(self.lens.numpy) if isinstance(self.lens, DType) else getattr(view, self.lens)
@@ -69,7 +96,12 @@ class Traced(Operators):
 
     def read(self) -> Tensor:
         trace = active()
-        if self.is_concrete:
+        if self.wrapped is not None:
+            fix = "reduce it with `%` or `&` before it grows so large, or compute with np.uint64, which wraps"
+            trace.require(
+                ~trace.local(self.wrapped), Fault.OVERFLOW, "a Python int needs more than 64 bits", fix
+            )
+        if self.is_constant:
             return as_tensor(self.concrete())
         if self.is_scalar and isinstance(self.buffer.contents, Tensor):
             x = trace.local(self.buffer.contents)
@@ -101,15 +133,14 @@ class Traced(Operators):
 
     def known(self, purpose: str, fix: str = "") -> Any:
         """The elements, if they do not depend on the array arguments."""
-        if self.is_concrete:
+        if self._is_at_hand:
             return self.concrete()
         if self.step:
             return active().tape.ask(self.step)
-        graph = _constant_graph(self.read().value)
-        if graph is None:
+        array = active().evaluate(self.read().value)
+        if array is None:
             problem = f"{purpose} needs the value of {self!r}, which is not known until the function runs"
             raise uncatchable(NotKnownError(problem, where=users_line(), fix=fix))
-        array = np.array(evaluate(graph, [])[0])
         array.flags.writeable = False
         return array.item() if self.is_weak else array[()] if self.is_scalar else array
 
@@ -140,7 +171,7 @@ class Traced(Operators):
     real = property(lambda self: call(np.real, self), lambda self, x: self.real.__setitem__(..., x))
     imag = property(lambda self: call(np.imag, self), lambda self, x: self.imag.__setitem__(..., x))
     flat = property(lambda self: call(flat, self), lambda self, x: self.flat.__setitem__(slice(None), x))
-    flags = property(lambda self: self.ghost("`.flags`").flags)
+    flags = property(lambda self: _Flags(self))
     strides = property(
         lambda self: tuple(s * self.buffer.dtype.itemsize for s in self.ghost("`.strides`").strides)
     )
@@ -155,11 +186,21 @@ class Traced(Operators):
         return ghost
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("tofile", "dump") and (trace := running()):
+            trace.note(Effect.CALL, f"`ndarray.{name}`")
         if name[0] != "_" and not hasattr(np.ndarray, name) and self.is_scalar:
             kind = type(self.dtype.type().item()) if self.is_weak else self.dtype.type
             if hasattr(kind, name):  # Such as `is_integer`.
                 return getattr(self.known(f"`.{name}`", "use a NumPy function"), name)
         return super().__getattr__(name)
+
+    def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
+        if write is not None and bool(write) != self.flags.writeable:
+            if self.buffer.leaf is not None and active().outer.place(self) is not None:
+                raise refuse(
+                    "the flags of an array that the function was given cannot be set", "set them outside it"
+                )
+            self.is_writable = bool(write)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
@@ -215,17 +256,54 @@ class Traced(Operators):
         return self.__copy__()
 
     def __repr__(self) -> str:
-        if self.is_concrete:
-            return repr(self.concrete())
-        if self.step and running():
-            return repr(self.known("text"))
+        if self.is_concrete or (running() and is_asked_from_outside()):
+            return repr(self._shown())
         return f"traced {self.dtype}[{','.join(map(str, self.shape))}]"
 
     def __str__(self) -> str:
-        return format(self)
+        return str(self._shown()) if self.is_concrete or running() else repr(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.known("text"), spec) if self.is_concrete or self.step else repr(self)
+        return format(self._shown(), spec) if self.is_concrete or running() else repr(self)
+
+    def _shown(self) -> Any:
+        return self.known("text made from an array", "return the array, and format or print it outside")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `x.__class__` and `case np.ndarray()`. Other code must still be able to tell a stand-in."""
+        if not is_asked_by_user():
+            return type(self)
+        return (
+            np.ndarray
+            if not self.is_scalar
+            else type(self.dtype.type().item())
+            if self.is_weak
+            else self.dtype.type
+        )
+
+
+class _Flags:
+    def __init__(self, x: Traced) -> None:
+        vars(self)["_x"] = x
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in ("W", "WRITEABLE"):
+            return self._x.ghost("`.flags`").flags[name]
+        trace, leaf = running(), self._x.buffer.leaf
+        if trace is None or leaf is None or not isinstance(real := trace.outer.leaves[leaf], np.ndarray):
+            return self._x.is_writable
+        step = trace.tape.apply(operator.attrgetter("flags.writeable"), [trace.tape.argument(leaf, real)])
+        return trace.tape.ask(step) and self._x.is_writable
+
+    def __getattr__(self, name: str) -> Any:
+        return self["W"] if name == "writeable" else getattr(self._x.ghost("`.flags`").flags, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.upper() in ("W", "WRITEABLE"):
+            self._x.setflags(write=value)
+
+    __setattr__ = __setitem__
 
 
 _OUTSIDE = (
@@ -237,23 +315,6 @@ _OUTSIDE = (
 def flat(x: Traced) -> Any:
     """Stands for the attribute in tables of functions."""
     raise NotImplementedError
-
-
-def _constant_graph(value: Value) -> Graph | None:
-    nodes: dict[Node, None] = {}
-    pending = [value]
-    while pending:
-        node = pending[-1].node
-        if node is None:
-            return None
-        missing = [] if node in nodes else [x for x in node.operands if x.node not in nodes]
-        if any(x.node is None for x in missing):
-            return None
-        pending += missing
-        if not missing:
-            nodes[node] = None
-            pending.pop()
-    return Graph((), tuple(nodes), (value,))
 
 
 def fresh(x: Tensor | Array, is_ordered: bool = True) -> Traced:
@@ -280,8 +341,7 @@ def adopted(array: Array, is_outside: bool = False) -> Any:
     """A concrete array, in the order that it has. One that no program can hold stays as it is."""
     if not is_supported(array.dtype):
         return array
-    order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
-    memory = array if array.flags.c_contiguous else array.transpose(order)
+    memory = array.transpose(layouts.memory_order(array))
     scope = None if is_outside else active().scope
     if memory.flags.c_contiguous:
         made = Traced(Buffer(memory, scope), Layout.of(array, memory))

@@ -14,7 +14,6 @@ from tensorweld.frontends.numpy.errors import users_line
 from tensorweld.frontends.numpy.layout import Layout
 from tensorweld.frontends.numpy.operators import Operators
 from tensorweld.frontends.numpy.selection import Selection
-from tensorweld.frontends.numpy.standins import original
 from tensorweld.frontends.numpy.trace import Buffer, active
 from tensorweld.ir.types import TensorType
 from tensorweld.library.tensor import Tensor
@@ -40,10 +39,10 @@ def leaves_like(tree: trees.Tree, x: Any, problem: str) -> list[Any]:
         return [x]
     if isinstance(tree, trees.Static) and not is_number(x) and tree.value == x:
         return []
-    items = dict(zip(*trees.parts(x) or ((), ()), strict=True))
+    items = trees.items(x)
     if (
         isinstance(tree, trees.Branch)
-        and original(tree.kind) is original(type(x))
+        and trees.original(tree.kind) is trees.original(trees.kind_of(x))
         and set(tree.keys) == set(items)
     ):
         pairs = zip(tree.keys, tree.children, strict=True)

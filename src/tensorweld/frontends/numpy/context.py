@@ -7,11 +7,12 @@ from typing import Any, Final, Protocol
 
 import numpy as np
 
-from tensorweld.errors import BadValueError, ShapeError, UnsupportedError
+from tensorweld.errors import BadIntegerError, BadValueError, ShapeError, UnsupportedError
+from tensorweld.frontends.numpy.errors import BadTypeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.types import Array, DType
-from tensorweld.library.tensor import Tensor, real, stack, where
+from tensorweld.library.tensor import Tensor, ceil, real, stack, where
 
 
 class Trace(Protocol):
@@ -23,6 +24,8 @@ class Trace(Protocol):
         """Makes the call fail at run time unless every element of `holds` is true."""
 
 
+# An array with more elements is computed by the program, even if it is the same in every call.
+LARGEST_CONSTANT: Final = 1 << 16
 CURRENT: Final[ContextVar[Trace | None]] = ContextVar("trace", default=None)
 
 
@@ -93,7 +96,13 @@ def as_tensor(x: Any, dtype: Any = None) -> Tensor:
 def _converted(x: Tensor, dtype: DType) -> Tensor:
     if isinstance(x, Weak) and x.dtype.is_integer and dtype.is_integer and dtype is not x.dtype:
         fits = x >= 0 if dtype is DType.U64 else x.astype(dtype).astype(x.dtype) == x
-        current().require(fits, Fault.VALUE, f"a Python integer is out of bounds for {dtype.numpy}")
+        current().require(fits, Fault.OVERFLOW, f"a Python integer is out of bounds for {dtype.numpy}")
+    if isinstance(x, Weak) and x.dtype.is_float and dtype.is_integer:
+        least, greatest = dtype.limits
+        fits = (where(x < 0, ceil(x), x) >= float(least)) & (x < float(greatest + 1))
+        current().require(fits, Fault.OVERFLOW, f"a number is NaN, or is out of bounds for {dtype.numpy}")
+    if isinstance(x, Weak) and x.dtype.is_complex and not dtype.is_complex and dtype is not DType.BOOL:
+        raise BadTypeError(f"a Python complex cannot be converted to {dtype.numpy}")
     if x.dtype.is_complex and not dtype.is_complex:
         x = x != 0 if dtype is DType.BOOL else real(x)
     if x.dtype.is_float and dtype.is_integer and dtype not in (DType.I32, DType.I64):
@@ -109,7 +118,9 @@ def _concrete(x: object, dtype: DType | None) -> Array:
     try:
         with np.errstate(all="ignore"):
             return np.asarray(x, dtype.numpy if dtype else None)
-    except (OverflowError, TypeError, ValueError) as error:
+    except OverflowError as error:
+        raise BadIntegerError(str(error)) from None
+    except (TypeError, ValueError) as error:
         raise BadValueError(str(error)) from None
 
 

@@ -13,6 +13,7 @@ from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.array import Traced, scalar
 from tensorweld.frontends.numpy.carries import Form, flatten, leaves_like, traced
 from tensorweld.frontends.numpy.conversion import as_array, is_symbolic, tensor
+from tensorweld.frontends.numpy.effects import without_effects
 from tensorweld.frontends.numpy.errors import users_line
 from tensorweld.frontends.numpy.loops import loop
 from tensorweld.frontends.numpy.ranges import value_range
@@ -57,7 +58,7 @@ def fori_loop(
 
     def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
         active().ranges[state[0].value] = low[0], max(low[0], high[1] - 1)
-        return [state[0] + 1, *state[1:]], body_fun(scalar(state[0], is_weak=True), carry)
+        return [state[0] + 1, *state[1:]], without_effects(body_fun)(scalar(state[0], is_weak=True), carry)
 
     if is_symbolic(upper):
         return loop([first, limit], operator.lt, advance, init_val, is_counted=False)
@@ -73,8 +74,8 @@ def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], i
         return init_val
 
     def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
-        carry = body_fun(carry)
-        return [_truth(cond_fun(carry))], carry
+        carry = without_effects(body_fun)(carry)
+        return [_truth(without_effects(cond_fun)(carry))], carry
 
     going = _truth(cond_fun(init_val))
     trace.locate()
@@ -131,7 +132,7 @@ def _room(count: int, y: Any, scope: Scope | None) -> Any:
 class _Branch:
     def __init__(self, function: Callable[..., Any], operands: Sequence[Any], like: "_Branch | None") -> None:
         with active().nested() as self.scope:
-            result = function(*operands)
+            result = without_effects(function, operands)(*operands)
             self.tree: trees.Tree = like.tree if like else flatten(result)[0]
             self.leaves = leaves_like(self.tree, result, "both branches must return the same structure")
             self.arrays = [traced(x) for x in self.leaves]

@@ -9,6 +9,7 @@ from tensorweld.errors import BadValueError
 from tensorweld.frontends.numpy.array import Traced, adopted, fresh
 from tensorweld.frontends.numpy.context import as_tensor
 from tensorweld.frontends.numpy.errors import refuse
+from tensorweld.frontends.numpy.trees import kind_of
 from tensorweld.ir.types import Shape
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor
@@ -20,8 +21,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 # What is traced here and not by `functions`: all that makes, shares or changes memory.
 HANDLERS: Final[dict[Any, Callable[..., Any]]] = {}
 WRITERS: Final[set[Any]] = set()  # Those that write to their first argument.
-# An array with more elements is computed by the program, even if it is the same in every call.
-LARGEST_CONSTANT: Final = 1 << 16
 
 
 def handles(*functions: Any, writes: bool = False) -> Callable[[F], F]:
@@ -35,7 +34,7 @@ def handles(*functions: Any, writes: bool = False) -> Callable[[F], F]:
 
 def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     """Applies the function to all that is in nested arguments or results."""
-    if type(x) is dict:
+    if kind_of(x) is dict:
         return {key: mapped(function, each) for key, each in x.items()}
     if type(x) is slice:
         return slice(function(x.start), function(x.stop), function(x.step))
@@ -50,7 +49,7 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
 def within(x: Any) -> Iterator[Any]:
     if type(x) is slice:
         yield from (x.start, x.stop, x.step)
-    elif type(x) is dict or isinstance(x, list | tuple):
+    elif kind_of(x) is dict or isinstance(x, list | tuple):
         for each in x.values() if isinstance(x, dict) else x:
             yield from within(each)
     else:
@@ -63,7 +62,7 @@ def is_symbolic(x: Any) -> bool:
 
 def operands(x: Any) -> Any:
     """With a tensor or a concrete array for each traced array."""
-    return mapped(lambda a: (a.concrete() if a.is_concrete else a.read()) if isinstance(a, Traced) else a, x)
+    return mapped(lambda a: (a.concrete() if a.is_constant else a.read()) if isinstance(a, Traced) else a, x)
 
 
 def known(x: Any, purpose: str, fix: str = "pass it as a Python int, or compute it from shapes") -> Any:
@@ -80,10 +79,17 @@ def as_array(x: Any) -> Traced:
         return x
     if is_symbolic(x):
         return fresh(tensor(x))
-    made = adopted(np.asarray(operands(x)), is_outside=isinstance(x, np.ndarray))
+    made = adopted(np.asarray(known(x, "")), is_outside=isinstance(x, np.ndarray))
     if not isinstance(made, Traced):
         raise refuse(f"arrays of {made.dtype} cannot be compiled")
     return made
+
+
+def unchecked(x: Any) -> Any:
+    """A Python float or complex as NumPy's own, which is cast to any type with no complaint."""
+    if isinstance(x, Traced):
+        return fresh(tensor(x)) if x.is_weak and x.dtype.kind in "fc" else x
+    return np.asarray(x) if type(x) in (float, complex) else x
 
 
 def fitted(value: Any, dtype: Any, shape: Shape) -> Tensor:

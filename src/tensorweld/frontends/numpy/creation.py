@@ -10,19 +10,19 @@ import numpy as np
 
 from tensorweld.errors import BadValueError
 from tensorweld.frontends.numpy.array import Traced, adopted, fresh, scalar
-from tensorweld.frontends.numpy.context import element_type
+from tensorweld.frontends.numpy.context import LARGEST_CONSTANT, element_type
 from tensorweld.frontends.numpy.conversion import (
-    LARGEST_CONSTANT,
     as_array,
     fitted,
     handles,
     is_symbolic,
     known,
-    operands,
     tensor,
+    unchecked,
 )
 from tensorweld.frontends.numpy.errors import BadTypeError
 from tensorweld.frontends.numpy.operators import call
+from tensorweld.frontends.numpy.scalars import as_stored
 from tensorweld.frontends.numpy.trace import active
 from tensorweld.ir.types import DType, Shape
 from tensorweld.library import tensor as t
@@ -57,8 +57,8 @@ def _stored(x: t.Tensor, order: Any, like: Traced | None = None) -> Traced:
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
     shape = _shape(shape)
     if _is_small(shape, fill_value):
-        return adopted(np.full(shape, operands(fill_value), dtype, order))
-    return _stored(fitted(fill_value, dtype, shape), order)
+        return adopted(np.full(shape, known(fill_value, ""), dtype, order))
+    return _stored(fitted(unchecked(fill_value), dtype, shape), order)
 
 
 def _filled(number: int, shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
@@ -118,8 +118,14 @@ def array(
             made = _stored(tensor(object, dtype), order, object)
             if fits is None and not copy:
                 made.buffer.entangle(object.buffer)
+                if _order(order) == "C":
+                    made.buffer.origin = object, np.ascontiguousarray
+                else:
+                    made.buffer.origin = object, lambda x: np.asfortranarray(x).T
     else:
-        made = _stored(tensor(object, dtype), order)
+        made = _stored(
+            tensor(as_stored(object, dtype) if isinstance(object, list | tuple) else object, dtype), order
+        )
     return made[(None,) * (ndmin - made.ndim)] if ndmin > made.ndim else made
 
 

@@ -8,18 +8,18 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.frontends.numpy import creation, mutation, rewritten  # noqa: F401 (it adds to HANDLERS)
-from tensorweld.frontends.numpy.array import Traced, flat, fresh, scalar
+from tensorweld.errors import UnsupportedError
+from tensorweld.frontends.numpy import creation, floating, mutation, rewritten, views  # noqa: F401 (it adds to HANDLERS)
+from tensorweld.frontends.numpy.array import Traced, adopted, flat, fresh, scalar
+from tensorweld.frontends.numpy.context import LARGEST_CONSTANT
 from tensorweld.frontends.numpy.conversion import (
     HANDLERS,
-    LARGEST_CONSTANT,
     WRITERS,
     Arguments,
     Named,
     as_array,
     known,
     mapped,
-    operands,
     tensor,
     within,
 )
@@ -28,9 +28,10 @@ from tensorweld.frontends.numpy.errors import NotKnownError, leaked, located, re
 from tensorweld.frontends.numpy.functions import lookup, refusal
 from tensorweld.frontends.numpy.operators import UFUNCS, call
 from tensorweld.frontends.numpy.positions import with_masks
+from tensorweld.frontends.numpy.proxies import unwrapped
 from tensorweld.frontends.numpy.pure import cleans_in_place, noted, traced_call
 from tensorweld.frontends.numpy.selection import Selection, on_selections, refuse_assignment
-from tensorweld.frontends.numpy.standins import original, sample
+from tensorweld.frontends.numpy.standins import sample
 from tensorweld.frontends.numpy.trace import running
 
 _NEVER_EAGER: Final = creation.MAKERS.union(
@@ -41,10 +42,12 @@ _QUESTIONS: Final = frozenset(
     {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.isscalar, np.can_cast}
     | {np.common_type, np.iterable, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
 )
+# If NumPy made these calls on an array from outside the function, that would count as seeing its elements.
+_NO_ELEMENTS: Final = _QUESTIONS | views.VIEWING | {operator.getitem, np.asarray, np.asanyarray}
 
 
 def dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
-    arguments, named = mapped(original, (arguments, named))
+    arguments, named = mapped(unwrapped, (arguments, named))
     named.pop("like", None)
     found = [x for x in within((arguments, named)) if isinstance(x, Traced | Selection)]
     is_concrete = all(isinstance(x, Traced) and x.is_concrete for x in found)
@@ -52,7 +55,7 @@ def dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
     if trace is None:  # A constant that outlives its trace, in a cache for one, is still a good array.
         if not is_concrete:
             raise leaked()
-        return function(*operands(arguments), **operands(named))
+        return function(*known(arguments, ""), **known(named, ""))
     with located():
         trace.locate()
         if function in (operator.getitem, operator.setitem):
@@ -61,18 +64,48 @@ def dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
         if function is operator.setitem and isinstance(arguments[0], Selection):
             refuse_assignment()
         if function is not operator.setitem and any(isinstance(x, Selection) for x in found):
-            return on_selections(function, arguments, named)
+            return floating.checked(
+                function, arguments, named, lambda: on_selections(function, arguments, named)
+            )
         arguments, named = _with_named_out(function, arguments, named)
         targets = _targets(function, arguments, named)
         may_be_eager = is_concrete and all(x.is_python_writable for x in targets if isinstance(x, Traced))
-        if may_be_eager and function not in _NEVER_EAGER and not _grows(function, arguments):
+        is_unseen = function in _NO_ELEMENTS and any(
+            isinstance(x, Traced) and x.buffer.outside for x in found
+        )
+        if (
+            may_be_eager
+            and not is_unseen
+            and function not in _NEVER_EAGER
+            and not _grows(function, arguments)
+        ):
             return eagerly(function, arguments, named)
         if not all(isinstance(x, Traced) for x in targets):
             raise refuse(
                 "this writes a traced value to an array that is not traced",
                 "pass the array as an argument, or take it through `np.array(...)` first",
             )
-        return _traced(function, arguments, named, may_be_eager)
+        try:
+            trace_it = functools.partial(_traced, function, arguments, named, may_be_eager)
+            return floating.checked(function, arguments, named, trace_it)
+        except UnsupportedError:
+            # The function may need elements that the program could have done without, as np.repeat does.
+            settled = {id(x): _settled(x) for x in found if not any(x is each for each in targets)}
+            if all(settled.get(id(x), x) is x for x in found):
+                raise
+        return dispatch(function, *mapped(lambda x: settled.get(id(x), x), (arguments, named)))
+
+
+def _settled(x: Any) -> Any:
+    """A constant in place of an array that does not depend on the arguments."""
+    if not isinstance(x, Traced) or x.is_constant or not x.is_knowable:
+        return x
+    value = x.known("")
+    if not isinstance(value, np.ndarray):
+        return value
+    made = adopted(value.copy())
+    made.buffer.entangle(x.buffer)  # The function may give a view of it.
+    return made
 
 
 def has_handler(function: Any) -> bool:

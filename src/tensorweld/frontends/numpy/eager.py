@@ -1,5 +1,7 @@
 """Lets NumPy itself make a call whose arrays are all concrete, and notes what memory the results share."""
 
+import array
+import mmap
 from typing import Any
 
 import numpy as np
@@ -25,25 +27,33 @@ def eagerly(function: Any, arguments: Arguments, named: Named) -> Any:
     def wrap(result: Any) -> Any:
         if type(result) is not np.ndarray:
             return result
-        for array, source in given:
-            if result is array and source is not None:
+        for memory, source in given:
+            if result is memory and source is not None:
                 return source
-            if source is None and np.may_share_memory(result, array):
+            if source is None and np.may_share_memory(result, memory):
                 return adopted(result, is_outside=True)
-            if source is not None and np.may_share_memory(result, array):
-                return _shared(result, array, source)
-        return adopted(result, is_outside=hasattr(function, "cache_info"))
+            if source is not None and np.may_share_memory(result, memory):
+                return _shared(result, memory, source)
+        # It may be a view of another library's array, or of a bytearray.
+        return adopted(result, is_outside=result.base is not None and any(map(_has_memory, arguments)))
 
     return mapped(wrap, function(*mapped(unwrap, arguments), **mapped(unwrap, named)))
 
 
-def _shared(result: Any, array: Any, source: Traced) -> Any:
+def _shared(result: Any, memory: Any, source: Traced) -> Any:
     if result.dtype != source.dtype:
         made = fresh(result.copy())
         made.buffer.entangle(source.buffer)
         return made
     size = source.buffer.dtype.itemsize
-    offset = source.layout.offset + (result.ctypes.data - array.ctypes.data) // size
+    offset = source.layout.offset + (result.ctypes.data - memory.ctypes.data) // size
     view = source.viewed(Layout(result.shape, tuple(stride // size for stride in result.strides), offset))
-    view.is_writable = result.flags.writeable or (source.is_writable and not array.flags.writeable)
+    view.is_writable = result.flags.writeable or (source.is_writable and not memory.flags.writeable)
     return view
+
+
+def _has_memory(x: Any) -> bool:
+    is_buffer = isinstance(x, bytearray | memoryview | array.array | mmap.mmap)
+    return is_buffer or (
+        hasattr(x, "__array__") and not isinstance(x, Traced | np.ndarray | np.generic | type)
+    )

@@ -71,6 +71,17 @@ def users_line() -> Location | None:
     return _location(frame, frame.f_lineno) if frame else None
 
 
+def is_asked_by_user() -> bool:
+    """Whether the function that calls this was called straight from the user's code."""
+    return is_users(sys._getframe(2).f_globals.get("__name__"))
+
+
+def is_asked_from_outside() -> bool:
+    """Whether the function that calls this was called by or for the user, and not for an error of ours."""
+    module = str(sys._getframe(2).f_globals.get("__name__"))
+    return not module.startswith("tensorweld.") or module.endswith(".proxies")
+
+
 def raised_at(error: Exception) -> Location | None:
     """The user's innermost line in its traceback."""
     steps = traceback.walk_tb(error.__traceback__)
@@ -104,7 +115,8 @@ def raising_caught_refusals() -> Iterator[None]:
         _REFUSALS.reset(token)
     for error in refusals:
         # A traceback begins at the frame that caught the error.
-        if error.__traceback__ and is_users(error.__traceback__.tb_frame.f_globals.get("__name__")):
+        catcher = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
+        if catcher and (is_users(catcher) or catcher == "logging"):
             raise error
 
 

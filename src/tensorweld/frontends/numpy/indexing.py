@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.errors import BadIndexError, BadValueError
+from tensorweld.errors import BadIndexError
 from tensorweld.frontends.numpy.array import Traced, fresh, scalar
 from tensorweld.frontends.numpy.conversion import (
     as_array,
@@ -14,12 +14,12 @@ from tensorweld.frontends.numpy.conversion import (
     handles,
     is_symbolic,
     known,
-    operands,
     tensor,
 )
 from tensorweld.frontends.numpy.errors import NotKnownError, refuse
 from tensorweld.frontends.numpy.layout import Layout, Move
 from tensorweld.frontends.numpy.ranges import distance, value_range
+from tensorweld.frontends.numpy.scalars import as_stored
 from tensorweld.frontends.numpy.selection import Selection, assign_selected
 from tensorweld.frontends.numpy.trace import active
 from tensorweld.ir.ops import Fault, Fn
@@ -249,7 +249,7 @@ def get(array: Any, key: Any) -> Any:
         plain = all(each.is_row_major for each in (view, *index.arrays.values()))
         return fresh(taken, plain and list(index.arrays) == list(range(len(index.arrays))))
     if index.is_scalar:
-        return operands(view)[()] if view.is_concrete else scalar(view.read())
+        return view.concrete()[()] if view.is_concrete else scalar(view.read())
     return fresh(view.read(), view.is_row_major) if index.is_copy else view
 
 
@@ -282,10 +282,12 @@ def assign(array: Traced, key: Any, value: Any) -> None:
         value = value.compacted("assigning it here")
     if index.arrays:
         combine(index, value, None)
-    elif index.is_scalar and as_array(value).ndim and as_array(value).size != 1:
-        raise BadValueError("setting an array element with a sequence.")
     elif not _is_same(view, value):
-        view.write(fitted(value, view.dtype, view.shape))
+        if index.is_scalar and (shape := as_array(value).shape):
+            np.empty(1, view.dtype)[0] = np.broadcast_to(
+                0, shape
+            )  # For NumPy's error, which depends on its version.
+        view.write(fitted(as_stored(value, view.dtype), view.dtype, view.shape))
 
 
 def _is_same(view: Traced, value: Any) -> bool:

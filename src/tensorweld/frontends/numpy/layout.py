@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
@@ -54,11 +55,30 @@ class Layout:
         flat = memory.reshape(-1).view(np.uint8)
         return np.ndarray(self.shape, memory.dtype, flat, self.offset * size, strides)
 
+    def within(self, array: Array) -> Array:
+        """The same for any strides. NumPy has no such view if an axis runs across several of the array's."""
+        if array.flags.c_contiguous or 0 in self.shape:
+            return self.over(array)
+
+        def address(offset: int) -> int:
+            return int(np.dot(np.unravel_index(offset, array.shape), array.strides))
+
+        runs = zip(self.shape, self.strides, strict=True)
+        strides = [address(self.offset + stride) - address(self.offset) if n > 1 else 0 for n, stride in runs]
+        first: Any = (*np.unravel_index(self.offset, array.shape), ...)
+        return as_strided(array[first], self.shape, strides)
+
     @property
     def is_row_major(self) -> bool:
         strides = [abs(stride) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
         strides = [stride for stride in strides if stride]
         return strides == sorted(strides, reverse=True)
+
+
+def memory_order(array: Array) -> tuple[int, ...]:
+    """Its axes, from the one with the longest stride to the one with the shortest."""
+    axes = range(array.ndim)
+    return tuple(axes if array.flags.c_contiguous else sorted(axes, key=lambda at: -abs(array.strides[at])))
 
 
 def _strides(shape: Shape) -> Shape:

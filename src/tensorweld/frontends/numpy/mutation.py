@@ -8,10 +8,11 @@ import numpy as np
 
 from tensorweld.errors import BadValueError
 from tensorweld.frontends.numpy.array import Traced, flat, fresh
-from tensorweld.frontends.numpy.conversion import as_array, fitted, handles
+from tensorweld.frontends.numpy.conversion import as_array, fitted, handles, unchecked
 from tensorweld.frontends.numpy.errors import BadTypeError, refuse
 from tensorweld.frontends.numpy.indexing import assign, combine, parse
 from tensorweld.frontends.numpy.operators import call
+from tensorweld.frontends.numpy.scalars import as_stored
 from tensorweld.frontends.numpy.trace import active
 from tensorweld.frontends.numpy.views import view_by
 from tensorweld.ir.ops import Fn
@@ -42,17 +43,19 @@ def store(target: Traced, value: Any, casting: Any = "same_kind", where: Any = T
 
 @handles(np.copyto, writes=True)
 def copyto(dst: Traced, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    store(dst, src, casting, where)
+    store(dst, unchecked(src) if casting == "unsafe" else src, casting, where)
 
 
 @handles(np.ndarray.fill, writes=True)
 def fill(x: Traced, value: Any) -> None:
-    x.write(fitted(fresh(fitted(value, x.dtype, ())), x.dtype, x.shape))
+    if as_array(value).ndim:
+        np.empty(1, x.dtype).fill(np.broadcast_to(0, as_array(value).shape))  # For NumPy's error.
+    x.write(fitted(fresh(fitted(as_stored(value, x.dtype), x.dtype, ())), x.dtype, x.shape))
 
 
-def _repeated(values: Any, count: int) -> Any:
+def _repeated(values: Any, count: int, dtype: Any) -> Any:
     """The first `count` of the values, over and over."""
-    values = as_array(values).flatten()
+    values = call(np.asarray, values, dtype).flatten()
     if not values.size:
         raise BadValueError("there are no values to write")
     return (
@@ -76,14 +79,17 @@ def put(a: Traced, ind: Any, v: Any, mode: str = "raise") -> None:
 
 @handles(np.putmask, writes=True)
 def putmask(a: Traced, mask: Any, values: Any) -> None:
-    values = _repeated(values, a.size)
+    values = _repeated(values, a.size, a.dtype)
     chosen = as_array(mask).astype(bool).reshape(a.shape)
     store(a, values.reshape(a.shape) if values.ndim else values, "unsafe", chosen)
 
 
 @handles(np.place, writes=True)
 def place(arr: Traced, mask: Any, vals: Any) -> None:
-    chosen, values = as_array(mask).astype(bool).reshape(arr.shape), as_array(vals).flatten()
+    chosen, values = (
+        as_array(mask).astype(bool).reshape(arr.shape),
+        call(np.asarray, vals, arr.dtype).flatten(),
+    )
     if values.size != 1:
         values = values[(chosen.cumsum() - 1) % values.size].reshape(arr.shape)
     store(arr, values, "unsafe", chosen)
@@ -111,7 +117,7 @@ def fill_diagonal(a: Traced, val: Any, wrap: bool = False) -> None:
         if a.ndim == 2 and not as_array(val).ndim:  # A choice fuses with what made the array.
             store(a, val, "unsafe", _eye(a))
         else:
-            assign(a, (np.arange(count),) * a.ndim, _repeated(val, count))
+            assign(a, (np.arange(count),) * a.ndim, _repeated(val, count, a.dtype))
 
 
 def _eye(a: Traced) -> Traced:
@@ -192,7 +198,7 @@ class Flat:
         elements = self._x.flatten()
         picked = elements[key]
         if isinstance(picked, Traced) and picked.ndim:
-            value = _repeated(value, picked.size)
+            value = _repeated(value, picked.size, picked.dtype)
             value = value.reshape(picked.shape) if value.ndim else value
         elements[key] = value
         self._x[...] = elements.reshape(self._x.shape)

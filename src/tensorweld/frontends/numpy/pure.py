@@ -1,6 +1,7 @@
 """Calls a pure function of tensors, and adds what NumPy does around it: `out=`, `where=` and scalars."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -103,6 +104,8 @@ def traced_call(function: Any, implementation: Callable[..., Any], arguments: Ar
         )
     results = mapped(functools.partial(_wrapped, function is np.where, is_ordered), results)
     if any(out is not None for out in outs):
+        if not is_ufunc and function is not np.nan_to_num:
+            _check_output(function, arguments, named, outs[0], results)
         return _stored(results, outs, casting, where, is_ufunc)
     return noted(function, arguments, named, results)
 
@@ -117,6 +120,18 @@ def _check_casting(ufunc: np.ufunc, inputs: Arguments, dtype: Any, casting: Any)
             {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout} if dtype is not None else {}
         )
         ufunc.resolve_dtypes((*given, *(None,) * ufunc.nout), casting=casting, **fixed)
+
+
+def _check_output(function: Any, arguments: Arguments, named: Named, out: Traced, result: Any) -> None:
+    """Each function has its own rule for an `out=` of another type, so NumPy is asked, with zeros."""
+    if function is np.dot and not out.is_row_major:
+        raise BadValueError("the output of np.dot must be C-contiguous")
+    if isinstance(result, Traced) and result.dtype != out.dtype:
+        arguments, named = mapped(
+            lambda x: x.concrete() if getattr(x, "is_constant", False) else sample(x), (arguments, named)
+        )
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            function(*arguments, **named, out=np.zeros(out.shape, out.dtype))
 
 
 def _evaluated(implementation: Callable[..., Any], arguments: Arguments, named: Named) -> Any:

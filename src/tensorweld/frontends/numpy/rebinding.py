@@ -1,54 +1,66 @@
 """Copies the user's functions, so that their globals and closures hold stand-ins. NumPy is never patched.
 
-`np.zeros(n)[1:] = x` and `table[x]` use none of NumPy's dispatch protocols, so the arrays and functions
-in them have to be ours. All that a function can reach is adapted as it is reached.
+`np.zeros(n)[1:] = x` and `table[x]` use none of NumPy's dispatch protocols, so the arrays and functions in
+them have to be ours. All that a function can reach is adapted as it is reached, and each stand-in reports
+which of its parts are read.
 """
 
 import contextlib
 import functools
 import inspect
+import logging
 import math
+import operator
 import types
-import weakref
-from collections.abc import Callable, Container, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.frontends.numpy import dispatch, trees
-from tensorweld.frontends.numpy.array import Traced, adopted
-from tensorweld.frontends.numpy.conversion import is_symbolic, within
+from tensorweld.frontends.numpy import dispatch, proxies, purity, trees
+from tensorweld.frontends.numpy.array import is_supported
 from tensorweld.frontends.numpy.errors import is_users
-from tensorweld.frontends.numpy.escapes import assigned_outside, settle
 from tensorweld.frontends.numpy.operators import Operators
+from tensorweld.frontends.numpy.outer import ABSENT, FEW, Form, Outer, Source
 from tensorweld.frontends.numpy.standins import (
-    GENERATORS,
-    ORIGINAL,
-    Remote,
-    original,
+    IDENTICAL,
     sample,
     traced_builtins,
     type_standin,
+    with_identity_hook,
 )
+from tensorweld.frontends.numpy.trees import ORIGINAL, original
+from tensorweld.frontends.numpy.watched import Member, WatchedDict, watching_base
 
-# The function behind each of `tw.jit`'s. Called from another, it is traced as part of that one.
-JITTED: Final[weakref.WeakKeyDictionary[Any, Any]] = weakref.WeakKeyDictionary()
-_NUMERIC: Final = ("numpy", "scipy")
 _INDEXED: Final = (np.r_, np.c_, np.mgrid, np.ogrid)
-_ATOMS: Final = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _SINGLE_DISPATCH: Final = vars(functools)["singledispatch"](id).__code__
+_LONGEST_LOG: Final = 1000  # A longer list that the function keeps adding to is not copied for each call.
+_IDENTITY: Final[dict[Any, Any]] = {
+    operator.is_: lambda *pair: pair in IDENTICAL,
+    operator.is_not: lambda *pair: pair not in IDENTICAL,
+}
 
 
-class _Globals(dict[str, Any]):
-    def __init__(self, rebinder: "Rebinder", real: dict[str, Any]) -> None:
-        super().__init__(
-            {name: real[name] for name in ("__name__", "__package__", "__spec__") if name in real}
-        )
+class Compiled:
+    """What `tw.jit` gives. Called from another, it is traced as part of that one."""
+
+    __slots__ = ()
+    __wrapped__: Callable[..., Any]
+
+
+class Globals(dict[str, Any]):
+    """It holds only what the traced code assigns. The rest comes from the real module, as it is read."""
+
+    def __init__(self, rebinder: "Rebinder", source: Source) -> None:
+        self.real, self._rebinder, self.source = source.real, rebinder, source
+        super().__init__({k: self.real[k] for k in ("__name__", "__package__", "__spec__") if k in self.real})
         self["__builtins__"] = rebinder.builtins
-        self.real, self._adapt = real, rebinder.adapt
 
     def __missing__(self, name: str) -> Any:
-        return self._adapt(self.real[name])
+        if (found := self._rebinder.member(self.source, name)) is ABSENT:
+            raise KeyError(name)
+        return found
 
     def preload(self, code: types.CodeType) -> None:
         """The body of a class looks its globals up without `__missing__`."""
@@ -58,170 +70,219 @@ class _Globals(dict[str, Any]):
             if isinstance(inner, types.CodeType):
                 self.preload(inner)
 
-    def assigned(self) -> dict[str, Any]:
-        names = (name for name in list(self) if not name.startswith("__"))
-        return {
-            name: self[name]
-            for name in names
-            if name not in self.real or self[name] is not self.__missing__(name)
-        }
-
-
-class _Module(types.ModuleType):
-    def __init__(self, rebinder: "Rebinder", real: types.ModuleType) -> None:
-        super().__init__(real.__name__)
-        vars(self)["__getattr__"] = lambda name: rebinder.member(real, name)
-
-
-def _unannounced(module: str) -> type:
-    """A first base, which hides a stand-in from the `__init_subclass__` that keeps a user's registry."""
-
-    class Unannounced:
-        __slots__ = ()
-        __module__ = module  # It counts as the user's.
-
-        def __init_subclass__(cls, **named: Any) -> None:
-            if ORIGINAL not in vars(cls):
-                super().__init_subclass__(**named)
-
-    return Unannounced
-
-
-def _package(x: Any) -> str:
-    return str(getattr(x, "__module__", None) or type(x).__module__).partition(".")[0]
-
 
 class Rebinder:
-    """Serves one trace."""
+    """Serves one trace. `argument` gives the tree and the stand-in of an object that was passed in."""
 
-    def __init__(self, passed: Container[int]) -> None:
-        """`passed` has the ids of objects in the arguments. Each call repeats what is assigned to them."""
-        self._passed = passed
-        self.builtins = traced_builtins(self.adapt)
-        self._made: dict[int, tuple[Any, Any]] = {}  # The original, which must stay alive, and its stand-in.
-        self._originals: dict[int, Any] = {}
-        self._globals: dict[int, _Globals] = {}
-        self._closings: list[Callable[[], None]] = []
+    def __init__(self, outer: Outer, argument: Callable[[Any], tuple[trees.Tree, Any] | None]) -> None:
+        self.outer, self._argument = outer, argument
+        self.builtins = traced_builtins(self.adapt, self._look_up)
+        self.is_closed = False
+        self._sources: dict[int, Source] = {}
+        self._classes: dict[type, Source] = {}
+        self._globals: dict[int, Globals] = {}
+
+    def close(self) -> None:
+        """From now on, a function that has outlived the trace sees the real globals and class attributes."""
+        self.is_closed, self._argument = True, lambda x: None
+        self._sources.clear()
 
     def adapt(self, x: Any) -> Any:
-        if type(x) in _ATOMS or id(x) in self._originals or isinstance(x, Operators | Remote | np.generic):
+        """The stand-in for an object that is the same one in every call that the trace serves."""
+        if type(x) in purity.ATOMS:
             return x
-        if id(x) not in self._made:
-            self._note(x, self._adapted(x))
-        return self._made[id(x)][1]
+        source = self._reach(x, None, getattr(x, "__name__", "") if inspect.isfunction(x) else "")
+        if source is not None:
+            self.outer.roots.append(source)
+        return source.standin if source else x
 
-    def restore(self, x: Any) -> Any:
-        return self._originals.get(id(x), original(x))
+    def member(self, source: Source, name: str) -> Any:
+        """The stand-in for a global or a class attribute, or ABSENT."""
+        if self.is_closed:
+            return source.real.get(name, ABSENT)
+        source.read[name] = None
+        if name not in source.given and name in source.real:
+            self._part(source, name, source.real[name])
+        return source.given.get(name, ABSENT)
 
-    def member(self, module: types.ModuleType, name: str) -> Any:
-        if is_users(module.__name__) and name in (copy := self._globals_for(vars(module))):
-            return copy[name]
-        return self.adapt(getattr(module, name))
-
-    def _note(self, x: Any, made: Any) -> Any:
-        self._made[id(x)] = x, made
-        if made is not x:
-            self._originals.setdefault(id(made), x)
+    def _part(self, source: Source, key: Any, x: Any, is_few: bool = True) -> Any:
+        source.before[key] = x
+        if type(x) in purity.ATOMS or isinstance(x, np.number):
+            part = self.outer.number(x, source, key) if is_few else None
+        else:
+            part = self._reach(x, source, key)
+        if part is not None:
+            source.parts[key] = part
+        source.given[self.adapt(key)] = made = part.standin if part else x
         return made
 
-    def _adapted(self, x: Any) -> Any:
-        if isinstance(x, np.ndarray):
-            return adopted(np.asarray(x), is_outside=True) if type(x) in (np.ndarray, np.memmap) else x
+    def _reach(self, x: Any, parent: Source | None, key: Any) -> Source | None:
+        """None for what stands for itself, and has no parts to follow."""
+        if id(x) in self._sources:
+            return self._sources[id(x)]
+        if self.is_closed or isinstance(x, Operators | trees.Proxy) or self.outer.place(x) is not None:
+            return None
+        if type(x) is not tuple and purity.is_immutable(x):
+            return None
+        source = self.outer.source(x, parent, key)
+        # A cycle must find a stand-in that already exists, as that of a function or a mutable object does.
+        if trees.is_mutable(type(x)) and not isinstance(x, Compiled):
+            self._sources[id(x)] = source
+        if found := self._argument(x):
+            source.form, (source.tree, source.standin) = Form.ARGUMENT, found
+            self.outer.merge(source)
+        else:
+            self.outer.stand(source, x, self._adapted(x, source))
+        return source
+
+    def _adapted(self, x: Any, source: Source) -> Any:
+        if type(x) in (np.ndarray, np.memmap) and is_supported(x.dtype):
+            return self.outer.array(source)
         if isinstance(x, types.ModuleType):
             return self._module(x)
         if isinstance(x, type):
-            return self._class(x)
-        if isinstance(x, types.FunctionType) and x in JITTED:
-            return self.adapt(JITTED[x])
+            return self._class(x, source)
+        if isinstance(x, Compiled):
+            return self._implied(source, x.__wrapped__)
         if isinstance(x, types.FunctionType) and x.__code__ is _SINGLE_DISPATCH:
-            choose = vars(x)["dispatch"]
-            return lambda *given, **named: self.adapt(choose(type(sample(given[0]))))(*given, **named)
-        if isinstance(x, types.FunctionType) and (
-            is_users(x.__globals__.get("__name__")) or is_users(x.__module__)
-        ):
-            return x if isinstance(x.__globals__, _Globals) else self._function(x)
-        if isinstance(x, GENERATORS) or any(x is each for each in _INDEXED):
-            return Remote(x, is_random=isinstance(x, GENERATORS))
-        if callable(x) and self._is_numeric(x):
-            return Remote(x)
+            return self._single_dispatch(vars(x)["dispatch"])
+        if isinstance(x, types.FunctionType) and _is_traced_into(x):
+            return x if isinstance(x.__globals__, Globals) else self._function(x, source)
         if isinstance(x, staticmethod | classmethod):
-            return type(x)(self.adapt(x.__func__))
-        if isinstance(x, property):
-            return property(*map(self.adapt, (x.fget, x.fset, x.fdel)))
-        if isinstance(x, functools.cached_property):
-            made = functools.cached_property(self.adapt(x.func))
+            return type(x)(self._implied(source, x.__func__))
+        if type(x) is property:
+            return property(*(self._implied(source, each) for each in (x.fget, x.fset, x.fdel)))
+        if type(x) is functools.cached_property:
+            made = functools.cached_property(self._implied(source, x.func))
             made.attrname = x.attrname
             return made
-        return self._container(x)
+        return self._container(x, source) if self._is_container(x, source) else self._proxy(x)
 
-    def _is_numeric(self, x: Any) -> bool:
-        owner = getattr(x, "__self__", None) if isinstance(x, types.BuiltinFunctionType) else None
-        if owner is math:
-            return dispatch.has_handler(x)
-        is_cached = (
-            isinstance(x, functools._lru_cache_wrapper)
-            and "." not in x.__wrapped__.__qualname__.split(">.")[-1]
-        )
-        is_numeric = (
-            isinstance(x, np.ufunc) or isinstance(owner, (np.ufunc, *GENERATORS)) or _package(x) in _NUMERIC
-        )
-        return is_cached or (is_numeric and not isinstance(x, np.errstate | np.poly1d))
+    def _implied(self, source: Source, x: Any) -> Any:
+        if (part := self._reach(x, None, source.path)) is not None:
+            source.implied.append(part)
+        return part.standin if part else x
+
+    def _proxy(self, x: Any) -> Any:
+        if isinstance(x, functools._lru_cache_wrapper):
+            return proxies.cached_function(x, self._recall)
+        if isinstance(x, logging.Logger):
+            return proxies.logger(x, self._recall)
+        if any(x is each for each in _INDEXED) or (purity.is_numeric(x) and purity.is_routine(x)):
+            return proxies.Remote(x)
+        if purity.is_numeric(x) and purity.owner_of(x) is purity.owner_of(np.random.rand):
+            return proxies.Remote(x)
+        if not purity.is_pure(x):
+            return proxies.foreign(x)
+        is_math = getattr(x, "__self__", None) is math and dispatch.has_handler(x)
+        return proxies.Remote(x) if is_math else _IDENTITY.get(x, x)
+
+    def _recall(self, ask: Callable[[], Any]) -> Any:
+        """The answer of a call that the guards will make again."""
+        source = self.outer.source(ask, None, getattr(getattr(ask, "func", ask), "__name__", ""), Form.CALL)
+        source.is_whole = True
+        self.outer.roots.append(source)
+        return self._part(source, "result", ask())
+
+    def _single_dispatch(self, choose: Callable[[type], Any]) -> Any:
+        def chosen(x: Any) -> Any:
+            return self._recall(functools.partial(choose, original(trees.kind_of(sample(original(x))))))
+
+        return lambda *given, **named: chosen(given[0])(*given, **named)
 
     def _module(self, module: types.ModuleType) -> Any:
-        name = module.__name__
-        if module is not math and not is_users(name) and name.partition(".")[0] not in _NUMERIC:
-            return module
-        made = _Module(self, module)
-        self._watch(lambda: dict(vars(made)), functools.partial(setattr, module))
-        return made
+        scope = None if purity.is_known_module(module.__name__) else self._globals_for(vars(module))
+        assigned = self._globals_for(vars(module)) if scope is None else scope
 
-    def _globals_for(self, real: dict[str, Any]) -> _Globals:
+        def find(_: Any, name: str) -> Any:
+            if name in assigned or (scope is not None and name in scope.real):
+                return assigned[name]
+            if scope is not None and not name.startswith("__"):
+                self.member(scope.source, name)
+                if "__getattr__" in scope.real:
+                    proxies.note(purity.Effect.READ, module)
+            return self.adapt(getattr(module, name))
+
+        members = {"__getattr__": find, "__setattr__": lambda _, name, x: assigned.__setitem__(name, x)}
+        return type("module", (types.ModuleType,), members)(module.__name__)
+
+    def _globals_for(self, real: dict[str, Any]) -> Globals:
         if id(real) not in self._globals:
-            self._globals[id(real)] = made = _Globals(self, real)
-            self._watch(made.assigned, real.__setitem__)
+            self._sources[id(real)] = source = self._namespace(real, "", real.__setitem__, real.__delitem__)
+            self._globals[id(real)] = made = Globals(self, source)
+            self.outer.stand(source, real, proxies.foreign(real))
+            source.now = lambda: self._overlaid(source, {k: x for k, x in made.items() if k[:2] != "__"})
         return self._globals[id(real)]
 
-    def _function(self, function: types.FunctionType) -> types.FunctionType:
-        code, scope = function.__code__, function.__globals__
+    def _namespace(
+        self, real: Mapping[str, Any], path: str, put: Callable[..., None], drop: Callable[..., None]
+    ) -> Source:
+        def assign(new: Mapping[str, Any]) -> None:
+            for name, x in new.items():
+                drop(name) if x is ABSENT else put(name, x)
+
+        source = self.outer.source(real, None, path, Form.NAMESPACE)
+        source.assign = assign
+        self.outer.roots.append(source)
+        return source
+
+    def _overlaid(self, source: Source, assigned: Mapping[str, Any]) -> dict[str, Any]:
+        """Assigning what is already there changes nothing, but only while it is there."""
+        for name in assigned:
+            self.member(source, name)
+        return {name: x for name, x in {**source.given, **assigned}.items() if x is not ABSENT}
+
+    def _function(self, function: types.FunctionType, source: Source) -> types.FunctionType:
+        code, scope = with_identity_hook(function.__code__), function.__globals__
         cells = list(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # `super()` must find the class that the method was written in.
-        unfilled = [
-            (name, cell) for name, cell in cells if name != "__class__" and id(cell) not in self._made
-        ]
-        for _, cell in unfilled:
-            self._note(cell, types.CellType())
-        closure = tuple(cell if name == "__class__" else self._made[id(cell)][1] for name, cell in cells)
+        own = {name: self._cell(cell, name) for name, cell in cells if name != "__class__"}
+        closure = tuple(own[name].standin if name in own else cell for name, cell in cells)
         scope = self._globals_for(scope) if is_users(scope.get("__name__")) else scope
-        made: types.FunctionType = self._note(
-            function, types.FunctionType(code, scope, function.__name__, None, closure)
-        )
-        made.__defaults__, made.__kwdefaults__ = (
-            self.adapt(function.__defaults__),
-            self.adapt(function.__kwdefaults__),
-        )
-        made.__dict__ = function.__dict__
-        if isinstance(scope, _Globals):
+        made = types.FunctionType(code, scope, function.__name__, None, closure)
+        self.outer.stand(source, function, made)
+        for name in "__defaults__", "__kwdefaults__", "__dict__":
+            setattr(made, name, self._part(source, name, getattr(function, name)))
+        source.before["__code__"] = function.__code__  # IPython's autoreload replaces it.
+        source.read.update((name, None) for name, x in source.before.items() if x)
+        for part in source.parts.values():  # Python reads these without asking their stand-ins.
+            part.is_whole = True
+        if isinstance(scope, Globals):
             scope.preload(code)
-        for name, cell in unfilled:
-            self._fill(name, cell, self._made[id(cell)][1])
+        source.implied += own.values()
+        for cell in own.values():
+            self._fill(cell)
         return made
 
-    def _fill(self, name: str, real: types.CellType, made: types.CellType) -> None:
-        def contents(cell: types.CellType) -> dict[str, Any]:
-            with contextlib.suppress(ValueError):  # It is empty.
-                return {name: cell.cell_contents}
-            return {}
+    def _cell(self, real: types.CellType, name: str) -> Source:
+        if id(real) not in self._sources:
+            self._sources[id(real)] = source = self.outer.source(real, None, name)
+            source.standin = types.CellType()
+        return self._sources[id(real)]
 
-        for value in contents(real).values():
-            made.cell_contents = self.adapt(value)
-        self._watch(lambda: contents(made), lambda _, value: setattr(real, "cell_contents", value))
+    def _fill(self, source: Source) -> None:
+        def assign(new: Mapping[str, Any]) -> None:
+            if new["cell_contents"] is ABSENT:
+                del source.real.cell_contents
+            else:
+                source.real.cell_contents = new["cell_contents"]
 
-    def _class(self, kind: type) -> Any:
-        """A subclass with adapted methods. Each base has one too, just before it in the order of lookup."""
-        is_ours = is_users(kind.__module__) and ORIGINAL not in vars(kind)
-        if not is_ours or not (trees.is_record(kind) or trees.is_named_tuple(kind)):
-            return type_standin(kind) if _package(kind) in ("builtins", "numpy", "ml_dtypes") else kind
-        bases = [self.adapt(base) for base in kind.__bases__ if self.adapt(base) is not base]
+        if source.now is None:
+            source.now, source.assign = functools.partial(cell_parts, source.standin), assign
+            source.is_whole = True
+            for key, x in cell_parts(source.real).items():
+                source.standin.cell_contents = self._part(source, key, x)
+
+    def _class(self, kind: type, source: Source) -> Any:
+        """A subclass with adapted members. Each base has one too, just before it in the order of lookup."""
+        if ORIGINAL in vars(kind):
+            return kind
+        is_users_own = is_users(kind.__module__) and (trees.is_record(kind) or trees.is_named_tuple(kind))
+        if not is_users_own and not trees.is_namespace(kind):
+            return type_standin(kind)
+        bases = [
+            made for base in kind.__bases__ if issubclass(made := self.adapt(base), base) and made is not base
+        ]
         body = {
             "__slots__": (),
             "__module__": kind.__module__,
@@ -229,74 +290,95 @@ class Rebinder:
             ORIGINAL: kind,
         }
         try:
-            made = self._note(
-                kind, type(kind)(kind.__name__, (_unannounced(kind.__module__), kind, *bases), body)
+            made = type(kind)(
+                kind.__name__, (watching_base(kind, self.outer, self._look_up), kind, *bases), body
             )
         except TypeError:  # It forbids subclasses. Its methods then see NumPy itself.
-            return kind
-        for name, member in list(vars(kind).items()):
-            is_method = isinstance(member, types.FunctionType | staticmethod | classmethod)
-            if (is_method or not name.startswith("__")) and (adapted := self.adapt(member)) is not member:
-                setattr(made, name, adapted)
+            return type_standin(kind)
+        self.outer.stand(source, kind, made)
+        if is_users_own:
+            self._watch_members(kind, made)
+        return made
+
+    def _watch_members(self, kind: type, made: type) -> None:
+        put, drop = functools.partial(setattr, kind), functools.partial(delattr, kind)
+        self._classes[kind] = source = self._namespace(vars(kind), kind.__name__, put, drop)
+
+        def find(name: str, owner: type) -> Any:
+            self._look_up(owner, name)
+            return self.member(source, name)
+
+        members = {name: each for name, x in vars(kind).items() if (each := Member.of(name, x, find))}
+        for name, member in members.items():
+            setattr(made, name, member)
         if hasattr(kind, "__del__"):
-            made.__del__ = lambda self: None
-        self._watch(
-            lambda: {k: v for k, v in vars(made).items() if k[:2] != "__"}, functools.partial(setattr, kind)
-        )
-        return made
+            made.__del__ = lambda self: None  # type: ignore[attr-defined]
 
-    def _container(self, x: Any) -> Any:
-        """A list or dict that holds nothing to adapt stays itself."""
-        found = trees.parts(x)
-        if found is None:
-            return x
-        (keys, values), kind = found, self.adapt(type(x))
-        made = (
-            self._note(
-                x, trees.blank(kind, getattr(x, "default_factory", None) if isinstance(x, dict) else None)
+        def now() -> dict[str, Any]:
+            held = dict.fromkeys(members, ABSENT) | dict(vars(made))
+            own = {k: x for k, x in held.items() if k[:2] != "__" and k not in (ORIGINAL, "_abc_impl")}
+            return self._overlaid(source, {k: x for k, x in own.items() if x is not members.get(k, own)})
+
+        source.now = now
+
+    def _look_up(self, x: Any, name: str) -> None:
+        """Notes that an attribute is looked for in each class, up to the first that has it."""
+        if isinstance(x, types.FunctionType):
+            self.outer.touch(x, "__dict__")
+        for base in map(original, x.__mro__ if isinstance(x, type) else ()):
+            if base in self._classes:
+                self.member(self._classes[base], name)
+            if name in vars(base):
+                break
+
+    def _is_container(self, x: Any, source: Source) -> bool:
+        kind, history = type(x), self.outer.history
+        if kind is list and len(x) > _LONGEST_LOG and history and source.path in history.changing:
+            return False
+        if kind is types.MethodType:
+            return isinstance(x.__func__, Compiled) or (
+                inspect.isfunction(x.__func__)
+                and (_is_traced_into(x.__func__) or trees.is_record(type(x.__self__)))
             )
-            if trees.is_mutable(kind)
-            else None
-        )
-        adapted = [self.adapt(value) for value in values]
-        if id(x) in self._passed:
+        if trees.is_record(kind):
+            return issubclass(self.adapt(kind), kind)
+        return kind in (set, frozenset) or trees.parts(x) is not None
+
+    def _container(self, x: Any, source: Source) -> Any:
+        source.form, kind = Form.PARTS, self.adapt(type(x))
+        is_mutable = trees.is_mutable(kind) and kind is not frozenset
+        is_watched = kind is dict or (trees.is_record(kind) and not _has_own_getattribute(type(x)))
+        source.is_whole = not is_watched
+        made: Any = None
+        if is_mutable:
+            made = WatchedDict.watched(self.outer) if kind is dict else trees.blank(kind)
+            self.outer.stand(source, x, made)
+            source.now = functools.partial(trees.items, made)
+            source.assign = lambda new: trees.refill(x, tuple(new), list(new.values()))
+        if kind is defaultdict:
+            made.default_factory = self._implied(source, x.default_factory)
+        items = trees.items(x)
+        values = [self._part(source, key, part, len(items) <= FEW) for key, part in items.items()]
+        if is_mutable:
+            with self.outer.unheard():
+                trees.refill(made, tuple(source.given), values)
             return made
-        if kind is type(x) and all(a is b for a, b in zip(adapted, values, strict=True)):
-            self._originals.pop(id(made), None)
-            if made is not None:
-                self._closings.append(functools.partial(settle, x, keys, values))
+        if kind is type(x) and all(map(operator.is_, values, items.values())):
             return x
-        if made is None:
-            return trees.assemble(kind, adapted)
-        trees.refill(made, keys, adapted)
+        return frozenset(values) if kind is frozenset else trees.assemble(kind, values)
 
-        def put(key: Any, value: Any) -> None:
-            items = dict(zip(*trees.parts(x) or ((), ()), strict=True)) | {key: value}
-            trees.refill(x, tuple(items), list(items.values()))
 
-        self._watch(lambda: dict(zip(*trees.parts(made) or ((), ()), strict=True)), put)
-        return made
+def _is_traced_into(function: types.FunctionType) -> bool:
+    """The user's own, or a pure library's wrapper for one, as `contextlib.contextmanager` makes."""
+    module = str(function.__globals__.get("__name__"))
+    return is_users(module) or (is_users(function.__module__) and purity.is_known_module(module))
 
-    def _watch(self, look: Callable[[], Mapping[Any, Any]], put: Callable[[Any, Any], None]) -> None:
-        """What the function assigns outside itself is assigned once, as by a call. Arrays cannot be."""
-        before = look()
 
-        def close() -> None:
-            for key, value in look().items():
-                if key in before and before[key] is value:
-                    continue
-                if not any(isinstance(each, Operators) for each in within(value)):
-                    put(key, self.restore(value))
-                elif is_symbolic(value) or isinstance(before.get(key), Traced) or self._is_global_array(key):
-                    raise assigned_outside(repr(key))
+def _has_own_getattribute(kind: type) -> bool:
+    return any(inspect.isfunction(vars(base).get("__getattribute__")) for base in kind.__mro__)
 
-        self._closings.append(close)
 
-    def _is_global_array(self, name: Any) -> bool:
-        return any(
-            name in each and isinstance(each.real.get(name), np.ndarray) for each in self._globals.values()
-        )
-
-    def close(self) -> None:
-        for close in self._closings:
-            close()
+def cell_parts(cell: types.CellType) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):  # It is empty.
+        return {"cell_contents": cell.cell_contents}
+    return {}

@@ -1,37 +1,30 @@
 """Traces one call of a function: its graph, and how to get from a call to the graph and back."""
 
+import contextlib
 import inspect
 import re
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, MappingView, Sequence
+import reprlib
+from collections import deque
+from collections.abc import Iterator, MappingView, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from tensorweld.errors import LimitError, Location, TensorweldError
-from tensorweld.frontends.numpy import trees
+from tensorweld.errors import LimitError, Location, TensorweldError, UnsupportedError
+from tensorweld.frontends.numpy import purity, trees
 from tensorweld.frontends.numpy.arguments import Role, Unusable, parameter, role
 from tensorweld.frontends.numpy.array import Traced
 from tensorweld.frontends.numpy.context import tracing
-from tensorweld.frontends.numpy.conversion import as_array, is_symbolic
+from tensorweld.frontends.numpy.conversion import is_symbolic
 from tensorweld.frontends.numpy.errors import BadTypeError, raised_at, raising_caught_refusals, refuse
-from tensorweld.frontends.numpy.layout import Layout
 from tensorweld.frontends.numpy.operators import Operators
+from tensorweld.frontends.numpy.outer import History, Outer, Source
 from tensorweld.frontends.numpy.rebinding import Rebinder
-from tensorweld.frontends.numpy.selection import Selection
+from tensorweld.frontends.numpy.results import Output, Results
 from tensorweld.frontends.numpy.tape import Tape
 from tensorweld.frontends.numpy.trace import Trace, active
-from tensorweld.ir.graph import Aliases, Graph, Value
-
-
-class Output(NamedTuple):
-    """Where a returned array or number comes from: a leaf of the arguments, or a result of the graph."""
-
-    is_argument: bool
-    position: int
-    role: Role = Role.ARRAY
-    view: Layout | None = None
+from tensorweld.ir.graph import Aliases, Graph
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,19 +32,20 @@ class Recording:
     graph: Graph
     positional: tuple[trees.Tree, ...]
     named: dict[str, trees.Tree]
-    paths: tuple[str, ...]  # Of the leaves of the arguments.
+    paths: dict[int, str]  # Of the leaves.
     inputs: tuple[int, ...]  # The leaf that each of the graph's parameters is.
-    statics: dict[str, Any]
     tape: Tape
-    written: Aliases  # The last results are the new contents of arguments.
+    outer: Outer  # It holds the leaves.
+    effect: tuple[str, Location | None] | None  # Why it is good for this call only, if it is.
+    shown: dict[str, str]  # What it holds for, by path.
+    written: Aliases  # The last results are the new contents of inputs.
     result: trees.Tree  # Its leaves are in `outputs`. It may hold branches of the arguments.
-    outputs: tuple[Output, ...]
+    outputs: tuple[Output | Source, ...]
     changes: dict[trees.Branch, trees.Branch]  # New parts for lists, dicts and objects in the arguments.
-    restore: Callable[[Any], Any]  # For the classes and static values of results.
 
     @property
     def names(self) -> list[str]:
-        return [self.paths[leaf] for leaf in self.inputs]
+        return [self.paths.get(leaf, f"drawn{leaf}") for leaf in self.inputs]
 
 
 def parameter_names(function: Any, count: int) -> list[str]:
@@ -63,11 +57,13 @@ def parameter_names(function: Any, count: int) -> list[str]:
     return [*names, *(f"arg{at}" for at in range(len(names), count))][:count]
 
 
-def record(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> tuple[Recording, list[Any]]:
-    """Also gives the leaves of the arguments."""
+def record(
+    function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
+) -> Recording:
+    """With no `history`, what the function reads from outside is constant."""
     try:
         with tracing(Trace()):
-            return _record(function, arguments, named)
+            return _Recorder(function, arguments, named, history).record()
     except TensorweldError as error:
         error.where = error.where or _definition(function)
         raise
@@ -90,54 +86,116 @@ def _definition(function: Any) -> Location | None:
     return Location(code.co_filename, code.co_firstlineno) if code else None
 
 
-def _record(function: Any, arguments: Sequence[Any], named: dict[str, Any]) -> tuple[Recording, list[Any]]:
-    trace = active()
-    inputs = trees.Flattener(lambda x: role(x) is not None)
-    positional = tuple(map(inputs.flatten, arguments, parameter_names(function, len(arguments))))
-    keywords = {name: inputs.flatten(x, name) for name, x in named.items()}
-    given = [parameter(x, at, inputs.paths[at]) for at, x in enumerate(inputs.leaves)]
-    rebinder = Rebinder({id(branch.marker) for branch in inputs.seen.values() if branch.marker is not None})
-    made: dict[trees.Branch, Any] = {}
-    own = [trees.build(tree, given, rebinder.adapt, made) for tree in positional]
-    own_named = {name: trees.build(tree, given, rebinder.adapt, made) for name, tree in keywords.items()}
-    before = {
-        branch: trees.parts(x) or ((), ()) for branch, x in made.items() if trees.is_mutable(branch.kind)
-    }
+class _Recorder:
+    def __init__(
+        self, function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
+    ) -> None:
+        self._function, self._trace = function, active()
+        self._inputs = inputs = trees.Flattener(lambda x: role(x) is not None)
+        self._positional = tuple(map(inputs.flatten, arguments, parameter_names(function, len(arguments))))
+        self._named = {name: inputs.flatten(x, name) for name, x in named.items()}
+        self._given = [parameter(x, at, inputs.paths[at]) for at, x in enumerate(inputs.leaves)]
+        self._made: dict[trees.Branch, Any] = {}
+        self._outer = self._trace.outer = Outer(self._trace, list(inputs.leaves), history)
+        self._rebinder = Rebinder(self._outer, self._argument)
+        self._passed: dict[int, trees.Tree] = {}
+        if history is not None:  # A Program does not depend on which objects it was lowered with.
+            arrays = ((at, x) for at, x in enumerate(inputs.leaves) if type(x) is np.ndarray)
+            self._passed.update((id(x), trees.Leaf(at)) for at, x in arrays if role(x) is Role.ARRAY)
+            self._passed.update(inputs.seen)
 
-    trace.numpy = rebinder.adapt(np)
-    with raising_caught_refusals():
-        returned = rebinder.adapt(function)(*own, **own_named)
+    def _argument(self, x: Any) -> tuple[trees.Tree, Any] | None:
+        return (tree, self._built(tree)) if (tree := self._passed.get(id(x))) else None
 
-    trace.builder.where = _definition(function)
-    try:
-        rebinder.close()
-        outputs = trees.Flattener(_is_output)
-        outputs.seen = {id(x): branch for branch, x in made.items()}
+    def _built(self, tree: trees.Tree) -> Any:
+        return trees.build(tree, self._given, self._rebinder.adapt, self._made)
+
+    def record(self) -> Recording:
+        trace, outer = self._trace, self._outer
+        arguments = [self._built(tree) for tree in self._positional]
+        named = {name: self._built(tree) for name, tree in self._named.items()}
+        for branch, x in self._made.items():
+            outer.stand(branch, self._inputs.objects[branch], x)
+        for at, x in enumerate(self._given):
+            outer.stand(trees.Leaf(at), outer.leaves[at], x)
+        before = {branch: trees.items(x) for branch, x in self._made.items() if trees.is_mutable(branch.kind)}
+        trace.numpy = self._rebinder.adapt(np)
+        try:
+            returned = self._run(arguments, named)
+            try:
+                self._write_back()
+                return self._finish(returned, before)
+            except TensorweldError as error:
+                error.where = trace.builder.where  # The user's innermost line is now the caller's.
+                raise
+        finally:
+            self._rebinder.close()
+
+    def _run(self, arguments: list[Any], named: dict[str, Any]) -> Any:
+        try:
+            with raising_caught_refusals():
+                return self._rebinder.adapt(self._function)(*arguments, **named)
+        except Exception as error:
+            if not isinstance(error, UnsupportedError):  # Python would have got this far too.
+                with contextlib.suppress(UnsupportedError):
+                    self._write_back()
+            raise
+        finally:
+            self._trace.builder.where = _definition(self._function)
+
+    def _write_back(self) -> None:
+        if path := self._outer.write_back():
+            self._trace.effect = self._trace.effect or (
+                f"an assignment to `{path}`",
+                self._trace.builder.where,
+            )
+
+    def _finish(self, returned: Any, before: dict[trees.Branch, dict[Any, Any]]) -> Recording:
+        trace, outer = self._trace, self._outer
+        outputs = trees.Flattener(lambda x: self._outer_source(x) is not None or _is_output(x))
+        outputs.seen = {id(x): branch for branch, x in self._made.items()}
         result = outputs.flatten(returned)
         changes = {
-            branch: _refilled(outputs, made[branch])
+            branch: _refilled(outputs, self._made[branch])
             for branch, parts in before.items()
-            if trees.has_changed(made[branch], *parts)
+            if trees.has_changed(self._made[branch], parts)
         }
-        results = _Results(given, outputs.leaves)
+        for x in map(outer.real, outputs.statics.values()):
+            if not purity.is_shareable(x):
+                trace.effect = trace.effect or (f"{purity.describe(x)} as a result", trace.builder.where)
+        arrays = {at: x for at, x in enumerate(self._given) if isinstance(x, Traced)}
+        arrays |= {outside.leaf: source.standin for source, outside in outer.arrays}
+        results = Results(arrays, outputs.leaves, self._place)
         written = results.add_written()
-    except TensorweldError as error:
-        error.where = trace.builder.where  # The user's innermost line is now the caller's.
-        raise
-    graph = trace.checks.finish(trace.builder, trace.scope.status, results.values)
-    used = tuple(at for at, x in enumerate(given) if isinstance(x, Traced))
-    recording = Recording(
-        graph, positional, keywords, tuple(inputs.paths), used, inputs.statics, trace.tape,
-        written, result, results.outputs, changes, rebinder.restore,
-    )  # fmt: skip
-    return recording, inputs.leaves
+        graph = trace.checks.finish(trace.builder, trace.scope.status, results.values)
+        paths = {outside.leaf: source.path for source, outside in outer.arrays}
+        paths |= {s.tree.position: s.path for s in outer.sources if isinstance(s.tree, trees.Leaf)}
+        paths |= enumerate(self._inputs.paths)
+        shown = outer.close() | {path: reprlib.repr(x) for path, x in self._inputs.statics.items()}
+        return Recording(
+            graph, self._positional, self._named, paths, tuple(trace.inputs), trace.tape, outer, trace.effect,
+            shown, written, result, results.outputs, changes,
+        )  # fmt: skip
+
+    def _outer_source(self, x: Any) -> Source | None:
+        """For an object from outside, which a call then gives as it is."""
+        source = self._outer.place(x)
+        is_constant = self._outer.history is None and isinstance(x, Traced)
+        return source if isinstance(source, Source) and not is_constant else None
+
+    def _place(self, x: Any) -> Output | Source | None:
+        """Where a call finds what it gives without computing it."""
+        if isinstance(place := self._outer.place(x), trees.Leaf):
+            return Output(True, place.position)
+        for source, outside in self._outer.arrays:
+            if isinstance(x, Traced) and x.buffer.outside is outside:
+                source.need()
+        if found := self._outer_source(x):
+            found.need()
+        return found
 
 
 def _is_output(x: Any) -> bool:
-    if isinstance(x, str) and re.search(r"traced \w+\[[0-9,]*\]", x):
-        raise refuse(
-            "the function returns text made from an array", "return the array, and format it outside"
-        )
     is_opaque = isinstance(x, list | dict) or (isinstance(x, slice | tuple) and is_symbolic(x))
     if isinstance(x, Iterator | MappingView | deque) or (is_opaque and trees.parts(x) is None):
         raise refuse(
@@ -148,52 +206,4 @@ def _is_output(x: Any) -> bool:
 
 def _refilled(outputs: trees.Flattener, x: Any) -> trees.Branch:
     keys, values = trees.parts(x) or ((), ())
-    return trees.Branch(type(x), keys, tuple(map(outputs.flatten, values)))
-
-
-class _Results:
-    """Arrays that share memory when the function returns them do so after a compiled call too."""
-
-    def __init__(self, given: Sequence[Traced | Unusable], leaves: Sequence[Any]) -> None:
-        self.values: list[Value] = []
-        self._given = given
-        self._found = {id(x): Output(True, at) for at, x in enumerate(given)}
-        self._bases = {
-            x.buffer: Output(True, at) for at, x in enumerate(given) if _is_array(x) and x.buffer.is_ordered
-        }
-        leaves = [x.compacted("returning it") if isinstance(x, Selection) else x for x in leaves]
-        leaves = [as_array(x) if isinstance(x, np.ndarray) else x for x in leaves]
-        self._sharers = Counter(x.buffer for x in {id(x): x for x in leaves}.values() if _is_array(x))
-        self.outputs = tuple(map(self._output, leaves))
-
-    def _add(self, value: Value, kind: Role = Role.ARRAY) -> Output:
-        self.values.append(value)
-        return Output(False, len(self.values) - 1, kind)
-
-    def _output(self, x: Traced) -> Output:
-        if id(x) not in self._found:
-            self._found[id(x)] = self._new(x)
-        return self._found[id(x)]
-
-    def _new(self, x: Traced) -> Output:
-        if x.is_scalar:
-            return self._add(x.read().value, Role.PYTHON if x.is_weak else Role.SCALAR)
-        if x.layout.moves or x.lens or (x.buffer not in self._bases and self._sharers[x.buffer] < 2):
-            return self._add(x.read().value)
-        if x.buffer not in self._bases:
-            self._bases[x.buffer] = self._add(active().load(x.buffer).value)
-        return self._bases[x.buffer]._replace(view=x.layout)
-
-    def add_written(self) -> Aliases:
-        trace, aliases = active(), []
-        traced = [x for x in self._given if isinstance(x, Traced)]
-        for at, (x, first) in enumerate(zip(traced, trace.builder.parameters, strict=True)):
-            if x.shape != first.shape:
-                raise refuse("the function sets the shape of an argument", "use `x = x.reshape(...)`")
-            if (last := trace.load(x.buffer).value) is not first:
-                aliases.append((self._add(last).position, at))
-        return tuple(aliases)
-
-
-def _is_array(x: Any) -> TypeGuard[Traced]:
-    return isinstance(x, Traced) and not x.is_scalar
+    return trees.Branch(trees.kind_of(x), keys, tuple(map(outputs.flatten, values)))

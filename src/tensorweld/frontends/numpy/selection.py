@@ -10,10 +10,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tensorweld.frontends.numpy.array import Traced, fresh, scalar
 from tensorweld.frontends.numpy.context import element_type
 from tensorweld.frontends.numpy.conversion import as_array, fitted, mapped, within
-from tensorweld.frontends.numpy.errors import NotKnownError, refuse
+from tensorweld.frontends.numpy.errors import NotKnownError, is_asked_by_user, is_asked_from_outside, refuse
 from tensorweld.frontends.numpy.operators import UFUNCS, Operators, call
 from tensorweld.frontends.numpy.ranges import alike
-from tensorweld.frontends.numpy.trace import active
+from tensorweld.frontends.numpy.trace import active, running
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.patterns import identity
 from tensorweld.library import tensor as t
@@ -95,7 +95,13 @@ class Selection(Operators):
         raise TypeError("unhashable type: 'numpy.ndarray'")
 
     def __repr__(self) -> str:
+        if running() and is_asked_from_outside():
+            return repr(self.compacted("text made from it"))
         return f"a selection from {self.whole!r}"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray if is_asked_by_user() else type(self)
 
 
 class _Unfit(Exception):

@@ -1,31 +1,29 @@
-"""What traced code finds in place of NumPy's functions and types, and of some of Python's builtins."""
+"""What traced code finds in place of types, of Python's builtins and of the `is` operator."""
 
 import builtins
+import dis
 import functools
 import sys
-import warnings
+import types
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
 
+from tensorweld.frontends.numpy import purity
 from tensorweld.frontends.numpy.arguments import Unusable
 from tensorweld.frontends.numpy.array import Traced
-from tensorweld.frontends.numpy.conversion import is_symbolic, mapped, operands
-from tensorweld.frontends.numpy.errors import users_line
+from tensorweld.frontends.numpy.conversion import is_symbolic, known, mapped
 from tensorweld.frontends.numpy.operators import call
+from tensorweld.frontends.numpy.proxies import Remote, foreign, note, unwrapped
+from tensorweld.frontends.numpy.purity import Effect
 from tensorweld.frontends.numpy.selection import Selection
 from tensorweld.frontends.numpy.trace import running
+from tensorweld.frontends.numpy.trees import ORIGINAL, kind_of, original
 from tensorweld.ir.types import DType
 
-ORIGINAL: Final = "_tensorweld_original"
-GENERATORS: Final = (np.random.Generator, np.random.RandomState)
 _SCALAR_NAMES: Final = frozenset(each.numpy_name for each in DType)
-
-
-def original(x: Any) -> Any:
-    """What a stand-in stands for. Anything else is itself."""
-    return vars(x).get(ORIGINAL, x) if isinstance(x, type | Remote) else x
 
 
 def sample(x: Any) -> Any:
@@ -40,63 +38,14 @@ def sample(x: Any) -> Any:
     return zero.item() if x.is_weak else zero[()] if x.is_scalar else np.broadcast_to(zero, x.shape)
 
 
-class Remote:
-    """A function or object of NumPy or SciPy. Its calls, and those of its methods, are traced."""
-
-    def __init__(self, target: Any, is_random: bool = False) -> None:
-        setattr(self, ORIGINAL, target)
-        self._is_random = is_random  # Without tw.jit, it would give other numbers in each call.
-
-    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        function = original(self)
-        _watch_randomness(function, self._is_random)
-        result = call(function, *arguments, **named)
-        if isinstance(result, GENERATORS):
-            return Remote(result, all(seed is None for seed in (*arguments, *named.values())))
-        return result
-
-    def __getitem__(self, key: Any) -> Any:
-        return call(original(self).__getitem__, key)
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(original(self), name)
-        return Remote(found, self._is_random) if callable(found) and not name.startswith("_") else found
-
-    def __eq__(self, other: object) -> bool:
-        return bool(original(self) == original(other))
-
-    def __hash__(self) -> int:
-        return hash(original(self))
-
-    def __repr__(self) -> str:
-        return repr(original(self))
-
-
-def _watch_randomness(function: Any, is_random: bool) -> None:
-    trace, owner = running(), getattr(function, "__self__", None)
-    if trace is None:
-        return
-    if function is np.random.seed or (isinstance(owner, GENERATORS) and function.__name__ == "seed"):
-        trace.is_seeded = True
-    elif isinstance(owner, GENERATORS) and (where := users_line()):
-        is_global = owner is getattr(np.random.rand, "__self__", None)
-        if is_random or (is_global and not trace.is_seeded) or trace.scope.parent:
-            message = (
-                "tw.jit draws these random numbers once, and uses them every time; pass them as an argument"
-            )
-            warnings.warn_explicit(message, RuntimeWarning, where.file, where.line)
-
-
 class _Type(type):
     """Such as `float` or `np.float32`. It still serves as a dtype, but can also convert a traced value."""
 
     def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
         real = original(cls)
-        if issubclass(real, GENERATORS):
-            return Remote(real)(*arguments, **named)
         if is_symbolic(arguments) or issubclass(real, np.generic):
             return call(real, *arguments, **named)
-        return real(*operands(arguments), **named)
+        return real(*known(arguments, ""), **named)
 
     def __instancecheck__(cls, x: Any) -> bool:
         return isinstance(sample(original(x)), original(cls))
@@ -117,18 +66,63 @@ class _Type(type):
         return repr(original(cls))
 
 
-@functools.cache
+class _ImpureType(_Type):
+    """A class whose calls may have effects. Testing an object against it has none."""
+
+    def _proxy(cls) -> Any:
+        return Remote(original(cls)) if purity.is_numeric(original(cls)) else foreign(original(cls))
+
+    def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
+        return cls._proxy()(*arguments, **named)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(original(cls) if name.startswith("__") else cls._proxy(), name)
+
+
+@functools.lru_cache(maxsize=1024)
 def type_standin(real: type) -> type:
-    """The type itself, unless calling it must be traced."""
-    is_number = real in (bool, int, float, complex) or (
-        issubclass(real, np.generic) and real.__name__ in _SCALAR_NAMES
-    )
-    if not is_number and real not in GENERATORS:
-        return real
-    members: dict[str, Any] = {ORIGINAL: real} | ({"dtype": np.dtype(real)} if is_number else {})
-    if real in (int, float):
-        members["__match_args__"] = ("real",)  # So that `case float(x)` binds the number.
-    return _Type(real.__name__, (), members)
+    """For a class that cannot be copied. It is the class itself, unless calling it must be watched."""
+    is_scalar = issubclass(real, np.generic) and real.__name__ in _SCALAR_NAMES
+    members: dict[str, Any] = {ORIGINAL: real}
+    if is_scalar or real in (bool, int, float, complex, np.datetime64):
+        members["dtype"] = np.dtype(real)
+        if real in (int, float):
+            members["__match_args__"] = ("real",)  # So that `case float(x)` binds the number.
+        if real is not np.datetime64:
+            return _Type(real.__name__, (), members)
+    return real if purity.is_plain_class(real) else _ImpureType(real.__name__, (), members)
+
+
+class _Identity:
+    """`(a, b) in IDENTICAL` takes the place of `a is b`, which has no hook and would compare stand-ins."""
+
+    def __contains__(self, pair: tuple[Any, Any]) -> bool:
+        trace = running()
+        return trace.outer.identical(*pair) if trace else original(pair[0]) is original(pair[1])
+
+
+IDENTICAL: Final = _Identity()
+
+
+def with_identity_hook(code: types.CodeType) -> types.CodeType:
+    return _rewritten(code, code.co_filename)  # Code objects from two files may be equal.
+
+
+@functools.lru_cache(maxsize=4096)
+def _rewritten(code: types.CodeType, file: str) -> types.CodeType:
+    inner = tuple(with_identity_hook(x) if isinstance(x, types.CodeType) else x for x in code.co_consts)
+    if any(new is not old for new, old in zip(inner, code.co_consts, strict=True)):
+        code = code.replace(co_consts=inner)
+    if dis.opmap["IS_OP"] not in code.co_code[::2]:
+        return code
+    from bytecode import Bytecode, Instr
+
+    listing = Bytecode.from_code(code)
+    for at, test in reversed(list(enumerate(listing))):
+        if isinstance(test, Instr) and test.name == "IS_OP":
+            steps: list[Any] = [("BUILD_TUPLE", 2), ("LOAD_CONST", IDENTICAL), ("CONTAINS_OP", test.arg)]
+            listing[at : at + 1] = [Instr(*step, location=test.location) for step in steps]
+    return listing.to_code()
 
 
 def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) -> Any:
@@ -143,38 +137,69 @@ def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) ->
 
 def _super(*arguments: Any) -> Any:
     """A stand-in comes just before its class in the order of lookup, so the search starts after the class."""
-    if arguments:
-        return super(original(arguments[0]), *arguments[1:])
     frame = sys._getframe(1)
-    if "__class__" not in frame.f_locals or not frame.f_code.co_argcount:
+    if not arguments and ("__class__" not in frame.f_locals or not frame.f_code.co_argcount):
         raise RuntimeError("super(): no arguments")
-    return super(frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+    kind, *rest = arguments or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+    return super(original(kind), *(x if isinstance(x, type) else unwrapped(x, True) for x in rest))
 
 
-def _getattr(x: Any, name: str, *default: Any) -> Any:
-    """A traced number has an array's attributes, which a real one lacks."""
-    return getattr(x if not isinstance(x, Traced) or hasattr(sample(x), name) else sample(x), name, *default)
+def _evaluate(function: Callable[..., Any], /, text: Any, *scopes: Any, **named: Any) -> Any:
+    """`eval` or `exec`, whose text can reach anything."""
+    note(Effect.READ, function)
+    frame = sys._getframe(1)
+    own = (frame.f_globals, ChainMap(frame.f_locals, frame.f_globals))
+    return function(text, *(mapped(unwrapped, scopes) or (() if named else own)), **named)
 
 
-def traced_builtins(adapt: Callable[[Any], Any]) -> dict[str, Any]:
+def _id(x: Any) -> int:
+    note(Effect.READ, id)
+    return id(trace.outer.real(x) if (trace := running()) else x)
+
+
+def traced_builtins(adapt: Callable[[Any], Any], look_up: Callable[[Any, str], None]) -> dict[str, Any]:
+    """`look_up` is told of attributes that are asked for by name, and so may be missing."""
+
     class Meta(_Type):
         def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
-            return (
-                adapt(type(sample(original(arguments[0]))))
-                if len(arguments) == 1
-                else type(*arguments, **named)
-            )
+            if len(arguments) != 1:
+                return type(*arguments, **named)
+            return adapt(original(kind_of(sample(original(arguments[0])))))
 
-    return vars(builtins) | {
-        **{each.__name__: type_standin(each) for each in (bool, int, float, complex)},
+    def traced_getattr(x: Any, name: str, *default: Any) -> Any:
+        """A traced number has an array's attributes, which a real one lacks."""
+        look_up(x, name)
+        is_lacking = isinstance(x, Traced) and not hasattr(sample(x), name)
+        return getattr(sample(x) if is_lacking else x, name, *default)
+
+    def traced_hasattr(x: Any, name: str) -> bool:
+        look_up(x, name)
+        return hasattr(sample(x), name)
+
+    return {name: _builtin(x) for name, x in vars(builtins).items()} | {
         "type": Meta("type", (), {ORIGINAL: type}),
         "isinstance": lambda x, kinds: isinstance(sample(original(x)), mapped(original, kinds)),
         "issubclass": lambda kind, kinds: issubclass(original(kind), mapped(original, kinds)),
-        "hasattr": lambda x, name: hasattr(sample(x), name),
-        "getattr": _getattr,
+        "hasattr": traced_hasattr,
+        "getattr": traced_getattr,
         "super": _super,
+        "id": _id,
         "len": lambda x: x.shape[0] if isinstance(x, Selection) else len(x),
         "min": functools.partial(_extreme, min),
         "max": functools.partial(_extreme, max),
+        "eval": functools.partial(_evaluate, eval),
+        "exec": functools.partial(_evaluate, exec),
+        "globals": lambda: foreign(getattr(scope := sys._getframe(1).f_globals, "real", scope)),
         "__import__": lambda *arguments, **named: adapt(builtins.__import__(*arguments, **named)),
     }
+
+
+_PURE_BUILTINS: Final = {
+    id(x): type_standin(x) if isinstance(x, type) else x
+    for x in vars(builtins).values()
+    if purity.is_immutable(x) or purity.is_pure(x)
+}
+
+
+def _builtin(x: Any) -> Any:
+    return _PURE_BUILTINS[id(x)] if id(x) in _PURE_BUILTINS else foreign(x)

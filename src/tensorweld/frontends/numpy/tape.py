@@ -52,7 +52,7 @@ class Tape:
         self._steps.append(Step(len(self._steps), value, function, operands))
         return self._steps[-1]
 
-    def conditions(self, leaves: Sequence[str], name: Callable[[object], str]) -> list[str]:
+    def conditions(self, leaf: Callable[[int], str], name: Callable[[object], str]) -> list[str]:
         """Python expressions that, in order, are all true of a call that the trace is good for."""
         needed = self._asked | self._fallible
         for step in reversed(self._steps):
@@ -62,7 +62,7 @@ class Tape:
         found = []
         for step in filter(needed.__contains__, self._steps):
             if step.function is None:
-                names[step] = leaves[step.operands[0]]
+                names[step] = leaf(step.operands[0])
             else:
                 names[step] = f"step{step.number}"
                 operands = ", ".join(names[x] if isinstance(x, Step) else name(x) for x in step.operands)

@@ -1,25 +1,48 @@
 """The state of a trace: the graphs being built, and the memory that the traced code thinks it has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
-from tensorweld.errors import LimitError
+from tensorweld.errors import LimitError, Location
 from tensorweld.frontends.checks import Checks
 from tensorweld.frontends.numpy.context import CURRENT, as_tensor
 from tensorweld.frontends.numpy.errors import leaked, refuse, users_line
+from tensorweld.frontends.numpy.purity import Effect
 from tensorweld.frontends.numpy.ranges import Range, value_range
 from tensorweld.frontends.numpy.tape import Tape
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Value
-from tensorweld.ir.types import Array, Shape
+from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.library.tensor import Tensor
+from tensorweld.reference.evaluate import evaluate
+
+if TYPE_CHECKING:
+    from tensorweld.frontends.numpy.outer import Outer
 
 MAX_OPS: Final = 50_000
+
+
+@dataclass(eq=False, slots=True)
+class Outside:
+    """An array that is no argument, but may differ in the next call. The program takes it as an input.
+
+    Its elements are at hand too. Once Python has seen them, the trace is good only while they are the same.
+    """
+
+    leaf: int
+    contents: Array
+    is_steady: bool  # It is small, and has not been seen to change, so Python may as well compute with it.
+    parameter: Tensor | None = None
+    was_seen: bool = False
+
+    @property
+    def is_constant(self) -> bool:
+        return self.was_seen and self.parameter is None
 
 
 @dataclass(eq=False, slots=True)
@@ -27,10 +50,13 @@ class Buffer:
     """A block of memory. It holds a C-contiguous array until a traced value is written to it."""
 
     contents: Tensor | Array
-    scope: "Scope | None"  # Where it was made. None if it belongs to a global, and so cannot be written.
+    scope: "Scope | None"  # Where it was made. None if it belongs to another, and so cannot be written.
     is_ordered: bool = True  # Whether NumPy would lay the elements out in this order too.
     twins: "set[Buffer] | None" = None  # With NumPy, these might all be one block.
     doubt: tuple[str, str] | None = None  # Why the contents might not be NumPy's, and the fix.
+    outside: Outside | None = None
+    leaf: int | None = None  # Set if it is the caller's memory.
+    origin: tuple[Any, Callable[[Array], Array]] | None = None  # A twin, and how NumPy makes this of it.
 
     @property
     def shape(self) -> Shape:
@@ -58,6 +84,7 @@ class Scope:
     borrowed: dict[Buffer, tuple[Tensor, Tensor]] = field(default_factory=dict)  # Outer, and parameter.
     written: dict[Buffer, Tensor] = field(default_factory=dict)  # What the borrowed hold at the end.
     is_stale: bool = False  # It changed something that it may already have read as a constant.
+    trusted: set[Value] = field(default_factory=set)  # Borrowed parameters whose elements Python has seen.
 
     def outwards(self) -> Iterator["Scope"]:
         scope: Scope | None = self
@@ -74,11 +101,17 @@ _TWINS: Final = (
 
 class Trace:
     def __init__(self) -> None:
-        self.scope = Scope(Builder())
+        self.scope = self.top = Scope(Builder())
         self.checks = Checks()
         self.tape = Tape()
         self.ranges: dict[Value, Range] = {}  # Of loop counters, and of positions such as argmax gives.
-        self.is_seeded = False
+        self.inputs: list[int] = []  # The leaf that each of the program's parameters is.
+        self.outside: dict[Value, Outside] = {}  # By parameter.
+        self.effect: tuple[str, Location | None] | None = (
+            None  # The first, if the trace cannot be used again.
+        )
+        self.is_seeded = False  # Whether it has seeded NumPy's global generator.
+        self.outer: Outer
         self.numpy: Any = np  # What the traced code has for the module.
 
     @property
@@ -88,6 +121,30 @@ class Trace:
     def require(self, holds: Tensor, fault: ops.Fault, problem: str, fix: str = "") -> None:
         failure = ops.Failure(fault, problem, self.builder.where, fix)
         self.scope.status = self.checks.require(self.scope.status, holds, failure)
+
+    def note(self, effect: Effect, what: str) -> None:
+        """Called before the traced code does what only running it again can repeat."""
+        if effect > Effect.READ and self.scope.parent:
+            raise refuse(
+                f"this uses {what}, which would happen once, however often the loop body or branch runs",
+                "do it before the loop or after it, and draw random numbers for all the steps at once",
+            )
+        if effect is Effect.DRAW and self.outer.history is None:
+            raise refuse(
+                f"this uses {what}, which a Program cannot do again at each call",
+                "pass the value as an argument",
+            )
+        self.effect = self.effect or (what, users_line())
+
+    def parameter(self, type: TensorType, leaf: int) -> Tensor:
+        self.inputs.append(leaf)
+        return Tensor(self.top.builder, self.top.builder.parameter(type))
+
+    def _input(self, outside: Outside) -> Tensor:
+        if outside.parameter is None:
+            outside.parameter = self.parameter(TensorType.of(outside.contents), outside.leaf)
+            self.outside[outside.parameter.value] = outside
+        return outside.parameter
 
     def locate(self) -> None:
         """Called before each of the user's operations."""
@@ -111,6 +168,8 @@ class Trace:
                 if buffer.contents is not parameter and isinstance(buffer.contents, Tensor):
                     scope.written[buffer] = buffer.contents
                 buffer.contents = before
+        if any(scope.borrowed[buffer][1].value in scope.trusted for buffer in scope.written):
+            raise refuse("Python needs the elements of an array that the same loop body writes to")
 
     def local(self, x: Tensor, scope: Scope | None = None) -> Tensor:
         """The same value, in the innermost graph."""
@@ -132,7 +191,7 @@ class Trace:
         if buffer.doubt:
             raise refuse(*buffer.doubt)
         if not isinstance(contents, Tensor):
-            return as_tensor(contents)
+            return self.local(self._input(buffer.outside), scope) if buffer.outside else as_tensor(contents)
         if contents.b is scope.builder:
             return contents
         if scope.parent is None:
@@ -146,7 +205,7 @@ class Trace:
         """Like `load`, for a buffer that is about to get new contents."""
         if buffer.scope is None:
             raise refuse(
-                "this writes to an array from outside the function, which is frozen when it is traced",
+                "this writes to an array from outside the function, which is a constant here",
                 "pass the array as an argument, or write to a copy of it",
             )
         if buffer.scope not in self.scope.outwards():
@@ -154,7 +213,7 @@ class Trace:
         if not isinstance(buffer.contents, Tensor):
             inner, self.scope = self.scope, buffer.scope
             try:
-                buffer.contents = as_tensor(buffer.contents)
+                buffer.contents = self.load(buffer)
             finally:
                 self.scope = inner
             self._outdate(buffer)
@@ -175,6 +234,45 @@ class Trace:
             if scope is buffer.scope:
                 break
             scope.is_stale = True
+
+    def origins(self, value: Value) -> dict[Node | Value, Value | None] | None:
+        """The nodes that compute it, in order, and the parameters that they read, each with the value that it
+        is in the enclosing graph. None if it depends on an argument, or on a loop's step.
+        """
+        outer = {inner: x for scope in self.scope.outwards() for x, inner in scope.captured.items()}
+        outer |= {p.value: x.value for scope in self.scope.outwards() for x, p in scope.borrowed.values()}
+        found: dict[Node | Value, Value | None] = {}
+        pending = [value]
+        while pending:
+            x = pending[-1]
+            if x.node is None and x not in outer and x not in self.outside:
+                return None
+            needs = () if (x.node or x) in found else (outer[x],) if x in outer else x.operands
+            if missing := [each for each in needs if (each.node or each) not in found]:
+                pending += missing
+            else:
+                found[x.node or x] = outer.get(pending.pop())
+        return found
+
+    def evaluate(self, value: Value) -> Array | None:
+        """Its elements, if they follow from constants and from arrays outside the function."""
+        origins = self.origins(value)
+        if origins is None:
+            return None
+        b, copies, arrays = Builder(), dict[Value, Value](), []
+        for step, outer in origins.items():
+            if isinstance(step, Node):
+                made = b.node(step.op, [copies[x] for x in step.operands], step.regions)
+                copies.update(zip(step.results, made, strict=True))
+            elif outer is not None:
+                copies[step] = copies[outer]
+                for scope in self.scope.outwards():
+                    scope.trusted.add(step)
+            else:
+                copies[step] = b.parameter(step.type)
+                self.outside[step].was_seen = True
+                arrays.append(self.outside[step].contents)
+        return evaluate(b.finish([copies[value]]), arrays)[0]
 
 
 def running() -> Trace | None:

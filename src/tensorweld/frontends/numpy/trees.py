@@ -12,6 +12,7 @@ from typing import Any, Final, TypeAlias
 from tensorweld.frontends.numpy.errors import is_users
 
 Keys: TypeAlias = tuple[Any, ...]
+ORIGINAL: Final = "_tensorweld_original"  # The attribute that holds what a stand-in stands for.
 _DICTS: Final = (dict, OrderedDict, defaultdict)
 # By name, so that their modules need not be imported.
 _PLAIN_BASES: Final = re.compile(
@@ -19,6 +20,24 @@ _PLAIN_BASES: Final = re.compile(
     r"|collections\.User(Dict|List)|argparse\.(Namespace|_AttributeHolder)"
     r"|contextlib\.(AbstractContextManager|ContextDecorator)"
 )
+
+
+class Proxy:
+    """Stands for a library's function or object."""
+
+    __slots__ = ()
+
+
+def original(x: Any) -> Any:
+    """What a proxy, or the stand-in for a class, stands for. Anything else is itself."""
+    if issubclass(type(x), Proxy):
+        return object.__getattribute__(x, ORIGINAL)
+    return vars(x).get(ORIGINAL, x) if issubclass(type(x), type) else x
+
+
+def kind_of(x: Any) -> type:
+    """Its type, which is `dict` for the stand-in for one."""
+    return dict if isinstance(x, dict) and ORIGINAL in vars(type(x)) else type(x)
 
 
 def is_record(kind: type) -> bool:
@@ -31,7 +50,11 @@ def is_record(kind: type) -> bool:
             vars(base).get("__new__"), types.BuiltinFunctionType
         )
 
-    return kind is not object and all(map(is_plain, kind.__mro__))
+    return kind is not object and all(map(is_plain, original(kind).__mro__))
+
+
+def is_namespace(kind: type) -> bool:
+    return kind.__name__.endswith("Namespace") and is_record(kind)
 
 
 def is_named_tuple(kind: type) -> bool:
@@ -58,7 +81,7 @@ def reader(kind: type) -> Callable[[Any], dict[str, Any]]:
 
 def parts(x: Any) -> tuple[Keys, tuple[Any, ...]] | None:
     """The keys and the values, or None if it cannot be taken apart."""
-    kind = type(x)
+    kind = kind_of(x)
     if kind in (tuple, list) or is_named_tuple(kind):
         return tuple(range(len(x))), tuple(x)
     if kind is types.MethodType:
@@ -67,6 +90,13 @@ def parts(x: Any) -> tuple[Keys, tuple[Any, ...]] | None:
         return ("func", "args", "keywords"), (x.func, x.args, x.keywords)
     items = x if kind in _DICTS else attributes(x) if is_record(kind) else None
     return None if items is None else (tuple(items), tuple(items.values()))
+
+
+def items(x: Any) -> dict[Any, Any]:
+    """Its parts by key. The members of a set are their own keys."""
+    if type(x) in (set, frozenset):
+        return {member: member for member in x}
+    return dict(zip(*parts(x) or ((), ()), strict=True))
 
 
 def is_mutable(kind: type) -> bool:
@@ -85,7 +115,7 @@ def assemble(kind: Any, values: Sequence[Any]) -> Any:
 def blank(kind: Any, factory: Any = None) -> Any:
     if kind is defaultdict:
         return defaultdict(factory)
-    if kind is list or kind in _DICTS:
+    if kind in (list, set, *_DICTS):
         return kind()
     return (types.SimpleNamespace if issubclass(kind, types.SimpleNamespace) else object).__new__(kind)
 
@@ -94,6 +124,9 @@ def refill(x: Any, keys: Keys, values: Sequence[Any]) -> None:
     """Gives a mutable one exactly these parts."""
     if type(x) is list:
         x[:] = values
+    elif type(x) is set:
+        x.clear()
+        x.update(values)
     elif isinstance(x, dict):
         x.clear()
         x.update(zip(keys, values, strict=True))
@@ -108,9 +141,11 @@ def refill(x: Any, keys: Keys, values: Sequence[Any]) -> None:
                 vars(x)[name] = value
 
 
-def has_changed(x: Any, keys: Keys, values: Sequence[Any]) -> bool:
-    now = parts(x) or ((), ())
-    return now[0] != keys or any(a is not b for a, b in zip(now[1], values, strict=True))
+def has_changed(x: Any, before: dict[Any, Any]) -> bool:
+    now = items(x)
+    return list(now) != list(before) or any(
+        a is not b for a, b in zip(now.values(), before.values(), strict=True)
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +166,6 @@ class Branch:
     keys: Keys
     children: "tuple[Tree, ...]" = ()
     factory: Any = None  # Of a defaultdict.
-    marker: Any = None  # The object, if it has no attributes: only its identity tells it from another.
 
 
 Tree: TypeAlias = Leaf | Static | Branch
@@ -143,6 +177,7 @@ class Flattener:
         self.paths: list[str] = []
         self.statics: dict[str, Any] = {}  # By path.
         self.seen: dict[int, Branch] = {}
+        self.objects: dict[Branch, Any] = {}
         self._is_leaf, self._shares = is_leaf, shares
 
     def flatten(self, x: Any, path: str = "") -> Tree:
@@ -152,14 +187,14 @@ class Flattener:
             self.leaves.append(x)
             self.paths.append(path)
             return Leaf(len(self.leaves) - 1)
-        found = parts(x)
-        is_marker = found == ((), ()) and is_record(type(x)) and is_users(type(x).__module__)
+        found, kind = parts(x), kind_of(x)
+        is_marker = found == ((), ()) and is_record(kind) and is_users(kind.__module__)
         if found is None or (is_marker and not self._shares):
             self.statics[path] = x
             return Static(x)
-        branch = Branch(type(x), found[0], factory=x.default_factory if type(x) is defaultdict else None)
-        branch.marker = x if is_marker else None
-        if self._shares and is_mutable(type(x)):
+        branch = Branch(kind, found[0], factory=x.default_factory if kind is defaultdict else None)
+        self.objects[branch] = x
+        if self._shares and is_mutable(kind):
             self.seen[id(x)] = branch
         branch.children = tuple(self.flatten(part, f"{path}.{key}") for key, part in zip(*found, strict=True))
         return branch
@@ -171,17 +206,17 @@ def build(
     adapt: Callable[[Any], Any] = lambda x: x,
     made: dict[Branch, Any] | None = None,
 ) -> Any:
-    """`adapt` is applied to classes and static values. `made` gets the object for each branch."""
+    """`adapt` is applied to classes, keys and static values. `made` gets the object for each branch."""
     made = {} if made is None else made
     if not isinstance(tree, Branch):
         return leaves[tree.position] if isinstance(tree, Leaf) else adapt(tree.value)
     if tree not in made:
         kind = adapt(tree.kind)
         if is_mutable(kind):
-            made[tree] = blank(kind, adapt(tree.factory)) if tree.marker is None else adapt(tree.marker)
+            made[tree] = blank(kind, adapt(tree.factory))
         values = [build(child, leaves, adapt, made) for child in tree.children]
         if is_mutable(kind):
-            refill(made[tree], tree.keys, values)
+            refill(made[tree], tuple(map(adapt, tree.keys)), values)
         else:
             made[tree] = assemble(kind, values)
     return made[tree]

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.lib import stride_tricks
@@ -58,13 +58,17 @@ def _viewing(function: Any, /, *arguments: Any, **named: Any) -> Any:
     return x if keeps_scalars and isinstance(x, Traced) and x.is_scalar else result
 
 
-for _function in (
+_ALWAYS_VIEWS: Final = (
     *(getattr(np, name) for name in _FUNCTIONS.split() if hasattr(np, name)),
     *(getattr(np.ndarray, name) for name in _METHODS.split()),
     np.linalg.diagonal,
     np.linalg.matrix_transpose,
     stride_tricks.sliding_window_view,
-):
+)
+VIEWING: Final = frozenset(
+    {*_ALWAYS_VIEWS, np.reshape, np.ndarray.reshape, np.ravel, np.ndarray.ravel, np.atleast_1d, np.atleast_2d}
+)
+for _function in _ALWAYS_VIEWS:
     handles(_function)(functools.partial(_viewing, _function))
 
 
@@ -139,11 +143,11 @@ def _copy_as(x: Traced, shape: Shape) -> Traced:
     )
 
 
-def _maybe_view(x: Traced, shape: Shape) -> Traced:
+def _maybe_view(x: Traced, shape: Shape, remake: Callable[[Array], Array]) -> Traced:
     """NumPy's result may be a view or a copy. It makes no difference until one of the two is written."""
     made = _copy_as(x, shape)
     made.buffer.entangle(x.buffer)
-    made.buffer.is_ordered = False
+    made.buffer.is_ordered, made.buffer.origin = False, (x, remake)
     return made
 
 
@@ -157,7 +161,7 @@ def reshape(a: Any, shape: Any = None, order: Any = "C", *, newshape: Any = None
         return _copy_as(x, shape)
     merges = sum(size > 1 for size in x.shape) > 1 and _long_axes(x.shape) != _long_axes(shape)
     if merges and not x.buffer.is_ordered:
-        return _maybe_view(x, shape)
+        return _maybe_view(x, shape, lambda real: real.reshape(shape))
     ghost = x.ghost()
     result = ghost.reshape(shape)
     if np.may_share_memory(result, ghost) or not result.size:
@@ -192,7 +196,7 @@ def _in_order(x: Traced, order: Any) -> Traced:
 def ravel(a: Any, order: Any = "C") -> Any:
     x = _in_order(as_array(a), order)
     if not x.buffer.is_ordered:
-        return _maybe_view(x, (x.size,))
+        return _maybe_view(x, (x.size,), np.ravel)
     return reshape(x, -1) if x.ghost().flags.c_contiguous else _copy_as(x, (x.size,))
 
 
@@ -241,4 +245,5 @@ def view_as(x: Traced, dtype: Any = None, type: Any = None) -> Any:
             f"a view of {x.dtype} as {new.numpy} cannot be compiled", "use `.real`, `.imag` or shifts"
         )
     view.buffer.entangle(x.buffer)
+    view.buffer.origin = x, lambda real: real.view(dtype)
     return view

@@ -12,7 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.errors import BadIndexError, BadValueError, ShapeError, TensorweldError, UnsupportedError
+from tensorweld.errors import (
+    BadIndexError,
+    BadIntegerError,
+    BadValueError,
+    ShapeError,
+    TensorweldError,
+    UnsupportedError,
+)
 from tensorweld.frontends.numpy.context import current
 from tensorweld.frontends.numpy.functions import (  # noqa: F401 (each adds to TABLE)
     counting,
@@ -83,7 +90,9 @@ def _located(name: str, implementation: Implementation) -> Implementation:
             raise ShapeError(f"{title}: {error}", where=where) from error
         except IndexError as error:
             raise BadIndexError(f"{title}: {error}", where=where) from error
-        except (ValueError, OverflowError) as error:
+        except OverflowError as error:
+            raise BadIntegerError(f"{title}: {error}", where=where) from error
+        except ValueError as error:
             raise BadValueError(f"{title}: {error}", where=where) from error
         except TypeError as error:
             try:

@@ -197,14 +197,6 @@ ONE_OP_PROGRAMS = [
         V2,
         [4, 6],
     ),
-    (
-        """%low = stablehlo.constant dense<5> : tensor<i32>
-            %high = stablehlo.constant dense<6> : tensor<i32>
-            %shape = stablehlo.constant dense<2> : tensor<1xi64>
-            %r = stablehlo.rng %low, %high, %shape, distribution = UNIFORM : (tensor<i32>, tensor<i32>, tensor<1xi64>) -> tensor<2xi32>""",
-        "tensor<2xi32>",
-        [5, 5],
-    ),
 ]
 
 

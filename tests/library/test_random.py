@@ -9,6 +9,8 @@ from library.running import build, jax_with_64_bits, run
 from tensorweld.errors import ShapeError
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.random import rng, rng_bit_generator
+from tensorweld.passes.seeds import seed_as_parameter, share_seed
+from tensorweld.reference.evaluate import evaluate
 
 STATE = np.array([0x0123456789ABCDEF, 2**64 - 2, 77], np.uint64)  # The counter is about to carry.
 OUTPUTS = [(DType.U32, shape) for shape in [(), (7,), (3, 4, 2), (3, 5, 5), (2, 0)]]
@@ -62,10 +64,13 @@ def test_a_bad_state_is_refused():
         build(lambda b, state: rng_bit_generator(b, "THREE_FRY", state, TensorType(DType.U32)), STATE)
 
 
+def seeded(function, *arrays):
+    return evaluate(seed_as_parameter(share_seed(build(function, *arrays))), [*arrays, np.uint64(0)])
+
+
 def draw(distribution, first, second, dtype):
-    return run(
-        lambda b, x, y: rng(b, distribution, x, y, (50, 100)), np.array(first, dtype), np.array(second, dtype)
-    )
+    arrays = np.array(first, dtype), np.array(second, dtype)
+    return seeded(lambda b, x, y: rng(b, distribution, x, y, (50, 100)), *arrays)[0]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
@@ -81,7 +86,7 @@ def test_uniform_integers_cover_a_range_wider_than_their_type_can_count():
 
 
 def test_two_ops_draw_different_numbers():
-    first, second = run(
+    first, second = seeded(
         lambda b, x, y: [rng(b, "UNIFORM", x, y, (1000,)) for _ in range(2)], np.array(0.0), np.array(1.0)
     )
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.1

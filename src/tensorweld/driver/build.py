@@ -1,21 +1,42 @@
 """Runs a back end on a graph, and refuses the result if it needs more memory than the machine has."""
 
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from tensorweld.driver.backends import find_backend
 from tensorweld.driver.machine import memory_bytes
 from tensorweld.driver.settings import Settings
 from tensorweld.errors import LimitError
 from tensorweld.ir.graph import Graph, Types
+from tensorweld.ir.types import Array
+from tensorweld.runtime.arguments import check_count
 from tensorweld.runtime.backend import Compiled
 
 _SMALLER = "use smaller shapes, such as a smaller batch"
 
 
 def build(graph: Graph, settings: Settings) -> Compiled:
-    """Passes by the disk cache."""
+    """Passes by the disk cache. It is for comparing programs, so each call draws the same random numbers."""
+    from tensorweld.ir.ops.control import has_seed
+
+    if has_seed(graph):
+        from tensorweld.passes.seeds import seed_as_parameter
+
+        return with_seeds(build(seed_as_parameter(graph), settings), graph.parameter_types, lambda: 0)
     backend = find_backend(settings.backend)
     return within_memory(graph.result_types, lambda: backend.compile(graph, settings.options))
+
+
+def with_seeds(compiled: Compiled, types: Types, seed: Callable[[], int]) -> Compiled:
+    """`compiled` takes arguments of these types, and then a seed."""
+
+    def call(*arguments: object) -> tuple[Array, ...]:
+        check_count(types, arguments)
+        return compiled.call(*arguments, np.array(seed(), np.uint64))
+
+    return replace(compiled, call=call)
 
 
 def within_memory(result_types: Types, compile: Callable[[], Compiled]) -> Compiled:

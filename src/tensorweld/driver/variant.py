@@ -1,19 +1,22 @@
 """A program compiled for one set of shapes, with the user's pins, autotuning and dump."""
 
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from tensorweld.driver.backends import find_backend
-from tensorweld.driver.build import build, within_memory
+from tensorweld.driver.build import build, with_seeds, within_memory
 from tensorweld.driver.cache.outline import Outline
 from tensorweld.driver.cache.programs import compile_cached
 from tensorweld.driver.cache.store import open_store
 from tensorweld.driver.notices import warn
 from tensorweld.driver.settings import Settings
+from tensorweld.ir.digest import SEEDED
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.types import Array, TensorType
+from tensorweld.runtime.arguments import check_count
 from tensorweld.runtime.backend import Compiled, Observer
 from tensorweld.runtime.locks import ProcessLock
 
@@ -26,6 +29,7 @@ class Variant:
     settings: Settings
     compiled: Compiled
     awaits_tuning: bool
+    pure: "Variant | None" = None  # For a program that draws random numbers: what takes the seed as well.
 
     @property
     def graph(self) -> Graph:
@@ -37,6 +41,8 @@ def make_variant(
 ) -> Variant:
     """`program` is as the front end made it. Autotuning calls it with `arguments`."""
     outline = Outline.of(program) if isinstance(program, Graph) else program
+    if _has_seed(outline):
+        return _drawing(outline, settings, arguments)
     if settings.pins:
         from tensorweld.driver.pins import place_pins
 
@@ -53,6 +59,26 @@ def make_variant(
         awaits_tuning = tuning is None
         settings = settings.with_options(tuning=tuning or settings.options.tuning)
     return Variant(outline, settings, _compile(outline, settings), awaits_tuning)
+
+
+def _has_seed(outline: Outline) -> bool:
+    if outline.known_digest:  # The program may not have been parsed, and need not be.
+        return outline.known_digest.endswith(SEEDED)
+    from tensorweld.ir.ops.control import has_seed
+
+    return has_seed(outline.graph())
+
+
+def _drawing(outline: Outline, settings: Settings, arguments: Sequence[object] | None) -> Variant:
+    """Seeds come from the system, so no thread, process or fork can repeat another's."""
+    from tensorweld.passes.seeds import seed_as_parameter
+
+    if arguments is not None:
+        check_count(outline.parameter_types, arguments)
+        arguments = (*arguments, 0)
+    pure = make_variant(seed_as_parameter(outline.graph()), settings, arguments)
+    compiled = with_seeds(pure.compiled, outline.parameter_types, lambda: int.from_bytes(os.urandom(8)))
+    return replace(pure, outline=outline, compiled=compiled, pure=pure)
 
 
 def _compile(outline: Outline, settings: Settings) -> Compiled:

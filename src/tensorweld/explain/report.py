@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import final
 
+import numpy as np
+
 from tensorweld.backends.cpu.backend import generate
 from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.render import render
@@ -40,6 +42,8 @@ class Report:
             raise UnsupportedError(f"the {variant.settings.backend} back end has no kernels to explain")
         refuse_collectives(variant.graph, "explain")
         arrays = check_arguments(variant.graph.parameter_types, arguments)
+        if variant.pure:
+            variant, arrays = variant.pure, [*arrays, np.zeros((), np.uint64)]
         # Generating again is cheaper than having every executable keep its plan and its loops.
         self._findings, self._listing = (_on_cpu if kernels == "cpu" else _on_gpu)(variant, origins, arrays)
 

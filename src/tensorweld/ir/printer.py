@@ -84,6 +84,8 @@ class _Printer:
             self._lines.append(f"{head}func.call @{callee}({operands}) : {types}")
         elif isinstance(node.op, ops.Check):
             self._lines.append(head + self._check(node, node.op, operands))
+        elif isinstance(node.op, ops.Seed):
+            self._seed(head, indent)
         elif text := pretty_form(node, operands, self._full_precision):
             self._lines.append(head + text)
         else:
@@ -98,6 +100,15 @@ class _Printer:
         attributes = f"composite_attributes = {{failures = [{failures}]}}, decomposition = @{unchecked}"
         types = print_signature(node.operands, node.results)
         return f'stablehlo.composite "tensorweld.check" {operands} {{{attributes}}} : {types}'
+
+    def _seed(self, head: str, indent: str) -> None:
+        word = "tensor<ui64>"
+        operands = ("0", word), (str(2**64 - 1), word), ("", "tensor<0xi64>")
+        names = [next(self._results) for _ in operands]
+        for name, (literal, type) in zip(names, operands, strict=True):
+            self._lines.append(f"{indent}{name} = stablehlo.constant dense<{literal}> : {type}")
+        types = f"({', '.join(type for _, type in operands)}) -> {word}"
+        self._lines.append(f"{head}stablehlo.rng {', '.join(names)}, distribution = UNIFORM : {types}")
 
     def _define(self, results: Sequence[Value]) -> str:
         if not results:

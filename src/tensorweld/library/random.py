@@ -6,9 +6,8 @@ Both ciphers are from Salmon et al., "Parallel random numbers: as easy as 1, 2, 
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, Kind, Shape, TensorType
@@ -20,7 +19,8 @@ THREEFRY_PARITY = 0x1BD11BDA
 THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 PHILOX_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
-RNG_SEED = 0x243F6A8885A308D3  # The first bits of the fraction of pi.
+SPLITMIX_STEP = 0x9E3779B97F4A7C15
+SPLITMIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
 
 
 def rng_bit_generator(b: Builder, algorithm: str, state: Value, type: TensorType) -> tuple[Value, Value]:
@@ -109,12 +109,18 @@ def _philox_bits(key: Tensor, counter: Sequence[Tensor], type: TensorType) -> tu
     return advance(count)[: len(counter)], bits.reshape(type.shape)
 
 
+def split(b: Builder, seed: Value, stream: int) -> Value:
+    """Another seed, unrelated to those of the other streams. It is SplitMix64's output of that number."""
+    bits = Tensor(b, seed) + (stream + 1) * SPLITMIX_STEP % 2**64
+    for shift, multiplier in SPLITMIX_ROUNDS:
+        bits = (bits ^ bits >> shift) * multiplier
+    return (bits ^ bits >> 31).value
+
+
 def rng(b: Builder, distribution: str, a: Value, b_: Value, shape: Shape) -> Value:
     """UNIFORM numbers in [a, b_), or NORMAL ones with mean `a` and standard deviation `b_`.
 
-    A program is a pure function, so an op draws the same numbers every time it runs, in every call
-    and every step of a loop. They come from Threefry, with the key RNG_SEED xor a stream. The stream
-    is made of the op's source line and its place in the graph, so two ops differ.
+    They come from Threefry, keyed by a `Seed`. So the front end must pass its graph to `share_seed`.
     """
     if distribution not in ("UNIFORM", "NORMAL"):
         raise UnsupportedError(f"there is no random distribution called {distribution}")
@@ -122,8 +128,7 @@ def rng(b: Builder, distribution: str, a: Value, b_: Value, shape: Shape) -> Val
         raise ShapeError(f"a distribution takes two scalars of one type, not {a.type} and {b_.type}")
     if a.dtype.is_complex or (distribution == "NORMAL" and not a.dtype.is_float):
         raise ShapeError(f"the {distribution} distribution is not defined for {a.dtype}")
-    stream = (b.where.line if b.where else 0) << 32 | len(b.nodes)
-    key = Tensor(b, b.constant(np.array(RNG_SEED ^ stream, np.uint64)))
+    key = Tensor(b, b.add(ops.Seed()))
     counter = iota(b, U64, (math.prod(shape),)).reshape(shape)
     first, second = Tensor(b, a), Tensor(b, b_)
     bits = _joined(*_threefry(key, counter))

@@ -9,7 +9,7 @@ from typing import Final
 
 import numpy as np
 
-from tensorweld.errors import ArgumentError
+from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Op
 from tensorweld.ir.ops.collective import refuse_collectives
@@ -81,6 +81,8 @@ def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
 def _run_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
     if isinstance(node.op, ops.Collective):
         refuse_collectives(Graph((), (node,), ()), "the reference evaluator")
+    if isinstance(node.op, ops.Seed):
+        raise UnsupportedError("this value must be a constant, but it is random", where=node.where)
     meaning = MEANINGS[type(node.op)]
     if node.regions:
         results = meaning(node.op, [Region(region, _run) for region in node.regions], *arrays)

@@ -27,6 +27,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.passes.seeds import share_seed
 
 
 def import_module(module: Module, types: Sequence[TensorType] | None = None) -> Graph:
@@ -41,7 +42,7 @@ def import_module(module: Module, types: Sequence[TensorType] | None = None) -> 
         arguments.insert(
             0, scope.b.full(module.platform, type.dtype if isinstance(type, Tensor) else DType.I32)
         )
-    return scope.b.finish(flatten(scope.run_function(entry, arguments)))
+    return share_seed(scope.b.finish(flatten(scope.run_function(entry, arguments))))
 
 
 def _argument_types(parameters: Sequence[Parameter], types: Sequence[TensorType] | None) -> list[TensorType]:

@@ -12,7 +12,7 @@ from tensorweld.ir.ops.collective import (
     ReduceScatter,
 )
 from tensorweld.ir.ops.constant import Constant
-from tensorweld.ir.ops.control import Call, Case, Check, Failure, Fault, While
+from tensorweld.ir.ops.control import Call, Case, Check, Failure, Fault, Seed, While
 from tensorweld.ir.ops.elementwise import (
     MONOIDS,
     Apply,
@@ -97,6 +97,7 @@ __all__ = [
     "Reshape",
     "Reverse",
     "Scatter",
+    "Seed",
     "Select",
     "Slice",
     "Sliding",

@@ -1,4 +1,4 @@
-"""Loops, branches, calls and run-time checks."""
+"""Loops, branches, calls, random seeds and run-time checks."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -15,8 +15,8 @@ from tensorweld.errors import (
     ShapeError,
     TensorweldError,
 )
-from tensorweld.ir.graph import Op, Regions, Types
-from tensorweld.ir.ops.checks import check_region, only_region
+from tensorweld.ir.graph import Graph, Op, Regions, Types
+from tensorweld.ir.ops.checks import check_region, exactly, only_region
 from tensorweld.ir.types import DType, TensorType
 
 
@@ -59,6 +59,22 @@ class Call(Op):
         callee = only_region(regions)
         check_region(f"function {self.name}", callee, operands, callee.result_types)
         return callee.result_types
+
+
+SEED = TensorType(DType.U64)
+
+
+@dataclass(frozen=True, slots=True)
+class Seed(Op):
+    """Random bits that are new in each call. `passes/seeds.py` leaves a program at most one, at its top."""
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        exactly(0, operands)
+        return [SEED]
+
+
+def has_seed(graph: Graph) -> bool:
+    return any(isinstance(node.op, Seed) for node in graph.nodes)
 
 
 class BadMatrixError(TensorweldError, np.linalg.LinAlgError):

@@ -132,7 +132,8 @@ def test_a_deep_sum_of_16_bit_inputs_does_not_overflow(mode):
         matmul(net.input, constant(net.b, np.full((4096, 2), 0.5, np.float32) * [[1, -1]]).astype(DType.F32)),
     )
     ones = [(np.ones((2, 4096), np.float32),)]
-    assert error(program, tw.quantize(program, ones, mode=mode, activation_bits=16), ones, "cpu") < 1e-5
+    small = tw.quantize(program, ones, mode=mode, ranges="minmax", activation_bits=16)  # 1 is the top level.
+    assert error(program, small, ones, "cpu") < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [DType.F16, DType.BF16, DType.F64], ids=str)
@@ -150,6 +151,20 @@ def test_dynamic_rows_are_independent_and_keep_nan():
     got, want = (tw.compile(each)(x)[0].astype(float) for each in (tw.quantize(program), program))
     assert np.isnan(got[5]).all()
     assert np.delete(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1), 5).max() < 0.04
+
+
+@pytest.mark.parametrize("options", [{}, *(options for options, _ in MODES)], ids=str)
+def test_what_is_not_finite_reaches_the_outputs_that_read_it_and_no_others(options):
+    net = Net((2, 8, 9, 9))
+    hidden = net.conv(t.maximum(net.conv(net.input, 16, stride=2), 0), 8, size=1)
+    rows = t.sqrt(t.minimum(net.input.reshape((16, 81)), 9) + 9)  # This NaN is made inside the program.
+    program = program_of(net, hidden, net.dense(t.tanh(net.dense(rows, 32)), 8))
+    x = net.example()
+    x[0, 3, 3, 4], x[1, 0, 8, 8], x[1, 5, 0, 0] = np.nan, np.inf, -10
+    small = tw.quantize(program, data(net), **options)
+    for got, want in zip(tw.compile(small)(x), tw.compile(program)(x), strict=True):
+        assert 0 < np.isfinite(want).mean() < 1
+        np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
 
 
 def test_smoothing_tames_a_large_channel():
@@ -175,7 +190,7 @@ def test_dynamic_scales_are_chosen_only_where_they_help():
     even = [(np.tanh(x),) for (x,) in data(net, 2)]
     uneven = [(x * np.where(np.arange(64) == 5, 20, 1).astype(np.float32)[:, None],) for (x,) in data(net, 2)]
     kinds = [len(nodes(tw.quantize(program, each), ops.Reduce)) for each in (even, uneven)]
-    assert kinds == [0, 2]
+    assert kinds == [1, 2]  # A static row is only searched for NaN.
 
 
 def test_zeros_and_extremes_do_no_harm():

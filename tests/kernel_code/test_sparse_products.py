@@ -63,6 +63,22 @@ def check(p, results, target, options=None):
         np.testing.assert_array_equal(meant, expected)
 
 
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.vector_bytes))
+def test_a_zero_weight_still_makes_nan_of_an_infinity(always_sparse, target):
+    p = Layers()
+    window = layers.sliding([1, 1], [1, 1], [1, 1], [1, 1])
+    results = [
+        matmul(p.input(37, 70), p.weights(70, 50, density=0.4)),
+        matmul(p.input(3, 70), p.weights(70, 320, density=0.4, block=16)),
+        layers.convolution(p.input(1, 8, 6, 6), p.weights(16, 8, 3, 3, density=0.4), window),
+    ]
+    for x in p.inputs:
+        x.flat[[0, 1, 75, 150]] = np.inf, -np.inf, -np.inf, np.nan
+    assert all(np.isinf(y).any() and np.isnan(y).any() for y in evaluate(p.graph(*results), p.inputs))
+    with np.errstate(invalid="ignore"):
+        check(p, results, target)
+
+
 @pytest.fixture
 def always_sparse(monkeypatch):
     monkeypatch.setattr(products, "_WORTHWHILE", 1e9)
@@ -176,7 +192,7 @@ def test_quantized_weights_stay_narrow():
     p = Layers()
     scales = by_output(p, p.random.random(512, np.float32), 512)
     graph = p.graph(matmul(p.input(64, 512), p.weights(512, 512, dtype=I8).astype(F32) * scales))
-    assert [node.operands[1].dtype for node in sparse_nodes(graph)] == [I8]
+    assert [node.operands[1].dtype for node in sparse_nodes(graph)] == [I8] * 3  # Two are for special values.
 
 
 def test_transposes_cancel_between_layers():

@@ -1,6 +1,7 @@
 """What whole models need: one layout, folded scales, Winograd, and weights that are packed once."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -28,7 +29,9 @@ def error(graph, x, target=None, **options):
 
 
 def multiplications(graph):
-    products = nodes_of(prepare(graph, AVX2), ops.Matmul)
+    """Of the usual way through each branch."""
+    (branch,) = nodes_of(prepare(graph, AVX2), ops.Case)
+    products = nodes_of(branch.regions[1], ops.Matmul)
     return sum(node.operands[0].type.size * node.op.columns for node in products)
 
 
@@ -105,11 +108,24 @@ def test_winograd_in_double_precision():
     assert error(net.graph(net.conv(net.input, 64)), net.example()) < 1e-14
 
 
-def test_an_exact_convolution_keeps_a_nan_to_its_own_windows():
-    net = Net((1, 64, 16, 16))
-    graph, x = net.graph(net.conv(net.input, 64)), net.example()
-    x[0, 0, 5, 5] = np.nan
-    assert np.isnan(compile_graph(graph, Options(1, exact=True)).call(x)[0]).sum() == 9 * 64
+@pytest.mark.parametrize(("shape", "low"), [((2, 64, 18, 15), None), ((5, 128, 2, 4), [2, 0])])
+def test_winograd_keeps_a_special_pixel_to_its_own_windows(shape, low):
+    net = Net(shape)
+    graph = net.graph(net.conv(net.input, 128, low=low))
+    assert multiplications(graph)
+    usual, direct = (compile_graph(graph, Options(2, exact=exact)).call for exact in (False, True))
+    for scale in 1, 1e-25, 1e12:
+        x = net.example() * np.float32(scale)
+        assert not np.array_equal(usual(x)[0], direct(x)[0])  # An even image takes the quick way.
+    places = [np.s_[1, 3, 1, 1], np.s_[0, :, -1, -1], np.s_[1, 5, 0, :], np.s_[0]]
+    for marker, place in itertools.product([np.nan, np.inf, 1e3, -9999, 1e6, -3.4e38, 0], places):
+        x = net.example()
+        x[place] = marker
+        (got,), (want,) = usual(x), direct(x)
+        np.testing.assert_array_equal(got[~np.isfinite(want)], want[~np.isfinite(want)])
+        with np.errstate(invalid="ignore"):  # Each pixel is judged by its own size.
+            assert not (np.abs(got - want) > 1e-4 * np.abs(want).max(1, keepdims=True)).any()
+        assert np.array_equal(np.isfinite(got), np.isfinite(want))
 
 
 @pytest.mark.parametrize("rows", [1, 7, 100])

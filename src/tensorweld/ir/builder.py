@@ -55,6 +55,14 @@ class Builder:
         inner = Builder(self.where)
         return inner.finish(body(inner, *map(inner.parameter, types)))
 
+    def branch(
+        self, condition: Value, yes: Callable[..., Value], no: Callable[..., Value], *operands: Value
+    ) -> Value:
+        """`yes(builder, *operands)` if the scalar condition holds, and otherwise `no`."""
+        types = [x.type for x in operands]
+        regions = [self.region(types, lambda *given, body=body: [body(*given)]) for body in (no, yes)]
+        return self.node(ops.Case(), [self.convert(condition, DType.I32), *operands], regions)[0]
+
     def constant(self, array: Array) -> Value:
         return self.add(ops.Constant.of(array))
 

@@ -11,6 +11,7 @@ def sparse_matmul(
     op: ops.SparseMatmul, x: Array, weights: Array, inputs: Array, starts: Array, owners: Array
 ) -> Array:
     features = wide(x if op.rows_last else x.T)
+    weights = np.sign(weights) if op.signs else weights
     members, block = weights.shape[1:]
     chunks = -(-op.outputs // (op.chunk * block))
     sums = np.zeros((chunks, op.chunk, block, features.shape[1]), features.dtype)

@@ -4,8 +4,12 @@
                                  %y = convert (dot (%q - zero), %levels : i32) * (step * scales)
 
 Each step but the product is elementwise, so the planner puts it in the epilogue of the layer before.
+
+Integers have no NaN. A static input keeps its top level for what is not finite, and a dynamic one has a
+scale that is NaN. Either way, the outputs that read it are NaN.
 """
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -20,6 +24,7 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, constant, pad
+from tensorweld.library.layers import pool
 from tensorweld.library.tensor import Tensor
 
 
@@ -41,14 +46,19 @@ class Products:
 
     def _static(self, layer: Layer, recipe: Recipe, x: Tensor, levels: Tensor) -> Tensor:
         assert recipe.scaling and recipe.scaling.span
-        smoothing, (step, zero) = recipe.scaling.smoothing, grid(*recipe.scaling.span, recipe.top)
+        smoothing, (step, zero) = recipe.scaling.smoothing, grid(*recipe.scaling.span, recipe.top - 1)
         if (key := (x.value, layer.channel_axes, recipe.scaling)) not in self._rounded:
             rows = _rows(layer, x)
             factor = float(1 / step) if smoothing is None else _along_last(1 / (step * smoothing), rows)
-            integers = _levels(rows * factor + (float(zero) + 0.5), recipe.top)
-            self._rounded[key] = (integers - int(zero) if zero else integers,)
-        y = layer.apply(self._rounded[key][0], levels).astype(DType.F32)
-        return y * _along_last(recipe.scales * step, y)
+            raised = rows * factor + (float(zero) + 0.5)
+            clipped = t.where(raised < recipe.top - 1, raised, recipe.top - 1)
+            narrow = t.where(t.is_finite(rows), clipped, recipe.top).astype(_level_type(recipe.top))
+            integers = narrow.astype(DType.I32)
+            is_lost = narrow.reduce(Fn.MAXIMUM, (rows.rank - 1,)) == recipe.top
+            self._rounded[key] = integers - int(zero) if zero else integers, is_lost
+        integers, is_lost = self._rounded[key]
+        y = layer.apply(integers, levels).astype(DType.F32)
+        return y * _along_last(recipe.scales * step, y) + _along_first(_nan_where(layer, is_lost), y)
 
     def _dynamic(self, layer: Layer, recipe: Recipe, x: Tensor, levels: Tensor) -> Tensor:
         assert recipe.scaling
@@ -57,17 +67,28 @@ class Products:
         if (key := (x.value, layer.channel_axes, op, shared)) not in self._rounded:
             rows = _rows(layer, x)
             rows = rows if smoothing is None else rows * _along_last(1 / smoothing, rows)
+            is_lost = ~t.is_finite(rows).reduce(Fn.AND, (rows.rank - 1,))
             if op:  # The level of zero differs from image to image, so the padding is rounded too.
+                rows = t.where(t.is_finite(rows), rows, 0)  # Or the whole image's scale would be NaN.
                 rows = pad(rows, (0, *op.sliding.low, 0), (0, *op.sliding.high, 0), _zero(rows))
-            self._rounded[key] = _by_own_range(rows, 1 if op else rows.rank - 1, recipe.top)
-        integers, zero, step = self._rounded[key]
+            self._rounded[key] = *_by_own_range(rows, 1 if op else rows.rank - 1, recipe.top), is_lost
+        integers, zero, step, is_lost = self._rounded[key]
         if op:
             sums = x.wrap(x.b.add(_unpadded(op), integers.value, levels.value))
         else:
             sums = layer.apply(integers, levels)
         totals = recipe.levels.array.reshape(-1, layer.outputs).sum(0, dtype=np.int32)
         y = (sums - _along_first(zero, sums) * _along_last(totals, sums)).astype(DType.F32)
-        return y * _along_first(step, y) * _along_last(recipe.scales, y)
+        y = y * _along_first(step, y) * _along_last(recipe.scales, y)
+        return y + _along_first(_nan_where(layer, is_lost), y) if op else y
+
+
+def _nan_where(layer: Layer, is_lost: Tensor) -> Tensor:
+    """NaN for each row of outputs that reads such a row of the input, and zero for the others."""
+    if op := layer.convolution:
+        channel = is_lost.astype(DType.U8).reshape((is_lost.shape[0], 1, *is_lost.shape[1:]))
+        is_lost = pool(Fn.MAXIMUM, channel, layer.weights.type.shape[:-2], op.sliding).at(1, 0) != 0
+    return t.where(is_lost, is_lost.astype(DType.F32).like(math.nan), 0)
 
 
 def _rows(layer: Layer, x: Tensor) -> Tensor:
@@ -91,9 +112,13 @@ def _unpadded(op: ops.Convolution) -> ops.Convolution:
     return replace(op, sliding=replace(op.sliding, low=zeros, high=zeros))
 
 
+def _level_type(top: int) -> DType:
+    return DType.U8 if top < 256 else DType.U16
+
+
 def _levels(raised: Tensor, top: int) -> Tensor:
     """Converting truncates and saturates, so it rounds what has been raised by a half."""
-    dtype = DType.U8 if top < 256 else DType.U16
+    dtype = _level_type(top)
     bounded = raised if top == dtype.limits[1] else t.minimum(raised, top)
     return bounded.astype(dtype).astype(DType.I32)
 

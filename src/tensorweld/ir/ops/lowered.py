@@ -107,7 +107,7 @@ class SparseMatmul(Op):
 
     `width` rows are multiplied at once. Lanes run `along_rows`, as they must if those are last, or else along
     a block. `packed` says that the first operand was transposed for this op, and so starts a cache line.
-    `cycles` estimates what a step takes, with its share of the rest.
+    `cycles` estimates what a step takes, with its share of the rest. With `signs`, each weight is -1, 0 or 1.
     """
 
     outputs: int
@@ -118,6 +118,7 @@ class SparseMatmul(Op):
     chunk: int
     packed: bool = False
     cycles: int = 1
+    signs: bool = False
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         x, weights, inputs, starts, owners = exactly(5, operands)

@@ -152,4 +152,6 @@ class _Product:
         flat = Index.of(lane) + position // lanes * lanes
         at = {self.step: step, self.member: flat // block, self.in_block: flat % block}
         weights = Formula(self.frame, Point(at, lanes, lane)).value(self.weights).cast(self.dtype)
+        if self.op.signs:
+            weights = (weights > 0).cast(self.dtype) - (weights < 0).cast(self.dtype)
         return shuffle(weights, [position % lanes] * self.lanes) if is_spread else weights

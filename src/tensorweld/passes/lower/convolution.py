@@ -18,7 +18,7 @@ from tensorweld.passes.lower.panels import is_large_weight, panel_product
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.tiles import Machine, register_tile
 from tensorweld.passes.lower.windows import padded, windows_view
-from tensorweld.passes.lower.winograd import winograd, winograd_block
+from tensorweld.passes.lower.winograd import is_even, winograd, winograd_block
 
 _MAX_PHASES = 8
 _WORTH_PHASES = 1 << 18  # Multiplications.
@@ -72,8 +72,19 @@ def lower_convolution(
     b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine, exact: bool
 ) -> Value:
     shape = op.infer([x.type, kernel.type], ())[0].shape
-    if not exact and (block := winograd_block(op, kernel, shape, machine)):
-        return winograd(b, op, x, kernel, block, shape, machine)
+    if exact or not (block := winograd_block(op, kernel, shape, machine)):
+        return _direct(b, op, x, kernel, machine)
+    weights = kernel.op
+    assert isinstance(weights, ops.Constant)
+    return b.branch(
+        is_even(b, op, x, weights, block, shape),
+        lambda b, x: winograd(b, op, x, weights, block, shape, machine),
+        lambda b, x: _direct(b, op, x, b.add(weights), machine),
+        x,
+    )
+
+
+def _direct(b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine) -> Value:
     wide = working_dtype(x.dtype)
     image, taps = Tensor(b, b.convert(x, wide)), Tensor(b, b.convert(kernel, wide))
     channels = x.shape[-1]

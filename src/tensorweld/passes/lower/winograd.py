@@ -4,7 +4,8 @@ The input's blocks and the weights are evaluated as polynomials at m + 2 points 
 point by point, which is a batch of matrix products over the channels, and interpolated back. The points are
 0, some pairs p and -p, and infinity.
 
-It is inexact: rounding errors are a few times larger, and a NaN or an infinity spreads to its whole block.
+Each output gets the rounding errors of its whole block's inputs, and their NaNs. So a run-time test sends an
+image with a NaN, or with a pixel far larger than its neighbours, to the direct convolution.
 """
 
 import functools
@@ -18,16 +19,21 @@ from numpy.polynomial import polynomial
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
+from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library.tensor import Tensor, stack
 from tensorweld.passes.lower.panels import panel_product
 from tensorweld.passes.lower.tiles import Machine, register_tile
+from tensorweld.passes.lower.windows import padded, windows_view
 
 # For each size of block. With 1 and 2, as is usual, the error would be twice as large.
 _PAIRS: Final = {2: (1.0,), 4: (0.625, 1.5)}
 _TRANSFORM_CYCLES: Final = 7  # For each vector of transformed inputs or outputs.
 _STREAMED_BYTES_A_CYCLE: Final = 5.5
 _WORTHWHILE: Final = 0.9  # Of the direct convolution's cycles.
+_CONTRAST: Final = 16  # The most that a block's largest pixel may be, over that of any one output's window.
+_LOUDEST: Final = 2.0**70  # With the least gain below, this leaves the transforms room before they overflow.
+_LEAST_GAIN: Final = 2.0**-40
 
 
 def winograd_block(op: ops.Convolution, kernel: Value, shape: Shape, machine: Machine) -> int | None:
@@ -56,8 +62,49 @@ def winograd_block(op: ops.Convolution, kernel: Value, shape: Shape, machine: Ma
     return best if cycles(best) < _WORTHWHILE * products(9, shape[0] * shape[1] * shape[2]) else None
 
 
+def is_even(
+    b: Builder, op: ops.Convolution, x: Value, kernel: ops.Constant, block: int, shape: Shape
+) -> Value:
+    """Whether no output's block has an input that would swamp those of its own window."""
+    batch, height, width, _ = shape
+    down, across, points = -(-height // block), -(-width // block), block + 2
+    gains = Tensor(b, b.add(_gains(kernel))).broadcast(x.shape, (3,))
+    sizes = _stored([(abs(Tensor(b, x)) * gains).sum((3,))], 3).reshape(x.shape[:3])
+    sizes = sizes.wrap(padded(b, sizes.value, b.full(0, x.dtype), op.sliding, 1))
+    sizes = sizes.pad(1, 0, down * block - height).pad(2, 0, across * block - width)
+
+    def greatest(x: Tensor, size: int, step: int, counts: tuple[int, int]) -> Tensor:
+        parts = [(size, 1, 1), (size, 2, 1), (batch, 0, 1), (counts[0], 1, step), (counts[1], 2, step)]
+        return x.wrap(b.add(windows_view(parts), x.value)).reduce(Fn.MAXIMUM, (0, 1))
+
+    own = -greatest(sizes, 3, 1, (height, width))
+    own = own.pad(1, 0, down * block - height, -np.inf).pad(2, 0, across * block - width, -np.inf)
+    quietest, loudest = (
+        -greatest(own, block, block, (down, across)),
+        greatest(sizes, points, block, (down, across)),
+    )
+    return ((loudest <= quietest * _CONTRAST) & (loudest <= _LOUDEST)).reduce(Fn.AND, (0, 1, 2)).value
+
+
+def _gains(kernel: ops.Constant) -> ops.Constant:
+    """The largest weight of each input channel."""
+
+    def compute() -> Array:
+        gains: Array = np.maximum(np.abs(kernel.array).max(axis=(0, 1, 3)), _LEAST_GAIN)
+        return gains
+
+    type = TensorType(kernel.type.dtype, kernel.type.shape[2:3])
+    return ops.Constant(type, xxhash.xxh3_128_digest(repr(("gains", kernel)).encode()), compute)
+
+
 def winograd(
-    b: Builder, op: ops.Convolution, x: Value, kernel: Value, block: int, shape: Shape, machine: Machine
+    b: Builder,
+    op: ops.Convolution,
+    x: Value,
+    kernel: ops.Constant,
+    block: int,
+    shape: Shape,
+    machine: Machine,
 ) -> Value:
     batch, height, width, outputs = shape
     down, across, points = -(-height // block), -(-width // block), block + 2
@@ -71,8 +118,7 @@ def winograd(
     for axis, count in (1, down), (3, across):
         taps = [image.slice(axis, k, k + (count - 1) * block + 1, block) for k in range(points)]
         image = _stored(_evaluated(taps, _PAIRS[block]), 0)
-    assert isinstance(kernel.op, ops.Constant)
-    weights = b.add(_transformed(kernel.op, block))
+    weights = b.add(_transformed(kernel, block))
     image = Tensor(b, panel_product(b, image.value, weights, 2, True, machine, down * across))
     for axis in 4, 2:
         image = _stored(_interpolated([image.at(0, k) for k in range(points)], _PAIRS[block]), axis)

@@ -2,11 +2,12 @@
 
     %y = dot %x, %weights      ->      %y = sparse_matmul %x, %tables...
 
-Leaving out a zero weight is inexact for floats, since its product with an infinity is NaN.
+A zero weight makes NaN of an input that is not finite. So each call tests for those, and takes a slower way.
 """
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Final
 
 import numpy as np
@@ -14,7 +15,10 @@ import numpy as np
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, Axes, DType, other_axes, pick
+from tensorweld.library import tensor as t
+from tensorweld.library.tensor import Tensor
 from tensorweld.passes.lower.integers import bounds, is_narrow
 from tensorweld.passes.lower.matmul import last_in_memory, working_dtype
 from tensorweld.passes.lower.sparse import costs
@@ -97,6 +101,8 @@ class SparseLowering:
         if not x.type.size or not (found := self._finder.weights(weights)):
             return None
         matrix = _arranged(found, summed, dtype)
+        if not np.isfinite(matrix.elements).all():
+            return None
         target = self._machine.target
         if dtype is DType.I32 and target.vector_bytes and _sums_fit_floats(matrix.elements, x):
             return replace(matrix, dtype=DType.F32)  # Vectors of floats multiply several times as fast.
@@ -176,8 +182,30 @@ def _multiplied(b: Builder, product: _Product, x: Value, free: Axes, summed: Axe
         dense = b.transpose(dense, (1, 0))
     if op.packed:
         dense = b.add(ops.Pin(ops.Placement.STORE), dense)
-    y = b.add(op, dense, *map(b.constant, product.tables))
+    if x.dtype.is_float:
+        is_finite = t.is_finite(Tensor(b, dense)).reduce(Fn.AND, (0, 1)).value
+        y = b.branch(is_finite, partial(_sparse, product), partial(_with_special_values, product), dense)
+    else:
+        y = _sparse(product, b, dense)
     y = b.transpose(y, (1, 0)) if op.rows_last else y
     if matrix.scales is not None:
-        y = b.apply(ops.Fn.MULTIPLY, y, b.broadcast(b.constant(matrix.scales), y.shape, (1,)))
+        y = b.apply(Fn.MULTIPLY, y, b.broadcast(b.constant(matrix.scales), y.shape, (1,)))
     return b.convert(b.convert(y, working_dtype(x.dtype)), x.dtype)
+
+
+def _sparse(product: _Product, b: Builder, dense: Value) -> Value:
+    return b.add(product.op, dense, *map(b.constant, product.tables))
+
+
+def _with_special_values(product: _Product, b: Builder, dense: Value) -> Value:
+    """A row with a NaN or an infinity has no finite output, since it meets a weight or a zero in each.
+
+    The output is an infinity if every such input adds one of that sign. The weights' signs count those.
+    """
+    x, op = Tensor(b, dense), product.op
+    depth, rows = (0, 1) if op.rows_last else (1, 0)
+    signs = t.where(t.is_inf(x), t.sign(x), 0).value
+    votes = x.wrap(_sparse(replace(product, op=replace(op, signs=True)), b, signs))
+    special = (~t.is_finite(x)).astype(x.dtype).sum((depth,)).broadcast(votes.shape, (rows,))
+    infinite = t.where(abs(votes) == special, votes * math.inf, math.nan)
+    return t.where(special == 0, x.wrap(_sparse(product, b, dense)), infinite).value

@@ -49,6 +49,12 @@ The suite runs them all on the CPU back end, and {passed:,} ({share:.1%}) pass. 
 | --- | --- | --- |
 {refused}
 
+These get ONNX Runtime's answer, which is not the one that they expect:
+
+| Tests | Count | How it differs |
+| --- | --- | --- |
+{as_runtime}
+
 These run, and are within two roundings of the largest expected value, but miss the test's own tolerance:
 
 | Tests | Count | Why |
@@ -96,8 +102,8 @@ def outcome_rows(table: Mapping[str, str], names: Sequence[str]) -> str:
 
 
 def page(names: Sequence[str]) -> str:
-    refused, rounded = node_outcomes.REFUSED, node_outcomes.ROUNDED
-    passed = sum(not node_outcomes.matching({**refused, **rounded}, name) for name in names)
+    refused, as_runtime, rounded = node_outcomes.REFUSED, node_outcomes.AS_RUNTIME, node_outcomes.ROUNDED
+    passed = sum(not node_outcomes.matching({**refused, **as_runtime, **rounded}, name) for name in names)
     types = {code: name.lower() for name, code in onnx.TensorProto.DataType.items() if code}
     return PAGE.format(
         version=onnx.__version__,
@@ -108,6 +114,7 @@ def page(names: Sequence[str]) -> str:
         passed=passed,
         share=passed / len(names),
         refused=outcome_rows(refused, names),
+        as_runtime=outcome_rows(as_runtime, names),
         rounded=outcome_rows(rounded, names),
     )
 

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 from onnx import helper, numpy_helper
 
 
@@ -86,7 +87,7 @@ def _window(d, rank, dilated=True):
     """Attributes, and a space that the window fits in."""
     sizes = d.ints(rank, 1, 3)
     auto = d.pick("NOTSET", "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    # With SAME, ONNX Runtime mishandles dilations, and strides that are longer than the window.
+    # With SAME, ONNX Runtime refuses some dilations, and some strides that are longer than the window.
     strides = [d.int(1, size if "SAME" in auto else 3) for size in sizes]
     dilations = d.ints(rank, 1, 2) if dilated and "SAME" not in auto else None
     pads = [d.int(0, size - 1) for size in sizes * 2] if auto == "NOTSET" else None
@@ -112,12 +113,12 @@ def conv(d):
     )
 
 
-def same_conv(d):
-    """What `_window` leaves out."""
+def dilated_same_conv(d):
+    """ONNX Runtime has none."""
     attributes = {
         "auto_pad": d.pick("SAME_UPPER", "SAME_LOWER"),
         "strides": d.ints(2, 1, 4),
-        "dilations": d.ints(2, 1, 3),
+        "dilations": [d.int(1, 3), d.int(2, 3)],
     }
     return Node("Conv", 22, [d.floats(1, 2, *d.ints(2, 1, 9)), d.floats(3, 2, *d.ints(2, 1, 3))], attributes)
 
@@ -166,6 +167,8 @@ def deform_conv(d):
 
 def col2im(d):
     attributes, space = _explicit_window(d, d.int(2, 3))
+    if len(space) > 2:
+        attributes["dilations"] = [1] * len(space)
     places, sizes = _places(attributes, space), attributes.pop("kernel_shape")
     x = d.floats(2, 2 * math.prod(sizes), math.prod(places))
     return Node("Col2Im", 18, [x, Fixed(space), Fixed(sizes)], attributes)
@@ -176,14 +179,12 @@ def pool(d):
         ("MaxPool", 11), ("MaxPool", 22), ("AveragePool", 11), ("AveragePool", 19), ("LpPool", 18)
     )
     attributes, space = _window(d, d.int(1, 3), dilated=(op, opset) != ("AveragePool", 11))
-    attributes["ceil_mode"] = d.int(0, attributes["auto_pad"] != "VALID")
+    attributes["ceil_mode"] = d.int(0, 1)
     name, values = {
         "MaxPool": ("storage_order", (0, 1)),
         "AveragePool": ("count_include_pad", (0, 1)),
         "LpPool": ("p", (1, 2, 3)),
     }[op]
-    if op == "AveragePool" and attributes["ceil_mode"] and attributes["dilations"]:
-        values = (0,)
     x = np.round(2 * d.floats(2, 2, *space))  # So that there are ties.
     return Node(op, opset, [x], attributes | {name: d.pick(*values)}, d.int(1, 2) if op == "MaxPool" else 1)
 
@@ -368,6 +369,8 @@ def fourier(d):
         return Node("STFT", 17, inputs, {"onesided": d.int(0, parts == 1)})
     x, inverse, axis = d.floats(2, *d.ints(2, 2, 7), parts), d.int(0, 1), d.pick(1, 2, -2)
     attributes = {"inverse": inverse, "onesided": d.int(0, parts == 1 + inverse)}
+    if inverse and attributes["onesided"]:
+        x, length = d.floats(2, 4, 4, 2), d.pick(6, 7, 9)
     if d.pick(0, 1):
         return Node("DFT", 17, [x, d.maybe(Fixed(length))], attributes | {"axis": axis})
     return Node("DFT", 20, [x, d.maybe(Fixed(length)), d.maybe(Fixed(axis))], attributes)
@@ -431,7 +434,7 @@ def attention(d):
         d.floats(2, shared, own, 4),
     )
     attributes = {
-        "is_causal": d.int(0, 1),
+        "is_causal": d.int(0, tokens > 1 or not past),
         "scale": d.maybe(0.3),
         "softcap": d.maybe(1.5),
         "qk_matmul_output_mode": d.int(1, 3),
@@ -443,6 +446,9 @@ def attention(d):
     mask = d.floats(*d.pick((), (shared * group,), (2, 1)), tokens, d.int(1, own + past))
     cache = [d.floats(2, shared, past, size) for size in (width, 4)]
     rest = cache if past else [None, None, d.maybe(np.array(d.ints(2, 0, own)))]
+    if onnx.defs.onnx_opset_version() < 25:
+        attributes = {name: value for name, value in attributes.items() if "window" not in name}
+        return Node("Attention", 23, [q, k, v, None, *rest[:2]], attributes, 4)
     return Node("Attention", 25, [q, k, v, d.pick(None, mask, mask > -0.5), *rest], attributes, 4)
 
 

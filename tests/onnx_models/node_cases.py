@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 import tensorweld as tw
@@ -98,6 +99,16 @@ def load_model(model):
         path = Path(folder, "model.onnx")
         path.write_bytes(model.SerializeToString())
         return tw.load(path)
+
+
+def runtime_results(model, feeds):
+    runtime = pytest.importorskip("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1
+    runtime.set_default_logger_severity(4)
+    return runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(
+        None, feeds
+    )
 
 
 def check(case, backend="cpu"):

@@ -9,8 +9,19 @@ REFUSED = {
     r"image_decoder_": "it decodes files",
     r"tfidfvectorizer_": "it works on text",
     r"ai_onnx_ml_tree_ensemble_": "it is not implemented",
-    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "runtimes disagree",
     r"scan_sum$": "supported from opset 9",
+}
+
+# ONNX Runtime gives another answer than these expect, and so do we.
+AS_RUNTIME = {
+    r"cast(like)?_FLOAT(16)?_to_U?INT[24]": "A float that is out of range wraps, where the test expects 0.",
+    r"attention_4d_with_past_and_present_qk_matmul_bias_.d_mask_causal$": (
+        "A hidden score is given as the least finite number, not as minus infinity."
+    ),
+    r"averagepool_1d_dilations_same_": "`SAME` padding does not allow for dilations.",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "What `ceil_mode` adds to the padding is not counted."
+    ),
 }
 
 # These are within a few roundings of the expected values, but not within the test's own tolerance.

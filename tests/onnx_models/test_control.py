@@ -76,6 +76,18 @@ def test_scan_outputs_have_the_length_of_the_trip_count():
     assert run(5000, floats(1, 2))[1][-1].tolist() == [5000, 10000]
 
 
+def test_a_loop_whose_condition_would_cut_its_scan_outputs_short_fails():
+    run = compiled("""
+    g (float[999] x) => (last, peaks) <int64 n = {3}, float limit = {10}> {
+      last, peaks = Loop (n, "", x) <body = b (i, c, v) => (more, w, peak) {
+        w = Add(v, v)  peak = ReduceMax <keepdims = 0> (w)  more = Less(peak, limit)
+      }>
+    }""")
+    assert run(np.full(999, 2, np.float32))[1].tolist() == [4, 8, 16]
+    with pytest.raises(ValueError, match="ended it before its trip count"):
+        run(np.full(999, 3, np.float32))
+
+
 GROWING = """
 g (int64 n, float[1] x) => (y) {
   y = Loop (n, "", x) <body = b (i, c, v) => (c, w) { e = Cast <to = 1> (i)  f = Add(x, e)  w = Concat <axis = 0> (v, f) }>

@@ -10,26 +10,23 @@ onnx = pytest.importorskip("onnx")
 from onnx.reference import ReferenceEvaluator  # noqa: E402
 from onnx_models import layer_cases as cases  # noqa: E402
 from onnx_models.layer_cases import Dice, Fixed, Node  # noqa: E402
-from onnx_models.node_cases import load_model  # noqa: E402
+from onnx_models.node_cases import load_model, runtime_results  # noqa: E402
 
 
 def by_runtime(node):
-    runtime = pytest.importorskip("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = 1
-    runtime.set_default_logger_severity(4)
-    session = runtime.InferenceSession(node.model().SerializeToString(), options, ["CPUExecutionProvider"])
-    return session.run(None, node.feeds)
+    return runtime_results(node.model(), node.feeds)
 
 
 def by_reference(node):
     return ReferenceEvaluator(node.model()).run(None, node.feeds)
 
 
-def by_either(node):
-    """ONNX's reference picks the wrong neighbours for a symmetric place that is nearly whole."""
-    mode, where = (node.attributes[name] for name in ("mode", "coordinate_transformation_mode"))
-    return (by_runtime if mode != "nearest" and where == "half_pixel_symmetric" else by_reference)(node)
+def attention_by_reference(node):
+    """ONNX Runtime has no windows. It shows a hidden score as the least finite number."""
+    if onnx.defs.onnx_opset_version() < 25:
+        pytest.skip("this onnx is too old")
+    *results, scores = by_reference(node)
+    return [*results, np.maximum(scores, np.finfo(scores.dtype).min)]
 
 
 def run(node, backend="reference"):
@@ -47,7 +44,7 @@ def compare(node, oracle, backend):
 
 ORACLES = {
     cases.activation: by_runtime,
-    cases.attention: by_reference,
+    cases.attention: attention_by_reference,
     cases.classical: by_runtime,
     cases.col2im: by_reference,
     cases.conv: by_runtime,
@@ -65,9 +62,9 @@ ORACLES = {
     cases.pool: by_runtime,
     cases.quantize: by_runtime,
     cases.recurrent: by_runtime,
-    cases.resize: by_either,
+    cases.resize: by_runtime,
     cases.roi_align: by_runtime,
-    cases.same_conv: by_reference,
+    cases.dilated_same_conv: by_reference,
     cases.softmax: by_runtime,
 }
 
@@ -115,7 +112,6 @@ def test_a_damaged_node_runs_or_is_refused_and_never_crashes(draw):
 
 D = Dice(0)
 IMAGE = D.floats(1, 2, 5, 5)
-OVERHANGING = {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}
 CELL = [D.floats(3, 2, 4), D.floats(1, 5, 4), D.floats(1, 5, 5)]
 
 
@@ -125,11 +121,6 @@ CELL = [D.floats(3, 2, 4), D.floats(1, 5, 4), D.floats(1, 5, 5)]
         (Node("Conv", 11, [IMAGE, D.floats(3, 4, 1, 1)], {}), "has 2 channels, but the kernel"),
         (Node("Conv", 11, [IMAGE, D.floats(3, 2, 6, 1)], {}), "does not fit in an image"),
         (Node("Conv", 11, [IMAGE, D.floats(3, 2, 1, 1), D.floats(1)], {}), "bias must have the shape"),
-        (Node("MaxPool", 12, [IMAGE], OVERHANGING | {"auto_pad": "VALID"}), "runtimes disagree"),
-        (
-            Node("AveragePool", 19, [IMAGE], OVERHANGING | {"count_include_pad": 1, "dilations": [3, 3]}),
-            "runtimes disagree",
-        ),
         (Node("Dropout", 13, [IMAGE, Fixed(0.5, np.float32), Fixed(True)], {}), "is random"),
         (Node("Resize", 13, [IMAGE], {}), "one of scales and sizes"),
         (Node("Resize", 13, [IMAGE, None, None, Fixed([1, 2, 5, 1 << 40])], {}), "more than"),
@@ -185,6 +176,7 @@ def test_half_precision_rounds_only_once(draw):
         node = draw(Dice(seed))
         half = cast(node.inputs, np.float32, np.float16)
         wanted = run(node._replace(inputs=cast(half, np.float16, np.float32)))
+        wanted = [np.maximum(x, np.finfo(np.float16).min) for x in wanted]  # For hidden scores.
         for got, want in zip(run(node._replace(inputs=half)), wanted, strict=True):
             np.testing.assert_array_equal(got, want.astype(got.dtype), err_msg=repr(node))
 

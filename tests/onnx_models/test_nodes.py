@@ -12,17 +12,32 @@ from tensorweld.ir.types import DType
 
 onnx = pytest.importorskip("onnx")
 
-from onnx_models.node_cases import check, load_cases  # noqa: E402
-from onnx_models.node_outcomes import REFUSED, ROUNDED, matching  # noqa: E402
+from onnx_models.node_cases import check, load_cases, runtime_results  # noqa: E402
+from onnx_models.node_outcomes import AS_RUNTIME, REFUSED, ROUNDED, matching  # noqa: E402
 
 PARTS = 8
 cases = functools.cache(load_cases)
+
+
+def in_floats(case):
+    """With its inputs as initializers and its outputs cast, since ONNX Runtime passes no narrow type."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    graph = model.graph
+    graph.initializer.extend(map(onnx.numpy_helper.from_array, case.inputs, [x.name for x in graph.input]))
+    del graph.input[:]
+    for x in graph.output:
+        graph.node.append(onnx.helper.make_node("Cast", [x.name], [f"{x.name} as float"], to=1))
+        x.CopyFrom(onnx.helper.make_empty_tensor_value_info(graph.node[-1].output[0]))
+    return model
 
 
 def check_outcome(case):
     if refusal := matching(REFUSED, case.name):
         with pytest.raises(tw.TensorweldError, match=REFUSED[refusal]):
             check(case)
+    elif matching(AS_RUNTIME, case.name):
+        model = in_floats(case)
+        check(case._replace(model=model, inputs=[], outputs=runtime_results(model, {})))
     elif matching(ROUNDED, case.name):
         (expected,) = case.outputs
         rounding = float(DType.of(expected.dtype).finfo.eps) * float(np.abs(expected).max())
@@ -43,7 +58,7 @@ def test_node_cases(part):
 
 
 def test_nine_in_ten_pass():
-    passing = [case for case in cases() if not matching({**REFUSED, **ROUNDED}, case.name)]
+    passing = [case for case in cases() if not matching({**REFUSED, **AS_RUNTIME, **ROUNDED}, case.name)]
     assert len(passing) >= 0.9 * len(cases()) > 1000
 
 

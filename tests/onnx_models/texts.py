@@ -2,9 +2,16 @@
 
 import numpy as np
 import onnx.parser
+import pytest
 from onnx_models.node_cases import load_model
 
 import tensorweld as tw
+
+
+def needs_opset(opset):
+    return pytest.mark.skipif(
+        onnx.defs.onnx_opset_version() < opset, reason=f"this onnx has no opset {opset}"
+    )
 
 
 def model(text, opset=21):

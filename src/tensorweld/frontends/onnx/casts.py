@@ -24,8 +24,24 @@ def _cast(site: Site, dtype: DType) -> Tensor:
     if dtype.is_float and dtype.bits == 8 and site.flag("saturate", True):
         return _saturated(site, x, dtype)
     if dtype.is_sub_byte and x.dtype.is_float:
-        return to_finite_float(x, dtype) if dtype.is_float else _to_few_bits(x, dtype)
-    return x.astype(dtype)
+        return to_finite_float(x, dtype) if dtype.is_float else truncated(_round_away(x), dtype)
+    return truncated(x, dtype)
+
+
+def truncated(x: Tensor, dtype: DType) -> Tensor:
+    """Converts as ONNX Runtime does on x86, where ONNX leaves a float out of an integer's range undefined.
+
+    NaN and all that does not fit give the least int32 or int64, which then wraps into any other type.
+    """
+    if not (x.dtype.is_float and dtype.is_integer):
+        return x.astype(dtype)
+    x, signed = x.astype(x.dtype.accumulator), DType.I64 if dtype.limits[1] >= 1 << 31 else DType.I32
+    least = signed.limits[0]
+    if dtype is DType.U64:
+        is_high = x >= -float(least)
+        low = truncated(t.where(is_high, x + float(least), x), signed)
+        return t.where(is_high, low ^ least, low).astype(dtype)
+    return t.where(x < -float(least), x.astype(signed), least).astype(dtype)
 
 
 def to_finite_float(x: Tensor, dtype: DType) -> Tensor:
@@ -34,10 +50,11 @@ def to_finite_float(x: Tensor, dtype: DType) -> Tensor:
     return t.where(t.is_nan(x), float(dtype.finfo.max), x).astype(dtype)
 
 
-def _to_few_bits(x: Tensor, dtype: DType) -> Tensor:
-    """These round, where wider integers truncate. Out of range is undefined, and ONNX's tests expect 0."""
-    whole, (least, greatest) = t.round_even(x.astype(x.dtype.accumulator)), dtype.limits
-    return t.where((whole >= least) & (whole <= greatest), whole, 0).astype(dtype)
+def _round_away(x: Tensor) -> Tensor:
+    """Integers narrower than a byte round, where wider ones truncate."""
+    x = x.astype(x.dtype.accumulator)
+    whole = t.floor(abs(x))
+    return t.copysign(t.where(abs(x) - whole >= 0.5, whole + 1, whole), x)
 
 
 def _saturated(site: Site, x: Tensor, dtype: DType) -> Tensor:
@@ -50,8 +67,8 @@ def _saturated(site: Site, x: Tensor, dtype: DType) -> Tensor:
 
 
 def _to_power_of_two(site: Site, x: Tensor) -> Tensor:
-    """The type is an exponent alone, from -127 to 127, with 255 for NaN. Negative numbers are undefined."""
-    x = abs(x.astype(DType.F64))
+    """The type is an exponent alone, from -127 to 127, with 255 for NaN. ONNX Runtime takes x < 0 for 0."""
+    x = x.astype(DType.F64)
     rounded = x.view(DType.I64) + site.choice("round_mode", "up", _ROUNDINGS)
     exponent = (rounded >> _MANTISSA_BITS) - (1023 - 127)
     invalid = t.is_nan(x) if site.flag("saturate", True) else ~((x >= 2.0**-127) & (x <= 2.0**127))

@@ -29,7 +29,11 @@ _SIGNATURES: Final[dict[str, tuple[str, str, dict[str, str]]]] = {  # Then the i
     "QLinearWhere": ("bifiififi", "", {}),
     "QuantizeLinear": ("ff|i", "axis", {}),
 }
-_TYPES: Final = {"i": ["tensor(int8)"], "f": ["tensor(float)"], "b": ["tensor(bool)"]}
+_TYPES: Final = {
+    "i": [f"tensor({sign}int{bits})" for sign in ("", "u") for bits in (4, 8, 16, 32)],
+    "f": ["tensor(float)", "tensor(float16)", "tensor(bfloat16)"],
+    "b": ["tensor(bool)"],
+}
 
 
 def contributed_schema(op: str) -> Any | None:

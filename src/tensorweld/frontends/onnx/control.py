@@ -53,6 +53,8 @@ def _status(region: Region) -> Value:
 def _if(site: Site, region: Region, run: Run) -> Sequence[Item]:
     condition = site.scalar(0)
     bodies = [site.attributes["else_branch"], site.attributes["then_branch"]]
+    if any(len(body.outputs) != len(site.outputs) for body in bodies):
+        raise ShapeError(f"each branch must have {len(site.outputs)} outputs, as the node does")
     known = region.if_known(condition)
     if known is None:
         try:
@@ -86,24 +88,47 @@ def _case(region: Region, condition: Tensor, bodies: Sequence[Body], run: Run) -
 
 
 def _loop(site: Site, region: Region, run: Run) -> Sequence[Item]:
+    """As in ONNX Runtime, the body's condition counts even where the node is given none."""
     count, starts = (None if site.optional(index) is None else site.scalar(index) for index in (0, 1))
-    carries = [x for x in site.items[2:] if x is not None]
-    if count is None and starts is None:
-        raise UnsupportedError("the loop has no trip count and no condition, so it never ends")
+    body, carries = site.attributes["body"], [x for x in site.items[2:] if x is not None]
 
     def step(inner: Region, number: Tensor, current: Sequence[Item]) -> _Step:
-        true = Tensor(inner.b, inner.b.full(True, DType.BOOL))
-        goes_on, *results = run(site.attributes["body"], inner, [number, true, *current])
+        scalars = number, Tensor(inner.b, inner.b.full(True, DType.BOOL))
+        given = [
+            x.reshape((1,) * body.declared[name].rank)
+            for x, name in zip(scalars, body.inputs[:2], strict=True)
+        ]
+        goes_on, *results = run(body, inner, [*given, *current])
         if not isinstance(goes_on, Tensor) or goes_on.dtype is not DType.BOOL or len(results) < len(current):
             raise ShapeError("the body must give a condition, and then all that the loop carries")
-        condition = None if starts is None else goes_on.reshape(())
-        return _Step(condition, results[: len(current)], _tensors(results[len(current) :]))
+        if count is None and starts is None and inner is not region and inner.if_known(goes_on):
+            raise UnsupportedError("the loop has no trip count and no condition, so it never ends")
+        return _Step(goes_on.reshape(()), results[: len(current)], _tensors(results[len(current) :]))
 
-    trips = None if count is None else count.astype(DType.I64)
-    results = _iterate(region, _Loop(trips, starts, carries, step))
+    loop = _Loop(count, site.full(True, DType.BOOL) if starts is None else starts, carries, step)
+    try:
+        results = _iterate(region, loop)
+    except (NotKnownError, LimitError):
+        if count is None or starts is not None:
+            raise
+        results = _iterate(region, _to_the_end(loop, count))
     if len(results) == len(carries) and any(site.outputs[len(carries) :]):
         raise UnsupportedError("the loop takes no step, so the shapes of its scan outputs are not known")
     return results
+
+
+def _to_the_end(loop: _Loop, count: Tensor) -> _Loop:
+    """For a loop whose shapes depend on the number of steps. It takes them all, or the call fails."""
+
+    def step(inner: Region, number: Tensor, current: Sequence[Item]) -> _Step:
+        taken = loop.step(inner, number, current)
+        assert taken.goes_on is not None
+        problem = "the loop's condition ended it before its trip count, on which its shapes depend"
+        is_last = number + 1 == inner.capture(count)
+        inner.require(taken.goes_on | is_last, ops.Failure(ops.Fault.VALUE, problem, inner.b.where))
+        return taken._replace(goes_on=None)
+
+    return loop._replace(starts=None, step=step)
 
 
 def _scan(site: Site, region: Region, run: Run) -> Sequence[Item]:
@@ -122,6 +147,8 @@ def _scan(site: Site, region: Region, run: Run) -> Sequence[Item]:
     def step(inner: Region, number: Tensor, current: Sequence[Item]) -> _Step:
         rows = [_row(inner.capture(x), number) for x in inputs]
         results = run(site.attributes["body"], inner, [*current, *rows])
+        if _types(_tensors(results[: len(states)])) != _types(states):
+            raise ShapeError("the body must keep the types and shapes of the states")
         return _Step(None, results[: len(current)], _tensors(results[len(current) :]))
 
     results = _tensors(_iterate(region, _Loop(site.full(inputs[0].shape[0], DType.I64), None, states, step)))
@@ -134,6 +161,8 @@ def _scan(site: Site, region: Region, run: Run) -> Sequence[Item]:
 def _scanning(site: Site, side: str, tensors: Sequence[Tensor]) -> list[tuple[Tensor, int, int]]:
     """Each tensor with its axis and direction."""
     axes, directions = (site.integers(f"scan_{side}_{x}", [0] * len(tensors)) for x in ("axes", "directions"))
+    if not set(directions) <= {0, 1}:
+        raise ShapeError(f"each of scan_{side}_directions must be 0 or 1")
     return [
         (x, normal_axis(axis, x.rank), back) for x, axis, back in zip(tensors, axes, directions, strict=True)
     ]
@@ -170,6 +199,8 @@ def _rolled(region: Region, loop: _Loop) -> list[Tensor]:
     b, inner, initial = region.b, region.nested(), _tensors(loop.carries)
     number, *carries = map(inner.parameter, [TensorType(DType.I64), *_types(initial)])
     step = loop.step(inner, number, carries)
+    if [x.dtype for x in _tensors(step.carries)] != [x.dtype for x in initial]:
+        raise ShapeError("the body must keep the element types of what the loop carries")
     if _types(_tensors(step.carries)) != _types(initial):
         raise NotKnownError("the shape of a carried value changes")
     # What is carried: its first value, the body's parameter for it, and its next value.
@@ -210,6 +241,9 @@ def _condition(outer: Builder, operands: Sequence[Value], flags: Sequence[int], 
 
 
 def _trip_count(region: Region, inner: Region, loop: _Loop, step: _Step) -> int:
+    given = (region.if_known(x) for x in (loop.trips, loop.starts) if x is not None)
+    if any(x is not None and x <= 0 for x in given):
+        return 0
     if loop.trips is None or not (step.goes_on is None or inner.known(step.goes_on, "the condition")):
         raise NotKnownError("the loop's condition decides the length of its scan outputs")
     starts = loop.starts is None or region.known(loop.starts, "the condition")

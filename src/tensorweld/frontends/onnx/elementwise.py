@@ -3,10 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final
 
+from tensorweld.errors import ShapeError
+from tensorweld.frontends.onnx.casts import truncated
 from tensorweld.frontends.onnx.site import Handler, Site, Table
+from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import division
 from tensorweld.library import tensor as t
@@ -33,6 +36,8 @@ def _mean(*parts: Tensor) -> Tensor:
 
 
 def _sign(x: Tensor) -> Tensor:
+    if x.dtype.is_float and x.dtype.bits == 16:  # Only in these types does ONNX Runtime take NaN for 0.
+        x = t.where(t.is_nan(x), 0, x)
     return (x != 0).astype(x.dtype) if x.dtype.kind is Kind.UNSIGNED else t.sign(x)
 
 
@@ -43,19 +48,39 @@ def _erf(x: Tensor) -> Tensor:
 def _power(site: Site) -> Tensor:
     x, y = broadcast_together(*site.inputs)
     exponent = site.if_known(1)
-    if exponent is not None and exponent.size == 1 and x.dtype.is_float and exponent.item() in (2, 3):
+    if exponent is not None and exponent.size == 1 and exponent.item() in (2, 3):
         wide = x.astype(x.dtype.accumulator)
         return (wide * wide if exponent.item() == 2 else wide * wide * wide).astype(x.dtype)
+    if x.dtype.is_integer:
+        return _integer_power(x, y)
     if x.dtype is y.dtype:
         return x**y
-    common = DType.I64 if x.dtype.is_integer and y.dtype.is_integer else DType.F64
-    if x.dtype.is_float and y.dtype.is_float and DType.F64 not in (x.dtype, y.dtype):
-        common = DType.F32
+    common = DType.F32 if y.dtype.is_float and DType.F64 not in (x.dtype, y.dtype) else DType.F64
     return (x.astype(common) ** y.astype(common)).astype(x.dtype)
 
 
+def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+    """ONNX Runtime truncates C's `pow`. Ours is put right where it may just miss a whole number."""
+    base, exponent = x.astype(DType.F64), y.astype(DType.F64)
+    power = base**exponent
+    exact = (x.astype(DType.I64) ** y.astype(DType.I64)).astype(DType.F64)
+    is_whole = (exponent >= 0) & (exponent < 64) & (exponent == t.floor(exponent)) & (abs(power) < 2.0**63)
+    root = t.round_even(power)
+    is_root = (exponent < 1) & (abs(power - root) <= root * 2.0**-51)
+    return truncated(t.where(is_whole, exact, t.where(is_root, root, power)), x.dtype)
+
+
+def _operands_of_division(site: Site) -> Sequence[Tensor]:
+    divisor = site.input(1)
+    if divisor.dtype.is_integer:
+        site.require(divisor != 0, "an integer is divided by zero", ops.Fault.VALUE)
+    return broadcast_together(*site.inputs)
+
+
 def _modulo(site: Site) -> Tensor:
-    x, y = broadcast_together(*site.inputs)
+    x, y = _operands_of_division(site)
+    if x.dtype.is_float and not site.flag("fmod") and site.opset < 28:
+        raise ShapeError("before opset 28, fmod must be 1 for floats")
     return x % y if site.flag("fmod") else division.remainder(x, y)
 
 
@@ -76,12 +101,18 @@ def _is_infinite(site: Site) -> Tensor:
 
 
 def _clip(site: Site) -> Tensor:
+    """A bound that is left out is the greatest finite number. ONNX Runtime ignores one that is NaN."""
     x = site.input(0)
+    if site.number("min", -math.inf) > site.number("max", math.inf):
+        raise ShapeError("min is above max")
     for index, name, limit, sign in ((1, "min", t.maximum, -1), (2, "max", t.minimum, 1)):
         if site.opset < 11:
             x = limit(x, site.number(name, sign * float(DType.F32.finfo.max)))
         elif site.optional(index) is not None:
-            x = limit(x, site.scalar(index))
+            bound = site.scalar(index, most_axes=1)
+            x = limit(x, t.where(t.is_nan(bound), sign * math.inf, bound) if x.dtype.is_float else bound)
+        elif x.dtype.is_float:
+            x = limit(x, sign * float(x.dtype.finfo.max))
     return x
 
 
@@ -112,7 +143,7 @@ OPS: Final[Table] = {
     "Add": _each(operator.add),
     "Sub": _each(operator.sub),
     "Mul": _each(operator.mul),
-    "Div": _each(operator.truediv),
+    "Div": lambda site: operator.truediv(*_operands_of_division(site)),
     "Pow": _power,
     "Mod": _modulo,
     "Sum": _folded(operator.add),

@@ -10,6 +10,7 @@ from typing import Final
 from tensorweld.errors import LimitError, ParseError, ShapeError, TensorweldError, UnsupportedError
 from tensorweld.frontends.limits import check_nesting, check_shape
 from tensorweld.frontends.onnx.control import CONTROL
+from tensorweld.frontends.onnx.dtypes import CODES, dtype_of
 from tensorweld.frontends.onnx.model import Attribute, Body, Function, Model, Node, Opsets
 from tensorweld.frontends.onnx.region import Facts, Region
 from tensorweld.frontends.onnx.site import Item, Site
@@ -75,11 +76,13 @@ class _Importer:
         names = dict(zip(body.inputs, arguments, strict=True))
         names |= {name: Tensor(region.b, region.b.add(op)) for name, op in body.constants.items()}
         scope = replace(outer, names=outer.names.new_child(names), depth=outer.depth + 1)
+        _check_declared(body, body.inputs, scope)
         caller = region.b.where
         for node in body.nodes:
             region.b.where = node.where or caller
             with _blaming(node, region):
                 self._add(node, scope, region)
+                _check_declared(body, node.outputs, scope)
         region.b.where = caller
         return scope
 
@@ -134,6 +137,14 @@ class _Importer:
             scope.read(x, region) if used else None
             for x, used in zip(body.outputs, node.outputs, strict=False)
         ]
+
+
+def _check_declared(body: Body, names: Sequence[str], scope: _Scope) -> None:
+    """ONNX Runtime holds a graph to the element types that it declares, though not to the shapes."""
+    for name in names:
+        x, declared = scope.names.get(name), body.declared.get(name)
+        if isinstance(x, Tensor) and declared and declared.code not in (0, CODES[x.dtype]):
+            raise ShapeError(f"{name!r} is declared as {dtype_of(declared.code)}, but is {x.value.type}")
 
 
 @contextmanager

@@ -99,14 +99,14 @@ def _scatter_nd(site: Site) -> Tensor:
 def _tensor_scatter(site: Site) -> Tensor:
     cache, update, starts = site.input(0), site.input(1), site.optional(2)
     axis = site.axis(cache.rank, -2)
-    if axis == 0 or update.rank != cache.rank:
+    if axis == 0 or update.rank != cache.rank or update.shape[axis] > cache.shape[axis]:
         raise ShapeError(f"cannot write {update.value.type} into {cache.value.type} along axis {axis}")
     shape, size = (update.shape[0], update.shape[axis]), cache.shape[axis]
     places = t.iota(site.b, DType.I64, shape, 1)
     if starts is not None:
         places += starts.astype(DType.I64).broadcast(shape, (0,))
     if site.choice("mode", "linear", {"linear": False, "circular": True}):
-        places = indexing.from_end(places % size, size)
+        places = t.where(places < 0, places, places % size)
     site.require(indexing.in_range(places, size), f"the update does not fit in a cache of length {size}")
     rows = update.transpose((0, axis, *other_axes(cache.rank, (0, axis))))
     return indexing.scatter(cache, [t.iota(site.b, DType.I64, shape, 0), places], (0, axis), rows)
@@ -116,10 +116,11 @@ def _one_hot(site: Site) -> Tensor:
     indices, depth, values = site.input(0).astype(DType.I64), int(site.known_number(1)), site.input(2)
     axis = site.axis(indices.rank + 1, -1)
     shape = (*indices.shape[:axis], depth, *indices.shape[axis:])
-    if site.opset >= 11:
-        indices = indexing.from_end(indices, depth)
+    if depth < 1 or values.shape != (2,):
+        raise ShapeError("the depth must be at least 1, and the values a vector of 2")
+    indices = indexing.from_end(indices, depth)  # ONNX Runtime does so before opset 11 too.
     hot = indices.broadcast(shape, other_axes(len(shape), (axis,))) == t.iota(site.b, DType.I64, shape, axis)
-    return t.where(hot, values.reshape((2,)).at(0, 1), values.reshape((2,)).at(0, 0))
+    return t.where(hot, values.at(0, 1), values.at(0, 0))
 
 
 def _reverse_sequence(site: Site) -> Tensor:

@@ -1,10 +1,12 @@
 """A model as plain Python data, which is read from its protobuf once for all its specialisations."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorweld.errors import Location, UnsupportedError
+from tensorweld.errors import Location, ParseError, UnsupportedError
 from tensorweld.frontends.files import ModelFiles
 from tensorweld.frontends.onnx.tensors import read_sparse, read_tensor
 from tensorweld.frontends.onnx.wire import damaged
@@ -16,6 +18,13 @@ Opsets: TypeAlias = Mapping[str, int]
 class Attribute(NamedTuple):
     value: Any  # A number, text, Constant or Body, or a tuple of numbers or texts.
     proto: Any
+
+
+class Declared(NamedTuple):
+    """What a graph says of a value's type."""
+
+    code: int  # Of the element type, or 0.
+    rank: int
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,6 +46,13 @@ class Node:
         """In tables of handlers and of functions."""
         return qualified(self.domain, self.op, self.overload)
 
+    def reads(self) -> Iterator[str]:
+        """The names of its inputs, and those that its bodies take from outside."""
+        yield from filter(None, self.inputs)
+        for attribute in self.attributes.values():
+            if isinstance(attribute.value, Body):
+                yield from attribute.value.captures
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Body:
@@ -46,6 +62,8 @@ class Body:
     constants: Mapping[str, ops.Constant]
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+    captures: tuple[str, ...]
+    declared: Mapping[str, Declared]
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -74,9 +92,12 @@ def qualified(domain: str, op: str, overload: str = "") -> str:
 
 def read_model(proto: Any, files: ModelFiles) -> Model:
     name = str(files.own.path)
-    main = Function(Reader(files, name).graph(proto.graph), _opsets(proto), {})
+    body = Reader(files, name).graph(proto.graph)
+    main = Function(replace(body, nodes=_in_order(body.nodes)), _opsets(proto), {})
     keyed = {qualified(_domain(x.domain), x.name, x.overload): x for x in proto.functions}
     functions = {key: Reader(files, f"{name}, function {key}").function(x) for key, x in keyed.items()}
+    # ONNX Runtime inlines a function, so its nodes mean what they do in the model's opsets.
+    functions = {key: replace(x, opsets={**x.opsets, **main.opsets}) for key, x in functions.items()}
     files.check_together()
     return Model(main, functions)
 
@@ -89,16 +110,34 @@ class Reader:
         self._place = place
 
     def graph(self, proto: Any) -> Body:
-        constants = {x.name: read_tensor(x, self._files) for x in proto.initializer}
-        constants |= {x.values.name: read_sparse(x, self._files) for x in proto.sparse_initializer}
-        inputs = _texts([x.name for x in proto.input if x.name not in constants])
-        return Body(
-            inputs, constants, tuple(map(self._node, proto.node)), _texts([x.name for x in proto.output])
+        stored = {x.name: partial(read_tensor, x) for x in proto.initializer}
+        stored |= {x.values.name: partial(read_sparse, x) for x in proto.sparse_initializer}
+        inputs = _texts([x.name for x in proto.input if x.name not in stored])
+        body = self._body(inputs, stored, proto.node, _texts([x.name for x in proto.output]))
+        types = {x.name: x.type.tensor_type for x in (*proto.value_info, *proto.input, *proto.output)}
+        return replace(
+            body, declared={name: Declared(x.elem_type, len(x.shape.dim)) for name, x in types.items()}
         )
 
     def function(self, proto: Any) -> Function:
-        body = Body(_texts(proto.input), {}, tuple(map(self._node, proto.node)), _texts(proto.output))
+        body = self._body(_texts(proto.input), {}, proto.node, _texts(proto.output))
         return Function(body, _opsets(proto), {x.name: self.attribute(x) for x in proto.attribute_proto})
+
+    def _body(
+        self,
+        inputs: tuple[str, ...],
+        stored: Mapping[str, Callable[[ModelFiles | None], ops.Constant]],
+        protos: Iterable[Any],
+        outputs: tuple[str, ...],
+    ) -> Body:
+        nodes = list(map(self._node, protos))
+        own = [*inputs, *stored, *(name for node in nodes for name in node.outputs)]
+        if self._place:
+            _check_unique(own, "values")
+            _check_unique((node.name for node in nodes), "nodes")
+        used = {name for node in nodes for name in node.reads()}.union(outputs)
+        constants = {name: read(self._files) for name, read in stored.items() if name in used}
+        return Body(inputs, constants, tuple(nodes), outputs, tuple(sorted(used.difference(own))), {})
 
     def attribute(self, proto: Any) -> Attribute:
         return Attribute(self._value(proto), proto)
@@ -108,6 +147,9 @@ class Reader:
         inputs, outputs = _texts(proto.input), _texts(proto.output)
         attributes = {x.name: self.attribute(x) for x in proto.attribute if not x.ref_attr_name}
         references = {x.name: x.ref_attr_name for x in proto.attribute if x.ref_attr_name}
+        if len(attributes) + len(references) < len(proto.attribute):
+            raise damaged(f"a {op} node has one attribute twice")
+        attributes = {key: x for key, x in attributes.items() if key[:2] != "__"}  # Tools' own notes.
         title = f"node {name!r}" if name else f"the node that gives {next(filter(None, outputs), '')!r}"
         where = Location(f"{self._place}, {title} ({op})", 0) if self._place else None
         return Node(op, _domain(domain), overload, name, inputs, outputs, attributes, references, where)
@@ -137,6 +179,31 @@ class Reader:
             case proto.UNDEFINED:
                 raise damaged(f"the attribute {proto.name!r} has no type")
         raise UnsupportedError(f"the attribute {proto.name!r} is a list of tensors, graphs or types")
+
+
+def _check_unique(names: Iterable[str], what: str) -> None:
+    for name, count in Counter(filter(None, names)).most_common(1):
+        if count > 1:
+            raise ParseError(f"the graph has {count} {what} named {name!r}", fix="give each its own name")
+
+
+def _in_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Each after those that it reads. ONNX Runtime takes any order, though only in the main graph."""
+    makers = {name: node for node in nodes for name in node.outputs}
+    ordered: dict[Node, None] = {}
+    entered: set[Node] = set()
+    pending = list(reversed(nodes))
+    while pending:
+        node = pending[-1]
+        needed = [makers[name] for name in node.reads() if name in makers and makers[name] not in ordered]
+        if not needed:
+            ordered[pending.pop()] = None
+        elif node in entered:
+            raise ParseError("the node depends on its own output", where=node.where)
+        else:
+            entered.add(node)
+            pending += reversed(needed)
+    return tuple(ordered)
 
 
 def _texts(texts: Sequence[str | bytes]) -> tuple[str, ...]:

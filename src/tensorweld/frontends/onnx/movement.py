@@ -11,6 +11,7 @@ from tensorweld.library import arrays
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 
+_ENDLESS: Final = (2**31 - 1, 2**63 - 1)  # To ONNX Runtime, a slice that ends there goes on either way.
 _BORDERS: Final[dict[str, arrays.Border | None]] = {
     "constant": None,
     "edge": "edge",
@@ -32,13 +33,15 @@ def _concat(site: Site) -> Tensor:
 def _slice(site: Site) -> Tensor:
     x = site.input(0)
     starts, ends = (
-        site.known_integers(at) or site.integers(name, ()) for at, name in ((1, "starts"), (2, "ends"))
+        site.known_vector(at) or site.integers(name, ()) for at, name in ((1, "starts"), (2, "ends"))
     )
-    axes = site.known_integers(3) or site.integers("axes", range(len(starts)))
-    steps = site.known_integers(4) or (1,) * len(starts)
+    axes = site.known_vector(3) or site.integers("axes", range(len(starts)))
+    steps = site.known_vector(4) or (1,) * len(starts)
     if len({len(starts), len(ends), len(axes), len(steps)}) > 1 or 0 in steps:
         raise ShapeError("the starts, ends, axes and steps must have one length, and no step may be 0")
     for axis, start, end, step in zip(normal_axes(axes, x.rank), starts, ends, steps, strict=True):
+        if step < 0 and end in _ENDLESS:
+            end = -x.shape[axis] - 1
         # Python would give nothing when going backwards from before the first element. ONNX gives that one.
         taken = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if not taken:
@@ -60,17 +63,19 @@ def _split(site: Site) -> list[Tensor]:
     x, count = site.input(0), len(site.outputs)
     axis = site.axis(x.rank, 0)
     length = x.shape[axis]
-    sizes = site.known_integers(1) or site.integers("split", ())
+    sizes = site.known_vector(1) or site.integers("split", ())
+    if site.opset >= 18 and bool(sizes) == site.has("num_outputs"):
+        raise ShapeError("one of split and num_outputs must be given, and only one")
     if not sizes:
         chunk = -(-length // count) if site.opset >= 18 else length // count
-        sizes = tuple(max(0, min(chunk, length - at * chunk)) for at in range(count))
+        sizes = tuple(min(chunk, length - at * chunk) for at in range(count))
     if len(sizes) != count or site.integer("num_outputs", count) != count:
         raise ShapeError(f"the node has {count} outputs, which is not the number of parts")
     return split(x, axis, sizes)
 
 
 def _tile(site: Site) -> Tensor:
-    x, repeats = site.input(0), site.known_integers(1) or ()
+    x, repeats = site.input(0), site.known_vector(1) or ()
     if len(repeats) != x.rank:
         raise ShapeError(f"{x.value.type} needs {x.rank} repeats, not {list(repeats)}")
     for axis, count in enumerate(repeats):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from tensorweld.errors import ShapeError
+from tensorweld.frontends.onnx.casts import truncated
 from tensorweld.frontends.onnx.site import Handler, Site, Table, normal_axes, normal_axis
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
@@ -15,8 +16,10 @@ from tensorweld.library.indexing import take_along
 from tensorweld.library.tensor import Tensor
 
 
-def _reduction(formula: Callable[[Tensor, Axes], Tensor], in_floats: bool = False) -> Handler:
-    """Narrow floats are computed in f32, and with `in_floats` integers are computed in f64."""
+def _reduction(formula: Callable[[Tensor, Axes], Tensor], exact: Kind = Kind.UNSIGNED) -> Handler:
+    """Narrow floats are computed in f32. Integers of any but the `exact` kinds are computed in f64, as in
+    ONNX Runtime, so their sums saturate.
+    """
 
     def handler(site: Site) -> Tensor:
         x = site.input(0)
@@ -27,7 +30,7 @@ def _reduction(formula: Callable[[Tensor, Axes], Tensor], in_floats: bool = Fals
         )
         if not axes and not site.flag("noop_with_empty_axes"):
             axes = tuple(range(x.rank))
-        wide = DType.F64 if in_floats and not x.dtype.is_float else x.dtype.accumulator
+        wide = DType.F64 if x.dtype.is_integer and x.dtype.kind not in exact else x.dtype.accumulator
         result = formula(x.astype(wide), axes).astype(x.dtype)
         return arrays.with_kept_axes(result, x.shape, axes) if site.flag("keepdims", True) else result
 
@@ -47,20 +50,38 @@ def _sum(x: Tensor, axes: Axes) -> Tensor:
 def _mean(x: Tensor, axes: Axes) -> Tensor:
     if x.dtype.is_integer and x.dtype.bits < 64:
         x = x.astype(DType.I64)
-    return _sum(x, axes) / math.prod(pick(x.shape, axes))
+    return _sum(x, axes) / max(math.prod(pick(x.shape, axes)), 1)  # ONNX Runtime's mean of nothing is 0.
+
+
+def _log_sum(x: Tensor, axes: Axes) -> Tensor:
+    return truncated(t.log(_sum(x if x.dtype.is_float else x.astype(DType.F64), axes)), x.dtype)
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     peak = _combined(Fn.MAXIMUM, x, axes)
+    if x.dtype.is_integer:  # ONNX Runtime truncates each power, so only the greatest elements count.
+        return _log_sum((x == peak.broadcast(x.shape, other_axes(x.rank, axes))).astype(x.dtype), axes) + peak
     peak = t.where(t.is_finite(peak), peak, 0)
-    return t.log(_sum(t.exp(x - peak.broadcast(x.shape, other_axes(x.rank, axes))), axes)) + peak
+    return _log_sum(t.exp(x - peak.broadcast(x.shape, other_axes(x.rank, axes))), axes) + peak
+
+
+def extreme_position(fn: Fn, x: Tensor, axis: int, last: bool) -> Tensor:
+    """ONNX Runtime takes the first element until a later one beats it. So a NaN wins only if it is first."""
+    if not x.dtype.is_float or not x.shape[axis]:
+        return arrays.arg_extreme(fn, x, axis, last)
+    numbers = t.where(t.is_nan(x), -math.inf if fn is Fn.MAXIMUM else math.inf, x)
+    hit = x == numbers.reduce(fn, (axis,)).broadcast(x.shape, other_axes(x.rank, (axis,)))
+    positions = t.iota(x.b, DType.I32 if x.shape[axis] < 1 << 31 else DType.I64, x.shape, axis)
+    chosen = t.where(hit, positions, 0 if last else x.shape[axis] - 1)
+    found = chosen.reduce(Fn.MAXIMUM if last else Fn.MINIMUM, (axis,)).astype(DType.I64)
+    return t.where(t.is_nan(x.at(axis, 0)), 0, found)
 
 
 def _position(fn: Fn) -> Handler:
     def handler(site: Site) -> Tensor:
         x = site.input(0)
         axis = site.axis(x.rank, 0)
-        result = arrays.arg_extreme(fn, x, axis, last=site.flag("select_last_index"))
+        result = extreme_position(fn, x, axis, site.flag("select_last_index"))
         return arrays.with_kept_axes(result, x.shape, (axis,)) if site.flag("keepdims", True) else result
 
     return handler
@@ -82,7 +103,7 @@ def _running(fn: Fn) -> Handler:
 def _top_k(site: Site) -> Sequence[Tensor]:
     """Of equal elements the first wins, and NaN is the greatest."""
     x = site.input(0)
-    axis, k = site.axis(x.rank, -1), site.integer("k") if site.opset < 10 else site.known_number(1)
+    axis, (k,) = site.axis(x.rank, -1), site.known_vector(1) or [site.integer("k")]
     if not 0 <= k <= x.shape[axis]:
         raise ShapeError(f"cannot take {k} of the {x.shape[axis]} elements along axis {axis}")
     keys = rows = arrays.move_axis(x, axis, x.rank - 1)
@@ -112,13 +133,13 @@ OPS: Final[Table] = {
     "ReduceSum": _reduction(_sum),
     "ReduceMean": _reduction(_mean),
     "ReduceProd": _reduction(lambda x, axes: _combined(Fn.MULTIPLY, x, axes)),
-    "ReduceMax": _reduction(lambda x, axes: _combined(Fn.MAXIMUM, x, axes)),
-    "ReduceMin": _reduction(lambda x, axes: _combined(Fn.MINIMUM, x, axes)),
+    "ReduceMax": _reduction(lambda x, axes: _combined(Fn.MAXIMUM, x, axes), Kind.INTEGER),
+    "ReduceMin": _reduction(lambda x, axes: _combined(Fn.MINIMUM, x, axes), Kind.INTEGER),
     "ReduceL1": _reduction(lambda x, axes: _sum(x if x.dtype.kind is Kind.UNSIGNED else abs(x), axes)),
-    "ReduceL2": _reduction(lambda x, axes: t.sqrt(_sum(x * x, axes)), in_floats=True),
+    "ReduceL2": _reduction(lambda x, axes: t.sqrt(_sum(x * x, axes)), Kind(0)),
     "ReduceSumSquare": _reduction(lambda x, axes: _sum(x * x, axes)),
-    "ReduceLogSum": _reduction(lambda x, axes: t.log(_sum(x, axes)), in_floats=True),
-    "ReduceLogSumExp": _reduction(_log_sum_exp, in_floats=True),
+    "ReduceLogSum": _reduction(_log_sum, Kind.INTEGER),
+    "ReduceLogSumExp": _reduction(_log_sum_exp, Kind.INTEGER),
     "ArgMax": _position(Fn.MAXIMUM),
     "ArgMin": _position(Fn.MINIMUM),
     "CumSum": _running(Fn.ADD),

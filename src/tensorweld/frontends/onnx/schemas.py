@@ -10,14 +10,13 @@ from tensorweld.frontends.onnx.dtypes import CODES, DTYPES
 from tensorweld.frontends.onnx.model import Attribute, Function, Node, Reader
 from tensorweld.frontends.onnx.package import native, protos
 from tensorweld.frontends.onnx.site import Item
-from tensorweld.ir.types import DType, Kind
+from tensorweld.ir.types import DType
 from tensorweld.library.tensor import Tensor
 
-_KINDS: Final = {
-    f"tensor({protos.TensorProto.DataType.Name(code).lower()})": Kind.INTEGER
-    if dtype.is_integer
-    else dtype.kind
-    for code, dtype in DTYPES.items()
+_NAMED: Final = {
+    f"tensor({name.lower()})": DTYPES[code]
+    for name, code in protos.TensorProto.DataType.items()
+    if code in DTYPES
 }
 
 
@@ -31,6 +30,8 @@ def find_schema(domain: str, op: str, opset: int) -> "Schema | None":
     if domain == contributed.DOMAIN:
         schema = contributed.contributed_schema(op) if opset == 1 else None
         return schema and Schema(schema, opset)
+    if (domain, op) == ("", "LayerNormalization"):  # ONNX Runtime has it in every opset.
+        opset = max(opset, 17)
     try:
         return Schema(native.defs.get_schema(op, opset, domain), opset)
     except (native.defs.SchemaError, TypeError):  # The second is for an opset past 32 bits.
@@ -47,7 +48,7 @@ class Schema:
         self._opset = opset
         self._attributes = {name: int(x.type) for name, x in schema.attributes.items()}
         self._required = [name for name, x in schema.attributes.items() if x.required]
-        self._inputs = [(x.name, x.type_str, _kinds(x.types), x.is_homogeneous) for x in schema.inputs]
+        self._inputs = [(x.name, x.type_str, _dtypes(x.types), x.is_homogeneous) for x in schema.inputs]
 
     def check(self, node: Node, items: Sequence[Item | None], attributes: Mapping[str, Attribute]) -> None:
         schema = self._schema
@@ -65,14 +66,13 @@ class Schema:
         self._check_types(items)
 
     def _check_types(self, items: Sequence[Item | None]) -> None:
-        """Any width of an allowed kind will do: later opsets mostly just add widths."""
         bound: dict[str, DType] = {}
         for index, x in enumerate(items):
-            name, variable, kinds, is_homogeneous = self._inputs[min(index, len(self._inputs) - 1)]
+            name, variable, dtypes, is_homogeneous = self._inputs[min(index, len(self._inputs) - 1)]
             if not isinstance(x, Tensor):
                 continue
-            if x.dtype.kind not in kinds:
-                raise ShapeError(f"the input {name} cannot be {x.value.type}")
+            if x.dtype not in dtypes:
+                raise ShapeError(f"the input {name} cannot be {x.value.type} in opset {self._opset}")
             if is_homogeneous and "(" not in variable and bound.setdefault(variable, x.dtype) is not x.dtype:
                 raise ShapeError(f"the input {name} is {x.dtype}, but an earlier one is {bound[variable]}")
 
@@ -105,10 +105,10 @@ class Schema:
         return max((x for x in versions if x <= self._opset), default=min(versions))
 
 
-def _kinds(types: Sequence[str]) -> Kind:
+def _dtypes(types: Sequence[str]) -> set[DType]:
     """An optional that holds a tensor is that tensor."""
     names = (name[len("optional(") : -1] if name.startswith("optional(") else name for name in types)
-    return functools.reduce(Kind.__or__, {_KINDS.get(name, Kind(0)) for name in names}, Kind(0))
+    return {_NAMED[name] for name in names if name in _NAMED}
 
 
 def _check_count(what: str, count: int, least: int, most: int) -> None:

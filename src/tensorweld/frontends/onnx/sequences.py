@@ -56,7 +56,9 @@ def _split(site: Site) -> TensorList:
         if length // chunk > MAX_LENGTH:
             raise LimitError(f"the sequence would have more than {MAX_LENGTH:,} tensors")
         sizes = tuple(min(chunk, length - start) for start in range(0, length, chunk))
-    keeps_axis = given is not None or site.flag("keepdims", True)
+    # ONNX Runtime also drops the axis if it is asked for parts of one element each.
+    is_single = given is None or (not given.rank and set(sizes) == {1})
+    keeps_axis = not is_single or site.flag("keepdims", True)
     return TensorList(tuple(part if keeps_axis else part.at(axis, 0) for part in split(x, axis, sizes)))
 
 

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.frontends.onnx.site import Site, Table, normal_axes
+from tensorweld.frontends.onnx.site import Site, Table, normal_axes, normal_axis
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, other_axes, pick
 from tensorweld.library import tensor as t
@@ -26,6 +26,8 @@ def _constant(site: Site) -> Tensor:
 
 
 def _constant_of_shape(site: Site) -> Tensor:
+    if not site.input(0).rank:
+        raise ShapeError("the shape cannot be a scalar")
     value = site.array("value") if site.has("value") else np.zeros((), np.float32)
     return site.constant(value).reshape(()).broadcast(site.known_integers(0) or (), ())
 
@@ -38,7 +40,7 @@ def _shape(site: Site) -> Tensor:
 
 
 def _reshape(site: Site) -> Tensor:
-    x, asked = site.input(0), site.known_integers(1) or ()
+    x, asked = site.input(0), site.known_vector(1) or ()
     copies = not site.flag("allowzero")
     shape = [x.shape[at] if size == 0 and copies and at < x.rank else size for at, size in enumerate(asked)]
     # Copied axes cancel, so an empty batch does not hide the size that -1 stands for.
@@ -59,12 +61,12 @@ def _flatten(site: Site) -> Tensor:
 
 
 def _squeeze(site: Site) -> Tensor:
-    """An empty attribute counts as left out, but an empty input names no axes, as in ONNX's evaluator."""
+    """As in ONNX Runtime, an empty list of axes counts as left out, and an axis may be named twice."""
     x = site.input(0)
-    axes = site.integers("axes", ()) or site.known_integers(1)
-    if axes is None:
+    axes = site.integers("axes", ()) or site.known_vector(1)
+    if not axes:
         return x.reshape(tuple(size for size in x.shape if size != 1))
-    axes = normal_axes(axes, x.rank)
+    axes = tuple({normal_axis(axis, x.rank) for axis in axes})
     if any(x.shape[axis] != 1 for axis in axes):
         raise ShapeError(f"cannot squeeze the axes {list(axes)} of {x.value.type}: their sizes must be 1")
     return x.reshape(pick(x.shape, other_axes(x.rank, axes)))
@@ -90,7 +92,13 @@ def _range(site: Site) -> Tensor:
         raise ShapeError(f"there is no range from {start} to {limit} in steps of {delta}")
     count = math.ceil((limit - start) / delta) if dtype.is_float else -((start - limit) // delta)
     is_precise = dtype.is_float and dtype.bits < 32 and site.dtype("stash_type", DType.F32) is DType.F64
-    steps = t.iota(site.b, DType.F64 if is_precise else dtype.accumulator, (max(count, 0),))
+    wide = DType.F64 if is_precise else dtype.accumulator
+    if dtype.is_float and count > 0 and (start % 1 or delta % 1 or max(abs(start), abs(limit)) > 1 << 24):
+        # ONNX Runtime adds the step again and again, and so gathers its roundings.
+        terms = np.full(count, delta, wide.numpy)
+        terms[0] = start
+        return site.constant(np.add.accumulate(terms)).astype(dtype)
+    steps = t.iota(site.b, wide, (max(count, 0),))
     return (steps if (start, delta) == (0, 1) else steps * delta + start).astype(dtype)
 
 
@@ -99,7 +107,7 @@ def _non_zero(site: Site) -> Tensor:
     array = site.if_known(0)
     if array is None:
         raise UnsupportedError("NonZero is supported only for constants: its shape depends on the data")
-    return site.constant(np.argwhere(array).T.astype(np.int64))
+    return site.constant(np.argwhere(np.atleast_1d(array)).T.astype(np.int64))
 
 
 def _diagonals(x: Tensor) -> Tensor:
@@ -111,12 +119,14 @@ def _diagonals(x: Tensor) -> Tensor:
 
 def _eye_like(site: Site) -> Tensor:
     x = site.input(0)
-    return broadcast_to(_diagonals(x) == site.integer("k", 0), x.shape).astype(site.dtype("dtype", x.dtype))
+    if x.rank != 2:
+        raise ShapeError(f"the input must be one matrix, but is {x.value.type}")
+    return (_diagonals(x) == site.integer("k", 0)).astype(site.dtype("dtype", x.dtype))
 
 
 def _triangle(site: Site) -> Tensor:
     x = site.input(0)
-    k = 0 if site.optional(1) is None else site.scalar(1).astype(DType.I64)
+    k = 0 if site.optional(1) is None else site.scalar(1, most_axes=1).astype(DType.I64)
     kept = _diagonals(x) >= k if site.flag("upper", True) else _diagonals(x) <= k
     return t.where(broadcast_to(kept, x.shape), x, 0)
 

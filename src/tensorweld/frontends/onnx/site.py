@@ -21,6 +21,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.frontends.limits import MAX_RANK
 from tensorweld.frontends.onnx.dtypes import dtype_of
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -109,6 +110,12 @@ class Site:
         """The flattened elements of `known`, or None if the input is left out."""
         return None if self.optional(index) is None else tuple(map(int, self.known(index).reshape(-1)))
 
+    def known_vector(self, index: int) -> tuple[int, ...] | None:
+        """As `known_integers`, for an input that must have rank 1."""
+        if (x := self.optional(index)) is not None and x.rank != 1:
+            raise ShapeError(f"input {index} must have rank 1, but is {x.value.type}")
+        return self.known_integers(index)
+
     def known_number(self, index: int) -> Any:
         """The one element of `known`, as a Python number."""
         self.scalar(index)
@@ -118,11 +125,11 @@ class Site:
         """The input's value, if it is small and depends on no argument but those that `known` has fixed."""
         return self.context.if_known(self.input(index))
 
-    def scalar(self, index: int) -> Tensor:
+    def scalar(self, index: int, most_axes: int = MAX_RANK) -> Tensor:
         """An input of one element, with rank 0."""
         x = self.input(index)
-        if x.value.type.size != 1:
-            raise ShapeError(f"input {index} must have one element, but is {x.value.type}")
+        if x.value.type.size != 1 or x.rank > most_axes:
+            raise ShapeError(f"input {index} must be a scalar, but is {x.value.type}")
         return x.reshape(())
 
     def constant(self, array: Array) -> Tensor:

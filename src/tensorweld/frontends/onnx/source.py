@@ -31,8 +31,6 @@ def read_source(path: Path) -> Source:
         model = read_model(proto, files)
         check_support(model)
         names = model.main.body.inputs
-        if len(set(names)) < len(names):
-            raise damaged("two inputs have one name")
         return _OnnxSource(model, [_parameter(x) for x in proto.graph.input if x.name in names])
     except TensorweldError as error:
         error.where = error.where or Location(str(path), 0)
@@ -49,8 +47,8 @@ def _parse(files: ModelFiles) -> Any:
         raise damaged("it looks like a web page" if is_markup else "it is cut short or garbled") from None
     if not proto.graph.output:
         raise damaged("it has no graph with outputs")
-    if not proto.opset_import:
-        raise damaged("it names no opset")
+    if not proto.opset_import or not proto.HasField("ir_version"):
+        raise damaged("it names no opset" if not proto.opset_import else "it has no IR version")
     return proto
 
 

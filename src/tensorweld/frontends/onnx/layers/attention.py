@@ -32,7 +32,8 @@ def _attention(site: Site) -> list[Tensor]:
     result = attention.mix(weights, attention.shared_heads(values.astype(raw.dtype), heads))
     if site.input(0).rank == 3:
         result = result.transpose(_SWAP_HEADS_AND_TOKENS).reshape((batch, tokens, heads * values.shape[3]))
-    stages, mode = (raw, capped, masked, weights), site.integer("qk_matmul_output_mode", 0)
+    mode = site.integer("qk_matmul_output_mode", 0)
+    stages = raw, capped, _as_shown(site, capped, past) if mode == 2 else masked, weights
     if mode not in range(len(stages)):
         raise ShapeError(f"qk_matmul_output_mode must be from 0 to 3, but is {mode}")
     return [result.astype(queries.dtype), keys, values, stages[mode].astype(queries.dtype)]
@@ -57,11 +58,24 @@ def _with_mask(site: Site, scores: Tensor) -> Tensor:
     mask = site.optional(3)
     if mask is None:
         return scores
+    if mask.dtype.is_float:  # To ONNX Runtime the least finite number hides a key, even if it hides them all.
+        mask = t.where(mask == float(mask.dtype.finfo.min), -math.inf, mask)
     mask = mask if mask.dtype is DType.BOOL else mask.astype(scores.dtype)
     # From opset 24, a short mask hides the keys that it does not reach.
     if mask.rank and mask.shape[-1] < scores.shape[3] and (site.opset >= 24 or mask.shape[-1] != 1):
         mask = mask.pad(-1, 0, scores.shape[3] - mask.shape[-1], 0 if mask.dtype is DType.BOOL else -math.inf)
     return attention.masked(scores, mask)
+
+
+def _as_shown(site: Site, scores: Tensor, past: int) -> Tensor:
+    """The masked scores as an output. ONNX Runtime gives a hidden one as the least finite number."""
+    mask, least = site.optional(3), float(site.input(0).dtype.finfo.min)
+    is_hidden = _within_reach(site, scores.like(0), past) < 0
+    if mask is not None and mask.dtype.is_float and mask.shape[-1:] == scores.shape[-1:]:
+        return t.where(is_hidden, least, attention.masked(scores, mask))
+    return t.where(
+        is_hidden | (_with_mask(site, scores.like(0)) == -math.inf), least, _with_mask(site, scores)
+    )
 
 
 def _within_reach(site: Site, scores: Tensor, past: int) -> Tensor:
@@ -81,7 +95,9 @@ def _within_reach(site: Site, scores: Tensor, past: int) -> Tensor:
     left, right = (site.integer(f"{side}_window_size", -1) for side in ("left", "right"))
     if min(left, right) < -1:
         raise ShapeError("a window's size must be -1, for no limit, or more")
-    right, farthest = 0 if site.flag("is_causal") else right, sum(scores.shape[2:]) + past
+    # ONNX Runtime lets a lone query that follows a past see all the new keys.
+    is_causal = site.flag("is_causal") and not (past and scores.shape[2] == 1)
+    right, farthest = 0 if is_causal else right, sum(scores.shape[2:]) + past
     if 0 <= right < farthest:
         scores = attention.masked(scores, lead <= right)
     if 0 <= left < farthest:

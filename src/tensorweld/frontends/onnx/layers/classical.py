@@ -8,7 +8,7 @@ import numpy as np
 from tensorweld.errors import ShapeError
 from tensorweld.frontends.onnx.layers.operands import divide, images, ranked
 from tensorweld.frontends.onnx.site import Site, Table
-from tensorweld.ir.ops import Fn
+from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, matmul
@@ -37,6 +37,8 @@ def _extract(site: Site) -> Tensor:
 
 def _binarize(site: Site) -> Tensor:
     x = site.input(0)
+    if x.dtype.is_float:
+        site.require(~t.is_nan(x), "a feature is NaN", Fault.VALUE)
     return (x.astype(DType.F64) > site.number("threshold", 0.0)).astype(x.dtype)
 
 
@@ -75,7 +77,8 @@ def _regress(site: Site) -> Tensor:
     coefficients, targets = np.array(site.numbers("coefficients"), np.float32), site.integer("targets", 1)
     weights = coefficients.reshape(targets, divide(coefficients.size, targets, "coefficients"))
     result = matmul(x.reshape((1, *x.shape)) if x.rank == 1 else x, site.constant(weights.T))
-    return result + _by_features(site, site.numbers("intercepts", ()) or (0.0,), result)
+    intercepts = site.numbers("intercepts", ())  # ONNX Runtime ignores them unless each target has one.
+    return result + _by_features(site, intercepts, result) if len(intercepts) == targets else result
 
 
 OPS: Final[Table] = {

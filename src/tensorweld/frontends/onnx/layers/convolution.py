@@ -6,7 +6,7 @@ from typing import Final
 
 import numpy as np
 
-from tensorweld.errors import ShapeError
+from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.frontends.onnx.layers import operands
 from tensorweld.frontends.onnx.layers.operands import divide, images, ranked, shaped, wide
 from tensorweld.frontends.onnx.site import Site, Table
@@ -68,19 +68,25 @@ def _cropping(site: Site, space: Shape, sizes: Shape) -> ops.Sliding:
     extra = site.integers("output_padding", ()) or (0,) * len(space)
     check_lengths(len(space), output_padding=extra)
     check_at_least(0, output_padding=extra)
-    wanted = site.integers("output_shape", ())
+    if any(
+        more >= max(steps) for more, *steps in zip(extra, window.strides, window.window_dilation, strict=True)
+    ):
+        raise ShapeError("output_padding must be less than the stride or the dilation")
+    spans = pooling.spans(sizes, window.window_dilation)
+    whole = [(space[k] - 1) * window.strides[k] + spans[k] + extra[k] for k in range(len(space))]
+    wanted, mode = site.integers("output_shape", ()), site.choice("auto_pad", "NOTSET", operands.AUTO_PAD)
     wanted = wanted[2:] if len(wanted) == len(space) + 2 else wanted
-    if not wanted and site.choice("auto_pad", "NOTSET", operands.AUTO_PAD).startswith("SAME"):
-        wanted = tuple(size * stride for size, stride in zip(space, window.strides, strict=True))
+    if not wanted and mode.startswith("SAME"):  # ONNX Runtime only crops for it.
+        wanted = tuple(min(space[k] * window.strides[k], whole[k]) for k in range(len(space)))
     if wanted:
         check_lengths(len(space), output_shape=wanted)
-        spans = pooling.spans(sizes, window.window_dilation)
-        totals = [
-            (space[k] - 1) * window.strides[k] + spans[k] + extra[k] - wanted[k] for k in range(len(space))
-        ]
-        window = operands.split_padding(site, window, [max(total, 0) for total in totals])
-        # A result that is wanted larger than the whole one grows at its end.
-        extra = tuple(more - min(total, 0) for more, total in zip(extra, totals, strict=True))
+        totals = [size - kept for size, kept in zip(whole, wanted, strict=True)]
+        if any(-total >= stride for total, stride in zip(totals, window.strides, strict=True)):
+            raise ShapeError(f"output_shape is {list(wanted)}, but the input reaches only {whole}")
+        # An odd element is cut from the end only for SAME_UPPER. A larger result grows at its end.
+        low = [(max(total, 0) + (mode != "SAME_UPPER")) // 2 for total in totals]
+        high = [total - cut for total, cut in zip(totals, low, strict=True)]
+        window = replace(window, low=tuple(low), high=tuple(high))
     return replace(window, high=tuple(high - more for high, more in zip(window.high, extra, strict=True)))
 
 
@@ -119,6 +125,9 @@ def _col2im(site: Site) -> Tensor:
     places, batch = window.positions(space, sizes), columns.shape[0]
     channels = divide(columns.shape[1], math.prod(sizes), "rows")
     shaped(columns, (*columns.shape[:2], math.prod(places)), "the input")
+    dilated = [axis for axis, size in enumerate(sizes) if size > 1 and window.window_dilation[axis] > 1]
+    if len(space) != 2 and dilated and channels * math.prod(sizes[: dilated[-1]]) > 1:
+        raise UnsupportedError("with dilations, ONNX Runtime gives what ONNX specifies only for two axes")
     x = wide(columns).reshape((batch, channels, *sizes, *places))
     # Each pass folds the first axis of taps and the first of places into an axis of space, which goes last.
     for axis, table in enumerate(pooling.sources(window, space, sizes)):

@@ -106,7 +106,9 @@ def _mean_variance_norm(site: Site) -> Tensor:
     x = wide(site.input(0))
     axes = tuple(sorted(normal_axes(site.integers("axes", (0, 2, 3)) or range(x.rank), x.rank)))
     centre, variance = _moments(x, axes)
-    deviation = t.sqrt(variance) + site.number("epsilon", 1e-9)
+    deviation = t.sqrt(variance) + site.number(
+        "epsilon", 1e-9 if site.opset >= 29 else 0
+    )  # ONNX Runtime adds none.
     return ((x - spread(centre, x, axes)) / spread(deviation, x, axes)).astype(site.input(0).dtype)
 
 

@@ -1,5 +1,6 @@
 """What the handlers of layers check about their operands, and how they read a sliding window."""
 
+import math
 from collections.abc import Sequence
 
 from tensorweld.errors import ShapeError
@@ -54,15 +55,10 @@ def stated_window(site: Site, sizes: Shape) -> ops.Sliding:
     check_at_least(1, strides=strides, dilations=dilations, kernel_shape=sizes)
     check_at_least(0, pads=pads)
     if any(pads) and site.choice("auto_pad", "NOTSET", AUTO_PAD) != "NOTSET":
-        raise ShapeError("pads and auto_pad cannot both be given")
+        if not site.op.endswith("Pool"):
+            raise ShapeError("pads and auto_pad cannot both be given")
+        pads = (0,) * 2 * rank
     return layers.sliding(strides, pads[:rank], pads[rank:], dilations)
-
-
-def split_padding(site: Site, window: ops.Sliding, totals: Sequence[int]) -> ops.Sliding:
-    """An odd element of padding goes at the end for SAME_UPPER, and otherwise at the start."""
-    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    low, high = (less, more) if site.text("auto_pad", "") == "SAME_UPPER" else (more, less)
-    return layers.sliding(window.strides, low, high, window.window_dilation)
 
 
 def read_window(site: Site, space: Shape, sizes: Shape) -> ops.Sliding:
@@ -70,12 +66,24 @@ def read_window(site: Site, space: Shape, sizes: Shape) -> ops.Sliding:
     check_lengths(len(space), kernel_shape=sizes)
     window = stated_window(site, sizes)
     if site.choice("auto_pad", "NOTSET", AUTO_PAD).startswith("SAME"):
-        axes = zip(space, window.strides, pooling.spans(sizes, window.window_dilation), strict=True)
-        totals = [max(0, (size - 1) // stride * stride + span - size) for size, stride, span in axes]
-        window = split_padding(site, window, totals)
+        window = _same_padding(site, window, space, sizes)
     if not site.flag("ceil_mode"):
         check_fits(window, space, sizes)
     return window
+
+
+def _same_padding(site: Site, window: ops.Sliding, space: Shape, sizes: Shape) -> ops.Sliding:
+    """As in ONNX Runtime, a pool's ignores dilations, and it is negative if a long stride leaves a rest."""
+    is_pool, is_lower = site.op.endswith("Pool"), site.text("auto_pad") == "SAME_LOWER"
+    spans = sizes if is_pool else pooling.spans(sizes, window.window_dilation)
+    axes = zip(space, window.strides, spans, strict=True)
+    totals = [(size - 1) // stride * stride + span - size for size, stride, span in axes]
+    if not is_pool:
+        is_dilated = max(window.window_dilation, default=1) > 1  # Then ONNX Runtime has no answer.
+        totals = [total if total >= 0 else 0 if is_dilated else total + 1 for total in totals]
+    low = [math.trunc((total + is_lower) / 2) for total in totals]
+    high = [total - before for total, before in zip(totals, low, strict=True)]
+    return layers.sliding(window.strides, low, high, window.window_dilation)
 
 
 def check_fits(window: ops.Sliding, space: Shape, sizes: Shape) -> None:

@@ -1,9 +1,10 @@
 """Pools, and the inverse of a max pool."""
 
 import math
+from dataclasses import replace
 from typing import Final
 
-from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.errors import ShapeError
 from tensorweld.frontends.onnx.layers import operands
 from tensorweld.frontends.onnx.layers.operands import images, shaped, wide
 from tensorweld.frontends.onnx.site import Site, Table
@@ -22,14 +23,13 @@ def _windows(site: Site) -> tuple[Shape, ops.Sliding, ops.Sliding]:
     """The kernel's sizes, and its window without and with what `ceil_mode` adds."""
     space, sizes = images(site).shape[2:], site.integers("kernel_shape")
     window = operands.read_window(site, space, sizes)
+    spans = pooling.spans(sizes, window.window_dilation) * 2
+    if any(pad >= span for pad, span in zip((*window.low, *window.high), spans, strict=True)):
+        raise ShapeError("the pads must be smaller than the window")
     if not site.flag("ceil_mode"):
         return sizes, window, window
     whole = pooling.rounded_up(window, space, sizes)
     operands.check_fits(whole, space, sizes)
-    if site.text("auto_pad", "") == "VALID" and max(whole.high) > 0:
-        raise UnsupportedError(
-            "runtimes disagree on the size that ceil_mode gives with auto_pad=VALID", fix="give explicit pads"
-        )
     return sizes, window, whole
 
 
@@ -54,15 +54,19 @@ def _column_major(positions: Tensor, space: Shape) -> Tensor:
 
 def _average_pool(site: Site) -> Tensor:
     """Where a last window overhangs the padding, that part is not counted, as in PyTorch and ONNX Runtime."""
-    sizes, window, whole = _windows(site)
+    sizes, window, _ = _windows(site)
     ceil, count_padding = site.flag("ceil_mode"), site.flag("count_include_pad")
-    overhangs = any(more > high for more, high in zip(whole.high, window.high, strict=True))
-    if count_padding and overhangs and max(window.window_dilation) > 1:
-        raise UnsupportedError(
-            "runtimes disagree on what count_include_pad counts in a dilated window that ceil_mode adds",
-            fix="give explicit pads",
-        )
-    return pooling.average_pool(site.input(0), sizes, window, ceil=ceil, count_padding=count_padding)
+    x = site.input(0)
+    for axis, high in enumerate(window.high, 2):  # Nor is what negative padding cuts off.
+        x = x.pad(axis, 0, min(high, 0))
+    window = replace(window, high=tuple(max(high, 0) for high in window.high))
+    return pooling.average_pool(x, sizes, window, ceil=ceil, count_padding=count_padding)
+
+
+def quantized_average_pool(site: Site) -> Tensor:
+    """ONNX Runtime's pool of integers does count the overhang with the padding."""
+    sizes, _, whole = _windows(site)
+    return pooling.average_pool(site.input(0), sizes, whole, count_padding=site.flag("count_include_pad"))
 
 
 def _order(site: Site) -> int:
@@ -86,7 +90,9 @@ def _lp_pool(site: Site) -> Tensor:
 
 
 def _global_pool(site: Site) -> Tensor:
-    x = images(site, 2)
+    x = images(site)
+    if x.shape[0] and 0 in x.shape[2:]:
+        raise ShapeError(f"there is nothing to pool in {x.value.type}")
     axes: Axes = tuple(range(2, x.rank))
     if site.op == "GlobalAveragePool":
         pooled = layers.mean(x, axes)

@@ -22,9 +22,10 @@ def _gemm(site: Site) -> Tensor:
         result = result.astype(DType.F64)
     if alpha != 1:
         result *= alpha
-    if bias is not None and beta:
+    if bias is not None:
         bias = bias.astype(result.dtype)
-        result += broadcast_to(bias if beta == 1 else bias * beta, result.shape)
+        bias = broadcast_to(bias if beta == 1 else bias * beta, result.shape)
+        result = result + bias if beta else result
     return result.astype(x.dtype)
 
 

@@ -1,5 +1,6 @@
 """Quantizing, dequantizing, and the products of quantized tensors."""
 
+import math
 from typing import Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
@@ -41,19 +42,30 @@ def _expanded(site: Site, parameter: Tensor) -> Tensor:
     return repeated.reshape((*before, blocks * block, *after)).slice(axis, 0, size)
 
 
+def _check_granularity(site: Site) -> None:
+    scale, zero = site.input(1), site.optional(2)
+    if zero is not None and zero.value.type.size != scale.value.type.size:
+        raise ShapeError(f"the zero point is {zero.value.type}, but the scale is {scale.value.type}")
+    if site.integer("block_size", 0) < 0:
+        raise ShapeError("block_size cannot be negative")
+
+
 def _quantize(site: Site) -> Tensor:
     x, scale, stated = site.input(0), site.input(1), site.optional(2)
     dtype = site.dtype("output_dtype", DType.U8 if stated is None else stated.dtype)
     if stated is not None and stated.dtype is not dtype:
         raise ShapeError(f"output_dtype is {dtype}, but the zero point is {stated.dtype}")
-    # Integers, and scales that are bare powers of two, have no division of their own.
-    usual = DType.F64 if scale.dtype.is_integer else DType.F32 if scale.dtype.bits <= 8 else scale.dtype
-    precision = site.dtype("precision", usual)
+    _check_granularity(site)
+    # ONNX Runtime divides in f32, also by a narrower scale.
+    precision = site.dtype("precision", DType.F64 if scale.dtype.is_integer else DType.F32)
     scaled = wide(x.astype(precision) / _expanded(site, scale.astype(precision)))
     zero = _zero_point(site, 2)
     zero = None if zero is None else _expanded(site, zero)
     if dtype.is_integer:
-        return to_integers(scaled, zero, dtype)
+        # NaN gives the least integer, as in ONNX Runtime.
+        return to_integers(
+            t.where(t.is_nan(scaled), -math.inf, scaled) if dtype.is_signed else scaled, zero, dtype
+        )
     if zero is not None:
         scaled += zero.astype(scaled.dtype)
     if dtype.saturates:
@@ -66,6 +78,7 @@ def _quantize(site: Site) -> Tensor:
 
 def _dequantize(site: Site) -> Tensor:
     x, scale, zero = site.input(0), site.input(1), _zero_point(site, 2)
+    _check_granularity(site)
     exact = DType.I32 if x.dtype.is_integer else DType.F32
     levels = x.astype(exact) if zero is None else x.astype(exact) - _expanded(site, zero.astype(exact))
     result = levels.astype(DType.F32) * _expanded(site, scale.astype(DType.F32))

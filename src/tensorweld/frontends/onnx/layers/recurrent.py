@@ -5,6 +5,7 @@ from functools import partial
 from typing import Final, NamedTuple, TypeAlias
 
 from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.frontends.onnx.layers.activations import softsign
 from tensorweld.frontends.onnx.layers.operands import ranked, shaped, wide
 from tensorweld.frontends.onnx.site import Site, Table
 from tensorweld.ir import ops
@@ -17,18 +18,18 @@ from tensorweld.library.tensor import Tensor
 Tensors: TypeAlias = Sequence[Tensor]
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 
-# Each with the defaults of the alpha and beta that it takes.
+# Each with ONNX Runtime's defaults for the alpha and beta that it takes.
 _ACTIVATIONS: Final[dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]]] = {
     "relu": (activations.relu, ()),
     "tanh": (t.tanh, ()),
     "sigmoid": (t.logistic, ()),
-    "softsign": (activations.softsign, ()),
+    "softsign": (softsign, ()),
     "softplus": (activations.softplus, ()),
     "leakyrelu": (activations.leaky_relu, (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: t.where(x > alpha, x, 0), (1.0,)),
+    "thresholdedrelu": (lambda x, alpha: t.where(x > alpha, x, 0), (0.0,)),
     "elu": (activations.elu, (1.0,)),
-    "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
-    "scaledtanh": (lambda x, alpha, beta: alpha * t.tanh(beta * x), (1.0, 1.0)),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (0.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: alpha * t.tanh(beta * x), (0.0, 0.0)),
     "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
 }
 _BACKWARD: Final = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -153,6 +154,8 @@ def _layer(
     if lengths is not None:
         shaped(lengths, (batch,), "sequence_lens")
         site.require((lengths >= 0) & (lengths <= steps), "sequence_lens is outside the sequence")
+    if site.number("clip", 1) <= 0:
+        raise ShapeError("clip must be above 0")
     initial = [_initial(site, 5 + k, (count, batch, size)) for k in range(states)]
     functions, runs = _activations(site, defaults, count), []
     for k in range(count):

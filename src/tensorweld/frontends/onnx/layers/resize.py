@@ -1,12 +1,20 @@
-"""Resize, and Upsample before it."""
+"""Resize, and Upsample before it.
 
+Coordinates are computed in f32, by the same steps as in ONNX Runtime: their last bit can decide which element
+is the nearest.
+"""
+
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
+from tensorweld.frontends.onnx.casts import truncated
 from tensorweld.frontends.onnx.layers.operands import wide
 from tensorweld.frontends.onnx.site import Site, Table, normal_axes
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
@@ -17,45 +25,54 @@ from tensorweld.library.tensor import Tensor
 
 _LONGEST = 1 << 24  # Results along one axis, each of which has an entry in a table.
 _CROP = "tf_crop_and_resize"
+_F32 = np.float32
+_TIE = 1e-6  # A coordinate this near to a half counts as one.
 
 
 class _Axis(NamedTuple):
-    """One axis goes from `size` elements to `length`. Its scale is `after / before`, which keeps it exact."""
+    """One axis goes from `size` elements to `length`."""
 
     axis: int
     size: int
     length: int
-    after: float
-    before: float
-    start: float = 0.0
-    end: float = 1.0
+    scale: np.float32
+    start: np.float32 = _F32(0)
+    end: np.float32 = _F32(1)
 
-    def unscaled(self, shift: float) -> Array:
-        places = (np.arange(self.length) + shift) * self.before / self.after
-        # A scale such as 0.6 arrives rounded to f32. That must not move a place off a whole or half number.
-        halves = np.round(2 * places) / 2
-        return np.where((self.before == 1) & (places.astype(np.float32) == halves), halves, places)
+    @property
+    def steps(self) -> Array:
+        return np.arange(self.length).astype(_F32)
 
     def across(self) -> Array:
         """Even steps from `start` to `end`, where 0 is the first element and 1 the last."""
         last = self.size - 1
         if self.length == 1:
-            return np.array([(self.start + self.end) * last / 2])
-        return self.start * last + np.arange(self.length) * (self.end - self.start) * last / (self.length - 1)
+            return np.array([float(self.start + self.end) * last / 2], _F32)
+        return self.start * last + self.steps * (self.end - self.start) * last / (self.length - 1)
+
+    def centred(self) -> Array:
+        offset = self.size / 2 * (1 - self.length / (self.scale * self.size))
+        return (offset + (np.arange(self.length) + 0.5) / self.scale - 0.5).astype(_F32)
 
 
 _COORDINATES: Final[dict[str, Callable[[_Axis], Array]]] = {
-    "half_pixel": lambda a: a.unscaled(0.5) - 0.5,
-    "half_pixel_symmetric": lambda a: a.unscaled(0.5) - 0.5 + (a.size - a.length * a.before / a.after) / 2,
-    "pytorch_half_pixel": lambda a: a.unscaled(0.5) - 0.5 if a.length > 1 else np.zeros(1),
-    "align_corners": lambda a: a.across() if a.length > 1 else np.zeros(1),
-    "asymmetric": lambda a: a.unscaled(0),
-    "tf_half_pixel_for_nn": lambda a: a.unscaled(0.5),
+    "half_pixel": lambda a: (a.steps + 0.5) / a.scale - 0.5,
+    "half_pixel_symmetric": _Axis.centred,
+    "pytorch_half_pixel": lambda a: (a.steps + 0.5) / a.scale - 0.5 if a.length > 1 else a.steps,
+    "align_corners": lambda a: a.across() if a.length > 1 else a.steps,
+    "asymmetric": lambda a: a.steps / a.scale,
+    "tf_half_pixel_for_nn": lambda a: (a.steps + 0.5) / a.scale,
     _CROP: _Axis.across,
 }
+
+
+def _rounded(x: Array, prefer: Callable[[Array], Array]) -> Array:
+    return np.where(abs(x - np.floor(x) - 0.5) <= _F32(_TIE), prefer(x), np.round(x))
+
+
 _ROUNDING: Final[dict[str, Callable[[Array], Array]]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: _rounded(x, np.floor),
+    "round_prefer_ceil": lambda x: _rounded(x, np.ceil),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -72,7 +89,7 @@ def _by_scales(x: Tensor, axes: Axes, scales: list[float]) -> list[_Axis]:
     if not all(0 < scale < _LONGEST for scale in scales):
         raise ShapeError(f"the scales {scales} must be above 0, and below {_LONGEST}")
     return [
-        _Axis(axis, x.shape[axis], math.floor(np.float32(x.shape[axis] * scale)), scale, 1)
+        _Axis(axis, x.shape[axis], math.floor(_F32(x.shape[axis] * scale)), _F32(scale))
         for axis, scale in zip(axes, scales, strict=True)
     ]
 
@@ -81,23 +98,31 @@ def _by_sizes(site: Site, axes: Axes, counts: tuple[int, ...]) -> list[_Axis]:
     check_lengths(len(axes), sizes=counts)
     check_at_least(0, sizes=counts)
     shape = site.input(0).shape
-    plans = [_Axis(k, shape[k], count, count, shape[k]) for k, count in zip(axes, counts, strict=True)]
+    plans = [
+        _Axis(k, shape[k], count, _F32(count) / (shape[k] or 1))
+        for k, count in zip(axes, counts, strict=True)
+    ]
     policies = {"stretch": None, "not_larger": min, "not_smaller": max}
     pick = site.choice("keep_aspect_ratio_policy", "stretch", policies)
     if pick is None or not all(plan.size for plan in plans):
         return plans
-    chosen = pick(plans, key=lambda plan: plan.length / plan.size)
-    return [
-        chosen._replace(axis=k, size=shape[k], length=int(shape[k] * chosen.length / chosen.size + 0.5))
-        for k in axes
-    ]
+    if min(site.integers("axes", ()), default=0) < 0:
+        raise UnsupportedError(
+            "ONNX Runtime does not resize a negative axis to keep an aspect ratio",
+            fix="count the axes from 0",
+        )
+    scale = pick(plan.scale for plan in plans)
+    return [plan._replace(length=int(float(scale * plan.size) + 0.5), scale=scale) for plan in plans]
 
 
 def _plans(site: Site) -> list[_Axis]:
     x = site.input(0)
     axes = normal_axes(site.integers("axes", ()) or range(x.rank), x.rank)
     if site.opset < 11:
-        return _by_scales(x, axes, list(site.numbers("scales")) if site.has("scales") else _listed(site, 1))
+        scales = list(site.numbers("scales")) if site.has("scales") else _listed(site, 1)
+        if site.op == "Upsample" and min(scales, default=1) < 1:
+            raise ShapeError(f"the scales {scales} must be at least 1")
+        return _by_scales(x, axes, scales)
     scales, counts = _listed(site, 2), tuple(map(int, _listed(site, 3)))
     if bool(scales) == bool(counts):
         raise ShapeError("one of scales and sizes must be given, and only one")
@@ -108,26 +133,15 @@ def _plans(site: Site) -> list[_Axis]:
     check_lengths(2 * len(axes), roi=roi)
     if not all(abs(edge) < _LONGEST for edge in roi):
         raise ShapeError(f"the roi {roi} is not near the image, which lies from 0 to 1")
-    plans = [plan._replace(start=roi[k], end=roi[len(axes) + k]) for k, plan in enumerate(plans)]
-    if scales and any(plan.end - plan.start != 1 for plan in plans):
-        raise UnsupportedError(
-            "runtimes disagree on the size that scales give a cropped image", fix="give sizes"
-        )
-    return plans
+    return [plan._replace(start=_F32(roi[k]), end=_F32(roi[len(axes) + k])) for k, plan in enumerate(plans)]
 
 
 def _resize(site: Site) -> Tensor:
-    given, is_old = site.input(0), site.opset < 11
-    filters = {
-        "nearest": None,
-        "linear": resize.LINEAR,
-        "cubic": resize.cubic(site.number("cubic_coeff_a", -0.75)),
-    }
-    filter = site.choice("mode", "nearest", filters)
-    locate = site.choice(
-        "coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel", _COORDINATES
-    )
-    plans = [p for p in _plans(site) if (p.length, p.after, p.start, p.end) != (p.size, p.before, 0, 1)]
+    given, plans = site.input(0), _plans(site)
+    is_resized = any(
+        plan.length != plan.size for plan in plans
+    )  # If not, ONNX Runtime ignores scales and roi.
+    plans = [plan for plan in plans if is_resized and plan.scale != 1]
     if any(plan.length > _LONGEST for plan in plans):
         raise LimitError(f"an axis cannot be resized to more than {_LONGEST} elements")
     if any(plan.length and not plan.size for plan in plans):
@@ -135,40 +149,134 @@ def _resize(site: Site) -> Tensor:
     if not all(plan.length for plan in plans):
         counts = {plan.axis: plan.length for plan in plans}
         return site.full(0, given.dtype, [counts.get(*pair) for pair in enumerate(given.shape)])
+    x = _interpolated(site, given, plans)
+    if site.text("coordinate_transformation_mode", "") == _CROP:
+        for plan in plans:
+            x = _extrapolated(site, x, plan)
+    return x
+
+
+def _coordinates(site: Site, plan: _Axis) -> Array:
+    usual = "asymmetric" if site.opset < 11 else "half_pixel"
+    locate = site.choice("coordinate_transformation_mode", usual, _COORDINATES)
+    return plan.steps if plan.scale == 1 else locate(plan)
+
+
+def _has_channels_last(x: Tensor, plans: list[_Axis]) -> bool:
+    return x.rank == 4 and {plan.axis for plan in plans} in ({1}, {1, 2})
+
+
+def _interpolated(site: Site, given: Tensor, plans: list[_Axis]) -> Tensor:
+    cubic = resize.cubic(site.number("cubic_coeff_a", -0.75))
+    filter = site.choice("mode", "nearest", {"nearest": None, "linear": resize.LINEAR, "cubic": cubic})
+    if not plans:
+        return given
     if filter is not None and (given.dtype is DType.BOOL or given.dtype.is_complex):
         raise UnsupportedError(f"values of {given.dtype} cannot be interpolated")
+    # ONNX Runtime's code for antialias is also its only cubic one for images whose channels come last.
+    if filter and (site.flag("antialias") or (filter is cubic and _has_channels_last(given, plans))):
+        if _has_channels_last(given, plans) and site.text("coordinate_transformation_mode", "") == _CROP:
+            raise UnsupportedError("ONNX Runtime crops with this filter only if the channels come first")
+        plans = [plan for plan in plans if plan.length != plan.size]
+        if given.dtype.is_integer:
+            return _smoothed_bytes(site, given, plans, filter)
+    if filter is resize.LINEAR and given.dtype.is_integer:
+        return _linear_integers(site, given, plans)
     x = given if filter is None else wide(given) if given.dtype.is_float else given.astype(DType.F64)
     # What shrinks goes first. Of what grows, the last axis does, since its reads are the slowest.
     for plan in sorted(
         plans, key=lambda plan: (plan.length > plan.size, -plan.axis * (plan.length > plan.size))
     ):
-        x = _along(site, x, plan, locate(plan), filter)
-    if locate is _COORDINATES[_CROP]:
-        for plan in plans:
-            x = _extrapolated(site, x, plan)
+        x = _along(site, x, plan, filter)
     return (x if x.dtype is given.dtype or given.dtype.is_float else t.round_even(x)).astype(given.dtype)
 
 
-def _along(site: Site, x: Tensor, plan: _Axis, coordinates: Array, filter: resize.Filter | None) -> Tensor:
+def _along(site: Site, x: Tensor, plan: _Axis, filter: resize.Filter | None) -> Tensor:
+    coordinates = _coordinates(site, plan)
     if filter is None:
-        if site.opset < 11 and plan.after < plan.before:
-            raise UnsupportedError(
-                "before opset 11, it is not defined which element is nearest when shrinking"
-            )
-        rounding = site.choice(
-            "nearest_mode", "floor" if site.opset < 11 else "round_prefer_floor", _ROUNDING
-        )
-        return resize.nearest(x, plan.axis, rounding(coordinates))
-    stretch = max(1.0, plan.before / plan.after) if site.flag("antialias") else 1.0
-    inside_only = site.flag("exclude_outside")
-    tables = resize.filter_taps(coordinates, plan.size, filter, stretch=stretch, inside_only=inside_only)
+        usual = "round_prefer_floor" if site.opset >= 11 else "ceil" if plan.scale < 1 else "floor"
+        return resize.nearest(x, plan.axis, site.choice("nearest_mode", usual, _ROUNDING)(coordinates))
+    stretch = max(1.0, float(1 / plan.scale)) if site.flag("antialias") else 1.0
+    tables = resize.filter_taps(
+        coordinates.astype(float),
+        plan.size,
+        filter,
+        stretch=stretch,
+        inside_only=site.flag("exclude_outside"),
+    )
     return resize.weighted(x, plan.axis, *tables)
+
+
+def _linear_integers(site: Site, x: Tensor, plans: list[_Axis]) -> Tensor:
+    """ONNX Runtime truncates a sum over the corners of a cell, so each of its roundings can show.
+
+    It sums in f32, but bytes whose channels come last it sums in fixed point.
+    """
+    resized, channels_last = {plan.axis: plan for plan in plans}, _has_channels_last(x, plans)
+    usual = (1, 2) if channels_last else range(max(x.rank - 2 - x.rank % 2, 0), x.rank)
+    plans = [resized.get(k, _Axis(k, x.shape[k], x.shape[k], _F32(1))) for k in sorted({*usual, *resized})]
+    if len(plans) > 4:
+        raise UnsupportedError("integers are interpolated along at most 4 axes")
+    is_fixed = channels_last and x.dtype.bits == 8
+    total = None
+    for corner in itertools.product(*(_neighbours(site, plan, is_fixed) for plan in plans)):
+        values, weights = x, []
+        for plan, (positions, _) in zip(plans, corner, strict=True):
+            values = resize.nearest(values, plan.axis, positions)
+        for plan, (_, factors) in zip(plans, corner, strict=True):
+            weights.append(site.constant(factors).broadcast(values.shape, (plan.axis,)))
+        term = functools.reduce(operator.mul, reversed(weights)) * values.astype(weights[0].dtype)
+        total = term if total is None else total + term
+    assert total is not None
+    return truncated(total, x.dtype)
+
+
+def _neighbours(site: Site, plan: _Axis, is_fixed: bool) -> list[tuple[Array, Array]]:
+    """The positions and weights of the elements before and after each coordinate."""
+    at = np.clip(_coordinates(site, plan), 0, plan.size - 1)
+    before = np.floor(at)
+    after = np.minimum(before + 1, plan.size - 1)
+    if is_fixed:  # With 10 bits after the point, all that follows is exact in f64.
+        at = np.floor(at.astype(float) * 1024) / 1024
+    return [
+        (own, np.where(before == after, 0.5, abs(at - other)))
+        for own, other in ((before, after), (after, before))
+    ]
+
+
+def _smoothed_bytes(site: Site, given: Tensor, plans: list[_Axis], filter: resize.Filter) -> Tensor:
+    """As ONNX Runtime and Pillow do it: weights have 22 bits after the point, and each axis gives bytes."""
+    if given.dtype is not DType.U8:
+        raise UnsupportedError(
+            f"this filter is not supported for {given.dtype}", fix="resize floats or uint8"
+        )
+    x = given
+    for plan in sorted(plans, key=lambda plan: -plan.axis):
+        stretch, centres = max(1 / plan.scale, _F32(1)), _coordinates(site, plan)[:, None] + 0.5
+        reach = stretch * filter.radius
+        first, limit = (np.floor((centres + edge).astype(float) + 0.5) for edge in (-reach, reach))
+        positions = first + np.arange(2 * math.ceil(reach) + 1)
+        inside = np.clip(positions, 0, plan.size - 1)
+        is_used = (positions < limit) & ((positions == inside) | (not site.flag("exclude_outside")))
+        weights = np.where(
+            is_used, filter.weigh(abs((positions.astype(_F32) - centres + 0.5) * (1 / stretch))), 0
+        )
+        totals = np.add.accumulate(weights, axis=1)[:, -1:]
+        taps, merged = (inside - inside[:, :1]).astype(int), np.zeros_like(weights)
+        np.add.at(merged, (np.arange(plan.length)[:, None], taps), weights)  # What is outside joins the edge.
+        scaled = (merged * (1 / np.where(totals == 0, 1, totals))).astype(float) * 2**22
+        sources = np.minimum(inside[:, :1] + np.arange(taps.shape[1]), plan.size - 1)
+        fixed = np.trunc(scaled + np.copysign(0.5, scaled)) / 2**22
+        x = (resize.weighted(x.astype(DType.F64), plan.axis, sources.astype(int), fixed) + 0.5).astype(
+            DType.U8
+        )
+    return x
 
 
 def _extrapolated(site: Site, x: Tensor, plan: _Axis) -> Tensor:
     coordinates = plan.across()
     outside = site.constant((coordinates < 0) | (coordinates > plan.size - 1))
-    fill = site.full(site.number("extrapolation_value", 0.0), DType.F32).astype(x.dtype)
+    fill = truncated(site.full(site.number("extrapolation_value", 0.0), DType.F32), x.dtype)
     return t.where(outside.broadcast(x.shape, (plan.axis,)), fill, x)
 
 

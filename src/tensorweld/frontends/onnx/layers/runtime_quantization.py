@@ -14,9 +14,17 @@ from tensorweld.frontends.packing import unpack
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType
 from tensorweld.library.arrays import broadcast_to, matmul, move_axis
+from tensorweld.library.quantization import to_integers
 from tensorweld.library.tensor import Tensor
 
-_STANDARD: Final = {**elementwise.OPS, **movement.OPS, **activations.OPS, **pooling.OPS, **quantization.OPS}
+_STANDARD: Final = {
+    **elementwise.OPS,
+    **movement.OPS,
+    **activations.OPS,
+    **pooling.OPS,
+    **quantization.OPS,
+    "AveragePool": pooling.quantized_average_pool,
+}
 _OPSET: Final = 13
 
 
@@ -46,7 +54,12 @@ def _levels(site: Site, x: Tensor, at: int, like: Tensor) -> Tensor:
 def _through_floats(op: str, count: int, site: Site) -> Tensor:
     inputs, is_last = [_floats(site, 3 * k) for k in range(count)], site.flag("channels_last")
     (y,) = _standard(site, op, [move_axis(x, x.rank - 1, 1) if is_last else x for x in inputs])
-    return _levels(site, move_axis(y, 1, y.rank - 1) if is_last else y, 3 * count, site.input(0))
+    y = move_axis(y, 1, y.rank - 1) if is_last else y
+    if op not in ("Add", "Mul", "AveragePool"):
+        return _levels(site, y, 3 * count, site.input(0))
+    # For these ONNX Runtime adds the zero point before it rounds, which matters at a tie.
+    scaled = _plus(y / site.scalar(3 * count), _scale_and_zero(site, 3 * count)[1])
+    return to_integers(scaled, None, site.input(0).dtype)
 
 
 def _concat(site: Site) -> Tensor:

@@ -38,8 +38,10 @@ def _grid_sample(site: Site) -> Tensor:
         raise UnsupportedError(f"cannot sample {x.value.type}: only real numbers, in up to {_MOST_AXES} axes")
     dtype = DType.F64 if DType.F64 in (x.dtype, grid.dtype) or x.dtype.is_integer else DType.F32
     mode, outside = site.choice("mode", "linear", _MODES), site.choice("padding_mode", "zeros", _OUTSIDE)
+    grid = grid.astype(dtype)
+    grid = t.where(abs(grid) < 2.0**62, grid, -1)  # Where ONNX Runtime puts what it cannot make an index of.
     result = sampling.grid_sample(
-        x.astype(dtype), grid.astype(dtype), mode, outside, site.flag("align_corners")
+        x.astype(dtype), grid, mode, outside, site.flag("align_corners"), round_first=True
     )
     return result.astype(x.dtype)
 
@@ -49,17 +51,13 @@ def _affine_grid(site: Site) -> Tensor:
     if len(size) not in (4, 5) or min(size) < 0:
         raise ShapeError(f"the size must be [N, C, H, W] or [N, C, D, H, W], but is {list(size)}")
     space, rank = size[2:], len(size) - 2
-    if aligned and 1 in space:
-        raise UnsupportedError(
-            f"with align_corners=1, runtimes disagree on where the one pixel of an axis of {list(space)} is",
-            fix="use align_corners=0, or sizes of at least 2",
-        )
     theta = wide(shaped(site.input(0), (size[0], rank, rank + 1), "theta"))
     shape = (size[0], *space, rank)
     *factors, grid = (theta.at(2, column).broadcast(shape, (0, rank + 1)) for column in range(rank + 1))
     for axis, factor in enumerate(reversed(factors), 1):
         steps = t.iota(site.b, theta.dtype, shape, axis) * 2 - (shape[axis] - 1)
-        grid += factor * (steps / (shape[axis] - aligned))
+        # ONNX Runtime aligns a lone pixel with the last corner.
+        grid += factor if aligned and shape[axis] == 1 else factor * (steps / (shape[axis] - aligned))
     return grid.astype(site.input(0).dtype)
 
 
@@ -116,6 +114,8 @@ def _bins(site: Site, bins: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     extents = ends - starts if shift else t.maximum(ends - starts, 1)
     sizes = t.stack([extents.at(1, axis) / bins[axis] for axis in range(2)], 1)
     ratio = site.integer("sampling_ratio", 0)
+    if ratio < 0:
+        raise ShapeError(f"sampling_ratio is {ratio}, but cannot be negative")
     counts = sizes.like(ratio) if ratio > 0 else t.ceil(sizes)
     fits = counts <= _MOST_SAMPLES
     site.require(

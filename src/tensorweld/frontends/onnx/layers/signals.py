@@ -4,7 +4,7 @@ from typing import Final
 
 import numpy as np
 
-from tensorweld.errors import LimitError, ShapeError
+from tensorweld.errors import LimitError, ShapeError, UnsupportedError
 from tensorweld.frontends.onnx.layers.operands import images, ranked, shaped, wide
 from tensorweld.frontends.onnx.site import Site, Table, normal_axis
 from tensorweld.ir.types import DType
@@ -48,6 +48,11 @@ def _dft(site: Site) -> Tensor:
         raise ShapeError("the last axis holds the parts of a number, and cannot be transformed")
     usual = 2 * (given.shape[axis] - 1) if inverse and onesided else given.shape[axis]
     length, last = usual if site.optional(1) is None else site.known_number(1), given.rank - 2
+    bins, given_bins = length // 2 + 1, given.shape[axis]
+    if inverse and onesided and (given_bins > bins or (given_bins < bins and length % 2 == 0)):
+        raise UnsupportedError(
+            f"runtimes disagree on how {given_bins} frequencies give {length} samples", fix=f"give it {bins}"
+        )
     result = _transform(move_axis(_numbers(given), axis, last), length, inverse, onesided)
     return _parts(move_axis(result, last, axis)).astype(given.dtype)
 

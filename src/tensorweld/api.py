@@ -1,12 +1,14 @@
 """The public interface. Everything else in the package may change without notice."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, final
+from typing import TYPE_CHECKING, Any, final
 
 from tensorweld.driver.binding import bind_names
 from tensorweld.driver.cache.texts import OutlinedSource, file_source, text_source
+from tensorweld.driver.pickling import graph_source
 from tensorweld.driver.settings import check_settings
 from tensorweld.driver.specialise import Specialiser
 from tensorweld.driver.variant import Fixed
@@ -36,6 +38,10 @@ class Program:
     def __repr__(self) -> str:
         return f"<tensorweld.Program({self._source.signature})>"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        x = self._source
+        return Program, (graph_source(x.graph(), x.names, x.origins, x.result_names) if x.is_static else x,)
+
     def save(
         self, path: str | os.PathLike[str], *, shapes: Iterable[Mapping[str, Sequence[int]]] | None = None
     ) -> None:
@@ -60,10 +66,11 @@ class Program:
 class Executable:
     """A compiled program, from `compile`. Any number of threads may call it at once."""
 
-    __slots__ = ("__weakref__", "_call", "_code", "_names", "_origins")
+    __slots__ = ("__weakref__", "_call", "_code", "_names", "_options", "_origins")
 
-    def __init__(self, code: Fixed | Specialiser, source: Source) -> None:
+    def __init__(self, code: Fixed | Specialiser, source: Source, options: Mapping[str, Any]) -> None:
         self._code = code
+        self._options = options
         self._call = code.call
         self._names = source.names
         self._origins = source.origins
@@ -91,6 +98,14 @@ class Executable:
 
     def __repr__(self) -> str:
         return f"<tensorweld.Executable({', '.join(self._names)})>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The other process compiles it for its own processor and, by default, for its own threads."""
+        code = self._code
+        source = (
+            graph_source(code.graph, self._names, self._origins) if isinstance(code, Fixed) else code.source
+        )
+        return functools.partial(compile, **self._options), (Program(source),)
 
 
 def parse(text: str) -> Program:
@@ -144,24 +159,24 @@ def compile(
         tf32: On cuda, rounds the float32 factors of products to 11 bits, so that tensor cores can take them.
     """
     source = _source_of(program, "compile")
-    settings = check_settings(
-        source.names,
-        backend=backend,
-        threads=threads,
-        memory_limit=memory_limit,
-        autotune=autotune,
-        exact=exact,
-        donate=donate,
-        recompute=recompute,
-        pins=pins,
-        dump=dump,
-        tf32=tf32,
-        origins=source.origins,
-    )
+    options: dict[str, Any] = {
+        "backend": backend,
+        "threads": threads,
+        "memory_limit": memory_limit,
+        "autotune": autotune,
+        "exact": exact,
+        "donate": donate,
+        "recompute": recompute,
+        "pins": pins,
+        "dump": dump,
+        "tf32": tf32,
+    }
+    settings = check_settings(source.names, origins=source.origins, **options)
+    options |= {"donate": settings.donated, "pins": pins and dict(pins)}
     if isinstance(source, OutlinedSource):
-        return Executable(Fixed(source.outline, settings), source)
+        return Executable(Fixed(source.outline, settings), source, options)
     code = Fixed(source.graph(), settings) if source.is_static else Specialiser(source, settings)
-    return Executable(code, source)
+    return Executable(code, source, options)
 
 
 def quantize(

@@ -1,12 +1,32 @@
-"""Pickles a compiled function as the function that it wraps. Its code is compiled again, or found on disk."""
+"""What programs and compiled functions are pickled as. Code is compiled again, or found on disk."""
 
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Final
 
+from tensorweld.errors import Location
+from tensorweld.frontends.origins import Origin, Origins
+from tensorweld.frontends.source import GraphSource, Source
+from tensorweld.ir.graph import Graph
+
 _NAMED: Final = "_tensorweld_function"
+
+
+@dataclass(frozen=True, slots=True)
+class _KnownOrigins:
+    by_location: Mapping[Location, Origin]
+
+
+def graph_source(
+    graph: Graph, names: Sequence[str], origins: Origins, result_names: tuple[str, ...] = ()
+) -> Source:
+    """A program with fixed shapes, free of the front end that read it."""
+    source = GraphSource(graph, names, _KnownOrigins(dict(origins.by_location)))
+    source.result_names = result_names
+    return source
 
 
 def reduce_wrapper(wrapper: Any, wrap: Callable[..., Any], *options: Any) -> tuple[Any, ...]:

@@ -39,7 +39,7 @@ class Specialiser:
 
     def __init__(self, source: Source, settings: Settings) -> None:
         self.scratch_bytes = 0
-        self._source = source
+        self.source = source
         self._settings = settings
         self._entries: dict[_Key, _Entry] = {}
         self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
@@ -60,9 +60,9 @@ class Specialiser:
 
     def _key(self, shapes: _Shapes, arguments: Sequence[Any]) -> _Key:
         fixed = self._fixed
-        if len(arguments) != len(self._source.names) or not all(_is_plain(arguments[at]) for at in fixed):
+        if len(arguments) != len(self.source.names) or not all(_is_plain(arguments[at]) for at in fixed):
             arguments = list(arguments)
-            types = argument_types(self._source, shapes)
+            types = argument_types(self.source, shapes)
             for at, x in zip(fixed, self._readable([arguments[at] for at in fixed]), strict=True):
                 arguments[at] = check_argument(at, types[at], x)
         return (*shapes, *[(at, arguments[at].dtype, arguments[at].tobytes()) for at in fixed])
@@ -82,7 +82,7 @@ class Specialiser:
             return self._settings
         sizes = [
             size
-            for each, array in zip(self._source.parameters, arrays, strict=True)
+            for each, array in zip(self.source.parameters, arrays, strict=True)
             for at, size in enumerate(array.shape)
             if not each.has_rank or each.shape[at] is None
         ]
@@ -90,13 +90,13 @@ class Specialiser:
         return replace(self._settings, dump=self._settings.dump / "_".join(filter(None, parts))[:200])
 
     def _specialise(self, shapes: _Shapes, arguments: Sequence[object]) -> _Entry:
-        types = argument_types(self._source, shapes)
+        types = argument_types(self.source, shapes)
         arguments = self._readable(arguments)
         arrays = check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
         with self._lock.own():
             if entry := self._entries.get(self._key(shapes, arrays)):
                 return entry
-            graph, fixed = self._source.specialise(arrays)
+            graph, fixed = self.source.specialise(arrays)
             self._fixed = tuple(sorted({*self._fixed, *fixed}))
             key = self._key(shapes, arrays)
             variant = make_variant(graph, self._settings_for(arrays), arguments)
@@ -113,17 +113,17 @@ class Specialiser:
     def _recompiling(self) -> str:
         """Names the dimension that has taken the most sizes, or the argument with the most values."""
         start = f"tensorweld has compiled this program {self._compilations} times"
-        count = len(self._source.names)
+        count = len(self.source.names)
         sizes: dict[tuple[str, int], set[int]] = {}
         for key in self._entries:
-            for name, shape in zip(self._source.names, key[:count], strict=True):
+            for name, shape in zip(self.source.names, key[:count], strict=True):
                 for axis, size in enumerate(shape or ()):
                     sizes.setdefault((name, axis), set()).add(size)
         (name, axis), seen = max(sizes.items(), key=lambda item: len(item[1]), default=(("", 0), set()))
         values = Counter(at for at, _, _ in {value for key in self._entries for value in key[count:]})
         for at, distinct in values.most_common(1):
             if distinct > len(seen):
-                name = self._source.names[at]
+                name = self.source.names[at]
                 return f"{start}, because a shape depends on {name!r}, whose value keeps changing"
         return (
             f"{start}, because dimension {axis} of "

@@ -135,6 +135,11 @@ class Fixed:
         return self._call_once_tuned if self._variant.awaits_tuning else self._variant.compiled.call
 
     @property
+    def graph(self) -> Graph:
+        """As the front end made it."""
+        return self._program if isinstance(self._program, Graph) else self._program.graph()
+
+    @property
     def scratch_bytes(self) -> int:
         return self._variant.compiled.scratch_bytes
 

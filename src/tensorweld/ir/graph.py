@@ -86,6 +86,13 @@ class Graph:
     def result_types(self) -> tuple[TensorType, ...]:
         return tuple(value.type for value in self.results)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Values go by number, or pickling would recurse once for each op in a chain."""
+        values = (*self.parameters, *(x for node in self.nodes for x in node.results))
+        numbers = {x: number for number, x in enumerate(values)}
+        nodes = [(x.op, [numbers[y] for y in x.operands], x.regions, x.where) for x in self.nodes]
+        return _rebuilt, (self.parameter_types, nodes, [numbers[x] for x in self.results])
+
     def walk(self) -> Iterator["Graph"]:
         """This graph and every graph nested in it, each once."""
         seen, pending = {self}, [self]
@@ -102,3 +109,13 @@ class Graph:
         """Those of every graph that `walk` gives, in its order."""
         for graph in self.walk():
             yield from graph.nodes
+
+
+def _rebuilt(
+    types: Types, steps: Sequence[tuple[Op, list[int], Regions, Location | None]], results: Sequence[int]
+) -> Graph:
+    values, nodes = [Value(type) for type in types], []
+    for op, operands, regions, where in steps:
+        nodes.append(Node(op, [values[number] for number in operands], regions, where))
+        values += nodes[-1].results
+    return Graph(tuple(values[: len(types)]), tuple(nodes), tuple(values[number] for number in results))

@@ -46,6 +46,10 @@ class Constant(Op):
         digest = _digest(np.asarray(array, order="C"))
         return Constant(TensorType.of(array), digest, _CheckedCopy(load, digest))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """The elements go too, since the other process may lack the file or the tensor that they are in."""
+        return Constant.of, (self.array,)
+
     @property
     def is_deferred(self) -> bool:
         """Whether each use of `array` does the work again."""

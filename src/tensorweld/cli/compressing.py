@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorweld.cli import display
-from tensorweld.cli.files import as_type, check_destination, is_same_file
+from tensorweld.cli.files import as_type, check_destination, check_spared
 from tensorweld.cli.inputs import from_archive, random_inputs
 from tensorweld.cli.request import Compression
 from tensorweld.compress.calibration import Batch, read_batches
@@ -27,9 +27,9 @@ def compress_model(request: Compression, compress: Compress) -> None:
     check_settings((), threads=request.threads)
     if output := request.output:
         check_destination(check_path(output))
-        if is_same_file(output, request.model):
-            raise ArgumentError(f"the result would overwrite the model, {output}")
     source = read_source(request.model)
+    if output:
+        check_spared([output], "the output", request.model, request.calibration + request.test)
     calibration = _batches(source, request.calibration, "calibration")
     test = _batches(source, request.test, "test")
     if request.shapes and (calibration or test):

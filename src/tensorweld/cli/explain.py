@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tensorweld.cli import display
-from tensorweld.cli.files import check_destination, is_same_file
+from tensorweld.cli.files import check_destination
 from tensorweld.cli.jobs import prepare
 from tensorweld.cli.request import Request
 from tensorweld.errors import ArgumentError
@@ -23,8 +23,8 @@ def explain_model(
 ) -> None:
     numbers = [_number(name) for name in kernels]
     if output:
-        _check_page(output, request.model)
-    ready = prepare(request, backend)
+        _check_page(output)
+    ready = prepare(request, backend, output)
     with display.progress() as stage:
         variant = replace(ready.variant, settings=ready.variant.settings.with_options(progress=stage))
         report = Report(variant, ready.source.origins, ready.inputs)
@@ -50,11 +50,9 @@ def _number(name: str) -> int:
     return int(name.removeprefix("k"))
 
 
-def _check_page(output: Path, model: Path) -> None:
+def _check_page(output: Path) -> None:
     """Before the work, so that a mistake in the name costs no time."""
     try:
         check_destination(output)
     except ArgumentError as error:
         raise ArgumentError(error.problem) from None  # Its advice is about archives.
-    if is_same_file(output, model):
-        raise ArgumentError(f"the page would overwrite the program, {output}")

@@ -5,10 +5,11 @@ with one field of raw bytes, named after the type. `np.save` writes them as raw 
 """
 
 import io
+import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -16,6 +17,7 @@ from typing import IO
 import numpy as np
 
 from tensorweld.driver.files import draft_of, replacing
+from tensorweld.driver.source import weight_files
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array, DType
 
@@ -104,8 +106,21 @@ def check_destination(path: Path) -> None:
         pass
 
 
-def is_same_file(a: Path, b: Path) -> bool:
-    return a.exists() and b.exists() and a.samefile(b)
+def check_spared(written: Iterable[Path], what: str, model: Path, data: Iterable[Path]) -> None:
+    """Refuses to write over a file that the command reads, by whatever name. The model has been read."""
+    # Writing follows links as far as they go, even through a folder that does not exist.
+    if not (existing := [path for path in written if os.path.exists(os.path.realpath(path))]):
+        return
+    read = {"the program": [model], "a part of the model": weight_files(model), "an input": data}
+    roles = {_identity(path): role for role, paths in read.items() for path in paths if os.path.exists(path)}
+    for path in existing:
+        if role := roles.get(_identity(Path(os.path.realpath(path)))):
+            raise ArgumentError(f"{what} would overwrite {role}, {path}", fix="write somewhere else")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def write_archive(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorweld.cli import display
-from tensorweld.cli.files import check_destination, is_same_file, write_archive
+from tensorweld.cli.files import check_destination, check_spared, write_archive
 from tensorweld.cli.inputs import gather_inputs
 from tensorweld.cli.request import Request
 from tensorweld.driver.build import build
@@ -40,12 +40,19 @@ class Ready:
     compile_seconds: float
 
 
-def prepare(request: Request, backend: str) -> Ready:
+def prepare(request: Request, backend: str, output: Path | None = None) -> Ready:
+    """`output` is a file that the command will write."""
     start = time.perf_counter()
     with display.progress() as stage:
         stage(f"reading {request.model}")
         source = read_source(request.model)
         read_seconds = time.perf_counter() - start
+        if output:
+            check_spared([output], "the output", request.model, request.data)
+        if request.dump:
+            from tensorweld.driver.dump import dumped_files
+
+            check_spared(dumped_files(request.dump), "the dump", request.model, request.data)
         settings = check_settings(
             source.names,
             backend=backend,
@@ -92,9 +99,7 @@ def _call(compiled: Compiled, ready: Ready, title: str) -> dict[str, Array]:
 def run_model(request: Request, backend: str, output: Path | None) -> None:
     if output:
         check_destination(output)
-        if is_same_file(output, request.model):
-            raise ArgumentError(f"the results would overwrite the program, {output}")
-    ready = prepare(request, backend)
+    ready = prepare(request, backend, output)
     results = _call(ready.compiled, ready, "running")
     if output:
         write_archive(output, results)

@@ -1,5 +1,6 @@
 """What every command is asked for."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,12 @@ class Request(NamedTuple):
     autotune_seconds: float | None
     dump: Path | None
     tf32: bool
+
+    @property
+    def data(self) -> list[Path]:
+        """The files of inputs."""
+        named = [Path(os.path.expanduser(entry.partition("=")[2])) for entry in self.files]
+        return [self.archive, *named] if self.archive else named
 
 
 class Compression(NamedTuple):

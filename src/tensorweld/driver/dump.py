@@ -1,6 +1,7 @@
 """Writes what each stage makes of a program to numbered files in a folder."""
 
 import itertools
+import os
 import re
 from pathlib import Path
 
@@ -28,7 +29,7 @@ class Dump:
         self._numbers = itertools.count()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            for path in filter(_is_dumped, folder.iterdir()):
+            for path in dumped_files(folder):
                 path.unlink(missing_ok=True)
         except OSError as error:
             raise self._failure(error) from None
@@ -37,16 +38,23 @@ class Dump:
         suffix, text = _printed(stage, made)
         path = self._folder / f"{next(self._numbers):02}-{stage}.{suffix}"
         try:
+            if path.exists() and not _is_dumped(path):
+                raise OSError(0, f"it would overwrite {path.name}, which is not from a dump")
             write_atomically(path, f"{';' if suffix == 'll' else '//'} {_MARK}: {stage}\n{text}")
         except OSError as error:
             raise self._failure(error) from None
 
     def _failure(self, error: OSError) -> ArgumentError:
-        return ArgumentError(f"cannot dump to {self._folder}: {error.strerror}", fix="name a writable folder")
+        return ArgumentError(f"cannot dump to {self._folder}: {error.strerror}", fix="name another folder")
+
+
+def dumped_files(folder: Path) -> list[Path]:
+    """Those that the next dump to the folder removes."""
+    return list(filter(_is_dumped, folder.glob("*")))
 
 
 def _is_dumped(path: Path) -> bool:
-    if not (_NAME.fullmatch(path.name) and path.is_file()):
+    if not (_NAME.fullmatch(path.name) and path.is_file() and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
         return _MARK.encode() in file.read(len(_MARK) + 3)

@@ -11,6 +11,7 @@ from tensorweld.frontends.stablehlo import module_source, read_module
 from tensorweld.frontends.tensorflow import require_tensorflow
 
 _SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
+_SAVED_MODEL_PARTS = (*_SAVED_MODELS, "*.pb", "variables/*", "assets/**/*", "assets.extra/**/*", "debug/*")
 _FORMATS = (
     "pass an .onnx file, a SavedModel, StableHLO text, MLIR bytecode or a serialized jax.export artifact"
 )
@@ -31,6 +32,18 @@ def read_source(path: Path) -> Source:
     with unchanged(path):
         module = read_module(path)
     return module_source(module)
+
+
+def weight_files(path: Path) -> list[Path]:
+    """The other files that make up a model which `read_source` has read."""
+    if is_saved_program(path):
+        return []
+    if path.suffix.lower() == ".onnx":
+        from tensorweld.frontends.onnx.external import external_files
+
+        return sorted(external_files(path))
+    folder = _saved_model(path)
+    return [file for pattern in _SAVED_MODEL_PARTS for file in folder.glob(pattern)] if folder else []
 
 
 def _saved_model(path: Path) -> Path | None:

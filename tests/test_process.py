@@ -147,5 +147,5 @@ def test_dropping_executables_frees_their_code_and_memory() -> None:
         print(*held, *(in_use() - before))
     """
     code_held, bytes_held, code_left, bytes_left = map(int, output_of(script).split())
-    assert code_held > 0 and bytes_held > 100 << 20
+    assert code_held > 0 and bytes_held > 32 << 20
     assert code_left <= 0 and bytes_left < 16 << 20

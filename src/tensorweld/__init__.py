@@ -3,6 +3,8 @@
 Importing it loads what a cached program needs. The front ends and the compiler wait until they are used.
 """
 
+import tensorweld.runtime.forks as _forks  # noqa: F401  # isort: skip
+
 from typing import TYPE_CHECKING
 
 from tensorweld.api import Executable, Program, build, compare, compile, load, parse, prune, quantize

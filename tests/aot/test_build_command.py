@@ -170,3 +170,33 @@ def test_a_numpy_function_can_be_built(tmp_path):
 def test_the_targets_are_listed(capsys):
     assert exit_status(["targets"]) == 0
     assert "--target wasm32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("file", ["net.h", "net.o", "net.cmake", "net_weights.bin", "tensorweld_pool.c"])
+def test_a_file_that_no_build_wrote_is_not_overwritten(file, tmp_path):
+    (tmp_path / file).write_text("/* Mine. The others are Written by tensorweld. */")
+    before = contents(tmp_path)
+    with pytest.raises(tw.TensorweldError, match=f"would overwrite .*{file}, which tensorweld did not write"):
+        tw.build(scaling(), tmp_path, weights="file", self_test=False)
+    assert contents(tmp_path) == before
+
+
+def test_the_users_own_object_and_library_are_not_overwritten(tmp_path):
+    tw.build(scaling(), tmp_path, self_test=False)
+    (tmp_path / "mine.c").write_text("int net_predict(void) { return 0; }")
+    shell(tmp_path, "cc", "-shared", "-fPIC", "mine.c", "net.o", "-o", "libnet.so")
+    shell(tmp_path, "cc", "-c", "mine.c", "-o", "other.o")
+    for name, file in ("net", "libnet.so"), ("other", "other.o"):
+        with pytest.raises(tw.TensorweldError, match=f"would overwrite .*{file},"):
+            tw.build(scaling(), tmp_path, name=name, shared=True, self_test=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*wasm-ld")
+@pytest.mark.parametrize(
+    "options", [{"shared": True, "weights": "file"}, {"target": "wasm32"}, {"target": "arm64-apple-ios"}]
+)
+def test_a_build_replaces_an_earlier_one(options, tmp_path):
+    tw.build(scaling(), tmp_path / "again", **options)
+    for folder in "again", "once":
+        tw.build(scaling(7), tmp_path / folder, **options)
+    assert contents(tmp_path / "again") == contents(tmp_path / "once")

@@ -131,3 +131,46 @@ def test_the_scoreboards_lstm_is_small(tmp_path):
     program = HOST.link(["net_test.c", "net.o"], tmp_path, ["-s", "-DSECONDS=0"])
     assert HOST.execute(program).stdout == "net: passed\n"
     assert program.stat().st_size < 40_000
+
+
+# C that reads the mode, and C that sets it to round upwards and, where it can, to flush subnormals.
+MODES = {
+    "x86-64": ("mode = __builtin_ia32_stmxcsr() & ~63u;", "__builtin_ia32_ldmxcsr(0xDFC0);"),
+    "aarch64": ('__asm__ volatile("mrs %0, fpcr" : "=r"(mode));', '__asm__ volatile("msr fpcr, %0" :: "r"(0x1400000ul));'),
+    "riscv64": ('__asm__ volatile("frrm %0" : "=r"(mode));', '__asm__ volatile("fsrmi 3");'),
+    "cortex-m4": ('__asm__ volatile("vmrs %0, fpscr" : "=r"(mode)); mode &= 0x7C00000;', '__asm__ volatile("vmsr fpscr, %0" :: "r"(0x1400000ul));'),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("machine", MODES)
+def test_the_floating_point_mode_of_the_hosts_threads_does_not_matter(machine, tmp_path):
+    toolchain, (read, write) = TOOLCHAINS[machine], MODES[machine]
+    toolchain.require()
+    pair = np.array([1e-39, 5], np.float32)
+    program = tw.jit(lambda x: x / np.float32(3)).lower(np.resize(pair, 100_000))
+    tw.build(program, tmp_path, target=toolchain.triple, cpu=toolchain.cpu, self_test=False)
+    source = f"""
+        #include "net.h"
+        static unsigned long current(void) {{ unsigned long mode; {read} return mode; }}
+        static void unusual(void) {{ {write} }}
+        static int shared;
+        static void host_for(void *pool, tensorweld_task task, void *closure, int64_t count, int threads) {{
+            (void)pool, (void)threads, shared = 1;
+            unusual();
+            task(closure, 0, count, 0);
+        }}
+        static union {{ float value; uint32_t bits; }} x[100000], y[100000];
+        static _Alignas(64) char scratch[NET_PARALLEL_SCRATCH_BYTES(2)];
+        int main(void) {{
+            x[0].bits = {pair.view(np.uint32)[0]}u, x[1].bits = {pair.view(np.uint32)[1]}u;
+            unusual();
+            unsigned long before = current();
+            for (int threads = 1; threads <= 2; threads++) {{
+                if (net_call_parallel(&x->value, &y->value, scratch, threads, host_for, NULL)) return 1;
+                printf("%lu %lu ", (unsigned long)y[0].bits, (unsigned long)y[1].bits);
+            }}
+            return current() != before || shared != (NET_MAX_THREADS > 1);
+        }}
+    """
+    printed = run_c(tmp_path, source, "net.o", toolchain=toolchain)
+    assert list(map(int, printed.split())) == 2 * (pair / np.float32(3)).view(np.uint32).tolist()

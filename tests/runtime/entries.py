@@ -131,6 +131,24 @@ def meeting_of(threads: int) -> Function:
     return function(meeting, [I64, I64], [words(threads)], scratch_bytes=2 * WORD, threads=threads)
 
 
+def _stick(b: Builder, state: Word, begin: Word, end: Word, worker: Word) -> None:
+    context = state[0]
+    with b.when(worker):
+        state.publish(WORD, True)
+    with b.forever():
+        stopped = b.call(context[abi.CONTEXT_INTERRUPTED], context).as_int()
+        b.break_if(b.select(worker, stopped, state.load_atomic(WORD)))
+        system.yield_processor(b)
+
+
+def wait_for_stuck_worker(
+    b: Builder, inputs: Word, outputs: Word, weights: Word, scratch: Word, context: Word
+) -> None:
+    """The caller's task ends once a worker has begun one, and that ends only on an interrupt."""
+    scratch[0], scratch[WORD] = context, False
+    parallel_for(b, context, _stick, scratch, 2)
+
+
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

@@ -1,7 +1,9 @@
+import ctypes.util
 import os
 from pathlib import Path
 
 import pytest
+from runtime.entries import run_alone
 
 from tensorweld.errors import ArgumentError
 from tensorweld.runtime import threads
@@ -73,3 +75,41 @@ def test_an_unlimited_or_unreadable_quota_is_none(text: str, tmp_path: Path) -> 
 
 def test_a_system_without_cgroups_has_no_quota(tmp_path: Path) -> None:
     assert quota_cpus(tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("variable", "setting"),
+    [("OMP_PROC_BIND", "close"), ("OMP_PLACES", "threads"), ("GOMP_CPU_AFFINITY", "")],
+)
+def test_openmp_binding_the_main_thread_leaves_us_every_cpu(variable, setting, monkeypatch) -> None:
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2 or not ctypes.util.find_library("gomp"):
+        pytest.skip("needs two CPUs and GCC's OpenMP library")
+    monkeypatch.setenv(variable, setting or " ".join(map(str, cpus)))
+    output = run_alone(f"""
+        import ctypes
+        from tensorweld.runtime.threads import usable_cpus
+        f = meeting_of(2)
+        ctypes.CDLL("libgomp.so.1")
+        f(2, 2)
+        (worker,) = workers()
+        print(len(os.sched_getaffinity(0)) < {len(cpus)}, sorted(usable_cpus()))
+        print(sorted(os.sched_getaffinity(int(worker.name))))
+        os.sched_setaffinity(0, [{cpus[-1]}])  # The user's own binding holds.
+        print(usable_cpus())
+    """)
+    assert output.splitlines() == [f"True {cpus}", str(cpus), str({cpus[-1]})]
+
+
+def test_an_affinity_from_before_openmp_started_is_kept(monkeypatch: pytest.MonkeyPatch) -> None:
+    if not ctypes.util.find_library("gomp"):
+        pytest.skip("needs GCC's OpenMP library")
+    monkeypatch.setenv("OMP_PROC_BIND", "close")
+    output = run_alone("""
+        import ctypes
+        from tensorweld.runtime.threads import default_threads
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        ctypes.CDLL("libgomp.so.1")
+        print(default_threads())
+    """)
+    assert output == "1"

@@ -12,6 +12,7 @@ from tensorweld.aot.header import header
 from tensorweld.aot.interface import Entry, Interface, Port, support_file
 from tensorweld.aot.names import check_name, stems
 from tensorweld.aot.objects import write_object
+from tensorweld.aot.ownership import check_replaceable
 from tensorweld.aot.samples import make_sample
 from tensorweld.aot.self_test import self_test as self_test_text
 from tensorweld.aot.shapes import ShapeSet, shape_sets
@@ -28,6 +29,7 @@ from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.memory.buffer import ALIGNMENT, aligned
 from tensorweld.passes.status import final_check
 from tensorweld.runtime.backend import Options
+from tensorweld.runtime.float_mode import ieee_mode
 from tensorweld.runtime.threads import MAX_THREADS
 from tensorweld.target.catalog import find_platform, find_target
 
@@ -39,6 +41,7 @@ class Built:
     files: tuple[Path, ...]
 
 
+@ieee_mode()
 def build(
     source: Source,
     folder: object,
@@ -67,10 +70,11 @@ def build(
     options = _options(threads, memory_limit, exact, progress)
     description = f"{platform.name} (cpu {machine.cpu if cpu in (None, 'native') else cpu.lower()})"
     with staged(folder) as stage:
+        check_replaceable(folder, [f"{name}.h", f"{name}.o"], name)  # The likeliest, before the work.
         progress("importing")
         sets = shape_sets(source, shapes, inputs)
         refuse_collectives(sets[0].graph, "building ahead of time")
-        programs = [generate(each.graph, machine, options) for each in sets]
+        programs = [generate(each.graph, machine, options, polls=False) for each in sets]
         image = WeightImage(weight for program in programs for weight in program.layout.weights)
         entries = _entries(name, source, sets, programs)
         interface = Interface(name, machine, entries, image.nbytes, has_weights_file)
@@ -87,6 +91,7 @@ def build(
             (stage / file).write_bytes(text.encode("ascii"))
         _link(stage, interface, compiler)
         files = sorted(path.name for path in stage.iterdir())
+        check_replaceable(folder, files, name)
     _warn_of_leftovers(folder, interface, files)
     return Built(interface, description, tuple(folder / file for file in files))
 

@@ -13,12 +13,20 @@ from tensorweld.target.cpu import Target
 # The two functions that `abi` asks for, and then the host's parallel-for, its pool and the thread count.
 _CONTEXT = "{ptr, ptr, ptr, ptr, i32}"
 
+# The host's threads may be in any floating-point mode, so each task sets its own. Nothing polls.
 SERVICES = f"""
-define internal i32 @aot.interrupted(ptr %context) #0 {{
-  ret i32 0
+define internal void @aot.task(ptr %job, i64 %begin, i64 %end, i64 %worker) #0 {{
+  %task = load ptr, ptr %job
+  %closure.at = getelementptr ptr, ptr %job, i32 1
+  %closure = load ptr, ptr %closure.at
+  %mode = call i64 @float_mode.enter()
+  call void %task(ptr %closure, i64 %begin, i64 %end, i64 %worker)
+  call i64 @float_mode.leave(i64 %mode)
+  ret void
 }}
 
 define internal void @aot.parallel_for(ptr %context, ptr %task, ptr %closure, i64 %count) #0 {{
+  %job = alloca [2 x ptr]
   %threads.at = getelementptr {_CONTEXT}, ptr %context, i32 0, i32 4
   %threads = load i32, ptr %threads.at
   %wide = zext i32 %threads to i64
@@ -35,7 +43,10 @@ together:
   %pool.at = getelementptr {_CONTEXT}, ptr %context, i32 0, i32 3
   %pool = load ptr, ptr %pool.at
   %workers = trunc i64 %wanted to i32
-  call void %host(ptr %pool, ptr %task, ptr %closure, i64 %count, i32 signext %workers)
+  store ptr %task, ptr %job
+  %closure.at = getelementptr ptr, ptr %job, i32 1
+  store ptr %closure, ptr %closure.at
+  call void %host(ptr %pool, ptr @aot.task, ptr %job, i64 %count, i32 signext %workers)
   ret void
 }}
 """
@@ -61,7 +72,7 @@ def entry_functions(interface: Interface, entry: Entry, offsets: Sequence[int]) 
     prefix, word = entry.prefix, f"i{interface.target.pointer_bytes * 8}"
     count = max(1, len(offsets))
     table = ", ".join(f"{word} {offset}" for offset in offsets or [0])
-    context = enumerate(["ptr @aot.parallel_for", "ptr @aot.interrupted", "ptr %host", "ptr %pool"])
+    context = enumerate(["ptr @aot.parallel_for", "ptr null", "ptr %host", "ptr %pool"])
     fields = "\n".join(
         f"  %field{at} = getelementptr {_CONTEXT}, ptr %context, i32 0, i32 {at}\n"
         f"  store {value}, ptr %field{at}"
@@ -106,7 +117,9 @@ run:
   %many = icmp sgt i32 %threads, {entry.max_threads}
   %used = select i1 %many, i32 {entry.max_threads}, i32 %threads
 {fields}
+  %mode = call i64 @float_mode.enter()
   %inner = call i32 @{inner_name(entry)}(ptr %inputs, ptr %outputs, ptr %weights, ptr %scratch, ptr %context)
+  call i64 @float_mode.leave(i64 %mode)
 {_return_status(entry)}
 }}
 """

@@ -20,6 +20,7 @@ from tensorweld.backends.cpu.codegen import object_code
 from tensorweld.backends.cpu.render import ENTRY
 from tensorweld.errors import InternalError, LimitError
 from tensorweld.runtime.abi import ALIGNMENT
+from tensorweld.runtime.float_mode import mode_functions
 from tensorweld.runtime.llvm import target_machine
 
 _MOST_EMBEDDED = 3 << 29  # Code reaches its data by 32-bit offsets, and the host's program needs room too.
@@ -74,8 +75,9 @@ def _compile(interface: Interface, programs: Sequence[Generated], image: WeightI
         for entry, program in pairs
     ]
     context = llvm.create_context()
+    mode = mode_functions(target.architecture, "internal")
     text = "\n".join(
-        [f'target triple = "{target.triple}"', SERVICES, checker, *functions, attributes(target)]
+        [f'target triple = "{target.triple}"', mode, SERVICES, checker, *functions, attributes(target)]
     )
     module = llvm.parse_assembly(layout + text, context)
     for entry, program in pairs:

@@ -3,10 +3,12 @@
 import re
 import struct
 from collections.abc import Iterator
+from mmap import mmap
 
 from tensorweld.errors import InternalError
 from tensorweld.target.cpu import Target
 
+_SYMBOLS, _DYNAMIC_SYMBOLS = 2, 11  # Kinds of ELF section.
 _ALLOWED = re.compile(
     r"mem(cpy|move|set)"
     r"|__aeabi_\w+|__[a-z]+[sdt][if]\d?"  # The C compiler's helpers, such as __divdi3.
@@ -21,19 +23,31 @@ def check_undefined(code: bytes, target: Target) -> None:
         raise InternalError(f"the compiled code calls library functions: {', '.join(calls)}")
 
 
-def _string(code: bytes, start: int) -> str:
-    return code[start : code.index(0, start)].decode()
+def exported(library: mmap) -> list[str]:
+    """What a shared ELF library defines. One that cannot be read has a single nameless symbol."""
+    try:
+        return [name for name, is_defined in _elf_symbols(library, _DYNAMIC_SYMBOLS) if is_defined]
+    except (struct.error, IndexError, ValueError):
+        return [""]
+
+
+def _string(code: bytes | mmap, start: int) -> str:
+    return code[start : code.find(b"\0", start)].decode()
 
 
 def _elf(code: bytes) -> Iterator[str]:
-    is_wide, symbol_table = code[4] == 2, 2
+    return (name for name, is_defined in _elf_symbols(code, _SYMBOLS) if not is_defined)
+
+
+def _elf_symbols(code: bytes | mmap, table: int) -> Iterator[tuple[str, bool]]:
+    is_wide = code[4] == 2
     start, stride, count = struct.unpack_from("<40xQ10xHH" if is_wide else "<32xI10xHH", code)
     fields = "<4xI16xQQI" if is_wide else "<4xI8xIII"
     sections = [struct.unpack_from(fields, code, start + index * stride) for index in range(count)]
     for kind, offset, size, names in sections:
-        if kind == symbol_table:
+        if kind == table:
             symbols = struct.iter_unpack("<I2xH16x" if is_wide else "<I10xH", code[offset : offset + size])
-            yield from (_string(code, sections[names][1] + name) for name, at in symbols if name and not at)
+            yield from ((_string(code, sections[names][1] + name), at != 0) for name, at in symbols if name)
 
 
 def _mach_o(code: bytes) -> Iterator[str]:

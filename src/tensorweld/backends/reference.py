@@ -6,11 +6,13 @@ from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.backend import Backend, Compiled, Options
+from tensorweld.runtime.float_mode import ieee_mode
 
 
 def compile_graph(graph: Graph, options: Options) -> Compiled:
     refuse_collectives(graph, "the reference back end")
 
+    @ieee_mode()
     def call(*arguments: object) -> tuple[Array, ...]:
         results = evaluate(graph, check_arguments(graph.parameter_types, arguments))
         return tuple(result.copy(order="C") for result in results)

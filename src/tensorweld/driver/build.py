@@ -13,6 +13,7 @@ from tensorweld.ir.graph import Graph, Types
 from tensorweld.ir.types import Array
 from tensorweld.runtime.arguments import check_count
 from tensorweld.runtime.backend import Compiled
+from tensorweld.runtime.float_mode import ieee_mode
 
 _SMALLER = "use smaller shapes, such as a smaller batch"
 
@@ -39,6 +40,7 @@ def with_seeds(compiled: Compiled, types: Types, seed: Callable[[], int]) -> Com
     return replace(compiled, call=call)
 
 
+@ieee_mode()
 def within_memory(result_types: Types, compile: Callable[[], Compiled]) -> Compiled:
     """Linux grants memory that it does not have, and kills the process that touches it. So check first."""
     available = memory_bytes()

@@ -56,4 +56,6 @@ def bundle(launches: Sequence[s.Launch]) -> s.Launch:
         with b.when(task.eq(number)):
             b.emit(s.Launch(launch.kernel, tuple(parameter[buffer] for buffer in launch.buffers)))
     local_bytes = max(launch.kernel.local_bytes for launch in launches)
-    return s.Launch(s.Kernel(task, len(launches), True, False, len(buffers), local_bytes, b.body), buffers)
+    polls = any(launch.kernel.polls for launch in launches)
+    kernel = s.Kernel(task, len(launches), True, False, len(buffers), local_bytes, b.body, polls)
+    return s.Launch(kernel, buffers)

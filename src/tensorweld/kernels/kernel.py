@@ -18,6 +18,7 @@ from tensorweld.kernels.nests.sorting.merge import emit_sort
 from tensorweld.kernels.nests.sorting.parts import emit_partition
 from tensorweld.kernels.nests.sparse import emit_sparse
 from tensorweld.kernels.nests.store import emit_map, emit_scatter
+from tensorweld.kernels.polls import polled
 from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.plan.bounds import Span
 from tensorweld.plan.index import ZERO, Division, Var
@@ -45,8 +46,9 @@ _TINY = 64  # Points in a nest. Up to here a kernel may be inlined, to keep its 
 class Kernels:
     """Builds one kernel for all the fusions that have the same signature."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, polls: bool = False) -> None:
         self._target = target
+        self._polls = polls
         self._by_fusion: dict[Fusion, Kernel] = {}  # Under a memory limit, a fusion may run again.
         self._by_signature: dict[Hashable, Kernel] = {}
 
@@ -55,7 +57,10 @@ class Kernels:
         if fusion not in self._by_fusion:
             signature = kernel_signature(fusion)
             if (kernel := self._by_signature.get(signature)) is None:
-                kernel = self._by_signature[signature] = _build(fusion, self._target)
+                kernel = _build(fusion, self._target)
+                kernel = self._by_signature[signature] = (
+                    polled(kernel, fusion.cycles) if self._polls else kernel
+                )
             self._by_fusion[fusion] = kernel
         return self._by_fusion[fusion]
 

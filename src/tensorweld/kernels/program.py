@@ -10,6 +10,7 @@ from tensorweld.kernels.kernel import Kernels
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import constant, minimum
+from tensorweld.kernels.polls import LONG_CYCLES
 from tensorweld.memory.actions import Action, Branch, Loop, Move, Post, Run
 from tensorweld.target.cpu import Target
 
@@ -26,26 +27,29 @@ class Code:
     cycles: float  # An estimate; infinite if there is a loop.
 
 
-def build_program(actions: Sequence[Action], target: Target, bundles: bool = True) -> Code:
-    writer = _Writer(target, bundles)
+def build_program(
+    actions: Sequence[Action], target: Target, bundles: bool = True, polls: bool = True
+) -> Code:
+    writer = _Writer(target, bundles, polls)
     cycles = writer.write(actions)
     return Code(writer.b.body, writer.local_bytes, writer.parallel, float("inf") if writer.loops else cycles)
 
 
 class _Writer:
-    def __init__(self, target: Target, bundles: bool) -> None:
+    def __init__(self, target: Target, bundles: bool, polls: bool = True) -> None:
         self._bundles = bundles
+        self._polls = polls
         self.b = LoopBuilder()
         self.local_bytes = 0
         self.parallel = self.loops = False
-        self._kernels = Kernels(target)
+        self._kernels = Kernels(target, polls)
         self._outlined: dict[s.Kernel, s.Kernel] = {}
         self._depth = self._inlined = 0
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
 
     def write(self, actions: Sequence[Action]) -> float:
         """Returns their cycles, without the steps of their loops, which count for themselves."""
-        cycles = 0.0
+        cycles = polled_at = 0.0
         for action in bundled(actions) if self._bundles else actions:
             match action:
                 case Run(fusion):
@@ -55,7 +59,7 @@ class _Writer:
                     self._launch(bundle([self._kernel(run) for run in action]))
                     cycles += sum(run.fusion.cycles for run in action)
                 case Move(source, destination) if source.nbytes:
-                    self.b.emit(s.Copy(source.buffer, destination.buffer))
+                    self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls))
                     cycles += source.nbytes / 8
                 case Post():
                     self._communicate(action)
@@ -64,6 +68,9 @@ class _Writer:
                     cycles += self._loop(action)
                 case Branch():
                     cycles += self._branch(action)
+            if self._polls and cycles - polled_at >= LONG_CYCLES:
+                self.b.emit(s.Poll())
+                polled_at = cycles
         return cycles
 
     def _kernel(self, run: Run) -> s.Launch:
@@ -79,6 +86,8 @@ class _Writer:
         self.local_bytes = max(self.local_bytes, kernel.local_bytes)
         self.parallel |= kernel.parallel
         self.b.emit(s.Launch(kernel, launch.buffers))
+        if kernel.polls:
+            self.b.emit(s.Poll())
 
     def _communicate(self, post: Post) -> None:
         op, buffers = post.node.op, (x.buffer for x in (post.sent, post.received, post.peers, post.token))
@@ -96,12 +105,17 @@ class _Writer:
             testing = self.write(loop.condition)
             b.break_if(b.load(loop.flag.buffer, DType.U8, 0).eq(0))
             cycles = testing + self.write(loop.body)
-            b.set(self._until_poll, b.get(self._until_poll) - min(int(cycles) + 10, _POLL_CYCLES))
-            with b.when(b.get(self._until_poll) <= 0):
-                b.emit(s.Poll())
-                b.set(self._until_poll, constant(_POLL_CYCLES))
+            if self._polls:
+                self._poll_when_due(cycles)
         self._depth -= 1
         return testing
+
+    def _poll_when_due(self, cycles: float) -> None:
+        b = self.b
+        b.set(self._until_poll, b.get(self._until_poll) - min(int(cycles) + 10, _POLL_CYCLES))
+        with b.when(b.get(self._until_poll) <= 0):
+            b.emit(s.Poll())
+            b.set(self._until_poll, constant(_POLL_CYCLES))
 
     def _branch(self, branch: Branch) -> float:
         # Read as unsigned, a negative index is past the end too.

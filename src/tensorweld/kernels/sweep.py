@@ -66,11 +66,12 @@ def _counted(frame: Frame, over: Range, step: int, room: int) -> Iterator[Index]
     unit = math.gcd(over.alignment, step)
     last = (over.stop - room) // unit
     start, stop, least = frame.scalar(over.start // unit), frame.scalar(last + 1), -(-over.start.low // unit)
+    most = max(0, (over.stop - over.start).high) // step + 1
     # The counter's range, which keeps loads in bounds, holds only if the loop runs at all.
     runs = (over.stop - over.start).low >= room
     with (
         nullcontext() if runs else frame.only_if(start < stop),
-        frame.b.loop(start, stop, step // unit) as counter,
+        frame.b.loop(start, stop, step // unit, most) as counter,
     ):
         yield frame.bind(counter, least, max(last.high, least)) * unit
 

@@ -22,14 +22,14 @@ CONTEXT_PARALLEL_FOR: Final = 0
 It covers [0, count) with calls of `void task(ptr closure, i64 begin, i64 end, i64 worker)` on non-empty
 ranges, and returns when all are done. `worker` is below the program's thread count and unique among
 the tasks running at once, so it can index per-thread scratch. The calling thread is worker 0. A task
-must not use the context.
+may use the context only to call `interrupted`.
 """
 
 CONTEXT_INTERRUPTED: Final = 8
 """The byte offset of `i32 interrupted(ptr context)`.
 
-Loops call it on the calling thread after about every millisecond of work. If it gives anything but
-zero, the entry must return STATUS_INTERRUPTED.
+Loops and long kernels call it, on any thread, after every few milliseconds of work. Once it gives anything
+but zero it always will. A task then returns at once, and the entry must return STATUS_INTERRUPTED.
 """
 
 CONTEXT_JOB: Final = 16

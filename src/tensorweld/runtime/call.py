@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Final, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
@@ -14,17 +14,12 @@ from tensorweld.runtime.arguments import check_arguments, dense
 from tensorweld.runtime.loader import LoadedCode
 from tensorweld.runtime.native.pool import pooled_for
 from tensorweld.runtime.native.records import Program, Tables, Tensor
-from tensorweld.runtime.native.shelves import make_shelf
+from tensorweld.runtime.native.shelves import Shelves
 from tensorweld.runtime.native.trampoline import trampoline
 from tensorweld.runtime.threads import MAX_THREADS
 
 if TYPE_CHECKING:
     from tensorweld.ir import ops
-
-# A function keeps the memory of a few calls' results, and apart from that their scratch, to use again.
-# `y = f(y)` needs two calls' worth, and concurrent callers need more. One scratch is kept at any size.
-RETAINED_CALLS: Final = 4
-RETAINED_BYTES: Final = 1 << 30
 
 _ADDRESSABLE_BYTES = 1 << 62
 
@@ -58,10 +53,10 @@ def native_function(
     tables.keep(code)
     weights = [dense(weight) for weight in weights]
     tables.keep(weights)
-    written, retained = dict(aliases), _retained(result_bytes)
+    written, shelves = dict(aliases), Shelves(tables, scratch_bytes, [x.nbytes for x in outputs])
     donated = frozenset(written.values())
     arguments = (_tensor(tables, x, 0, at if at in donated else -1) for at, x in enumerate(inputs))
-    results = (_result(tables, x, retained, written.get(at, -1)) for at, x in enumerate(outputs))
+    results = (_result(tables, x, shelves, written.get(at, -1)) for at, x in enumerate(outputs))
     fields = {
         Program.ENTRY: code.address(symbol),
         Program.INPUT_COUNT: len(inputs),
@@ -69,7 +64,7 @@ def native_function(
         Program.OUTPUT_COUNT: len(outputs),
         Program.OUTPUTS: tables.words(results),
         Program.WEIGHTS: tables.words(weight.ctypes.data for weight in weights),
-        Program.SCRATCH: make_shelf(tables, scratch_bytes, max(1, _retained(scratch_bytes))),
+        Program.SCRATCH: shelves.scratch,
         Program.THREADS: threads,
         Program.PARALLEL_FOR: pooled_for() if threads > 1 else trampoline().serial_for,
         Program.RELEASE_GIL: release_gil,
@@ -94,12 +89,8 @@ def _out_of_memory(scratch_bytes: int, result_bytes: int) -> str:
     return str(LimitError(problem, fix="use smaller inputs, or drop arrays that are no longer needed"))
 
 
-def _retained(nbytes: int) -> int:
-    return min(RETAINED_CALLS, RETAINED_BYTES // max(1, nbytes))
-
-
-def _result(tables: Tables, tensor: TensorType, retained: int, alias: int) -> int:
-    shelf = make_shelf(tables, tensor.nbytes, retained) if tensor.nbytes >= ALIGNED_RESULT_BYTES else 0
+def _result(tables: Tables, tensor: TensorType, shelves: Shelves, alias: int) -> int:
+    shelf = shelves.for_result(tables, tensor.nbytes) if tensor.nbytes >= ALIGNED_RESULT_BYTES else 0
     return _tensor(tables, tensor, shelf, alias)
 
 

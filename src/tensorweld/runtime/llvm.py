@@ -1,12 +1,12 @@
 """Starts LLVM, in a way that is safe across threads and `fork`."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import TypeVar
 
 import llvmlite.binding as llvm
 
+from tensorweld.runtime.forks import hold_while_forking
 from tensorweld.target.cpu import Target
 
 T = TypeVar("T")
@@ -14,8 +14,7 @@ T = TypeVar("T")
 # llvmlite takes this re-entrant lock around every call into LLVM. A child forked while another thread
 # held it could never compile or free code, so forking waits for it.
 _LOCK = llvm.ffi.lib._lock
-_release = functools.partial(_LOCK.__exit__, None, None, None)
-os.register_at_fork(before=_LOCK.__enter__, after_in_parent=_release, after_in_child=_release)
+hold_while_forking(_LOCK)
 
 
 def once(make: Callable[[], T]) -> Callable[[], T]:

@@ -1,7 +1,10 @@
-"""Decides how many threads a program uses by default."""
+"""Decides how many threads a program uses by default, and which CPUs they run on."""
 
+import ctypes
 import math
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
@@ -12,6 +15,9 @@ from tensorweld.runtime.mpi.launcher import ranks_on_this_host
 MAX_THREADS: Final = 256
 """The most threads that one call can use, the calling thread included."""
 
+_OPENMP_BINDINGS: Final = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+_OPENMP_LIBRARY: Final = re.compile(r"/.*/lib[gi]?omp[^/\n]*\.so[.\d]*$", re.MULTILINE)
+
 
 def default_threads() -> int:
     """TENSORWELD_THREADS if it is set, or else what this process's affinity and CPU quota allow.
@@ -20,11 +26,41 @@ def default_threads() -> int:
     """
     if setting := os.environ.get("TENSORWELD_THREADS", "").strip():
         return _parse_setting(setting)
-    own, quota = len(os.sched_getaffinity(0)), quota_cpus() or MAX_THREADS
+    own, quota = usable_cpus(), quota_cpus() or MAX_THREADS
     if (ranks := ranks_on_this_host()) > 1:
-        everyones = len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
+        everyones = len(own | os.sched_getaffinity(os.getppid()))
         quota = max(1, min(everyones, quota) // ranks)
-    return min(own, quota, MAX_THREADS)
+    return min(len(own), quota, MAX_THREADS)
+
+
+def usable_cpus() -> set[int]:
+    """This thread's affinity, unless OpenMP has narrowed it, as it does when PyTorch is imported.
+
+    OpenMP binds the thread that starts it to the first of its places. It takes them from the affinity that
+    the thread had before, so together they still keep to `taskset`, a cpuset or a launcher's binding.
+    """
+    own = os.sched_getaffinity(0)
+    if not any(name in os.environ for name in _OPENMP_BINDINGS):
+        return own
+    runtimes = list(_openmp_places())
+    if os.sched_getaffinity(0) != own:  # LLVM's and Intel's bind a thread at its first question.
+        os.sched_setaffinity(0, own)
+    first = None if "KMP_AFFINITY" in os.environ else 1  # That one can say which place to start from.
+    return own.union(*(place for places in runtimes if own in places[:first] for place in places))
+
+
+def _openmp_places() -> Iterator[list[set[int]]]:
+    """Those of each OpenMP runtime that is loaded. Packages bring their own."""
+    for path in set(_OPENMP_LIBRARY.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))):
+        try:
+            library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+            count = library.omp_get_num_places()
+        except (OSError, AttributeError):  # It only has such a name.
+            continue
+        places = [(ctypes.c_int * library.omp_get_place_num_procs(at))() for at in range(count)]
+        for at, place in enumerate(places):
+            library.omp_get_place_proc_ids(at, place)
+        yield [set(place) for place in places]
 
 
 def _parse_setting(setting: str) -> int:

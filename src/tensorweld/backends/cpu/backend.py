@@ -1,9 +1,9 @@
 """Runs the stages from a graph to machine code, and loads it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tensorweld.backends.cpu.address_space import check_addressable
+from tensorweld.backends.cpu.background import Background
 from tensorweld.backends.cpu.codegen import object_parts
 from tensorweld.backends.cpu.collector import collector_paused
 from tensorweld.backends.cpu.render import ENTRY, render
@@ -24,6 +24,7 @@ from tensorweld.plan.steps import Plan
 from tensorweld.remat.limit import fit
 from tensorweld.remat.order import reorder
 from tensorweld.runtime.backend import Compiled, Observer, Options
+from tensorweld.runtime.float_mode import ieee_mode
 from tensorweld.runtime.image import Image, load_image
 from tensorweld.runtime.weights import all_resident
 from tensorweld.target.cpu import Target
@@ -51,17 +52,21 @@ def prepare(
     return prepare_with(graph, lambda graph: lower(graph, target, exact), observe, exact)
 
 
-def generate(graph: Graph, target: Target, options: Options | None = None) -> Generated:
+@ieee_mode()
+def generate(graph: Graph, target: Target, options: Options | None = None, polls: bool = True) -> Generated:
+    """Without `polls`, the code never looks for Ctrl-C."""
     options = options or Options(threads=1)
     has_status = final_check(graph) or ranks_of(graph) > 1
     status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
     options.progress("optimising")
     graph = prepare(graph, target, options.observe, options.exact)
-    return _from_prepared(graph, target, options, status)
+    return _from_prepared(graph, target, options, status, polls)
 
 
 @collector_paused()  # Not during the passes, whose garbage holds large constants.
-def _from_prepared(graph: Graph, target: Target, options: Options, status: Buffer | None) -> Generated:
+def _from_prepared(
+    graph: Graph, target: Target, options: Options, status: Buffer | None, polls: bool
+) -> Generated:
     progress, observe = options.progress, options.observe
     progress("planning kernels")
     draft = make_draft(graph, target, options.tuning, options.aliases)
@@ -77,7 +82,7 @@ def _from_prepared(graph: Graph, target: Target, options: Options, status: Buffe
     progress("generating loops")
     # A limit was fitted to as many threads as the plan's own kernels use.
     may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
-    code = build_program(layout.actions, target, options.bundles and may_add_threads)
+    code = build_program(layout.actions, target, options.bundles and may_add_threads, polls)
     observe("loops", code)
     check_addressable(graph, layout, code.local_bytes * (threads if code.parallel else 1), target)
     llvm = render(code.body, target, layout.arena_bytes, code.local_bytes, status)
@@ -92,8 +97,7 @@ def build_image(graph: Graph, target: Target, options: Options) -> Image:
     if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) < _SLOW_TO_PACK:
         machine_code, packed = object_parts(generated.llvm, target, options.threads), []
     else:
-        with ThreadPoolExecutor(1) as beside:  # LLVM does not hold the GIL.
-            emitting = beside.submit(object_parts, generated.llvm, target, options.threads)
+        with Background(lambda: object_parts(generated.llvm, target, options.threads)) as emitting:
             packed, machine_code = all_resident(layout.weights), emitting.result()
     return Image(
         machine_code,

@@ -1,22 +1,22 @@
 """From LLVM IR to machine code."""
 
 import ctypes
-import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 
 import llvmlite.binding as llvm
 
+from tensorweld.backends.cpu.background import Background
 from tensorweld.backends.cpu.parts import split_module
 from tensorweld.errors import InternalError
+from tensorweld.runtime.forks import hold_while_forking
 from tensorweld.runtime.llvm import target_machine
 from tensorweld.target.cpu import Target
 
 # A fork waits until no thread is inside LLVM. It takes this lock before llvmlite's, as compiling does.
 _EMITTING = threading.Lock()
-os.register_at_fork(
-    before=_EMITTING.acquire, after_in_parent=_EMITTING.release, after_in_child=_EMITTING.release
-)
+hold_while_forking(_EMITTING)
 
 
 def object_code(text: str, target: Target) -> bytes:
@@ -29,12 +29,12 @@ def object_parts(text: str, target: Target, threads: int) -> tuple[bytes, ...]:
     parts = split_module(text, threads) if target.architecture == "x86_64" else [text]
     if len(parts) == 1:
         return (object_code(text, target),)
-    with _EMITTING, ThreadPoolExecutor(len(parts)) as pool:
-        machines = [target_machine(target) for _ in parts]
-        pairs = zip(machines, parts, strict=True)
-        emitting = [
-            pool.submit(_emit_unlocked, machine, _optimized(part, machine)) for machine, part in pairs
-        ]
+    with _EMITTING, ExitStack() as running:
+        emitting = []
+        for part in parts:
+            machine = target_machine(target)
+            emit = partial(_emit_unlocked, machine, _optimized(part, machine))
+            emitting.append(running.enter_context(Background(emit)))
         return tuple(each.result() for each in emitting)
 
 

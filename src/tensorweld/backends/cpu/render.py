@@ -19,6 +19,8 @@ SHARER = "share"  # Starts the name of each function that hands a kernel to the 
 _BLOCK_LAUNCHES = 128  # LLVM takes time that is quadratic in the length of a basic block.
 _MOST_ARGUMENTS = 256  # And in the number of these. A kernel with more is passed a closure.
 _READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
+_COPIED_AT_ONCE = 256 << 20  # Bytes, between two polls.
+_MOST_PIECES = 1024
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
 
 
@@ -91,19 +93,29 @@ class _Statements(FunctionWriter):
                     self._branch(statement)
                 case s.Launch():
                     self._launch(statement)
-                case s.Copy(source, destination):
-                    places = ("ptr", self.address(destination)), ("ptr", self.address(source))
-                    self.intrinsic(
-                        "void", "memcpy.p0.p0.i64", *places, ("i64", str(source.nbytes)), ("i1", "0")
-                    )
+                case s.Copy():
+                    self._copy(statement)
                 case s.Communicate():
                     self._communicate(statement)
                 case s.ReadClock(variable):
                     ticks = self.intrinsic("i64", "readcyclecounter")
                     self.lines.append(f"store i64 {ticks}, ptr {self.address(variable)}")
                 case s.Poll():
-                    status = self.value(f"call i32 {_service(self, abi.CONTEXT_INTERRUPTED)}(ptr %context)")
-                    self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
+                    self._poll()
+
+    def _poll(self) -> None:
+        status = self.value(f"call i32 {_service(self, abi.CONTEXT_INTERRUPTED)}(ptr %context)")
+        self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
+
+    def _copy(self, copy: s.Copy) -> None:
+        nbytes, places = copy.source.nbytes, [self.address(copy.destination), self.address(copy.source)]
+        piece = max(_COPIED_AT_ONCE, nbytes // _MOST_PIECES) if copy.polls else nbytes + 1
+        for start in range(0, nbytes, piece):
+            if start:
+                self._poll()
+                places = [self.value(f"getelementptr i8, ptr {x}, i64 {piece}") for x in places]
+            length = "i64", str(min(piece, nbytes - start))
+            self.intrinsic("void", "memcpy.p0.p0.i64", *(("ptr", x) for x in places), length, ("i1", "0"))
 
     def let(self, symbol: Expr, value: int) -> None:
         self.names[symbol] = str(value)
@@ -159,7 +171,8 @@ class _Statements(FunctionWriter):
 
     def _branch(self, statement: s.If) -> None:
         then, end = self.fresh("then"), self.fresh("end")
-        self.lines.append(f"br i1 {self.names[statement.condition]}, label %{then}, label %{end}")
+        odds = ", !prof !0" if statement.body[:1] == [s.Poll()] else ""
+        self.lines.append(f"br i1 {self.names[statement.condition]}, label %{then}, label %{end}{odds}")
         self.label(then)
         self.write(statement.body)
         self._fall_into(end)
@@ -187,16 +200,20 @@ class _Statements(FunctionWriter):
         else:
             # Found at the start, all addresses would be live at once, which LLVM is slow on.
             locate = self.address if self._exits else self.address_here
-            pointers = [*(["%context"] if kernel.parallel else []), "%local", *map(locate, launch.buffers)]
+            pointers = [
+                *["%context"] * (kernel.parallel or kernel.polls),
+                "%local",
+                *map(locate, launch.buffers),
+            ]
             self.lines.append(f"call void {function}({_pointers(pointers)})")
         self._launches += 1
         if self._launches % _BLOCK_LAUNCHES == 0:
             self._end_block()
 
     def run_tasks(self, kernel: s.Kernel, function: str, pointers: Iterable[str]) -> None:
-        """Calls a kernel that takes its pointers in a closure."""
-        closure = self.at_start(f"alloca ptr, i64 {1 + kernel.parameters}")
-        for index, pointer in enumerate(pointers):
+        """Calls a kernel that takes its pointers in a closure. The context is the last, if it polls."""
+        closure = self.at_start(f"alloca ptr, i64 {1 + kernel.parameters + kernel.polls}")
+        for index, pointer in enumerate(chain(pointers, ["%context"] * kernel.polls)):
             slot = self.value(f"getelementptr ptr, ptr {closure}, i64 {index}")
             self.lines.append(f"store ptr {pointer}, ptr {slot}")
             if (index + 1) % _BLOCK_LAUNCHES == 0:
@@ -253,20 +270,21 @@ def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
         w.tables[Space.PARAMETER] = w.at_start("getelementptr ptr, ptr %closure, i64 1")
     if kernel.parallel or is_wide:
         parameters = "ptr %closure, i64 %begin, i64 %end, i64 %worker"
-        for index, name in enumerate(["%locals", *buffers]):
+        context = [(1 + kernel.parameters, "%context")] * kernel.polls
+        for index, name in [*enumerate(["%locals", *buffers]), *context]:
             slot = w.at_start(f"getelementptr ptr, ptr %closure, i64 {index}")
             w.prologue.append(f"{name} = load ptr, ptr {slot}")
         offset = w.at_start(f"mul i64 %worker, {local_bytes}")
         w.prologue.append(f"%local = getelementptr i8, ptr %locals, i64 {offset}")
         w.counted(kernel.task, "%begin", "%end", 1, kernel.body, [(0, kernel.tasks)] * 2)
     else:
-        parameters = _pointers(["%local", *buffers])
+        parameters = _pointers([*["%context"] * kernel.polls, "%local", *buffers])
         if kernel.tasks == 1:
             w.let(kernel.task, 0)
             w.write(kernel.body)
         else:
             w.counted(kernel.task, "0", str(kernel.tasks), 1, kernel.body, [(0, kernel.tasks)] * 2)
-    w.lines.append("ret void")
+    w.lines += ["ret void", *["interrupted:", "ret void"] * kernel.polls]
     inlining = "alwaysinline" if kernel.inline else "noinline"
     return module.define("define internal void ", f"({parameters}) {inlining} #0 {w.text()}")
 

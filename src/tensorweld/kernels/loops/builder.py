@@ -30,6 +30,11 @@ class LoopBuilder:
         self._home[new] = len(self._open) - 1, self._open[-1]
         return new
 
+    def adopt(self, *exprs: Expr) -> None:
+        """Takes values that another builder has computed, for statements that will follow its own."""
+        for expr in exprs:
+            self._placed[expr], self._home[expr] = expr, (0, self.body)
+
     def epoch(self) -> Expr:
         """A moment in the current block: loads that name it see every earlier store."""
         return self.symbol(DType.BOOL)
@@ -37,7 +42,7 @@ class LoopBuilder:
     def place(self, expr: Expr | int) -> Expr:
         """Computes the expression now, unless that was done before."""
         root = expr if isinstance(expr, Expr) else constant(expr)
-        placed, pending = self._placed, [root]
+        placed, pending = self._placed, [] if root in self._placed else [root]
         while pending:
             top = pending[-1]
             for arg in top.args:
@@ -118,14 +123,18 @@ class LoopBuilder:
         self._open.pop()
 
     @contextmanager
-    def loop(self, start: Expr | int, stop: Expr | int, step: int = 1) -> Iterator[Expr]:
+    def loop(
+        self, start: Expr | int, stop: Expr | int, step: int = 1, most_steps: int | None = None
+    ) -> Iterator[Expr]:
         """Counts upwards as `range` does."""
+        if isinstance(start, int) and isinstance(stop, int):
+            most_steps = len(range(start, stop, step))
         first, last = self.place(start), self.place(stop)
         body: s.Block = []
         with self._inside(body):
             counter = self.symbol(first.dtype)
             yield counter
-        self.emit(s.For(counter, first, last, step, body))
+        self.emit(s.For(counter, first, last, step, body, most_steps))
 
     @contextmanager
     def repeat(self) -> Iterator[None]:

@@ -29,6 +29,7 @@ class Kernel:
     parameters: int
     local_bytes: int
     body: Block
+    polls: bool = False  # Whether there is a `Poll` in it, or in a kernel that it launches.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -76,6 +77,7 @@ class For:
     stop: Expr
     step: int
     body: Block
+    most_steps: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +110,7 @@ class Launch:
 class Copy:
     source: Buffer
     destination: Buffer
+    polls: bool = False  # Whether a huge one looks for an interrupt between its pieces.
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +133,7 @@ class ReadClock:
 
 @dataclass(frozen=True, slots=True)
 class Poll:
-    """Ends the program if the user has interrupted it."""
+    """Ends the program, or the kernel that it is in, if the user has interrupted it."""
 
 
 @dataclass(frozen=True, slots=True)

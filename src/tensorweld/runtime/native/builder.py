@@ -19,6 +19,7 @@ from typing import Final, TypeAlias, Union
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from tensorweld.runtime.float_mode import mode_functions
 from tensorweld.runtime.llvm import baseline_machine
 
 WORD: Final = 8
@@ -155,6 +156,14 @@ class Builder:
         place = self.ir if isinstance(words, Word) else self._entry
         return Word(self, self.ir.ptrtoint(place.alloca(_I64, self.value(words)), _I64))
 
+    def text(self, string: str) -> Word:
+        """The address of a C string that lasts until the function returns."""
+        data = string.encode()
+        address = self.stack(len(data) // WORD + 1)
+        for offset in range(0, len(data) + 1, WORD):
+            address[offset] = int.from_bytes(data[offset : offset + WORD], "little")
+        return address
+
     def select(self, condition: Word, if_true: Operand, if_false: Operand) -> Word:
         return Word(self, self.ir.select(self._truth(condition), self.value(if_true), self.value(if_false)))
 
@@ -194,6 +203,18 @@ class Builder:
         name, arguments = ("llvm.x86.sse2.pause", []) if x86 else ("llvm.aarch64.isb", [_I32(15)])
         signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
         self.ir.call(module.declare_intrinsic(name, fnty=signature), arguments)
+
+    def enter_ieee_mode(self) -> Word:
+        """Set this thread's floating-point mode to the default, and give what `leave_ieee_mode` takes."""
+        return self._call_linked("float_mode.enter")
+
+    def leave_ieee_mode(self, saved: Word) -> None:
+        self._call_linked("float_mode.leave", saved)
+
+    def _call_linked(self, name: str, *arguments: Word) -> Word:
+        module = self.ir.module
+        function = module.globals.get(name) or ir.Function(module, _signature(len(arguments)), name)
+        return Word(self, self.ir.call(function, [argument.value for argument in arguments]))
 
     def give(self, result: Operand = 0) -> None:
         """Return from the function. This must be the last statement of its block."""
@@ -241,6 +262,7 @@ def emit_object(triple: str, *bodies: Body) -> bytes:
     for body in bodies:
         _define(module, body)
     with llvm.parse_assembly(str(module)) as parsed:
+        parsed.link_in(llvm.parse_assembly(mode_functions(triple.partition("-")[0], "dso_local")))
         parsed.verify()
         return bytes(baseline_machine(triple, opt=0).emit_object(parsed))
 

@@ -12,12 +12,13 @@ from tensorweld.errors import LimitError, UnsupportedError
 from tensorweld.runtime.native.builder import WORD, Builder, Operand, Word, keep_forever
 
 TUPLE_ITEMS: Final = tuple.__basicsize__
+BYTES_DATA: Final = bytes.__basicsize__ - 1
 C_CONTIGUOUS: Final = 0x1
 ALIGNED: Final = 0x100
 WRITEABLE: Final = 0x400
 _METH_FASTCALL = 0x80
 _NUMPY_SLOTS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
-_CLASSES = {each.__name__: each for each in (np.ndarray, MemoryError, LimitError)}
+_CLASSES = {each.__name__: each for each in (np.ndarray, MemoryError, LimitError, UnsupportedError)}
 
 
 class Object(IntEnum):
@@ -25,6 +26,13 @@ class Object(IntEnum):
 
     REFERENCES = 0  # Read it as an int: newer Pythons keep flags in the upper half.
     TYPE = 8
+
+
+class List(IntEnum):
+    """Byte offsets in a PyListObject."""
+
+    LENGTH = 16
+    ITEMS = 24
 
 
 class Ndarray(IntEnum):

@@ -15,11 +15,12 @@ from enum import IntEnum
 from typing import Final
 
 from tensorweld.runtime.llvm import once
-from tensorweld.runtime.native import system
-from tensorweld.runtime.native.builder import Builder, Operand, Word, keep_forever
+from tensorweld.runtime.native import cpython, system
+from tensorweld.runtime.native.builder import WORD, Builder, Operand, Word, keep_forever
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Context
-from tensorweld.runtime.threads import MAX_THREADS
+from tensorweld.runtime.native.signals import SIGNAL_CHECK_NS, release_gil, take_gil
+from tensorweld.runtime.threads import MAX_THREADS, usable_cpus
 
 SPIN_NS: Final = 300_000  # How long a thread waits awake. It covers the Python between two calls.
 YIELD_NS: Final = 50_000  # After this long, it lets any other runnable thread go first.
@@ -87,33 +88,57 @@ def parallel_for(b: Builder, context: Word, task: Word, closure: Word, count: Wo
     pool = _pool(b)
     wanted = b.minimum(context[Context.THREADS], count)
     with b.when(wanted > 1), b.when(pool.replace(Pool.BUSY, False, True)):
-        _post_job(b, task, closure, count, participants=_hire(b, wanted))
+        with b.when((wanted > pool[Pool.WORKERS] + 1) & pool[Pool.EXHAUSTED].equals(0)):
+            b.call(_hire, context, wanted)
+        _post_job(b, task, closure, count, participants=b.minimum(wanted, pool[Pool.WORKERS] + 1))
+        context[Context.IS_SHARING] = True
         b.call(_participate, 0)
         with b.forever():
             unfinished = pool.load_atomic(Pool.UNFINISHED)
-            b.break_if(unfinished.equals(0))
-            b.call(_await_change, _seat(b, 0), pool + Pool.UNFINISHED, unfinished)
+            b.break_if(unfinished <= 0)  # It is less in the child of a signal handler that has forked.
+            with b.when(b.call(_await_change, _seat(b, 0), pool + Pool.UNFINISHED, unfinished)):
+                b.call(context[Context.INTERRUPTED], context)  # The workers' long tasks poll for the outcome.
+        context[Context.IS_SHARING] = False
         pool.publish(Pool.BUSY, False)
         b.give()
     with b.when(count > 0):
         b.call(task, closure, 0, count, 0)
 
 
-POOL_CODE: Final = Permanent(parallel_for, pool=lambda name: _pool_address())
+def _cpu_mask() -> bytes:
+    mask = sum(1 << cpu for cpu in usable_cpus())
+    return mask.to_bytes(WORD * (mask.bit_length() // 64 + 1), "little")
 
 
-def _hire(b: Builder, wanted: Word) -> Word:
-    """Start workers until `wanted` threads can take part, and give how many can."""
+keep_forever(_cpu_mask)
+POOL_CODE: Final = Permanent(parallel_for, pool=lambda name: _pool_address(), cpus=lambda name: id(_cpu_mask))
+
+
+def _hire(b: Builder, context: Word, wanted: Word) -> None:
+    """Start workers until `wanted` threads can take part. OpenMP may have bound the caller to one core."""
+    with b.when(context[Context.RAISED]):
+        b.give()
+    take_gil(b, context)
+    mask = cpython.call(b, "PyObject_CallNoArgs", b.external("cpus", "mask"))
+    context[Context.RAISED] = b.select(mask, False, True)  # A signal handler can raise in any Python code.
+    with b.when(mask):
+        _start_workers(b, wanted, mask + cpython.BYTES_DATA, cpython.call(b, "PyBytes_Size", mask))
+        cpython.call(b, "Py_DecRef", mask)
+    with b.when(context[Context.THREAD_STATE]):
+        release_gil(b, context)
+
+
+def _start_workers(b: Builder, wanted: Word, cpus: Word, cpus_bytes: Word) -> None:
+    """They inherit the call's floating-point mode, which is the default, and nothing changes it."""
     pool = _pool(b)
     with b.loop(wanted, start=pool[Pool.WORKERS] + 1) as worker:
         b.break_if(pool[Pool.EXHAUSTED])
         with b.when(worker.equals(1)):
             system.create_semaphore(b, _seat(b, 0) + Seat.SEMAPHORE)
         system.create_semaphore(b, _seat(b, worker) + Seat.SEMAPHORE)
-        started = system.start_thread(b, _work, worker)
+        started = system.start_thread(b, _work, worker, cpus, cpus_bytes)
         pool[Pool.WORKERS] = b.select(started, worker, worker - 1)
         pool[Pool.EXHAUSTED] = b.select(started, False, True)
-    return b.minimum(wanted, pool[Pool.WORKERS] + 1)
 
 
 def _post_job(b: Builder, task: Word, closure: Word, count: Word, participants: Word) -> None:
@@ -182,13 +207,13 @@ def _drain(b: Builder, worker: Word, owner: Word) -> Word:
     return done.get()
 
 
-def _await_change(b: Builder, seat: Word, address: Word, value: Word) -> None:
-    """Spin and then sleep while `address` holds `value`. It may return early."""
+def _await_change(b: Builder, seat: Word, address: Word, value: Word) -> int:
+    """Spin and then sleep while `address` holds `value`, and say whether it slept. It may return early."""
     start = b.variable(0)
     with b.forever():
         with b.loop(_PAUSES_PER_CLOCK_READ):
             with b.when(address.load_atomic(0).differs(value)):
-                b.give()
+                b.give(False)
             b.pause()
         now = system.now(b)
         start.set(b.select(start.get(), start.get(), now))
@@ -198,8 +223,12 @@ def _await_change(b: Builder, seat: Word, address: Word, value: Word) -> None:
     seat.publish(Seat.ASLEEP, True)
     b.fence()
     with b.when(address.load_atomic(0).equals(value)):
-        system.wait_semaphore(b, seat + Seat.SEMAPHORE)
+        with b.when(seat.equals(_seat(b, 0))):
+            system.wait_semaphore_briefly(b, seat + Seat.SEMAPHORE, SIGNAL_CHECK_NS)
+        with b.when(seat.differs(_seat(b, 0))):
+            system.wait_semaphore(b, seat + Seat.SEMAPHORE)
     seat.publish(Seat.ASLEEP, False)
+    return True
 
 
 def _wake(b: Builder, seat: Word) -> None:

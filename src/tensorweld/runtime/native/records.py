@@ -30,6 +30,7 @@ class Context(Record):
     THREAD_STATE = auto()  # Python's, while the GIL is released; null while it is held.
     NEXT_CHECK = auto()  # When to look for signals next, or zero before the first poll.
     RAISED = auto()  # Whether a signal handler has raised an exception.
+    IS_SHARING = auto()  # Whether the pool is running one of its kernels.
 
 
 class Program(Record):
@@ -63,10 +64,8 @@ class Tensor(Record):
 class Shelf(Record):
     """Blocks of memory of one size, kept to be used again."""
 
-    BLOCKS = auto()  # A Python list, each item a byte array or None.
-    COUNT = auto()
-    OLDEST = auto()  # The item that the next new block replaces.
-    ALLOCATE = auto()  # A Python function that gives a new block.
+    BLOCKS = auto()  # A Python list of byte arrays.
+    REFILL = auto()  # A Python function that gives another block, for when none is free.
 
 
 class Tables:

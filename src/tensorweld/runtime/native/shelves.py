@@ -1,14 +1,21 @@
 """Memory for scratch and results, kept between calls because fresh pages are slow to fault in.
 
-A block is a byte array. A call that uses one as scratch holds a reference to it, and a result has it
-as its base. So a block is free exactly when its shelf holds the only reference, and Python's reference
-counting does the rest: a result outlives its function, and dropping the function frees what is unused.
+A block is a byte array, and a function has a shelf of them for its scratch and for each result. A call that
+uses a block as scratch holds a reference to it, and a result has it as its base. So a block is free exactly
+when its shelf holds the only reference, and Python's reference counting does the rest: a result outlives its
+function, and dropping the function frees what is unused.
+
+All the shelves in the process share one bound. It is enforced whenever a shelf needs another block, by taking
+a free one from another function or else by emptying the shelves of those that have gone longest without
+needing one. None of that takes a lock: a race can only lose a block or miscount it.
 """
 
 import contextlib
 import functools
 import mmap
-from collections.abc import Callable
+import sys
+import weakref
+from collections.abc import Sequence
 from typing import Final
 
 import numpy as np
@@ -16,58 +23,140 @@ import numpy as np
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.native import cpython
-from tensorweld.runtime.native.builder import Builder, Word
-from tensorweld.runtime.native.cpython import Ndarray, Object
+from tensorweld.runtime.native.builder import WORD, Builder, Word
+from tensorweld.runtime.native.cpython import List, Ndarray, Object
 from tensorweld.runtime.native.records import Shelf, Tables
 
 HUGE_PAGE: Final = 2 << 20
 
+# A function keeps the memory of a few calls' results, and apart from that their scratch.
+# `y = f(y)` needs two calls' worth, and concurrent callers need more. One scratch is kept at any size.
+RETAINED_CALLS: Final = 4
+RETAINED_BYTES: Final = 1 << 30
+# All functions together keep about what the largest of them may, or this if it is more.
+SHARED_BYTES: Final = 128 << 20
+_UNCOUNTED_BYTES: Final = 128 << 10  # Of each call's blocks. Counting them would cost more than making them.
 
-def make_shelf(tables: Tables, nbytes: int, count: int) -> int:
-    """The address of an empty Shelf that keeps up to `count` blocks with room for `nbytes`."""
-    fields = {
-        Shelf.BLOCKS: tables.keep([None] * count),
-        Shelf.COUNT: count,
-        Shelf.OLDEST: 0,
-        Shelf.ALLOCATE: tables.keep(_allocator(nbytes)),
-    }
-    return tables.record(Shelf, fields)
+_BYTE: Final = np.dtype(np.uint8)
+_counted: dict[int, "weakref.ref[Shelves]"] = {}  # By `id`, in the order in which they last took a block.
+
+
+class Shelves:
+    """Those of one function."""
+
+    def __init__(self, tables: Tables, scratch_bytes: int, result_bytes: Sequence[int]) -> None:
+        self.call_bytes = scratch_bytes + sum(result_bytes)
+        self.held_bytes = 0
+        self._least_counted = _UNCOUNTED_BYTES // (1 + len(result_bytes))
+        self._shelves: list[list[Array]] = []
+        self.scratch = self._add(tables, scratch_bytes, max(1, _retained(scratch_bytes)))
+        self._retained_results = _retained(sum(result_bytes))
+
+    def for_result(self, tables: Tables, nbytes: int) -> int:
+        return self._add(tables, nbytes, self._retained_results)
+
+    def _add(self, tables: Tables, nbytes: int, count: int) -> int:
+        """The address of an empty Shelf that keeps up to `count` blocks with room for `nbytes`."""
+        shelf: list[Array] = []
+        if is_counted := nbytes > self._least_counted:
+            self._shelves.append(shelf)
+        refill = functools.partial(self._refill if is_counted else _refill_small, shelf, nbytes, count)
+        return tables.record(Shelf, {Shelf.BLOCKS: tables.keep(shelf), Shelf.REFILL: tables.keep(refill)})
+
+    def _refill(self, shelf: list[Array], nbytes: int, count: int) -> Array:
+        # The oldest block is the likeliest to be one that the user is keeping for good.
+        self._replace(shelf, shelf[len(shelf) >= count :])
+        others = [x for x in _all_counted() if x is not self]
+        total = nbytes + sum(x.held_bytes for x in (self, *others))
+        may_take = 2 * total > SHARED_BYTES and nbytes >= HUGE_PAGE  # `malloc` passes on smaller blocks.
+        taken = (x._give_up(nbytes) for x in others if may_take)
+        if (block := next((x for x in taken if x is not None), None)) is None:
+            largest = max(x.call_bytes for x in (self, *others))
+            _free(others, total - max(SHARED_BYTES, min(RETAINED_CALLS * largest, largest + RETAINED_BYTES)))
+            block = _map_huge_pages(nbytes) if nbytes >= HUGE_PAGE else np.empty(nbytes + ALIGNMENT, _BYTE)
+        self._replace(shelf, [*shelf, block][-count:] if count else [])
+        _counted.pop(id(self), None)
+        _counted[id(self)] = weakref.ref(self)
+        return block
+
+    def _replace(self, shelf: list[Array], blocks: Sequence[Array]) -> None:
+        self.held_bytes += sum(map(len, blocks)) - sum(map(len, shelf))
+        shelf[:] = blocks
+
+    def _give_up(self, nbytes: int) -> Array | None:
+        """A free block that has room for `nbytes`, and not far more."""
+        for shelf in self._shelves:
+            blocks = shelf[:]
+            for at in range(len(blocks)):
+                # The references are the shelf's, the copy's and the argument. Only the second count is sure.
+                if nbytes <= len(blocks[at]) <= 2 * nbytes and blocks[at].base is not None:  # It is mapped.
+                    if sys.getrefcount(blocks[at]) == 3:
+                        self._replace(shelf, blocks[:at] + blocks[at + 1 :])
+                    if sys.getrefcount(blocks[at]) == 2:
+                        return blocks[at]
+        return None
+
+    def empty(self) -> None:
+        for shelf in self._shelves:
+            shelf.clear()
+        self.held_bytes = 0
+
+
+def _retained(nbytes: int) -> int:
+    return min(RETAINED_CALLS, RETAINED_BYTES // max(1, nbytes))
+
+
+def _refill_small(shelf: list[Array], nbytes: int, count: int) -> Array:
+    shelf.append(block := np.empty(nbytes + ALIGNMENT, _BYTE))
+    if len(shelf) > count:
+        del shelf[:1]
+    return block
+
+
+def _all_counted() -> list[Shelves]:
+    found = []
+    for key, reference in _counted.copy().items():
+        if (shelves := reference()) and shelves.held_bytes:
+            found.append(shelves)
+        else:
+            _counted.pop(key, None)
+    return found
+
+
+def _free(oldest_first: Sequence[Shelves], nbytes: int) -> None:
+    for shelves in oldest_first:
+        if nbytes <= 0:
+            return
+        nbytes -= shelves.held_bytes
+        shelves.empty()
 
 
 def take_block(b: Builder, shelf: Word) -> Word:
     """A new reference to a block that nothing else uses, or null with an exception set."""
-    blocks, count = shelf[Shelf.BLOCKS], shelf[Shelf.COUNT]
-    with b.loop(count) as index:
-        block = cpython.call(b, "PyList_GetItem", blocks, index)
-        with b.when(block.load_int(Object.REFERENCES).equals(1)):  # None always has more.
+    blocks = shelf[Shelf.BLOCKS]
+    with b.loop(blocks[List.LENGTH]) as index:
+        block = blocks[List.ITEMS][index * WORD]
+        with b.when(block.load_int(Object.REFERENCES).equals(1)):
             b.give(cpython.call(b, "Py_NewRef", block))
-    block = cpython.call(b, "PyObject_CallNoArgs", shelf[Shelf.ALLOCATE])
-    with b.when(block.differs(0) & (count > 0)):
-        # The oldest block is the likeliest to be one that the user is keeping for good.
-        oldest = shelf[Shelf.OLDEST]
-        shelf[Shelf.OLDEST] = b.select(oldest + 1 < count, oldest + 1, 0)
-        cpython.call(b, "PyList_SetItem", blocks, oldest, cpython.call(b, "Py_NewRef", block))
-    return block
+    return cpython.call(b, "PyObject_CallNoArgs", shelf[Shelf.REFILL])
 
 
 def aligned_data(block: Word) -> Word:
     return (block[Ndarray.DATA] + (ALIGNMENT - 1)) & -ALIGNMENT
 
 
-def _allocator(nbytes: int) -> Callable[[], Array]:
-    if nbytes >= HUGE_PAGE:
-        return functools.partial(_map_huge_pages, nbytes)
-    return functools.partial(np.empty, nbytes + ALIGNMENT, np.dtype(np.uint8))
-
-
 def _map_huge_pages(nbytes: int) -> Array:
-    """A block in a mapping of its own, which goes straight back to the system when it is freed."""
+    """A block in a mapping of its own, which goes straight back to the system when it is freed.
+
+    It is up to an eighth longer, so that it suits similar shapes. Pages that nothing touches cost nothing.
+    """
+    length = nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
     try:
-        memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, length + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError from error
     start = -np.frombuffer(memory, np.uint8).ctypes.data % HUGE_PAGE
     with contextlib.suppress(OSError):  # The kernel may have been built without huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
     # Not a slice of a larger array: NumPy would make that one, and not the block, each result's base.
-    return np.frombuffer(memory, np.uint8, nbytes, start)
+    return np.frombuffer(memory, np.uint8, length, start)

@@ -9,7 +9,8 @@ from tensorweld.runtime.native.builder import WORD, Body, Builder, Word
 
 SEMAPHORE_BYTES: Final = 32
 _SIGNAL_SET_WORDS = 16
-_THREAD_NAME = b"tensorweld"
+_THREAD_NAME = "tensorweld"
+_GETTID = {"x86_64": 186, "aarch64": 178}  # Older C libraries have no function for this system call.
 _LIBC = ctypes.CDLL(None)
 
 
@@ -28,6 +29,14 @@ def now(b: Builder) -> Word:
     return timespec[0] * 1_000_000_000 + timespec[WORD]
 
 
+def process(b: Builder) -> Word:
+    return b.call(_libc(b, "getpid")).as_int()
+
+
+def is_main_thread(b: Builder) -> Word:
+    return b.call(_libc(b, "syscall"), _GETTID[b.ir.module.triple.partition("-")[0]]).equals(process(b))
+
+
 def yield_processor(b: Builder) -> None:
     b.call(_libc(b, "sched_yield"))
 
@@ -41,12 +50,21 @@ def wait_semaphore(b: Builder, semaphore: Word) -> None:
     b.call(_libc(b, "sem_wait"), semaphore)
 
 
+def wait_semaphore_briefly(b: Builder, semaphore: Word, nanoseconds: int) -> None:
+    timespec = b.stack(2)
+    b.call(_libc(b, "clock_gettime"), time.CLOCK_REALTIME, timespec)
+    later = timespec[WORD] + nanoseconds
+    seconds = later // 1_000_000_000
+    timespec[0], timespec[WORD] = timespec[0] + seconds, later - seconds * 1_000_000_000
+    b.call(_libc(b, "sem_timedwait"), semaphore, timespec)
+
+
 def post_semaphore(b: Builder, semaphore: Word) -> None:
     b.call(_libc(b, "sem_post"), semaphore)
 
 
-def start_thread(b: Builder, body: Body, argument: Word) -> Word:
-    """Start a thread that runs until the process ends, and say whether that worked.
+def start_thread(b: Builder, body: Body, argument: Word, cpus: Word, cpus_bytes: Word) -> Word:
+    """Start a thread that runs until the process ends, on the CPUs in a mask, and say whether that worked.
 
     It inherits a mask that blocks every signal, so signals go to threads that can act on them.
     """
@@ -56,8 +74,6 @@ def start_thread(b: Builder, body: Body, argument: Word) -> Word:
     started = b.call(_libc(b, "pthread_create"), thread, 0, b.address(body), argument).as_int().equals(0)
     b.call(_libc(b, "pthread_sigmask"), signal.SIG_SETMASK, previous, 0)
     with b.when(started):
-        name = b.stack(2)
-        for offset in (0, WORD):
-            name[offset] = int.from_bytes(_THREAD_NAME[offset : offset + WORD], "little")
-        b.call(_libc(b, "pthread_setname_np"), thread[0], name)
+        b.call(_libc(b, "pthread_setname_np"), thread[0], b.text(_THREAD_NAME))
+        b.call(_libc(b, "pthread_setaffinity_np"), thread[0], cpus_bytes, cpus)
     return started

@@ -13,14 +13,14 @@ import numpy as np
 from tensorweld.errors import LimitError
 from tensorweld.runtime.abi import STATUS_OK
 from tensorweld.runtime.llvm import once
-from tensorweld.runtime.native import cpython, system
+from tensorweld.runtime.native import cpython
 from tensorweld.runtime.native.builder import WORD, Builder, Word
 from tensorweld.runtime.native.cpython import TUPLE_ITEMS, Ndarray, Object
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Context, Program, Tensor
 from tensorweld.runtime.native.shelves import aligned_data, take_block
+from tensorweld.runtime.native.signals import interrupted, release_gil, take_gil
 
-SIGNAL_CHECK_NS: Final = 50_000_000
 _DENSE = cpython.C_CONTIGUOUS | cpython.ALIGNED
 
 
@@ -39,8 +39,17 @@ def trampoline() -> Trampoline:
 
 def call_program(b: Builder, self: Word, arguments: Word, count: Word) -> Word:
     program = cpython.call(b, "PyLong_AsVoidPtr", self[TUPLE_ITEMS])
+    mode = b.enter_ieee_mode()
     with b.when(b.call(_arguments_fit, program, arguments, count)):
-        b.give(b.call(_run, program, arguments))
+        results = b.call(_run, program, arguments)
+        b.leave_ieee_mode(mode)
+        b.give(results)
+    results = b.call(_convert_and_run, program, arguments, count)
+    b.leave_ieee_mode(mode)
+    return results
+
+
+def _convert_and_run(b: Builder, program: Word, arguments: Word, count: Word) -> Word:
     converted = cpython.call(b, "PyObject_Vectorcall", program[Program.CONVERT], arguments, count, 0)
     with b.when(converted.equals(0)):
         b.give(0)
@@ -167,14 +176,15 @@ def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word
     """Run the entry, and say whether it succeeded. If not, an exception is set."""
     context = b.stack(len(Context))
     context[Context.PARALLEL_FOR] = program[Program.PARALLEL_FOR]
-    context[Context.INTERRUPTED] = b.address(_interrupted)
+    context[Context.INTERRUPTED] = b.address(interrupted)
     context[Context.JOB] = program[Program.JOB]
     context[Context.THREADS] = program[Program.THREADS]
-    context[Context.THREAD_STATE] = context[Context.NEXT_CHECK] = context[Context.RAISED] = 0
+    for field in Context.THREAD_STATE, Context.NEXT_CHECK, Context.RAISED, Context.IS_SHARING:
+        context[field] = 0
     with b.when(program[Program.RELEASE_GIL]):
-        _release_gil(b, context)
+        release_gil(b, context)
     status = b.call(program[Program.ENTRY], inputs, outputs, program[Program.WEIGHTS], scratch, context)
-    _take_gil(b, context)
+    take_gil(b, context)
     with b.when(context[Context.RAISED]):
         b.give(False)
     with b.when(status.as_int().differs(STATUS_OK)):
@@ -184,26 +194,3 @@ def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word
             cpython.call(b, "Py_DecRef", number)
         b.give(False)
     return True
-
-
-def _interrupted(b: Builder, context: Word) -> Word:
-    """Now and then, run Python's signal handlers. Say whether one has raised an exception."""
-    now, due = system.now(b), context[Context.NEXT_CHECK]
-    with b.when((now < due) | context[Context.RAISED].differs(0)):
-        b.give(context[Context.RAISED])
-    with b.when(due):  # The first poll only starts the clock, which a call without loops never reads.
-        _take_gil(b, context)
-        context[Context.RAISED] = cpython.call(b, "PyErr_CheckSignals").as_int() & 1
-        _release_gil(b, context)  # Even if the call began with it: this one has turned out to be long.
-    context[Context.NEXT_CHECK] = system.now(b) + SIGNAL_CHECK_NS
-    return context[Context.RAISED]
-
-
-def _release_gil(b: Builder, context: Word) -> None:
-    context[Context.THREAD_STATE] = cpython.call(b, "PyEval_SaveThread")
-
-
-def _take_gil(b: Builder, context: Word) -> None:
-    state = context[Context.THREAD_STATE]
-    with b.when(state):
-        cpython.call(b, "PyEval_RestoreThread", state)

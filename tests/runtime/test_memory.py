@@ -117,7 +117,7 @@ def test_all_functions_share_one_bound(monkeypatch: pytest.MonkeyPatch) -> None:
     assert [y[-1] for y in results] == list(functions)
     blocks = [weakref.ref(y.base) for y in results]
     del results
-    assert [block() is not None for block in blocks] == [False] * 17 + [True] * 3
+    assert [block() is not None for block in blocks] == [False] * 18 + [True] * 2
 
 
 def test_a_free_block_passes_to_a_function_of_a_similar_size(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -33,7 +33,8 @@ HUGE_PAGE: Final = 2 << 20
 # `y = f(y)` needs two calls' worth, and concurrent callers need more. One scratch is kept at any size.
 RETAINED_CALLS: Final = 4
 RETAINED_BYTES: Final = 1 << 30
-# All functions together keep about what the largest of them may, or this if it is more.
+# All functions together keep this many of the largest one's calls, or this many bytes if that is more.
+SHARED_CALLS: Final = 3
 SHARED_BYTES: Final = 128 << 20
 _UNCOUNTED_BYTES: Final = 128 << 10  # Of each call's blocks. Counting them would cost more than making them.
 
@@ -72,7 +73,7 @@ class Shelves:
         taken = (x._give_up(nbytes) for x in others if may_take)
         if (block := next((x for x in taken if x is not None), None)) is None:
             largest = max(x.call_bytes for x in (self, *others))
-            _free(others, total - max(SHARED_BYTES, min(RETAINED_CALLS * largest, largest + RETAINED_BYTES)))
+            _free(others, total - max(SHARED_BYTES, min(SHARED_CALLS * largest, largest + RETAINED_BYTES)))
             block = _map_huge_pages(nbytes) if nbytes >= HUGE_PAGE else np.empty(nbytes + ALIGNMENT, _BYTE)
         self._replace(shelf, [*shelf, block][-count:] if count else [])
         _counted.pop(id(self), None)

@@ -446,7 +446,7 @@ def attention(d):
     mask = d.floats(*d.pick((), (shared * group,), (2, 1)), tokens, d.int(1, own + past))
     cache = [d.floats(2, shared, past, size) for size in (width, 4)]
     rest = cache if past else [None, None, d.maybe(np.array(d.ints(2, 0, own)))]
-    if onnx.defs.onnx_opset_version() < 25:
+    if "left_window_size" not in onnx.defs.get_schema("Attention").attributes:
         attributes = {name: value for name, value in attributes.items() if "window" not in name}
         return Node("Attention", 23, [q, k, v, None, *rest[:2]], attributes, 4)
     return Node("Attention", 25, [q, k, v, d.pick(None, mask, mask > -0.5), *rest], attributes, 4)

@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator  # noqa: E402
 from onnx_models import layer_cases as cases  # noqa: E402
 from onnx_models.layer_cases import Dice, Fixed, Node  # noqa: E402
 from onnx_models.node_cases import load_model, runtime_results  # noqa: E402
+from onnx_models.texts import needs_onnx  # noqa: E402
 
 
 def by_runtime(node):
@@ -23,8 +24,6 @@ def by_reference(node):
 
 def attention_by_reference(node):
     """ONNX Runtime has no windows. It shows a hidden score as the least finite number."""
-    if onnx.defs.onnx_opset_version() < 25:
-        pytest.skip("this onnx is too old")
     *results, scores = by_reference(node)
     return [*results, np.maximum(scores, np.finfo(scores.dtype).min)]
 
@@ -69,7 +68,14 @@ ORACLES = {
 }
 
 
-@pytest.mark.parametrize("draw", ORACLES, ids=lambda draw: draw.__name__)
+@pytest.mark.parametrize(
+    "draw",
+    [
+        pytest.param(draw, marks=() if oracle is by_runtime else needs_onnx(1, 24))
+        for draw, oracle in ORACLES.items()
+    ],
+    ids=lambda draw: draw.__name__,
+)
 def test_random_attributes(draw):
     for seed in range(40):
         compare(draw(Dice(seed)), ORACLES[draw], "reference" if seed >= 3 else "cpu")

@@ -14,7 +14,9 @@ onnx = pytest.importorskip("onnx")
 
 from onnx_models.node_cases import check, load_cases, runtime_results  # noqa: E402
 from onnx_models.node_outcomes import AS_RUNTIME, REFUSED, ROUNDED, matching  # noqa: E402
+from onnx_models.texts import needs_onnx  # noqa: E402
 
+pytestmark = needs_onnx(1, 24)
 PARTS = 8
 cases = functools.cache(load_cases)
 

@@ -18,7 +18,7 @@ onnx = pytest.importorskip("onnx")
 
 from onnx import helper, numpy_helper  # noqa: E402
 from onnx_models.node_cases import load_model  # noqa: E402
-from onnx_models.texts import model  # noqa: E402
+from onnx_models.texts import model, needs_onnx  # noqa: E402
 
 from tensorweld.frontends.onnx.dtypes import DTYPES  # noqa: E402
 
@@ -51,6 +51,7 @@ def check_rows(executable, table, rows=(0, -1)):
 
 
 @pytest.mark.parametrize("raw", [True, False])
+@needs_onnx(1, 21)
 def test_every_element_type_is_read(raw):
     arrays = {code: np.array([1, 2, 4]).astype(dtype.numpy) for code, dtype in DTYPES.items()}
     arrays |= {code: (-x).astype(x.dtype) for code, x in arrays.items() if DTYPES[code].is_signed}

@@ -14,6 +14,12 @@ def needs_opset(opset):
     )
 
 
+def needs_onnx(major, minor):
+    """For ONNX's own tests, evaluator and helpers, which its releases correct and extend."""
+    is_older = tuple(map(int, onnx.__version__.split(".")[:2])) < (major, minor)
+    return pytest.mark.skipif(is_older, reason=f"it is written for onnx {major}.{minor}")
+
+
 def model(text, opset=21):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> {text}')
 

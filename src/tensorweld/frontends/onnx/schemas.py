@@ -33,9 +33,10 @@ def find_schema(domain: str, op: str, opset: int) -> "Schema | None":
     if (domain, op) == ("", "LayerNormalization"):  # ONNX Runtime has it in every opset.
         opset = max(opset, 17)
     try:
-        return Schema(native.defs.get_schema(op, opset, domain), opset)
+        schema = native.defs.get_schema(op, opset, domain)
     except (native.defs.SchemaError, TypeError):  # The second is for an opset past 32 bits.
         return None
+    return Schema(schema, opset)
 
 
 class Schema:
@@ -48,7 +49,12 @@ class Schema:
         self._opset = opset
         self._attributes = {name: int(x.type) for name, x in schema.attributes.items()}
         self._required = [name for name, x in schema.attributes.items() if x.required]
-        self._inputs = [(x.name, x.type_str, _dtypes(x.types), x.is_homogeneous) for x in schema.inputs]
+        # An input has its `types` too, but onnx 1.20 cannot give them to Python.
+        allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
+        self._inputs = [
+            (x.name, x.type_str, _dtypes(allowed.get(x.type_str, [x.type_str])), x.is_homogeneous)
+            for x in schema.inputs
+        ]
 
     def check(self, node: Node, items: Sequence[Item | None], attributes: Mapping[str, Attribute]) -> None:
         schema = self._schema

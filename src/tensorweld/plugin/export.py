@@ -18,6 +18,7 @@ from tensorweld.library.tensor import Tensor, where
 from tensorweld.passes.pipeline import optimize
 from tensorweld.passes.rewrite import innermost_first, rewrite
 from tensorweld.passes.status import status_as_result
+from tensorweld.passes.xla import as_specified
 
 LARGE_BYTES: Final = 4096
 
@@ -28,7 +29,8 @@ def export(
     """The graph to print, and the constants that its last parameters stand for."""
     refuse_collectives(graph, "this back end")
     observe("input", graph)
-    graph = rewrite(optimize(status_as_result(graph), observe, exact), _spell_out)
+    graph = rewrite(optimize(status_as_result(graph), observe, exact), as_specified)
+    graph = rewrite(graph, _spell_out)
     graph, weights = _lift_weights(graph)
     observe("export", graph)
     return graph, weights

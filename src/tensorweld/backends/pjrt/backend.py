@@ -46,9 +46,7 @@ def _open() -> tuple[Any, Any, Any, Any]:
         import jax
         from jax.extend.backend import get_backend, get_compile_options
     except ImportError as error:
-        raise DeviceError(
-            f"the pjrt back end needs JAX: {error}", fix="pip install 'tensorweld[pjrt]'"
-        ) from error
+        raise DeviceError(f"the pjrt back end needs JAX: {error}", fix="pip install jax") from error
     try:
         client = get_backend()
     except (RuntimeError, AssertionError) as error:
@@ -56,8 +54,10 @@ def _open() -> tuple[Any, Any, Any, Any]:
     devices = client.local_devices()
     device = devices[choose("pjrt", list(map(str, devices)), os.environ.get(DEVICE_VARIABLE, "").strip())]
     options = get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
-    # Each narrow op must round its result.
-    options.env_option_overrides = [("xla_allow_excess_precision", False)]
+    options.env_option_overrides = [
+        ("xla_allow_excess_precision", False),  # Each narrow op must round its result.
+        ("xla_disable_hlo_passes", "algsimp"),  # Its rules lose NaNs, and ours have already run.
+    ]
     return jax, client, device, options
 
 

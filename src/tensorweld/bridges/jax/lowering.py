@@ -4,10 +4,12 @@ import linecache
 import re
 from typing import Any
 
+import jaxlib
+
 from tensorweld.bridges.jax.internals import Lowering, describe
 from tensorweld.errors import Location, UnsupportedError
 from tensorweld.frontends.source import Source
-from tensorweld.frontends.stablehlo import module_source, parse_module
+from tensorweld.frontends.stablehlo import for_xla, module_source, parse_module
 
 _USER_LINE = re.compile(r"\(from (.+?):([0-9]+)\)")
 
@@ -21,7 +23,9 @@ def lower(traced: Any) -> tuple[Source, Lowering]:
             fix="pass the array, return its new value and donate it",
         )
     try:
-        module = parse_module(lowered.as_text(debug_info=True), f"<StableHLO of {name}>")
+        module = parse_module(
+            for_xla(lowered.as_text(debug_info=True), jaxlib.__version__), f"<StableHLO of {name}>"
+        )
     except UnsupportedError as error:
         where = _user_line(error) or error.where
         if lowering.calls_back:

@@ -6,6 +6,7 @@ from tensorweld.frontends.stablehlo.site import Handlers, Site
 from tensorweld.ir.graph import Value
 from tensorweld.library import bits, normalization, random, windows
 from tensorweld.library.fourier.fft import fft
+from tensorweld.library.tensor import Tensor, is_nan, where
 
 
 def _bitcast(site: Site) -> Value:
@@ -14,7 +15,10 @@ def _bitcast(site: Site) -> Value:
 
 def _reduce_precision(site: Site) -> Value:
     widths = site.integer("exponent_bits"), site.integer("mantissa_bits")
-    return bits.reduce_precision(site.b, site.operand, *widths)
+    reduced = bits.reduce_precision(site.b, site.operand, *widths)
+    if site.scope.module.jaxlib and not widths[1]:  # XLA keeps NaN, though such a format has none.
+        return where(is_nan(x := Tensor(site.b, site.operand)), x, x.wrap(reduced)).value
+    return reduced
 
 
 def _fft(site: Site) -> Value:

@@ -67,6 +67,13 @@ def check(site: Site) -> Sequence[Item]:
     return site.b.node(ops.Check(tuple(failures)), flatten(site.items))
 
 
+def _barrier(site: Site) -> Sequence[Item]:
+    """Our own rewrites are exact, and may cross it. XLA's may not, so they meet an op that does nothing."""
+    if not site.scope.module.jaxlib:
+        return site.items
+    return regroup(site.items, [site.b.add(ops.Reverse(()), x) for x in flatten(site.items)])
+
+
 def pass_through(site: Site) -> Sequence[Item]:
     return site.items
 
@@ -81,7 +88,7 @@ OPS: Handlers = {
     "stablehlo.create_token": lambda site: [()],
     "stablehlo.get_tuple_element": _tuple_element,
     "stablehlo.if": _if,
-    "stablehlo.optimization_barrier": pass_through,
+    "stablehlo.optimization_barrier": _barrier,
     "stablehlo.tuple": lambda site: [tuple(site.items)],
     "stablehlo.while": _while,
     "mhlo.copy": pass_through,

@@ -28,6 +28,7 @@ from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.passes.seeds import share_seed
+from tensorweld.passes.xla import as_xla_runs_it
 
 
 def import_module(module: Module, types: Sequence[TensorType] | None = None) -> Graph:
@@ -42,7 +43,8 @@ def import_module(module: Module, types: Sequence[TensorType] | None = None) -> 
         arguments.insert(
             0, scope.b.full(module.platform, type.dtype if isinstance(type, Tensor) else DType.I32)
         )
-    return share_seed(scope.b.finish(flatten(scope.run_function(entry, arguments))))
+    graph = share_seed(scope.b.finish(flatten(scope.run_function(entry, arguments))))
+    return as_xla_runs_it(graph, module.jaxlib) if module.jaxlib else graph
 
 
 def _argument_types(parameters: Sequence[Parameter], types: Sequence[TensorType] | None) -> list[TensorType]:

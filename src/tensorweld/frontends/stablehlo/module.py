@@ -36,7 +36,10 @@ class Function:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False, weakref_slot=True)
 class Module:
-    """`platform` is the index that an export for several platforms is specialised to."""
+    """A program that JAX would hand to XLA has the version of `jaxlib`, and gets that XLA's answers.
+
+    `platform` is the index that an export for several platforms is specialised to.
+    """
 
     text: str
     functions: dict[str, Function]
@@ -45,6 +48,7 @@ class Module:
     attributes: Attributes
     locs: dict[str, str]
     meshes: dict[str, str]  # The text of each.
+    jaxlib: tuple[int, int] | None = None
     platform: int = 0
 
     @property

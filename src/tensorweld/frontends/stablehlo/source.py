@@ -6,7 +6,7 @@ from tensorweld.frontends.source import GraphSource, Source
 from tensorweld.frontends.stablehlo.importer import import_module
 from tensorweld.frontends.stablehlo.module import Module
 from tensorweld.frontends.stablehlo.origins import TextOrigins
-from tensorweld.frontends.stablehlo.reading import module_text
+from tensorweld.frontends.stablehlo.reading import module_text, parse_module
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import TensorType
 
@@ -29,5 +29,12 @@ class _OpenSource(Source):
     def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
         return import_module(self._module, types)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reopened, (self._module.text, self._module.entry.where.file)
+
     def text(self) -> str:
         return module_text(self._module)
+
+
+def _reopened(text: str, file: str) -> Source:
+    return module_source(parse_module(text, file))

@@ -48,9 +48,7 @@ def jit(
     if not callable(fun):
         raise ArgumentError(f"jit takes a function, but got an object of type {type(fun).__name__}")
     if importlib.util.find_spec("jax") is None:
-        raise UnsupportedError(
-            "tensorweld.jax needs JAX", fix='install it with pip install "tensorweld[jax]"'
-        )
+        raise UnsupportedError("tensorweld.jax needs JAX", fix="install it with `pip install jax`")
     from tensorweld.bridges.jax.function import Jitted
 
     return Jitted(fun, jit_options, options)

@@ -2,9 +2,13 @@
 
 import copy
 import dataclasses
+import pickle
 import runpy
+import subprocess
+import sys
 import warnings
 
+import cloudpickle
 import numpy as np
 import pytest
 from samples import ROOT
@@ -112,6 +116,69 @@ def test_settings_that_change_tracing_are_noticed():
         add(np.ones((2, 2)), np.ones(2))
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: jax.threefry_partitionable(False),
+        lambda: jax.default_matmul_precision("F16_F16_F16"),
+    ],
+)
+def test_settings_that_change_results_are_followed(setting):
+    def f(seed, x):
+        return jax.random.bits(jax.random.key(seed), (3,)), x @ x
+
+    ours, arguments = jit(f, backend="reference"), (1, np.float32([[1.001, 0], [0, 1]]))
+    before = ours(*arguments)
+    with setting():
+        assert_same(after := ours(*arguments), jax.jit(f)(*arguments))
+    assert not all(map(np.array_equal, before, after))
+
+
+def test_clearing_jaxs_caches_traces_again():
+    scale = [1]
+    f = jit(lambda x: x * scale[0], backend="reference")
+    assert f(1) == 1
+    scale[0] = 2
+    assert f(1) == 1
+    jax.clear_caches()
+    assert f(1) == 2
+
+
+def test_a_reused_key_is_caught_if_jax_is_told_to():
+    f = jit(jax.random.bits, backend="reference")
+    with jax.debug_key_reuse(True), pytest.warns(RuntimeWarning, match="XLA runs bits"):
+        f(key := jax.random.key(0))
+        with pytest.raises(jax.errors.KeyReuseError):
+            f(key)
+
+
+def element(x, at):
+    return x[at]
+
+
+@pytest.mark.parametrize("module", [pickle, cloudpickle])
+def test_a_function_pickles_with_its_options(module):
+    f = jit(element, static_argnums=1, backend="reference")
+    for _ in range(2):
+        copied = module.loads(module.dumps(f))
+        assert copied is not f
+        assert copied(ramp(5), 3) == f(ramp(5), 3) == 3
+
+
+def test_a_decorated_function_reaches_a_worker(tmp_path):
+    (script := tmp_path / "script.py").write_text("""if True:
+        import multiprocessing, cloudpickle, tensorweld.jax
+
+        @tensorweld.jax.jit(backend="reference")
+        def double(x):
+            return x * 2
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(double(1), *pool.map(double, [2]), cloudpickle.loads(cloudpickle.dumps(double))(3))""")
+    assert subprocess.check_output([sys.executable, script], text=True) == "2 4 6\n"
+
+
 def test_methods():
     @dataclasses.dataclass(frozen=True)
     class Scale:
@@ -163,7 +230,9 @@ def test_donation_spares_memory_that_is_shared(increment, ours):
 
     view = np.asarray(x := fresh())
     np.testing.assert_array_equal([increment(x, one) - 1, view], [np.arange(N)] * 2)
-    np.testing.assert_array_equal(increment(x := fresh(), x), np.arange(N) * 2)
+    with pytest.raises(tw.TensorweldError, match="x is donated, and is also passed"):
+        increment(x := fresh(), x)
+    assert not x.is_deleted()
     slow = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, y: jnp.maximum(jnp.sin(y) - 1, x), x))
     slow(one)
     queued = slow(x := fresh())

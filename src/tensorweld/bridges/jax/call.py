@@ -1,5 +1,6 @@
 """A JAX function compiled for one kind of call."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from tensorweld.bridges.jax import donation, internals
 from tensorweld.bridges.jax.lowering import lower
 from tensorweld.driver.settings import check_settings
 from tensorweld.driver.variant import make_variant
+from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array
 
 
@@ -18,7 +20,7 @@ class Call:
 
     def __init__(self, traced: Any, leaves: list[Any], options: Mapping[str, Any]) -> None:
         source, lowering = lower(traced)
-        self._constants = lowering.constants
+        self._constants, self._names = lowering.constants, source.names
         leaves = self._constants + leaves
         offered = [False] * len(self._constants) + [x.donated for x in jax.tree.leaves(traced.args_info)]
         pairs = zip(lowering.kept, source.parameters, strict=True)
@@ -39,6 +41,8 @@ class Call:
     def __call__(self, leaves: list[Any]) -> Any:
         if self._constants:
             leaves = self._constants + leaves
+        if self._donated:
+            self._check_donated_once(leaves)
         # Reading an array waits for it. The others are read before any is claimed, as they may share memory.
         arrays = [export(leaves[at]) for at, export in self._inputs]
         if self._donated:
@@ -47,6 +51,18 @@ class Call:
                 arrays[position] = array
         results = self._run(*arrays)
         return self._unflatten([convert(x) for convert, x in zip(self._outputs, results, strict=False)])
+
+    def _check_donated_once(self, leaves: list[Any]) -> None:
+        used = [id(leaves[at]) for at, _ in self._inputs]
+        if len(set(used)) == len(used):
+            return
+        counts = Counter(used)
+        for position in self._donated:
+            if counts[used[position]] > 1 and isinstance(leaves[self._inputs[position][0]], jax.Array):
+                raise ArgumentError(
+                    f"the array {self._names[position]} is donated, and is also passed as another argument",
+                    fix="pass a copy, as jax.jit also requires",
+                )
 
 
 def _is_key(x: Any) -> bool:

@@ -12,9 +12,10 @@ import jax
 
 from tensorweld.api import Program
 from tensorweld.bridges.jax.call import Call
-from tensorweld.bridges.jax.internals import ArrayImpl, is_untransformed, trace_context
+from tensorweld.bridges.jax.internals import ArrayImpl, is_untransformed, register_cache, trace_context
 from tensorweld.bridges.jax.lowering import lower
 from tensorweld.driver.notices import warn
+from tensorweld.driver.pickling import Picklable, reduce_wrapper
 from tensorweld.errors import ArgumentError
 
 MAX_CALLS: Final = 256  # Past this many kinds of call, the oldest is dropped.
@@ -23,22 +24,24 @@ _tracing = contextvars.ContextVar("tracing", default=False)
 _flatten = jax.tree_util.default_registry.flatten
 
 
-class Jitted:
+class Jitted(Picklable):
     def __init__(
         self, function: Callable[..., Any], jit_options: Mapping[str, Any], options: Mapping[str, Any]
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name = getattr(function, "__name__", "the function")
         self._jitted = jax.jit(function, **jit_options)
-        self._options = options
+        self._jit_options, self._options = jit_options, options
         numbers, names = jit_options["static_argnums"], jit_options["static_argnames"]
         self._static = _static_arguments(function, numbers, names)
         self._calls: dict[object, Call] = {}
         self._warned = False
+        register_cache(self, "tensorweld.jax.jit")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         config = jax.config
-        if not is_untransformed() or config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
+        is_debugging = config.jax_debug_nans or config.jax_debug_infs or config.jax_debug_key_reuse
+        if not is_untransformed() or config.jax_disable_jit or is_debugging:
             return self._leave_to_jax(args, kwargs)
         dynamic, static = self._split(args, kwargs) if self._static else ((args, kwargs), ())
         leaves, tree = _flatten(dynamic)
@@ -71,8 +74,15 @@ class Jitted:
 
     def clear_cache(self) -> None:
         """Drops the compiled code, so that the next call traces the function again."""
-        self._calls.clear()
+        self.cache_clear()
         self._jitted.clear_cache()
+
+    def cache_clear(self) -> None:
+        """What `jax.clear_caches` calls."""
+        self._calls.clear()
+
+    def __reduce__(self) -> Any:
+        return reduce_wrapper(self, Jitted, self._jit_options, self._options)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -99,7 +109,7 @@ class Jitted:
         if not (self._warned or _tracing.get() or jax.config.jax_disable_jit):
             self._warned = True
             if is_untransformed():
-                warn(f"XLA runs {self._name}, not tensorweld, while jax_debug_nans or jax_debug_infs is on")
+                warn(f"XLA runs {self._name}, not tensorweld, while a jax_debug_* check is on")
             else:
                 warn(
                     f"XLA runs {self._name}, not tensorweld, when it is called under a JAX transformation; "

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, core
+from jax._src import config, core, util
 from jaxlib import _jax
 
 from tensorweld.ir.types import Array
@@ -15,6 +15,8 @@ is_untransformed: Callable[[], bool] = core.trace_state_clean
 trace_context: Callable[[], object] = config.trace_context
 # JAX lets go of the NumPy arrays behind deleted buffers only now and then. This makes it do so.
 release_deleted: Callable[[], None] = _jax.collect_garbage
+# `jax.clear_caches` calls the `cache_clear` of each object that is given to this, while it lives.
+register_cache: Callable[[object, str], None] = util.register_cache
 
 
 class Lowering(NamedTuple):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,6 +192,15 @@ def test_the_files_of_two_exports_are_not_mixed(tmp_path, monkeypatch):
     before_read(monkeypatch, 3, lambda: [(tmp_path / "new" / x).replace(tmp_path / "old" / x) for x in "ab"])
     with pytest.raises(tw.TensorweldError, match="old/a has changed"):
         tw.load(tmp_path / "old" / "model.onnx")
+
+
+def test_text_that_is_written_while_it_is_read_is_refused(tmp_path, monkeypatch):
+    path, read = tmp_path / "model.txt", Path.read_bytes
+    path.write_text(str(load_model(model("g (float[2] x) => (y) { y = Neg(x) }"))))
+    assert repr(tw.load(path)) == "<tensorweld.Program(x: f32[2])>"
+    monkeypatch.setattr(Path, "read_bytes", lambda self: (read(self), self.write_text("// Again"))[0])
+    with pytest.raises(tw.TensorweldError, match="has changed"):
+        tw.load(path)
 
 
 @SAVERS

@@ -62,10 +62,9 @@ def _quantize(site: Site) -> Tensor:
     zero = _zero_point(site, 2)
     zero = None if zero is None else _expanded(site, zero)
     if dtype.is_integer:
-        # NaN gives the least integer, as in ONNX Runtime.
-        return to_integers(
-            t.where(t.is_nan(scaled), -math.inf, scaled) if dtype.is_signed else scaled, zero, dtype
-        )
+        levels = t.round_even(scaled) if zero is None else t.round_even(scaled) + zero.astype(scaled.dtype)
+        # NaN gives the least integer, as in ONNX Runtime. Passes need the rounding next to the division.
+        return (t.where(t.is_nan(levels), -math.inf, levels) if dtype.is_signed else levels).astype(dtype)
     if zero is not None:
         scaled += zero.astype(scaled.dtype)
     if dtype.saturates:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Final
 
+import xxhash
+
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.frontends.onnx import elementwise, movement
 from tensorweld.frontends.onnx.contributed import DOMAIN
@@ -12,7 +14,7 @@ from tensorweld.frontends.onnx.layers.operands import ranked, shaped, wide
 from tensorweld.frontends.onnx.site import Site, Table
 from tensorweld.frontends.packing import unpack
 from tensorweld.ir import ops
-from tensorweld.ir.types import Array, DType
+from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.library.arrays import broadcast_to, matmul, move_axis
 from tensorweld.library.quantization import to_integers
 from tensorweld.library.tensor import Tensor
@@ -118,7 +120,11 @@ def _unpacked(x: Tensor, rows: int, count: int, bits: int) -> Tensor:
         raise UnsupportedError(
             "packed weights and zero points must be initializers of the graph that uses them"
         )
-    return x.wrap(x.b.add(ops.Constant.on_demand(partial(_fields, op, rows, count, bits))))
+    type, digest = (
+        TensorType(DType.U4, (rows, count)),
+        xxhash.xxh3_128_digest(b"%d-bit %b" % (bits, op.digest)),
+    )
+    return x.wrap(x.b.add(ops.Constant(type, digest, partial(_fields, op, rows, count, bits))))
 
 
 def _fields(packed: ops.Constant, rows: int, count: int, bits: int) -> Array:

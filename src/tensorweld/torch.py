@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
     raise UnsupportedError("tensorweld.torch needs PyTorch", fix="run `pip install torch`") from error
 
 from tensorweld.bridges.torch.capture import capture
-from tensorweld.bridges.torch.graph import LEFT_TO_PYTORCH
+from tensorweld.bridges.torch.fallback import LEFT_TO_PYTORCH
 from tensorweld.bridges.torch.options import check_options
 
 __all__ = ["backend", "left_to_pytorch"]

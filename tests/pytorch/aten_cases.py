@@ -1,5 +1,7 @@
 """Calls of every ATen op that has a handler. Each group is a function of `Inputs`, and gives tensors."""
 
+import functools
+import itertools
 import math
 import operator
 from types import SimpleNamespace
@@ -148,6 +150,8 @@ def promotion(a):
     yield from (
         a.edges[:10].to(dtype) for dtype in (torch.uint8, torch.int8, torch.int16, torch.int64, torch.half)
     )
+    yield from (a.edges.to(dtype) for dtype in (torch.uint8, torch.int16, torch.int32, torch.int64))
+    yield from (1e5 - a.edges.half() * 60, 1e5 ** a.edges.half(), a.edges.half() * 1e5)
     yield torch.ops.prims.convert_element_type(a.x, torch.float64)
 
 
@@ -217,6 +221,7 @@ def movement(a):
     yield from (x.new_zeros(2), x.new_ones(2), x.new_full((2,), 5), torch.linspace(0, 1, 5), torch.eye(3))
     for blank in (torch.empty(2), torch.empty_like(x), x.new_empty(2), torch.empty_strided((2, 2), (1, 5))):
         yield aten.fill(blank, 1)
+    yield aten.fill(torch.empty_permuted((2, 3), (1, 0)), 1)
     yield aten.fill(x.new_empty_strided((2, 2), (1, 2)), 1)
     yield from (torch.arange(5), torch.arange(2, 6), torch.arange(1, 0, -0.1, dtype=x.dtype))
     yield torch.ops.prims.iota(4, start=1, step=2, dtype=torch.int32, device="cpu", requires_grad=False)
@@ -290,6 +295,9 @@ def reductions(a):
         a.cube.var(correction=0),
         *torch.var_mean(a.cube, (0, -1), keepdim=True),
         a.x.std(),
+        *torch.std_mean(a.cube, 1),
+        (a.x * 1e25).std() / 1e25,
+        (a.x * 1e-25).std() * 1e25,
     )
     yield from (torch.linalg.vector_norm(a.cube, order, -1) for order in (0, 1, 2, 3, math.inf, -math.inf))
     yield from (
@@ -413,8 +421,39 @@ def transformers(a):
 
 
 @group
+def resampling(a):
+    spoiled = torch.where(a.image.abs() > 2.2, a.image.sqrt() * math.inf, a.image)  # NaNs and infinities.
+    last = a.image.contiguous(memory_format=torch.channels_last)
+    smooth = ((a.cube, "linear"), (spoiled, "bilinear"), (a.volume, "trilinear"), (spoiled, "bicubic"))
+    nearest = itertools.product((a.cube, spoiled, last, a.volume), ("nearest", "nearest-exact"))
+    # These leave the last axis at its size, double it, and shrink it.
+    for (x, mode), scale in itertools.product((*smooth, *nearest), (1.15, 2.15, 0.7)):
+        scales = (1.5, 2.0, scale)[2 - x.dim() :]
+        yield from with_gradients(functools.partial(F.interpolate, scale_factor=scales, mode=mode), x)
+    for x, mode in smooth:
+        yield from with_gradients(functools.partial(F.interpolate, size=9, mode=mode, align_corners=True), x)
+    yield F.interpolate(
+        a.cube[None], scale_factor=(50.0, 1.2)
+    )  # PyTorch has another kernel for large results.
+    spoiled = F.pad(spoiled, (1, 0), value=math.nan)  # The first pixel stands in for those outside.
+    grid = torch.cat([a.volume.flatten()[:146], a.edges[:9], a.edges[-5:]]).view(2, 8, 5, 2)
+    for options in itertools.product(("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")):
+        yield from (F.grid_sample(spoiled, grid, *options, corners) for corners in (False, True))
+
+
+@group
 def decomposed(a):
-    yield from (F.interpolate(a.image, scale_factor=1.5, mode=mode) for mode in ("nearest", "bilinear"))
+    wild, labels = a.edges.view(3, 5), torch.tensor([[3, 1, -1, 0], [0, 0, 2, 1], [-1, 2, 2, 2]])
+    yield from (a.x.index_fill(1, -a.index, 7), a.x.index_fill(0, a.index - 3, a.scalar))
+    yield F.max_unpool2d(*F.max_pool2d(a.image, 2, return_indices=True), 2)
+    yield F.max_unpool3d(*F.max_pool3d(a.volume, 2, return_indices=True), 2, output_size=(4, 5, 4))
+    yield from with_gradients(lambda x: F.multilabel_margin_loss(x, labels), a.x)
+    yield from with_gradients(lambda x: F.multi_margin_loss(x, a.index, 2, 0.7, a.row, reduction="none"), a.x)
+    yield from (F.multi_margin_loss(wild, a.index), F.multi_margin_loss(a.row, a.index[0], reduction="none"))
+    yield from with_gradients(lambda x: F.smooth_l1_loss(x, x.detach().flip(0), reduction="none"), a.edges)
+    yield from with_gradients(lambda x: F.soft_margin_loss(x, a.y), a.x)
+    yield F.soft_margin_loss(a.x.half() * 20, a.y.half().sign(), reduction="none")
+    yield from (F.binary_cross_entropy(a.x.sigmoid(), a.y.sigmoid()), torch.isin(a.edges, a.edges[-3:]))
     yield from with_gradients(lambda x: F.cross_entropy(x, a.index), a.x)
     yield from with_gradients(lambda x: F.gelu(x).tanh()[1:, 0] + x.sigmoid().mean(), a.x)
     yield from (F.pixel_shuffle(a.image, 2), F.normalize(a.x), a.x.lerp(a.y, 0.3), a.edges.nan_to_num())

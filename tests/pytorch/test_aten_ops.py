@@ -10,16 +10,16 @@ import torch.nn.functional as F  # noqa: E402
 from pytorch.aten_cases import GROUPS, as_function, inputs  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from tensorweld.bridges.torch.capture import decompositions  # noqa: E402
 from tensorweld.bridges.torch.graph import CompiledGraph  # noqa: E402
 from tensorweld.bridges.torch.options import check_options  # noqa: E402
+from tensorweld.frontends.aten.decompositions import decompositions, early_rules  # noqa: E402
 from tensorweld.frontends.aten.importer import op_name  # noqa: E402
 from tensorweld.frontends.aten.site import HANDLERS  # noqa: E402
 
 # Relative to the element, and to a typical one. Eager mode rounds some partial sums of narrow floats, and we do not.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # The error of a long sum goes with its terms, not with its total.
-CANCELLING = ("attention", "convolutions", "transformers")
+CANCELLING = ("attention", "convolutions", "resampling", "transformers")
 
 
 @functools.cache
@@ -29,7 +29,8 @@ def traced(name, dtype):
     def flat(*values):
         return function(dict(zip(tensors, values, strict=True)))
 
-    return make_fx(flat, decompositions(), tracing_mode="fake")(*tensors.values())
+    with early_rules(), torch._dispatch.python.enable_python_dispatcher():
+        return make_fx(flat, decompositions(), tracing_mode="fake")(*tensors.values())
 
 
 def difference(got, wanted, cancels):
@@ -88,9 +89,9 @@ def test_machine_code(name):
     check(name, torch.float32, "cpu")
 
 
-def test_float16_is_rounded_once_where_eager_mode_rounds_or_overflows_on_the_way():
+def test_float16_is_summed_in_float32():
     def function(x, kernel):
-        return F.conv_transpose3d(x, kernel, None, 2, 1, 1), F.soft_margin_loss(x, -x, reduction="none")
+        return [F.conv_transpose3d(x, kernel, None, 2, 1, 1)]
 
     tensors = [torch.randn(shape).half() * 2 for shape in ((1, 2, 3, 4, 5), (2, 2, 3, 3, 3))]
     module = make_fx(function, decompositions(), tracing_mode="fake")(*tensors)

@@ -1,42 +1,133 @@
-"""Has AOTAutograd turn a graph from Dynamo into forward and backward graphs of ATen ops."""
+"""Has AOTAutograd turn a graph from Dynamo into forward and backward graphs of ATen ops.
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+That is right only if eager mode accepts each call in it, and no input that it writes to overlaps another.
+Otherwise the graph from Dynamo is run as it is, which is eager mode, errors included.
+"""
+
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._dynamo.exc import TorchDynamoException
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import default_partition
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from tensorweld.bridges.torch.fallback import Reporter
 from tensorweld.bridges.torch.graph import CompiledGraph
 from tensorweld.bridges.torch.options import Options
+from tensorweld.bridges.torch.overlaps import Overlaps, arrangement
 from tensorweld.bridges.torch.partition import WRITE
+from tensorweld.bridges.torch.rehearsal import Findings, Rehearsal, is_alias, name_of
+from tensorweld.driver.specialise import MAX_SPECIALISATIONS
+from tensorweld.frontends.aten.decompositions import decompositions, early_rules
 from tensorweld.frontends.aten.importer import FxNode
-from tensorweld.frontends.aten.site import HANDLERS
+from tensorweld.frontends.aten.types import SYMBOLIC, Sizes
 
-# Beyond those that lead to Core ATen.
-_ALSO_DECOMPOSED: Final = """
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    grid_sampler_2d permute_copy replication_pad1d_backward replication_pad2d_backward view_copy
-    upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d
-"""
-
-
-@functools.cache
-def decompositions() -> Mapping[Any, Callable[..., Any]]:
-    """PyTorch's, for the ops that we lack. Random ops stay whole, so that they draw what eager mode draws."""
-    extra = [functools.reduce(getattr, name.split("."), torch.ops.aten) for name in _ALSO_DECOMPOSED.split()]
-    table = _core_aten_decompositions_post_autograd() | get_decompositions(extra)
-    return {
-        op: decompose
-        for op, decompose in table.items()
-        if op.name() not in HANDLERS and torch.Tag.nondeterministic_seeded not in op.tags
-    }
+# Of the functions that can fail on the values of an integer operand.
+_FALLIBLE: Final = re.compile(
+    "etitem|index|gather|scatter|take|put|embedding|one_hot|unpool|loss|entropy|div|mod|rem"
+)
+_OVERLAP: Final = {"a whole graph": "it writes to an input that overlaps itself or another"}
 
 
 def capture(module: Any, examples: Sequence[Any], options: Options) -> Any:
+    return torch.compiler.disable(_Captured(module, examples, options).__call__)
+
+
+class _Captured:
+    def __init__(self, module: Any, examples: Sequence[Any], options: Options) -> None:
+        values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        self._symbols = {at: x.node for at, x in enumerate(values) if isinstance(x, SYMBOLIC)}
+        self._rehearsal, self._reporter = Rehearsal(module), Reporter(options)
+        self._plans: dict[tuple[float, ...], tuple[Findings, Overlaps]] = {}
+        findings = self._rehearse([symbol.hint for symbol in self._symbols.values()])
+        _LazyGraphModule.force_recompile(module)
+        self._eager = module.forward
+        _amend(module, self._rehearsal)
+        self._compiled: Callable[..., Any] = self._eager
+        self._written: set[int] | None = set()
+        self._untraceable = findings.untraceable
+        try:
+            if not self._untraceable:
+                self._compiled, self._written = _traced(module, examples, options)
+        except TorchDynamoException:  # Such as a request to trace again.
+            raise
+        except Exception as error:
+            problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            self._untraceable = {"a whole graph": f"PyTorch cannot trace it ({problem})"}
+        self._arrangement = arrangement(examples) if self._written is None else None
+
+    def _rehearse(self, numbers: Sequence[Any]) -> Findings:
+        known = zip(self._symbols.values(), numbers, strict=True)
+        return self._rehearsal.run(Sizes({symbol.expr: x for symbol, x in known if x is not None}))
+
+    def __call__(self, *arguments: Any) -> Any:
+        numbers = tuple([arguments[at] for at in self._symbols])
+        findings, overlaps = self._plans.get(numbers) or self._plan(numbers, arguments)
+        if findings.is_rejected:
+            results = self._eager(*arguments)
+            findings.is_rejected = False  # It was only the stand-ins' values that eager mode rejected.
+            return results
+        if untraceable := self._untraceable or findings.untraceable:
+            self._reporter.report(untraceable)
+        elif overlaps.are_found(arguments) or (
+            self._arrangement and arrangement(arguments) != self._arrangement
+        ):
+            self._reporter.tell(_OVERLAP)
+        else:
+            return self._compiled(*arguments)
+        return self._eager(*arguments)
+
+    def _plan(self, numbers: tuple[float, ...], arguments: Sequence[Any]) -> tuple[Findings, Overlaps]:
+        plan = self._rehearse(numbers), Overlaps(arguments, self._written or ())
+        self._plans = dict([*self._plans.items(), (numbers, plan)][-MAX_SPECIALISATIONS:])
+        return plan
+
+
+def _amend(module: Any, rehearsal: Rehearsal) -> None:
+    """Has each call in the graph lay out its results as in eager mode, and fail even if they are unused."""
+    reached = set(module.graph.find_nodes(op="output"))
+    for node in reversed(module.graph.nodes):
+        if not reached.isdisjoint(node.users):
+            reached.add(node)
+    for node, function in rehearsal.functions.items():
+        is_kept = node.graph is module.graph and node not in reached and _can_fail(node, function)
+        if is_kept or not is_alias(node):
+            node.op, node.target = "call_function", _amended(function, rehearsal, is_kept)
+    for each in module.modules():
+        if isinstance(each, torch.fx.GraphModule):
+            each.recompile()
+
+
+def _can_fail(node: FxNode, function: Callable[..., Any]) -> bool:
+    operands = filter(torch.is_tensor, (x.meta.get("example_value") for x in node.all_input_nodes))
+    has_integers = any(not x.is_floating_point() and x.dtype != torch.bool for x in operands)
+    return has_integers and bool(_FALLIBLE.search(name_of(function)))
+
+
+def _amended(function: Callable[..., Any], rehearsal: Rehearsal, is_kept: bool) -> Callable[..., Any]:
+    def amended(*arguments: Any, **options: Any) -> Any:
+        result = function(*arguments, **options)
+        if not is_kept:
+            return rehearsal.laid_out(function, (arguments, options), result)
+        if torch.is_tensor(x := arguments[0] if result is None else result):
+            torch.ops.aten._assert_async.msg(x.detach().unsqueeze(0)[:0].all(), "")  # It reads nothing.
+        return result
+
+    return amended
+
+
+def _traced(
+    module: Any, examples: Sequence[Any], options: Options
+) -> tuple[Callable[..., Any], set[int] | None]:
+    """The compiled function, and the inputs that it writes to, or None if it merged some that overlap."""
+    inputs: list[Any] = []
+    written: set[int] = set()
+
     def for_training(graph: Any, _: object) -> Any:
+        inputs.extend(torch._guards.TracingContext.get().fw_metadata.input_info)
         return CompiledGraph(graph, options)
 
     def for_backward(graph: Any, _: object) -> Any:
@@ -46,26 +137,40 @@ def capture(module: Any, examples: Sequence[Any], options: Options) -> Any:
         return call
 
     def for_inference(graph: Any, _: object) -> Any:
+        inputs.extend(torch._guards.TracingContext.get().fw_metadata.input_info)
         return CompiledGraph(graph, options, _weights(graph) if options.freeze else ())
 
-    compiled = aot_module_simplified(
-        module,
-        examples,
-        fw_compiler=for_training,
-        bw_compiler=torch.compiler.disable(for_backward),
-        inference_compiler=for_inference,
-        decompositions=dict(decompositions()),
-        keep_inference_input_mutations=True,
-    )
-    return torch.compiler.disable(compiled)
+    def partition(joint: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Only here can the writes of the backward pass be seen before it runs."""
+        primals = [x for x in joint.graph.find_nodes(op="placeholder") if x.name.startswith("primals")]
+        written.update(at for at, node in enumerate(primals) if _is_written(node))
+        return default_partition(joint, *arguments, **keywords)
+
+    with early_rules():
+        compiled = aot_module_simplified(
+            module,
+            examples,
+            fw_compiler=for_training,
+            bw_compiler=torch.compiler.disable(for_backward),
+            inference_compiler=for_inference,
+            partition_fn=partition,
+            decompositions=dict(decompositions()),
+            keep_inference_input_mutations=True,
+        )
+    if len(inputs) < len(examples):
+        return compiled, None
+    return compiled, written | {at for at, x in enumerate(inputs) if x.mutates_data}
 
 
 def _weights(module: Any) -> list[int]:
     """The positions of the parameters and buffers that are worth freezing."""
-    context = torch._guards.TracingContext.try_get()
-    static = set(context.fw_metadata.static_input_indices) if context and context.fw_metadata else set()
+    static = set(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
     placeholders = module.graph.find_nodes(op="placeholder")
     return [at for at, node in enumerate(placeholders) if at in static and _is_worth_freezing(node)]
+
+
+def _is_written(node: FxNode) -> bool:
+    return any(user.target is WRITE and user.args[0] is node for user in node.users)
 
 
 def _is_worth_freezing(node: FxNode) -> bool:
@@ -76,6 +181,6 @@ def _is_worth_freezing(node: FxNode) -> bool:
         and example.device.type == "cpu"
         and example.layout == torch.strided
         and all(isinstance(size, int) for size in (*example.shape, *example.stride()))
-        and not any(user.target is WRITE and user.args[0] is node for user in node.users)
+        and not _is_written(node)
         and not all(user.target is torch.ops.aten.embedding.default for user in node.users)
     )

@@ -1,25 +1,23 @@
 """A graph from AOTAutograd, specialised for each set of sizes and weights that it is called with."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from tensorweld.bridges.torch.fallback import Reporter
 from tensorweld.bridges.torch.freezing import Freezer, Snapshot
 from tensorweld.bridges.torch.options import Options
 from tensorweld.bridges.torch.partition import Partition
 from tensorweld.bridges.torch.stitching import stitch
 from tensorweld.driver.notices import warn
 from tensorweld.driver.specialise import MAX_SPECIALISATIONS, WARN_AT_COMPILATION
-from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.aten.importer import FxNode, location, op_name
 from tensorweld.frontends.aten.types import SYMBOLIC, Sizes
 from tensorweld.runtime.locks import ProcessLock
-
-LEFT_TO_PYTORCH: Final[dict[str, str]] = {}  # The reason for each op, over the whole process.
 
 _Finder = Callable[[Sequence[Any]], float]
 
@@ -41,7 +39,7 @@ class CompiledGraph:
         self._freezer = Freezer(weights)
         self._clock = itertools.count()
         self._seen: set[tuple[float, ...]] = set()
-        self._reported: set[str] = set()
+        self._reporter = Reporter(options)
         self._lock = ProcessLock()
 
     def __call__(self, boxed: list[Any]) -> Any:
@@ -66,7 +64,8 @@ class CompiledGraph:
     def _stitched(self, snapshot: Snapshot, numbers: tuple[float, ...]) -> Callable[..., Any]:
         sizes = Sizes(dict(zip(self._finders, numbers, strict=True)), self._options.shared.backend)
         partition = Partition(self._module.graph, sizes)
-        self._report(partition.refused)
+        reasons = {op_name(node): reason for node, reason in partition.refused.items()}
+        self._reporter.report(reasons, next(map(location, partition.refused), None))
         self._note(numbers)
         return stitch(self._module, partition, snapshot.positions, sizes, self._options)
 
@@ -80,18 +79,6 @@ class CompiledGraph:
                 f"tensorweld has compiled this graph for {len(self._seen)} sets of sizes ({listing}); "
                 "pad the inputs to a few fixed ones"
             )
-
-    def _report(self, refused: Mapping[FxNode, str]) -> None:
-        reasons = {op_name(node): reason for node, reason in refused.items()}
-        if reasons.keys() <= self._reported:
-            return
-        listing = "; ".join(f"{name}, as {reason}" for name, reason in reasons.items())
-        if not self._options.fallback:
-            fix = 'to run such ops in PyTorch, leave out the option "fallback"'
-            raise UnsupportedError(f"cannot compile {listing}", where=location(next(iter(refused))), fix=fix)
-        self._reported.update(reasons)
-        LEFT_TO_PYTORCH.update(reasons)
-        warn(f"tensorweld leaves these ops to PyTorch: {listing}")
 
 
 def _finders(placeholders: Sequence[FxNode]) -> dict[Any, _Finder]:

@@ -1,6 +1,7 @@
 """Compiles a run of ops, and calls it on PyTorch's tensors with no copies."""
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Final
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
+from tensorweld.bridges.torch.fallback import Reporter, interpret
 from tensorweld.bridges.torch.options import Options
 from tensorweld.bridges.torch.partition import WRITE
 from tensorweld.bridges.torch.tensors import (
@@ -23,7 +25,8 @@ from tensorweld.bridges.torch.tensors import (
 )
 from tensorweld.driver.notices import warn
 from tensorweld.driver.variant import make_variant
-from tensorweld.frontends.aten.importer import FxNode, Importer
+from tensorweld.errors import BadIndexError, BadValueError
+from tensorweld.frontends.aten.importer import FxNode, Importer, op_name
 from tensorweld.frontends.aten.layouts import Layout
 from tensorweld.frontends.aten.site import convert
 from tensorweld.frontends.aten.types import Sizes
@@ -36,6 +39,14 @@ from tensorweld.library.tensor import Tensor, where
 _COPIED_BYTES: Final = 4096  # Smaller weights are copied at once. Larger ones are read when they are packed.
 
 _Call = Callable[[Sequence[TorchTensor]], list[TorchTensor]]
+
+
+class TorchIndexError(BadIndexError, RuntimeError):
+    """Eager mode raises an IndexError for some ops, and a RuntimeError for others."""
+
+
+class TorchValueError(BadValueError, RuntimeError):
+    """Eager mode raises a RuntimeError."""
 
 
 class Segment:
@@ -69,12 +80,23 @@ class Segment:
         return call(tensors)
 
     def _compile(self, tensors: Sequence[TorchTensor]) -> _Call:
+        traced = [(x.meta["val"].dtype, self.sizes.shape(x.meta["val"].shape)) for x in self.inputs]
+        for node, x, type in zip(self.inputs, tensors, traced, strict=True):
+            if (x.dtype, x.shape) != type:
+                source = op_name(node.args[0] if node.target is operator.getitem else node)
+                problem = f"it gives {x.dtype}{list(x.shape)} where PyTorch traced {type[0]}{list(type[1])}"
+                Reporter(self.options).tell({f"those after {source}": problem})
+                return self._interpret
         try:
             return _Compilation(self, tensors).finish()
         except ChangedWeightError:
             warn("a weight changed while tensorweld compiled it in, so for now it is read at each call")
             self.passed = list(range(len(self.inputs)))
             return _Compilation(self, tensors).finish()
+
+    def _interpret(self, tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
+        values = interpret(self.nodes, dict(zip(self.inputs, tensors, strict=True)), self.sizes)
+        return [values[node] for node in self.outputs]
 
 
 class _Compilation(Importer):
@@ -155,7 +177,11 @@ class _Compilation(Importer):
 
         def call(tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
             arrays = read(tensors if len(passed) == len(tensors) else [tensors[at] for at in passed])
-            results = native(*arrays)
+            try:
+                results = native(*arrays)
+            except (BadIndexError, BadValueError) as error:
+                kind = TorchIndexError if isinstance(error, IndexError) else TorchValueError
+                raise kind(error.problem, where=error.where, fix=error.fix) from None
             for (at, parameter, is_alias), result in zip(writes, results[len(wrappers) :], strict=True):
                 if on_gpu:
                     _write_back(tensors[at], result)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Final
 
 import torch
 
@@ -11,6 +11,9 @@ from tensorweld.bridges.torch.partition import WRITE, Partition, Run
 from tensorweld.bridges.torch.segment import Segment
 from tensorweld.frontends.aten.importer import FxNode, is_number
 from tensorweld.frontends.aten.types import Sizes
+
+# Tracing makes these of a reshape if the strides that it predicts allow. An op in PyTorch may give others.
+_RESHAPES: Final = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 def stitch(
@@ -28,6 +31,8 @@ def stitch(
         """Views and attributes are made when they are first needed."""
         if node not in made:
             made[node] = graph.node_copy(node, copy)
+            if node.target in _RESHAPES:
+                made[node].target = torch.ops.aten.reshape.default
         return made[node]
 
     for step in partition.steps:

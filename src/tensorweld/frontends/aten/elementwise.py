@@ -66,7 +66,6 @@ _FORMULAS: Final[Mapping[str, _Formula]] = {
     "fmin": lambda x, y: t.where(t.is_nan(x) | (y < x), y, x),
     "mul.Tensor mul.Scalar": operator.mul,
     "div.Tensor div.Scalar true_divide.Tensor": operator.truediv,
-    "pow.Tensor_Tensor pow.Scalar": operator.pow,
     "prims::fma": lambda x, y, z: x * y + z,
     "bitwise_not": operator.invert,
     "bitwise_and.Tensor bitwise_and.Scalar": operator.and_,
@@ -82,7 +81,7 @@ _FORMULAS: Final[Mapping[str, _Formula]] = {
     "silu": lambda x: x * t.logistic(x),
     "relu": lambda x: t.maximum(x, 0),
     "leaky_relu": lambda x, slope: t.where(x > 0, x, x * slope),
-    "elu": lambda x, alpha, scale, inner: t.where(x > 0, x * scale, t.expm1(x * inner) * (alpha * scale)),
+    "elu": lambda x, alpha, scale, inner: t.where(x >= 0, x * scale, t.expm1(x * inner) * (alpha * scale)),
     "threshold_backward": lambda grad, x, threshold: t.where(x <= threshold, 0, grad),
 }
 # They give booleans, from operands of any type.
@@ -127,13 +126,26 @@ def scaled(s: Site, x: Operand, factor: float) -> Tensor:
     return s.wide(x) if factor == 1 else s.wide(x) * s.wide(factor)
 
 
+def _rounded(s: Site, *operands: Operand) -> list[Operand]:
+    """On the CPU, only a factor or a divisor that is a number keeps more than the result's precision."""
+    return [s.tensor(x, s.dtype) if s.is_on_cpu else x for x in operands]
+
+
+@handles("pow.Tensor_Tensor pow.Scalar")
+def _general_power(s: Site, *operands: Operand) -> Tensor:
+    x, y = map(s.wide, _rounded(s, *operands))
+    return x**y
+
+
 @handles("add.Tensor add.Scalar")
 def _add(s: Site, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+    x, y = _rounded(s, x, y)
     return s.wide(x) + scaled(s, y, s.options.get("alpha", alpha))
 
 
 @handles("sub.Tensor sub.Scalar")
 def _subtract(s: Site, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+    x, y = _rounded(s, x, y)
     return s.wide(x) - scaled(s, y, s.options.get("alpha", alpha))
 
 
@@ -163,7 +175,7 @@ def _remainder(s: Site, x: Operand, y: Operand) -> Tensor:
 
 @handles("div.Tensor_mode div.Scalar_mode floor_divide floor_divide.Scalar")
 def _divide(s: Site, x: Operand, y: Operand) -> Tensor:
-    x, y = _division(s, x, y)
+    x, y = _division(s, _rounded(s, x)[0], y)
     mode, quotient = s.options.get("rounding_mode", "floor"), x / y
     if mode is None:
         return quotient

@@ -8,6 +8,7 @@ from typing import Any, Final, TypeAlias
 
 import torch
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from tensorweld.errors import InternalError, Location, UnsupportedError
 from tensorweld.frontends.aten import (  # noqa: F401  Each adds its handlers to the table.
@@ -19,6 +20,7 @@ from tensorweld.frontends.aten import (  # noqa: F401  Each adds its handlers to
     norms,
     pools,
     reductions,
+    resampling,
     transformers,
 )
 from tensorweld.frontends.aten.site import HANDLERS, Program, Site, convert
@@ -84,7 +86,10 @@ class Importer(Program):
         types = [None if x is None else self.sizes.type(x) for x in (example if several else [example])]
         used = frozenset(user.args[1] for user in node.users) if several else frozenset({0})
         arguments, options = self._arguments(node)
-        made = HANDLERS[name](Site(self, name, options, types, used, self._own_strides(node)), *arguments)
+        is_on_cpu = all(x.is_cpu for x in tree_leaves(example) if x is not None)
+        made = HANDLERS[name](
+            Site(self, name, options, types, used, is_on_cpu, *self._memory(node)), *arguments
+        )
         if isinstance(made, Tensor):
             self.values[node] = _fitted(name, made, types[0])
         else:
@@ -106,14 +111,13 @@ class Importer(Program):
     def _value(self, node: FxNode) -> Any:
         return self.sizes.number(node.meta["val"]) if is_number(node) else self.values[node]
 
-    def _own_strides(self, node: FxNode) -> Shape | None:
-        if node.target is not torch.ops.aten.as_strided.default:
-            return None
-        x = node.args[0]
+    def _memory(self, node: FxNode) -> tuple[Shape, bool]:
+        x = node.args[0] if node.args else None
+        if not isinstance(x, torch.fx.Node) or is_number(x):
+            return (), False
         # An input may start anywhere in its memory, and an offset counts from the start of that.
-        if is_view(x) or (x.op != "call_function" and (len(node.args) > 3 or node.kwargs)):
-            return None
-        return self.sizes.shape(x.meta["val"].stride())
+        has_offset = x.op != "call_function" and (len(node.args) > 3 or bool(node.kwargs))
+        return self.sizes.shape(x.meta["val"].stride()), not is_view(x) and not has_offset
 
 
 def _fitted(name: str, x: Tensor | None, type: TensorType | None) -> Tensor:

@@ -30,6 +30,12 @@ class Layout:
         return all(self.strides[axis] >= self._span(order[at + 1 :]) for at, axis in enumerate(order))
 
     @property
+    def has_overlaps(self) -> bool:
+        """Whether two elements may be at one address."""
+        is_broadcast = any(size > 1 and not step for size, step in zip(self.shape, self.strides, strict=True))
+        return 0 not in self.shape and (is_broadcast or not self.is_nested)
+
+    @property
     def is_dense(self) -> bool:
         """Whether it is a row-major tensor with its axes in some order."""
         size = math.prod(self.shape)

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import platform
 from typing import Any
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.aten.layouts import Layout
-from tensorweld.frontends.aten.site import Ints, Operand, Results, Site, axes_of, handles
+from tensorweld.frontends.aten.site import Ints, Operand, Results, Site, axes_of, handles, widened
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Shape, other_axes
 from tensorweld.library import arrays, indexing
@@ -15,9 +16,18 @@ from tensorweld.library.tensor import Tensor
 
 
 @handles("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims alias detach")
-@handles("clone _to_copy lift_fresh_copy prims::convert_element_type")
+@handles("clone lift_fresh_copy")
 def _same_elements(s: Site, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(s.shape)
+
+
+@handles("_to_copy prims::convert_element_type")
+def _cast(s: Site, x: Tensor, *_: Any) -> Tensor:
+    """On x86, a NaN or a float that is too large becomes the least value of the instruction's type."""
+    if not (x.dtype.is_float and s.dtype.is_integer and s.is_on_cpu and platform.machine() == "x86_64"):
+        return x
+    x, whole = widened(x), DType.I64 if s.dtype in (DType.I64, DType.U8) else DType.I32
+    return t.where(x < float(-whole.limits[0]), x.astype(whole), whole.limits[0])
 
 
 @handles("view.dtype")
@@ -45,6 +55,7 @@ def _new_full(s: Site, _: Tensor, __: Ints, x: float) -> Tensor:
 @handles(
     "zeros zeros_like new_zeros empty.memory_format empty_like empty_strided new_empty new_empty_strided"
 )
+@handles("empty_permuted")
 def _zeros(s: Site, *_: Any) -> Tensor:
     return s.full(0)
 
@@ -124,7 +135,7 @@ def _row_major(x: Tensor) -> tuple[Tensor, list[int]]:
 
 @handles("as_strided")
 def _as_strided(s: Site, x: Tensor, _: Ints, strides: Ints, offset: int | None) -> Tensor:
-    if s.memory_strides is None or 0 in x.shape or not (layout := Layout(x.shape, s.memory_strides)).is_dense:
+    if not s.owns_memory or 0 in x.shape or not (layout := Layout(x.shape, s.strides)).is_dense:
         raise UnsupportedError("it reads the memory behind a view or an input")
     return _strided(layout.memory(x), s.shape, tuple(strides), offset or 0)
 

@@ -46,18 +46,21 @@ def _mean(s: Site, x: Tensor, dims: _Dims = None, *_: bool) -> Tensor:
     return layers.mean(s.tensor(x, s.dtype.accumulator), axes_of(x, dims))
 
 
-@handles("var_mean.correction")
-def _variance_and_mean(s: Site, x: Tensor, dims: _Dims) -> tuple[Tensor, Tensor]:
+@handles("var_mean.correction std_mean.correction")
+def _spread_and_mean(s: Site, x: Tensor, dims: _Dims) -> tuple[Tensor, Tensor]:
+    """On the CPU, PyTorch sums in double precision, where the squares neither overflow nor vanish."""
     x, axes, correction = widened(x), axes_of(x, dims), s.options["correction"]
+    x = x.astype(DType.F64) if s.is_on_cpu else x
     mean = layers.mean(x, axes)
     centred = x - layers.spread(mean, x, axes)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    return (centred * centred).sum(axes) / max(freedom, 0), mean
+    variance = (centred * centred).sum(axes) / max(freedom, 0)
+    return t.sqrt(variance) if "std" in s.name else variance, mean
 
 
-@handles("var.correction")
-def _variance(s: Site, x: Tensor, dims: _Dims) -> Tensor:
-    return _variance_and_mean(s, x, dims)[0]
+@handles("var.correction std.correction")
+def _spread(s: Site, x: Tensor, dims: _Dims) -> Tensor:
+    return _spread_and_mean(s, x, dims)[0]
 
 
 @handles("linalg_vector_norm")

@@ -55,7 +55,9 @@ class Site:
     options: Mapping[str, Any]  # The arguments that only go by keyword.
     types: Sequence[TensorType | None]  # Of the results, as PyTorch inferred them.
     used: frozenset[int]  # The results that anything reads.
-    memory_strides: Shape | None = None  # Those of the first operand, if it has memory of its own.
+    is_on_cpu: bool  # Whether the oracle is one of PyTorch's CPU kernels.
+    strides: Shape  # Those of the first operand in eager mode.
+    owns_memory: bool  # Whether that is no view, and an offset counts from its first element.
 
     @property
     def b(self) -> Builder:

@@ -31,7 +31,7 @@ def function(
     """Compiles what it can of a function, method or Keras model, and leaves the rest to TensorFlow.
 
     The named options are those of `tf.function`. The rest are those of `tensorweld.compile`, less `donate`.
-    `jit_compile` matters only when TensorFlow runs the whole function, as under an outer GradientTape.
+    Results and errors are those of TensorFlow's own kernels, or of XLA if `jit_compile` is true.
     """
     tracing = {
         "input_signature": input_signature,
@@ -44,9 +44,6 @@ def function(
     if not callable(func):
         raise ArgumentError(f"function takes a function or a model, but got a {type(func).__name__}")
     require_tensorflow("tensorweld.tensorflow")
-    import tensorflow as tf
+    from tensorweld.bridges.tensorflow.function import wrap
 
-    from tensorweld.bridges.tensorflow.function import Function
-
-    plain, traced = (tf.function(func, jit_compile=each, **tracing) for each in (jit_compile, True))
-    return Function(plain, traced, getattr(func, "__name__", type(func).__name__), options)
+    return wrap(func, jit_compile, tracing, options)

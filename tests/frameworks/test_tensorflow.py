@@ -1,16 +1,18 @@
 """tensorweld.tensorflow.function behaves as tf.function does, and SavedModels load.
 
-They share a file because importing TensorFlow is slow.
+test_tensorflow_ops.py compares the ops one by one.
 """
 
 import gc
 import importlib.util
+import pickle
 import re
 import runpy
 import shutil
 import warnings
 import weakref
 
+import cloudpickle
 import numpy as np
 import pytest
 from samples import ROOT
@@ -180,7 +182,7 @@ def test_shapes_from_arguments_and_variables_are_never_stale():
     for n, other, r in (2, 1.0, 2), (3, 2.0, 2), (2, 3.0, 4), (3, 4.0, 6), (2, 5.0, 2):
         rows.assign(r)
         args = ramp(12), tf.constant(n), tf.constant(other)
-        assert_same(f(*args), f.__wrapped__.python_function(*args))
+        assert_same(f(*args), f.python_function(*args))
     assert layout(f) == [True]
     assert repr(f.clusters[0].program).count("f32") == 2  # Only the two sizes are built in.
 
@@ -230,7 +232,7 @@ def test_random_ops_differ_between_calls_and_follow_tensorflows_seeds():
 
 def test_a_generators_state_is_compiled_and_advances():
     ours, theirs = (tf.random.Generator.from_seed(1) for _ in range(2))
-    f, g = quick(lambda: ours.uniform([5])), tf.function(lambda: theirs.uniform([5]), jit_compile=True)
+    f, g = quick(lambda: ours.uniform([5])), tf.function(lambda: theirs.uniform([5]))
     first, second = f(), f()
     assert_same([first, second, ours.state], [g(), g(), theirs.state])
     assert not np.allclose(first, second)
@@ -334,9 +336,9 @@ def small_model():
     )
 
 
-def test_a_keras_model_trains_as_under_xla():
+def test_a_keras_model_trains_as_in_tensorflow():
     x, runs = tf.sin(ramp(6, 3)), []
-    for wrap in quick, tf.function(jit_compile=True):
+    for wrap in quick, tf.function:
         model, optimizer = small_model(), keras.optimizers.Adam(0.1, epsilon=1e-2)
 
         def step(x, model=model, optimizer=optimizer):
@@ -362,7 +364,7 @@ def test_wrong_options_and_a_missing_tensorflow(monkeypatch, saved):
         function(colour=True)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     for attempt in lambda: function(abs), lambda: tw.load(saved[0]):
-        with pytest.raises(tw.TensorweldError, match=r"needs TensorFlow(.|\n)*tensorweld\[tensorflow\]"):
+        with pytest.raises(tw.TensorweldError, match=r"needs TensorFlow(.|\n)*pip install tensorflow"):
             attempt()
 
 
@@ -452,13 +454,114 @@ def test_it_takes_jit_compile_and_gives_concrete_functions():
     assert compiled.python_function is double
 
 
+def test_jit_compile_keeps_the_meaning_that_xla_gives():
+    def f(x, at):
+        return tf.gather(x, at), tf.cast(x * 1e20, tf.int32), tf.random.stateless_normal([3], at)
+
+    args = ramp(3), tf.constant([5, -1])
+    assert_same(quick(f, jit_compile=True)(*args), tf.function(f, jit_compile=True)(*args))
+
+
+def test_a_failed_check_raises_tensorflows_error_after_the_updates_before_it():
+    before, after = tf.Variable(0), tf.Variable(0.0)
+
+    @function
+    def f(x, at):
+        return after.assign_add(tf.gather(x, at + before.assign_add(1) * 0))
+
+    assert f(ramp(3), tf.constant(2)) == 2
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"indices = 3 is not in \[0, 3\)") as caught:
+        f(ramp(3), tf.constant(3))
+    assert isinstance(caught.value, tw.TensorweldError) and caught.value.where.file == __file__
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    assert (before.numpy(), after.numpy()) == (2, 2)
+    assert f(ramp(3), tf.constant(1)) == 3 and layout(f) == [True]
+
+
+def test_an_update_that_waits_for_a_failed_op_is_not_made():
+    count = tf.Variable(0)
+
+    @quick
+    def f(x, at):
+        y = tf.gather(tf.sin(x @ x), at)
+        with tf.control_dependencies([y]):
+            count.assign_add(1)
+        return y
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        f(ramp(200, 200), tf.constant(200))
+    assert count.numpy() == 0
+
+
 @partly_compiled
-def test_a_bad_index_is_clamped_unless_an_assert_guards_it():
-    def guarded(x, at):
-        tf.debugging.assert_less(at, 3)
+def test_an_assert_speaks_before_the_op_that_it_guards():
+    @quick
+    def f(x, at):
+        tf.debugging.assert_less(at, 3, "no such row")
         return tf.gather(x, at)
 
-    x, at = tf.constant([1.0, 2.0, 3.0]), tf.constant([5, -1])
-    assert quick(lambda x, at: tf.gather(x, at))(x, at).numpy().tolist() == [3, 1]
-    with pytest.raises(tf.errors.InvalidArgumentError):
-        quick(guarded)(x, at)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="no such row"):
+        f(ramp(3), tf.constant(5))
+
+
+def test_an_op_that_needs_tensorflows_kernel_is_handed_back_with_a_warning():
+    v = tf.Variable(0.0)
+    f = quick(lambda x: tf.cast(x + v.assign_add(1.0), tf.uint8) + 1)
+    assert f(tf.constant(3.0)) == 5 and layout(f) == [True]
+    with pytest.warns(RuntimeWarning, match="does not fit in uint8"):
+        assert f(tf.constant(300.0)) == tf.cast(302.0, tf.uint8) + 1
+    assert v.numpy() == 2 and layout(f) == [True, False, True]
+
+
+@partly_compiled
+def test_an_op_with_no_rule_is_left_even_if_xla_has_it(monkeypatch):
+    monkeypatch.delitem(importlib.import_module("tensorweld.frontends.tensorflow.kernels").RULES, "Sin")
+    f = quick(lambda x: tf.sin(x) + 1)
+    assert_same(f(ramp(3)), tf.sin(ramp(3)) + 1)
+    assert list(left(f)) == ["Sin"]
+
+
+def test_a_short_loop_with_checks_still_has_a_plain_counter():
+    from tensorweld.passes.counted import step_count
+    from tensorweld.passes.pipeline import optimize
+
+    f = quick(
+        lambda x, at: tf.while_loop(lambda i, y: i < 20, lambda i, y: (i + 1, y + x[at + i]), (0, 0.0))[1]
+    )
+    assert f(ramp(30), tf.constant(1)) == 210
+    loops = [node for node in optimize(f.clusters[0].program._source.graph()).nodes if len(node.regions) == 2]
+    assert list(map(step_count, loops)) == [20]
+
+
+def test_a_saved_model_checks_its_indices_and_pickles_without_its_folder(saved, tmp_path):
+    program = tw.load(shutil.copytree(saved[0], tmp_path / "copy"))
+    shutil.rmtree(tmp_path / "copy")
+    executable, x = tw.compile(pickle.loads(pickle.dumps(program))), ramp(1, 10).numpy()
+    assert_same(tf.constant(executable(x=x, at=np.int32([59]))[1]), saved[1].serve(x, [59])["scores"])
+    with pytest.raises(tw.TensorweldError, match=r"GatherV2 .* an index is out of range"):
+        executable(x=x, at=np.int32([60]))
+
+
+def test_a_saved_model_keeps_its_factorisations(tmp_path):
+    module, x = tf.Module(), tf.sin(ramp(3, 3) ** 2) * 1e-7
+    serve = tf.function(lambda x: tf.linalg.pinv(x) @ x, input_signature=[tf.TensorSpec([3, 3])])
+    tf.saved_model.save(module, str(tmp_path), signatures=serve.get_concrete_function())
+    assert_same(tf.constant(tw.compile(tw.load(tmp_path), backend="reference")(x.numpy())[0]), tf.eye(3))
+
+
+class Scaler:
+    def __init__(self, scale):
+        self.scale = scale
+
+    @quick
+    def apply(self, x):
+        return x * self.scale
+
+
+@pytest.mark.parametrize("module", [pickle, cloudpickle])
+def test_functions_and_methods_pickle_before_and_after_a_call(module):
+    lookup = quick(tf.gather, jit_compile=True)
+    for _ in range(2):
+        copy, method = module.loads(module.dumps((lookup, Scaler(2.0).apply)))
+        assert copy(ramp(3), tf.constant(9)) == lookup(ramp(3), tf.constant(9)) == 2
+        assert method(tf.constant(3.0)) == 6 and layout(copy) == layout(method) == [True]

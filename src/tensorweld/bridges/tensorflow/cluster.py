@@ -9,8 +9,10 @@ from typing import Any, Final
 from tensorweld.bridges.tensorflow.tensors import reader, to_array, to_tensor, writer
 from tensorweld.driver.settings import check_settings
 from tensorweld.driver.variant import make_variant
-from tensorweld.frontends.source import Source
-from tensorweld.frontends.tensorflow.lowering import SHAPE_ELEMENTS, Piece, Untranslatable, lower, stablehlo
+from tensorweld.errors import TensorweldError
+from tensorweld.frontends.source import GraphSource, Source
+from tensorweld.frontends.tensorflow.kernels.site import Check, Untranslatable
+from tensorweld.frontends.tensorflow.lowering import SHAPE_ELEMENTS, Piece, lower, stablehlo
 from tensorweld.frontends.tensorflow.rules import written_variables
 from tensorweld.frontends.tensorflow.trace import Edge
 from tensorweld.ir.types import Array, Shape, TensorType
@@ -18,6 +20,11 @@ from tensorweld.ir.types import Array, Shape, TensorType
 MAX_COMPILATIONS: Final = 32
 
 _updating = threading.RLock()  # So that threads do not lose each other's updates to a variable.
+
+
+class CheckFailed(Exception):
+    def __init__(self, check: Check) -> None:
+        self.check = check
 
 
 @dataclass(slots=True)
@@ -40,14 +47,19 @@ class Cluster:
         self._writer = writer([edge.variable for edge in self._written]) if self._written else None
         self._lock = _updating if self._written else contextlib.nullcontext()
         self._families: dict[tuple[Shape, ...], _Family] = {}
+        self._checks: dict[str, Check] = {}  # By the problem that each one's error states.
 
     def run(self, values: dict[Edge, Any]) -> None:
-        """If it raises Untranslatable, it has changed nothing."""
+        """If it raises Untranslatable or CheckFailed, it has changed nothing."""
         with self._lock:
             state = iter(self._reader([values[edge] for edge in self._read]) if self._reader else ())
-            results = self._call(
-                [to_array(next(state) if x.variable else values[x]) for x in self.piece.inputs]
-            )
+            arrays = [to_array(next(state) if x.variable else values[x]) for x in self.piece.inputs]
+            try:
+                results = self._call(arrays)
+            except TensorweldError as error:
+                if error.problem in self._checks:
+                    raise CheckFailed(self._checks[error.problem]) from None
+                raise
             values.update(zip(self.piece.outputs, results, strict=False))
             if self._writer:
                 updates = map(to_tensor, results[len(self.piece.outputs) :])
@@ -74,7 +86,10 @@ class Cluster:
         if sum(len(family.calls) for family in list(self._families.values())) >= MAX_COMPILATIONS:
             raise Untranslatable(f"its shapes have changed {MAX_COMPILATIONS} times", None)
         types = [TensorType.of(x) for x in arrays]
-        self.source = source = lower(self._pure, types, {at: arrays[at] for at in built_in}, self._title)
+        lowered = lower(self._pure, types, {at: arrays[at] for at in built_in}, self._title)
+        self._checks |= {check.failure.problem: check for check in lowered.checks}
+        names = [f"arg{at}" for at in range(len(arrays)) if at not in built_in]
+        self.source = source = GraphSource(lowered.checked(lowered.graph), names, lowered.origins)
         settings = check_settings(source.names, origins=source.origins, **self._options)
         return make_variant(source.graph(), settings, _without(arrays, built_in)).compiled.call
 

@@ -1,12 +1,11 @@
 """What `tensorweld.tensorflow.function` gives."""
 
 import contextvars
-import copy
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
@@ -15,8 +14,9 @@ from tensorweld.bridges.tensorflow.arguments import Dispatcher
 from tensorweld.bridges.tensorflow.schedule import ClusterReport, Schedule
 from tensorweld.bridges.tensorflow.tensors import to_tensor
 from tensorweld.driver.notices import warn
+from tensorweld.driver.pickling import Picklable, reduce_wrapper
 from tensorweld.frontends.tensorflow.rules import live
-from tensorweld.frontends.tensorflow.trace import trace
+from tensorweld.frontends.tensorflow.trace import Trace, trace
 
 _tracing = contextvars.ContextVar("tracing", default=False)
 
@@ -24,14 +24,13 @@ _tracing = contextvars.ContextVar("tracing", default=False)
 class _Plan:
     """How one concrete function is run."""
 
-    def __init__(self, function: Any, same: tuple[int, ...], name: str, options: Mapping[str, Any]) -> None:
-        traced = trace(function, same)
+    def __init__(self, function: Any, traced: Trace, name: str, options: Mapping[str, Any]) -> None:
         self._inputs, self._outputs = traced.inputs, traced.outputs
         self._pack = function.function_type.pack_output
         self._function = function  # It owns the bodies of the loops and branches, and the Python callbacks.
         constants = (edge for edge in traced.outputs if edge.is_constant)
         self._constants = {x: tf.constant(tf.get_static_value(x.tensor), x.dtype) for x in constants}
-        self.schedule = Schedule(live(traced.ops, traced.outputs), traced.outputs, {}, name, options)
+        self.schedule = Schedule(live(traced.ops, traced.outputs), traced.outputs, name, options)
 
     def __call__(self, inputs: list[Any]) -> Any:
         values = dict(zip(self._inputs, inputs, strict=True)) | self._constants
@@ -46,15 +45,29 @@ class _State:
     warned: set[str] = field(default_factory=set)
 
 
-class Function:
+def wrap(
+    func: Callable[..., Any], jit_compile: bool | None, tracing: Mapping[str, Any], options: Mapping[str, Any]
+) -> "Function":
+    plain, traced = (tf.function(func, jit_compile=each, **tracing) for each in (jit_compile, True))
+    return Function(func, plain, traced, _Settings(jit_compile, tracing, options))
+
+
+class _Settings(NamedTuple):
+    jit_compile: bool | None
+    tracing: Mapping[str, Any]
+    options: Mapping[str, Any]
+
+
+class Function(Picklable):
     """`plain` and `traced` are tf.functions of the Python code.
 
     `traced` is never run. Its jit_compile gives fixed sizes to the gradients of loops and branches.
     """
 
-    def __init__(self, plain: Any, traced: Any, name: str, options: Mapping[str, Any]) -> None:
-        functools.update_wrapper(self, plain, updated=())
-        self._plain, self._traced, self._name, self._options = plain, traced, name, options
+    def __init__(self, func: Callable[..., Any], plain: Any, traced: Any, settings: _Settings) -> None:
+        functools.update_wrapper(self, func, updated=())
+        self._plain, self._traced, self._settings = plain, traced, settings
+        self._name: str = getattr(func, "__name__", type(func).__name__)
         self._dispatch = Dispatcher(traced)
         self._state = _State()
         self._methods: weakref.WeakKeyDictionary[Any, Function] = weakref.WeakKeyDictionary()
@@ -71,7 +84,8 @@ class Function:
         inputs = [*arguments, *function.captured_inputs]
         state, key = self._state, (id(function), _same_variables(inputs))
         if key not in state.plans:
-            state.plans[key] = _Plan(function, key[1], self._name, self._options)
+            traced = trace(function, key[1], plain=not self._settings.jit_compile)
+            state.plans[key] = _Plan(function, traced, self._name, self._settings.options)
         state.latest = plan = state.plans[key]
         result = plan(inputs)
         if not plan.schedule.is_compiled and "remainder" not in state.warned:
@@ -101,10 +115,15 @@ class Function:
             return self
         if instance not in self._methods:
             plain, traced = (each.__get__(instance, owner) for each in (self._plain, self._traced))
-            self._methods[instance] = Function(plain, traced, self._name, self._options)
-        method = copy.copy(self._methods[instance])
-        method._instance = instance  # TensorFlow refers to it only weakly.
+            self._methods[instance] = Function(self.__wrapped__, plain, traced, self._settings)
+        method = object.__new__(Function)
+        vars(method).update(vars(self._methods[instance]), _instance=instance)  # TensorFlow's hold is weak.
         return method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._instance is not None:
+            return getattr, (self._instance, self._name)
+        return reduce_wrapper(self, wrap, *self._settings)
 
     def __repr__(self) -> str:
         return f"<tensorweld.tensorflow.function({self._name})>"

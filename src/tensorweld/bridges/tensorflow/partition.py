@@ -10,7 +10,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tensorweld.frontends.tensorflow.lowering import Piece
-from tensorweld.frontends.tensorflow.rules import RANDOM, is_stateful, obstacle
+from tensorweld.frontends.tensorflow.rules import RANDOM, chooses_signs, is_stateful, obstacle
 from tensorweld.frontends.tensorflow.trace import Edge, Op
 
 
@@ -21,7 +21,8 @@ class Stage(NamedTuple):
 
 def partition(ops: Sequence[Op], outputs: Sequence[Edge], blamed: Mapping[Op, str]) -> list[Stage]:
     """`blamed` are ops that have turned out not to compile."""
-    reasons = {op: reason for op in ops if (reason := blamed.get(op) or obstacle(op))}
+    reasons = {op: "its vectors might get other signs" for op in ops if chooses_signs(op)}
+    reasons |= {op: reason for op in ops if (reason := blamed.get(op) or obstacle(op))}
     while True:
         _spread(ops, reasons)
         numbers = _number(ops, reasons)
@@ -31,7 +32,7 @@ def partition(ops: Sequence[Op], outputs: Sequence[Edge], blamed: Mapping[Op, st
         reasons |= dict.fromkeys(stranded, "it shares a tensor list with TensorFlow")
     groups = [[op for op in ops if numbers[op] == number] for number in sorted(set(numbers.values()))]
     return [
-        Stage(_piece(group, ops, outputs), {op: reasons[op] for op in group if op in reasons})
+        Stage(piece_of(group, ops, outputs), {op: reasons[op] for op in group if op in reasons})
         for group in groups
     ]
 
@@ -84,7 +85,7 @@ def _stranded(ops: Sequence[Op], outputs: Sequence[Edge], numbers: Mapping[Op, i
     return stranded
 
 
-def _piece(group: Sequence[Op], ops: Sequence[Op], outputs: Sequence[Edge]) -> Piece:
+def piece_of(group: Sequence[Op], ops: Sequence[Op], outputs: Sequence[Edge]) -> Piece:
     inside = set(group)
     taken = (edge for op in group for edge in op.inputs if edge.producer not in inside)
     wanted = {*outputs, *(edge for op in ops if op not in inside for edge in op.inputs)}

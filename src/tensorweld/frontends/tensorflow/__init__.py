@@ -10,5 +10,5 @@ from tensorweld.errors import UnsupportedError
 
 def require_tensorflow(subject: str) -> None:
     if importlib.util.find_spec("tensorflow") is None:
-        fix = 'install it with pip install "tensorweld[tensorflow]"'
+        fix = "install it with pip install tensorflow"
         raise UnsupportedError(f"{subject} needs TensorFlow, which is not installed", fix=fix)

@@ -1,6 +1,7 @@
 """A SavedModel's serving signature as a Source, with its variables frozen."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -10,7 +11,8 @@ import tensorflow as tf
 from tensorweld.errors import ArgumentError, Location, ParseError, UnsupportedError
 from tensorweld.frontends.origins import Origin
 from tensorweld.frontends.source import Parameter, Source
-from tensorweld.frontends.tensorflow.lowering import SHAPE_ELEMENTS, Piece, Untranslatable, lower
+from tensorweld.frontends.tensorflow.kernels.site import Untranslatable
+from tensorweld.frontends.tensorflow.lowering import SHAPE_ELEMENTS, Piece, lower
 from tensorweld.frontends.tensorflow.rules import live, obstacle, written_variables
 from tensorweld.frontends.tensorflow.trace import Edge, Op, trace
 from tensorweld.ir.builder import Builder
@@ -26,11 +28,23 @@ _USE_FUNCTION = "call the loaded model in tensorweld.tensorflow.function, which 
 def read_saved_model(folder: Path) -> Source:
     try:
         model = tf.saved_model.load(str(folder.absolute()))
+        files = {path.name: path.read_bytes() for path in folder.glob("saved_model.pb*")}
     except Exception as error:  # A damaged file raises any of a dozen kinds.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         fix = "keep the whole folder that tf.saved_model.save or model.export wrote"
         raise ParseError(f"TensorFlow cannot load the SavedModel {folder}: {reason}", fix=fix) from None
-    return _SavedModel(_signature(model.signatures, folder), folder)
+    return _SavedModel(_signature(model.signatures, folder), folder, files)
+
+
+def _unpickled(folder: Path, files: Mapping[str, bytes], weights: list[Array]) -> Source:
+    """It needs nothing from the folder, which may have changed or be on another machine."""
+    with tempfile.TemporaryDirectory() as copy:
+        for name, contents in files.items():
+            Path(copy, name).write_bytes(contents)
+        model = tf.saved_model.load(
+            copy, options=tf.saved_model.LoadOptions(experimental_skip_checkpoint=True)
+        )
+    return _SavedModel(_signature(model.signatures, folder), folder, files, weights)
 
 
 def _signature(signatures: Any, folder: Path) -> Any:
@@ -52,7 +66,10 @@ class _Origins:
 
 
 class _SavedModel(Source):
-    def __init__(self, function: Any, folder: Path) -> None:
+    def __init__(
+        self, function: Any, folder: Path, files: Mapping[str, bytes], weights: list[Array] | None = None
+    ) -> None:
+        self._folder, self._files = folder, files
         self._where = Location(str(folder), 0)
         traced = trace(function)
         arguments = traced.inputs[: len(traced.inputs) - len(function.captured_inputs)]
@@ -62,13 +79,16 @@ class _SavedModel(Source):
         self._check(ops, traced.outputs)
         used = {*traced.outputs, *(edge for op in ops for edge in op.inputs)}
         captures = zip(traced.inputs[len(arguments) :], function.captured_inputs, strict=True)
-        frozen = {edge: _value(edge, x) for edge, x in captures if edge in used}
-        self._weights = list(frozen.values())
+        frozen = {edge: x for edge, x in captures if edge in used}
+        self._weights = weights or [_value(edge, x) for edge, x in frozen.items()]
         self._piece = Piece(ops, [*arguments, *frozen], traced.outputs)
         self._function = function  # It owns the bodies of the loops and branches.
         self._origins = _Origins()
         super().__init__(parameters, self._origins, all(None not in each.shape for each in parameters))
         self._graph = self._import(self._smallest_types()) if self.is_static else None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickled, (self._folder, self._files, self._weights)
 
     def _parameter(self, name: str, edge: Edge) -> Parameter:
         try:
@@ -115,14 +135,14 @@ class _SavedModel(Source):
         known = {at: x for at, x in weights.items() if x.size <= SHAPE_ELEMENTS}
         title = f"{self._where} for {', '.join(map(str, types))}"
         try:
-            source = lower(self._piece, [*types, *map(TensorType.of, self._weights)], known, title)
+            lowered = lower(self._piece, [*types, *map(TensorType.of, self._weights)], known, title)
         except Untranslatable as error:
             raise self._refusal(error.op, error.problem) from None
-        self._origins.by_location.update(source.origins.by_location)
+        self._origins.by_location.update(lowered.origins.by_location)
         b = Builder()
         arguments = [b.parameter(type) for type in types]
         arguments += [b.constant(x) for at, x in weights.items() if at not in known]
-        return b.finish(b.inline(source.graph(), arguments))
+        return lowered.checked(b.finish(b.inline(lowered.graph, arguments)))
 
     def text(self) -> str:
         note = "" if self.is_static else f"// Shown with 1 for each open dimension of {self.signature}.\n"

@@ -137,6 +137,8 @@ def binary(a):
     yield from (a.x.clamp_min(0), a.x.clamp_max(0), a.x.clamp_min(a.y), a.x.clamp_max(a.y))
     yield from (torch.where(a.mask, a.x, a.row), torch.where(a.mask, a.whole, 0.5))
     yield from (a.x.masked_fill(a.mask, -math.inf), a.x.masked_fill(a.mask, a.scalar))
+    yield from (a.x.half().masked_fill(a.mask, x) for x in a.edges[-4:])
+    yield a.bytes.masked_fill(a.mask[0], a.whole[0, 0])
 
 
 @group

@@ -97,6 +97,8 @@ BAD_VALUES = {
     "unpool": lambda x, i: F.max_unpool1d(x.view(2, 1, 2), i.view(2, 1, 2) - 1, 2),
     "probability": lambda x, i: F.binary_cross_entropy(x / 9, x),
     "label": lambda x, i: F.multilabel_margin_loss(x, i - 2),
+    "fill": lambda x, i: x.half().masked_fill(i > 0, x.detach()[1] * -1e9),
+    "index_fill": lambda x, i: i.byte().index_fill(0, i, i[1] * 256) * x,
     "unused_index": lambda x, i: (x[i + 3].sum(), x * 2)[1],
     "unused_division": lambda x, i: (6 % i, x * 2)[1],
     "unused_store": lambda x, i: x.clone().index_put_((i + 3,), x).shape[0] * x,

@@ -91,7 +91,9 @@ def _reduced(loss: Any, reduction: int) -> Any:
 
 @_replaces(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def _index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
-    """An index may count from the end."""
+    """An index may count from the end, and the value must fit the type."""
+    if torch.is_tensor(value) and value.dtype != x.dtype:
+        value = x.new_zeros(()).masked_fill(x.new_ones((), dtype=torch.bool), value)
     index = torch.where(index < 0, index + (x.shape[dim] if x.dim() else 1), index)
     return _pytorchs()[aten.index_fill.int_Tensor](x, dim, index, value)
 

@@ -224,7 +224,22 @@ def _where(s: Site, condition: Tensor, x: Operand, y: Operand) -> Tensor:
 
 @handles("masked_fill.Scalar masked_fill.Tensor")
 def _masked_fill(s: Site, x: Tensor, mask: Tensor, fill: Operand) -> Tensor:
+    if isinstance(fill, Tensor) and fill.dtype is not s.dtype and s.dtype is not DType.BOOL:
+        s.require(
+            _fits(fill, s.dtype),
+            Fault.VALUE,
+            f"the fill value cannot be converted to {s.dtype} without overflow",
+        )
     return _where(s, mask, fill, x)
+
+
+def _fits(x: Tensor, dtype: DType) -> Tensor:
+    """Whether PyTorch would take it as a number of that type. A negative integer wraps around in a byte."""
+    wide = x.astype(DType.F64)
+    if dtype.is_float:
+        return ~(abs(wide) > float(dtype.finfo.max)) | t.is_inf(wide)
+    least, most = map(float, dtype.limits)
+    return (wide >= (least if least or x.dtype.is_float else -most)) & (wide <= most)
 
 
 @handles("gelu")

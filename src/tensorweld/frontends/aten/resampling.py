@@ -13,7 +13,7 @@ import torch
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.aten.layouts import Layout
 from tensorweld.frontends.aten.site import Ints, Site, handles, widened
-from tensorweld.ir.types import Array, DType
+from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import indexing
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import constant
@@ -38,6 +38,7 @@ class _Taps(NamedTuple):
 
 @handles(" ".join(NEAREST))
 def _nearest(s: Site, x: Tensor, _: Ints, *scales: float | None) -> Tensor:
+    _refuse_if_devices_differ(s, x.shape, s.shape, scales)
     for axis, sources in enumerate(_nearest_sources(s, x, scales), start=2):
         count, size = len(sources), x.shape[axis]
         if count % size == 0 and np.array_equal(sources, np.arange(count) // (count // size)):
@@ -47,6 +48,13 @@ def _nearest(s: Site, x: Tensor, _: Ints, *scales: float | None) -> Tensor:
         else:
             x = indexing.take(x, constant(s.b, sources), axis)
     return x
+
+
+def _refuse_if_devices_differ(s: Site, small: Shape, large: Shape, scales: Sequence[float | None]) -> None:
+    """Only the CPU's kernels ignore a scale that leaves an axis at its size, or doubles it."""
+    for size, count, scale in zip(small[2:], large[2:], scales, strict=True):
+        if not s.is_on_cpu and scale and count in (size, 2 * size) and count != size * scale:
+            raise UnsupportedError("its scale does not give a whole size")
 
 
 def _nearest_sources(s: Site, x: Tensor, scales: Sequence[float | None]) -> list[Array]:
@@ -68,6 +76,7 @@ def _nearest_sources(s: Site, x: Tensor, scales: Sequence[float | None]) -> list
 
 @handles(" ".join(f"{name}_backward" for name in NEAREST))
 def _nearest_backward(s: Site, grad: Tensor, _: Ints, __: Ints, *scales: float | None) -> Tensor:
+    _refuse_if_devices_differ(s, s.shape, grad.shape, scales)
     grad, is_exact = widened(grad), "exact" in s.name
     for axis, scale in enumerate(scales, start=2):
         size, count = s.shape[axis], grad.shape[axis]
@@ -82,6 +91,7 @@ def _nearest_backward(s: Site, grad: Tensor, _: Ints, __: Ints, *scales: float |
 
 @handles(" ".join(SMOOTH))
 def _smooth(s: Site, x: Tensor, _: Ints, corners: bool, *scales: float | None) -> Tensor:
+    _refuse_if_devices_differ(s, x.shape, s.shape, scales)
     if not x.dtype.is_float:
         raise UnsupportedError("it interpolates integers")
     x = widened(x)
@@ -96,6 +106,7 @@ def _smooth(s: Site, x: Tensor, _: Ints, corners: bool, *scales: float | None) -
 def _smooth_backward(
     s: Site, grad: Tensor, _: Ints, __: Ints, corners: bool, *scales: float | None
 ) -> Tensor:
+    _refuse_if_devices_differ(s, s.shape, grad.shape, scales)
     if "cubic" in s.name and grad.shape == s.shape:
         return grad
     grad = widened(grad)

@@ -15,6 +15,7 @@ from tensorweld.driver.variant import Fixed
 from tensorweld.errors import ArgumentError
 from tensorweld.frontends.source import Source
 from tensorweld.ir.types import Array
+from tensorweld.runtime.float_mode import ieee_mode
 
 if TYPE_CHECKING:
     from tensorweld.compress.comparison import Comparison
@@ -32,6 +33,7 @@ class Program:
             raise ArgumentError("a Program is not made directly", fix="call tensorweld.parse or .load")
         self._source = source
 
+    @ieee_mode()
     def __str__(self) -> str:
         return self._source.text()
 
@@ -42,6 +44,7 @@ class Program:
         x = self._source
         return Program, (graph_source(x.graph(), x.names, x.origins, x.result_names) if x.is_static else x,)
 
+    @ieee_mode()
     def save(
         self, path: str | os.PathLike[str], *, shapes: Iterable[Mapping[str, Sequence[int]]] | None = None
     ) -> None:
@@ -108,6 +111,7 @@ class Executable:
         return functools.partial(compile, **self._options), (Program(source),)
 
 
+@ieee_mode()
 def parse(text: str) -> Program:
     """Reads StableHLO text."""
     if not isinstance(text, str):
@@ -118,6 +122,7 @@ def parse(text: str) -> Program:
     return Program(text_source(text))
 
 
+@ieee_mode()
 def load(path: str | os.PathLike[str]) -> Program:
     """Reads StableHLO text or bytecode, a `jax.export` artifact, ONNX, a SavedModel or a saved Program."""
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
@@ -128,6 +133,7 @@ def load(path: str | os.PathLike[str]) -> Program:
     return Program(file_source(Path(name)))
 
 
+@ieee_mode()
 def compile(
     program: Program,
     backend: str = "cpu",
@@ -179,6 +185,7 @@ def compile(
     return Executable(code, source, options)
 
 
+@ieee_mode()
 def quantize(
     program: Program,
     calibration: Iterable[object] | None = None,
@@ -219,6 +226,7 @@ def quantize(
     return Program(quantize.quantize(source, batches, checked))
 
 
+@ieee_mode()
 def prune(
     program: Program,
     sparsity: float = 0.9,
@@ -246,6 +254,7 @@ def prune(
     return Program(prune(source, sparsity, batches, structure, block))
 
 
+@ieee_mode()
 def compare(
     original: Program, other: Program, inputs: Iterable[object], *, threads: int | None = None
 ) -> "Comparison":

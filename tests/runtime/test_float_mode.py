@@ -53,3 +53,19 @@ def test_constants_are_folded_and_cached_with_their_subnormals(tmp_path, monkeyp
         print([each(f32(0))[0] == f32(1e-20) * f32(1e-20) > 0 for each in (fresh, tw.compile(program))])
     """
     assert run_alone(PRELUDE + script) == "[np.True_, np.True_]"
+
+
+def test_front_ends_read_and_fold_constants_with_their_subnormals(tmp_path, monkeypatch) -> None:
+    monkeypatch.setenv("TENSORWELD_CACHE", str(tmp_path))
+    script = """
+        text = '''func.func @main(%x: tensor<f32>) -> tensor<f32> {
+            %c = stablehlo.constant dense<1.0e-39> : tensor<f32>
+            %y = stablehlo.add %x, %c : tensor<f32>
+            return %y : tensor<f32> }'''
+        traced, zero = tw.jit(lambda x: x + 1e-39), np.zeros(1, f32)
+        with flushing_and_rounding_up():
+            results = [tw.compile(tw.parse(text))(zero[0])[0], traced(zero)]
+        results += [tw.compile(tw.parse(text))(zero[0])[0], traced(zero)]
+        print([x.tobytes() == TINY[0].tobytes() for x in results])
+    """
+    assert run_alone(PRELUDE + script) == "[True, True, True, True]"

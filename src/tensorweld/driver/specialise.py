@@ -18,6 +18,7 @@ from tensorweld.errors import ArgumentError
 from tensorweld.frontends.source import Parameter, Source
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.arguments import check_argument, check_arguments
+from tensorweld.runtime.float_mode import ieee_mode
 from tensorweld.runtime.locks import ProcessLock
 
 MAX_SPECIALISATIONS: Final = 32
@@ -89,6 +90,7 @@ class Specialiser:
         parts = ["x".join(map(str, sizes)), *(",".join(map(str, arrays[at].flat)) for at in self._fixed)]
         return replace(self._settings, dump=self._settings.dump / "_".join(filter(None, parts))[:200])
 
+    @ieee_mode()
     def _specialise(self, shapes: _Shapes, arguments: Sequence[object]) -> _Entry:
         types = argument_types(self.source, shapes)
         arguments = self._readable(arguments)

@@ -30,6 +30,7 @@ from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.types import Array
 from tensorweld.numpy_jit.caller import MISS, Run, make_attempt, with_fallback
 from tensorweld.numpy_jit.programs import Programs
+from tensorweld.runtime.float_mode import ieee_mode
 from tensorweld.runtime.locks import ProcessLock
 
 if TYPE_CHECKING:
@@ -103,7 +104,8 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
 
     def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> api.Program:
         """The Program for these arguments. Its last results are the new contents of those that it writes."""
-        recording = record(self.__wrapped__, args, kwargs, None)
+        with ieee_mode():
+            recording = record(self.__wrapped__, args, kwargs, None)
         recording.outer.release()
         return api.Program(GraphSource(recording.graph, recording.names))
 
@@ -111,7 +113,8 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
         """Runs the program several times, and reports on each of its kernels. No argument is written."""
         from tensorweld.explain.report import Report
 
-        recording = record(self.__wrapped__, args, kwargs, History())
+        with ieee_mode():
+            recording = record(self.__wrapped__, args, kwargs, History())
         arrays = [np.asarray(recording.outer.leaves[leaf]) for leaf in recording.inputs]
         return Report(
             self._traces.variant(recording, recording.graph), TracedOrigins(recording.graph), arrays
@@ -140,7 +143,8 @@ class _Traces:
                 return result
         for _ in range(_RETRIES):
             # The user's code runs with no lock held: it may wait for a thread that calls this function.
-            recording = record(self._function, args, kwargs, self._history)
+            with ieee_mode():
+                recording = record(self._function, args, kwargs, self._history)
             attempt = make_attempt(recording, self._run(recording))
             self._report(recording)
             recording.outer.release()

@@ -13,11 +13,13 @@ from tensorweld.driver.settings import check_settings
 from tensorweld.driver.variant import make_variant
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array
+from tensorweld.runtime.float_mode import ieee_mode
 
 
 class Call:
     """Takes the leaves of the arguments that are not static, and gives the function's result."""
 
+    @ieee_mode()
     def __init__(self, traced: Any, leaves: list[Any], options: Mapping[str, Any]) -> None:
         source, lowering = lower(traced)
         self._constants, self._names = lowering.constants, source.names

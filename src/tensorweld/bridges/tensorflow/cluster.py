@@ -16,6 +16,7 @@ from tensorweld.frontends.tensorflow.lowering import SHAPE_ELEMENTS, Piece, lowe
 from tensorweld.frontends.tensorflow.rules import written_variables
 from tensorweld.frontends.tensorflow.trace import Edge
 from tensorweld.ir.types import Array, Shape, TensorType
+from tensorweld.runtime.float_mode import ieee_mode
 
 MAX_COMPILATIONS: Final = 32
 
@@ -82,6 +83,7 @@ class Cluster:
             family.calls[key] = self._compile(arrays, built_in)
         return family.calls[key](*(_without(arrays, built_in) if built_in else arrays))
 
+    @ieee_mode()
     def _compile(self, arrays: list[Array], built_in: Sequence[int]) -> Callable[..., tuple[Array, ...]]:
         if sum(len(family.calls) for family in list(self._families.values())) >= MAX_COMPILATIONS:
             raise Untranslatable(f"its shapes have changed {MAX_COMPILATIONS} times", None)

@@ -35,6 +35,7 @@ from tensorweld.ir.ops.constant import ChangedWeightError
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor, where
+from tensorweld.runtime.float_mode import ieee_mode
 
 _COPIED_BYTES: Final = 4096  # Smaller weights are copied at once. Larger ones are read when they are packed.
 
@@ -79,6 +80,7 @@ class Segment:
         self._last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), call
         return call(tensors)
 
+    @ieee_mode()
     def _compile(self, tensors: Sequence[TorchTensor]) -> _Call:
         traced = [(x.meta["val"].dtype, self.sizes.shape(x.meta["val"].shape)) for x in self.inputs]
         for node, x, type in zip(self.inputs, tensors, traced, strict=True):

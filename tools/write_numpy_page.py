@@ -54,8 +54,8 @@ The shapes of these results depend on the data, so they are errors for a traced 
 - Small whole and half powers, such as `x**3` and `x**-1.5`, are products and roots, within 4 ULP.
 - Where NumPy leaves an order open, the result is one of those allowed: every sort is stable, and
   `partition` sorts the whole axis. The signs of eigenvectors and singular vectors may differ.
-- Where NumPy's answer depends on the processor or the C library, it may differ: a cast of NaN or of a float
-  that is out of range to an integer, the sign of `maximum(0.0, -0.0)`, and complex infinities and NaN.
+- Where NumPy's answer depends on the processor or the C library, it may differ: the sign of
+  `maximum(0.0, -0.0)`, complex infinities and NaN, and a cast to `uint32` of a float that it cannot hold.
 
 An index out of range raises `IndexError`, and a matrix that is singular or not positive definite raises
 `LinAlgError`, when the compiled function is called.

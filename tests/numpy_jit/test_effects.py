@@ -68,6 +68,15 @@ EFFECTS = [
     ("n = 0", "global n; n += 1; raise KeyError", "n"),
     ("W = np.ones(4); add = W.__iadd__", "y = x * W; add(1); return y + x * W", "W"),
     ("pass", "return np.random.default_rng(0)", "f(x).random()"),
+    ("import numpy.matlib; np.random.seed(0)", "return x + np.asarray(np.matlib.rand(4))[0]", "0"),
+    ("D = {'k': 1}; g = functools.cache(lambda n: D['k'])", "D['k'] += 1; return x * g(D['k'])", "D"),
+    ("D = {'k': 1}\nclass H(dict):\n def k(s): return D['k']\nh = H()", "D['k'] += 1; return x * h.k()", "D"),
+    ("D = {'k': 0}; r = (D.update(k=k) for k in range(9))", "a = D['k']; next(r); return x * D['k'] + a", "D"),
+    ("D = collections.deque()", "L = []; D.append(L); L.append(len(D)); return x", "list(D)"),
+    ("D = {}", "D[0] = L = [np.ones(4)]; time.time(); L.append(2); L[0] += x; return x", "D"),
+    ("D = collections.OrderedDict(a=1, b=2)", "D.move_to_end(next(iter(D))); D['a'] += 1; return x", "list(D.items())"),
+    ("class H(dict): pass\nh = H(w=np.ones(4))", "h['w'][:] += x; return h['w'][1:]", "h['w'], np.shares_memory(f(x), h['w'])"),
+    ("T = None", "global T; T = np.ones(4) if T is None else T; return T", "f(x) is T"),
 ]  # fmt: skip
 
 
@@ -100,6 +109,7 @@ def test_scipys_random_numbers():
         frozen, r = scipy.stats.norm(1, 2), np.random.default_rng(0)
         for g in [
             lambda x: x + scipy.stats.norm.rvs(size=4), lambda x: x + frozen.rvs(random_state=r),
+            lambda x: x + scipy.stats.gaussian_kde(np.arange(5.0)).resample(4)[0],
             lambda x: x + scipy.stats.uniform(0, 1).rvs(), lambda x: x + Rotation.random().as_quat(),
         ]:
             f = jit(g)
@@ -114,6 +124,7 @@ def test_scipys_random_numbers():
         lambda: np.random.Generator(np.random.PCG64()).random(),
         lambda: np.random.RandomState(None).rand(),
         lambda: (r := np.random.RandomState(0), r.seed(), r.rand())[2],
+        lambda: np.random.Generator(np.random.Philox(counter=0)).random(),
         lambda: random.SystemRandom().random(),
         lambda: secrets.randbits(40),
         lambda: uuid.uuid4().int % 2**40,
@@ -134,6 +145,8 @@ def test_what_has_no_seed_differs_at_each_call_and_cannot_be_lowered(draw):
     [
         ("x + r.normal(size=4) * r.random()", (6, 2)),
         ("x[0] * np.exp(r.normal(size=5000)).mean()", (6, 1)),
+        ("x[(i := r.integers(3)) : i + 2].sum()", (6, 1)),
+        ("logging.debug(f'{x.sum()}') or logging.getLogger(__name__).debug('%s', x) or x + 1", (1, 1)),
         ("x + np.random.default_rng(3).normal(size=4)", (1, 1)),
         ("x * CACHE.setdefault(4, np.arange(4.0))", (2, 2)),
         ("x * (len(dataclasses.asdict(Options())) + (Mode.A is not Mode.B)) * Mode.A.half()", (1, 1)),
@@ -177,7 +190,25 @@ def test_a_logger_is_followed_as_its_level_changes(caplog):
 
 
 KEPT, RNG, COUNTER = collections.deque(), np.random.default_rng(0), itertools.count()
-STEPS = []
+STEPS, SHARED = [], np.ones(4)
+NOISE, POLYNOMIAL = np.vectorize(lambda v: v + RNG.random()), np.poly1d(SHARED)
+
+
+def counts_in_a_class(x):
+    class Tally:
+        count = 0
+
+    return tw.fori_loop(0, 3, lambda i, v: setattr(Tally, "count", Tally.count + 1), None)
+
+
+def adds_to_a_table(x):
+    sums = {}
+    return tw.fori_loop(0, 3, lambda i, v: sums.update(n=sums.get("n", np.zeros(4)) + 1), None)
+
+
+def writes_then_asks(x):
+    SHARED[:] = x
+    return POLYNOMIAL(2.0)
 
 
 def counts_in_a_loop(x):
@@ -219,6 +250,10 @@ def advances_in_a_loop(x):
         (lambda x: tw.fori_loop(0, 3, lambda i, v: v + next(COUNTER), x), "would happen once"),
         (lambda x: tw.cond(x[0] > 0, lambda: print(), lambda: None), "would happen once"),
         (lambda x: tw.fori_loop(0, 3, lambda i, v: STEPS.append(1), None), "changes `STEPS"),
+        (lambda x: tw.fori_loop(0, 3, lambda i, v: v + NOISE(np.zeros(4)), x), "in its second step"),
+        (counts_in_a_class, "changes `counts_in_a_class.<locals>.Tally`"),
+        (adds_to_a_table, "changes an object of type dict"),
+        (writes_then_asks, "would not see what was written to `SHARED`"),
         (counts_in_a_loop, "changes `count`"),
         (notes_in_a_branch, "changes an object of type dict"),
         (draws_in_a_scan, "would happen once"),
@@ -251,4 +286,49 @@ def test_a_loop_body_may_fill_a_cache_and_use_its_own_state():
             return tw.fori_loop(0, 3, step, {"v": x})
         grid = Grid()
         see(f(x, grid), f(x, grid), TABLES, vars(grid))
+    """)
+
+
+def test_a_loop_body_may_read_foreign_objects_and_set_itself_up():
+    check_script("""
+        import statistics
+        class Settings(dict): pass
+        SETTINGS, MASKED, TABLE, MEMO = Settings(k=2.0), np.ma.array([1.0, 2, 3, 4], mask=[0, 1, 0, 0]), None, {}
+        def step(i, v):
+            global TABLE
+            TABLE = np.arange(4.0) if TABLE is None else TABLE
+            v = v * SETTINGS.get("k") + MASKED.filled(0) + TABLE + MEMO.setdefault(3, 6.0)
+            return v * statistics.mean([1, 2]) if os.environ.get("TW_TEST_ABSENT") is None else v
+        f = jit(lambda x: tw.fori_loop(0, 3, step, x))
+        see(f(x), f(x), TABLE, MEMO)
+    """)
+
+
+def test_threads_lose_no_effect():
+    check_script("""
+        import concurrent.futures, threading
+        LOG, COUNT, LOCK = [], 0, threading.Lock()
+        @jit
+        def f(x, n):
+            global COUNT
+            LOG.append(n)
+            time.sleep(0.002)
+            with LOCK:
+                COUNT += 1
+            return x * 2
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda n: f(x, n), range(12)))
+        see(sorted(LOG), COUNT)
+    """)
+
+
+def test_assignments_before_an_error_stay():
+    check_script("""
+        state = types.SimpleNamespace(calls=0)
+        @jit
+        def f(state, x):
+            state.calls += 1
+            raise ValueError(f"{x} is no good")
+        attempt(f, state, x)
+        see(state.calls)
     """)

@@ -95,6 +95,28 @@ CHANGES = [
     ("class A: pass\na = b = A()", "x * (a is b) + (a == b) + (a in [b]) + (a in {b})", "b = A()"),
     ("class A: pass\na, b = A(), A(); D = {a: 1, b: 2}", "x * D[a]", "a, b = b, a"),
     ("def g(): pass\ndef h(): pass\nD = {g: 1, h: 2}; S = {g}", "x * D.get(g, 0) + (g in S)", "g, h = h, g"),
+    ("K = dataclasses.make_dataclass('K', ['n'], frozen=True, namespace={'__module__': __name__}); D = {}", "x * D.get(K(1), 1)", "D[K(1)] = 3"),
+    ("class A: pass\nD = {(A, A): 1}", "x * D[A, A]", "D[A, A] += 1"),
+    ("class A: k: int = 1", "x * len(A.__annotations__) * sum(v for k, v in vars(A).items() if k == 'k')", "A.k += 1"),
+    ("class A: __slots__ = ('k',)\na = A(); a.k = 1", "x * sum(getattr(a, k) for k in a.__slots__)", "a.k += 1"),
+    ("class A: pass\na = A()", "x if a else -x", "A.__len__ = lambda s: 0"),
+    ("class A: pass\nKEPT = []", "x * len(A.__subclasses__())", "KEPT.append(type('B', (A,), {}))"),
+    ("class A(Exception): k = 1", "x * A.k", "A.k += 1"),
+    ("class A(enum.IntEnum):\n B = 2\n def f(s): return sum(L[m] for m in A)\nL = [0, 0, 1]", "x * A.B * A['B'].f() * len(A)", "L[2] += 1"),
+    ("class A(enum.Enum):\n B = 2\n def __init__(s, v): s.w = np.ones(4)", "x * A.B.w", "A.B.w += 1"),
+    ("class M(type):\n k = property(lambda c: K)\nclass A(metaclass=M): pass\nK = 1", "x * A.k", "K += 1"),
+    ("class M(type):\n one = {}\n def __call__(c): return M.one.setdefault(c, type.__call__(c))\nclass A(metaclass=M): k = 1\nA()", "x * A().k", "A().k += 1"),
+    ("class M(type):\n def __init__(c, *_): R[0] = c\nR = {}\nclass A(metaclass=M): k = 1", "x * A.k", "R[0].k += 1"),
+    ("class A(dict): __getattr__ = dict.__getitem__\na = A(k=1)", "x * a.k", "a['k'] += 1"),
+    ("class A:\n def __getattribute__(s, n): return super().__getattribute__(n.replace('j', 'k'))\na = A(); a.k = 1", "x * a.j", "a.k += 1"),
+    ("class V:\n def __set__(s, a, v): vars(a)['k'] = v\nclass A: k = V()\na = A(); a.k = 1", "x * a.k", "a.k += 1"),
+    ("class A:\n @functools.singledispatchmethod\n def f(s, v): return 0\n f.register(np.ndarray, lambda s, v: v * K)\nK = 1", "A().f(x)", "K += 1"),
+    ("class A(float): pass\nK = A(2)", "x * K", "K = A(K + 1)"),
+    ("C = types.ModuleType('settings'); C.k = 1", "x * vars(C)['k'] * sum(n[0] == 'k' for n in dir(C))", "C.k2 = C.k = 2"),
+    ("def g(v): o = np.zeros(4); o[:] = v; return o", "globals()['g'](x)", "g = np.negative"),
+    ("import fractions; K = 0.5", "x * fractions.Fraction(K).denominator", "K /= 2"),
+    ("I = np.array([1, 3])", "x[I[0] : I[0] + 2]", "I += 1"),
+    ("g = functools.lru_cache(1)(lambda n: lambda v: v * n)", "g(1)(x) + g(2)(x)", "pass"),
 ]  # fmt: skip
 
 
@@ -141,6 +163,17 @@ def test_a_function_that_calls_itself_through_its_closure():
         f = make()
         for K in 1, 2:
             see(f(x, 2))
+    """)
+
+
+def test_an_object_that_is_called_follows_its_class():
+    check_script("""
+        class Scale:
+            def __call__(self, v): return v * 2
+        f = jit(Scale())
+        see(f(x))
+        Scale.__call__ = lambda self, v: v * 5
+        see(f(x))
     """)
 
 
@@ -191,6 +224,7 @@ def test_arrays_are_inputs_and_what_is_not_read_is_not_guarded(backend):
         ("W = np.ones(70000)", "x * (W * 2).sum()", "W += 1", (1, 1)),
         ("I = np.arange(4)", "x[I]", "I[:] = np.roll(I, 1)", (2, 2)),
         ("K = 1", "x * K", "K += 1", (6, 2)),
+        ("L = [1.0]", "x * L[-1]", "L.append(L[-1] + 1)", (6, 2)),
         ("K = True", "x if K else -x", "K = not K", (2, 2)),
         ("K = 2", "tw.fori_loop(0, 3, lambda i, v: tw.cond(v[0] > 0, lambda: v * K, lambda: v), x)", "K += 1", (6, 2)),
     ],
@@ -243,6 +277,8 @@ def test_an_argument_that_is_also_a_global_is_one_object():
         see(g(U))
         U *= -1
         see(g(U), g(x))
+        h = jit(lambda u: np.add(u, 1, out=u).sum() + U.sum())
+        see(h(x), h(U), h(x))
     """)
 
 

@@ -1,6 +1,8 @@
 """Python's numbers, `is`, np.errstate, stores and returned views give NumPy's result or its error."""
 
 import itertools
+import math
+import platform
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ FLOATS = "[0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 800.0, 2.0**53, 1e308, math.inf, -ma
 
 def each_pair(expression, left, right):
     """Python's outcome and ours, with `a` and `b` made from arrays."""
-    scope = {"math": __import__("math"), "__name__": __name__}
+    scope = {"math": math, "__name__": __name__}
     f = eval(f"lambda u, v: (lambda a, b: {expression})(u.item(), v.item())", scope)
     compiled = tw.jit(f, backend="reference")
     for a, b in itertools.product(eval(left, scope), eval(right, scope)):
@@ -154,10 +156,11 @@ def test_errstate(expression):
 
 STORES = """
 a[0] = v; a[:] = v; a[a == 0] = v; a[[0]] = v; a.fill(v); a[:] = [v, v]; a = np.array([v], a.dtype); a = np.array(v, a.dtype)
-np.put(a, [0], v); a = np.full(2, v, a.dtype)[:0]; np.copyto(a, v)
+np.put(a, [0], v); a = np.full(2, v, a.dtype); np.copyto(a, v)
 """
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="NumPy's unchecked casts depend on the processor")
 @pytest.mark.parametrize("store", STORES.strip().replace("\n", ";").split(";"))
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "int64"])
 def test_stores(store, dtype):
@@ -169,10 +172,7 @@ def test_stores(store, dtype):
             return a
         for v in 7.9, -0.5, -1.5, 127.9, 128.0, 300.0, 300, -1, 1j, np.nan, np.inf, 2.0**63, np.uint64(2**63):
             for is_python in True, False:
-                # What NumPy casts unchecked depends on the processor.
-                is_cast = isinstance(v, float) and not abs(v) < 999 and not is_python
-                look = np.shape if is_cast else np.asarray
-                attempt(lambda: look(f(np.zeros(2, "{dtype}"), np.array(v), is_python)))
+                attempt(f, np.zeros(2, "{dtype}"), np.array(v), is_python)
     """)
 
 

@@ -64,3 +64,19 @@ def plain_hypot(x: Tensor, y: Tensor) -> Tensor:
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     scale = Scale(x, y)
     return plain_hypot(x * scale.inverse, y * scale.inverse) * scale.root(1)
+
+
+def truncated(x: Tensor, dtype: DType) -> Tensor:
+    """Converts as C does on x86, and so as NumPy, PyTorch and ONNX Runtime do there.
+
+    NaN and all that does not fit give the least int32 or int64, which then wraps into any other type.
+    """
+    if not (x.dtype.is_float and dtype.is_integer):
+        return x.astype(dtype)
+    x, signed = x.astype(x.dtype.accumulator), DType.I64 if dtype.limits[1] >= 1 << 31 else DType.I32
+    least = signed.limits[0]
+    if dtype is DType.U64:
+        is_high = x >= -float(least)
+        low = truncated(where(is_high, x + float(least), x), signed)
+        return where(is_high, low ^ least, low).astype(dtype)
+    return where(x < -float(least), x.astype(signed), least).astype(dtype)

@@ -98,7 +98,8 @@ class _Writer(Guards):
             output = self._recording.outputs[tree.position]
             return self.at(output) if isinstance(output, Source) else self._output(output)
         if isinstance(tree, trees.Static):
-            value = self.name(real(tree.value))
+            is_set = type(tree.value) in (set, frozenset)
+            value = self.name(type(tree.value)(map(real, tree.value)) if is_set else real(tree.value))
             is_mutable = isinstance(tree.value, set | bytearray | np.ndarray)
             return f"{self.name(copy.copy)}({value})" if is_mutable else value
         if tree in self.branches:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -64,7 +65,8 @@ def jit(function: Any = None, /, **options: Any) -> Any:
     if inspect.ismethod(function):  # Its object is an argument, so the function may assign to it.
         return _bound(jit(function.__func__, **options), function.__self__)
     if is_record(type(function)):
-        return _bound(jit(type(function).__call__, **options), function)
+        call = functools.update_wrapper(functools.partial(operator.call), type(function).__call__)
+        return _bound(jit(call, **options), function)
     return Jitted(function, options)
 
 
@@ -114,7 +116,7 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
         from tensorweld.explain.report import Report
 
         with ieee_mode():
-            recording = record(self.__wrapped__, args, kwargs, History())
+            recording = record(self.__wrapped__, args, kwargs, History(ProcessLock().own))
         arrays = [np.asarray(recording.outer.leaves[leaf]) for leaf in recording.inputs]
         return Report(
             self._traces.variant(recording, recording.graph), TracedOrigins(recording.graph), arrays
@@ -126,10 +128,11 @@ class _Traces:
         self.options, self.programs = options, Programs()
         self._function, self._owner = function, weakref.ref(owner)
         self._attempts: tuple[types.FunctionType, ...] = ()
-        self._history = History()
+        self._history = History(ProcessLock().own)
         self._lock = ProcessLock()
         self._seen: list[dict[str, str]] = []  # What the first few traces held for.
-        self._effects = 0  # The traces that were good for one call only.
+        self._effects = 0  # The latest traces in a row that were good for one call only.
+        self._has_warned = False
         names = parameter_names(function, _positional_count(function))
         self._donated = {names[at] for at in check_settings(names, **options).donated}
 
@@ -142,7 +145,6 @@ class _Traces:
                     self._put_first(attempt)
                 return result
         for _ in range(_RETRIES):
-            # The user's code runs with no lock held: it may wait for a thread that calls this function.
             with ieee_mode():
                 recording = record(self._function, args, kwargs, self._history)
             attempt = make_attempt(recording, self._run(recording))
@@ -198,9 +200,10 @@ class _Traces:
 
     def _report(self, recording: Recording) -> None:
         name = getattr(self._function, "__qualname__", "this function")
+        self._effects = self._effects + 1 if recording.effect else 0
         if recording.effect:
-            self._effects += 1
-            if self._effects == 2:  # The first may only have filled a cache.
+            if self._effects >= 2 and not self._has_warned:  # The first may only have filled a cache.
+                self._has_warned = True
                 what, where = recording.effect
                 warn(
                     f"tensorweld runs the Python of {name} at every call, which is slow, because of {what} "

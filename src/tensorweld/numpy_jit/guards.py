@@ -16,10 +16,11 @@ import numpy as np
 from tensorweld.frontends.numpy import floating, purity, trees
 from tensorweld.frontends.numpy.arguments import Role, role
 from tensorweld.frontends.numpy.layout import memory_order
-from tensorweld.frontends.numpy.outer import ABSENT, Form, Place, Source, fingerprint
+from tensorweld.frontends.numpy.outer import Form, Place, Source, fingerprint
 from tensorweld.frontends.numpy.rebinding import cell_parts
 from tensorweld.frontends.numpy.recording import Recording
 from tensorweld.frontends.numpy.tape import same
+from tensorweld.frontends.numpy.trees import ABSENT
 
 _LONGEST_SPELT: Final = 8  # More plain values than this are compared by one call.
 
@@ -102,13 +103,21 @@ class Guards:
             self._need(f"tuple(kwargs) == {self.name(tuple(recording.named))}")
 
     def _match_sharing(self) -> None:
-        """Objects that were distinct must stay so, if the function assigns to any."""
+        """Objects that were distinct must stay so, if the function assigns or writes to any."""
         mutable = [name for branch, name in self.branches.items() if trees.is_mutable(branch.kind)]
         mutable += [
-            name for source, name in self._sources.items() if source.form is Form.PARTS and source.now
+            name for source, name in self._sources.items() if source.form is Form.PARTS and source.ends
         ]
         if self._recording.changes and len(mutable) > 1:
             self._need(f"len({{{', '.join(f'id({name})' for name in mutable)}}}) == {len(mutable)}")
+        written = [self._recording.inputs[at] for _, at in self._recording.written]
+        for leaf, (source, outside) in itertools.product(written, self._recording.outer.arrays):
+            if (
+                leaf != outside.leaf
+                and source in self._sources
+                and source.real.shape == self._samples[leaf].shape
+            ):
+                self._need(f"{self.leaf(leaf)} is not {self.at(source)}")
 
     def _match(self, tree: trees.Tree, x: str) -> None:
         if isinstance(tree, trees.Leaf):
@@ -176,7 +185,7 @@ class Guards:
             self._need(f"{x} is {self.at(source.tree)}")
         elif source.form is Form.LEAF and isinstance(source.tree, trees.Leaf):
             self._follow_leaf(source.real, source.tree.position, x)
-        elif source.form is Form.PARTS and not source.parts and not source.now:
+        elif source.form is Form.PARTS and not source.parts and not source.ends:
             self._match_value(source.real, x)
         else:
             for key, part in self._read_parts(source, x):
@@ -220,7 +229,9 @@ class Guards:
             return [(key, f"{x}.{key}") for key in keys]
         if source.form is Form.PARTS:
             self._need(f"type({x}) is {self.name(kind)}")
-        if source.is_whole:
+        if source.is_whole and source.form is Form.NAMESPACE:
+            self._need(f"len({x}) == {len(source.real)}")
+        elif source.is_whole:
             return self._all_parts(source, x)
         x = x if source.form is Form.NAMESPACE or not keys else self._mapping(kind, x)
         for key in keys:

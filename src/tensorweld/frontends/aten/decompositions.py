@@ -13,8 +13,9 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from tensorweld.frontends.aten.importer import HANDLERS
+from tensorweld.frontends.aten import importer  # noqa: F401 (its imports fill HANDLERS)
 from tensorweld.frontends.aten.resampling import NEAREST, SMOOTH
+from tensorweld.frontends.aten.site import HANDLERS
 
 aten: Final = torch.ops.aten
 _Rule = Callable[..., Any]

@@ -7,11 +7,12 @@ from typing import Any
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.frontends.aten.layouts import Layout
-from tensorweld.frontends.aten.site import Ints, Operand, Results, Site, axes_of, handles, widened
+from tensorweld.frontends.aten.site import Ints, Operand, Results, Site, axes_of, handles
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Shape, other_axes
 from tensorweld.library import arrays, indexing
 from tensorweld.library import tensor as t
+from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
 
 
@@ -26,8 +27,7 @@ def _cast(s: Site, x: Tensor, *_: Any) -> Tensor:
     """On x86, a NaN or a float that is too large becomes the least value of the instruction's type."""
     if not (x.dtype.is_float and s.dtype.is_integer and s.is_on_cpu and platform.machine() == "x86_64"):
         return x
-    x, whole = widened(x), DType.I64 if s.dtype in (DType.I64, DType.U8) else DType.I32
-    return t.where(x < float(-whole.limits[0]), x.astype(whole), whole.limits[0])
+    return truncated(x, DType.I64 if s.dtype is DType.U8 else s.dtype)
 
 
 @handles("view.dtype")

@@ -135,7 +135,8 @@ def _weights(part: _Real, is_cubic: bool) -> list[_Real]:
     """Of the 2 or 4 sources around a point that is `part` of the way from one to the next."""
     if not is_cubic:
         return [1 - part, part]
-    inner = [((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1 for x in (part, 1 - part)]
+    near = [part, 1 - part]
+    inner = [((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1 for x in near]
     outer = [(((x - 5) * x + 8) * x - 4) * _CUBIC for x in (part + 1, 2 - part)]
     return [outer[0], *inner, outer[1]]
 

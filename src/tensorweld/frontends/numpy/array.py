@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -257,22 +257,31 @@ class Traced(Operators):
 
     def __repr__(self) -> str:
         if self.is_concrete or (running() and is_asked_from_outside()):
-            return repr(self._shown())
+            return self._text(repr, is_asked_by_user())
         return f"traced {self.dtype}[{','.join(map(str, self.shape))}]"
 
     def __str__(self) -> str:
-        return str(self._shown()) if self.is_concrete or running() else repr(self)
+        return self._text(str, is_asked_by_user()) if self.is_concrete or running() else repr(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self._shown(), spec) if self.is_concrete or running() else repr(self)
+        if not (self.is_concrete or running()):
+            return repr(self)
+        return self._text(lambda x: format(x, spec), is_asked_by_user())
 
-    def _shown(self) -> Any:
-        return self.known("text made from an array", "return the array, and format or print it outside")
+    def _text(self, show: Callable[[Any], str], may_wait: bool) -> str:
+        """Text that the user's own code makes is refused only if it is used."""
+        fix = "return the array, and format or print it outside"
+        if self.is_concrete or not may_wait or self.is_knowable:
+            return show(self.known("text made from an array", fix))
+        trace, problem = active(), "text made from an array is not known until the function runs"
+        text = f"<{self!r}, number {len(trace.builder.nodes)}>"
+        trace.texts[text] = NotKnownError(problem, where=users_line(), fix=fix)
+        return text
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `x.__class__` and `case np.ndarray()`. Other code must still be able to tell a stand-in."""
-        if not is_asked_by_user():
+        if not is_asked_by_user(or_by="functools"):  # Whose `singledispatch` must choose alike.
             return type(self)
         return (
             np.ndarray

@@ -1,5 +1,6 @@
 """The trace in progress, and how Python's and NumPy's values become tensors of it."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from tensorweld.frontends.numpy.errors import BadTypeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.types import Array, DType
+from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor, ceil, real, stack, where
 
 
@@ -26,6 +28,7 @@ class Trace(Protocol):
 
 # An array with more elements is computed by the program, even if it is the same in every call.
 LARGEST_CONSTANT: Final = 1 << 16
+_IS_X86: Final = platform.machine() == "x86_64"
 CURRENT: Final[ContextVar[Trace | None]] = ContextVar("trace", default=None)
 
 
@@ -105,6 +108,8 @@ def _converted(x: Tensor, dtype: DType) -> Tensor:
         raise BadTypeError(f"a Python complex cannot be converted to {dtype.numpy}")
     if x.dtype.is_complex and not dtype.is_complex:
         x = x != 0 if dtype is DType.BOOL else real(x)
+    if _IS_X86:  # NumPy casts as the processor does. A NaN that became 0 would pass for an index.
+        return truncated(x, dtype)
     if x.dtype.is_float and dtype.is_integer and dtype not in (DType.I32, DType.I64):
         # NumPy goes by way of a signed type and wraps around, so -1.0 becomes 255 in uint8.
         signed = x.astype(DType.I32 if dtype.bits < 32 else DType.I64).astype(dtype)

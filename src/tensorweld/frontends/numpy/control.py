@@ -58,7 +58,9 @@ def fori_loop(
 
     def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
         active().ranges[state[0].value] = low[0], max(low[0], high[1] - 1)
-        return [state[0] + 1, *state[1:]], without_effects(body_fun)(scalar(state[0], is_weak=True), carry)
+        return [state[0] + 1, *state[1:]], without_effects(body_fun, is_sure=is_fixed)(
+            scalar(state[0], is_weak=True), carry
+        )
 
     if is_symbolic(upper):
         return loop([first, limit], operator.lt, advance, init_val, is_counted=False)

@@ -6,6 +6,7 @@ It is traced once, so `count += 1` or `found.append(v)` would happen once, howev
 import contextlib
 import functools
 import inspect
+import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Final
@@ -14,18 +15,25 @@ import numpy as np
 
 from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.array import Traced
+from tensorweld.frontends.numpy.conversion import is_symbolic, within
 from tensorweld.frontends.numpy.errors import is_users, refuse
 from tensorweld.frontends.numpy.operators import Operators
-from tensorweld.frontends.numpy.outer import ABSENT, Outer, Source
-from tensorweld.frontends.numpy.purity import ATOMS, GENERATORS, describe
+from tensorweld.frontends.numpy.outer import Outer, Source, is_same
+from tensorweld.frontends.numpy.purity import GENERATORS, describe, is_immutable, is_routine
 from tensorweld.frontends.numpy.trace import active
+from tensorweld.frontends.numpy.trees import ABSENT
 
-_FIX: Final = "keep it in the carry, or return it from the branch"
-_STATEFUL: Final = (Iterator, np.random.BitGenerator, np.random.SeedSequence, *GENERATORS)
+FIX: Final = "keep it in the carry, or return it from the branch"
+_STATEFUL: Final = (Iterator, np.random.BitGenerator, np.random.SeedSequence, random.Random, *GENERATORS)
 
 
-def without_effects(function: Callable[..., Any], operands: Any = ()) -> Callable[..., Any]:
-    """It may write to arrays, which the program does too, and to its carry."""
+def without_effects(
+    function: Callable[..., Any], operands: Any = (), is_sure: bool = False
+) -> Callable[..., Any]:
+    """It may write to arrays, which the program does too, and to its carry.
+
+    It may also set up what it needs, as a cache does: anything, if it `is_sure` to run, and otherwise tables.
+    """
 
     def checked(*arguments: Any) -> Any:
         outer = active().outer
@@ -35,10 +43,12 @@ def without_effects(function: Callable[..., Any], operands: Any = ()) -> Callabl
         result = function(*arguments)
         with outer.unheard():
             for holder, parts in before:
-                _check(holder, describe(holder), parts, _parts(holder))
+                _check(holder, describe(holder), parts, _parts(holder), is_sure)
         for source, writes in outer.writes().items():
             parts = source.given | written.get(source, {})
-            _check(source.real, f"`{source.path_of(next(iter(writes)))}`", parts, source.given | writes)
+            _check(
+                source.real, f"`{source.path_of(next(iter(writes)))}`", parts, source.given | writes, is_sure
+            )
         return result
 
     return checked
@@ -51,6 +61,8 @@ def _parts(x: Any) -> dict[Any, Any]:
             with contextlib.suppress(ValueError):  # It is empty.
                 cells[name] = cell.cell_contents
         return {**vars(x), **cells, "__defaults__": x.__defaults__, "__kwdefaults__": x.__kwdefaults__}
+    if isinstance(x, type):
+        return dict(vars(x))
     if inspect.isbuiltin(x):
         return {"__self__": x.__self__}
     if isinstance(x, dict):
@@ -61,35 +73,45 @@ def _parts(x: Any) -> dict[Any, Any]:
 def _reachable(root: Any, outer: Outer) -> list[tuple[Any, dict[Any, Any]]]:
     """Each object that the function made or was given, with its parts. `outer` watches the others."""
     found: dict[int, tuple[Any, dict[Any, Any]]] = {}
-    pending = [root]
+    pending = [(root, False)]
     while pending:
-        x = pending.pop()
-        if type(x) in ATOMS or id(x) in found or isinstance(x, Operators | trees.Proxy | type):
+        x, is_attribute = pending.pop()
+        if id(x) in found or isinstance(x, Operators | trees.Proxy) or is_immutable(x) or _is_outer(x, outer):
             continue
-        if isinstance(x, _STATEFUL):
-            raise refuse(
-                f"the loop body or branch uses {describe(x)}, which it would advance only once", _FIX
-            )
+        if isinstance(x, _STATEFUL) and not is_attribute:
+            raise refuse(f"the loop body or branch uses {describe(x)}, which it would advance only once", FIX)
         if inspect.isfunction(x) and not is_users(x.__globals__.get("__name__")):
             found[id(x)] = (), {}  # Such as the step of a scan, whose own state is ours to keep right.
-            pending += filter(callable, _parts(x).values())
-        elif not isinstance(outer.place(x), Source):
-            found[id(x)] = x, _parts(x)
-            pending += found[id(x)][1].values()
+            pending += [(each, False) for each in _parts(x).values() if callable(each)]
+            continue
+        found[id(x)] = x, _parts(x)
+        pending += [(each, trees.is_record(type(x))) for each in found[id(x)][1].values()]
+        if not (is_routine(x) or isinstance(x, dict | list | deque | set) or trees.parts(x) is not None):
+            active().scope.is_suspect = True  # It has state that cannot be seen.
     return list(found.values())
 
 
-def _check(holder: Any, name: str, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+def _is_outer(x: Any, outer: Outer) -> bool:
+    is_others = isinstance(x, type) and (not is_users(x.__module__) or trees.original(x) is not x)
+    return is_others or isinstance(outer.place(x), Source)
+
+
+def _check(holder: Any, name: str, before: dict[Any, Any], after: dict[Any, Any], is_sure: bool) -> None:
+    scope = active().scope
     for key in before.keys() | after.keys():
         old, new = before.get(key, ABSENT), after.get(key, ABSENT)
-        if old is not new and not (old is ABSENT and _is_memo(holder, key, new)):
-            name = f"`{key}`" if inspect.isfunction(holder) else name
-            raise refuse(f"the loop body or branch changes {name}, which it would do only once", _FIX)
+        if is_same(old, new):
+            continue
+        what = f"`{key}`" if inspect.isfunction(holder) else name
+        scope.change = f"the loop body or branch changes {what}, which it would do only once"
+        is_set_up = (old is ABSENT or old is None) and not is_symbolic(new)
+        if not (is_set_up and (is_sure or _is_table(holder, key, new))):
+            raise refuse(scope.change, FIX)
 
 
-def _is_memo(holder: Any, key: Any, value: Any) -> bool:
-    """A table that is made when it is first needed means the same whenever that is."""
+def _is_table(holder: Any, key: Any, value: Any) -> bool:
+    """One that is made when it is first needed means the same whenever that is."""
     kind = trees.original(type(holder))
     if type(key) is str and isinstance(inspect.getattr_static(kind, key, None), functools.cached_property):
         return True
-    return isinstance(holder, dict) and isinstance(value, Traced) and value.is_concrete
+    return not isinstance(holder, list | deque) and any(isinstance(x, Traced) for x in within(value))

@@ -61,7 +61,7 @@ def is_users(module: object) -> bool:
     if package in sys.stdlib_module_names:  # The user may have a `signal.py` or a `code.py` too.
         file = getattr(sys.modules.get(package), "__file__", None)
         return bool(file) and not str(file).startswith(_STANDARD_FOLDER)
-    return package not in _LIBRARIES and package not in _FRAMEWORKS
+    return package not in _LIBRARIES and package not in _FRAMEWORKS and not package.startswith("_cython")
 
 
 def users_line() -> Location | None:
@@ -71,9 +71,10 @@ def users_line() -> Location | None:
     return _location(frame, frame.f_lineno) if frame else None
 
 
-def is_asked_by_user() -> bool:
+def is_asked_by_user(or_by: str = "") -> bool:
     """Whether the function that calls this was called straight from the user's code."""
-    return is_users(sys._getframe(2).f_globals.get("__name__"))
+    module = sys._getframe(2).f_globals.get("__name__")
+    return is_users(module) or module == or_by
 
 
 def is_asked_from_outside() -> bool:

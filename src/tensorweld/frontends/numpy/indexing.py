@@ -196,7 +196,8 @@ class _Walk:
             self._keep(size, stride)
 
     def _slice(self, item: slice, size: int, stride: int) -> None:
-        if is_symbolic(item.start) and is_symbolic(item.stop) and self._window(item, size, stride):
+        moves = is_symbolic(item.start) and is_symbolic(item.stop)
+        if moves and (item.start.step or not item.start.is_knowable) and self._window(item, size, stride):
             return
         try:
             start, stop, step = known(item, "").indices(size)

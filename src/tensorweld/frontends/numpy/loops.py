@@ -1,5 +1,6 @@
 """Traces a loop. Its body means what it would in a Python loop, writes included, or is refused."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -8,9 +9,11 @@ from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.array import Traced
 from tensorweld.frontends.numpy.carries import Form, flatten, leaves_like, traced
 from tensorweld.frontends.numpy.conversion import tensor
+from tensorweld.frontends.numpy.effects import FIX
 from tensorweld.frontends.numpy.errors import refuse
 from tensorweld.frontends.numpy.trace import Scope, active
 from tensorweld.ir import ops
+from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor
@@ -46,6 +49,10 @@ class _Body:
                 tensor(x, form.type.dtype) for x, form in zip(self.returned, self.forms, strict=True)
             ]
 
+    def digest(self) -> str:
+        b, written = self.scope.builder, self.scope.written.values()
+        return graph_digest(b.finish([x.value for x in (*self.next_state, *self.results, *written)]))
+
     def keeps(self, at: int) -> bool:
         """Whether it returns the very array that it is given."""
         new, old = self.returned[at], self.given[at]
@@ -67,6 +74,19 @@ class _Body:
         return found
 
 
+def _steady_body(trace_body: Callable[[], _Body]) -> _Body:
+    """One that ran unknown code, or set something up, is traced again to see that a second step is alike."""
+    first = trace_body()
+    if not (first.scope.is_suspect or first.scope.change):
+        return first
+    second = trace_body()
+    if second.scope.change:
+        raise refuse(second.scope.change, FIX)
+    if not first.scope.is_stale and first.digest() != second.digest():
+        raise refuse("the loop body does something else in its second step, but is compiled only once", FIX)
+    return second
+
+
 def loop(
     state: list[Tensor], test: Callable[..., Tensor], advance: Advance, init: Any, is_counted: bool
 ) -> Any:
@@ -77,7 +97,7 @@ def loop(
     starts = [traced(x) for x in leaves]
     forms = [Form.of(x) for x in starts]
     while True:
-        body = _Body(state, tree, forms, advance)
+        body = _steady_body(functools.partial(_Body, state, tree, forms, advance))
         touched = body.touched()
         unseen = [starts[at].buffer for at in touched if starts[at].is_concrete]
         for buffer in unseen:  # Only then does it show if the body also reads it by another name.

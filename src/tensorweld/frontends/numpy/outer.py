@@ -6,10 +6,12 @@ good for every call in which the parts that were read are alike. Arrays are inpu
 
 import enum
 import reprlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Final, TypeAlias
+from functools import partial
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -18,17 +20,21 @@ from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.arguments import Role, number_input, role
 from tensorweld.frontends.numpy.array import Traced, adopted
 from tensorweld.frontends.numpy.context import LARGEST_CONSTANT
-from tensorweld.frontends.numpy.errors import refuse
 from tensorweld.frontends.numpy.layout import memory_order
 from tensorweld.frontends.numpy.operators import Operators
 from tensorweld.frontends.numpy.purity import ATOMS, is_immutable
 from tensorweld.frontends.numpy.tape import same
 from tensorweld.frontends.numpy.trace import Outside, Trace
+from tensorweld.frontends.numpy.trees import ABSENT
 from tensorweld.ir.types import Array
 from tensorweld.library.tensor import Tensor
 
-ABSENT: Final = object()
+_LARGEST_DRAWN_CONSTANT: Final = 1 << 12
 FEW: Final = 64  # The numbers in a longer list or dict are compared all at once, and never become inputs.
+
+
+def is_same(old: Any, new: Any) -> bool:
+    return old is new or (is_immutable(old) and same(old, new))
 
 
 class Form(enum.Enum):
@@ -40,6 +46,19 @@ class Form(enum.Enum):
     CALL = enum.auto()  # Its one part is what it returns.
     LEAF = enum.auto()  # An array, or a number that is an input.
     ARGUMENT = enum.auto()  # It was passed in too.
+
+
+class Ends(NamedTuple):
+    """How to get and set the parts of a mutable object, and of its stand-in. A deleted part is ABSENT."""
+
+    live: Callable[[], Mapping[Any, Any]]
+    now: Callable[[], Mapping[Any, Any]]
+    assign: Callable[[Mapping[Any, Any]], None]
+    show: Callable[[Mapping[Any, Any]], None]
+
+    @staticmethod
+    def of(real: Any, standin: Any, get: Callable[..., Any], put: Callable[..., None]) -> "Ends":
+        return Ends(partial(get, real), partial(get, standin), partial(put, real), partial(put, standin))
 
 
 @dataclass(eq=False, slots=True)
@@ -57,12 +76,11 @@ class Source:
     is_whole: bool = False  # All its parts were read, and so was the list of its keys.
     implied: list["Source"] = field(default_factory=list)  # Such as the cells of a function.
     tree: trees.Tree | None = None  # Its place among the leaves or the arguments.
-    now: Callable[[], Mapping[Any, Any]] | None = None  # The parts that the stand-in holds.
-    assign: Callable[[Mapping[Any, Any]], None] | None = None  # Gives the real one these parts.
+    ends: Ends | None = None
 
     @property
     def keys(self) -> list[Any]:
-        return list(self.before if self.is_whole else self.read)
+        return list(self.before if self.is_whole and self.form is not Form.NAMESPACE else self.read)
 
     def path_of(self, key: Any) -> str:
         is_unnamed = key == "cell_contents" if type(key) is str else False
@@ -76,11 +94,11 @@ class Source:
 
     def writes(self) -> dict[Any, Any]:
         """The parts that the traced code has changed. One that it deleted is ABSENT."""
-        if self.now is None:
+        if self.ends is None:
             return {}
-        now, given = self.now(), self.given
+        now, given = self.ends.now(), self.given
         gone = dict.fromkeys((key for key in given if key not in now), ABSENT)
-        changed = {key: x for key, x in now.items() if given.get(key, ABSENT) is not x}
+        changed = {key: x for key, x in now.items() if not is_same(given.get(key, ABSENT), x)}
         is_reordered = self.form is Form.PARTS and not gone and not changed and list(now) != list(given)
         return dict(now) if is_reordered else gone | changed
 
@@ -96,9 +114,11 @@ def fingerprint(array: Array) -> bytes:
 class History:
     """What earlier traces of one function read. It only decides what is worth making an input."""
 
-    def __init__(self) -> None:
+    def __init__(self, lock: Callable[[], "threading.RLock"]) -> None:
         self.values: dict[str, Any] = {}  # By path. That of an array is its fingerprint.
         self.changing: set[str] = set()
+        self.is_literal = False  # The function cannot do with a stand-in for one of its outer numbers.
+        self.lock = lock  # Held while tracing, so that two threads' assignments do not cross.
 
     def is_changing(self, path: str, value: Callable[[], Any]) -> bool:
         if path in self.values and path not in self.changing and not same(self.values[path], value()):
@@ -119,6 +139,7 @@ class Outer:
         self.identities: dict[object, tuple[Place, Place, bool]] = {}  # The answers that `is` gave.
         self.seen: dict[Source, bytes] = {}  # The fingerprints of arrays whose elements Python has seen.
         self.is_listening = True
+        self.has_number_inputs = self._is_unlocked = False
         self._trace = trace
         self._places: dict[int, tuple[Place, Any, Any]] = {}  # By stand-in: with the real one, and itself.
 
@@ -135,15 +156,16 @@ class Outer:
             self._places.setdefault(id(standin), (place, real, standin))
         return standin
 
+    def track(self, source: Source, standin: Any) -> None:
+        """For a list, dict, set or object, whose stand-in is a copy that may be changed."""
+        self.stand(source, source.real, standin)
+        source.ends = Ends.of(source.real, standin, trees.items, trees.update)
+
     def place(self, standin: Any) -> Place | None:
         return found[0] if (found := self._places.get(id(standin))) else None
 
     def real(self, x: Any) -> Any:
         return found[1] if (found := self._places.get(id(x))) else trees.original(x)
-
-    def key(self, x: Any) -> Any:
-        """The real key of a dict, for one that the traced code looks up."""
-        return self.real(x.known("a key of a dict") if isinstance(x, Traced) and x.is_scalar else x)
 
     def touch(self, standin: Any, key: Any = ABSENT) -> None:
         """Notes a read of one part, or with no key of them all."""
@@ -162,14 +184,33 @@ class Outer:
         finally:
             self.is_listening = was
 
+    @contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """For code that may wait for another thread which calls the function."""
+        if self.history is None or self._is_unlocked:
+            yield
+            return
+        lock, self._is_unlocked = self.history.lock(), True
+        lock.release()
+        try:
+            yield
+        finally:
+            self._is_unlocked = False
+            self.history.lock().acquire()
+
     def number(self, x: Any, parent: Source, key: Any) -> Source | None:
         """A float or a NumPy scalar that has been seen to change is an input, as it would be if passed."""
-        if not self.history or not self.history.values or role(x) not in (Role.PYTHON, Role.SCALAR):
+        if (
+            not self.history
+            or not self.history.values
+            or self.history.is_literal
+            or role(x) not in (Role.PYTHON, Role.SCALAR)
+        ):
             return None
         if not self.history.is_changing(parent.path_of(key), lambda: x):
             return None
         source = self.source(x, parent, key, Form.LEAF)
-        source.tree = trees.Leaf(self._leaf(x))
+        source.tree, self.has_number_inputs = trees.Leaf(self._leaf(x)), True
         self.stand(source, x, number_input(self._trace, x, source.tree.position))
         source.need()
         return source
@@ -199,10 +240,41 @@ class Outer:
             self._trace.outside[first] = outside
             self.arrays.append((source, outside))
 
-    def drawn(self, x: Traced) -> None:
-        """A new array that differs at each call is an input, so that generated code computes with it."""
-        if self.history is not None and isinstance(contents := x.buffer.contents, np.ndarray):
+    def drawn(self, x: Any) -> Any:
+        """What differs at each call is an input, so that generated code computes with it, as it is."""
+        if self.history is None:
+            return x
+        if isinstance(x, np.integer):  # It may say where a slice starts.
+            return number_input(self._trace, x, self._leaf(x))
+        if isinstance(x, Traced) and x.size > _LARGEST_DRAWN_CONSTANT and x.is_python_writable:
+            contents = np.asarray(x.buffer.contents)
             x.buffer.outside = Outside(self._leaf(contents), contents, is_steady=False)
+        return x
+
+    def escape(self, x: Traced) -> Array:
+        """An array that the function made is from now on one from outside. Gives the real one."""
+        array = x.concrete()
+        if self.history is None:
+            return array.copy()
+        contents = np.asarray(x.buffer.contents)
+        source = self.source(contents, None, "an array that was stored", Form.LEAF)
+        source.standin, source.tree = Traced(x.buffer), trees.Leaf(self._leaf(contents))
+        x.buffer.leaf, x.buffer.outside = source.tree.position, Outside(source.tree.position, contents, True)
+        self.arrays.append((source, x.buffer.outside))
+        self.stand(source, contents, source.standin)
+        self.stand(self.source(array, None, source.path), array, x)
+        return array
+
+    def written_array(self) -> str | None:
+        """The path of an outer array whose new contents exist only in the program."""
+        return next(
+            (
+                s.path
+                for s, outside in self.arrays
+                if s.form is Form.LEAF and s.standin.buffer.contents is not outside.contents
+            ),
+            None,
+        )
 
     def detach_inputs(self) -> None:
         """Foreign code is about to run, and may write to arrays that the program has yet to read."""
@@ -250,52 +322,9 @@ class Outer:
             self.require_identity(place, trees.Static(real))
         return object.__hash__(real)
 
-    def realised(self, x: Any, place: str) -> Any:
-        """The real thing for a value that is about to outlive the trace."""
-
-        def leaf(each: Any) -> Any:
-            if self.place(each) is not None or not isinstance(each, Operators):
-                return self.real(each)
-            if not (isinstance(each, Traced) and each.is_knowable):
-                raise refuse(
-                    f"the function assigns an array to {place}, which lives outside it",
-                    "return the array, or keep it in an object, list or dict that is an argument",
-                )
-            value = each.known("")
-            return value.copy() if isinstance(value, np.ndarray) else value
-
-        flattener = trees.Flattener(lambda each: isinstance(each, Operators) or id(each) in self._places)
-        tree = flattener.flatten(x)
-        return trees.build(tree, [leaf(each) for each in flattener.leaves], self.real)
-
     def writes(self) -> dict[Source, dict[Any, Any]]:
         with self.unheard():
             return {source: writes for source in self.sources if (writes := source.writes())}
-
-    def write_back(self) -> str | None:
-        """Does to the real objects what was done to their stand-ins. Gives the path of one that changed."""
-        found, path = [], None
-        with self.unheard():
-            for source, writes in self.writes().items():
-                path = source.path if type(source.real) in (list, set) else source.path_of(next(iter(writes)))
-                place = f"`{path}`"
-                if source.form is Form.PARTS and source.now is not None:
-                    new = {
-                        self.real(key): self.realised(x, place) if key in writes else self._kept(source, key)
-                        for key, x in source.now().items()
-                    }
-                else:
-                    new = {key: x if x is ABSENT else self.realised(x, place) for key, x in writes.items()}
-                found.append((source, new))
-        for source, new in found:
-            if source.assign is not None:
-                source.assign(new)
-            if self.history is not None:
-                self.history.changing.add(source.path)
-        return path
-
-    def _kept(self, source: Source, key: Any) -> Any:
-        return source.before[self.real(key)]
 
     def close(self) -> dict[str, str]:
         """Notes what was read in the history, and gives that as text, by path."""
@@ -308,7 +337,7 @@ class Outer:
         shown = {path: f"contents {hash(value) & 0xFFFF:04x}" for path, value in values.items()}
         for source in self.sources:
             if source.is_whole and source.form is Form.PARTS:
-                shown[source.path] = f"{len(source.before)} items"
+                shown[source.path] = values[f"len({source.path})"] = f"{len(source.before)} items"
             for key in source.keys if len(source.keys) <= FEW else ():
                 x, path = source.before.get(key, ABSENT), source.path_of(key)
                 if type(x) in ATOMS or isinstance(x, np.generic):
@@ -329,7 +358,7 @@ class Outer:
         """The stand-ins are full of cycles, which must not keep the caller's arrays alive."""
         for source in self.sources:
             source.real = source.real if source.form is Form.NAMESPACE else None
-            source.standin = source.now = source.assign = None
+            source.standin = source.ends = None
             source.before, source.given = {}, {}
         for held in self.leaves, self.sources, self.roots, self.arrays, self._places, self._trace.outside:
             held.clear()

@@ -5,28 +5,32 @@ cannot serve another call.
 """
 
 import functools
+import io
 import logging
+import queue
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import numpy as np
 
 from tensorweld.frontends.numpy import purity
-from tensorweld.frontends.numpy.array import Traced, adopted
+from tensorweld.frontends.numpy.array import Traced
 from tensorweld.frontends.numpy.conversion import Arguments, Named, mapped, within
-from tensorweld.frontends.numpy.errors import is_asked_by_user
+from tensorweld.frontends.numpy.errors import is_asked_by_user, refuse
 from tensorweld.frontends.numpy.operators import BINARY, OTHERS, Operators, call
 from tensorweld.frontends.numpy.purity import GENERATORS, Effect
 from tensorweld.frontends.numpy.trace import Scope, running
 from tensorweld.frontends.numpy.trees import ORIGINAL, Proxy, original
+from tensorweld.frontends.numpy.writes import realised, untraced_code, write_back
 
-_LARGEST_DRAWN_CONSTANT: Final = 1 << 12
 # NumPy's objects whose calls are written in Python, and so can take stand-ins.
 _DUCK_TYPED: Final[Any] = (np.poly1d, np.vectorize, np.polynomial.Polynomial.__base__)
 _READS: Final = """array array_ufunc array_function bool bytes complex contains divmod float format fspath get
 getitem index int iter len reversed round str"""
 _WRITES: Final = "delitem enter exit next set setitem"
+_UNHARMED: Final = (io.IOBase, logging.Logger, queue.Queue, queue.SimpleQueue, deque)  # They read no array.
 # These keep their arguments, so they must be given real ones.
 _KEEPERS: Final = frozenset(
     """__set__ __setattr__ __setitem__ add append appendleft extend extendleft insert put put_nowait send
@@ -45,34 +49,33 @@ class Remote(Proxy):
 
     def __init__(self, target: Any, seeded_in: Scope | None = None) -> None:
         setattr(self, ORIGINAL, target)
-        self._seeded_in = (
-            seeded_in  # For a generator that the function made, and so draws alike in each call.
-        )
+        self._seeded_in = seeded_in  # For a generator that the function made, and that draws alike each time.
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         function, trace = original(self), running()
         effect = self._effect(function, arguments, named)
         note(effect, function)
         result = call(function, *arguments, **named)
-        is_large = isinstance(result, Traced) and result.size > _LARGEST_DRAWN_CONSTANT
-        given = {x.buffer for x in within((arguments, named)) if isinstance(x, Traced)}
-        if trace and effect and is_large and result.buffer not in given:
-            trace.outer.drawn(result)
-        if isinstance(result, GENERATORS) or (purity.is_numeric(result) and hasattr(result, "rvs")):
-            is_own = not effect and not any(isinstance(x, Proxy) for x in within((arguments, named)))
-            return Remote(
-                result, trace.scope if trace and is_own and isinstance(result, GENERATORS) else None
+        given = list(within((arguments, named)))
+        if isinstance(result, GENERATORS) or purity.can_sample(result):
+            is_own = (
+                not effect and isinstance(result, GENERATORS) and not any(isinstance(x, Proxy) for x in given)
             )
-        return result
+            return Remote(result, trace.scope if trace and is_own else None)
+        is_given = isinstance(result, Traced) and any(
+            isinstance(x, Traced) and x.buffer is result.buffer for x in given
+        )
+        return trace.outer.drawn(result) if trace and effect and not is_given else result
 
     def _effect(self, function: Any, arguments: Arguments, named: Named) -> Effect | None:
         trace, effect = running(), purity.effect_of(function, arguments, named)
         if trace is None or effect is not Effect.DRAW:
             return effect
-        if getattr(function, "__name__", "") == "seed" and [*arguments, *named.values(), None][0] is None:
+        if purity.name_of(function) == "seed" and [*arguments, *named.values(), None][0] is None:
             trace.is_seeded = False
             return effect
-        if self._seeded_in is trace.scope:
+        owners = [self, *(x for x in named.values() if isinstance(x, Remote))]
+        if any(each._seeded_in is trace.scope for each in owners):
             return None
         trace.is_seeded |= function is np.random.seed
         is_global = function is np.random.seed or purity.owner_of(function) is purity.owner_of(np.random.rand)
@@ -162,35 +165,54 @@ def _special(name: str, effect: Effect) -> Callable[..., Any]:
 def _call(self: Foreign, /, *arguments: Any, **named: Any) -> Any:
     function = original(self)
     effect = purity.effect_of(function, arguments, named)
-    if isinstance(purity.owner_of(function), np.ndarray):
-        return _invoke(function, Effect.CALL, arguments, named)
-    if not purity.is_numeric(function) or isinstance(function, _DUCK_TYPED):
-        return _invoke(function, effect or Effect.READ, arguments, named)
-    note(Effect.READ, function)
-    return Remote(function)(*arguments, **named)
+    if isinstance(purity.owner_of(function), np.ndarray) or isinstance(function, _DUCK_TYPED):
+        return _invoke(function, effect or Effect.UNKNOWN, arguments, named)
+    if purity.is_numeric(function):
+        note(Effect.READ, function)
+        _check_written(function)
+        return Remote(function)(*arguments, **named)
+    return _invoke(function, effect, arguments, named)
 
 
-def _invoke(function: Any, effect: Effect, arguments: Arguments, named: Named) -> Any:
-    owner, trace = purity.owner_of(function), running()
-    note(effect, function if owner is None else owner)
+def _invoke(function: Any, effect: Effect | None, arguments: Arguments, named: Named) -> Any:
+    owner, name, trace = purity.owner_of(function), purity.name_of(function), running()
+    target = function if owner is None else owner
+    note(Effect.CALL if name in _KEEPERS else effect, target)
     given = mapped(unwrapped, (arguments, named))
-    if trace and getattr(function, "__name__", "") in _KEEPERS:
-        given = trace.outer.realised(given, purity.describe(owner))
+    if trace and name in _KEEPERS:
+        given = realised(given, purity.describe(owner))
     elif all(
         isinstance(x, Traced) and (x.is_concrete or x.step) for x in within(given) if isinstance(x, Operators)
     ):
         given = mapped(lambda x: x.known("") if isinstance(x, Traced) else x, given)
-    if trace and effect > Effect.READ and not purity.is_routine(function):
-        trace.outer.detach_inputs()
-    return function(*given[0], **given[1])
+    if trace is None or effect is None:
+        return function(*given[0], **given[1])
+    if not purity.is_routine(function) and not isinstance(target, _UNHARMED):
+        _check_written(target)
+        if effect > Effect.READ:
+            trace.outer.detach_inputs()
+    with untraced_code(trace.rebinder.part):
+        result = function(*given[0], **given[1])
+    if result is None and effect is Effect.UNKNOWN and not name.startswith("get"):
+        note(Effect.CALL, target)  # It can only have been called for what it does.
+    return result
+
+
+def _check_written(target: Any) -> None:
+    is_harmless = type(target).__module__.lstrip("_") in ("thread", "threading", "random", "itertools")
+    if (trace := running()) and not is_harmless and (path := trace.outer.written_array()):
+        raise refuse(
+            f"this uses {purity.describe(target)}, which would not see what was written to `{path}`",
+            "use it before the write, or outside the function",
+        )
 
 
 def _part(x: Any) -> Any:
     """An attribute or item of a foreign object."""
-    if type(x) is np.ndarray and running():
-        return adopted(x, is_outside=True)
+    if type(x) in (np.ndarray, types.FunctionType) and (trace := running()):
+        return trace.rebinder.adapt(x)
     is_plain = purity.is_immutable(x) or isinstance(x, type | tuple | Operators | Proxy)
-    return x if is_plain else foreign(x)
+    return x if is_plain else foreign(x) if (made := special(x)) is None else made
 
 
 def unwrapped(x: Any, even_functions: bool = False) -> Any:
@@ -206,40 +228,61 @@ def unwrapped(x: Any, even_functions: bool = False) -> Any:
     return real
 
 
-def cached_function(real: Any, recall: Callable[[Callable[[], Any]], Any]) -> Any:
+def special(x: Any) -> Any:
+    """The proxy for a cache or a part of `logging`, whose uses the guards can repeat. Otherwise None."""
+    if x is logging.getLogger:
+        return lambda name=None: _recall(logging.getLogger, name)
+    if any(x is getattr(logging, name) for name in (*_LOG_LEVELS, "log")):
+        return lambda *arguments, **named: getattr(special(logging.root), x.__name__)(*arguments, **named)
+    if not issubclass(type(x), functools._lru_cache_wrapper | logging.Logger):
+        return None
+    made = object.__new__(_Logger if isinstance(x, logging.Logger) else _Cached)
+    object.__setattr__(made, ORIGINAL, x)
+    return made
+
+
+def _recall(function: Any, /, *arguments: Any, **named: Any) -> Any:
+    ask = functools.partial(function, *arguments, **named)
+    return trace.rebinder.recall(ask) if (trace := running()) else ask()
+
+
+class _Cached(Foreign):
     """For `functools.cache`. Asking it again at each call is quick, and shows whether it was cleared."""
 
-    class Cached(Foreign):
-        __slots__ = ()
+    __slots__ = ()
 
-        def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-            if trace := running():
-                hash((arguments, *named.values()))  # Which guards all that the cache compares.
-                given = trace.outer.realised(mapped(original, (arguments, named)), "a cache")
-                return recall(functools.partial(real, *given[0], **given[1]))
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        real, trace = original(self), running()
+        if trace is None:
             return real(*arguments, **named)
+        hash((arguments, *named.values()))  # Which guards all that the cache compares.
+        arguments, named = realised(mapped(original, (arguments, named)), "a cache")
+        if trace.scope is trace.top:
+            write_back(is_last=False)
+        before = real.cache_info()
+        result = _recall(real, *arguments, **named)
+        if before.currsize == before.maxsize and real.cache_info().misses > before.misses:
+            note(Effect.READ, real)  # It is dropping entries, so a guard might run the function again.
+        return result
 
-        def __get__(self, instance: Any, owner: Any = None) -> Any:
-            return self if instance is None else types.MethodType(self, instance)
-
-    made = object.__new__(Cached)
-    object.__setattr__(made, ORIGINAL, real)
-    return made
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
 
-def logger(real: logging.Logger, recall: Callable[[Callable[[], Any]], Any]) -> Any:
+class _Logger(Foreign):
     """A message below the logger's level has no effect."""
 
-    class Logger(Foreign):
-        __slots__ = ()
+    __slots__ = ()
 
-        def __getattr__(self, name: str) -> Any:
-            if name == "isEnabledFor":
-                return lambda level: recall(functools.partial(real.isEnabledFor, level))
-            if name in _LOG_LEVELS and not self.isEnabledFor(_LOG_LEVELS[name]):
-                return lambda *arguments, **named: None
-            return super().__getattr__(name)
+    def __getattr__(self, name: str) -> Any:
+        if name == "isEnabledFor":
+            return functools.partial(_recall, original(self).isEnabledFor)
+        if name in _LOG_LEVELS:
+            return functools.partial(self.log, _LOG_LEVELS[name])
+        return super().__getattr__(name)
 
-    made = object.__new__(Logger)
-    object.__setattr__(made, ORIGINAL, real)
-    return made
+    def log(self, level: int, /, *arguments: Any, **named: Any) -> None:
+        if self.isEnabledFor(level):
+            _invoke(original(self).log, Effect.CALL, (level, *arguments), named)
+        elif trace := running():
+            trace.discard_texts(arguments)

@@ -11,6 +11,7 @@ import fractions
 import functools
 import inspect
 import operator
+import os
 import pathlib
 import re
 import struct
@@ -27,7 +28,8 @@ class Effect(enum.IntEnum):
     """Why a trace is good for one call only."""
 
     READ = enum.auto()  # It looks at state that cannot be guarded.
-    CALL = enum.auto()  # It may change something.
+    UNKNOWN = enum.auto()  # It calls code that may do anything.
+    CALL = enum.auto()  # It changes something.
     DRAW = enum.auto()  # It gives another value each time, as a random number or a clock does.
 
 
@@ -35,26 +37,35 @@ ATOMS: Final = frozenset({int, float, complex, bool, str, bytes, type(None)})
 GENERATORS: Final = (np.random.Generator, np.random.RandomState)
 
 _VALUES: Final = (
+    int, float, complex, str, bytes, range, enum.Enum, BaseException,
     np.number, np.bool_, np.character, np.datetime64, np.dtype, np.finfo, np.iinfo, np.errstate, type(np.s_),
-    range, fractions.Fraction, decimal.Decimal, datetime.timedelta, re.Pattern, struct.Struct,
-    operator.attrgetter, operator.itemgetter, BaseException, dataclasses.Field,
-    types.CodeType, types.EllipsisType, types.NotImplementedType, types.GenericAlias, types.UnionType,
+    datetime.date, datetime.time, datetime.timedelta, datetime.timezone, decimal.Decimal, fractions.Fraction,
+    operator.attrgetter, operator.itemgetter, operator.methodcaller, re.Pattern, struct.Struct,
+    dataclasses.Field, types.CodeType, types.EllipsisType, types.GenericAlias, types.NotImplementedType,
+    types.UnionType,
 )  # fmt: skip
 _PURE_MODULES: Final = frozenset(
-    """abc bisect builtins cmath collections contextlib copy dataclasses decimal enum fractions functools
-    heapq itertools json math ml_dtypes numbers operator re reprlib string struct tensorweld textwrap types
-    typing warnings""".split()  # noqa: SIM905
+    """abc binascii bisect builtins cmath collections contextlib copy dataclasses enum fractions
+    functools hashlib heapq itertools json math ml_dtypes numbers operator re reprlib statistics string struct
+    tensorweld textwrap types typing warnings zlib""".split()  # noqa: SIM905
+)
+_PURE_ROUTINES: Final = frozenset(
+    {datetime.timedelta, datetime.timezone, datetime.time, pathlib.PurePath, pathlib.PurePosixPath}
+    | {os.path.basename, os.path.dirname, os.path.join, os.path.normpath, os.path.split, os.path.splitext}
 )
 # In the modules above, and in NumPy.
 _IMPURE_NAMES: Final = frozenset(
-    """breakpoint chdir fromfile fromregex genfromtxt get_printoptions getcontext help info input load loadtxt
-    memmap open open_memmap print redirect_stderr redirect_stdout save savetxt savez savez_compressed
-    set_printoptions setbufsize setcontext seterr seterrcall show_config show_runtime warn warn_explicit
-    """.split()  # noqa: SIM905
+    """DataSource NormalDist breakpoint chdir fromfile fromregex genfromtxt get_printoptions geterr help info
+    input load load_npz loadtxt memmap open open_memmap print redirect_stderr redirect_stdout save save_npz
+    savetxt savez savez_compressed set_printoptions setbufsize seterr seterrcall show_config show_runtime
+    warn warn_explicit write writelines""".split()  # noqa: SIM905
 )
 _IMPURE_PACKAGES: Final = ("numpy.ctypeslib", "numpy.f2py", "scipy.datasets", "scipy.io")
-_DRAWING_MODULES: Final = frozenset({"datetime", "random", "secrets", "time", "timeit", "uuid"})
-_DRAWING_NAMES: Final = frozenset({"__next__", "getrandom", "resample", "rvs", "sample", "urandom"})
+_DRAWING_MODULES: Final = frozenset({"random", "secrets", "time", "timeit", "uuid"})
+_DRAWING_NAMES: Final = re.compile(
+    r"__next__|now|today|utcnow|rvs|(re)?sample\w*|(get|u)?rand\w*|normal|multinomial|bernoulli"
+)
+_SAMPLERS: Final = ("resample", "rvs", "sample")
 _SEEDS: Final = ("rng", "random_state", "seed")
 _SEEDED: Final = (np.random.BitGenerator, np.random.SeedSequence, *GENERATORS)
 
@@ -62,8 +73,21 @@ _SEEDED: Final = (np.random.BitGenerator, np.random.SeedSequence, *GENERATORS)
 def home(x: Any) -> str:
     """The module that a function, class or object comes from. That of a method is its object's."""
     owner = owner_of(x)
-    named = owner if owner is not None else getattr(x, "__objclass__", x)
-    return str(getattr(named, "__module__", None) or type(named).__module__)
+    named = x if owner is None else owner
+    if not _is_named(named):
+        return str(type(named).__module__)
+    return str(getattr(getattr(named, "__objclass__", named), "__module__", None) or type(named).__module__)
+
+
+def _is_named(x: Any) -> bool:
+    """Any other object may answer for its attributes with code of its own."""
+    return issubclass(type(x), type | np.ufunc | type(np.sum)) or (
+        inspect.isroutine(x) and not is_users(type(x).__module__)
+    )
+
+
+def name_of(x: Any) -> str:
+    return str(getattr(x, "__name__", "")) if _is_named(x) else ""
 
 
 def owner_of(x: Any) -> Any:
@@ -95,8 +119,6 @@ def is_immutable(x: Any) -> bool:
         return all(map(is_immutable, (x.start, x.stop, x.step)))
     if isinstance(x, tuple | frozenset):
         return not is_users(kind.__module__) and all(map(is_immutable, x))
-    if isinstance(x, enum.Enum):
-        return is_plain_enum(kind)
     if isinstance(x, pathlib.PurePath):
         return not isinstance(x, pathlib.Path)
     if isinstance(x, np.generic):
@@ -114,26 +136,14 @@ def is_shareable(x: Any) -> bool:
     return is_immutable(x) or is_routine(x) or type(x) in (set, frozenset, bytearray, np.ndarray)
 
 
-def is_plain_enum(kind: Any) -> bool:
-    """An enum cannot be subclassed, so its methods run as they are. They must reach nothing that changes."""
-    members = (x for base in kind.__mro__ if is_users(base.__module__) for x in vars(base).values())
-    functions = (getattr(x, "fget", None) or getattr(x, "__func__", x) for x in members)
-    return all(is_immutable(each.value) for each in kind) and all(
-        _is_closed(function, kind) for function in functions if isinstance(function, types.FunctionType)
-    )
+def are_harmless(names: set[str]) -> bool:
+    """Whether code that uses only these names can have no effect through a builtin or a known module."""
+    return _IMPURE_NAMES.isdisjoint(names) and not any(map(_DRAWING_NAMES.fullmatch, names))
 
 
-def _is_closed(function: types.FunctionType, kind: type) -> bool:
-    if not is_users(function.__module__):
-        return True
-    code, scope = function.__code__, function.__globals__
-    reached = [scope[name] for name in code.co_names if name in scope]
-    return (
-        set(code.co_freevars) <= {"__class__"}
-        and not any(isinstance(each, types.CodeType) for each in code.co_consts)
-        and _IMPURE_NAMES.union({"random"}).isdisjoint(code.co_names)
-        and all(x is kind or (inspect.ismodule(x) and is_known_module(x.__name__)) for x in reached)
-    )
+def can_sample(x: Any) -> bool:
+    """Whether it is one of SciPy's distributions, or the class of one."""
+    return is_numeric(x) and any(hasattr(x, name) for name in _SAMPLERS)
 
 
 def is_routine(x: Any) -> bool:
@@ -151,38 +161,47 @@ def is_routine(x: Any) -> bool:
 def is_pure(x: Any) -> bool:
     """For a library's function or class that is not NumPy's or SciPy's."""
     module = home(x)
+    if _is_named(x) and owner_of(x) is None and x in _PURE_ROUTINES:
+        return True
     return (
         is_routine(x)
         and not is_users(module)
         and _package(module) in _PURE_MODULES
-        and getattr(x, "__name__", "") not in _IMPURE_NAMES
+        and name_of(x) not in _IMPURE_NAMES
     )
 
 
 def is_plain_class(kind: type) -> bool:
     """Whether it, and the objects that the traced code makes of it, can be used unwatched."""
-    if issubclass(kind, BaseException) or (issubclass(kind, enum.Enum) and is_plain_enum(kind)):
+    if issubclass(kind, BaseException | enum.Enum | int | float | complex | str | bytes):
         return True
     if not is_numeric(kind):
         return is_pure(kind)
-    is_random = any(hasattr(kind, name) for name in ("random", "resample", "rvs", "sample"))
+    is_random = can_sample(kind) or hasattr(kind, "random")
     return not (is_random or issubclass(kind, _SEEDED) or effect_of(kind, ("now",), {}))
 
 
 def effect_of(function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Effect | None:
     """That of one call."""
-    module, name = home(function), getattr(function, "__name__", "")
+    module, name = home(function), name_of(function)
     if function is np.random.default_rng or (isinstance(function, type) and issubclass(function, _SEEDED)):
-        return Effect.DRAW if [*arguments, *named.values(), None][0] is None else None
-    if function is np.datetime64:
-        return Effect.DRAW if any(isinstance(x, str) and x in ("now", "today") for x in arguments) else None
+        seeds = [*arguments[:1], *(named.get(key) for key in ("seed", "entropy", "key", "bit_generator"))]
+        return Effect.DRAW if all(x is None for x in seeds) else None
     if module.startswith("numpy.random") or _package(module) in _DRAWING_MODULES:
         return Effect.DRAW
-    if _package(module) == "scipy" and (name in _DRAWING_NAMES or _takes_seed(function)):
-        return None if any(type(named.get(each)) is int for each in _SEEDS) else Effect.DRAW
-    if not is_numeric(function):
-        return None if is_pure(function) else Effect.DRAW if name in _DRAWING_NAMES else Effect.CALL
-    return Effect.CALL if name in _IMPURE_NAMES or module.startswith(_IMPURE_PACKAGES) else None
+    if _DRAWING_NAMES.fullmatch(name) or (_package(module) == "scipy" and _takes_seed(function)):
+        return (
+            None if is_numeric(function) and any(type(named.get(x)) is int for x in _SEEDS) else Effect.DRAW
+        )
+    if name in _IMPURE_NAMES or module.startswith(_IMPURE_PACKAGES):
+        return Effect.CALL
+    if is_numeric(function):  # A datetime64 may be asked for the time.
+        return Effect.DRAW if any(type(x) is str and x in ("now", "today") for x in arguments[:1]) else None
+    return (
+        None
+        if is_pure(function) or function is datetime.date or function is datetime.datetime
+        else Effect.UNKNOWN
+    )
 
 
 def _takes_seed(function: Any) -> bool:
@@ -194,6 +213,6 @@ def _takes_seed(function: Any) -> bool:
 
 def describe(x: Any) -> str:
     """For a message."""
-    if inspect.isroutine(x) or isinstance(x, type):
-        return f"`{getattr(x, '__qualname__', x)}`"
+    if _is_named(x):
+        return f"`{getattr(x, '__qualname__', type(x).__name__)}`"
     return f"an object of type {type(x).__name__}"

@@ -6,32 +6,33 @@ which of its parts are read.
 """
 
 import contextlib
+import enum
 import functools
 import inspect
-import logging
 import math
 import operator
+import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Final
 
 import numpy as np
 
 from tensorweld.frontends.numpy import dispatch, proxies, purity, trees
 from tensorweld.frontends.numpy.array import is_supported
-from tensorweld.frontends.numpy.errors import is_users
+from tensorweld.frontends.numpy.classes import Classes
+from tensorweld.frontends.numpy.errors import is_users, refuse
 from tensorweld.frontends.numpy.operators import Operators
-from tensorweld.frontends.numpy.outer import ABSENT, FEW, Form, Outer, Source
+from tensorweld.frontends.numpy.outer import FEW, Ends, Form, Outer, Source
 from tensorweld.frontends.numpy.standins import (
     IDENTICAL,
     sample,
     traced_builtins,
-    type_standin,
     with_identity_hook,
 )
-from tensorweld.frontends.numpy.trees import ORIGINAL, original
-from tensorweld.frontends.numpy.watched import Member, WatchedDict, watching_base
+from tensorweld.frontends.numpy.trees import ABSENT, original
+from tensorweld.frontends.numpy.watched import WatchedDict
 
 _INDEXED: Final = (np.r_, np.c_, np.mgrid, np.ogrid)
 _SINGLE_DISPATCH: Final = vars(functools)["singledispatch"](id).__code__
@@ -71,15 +72,41 @@ class Globals(dict[str, Any]):
                 self.preload(inner)
 
 
+class _Namespace(MutableMapping[str, Any]):
+    """What `globals()` or `vars(module)` gives."""
+
+    def __init__(self, scope: Globals) -> None:
+        self._scope = scope
+
+    def __getitem__(self, name: str) -> Any:
+        return self._scope[name]
+
+    def __setitem__(self, name: str, x: Any) -> None:
+        self._scope[name] = x
+
+    def __delitem__(self, name: str) -> None:
+        raise refuse("a global cannot be deleted in a compiled function", "delete it outside")
+
+    def __iter__(self) -> Iterator[str]:
+        self._scope.source.is_whole = True
+        return iter([*{**self._scope.real, **self._scope}])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 class Rebinder:
     """Serves one trace. `argument` gives the tree and the stand-in of an object that was passed in."""
 
     def __init__(self, outer: Outer, argument: Callable[[Any], tuple[trees.Tree, Any] | None]) -> None:
         self.outer, self._argument = outer, argument
-        self.builtins = traced_builtins(self.adapt, self._look_up)
+        self.builtins = traced_builtins(self.adapt, self._look_up) | {
+            "globals": lambda: _namespace(sys._getframe(1).f_globals),
+            "__import__": self._import,
+        }
         self.is_closed = False
         self._sources: dict[int, Source] = {}
-        self._classes: dict[type, Source] = {}
+        self._classes = Classes(self)
         self._globals: dict[int, Globals] = {}
 
     def close(self) -> None:
@@ -102,10 +129,10 @@ class Rebinder:
             return source.real.get(name, ABSENT)
         source.read[name] = None
         if name not in source.given and name in source.real:
-            self._part(source, name, source.real[name])
+            self.part(source, name, source.real[name])
         return source.given.get(name, ABSENT)
 
-    def _part(self, source: Source, key: Any, x: Any, is_few: bool = True) -> Any:
+    def part(self, source: Source, key: Any, x: Any, is_few: bool = True) -> Any:
         source.before[key] = x
         if type(x) in purity.ATOMS or isinstance(x, np.number):
             part = self.outer.number(x, source, key) if is_few else None
@@ -122,6 +149,8 @@ class Rebinder:
             return self._sources[id(x)]
         if self.is_closed or isinstance(x, Operators | trees.Proxy) or self.outer.place(x) is not None:
             return None
+        if isinstance(x, enum.Enum):
+            self.adapt(type(x))  # Its methods and attributes may change.
         if type(x) is not tuple and purity.is_immutable(x):
             return None
         source = self.outer.source(x, parent, key)
@@ -141,7 +170,7 @@ class Rebinder:
         if isinstance(x, types.ModuleType):
             return self._module(x)
         if isinstance(x, type):
-            return self._class(x, source)
+            return self._classes.standin(x, source)
         if isinstance(x, Compiled):
             return self._implied(source, x.__wrapped__)
         if isinstance(x, types.FunctionType) and x.__code__ is _SINGLE_DISPATCH:
@@ -164,10 +193,8 @@ class Rebinder:
         return part.standin if part else x
 
     def _proxy(self, x: Any) -> Any:
-        if isinstance(x, functools._lru_cache_wrapper):
-            return proxies.cached_function(x, self._recall)
-        if isinstance(x, logging.Logger):
-            return proxies.logger(x, self._recall)
+        if (special := proxies.special(x)) is not None:
+            return special
         if any(x is each for each in _INDEXED) or (purity.is_numeric(x) and purity.is_routine(x)):
             return proxies.Remote(x)
         if purity.is_numeric(x) and purity.owner_of(x) is purity.owner_of(np.random.rand):
@@ -177,56 +204,61 @@ class Rebinder:
         is_math = getattr(x, "__self__", None) is math and dispatch.has_handler(x)
         return proxies.Remote(x) if is_math else _IDENTITY.get(x, x)
 
-    def _recall(self, ask: Callable[[], Any]) -> Any:
+    def recall(self, ask: Callable[[], Any]) -> Any:
         """The answer of a call that the guards will make again."""
         source = self.outer.source(ask, None, getattr(getattr(ask, "func", ask), "__name__", ""), Form.CALL)
         source.is_whole = True
         self.outer.roots.append(source)
-        return self._part(source, "result", ask())
+        return self.part(source, "result", ask())
 
     def _single_dispatch(self, choose: Callable[[type], Any]) -> Any:
-        def chosen(x: Any) -> Any:
-            return self._recall(functools.partial(choose, original(trees.kind_of(sample(original(x))))))
+        def dispatched(x: Any, /, *given: Any, **named: Any) -> Any:
+            return vars(dispatched)["dispatch"](trees.kind_of(sample(original(x))))(x, *given, **named)
 
-        return lambda *given, **named: chosen(given[0])(*given, **named)
+        vars(dispatched)["dispatch"] = lambda kind: self.recall(functools.partial(choose, original(kind)))
+        return dispatched
+
+    def _import(self, *arguments: Any, **named: Any) -> Any:
+        module = __import__(*arguments, **named)
+        if self.is_closed or purity.is_known_module(module.__name__):
+            return self.adapt(module)
+        return self.recall(functools.partial(sys.modules.get, module.__name__, module))
 
     def _module(self, module: types.ModuleType) -> Any:
-        scope = None if purity.is_known_module(module.__name__) else self._globals_for(vars(module))
-        assigned = self._globals_for(vars(module)) if scope is None else scope
+        scope, is_known = self.globals_for(vars(module)), purity.is_known_module(module.__name__)
 
         def find(_: Any, name: str) -> Any:
-            if name in assigned or (scope is not None and name in scope.real):
-                return assigned[name]
-            if scope is not None and not name.startswith("__"):
+            if name in scope or (not is_known and name in scope.real):
+                return scope[name]
+            if not is_known and not name.startswith("__"):
                 self.member(scope.source, name)
                 if "__getattr__" in scope.real:
                     proxies.note(purity.Effect.READ, module)
             return self.adapt(getattr(module, name))
 
-        members = {"__getattr__": find, "__setattr__": lambda _, name, x: assigned.__setitem__(name, x)}
+        members = {
+            "__getattr__": find,
+            "__setattr__": lambda _, name, x: scope.__setitem__(name, x),
+            "__dict__": property(lambda _: _Namespace(scope)),
+            "__dir__": lambda _: list(_Namespace(scope)),
+        }
         return type("module", (types.ModuleType,), members)(module.__name__)
 
-    def _globals_for(self, real: dict[str, Any]) -> Globals:
+    def globals_for(self, real: dict[str, Any]) -> Globals:
         if id(real) not in self._globals:
-            self._sources[id(real)] = source = self._namespace(real, "", real.__setitem__, real.__delitem__)
+            self._sources[id(real)] = source = self.outer.source(real, None, "", Form.NAMESPACE)
             self._globals[id(real)] = made = Globals(self, source)
-            self.outer.stand(source, real, proxies.foreign(real))
-            source.now = lambda: self._overlaid(source, {k: x for k, x in made.items() if k[:2] != "__"})
+            self.outer.roots.append(source)
+            self.outer.stand(source, real, _Namespace(made))
+            source.ends = Ends(
+                lambda: real,
+                lambda: self.overlaid(source, {k: x for k, x in made.items() if k[:2] != "__"}),
+                functools.partial(trees.update, real),
+                functools.partial(trees.update, made),
+            )
         return self._globals[id(real)]
 
-    def _namespace(
-        self, real: Mapping[str, Any], path: str, put: Callable[..., None], drop: Callable[..., None]
-    ) -> Source:
-        def assign(new: Mapping[str, Any]) -> None:
-            for name, x in new.items():
-                drop(name) if x is ABSENT else put(name, x)
-
-        source = self.outer.source(real, None, path, Form.NAMESPACE)
-        source.assign = assign
-        self.outer.roots.append(source)
-        return source
-
-    def _overlaid(self, source: Source, assigned: Mapping[str, Any]) -> dict[str, Any]:
+    def overlaid(self, source: Source, assigned: Mapping[str, Any]) -> dict[str, Any]:
         """Assigning what is already there changes nothing, but only while it is there."""
         for name in assigned:
             self.member(source, name)
@@ -238,11 +270,11 @@ class Rebinder:
         # `super()` must find the class that the method was written in.
         own = {name: self._cell(cell, name) for name, cell in cells if name != "__class__"}
         closure = tuple(own[name].standin if name in own else cell for name, cell in cells)
-        scope = self._globals_for(scope) if is_users(scope.get("__name__")) else scope
+        scope = self.globals_for(scope) if is_users(scope.get("__name__")) else scope
         made = types.FunctionType(code, scope, function.__name__, None, closure)
         self.outer.stand(source, function, made)
         for name in "__defaults__", "__kwdefaults__", "__dict__":
-            setattr(made, name, self._part(source, name, getattr(function, name)))
+            setattr(made, name, self.part(source, name, getattr(function, name)))
         source.before["__code__"] = function.__code__  # IPython's autoreload replaces it.
         source.read.update((name, None) for name, x in source.before.items() if x)
         for part in source.parts.values():  # Python reads these without asking their stand-ins.
@@ -261,75 +293,15 @@ class Rebinder:
         return self._sources[id(real)]
 
     def _fill(self, source: Source) -> None:
-        def assign(new: Mapping[str, Any]) -> None:
-            if new["cell_contents"] is ABSENT:
-                del source.real.cell_contents
-            else:
-                source.real.cell_contents = new["cell_contents"]
-
-        if source.now is None:
-            source.now, source.assign = functools.partial(cell_parts, source.standin), assign
-            source.is_whole = True
+        if source.ends is None:
+            source.ends, source.is_whole = Ends.of(source.real, source.standin, cell_parts, _set_cell), True
             for key, x in cell_parts(source.real).items():
-                source.standin.cell_contents = self._part(source, key, x)
-
-    def _class(self, kind: type, source: Source) -> Any:
-        """A subclass with adapted members. Each base has one too, just before it in the order of lookup."""
-        if ORIGINAL in vars(kind):
-            return kind
-        is_users_own = is_users(kind.__module__) and (trees.is_record(kind) or trees.is_named_tuple(kind))
-        if not is_users_own and not trees.is_namespace(kind):
-            return type_standin(kind)
-        bases = [
-            made for base in kind.__bases__ if issubclass(made := self.adapt(base), base) and made is not base
-        ]
-        body = {
-            "__slots__": (),
-            "__module__": kind.__module__,
-            "__qualname__": kind.__qualname__,
-            ORIGINAL: kind,
-        }
-        try:
-            made = type(kind)(
-                kind.__name__, (watching_base(kind, self.outer, self._look_up), kind, *bases), body
-            )
-        except TypeError:  # It forbids subclasses. Its methods then see NumPy itself.
-            return type_standin(kind)
-        self.outer.stand(source, kind, made)
-        if is_users_own:
-            self._watch_members(kind, made)
-        return made
-
-    def _watch_members(self, kind: type, made: type) -> None:
-        put, drop = functools.partial(setattr, kind), functools.partial(delattr, kind)
-        self._classes[kind] = source = self._namespace(vars(kind), kind.__name__, put, drop)
-
-        def find(name: str, owner: type) -> Any:
-            self._look_up(owner, name)
-            return self.member(source, name)
-
-        members = {name: each for name, x in vars(kind).items() if (each := Member.of(name, x, find))}
-        for name, member in members.items():
-            setattr(made, name, member)
-        if hasattr(kind, "__del__"):
-            made.__del__ = lambda self: None  # type: ignore[attr-defined]
-
-        def now() -> dict[str, Any]:
-            held = dict.fromkeys(members, ABSENT) | dict(vars(made))
-            own = {k: x for k, x in held.items() if k[:2] != "__" and k not in (ORIGINAL, "_abc_impl")}
-            return self._overlaid(source, {k: x for k, x in own.items() if x is not members.get(k, own)})
-
-        source.now = now
+                source.standin.cell_contents = self.part(source, key, x)
 
     def _look_up(self, x: Any, name: str) -> None:
-        """Notes that an attribute is looked for in each class, up to the first that has it."""
-        if isinstance(x, types.FunctionType):
+        """A function's attributes have no hook of their own."""
+        if type(x) is types.FunctionType:
             self.outer.touch(x, "__dict__")
-        for base in map(original, x.__mro__ if isinstance(x, type) else ()):
-            if base in self._classes:
-                self.member(self._classes[base], name)
-            if name in vars(base):
-                break
 
     def _is_container(self, x: Any, source: Source) -> bool:
         kind, history = type(x), self.outer.history
@@ -341,7 +313,7 @@ class Rebinder:
                 and (_is_traced_into(x.__func__) or trees.is_record(type(x.__self__)))
             )
         if trees.is_record(kind):
-            return issubclass(self.adapt(kind), kind)
+            return trees.derives(self.adapt(kind), kind)
         return kind in (set, frozenset) or trees.parts(x) is not None
 
     def _container(self, x: Any, source: Source) -> Any:
@@ -352,20 +324,21 @@ class Rebinder:
         made: Any = None
         if is_mutable:
             made = WatchedDict.watched(self.outer) if kind is dict else trees.blank(kind)
-            self.outer.stand(source, x, made)
-            source.now = functools.partial(trees.items, made)
-            source.assign = lambda new: trees.refill(x, tuple(new), list(new.values()))
+            self.outer.track(source, made)
         if kind is defaultdict:
             made.default_factory = self._implied(source, x.default_factory)
         items = trees.items(x)
-        values = [self._part(source, key, part, len(items) <= FEW) for key, part in items.items()]
+        values = [self.part(source, key, part, len(items) <= FEW) for key, part in items.items()]
         if is_mutable:
             with self.outer.unheard():
                 trees.refill(made, tuple(source.given), values)
             return made
         if kind is type(x) and all(map(operator.is_, values, items.values())):
             return x
-        return frozenset(values) if kind is frozenset else trees.assemble(kind, values)
+        made = frozenset(values) if kind is frozenset else trees.assemble(kind, values)
+        if kind is functools.partial:
+            vars(made).update(vars(x))  # Such as the name that `update_wrapper` gave it.
+        return made
 
 
 def _is_traced_into(function: types.FunctionType) -> bool:
@@ -382,3 +355,14 @@ def cell_parts(cell: types.CellType) -> dict[str, Any]:
     with contextlib.suppress(ValueError):  # It is empty.
         return {"cell_contents": cell.cell_contents}
     return {}
+
+
+def _set_cell(cell: types.CellType, new: Mapping[str, Any]) -> None:
+    if new["cell_contents"] is ABSENT:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = new["cell_contents"]
+
+
+def _namespace(scope: dict[str, Any]) -> Any:
+    return _Namespace(scope) if isinstance(scope, Globals) else proxies.foreign(scope)

@@ -24,6 +24,7 @@ from tensorweld.frontends.numpy.rebinding import Rebinder
 from tensorweld.frontends.numpy.results import Output, Results
 from tensorweld.frontends.numpy.tape import Tape
 from tensorweld.frontends.numpy.trace import Trace, active
+from tensorweld.frontends.numpy.writes import realised, write_back
 from tensorweld.ir.graph import Aliases, Graph
 
 
@@ -62,8 +63,10 @@ def record(
 ) -> Recording:
     """With no `history`, what the function reads from outside is constant."""
     try:
-        with tracing(Trace()):
-            return _Recorder(function, arguments, named, history).record()
+        if history is None:
+            return _recorded(function, arguments, named, None)
+        with history.lock():
+            return _recorded(function, arguments, named, history)
     except TensorweldError as error:
         error.where = error.where or _definition(function)
         raise
@@ -79,6 +82,20 @@ def record(
             fix = "use a NumPy function, or move this out of the compiled function"
             raise BadTypeError(problem, where=raised_at(error), fix=fix) from None
         raise
+
+
+def _recorded(
+    function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
+) -> Recording:
+    with tracing(trace := Trace()):
+        recorder = _Recorder(function, arguments, named, history)
+        try:
+            return recorder.record()
+        except (TypeError, UnsupportedError):
+            if history is None or trace.effect or not trace.outer.has_number_inputs:
+                raise
+    history.is_literal = True  # Some code needs a real number where an outer one had become an input.
+    return _recorded(function, arguments, named, history)
 
 
 def _definition(function: Any) -> Location | None:
@@ -97,7 +114,7 @@ class _Recorder:
         self._given = [parameter(x, at, inputs.paths[at]) for at, x in enumerate(inputs.leaves)]
         self._made: dict[trees.Branch, Any] = {}
         self._outer = self._trace.outer = Outer(self._trace, list(inputs.leaves), history)
-        self._rebinder = Rebinder(self._outer, self._argument)
+        self._rebinder = self._trace.rebinder = Rebinder(self._outer, self._argument)
         self._passed: dict[int, trees.Tree] = {}
         if history is not None:  # A Program does not depend on which objects it was lowered with.
             arrays = ((at, x) for at, x in enumerate(inputs.leaves) if type(x) is np.ndarray)
@@ -121,9 +138,10 @@ class _Recorder:
         before = {branch: trees.items(x) for branch, x in self._made.items() if trees.is_mutable(branch.kind)}
         trace.numpy = self._rebinder.adapt(np)
         try:
-            returned = self._run(arguments, named)
+            returned = self._run(arguments, named, before)
             try:
-                self._write_back()
+                trace.refuse_texts()
+                write_back()
                 return self._finish(returned, before)
             except TensorweldError as error:
                 error.where = trace.builder.where  # The user's innermost line is now the caller's.
@@ -131,24 +149,27 @@ class _Recorder:
         finally:
             self._rebinder.close()
 
-    def _run(self, arguments: list[Any], named: dict[str, Any]) -> Any:
+    def _run(
+        self, arguments: list[Any], named: dict[str, Any], before: dict[trees.Branch, dict[Any, Any]]
+    ) -> Any:
         try:
             with raising_caught_refusals():
                 return self._rebinder.adapt(self._function)(*arguments, **named)
         except Exception as error:
             if not isinstance(error, UnsupportedError):  # Python would have got this far too.
                 with contextlib.suppress(UnsupportedError):
-                    self._write_back()
+                    write_back()
+                    self._assign_to_arguments(before)
             raise
         finally:
             self._trace.builder.where = _definition(self._function)
 
-    def _write_back(self) -> None:
-        if path := self._outer.write_back():
-            self._trace.effect = self._trace.effect or (
-                f"an assignment to `{path}`",
-                self._trace.builder.where,
-            )
+    def _assign_to_arguments(self, before: dict[trees.Branch, dict[Any, Any]]) -> None:
+        """For a function that raises an error, and so has no program to do that."""
+        for branch, parts in before.items():
+            if trees.has_changed(made := self._made[branch], parts):
+                items = realised(trees.items(made), "an argument")
+                trees.refill(self._inputs.objects[branch], tuple(items), list(items.values()))
 
     def _finish(self, returned: Any, before: dict[trees.Branch, dict[Any, Any]]) -> Recording:
         trace, outer = self._trace, self._outer
@@ -161,7 +182,7 @@ class _Recorder:
             if trees.has_changed(self._made[branch], parts)
         }
         for x in map(outer.real, outputs.statics.values()):
-            if not purity.is_shareable(x):
+            if not purity.is_shareable(x) or (inspect.isfunction(x) and x.__closure__):
                 trace.effect = trace.effect or (f"{purity.describe(x)} as a result", trace.builder.where)
         arrays = {at: x for at, x in enumerate(self._given) if isinstance(x, Traced)}
         arrays |= {outside.leaf: source.standin for source, outside in outer.arrays}

@@ -20,7 +20,7 @@ from tensorweld.frontends.numpy.proxies import Remote, foreign, note, unwrapped
 from tensorweld.frontends.numpy.purity import Effect
 from tensorweld.frontends.numpy.selection import Selection
 from tensorweld.frontends.numpy.trace import running
-from tensorweld.frontends.numpy.trees import ORIGINAL, kind_of, original
+from tensorweld.frontends.numpy.trees import ORIGINAL, Proxy, kind_of, original
 from tensorweld.ir.types import DType
 
 _SCALAR_NAMES: Final = frozenset(each.numpy_name for each in DType)
@@ -141,7 +141,7 @@ def _super(*arguments: Any) -> Any:
     if not arguments and ("__class__" not in frame.f_locals or not frame.f_code.co_argcount):
         raise RuntimeError("super(): no arguments")
     kind, *rest = arguments or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
-    return super(original(kind), *(x if isinstance(x, type) else unwrapped(x, True) for x in rest))
+    return super(original(kind), *(unwrapped(x, True) if issubclass(type(x), Proxy) else x for x in rest))
 
 
 def _evaluate(function: Callable[..., Any], /, text: Any, *scopes: Any, **named: Any) -> Any:
@@ -189,8 +189,6 @@ def traced_builtins(adapt: Callable[[Any], Any], look_up: Callable[[Any, str], N
         "max": functools.partial(_extreme, max),
         "eval": functools.partial(_evaluate, eval),
         "exec": functools.partial(_evaluate, exec),
-        "globals": lambda: foreign(getattr(scope := sys._getframe(1).f_globals, "real", scope)),
-        "__import__": lambda *arguments, **named: adapt(builtins.__import__(*arguments, **named)),
     }
 
 

@@ -1,16 +1,16 @@
 """The state of a trace: the graphs being built, and the memory that the traced code thinks it has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
-from tensorweld.errors import LimitError, Location
+from tensorweld.errors import LimitError, Location, TensorweldError
 from tensorweld.frontends.checks import Checks
 from tensorweld.frontends.numpy.context import CURRENT, as_tensor
-from tensorweld.frontends.numpy.errors import leaked, refuse, users_line
+from tensorweld.frontends.numpy.errors import leaked, refuse, uncatchable, users_line
 from tensorweld.frontends.numpy.purity import Effect
 from tensorweld.frontends.numpy.ranges import Range, value_range
 from tensorweld.frontends.numpy.tape import Tape
@@ -23,6 +23,7 @@ from tensorweld.reference.evaluate import evaluate
 
 if TYPE_CHECKING:
     from tensorweld.frontends.numpy.outer import Outer
+    from tensorweld.frontends.numpy.rebinding import Rebinder
 
 MAX_OPS: Final = 50_000
 
@@ -84,6 +85,8 @@ class Scope:
     borrowed: dict[Buffer, tuple[Tensor, Tensor]] = field(default_factory=dict)  # Outer, and parameter.
     written: dict[Buffer, Tensor] = field(default_factory=dict)  # What the borrowed hold at the end.
     is_stale: bool = False  # It changed something that it may already have read as a constant.
+    is_suspect: bool = False  # It ran code that might do otherwise in the next step.
+    change: str | None = None  # What it has set up in Python's own state, which the next step must not.
     trusted: set[Value] = field(default_factory=set)  # Borrowed parameters whose elements Python has seen.
 
     def outwards(self) -> Iterator["Scope"]:
@@ -111,7 +114,9 @@ class Trace:
             None  # The first, if the trace cannot be used again.
         )
         self.is_seeded = False  # Whether it has seeded NumPy's global generator.
+        self.texts: dict[str, TensorweldError] = {}  # What stands for the text of each array, and why.
         self.outer: Outer
+        self.rebinder: Rebinder
         self.numpy: Any = np  # What the traced code has for the module.
 
     @property
@@ -124,7 +129,11 @@ class Trace:
 
     def note(self, effect: Effect, what: str) -> None:
         """Called before the traced code does what only running it again can repeat."""
-        if effect > Effect.READ and self.scope.parent:
+        if effect > Effect.READ:
+            self.refuse_texts()
+        for scope in self.scope.outwards():
+            scope.is_suspect = True
+        if effect > Effect.UNKNOWN and self.scope.parent:
             raise refuse(
                 f"this uses {what}, which would happen once, however often the loop body or branch runs",
                 "do it before the loop or after it, and draw random numbers for all the steps at once",
@@ -135,6 +144,15 @@ class Trace:
                 "pass the value as an argument",
             )
         self.effect = self.effect or (what, users_line())
+
+    def discard_texts(self, message: Sequence[Any]) -> None:
+        """The text of an array is not needed after all if it goes into a message that nobody sees."""
+        for text in [text for text in self.texts if any(type(x) is str and text in x for x in message)]:
+            del self.texts[text]
+
+    def refuse_texts(self) -> None:
+        for error in self.texts.values():
+            raise uncatchable(error)
 
     def parameter(self, type: TensorType, leaf: int) -> Tensor:
         self.inputs.append(leaf)

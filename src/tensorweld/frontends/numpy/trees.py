@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import re
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
@@ -13,6 +14,8 @@ from tensorweld.frontends.numpy.errors import is_users
 
 Keys: TypeAlias = tuple[Any, ...]
 ORIGINAL: Final = "_tensorweld_original"  # The attribute that holds what a stand-in stands for.
+ABSENT: Final = object()
+_IMMUTABLE_TYPE: Final = 1 << 8  # A flag of classes that are written in C.
 _DICTS: Final = (dict, OrderedDict, defaultdict)
 # By name, so that their modules need not be imported.
 _PLAIN_BASES: Final = re.compile(
@@ -46,11 +49,15 @@ def is_record(kind: type) -> bool:
     def is_plain(base: type) -> bool:
         if _PLAIN_BASES.fullmatch(f"{base.__module__}.{base.__name__}"):
             return True
-        return is_users(base.__module__) and not isinstance(
-            vars(base).get("__new__"), types.BuiltinFunctionType
-        )
+        is_native = base.__flags__ & _IMMUTABLE_TYPE or inspect.isbuiltin(vars(base).get("__new__"))
+        return is_users(base.__module__) and not is_native
 
     return kind is not object and all(map(is_plain, original(kind).__mro__))
+
+
+def derives(kind: type, base: type) -> bool:
+    """`issubclass`, but for the hooks by which the stand-in for `float` passes for that."""
+    return any(each is base for each in kind.__mro__)
 
 
 def is_namespace(kind: type) -> bool:
@@ -139,6 +146,16 @@ def refill(x: Any, keys: Keys, values: Sequence[Any]) -> None:
                 object.__setattr__(x, name, value)
             else:
                 vars(x)[name] = value
+
+
+def update(x: Any, changes: Mapping[Any, Any]) -> None:
+    """Sets some parts of a mutable one, and deletes those that are ABSENT."""
+    if isinstance(x, dict):
+        for key, value in changes.items():
+            x.pop(key, None) if value is ABSENT else x.__setitem__(key, value)
+    else:
+        new = {key: value for key, value in {**items(x), **changes}.items() if value is not ABSENT}
+        refill(x, tuple(new), list(new.values()))
 
 
 def has_changed(x: Any, before: dict[Any, Any]) -> bool:

@@ -33,7 +33,7 @@ def view_by(function: Callable[..., Any], x: Any, /, *arguments: Any, **named: A
     def wrap(result: Any) -> Any:
         if not isinstance(result, np.ndarray):
             raise refuse("this gives scalars, not views", "index the array instead")
-        return _view(array, ghost, result)
+        return array if result is ghost else _view(array, ghost, result)
 
     return mapped(wrap, function(ghost, *arguments, **named))
 

@@ -3,13 +3,12 @@
 A trace is then good for a call in which other parts have changed, such as a history beside the weights.
 """
 
-import functools
 import types
 from collections.abc import Callable
 from typing import Any, Final
 
 from tensorweld.frontends.numpy.outer import Outer
-from tensorweld.frontends.numpy.purity import has_identity
+from tensorweld.frontends.numpy.purity import ATOMS, has_identity
 from tensorweld.frontends.numpy.trees import ORIGINAL, original
 
 _BY_KEY: Final = "__contains__ __delitem__ __getitem__ __setitem__ get pop setdefault"
@@ -37,7 +36,8 @@ def _watched_method(name: str, is_by_key: bool) -> Callable[..., Any]:
 
     def watched(self: WatchedDict, /, *arguments: Any, **named: Any) -> Any:
         if outer := getattr(self, "_outer", None):
-            outer.touch(self, *map(outer.key, arguments[:is_by_key]))
+            # Only a plain key means the same to the real dict.
+            outer.touch(self, *(key for key in arguments[:is_by_key] if type(key) in ATOMS))
             for other in arguments if name in ("__eq__", "__ne__") else ():
                 outer.touch(other)
         return method(self, *arguments, **named)
@@ -50,16 +50,14 @@ for _name in _BY_KEY.split() + _AS_A_WHOLE.split():
     setattr(WatchedDict, _name, _watched_method(_name, _name in _BY_KEY.split()))
 
 
-def watching_base(kind: type, outer: Outer, look_up: Callable[[type, str], None]) -> type:
+def watching_base(kind: type, outer: Outer) -> type:
     """The first base of the stand-in for a class."""
 
     def touch(x: Any, name: str) -> None:
         if name in _ALL_ATTRIBUTES:
             outer.touch(x)
-        elif outer.is_listening and not name.startswith("__"):
+        elif not name.startswith("__") or not name.endswith("__"):
             outer.touch(x, name)
-            if not type(x).__dictoffset__ or name not in object.__getattribute__(x, "__dict__"):
-                look_up(type(x), name)
 
     class Watching:
         __slots__ = ()
@@ -75,6 +73,8 @@ def watching_base(kind: type, outer: Outer, look_up: Callable[[type, str], None]
 
         def __setattr__(self, name: str, value: Any) -> None:
             touch(self, name)
+            if name == "__dict__":  # Python will read it unseen.
+                outer.touch(value)
             super().__setattr__(name, value)
 
         def __eq__(self, other: object) -> Any:
@@ -99,29 +99,27 @@ def watching_base(kind: type, outer: Outer, look_up: Callable[[type, str], None]
 
 
 class Member:
-    """A method or attribute of the stand-in for a class. It is adapted when it is first used."""
+    """A method or attribute of the stand-in for a class. `find` adapts it, and notes that it was used."""
 
-    def __init__(self, name: str, find: Callable[[str, type], Any]) -> None:
-        self._find = functools.partial(find, name)
+    def __init__(self, name: str, find: Callable[[], Any]) -> None:
+        self._name, self._find = name, find
 
     @staticmethod
-    def of(name: str, real: Any, find: Callable[[str, type], Any]) -> "Member | None":
-        """None for what Python itself keeps in a class."""
-        is_method = isinstance(real, types.FunctionType | staticmethod | classmethod)
-        is_slot = type(real).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")
-        if is_slot or name == "_abc_impl" or (name.startswith("__") and not is_method):
-            return None
+    def of(name: str, real: Any, find: Callable[[], Any]) -> "Member":
         return (_DataMember if hasattr(type(real), "__set__") else Member)(name, find)
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        member = self._find(owner)
-        bind = getattr(type(member), "__get__", None)
-        return bind(member, instance, owner) if bind else member
+        member = self._find()
+        if bind := getattr(type(member), "__get__", None):
+            return bind(member, instance, owner)
+        if isinstance(self, _DataMember) and instance is not None:  # It only checks what is assigned.
+            return getattr(instance, "__dict__", {}).get(self._name, member)
+        return member
 
 
 class _DataMember(Member):
     def __set__(self, instance: Any, value: Any) -> None:
-        self._find(type(instance)).__set__(instance, value)
+        self._find().__set__(instance, value)
 
     def __delete__(self, instance: Any) -> None:
-        self._find(type(instance)).__delete__(instance)
+        self._find().__delete__(instance)

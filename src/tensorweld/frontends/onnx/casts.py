@@ -9,6 +9,7 @@ from tensorweld.frontends.onnx.site import Site, Table
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.bits import bitcast
+from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
 
 _MANTISSA_BITS: Final = 52  # Of an f64.
@@ -26,22 +27,6 @@ def _cast(site: Site, dtype: DType) -> Tensor:
     if dtype.is_sub_byte and x.dtype.is_float:
         return to_finite_float(x, dtype) if dtype.is_float else truncated(_round_away(x), dtype)
     return truncated(x, dtype)
-
-
-def truncated(x: Tensor, dtype: DType) -> Tensor:
-    """Converts as ONNX Runtime does on x86, where ONNX leaves a float out of an integer's range undefined.
-
-    NaN and all that does not fit give the least int32 or int64, which then wraps into any other type.
-    """
-    if not (x.dtype.is_float and dtype.is_integer):
-        return x.astype(dtype)
-    x, signed = x.astype(x.dtype.accumulator), DType.I64 if dtype.limits[1] >= 1 << 31 else DType.I32
-    least = signed.limits[0]
-    if dtype is DType.U64:
-        is_high = x >= -float(least)
-        low = truncated(t.where(is_high, x + float(least), x), signed)
-        return t.where(is_high, low ^ least, low).astype(dtype)
-    return t.where(x < -float(least), x.astype(signed), least).astype(dtype)
 
 
 def to_finite_float(x: Tensor, dtype: DType) -> Tensor:

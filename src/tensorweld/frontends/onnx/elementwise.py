@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from tensorweld.errors import ShapeError
-from tensorweld.frontends.onnx.casts import truncated
 from tensorweld.frontends.onnx.site import Handler, Site, Table
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import division
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_together
+from tensorweld.library.floats import truncated
 from tensorweld.library.special import SPECIAL
 from tensorweld.library.tensor import Tensor
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from tensorweld.errors import ShapeError
-from tensorweld.frontends.onnx.casts import truncated
 from tensorweld.frontends.onnx.site import Handler, Site, Table, normal_axes, normal_axis
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, DType, Kind, other_axes, pick
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
+from tensorweld.library.floats import truncated
 from tensorweld.library.indexing import take_along
 from tensorweld.library.tensor import Tensor
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.frontends.onnx.casts import truncated
 from tensorweld.frontends.onnx.layers.operands import wide
 from tensorweld.frontends.onnx.reductions import extreme_position
 from tensorweld.frontends.onnx.site import Handler, Site, Table
@@ -14,6 +13,7 @@ from tensorweld.ir.types import Axes, DType
 from tensorweld.library import activations, layers
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_together
+from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
 
 _SELU_ALPHA, _SELU_GAMMA = 1.6732631921768188, 1.0507010221481323

@@ -14,13 +14,13 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
-from tensorweld.frontends.onnx.casts import truncated
 from tensorweld.frontends.onnx.layers.operands import wide
 from tensorweld.frontends.onnx.site import Site, Table, normal_axes
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
 from tensorweld.ir.types import Array, Axes, DType
 from tensorweld.library import resize
 from tensorweld.library import tensor as t
+from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
 
 _LONGEST = 1 << 24  # Results along one axis, each of which has an entry in a table.

@@ -42,8 +42,13 @@ def all_resident(constants: Sequence[Weight]) -> list[Array]:
 def resident(constant: Weight) -> Array:
     """The constant's elements, where compiled code can read them for as long as the array is kept."""
     if (array := _at_hand(constant)) is None:
-        array = _aligned(constant.type)
-        np.copyto(array, constant.array)
+        array = constant.array
+        owner = array.base if isinstance(array.base, np.ndarray) else array
+        # A deferred constant's memory is its own, so it is kept if it is laid out right and holds no more.
+        is_dense = array.flags.c_contiguous and owner.nbytes <= array.nbytes + ALIGNMENT
+        if array.ctypes.data % ALIGNMENT or not is_dense:
+            array, given = _aligned(constant.type), array
+            np.copyto(array, given)
         _RESIDENT[_key(constant)] = array
     return array
 

@@ -13,6 +13,7 @@ from tensorweld.driver.cache.keys import key_of
 from tensorweld.driver.cache.outline import Outline, type_as_json, type_from_json
 from tensorweld.driver.cache.store import open_store
 from tensorweld.errors import Location
+from tensorweld.frontends.files import unchanged
 from tensorweld.frontends.origins import Origin
 from tensorweld.frontends.source import Parameter, Source
 from tensorweld.ir.graph import Graph
@@ -97,7 +98,7 @@ def file_source(path: Path) -> Source:
 
 
 def _plain_text(path: Path) -> str | None:
-    with suppress(OSError, UnicodeDecodeError):
+    with suppress(OSError, UnicodeDecodeError), unchanged(path):
         if path.suffix == ".mlir" and path.is_file() and b"\0" not in (data := path.read_bytes()):
             return data.decode()
     return None

@@ -135,10 +135,15 @@ def _weights(part: _Real, is_cubic: bool) -> list[_Real]:
     """Of the 2 or 4 sources around a point that is `part` of the way from one to the next."""
     if not is_cubic:
         return [1 - part, part]
-    near = [part, 1 - part]
-    inner = [((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1 for x in near]
-    outer = [(((x - 5) * x + 8) * x - 4) * _CUBIC for x in (part + 1, 2 - part)]
-    return [outer[0], *inner, outer[1]]
+
+    def near(x: _Real) -> _Real:
+        weight: _Real = ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1
+        return weight
+
+    def far(x: _Real) -> _Real:
+        return (((x - 5) * x + 8) * x - 4) * _CUBIC
+
+    return [far(part + 1), near(part), near(1 - part), far(2 - part)]
 
 
 def _along(x: Tensor, axis: int, values: Array) -> Tensor:

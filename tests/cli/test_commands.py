@@ -116,7 +116,12 @@ def test_short_work_shows_no_progress(cli, monkeypatch: pytest.MonkeyPatch) -> N
 
 
 def test_a_terminal_gets_a_spinner(cli, monkeypatch: pytest.MonkeyPatch) -> None:
-    for name, value in {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm"}.items():
+    for name, value in {
+        "FORCE_COLOR": "1",
+        "TTY_COMPATIBLE": "1",
+        "TTY_INTERACTIVE": "1",
+        "TERM": "xterm",
+    }.items():
         monkeypatch.setenv(name, value)
     status, out, err = cli("run model.mlir", difference())
     assert status == 0 and "result0" in out

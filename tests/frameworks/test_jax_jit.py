@@ -316,3 +316,14 @@ def test_an_object_that_holds_a_function_can_be_copied():
     double = jit(lambda x: x * 2, backend="reference")
     assert double(1.0) == 2
     assert copy.deepcopy({"step": double})["step"](2.0) == 4
+
+
+def test_functions_that_each_version_of_jax_writes_in_its_own_way():
+    special = jax.scipy.special
+    functions = jnp.exp2, jnp.log2, jnp.sinh, special.gammaln, special.digamma, special.erfc, special.ndtr
+
+    def f(key, x):
+        return jax.random.normal(key, x.shape), jax.nn.gelu(x, approximate=False), [g(x) for g in functions]
+
+    arguments = jax.random.key(0), ramp(8) / 2 - 1.25
+    assert_same(jit(f)(*arguments), jax.jit(f)(*arguments))

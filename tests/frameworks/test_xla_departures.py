@@ -45,7 +45,6 @@ CASES = {
     "dilated window": (pool(lax.mul, 2, base_dilation=(2,)), (RAMP[2:4],), [8, 8, 8, 12, 12]),
     "mask": (lambda x, mask: x * mask, (X, MASK), [NAN, NAN, -0.0, 2, 0]),
     "one hot": (lambda x, at: (jax.nn.one_hot(at, 5) * x).sum(), (X, np.int32(3)), NAN),
-    "product with a mask": (lambda x, mask: x @ mask.astype(x.dtype), (X, MASK), NAN),
     "masked gradient": (
         jax.grad(lambda x, mask: (jnp.sqrt(x) * mask).sum()),
         (np.float32([0, 4]), np.array([False, True])),
@@ -83,6 +82,7 @@ def test_a_function_gets_xlas_answer_and_its_text_the_specifications(name):
         lambda x, mask: jnp.exp(x) / jnp.exp(x + 1),
         lambda x, mask: jnp.sqrt((x * 1e30) ** 2),
         lambda x, mask: jnp.log(lax.optimization_barrier(jnp.exp(x))),
+        lambda x, mask: x @ mask.astype(x.dtype),
         lambda x, mask: x * mask[0],
         lambda x, mask: x * mask.astype(x.dtype)[::-1],
         lambda x, mask: x * (jnp.asarray(RAMP) > 2),

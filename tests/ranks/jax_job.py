@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import tensorweld.jax
@@ -55,6 +55,6 @@ def agree(ours, theirs):
 devices = np.array(jax.devices())
 square, line = Mesh(devices.reshape(2, 2), ("a", "b")), Mesh(devices, ("batch",))
 agree(on_a_square(square), on_a_square(square))
-agree(training(AbstractMesh((4,), ("batch",))), training(line))
+agree(training(AbstractMesh((4,), ("batch",), (AxisType.Auto,))), training(line))
 agree(pmapped, pmapped)
 print("checked")

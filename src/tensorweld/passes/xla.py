@@ -26,15 +26,19 @@ from tensorweld.reference.evaluate import evaluate
 
 Results = Sequence[Value] | None
 
-_KEEPS_INVERSES: Final = (0, 11)  # From this jaxlib on, XLA no longer cancels exp, log and sqrt.
+# The versions of jaxlib from which XLA does these.
+_MASKS_DOTS: Final = (0, 10, 2)
+_STOPS_CANCELLING: Final = (0, 11)
 
 
-def as_xla_runs_it(graph: Graph, jaxlib: tuple[int, int]) -> Graph:
+def as_xla_runs_it(graph: Graph, jaxlib: tuple[int, ...]) -> Graph:
     """XLA's rules match across calls, so those are inlined."""
-    return rewrite(inline_calls(graph), partial(_as_xla, jaxlib < _KEEPS_INVERSES))
+    return rewrite(inline_calls(graph), partial(_as_xla, jaxlib))
 
 
-def _as_xla(cancels: bool, b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Results:
+def _as_xla(
+    jaxlib: tuple[int, ...], b: Builder, node: Node, operands: list[Value], regions: list[Graph]
+) -> Results:
     op, tensors = node.op, [Tensor(b, x) for x in operands]
     if isinstance(op, ops.Scatter):
         return _drop_partial_windows(b, op, operands, regions)
@@ -42,8 +46,8 @@ def _as_xla(cancels: bool, b: Builder, node: Node, operands: list[Value], region
         return _skip_padding(b, op, tensors, regions[0])
     if not operands or operands[0].dtype.kind not in Kind.INEXACT:
         return None
-    result = _simplified(op, tensors)
-    if result is None and cancels and isinstance(op, ops.Apply):
+    result = None if isinstance(op, ops.Dot) and jaxlib < _MASKS_DOTS else _simplified(op, tensors)
+    if result is None and jaxlib < _STOPS_CANCELLING and isinstance(op, ops.Apply):
         result = _cancelled(op.fn, tensors[0], tensors[-1])
     return None if result is None else [result.value]
 

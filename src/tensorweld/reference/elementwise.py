@@ -81,7 +81,7 @@ def _remainder(x: Array, y: Array) -> Array:
     if x.dtype.kind == "f":
         return np.asarray(np.fmod(x, y))
     # The hardware traps on MIN % -1. Like anything % 1, it is 0.
-    return np.where(y == 0, x, np.fmod(x, np.where((y == 0) | (y == -1), np.ones_like(y), y)))
+    return np.where(y == 0, x, np.fmod(x, np.where((y == 0) | (np.abs(y) == 1), np.ones_like(y), y)))
 
 
 def _power(x: Array, y: Array) -> Array:

@@ -36,6 +36,10 @@ def narrow(x: Array, dtype: DType) -> Array:
         # ml_dtypes goes through float32, which would round twice.
         single = x.astype(np.float32)
         x = to_odd(single, x - single)
+    if dtype is DType.F8E8M0FNU:  # Ties go up, which older versions of ml_dtypes do not heed.
+        single = x.astype(np.float32)
+        exponent = np.where(single < 1.5 * 2.0**-127, 0, bits_of(single) + (1 << 22) >> 23)
+        return np.where(single > 0, exponent, 255).astype(np.uint8).view(dtype.numpy)
     return x.astype(dtype.numpy, copy=False)
 
 

@@ -11,10 +11,12 @@ import numpy as np
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
 from tensorweld.frontends.stablehlo.module import Module
 from tensorweld.frontends.stablehlo.site import Fields, Site
-from tensorweld.frontends.stablehlo.syntax import Dense, Operation, Tensor
+from tensorweld.frontends.stablehlo.syntax import Dense, Opaque, Operation, Tensor
 from tensorweld.ir.ops.collective import MOST_RANKS, Groups
 
 AXIS = r'"(?:[^"\\]|\\.)*+"'
+_MESH_AXIS = re.compile(rf"mesh_axis<\s*name\s*=\s*({AXIS})\s*,\s*size\s*=\s*([0-9]{{1,9}})")
+_AXIS_REFERENCE = re.compile(rf"axis_ref<\s*name\s*=\s*({AXIS})\s*(.)")
 _TABLES = "replica_groups", "source_target_pairs"
 _BY_PARTITION = "all_to_all", "collective_permute", "collective_broadcast", "collective_reduce"
 
@@ -102,6 +104,8 @@ def groups_of(site: Site, name: str = "replica_groups") -> Groups:
 
 def _rows(site: Site, name: str) -> list[list[int]]:
     table = site.get(name)
+    if isinstance(table, Opaque) and table.text.startswith("#stablehlo.replica_group_mesh_axes<"):
+        return _rows_along_axes(site.scope.module, table.text)
     if not isinstance(table, Dense):
         raise UnsupportedError(f"{name} must be a table of numbers")
     if table.array is None or not isinstance(table.type, Tensor) or not table.type.dtype.is_integer:
@@ -111,3 +115,21 @@ def _rows(site: Site, name: str) -> list[list[int]]:
         raise ShapeError(f"{name} must be a table of at most {MOST_RANKS} by {MOST_RANKS}")
     rows = ([int(x) for x in row if x != -1] for row in np.broadcast_to(table.array, shape))
     return list(filter(None, rows))
+
+
+def _rows_along_axes(module: Module, text: str) -> list[list[int]]:
+    """A group is the devices of a mesh that differ only along some axes. The first of those is slowest."""
+    named = re.match(r"[^<]*<\s*mesh\s*=\s*@([\w$.-]+)", text)
+    mesh = module.meshes.get(named[1], "") if named else text
+    sizes = mesh_axes(mesh) if named else {name: int(size) for name, size in _MESH_AXIS.findall(text)}
+    references = _AXIS_REFERENCE.findall(text)
+    if "device_ids" in mesh or any(following != ">" for _, following in references):
+        raise UnsupportedError(
+            "groups along a mesh must use whole axes, and the mesh may not list its devices"
+        )
+    axes, count = [name for name, _ in references], math.prod(sizes.values())
+    if not 0 < count <= MOST_RANKS or len(set(axes) & set(sizes)) != len(axes):
+        raise ShapeError(f"groups must name distinct axes of a mesh of 1 to {MOST_RANKS} devices")
+    order = [*(name for name in sizes if name not in axes), *axes]
+    devices = np.arange(count).reshape([*sizes.values()]).transpose([[*sizes].index(name) for name in order])
+    return [[*map(int, row)] for row in devices.reshape(-1, math.prod(sizes[name] for name in axes))]

@@ -48,7 +48,7 @@ class Module:
     attributes: Attributes
     locs: dict[str, str]
     meshes: dict[str, str]  # The text of each.
-    jaxlib: tuple[int, int] | None = None
+    jaxlib: tuple[int, ...] = ()
     platform: int = 0
 
     @property

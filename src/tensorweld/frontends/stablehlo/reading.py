@@ -13,7 +13,9 @@ from tensorweld.frontends.stablehlo.module import Module, build_module
 from tensorweld.frontends.stablehlo.pretty import parse_source
 from tensorweld.frontends.stablehlo.support import check_supported
 
-_FOR_XLA = re.compile(r"// To be run as the XLA of jaxlib (\d+)\.(\d+)\S* runs it, on platform (\d+)\.\s*\Z")
+_FOR_XLA = re.compile(
+    r"// To be run as the XLA of jaxlib (\d+)\.(\d+)\.(\d+)\S* runs it, on platform (\d+)\.\s*\Z"
+)
 
 
 def parse_module(text: str, file: str = "<string>") -> Module:
@@ -21,7 +23,8 @@ def parse_module(text: str, file: str = "<string>") -> Module:
     module = build_module(parse_source(text, file), text, file)
     check_supported(module)
     if found := _FOR_XLA.search(text, max(len(text) - 200, 0)):
-        return replace(module, jaxlib=(int(found[1]), int(found[2])), platform=int(found[3]))
+        *version, platform = map(int, found.groups())
+        return replace(module, jaxlib=tuple(version), platform=platform)
     return module
 
 

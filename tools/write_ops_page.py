@@ -69,11 +69,36 @@ The columns say which kinds of element an op takes.
 {ops}
 
 - An `mhlo` op with the name of a `stablehlo` op is read as that op.
+- `fma` rounds once. Where the processor has no such instruction, that takes several, and dozens for `f64`.
 - `complex` and `fft` take no floats narrower than `f32`.
 - The shape operands of the `dynamic_*` ops must follow from constants and from the arguments' shapes.
 - The body of a reduction, scatter or sort must be elementwise ops on scalars, except on the reference
   back end.
 - With one of these, a program for several devices runs on as many [MPI ranks](ranks.md): {per_device}.
+
+## Where XLA departs from the specification
+
+StableHLO text and bytecode get the specification's answer, on the `pjrt` back end too. A `tensorweld.jax.jit`
+function, its `lower` and a serialized `jax.export` artifact get that of the installed XLA. They keep it when
+they are printed, saved or pickled.
+
+| Case | The specification | XLA |
+| --- | --- | --- |
+| A scattered window that is partly outside | Drops the elements that are outside | Drops the whole window |
+| The padding and holes of a `reduce_window` | Hold the initial value | Are skipped |
+| `x * mask`, for booleans of the shape of `x` | NaN where `x` is not finite | 0 where the mask is off |
+| `x + 0.0` for an `x` of -0 | +0 | -0 |
+| `abs(x) >= 0`, `x * x >= 0` or `exp(x) >= 0` for NaN | False | True |
+| `log(exp(x))`, `sqrt(x * x)` | May overflow on the way | Before jaxlib 0.11, `x` and `abs(x)` |
+| `exp(x) * exp(y)`, `exp(x) / exp(y)` | May overflow on the way | Before jaxlib 0.11, one `exp` |
+| `reduce_precision` of NaN to no mantissa | Infinity | NaN |
+
+## Random numbers
+
+`stablehlo.rng` draws new numbers in every call, call site and step of a loop, from a seed that the system
+gives to each call. The op is refused in an [ahead-of-time build](ahead-of-time.md), which has no such seed,
+and in the body of a reduction, scatter or sort. For numbers that can be repeated, use
+`rng_bit_generator` or `jax.random`.
 
 ## Not supported
 

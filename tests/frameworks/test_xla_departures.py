@@ -42,6 +42,7 @@ CASES = {
         [[0, 0, 1], [1, 1, 1]],
     ),
     "padded window": (pool(lax.add, 10), (RAMP,), [30, 20, 11, 13, 15, 17, 24]),
+    "padded window, any body": (pool(lambda a, b: a + b + 1, 0), (RAMP[:2],), [2, 2, 3, 3]),
     "dilated window": (pool(lax.mul, 2, base_dilation=(2,)), (RAMP[2:4],), [8, 8, 8, 12, 12]),
     "mask": (lambda x, mask: x * mask, (X, MASK), [NAN, NAN, -0.0, 2, 0]),
     "one hot": (lambda x, at: (jax.nn.one_hot(at, 5) * x).sum(), (X, np.int32(3)), NAN),
@@ -91,6 +92,10 @@ def test_a_function_gets_xlas_answer_and_its_text_the_specifications(name):
 )
 def test_rules_apply_only_where_this_xla_applies_them(function):
     np.testing.assert_allclose(jit(function, backend="reference")(X, MASK), by_xla(function, X, MASK), 1e-6)
+
+
+def test_rules_leave_our_own_formulas_alone():
+    assert not np.signbit(jit(lax.lgamma, backend="reference")(1.0))  # It adds 0 to be rid of a -0.
 
 
 def test_an_open_artifact_keeps_xlas_answer_and_its_platform_wherever_it_goes(tmp_path):

@@ -274,7 +274,7 @@ def test_open_sizes_that_disagree_are_reported_at_the_op() -> None:
         ("stablehlo.log2 %x", [2**-149, 8, 3, 0, -1, np.inf], [-149, 3, np.log2(3), -np.inf, np.nan, np.inf]),
         ("stablehlo.fma %x, %x, %x", [-1, 1, 2, 3, 0.5, np.inf], [0, 2, 6, 12, 0.75, np.inf]),
         ("stablehlo.custom_call @cpu_lgamma_ffi(%x)", [1, 2, 5, 0, -1, np.nan], [0, 0, np.log(24), np.inf, np.inf, np.nan]),
-        ("stablehlo.custom_call @cpu_digamma_ffi(%x)", [1, 2, 3, 4, -1, np.nan], np.array([0, 1, 1.5, 11 / 6, np.nan, np.nan]) - np.euler_gamma),
+        ("stablehlo.custom_call @cpu_digamma_ffi(%x)", [1, 2, 0, -0.0, -1, np.nan], np.array([0, 1, -np.inf, np.inf, np.nan, np.nan]) - np.euler_gamma),
     ],
 )  # fmt: skip
 def test_the_functions_that_jax_0_12_writes(op: str, given: list[float], wanted: list[float]) -> None:

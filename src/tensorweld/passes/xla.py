@@ -4,18 +4,18 @@
 that we hand to XLA, so that it keeps the specification's answer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Final
 
 import numpy as np
 
+from tensorweld.errors import Location
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Op, Value
 from tensorweld.ir.ops import Direction, Fn
-from tensorweld.ir.patterns import splat, unviewed
+from tensorweld.ir.patterns import identity, monoid, splat, unviewed
 from tensorweld.ir.types import DType, Kind, Shape, TensorType
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor, where
@@ -26,14 +26,32 @@ from tensorweld.reference.evaluate import evaluate
 
 Results = Sequence[Value] | None
 
+DEPARTING: Final = frozenset(
+    f"stablehlo.{name}"
+    for name in (
+        "add",
+        "compare",
+        "divide",
+        "dot_general",
+        "log",
+        "multiply",
+        "reduce_window",
+        "scatter",
+        "sqrt",
+    )
+)
 # The versions of jaxlib from which XLA does these.
 _MASKS_DOTS: Final = (0, 10, 2)
 _STOPS_CANCELLING: Final = (0, 11)
 
 
-def as_xla_runs_it(graph: Graph, jaxlib: tuple[int, ...]) -> Graph:
-    """XLA's rules match across calls, so those are inlined."""
-    return rewrite(inline_calls(graph), partial(_as_xla, jaxlib))
+def as_xla_runs_it(graph: Graph, jaxlib: tuple[int, ...], places: Container[Location | None]) -> Graph:
+    """`places` are those of the text's DEPARTING ops. Our library's own formulas must stay as written."""
+
+    def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Results:
+        return _as_xla(jaxlib, b, node, operands, regions) if node.where in places else None
+
+    return rewrite(inline_calls(graph), rule)  # XLA's rules match across calls.
 
 
 def _as_xla(
@@ -200,6 +218,8 @@ def _padding_counts(op: ops.ReduceWindow, operands: list[Value], body: Graph) ->
     sliding = op.sliding
     if max((0, *sliding.low, *sliding.high)) == 0 and set(sliding.input_dilation) <= {1}:
         return False
+    if monoid(body) in (Fn.MAXIMUM, Fn.MINIMUM, Fn.AND, Fn.OR):
+        return False
     initial = [x for x in map(splat, operands[len(operands) // 2 :]) if x is not None]
     if len(initial) < len(body.results):
         return True
@@ -207,7 +227,10 @@ def _padding_counts(op: ops.ReduceWindow, operands: list[Value], body: Graph) ->
 
 
 def _skip_padding(b: Builder, op: ops.ReduceWindow, operands: list[Tensor], body: Graph) -> Results:
-    """A flag goes with each element, and says whether it is one of the input's."""
+    if (fn := monoid(body)) and not (x := operands[0]).dtype.is_complex:
+        (total,) = b.node(op, [x.value, b.constant(identity(fn, x.dtype))], [body])
+        return [t.apply(fn, operands[1], x.wrap(total)).value]
+    # With no known identity, a flag goes with each element and says whether it is one of the input's.
     check_scalar(body)
     count, flag = len(body.results), TensorType(DType.BOOL)
     inputs, initial = operands[:count], operands[count:]

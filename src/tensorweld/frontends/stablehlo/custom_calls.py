@@ -14,6 +14,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops.checks import check_axes
 from tensorweld.ir.types import DType, TensorType
+from tensorweld.library import tensor
+from tensorweld.library.special import SPECIAL
 
 _ANNOTATIONS = (
     "LayoutConstraint",
@@ -103,6 +105,12 @@ def _uninitialized(site: Site) -> Value:
     return site.b.full(0, type.dtype, type.shape)
 
 
+def _digamma(site: Site) -> Value:
+    """Unlike chlo's, jaxlib's takes the sign of a zero as the side of the pole."""
+    x = tensor.Tensor(site.b, site.operand)
+    return tensor.where(x == 0, -1 / x, x.wrap(SPECIAL["digamma"](site.b, x.value))).value
+
+
 def _encoded_op(handler: Handler, site: Site) -> Value | Sequence[Item]:
     """An mhlo op that was wrapped in a custom call so that it could be serialized."""
     wrapped = site.fields("mhlo.attributes").attributes if "mhlo.attributes" in site.attributes else {}
@@ -115,7 +123,7 @@ CUSTOM_CALLS: Handlers = {
     "AllocateBuffer": _uninitialized,
     "ApproxTopK": _approximate_top_k,
     "TopK": _top_k,
-    "cpu_digamma_ffi": chlo.OPS["chlo.digamma"],
+    "cpu_digamma_ffi": _digamma,
     "cpu_lgamma_ffi": chlo.OPS["chlo.lgamma"],
     "shape_assertion": _shape_assertion,
     "stablehlo.dynamic_approx_top_k": _approximate_top_k,

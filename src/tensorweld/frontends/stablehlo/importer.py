@@ -28,13 +28,14 @@ from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.passes.seeds import share_seed
-from tensorweld.passes.xla import as_xla_runs_it
+from tensorweld.passes.xla import DEPARTING, as_xla_runs_it
 
 
 def import_module(module: Module, types: Sequence[TensorType] | None = None) -> Graph:
     """The graph of the entry function. `types` are the actual arguments', needed if any size is open."""
     entry = module.entry
-    scope = _Scope(_Import(module), Builder(entry.where), depth=0)
+    shared = _Import(module)
+    scope = _Scope(shared, Builder(entry.where), depth=0)
     values = iter([scope.b.parameter(type) for type in _argument_types(module.parameters, types)])
     declared = entry.body.arguments[module.takes_platform :]
     arguments = [_grouped(argument.type, values) for argument in declared]
@@ -44,7 +45,7 @@ def import_module(module: Module, types: Sequence[TensorType] | None = None) -> 
             0, scope.b.full(module.platform, type.dtype if isinstance(type, Tensor) else DType.I32)
         )
     graph = share_seed(scope.b.finish(flatten(scope.run_function(entry, arguments))))
-    return as_xla_runs_it(graph, module.jaxlib) if module.jaxlib else graph
+    return as_xla_runs_it(graph, module.jaxlib, shared.departing) if module.jaxlib else graph
 
 
 def _argument_types(parameters: Sequence[Parameter], types: Sequence[TensorType] | None) -> list[TensorType]:
@@ -94,6 +95,7 @@ class _Import:
     constants: Constants = field(default_factory=Constants)
     instances: dict[tuple[str, tuple[TensorType, ...]], list[_Instance]] = field(default_factory=dict)
     active: list[str] = field(default_factory=list)
+    departing: set[Location] = field(default_factory=set)
     operations: int = 0
     deepest: int = 0
 
@@ -173,6 +175,8 @@ class _Scope:
     def _add(self, operation: Operation) -> None:
         handler = find_handler(operation)
         self.b.where = operation.where
+        if self.module.jaxlib and operation.name in DEPARTING:
+            self._shared.departing.add(operation.where)
         items, declared = self._operands(operation), operation.result_types
         types = [self._types[name] for name in operation.operands]
         if any(map(quantization, (*types, *declared))):

@@ -22,7 +22,7 @@ def lgamma(x: Tensor) -> Tensor:
     positive = where(size < 1.5, near_one, large)
     reflected = -log(size * abs(sin(math.pi * (x - round_even(x)))) / math.pi) - positive
     result = where(size < 0.5, near_one - log_size, where(x < 0, reflected, positive))
-    return where(is_inf(x) | ((x <= 0) & (x == floor(x))), math.inf, result)
+    return where(is_inf(x) | ((x <= 0) & (x == floor(x))), math.inf, result + 0.0)  # Never -0.
 
 
 def _lgamma_by_recurrence(x: Tensor) -> Tensor:

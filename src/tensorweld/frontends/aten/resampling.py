@@ -141,7 +141,8 @@ def _weights(part: _Real, is_cubic: bool) -> list[_Real]:
         return weight
 
     def far(x: _Real) -> _Real:
-        return (((x - 5) * x + 8) * x - 4) * _CUBIC
+        weight: _Real = (((x - 5) * x + 8) * x - 4) * _CUBIC
+        return weight
 
     return [far(part + 1), near(part), near(1 - part), far(2 - part)]
 

@@ -157,3 +157,10 @@ def test_where_numbers_cannot_be_new_it_is_refused(tmp_path):
           }}) {{dimensions = array<i64: 0>}} : ({V}, tensor<f64>) -> tensor<f64>
           return %y : tensor<f64>
         }}""")
+
+
+def test_verify_draws_the_same_numbers_twice(tmp_path):
+    (path := tmp_path / "noise.mlir").write_text(NOISE)
+    assert "1 of 1 results agree" in subprocess.check_output(
+        [sys.executable, "-m", "tensorweld", "verify", path], text=True
+    )

@@ -145,7 +145,9 @@ def _time_calls(call: Callable[..., object], inputs: Sequence[Array], count: int
 
 def verify_model(request: Request, backend: str, tolerance: float | None) -> bool:
     ready = prepare(request, backend)
-    actual = _call(ready.compiled, ready, "running")
+    # `build` fixes the seed, so that a program that draws random numbers gets the same ones in both.
+    compiled = build(ready.graph, ready.variant.settings) if ready.variant.pure else ready.compiled
+    actual = _call(compiled, ready, "running")
     reference = build(ready.graph, check_settings((), backend="reference", threads=1))
     expected = _call(reference, ready, "running the reference evaluator")
     tolerance = default_tolerance(ready.graph) if tolerance is None else tolerance

@@ -13,7 +13,6 @@ from tensorweld.driver.cache.programs import compile_cached
 from tensorweld.driver.cache.store import open_store
 from tensorweld.driver.notices import warn
 from tensorweld.driver.settings import Settings
-from tensorweld.ir.digest import SEEDED
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.arguments import check_count
@@ -62,8 +61,8 @@ def make_variant(
 
 
 def _has_seed(outline: Outline) -> bool:
-    if outline.known_digest:  # The program may not have been parsed, and need not be.
-        return outline.known_digest.endswith(SEEDED)
+    if outline.known_digest:  # The cache of texts remembers no program that has one.
+        return False
     from tensorweld.ir.ops.control import has_seed
 
     return has_seed(outline.graph())

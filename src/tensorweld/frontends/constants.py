@@ -6,8 +6,8 @@ from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate_node
 
 _LARGEST = 1 << 16  # Elements. Sizes are never computed from a larger tensor.
-# Small results say nothing of the cost of these, and a collective waits for other ranks.
-_UNBOUNDED = (ops.While, ops.ReduceWindow, ops.Convolution, ops.Collective)
+# A small result may cost these much, a collective waits for other ranks, and a seed is random.
+_UNBOUNDED = (ops.While, ops.ReduceWindow, ops.Convolution, ops.Collective, ops.Seed)
 
 
 class Constants:

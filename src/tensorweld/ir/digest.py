@@ -11,14 +11,12 @@ import xxhash
 from tensorweld.errors import InternalError
 from tensorweld.ir.graph import Graph, Op
 
-SEEDED = "+seed"  # Ends the digest of a graph with a Seed, which the driver must know without the graph.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def graph_digest(graph: Graph, with_elements: bool = True) -> str:
     """Of the ops and how they connect. Locations and the texts of failures are left out."""
     from tensorweld.ir import ops
-    from tensorweld.ir.ops.control import has_seed
 
     def attributes(op: Op) -> object:
         if isinstance(op, ops.Constant):
@@ -35,7 +33,7 @@ def graph_digest(graph: Graph, with_elements: bool = True) -> str:
             for node in part.nodes
         ]
         digest.update(ascii((part.parameter_types, nodes, [numbers[x] for x in part.results])).encode())
-    return digest.hexdigest() + SEEDED * has_seed(graph)
+    return digest.hexdigest()
 
 
 def plain(value: Any) -> object:

@@ -74,7 +74,9 @@ def text_source(text: str, file: str = "<string>") -> Source:
         return OutlinedSource(
             names, Outline(inputs, outputs, has_check, lambda: parsed().graph(), digest), parsed
         )
-    if not (source := parsed()).is_static:
+    from tensorweld.ir.ops.control import has_seed
+
+    if not (source := parsed()).is_static or has_seed(source.graph()):
         return source
     outline = Outline.of(source.graph())
     outline = replace(outline, known_digest=outline.digest())

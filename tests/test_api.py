@@ -93,6 +93,28 @@ def test_awkward_arrays_are_read_correctly(subtract: tw.Executable) -> None:
         assert subtract(x, Y)[0].tolist() == [4, 5, 6]
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.complex64, np.int16, np.int64])
+def test_arrays_at_odd_addresses_give_the_same_results(dtype: type) -> None:
+    def moved(x):
+        return np.frombuffer(bytearray(b"\0" + x.tobytes()), x.dtype, offset=1).reshape(x.shape)
+
+    def f(x, w, rows):
+        return x @ w.T, w[rows] + x.T[:, 0], w[:, ::3].sum(axis=0)
+
+    random = np.random.default_rng(0)
+    x, w = (random.integers(0, 3, shape).astype(dtype) for shape in [(37, 70), (45, 70)])
+    arrays = x, w, random.integers(0, 45, 19)
+    executable = tw.compile(tw.jit(f).lower(*arrays))
+    for got, wanted in zip(executable(*map(moved, arrays)), f(*arrays), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+def test_a_donated_array_at_an_odd_address_is_left_alone() -> None:
+    x = np.frombuffer(bytearray(b"\0" + X.tobytes()), np.float32, offset=1)
+    (y,) = tw.compile(tw.jit(lambda x: x + 1).lower(X), donate=(0,))(x)
+    assert y.flags.aligned and y.tolist() == (X + 1).tolist() and x.tolist() == X.tolist()
+
+
 @pytest.mark.parametrize(
     ("arrays", "named", "message"),
     [

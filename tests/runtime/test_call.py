@@ -72,11 +72,11 @@ def test_other_forms_go_through_the_slow_path() -> None:
         assert f(form)[0].tolist() == [0, 1, 2, 3]
 
 
-def test_only_an_unaligned_input_is_copied() -> None:
+def test_an_input_is_read_in_place_at_any_address() -> None:
     f = function(input_address, [words(4)], [I64])
     x = np.arange(5)
     assert f(x[1:])[0] == x.ctypes.data + 8
-    assert f(x.view(np.uint8)[1:33].view(np.int64))[0] % 8 == 0
+    assert f(x.view(np.uint8)[1:33].view(np.int64))[0] == x.ctypes.data + 1
 
 
 @pytest.mark.parametrize(

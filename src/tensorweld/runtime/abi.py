@@ -5,10 +5,10 @@ A compiled program is one function:
     i32 entry(ptr inputs, ptr outputs, ptr weights, ptr scratch, ptr context)
 
 `inputs`, `outputs` and `weights` (the program's constants) are arrays of pointers to C-contiguous,
-naturally aligned data; a complex number is aligned like one of its parts. `scratch` is private to the
-call and holds nothing in particular on entry. An output that is written over an input has that input's
-pointer; nothing else that is written overlaps anything. `context` starts with the two function pointers
-below, and the rest of it belongs to the runtime.
+naturally aligned data; a complex number is aligned like one of its parts. On x86-64 and AArch64, an input
+that is only read may be at any address. `scratch` is private to the call and holds nothing in particular on
+entry. An output that is written over an input has that input's pointer; nothing else that is written overlaps
+anything. `context` starts with the two function pointers below, and the rest of it belongs to the runtime.
 
 The contract is the same on every target, and `i64` is C's `int64_t` there too. Only the offsets differ:
 those given here are for 64-bit pointers, and `context_offset` scales them.

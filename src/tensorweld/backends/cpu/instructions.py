@@ -132,9 +132,14 @@ def _any(w: FunctionWriter, expr: Expr) -> str:
     return w.intrinsic("i1", f"vector.reduce.or.{suffix(mask)}", (type_of(mask), w.names[mask]))
 
 
+def _load_alignment(w: FunctionWriter, expr: Expr) -> str:
+    """Weights that are mapped from a file lie at any address, and hosts read those at no cost."""
+    return f"align {1 if w.module.target.architecture in ('x86_64', 'aarch64') else expr.dtype.itemsize}"
+
+
 def _read_memory(w: FunctionWriter, expr: Expr, base: str, index: Expr, mask: Expr | None) -> str:
     pointers, pointer = w.element(base, expr.dtype, index)
-    type, alignment = type_of(expr), f"align {expr.dtype.itemsize}"
+    type, alignment = type_of(expr), _load_alignment(w, expr)
     if mask is None and index.lanes == 1:
         return w.value(f"load {type}, ptr {pointer}, {alignment}")
     name = f"load.{suffix(expr)}.p0" if index.lanes == 1 else f"gather.{suffix(expr)}.v{index.lanes}p0"
@@ -202,7 +207,7 @@ def _run(w: FunctionWriter, expr: Expr) -> str:
     _, pointer = w.element(w.address(cast(Buffer, expr.attr)), expr.dtype, expr.args[1])
     if w.module.target.architecture == "x86_64":
         pointer = w.value(f'call ptr asm "", "=r,0"(ptr {pointer}) nounwind memory(none)')
-    return w.value(f"load {type_of(expr)}, ptr {pointer}, align {expr.dtype.itemsize}")
+    return w.value(f"load {type_of(expr)}, ptr {pointer}, {_load_alignment(w, expr)}")
 
 
 def _lookup(w: FunctionWriter, expr: Expr) -> str:

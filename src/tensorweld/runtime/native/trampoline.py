@@ -21,7 +21,7 @@ from tensorweld.runtime.native.records import Context, Program, Tensor
 from tensorweld.runtime.native.shelves import aligned_data, take_block
 from tensorweld.runtime.native.signals import interrupted, release_gil, take_gil
 
-_DENSE = cpython.C_CONTIGUOUS | cpython.ALIGNED
+_WRITABLE = cpython.WRITEABLE | cpython.ALIGNED
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ def _arguments_fit(b: Builder, program: Word, arguments: Word, count: Word) -> i
         array, tensor = arguments[index * WORD], program[Program.INPUTS][index * WORD]
         refuse_if(array[Object.TYPE].differs(cpython.constant(b, np.ndarray)))
         refuse_if(array[Ndarray.DTYPE].differs(tensor[Tensor.DTYPE]))
-        refuse_if((array.load_int(Ndarray.FLAGS) & _DENSE).differs(_DENSE))
+        refuse_if((array.load_int(Ndarray.FLAGS) & cpython.C_CONTIGUOUS).equals(0))
         rank = tensor[Tensor.RANK]
         refuse_if(array.load_int(Ndarray.RANK).differs(rank))
         with b.loop(rank) as axis:
@@ -88,8 +88,8 @@ def _arguments_fit(b: Builder, program: Word, arguments: Word, count: Word) -> i
     return True
 
 
-def _may_write(b: Builder, program: Word, arguments: Word, position: Word) -> Word:
-    """Whether an argument is writable, and overlaps no other."""
+def _may_write(b: Builder, program: Word, arguments: Word, position: Word) -> int:
+    """Whether an argument is writable and aligned, and overlaps no other."""
 
     def span(index: Word) -> tuple[Word, Word]:
         start = arguments[index * WORD][Ndarray.DATA]
@@ -100,7 +100,9 @@ def _may_write(b: Builder, program: Word, arguments: Word, position: Word) -> Wo
         other_start, other_end = span(index)
         with b.when(index.differs(position) & (other_start < end) & (start < other_end)):
             b.give(False)
-    return arguments[position * WORD].load_int(Ndarray.FLAGS) & cpython.WRITEABLE
+    with b.when((arguments[position * WORD].load_int(Ndarray.FLAGS) & _WRITABLE).differs(_WRITABLE)):
+        b.give(False)
+    return True
 
 
 def _run(b: Builder, program: Word, arrays: Word) -> Word:
@@ -150,7 +152,7 @@ def _new_result(b: Builder, tensor: Word, arrays: Word) -> Word:
     block = b.call(take_block, shelf)
     with b.when(block.equals(0)):
         b.give(0)
-    array = b.call(_new_array, tensor, aligned_data(block), _DENSE | cpython.WRITEABLE)
+    array = b.call(_new_array, tensor, aligned_data(block), cpython.C_CONTIGUOUS | _WRITABLE)
     with b.when(array.equals(0)):
         cpython.call(b, "Py_DecRef", block)
         b.give(0)

@@ -192,7 +192,7 @@ def test_quantized_weights_stay_narrow():
     p = Layers()
     scales = by_output(p, p.random.random(512, np.float32), 512)
     graph = p.graph(matmul(p.input(64, 512), p.weights(512, 512, dtype=I8).astype(F32) * scales))
-    assert [node.operands[1].dtype for node in sparse_nodes(graph)] == [I8] * 3  # Two are for special values.
+    assert [node.operands[1].dtype for node in sparse_nodes(graph)] == [I8] * 2  # One is for special values.
 
 
 def test_transposes_cancel_between_layers():

@@ -30,6 +30,7 @@ from tensorweld.passes.lower.winograd import winograd_block
 
 _DTYPES: Final = DType.F32, DType.F64, DType.I32
 _WORTHWHILE: Final = 0.8  # Of the dense product's cycles. The estimates are no better than that.
+_NAN: Final = 2  # A mark that is no sign.
 _WHOLE_FLOATS: Final = 1 << 24  # Up to here, f32 holds every integer.
 _TRANSFORMS: Final = 0.28  # What Winograd's transforms take, as a share of a direct convolution's cycles.
 
@@ -182,30 +183,33 @@ def _multiplied(b: Builder, product: _Product, x: Value, free: Axes, summed: Axe
         dense = b.transpose(dense, (1, 0))
     if op.packed:
         dense = b.add(ops.Pin(ops.Placement.STORE), dense)
+    y = b.add(op, dense, *map(b.constant, product.tables))
     if x.dtype.is_float:
-        is_finite = t.is_finite(Tensor(b, dense)).reduce(Fn.AND, (0, 1)).value
-        y = b.branch(is_finite, partial(_sparse, product), partial(_with_special_values, product), dense)
-    else:
-        y = _sparse(product, b, dense)
+        y = _with_special_values(product, Tensor(b, dense), Tensor(b, y)).value
     y = b.transpose(y, (1, 0)) if op.rows_last else y
     if matrix.scales is not None:
         y = b.apply(Fn.MULTIPLY, y, b.broadcast(b.constant(matrix.scales), y.shape, (1,)))
     return b.convert(b.convert(y, working_dtype(x.dtype)), x.dtype)
 
 
-def _sparse(product: _Product, b: Builder, dense: Value) -> Value:
-    return b.add(product.op, dense, *map(b.constant, product.tables))
+def _with_special_values(product: _Product, x: Tensor, y: Tensor) -> Tensor:
+    """Only the marks come from a branch, so that the product still fuses with what reads it."""
+    is_finite = t.is_finite(x).reduce(Fn.AND, (0, 1)).value
+    marks = x.wrap(
+        x.b.branch(is_finite, lambda b, _: b.full(0, DType.I8, y.shape), partial(_marks, product), x.value)
+    ).astype(y.dtype)
+    return t.where(marks == 0, y, t.where(marks == _NAN, y.like(math.nan), marks * math.inf))
 
 
-def _with_special_values(product: _Product, b: Builder, dense: Value) -> Value:
-    """A row with a NaN or an infinity has no finite output, since it meets a weight or a zero in each.
+def _marks(product: _Product, b: Builder, dense: Value) -> Value:
+    """For each output: 0 if its row is finite, the sign of an infinity, or _NAN.
 
-    The output is an infinity if every such input adds one of that sign. The weights' signs count those.
+    A NaN or an infinity meets a weight or a zero in each output of its row. That is an infinity if every such
+    input adds one of the same sign, which the weights' signs count.
     """
-    x, op = Tensor(b, dense), product.op
+    x, op = Tensor(b, dense), replace(product.op, signs=True)
     depth, rows = (0, 1) if op.rows_last else (1, 0)
     signs = t.where(t.is_inf(x), t.sign(x), 0).value
-    votes = x.wrap(_sparse(replace(product, op=replace(op, signs=True)), b, signs))
+    votes = x.wrap(b.add(op, signs, *map(b.constant, product.tables)))
     special = (~t.is_finite(x)).astype(x.dtype).sum((depth,)).broadcast(votes.shape, (rows,))
-    infinite = t.where(abs(votes) == special, votes * math.inf, math.nan)
-    return t.where(special == 0, x.wrap(_sparse(product, b, dense)), infinite).value
+    return t.where(abs(votes) == special, t.sign(votes), _NAN).astype(DType.I8).value

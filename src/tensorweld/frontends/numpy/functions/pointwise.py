@@ -1,5 +1,6 @@
 """Elementwise functions that are not ufuncs."""
 
+import functools
 import math
 from typing import Any
 
@@ -39,11 +40,21 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Tensor:
     if x is None or y is None:
         raise ValueError("either both or neither of x and y should be given")
-    return t.where(*broadcast_together(truth(condition), *_wrapped(x, y)))
+    return t.where(*broadcast_together(truth(condition), *(_wrapped if _where_wraps() else promoted)(x, y)))
+
+
+@functools.cache
+def _where_wraps() -> bool:
+    """Newer versions of NumPy reject a Python int that does not fit."""
+    try:
+        np.where(True, -1, np.uint8(0))
+    except OverflowError:
+        return False
+    return True
 
 
 def _wrapped(*choices: Any) -> list[Tensor]:
-    """Promoted, but a Python int that does not fit wraps around, as it does in `np.where`."""
+    """Promoted, but a Python int that does not fit wraps around."""
     xs = [operand(x) for x in choices]
     dtype = np.result_type(*map(stand_in, xs))
     return [as_tensor(as_tensor(x) if dtype.kind in "iu" else x, dtype) for x in xs]

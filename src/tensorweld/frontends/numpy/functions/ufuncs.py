@@ -57,9 +57,10 @@ def _logarithm(formula: Callable[[Tensor], Tensor], base: int) -> Formula:
 
 
 def _next_after(x: Tensor, y: Tensor) -> Tensor:
-    """Of two equal zeros C gives the second, but NumPy's own code for f16 gives the first."""
-    stepped = special("next_after")(x, y)
-    return where(x == y, x, stepped) if x.dtype is DType.F16 else stepped
+    """Of two equal zeros C gives the second, but older versions of NumPy give the first for f16."""
+    stepped, zero = special("next_after")(x, y), np.float16(0)
+    gives_first = x.dtype is DType.F16 and not np.signbit(np.nextafter(zero, -zero))
+    return where(x == y, x, stepped) if gives_first else stepped
 
 
 def _degrees(x: Tensor) -> Tensor:

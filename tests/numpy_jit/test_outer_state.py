@@ -1,6 +1,7 @@
 """A compiled function follows all that it reads from outside its arguments, and is not traced for the rest."""
 
 import gc
+import math
 import sys
 import weakref
 
@@ -335,3 +336,11 @@ def test_no_array_is_kept_alive():
         assert references[-1]() is None
     finally:
         gc.enable()
+
+
+def test_a_patch_of_numpy_or_the_standard_library_is_followed(monkeypatch):
+    f, x = tw.jit(lambda x: np.sinh(x) * math.tau + np.linalg.norm(x), backend="reference"), floats(4)
+    for patch in (np, "sinh", np.cosh), (math, "tau", 6), (np.linalg, "norm", lambda x: x.max()):
+        f(x)
+        monkeypatch.setattr(*patch)
+        assert_same(f(x), f.__wrapped__(x))

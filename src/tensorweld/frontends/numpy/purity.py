@@ -106,7 +106,7 @@ def is_numeric(x: Any) -> bool:
 
 
 def is_known_module(name: str) -> bool:
-    """Whether its members are taken never to be replaced."""
+    """Whether it has no state of its own that its functions read."""
     return not is_users(name) and _package(name) in _PURE_MODULES | {"numpy", "scipy"}
 
 

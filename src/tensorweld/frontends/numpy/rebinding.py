@@ -228,7 +228,7 @@ class Rebinder:
         scope, is_known = self.globals_for(vars(module)), purity.is_known_module(module.__name__)
 
         def find(_: Any, name: str) -> Any:
-            if name in scope or (not is_known and name in scope.real):
+            if name in scope or name in scope.real:
                 return scope[name]
             if not is_known and not name.startswith("__"):
                 self.member(scope.source, name)

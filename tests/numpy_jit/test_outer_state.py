@@ -296,6 +296,22 @@ def test_writing_to_a_view_of_a_global_that_is_read_is_refused(dtype):
     assert_same(table, np.ones(4, dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_one_part_of_a_global_may_be_written_while_the_rest_is_read(dtype):
+    check_script(f"""
+        U = np.arange(12, dtype="{dtype}").reshape(4, 3)
+        @jit
+        def f(inner):
+            inner += U[0]
+            inner *= U[-1, 1]
+            return inner.sum() + U[-1].sum()
+        for _ in range(3):
+            attempt(f, U[1:-1])
+            attempt(np.copy, U)
+            U[0] += 1
+    """)
+
+
 def test_a_reloaded_module_is_followed(tmp_path, monkeypatch):
     import importlib
 

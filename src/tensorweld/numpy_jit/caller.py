@@ -12,7 +12,7 @@ def attempt(*args, **kwargs):
 
 import copy
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Final, TypeAlias
 
@@ -21,9 +21,10 @@ import numpy as np
 from tensorweld.errors import ArgumentError, BadValueError
 from tensorweld.frontends.numpy import trees
 from tensorweld.frontends.numpy.arguments import Role, role
-from tensorweld.frontends.numpy.outer import Source
+from tensorweld.frontends.numpy.outer import Form, Source
 from tensorweld.frontends.numpy.recording import Recording
 from tensorweld.frontends.numpy.results import Output
+from tensorweld.frontends.numpy.trace import Outside
 from tensorweld.ir import ops
 from tensorweld.ir.resident import Resident
 from tensorweld.ir.types import Array
@@ -66,8 +67,8 @@ class _Writer(Guards):
             x if role(sample) is Role.ARRAY else f"{array}({x})"
             for x, sample in zip(names, samples, strict=True)
         ]
-        constant = [source for source, outside in recording.outer.arrays if outside.is_constant]
-        writes = _Writes(recording, [source.path for source in constant])
+        constant = {source: outside for source, outside in recording.outer.arrays if outside.is_constant}
+        writes = _Writes(recording, constant)
         everything = f"({''.join(f'{x}, ' for x in [*names, *map(self.at, constant)])})"
         # The native call declines to write to a dense array that overlaps another. It cannot see the rest.
         is_strided = any(role(x) is Role.ARRAY and not x.flags.c_contiguous for x in samples)
@@ -139,9 +140,14 @@ def _copied_view(over: Callable[..., Array], x: Any, *shift: int) -> object:
 class _Writes:
     """For written arguments that the compiled code could not use as they are."""
 
-    def __init__(self, recording: Recording, others: Sequence[str]) -> None:
-        """`others` name arrays that follow the inputs: they were read, but are constants in the program."""
-        self._written, self._names = recording.written, [*recording.names, *others]
+    def __init__(self, recording: Recording, others: Mapping[Source, Outside]) -> None:
+        """`others` follow the inputs: they were read, but are constants in the program."""
+        self._written, self._names = recording.written, [*recording.names, *(x.path for x in others)]
+        outer = {x.leaf: x for source, x in recording.outer.arrays if source.form is Form.LEAF}
+        arrays = [*map(outer.get, recording.inputs), *others.values()]
+        self._reads = {at: x.reads for at, x in enumerate(arrays) if x and x.reads}
+        for _, at in recording.written:
+            self._reads.pop(at, None)
         last = recording.graph.nodes[-1] if recording.graph.nodes else None
         values = last.operands[1:] if last and isinstance(last.op, ops.Check) else recording.graph.results
         self._places = [getattr(values[result].node, "where", None) for result, _ in recording.written]
@@ -154,9 +160,14 @@ class _Writes:
                     f"the function writes to `{name}`, which is read-only", where=where, fix="pass a copy"
                 )
             for other, y in enumerate(inputs):
-                if other != at and _overlap(x, y):
+                if other != at and _overlap(x, y) and any(_overlap(x, z) for z in self._used(other, y)):
                     problem = f"the function writes to `{name}`, which overlaps `{self._names[other]}`"
                     raise ArgumentError(problem, where=where, fix="pass a copy of one of them")
+
+    def _used(self, at: int, x: Any) -> list[Any]:
+        """A function may write to one part of a global through an argument, and read the rest by name."""
+        is_known = at in self._reads and x.flags.c_contiguous
+        return [layout.over(x) for layout in self._reads[at]] if is_known else [x]
 
     def copy_back(self, inputs: Sequence[Any], results: Sequence[Array]) -> None:
         self.check(inputs)

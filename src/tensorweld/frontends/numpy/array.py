@@ -88,6 +88,7 @@ class Traced(Operators):
     def concrete(self) -> Array:
         if self.buffer.outside:
             self.buffer.outside.was_seen = True
+            self.buffer.outside.reads.add(self.layout)
         view = self.layout.over(np.asarray(self.buffer.contents))
         if self.lens:
             view = view.view(self.lens.numpy) if isinstance(self.lens, DType) else getattr(view, self.lens)
@@ -106,6 +107,8 @@ class Traced(Operators):
         if self.is_scalar and isinstance(self.buffer.contents, Tensor):
             x = trace.local(self.buffer.contents)
             return Weak(x.b, x.value) if self.is_weak and x.dtype is not DType.BOOL else x
+        if outside := self.buffer.outside:
+            outside.reads.add(Layout.dense(self.buffer.shape) if self.layout.moves else self.layout)
         x = layouts.read(trace.load(self.buffer), self._local_layout())
         if isinstance(self.lens, DType):
             return x.view(self.lens)

@@ -165,6 +165,7 @@ class Classes:
         source.is_whole |= source.form is Form.PARTS
         if isinstance(standin, Traced) and standin.buffer.outside:
             standin.buffer.outside.was_seen = True
+            standin.buffer.outside.reads.add(standin.layout)
         elif inspect.isfunction(real) and inspect.isfunction(standin) and is_users(real.__module__):
             names = set(_names(real.__code__))
             if not purity.are_harmless(names):

@@ -11,6 +11,7 @@ from tensorweld.errors import LimitError, Location, TensorweldError
 from tensorweld.frontends.checks import Checks
 from tensorweld.frontends.numpy.context import CURRENT, as_tensor
 from tensorweld.frontends.numpy.errors import leaked, refuse, uncatchable, users_line
+from tensorweld.frontends.numpy.layout import Layout
 from tensorweld.frontends.numpy.purity import Effect
 from tensorweld.frontends.numpy.ranges import Range, value_range
 from tensorweld.frontends.numpy.tape import Tape
@@ -40,6 +41,7 @@ class Outside:
     is_steady: bool  # It is small, and has not been seen to change, so Python may as well compute with it.
     parameter: Tensor | None = None
     was_seen: bool = False
+    reads: set[Layout] = field(default_factory=set)  # The views of it that were read.
 
     @property
     def is_constant(self) -> bool:

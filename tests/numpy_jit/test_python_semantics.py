@@ -243,3 +243,13 @@ def test_the_writeable_flag():
             x.flags.writeable = is_writable
             see(f(x).flags.writeable, x)
     """)
+
+
+def test_in_finds_the_very_same_nan():
+    check_script("""
+        @jit
+        def f(x, fill):
+            return x * 0 if fill in (np.nan, None, 2.0) else x + (fill not in [1.0])
+        for fill in 1.0, np.nan, float("nan"), 2.0, np.nan, None, 3.0:
+            attempt(f, np.ones(3), fill)
+    """)

@@ -3,6 +3,7 @@
 import builtins
 import dis
 import functools
+import math
 import sys
 import types
 from collections import ChainMap
@@ -101,7 +102,18 @@ class _Identity:
         return trace.outer.identical(*pair) if trace else original(pair[0]) is original(pair[1])
 
 
+class _Membership:
+    """`a in b` tests identity first, which is the only way that it finds a NaN."""
+
+    def __contains__(self, pair: tuple[Any, Any]) -> bool:
+        x, items = pair
+        is_searched = isinstance(x, Traced) and x.is_weak and isinstance(items, tuple | list | set)
+        nans = (each for each in items if type(each) is float and math.isnan(each)) if is_searched else ()
+        return any((x, nan) in IDENTICAL for nan in nans) or x in items
+
+
 IDENTICAL: Final = _Identity()
+_HOOKS: Final = {"IS_OP": IDENTICAL, "CONTAINS_OP": _Membership()}
 
 
 def with_identity_hook(code: types.CodeType) -> types.CodeType:
@@ -113,14 +125,14 @@ def _rewritten(code: types.CodeType, file: str) -> types.CodeType:
     inner = tuple(with_identity_hook(x) if isinstance(x, types.CodeType) else x for x in code.co_consts)
     if any(new is not old for new, old in zip(inner, code.co_consts, strict=True)):
         code = code.replace(co_consts=inner)
-    if dis.opmap["IS_OP"] not in code.co_code[::2]:
+    if not any(dis.opmap[name] in code.co_code[::2] for name in _HOOKS):
         return code
     from bytecode import Bytecode, Instr
 
     listing = Bytecode.from_code(code)
     for at, test in reversed(list(enumerate(listing))):
-        if isinstance(test, Instr) and test.name == "IS_OP":
-            steps: list[Any] = [("BUILD_TUPLE", 2), ("LOAD_CONST", IDENTICAL), ("CONTAINS_OP", test.arg)]
+        if isinstance(test, Instr) and (hook := _HOOKS.get(test.name)):
+            steps: list[Any] = [("BUILD_TUPLE", 2), ("LOAD_CONST", hook), ("CONTAINS_OP", test.arg)]
             listing[at : at + 1] = [Instr(*step, location=test.location) for step in steps]
     return listing.to_code()
 

@@ -1,167 +1,207 @@
 """Times the scoreboard on a GPU beside XLA and torch.compile, and sets each kernel against the device's roof.
 
-Each engine has a process of its own, with its inputs on the device and TF32 off. A call is timed until its
-results are ready, and the figure is the median. Results are checked against XLA's on the CPU. The peers need
-their CUDA builds: `pip install "jax[cuda13]" torch`. One that cannot run is said to have failed.
+Inputs are on the device, and TF32 is off. A call is timed until its results are ready. The engines take
+turns, and the figure is the median. Results are checked against XLA's on the CPU. Programs compile side by
+side, each in a process of its own, and are then timed one at a time. The peers need their CUDA builds:
+`pip install "jax[cuda13]" torch`. One that cannot run is said to have failed.
 """
 
 import argparse
 import json
 import os
-import runpy
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
 from statistics import geometric_mean, median
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scoreboard import agrees
 
-OURS, PEERS = "tensorweld", ("xla", "torch")
-ROUND_SECONDS, TIMEOUT_SECONDS = 0.5, 600
+OURS = "tensorweld"
+ROUNDS, ROUND_SECONDS = 3, 0.05
 SHOWN_SHARE = 0.05  # A kernel that takes less of its program's time is left out.
 Ready = Callable[[], Sequence[Any]]  # Runs a call to its end. NumPy can read its results.
 
 
-def write_case(make: Callable[..., Any], scale: int, case: Path) -> None:
+class Case(NamedTuple):
+    name: str
+    text: str
+    inputs: list[np.ndarray]
+    expected: list[np.ndarray]
+
+
+def make_case(name: str, scale: int) -> Case:
     import jax
+    from workloads import WORKLOADS
 
     jax.config.update("jax_enable_x64", True)
-    function, arguments = make(lambda size: size * scale)
-    compiled = jax.jit(function, keep_unused=True)
-    case.mkdir()
-    (case / "program.mlir").write_text(compiled.lower(*arguments).as_text())
-    np.savez(case / "inputs", *jax.tree.leaves(arguments))
-    np.savez(case / "expected", *jax.tree.leaves(compiled(*arguments)))
+    family, make = WORKLOADS[name]
+    with jax.default_device(jax.devices("cpu")[0]):
+        function, arguments = make(lambda size: size * (scale if family == "fusion" else 1))
+        compiled = jax.jit(function, keep_unused=True)
+        text, expected = compiled.lower(*arguments).as_text(), jax.tree.leaves(compiled(*arguments))
+    return Case(name, text, jax.tree.leaves(arguments), list(map(np.asarray, expected)))
 
 
-def start_ours(case: Path, inputs: list[np.ndarray], backend: str, kernels: list[str]) -> Ready:
-    import tensorweld as tw
-    from tensorweld.explain import wording
+class Ours:
+    def __init__(self, case: Case, backend: str) -> None:
+        import tensorweld as tw
 
-    executable = tw.compile(tw.load(case / "program.mlir"), backend)
-    findings = executable.explain(*inputs)._findings
-    for step in findings.steps:
-        if (step.seconds or 0) >= SHOWN_SHARE * findings.total_seconds:
-            kernels.append(f"{step.name} {wording.time_of(step)}, {wording.roof_of(step)}: {step.title}")
-    placed = [tw.to_device(x, backend) for x in inputs]
+        self._executable, self._inputs = tw.compile(tw.parse(case.text), backend), case.inputs
+        self._placed = [tw.to_device(x, backend) for x in case.inputs]
+
+    def __call__(self) -> Sequence[Any]:
+        results: Sequence[Any] = self._executable(*self._placed)
+        results[0].wait()
+        return results
+
+    def kernels(self) -> list[str]:
+        from tensorweld.explain import wording
+
+        findings = self._executable.explain(*self._inputs)._findings
+        return [
+            f"{step.name} {wording.time_of(step)}, {wording.roof_of(step)}: {step.title}"
+            for step in findings.steps
+            if (step.seconds or 0) >= SHOWN_SHARE * findings.total_seconds
+        ]
+
+
+def start_xla(case: Case, platform: str) -> Ready:
+    import jax
+    from jax.extend.backend import get_backend, get_compile_options
+
+    # Its own kernels use TF32 unless the program says otherwise.
+    text, client = case.text.replace("DEFAULT", "HIGHEST"), get_backend(platform)
+    loaded = client.compile_and_load(text, client.devices()[:1], get_compile_options(1, 1))
+    placed = jax.device_put(case.inputs, client.devices()[0])
 
     def call() -> Sequence[Any]:
-        results: Sequence[Any] = executable(*placed)
-        results[0].wait()
+        results: Sequence[Any] = loaded.execute(placed)
+        for result in results:
+            result.block_until_ready()
         return results
 
     return call
 
 
-def start_xla(case: Path, inputs: list[np.ndarray], platform: str) -> Ready:
-    os.environ |= {"JAX_PLATFORMS": platform, "NVIDIA_TF32_OVERRIDE": "0"}
-    import jax
-    from jax.extend.backend import get_backend, get_compile_options
-
-    jax.config.update("jax_enable_x64", True)
-    # Its own kernels use TF32 unless the program says otherwise.
-    text = (case / "program.mlir").read_text().replace("DEFAULT", "HIGHEST")
-    client, placed = get_backend(), jax.device_put(inputs)
-    loaded = client.compile_and_load(text, client.devices()[:1], get_compile_options(1, 1))
-    return lambda: jax.block_until_ready(loaded.execute(placed))  # type: ignore[no-any-return, no-untyped-call]
-
-
-def start_torch(case: Path, inputs: list[np.ndarray], platform: str) -> Ready:
+def start_torch(case: Case, platform: str) -> Ready:
     import torch
     from torch_workloads import TWINS
 
     if case.name not in TWINS:
-        sys.exit("it has no PyTorch version")
+        raise LookupError("it has no PyTorch version")
     torch.backends.cudnn.allow_tf32 = False
-    function, placed = torch.compile(TWINS[case.name]), [torch.from_numpy(x).to(platform) for x in inputs]
+    function, wait = torch.compile(TWINS[case.name]), torch.get_device_module(platform).synchronize
+    placed = [torch.from_numpy(x).to(platform) for x in case.inputs]
 
     def call() -> Sequence[Any]:
         results = function(*placed)
-        torch.get_device_module(platform).synchronize()
+        wait()
         return results if isinstance(results, tuple) else (results,)
 
     return call
 
 
-def measure(engine: str, case: Path, backend: str, platform: str) -> dict[str, Any]:
-    inputs = list(np.load(case / "inputs.npz").values())
-    kernels: list[str] = []
-    starts = {
-        OURS: partial(start_ours, backend=backend, kernels=kernels),
-        "xla": partial(start_xla, platform=platform),
-        "torch": partial(start_torch, platform=platform),
+ENGINES: dict[str, Callable[[Case, str], Ready]] = {OURS: Ours, "xla": start_xla, "torch": start_torch}
+
+
+def checked(engine: str, case: Case, where: str) -> Ready:
+    from scoreboard import agrees
+
+    call = ENGINES[engine](case, where)
+    for _ in range(3):  # Later calls may be replayed from a graph.
+        results = call()
+    arrays = [np.asarray(x.cpu() if engine == "torch" else x) for x in results]
+    if not all(agrees(*pair) for pair in zip(arrays, case.expected, strict=True)):
+        raise ValueError("its results are wrong")
+    return call
+
+
+def time_calls(calls: dict[str, Ready]) -> dict[str, float]:
+    times: dict[str, list[float]] = {engine: [] for engine in calls}
+    for engine in [*calls] * ROUNDS:
+        deadline = perf_counter() + ROUND_SECONDS
+        while (start := perf_counter()) < deadline:
+            calls[engine]()
+            times[engine].append(perf_counter() - start)
+    return {engine: median(each) for engine, each in times.items()}
+
+
+def serve(options: argparse.Namespace) -> None:
+    """Prints a line when it is ready, and its figures once it has read one."""
+    case, calls, notes = make_case(options.serve, options.scale), {}, []
+    for engine in OURS, *filter(None, options.peers.split(",")):
+        try:
+            calls[engine] = checked(engine, case, options.backend if engine == OURS else options.peers_on)
+        except Exception as error:
+            notes.append(f"{engine} fails: {error}".splitlines()[0][:160])
+    print(flush=True)
+    input()
+    seconds, ours = time_calls(calls), calls.get(OURS)
+    notes += ours.kernels() if options.kernels and isinstance(ours, Ours) else []
+    print(json.dumps([seconds, notes]), flush=True)
+    input()  # Leaving would disturb the next program's timing.
+
+
+def compete(names: Sequence[str], platform: str) -> list[dict[str, float]]:
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu" if platform == "cpu" else "cuda,cpu",
+        "NVIDIA_TF32_OVERRIDE": "0",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
-    call = starts[engine](case, inputs)
-    results = [np.asarray(x.cpu() if engine == "torch" else x) for x in call()]
-    if not all(agrees(*pair) for pair in zip(results, np.load(case / "expected.npz").values(), strict=True)):
-        sys.exit("its results are wrong")
-    times: list[float] = []
-    while len(times) < 5 or sum(times) < ROUND_SECONDS:
-        start = perf_counter()
-        call()
-        times.append(perf_counter() - start)
-    return {"seconds": median(times), "kernels": kernels}
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
+    children: list[Any] = [
+        subprocess.Popen([sys.executable, *sys.argv, "--serve", x], **pipes) for x in names
+    ]
+    are_ready, figures = [bool(child.stdout.readline()) for child in children], []
+    for name, child, is_ready in zip(names, children, are_ready, strict=True):
+        if is_ready:
+            print(file=child.stdin, flush=True)
+        seconds, notes = json.loads(child.stdout.readline() or '[{}, ["its process died"]]')
+        ours = seconds.get(OURS)
+        cells = [f"{time / ours:6.2f}x {peer}" for peer, time in seconds.items() if ours and peer != OURS]
+        print(f"{name:24}", f"{ours * 1e3:10.4f} ms" if ours else "failed", *cells)
+        print(*(f"    {note}\n" for note in notes), sep="", end="", flush=True)
+        figures.append(seconds)
+    for child in children:
+        child.communicate("\n")
+    return figures
 
 
-def measure_apart(engine: str, case: Path) -> dict[str, Any] | None:
-    command = [sys.executable, *sys.argv, "--measure", engine, str(case)]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        done = subprocess.CompletedProcess(command, 1, "", f"no result in {TIMEOUT_SECONDS} s")
-    if done.returncode:
-        print(f"  {engine} fails {case.name}: {(done.stderr.strip().splitlines() or ['killed'])[-1]}"[:160])
-        return None
-    return dict(json.loads(done.stdout.splitlines()[-1]))
-
-
-def compete(name: str, case: Path, speedups: dict[str, list[float]]) -> bool:
-    ours, *peers = (measure_apart(engine, case) for engine in (OURS, *PEERS))
-    cells = [f"{ours['seconds'] * 1e3:10.4f} ms" if ours else "failed"]
-    for engine, peer in zip(PEERS, peers, strict=True):
-        if ours and peer:
-            speedups[engine].append(peer["seconds"] / ours["seconds"])
-            cells.append(f"{speedups[engine][-1]:6.2f}x {engine}")
-    print(f"{name:24}", *cells, *(f"\n    {line}" for line in (ours["kernels"] if ours else ())), flush=True)
-    return ours is not None
-
-
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--backend", choices=("cuda", "opencl"), default="cuda")
+    parser.add_argument("--peers", default="xla,torch")
     parser.add_argument("--peers-on", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--only", default="", help="names or families, with commas between them")
     parser.add_argument(
         "--scale", type=int, default=8, help="multiplies the fusion family's sizes, to fill a card"
     )
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.measure:
-        print(
-            json.dumps(
-                measure(options.measure[0], Path(options.measure[1]), options.backend, options.peers_on)
-            )
-        )
+    parser.add_argument("--jobs", type=int, default=4, help="programs that hold memory on the GPU at once")
+    parser.add_argument("--kernels", action="store_true", help="also time each of our kernels")
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse_arguments()
+    if options.serve:
+        serve(options)
         return 0
-    workloads = runpy.run_path(str(Path(__file__).with_name("workloads.py")))["WORKLOADS"]
-    only, right = set(filter(None, options.only.split(","))), []
-    speedups: dict[str, list[float]] = {engine: [] for engine in PEERS}
-    for name, (family, make) in workloads.items():
-        if not only or only & {name, family}:
-            with tempfile.TemporaryDirectory() as folder:
-                write_case(make, options.scale if family == "fusion" else 1, Path(folder, name))
-                right.append(compete(name, Path(folder, name), speedups))
-    means = [f"{geometric_mean(x):.2f}x {engine} on {len(x)}" for engine, x in speedups.items() if x]
-    print("; ".join([f"{sum(right)}/{len(right)} right", *means]))
-    return int(not right or not all(right))
+    from workloads import WORKLOADS
+
+    only = set(filter(None, options.only.split(",")))
+    names = [name for name, (family, _) in WORKLOADS.items() if not only or only & {name, family}]
+    batches = (names[at : at + options.jobs] for at in range(0, len(names), options.jobs))
+    right = [x for batch in batches for x in compete(batch, options.peers_on) if OURS in x]
+    speedups = {peer: [x[peer] / x[OURS] for x in right if peer in x] for peer in options.peers.split(",")}
+    means = [f"{geometric_mean(x):.2f}x {peer} on {len(x)}" for peer, x in speedups.items() if x]
+    print("; ".join([f"{len(right)}/{len(names)} right", *means]))
+    return int(not names or len(right) < len(names))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ def main():
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
-        "--backend", choices=("cpu", "opencl", "cuda"), default="cpu", help="cuda is simulated"
+        "--backend", choices=("cpu", "opencl", "cuda"), default="cpu", help="with no GPU, cuda is simulated"
     )
     parser.add_argument("--keep-going", action="store_true", help="do not stop at the first failure")
     parser.add_argument("--shrink", action="store_true", help="make each failing case smaller")

@@ -1,10 +1,11 @@
-"""Runs a case on OpenCL, or on a simulated CUDA device that also notices races and stray accesses."""
+"""Runs a case on a device. With no NVIDIA GPU, CUDA is simulated, which also notices races and stray accesses."""
 
 import random
 from collections import Counter
 from dataclasses import replace
 
 from fuzz.schedule import pinned
+from gpu.fake_cuda import has_real_driver
 from gpu.running import load_graph
 from gpu.simulated import SimulatedDevice
 
@@ -14,10 +15,14 @@ from tensorweld.runtime.gpu.devices import open_device
 from tensorweld.target.gpu import A100
 
 
+def uses_a_driver(backend):
+    return backend == "opencl" or (backend == "cuda" and has_real_driver())
+
+
 def run_on_gpu(case, backend):
     """On a small GPU, small programs get lanes, tiles and several rounds too."""
     chance = random.Random(repr((case.schedule, case.graph.result_types)))
-    gpu = A100 if backend == "cuda" else open_device(backend).gpu
+    gpu = open_device(backend).gpu if uses_a_driver(backend) else A100
     gpu = replace(
         gpu,
         processors=chance.choice((1, 1, 4, 108)),
@@ -27,7 +32,7 @@ def run_on_gpu(case, backend):
         max_parameters=chance.choice((20, gpu.max_parameters)),
         has_fma=gpu.has_fma and chance.random() < 0.8,
     )
-    device = SimulatedDevice(gpu) if backend == "cuda" else open_device(backend)
+    device = open_device(backend) if uses_a_driver(backend) else SimulatedDevice(gpu)
     graph, options = (
         pinned(case.graph, case.schedule.pin_seed),
         Options(1, tuning=Tuning(**case.schedule.knobs)),

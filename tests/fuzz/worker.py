@@ -5,6 +5,7 @@ import multiprocessing
 import signal
 
 from fuzz.check import Verdict, check
+from fuzz.on_gpu import uses_a_driver
 
 _PATIENCE_SECONDS = 240  # The reference takes minutes over a scatter in a loop with many collisions.
 
@@ -38,8 +39,8 @@ class Worker:
             return Verdict(f"crash {signal.Signals(-status).name if status < 0 else status}")
 
     def _start(self):
-        # OpenCL's driver does not survive a fork.
-        context = multiprocessing.get_context("spawn" if self._backend == "opencl" else "fork")
+        # A GPU's driver does not survive a fork.
+        context = multiprocessing.get_context("spawn" if uses_a_driver(self._backend) else "fork")
         self._pipe, theirs = context.Pipe()
         self._child = context.Process(target=_serve, args=(theirs, self._pipe, self._backend), daemon=True)
         self._child.start()

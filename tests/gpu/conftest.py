@@ -2,7 +2,7 @@
 
 import pytest
 from gpu import fake_cuda
-from gpu.running import device_for
+from gpu.running import device_for, real_gpu
 
 
 @pytest.fixture(params=["opencl", "cuda"])
@@ -16,3 +16,9 @@ def backend(request):
 @pytest.fixture
 def device(backend):
     return device_for(backend)
+
+
+@pytest.fixture(params=["opencl", "cuda"])
+def real_device(request):
+    """One that runs what a driver compiled. The stand-in for NVIDIA's does not."""
+    return real_gpu() if request.param == "cuda" else device_for("opencl")

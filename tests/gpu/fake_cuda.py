@@ -303,13 +303,20 @@ class FakeDriver:
 
 
 @functools.cache
-def install():
-    """For the rest of the process. A module is then its source, not a cubin. None if there is a real driver."""
+def has_real_driver():
     try:
         ctypes.CDLL("libcuda.so.1")
-        return None
     except OSError:
-        driver = FakeDriver()
+        return False
+    return True
+
+
+@functools.cache
+def install():
+    """For the rest of the process. A module is then its source, not a cubin. None if there is a real driver."""
+    if has_real_driver():
+        return None
+    driver = FakeDriver()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "libcuda.so.1")
         flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-"

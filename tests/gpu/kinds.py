@@ -134,12 +134,13 @@ def small(gpu, **changes):
     return replace(gpu, processors=2, max_threads=64, shared_bytes=40 << 10, max_parameters=20, **changes)
 
 
-def check(kind, device, gpu):
+def check(kind, device, gpu, calls=1):
     graph, inputs = kind.graph(), [np.asarray(x) for x in kind.inputs]
     code, program = load_graph(graph, device, gpu, Options(1, tf32=kind.tf32))
-    for got, expected in zip(program(*inputs), evaluate(graph, inputs), strict=True):
-        assert DType.of(got.dtype) is DType.of(expected.dtype)
-        np.testing.assert_array_equal(got, expected)
+    for _ in range(calls):
+        for got, expected in zip(program(*inputs), evaluate(graph, inputs), strict=True):
+            assert DType.of(got.dtype) is DType.of(expected.dtype)
+            np.testing.assert_array_equal(got, expected)
     return code
 
 

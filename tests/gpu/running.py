@@ -33,6 +33,13 @@ def device_for(backend: str) -> Device:
         pytest.skip(f"could not import a driver: {error}")
 
 
+def real_gpu() -> Device:
+    """Skips the test unless NVIDIA's own driver is there."""
+    if not fake_cuda.has_real_driver():
+        pytest.skip("there is no NVIDIA GPU")
+    return device_for("cuda")
+
+
 def make_grid(write: Callable[..., None], parameters: int, blocks=1, threads=1, shared_bytes=0) -> Grid:
     """Calls `write(builder, block, thread, *buffers)`."""
     b = LoopBuilder()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gpu import kinds
 from gpu.kinds import KINDS, check, ints, small
-from gpu.running import device_for, load_graph
+from gpu.running import device_for, load_graph, real_gpu
 from gpu.simulated import SimulatedDevice
 
 import tensorweld as tw
@@ -27,9 +27,14 @@ def graph_of(function, *arrays):
 
 
 @each_kind
-def test_on_opencl(name):
-    device = device_for("opencl")
-    check(KINDS[name], device, small(device.gpu))
+def test_on_a_device(name, real_device):
+    check(KINDS[name], real_device, small(real_device.gpu))
+
+
+@each_kind
+def test_on_all_of_a_gpu_and_replayed(name):
+    device = real_gpu()
+    check(KINDS[name], device, device.gpu, calls=4)
 
 
 @each_kind

@@ -69,11 +69,13 @@ def test_a_bad_index_is_reported(backend):
 
 def test_torch_compile(backend):
     torch = pytest.importorskip("torch")
+    from tensorweld.torch import backend as ours
+
     torch.manual_seed(0)
     model, x = torch.nn.Sequential(torch.nn.Linear(16, 24), torch.nn.GELU()), torch.randn(9, 16)
     torch._dynamo.reset()
     with torch.no_grad():
-        compiled = torch.compile(model, backend="tensorweld", options={"backend": backend, "fallback": False})
+        compiled = torch.compile(model, backend=ours, options={"backend": backend, "fallback": False})
         assert_allclose(compiled(x), model(x), atol=1e-5)
 
 
@@ -106,9 +108,9 @@ def test_a_dump_ends_with_the_source(backend, tmp_path):
 
 
 def test_too_little_memory(backend):
-    text = """func.func @main(%x: tensor<f32>) -> tensor<100000x100000xf32> {
-      %y = stablehlo.broadcast_in_dim %x, dims = [] : (tensor<f32>) -> tensor<100000x100000xf32>
-      return %y : tensor<100000x100000xf32>
+    text = """func.func @main(%x: tensor<f32>) -> tensor<1000000x1000000xf32> {
+      %y = stablehlo.broadcast_in_dim %x, dims = [] : (tensor<f32>) -> tensor<1000000x1000000xf32>
+      return %y : tensor<1000000x1000000xf32>
     }"""
     with pytest.raises(LimitError, match="memory"):
         tw.compile(tw.parse(text), backend)(np.float32(1))

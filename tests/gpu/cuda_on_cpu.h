@@ -104,6 +104,21 @@ inline float max_f32(float x, float y) {
 }
 #endif
 
+// A row's offset comes from the thread that names it, and must be aligned as a vector is.
+inline unsigned shim_row(unsigned char* base, long long offset, int thread, int at, int bytes) {
+  const auto* row = (const shim::Byte*)shim::reach(base, shim::exchange(offset, threadIdx.x % 32 ^ thread), 16, nullptr);
+  return bytes == 4 ? ((const unsigned*)row)[at] : ((const unsigned short*)row)[at];
+}
+#define SHIM_TILE_LOAD(name, word)                                                                            \
+  inline void name(unsigned* r0, unsigned* r1, unsigned* r2, unsigned* r3, unsigned char* base, long long offset) { \
+    const int group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;                                         \
+    unsigned* const words[] = {r0, r1, r2, r3};                                                               \
+    for (int first = 0; first < 32; first += 8) *words[first / 8] = word;                                     \
+  }
+SHIM_TILE_LOAD(tile_load, shim_row(base, offset, first + group, member, 4))
+SHIM_TILE_LOAD(transposed_tile_load, shim_row(base, offset, first + 2 * member, group, 2) |
+                                         shim_row(base, offset, first + 2 * member + 1, group, 2) << 16)
+
 #define SHIM_TILE_PRODUCT(name, factor, Sum)                                                       \
   inline void tile_product_##name(Sum* c0, Sum* c1, Sum* c2, Sum* c3, unsigned a0, unsigned a1,    \
                                   unsigned a2, unsigned a3, unsigned b0, unsigned b1) {            \

@@ -62,6 +62,17 @@ def _smoothed(x):
     return tw.fori_loop(0, 11, lambda i, y: np.maximum(np.roll(y, 1), y - 1), x)
 
 
+def _collatz(x):
+    def step(state):
+        x, steps = state
+        halved = tw.fori_loop(0, 9, lambda i, y: np.where(y % 2 == 0, y // 2, y), x)
+        return tw.cond(
+            (x % 2 == 0).any(), lambda: halved, lambda: np.where(x > 1, 3 * x + 1, 1)
+        ), steps + x.sum()
+
+    return tw.while_loop(lambda state: state[0].max() > 1, step, (x, np.int64(0)))
+
+
 def _dot(left, right, result):
     return f"""func.func @main(%a: tensor<{left}>, %b: tensor<{right}>) -> tensor<{result}> {{
       %c = stablehlo.dot_general %a, %b, contracting_dims = [1] x [0]
@@ -101,6 +112,7 @@ KINDS = {
     "column scan": Kind(lambda x: np.cumsum(x, axis=0), (ints(70, 11),)),
     "sort": Kind(lambda x: np.sort(x, axis=1), (ints(5, 50, high=99),), "table0"),
     "long sort": Kind(lambda x: np.argsort(x, kind="stable"), (ints(2100, high=99),), "table0"),
+    "column sort": Kind(lambda x: np.sort(x, axis=0), (ints(50, 21, high=99),)),
     "scatter in turn": Kind(_add_at, (ints(6, 40), ints(20, dtype=_I32, low=0, high=6), ints(20, 40))),
     "scatter in runs": Kind(
         _add_at, (ints(16, 8), ints(90, dtype=_I32, low=0, high=16), ints(90, 8)), "for (;;)"
@@ -121,10 +133,17 @@ KINDS = {
         tuple(ints(*shape, dtype=np.int8, low=-128, high=128) for shape in [(19, 70), (70, 21)]),
         "tile_product_i8(",
     ),
+    "deep f16 product": Kind(
+        lambda x, y: x.T @ y.T,
+        (ints(200, 24, dtype=_HALF), ints(16, 200, dtype=_HALF)),
+        "transposed_tile_load(",
+    ),
+    "deep product": Kind(np.matmul, (ints(12, 200), ints(200, 20))),
     "tf32 product": Kind(np.matmul, (ints(18, 20), ints(20, 12)), "tile_product_f32(", tf32=True),
     "convolution": Kind(_CONVOLUTION, (ints(1, 9, 7, 8), ints(3, 3, 8, 12))),
     "attention": Kind(_attend, (ints(40, 8), ints(48, 8), ints(48, 12))),
     "counted loop": Kind(_smoothed, (ints(1100, high=99),)),
+    "serial loop": Kind(_collatz, (ints(5, dtype=_I32, low=1, high=30),), "serial"),
     "many operands": Kind(lambda *xs: sum(xs), tuple(ints(33) for _ in range(30))),
 }
 

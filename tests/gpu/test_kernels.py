@@ -16,7 +16,7 @@ import tensorweld as tw
 from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.errors import UnsupportedError
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.gpu.script import Repeat, While
+from tensorweld.runtime.gpu.script import Launch, Repeat, While
 from tensorweld.target.gpu import A100
 
 each_kind = pytest.mark.parametrize("name", KINDS)
@@ -66,10 +66,31 @@ def test_oclgrind_would_find_a_race(tmp_path):
 
 def test_only_a_loop_that_is_not_counted_asks_the_device():
     def steps(function):
-        return {type(step) for step in compile_graph(graph_of(function, ints(9)), A100).script.steps}
+        return {type(step) for step in compile_graph(graph_of(function, ints(1 << 20)), A100).script.steps}
 
     assert Repeat in steps(lambda x: tw.fori_loop(3, 50, lambda i, y: y * y, x))
     assert While in steps(lambda x: tw.while_loop(lambda y: y.sum() < 9, lambda y: y + 1, x))
+
+
+def test_a_loop_of_small_steps_is_one_kernel():
+    graph = graph_of(lambda x: tw.fori_loop(0, 500, lambda i, y: np.roll(y, 1) - y.mean(), x), ints(300))
+    assert [type(step) for step in compile_graph(graph, A100).script.steps] == [Launch]
+
+
+@pytest.mark.parametrize("size", [7, 1100])  # The larger takes turns in two buffers.
+@pytest.mark.parametrize("steps", [0, 1, 36, 37, 101])
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_a_long_serial_loop_pauses_and_goes_on(size, steps, is_counted, monkeypatch):
+    def rolled(x, stop):
+        return tw.fori_loop(0, steps if is_counted else stop, lambda i, y: np.roll(y, 1) + np.int32(i), x)
+
+    monkeypatch.setattr("tensorweld.backends.gpu.steps._LONGEST_CYCLES", 5000)
+    inputs = ints(size, dtype=np.int32), np.array(steps)
+    code, program = load_graph(graph_of(rolled, *inputs), SimulatedDevice(A100))
+    np.testing.assert_array_equal(program(*inputs)[0], np.roll(inputs[0], steps) + sum(range(steps)))
+    if steps > 100:
+        (loop,) = (step for step in code.script.steps if isinstance(step, Repeat | While))
+        assert 1 < loop.count < steps / 2 if is_counted else not loop.body
 
 
 @pytest.mark.parametrize(("start", "stop", "stride"), [(0, 20, 1), (-5, 96, 7), (100, 127, 2), (40, 11, 1)])

@@ -90,11 +90,11 @@ def test_the_cache_spares_the_compiler(backend, tmp_path, monkeypatch):
 def test_explain_times_each_kernel(backend, tmp_path, monkeypatch):
     monkeypatch.setattr("tensorweld.explain.gpu_peaks._STEPS", 4)
     function = tw.jit(lambda x: tw.fori_loop(0, 20, lambda i, y: np.tanh(y[::-1]), x), backend=backend)
-    report = function.explain(X)
+    report = function.explain(np.ones((300, 400), np.float32))
     (step,) = (
         step
         for step in report._findings.kernels
-        if "[3,4]" in step.title and step.calls > 1 and step.inside[-1:] == ("loop 1",)
+        if "[300,400]" in step.title and step.calls > 1 and step.inside[-1:] == ("loop 1",)
     )
     assert (step.calls, step.seconds > 0) == (20, True)
     assert f"({backend})" in str(report)

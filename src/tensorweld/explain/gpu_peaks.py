@@ -8,7 +8,6 @@ from tensorweld.backends.gpu.render import render
 from tensorweld.ir.types import DType
 from tensorweld.kernels.formula import multiply_add
 from tensorweld.kernels.gpu.frame import GridFrame
-from tensorweld.kernels.gpu.grid import Grid
 from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.runtime.gpu.device import Command, Device, Place
 from tensorweld.runtime.gpu.script import Function
@@ -29,7 +28,7 @@ def copy_bandwidth(device: Device) -> float:
 def peak_flops(device: Device) -> float:
     """In float32, without tensor cores."""
     gpu, blocks = device.gpu, _BLOCKS_OF_A_PROCESSOR * device.gpu.processors
-    frame, count = GridFrame(gpu, gpu.max_threads, blocks), blocks * gpu.max_threads
+    frame, count = GridFrame(gpu, gpu.usual_threads, blocks), blocks * gpu.usual_threads
     b, seed = frame.b, frame.thread.cast(DType.F32)
     totals = [b.variable(seed + float(k)) for k in range(_CHAINS)]
     for _ in frame.count(_STEPS):
@@ -37,13 +36,11 @@ def peak_flops(device: Device) -> float:
             b.set(total, multiply_add(b.get(total), 1.0 / (seed + 2.0), seed, DType.F32, frame.target))
     b.store(
         Buffer(Space.PARAMETER, 0, 4 * count),
-        frame.block * gpu.max_threads + frame.thread,
+        frame.block * gpu.usual_threads + frame.thread,
         sum(map(b.get, totals), seed),
     )
-    function = Function("peak", blocks, gpu.max_threads, 0)
-    module = device.build(
-        render({"peak": Grid(frame.block, frame.thread, blocks, gpu.max_threads, 1, 0, b.body)}, gpu)
-    )
+    function = Function("peak", blocks, gpu.usual_threads, 0)
+    module = device.build(render({"peak": frame.grid(1, 0)}, gpu))
     with device.active():
         kernels = device.load(module, [function])
     return 2 * count * _CHAINS * _STEPS / _best(device, kernels, Command(function, (Place(0, 0),)), 4 * count)

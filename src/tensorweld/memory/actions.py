@@ -1,6 +1,6 @@
 """A plan with its memory decided: every value has a slot, and every copy is spelt out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -58,6 +58,7 @@ class Loop:
     condition: list["Action"]
     flag: Slot
     body: list["Action"]
+    carries: Sequence[Slot]  # All else that it writes is dead at its end.
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,3 +82,13 @@ class Post:
 
 
 Action: TypeAlias = Run | Move | Loop | Branch | Post
+
+
+def every_action(actions: Sequence[Action]) -> Iterator[Action]:
+    """Those inside loops and branches too."""
+    for action in actions:
+        yield action
+        if isinstance(action, Loop):
+            yield from every_action(action.condition + action.body)
+        for branch in action.branches if isinstance(action, Branch) else ():
+            yield from every_action(branch)

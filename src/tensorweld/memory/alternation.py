@@ -6,15 +6,16 @@ The second half is the same actions with the two slots exchanged, so it runs the
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from tensorweld.memory.actions import Action, Branch, Loop, Move, Post, Run, Slot
+from tensorweld.memory.actions import Action, Branch, Loop, Move, Post, Run, Slot, every_action
 
 _WORTH_SAVING = 4096  # Bytes.
 
 
-def alternated(loop: Loop, carries: Sequence[Slot], began: int, ends: int) -> Loop:
+def alternated(loop: Loop, began: int, ends: int) -> Loop:
     """The loop lasts from tick `began` to tick `ends`, and each exchanged slot must last as long."""
-    if _has_loop([*loop.condition, *loop.body]):
+    if any(isinstance(action, Loop) for action in every_action(loop.condition + loop.body)):
         return loop  # Each level of nesting would double the code.
     partner: dict[Slot, Slot] = {}
     saved: list[Action] = []
@@ -23,7 +24,7 @@ def alternated(loop: Loop, carries: Sequence[Slot], began: int, ends: int) -> Lo
             break
         source, carry = move.source.root, move.destination.root
         made_here = source.first > began and source.place is None and source not in partner
-        if made_here and source.nbytes >= _WORTH_SAVING and carry in carries:
+        if made_here and source.nbytes >= _WORTH_SAVING and carry in loop.carries:
             partner |= {source: carry, carry: source}
             saved.append(move)
             source.first, source.last = began, ends
@@ -34,7 +35,7 @@ def alternated(loop: Loop, carries: Sequence[Slot], began: int, ends: int) -> Lo
         *_exchanged(loop.condition, partner),
         Branch(loop.node, loop.flag, [saved, _exchanged(body, partner)]),
     ]
-    return Loop(loop.node, loop.condition, loop.flag, body + second)
+    return replace(loop, body=body + second)
 
 
 def halves(loop: Loop) -> tuple[list[Action], list[Action], list[Action]] | None:
@@ -44,13 +45,6 @@ def halves(loop: Loop) -> tuple[list[Action], list[Action], list[Action]] | None
         return None
     saved, second = last.branches
     return loop.body[: -1 - len(loop.condition)], second, saved
-
-
-def _has_loop(actions: Sequence[Action]) -> bool:
-    return any(
-        isinstance(action, Loop) or (isinstance(action, Branch) and any(map(_has_loop, action.branches)))
-        for action in actions
-    )
 
 
 def _exchanged(actions: Sequence[Action], partner: Mapping[Slot, Slot]) -> list[Action]:

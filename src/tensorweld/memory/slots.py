@@ -111,8 +111,8 @@ class Scope:
         body = Scope(self._table, step.regions[1], arguments, range(carried)).deliver(carries)
         self._table.touch(*arguments)
         self._slots.update(zip(step.results, carries, strict=True))
-        loop = Loop(step.node, condition.actions, flag, body)
-        self.actions.append(alternated(loop, carries, began, self._table.now))
+        loop = Loop(step.node, condition.actions, flag, body, carries)
+        self.actions.append(alternated(loop, began, self._table.now))
 
     def _post(self, step: Control) -> None:
         self._table.now += 1

@@ -29,6 +29,16 @@ class Gpu:
     has_exact_division: bool = True  # Whether f32 division and square root can be correctly rounded.
 
     @property
+    def usual_threads(self) -> int:
+        """In a block. With more, each has fewer registers."""
+        return min(256, self.max_threads)
+
+    @property
+    def has_serial_loops(self) -> bool:
+        """Whether a kernel may have barriers in loops and branches that depend on data. PoCL crashes on them."""
+        return self.dialect == "cuda"
+
+    @property
     def has_tensor_cores(self) -> bool:
         return self.capability >= 80
 
@@ -43,5 +53,5 @@ def _thread(dialect: str, fma: bool, has_doubles: bool) -> Target:
     return Target(dialect, "", "+fp16", vector_bytes=0, registers=128, fma=fma, has_doubles=has_doubles)
 
 
-A100 = Gpu("cuda", 108, 163 << 10, bytes_per_cycle=1100, capability=80, warp=32, max_parameters=500)
+A100 = Gpu("cuda", 108, 163 << 10, 1100, capability=80, warp=32, max_threads=1024, max_parameters=500)
 H100 = replace(A100, processors=132, shared_bytes=227 << 10, bytes_per_cycle=1700, capability=90)

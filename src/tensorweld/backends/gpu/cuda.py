@@ -68,6 +68,15 @@ def _tile_product(name: str, depth: int, factor: str) -> str:
     )
 
 
+def _tile_load(name: str, way: str) -> str:
+    return _ptx(
+        f"void {name}(u32* r0, u32* r1, u32* r2, u32* r3, u8* base, i64 offset)",
+        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{way}.shared.b16 {{%0, %1, %2, %3}}, [%4];"',
+        '    : "=r"(*r0), "=r"(*r1), "=r"(*r2), "=r"(*r3)',
+        '    : "r"((u32)__cvta_generic_to_shared(base) + (u32)offset) : "memory");',
+    )
+
+
 def _exchange(type: str) -> str:
     shuffled = "__shfl_xor_sync(0xffffffffu, x, distance)"
     return f"{_FUNCTION} {type} exchange_{type}({type} x, int distance) {{ return {shuffled}; }}"
@@ -82,6 +91,8 @@ _HELPERS = {
     ),
     "exchange_u32": _exchange("u32"),
     "exchange_u64": _exchange("u64"),
+    "tile_load": _tile_load("tile_load", ""),
+    "transposed_tile_load": _tile_load("transposed_tile_load", ".trans"),
     "tile_product_f16": _tile_product("tile_product_f16", 16, "f16"),
     "tile_product_bf16": _tile_product("tile_product_bf16", 16, "bf16"),
     "tile_product_f32": _tile_product("tile_product_f32", 8, "tf32"),

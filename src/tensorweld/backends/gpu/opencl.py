@@ -40,6 +40,23 @@ static {type} exchange_{type}(__local u32* lanes, {type} x, int distance) {{
   barrier(CLK_LOCAL_MEM_FENCE);
   return x;
 }}"""
+_TILE_LOAD = """\
+static void {name}(__local u32* lanes, u32* r0, u32* r1, u32* r2, u32* r3, __local u8* base, i64 offset) {{
+  int thread = get_local_id(0), group = thread % 32 / 4, member = thread % 4;
+  lanes[thread] = offset;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  u32* words[] = {{r0, r1, r2, r3}};
+  for (int tile = 0; tile < 4; tile++) {{
+    __local u32* rows = lanes + thread / 32 * 32 + tile * 8;
+    *words[tile] = {word};
+  }}
+  barrier(CLK_LOCAL_MEM_FENCE);
+}}"""
+_WORDS = {
+    "tile_load": "((__local u32*)(base + rows[group]))[member]",
+    "transposed_tile_load": "((__local u16*)(base + rows[2 * member]))[group]"
+    " | (u32)((__local u16*)(base + rows[2 * member + 1]))[group] << 16",
+}
 _TILE_PRODUCT = """\
 static {sum} add_products_{type}({sum} sum, __local u32* left, __local u32* right) {{
   for (int k = 0; k < 8; k++) {{
@@ -72,6 +89,7 @@ _HELPERS = {
     "from_half": _FROM_HALF,
     "to_half": _TO_HALF,
     **{f"exchange_{type}": _EXCHANGE.format(type=type) for type in ("u32", "u64")},
+    **{name: _TILE_LOAD.format(name=name, word=word) for name, word in _WORDS.items()},
     **{
         f"tile_product_{type}": _TILE_PRODUCT.format(
             type=type, sum="i32" if type == "i8" else "f32", step=step

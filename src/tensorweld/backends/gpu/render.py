@@ -10,6 +10,7 @@ from typing import cast
 from tensorweld.backends.gpu.expressions import from_word, to_word, write_expr
 from tensorweld.backends.gpu.writer import FunctionWriter, ModuleWriter, stored, word
 from tensorweld.errors import InternalError
+from tensorweld.ir.types import DType
 from tensorweld.kernels.gpu.grid import Grid
 from tensorweld.kernels.loops import statements as s
 from tensorweld.kernels.loops.expr import Expr, Prim
@@ -58,6 +59,8 @@ class _Statements(FunctionWriter):
                     self.line(f"{self.module.dialect.barrier};")
                 case s.Exchange():
                     self._exchange(statement)
+                case s.TileLoad():
+                    self._tile_load(statement)
                 case s.TileProduct():
                     self._tile_product(statement)
                 case s.Prefetch():
@@ -85,6 +88,8 @@ class _Statements(FunctionWriter):
         i = self.names[loop.counter] = self.fresh("n")  # Not "i": i32 is a type.
         first = f"{self.module.type(loop.counter.dtype)} {i} = {self.names[loop.start]}"
         self._exits[-1].open_loops += 1
+        if loop.unrolled and self.module.gpu.dialect == "cuda":
+            self.line(f"#pragma unroll {loop.unrolled}")
         with self.inside(f"for ({first}; {i} < {self.names[loop.stop]}; {i} += {loop.step})"):
             self.write(loop.body)
         self._exits[-1].open_loops -= 1
@@ -109,6 +114,12 @@ class _Statements(FunctionWriter):
         arguments = to_word(module, self.names[exchange.value], dtype), str(exchange.distance)
         bits = self._across_warp(f"exchange_{module.type(word(dtype))}", word(dtype).bits // 32, *arguments)
         self.line(f"{self.variable(exchange.variable)} = {from_word(module, bits, dtype)};")
+
+    def _tile_load(self, load: s.TileLoad) -> None:
+        _, base, offset = self.place(load.buffer, DType.U32, load.index)
+        words = [f"&{self.variable(variable)}" for variable in load.words]
+        function = "transposed_tile_load" if load.transposed else "tile_load"
+        self.line(f"{self._across_warp(function, 1, *words, base, offset)};")
 
     def _tile_product(self, product: s.TileProduct) -> None:
         function = f"tile_product_{product.dtype.name.lower()}"

@@ -8,6 +8,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType
 from tensorweld.kernels.elements import from_memory, memory_dtype, register_dtype, to_memory
 from tensorweld.kernels.frame import Frame, Point, both
+from tensorweld.kernels.gpu.grid import Grid
 from tensorweld.kernels.gpu.vectors import chunk_of, load_lane, store_chunk
 from tensorweld.kernels.gpu.walk import Guards, Step
 from tensorweld.kernels.loops.expr import INDEX, Expr, constant, from_bits, load, select
@@ -33,6 +34,10 @@ class GridFrame(Frame):
         self.own = self.bind(self.thread, 0, threads - 1)  # The thread's number, as an index.
         self.scratch_at = 0  # Where the current stage's working memory starts.
 
+    def grid(self, parameters: int, shared_bytes: int, keeps_sums: bool = False) -> Grid:
+        shape = self.block, self.thread, self.blocks, self.threads
+        return Grid(*shape, parameters, shared_bytes, self.b.body, keeps_sums)
+
     def scratch(self, offset: int, nbytes: int) -> Buffer:
         return Buffer(Space.SHARED, self.scratch_at + offset, nbytes)
 
@@ -49,15 +54,16 @@ class GridFrame(Frame):
             condition = both(condition, self.inside(index, size, point or Point()))
         return condition
 
-    def count(self, stop: int, start: Index | None = None, step: int = 1) -> Iterator[Index]:
+    def count(
+        self, stop: int, start: Index | None = None, step: int = 1, unrolled: int | None = None
+    ) -> Iterator[Index]:
         """A loop that a thread runs by itself. As it yields only once, `for` opens and closes it."""
         if stop == 1 and not (start and start.terms):
             yield Index()
         elif stop > 0:
             dtype = _counter(stop + step)
-            with self.b.loop(
-                self.scalar(start or Index()).cast(dtype), constant(stop, dtype), step
-            ) as counter:
+            first, last = self.scalar(start or Index()).cast(dtype), constant(stop, dtype)
+            with self.b.loop(first, last, step, unrolled=unrolled) as counter:
                 yield self.bind(counter, 0, stop - 1)
 
     def rounds(self, count: int, seat: Index, seats: int) -> Iterator[tuple[Index, Expr | None]]:

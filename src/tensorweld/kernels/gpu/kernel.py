@@ -62,29 +62,28 @@ def crowded(fusion: Fusion, gpu: Gpu) -> dict[Value, int]:
 
 def build_grid(fusion: Fusion, gpu: Gpu) -> Grid:
     """Its parameters are `fusion.parameters` that are not `crowded`, and then any buffer for those."""
-    block, tiles = Block(fusion.stages, Reaches(), gpu), tuple(tile.extent for tile in fusion.tiles)
+    block, tiles = Block(fusion.stages, Reaches(), gpu), math.prod(tile.extent for tile in fusion.tiles)
     spread = is_spread([stage.nest for stage in fusion.stages])
-    frame = GridFrame(gpu, block.threads, None if spread else math.prod(tiles))
-    numbers = unflatten(frame.bind(frame.block, 0, math.prod(tiles) - 1), tiles)
-    for tile, number in zip(fusion.tiles, numbers, strict=True):
-        frame.define(tile, frame.scalar(number))
+    frame = GridFrame(gpu, block.threads, None if spread else tiles)
     parameters = _open_parameters(frame, fusion)
+    emit_tile(frame, fusion, block, frame.bind(frame.block, 0, tiles - 1))
+    return frame.grid(parameters, block.shared_bytes, keeps_sums(fusion))
+
+
+def emit_tile(frame: GridFrame, fusion: Fusion, block: Block, number: Index) -> None:
+    """The frame has a window on each of the fusion's parameters."""
+    numbers = unflatten(number, tuple(tile.extent for tile in fusion.tiles))
+    for tile, each in zip(fusion.tiles, numbers, strict=True):
+        frame.define(tile, frame.scalar(each))
     frame.windows.update((value, _shared(value, held)) for value, held in block.staged.items())
     for stage in fusion.stages:
         if stage is not fusion.stages[0]:
             frame.barrier()
         _emit_stage(frame, stage, block)
-    keeps_sums = any(stage.nest.pattern is Pattern.PRODUCT for stage in fusion.stages)
-    return Grid(
-        frame.block,
-        frame.thread,
-        frame.blocks,
-        block.threads,
-        parameters,
-        block.shared_bytes,
-        frame.b.body,
-        keeps_sums,
-    )
+
+
+def keeps_sums(fusion: Fusion) -> bool:
+    return any(stage.nest.pattern is Pattern.PRODUCT for stage in fusion.stages)
 
 
 def _open_parameters(frame: GridFrame, fusion: Fusion) -> int:

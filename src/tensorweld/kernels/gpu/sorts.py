@@ -20,14 +20,16 @@ from tensorweld.target.gpu import in_vectors
 
 def emit_sort(frame: GridFrame, stage: Stage) -> None:
     nest = stage.nest
-    walk, count = Walk.of(stage, nest.variables), sorted_at_once(stage) * nest.inner[0].extent
+    rows, length = sorted_at_once(stage), nest.inner[0].extent
+    walk, count = Walk.of(stage, nest.variables), rows * length
+    spacing = 1 if nest.vector == nest.inner else rows  # Columns lie side by side, as they do in the tensor.
     sizes = [count * x.dtype.itemsize for x in nest.results]
     offsets = itertools.accumulate(map(in_vectors, sizes), initial=0)
     buffers = [frame.scratch(offset, size) for offset, size in zip(offsets, sizes, strict=False)]
 
     def elements(part: Index) -> Iterator[tuple[Index, Step, Formula]]:
         for place in frame.deal(count):
-            step = walk.at(part * count + place)
+            step = walk.at(part * count + (place if spacing == 1 else place % rows * length + place // rows))
             with frame.guard(frame.holds(step.guards)):
                 yield place, step, Formula(frame, step.points[0])
 
@@ -36,14 +38,14 @@ def emit_sort(frame: GridFrame, stage: Stage) -> None:
             for buffer, term in zip(buffers, nest.inputs, strict=True):
                 frame.write(buffer, term.value.dtype, place, [formula.value(term)], step)
         frame.barrier()
-        _network(frame, nest, buffers, count)
+        _network(frame, nest, buffers, count, spacing)
         for place, step, formula in elements(part):
             for buffer, result in zip(buffers, nest.results, strict=True):
                 element = frame.read(buffer, result.dtype, place, step.points[0], frame.b.epoch())
                 frame.store_lanes(result, formula.indices(nest.writes), [element], step)
 
 
-def _network(frame: GridFrame, nest: Nest, buffers: Sequence[Buffer], count: int) -> None:
+def _network(frame: GridFrame, nest: Nest, buffers: Sequence[Buffer], count: int, spacing: int) -> None:
     """An element's partner differs from it in the bits of a mask. A merge starts with its mirror image."""
     b, op, dtypes = frame.b, nest.node.op, [x.dtype for x in nest.results]
     assert isinstance(op, ops.Bitonic)
@@ -51,6 +53,7 @@ def _network(frame: GridFrame, nest: Nest, buffers: Sequence[Buffer], count: int
     masks = [1 << k for k in reversed(range(levels))]
     if not op.merging:
         masks = [mask for k in range(levels) for mask in ((2 << k) - 1, *masks[levels - k :])]
+    masks = [mask * spacing for mask in masks]
     below = [(1 << mask.bit_length() - 1) - 1 for mask in masks]
     for turn in frame.count(len(masks)):
         mask, low_bits = (lookup(table, DType.I32, frame.scalar(turn)) for table in (masks, below))

@@ -124,7 +124,12 @@ class LoopBuilder:
 
     @contextmanager
     def loop(
-        self, start: Expr | int, stop: Expr | int, step: int = 1, most_steps: int | None = None
+        self,
+        start: Expr | int,
+        stop: Expr | int,
+        step: int = 1,
+        most_steps: int | None = None,
+        unrolled: int | None = None,
     ) -> Iterator[Expr]:
         """Counts upwards as `range` does."""
         if isinstance(start, int) and isinstance(stop, int):
@@ -134,7 +139,7 @@ class LoopBuilder:
         with self._inside(body):
             counter = self.symbol(first.dtype)
             yield counter
-        self.emit(s.For(counter, first, last, step, body, most_steps))
+        self.emit(s.For(counter, first, last, step, body, most_steps, unrolled))
 
     @contextmanager
     def repeat(self) -> Iterator[None]:

@@ -88,6 +88,9 @@ class _Printer:
                 return f"{self.name(variable)} = clock()"
             case s.Exchange(variable, value, distance):
                 return f"{self.name(variable)} = {self.name(value)} of thread ^ {distance}"
+            case s.TileLoad(words, buffer, index, transposed):
+                tiles = f"tiles at {buffer_name(buffer)}[{self.name(index)}]{', transposed' * transposed}"
+                return f"({', '.join(map(self.name, words))}) = {tiles}"
             case s.TileProduct(dtype, sums, left, right):
                 total, x, y = (", ".join(map(self.name, part)) for part in (sums, left, right))
                 return f"({total}) += ({x}) @ ({y}) as {dtype}"

@@ -78,6 +78,7 @@ class For:
     step: int
     body: Block
     most_steps: int | None = None
+    unrolled: int | None = None  # On a GPU, how many copies of the body to ask its compiler for.
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,7 +141,7 @@ class Poll:
 class Barrier:
     """Waits for all the threads of a GPU's block, which then see each other's stores to any memory.
 
-    Every thread of the block must reach it, and so it is with `Exchange` and `TileProduct`.
+    Every thread of the block must reach it, and so it is with the three statements that follow.
     """
 
 
@@ -151,6 +152,20 @@ class Exchange:
     variable: Variable
     value: Expr
     distance: int  # Less than a warp.
+
+
+@dataclass(frozen=True, slots=True)
+class TileLoad:
+    """A warp loads four tiles of 8 rows of 16 bytes from shared memory, as PTX's `ldmatrix` does.
+
+    Thread `8 * t + r` gives the index of the first U32 in row `r` of tile `t`. Thread `4 * r + w` gets word
+    `w` of row `r` of each tile, which is first `transposed` if asked, as 8 by 8 elements of two bytes.
+    """
+
+    words: tuple[Variable, ...]
+    buffer: Buffer
+    index: Expr
+    transposed: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,4 +185,4 @@ class TileProduct:
 
 Statement: TypeAlias = (
     Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
-) | (Communicate | Barrier | Exchange | TileProduct)
+) | (Communicate | Barrier | Exchange | TileLoad | TileProduct)

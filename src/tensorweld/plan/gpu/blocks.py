@@ -20,6 +20,7 @@ from tensorweld.target.gpu import Gpu, in_vectors
 
 _SORTED_AT_ONCE = 1024  # Elements, if rows are shorter than this.
 _SUMS_OF_A_THREAD = 16
+_SORTING_THREADS, _SERIAL_THREADS = 1024, 512
 _CACHED_BYTES = 17 << 10  # The largest box that a transpose copies in.
 
 
@@ -44,8 +45,8 @@ def wanted_threads(stage: Stage) -> int:
     """How many can work on it at once."""
     nest = stage.nest
     if nest.pattern is Pattern.PRODUCT:
-        _, rows, columns, _ = product_sizes(stage)
-        return max(32, rows * columns // _SUMS_OF_A_THREAD)
+        _, rows, columns, depth = product_sizes(stage)
+        return max(32, rows * columns * min(8, max(1, depth // 32)) // _SUMS_OF_A_THREAD)
     if nest.pattern is Pattern.SORT:
         return sorted_at_once(stage) * nest.inner[0].extent // 2
     in_turn = () if isinstance(nest.node.op, ops.SortedScatter) else (*nest.inner, *nest.whole)
@@ -53,19 +54,34 @@ def wanted_threads(stage: Stage) -> int:
     return -(-apart // (1 if nest.vector and nest.vector[0] in in_turn else nest.lanes)) * nest.team
 
 
+def block_threads(stages: Sequence[Stage], gpu: Gpu) -> int:
+    most = max(gpu.usual_threads, *(stage.nest.team for stage in stages))
+    if any(stage.nest.pattern is Pattern.SORT for stage in stages):
+        most = max(most, min(_SORTING_THREADS, gpu.max_threads))
+    return min(most, max(gpu.warp, power_above(max(map(wanted_threads, stages)))))
+
+
+def serial_threads(stages: Sequence[Stage], gpu: Gpu, wanted: int = 1) -> int:
+    """Of a block that has the GPU to itself."""
+    most = max([min(_SERIAL_THREADS, gpu.max_threads), *(stage.nest.team for stage in stages)])
+    return min(most, power_above(max(gpu.warp, wanted, *map(wanted_threads, stages))))
+
+
 def sorted_at_once(stage: Stage) -> int:
-    """Rows."""
+    """Rows: a power of two."""
     length = stage.nest.inner[0].extent
     room = _SORTED_AT_ONCE * 16 // max(16, sum(x.dtype.itemsize for x in stage.nest.results))
-    return max(1, min(points(stage), room) // length)
+    return power_above(max(1, min(points(stage), room) // length) + 1) // 2
 
 
 class Block:
     """Memory that a stage has finished with goes to a later one."""
 
-    def __init__(self, stages: Sequence[Stage], reach: Mapping[Nest, Reach], gpu: Gpu) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], reach: Mapping[Nest, Reach], gpu: Gpu, threads: int | None = None
+    ) -> None:
         self._gpu = gpu
-        self.threads = min(gpu.max_threads, max(gpu.warp, power_above(max(map(wanted_threads, stages)))))
+        self.threads = threads or block_threads(stages, gpu)
         self.shared_bytes = 0
         self.staged: dict[Value, Held] = {}
         self.cached: dict[Stage, dict[Value, Held]] = {}  # What a stage copies in first, to read it across.

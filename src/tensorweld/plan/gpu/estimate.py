@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from tensorweld.ir.graph import Value
 from tensorweld.plan.bounds import Box, Reach, Reaches
-from tensorweld.plan.gpu.blocks import Block, is_spread, points, wanted_threads
+from tensorweld.plan.gpu.blocks import Block, is_spread, points, serial_threads, wanted_threads
 from tensorweld.plan.gpu.products import blocking, product_loops, product_sizes
 from tensorweld.plan.gpu.teams import crossed, term_instructions
 from tensorweld.plan.index import Var
@@ -31,12 +31,22 @@ _CACHED_BYTES = 8 << 20  # Of one value, in the cache that all share.
 _SECTOR_BYTES = 32  # Memory moves in these.
 
 
-class Estimator:
-    hand_off: float = 0.6 * _LAUNCH
+MOST_SERIAL_STEPS = 100  # Fusions in a loop that is one kernel.
+ASKING = 20000  # The host reads a condition, and queues what follows.
 
-    def __init__(self, gpu: Gpu) -> None:
+
+def serial_copy_cycles(nbytes: int) -> float:
+    return 2 * _BARRIER + nbytes / _BYTES_PER_CYCLE if nbytes <= 64 << 10 else math.inf
+
+
+class Estimator:
+    """`in_serial_loop` is for the steps of a loop that one block runs, with its data in shared memory."""
+
+    def __init__(self, gpu: Gpu, in_serial_loop: bool = False) -> None:
         self.gpu = gpu
+        self.hand_off = 0.0 if in_serial_loop else 0.5 * _LAUNCH
         self.reach: Mapping[Nest, Reach] = Reaches()
+        self._in_serial_loop = in_serial_loop
         self._factors: dict[Nest, list[int]] = {}
 
     def burden(self, value: Value) -> float:
@@ -47,10 +57,25 @@ class Estimator:
     def cycles(
         self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
     ) -> tuple[float, float]:
-        gpu, block = self.gpu, Block(stages, self.reach, self.gpu)
-        count = blocks = math.prod(tile.extent for tile in tiles)
+        count, gpu = math.prod(tile.extent for tile in tiles), self.gpu
+        if self._in_serial_loop:
+            return self._serial(stages, read, count), math.inf
+        block, blocks = Block(stages, self.reach, gpu), count
         if is_spread([stage.nest for stage in stages]):
             blocks = max(1, -(-wanted_threads(stages[0]) // block.threads))
+        shared = _LAUNCH + self._work(stages, read, count, block, blocks)
+        # A serial kernel may share its launch with its neighbours.
+        is_small = count == 1 and shared < 3 * _LAUNCH
+        return 0.8 * _LAUNCH + self._serial(stages, read, count) if is_small else math.inf, shared
+
+    def _serial(self, stages: Sequence[Stage], read: Mapping[Value, Box], count: int) -> float:
+        block = Block(stages, self.reach, self.gpu, serial_threads(stages, self.gpu))
+        return count * self._work(stages, read, 1, block, 1)
+
+    def _work(
+        self, stages: Sequence[Stage], read: Mapping[Value, Box], count: int, block: Block, blocks: int
+    ) -> float:
+        gpu = self.gpu
         parts = [self._stage(stage, block, block.threads * blocks // count) for stage in stages]
         instructions, waiting = (sum(column) for column in zip(*parts, strict=True))
         room = gpu.shared_bytes // max(1, block.shared_bytes)
@@ -62,21 +87,22 @@ class Estimator:
             max(once / gpu.bytes_per_cycle, turns * again / blocks / _BYTES_PER_CYCLE),
             -(-turns // resident) * waiting,
         )
-        total = _LAUNCH + 0.8 * max(bounds) + 0.2 * sum(bounds)
+        total = 0.8 * max(bounds) + 0.2 * sum(bounds)
         if not room:  # Steep, and not infinite, so that the search finds its way to a tile that fits.
-            total *= (4 * block.shared_bytes / gpu.shared_bytes) ** 3
-        return math.inf, total
+            total = (total + _LAUNCH) * (4 * block.shared_bytes / gpu.shared_bytes) ** 3
+        return total
 
     def _stage(self, stage: Stage, block: Block, threads: int) -> tuple[float, float]:
         """The instructions of one tile, and how long it takes with a processor to itself."""
         nest = stage.nest
         each = nest.cycles / max(1, math.prod([var.extent for var in nest.variables]))
-        wait = _FAR_LOAD if any(value not in block.staged for value in self.reach[nest]) else _BARRIER
+        is_far = not self._in_serial_loop and any(value not in block.staged for value in self.reach[nest])
+        wait = _FAR_LOAD if is_far else _BARRIER
         if nest.pattern is Pattern.PRODUCT:
             cut, (batch, *sizes) = blocking(stage, threads, self.gpu), product_sizes(stage)
             left, right = self._factor_instructions(nest)
             step = cut.instructions + (cut.rows * left + cut.columns * right) * cut.depth + 16 * threads
-            steps = batch * cut.steps(*sizes)
+            steps = batch * cut.parts(*sizes[:2]) * cut.turns(sizes[2])
             return steps * step, wait + steps * (max(wait, step / threads * _DEPENDENT) + 2 * _BARRIER)
         wanted, barriers = max(1, wanted_threads(stage)), 1 + 2 * (nest.team.bit_length() - 1)
         if nest.pattern is Pattern.SORT:
@@ -112,7 +138,7 @@ class Estimator:
             if nest.pattern is Pattern.PRODUCT:
                 cut, (batch, *sizes) = blocking(stage, block.threads, self.gpu), product_sizes(stage)
                 panels = (cut.rows + cut.columns) * cut.depth * cut.dtype.itemsize
-                again += count * batch * cut.steps(*sizes) * panels / 2
+                again += count * batch * cut.parts(*sizes[:2]) * cut.turns(sizes[2]) * panels / 2
             for value in nest.results if stage.staged is None else ():
                 nbytes = min(value.type.nbytes, count * points(stage) * value.dtype.itemsize)
                 last = [stage.loops[var].extent for var in nest.outer if var.extent > 1][-1:]

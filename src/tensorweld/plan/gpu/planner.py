@@ -3,24 +3,63 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph
-from tensorweld.plan.draft import make_draft
+from tensorweld.passes.counted import step_count
+from tensorweld.plan.draft import Draft, make_draft
 from tensorweld.plan.gpu.blocks import Block, is_spread
-from tensorweld.plan.gpu.estimate import Estimator
+from tensorweld.plan.gpu.estimate import ASKING, MOST_SERIAL_STEPS, Estimator
 from tensorweld.plan.index import Var
 from tensorweld.plan.nest import Nest
 from tensorweld.plan.planner import stage_draft
-from tensorweld.plan.steps import Plan
+from tensorweld.plan.steps import Control, Fusion, Plan, Step
 from tensorweld.plan.tiling import Tiler, Tiling, Tilings
 from tensorweld.plan.tuning import Tuning
 from tensorweld.target.gpu import Gpu
 
+_USUAL_STEPS = 10  # Of a loop that is not counted.
 _RECOMPUTE = 8  # A GPU does this many times a CPU's arithmetic in the time that it stores a value.
 
 
 def make_plan(graph: Graph, gpu: Gpu, tuning: Tuning, aliases: Aliases = ()) -> Plan:
     tuning = replace(tuning, recompute=tuning.recompute * _RECOMPUTE)
-    return stage_draft(make_draft(graph, gpu, tuning, aliases), _Tilings(gpu), tuning)
+    draft, serial = make_draft(graph, gpu, tuning, aliases), _Tilings(Estimator(gpu, in_serial_loop=True))
+    plan = stage_draft(draft, _Tilings(Estimator(gpu)), tuning)
+    if not gpu.has_serial_loops:
+        return plan
+    return _with_serial_loops(plan, draft, lambda region: stage_draft(region, serial, tuning))
+
+
+def _with_serial_loops(plan: Plan, draft: Draft, serially: Callable[[Draft], Plan]) -> Plan:
+    """Plans a loop again for one block, where its steps cost less than their launches would."""
+
+    def best(step: Control) -> Control:
+        drafts = draft.regions[step.node]
+        regions = (_with_serial_loops(*pair, serially) for pair in zip(step.regions, drafts, strict=True))
+        launched = Control(step.node, tuple(regions))
+        fusions = [fusion for region in step.regions for fusion in region.fusions()]
+        inner = [x for region in step.node.regions for x in region.all_nodes() if isinstance(x.op, ops.While)]
+        if (
+            not isinstance(step.node.op, ops.While)
+            or len(fusions) > MOST_SERIAL_STEPS
+            or any(fusion.cycles > ASKING for fusion in fusions)
+            or any(step_count(loop) is None for loop in inner)
+        ):
+            return launched
+        return min(launched, Control(step.node, tuple(map(serially, drafts))), key=_cycles)
+
+    return replace(plan, steps=tuple(best(x) if isinstance(x, Control) else x for x in plan.steps))
+
+
+def _cycles(step: Step) -> float:
+    if isinstance(step, Fusion):
+        return step.cycles
+    regions = [sum(map(_cycles, region.steps)) for region in step.regions]
+    asking = ASKING * any(fusion.parallel for region in step.regions for fusion in region.fusions())
+    if not isinstance(step.node.op, ops.While):
+        return max(regions) + asking
+    count = step_count(step.node)
+    return _USUAL_STEPS * (sum(regions) + asking) if count is None else count * regions[1]
 
 
 class _Tiler(Tiler):
@@ -46,9 +85,9 @@ def _path(ladders: Sequence[list[int]], turn: Callable[[int, int], int]) -> list
 class _Tilings(Tilings):
     launches_are_dear = True
 
-    def __init__(self, gpu: Gpu) -> None:
-        super().__init__(Estimator(gpu))
-        self._gpu = gpu
+    def __init__(self, estimator: Estimator) -> None:
+        super().__init__(estimator)
+        self._gpu = estimator.gpu
 
     def _search(self, nests: Sequence[Nest], staged: set[Nest]) -> Tiling | None:
         tiler = _Tiler(nests, staged, self.estimator)

@@ -1,7 +1,7 @@
 """How a block of threads cuts up its part of a product.
 
 It takes `rows` by `columns` of the result at a time, and keeps their sums in registers. For each `depth`
-steps of the sum it copies a panel of each factor into shared memory.
+steps of the sum it copies a panel of each factor into shared memory, while it uses the pair before.
 """
 
 import functools
@@ -11,43 +11,62 @@ from dataclasses import dataclass
 
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
-from tensorweld.plan.gpu.teams import power_above
 from tensorweld.plan.index import Var
 from tensorweld.plan.nest import Nest
 from tensorweld.plan.steps import Stage
 from tensorweld.target.gpu import VECTOR_BYTES, Gpu, in_vectors
 
-TILE_ROWS, TILE_COLUMNS, TILE_WORDS = 16, 8, 8  # What the tensor cores take at once.
-_SIDES = 1, 2, 4, 8, 16, 32, 64, 128
-_DEPTH_BYTES = 64
+FRAGMENT_SIDE, FRAGMENT_BYTES = 16, 32  # A warp loads this much of a panel at once for the tensor cores.
+_SIDES = 1, 2, 4, 8, 16, 32, 64, 128, 256
+_DEPTH_BYTES = 32, 64, 128, 256, 512
+_SLICES = 1, 2, 4, 8, 16
+_MOST_FETCHED_WORDS = 32  # A thread holds these of the next panels in registers.
 
 
 @dataclass(frozen=True, slots=True)
 class Blocking:
-    """A unit is a warp on the tensor cores, and otherwise a thread."""
+    """A unit is a warp on the tensor cores, and otherwise a thread.
+
+    The units form `slices` groups, each of which takes its own steps of the depth. So a small tile still has
+    work for many threads, and each of them for many sums.
+    """
 
     rows: int
     columns: int
     depth: int
+    slices: int
     unit_rows: int
     unit_columns: int
     dtype: DType  # Of the panels.
     on_tensor_cores: bool
 
-    def panel_shape(self, side: int) -> tuple[int, int]:
-        """A vector of padding moves each row to other banks of shared memory."""
-        padding = VECTOR_BYTES // self.dtype.itemsize
-        return (side, self.depth + padding) if self.on_tensor_cores else (self.depth, side + padding)
+    @property
+    def sum_dtype(self) -> DType:
+        if not self.on_tensor_cores:
+            return self.dtype
+        return DType.F32 if self.dtype.is_float else DType.I32
+
+    @property
+    def padding(self) -> int:
+        """It moves each row of a panel to other banks of shared memory."""
+        return VECTOR_BYTES // self.dtype.itemsize
 
     def panel_bytes(self, side: int) -> int:
-        return in_vectors(math.prod(self.panel_shape(side)) * self.dtype.itemsize)
+        """Of the two panels of a factor, whichever way they are laid out."""
+        padded = max(side, self.depth) if self.on_tensor_cores else self.depth
+        return 2 * in_vectors((side * self.depth + padded * self.padding) * self.dtype.itemsize)
 
     @property
     def shared_bytes(self) -> int:
-        return self.panel_bytes(self.rows) + self.panel_bytes(self.columns)
+        """The slices' sums meet where the panels were."""
+        sums = self.slices * self.rows * self.columns * self.sum_dtype.itemsize if self.slices > 1 else 0
+        return max(sums, self.panel_bytes(self.rows) + self.panel_bytes(self.columns))
 
-    def steps(self, rows: int, columns: int, depth: int) -> int:
-        return -(-rows // self.rows) * -(-columns // self.columns) * -(-depth // self.depth)
+    def parts(self, rows: int, columns: int) -> int:
+        return -(-rows // self.rows) * -(-columns // self.columns)
+
+    def turns(self, depth: int) -> int:
+        return -(-depth // self.depth)
 
     @property
     def instructions(self) -> float:
@@ -83,28 +102,36 @@ def blocking(stage: Stage, threads: int, gpu: Gpu) -> Blocking:
 def _best(
     rows: int, columns: int, depth: int, dtype: DType, tensor: bool, threads: int, gpu: Gpu
 ) -> Blocking:
-    # OpenCL does not say how many registers there are, and a phone's GPU has few.
-    most_sums = (64 if gpu.dialect == "cuda" else 16) // (2 if dtype.bits == 64 else 1)
-    least, units = ((TILE_ROWS, TILE_COLUMNS), threads // gpu.warp) if tensor else ((1, 1), threads)
-    step = _DEPTH_BYTES // dtype.itemsize
-    step = step if tensor else min(step, power_above(depth))
-    options = [
-        Blocking(m, n, step, *_unit(m, n, units, least), dtype, tensor)
-        for m, n in itertools.product(_SIDES, _SIDES)
-        if m >= least[0] and n >= least[1] and units * math.prod(least) <= m * n <= threads * most_sums
-    ]
-
     def cost(option: Blocking) -> float:
-        copying = 8 * (option.rows + option.columns) * option.depth + 32 * threads
-        return option.steps(rows, columns, depth) * (option.instructions + copying)
+        copying = 8 * (option.rows + option.columns) * option.depth + 64 * threads + 16000
+        joining = 3 * option.slices * option.rows * option.columns
+        return option.parts(rows, columns) * (option.turns(depth) * (option.instructions + copying) + joining)
 
-    return min(options, key=lambda option: (option.shared_bytes > gpu.shared_bytes, cost(option)))
+    options = _options(dtype, tensor, threads, gpu)
+    return min(options, key=lambda option: (option.shared_bytes > gpu.shared_bytes // 2, cost(option)))
 
 
-def _unit(rows: int, columns: int, units: int, least: tuple[int, int]) -> tuple[int, int]:
+@functools.cache
+def _options(dtype: DType, tensor: bool, threads: int, gpu: Gpu) -> list[Blocking]:
+    # OpenCL does not say how many registers there are, and a phone's GPU has few.
+    most_sums = (128 if tensor else 64) if gpu.dialect == "cuda" else 16
+    most_sums = most_sums * 256 // max(256, threads) // (2 if dtype.bits == 64 else 1)
+    least, step = (FRAGMENT_SIDE, FRAGMENT_BYTES) if tensor else (1, dtype.itemsize)
+    options = []
+    for m, n, nbytes, slices in itertools.product(_SIDES, _SIDES, _DEPTH_BYTES, _SLICES):
+        units = threads // (gpu.warp if tensor else 1) // slices
+        fetches_little = nbytes == _DEPTH_BYTES[0] or (m + n) * nbytes <= 4 * _MOST_FETCHED_WORDS * threads
+        has_work = units and slices * step <= nbytes and min(m, n) >= least and units * least**2 <= m * n
+        if fetches_little and has_work and m * n <= threads // slices * most_sums:
+            unit = _unit(m, n, units, least)
+            options.append(Blocking(m, n, nbytes // dtype.itemsize, slices, *unit, dtype, tensor))
+    return options
+
+
+def _unit(rows: int, columns: int, units: int, least: int) -> tuple[int, int]:
     """As square as can be, since a unit fetches its sides and computes its area."""
     for _ in range(units.bit_length() - 1):
-        if rows > least[0] and (rows >= columns or columns == least[1]):
+        if rows > least and (rows >= columns or columns == least):
             rows //= 2
         else:
             columns //= 2

@@ -47,7 +47,7 @@ def choose_team(nest: Nest, gpu: Gpu) -> None:
     has_lanes = (
         is_map or can_share or (isinstance(nest.node.op, ops.SortedScatter) and loops[-1] not in nest.whole)
     )
-    if has_lanes and points >= gpu.processors * gpu.max_threads:
+    if has_lanes and points >= gpu.processors * gpu.usual_threads:
         nest.lanes = _lanes(nest, each)
     if can_share:
         nest.team = _team(nest, gpu)
@@ -102,5 +102,5 @@ def _team(nest: Nest, gpu: Gpu) -> int:
     if along_rows:
         wanted = min(max(for_all, 32), steps // 2)
     else:
-        wanted = min(for_all, steps // 4, gpu.max_threads // min(_SIDE_BY_SIDE, power_above(results)))
-    return min(gpu.max_threads, power_above(max(wanted, -(-length // _LONGEST_CHAIN))))
+        wanted = min(for_all, steps // 4, gpu.usual_threads // min(_SIDE_BY_SIDE, power_above(results)))
+    return min(gpu.usual_threads, power_above(max(wanted, -(-length // _LONGEST_CHAIN))))

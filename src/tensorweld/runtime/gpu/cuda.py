@@ -58,6 +58,7 @@ def _describe(device: Any) -> Gpu:
         bytes_per_cycle=max(processors, round(bandwidth / max(1, ask("CLOCK_RATE")))),
         capability=10 * ask("COMPUTE_CAPABILITY_MAJOR") + ask("COMPUTE_CAPABILITY_MINOR"),
         warp=ask("WARP_SIZE"),
+        max_threads=ask("MAX_THREADS_PER_BLOCK"),
         max_parameters=_MOST_PARAMETERS,
     )
 

@@ -1,6 +1,7 @@
 """Sorts become bitonic networks. A block runs the steps within its part of a row in shared memory.
 
-The steps that reach further are elementwise: each element looks at its partner, and keeps one of the two.
+The steps that reach further pair elements at the same place in different parts. So with the parts as the rows
+of a matrix, they merge its columns.
 """
 
 from collections.abc import Sequence
@@ -12,13 +13,14 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.passes.lower.scalar import over_tensors
+from tensorweld.library.tensor import Tensor, where
 from tensorweld.passes.lower.sort import take
 from tensorweld.passes.lower.sort_keys import with_number
 from tensorweld.passes.lower.windows import padded_along
 from tensorweld.target.gpu import Gpu
 
-_LONGEST_PART = 4096
+_LONGEST_PART = 2048
+_SIDE_BY_SIDE = 16  # Columns that a block merges at once, so that it reads runs of memory.
 _LESS = ops.Compare(Direction.LT)
 
 
@@ -68,7 +70,7 @@ class Sorter:
     def _part_length(self, b: Builder, operands: Sequence[Value]) -> int:
         """The longest row that one block sorts."""
         room = self.gpu.shared_bytes // 2 // sum(x.dtype.itemsize for x in operands)
-        if room < 2 * self.gpu.max_threads:
+        if room < 2 * self.gpu.usual_threads:
             problem = f"a sort of {len(operands)} arrays does not fit the device's shared memory"
             raise LimitError(
                 problem, where=b.where, fix="sort the keys with their positions, and gather the rest"
@@ -76,17 +78,16 @@ class Sorter:
         return min(_LONGEST_PART, 1 << room.bit_length() - 1)
 
     def _network(self, b: Builder, axis: int, operands: Sequence[Value], before: Graph) -> Sequence[Value]:
-        shape, part = operands[0].shape, self._part_length(b, operands)
-        if shape[axis] <= part:
-            return b.node(ops.Bitonic(axis), operands, [before]) if shape[axis] > 1 else operands
-
-        def locally(operands: Sequence[Value], merging: bool) -> list[Value]:
-            parts = [_in_parts(b, x, axis, part) for x in operands]
-            return [b.reshape(x, shape) for x in b.node(ops.Bitonic(axis + 1, merging), parts, [before])]
-
-        operands = locally(operands, False)
-        for level in range(part.bit_length() - 1, shape[axis].bit_length() - 1):
-            operands = locally(_far_steps(b, axis, operands, before, 1 << level, part), True)
+        length, part = operands[0].shape[axis], self._part_length(b, operands)
+        if length <= part:
+            return b.node(ops.Bitonic(axis), operands, [before]) if length > 1 else operands
+        operands = _in_blocks(b, axis, operands, before, part, 1, merging=False)
+        for level in range(part.bit_length() - 1, length.bit_length() - 1):
+            operands, unmerged = _rising_and_falling(b, axis, operands, 1 << level), 2 << level
+            while unmerged > 1:
+                steps = unmerged if unmerged <= part else min(unmerged // part, max(2, part // _SIDE_BY_SIDE))
+                unmerged //= steps
+                operands = _in_blocks(b, axis, operands, before, steps, unmerged, merging=True)
         return operands
 
 
@@ -107,32 +108,18 @@ def _in_parts(b: Builder, x: Value, axis: int, part: int) -> Value:
     return b.reshape(x, (*x.shape[:axis], x.shape[axis] // part, part, *x.shape[axis + 1 :]))
 
 
-def _far_steps(
-    b: Builder, axis: int, operands: Sequence[Value], before: Graph, run: int, part: int
-) -> Sequence[Value]:
-    """Merges pairs of sorted runs until each part holds the right elements. A loop, so one kernel serves.
+def _rising_and_falling(b: Builder, axis: int, operands: Sequence[Value], run: int) -> list[Value]:
+    """Reverses every second run."""
+    places = Tensor(b, b.add(ops.Iota(TensorType(DType.I32, operands[0].shape), axis)))
+    mirrored = where((places & run) == 0, places, places ^ (run - 1))
+    return [take(b, x, mirrored.value, axis) for x in operands]
 
-    The first step pairs an element with its mirror image in the other run. Each later one is at half the
-    distance of the one before.
-    """
 
-    def goes_on(b: Builder, distance: Value, *rest: Value) -> list[Value]:
-        return [b.add(ops.Compare(Direction.GE), distance, b.full(part, DType.I32))]
-
-    def step(b: Builder, distance: Value, mask: Value, *own: Value) -> list[Value]:
-        shape = own[0].shape
-        places = b.add(ops.Iota(TensorType(DType.I32, shape), axis))
-        partners = b.apply(Fn.XOR, places, b.broadcast(mask, shape, ()))
-        is_lower, others = b.add(_LESS, places, partners), [take(b, x, partners, axis) for x in own]
-        upper_then_lower = [
-            b.add(ops.Select(), is_lower, *choices)
-            for x, other in zip(own, others, strict=True)
-            for choices in ((other, x), (x, other))
-        ]
-        swaps = over_tensors(b, before, upper_then_lower)[before.results[0]]
-        half = with_number(b, Fn.SHIFT_RIGHT, distance, 1)
-        return [half, half, *(b.add(ops.Select(), swaps, *pair) for pair in zip(others, own, strict=True))]
-
-    carried = [b.full(run, DType.I32), b.full(2 * run - 1, DType.I32), *operands]
-    types = [x.type for x in carried]
-    return b.node(ops.While(len(carried)), carried, [b.region(types, goes_on), b.region(types, step)])[2:]
+def _in_blocks(
+    b: Builder, axis: int, operands: Sequence[Value], before: Graph, length: int, stride: int, merging: bool
+) -> list[Value]:
+    """Sorts each `length` elements that are `stride` apart."""
+    shape = operands[0].shape
+    cut = *shape[:axis], shape[axis] // length // stride, length, stride, *shape[axis + 1 :]
+    parts = b.node(ops.Bitonic(axis + 1, merging), [b.reshape(x, cut) for x in operands], [before])
+    return [b.reshape(x, shape) for x in parts]

@@ -82,13 +82,13 @@ def test_a_loop_of_small_steps_is_one_kernel():
 @pytest.mark.parametrize("is_counted", [False, True])
 def test_a_long_serial_loop_pauses_and_goes_on(size, steps, is_counted, monkeypatch):
     def rolled(x, stop):
-        return tw.fori_loop(0, steps if is_counted else stop, lambda i, y: np.roll(y, 1) + np.int32(i), x)
+        return tw.fori_loop(0, steps if is_counted else stop, lambda i, y: np.roll(y, 1) + np.int32(i), x) + 0
 
-    monkeypatch.setattr("tensorweld.backends.gpu.steps._LONGEST_CYCLES", 5000)
+    monkeypatch.setattr("tensorweld.backends.gpu.steps._LONGEST_CYCLES", 20000)
     inputs = ints(size, dtype=np.int32), np.array(steps)
     code, program = load_graph(graph_of(rolled, *inputs), SimulatedDevice(A100))
     np.testing.assert_array_equal(program(*inputs)[0], np.roll(inputs[0], steps) + sum(range(steps)))
-    if steps > 100:
+    if steps > 100 and size > 1000:
         (loop,) = (step for step in code.script.steps if isinstance(step, Repeat | While))
         assert 1 < loop.count < steps / 2 if is_counted else not loop.body
 

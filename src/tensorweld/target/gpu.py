@@ -35,7 +35,7 @@ class Gpu:
 
     @property
     def has_serial_loops(self) -> bool:
-        """Whether a kernel may have barriers in loops and branches that depend on data. PoCL crashes on them."""
+        """Whether barriers may be in loops and branches that depend on data. PoCL crashes on them."""
         return self.dialect == "cuda"
 
     @property

@@ -49,8 +49,8 @@ def javascript_loader(interface: Interface) -> str:
             "label": entry.label,
             "run": f"{entry.prefix}_run",
             "scratch": entry.scratch_bytes,
-            "inputs": list(map(_port, entry.inputs)),
-            "outputs": list(map(_port, entry.outputs)),
+            "inputs": list(map(_javascript_port, entry.inputs)),
+            "outputs": list(map(_javascript_port, entry.outputs)),
         }
         for entry in interface.entries
     ]
@@ -65,7 +65,7 @@ def javascript_loader(interface: Interface) -> str:
     return support_file("loader.mjs").replace("/* MODEL */", text)
 
 
-def _port(port: Port) -> dict[str, object]:
+def _javascript_port(port: Port) -> dict[str, object]:
     array = _TYPED_ARRAYS.get(port.element, port.element.removesuffix("_t").capitalize())
     return {
         "name": port.name,

@@ -14,7 +14,7 @@ from tensorweld.runtime.gpu.script import Function
 
 _COPIED_BYTES = 256 << 20  # Far more than a GPU's cache.
 _BLOCKS_OF_A_PROCESSOR, _CHAINS, _STEPS = 16, 16, 2048
-_ROUNDS = 5
+_PEAK_ROUNDS = 5
 
 
 @functools.cache
@@ -54,4 +54,4 @@ def _best(device: Device, kernels: object, command: Command, nbytes: int) -> flo
         handles, run = [x.handle for x in buffers], device.prepare(kernels, [command], {})
         if command.function is None:  # Pages that were never written may all be one page of zeros.
             device.write(handles[0], np.ones(nbytes, np.uint8))
-        return max(1e-9, min(run.timed(handles)[0] for _ in range(_ROUNDS)))
+        return max(1e-9, min(run.timed(handles)[0] for _ in range(_PEAK_ROUNDS)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorweld.backends.cpu.backend import generate
 from tensorweld.backends.gpu.compiler import compile_graph
-from tensorweld.backends.gpu.render import render
+from tensorweld.backends.gpu.render import render as render_for_gpu
 from tensorweld.driver.backends import find_backend
 from tensorweld.driver.files import write_atomically
 from tensorweld.driver.variant import Variant
@@ -100,7 +100,9 @@ def _on_gpu(variant: Variant, origins: Origins, arrays: Sequence[Array]) -> tupl
         if kernel is None:
             return code.source
         return (
-            render({name: code.grids[name]}, gpu) if (name := names[kernel]) else "// It is never launched.\n"
+            render_for_gpu({name: code.grids[name]}, gpu)
+            if (name := names[kernel])
+            else "// It is never launched.\n"
         )
 
     return gpu_survey.survey(variant, code, origins, arrays), listing

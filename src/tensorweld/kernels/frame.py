@@ -9,10 +9,9 @@ from tensorweld.ir.types import DType, Kind, Shape
 from tensorweld.kernels.elements import from_memory, memory_dtype, register_dtype, to_memory
 from tensorweld.kernels.loops.builder import LoopBuilder
 from tensorweld.kernels.loops.expr import INDEX, Expr, constant, from_bits, load, select, shuffle, vector
-from tensorweld.kernels.shuffles import square_load, strided_load, transposed_load
+from tensorweld.kernels.shuffles import BLOCK, MAX_SHUFFLED_STRIDE, square_load, strided_load, transposed_load
 from tensorweld.memory.buffer import Buffer
 from tensorweld.plan.index import Atom, Division, Index, Indices, Var, flatten
-from tensorweld.plan.lanes import BLOCK, MAX_SHUFFLED_STRIDE
 from tensorweld.target.cpu import Target
 
 

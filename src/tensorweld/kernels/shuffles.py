@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from tensorweld.ir.types import DType
 from tensorweld.kernels.loops.expr import Expr, constant, load, shuffle, vector
 from tensorweld.memory.buffer import Buffer
-from tensorweld.plan.lanes import BLOCK
+
+MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is moved whole and shuffled instead of gathered.
+BLOCK = 4  # A transpose reads this many neighbours at once.
 
 
 def strided_load(

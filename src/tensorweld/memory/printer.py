@@ -9,7 +9,7 @@ from tensorweld.memory.buffer import Buffer, Space
 
 
 def print_layout(layout: Layout) -> str:
-    printer = _Printer()
+    printer = _BufferPrinter()
     actions = list(printer.actions(layout.actions, ""))
     weights = sum(weight.type.nbytes for weight in layout.weights)
     lines = [f"arena: {layout.arena_bytes:,} bytes", f"weights: {weights:,} bytes", ""]
@@ -25,7 +25,7 @@ def buffer_name(buffer: Buffer) -> str:
     return f"{buffer.space.name.lower()}{'+' if is_offset else ''}{buffer.at}"
 
 
-class _Printer:
+class _BufferPrinter:
     def __init__(self) -> None:
         self.names: dict[Slot, str] = {}
         self._kernels = itertools.count()

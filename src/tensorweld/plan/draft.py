@@ -1,19 +1,18 @@
 """The first half of planning: nests and their lanes, which are all that layout assignment needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph, Node, Value
-from tensorweld.plan.gpu.teams import choose_team
 from tensorweld.plan.inlining import choose_nests, kept_in_memory, saved_from_updates
-from tensorweld.plan.lanes import choose_lanes, copy_lanes
 from tensorweld.plan.nest import Nest, Signature, is_control, storage
+from tensorweld.plan.ordering import order_steps
 from tensorweld.plan.signature import nest_signature
-from tensorweld.plan.steps import replaced
+from tensorweld.plan.staging import Stager
+from tensorweld.plan.steps import Control, Fusion, Plan, Step, replaced
+from tensorweld.plan.tiling import Tilings
 from tensorweld.plan.tuning import Tuning
-from tensorweld.target.cpu import Target
-from tensorweld.target.gpu import Gpu
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,22 +25,27 @@ class Draft:
     regions: Mapping[Node, tuple["Draft", ...]]  # Of each control. An exchange has none.
 
 
-def make_draft(graph: Graph, target: Target | Gpu, tuning: Tuning, aliases: Aliases = ()) -> Draft:
+def make_draft(
+    graph: Graph,
+    vectorise: Callable[[Nest], None],
+    tuning: Tuning,
+    aliases: Aliases = (),
+    hoists: bool = True,
+) -> Draft:
+    """`vectorise` chooses a nest's lanes. `hoists` says whether loops keep their invariants."""
     models: dict[Signature, Nest] = {}
 
     def draft(graph: Graph, aliases: Aliases = ()) -> Draft:
         pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
         saved = saved_from_updates(graph, replaced(graph, aliases).values())
         needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
-        nests = choose_nests(graph, set(needed_at), pins, tuning, hoists=isinstance(target, Target))
+        nests = choose_nests(graph, set(needed_at), pins, tuning, hoists)
         for nest in nests:
             nest.signature = nest_signature(nest)
             if (model := models.setdefault(nest.signature, nest)) is not nest:
-                copy_lanes(model, nest)
-            elif isinstance(target, Gpu):
-                choose_team(nest, target)
+                _copy_lanes(model, nest)
             else:
-                choose_lanes(nest, target)
+                vectorise(nest)
         controls = filter(is_control, graph.nodes)
         return Draft(graph, aliases, nests, needed_at, pins, {node: regions(node) for node in controls})
 
@@ -52,3 +56,24 @@ def make_draft(graph: Graph, target: Target | Gpu, tuning: Tuning, aliases: Alia
         return draft(condition), draft(body, tuple((at, at) for at in range(len(body.results))))
 
     return draft(graph, aliases)
+
+
+def _copy_lanes(model: Nest, nest: Nest) -> None:
+    """Makes the choice that was made for another nest with the same signature."""
+    own = dict(zip(model.variables, nest.variables, strict=True))
+    nest.vector, nest.lanes, nest.cycles = tuple(own[var] for var in model.vector), model.lanes, model.cycles
+    nest.across, nest.team = model.across and own[model.across], model.team
+    nest.jammed = {own[var]: size for var, size in model.jammed.items()}
+    nest.interleaved = model.interleaved and own[model.interleaved]
+    nest.whole = {own[var] for var in model.whole}
+
+
+def stage_draft(draft: Draft, tilings: Tilings, tuning: Tuning) -> Plan:
+    position = {node: index for index, node in enumerate(draft.graph.nodes)}
+    steps: list[Step] = [*Stager(draft.needed_at, draft.pins, tilings, tuning).fusions(draft.nests, position)]
+    for node, regions in draft.regions.items():
+        steps.append(Control(node, tuple(stage_draft(region, tilings, tuning) for region in regions)))
+    steps.sort(
+        key=lambda step: position[step.stages[-1].nest.node if isinstance(step, Fusion) else step.node]
+    )
+    return Plan(draft.graph, order_steps(steps, replaced(draft.graph, draft.aliases)), draft.aliases)

@@ -77,6 +77,9 @@ class Estimator:
         serial = busy + waiting - min(_HIDDEN * waiting, busy / 2) + count * working_set * spill * _NEAR_BYTE
         return serial, self.hand_off + serial / 2 * self._imbalance(count, serial)
 
+    def granules(self, nest: Nest) -> Mapping[Var, int]:
+        return granules(nest)
+
     def burden(self, value: Value) -> float:
         """What a large materialised value costs beyond its own traffic: it pushes all else out of cache."""
         nbytes = value.type.nbytes

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.patterns import monoid
+from tensorweld.kernels.shuffles import BLOCK, MAX_SHUFFLED_STRIDE
 from tensorweld.plan.costs import INSTRUCTIONS_PER_CYCLE, instructions
 from tensorweld.plan.index import Index, Var, flatten
 from tensorweld.plan.nest import Choose, Combine, Compute, Count, Nest, Pattern, stacked_loop
@@ -19,8 +20,7 @@ from tensorweld.target.integers import dot_step
 
 Run: TypeAlias = tuple[Var, ...]
 
-MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is moved whole and shuffled instead of gathered.
-BLOCK = 4  # A transpose reads this many neighbours at once.
+
 _SCALAR_ELEMENTS = 4  # Fewer elements than this are quicker left in scalar registers.
 _SHORT_FORMULA = 40  # Terms. A longer one is not worth writing out for each row of a block.
 _SQUARE_TERMS = 10  # The same, for each row of a square.
@@ -70,16 +70,6 @@ def block_steps(nest: Nest) -> int:
     wide = [term for term in nest.reads if term.value.dtype.itemsize >= 4]
     jumps = [(flatten(x.at, x.value.shape).stride(var) or 0) * x.value.dtype.itemsize for x in wide]
     return nest.lanes if any(jump and jump % _CROWDED_BYTES == 0 for jump in jumps) else BLOCK
-
-
-def copy_lanes(model: Nest, nest: Nest) -> None:
-    """Makes the choice that was made for another nest with the same signature."""
-    own = dict(zip(model.variables, nest.variables, strict=True))
-    nest.vector, nest.lanes, nest.cycles = tuple(own[var] for var in model.vector), model.lanes, model.cycles
-    nest.across, nest.team = model.across and own[model.across], model.team
-    nest.jammed = {own[var]: size for var, size in model.jammed.items()}
-    nest.interleaved = model.interleaved and own[model.interleaved]
-    nest.whole = {own[var] for var in model.whole}
 
 
 class LaneModel:

@@ -19,7 +19,7 @@ from tensorweld.plan.steps import Control, Fusion, Plan, Stage
 
 def print_plan(plan: Plan, *, notes: bool = True) -> str:
     """Without `notes` (estimates, reasons and source lines), only different schedules print differently."""
-    return "".join(f"{line}\n" for line in _Printer(notes).plan(plan, ""))
+    return "".join(f"{line}\n" for line in _PlanPrinter(notes).plan(plan, ""))
 
 
 def op_name(op: Op | None) -> str:
@@ -42,7 +42,7 @@ def tile_text(stage: Stage) -> str:
     return whole if part == whole else f"{part} of {whole}"
 
 
-class _Printer:
+class _PlanPrinter:
     def __init__(self, notes: bool) -> None:
         self._notes = notes
         self._names: dict[Value, str] = {}

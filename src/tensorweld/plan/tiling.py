@@ -9,7 +9,6 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorweld.ir.graph import Value
 from tensorweld.plan.bounds import Box, Reach, Span, box_read, union
-from tensorweld.plan.estimate import granules
 from tensorweld.plan.index import ZERO, Index, Var
 from tensorweld.plan.nest import Nest
 from tensorweld.plan.signature import group_signature
@@ -37,6 +36,9 @@ class Costs(Protocol):
         self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
     ) -> tuple[float, float]:
         """On one thread, and shared out. `read` holds what a tile reads from other kernels."""
+
+    def granules(self, nest: Nest) -> Mapping[Var, int]:
+        """Loop lengths whose multiples waste no lanes and no part of a register tile."""
 
     def burden(self, value: Value) -> float:
         """What a large materialised value costs beyond its own traffic."""
@@ -125,7 +127,7 @@ class Tiler:
         tile = _tile_number(0, var.extent)
         wishes = []
         for stage in self._stages({var: _tile_span(tile, 1)})[0]:
-            steps = granules(stage.nest)
+            steps = self._estimator.granules(stage.nest)
             following = [loop for loop, span in stage.loops.items() if span.start.terms.get(tile) == 1]
             wishes += [(stage.nest.cycles, steps.get(loop, 1)) for loop in following]
         heaviest = max(wishes)[0]

@@ -17,9 +17,8 @@ from tensorweld.passes.lower.graph import lower
 from tensorweld.passes.pipeline import tidy
 from tensorweld.passes.preparing import prepare_with
 from tensorweld.passes.status import final_check
-from tensorweld.plan.draft import make_draft
 from tensorweld.plan.layout import assign_layouts
-from tensorweld.plan.planner import finish_plan
+from tensorweld.plan.planner import draft_for, finish_plan
 from tensorweld.plan.steps import Plan
 from tensorweld.remat.limit import fit
 from tensorweld.remat.order import reorder
@@ -69,10 +68,10 @@ def _from_prepared(
 ) -> Generated:
     progress, observe = options.progress, options.observe
     progress("planning kernels")
-    draft = make_draft(graph, target, options.tuning, options.aliases)
+    draft = draft_for(graph, target, options.tuning, options.aliases)
     if (arranged := assign_layouts(draft, target)) is not graph:
         observe("assign_layouts", arranged)
-        draft = make_draft(tidy(arranged, observe), target, options.tuning, options.aliases)
+        draft = draft_for(tidy(arranged, observe), target, options.tuning, options.aliases)
     plan, threads = reorder(finish_plan(draft, target, options.tuning)), options.threads
     if options.memory_limit is not None:
         plan, threads = fit(plan, options.memory_limit, threads, target, options.tuning)

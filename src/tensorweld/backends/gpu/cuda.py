@@ -20,7 +20,7 @@ _PRELUDE = """\
 extern __shared__ __align__(16) unsigned char shared[];
 #endif"""
 
-_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
+_CUDA_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _VECTORS = {
     DType.I32: "int",
     DType.U32: "uint",
@@ -30,7 +30,7 @@ _VECTORS = {
     DType.F64: "double",
 }
 _MATH = "fabs", "fma", "sqrt", "floor", "ceil", "trunc", "rint"
-_BUILTINS = {
+_CUDA_BUILTINS = {
     **{f"{name}_f32": f"{name}f" for name in _MATH},
     **{f"{name}_f64": name for name in _MATH},
     # Unlike a cast, these are defined for every float.
@@ -82,7 +82,7 @@ def _exchange(type: str) -> str:
     return f"{_FUNCTION} {type} exchange_{type}({type} x, int distance) {{ return {shuffled}; }}"
 
 
-_HELPERS = {
+_CUDA_HELPERS = {
     "from_half": _ptx(
         "f32 from_half(u16 x)", "f32 y;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));', "return y;"
     ),
@@ -118,10 +118,10 @@ class Cuda(Dialect):
     block = "blockIdx.x"
     thread = "threadIdx.x"
     barrier = "__syncthreads()"
-    builtins = _BUILTINS
+    builtins = _CUDA_BUILTINS
 
     def __init__(self, gpu: Gpu) -> None:
-        self.helpers = _HELPERS | _SINCE_SM_80 if gpu.capability >= 80 else _HELPERS
+        self.helpers = _CUDA_HELPERS | _SINCE_SM_80 if gpu.capability >= 80 else _CUDA_HELPERS
 
     def typedef(self, name: str, dtype: DType, lanes: int) -> str:
         if lanes > 1:
@@ -129,7 +129,7 @@ class Cuda(Dialect):
         elif dtype.is_float:
             native = _VECTORS[dtype]
         else:
-            native = f"{'signed' if dtype.is_signed else 'unsigned'} {_INTEGERS[dtype.bits]}"
+            native = f"{'signed' if dtype.is_signed else 'unsigned'} {_CUDA_INTEGERS[dtype.bits]}"
         # NVRTC refuses may_alias on a vector, but one thread never stores and then loads as two types.
         return f"typedef {native} {name};"
 

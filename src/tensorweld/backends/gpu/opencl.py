@@ -12,9 +12,9 @@ from tensorweld.kernels.gpu.grid import Grid
 from tensorweld.memory.buffer import Space
 
 _SPACES = {Space.PARAMETER: "__global", Space.SHARED: "__local"}
-_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+_OPENCL_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _MATH = "fabs", "fma", "sqrt", "floor", "ceil", "trunc", "rint"
-_BUILTINS = {
+_OPENCL_BUILTINS = {
     **{f"{name}_{real}": name for name in _MATH for real in ("f32", "f64")},
     # OpenCL leaves the value of a cast that is out of range to the device, but allows it.
     **{f"{type}_of_{real}": f"({type})" for type in ("i32", "u32", "i64", "u64") for real in ("f32", "f64")},
@@ -85,7 +85,7 @@ _STEPS = {
     "f32": "sum += as_float(a & 0xffffe000u) * as_float(b & 0xffffe000u);",
     "i8": "for (int i = 0; i < 32; i += 8) sum = (i32)((u32)sum + (u32)((char)(a >> i) * (char)(b >> i)));",
 }
-_HELPERS = {
+_OPENCL_HELPERS = {
     "from_half": _FROM_HALF,
     "to_half": _TO_HALF,
     **{f"exchange_{type}": _EXCHANGE.format(type=type) for type in ("u32", "u64")},
@@ -108,14 +108,14 @@ class OpenCl(Dialect):
     block = "get_group_id(0)"
     thread = "get_local_id(0)"
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
-    builtins = _BUILTINS
-    helpers = _HELPERS
+    builtins = _OPENCL_BUILTINS
+    helpers = _OPENCL_HELPERS
 
     def typedef(self, name: str, dtype: DType, lanes: int) -> str:
         if dtype.is_float:
             native = "float" if dtype is DType.F32 else "double"
         else:
-            native = f"{'' if dtype.is_signed else 'u'}{_INTEGERS[dtype.bits]}"
+            native = f"{'' if dtype.is_signed else 'u'}{_OPENCL_INTEGERS[dtype.bits]}"
         extension = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" if dtype is DType.F64 else ""
         return f"{extension}typedef {native}{lanes if lanes > 1 else ''} __attribute__((may_alias)) {name};"
 

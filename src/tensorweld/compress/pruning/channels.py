@@ -73,15 +73,15 @@ def _by_magnitude(layers: Sequence[Layer], tracks: Tracks, units: Units) -> list
         squares = np.square(normalised(matrix_of(layer))[0])
         if layer.node in tracks.reads:
             rows = row_units(layer, tracks, units)
-            scores += np.bincount(rows, _shares(sizes[rows] * squares.sum(axis=1)), tracks.count)
+            scores += np.bincount(rows, _layer_shares(sizes[rows] * squares.sum(axis=1)), tracks.count)
         if track := tracks.writes.get(layer.node):
             columns = along_columns(layer, track, units.of(track))
             made = squares.sum(axis=0) * along_columns(layer, track, gains[layer.node]) ** 2
-            sizes += np.bincount(columns, _shares(made) * len(made), tracks.count)
+            sizes += np.bincount(columns, _layer_shares(made) * len(made), tracks.count)
     return [Ranking.of(scores[group]) for group in units.groups]
 
 
-def _shares(sizes: Array) -> Array:
+def _layer_shares(sizes: Array) -> Array:
     return np.asarray(sizes / (sizes.sum() or 1))
 
 

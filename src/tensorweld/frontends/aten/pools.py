@@ -24,7 +24,7 @@ def _batched(s: Site, x: Tensor) -> Tensor:
     return x if x.rank == _space_rank(s) + 2 else x.reshape((1, *x.shape))
 
 
-def _window(
+def _pool_window(
     s: Site, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints = (1,)
 ) -> tuple[Shape, ops.Sliding]:
     sizes, strides, padding, dilations = (
@@ -37,7 +37,7 @@ def _window(
 def _max_pool(
     s: Site, x: Tensor, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints, ceil: bool
 ) -> Results:
-    x, (sizes, window) = _batched(s, x), _window(s, sizes, strides, padding, dilations)
+    x, (sizes, window) = _batched(s, x), _pool_window(s, sizes, strides, padding, dilations)
     if ceil:
         window = pooling.rounded_up(window, x.shape[2:], sizes)
     return layers.pool(Fn.MAXIMUM, x, sizes, window), pooling.max_positions(
@@ -67,7 +67,7 @@ def _average_pool(
     count_padding: bool,
     divisor: int | None,
 ) -> Tensor:
-    x, (sizes, window) = _batched(s, x), _window(s, sizes, strides, padding)
+    x, (sizes, window) = _batched(s, x), _pool_window(s, sizes, strides, padding)
     if divisor is None:
         return pooling.average_pool(x, sizes, window, ceil=ceil, count_padding=count_padding)
     whole = pooling.rounded_up(window, x.shape[2:], sizes) if ceil else window
@@ -86,7 +86,7 @@ def _average_pool_backward(
     count_padding: bool,
     divisor: int | None,
 ) -> Tensor:
-    space, (sizes, window) = s.shape[-_space_rank(s) :], _window(s, sizes, strides, padding)
+    space, (sizes, window) = s.shape[-_space_rank(s) :], _pool_window(s, sizes, strides, padding)
     tables = pooling.sources(pooling.rounded_up(window, space, sizes) if ceil else window, space, sizes)
     shares = []
     for size, edge, table in zip(space, window.low, tables, strict=True):

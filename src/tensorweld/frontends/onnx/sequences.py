@@ -45,7 +45,7 @@ def _erase(site: Site) -> TensorList:
     return TensorList(tensors[:at] + tensors[at + 1 :])
 
 
-def _split(site: Site) -> TensorList:
+def _split_to_sequence(site: Site) -> TensorList:
     x, given = site.input(0), site.optional(1)
     axis = site.axis(x.rank, 0)
     length, sizes = x.shape[axis], site.known_integers(1) or ()
@@ -62,7 +62,7 @@ def _split(site: Site) -> TensorList:
     return TensorList(tuple(part if keeps_axis else part.at(axis, 0) for part in split(x, axis, sizes)))
 
 
-def _concat(site: Site) -> Tensor:
+def _concat_sequence(site: Site) -> Tensor:
     tensors = _sequence(site)
     if not tensors:
         raise ShapeError("the sequence is empty")
@@ -92,8 +92,8 @@ OPS: Final[Table] = {
     "SequenceAt": _at,
     "SequenceInsert": _insert,
     "SequenceErase": _erase,
-    "SplitToSequence": _split,
-    "ConcatFromSequence": _concat,
+    "SplitToSequence": _split_to_sequence,
+    "ConcatFromSequence": _concat_sequence,
     "Optional": lambda site: Nothing() if _held(site) is None else site.items,
     "OptionalHasElement": lambda site: site.full(_held(site) is not None, DType.BOOL),
     "OptionalGetElement": _get_element,

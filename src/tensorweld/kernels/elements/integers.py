@@ -40,7 +40,7 @@ def _remainder(x: Expr, y: Expr) -> Expr:
     return x - _quotient(x, y) * y
 
 
-def _power(x: Expr, y: Expr) -> Expr:
+def _integer_power(x: Expr, y: Expr) -> Expr:
     """Squares and multiplies, once for each bit that the exponent can have."""
     result, square = constant(1, x.dtype), x
     known = known_bits(y)
@@ -84,7 +84,7 @@ INTEGER_FUNCTIONS: Final[Mapping[Fn, Callable[..., Expr]]] = {
     Fn.MULTIPLY: operator.mul,
     Fn.DIVIDE: _divide,
     Fn.REMAINDER: _remainder,
-    Fn.POWER: _power,
+    Fn.POWER: _integer_power,
     Fn.MAXIMUM: maximum,
     Fn.MINIMUM: minimum,
     Fn.AND: operator.and_,

@@ -28,14 +28,14 @@ def emit_scan(frame: Frame, stage: Stage) -> None:
                 formula, before = Formula(frame, point), b.get(carry)
                 last = run = formula.value(nest.inputs[0]).splat(point.lanes)
                 if point.lanes > carry.lanes:
-                    run = _across_lanes(op.fn, run, result.dtype, target)
+                    run = _scan_lanes(op.fn, run, result.dtype, target)
                     last = shuffle(run, [point.lane.high])
                 total = combine(op.fn, before.cast(run.dtype), run, result.dtype, target)
                 frame.store(result, formula.indices(nest.writes), total, point)
                 b.set(carry, combine(op.fn, before, last.cast(before.dtype), carried, target))
 
 
-def _across_lanes(fn: ops.Fn, run: Expr, dtype: DType, target: Target) -> Expr:
+def _scan_lanes(fn: ops.Fn, run: Expr, dtype: DType, target: Target) -> Expr:
     """Scans one vector by doubling."""
     for shift in (1 << k for k in range(run.lanes.bit_length() - 1)):
         earlier = [k - shift if k >= shift else run.lanes for k in range(run.lanes)]

@@ -41,12 +41,12 @@ def cholesky(b: Builder, a: Value, *, lower: bool = True) -> tuple[Value, Value]
     if not a.type.size:
         return a, batch.zeros(DType.I32)
     matrix = batch.flatten(a)
-    upper = _factor(adjoint(matrix) if lower else matrix)
+    upper = _upper_factor(adjoint(matrix) if lower else matrix)
     info = first_failure(is_nan(real_part(diagonal(upper))))
     return batch.restore(nan_where(info > 0, adjoint(upper) if lower else upper)), batch.restore(info)
 
 
-def _factor(a: Tensor) -> Tensor:
+def _upper_factor(a: Tensor) -> Tensor:
     n = a.shape[ROW]
     block, padded = block_size(n), whole_blocks(n)
     if block == n:

@@ -41,7 +41,7 @@ def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tupl
     matrix, unit, finite = normalise(_hermitian(batch.flatten(a), lower))
     d, e, vectors, taus = _tridiagonalise(matrix)
     identity = eye(zeros(d, matrix.shape))
-    d, (basis,), unconverged = diagonalise(d, e, [identity], _start, _step)
+    d, (basis,), unconverged = diagonalise(d, e, [identity], _start_tridiagonal, _step_tridiagonal)
     if sort:
         negated, order = descending(-d)
         d, basis = -negated, take(basis, order)
@@ -75,7 +75,7 @@ def _tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return real_part(diagonal(a)), e, transposed(vectors), taus
 
 
-def _start(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
+def _start_tridiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
     """Wilkinson's shift, with which the iteration always converges."""
     corner, coupling = take(d, last), take(e, last - 1)
     half_gap = (take(d, last - 1) - corner) * 0.5
@@ -83,7 +83,7 @@ def _start(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
     return givens(take(d, first) - shift, take(e, first))[0]
 
 
-def _step(window: Window, rotation: Rotation) -> tuple[Window, Rotation, list[Rotation]]:
+def _step_tridiagonal(window: Window, rotation: Rotation) -> tuple[Window, Rotation, list[Rotation]]:
     """Rotates two rows and the same two columns. The diagonal moves by a correction, which rounds less."""
     top, bottom, between, after = window
     cos, sin = rotation

@@ -69,7 +69,7 @@ def singular_values(b: Builder, a: Value) -> tuple[Value, Value]:
     matrix = batch.flatten(a)
     tall, unit, finite = normalise(matrix if m >= n else adjoint(matrix))
     d, e = _bidiagonalise(tall, keep_reflectors=False)
-    d, _, unconverged = diagonalise(d, e, [], _start, _step)
+    d, _, unconverged = diagonalise(d, e, [], _start_bidiagonal, _step_bidiagonal)
     info = where(finite, unconverged, 1)
     s = descending(abs(d))[0] * spread(unit, d)
     return batch.restore(nan_where(info > 0, s)), batch.restore(info)
@@ -80,7 +80,9 @@ def _decompose(a: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     count, m, n = a.shape
     d, e, left_vectors, left_taus, right_vectors, right_taus = _bidiagonalise(a, keep_reflectors=True)
     identity = eye(zeros(d, (count, n, n)))
-    d, (left, right), unconverged = diagonalise(d, e, [identity, identity], _start, _step)
+    d, (left, right), unconverged = diagonalise(
+        d, e, [identity, identity], _start_bidiagonal, _step_bidiagonal
+    )
     s, order = descending(abs(d))
     right = where(along(d < 0, ROW, right), -right, right)
     u, v = (transposed(take(basis, order)).astype(a.dtype) for basis in (left, right))
@@ -111,7 +113,7 @@ def _bidiagonalise(a: Tensor, *, keep_reflectors: bool) -> list[Tensor]:
     return loop(range(n), step, [a, *records])[1:]
 
 
-def _start(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
+def _start_bidiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
     """Shifts by the lesser singular value of the block's last two rows.
 
     A zero on the diagonal would stop the bulge. So a block that is singular to working precision gets
@@ -128,7 +130,7 @@ def _start(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
     return givens(where(least <= roundoff(d.dtype) * largest, top, shifted), take(e, first))[0]
 
 
-def _step(window: Window, right: Rotation) -> tuple[Window, Rotation, list[Rotation]]:
+def _step_bidiagonal(window: Window, right: Rotation) -> tuple[Window, Rotation, list[Rotation]]:
     """Rotating two columns makes a bulge below the diagonal. Rotating two rows moves it above."""
     top, between = right.apply(window.top, window.between)
     left, top = givens(top, right.sin * window.bottom)

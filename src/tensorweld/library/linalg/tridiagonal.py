@@ -39,7 +39,7 @@ def tridiagonal_solve(
     upper, reduced = _eliminate(stack([left, middle, right], COLUMN), batch.flatten(rhs))
     diagonals = [upper.at(COLUMN, offset) for offset in range(3)]
     info = first_failure(diagonals[0] == 0)
-    x = nan_where(info > 0, _substitute(upper, reduced))
+    x = nan_where(info > 0, _substitute_back(upper, reduced))
     return TridiagonalSolution(*map(batch.restore, (*diagonals, x, info)))
 
 
@@ -78,7 +78,7 @@ def _swap_where(swap: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return where(spread(swap, x), y, x), where(spread(swap, x), x, y)
 
 
-def _substitute(upper: Tensor, rhs: Tensor) -> Tensor:
+def _substitute_back(upper: Tensor, rhs: Tensor) -> Tensor:
     def step(i: Tensor, x: Tensor, near: Tensor, far: Tensor, upper: Tensor, rhs: Tensor) -> list[Tensor]:
         row = read(upper, ROW, i)
         pivot, above, far_above = (spread(row.at(1, offset), near) for offset in range(3))

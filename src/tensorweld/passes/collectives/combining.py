@@ -45,7 +45,7 @@ def _combined(graph: Graph) -> Graph:
         results = (
             b.node(nodes[0].op, operands, nodes[0].regions)
             if len(nodes) == 1
-            else _joined(b, nodes[0], operands)
+            else _as_one(b, nodes[0], operands)
         )
         copies.update(zip((x for node in nodes for x in node.results), results, strict=True))
     return b.finish([copies[x] for x in graph.results])
@@ -70,7 +70,7 @@ def _in_rounds(graph: Graph) -> Iterator[Sequence[Node]]:
             yield from (alike[at : at + _MOST_JOINED] for at in range(0, len(alike), _MOST_JOINED))
 
 
-def _joined(b: Builder, like: Node, operands: Sequence[Value]) -> list[Value]:
+def _as_one(b: Builder, like: Node, operands: Sequence[Value]) -> list[Value]:
     flat = b.add(ops.Concatenate(0), *(b.reshape(x, (x.type.size,)) for x in operands))
     (total,), start, parts = b.node(like.op, [flat], like.regions), 0, []
     for x in operands:

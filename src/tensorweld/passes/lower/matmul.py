@@ -1,15 +1,12 @@
 """Products become a Matmul over panels, or a plain sum of products where register tiles would not pay."""
 
-import math
 from dataclasses import dataclass
 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
-from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import DType, Kind, Shape, other_axes
 from tensorweld.passes.lower.panels import is_large_weight, panel_product
-from tensorweld.passes.lower.reduce import reduce_monoid
+from tensorweld.passes.lower.products import Factor, factor_of, summed_factors
 from tensorweld.passes.lower.tiles import Machine, register_tile
 from tensorweld.target.cpu import Target
 
@@ -28,35 +25,15 @@ class Context:
     last_axis: int  # The axis of the result that its user wants last.
 
 
-def working_dtype(dtype: DType) -> DType:
-    """Narrow integers wrap to the same low bits, and booleans count the true products."""
-    return DType.I32 if dtype.kind in Kind.BITS and dtype.bits < 32 else dtype.accumulator
-
-
-@dataclass(frozen=True, slots=True)
-class _Factor:
-    """An operand, arranged as [*batch, free, depth]."""
-
-    value: Value
-    apart: Value  # The same, before the axes of `free` and of the depth were merged.
-    free: Shape
-    depth_is_last: bool  # In the operand as it was given.
-    fixed: bool
-
-    @property
-    def count(self) -> int:
-        return self.value.shape[-2]
-
-
 def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context, machine: Machine) -> Value:
     target = machine.target
-    left = _factor(b, lhs, op.lhs_batch, op.lhs_contract, context.fixed[0])
-    right = _factor(b, rhs, op.rhs_batch, op.rhs_contract, context.fixed[1])
+    left = factor_of(b, lhs, op.lhs_batch, op.lhs_contract, context.fixed[0])
+    right = factor_of(b, rhs, op.rhs_batch, op.rhs_contract, context.fixed[1])
     batch = left.value.shape[:-2]
     if _suits_shared_panels(right, target):
         product = _tiled(b, left, right, machine)
     elif _suits_plain_sums(left, right, target):
-        product = _sum_of_products(b, left, right, len(batch))
+        product = summed_factors(b, left, right, len(batch))
     else:
         wants_left_last = len(batch) <= context.last_axis < len(batch) + len(left.free)
         straight = _cycles(left, right, wants_left_last, target)
@@ -67,19 +44,12 @@ def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context,
     return b.reshape(b.convert(product, lhs.dtype), (*batch, *left.free, *right.free))
 
 
-def summed_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value) -> Value:
-    """A dot as a plain reduction."""
-    left = _factor(b, lhs, op.lhs_batch, op.lhs_contract, False)
-    right = _factor(b, rhs, op.rhs_batch, op.rhs_contract, False)
-    return b.convert(_sum_of_products(b, left, right, len(op.lhs_batch)), lhs.dtype)
-
-
-def _suits_shared_panels(factor: _Factor, target: Target) -> bool:
+def _suits_shared_panels(factor: Factor, target: Target) -> bool:
     *_, count, depth = factor.value.shape
     return is_large_weight(factor.value) and count >= 4 * target.lanes(factor.value.dtype) and depth > 2
 
 
-def _suits_plain_sums(left: _Factor, right: _Factor, target: Target) -> bool:
+def _suits_plain_sums(left: Factor, right: Factor, target: Target) -> bool:
     depth, lanes = left.value.shape[-1], target.lanes(left.value.dtype)
     small, large = sorted((left, right), key=lambda factor: factor.count)
     if small.count == 1 or depth <= 2 or small.count * large.count * depth <= _FEW_PRODUCTS:
@@ -89,27 +59,11 @@ def _suits_plain_sums(left: _Factor, right: _Factor, target: Target) -> bool:
     return thin and large.depth_is_last and not large.fixed
 
 
-def last_in_memory(x: Value) -> int:
-    """The axis along which neighbours are adjacent, looking through a transpose."""
-    order = x.op.axes if isinstance(x.op, ops.Transpose) else range(x.rank)
-    return max((axis for axis in range(x.rank) if x.shape[axis] > 1), key=order.__getitem__, default=0)
-
-
-def _factor(b: Builder, x: Value, batch: tuple[int, ...], contract: tuple[int, ...], fixed: bool) -> _Factor:
-    free = other_axes(x.rank, batch, contract)
-    last = last_in_memory(x)
-    arranged = b.transpose(b.convert(x, working_dtype(x.dtype)), batch + free + contract)
-    leading, sizes = arranged.shape[: len(batch)], arranged.shape[len(batch) : len(batch) + len(free)]
-    depth = math.prod(arranged.shape[len(batch) + len(free) :])
-    merged = b.reshape(arranged, (*leading, math.prod(sizes), depth))
-    return _Factor(merged, arranged, sizes, last in contract, fixed)
-
-
 def _swap_last(b: Builder, x: Value) -> Value:
     return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
-def _cycles(left: _Factor, right: _Factor, transposed: bool, target: Target) -> float:
+def _cycles(left: Factor, right: Factor, transposed: bool, target: Target) -> float:
     """With `right` as the panels. `transposed` says that the result is then wanted the other way round."""
     depth = left.value.shape[-1]
     packing = 0 if right.fixed else _TRANSPOSING if right.depth_is_last else _COPYING
@@ -119,7 +73,7 @@ def _cycles(left: _Factor, right: _Factor, transposed: bool, target: Target) -> 
     )
 
 
-def _tiled(b: Builder, left: _Factor, right: _Factor, machine: Machine) -> Value:
+def _tiled(b: Builder, left: Factor, right: Factor, machine: Machine) -> Value:
     target = machine.target
     tile = register_tile(left.count, right.count, left.value.dtype, target)
     packed = right.fixed or right.depth_is_last or left.count > 2 * tile.height
@@ -130,24 +84,3 @@ def _tiled(b: Builder, left: _Factor, right: _Factor, machine: Machine) -> Value
     return panel_product(
         b, rows, _swap_last(b, right.value), rows.rank - 2, packed or usual_rows > 0, machine, usual_rows
     )
-
-
-def _sum_of_products(b: Builder, left: _Factor, right: _Factor, batch_rank: int) -> Value:
-    """The depth goes last if it is last in the larger operand, so that lanes follow memory.
-
-    No axes are merged: an operand may be a view, such as sliding windows, that could not then be inlined.
-    """
-    batch, depth = left.apart.shape[:batch_rank], left.apart.shape[batch_rank + len(left.free) :]
-    larger = left if left.count > right.count else right
-    free = (*left.free, *right.free)
-    shape = (*batch, *free, *depth) if larger.depth_is_last else (*batch, *depth, *free)
-    first = len(shape) - len(depth) if larger.depth_is_last else batch_rank
-    summed = tuple(range(first, first + len(depth)))
-    kept, end = other_axes(len(shape), summed), batch_rank + len(left.free)
-    x = b.broadcast(left.apart, shape, kept[:end] + summed)
-    y = b.broadcast(right.apart, shape, kept[:batch_rank] + kept[end:] + summed)
-    return sum_of_products(b, x, y, summed)
-
-
-def sum_of_products(b: Builder, x: Value, y: Value, axes: tuple[int, ...]) -> Value:
-    return reduce_monoid(b, Fn.ADD, b.apply(Fn.MULTIPLY, x, y), b.full(0, x.dtype), axes)

@@ -49,6 +49,9 @@ class Estimator:
         self._in_serial_loop = in_serial_loop
         self._factors: dict[Nest, list[int]] = {}
 
+    def granules(self, nest: Nest) -> Mapping[Var, int]:
+        return {}
+
     def burden(self, value: Value) -> float:
         """It takes room on the device too, and a large one pushes all else out of the shared cache."""
         nbytes = value.type.nbytes

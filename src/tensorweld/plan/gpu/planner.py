@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.passes.counted import step_count
-from tensorweld.plan.draft import Draft, make_draft
+from tensorweld.plan.draft import Draft, make_draft, stage_draft
 from tensorweld.plan.gpu.blocks import Block, is_spread
 from tensorweld.plan.gpu.estimate import ASKING, MOST_SERIAL_STEPS, Estimator
+from tensorweld.plan.gpu.teams import choose_team
 from tensorweld.plan.index import Var
 from tensorweld.plan.nest import Nest
-from tensorweld.plan.planner import stage_draft
 from tensorweld.plan.steps import Control, Fusion, Plan, Step
 from tensorweld.plan.tiling import Tiler, Tiling, Tilings
 from tensorweld.plan.tuning import Tuning
@@ -23,7 +24,8 @@ _RECOMPUTE = 8  # A GPU does this many times a CPU's arithmetic in the time that
 
 def make_plan(graph: Graph, gpu: Gpu, tuning: Tuning, aliases: Aliases = ()) -> Plan:
     tuning = replace(tuning, recompute=tuning.recompute * _RECOMPUTE)
-    draft, serial = make_draft(graph, gpu, tuning, aliases), _Tilings(Estimator(gpu, in_serial_loop=True))
+    draft = make_draft(graph, partial(choose_team, gpu=gpu), tuning, aliases, hoists=False)
+    serial = _Tilings(Estimator(gpu, in_serial_loop=True))
     plan = stage_draft(draft, _Tilings(Estimator(gpu)), tuning)
     if not gpu.has_serial_loops:
         return plan

@@ -20,9 +20,10 @@ from tensorweld.frontends.numpy.functions.operands import (
 from tensorweld.frontends.numpy.functions.reductions import count_nonzero, kept
 from tensorweld.frontends.numpy.functions.registry import TABLE
 from tensorweld.ir.types import Axes, DType, other_axes, pick
+from tensorweld.library import arrays as library
 from tensorweld.library import indexing
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, sort
+from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor
 
 _PICKS: Final = {"lower": t.floor, "higher": t.ceil, "nearest": t.round_even}
@@ -38,7 +39,7 @@ def _sorted_rows(x: Tensor, axes: Axes, skip_nan: bool) -> tuple[Tensor, Tensor]
     last = full(rows.shape[-1] - 1, DType.I64, rows.shape[:-1])
     if skip_nan and x.dtype.is_float:
         last = t.maximum(count_nonzero(rows == rows, -1) - 1, 0)
-    return sort(rows, rows.rank - 1)[0], last
+    return library.sort(rows, rows.rank - 1)[0], last
 
 
 def _read(rows: Tensor, places: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from tensorweld.library import layers
 from tensorweld.library import tensor as t
 from tensorweld.library.special import distributions
 from tensorweld.library.special.bessel import i1e
-from tensorweld.library.tensor import Tensor, where
+from tensorweld.library.tensor import Tensor
 
 
 def _double(formula: Callable[..., Tensor]) -> Formula:
@@ -33,19 +33,19 @@ def _real(x: Tensor) -> Tensor:
 
 def _logit(p: Tensor) -> Tensor:
     """Near one half, the quotient would lose the digits of a small result."""
-    return where(abs(p - 0.5) < 0.25, t.log1p((2 * p - 1) / (1 - p)), t.log(p / (1 - p)))
+    return t.where(abs(p - 0.5) < 0.25, t.log1p((2 * p - 1) / (1 - p)), t.log(p / (1 - p)))
 
 
 def _times(logarithm: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-    return where((x == 0) & (y == y), 0, x * logarithm(y))
+    return t.where((x == 0) & (y == y), 0, x * logarithm(y))
 
 
 def _relative_entropy(x: Tensor, y: Tensor) -> Tensor:
     ratio = x / y
-    far = where((ratio > 1e-300) & (ratio < math.inf), t.log(ratio), t.log(x) - t.log(y))
-    usual = x * where((ratio > 0.5) & (ratio < 2), t.log1p((x - y) / y), far)
-    edge = where((x == 0) & (y >= 0), 0, x.like(math.inf))
-    return where(((x > 0) & (y > 0)) | t.is_nan(x) | t.is_nan(y), usual, edge)
+    far = t.where((ratio > 1e-300) & (ratio < math.inf), t.log(ratio), t.log(x) - t.log(y))
+    usual = x * t.where((ratio > 0.5) & (ratio < 2), t.log1p((x - y) / y), far)
+    edge = t.where((x == 0) & (y >= 0), 0, x.like(math.inf))
+    return t.where(((x > 0) & (y > 0)) | t.is_nan(x) | t.is_nan(y), usual, edge)
 
 
 def _grown(scaled: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ _FORMULAS: Final[dict[str, Formula]] = {
     "erfc": special("erfc"),
     "erfcx": _double(distributions.erfcx),
     "erfinv": special("erf_inv"),
-    "erfcinv": _double(lambda x: where(x < 0, math.nan, distributions.ndtri(x / 2) * -math.sqrt(0.5))),
+    "erfcinv": _double(lambda x: t.where(x < 0, math.nan, distributions.ndtri(x / 2) * -math.sqrt(0.5))),
     "ndtr": distributions.ndtr,
     "log_ndtr": _double(distributions.log_ndtr),
     "ndtri": _double(distributions.ndtri),
@@ -65,12 +65,12 @@ _FORMULAS: Final[dict[str, Formula]] = {
     "logit": _logit,
     "log_expit": lambda x: t.minimum(x, 0) - t.log1p(t.exp(-abs(x))),
     "gamma": _double(distributions.gamma),
-    "gammaln": lambda x: where(x == -math.inf, x, special("lgamma")(x)),
-    "digamma": lambda x: where(x == 0, -1 / x, special("digamma")(x)),
+    "gammaln": lambda x: t.where(x == -math.inf, x, special("lgamma")(x)),
+    "digamma": lambda x: t.where(x == 0, -1 / x, special("digamma")(x)),
     "betaln": _double(distributions.log_beta),
     "xlogy": partial(_times, t.log),
     "xlog1py": partial(_times, t.log1p),
-    "entr": lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * t.log(x))),
+    "entr": lambda x: t.where(x < 0, -math.inf, t.where(x == 0, 0, -x * t.log(x))),
     "rel_entr": _double(_relative_entropy),
     "i0e": _double(distributions.i0e),
     "i1e": _double(i1e),
@@ -112,7 +112,7 @@ def _scores(x: Any) -> Tensor:
 
 def _finite_peak(x: Tensor, axes: Axes) -> Tensor:
     peak = reduce("maximum", x, axes, initial=-math.inf)
-    return where(t.is_finite(peak), peak, 0)
+    return t.where(t.is_finite(peak), peak, 0)
 
 
 @implements("scipy.special.softmax")
@@ -135,14 +135,14 @@ def logsumexp(
 ) -> Any:
     x, weights = (with_rank(_real(inexact(each)), 1) for each in aligned(a, 1 if b is None else b))
     axes = all_axes(axis, x.rank)
-    x = where(weights == 0, -math.inf, x)
+    x = t.where(weights == 0, -math.inf, x)
     peak = _finite_peak(x, axes)
     shifted = x - layers.spread(peak, x, axes)
     # The greatest terms are kept apart, so that a sum near one keeps the digits of the others.
-    most = where(shifted == 0, weights, 0).sum(axes)
-    rest = where(shifted == 0, 0, weights * t.exp(shifted)).sum(axes)
+    most = t.where(shifted == 0, weights, 0).sum(axes)
+    rest = t.where(shifted == 0, 0, weights * t.exp(shifted)).sum(axes)
     total = most + rest
-    size = peak + where(abs(rest) < abs(most), t.log(abs(most)) + t.log1p(rest / most), t.log(abs(total)))
+    size = peak + t.where(abs(rest) < abs(most), t.log(abs(most)) + t.log1p(rest / most), t.log(abs(total)))
     if return_sign:
         return kept(size, x, axes, keepdims), kept(t.sign(total), x, axes, keepdims)
-    return kept(where(total < 0, math.nan, size), x, axes, keepdims)
+    return kept(t.where(total < 0, math.nan, size), x, axes, keepdims)

@@ -23,7 +23,7 @@ from tensorweld.frontends.tensorflow.kernels.site import (
 )
 from tensorweld.ir.ops import Fault
 
-_SAME: Final = """
+_SAME_PRODUCTS: Final = """
     BatchMatMul BatchMatMulV2 BatchMatMulV3 Cholesky Einsum FFT FFT2D FFT3D IFFT IFFT2D IFFT3D IRFFT IRFFT2D
     IRFFT3D MatMul MatrixTriangularSolve RFFT RFFT2D RFFT3D TridiagonalMatMul TridiagonalSolve
 """
@@ -104,7 +104,7 @@ def _if_wanted(site: Site, attribute: str, *vectors: Any) -> list[Any]:
 
 
 RULES: Rules = {
-    **each(_SAME, as_xla),
+    **each(_SAME_PRODUCTS, as_xla),
     "LogMatrixDeterminant": _log_determinant,
     "MatrixDeterminant": lambda site, a: tf.reduce_prod(_signed_pivots(a), -1),
     "MatrixInverse": _inverse,

@@ -10,8 +10,7 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import unviewed
 from tensorweld.ir.types import DType, other_axes, pick
 from tensorweld.library.bits import reduce_precision
-from tensorweld.passes.lower.convolution import Unfolded, convolve
-from tensorweld.passes.lower.matmul import summed_dot, working_dtype
+from tensorweld.passes.lower.products import Unfolded, convolve, summed_dot, working_dtype
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.windows import padded_along, windows_view
 from tensorweld.target.gpu import Gpu

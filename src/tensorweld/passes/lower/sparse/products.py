@@ -20,7 +20,7 @@ from tensorweld.ir.types import Array, Axes, DType, other_axes, pick
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 from tensorweld.passes.lower.integers import bounds, is_narrow
-from tensorweld.passes.lower.matmul import last_in_memory, working_dtype
+from tensorweld.passes.lower.products import last_in_memory, working_dtype
 from tensorweld.passes.lower.sparse import costs
 from tensorweld.passes.lower.sparse.tables import Tables, in_blocks, make_tables
 from tensorweld.passes.lower.sparse.weights import Finder, Weights

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorweld as tw
-from tensorweld.runtime.threads import default_threads
+from tensorweld.runtime.os.machine import default_threads
 
 BATCH_SECONDS = 0.02  # As in the self-test.
 

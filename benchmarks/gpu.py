@@ -57,11 +57,11 @@ class Ours:
         return results
 
     def kernels(self) -> list[str]:
-        from tensorweld.explain import wording
+        from tensorweld.explain.findings import roof_of, time_of
 
         findings = self._executable.explain(*self._inputs)._findings
         return [
-            f"{step.name} {wording.time_of(step)}, {wording.roof_of(step)}: {step.title}"
+            f"{step.name} {time_of(step)}, {roof_of(step)}: {step.title}"
             for step in findings.steps
             if (step.seconds or 0) >= SHOWN_SHARE * findings.total_seconds
         ]

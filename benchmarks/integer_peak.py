@@ -12,15 +12,14 @@ from statistics import median
 import numpy as np
 from matmul_peak import TASKS_PER_THREAD, Job, gigaflops
 
-from tensorweld.backends.cpu.backend import compile_graph, prepare
+from tensorweld.backends.cpu.compiler import compile_graph, prepare
 from tensorweld.explain.roofline import dot_loop
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.threads import default_threads
-from tensorweld.target.host import host_target
-from tensorweld.target.integers import dot_steps
+from tensorweld.runtime.os.machine import default_threads
+from tensorweld.target import dot_steps, host_target
 
 
 def matmul_job(size: int, bits: int, threads: int) -> tuple[Job, int]:

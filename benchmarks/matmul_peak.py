@@ -15,8 +15,8 @@ import numpy as np
 
 import tensorweld as tw
 from tensorweld.explain.roofline import fma_loop
-from tensorweld.runtime.threads import default_threads
-from tensorweld.target.host import host_target
+from tensorweld.runtime.os.machine import default_threads
+from tensorweld.target import host_target
 
 TASKS_PER_THREAD = 64  # A call then takes about as long as a matmul, and is as likely to be pre-empted.
 ROUND_SECONDS = 0.1

@@ -11,7 +11,7 @@ from time import perf_counter
 import numpy as np
 
 import tensorweld as tw
-from tensorweld.runtime.threads import default_threads
+from tensorweld.runtime.os.machine import default_threads
 
 ROUNDS, CALLS = 40, 5
 

@@ -66,7 +66,7 @@ def test_the_public_surface() -> None:
         ("pass", "ml_dtypes click rich jax tensorweld.ir.ops"),
         (
             f"tw.compile(tw.parse({difference()!r}), 'reference')",
-            "ml_dtypes click rich jax tensorweld.plan.planner",
+            "ml_dtypes click rich jax tensorweld.backends.cpu.planner",
         ),
     ],
     ids=["import", "reference"],

@@ -6,8 +6,8 @@ import pytest
 from samples import cube
 
 import tensorweld as tw
-from tensorweld.driver.machine import memory_bytes
 from tensorweld.errors import LimitError
+from tensorweld.runtime.os.machine import memory_bytes
 
 HUGE = "tensor<10000000x1000000xf32>"
 

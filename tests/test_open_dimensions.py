@@ -12,7 +12,7 @@ import pytest
 from samples import difference
 
 import tensorweld as tw
-from tensorweld.driver import specialise
+from tensorweld.driver import dispatch
 from tensorweld.driver.backends import FOUND, find_backend
 from tensorweld.errors import ArgumentError, LimitError
 
@@ -59,7 +59,7 @@ def test_each_shape_is_compiled_once(compiled: list[int]) -> None:
 
 
 def test_the_least_recently_used_is_dropped(compiled: list[int]) -> None:
-    executable, most = subtractor(), specialise.MAX_SPECIALISATIONS
+    executable, most = subtractor(), dispatch.MAX_SPECIALISATIONS
     for size in [*range(most), 0, most, 0, 2, 1]:
         check(executable, size)
     assert compiled == [*range(most + 1), 1]
@@ -69,7 +69,7 @@ def test_one_warning_names_the_dimension() -> None:
     executable = subtractor()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for size in range(1, specialise.WARN_AT_COMPILATION):
+        for size in range(1, dispatch.WARN_AT_COMPILATION):
             check(executable, size)
         assert not caught
         for size in range(100):

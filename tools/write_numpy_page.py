@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorweld.frontends.numpy import dispatch  # noqa: F401 (it imports all that fills HANDLERS)
-from tensorweld.frontends.numpy.conversion import HANDLERS
-from tensorweld.frontends.numpy.functions.refusals import DATA_DEPENDENT
-from tensorweld.frontends.numpy.functions.registry import TABLE
-from tensorweld.frontends.numpy.functions.ufuncs import FORMULAS
+from tensorweld.numpy import dispatch  # noqa: F401 (it imports all that fills HANDLERS)
+from tensorweld.numpy.conversion import HANDLERS
+from tensorweld.numpy.functions import DATA_DEPENDENT
+from tensorweld.numpy.functions.operands import TABLE
+from tensorweld.numpy.functions.ufuncs import FORMULAS
 
 ROOT = Path(__file__).parent.parent
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tensorweld.frontends.stablehlo import collectives
-from tensorweld.frontends.stablehlo.support import CUSTOM_CALLS, OPS
+from tensorweld.formats.stablehlo import collectives
+from tensorweld.formats.stablehlo.importer import CUSTOM_CALLS, OPS
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library.special import SPECIAL

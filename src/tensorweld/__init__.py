@@ -3,7 +3,7 @@
 Importing it loads what a cached program needs. The front ends and the compiler wait until they are used.
 """
 
-import tensorweld.runtime.forks as _forks  # noqa: F401  # isort: skip
+import tensorweld.runtime.os.forks as _forks  # noqa: F401  # isort: skip
 
 from typing import TYPE_CHECKING
 
@@ -20,8 +20,9 @@ __all__ += ["all_gather", "all_reduce", "all_to_all", "collective_broadcast", "c
 __all__ += ["rank", "ranks", "reduce_scatter"]
 
 if TYPE_CHECKING:
-    from tensorweld.numpy_jit import cond, fori_loop, jit, scan, while_loop
-    from tensorweld.numpy_jit.collectives import (
+    from tensorweld.backends.gpu.runtime.arrays import DeviceArray, to_device
+    from tensorweld.numpy import cond, fori_loop, jit, scan, while_loop
+    from tensorweld.numpy.collectives import (
         all_gather,
         all_reduce,
         all_to_all,
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
         ranks,
         reduce_scatter,
     )
-    from tensorweld.runtime.gpu.arrays import DeviceArray, to_device
 else:
 
     def __getattr__(name: str) -> object:
@@ -39,7 +39,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import importlib
 
-        home = "runtime.gpu.arrays" if name in ("DeviceArray", "to_device") else "numpy_jit"
+        home = "backends.gpu.runtime.arrays" if name in ("DeviceArray", "to_device") else "numpy"
         globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{home}"), name)
         return value
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, final
 
 from tensorweld.driver.binding import bind_names
 from tensorweld.driver.cache.texts import OutlinedSource, file_source, text_source
-from tensorweld.driver.pickling import graph_source
-from tensorweld.driver.settings import check_settings
-from tensorweld.driver.specialise import Specialiser
-from tensorweld.driver.variant import Fixed
+from tensorweld.driver.compile import Fixed
+from tensorweld.driver.dispatch import Specialiser
+from tensorweld.driver.options import check_settings
+from tensorweld.driver.saving import graph_source
 from tensorweld.errors import ArgumentError
-from tensorweld.frontends.source import Source
+from tensorweld.formats.source import Source
 from tensorweld.ir.types import Array
-from tensorweld.runtime.float_mode import ieee_mode
+from tensorweld.runtime.os.float_mode import ieee_mode
 
 if TYPE_CHECKING:
     from tensorweld.compress.comparison import Comparison
@@ -60,7 +60,7 @@ class Program:
 
     def layers(self) -> list[tuple[Array, Array]]:
         """Copies of each layer's weights, as [*window, inputs, outputs], and bias, as for fine-tuning."""
-        from tensorweld.compress.pruning.survey import weights_and_biases
+        from tensorweld.compress.pruning import weights_and_biases
 
         return weights_and_biases(self._source)
 
@@ -209,12 +209,13 @@ def quantize(
         block: With float activations, how many weights share a scale. By default 32 for 4 bits.
         max_error: The most relative error in a result, on the data. Sensitive layers stay in float.
     """
-    from tensorweld.compress.calibration import read_batches
-    from tensorweld.compress.quantization import options, quantize
+    from tensorweld.compress import quantization
+    from tensorweld.compress.quantization import options
+    from tensorweld.compress.source import read_batches
 
     source = _source_of(program, "quantize")
     checked = options.check_options(
-        calibration is not None,
+        source is not None,
         mode=mode,
         ranges=ranges,
         weight_bits=weight_bits,
@@ -222,8 +223,8 @@ def quantize(
         block=block,
         max_error=max_error,
     )
-    batches = None if calibration is None else read_batches(source, calibration)
-    return Program(quantize.quantize(source, batches, checked))
+    batches = None if source is None else read_batches(source, source)
+    return Program(quantization.quantize(source, batches, checked))
 
 
 @ieee_mode()
@@ -245,12 +246,12 @@ def prune(
             "blocks" and "unstructured" leave zeros, in runs or anywhere.
         block: The neighbouring outputs in a block: 2, 4, 8 or 16. By default 4.
     """
-    from tensorweld.compress.calibration import read_batches
-    from tensorweld.compress.pruning.prune import check_options, prune
+    from tensorweld.compress.pruning import check_options, prune
+    from tensorweld.compress.source import read_batches
 
     source = _source_of(program, "prune")
     check_options(sparsity, structure, block)
-    batches = None if calibration is None else read_batches(source, calibration)
+    batches = None if source is None else read_batches(source, source)
     return Program(prune(source, sparsity, batches, structure, block))
 
 
@@ -264,10 +265,10 @@ def compare(
         inputs: The arguments of some calls, each a tuple or a dict by name.
         threads: The most that a timed call uses.
     """
-    from tensorweld.compress import calibration, report
+    from tensorweld.compress import report, source
 
     sources = _source_of(original, "compare"), _source_of(other, "compare")
-    return report.compare(*sources, calibration.read_batches(sources[0], inputs, "test"), threads)
+    return report.compare(*sources, source.read_batches(sources[0], inputs, "test"), threads)
 
 
 def _source_of(program: object, function: str) -> Source:

@@ -8,8 +8,8 @@ from targets.toolchains import TOOLCHAINS
 
 import tensorweld as tw
 from tensorweld.errors import Location
-from tensorweld.frontends.checks import Checks
-from tensorweld.frontends.source import GraphSource
+from tensorweld.formats.importing import Checks
+from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType

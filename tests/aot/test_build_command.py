@@ -21,7 +21,7 @@ from samples import ROOT
 from targets.toolchains import require
 
 import tensorweld as tw
-from tensorweld.aot import linking
+from tensorweld.aot import objects
 from tensorweld.cli.main import exit_status
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor
@@ -154,7 +154,7 @@ def test_a_failed_build_leaves_the_last_one_whole(tmp_path, monkeypatch):
 
 
 def test_without_a_wasm_linker_the_command_is_shown(tmp_path, monkeypatch):
-    monkeypatch.setattr(linking, "find_wasm_linker", lambda: None)
+    monkeypatch.setattr(objects, "find_wasm_linker", lambda: None)
     with pytest.warns(RuntimeWarning, match="run: wasm-ld .* -o net.wasm"):
         files = tw.build(scaling(), tmp_path, target="wasm32", self_test=False)
     assert [path.name for path in files] == ["net.cmake", "net.h", "net.mjs", "net.o"]

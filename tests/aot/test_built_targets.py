@@ -10,10 +10,10 @@ from samples import ROOT
 from targets.toolchains import TOOLCHAINS, inspect, require
 
 import tensorweld as tw
-from tensorweld.aot.symbols import check_undefined
-from tensorweld.backends.cpu.codegen import object_code
+from tensorweld.aot.objects import check_undefined
+from tensorweld.aot.targets import PLATFORMS, find_target
+from tensorweld.backends.cpu.llvm.objects import object_code
 from tensorweld.errors import InternalError
-from tensorweld.target.catalog import PLATFORMS, find_target
 
 RUNNABLE = ["x86-64", "aarch64", "riscv64", "cortex-m4", "wasm32"]
 SHAPES = {"mlp": (3, 20), "conv": (1, 3, 12, 12), "lstm": (9, 2, 7)}

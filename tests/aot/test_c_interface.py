@@ -23,8 +23,7 @@ from aot.networks import (
 from targets.toolchains import require
 
 import tensorweld as tw
-from tensorweld.aot.interface import support_file
-from tensorweld.aot.names import stems
+from tensorweld.aot.interface import stems, support_file
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor

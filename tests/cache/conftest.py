@@ -2,8 +2,8 @@
 
 import pytest
 
-from tensorweld.backends.cpu import backend
-from tensorweld.driver.cache import compiler
+from tensorweld.backends.cpu import compiler as backend
+from tensorweld.driver.cache import store
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def root(tmp_path, monkeypatch):
     folder = tmp_path / "the café's cache"
     monkeypatch.setenv("TENSORWELD_CACHE", str(folder))
     monkeypatch.delenv("TENSORWELD_CACHE_BYTES", raising=False)
-    monkeypatch.setattr(compiler, "is_unchanged", lambda: True)  # Someone may be editing as the tests run.
+    monkeypatch.setattr(store, "is_unchanged", lambda: True)  # Someone may be editing as the tests run.
     return folder
 
 

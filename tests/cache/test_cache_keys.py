@@ -8,16 +8,16 @@ from enum import Enum
 import numpy as np
 import pytest
 
-from tensorweld.driver.cache import compiler
-from tensorweld.driver.cache.keys import CALLBACKS, key_of, options_part
+from tensorweld.driver.cache import store
+from tensorweld.driver.cache.store import CALLBACKS, key_of, options_part
 from tensorweld.errors import InternalError
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Op
-from tensorweld.plan.tuning import Tuning
 from tensorweld.runtime.backend import Options
-from tensorweld.target.cpu import AVX2
+from tensorweld.schedule.tuning import Tuning
+from tensorweld.target import AVX2
 
 TEXT = """func.func @main(%x: tensor<4x4xf32>, %y: tensor<4x4xf32>) -> tensor<4xf32> {
   %c = stablehlo.constant dense<0.0> : tensor<f32>
@@ -61,7 +61,7 @@ def test_every_option_but_the_callbacks_is_in_the_key():
 def test_the_target_and_the_compiler_are_in_the_key(monkeypatch):
     keys = [key_of(AVX2), key_of(replace(AVX2, l2_bytes=1)), key_of(replace(AVX2, features="+avx2"))]
     for name in "SOURCE", "VERSIONS":
-        monkeypatch.setattr(compiler, name, "other")
+        monkeypatch.setattr(store, name, "other")
         keys.append(key_of(AVX2))
     assert len(set(keys)) == len(keys)
 
@@ -87,20 +87,20 @@ def test_the_attributes_of_every_op_can_be_keyed():
 
 def test_the_source_digest_follows_names_and_contents(tmp_path):
     (tmp_path / "inner").mkdir()
-    assert compiler.Sources(str(tmp_path)).digest is None
+    assert store.Sources(str(tmp_path)).digest is None
     path, digests = tmp_path / "inner" / "a.py", []
     for text in "x = 1", "x = 2":
         path.write_text(text)
-        digests.append(compiler.Sources(str(tmp_path)).digest)
+        digests.append(store.Sources(str(tmp_path)).digest)
     path.rename(tmp_path / "inner" / "b.py")
-    digests.append(compiler.Sources(str(tmp_path)).digest)
+    digests.append(store.Sources(str(tmp_path)).digest)
     (tmp_path / "inner" / "b.pyc").touch()
-    assert len(set(digests)) == 3 and compiler.Sources(str(tmp_path)).digest == digests[-1]
+    assert len(set(digests)) == 3 and store.Sources(str(tmp_path)).digest == digests[-1]
 
 
 def test_an_edit_after_the_digest_is_noticed(tmp_path):
     (path := tmp_path / "a.py").write_text("x = 1")
-    sources = compiler.Sources(str(tmp_path))
+    sources = store.Sources(str(tmp_path))
     assert sources.are_unchanged()
     path.write_text("x = 10")
     assert not sources.are_unchanged()

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.driver.cache import compiler, entries
-from tensorweld.frontends.checks import Checks
-from tensorweld.frontends.source import GraphSource
+from tensorweld.driver import cache
+from tensorweld.driver.cache import store
+from tensorweld.formats.importing import Checks
+from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
@@ -134,7 +135,7 @@ def test_a_cache_that_cannot_be_made_is_passed_by(root):
 
 
 def test_nothing_is_kept_once_the_compiler_has_been_edited(builds, monkeypatch):
-    monkeypatch.setattr(compiler, "is_unchanged", lambda: False)
+    monkeypatch.setattr(store, "is_unchanged", lambda: False)
     assert run() == run() and len(builds) == 2
 
 
@@ -149,8 +150,8 @@ def test_a_programs_own_weights_are_not_stored(root, builds):
 def test_derived_weights_are_shared_on_disk_and_in_memory(root, builds, monkeypatch):
     layers(48), layers(96)
     gc.collect()
-    reads, read = [], entries._InFile.array.fget
-    monkeypatch.setattr(entries._InFile, "array", property(lambda weight: reads.append(1) or read(weight)))
+    reads, read = [], cache._InFile.array.fget
+    monkeypatch.setattr(cache._InFile, "array", property(lambda weight: reads.append(1) or read(weight)))
     both = layers(48), layers(96)
     assert len(builds) == len(large_files(root)) == len(reads) == len(both)
 
@@ -188,7 +189,7 @@ print(*sys.modules)
 
 
 def test_other_processes_share_the_cache_until_the_compiler_is_edited(tmp_path):
-    package = shutil.copytree(compiler.PACKAGE, tmp_path / "site" / "tensorweld")
+    package = shutil.copytree(store.PACKAGE, tmp_path / "site" / "tensorweld")
 
     def start(word):
         environment = {**os.environ, "PYTHONPATH": str(package.parent)}

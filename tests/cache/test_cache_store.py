@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorweld.driver.cache import eviction
-from tensorweld.driver.cache.eviction import BLOCK
-from tensorweld.driver.cache.store import MAGIC, Store, open_store
+from tensorweld.driver.cache import store as module
+from tensorweld.driver.cache.store import ABANDONED_SECONDS, BLOCK, MAGIC, TALLY, Store, open_store
 from tensorweld.errors import ArgumentError
 
 BOUND = 64 * BLOCK
@@ -128,8 +127,8 @@ def test_the_least_recently_used_go_first(store):
 
 
 def test_most_stores_do_not_list_the_folder(root, monkeypatch):
-    listings, listed = [], eviction._listed
-    monkeypatch.setattr(eviction, "_listed", lambda folder: listings.append(1) or listed(folder))
+    listings, listed = [], module._listed
+    monkeypatch.setattr(module, "_listed", lambda folder: listings.append(1) or listed(folder))
     for number in range(600):
         Store(root, 256 * BLOCK).write(key(number), b"code")
     assert 0 < len(listings) < 60
@@ -137,7 +136,7 @@ def test_most_stores_do_not_list_the_folder(root, monkeypatch):
 
 @pytest.mark.parametrize("tally", [None, bytes(1000)])
 def test_a_lost_or_wrong_tally_is_counted_again(store, tally):
-    path = store.root / "programs" / eviction.TALLY
+    path = store.root / "programs" / TALLY
     path.write_bytes(tally) if tally else path.unlink()
     assert store.write(key(1), b"code") and store.holds(key(0)) and path.stat().st_size == 2
 
@@ -157,7 +156,7 @@ def test_abandoned_drafts_are_removed(store):
     old, new = (store.root / "programs" / f"{key(number)}.tw-draft" for number in (1, 2))
     old.touch()
     new.touch()
-    os.utime(old, (0, time.time() - 2 * eviction.ABANDONED_SECONDS))
+    os.utime(old, (0, time.time() - 2 * ABANDONED_SECONDS))
     store.write(key(3), bytes(8 * BLOCK))
     assert new.exists() and not old.exists()
 

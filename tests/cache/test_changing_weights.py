@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.frontends.source import GraphSource
+from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import TensorType

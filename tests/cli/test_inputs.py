@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from samples import difference, identity
 
-from tensorweld.cli import files
+from tensorweld.cli import inputs as files
 from tensorweld.ir.types import DType
 
 X, Y = np.float32([5, 7, 9]), np.float32([1, 2, 3])

@@ -8,7 +8,7 @@ import pytest
 from aot.networks import save_mlp
 from samples import identity
 
-from tensorweld.driver.source import weight_files
+from tensorweld.driver.loading import weight_files
 
 onnx = pytest.importorskip("onnx")
 

@@ -3,21 +3,19 @@ import pytest
 from passes.networks import Net
 
 import tensorweld as tw
-from tensorweld.backends.cpu.backend import generate
-from tensorweld.compress.measures import Errors, weight_bytes
+from tensorweld.backends.cpu.compiler import generate
 from tensorweld.compress.quantization.weights import by_output
-from tensorweld.driver.settings import check_settings
+from tensorweld.compress.report import Errors, weight_bytes
+from tensorweld.driver.options import check_settings
 from tensorweld.errors import ArgumentError, BadIndexError, BadValueError, UnsupportedError
-from tensorweld.frontends.checks import Checks
-from tensorweld.frontends.source import GraphSource
+from tensorweld.formats.importing import Checks
+from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library import layers
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import constant, dot, matmul
-from tensorweld.library.indexing import in_range, take
-from tensorweld.target.host import host_target
-from tensorweld.target.integers import dot_steps
+from tensorweld.library.arrays import constant, dot, in_range, matmul, take
+from tensorweld.target import dot_steps, host_target
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -9,7 +9,7 @@ from passes.networks import Net
 
 import tensorweld as tw
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
-from tensorweld.frontends.source import GraphSource
+from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType

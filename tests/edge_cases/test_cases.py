@@ -13,13 +13,12 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu.backend import compile_graph, generate
-from tensorweld.backends.cpu.codegen import object_code
-from tensorweld.frontends.stablehlo import import_module, read_module
+from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.backends.cpu.llvm.objects import object_code
+from tensorweld.formats.stablehlo import import_module, read_module
 from tensorweld.runtime.backend import Options
 from tensorweld.runtime.loader import undefined_symbols
-from tensorweld.target.cpu import AVX2, NEON, SSE4, Target
-from tensorweld.target.host import can_run
+from tensorweld.target import AVX2, NEON, SSE4, Target, can_run
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.mlir"))
 RULES = re.compile(r"// rtol=(\S+) atol=(\S+) signed_zero=(true|false)")

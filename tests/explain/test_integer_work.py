@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from tensorweld.backends.cpu.backend import generate
-from tensorweld.explain import work
+from tensorweld.backends.cpu.compiler import generate
+from tensorweld.explain import timeline
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.target.host import host_target
-from tensorweld.target.integers import dot_steps
+from tensorweld.target import dot_steps, host_target
 
 
 def test_an_integer_product_counts_its_instructions() -> None:
@@ -17,4 +16,4 @@ def test_an_integer_product_counts_its_instructions() -> None:
     factors = (b.convert(x, DType.I32) for x in (b.parameter(TensorType(DType.U8, (48, 256))), weights))
     plan = generate(b.finish([b.add(ops.Dot((1,), (0,)), *factors)]), host_target()).plan
     expected = 2 * 48 * 256 * 192 * step.instructions / step.group
-    assert expected <= sum(map(work.operations, plan.fusions())) < 1.1 * expected
+    assert expected <= sum(map(timeline.operations, plan.fusions())) < 1.1 * expected

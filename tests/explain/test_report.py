@@ -15,11 +15,10 @@ from tuning.scheduled import LOOP, inputs, softmax
 import tensorweld as tw
 from tensorweld.cli.main import exit_status
 from tensorweld.errors import ArgumentError, UnsupportedError
-from tensorweld.explain import profile, roofline, wording
-from tensorweld.explain.findings import Findings
-from tensorweld.explain.memory_plot import live_bytes
-from tensorweld.explain.page import page
-from tensorweld.explain.text import summary_text
+from tensorweld.explain import profile, roofline
+from tensorweld.explain.findings import Findings, time_of
+from tensorweld.explain.page import live_bytes, page
+from tensorweld.explain.report import summary_text
 
 ONES = np.ones((64, 64), np.float32)
 BRANCH = """func.func @main(%i: tensor<i32>, %x: tensor<64x64xf32>) -> tensor<64x64xf32> {
@@ -89,7 +88,7 @@ def test_every_name_shown_can_be_pinned() -> None:
 def test_calls_in_a_loop_are_counted(trips: int) -> None:
     steps = {step.stages[-1].name: step for step in findings(LOOP, ONES, np.int32(trips)).kernels}
     condition, body = steps["%1:5"], steps["@double/%1"]
-    assert (condition.calls, condition.seconds, wording.time_of(condition)) == (trips + 1, None, "tiny")
+    assert (condition.calls, condition.seconds, time_of(condition)) == (trips + 1, None, "tiny")
     assert (body.calls, body.inside) == (trips, ("loop 1",))
     assert body.seconds is not None
 
@@ -107,7 +106,7 @@ def test_every_call_starts_from_the_arguments_given(donate: tuple[int, ...]) -> 
 
 def test_only_the_branch_taken_runs() -> None:
     sine, tanh, add = findings(BRANCH, np.int32(1), ONES).kernels
-    assert [wording.time_of(sine), tanh.calls, tanh.inside] == ["not run", 1, ("case 1 of branch 1",)]
+    assert [time_of(sine), tanh.calls, tanh.inside] == ["not run", 1, ("case 1 of branch 1",)]
     assert add.sources == (0, 1)
 
 

@@ -5,8 +5,7 @@ import math
 import pytest
 
 from tensorweld.explain import roofline
-from tensorweld.target.host import host_target
-from tensorweld.target.integers import dot_steps
+from tensorweld.target import dot_steps, host_target
 
 
 def test_the_peak_loop_counts_what_it_does() -> None:

@@ -204,7 +204,7 @@ def test_a_variable_as_a_shape_inside_a_loop_is_never_stale():
 
 @partly_compiled
 def test_a_cluster_whose_shapes_keep_changing_goes_back_to_tensorflow(monkeypatch):
-    monkeypatch.setattr("tensorweld.bridges.tensorflow.cluster.MAX_COMPILATIONS", 2)
+    monkeypatch.setattr("tensorweld.tensorflow.cluster.MAX_COMPILATIONS", 2)
     f = function(lambda x: x + 1, input_signature=[tf.TensorSpec([None])], backend="reference")
     for size, compiled in (1, True), (2, True), (1, True), (3, False):
         assert_same(f(list(range(size))), ramp(size) + 1)
@@ -312,14 +312,14 @@ def test_under_a_tape_tensorflow_runs_it_and_says_so_once():
 
 
 def test_results_and_variables_share_the_compiled_codes_memory():
-    from tensorweld.bridges.tensorflow import tensors
+    from tensorweld.tensorflow import cluster
 
     x = ramp(1000)
-    array = tensors.to_array(x)
+    array = cluster.to_array(x)
     assert array.ctypes.data == address(x)
     v, fresh = tf.Variable(x), tw.compile(function_program(x))(array)[0]
-    tensors.writer([tf.float32])([v.handle, tensors.to_tensor(fresh)])
-    assert address(tensors.reader([tf.float32])([v.handle])[0]) == fresh.ctypes.data
+    cluster.writer([tf.float32])([v.handle, cluster.to_tensor(fresh)])
+    assert address(cluster.reader([tf.float32])([v.handle])[0]) == fresh.ctypes.data
 
 
 def function_program(x):
@@ -515,14 +515,14 @@ def test_an_op_that_needs_tensorflows_kernel_is_handed_back_with_a_warning():
 
 @partly_compiled
 def test_an_op_with_no_rule_is_left_even_if_xla_has_it(monkeypatch):
-    monkeypatch.delitem(importlib.import_module("tensorweld.frontends.tensorflow.kernels").RULES, "Sin")
+    monkeypatch.delitem(importlib.import_module("tensorweld.tensorflow.rules").RULES, "Sin")
     f = quick(lambda x: tf.sin(x) + 1)
     assert_same(f(ramp(3)), tf.sin(ramp(3)) + 1)
     assert list(left(f)) == ["Sin"]
 
 
 def test_a_short_loop_with_checks_still_has_a_plain_counter():
-    from tensorweld.passes.counted import step_count
+    from tensorweld.analysis.trip_counts import step_count
     from tensorweld.passes.pipeline import optimize
 
     f = quick(

@@ -650,7 +650,7 @@ def test_as_in_plain_tensorflow(name):
 
 
 def test_every_op_that_is_compiled_has_a_case():
-    from tensorweld.frontends.tensorflow.kernels import RULES
+    from tensorweld.tensorflow.rules import RULES
 
     covered = set()
     for name, (_, good, _) in CASES.items():

@@ -13,11 +13,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from tensorweld.frontends.stablehlo import import_module
-from tensorweld.frontends.stablehlo.module import build_module
-from tensorweld.frontends.stablehlo.pretty import parse_source
-from tensorweld.frontends.stablehlo.support import check_supported
-from tensorweld.frontends.stablehlo.syntax import Argument, Dense, Operation, Signature, Source
+from tensorweld.formats.stablehlo import import_module
+from tensorweld.formats.stablehlo.importer import check_supported
+from tensorweld.formats.stablehlo.module import build_module
+from tensorweld.formats.stablehlo.pretty import parse_source
+from tensorweld.formats.stablehlo.syntax import Argument, Dense, Operation, Signature, Source
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import DType
 

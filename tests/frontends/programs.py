@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import TensorType

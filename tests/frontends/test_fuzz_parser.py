@@ -15,8 +15,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tensorweld.errors import ParseError, TensorweldError
-from tensorweld.frontends.stablehlo import parse_module
-from tensorweld.frontends.stablehlo.support import CUSTOM_CALLS, OPS
+from tensorweld.formats.stablehlo import parse_module
+from tensorweld.formats.stablehlo.importer import CUSTOM_CALLS, OPS
 from tensorweld.ir.types import DType, TensorType
 
 TOKEN = re.compile(r"\s+|[0-9]+|x(?=[0-9?a-z])|[%@#!]?[\w.]+|.")

@@ -5,7 +5,7 @@ import pytest
 from frontends.programs import f32, graph_of, main, run
 
 from tensorweld.errors import ArgumentError, ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import DType, TensorType

@@ -11,7 +11,7 @@ from frontends.exports import FUNCTIONS, X, assert_close, elementwise, exported,
 from frontends.programs import run
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
-from tensorweld.frontends.stablehlo import import_module, parse_module, read_module
+from tensorweld.formats.stablehlo import import_module, parse_module, read_module
 from tensorweld.ir.types import TensorType
 from tensorweld.reference.evaluate import evaluate
 

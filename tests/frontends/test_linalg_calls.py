@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.reference.evaluate import evaluate
 

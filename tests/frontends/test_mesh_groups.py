@@ -3,7 +3,7 @@
 import pytest
 
 import tensorweld as tw
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.formats.stablehlo import import_module, parse_module
 
 INLINE = '#stablehlo.mesh<axes = [#stablehlo.mesh_axis<name = "a", size = 2>, #stablehlo.mesh_axis<name = "b", size = 3>]>'
 

@@ -5,9 +5,9 @@ import pytest
 from frontends.programs import f32, graph_of, main, run
 
 from tensorweld.errors import LimitError, ParseError, ShapeError, UnsupportedError
-from tensorweld.frontends.limits import MAX_NESTING, MAX_RANK
-from tensorweld.frontends.source import Parameter
-from tensorweld.frontends.stablehlo import module_text, parse_module
+from tensorweld.formats.limits import MAX_NESTING, MAX_RANK
+from tensorweld.formats.source import Parameter
+from tensorweld.formats.stablehlo import module_text, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 

@@ -8,7 +8,7 @@ from frontends.exports import FUNCTIONS, X, assert_close, lowered
 from frontends.programs import graph_of, reprinted
 from jax.interpreters import mlir
 
-from tensorweld.frontends.stablehlo import parse_module
+from tensorweld.formats.stablehlo import parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph

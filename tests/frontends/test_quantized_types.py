@@ -5,10 +5,10 @@ import pytest
 from passes.checking import nodes_of
 
 import tensorweld as tw
-from tensorweld.backends.cpu.backend import generate, prepare
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.backends.cpu.compiler import generate, prepare
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
-from tensorweld.target.host import host_target
+from tensorweld.target import host_target
 
 A, B = "!quant.uniform<i8:f32, 0.5:-3>", "!quant.uniform<i8:f32, 2.5e-1:1>"
 LEVELS = np.array([[-128, -4, 0], [1, 6, 127]], np.int8)

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 from fuzz.schedule import Schedule
 
-from tensorweld.frontends.stablehlo import import_module, read_module
+from tensorweld.formats.stablehlo import import_module, read_module
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array
-from tensorweld.target.cpu import Target
+from tensorweld.target import Target
 
 
 @dataclass(frozen=True, repr=False)

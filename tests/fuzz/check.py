@@ -11,7 +11,7 @@ from fuzz.on_gpu import run_on_gpu
 from fuzz.oracle.expect import expect
 from fuzz.schedule import generate_scheduled, scratch_bytes
 
-from tensorweld.backends.cpu.backend import compile_graph
+from tensorweld.backends.cpu.compiler import compile_graph
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.reference.numbers import wide
 

@@ -5,8 +5,8 @@ import mmap
 
 import numpy as np
 
-from tensorweld.backends.cpu.codegen import object_code
-from tensorweld.backends.cpu.render import ENTRY
+from tensorweld.backends.cpu.llvm.objects import object_code
+from tensorweld.backends.cpu.llvm.render import ENTRY
 from tensorweld.runtime import abi
 from tensorweld.runtime.loader import load_object
 

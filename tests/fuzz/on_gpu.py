@@ -9,10 +9,10 @@ from gpu.fake_cuda import has_real_driver
 from gpu.running import load_graph
 from gpu.simulated import SimulatedDevice
 
-from tensorweld.plan.tuning import Tuning
+from tensorweld.backends.gpu.runtime.arrays import open_device
+from tensorweld.backends.gpu.target import A100
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.gpu.devices import open_device
-from tensorweld.target.gpu import A100
+from tensorweld.schedule.tuning import Tuning
 
 
 def uses_a_driver(backend):

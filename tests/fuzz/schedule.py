@@ -3,12 +3,12 @@
 import random
 from dataclasses import dataclass, field, replace
 
-from tensorweld.backends.cpu.backend import generate
+from tensorweld.backends.cpu.compiler import generate
 from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.passes.rewrite import rewrite
-from tensorweld.plan.tuning import Tuning
 from tensorweld.runtime.backend import Options
+from tensorweld.schedule.tuning import Tuning
 
 THREADS = 3
 

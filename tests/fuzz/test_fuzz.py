@@ -10,16 +10,16 @@ from fuzz.case import Case, load, save
 from fuzz.shrink import shrink
 from fuzz.worker import Worker
 
-from tensorweld.backends.cpu import backend
+from tensorweld.backends.cpu import compiler
+from tensorweld.codegen import formula
+from tensorweld.codegen.context import Frame
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.kernels import formula
-from tensorweld.kernels.frame import Frame
-from tensorweld.memory import slots
 from tensorweld.reference.evaluate import MEANINGS
-from tensorweld.target.host import host_target
+from tensorweld.schedule import slots
+from tensorweld.target import host_target
 
 # The worker is forked from a process in which other tests may have started threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -101,13 +101,13 @@ def _live_readers_ignored(monkeypatch):
 
 
 def _too_little_scratch(monkeypatch):
-    assign = backend.assign_memory
+    assign = compiler.assign_memory
 
     def halved(plan):
         layout = assign(plan)
         return replace(layout, arena_bytes=layout.arena_bytes // 128 * 64)
 
-    monkeypatch.setattr(backend, "assign_memory", halved)
+    monkeypatch.setattr(compiler, "assign_memory", halved)
 
 
 @pytest.mark.parametrize("plant", [_unsafe_in_place, _live_readers_ignored, _too_little_scratch])

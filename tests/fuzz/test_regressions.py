@@ -5,12 +5,11 @@ import pytest
 from fuzz.case import Case
 from fuzz.worker import Worker
 
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.target.cpu import AVX2
-from tensorweld.target.host import can_run, host_target
+from tensorweld.target import AVX2, can_run, host_target
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 

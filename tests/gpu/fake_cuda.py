@@ -333,7 +333,7 @@ def install():
 
     driver.kept = library, find
     c_void_p.in_dll(library, "find").value = ctypes.cast(find, c_void_p).value
-    from tensorweld.runtime.gpu.cuda import CudaDevice
+    from tensorweld.backends.gpu.runtime.cuda import CudaDevice
 
     CudaDevice.build = lambda self, source: source.encode() + b"\0"
     return driver

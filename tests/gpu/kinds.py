@@ -15,10 +15,10 @@ import numpy as np
 from gpu.running import load_graph, make_grid, run_grid
 
 import tensorweld as tw
+from tensorweld.backends.gpu.runtime.arrays import open_device
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.gpu.devices import open_device
 
 _RANDOM = np.random.default_rng(0)
 

@@ -8,18 +8,18 @@ import pytest
 from gpu import fake_cuda
 
 from tensorweld.backends.gpu.compiler import compile_graph
+from tensorweld.backends.gpu.kernels.context import Grid
 from tensorweld.backends.gpu.render import render
+from tensorweld.backends.gpu.runtime.arrays import open_device
+from tensorweld.backends.gpu.runtime.device import Device
+from tensorweld.backends.gpu.runtime.program import LoadedProgram
+from tensorweld.backends.gpu.runtime.script import Function, Launch, Script
+from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.errors import DeviceError
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.kernels.gpu.grid import Grid
-from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.passes.status import final_check
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.gpu.device import Device
-from tensorweld.runtime.gpu.devices import open_device
-from tensorweld.runtime.gpu.program import LoadedProgram
-from tensorweld.runtime.gpu.script import Function, Launch, Script
+from tensorweld.schedule.buffer import Buffer, Space
 
 
 def device_for(backend: str) -> Device:

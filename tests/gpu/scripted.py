@@ -5,10 +5,10 @@ import functools
 import numpy as np
 from gpu.running import build, function_of, make_grid
 
+from tensorweld.backends.gpu.runtime.program import LoadedProgram
+from tensorweld.backends.gpu.runtime.script import Launch, Script
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.memory.buffer import Buffer, Space
-from tensorweld.runtime.gpu.program import LoadedProgram
-from tensorweld.runtime.gpu.script import Launch, Script
+from tensorweld.schedule.buffer import Buffer, Space
 
 SIZE = 8
 VECTOR = TensorType(DType.I32, (SIZE,))

@@ -6,7 +6,7 @@ import ctypes
 import numpy as np
 from gpu import cuda_on_cpu
 
-from tensorweld.runtime.gpu.device import Device
+from tensorweld.backends.gpu.runtime.device import Device
 
 
 class SimulatedDevice(Device):

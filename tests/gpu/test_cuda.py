@@ -12,10 +12,10 @@ from gpu.scripted import OUT, RAMP, SPARE, X, Y, add, load
 from numpy.testing import assert_array_equal
 
 import tensorweld as tw
+from tensorweld.backends.gpu.runtime import arrays, cuda
+from tensorweld.backends.gpu.runtime.script import Copy, Repeat
 from tensorweld.errors import ArgumentError, DeviceError, LimitError
 from tensorweld.ir.types import TensorType
-from tensorweld.runtime.gpu import cuda, dlpack
-from tensorweld.runtime.gpu.script import Copy, Repeat
 
 THEIR_STREAM = 77
 
@@ -45,11 +45,11 @@ class Foreign:
         )
 
     def __dlpack_device__(self):
-        return dlpack.CUDA, 0
+        return arrays.CUDA, 0
 
     def __dlpack__(self, stream):
         self.driver.pending[stream].append(lambda: self.driver.finish(THEIR_STREAM))
-        return dlpack.lend(self, self.address, TensorType.of(self.array), 0)
+        return arrays.lend(self, self.address, TensorType.of(self.array), 0)
 
 
 def test_a_run_is_replayed_as_a_graph_once_its_addresses_recur(driver):
@@ -94,7 +94,7 @@ def test_a_borrowed_array_is_read_after_its_owners_later_writes(driver):
 
 def test_a_result_is_lent_in_stream_order_and_outlives_its_array(driver):
     program = load(device_for("cuda"), add(X, Y, OUT))
-    borrowed = dlpack.borrow(program(tw.to_device(RAMP), RAMP)[0], THEIR_STREAM)
+    borrowed = arrays.borrow(program(tw.to_device(RAMP), RAMP)[0], THEIR_STREAM)
     seen, address = np.zeros_like(RAMP), borrowed.address
     driver.pending[THEIR_STREAM].append(lambda: ctypes.memmove(seen.ctypes.data, address, 32))
     driver.finish(THEIR_STREAM)
@@ -113,13 +113,13 @@ def test_a_result_is_lent_in_stream_order_and_outlives_its_array(driver):
 def test_capsules_mean_to_torch_what_they_mean_to_us(dtype):
     torch = pytest.importorskip("torch")
     array = np.arange(6).reshape(2, 3).astype(dtype)
-    capsule = dlpack.lend(array, array.ctypes.data, TensorType.of(array), 0)
-    dlpack._Tensor.from_address(dlpack._pointer(capsule, b"dltensor")).device_type = 1
+    capsule = arrays.lend(array, array.ctypes.data, TensorType.of(array), 0)
+    arrays._Tensor.from_address(arrays._pointer(capsule, b"dltensor")).device_type = 1
     tensor = torch.from_dlpack(capsule)
     assert (str(tensor.dtype), tensor.tolist()) == (f"torch.{array.dtype.name}", array.tolist())
-    assert dlpack.borrow(tensor, None)[1:] == (array.ctypes.data, TensorType.of(array))
+    assert arrays.borrow(tensor, None)[1:] == (array.ctypes.data, TensorType.of(array))
     with pytest.raises(ArgumentError, match="dense and row-major"):
-        dlpack.borrow(tensor.T, None)
+        arrays.borrow(tensor.T, None)
 
 
 def test_more_than_48_kib_of_shared_memory_is_asked_for(driver):

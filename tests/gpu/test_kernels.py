@@ -14,10 +14,10 @@ from gpu.simulated import SimulatedDevice
 
 import tensorweld as tw
 from tensorweld.backends.gpu.compiler import compile_graph
+from tensorweld.backends.gpu.runtime.script import Launch, Repeat, While
+from tensorweld.backends.gpu.target import A100
 from tensorweld.errors import UnsupportedError
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.gpu.script import Launch, Repeat, While
-from tensorweld.target.gpu import A100
 
 each_kind = pytest.mark.parametrize("name", KINDS)
 
@@ -84,7 +84,7 @@ def test_a_long_serial_loop_pauses_and_goes_on(size, steps, is_counted, monkeypa
     def rolled(x, stop):
         return tw.fori_loop(0, steps if is_counted else stop, lambda i, y: np.roll(y, 1) + np.int32(i), x) + 0
 
-    monkeypatch.setattr("tensorweld.backends.gpu.steps._LONGEST_CYCLES", 20000)
+    monkeypatch.setattr("tensorweld.backends.gpu.compiler._LONGEST_CYCLES", 20000)
     inputs = ints(size, dtype=np.int32), np.array(steps)
     code, program = load_graph(graph_of(rolled, *inputs), SimulatedDevice(A100))
     np.testing.assert_array_equal(program(*inputs)[0], np.roll(inputs[0], steps) + sum(range(steps)))

@@ -88,7 +88,7 @@ def test_the_cache_spares_the_compiler(backend, tmp_path, monkeypatch):
 
 
 def test_explain_times_each_kernel(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorweld.explain.gpu_peaks._STEPS", 4)
+    monkeypatch.setattr("tensorweld.explain.gpu._STEPS", 4)
     function = tw.jit(lambda x: tw.fori_loop(0, 20, lambda i, y: np.tanh(y), x), backend=backend)
     report = function.explain(np.ones((300, 400), np.float32))
     (step,) = (

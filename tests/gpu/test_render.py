@@ -10,20 +10,20 @@ import pytest
 from gpu.running import make_grid, run_grid
 from kernel_code.lanewise import differences
 
-from tensorweld.backends.cpu import codegen
-from tensorweld.backends.cpu import render as cpu_render
+from tensorweld.backends.cpu.llvm import objects
+from tensorweld.backends.cpu.llvm import render as cpu_render
 from tensorweld.backends.gpu.render import render
+from tensorweld.backends.gpu.target import A100
+from tensorweld.codegen import statements as s
+from tensorweld.codegen.builder import LoopBuilder, rarely
+from tensorweld.codegen.elements import compute
+from tensorweld.codegen.expr import Expr, Prim, apply, constant, from_bits, lookup, select, shuffle
 from tensorweld.errors import InternalError
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Kind, TensorType
-from tensorweld.kernels.elements import compute
-from tensorweld.kernels.loops import statements as s
-from tensorweld.kernels.loops.builder import LoopBuilder, rarely
-from tensorweld.kernels.loops.expr import Expr, Prim, apply, constant, from_bits, lookup, select, shuffle
-from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.runtime.loader import load_object
-from tensorweld.target.gpu import A100
-from tensorweld.target.host import host_target
+from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.target import host_target
 
 F32, F64, I32, U32, U64 = DType.F32, DType.F64, DType.I32, DType.U32, DType.U64
 INTEGERS = [dtype for dtype in DType if dtype.is_integer]
@@ -93,7 +93,7 @@ def check_against_cpu(device, dtypes, formulas, **changes):
         write(b, index, Buffer(Space.INPUT, 0, 0), Buffer(Space.OUTPUT, 0, 0), thread)
     wanted = np.empty((len(names), count), np.uint64)
     pairs = np.ascontiguousarray(pairs)
-    code = load_object(codegen.object_code(cpu_render.render(b.body, host), host))
+    code = load_object(objects.object_code(cpu_render.render(b.body, host), host))
     entry = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)(code.address(cpu_render.ENTRY))
     entry(*(ctypes.byref(ctypes.c_void_p(x.ctypes.data)) for x in (pairs, wanted)), 0, 0, 0)
 

@@ -9,11 +9,11 @@ import pytest
 from gpu.scripted import FLAG, FUNCTIONS, OUT, RAMP, SECOND, SPARE, VECTOR, X, Y, add, less, load
 from numpy.testing import assert_array_equal
 
+from tensorweld.backends.gpu.runtime.script import Case, Copy, Repeat, Script, While, from_json, to_json
 from tensorweld.errors import ArgumentError, BadIndexError
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.memory.buffer import Buffer, Space
-from tensorweld.runtime.gpu.script import Case, Copy, Repeat, Script, While, from_json, to_json
+from tensorweld.schedule.buffer import Buffer, Space
 
 WEIGHT = Buffer(Space.WEIGHT, 0, VECTOR.nbytes)
 

@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorweld as tw
 from tensorweld.backends.gpu.compiler import compile_graph
-from tensorweld.passes.lower.gpu.strips import compute_in_strips
+from tensorweld.backends.gpu.lowering.strips import compute_in_strips
+from tensorweld.backends.gpu.target import A100
 from tensorweld.passes.pipeline import optimize
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.target.gpu import A100
 
 TINY = {"cache_bytes": 4096, "shared_bytes": 2048}
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorweld.backends.cpu import codegen
-from tensorweld.backends.cpu.render import ENTRY, render
+from tensorweld.backends.cpu.llvm import objects
+from tensorweld.backends.cpu.llvm.render import ENTRY, render
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.elements import compute
+from tensorweld.codegen.expr import INDEX
+from tensorweld.codegen.storage import from_memory, memory_dtype, scalar, to_memory
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.kernels.elements import compute, from_memory, memory_dtype, scalar, to_memory
-from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import INDEX
-from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.runtime.loader import load_object
-from tensorweld.target.cpu import AVX2, AVX512, NEON, SSE4, Target
-from tensorweld.target.host import can_run
+from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.target import AVX2, AVX512, NEON, SSE4, Target, can_run
 
 TARGETS = {"avx512": AVX512, "avx2": AVX2, "sse4": SSE4, "neon": NEON}
 RUNNABLE = {name: target for name, target in TARGETS.items() if can_run(target)}
@@ -46,10 +46,10 @@ class Lanewise:
         self.llvm = render(b.body, target)
 
     def object_code(self) -> bytes:
-        return codegen.object_code(self.llvm, self._target)
+        return objects.object_code(self.llvm, self._target)
 
     def assembly(self) -> str:
-        return codegen.assembly(self.llvm, self._target)
+        return objects.assembly(self.llvm, self._target)
 
     def __call__(self, *arrays: Array) -> list[Array]:
         self._code = self._code or load_object(self.object_code())

@@ -14,7 +14,7 @@ from tensorweld.ir.types import Array, DType
 from tensorweld.reference import elementwise as reference
 from tensorweld.reference.numbers import total_order
 from tensorweld.runtime.loader import undefined_symbols
-from tensorweld.target.cpu import Target
+from tensorweld.target import Target
 
 DTYPES = [dtype for dtype in DType if not dtype.is_complex]
 NARROW_FLOATS = [dtype for dtype in DTYPES if dtype.is_narrow_float]

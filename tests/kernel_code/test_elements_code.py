@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 from kernel_code.lanewise import Lanewise, function_loop
 
-from tensorweld.backends.cpu import codegen
-from tensorweld.backends.cpu.render import render
+from tensorweld.backends.cpu.llvm import objects
+from tensorweld.backends.cpu.llvm.render import render
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.elements import compute
+from tensorweld.codegen.expr import Expr
+from tensorweld.codegen.storage import scalar
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
-from tensorweld.kernels.elements import compute, scalar
-from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import Expr
-from tensorweld.memory.buffer import Buffer, Space
-from tensorweld.target.cpu import AVX2, AVX512, Target
+from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.target import AVX2, AVX512, Target
 
 
 def vector_work(assembly: str) -> list[str]:
@@ -39,7 +40,7 @@ def test_two_shifts_become_a_rotate() -> None:
     left, right = (scalar(np.array(count, np.uint32)) for count in (13, 19))
     rotated = apply(Fn.OR, apply(Fn.SHIFT_LEFT, x, left), apply(Fn.SHIFT_RIGHT, x, right))
     b.store(Buffer(Space.OUTPUT, 0, 64), 0, rotated)
-    assert vector_work(codegen.assembly(render(b.body, AVX512), AVX512)) == ["vprold"]
+    assert vector_work(objects.assembly(render(b.body, AVX512), AVX512)) == ["vprold"]
 
 
 @pytest.mark.parametrize("target", [AVX512, AVX2], ids=["avx512", "avx2"])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from passes.checking import nodes_of
 
-from tensorweld.backends.cpu.backend import compile_graph, generate, prepare
-from tensorweld.backends.cpu.codegen import assembly
+from tensorweld.backends.cpu.compiler import compile_graph, generate, prepare
+from tensorweld.backends.cpu.llvm.objects import assembly
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
@@ -17,8 +17,7 @@ from tensorweld.library.arrays import constant, matmul
 from tensorweld.library.tensor import Tensor
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
-from tensorweld.target.cpu import AVX2, AVX512, CORTEX_M4, NEON, SSE4, WASM
-from tensorweld.target.host import can_run, host_target
+from tensorweld.target import AVX2, AVX512, CORTEX_M4, NEON, SSE4, WASM, can_run, host_target
 
 VNNI = replace(AVX512, features=AVX512.features + ",+avx512vnni")
 AVX_VNNI = replace(AVX2, features=AVX2.features + ",+avxvnni")

@@ -5,16 +5,15 @@ import re
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu.codegen import assembly, object_code
-from tensorweld.backends.cpu.render import ENTRY, render
+from tensorweld.backends.cpu.llvm.objects import assembly, object_code
+from tensorweld.backends.cpu.llvm.render import ENTRY, render
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.expr import constant, vector
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import constant, vector
-from tensorweld.memory.buffer import Buffer, Space
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
-from tensorweld.target.cpu import AVX2, AVX512, SSE4
-from tensorweld.target.host import host_target
+from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.target import AVX2, AVX512, SSE4, host_target
 
 
 def compiled(b, source, result, target):

@@ -12,7 +12,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.runtime.loader import undefined_symbols
-from tensorweld.target.cpu import Target
+from tensorweld.target import Target
 
 each_dtype = pytest.mark.parametrize("dtype", [DType.F32, DType.F64], ids=str)
 each_function = pytest.mark.parametrize("fn", TRUTH, ids=repr)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu.backend import generate
-from tensorweld.backends.cpu.codegen import assembly
+from tensorweld.backends.cpu.compiler import generate
+from tensorweld.backends.cpu.llvm.objects import assembly
+from tensorweld.backends.cpu.lowering.panels import register_tile
 from tensorweld.ir.types import DType
-from tensorweld.passes.lower.tiles import register_tile
-from tensorweld.target.cpu import AVX2, AVX512, NEON
+from tensorweld.target import AVX2, AVX512, NEON
 
 
 def multiply_adds(code):

@@ -6,19 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu.backend import compile_graph
+from tensorweld.backends.cpu import lowering
+from tensorweld.backends.cpu.compiler import compile_graph
+from tensorweld.backends.cpu.lowering import lower
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import Array, DType, Shape, TensorType
-from tensorweld.passes.lower import long_rows
-from tensorweld.passes.lower.graph import lower
 from tensorweld.passes.pipeline import optimize, tidy
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
-from tensorweld.target.cpu import AVX2, AVX512, NEON, SSE4, Target
-from tensorweld.target.host import can_run, host_target
+from tensorweld.target import AVX2, AVX512, NEON, SSE4, Target, can_run, host_target
 
 Comparator = Callable[..., Value]
 
@@ -259,7 +258,7 @@ class TestSmallParts:
 
     @pytest.fixture(autouse=True)
     def _small_parts(self, monkeypatch: pytest.MonkeyPatch) -> None:
-        monkeypatch.setattr(long_rows, "_PART_BYTES", 1000)
+        monkeypatch.setattr(lowering, "_PART_BYTES", 1000)
 
     @on_each_target
     def test_ties_across_parts(self, target: Target) -> None:

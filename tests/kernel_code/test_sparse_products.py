@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from passes.checking import nodes_of
 
-from tensorweld.backends.cpu.backend import compile_graph, generate, prepare
+from tensorweld.backends.cpu.compiler import compile_graph, generate, prepare
+from tensorweld.backends.cpu.lowering import sparse, sparse_tables
+from tensorweld.backends.cpu.lowering.sparse_tables import Format
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn
@@ -14,13 +16,10 @@ from tensorweld.ir.types import DType, TensorType
 from tensorweld.library import layers
 from tensorweld.library.arrays import constant, matmul
 from tensorweld.library.tensor import Tensor
-from tensorweld.passes.lower.sparse import costs, products
-from tensorweld.passes.lower.sparse.tables import Format
-from tensorweld.plan.tuning import Tuning
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
-from tensorweld.target.cpu import AVX2, AVX512, CORTEX_M4, NEON, SSE4
-from tensorweld.target.host import can_run, host_target
+from tensorweld.schedule.tuning import Tuning
+from tensorweld.target import AVX2, AVX512, CORTEX_M4, NEON, SSE4, can_run, host_target
 
 F32, F64, I32, I8, U8 = DType.F32, DType.F64, DType.I32, DType.I8, DType.U8
 VECTOR_TARGETS = [target for target in (SSE4, AVX2, AVX512, NEON) if can_run(target)]
@@ -81,7 +80,7 @@ def test_a_zero_weight_still_makes_nan_of_an_infinity(always_sparse, target):
 
 @pytest.fixture
 def always_sparse(monkeypatch):
-    monkeypatch.setattr(products, "_WORTHWHILE", 1e9)
+    monkeypatch.setattr(sparse, "_WORTHWHILE", 1e9)
 
 
 def float_layers(p):
@@ -147,7 +146,7 @@ def test_products_are_right(name, target, always_sparse):
     ids=str,
 )
 def test_formats_are_right_in_small_tiles(form, monkeypatch, always_sparse):
-    monkeypatch.setattr(costs, "best_format", lambda problem, densities: form)
+    monkeypatch.setattr(sparse_tables, "best_format", lambda problem, densities: form)
     p = Layers()
     uneven = p.pruned(330, 77)
     uneven[:, 5], uneven[:, 20:60] = 1, 0
@@ -233,7 +232,7 @@ def test_weights_from_outside_a_loop_are_noticed():
 
 
 def test_dense_weights_are_only_sampled(monkeypatch):
-    monkeypatch.setattr("tensorweld.passes.lower.sparse.weights.evaluate_node", None)
+    monkeypatch.setattr("tensorweld.backends.cpu.lowering.sparse.evaluate_node", None)
     assert not sparse_nodes(layer(density=1, most=100))
     assert not sparse_nodes(layer(dtype=I32, density=1, most=100))
 

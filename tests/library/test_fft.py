@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from library.running import build, normal, run
 
-from tensorweld.backends.cpu.declaration import CPU
+from tensorweld.backends.cpu import CPU
 from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.library.fourier.fft import fft
+from tensorweld.library.fft import fft
 from tensorweld.runtime.backend import Options
 
 NUMPY = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "IRFFT": np.fft.irfftn}

@@ -6,7 +6,7 @@ from library.running import build, run
 
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
-from tensorweld.library import attention, layers, pooling, quantization, resize, sampling
+from tensorweld.library import layers, pooling, quantization, resampling
 from tensorweld.library.tensor import Tensor
 
 
@@ -36,7 +36,7 @@ def test_an_average_does_not_count_what_overhangs_the_padding():
 
 def test_a_query_that_may_attend_to_nothing_gets_zeros():
     scores, mask = np.float32([[1, np.nan], [np.inf, 2]]), np.array([[True, False], [False, False]])
-    got = run(on_tensors(lambda x, mask: attention.probabilities(attention.masked(x, mask))), scores, mask)
+    got = run(on_tensors(lambda x, mask: layers.probabilities(layers.masked(x, mask))), scores, mask)
     assert got.tolist() == [[1, 0], [0, 0]]
 
 
@@ -45,14 +45,14 @@ def test_a_query_that_may_attend_to_nothing_gets_zeros():
 )
 def test_even_repeats_and_steps_are_views(positions, gathers):
     x = np.arange(6.0).reshape(2, 3)
-    function = on_tensors(lambda x: resize.nearest(x, 1, np.array(positions)))
+    function = on_tensors(lambda x: resampling.nearest(x, 1, np.array(positions)))
     np.testing.assert_array_equal(run(function, x), x[:, positions])
     assert any(isinstance(node.op, ops.Gather) for node in build(function, x).nodes) == gathers
 
 
 def test_a_sample_outside_the_image_does_not_meet_its_edge():
     x, grid = np.float32([[[np.inf, 1, np.nan]]]), np.float32([[[-3], [3], [1e30], [-np.inf]]])
-    got = run(on_tensors(lambda x, grid: sampling.grid_sample(x, grid, "linear", "zeros", False)), x, grid)
+    got = run(on_tensors(lambda x, grid: resampling.grid_sample(x, grid, "linear", "zeros", False)), x, grid)
     assert got.ravel().tolist() == [0, 0, 0, 0]
 
 

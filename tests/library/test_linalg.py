@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from tensorweld.backends.cpu.backend import compile_graph
+from tensorweld.backends.cpu.compiler import compile_graph
 from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.library import linalg
-from tensorweld.library.linalg.loops import UNBLOCKED
+from tensorweld.library.loops import UNBLOCKED
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
 

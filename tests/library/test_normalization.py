@@ -5,7 +5,7 @@ import pytest
 from library.running import build, normal, run
 
 from tensorweld.errors import ShapeError
-from tensorweld.library.normalization import batch_norm_grad, batch_norm_inference, batch_norm_training
+from tensorweld.library.layers import batch_norm_grad, batch_norm_inference, batch_norm_training
 
 EPSILON = 0.01
 X, SCALE, OFFSET = normal((4, 3, 5), float), normal((3,), float, 1), normal((3,), float, 2)

@@ -7,7 +7,7 @@ from library.running import build, run
 from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
 from tensorweld.ir.types import TensorType
-from tensorweld.library import windows
+from tensorweld.library import pooling
 from tensorweld.library.tensor import Tensor
 
 # The shape, then the window, strides, low padding and high padding.
@@ -33,7 +33,7 @@ def function(geometry):
         pair = [TensorType(x.dtype)] * 2
         select = b.region(pair, lambda inner, p, q: [(Tensor(inner, p) >= Tensor(inner, q)).value])
         scatter = b.region(pair, lambda inner, p, q: [(2 * Tensor(inner, p) + Tensor(inner, q)).value])
-        return windows.select_and_scatter(b, x, source, b.full(1, x.dtype), select, scatter, *geometry)
+        return pooling.select_and_scatter(b, x, source, b.full(1, x.dtype), select, scatter, *geometry)
 
     return build_op
 
@@ -58,10 +58,10 @@ def literally(x, source, window, strides, low, _):
     return result
 
 
-@pytest.mark.parametrize("most_unrolled", [0, windows.MOST_UNROLLED])
+@pytest.mark.parametrize("most_unrolled", [0, pooling.MOST_UNROLLED])
 @pytest.mark.parametrize(("shape", "geometry"), CASES, ids=str)
 def test_agrees_with_the_specification(shape, geometry, most_unrolled, monkeypatch):
-    monkeypatch.setattr(windows, "MOST_UNROLLED", most_unrolled)
+    monkeypatch.setattr(pooling, "MOST_UNROLLED", most_unrolled)
     x, source = operands(shape, geometry)
     np.testing.assert_array_equal(run(function(geometry), x, source), literally(x, source, *geometry))
 

@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 
-from tensorweld.backends.cpu.backend import compile_graph, generate
-from tensorweld.frontends.stablehlo import import_module, parse_module
-from tensorweld.memory.actions import Branch, Loop
+from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.runtime.backend import Options
-from tensorweld.target.host import host_target
+from tensorweld.schedule.actions import Branch, Loop
+from tensorweld.target import host_target
 
 
 def arrays(*shapes):

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from memory.layouts import arrays, assert_matches_jax, generated, graph_of
 
-from tensorweld.memory.actions import Branch, Loop, Move
+from tensorweld.schedule.actions import Branch, Loop, Move
 
 
 def waves(old, new, count):

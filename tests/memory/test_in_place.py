@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 from memory.layouts import all_actions, arrays, assert_matches_jax, generated, graph_of
 
-from tensorweld.memory.actions import Loop, Move, Run
+from tensorweld.schedule.actions import Loop, Move, Run
 
 ROWS = 200
 

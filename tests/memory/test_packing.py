@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import pytest
 from memory.layouts import arrays, assert_matches_jax, generated, graph_of
 
-from tensorweld.memory import packing
-from tensorweld.memory.actions import Slot
-from tensorweld.memory.packing import height, pack
+from tensorweld.schedule import arena
+from tensorweld.schedule.actions import Slot
+from tensorweld.schedule.arena import height, pack
 
 
 def slot(nbytes, first, last):
@@ -28,7 +28,7 @@ def random_slots(seed):
 @pytest.mark.parametrize("largest", [20, 2048])
 @pytest.mark.parametrize("seed", range(5))
 def test_live_slots_never_overlap(seed, largest, monkeypatch):
-    monkeypatch.setattr(packing, "_LARGEST", largest)
+    monkeypatch.setattr(arena, "_LARGEST", largest)
     slots = random_slots(seed)
     offsets = pack(slots)
     for x, y in itertools.combinations(slots, 2):

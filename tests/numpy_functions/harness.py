@@ -11,13 +11,13 @@ import scipy.special
 
 import tensorweld as tw
 from tensorweld.errors import Location
-from tensorweld.frontends.checks import Checks
-from tensorweld.frontends.numpy.context import Weak, tracing
-from tensorweld.frontends.numpy.functions import lookup, refusal
+from tensorweld.formats.importing import Checks
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import TensorType
 from tensorweld.library.tensor import Tensor
+from tensorweld.numpy.context import Weak, tracing
+from tensorweld.numpy.functions import lookup, refusal
 from tensorweld.reference.evaluate import evaluate
 
 MODULES = {"np": np, "sp": scipy.special}

@@ -9,9 +9,9 @@ from numpy_functions.harness import Case, check_all, run_directly, traced
 from numpy_functions.operands import case
 
 import tensorweld as tw
-from tensorweld.frontends.numpy.functions import resolve
-from tensorweld.frontends.numpy.functions.registry import TABLE
 from tensorweld.ir import ops
+from tensorweld.numpy.functions import resolve
+from tensorweld.numpy.functions.operands import TABLE
 
 
 @pytest.mark.parametrize("name", GROUPS)

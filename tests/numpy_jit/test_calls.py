@@ -15,7 +15,7 @@ from numpy import zeros
 from numpy_jit.twins import assert_same, check, counting_traces, floats
 
 import tensorweld as tw
-from tensorweld.frontends.numpy import trace
+from tensorweld.numpy import trace
 
 Pair = namedtuple("Pair", "first second")
 SETTINGS = types.SimpleNamespace(tables={"a": np.arange(4.0)})

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import tensorweld as tw
-from tensorweld.numpy_jit import decorator
+from tensorweld.numpy import decorator
 
 
 def floats(*shape, dtype=np.float64, seed=0):

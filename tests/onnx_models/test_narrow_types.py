@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu.backend import generate
-from tensorweld.frontends.onnx import onnx_source
-from tensorweld.frontends.onnx.dtypes import CODES
-from tensorweld.frontends.onnx.layers.packed import FORMATS
+from tensorweld.backends.cpu.compiler import generate
+from tensorweld.formats.onnx import onnx_source
+from tensorweld.formats.onnx.dtypes import CODES
+from tensorweld.formats.onnx.layers.packed import FORMATS
 from tensorweld.ir.types import DType
-from tensorweld.target.host import host_target
+from tensorweld.target import host_target
 
 onnx = pytest.importorskip("onnx")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from reference.values import assert_same_bits, edge_values
 
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops, patterns
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import Array

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from passes.checking import checked, nodes_of
 
-from tensorweld.backends.cpu.backend import compile_graph, generate
+from tensorweld.backends.cpu.compiler import compile_graph, generate
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn
@@ -17,7 +17,7 @@ from tensorweld.library.tensor import Tensor
 from tensorweld.passes.pipeline import optimize
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
-from tensorweld.target.host import host_target
+from tensorweld.target import host_target
 
 I8, U8, I16, I32, F32 = DType.I8, DType.U8, DType.I16, DType.I32, DType.F32
 

@@ -14,7 +14,7 @@ from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import DType, Shape, TensorType
-from tensorweld.passes.merge.graph import merge_parallel
+from tensorweld.passes.merge import merge_parallel
 from tensorweld.passes.pipeline import optimize
 from tensorweld.passes.simplify import simplify
 from tensorweld.reference.evaluate import evaluate

@@ -8,15 +8,14 @@ import pytest
 from passes.checking import checked
 from passes.test_merge import repeated
 
-from tensorweld.backends.cpu.backend import compile_graph
+from tensorweld.backends.cpu.compiler import compile_graph
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.passes.merge import choosing
+from tensorweld.passes.merge import choosing, merge_parallel
 from tensorweld.passes.merge.batching import Side
-from tensorweld.passes.merge.graph import merge_parallel
 from tensorweld.passes.pipeline import optimize
 from tensorweld.passes.simplify import simplify
 from tensorweld.reference.evaluate import evaluate

@@ -9,8 +9,8 @@ import pytest
 from passes.checking import checked, nodes_of
 from passes.networks import Net
 
-from tensorweld.backends.cpu import parts
-from tensorweld.backends.cpu.backend import build_image, compile_graph, generate, prepare
+from tensorweld.backends.cpu.compiler import build_image, compile_graph, generate, prepare
+from tensorweld.backends.cpu.llvm import objects
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays, layers
@@ -19,8 +19,7 @@ from tensorweld.passes.pipeline import optimize
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
 from tensorweld.runtime.weights import resident
-from tensorweld.target.cpu import AVX2, SSE4
-from tensorweld.target.host import host_target
+from tensorweld.target import AVX2, SSE4, host_target
 
 
 def error(graph, x, target=None, **options):
@@ -162,7 +161,7 @@ def test_a_long_chain_of_large_constants_folds():
 
 @pytest.mark.skipif(host_target().architecture != "x86_64", reason="only x86-64 code is compiled in parts")
 def test_a_large_program_is_compiled_in_parts_that_give_the_same_bits(monkeypatch):
-    monkeypatch.setattr(parts, "_PART_CHARACTERS", 10_000)
+    monkeypatch.setattr(objects, "_PART_CHARACTERS", 10_000)
     net = Net((1, 3, 40, 40))
     x = net.input
     for channels in 16, 24, 32, 20:

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu.backend import compile_graph, generate
+from tensorweld.backends.cpu.compiler import compile_graph, generate
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
+from tensorweld.library.arrays import gather
 from tensorweld.library.einsum import einsum
-from tensorweld.library.indexing import gather
 from tensorweld.library.tensor import Tensor, iota
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
-from tensorweld.target.cpu import AVX2
+from tensorweld.target import AVX2
 
 SHAPE = 100, 90, 3, 3
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu.backend import compile_graph, generate
-from tensorweld.backends.cpu.codegen import assembly, object_code
-from tensorweld.frontends.stablehlo import import_module, parse_module
-from tensorweld.kernels.loops.statements import Launch
-from tensorweld.plan.nest import Pattern
+from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.backends.cpu.llvm.objects import assembly, object_code
+from tensorweld.codegen.statements import Launch
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
 from tensorweld.runtime.loader import undefined_symbols
-from tensorweld.target.cpu import AVX2, AVX512, NEON, SSE4
+from tensorweld.schedule.nest import Pattern
+from tensorweld.target import AVX2, AVX512, NEON, SSE4
 
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax

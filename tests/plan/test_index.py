@@ -6,8 +6,8 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorweld.plan.bounds import Span, swept
-from tensorweld.plan.index import Index, Var, flatten, unflatten
+from tensorweld.schedule.bounds import Span, swept
+from tensorweld.schedule.index import Index, Var, flatten, unflatten
 
 VARIABLES = Var(0, 5), Var(0, 3), Var(-2, 2)
 LEAVES = st.integers(0, 2).map(lambda k: ("variable", k))

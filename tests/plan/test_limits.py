@@ -5,9 +5,9 @@ import numpy as np
 from jax import lax
 from memory.layouts import assert_matches_jax, compiled, generated, graph_of
 
-from tensorweld.kernels import program
-from tensorweld.memory.actions import Loop
-from tensorweld.target.host import host_target
+from tensorweld.backends.cpu.kernels import program
+from tensorweld.schedule.actions import Loop
+from tensorweld.target import host_target
 
 
 def test_a_long_chain_of_indices_compiles():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.backends.cpu.backend import generate
-from tensorweld.target.host import host_target
+from tensorweld.backends.cpu.compiler import generate
+from tensorweld.target import host_target
 
 COUNT = 70
 JOINS = {

@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from tensorweld.backends.cpu.backend import compile_graph, generate
+from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.codegen.statements import Launch
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.kernels.loops.statements import Launch
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import matmul
 from tensorweld.library.tensor import Tensor
-from tensorweld.plan.nest import Signature
-from tensorweld.plan.printer import print_plan
-from tensorweld.plan.tiling import Tiler
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.backend import Options
-from tensorweld.target.cpu import AVX2
+from tensorweld.schedule.nest import Signature
+from tensorweld.schedule.printer import print_plan
+from tensorweld.schedule.tiling import Tiler
+from tensorweld.target import AVX2
 
 ROWS, WIDTH = 96, 32
 

@@ -7,7 +7,7 @@ import pytest
 from pruning.pruning_nets import Net, data, error, from_jax, matrices, mlp, run, share_of_zeros
 
 import tensorweld as tw
-from tensorweld.compress.pruning import algebra
+from tensorweld.compress.pruning import refit
 from tensorweld.compress.pruning.refit import Zeros, refitted
 
 BATCHES, (TEST,) = data(8, 64, 48), data(1, 64, 48, seed=2)
@@ -56,7 +56,7 @@ def test_the_remaining_weights_are_their_damped_least_squares_values():
         net.normal(150, 7),
     )
     fitted = refitted(weights, x, np.full((2000, 7), 3.0), Zeros(0.6))
-    covariance = algebra.damped_covariance(x - x.mean(0)).astype(float)
+    covariance = refit.damped_covariance(x - x.mean(0)).astype(float)
     for old, new in zip(weights.T, fitted.T, strict=True):
         kept = new != 0
         best = np.linalg.solve(covariance[np.ix_(kept, kept)], covariance[kept] @ old)
@@ -65,7 +65,7 @@ def test_the_remaining_weights_are_their_damped_least_squares_values():
 
 @pytest.mark.parametrize("structure", ["unstructured", "channels"])
 def test_a_layer_too_wide_to_invert_is_fitted_in_parts(structure, monkeypatch):
-    monkeypatch.setattr(algebra, "_WIDEST", 45)
+    monkeypatch.setattr(refit, "_WIDEST", 45)
     program = mlp(48, 200, 10)
     plain, fitted = (tw.prune(program, 0.6, x, structure=structure) for x in (None, BATCHES))
     assert error(program, fitted, TEST) < 0.5 * error(program, plain, TEST)

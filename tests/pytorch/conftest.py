@@ -15,7 +15,7 @@ def fresh():
 @pytest.fixture
 def programs(monkeypatch):
     """The number of inputs and the settings of each program that the test compiles."""
-    from tensorweld.bridges.torch import segment
+    from tensorweld.torch import segment
 
     made, make_variant = [], segment.make_variant
 

@@ -10,11 +10,14 @@ import torch.nn.functional as F  # noqa: E402
 from pytorch.aten_cases import GROUPS, as_function, inputs  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from tensorweld.bridges.torch.graph import CompiledGraph  # noqa: E402
-from tensorweld.bridges.torch.options import check_options  # noqa: E402
-from tensorweld.frontends.aten.decompositions import decompositions, early_rules  # noqa: E402
-from tensorweld.frontends.aten.importer import op_name  # noqa: E402
-from tensorweld.frontends.aten.site import HANDLERS  # noqa: E402
+from tensorweld.torch.aten import op_name  # noqa: E402
+from tensorweld.torch.aten.context import HANDLERS  # noqa: E402
+from tensorweld.torch.aten.decompositions import (  # noqa: E402
+    decompositions,
+    early_rules,
+)
+from tensorweld.torch.graph import CompiledGraph  # noqa: E402
+from tensorweld.torch.options import check_options  # noqa: E402
 
 # Relative to the element, and to a typical one. Eager mode rounds some partial sums of narrow floats, and we do not.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}

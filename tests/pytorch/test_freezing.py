@@ -11,9 +11,12 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from tensorweld.bridges.torch import freezing, segment  # noqa: E402
 from tensorweld.runtime import weights  # noqa: E402
-from tensorweld.torch import backend  # noqa: E402
+from tensorweld.torch import (  # noqa: E402
+    backend,
+    freezing,
+    segment,
+)
 
 
 def net(width=48):

@@ -13,8 +13,12 @@ from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 import tensorweld as tw  # noqa: E402
-from tensorweld.bridges.torch import graph, segment  # noqa: E402
-from tensorweld.torch import backend, left_to_pytorch  # noqa: E402
+from tensorweld.torch import (  # noqa: E402
+    backend,
+    graph,
+    left_to_pytorch,
+    segment,
+)
 
 
 def whole(f, dynamic=None, **options):

@@ -6,7 +6,7 @@ import numpy as np
 from frontends.interpret import COLLECTIVES, suite_folder
 
 import tensorweld as tw
-from tensorweld.frontends.stablehlo.pretty import parse_source
+from tensorweld.formats.stablehlo.pretty import parse_source
 
 
 def modules():

@@ -12,7 +12,7 @@ from samples import ROOT
 
 import tensorweld as tw
 from tensorweld.runtime.mpi import job
-from tensorweld.runtime.threads import default_threads
+from tensorweld.runtime.os.machine import default_threads
 
 
 @pytest.mark.skipif(suite_folder("interpret") is None, reason="TENSORWELD_STABLEHLO_TESTS is not set")
@@ -110,7 +110,7 @@ def test_one_process_is_a_job_of_one_rank():
 
 def test_ranks_on_one_host_share_its_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(12)))
-    monkeypatch.setattr("tensorweld.runtime.threads.quota_cpus", lambda: None)
+    monkeypatch.setattr("tensorweld.runtime.os.machine.quota_cpus", lambda: None)
     for ranks, threads in ("1", 12), ("5", 2), ("40", 1):
         monkeypatch.setenv("MPI_LOCALNRANKS", ranks)
         assert default_threads() == threads

@@ -11,7 +11,7 @@ from jax import lax
 from memory.layouts import arrays, compiled, generated, graph_of
 
 from tensorweld.errors import LimitError
-from tensorweld.target.host import host_target
+from tensorweld.target import host_target
 
 BATCH, WIDTH = 1024, 64
 ACTIVATION_BYTES = BATCH * WIDTH * 4

@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 from memory.layouts import arrays, assert_matches_jax, generated, graph_of
 
-from tensorweld.remat.order import reorder
+from tensorweld.schedule.order import reorder
 
 COUNT = 8
 

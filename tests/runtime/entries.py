@@ -14,13 +14,11 @@ import numpy as np
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.runtime import abi
 from tensorweld.runtime.call import native_function
-from tensorweld.runtime.llvm import target_machine
-from tensorweld.runtime.loader import LoadedCode, load_object
-from tensorweld.runtime.native import system
+from tensorweld.runtime.loader import LoadedCode, load_object, target_machine
 from tensorweld.runtime.native.builder import WORD, Body, Builder, Word, emit_object
 from tensorweld.runtime.native.linking import link
-from tensorweld.target.cpu import Target
-from tensorweld.target.host import host_target
+from tensorweld.runtime.os import calls
+from tensorweld.target import Target, host_target
 
 Function = Callable[..., tuple[Array, ...]]
 I64 = TensorType(DType.I64)
@@ -118,7 +116,7 @@ def _meet(b: Builder, arrays: Word, begin: Word, end: Word, worker: Word) -> Non
     absent.fetch_subtract(0, 1)
     with b.forever():
         b.break_if(absent.load_atomic(0) <= 0)
-        system.yield_processor(b)
+        calls.yield_processor(b)
 
 
 def meeting(b: Builder, inputs: Word, outputs: Word, weights: Word, scratch: Word, context: Word) -> None:
@@ -138,7 +136,7 @@ def _stick(b: Builder, state: Word, begin: Word, end: Word, worker: Word) -> Non
     with b.forever():
         stopped = b.call(context[abi.CONTEXT_INTERRUPTED], context).as_int()
         b.break_if(b.select(worker, stopped, state.load_atomic(WORD)))
-        system.yield_processor(b)
+        calls.yield_processor(b)
 
 
 def wait_for_stuck_worker(

@@ -10,9 +10,9 @@ from runtime.entries import I64, function, identity, run_alone, wait_for_flag, w
 from tensorweld.errors import ArgumentError, InternalError
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.runtime import call
-from tensorweld.runtime.native import shelves
+from tensorweld.runtime.native import buffers
 from tensorweld.runtime.native.builder import WORD, Builder, Word
-from tensorweld.runtime.threads import MAX_THREADS
+from tensorweld.runtime.os.machine import MAX_THREADS
 
 
 def input_address(
@@ -136,7 +136,7 @@ def test_no_path_leaks_references() -> None:
 @pytest.mark.parametrize("release_gil", [True, False], ids=["released", "released once the call is long"])
 def test_concurrent_calls_each_have_their_own_scratch(release_gil: bool) -> None:
     f = function(wait_for_flag, [words(2)], scratch_bytes=100, release_gil=release_gil)
-    flags = np.zeros((shelves.RETAINED_CALLS + 2, 2), np.int64)
+    flags = np.zeros((buffers.RETAINED_CALLS + 2, 2), np.int64)
     with ThreadPoolExecutor(len(flags)) as executor:
         results = executor.map(f, flags)
         while not flags[:, 0].all():

@@ -20,7 +20,7 @@ def test_a_fork_waits_for_an_import() -> None:
         import logging
         inside = threading.Event()
         def pause(frame, event, argument):
-            if frame.f_globals.get("__name__") == "tensorweld.plan.tiling" and not inside.is_set():
+            if frame.f_globals.get("__name__") == "tensorweld.schedule.tiling" and not inside.is_set():
                 inside.set()
                 time.sleep(0.2)
                 logging.getLogger("a package's own")  # This takes a lock that forking also takes.

@@ -5,11 +5,11 @@ import pytest
 from runtime.entries import run_alone
 
 import tensorweld as tw
-from tensorweld.backends.cpu import render
-from tensorweld.backends.cpu.backend import generate
-from tensorweld.kernels import polls
-from tensorweld.kernels.loops.printer import print_loops
-from tensorweld.target.host import host_target
+from tensorweld.backends.cpu.compiler import generate
+from tensorweld.backends.cpu.kernels import polls
+from tensorweld.backends.cpu.llvm import render
+from tensorweld.codegen.statements import print_loops
+from tensorweld.target import host_target
 
 
 def test_ctrl_c_stops_kernels_of_many_tiles_and_of_few() -> None:

@@ -9,7 +9,7 @@ from tensorweld.runtime.loader import load_object, undefined_symbols
 from tensorweld.runtime.native.builder import emit_object
 from tensorweld.runtime.native.pool import parallel_for
 from tensorweld.runtime.native.trampoline import call_program
-from tensorweld.target.cpu import AVX512, NEON, SSE4, Target
+from tensorweld.target import AVX512, NEON, SSE4, Target
 
 REMAINDER = """
 define float @f(float %x, float %y) {

@@ -9,7 +9,7 @@ from runtime.entries import COPY, I64, assemble, bind, function, identity, run_a
 
 from tensorweld.errors import LimitError
 from tensorweld.runtime.loader import load_object
-from tensorweld.runtime.native import shelves
+from tensorweld.runtime.native import buffers
 from tensorweld.runtime.native.builder import Builder, Word
 
 either_allocator = pytest.mark.parametrize("size", [1000, 300_000], ids=["heap", "huge pages"])
@@ -51,7 +51,7 @@ def test_feeding_results_back_alternates_between_two_blocks(size: int) -> None:
 def test_memory_is_not_reused_while_any_view_of_it_lives(size: int, view) -> None:
     f = identity(words(size))
     kept = view(f(np.full(size, 7))[0])
-    for _ in range(shelves.RETAINED_CALLS + 1):
+    for _ in range(buffers.RETAINED_CALLS + 1):
         f(np.zeros(size, np.int64))
     assert (np.asarray(kept) == 7).all()
 
@@ -64,7 +64,7 @@ def test_retention_is_bounded_and_ends_with_the_function(size: int) -> None:
     blocks = [weakref.ref(y.base) for y in results]
     last = results.pop()
     del results
-    assert sum(block() is not None for block in blocks) == shelves.RETAINED_CALLS
+    assert sum(block() is not None for block in blocks) == buffers.RETAINED_CALLS
     del f
     assert [block() is not None for block in blocks] == [False] * 9 + [True]
     assert (last == 9).all()
@@ -73,7 +73,7 @@ def test_retention_is_bounded_and_ends_with_the_function(size: int) -> None:
 
 
 def test_results_past_the_byte_bound_are_not_retained(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(shelves, "RETAINED_BYTES", 7999)
+    monkeypatch.setattr(buffers, "RETAINED_BYTES", 7999)
     f = identity(words(1000))
     block = weakref.ref(f(np.arange(1000))[0].base)
     assert block() is None
@@ -110,8 +110,8 @@ def test_large_results_go_back_to_the_system() -> None:
 
 
 def test_all_functions_share_one_bound(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(shelves, "SHARED_BYTES", 1 << 20)
-    monkeypatch.setattr(shelves, "_counted", {})
+    monkeypatch.setattr(buffers, "SHARED_BYTES", 1 << 20)
+    monkeypatch.setattr(buffers, "_counted", {})
     functions = {size: identity(words(size)) for size in range(50_000, 50_020)}
     results = [f(np.full(size, size))[0] for size, f in functions.items()]
     assert [y[-1] for y in results] == list(functions)
@@ -121,8 +121,8 @@ def test_all_functions_share_one_bound(monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 def test_a_free_block_passes_to_a_function_of_a_similar_size(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(shelves, "SHARED_BYTES", 0)
-    monkeypatch.setattr(shelves, "_counted", {})
+    monkeypatch.setattr(buffers, "SHARED_BYTES", 0)
+    monkeypatch.setattr(buffers, "_counted", {})
     first, second = identity(words(300_000)), identity(words(300_001))
     scratching = function(swap_scratch, [I64], [I64], scratch_bytes=2_200_000)
     block = weakref.ref(first(np.full(300_000, 7))[0].base)
@@ -133,7 +133,7 @@ def test_a_free_block_passes_to_a_function_of_a_similar_size(monkeypatch: pytest
 
 
 def test_threads_that_take_each_others_blocks_never_share_one(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(shelves, "SHARED_BYTES", 0)
+    monkeypatch.setattr(buffers, "SHARED_BYTES", 0)
     functions = {size: identity(words(size)) for size in range(270_000, 270_004)}
 
     def hammer(seed: int) -> bool:

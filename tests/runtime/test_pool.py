@@ -6,7 +6,7 @@ import pytest
 from runtime.entries import I64, Function, function, meeting_of, parallel_for, run_alone, words
 
 from tensorweld.runtime.native.builder import WORD, Builder, Word
-from tensorweld.runtime.threads import MAX_THREADS
+from tensorweld.runtime.os.machine import MAX_THREADS
 
 SIZE = 200
 THREADS, VISITS, FAULTS, OCCUPIED = (field * WORD for field in range(4))

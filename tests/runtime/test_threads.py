@@ -6,8 +6,8 @@ import pytest
 from runtime.entries import run_alone
 
 from tensorweld.errors import ArgumentError
-from tensorweld.runtime import threads
-from tensorweld.runtime.threads import MAX_THREADS, default_threads, quota_cpus
+from tensorweld.runtime.os import machine
+from tensorweld.runtime.os.machine import MAX_THREADS, default_threads, quota_cpus
 
 V1 = "30 25 0:26 {root} {folder}/cpu rw,nosuid shared:9 - cgroup cgroup rw,cpu,cpuacct\n"
 V2 = "31 25 0:27 {root} {folder}/unified rw - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -43,7 +43,7 @@ def test_the_tightest_limit_applies(
 ) -> None:
     monkeypatch.setenv("TENSORWELD_THREADS", "")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)))
-    monkeypatch.setattr(threads, "quota_cpus", lambda: quota)
+    monkeypatch.setattr(machine, "quota_cpus", lambda: quota)
     assert default_threads() == expected
 
 
@@ -88,7 +88,7 @@ def test_openmp_binding_the_main_thread_leaves_us_every_cpu(variable, setting, m
     monkeypatch.setenv(variable, setting or " ".join(map(str, cpus)))
     output = run_alone(f"""
         import ctypes
-        from tensorweld.runtime.threads import usable_cpus
+        from tensorweld.runtime.os.machine import usable_cpus
         f = meeting_of(2)
         ctypes.CDLL("libgomp.so.1")
         f(2, 2)
@@ -107,7 +107,7 @@ def test_an_affinity_from_before_openmp_started_is_kept(monkeypatch: pytest.Monk
     monkeypatch.setenv("OMP_PROC_BIND", "close")
     output = run_alone("""
         import ctypes
-        from tensorweld.runtime.threads import default_threads
+        from tensorweld.runtime.os.machine import default_threads
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         ctypes.CDLL("libgomp.so.1")
         print(default_threads())

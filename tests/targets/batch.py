@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from targets.toolchains import SUPPORT, undefined_in
 
-from tensorweld.backends.cpu.backend import generate
-from tensorweld.backends.cpu.codegen import object_code
-from tensorweld.backends.cpu.render import ENTRY
+from tensorweld.backends.cpu.compiler import generate
+from tensorweld.backends.cpu.llvm.objects import object_code
+from tensorweld.backends.cpu.llvm.render import ENTRY
 from tensorweld.ir.types import TensorType
 from tensorweld.runtime import abi
 from tensorweld.runtime.backend import Options

@@ -6,7 +6,7 @@ Each function gives a graph and its inputs.
 import numpy as np
 from passes.networks import Net
 
-from tensorweld.frontends.checks import Checks
+from tensorweld.formats.importing import Checks
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn

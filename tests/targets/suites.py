@@ -18,7 +18,7 @@ from kernel_code.math_sweeps import TRUTH, sweep, true_values, ulp_errors
 from targets import programs
 from targets.batch import Job, graph_job
 
-from tensorweld.frontends.stablehlo import import_module, parse_module, read_module
+from tensorweld.formats.stablehlo import import_module, parse_module, read_module
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.reference.evaluate import evaluate

@@ -2,11 +2,9 @@
 
 import pytest
 
+from tensorweld.aot.targets import PLATFORMS, find_platform, find_target, listing
 from tensorweld.errors import ArgumentError
-from tensorweld.target.catalog import PLATFORMS, find_platform, find_target, listing
-from tensorweld.target.cpu import AVX2, CORTEX_M4, CORTEX_M7, SSE4
-from tensorweld.target.host import can_run, host_target
-from tensorweld.target.integers import has_vnni
+from tensorweld.target import AVX2, CORTEX_M4, CORTEX_M7, SSE4, can_run, has_vnni, host_target
 
 SPELLINGS = {
     "x86_64-linux-gnu": "x86_64 x86-64 amd64 x86_64-pc-linux-gnu x86_64-unknown-linux-musl",

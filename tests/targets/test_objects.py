@@ -11,17 +11,17 @@ from targets import programs
 from targets.batch import foreign_symbols
 from targets.toolchains import TOOLCHAINS, inspect, require
 
-from tensorweld.backends.cpu.backend import generate
-from tensorweld.backends.cpu.codegen import assembly, object_code
-from tensorweld.backends.cpu.render import ENTRY
+from tensorweld.aot.targets import PLATFORMS, find_target
+from tensorweld.backends.cpu.compiler import generate
+from tensorweld.backends.cpu.llvm.objects import assembly, object_code
+from tensorweld.backends.cpu.llvm.render import ENTRY
 from tensorweld.errors import LimitError
-from tensorweld.frontends.stablehlo import import_module, parse_module
+from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.target.catalog import PLATFORMS, find_target
-from tensorweld.target.cpu import CORTEX_M4, NEON, SSE4, WASM
+from tensorweld.target import CORTEX_M4, NEON, SSE4, WASM
 
 FORMATS = {
     "x86_64-linux-gnu": "elf64-x86-64",

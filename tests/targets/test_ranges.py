@@ -8,11 +8,11 @@ import numpy as np
 from targets.batch import Job, failures
 from targets.toolchains import TOOLCHAINS
 
-from tensorweld.backends.cpu.render import render
+from tensorweld.backends.cpu.llvm.render import render
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.expr import constant, maximum, minimum, select
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import constant, maximum, minimum, select
-from tensorweld.memory.buffer import Buffer, Space
+from tensorweld.schedule.buffer import Buffer, Space
 
 STEPS, FORMULAS = 6, 150
 NUMBERS = 1, 2, 3, 7, 46341, 65536, 2**30, 2**31 - 1, 2**31, 2**32, -1, -5, -(2**31)

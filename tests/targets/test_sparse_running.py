@@ -8,7 +8,7 @@ from kernel_code.test_sparse_products import PROGRAMS, Layers
 from targets.batch import failures, graph_job
 from targets.toolchains import TOOLCHAINS
 
-from tensorweld.passes.lower.sparse import products
+from tensorweld.backends.cpu.lowering import sparse
 from tensorweld.reference.evaluate import evaluate
 
 
@@ -21,7 +21,7 @@ def assert_equal(expected, results):
 def test_sparse_products_are_right(name, tmp_path, monkeypatch):
     toolchain, jobs = TOOLCHAINS[name], []
     toolchain.require()
-    monkeypatch.setattr(products, "_WORTHWHILE", 1e9)
+    monkeypatch.setattr(sparse, "_WORTHWHILE", 1e9)
     for title, build in PROGRAMS.items():
         p = Layers()
         graph = p.graph(*build(p))

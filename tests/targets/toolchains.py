@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from tensorweld.target.catalog import find_target
-from tensorweld.target.host import can_run
+from tensorweld.aot.targets import find_target
+from tensorweld.target import can_run
 
 SUPPORT = Path(__file__).parent / "support"
 WASM_LINKER_NAMES = {

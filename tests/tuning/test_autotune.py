@@ -11,16 +11,16 @@ from samples import ENDLESS_ON_NAN
 from tuning.scheduled import check_softmax, inputs, softmax
 
 import tensorweld as tw
-from tensorweld.backends.cpu.backend import prepare
+from tensorweld.backends.cpu.compiler import prepare
+from tensorweld.backends.cpu.planner import make_plan
 from tensorweld.driver import autotune
+from tensorweld.driver.autotune import LEAST_ROUNDS, MOST_ROUNDS, clear_winner, race
 from tensorweld.driver.cache.texts import text_source
 from tensorweld.driver.candidates import rank_candidates
-from tensorweld.driver.race import LEAST_ROUNDS, MOST_ROUNDS, clear_winner, race
 from tensorweld.errors import ArgumentError
-from tensorweld.plan.planner import make_plan
-from tensorweld.plan.printer import print_plan
-from tensorweld.plan.tuning import Tuning
-from tensorweld.target.cpu import AVX2
+from tensorweld.schedule.printer import print_plan
+from tensorweld.schedule.tuning import Tuning
+from tensorweld.target import AVX2
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tensorweld.driver.cache.folder import cache_folder
-from tensorweld.driver.winners import Winner, WinnerFile
-from tensorweld.plan.tuning import Tuning
+from tensorweld.driver.autotune import Winner, WinnerFile
+from tensorweld.driver.cache.store import cache_folder
+from tensorweld.schedule.tuning import Tuning
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -80,7 +80,7 @@ def test_where_the_folder_is(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) ->
 
 def test_processes_that_write_at_once(file: WinnerFile) -> None:
     script = f"""
-from tensorweld.driver.winners import *
+from tensorweld.driver.autotune import *
 file = WinnerFile({RECORD["key"]!r})
 for step in range(1, 40):
     file.write(Winner(Tuning(cache=step), 1, 1, 1, True))

@@ -6,32 +6,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tensorweld.aot import linking
-from tensorweld.aot.companions import cmake_file, javascript_loader
-from tensorweld.aot.header import header
-from tensorweld.aot.interface import Entry, Interface, Port, support_file
-from tensorweld.aot.names import check_name, stems
+from tensorweld.aot import objects
+from tensorweld.aot.folder import check_replaceable, staged
+from tensorweld.aot.header import cmake_file, header, javascript_loader
+from tensorweld.aot.interface import Entry, Interface, Port, WeightImage, check_name, stems, support_file
 from tensorweld.aot.objects import write_object
-from tensorweld.aot.ownership import check_replaceable
-from tensorweld.aot.samples import make_sample
+from tensorweld.aot.self_test import make_sample
 from tensorweld.aot.self_test import self_test as self_test_text
 from tensorweld.aot.shapes import ShapeSet, shape_sets
-from tensorweld.aot.staging import staged
-from tensorweld.aot.weights import WeightImage
-from tensorweld.backends.cpu.backend import Generated, generate
+from tensorweld.aot.targets import find_platform, find_target
+from tensorweld.backends.cpu.compiler import Generated, generate
 from tensorweld.driver.compare import default_tolerance
 from tensorweld.driver.notices import warn
-from tensorweld.driver.settings import check_settings
+from tensorweld.driver.options import check_settings
 from tensorweld.errors import ArgumentError, LimitError
-from tensorweld.frontends.source import Source
+from tensorweld.formats.source import Source
 from tensorweld.ir.graph import Types
 from tensorweld.ir.ops.collective import refuse_collectives
-from tensorweld.memory.buffer import ALIGNMENT, aligned
 from tensorweld.passes.status import final_check
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.float_mode import ieee_mode
-from tensorweld.runtime.threads import MAX_THREADS
-from tensorweld.target.catalog import find_platform, find_target
+from tensorweld.runtime.os.float_mode import ieee_mode
+from tensorweld.runtime.os.machine import MAX_THREADS
+from tensorweld.schedule.buffer import ALIGNMENT, aligned
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +61,7 @@ def build(
     has_weights_file = _choice("weights", weights, "embed", "file")
     machine = find_target(target, cpu, small_code=_choice("optimize", optimize, "speed", "size"))
     platform = find_platform(target)
-    compiler = linking.find_compiler(platform, machine) if _choice("shared", shared, False, True) else None
+    compiler = objects.find_compiler(platform, machine) if _choice("shared", shared, False, True) else None
     has_test = _choice("self_test", self_test, False, True)
     options = _options(threads, memory_limit, exact, progress)
     description = f"{platform.name} (cpu {machine.cpu if cpu in (None, 'native') else cpu.lower()})"
@@ -160,13 +156,13 @@ def _texts(interface: Interface, machine: str, has_test: bool) -> dict[str, str]
 
 def _link(stage: Path, interface: Interface, compiler: list[str] | None) -> None:
     if compiler:
-        linking.link_shared(stage, interface, compiler)
+        objects.link_shared(stage, interface, compiler)
     if interface.target.object_format != "wasm":
         return
-    if linker := linking.find_wasm_linker():
-        linking.link_wasm(stage, interface, linker)
+    if linker := objects.find_wasm_linker():
+        objects.link_wasm(stage, interface, linker)
     else:
-        command = shlex.join(["wasm-ld", *linking.wasm_arguments(interface)])
+        command = shlex.join(["wasm-ld", *objects.wasm_arguments(interface)])
         warn(f"there is no {interface.name}.wasm, for want of wasm-ld. Install LLD, and run: {command}")
 
 

@@ -1,15 +1,25 @@
 """What a built program looks like from outside. The object and every file beside it are written from this."""
 
+import re
+import struct
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from importlib import resources
 from pathlib import PurePath
-from typing import Final
+from typing import IO, Final
 
+import numpy as np
+import xxhash
+
+from tensorweld.errors import ArgumentError
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.runtime.abi import ALIGNMENT
-from tensorweld.target.cpu import Target
+from tensorweld.schedule.buffer import aligned
+from tensorweld.target import Target
 
 
 class Status(IntEnum):
@@ -118,3 +128,117 @@ def _message(failure: ops.Failure) -> str:
 def support_file(name: str) -> str:
     """The text of one of the C or JavaScript files that do not depend on the program."""
     return (resources.files("tensorweld.aot") / "support" / name).read_text(encoding="ascii")
+
+
+# Makes the names and messages of a model safe to write in C.
+
+_LONGEST = 48
+_LONGEST_TEXT = 500  # C99 promises string literals of only 4,095 characters.
+# NAME.h would hide one of these from every file that has the folder on its include path.
+_SYSTEM_HEADERS = re.compile(
+    "alloca|assert|complex|ctype|endian|errno|fcntl|features|fenv|float|inttypes|limits|locale|malloc|math|"
+    "memory|newlib|pthread|reent|sched|setjmp|signal|std(alloc|arg|atomic|bool|def|int|io|lib)|strings?|"
+    "tgmath|threads|time|unistd|wchar|wctype"
+)
+
+
+def check_name(name: object) -> str:
+    """The name of a build starts its files' names, its symbols and its macros."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9]){0,63}", name):
+        raise ArgumentError(
+            f"the name {name!r} cannot start a C identifier",
+            fix="use up to 64 ASCII letters and digits, a letter first, with single underscores between them",
+        )
+    if _SYSTEM_HEADERS.fullmatch(name.lower()) or name.lower().startswith("tensorweld"):
+        raise ArgumentError(f"the header {name}.h would clash with another", fix=f"use my_{name}, say")
+    return name
+
+
+def check_labels(labels: Sequence[object]) -> None:
+    """With no underscore in a label, one set's identifiers cannot be another's."""
+    seen = set()
+    for label in labels:
+        if not isinstance(label, str) or not re.fullmatch(r"[A-Za-z0-9]{1,32}", label):
+            raise ArgumentError(
+                f"{label!r} cannot name a set of shapes", fix="use up to 32 ASCII letters and digits"
+            )
+        if label.lower() in seen:
+            raise ArgumentError(f"two sets of shapes are named {label!r}, but for case")
+        seen.add(label.lower())
+
+
+def stems(names: Sequence[str]) -> list[str]:
+    """Distinct runs of lower-case words. They always get a prefix, so none is a keyword or a macro."""
+    plain = [_stem(name) or str(position) for position, name in enumerate(names)]
+    # A name that needs no change keeps its spelling, wherever it stands.
+    order = sorted(range(len(names)), key=lambda at: plain[at] != names[at])
+    chosen, taken, wanted = list(plain), set(), set(plain)
+    for at in order:
+        number = 1
+        while chosen[at] in taken or (number > 1 and chosen[at] in wanted):
+            number += 1
+            chosen[at] = f"{plain[at]}_{number}"
+        taken.add(chosen[at])
+    return chosen
+
+
+def _stem(name: str) -> str:
+    letters = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    return "_".join(re.findall(r"[a-z0-9]+", letters.lower()))[:_LONGEST].rstrip("_")
+
+
+def quoted(text: str) -> str:
+    """A string literal in ASCII. It has no trigraph, and neither starts nor ends a comment."""
+    data = text[:_LONGEST_TEXT].encode(errors="backslashreplace")
+    plain = "".join(chr(x) if 32 <= x < 127 and x not in b'"\\?' else f"\\{x:03o}" for x in data)
+    return '"' + re.sub(r"(?<=/)\*|\*(?=/)", r"\\052", plain) + '"'
+
+
+# The image of a program's weights, which is the same inside an object and in a file of its own.
+#
+# It is a header, and then each weight as the code reads it, at a multiple of 64 bytes. The header is
+# little-endian, like every target:
+#
+#      0  8 bytes   "TWWEIGHT"
+#      8  u32       the version of this format
+#     12  u32       the CRC-32, as zlib computes it, of all that follows the header
+#     16  u64       the size of the whole image
+#     24  16 bytes  the XXH3-128 of all that follows the header, by which an object knows its own weights
+#     40  24 bytes  zeros
+
+MAGIC: Final = b"TWWEIGHT"
+VERSION: Final = 1
+HEADER: Final = struct.Struct("<8sIIQ16s24x")
+VERSION_AT: Final = 8
+CHECKSUM_AT: Final = 12
+
+
+class WeightImage:
+    """Equal constants share one place, whichever sets of shapes use them."""
+
+    def __init__(self, constants: Iterable[ops.Constant]) -> None:
+        self.offsets: dict[ops.Constant, int] = {}
+        self.nbytes = HEADER.size
+        for constant in constants:
+            if constant not in self.offsets:
+                self.offsets[constant] = self.nbytes
+                self.nbytes += aligned(constant.type.nbytes)
+
+    def write(self, file: IO[bytes]) -> bytes:
+        """Writes it at the file's position, with one weight in memory at a time. Gives the header."""
+        start, checksum, identity = file.tell(), 0, xxhash.xxh3_128()
+        file.write(bytes(HEADER.size))
+        for piece in self._pieces():
+            file.write(piece)
+            identity.update(piece)
+            checksum = zlib.crc32(piece, checksum)
+        header = HEADER.pack(MAGIC, VERSION, checksum, self.nbytes, identity.digest())
+        file.seek(start)
+        file.write(header)
+        file.seek(start + self.nbytes)
+        return header
+
+    def _pieces(self) -> Iterator[memoryview]:
+        for constant in self.offsets:
+            yield np.ascontiguousarray(constant.array).reshape(-1).view(np.uint8).data
+            yield memoryview(bytes(aligned(constant.type.nbytes) - constant.type.nbytes))

@@ -5,23 +5,127 @@ a marker and then zeros, and the weights are written over that array's bytes in 
 """
 
 import hashlib
-from collections.abc import Sequence
+import os
+import re
+import shlex
+import shutil
+import struct
+import subprocess
+from collections.abc import Iterator, Sequence
+from mmap import mmap
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tensorweld.aot.checker import byte_string, embedded_checker, file_checker
-from tensorweld.aot.entries import SERVICES, attributes, entry_functions, inner_name
-from tensorweld.aot.interface import Interface
-from tensorweld.aot.symbols import check_undefined
-from tensorweld.aot.weights import WeightImage
-from tensorweld.backends.cpu.backend import Generated
-from tensorweld.backends.cpu.codegen import object_code
-from tensorweld.backends.cpu.render import ENTRY
-from tensorweld.errors import InternalError, LimitError
+from tensorweld.aot.entries import (
+    SERVICES,
+    attributes,
+    byte_string,
+    embedded_checker,
+    entry_functions,
+    file_checker,
+    inner_name,
+)
+from tensorweld.aot.interface import Interface, WeightImage
+from tensorweld.aot.targets import Platform, find_platform
+from tensorweld.backends.cpu.compiler import Generated
+from tensorweld.backends.cpu.llvm.objects import object_code
+from tensorweld.backends.cpu.llvm.render import ENTRY
+from tensorweld.errors import ArgumentError, InternalError, LimitError, UnsupportedError
 from tensorweld.runtime.abi import ALIGNMENT
-from tensorweld.runtime.float_mode import mode_functions
-from tensorweld.runtime.llvm import target_machine
+from tensorweld.runtime.loader import target_machine
+from tensorweld.runtime.os.float_mode import mode_functions
+from tensorweld.target import Target
+
+# Finds what an object needs from outside. LLVM turns some instructions into library calls, silently.
+
+_SYMBOLS, _DYNAMIC_SYMBOLS = 2, 11  # Kinds of ELF section.
+_ALLOWED = re.compile(
+    r"mem(cpy|move|set)"
+    r"|__aeabi_\w+|__[a-z]+[sdt][if]\d?"  # The C compiler's helpers, such as __divdi3.
+    r"|(__)?bzero"  # What memset becomes on Apple's systems.
+    r"|_GLOBAL_OFFSET_TABLE_|__stack_pointer|__indirect_function_table|__linear_memory"  # The linker's own.
+)
+
+
+def check_undefined(code: bytes, target: Target) -> None:
+    read = {"elf": _elf, "macho": _mach_o, "wasm": _wasm}[target.object_format]
+    if calls := sorted(name for name in read(code) if not _ALLOWED.fullmatch(name)):
+        raise InternalError(f"the compiled code calls library functions: {', '.join(calls)}")
+
+
+def exported(library: mmap) -> list[str]:
+    """What a shared ELF library defines. One that cannot be read has a single nameless symbol."""
+    try:
+        return [name for name, is_defined in _elf_symbols(library, _DYNAMIC_SYMBOLS) if is_defined]
+    except (struct.error, IndexError, ValueError):
+        return [""]
+
+
+def _string(code: bytes | mmap, start: int) -> str:
+    return code[start : code.find(b"\0", start)].decode()
+
+
+def _elf(code: bytes) -> Iterator[str]:
+    return (name for name, is_defined in _elf_symbols(code, _SYMBOLS) if not is_defined)
+
+
+def _elf_symbols(code: bytes | mmap, table: int) -> Iterator[tuple[str, bool]]:
+    is_wide = code[4] == 2
+    start, stride, count = struct.unpack_from("<40xQ10xHH" if is_wide else "<32xI10xHH", code)
+    fields = "<4xI16xQQI" if is_wide else "<4xI8xIII"
+    sections = [struct.unpack_from(fields, code, start + index * stride) for index in range(count)]
+    for kind, offset, size, names in sections:
+        if kind == table:
+            symbols = struct.iter_unpack("<I2xH16x" if is_wide else "<I10xH", code[offset : offset + size])
+            yield from ((_string(code, sections[names][1] + name), at != 0) for name, at in symbols if name)
+
+
+def _mach_o(code: bytes) -> Iterator[str]:
+    position, symbol_table, undefined_external = 32, 2, 1
+    for _ in range(struct.unpack_from("<16xI", code)[0]):
+        command, size = struct.unpack_from("<II", code, position)
+        if command == symbol_table:
+            offset, count, names = struct.unpack_from("<8xIII", code, position)
+            for name, kind in struct.iter_unpack("<IB11x", code[offset : offset + 16 * count]):
+                if kind == undefined_external:
+                    yield _string(code, names + name).removeprefix("_")
+        position += size
+
+
+def _wasm(code: bytes) -> Iterator[str]:
+    """The imports."""
+    position, import_section = 8, 2
+
+    def number() -> int:
+        nonlocal position
+        start = position
+        while code[position] & 0x80:
+            position += 1
+        position += 1
+        return sum((byte & 0x7F) << 7 * at for at, byte in enumerate(code[start:position]))
+
+    def name() -> str:
+        nonlocal position
+        length = number()
+        position += length
+        return code[position - length : position].decode()
+
+    while position < len(code):
+        section, size = number(), number()
+        if section != import_section:
+            position += size
+            continue
+        for _ in range(number()):
+            yield (name(), name())[1]
+            kind = ("function", "table", "memory", "global")[number()]
+            if kind in ("table", "global"):
+                number()  # The type of its values.
+            flags = number()  # Or a function's type.
+            for _ in range(1 + (flags & 1) if kind in ("table", "memory") else 0):
+                number()  # The least size, and perhaps the greatest.
+        return
+
 
 _MOST_EMBEDDED = 3 << 29  # Code reaches its data by 32-bit offsets, and the host's program needs room too.
 
@@ -88,3 +192,70 @@ def _compile(interface: Interface, programs: Sequence[Generated], image: WeightI
     code = object_code(str(module), target)
     check_undefined(code, target)
     return code
+
+
+# Links an object with the system's own tools, into a shared library or a WebAssembly module.
+
+_WASM_STACK_BYTES = 1 << 20
+_LLVM_VERSIONS = range(30, 12, -1)  # Debian puts one at the end of a tool's name.
+
+
+def find_compiler(platform: Platform, target: Target) -> list[str]:
+    """The command that links shared libraries for the platform."""
+    if not target.has_system:
+        raise ArgumentError(f"{platform.name} has no shared libraries", fix="link the object file itself")
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise ArgumentError(f"CC is not a command: {error}") from None
+    usual = ["cc", "gcc", "clang"] if platform is find_platform() else [f"{platform.name}-gcc"]
+    candidates = chosen[:1] or usual
+    if (found := next(filter(None, map(shutil.which, candidates)), None)) is None:
+        raise UnsupportedError(
+            f"a shared library needs a C compiler for {platform.name}, but {candidates[0]} was not found",
+            fix="install one, or name it in the environment variable CC",
+        )
+    return [os.path.abspath(found), *chosen[1:]]
+
+
+def library_name(name: str, target: Target) -> str:
+    return f"lib{name}.{'dylib' if target.object_format == 'macho' else 'so'}"
+
+
+def link_shared(folder: Path, interface: Interface, compiler: list[str]) -> None:
+    library = library_name(interface.name, interface.target)
+    is_apple = interface.target.object_format == "macho"
+    own_name = f"-Wl,-install_name,@rpath/{library}" if is_apple else f"-Wl,-soname,{library}"
+    _link([*compiler, "-shared", own_name, f"{interface.name}.o", "-o", library], folder)
+
+
+def find_wasm_linker() -> str | None:
+    names = ["wasm-ld", *(f"wasm-ld-{version}" for version in _LLVM_VERSIONS)]
+    found = next(filter(None, map(shutil.which, names)), None)
+    return found and os.path.abspath(found)
+
+
+def wasm_arguments(interface: Interface) -> list[str]:
+    exports = [f"--export={symbol}" for symbol in (*interface.symbols, "__heap_base")]
+    # With the stack first, running off its end traps, rather than overwriting the weights.
+    options = ["--no-entry", "--strip-all", "--stack-first", "-z", f"stack-size={_WASM_STACK_BYTES}"]
+    return [*options, *exports, f"{interface.name}.o", "-o", f"{interface.name}.wasm"]
+
+
+def link_wasm(folder: Path, interface: Interface, linker: str) -> None:
+    _link([linker, *wasm_arguments(interface)], folder)
+
+
+def _link(command: list[str], folder: Path) -> None:
+    """The paths are relative, so none finds its way into the result."""
+    try:
+        done = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", check=False
+        )
+    except OSError as error:
+        raise UnsupportedError(f"cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode != 0 or not (folder / command[-1]).is_file():
+        raise UnsupportedError(
+            f"linking failed: {shlex.join(command)}\n{done.stderr.strip()[-2000:]}".strip(),
+            fix="check that this tool is for the chosen target",
+        )

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorweld.aot.names import check_labels
+from tensorweld.aot.interface import check_labels
 from tensorweld.driver.binding import bind_names, unknown_input
-from tensorweld.driver.specialise import argument_types
+from tensorweld.driver.dispatch import argument_types
 from tensorweld.errors import ArgumentError, UnsupportedError
-from tensorweld.frontends.limits import check_shape
-from tensorweld.frontends.source import Parameter, Source
+from tensorweld.formats.limits import check_shape
+from tensorweld.formats.source import Parameter, Source
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.arguments import check_arguments

@@ -6,7 +6,7 @@ from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.backend import Backend, Compiled, Options
-from tensorweld.runtime.float_mode import ieee_mode
+from tensorweld.runtime.os.float_mode import ieee_mode
 
 
 def compile_graph(graph: Graph, options: Options) -> Compiled:

@@ -8,7 +8,7 @@ from typing import Any
 from tensorweld.aot.build import Built, build
 from tensorweld.cli import display
 from tensorweld.cli.inputs import archive_inputs
-from tensorweld.driver.source import read_source
+from tensorweld.driver.loading import read_source
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Shape
 

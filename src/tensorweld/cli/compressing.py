@@ -7,16 +7,15 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorweld.cli import display
-from tensorweld.cli.files import as_type, check_destination, check_spared
-from tensorweld.cli.inputs import from_archive, random_inputs
+from tensorweld.cli.inputs import as_type, check_destination, check_spared, from_archive, random_inputs
 from tensorweld.cli.request import Compression
-from tensorweld.compress.calibration import Batch, read_batches
 from tensorweld.compress.report import compare
+from tensorweld.compress.source import Batch, read_batches
+from tensorweld.driver.loading import read_source
+from tensorweld.driver.options import check_settings
 from tensorweld.driver.saving import check_path, save
-from tensorweld.driver.settings import check_settings
-from tensorweld.driver.source import read_source
 from tensorweld.errors import ArgumentError
-from tensorweld.frontends.source import Source
+from tensorweld.formats.source import Source
 from tensorweld.ir.types import Array
 
 # Takes the model, its calibration data if there is any, and a function to tell each stage as it begins.
@@ -70,3 +69,26 @@ def _split(source: Source, arrays: Sequence[Array]) -> Iterator[Batch]:
         yield tuple(arrays)
     else:
         yield from zip(*(np.split(x, count) for x in arrays), strict=True)
+
+
+# The `prune` command.
+
+
+def prune_model(request: Compression, sparsity: float, structure: str, block: int | None) -> None:
+    from tensorweld.compress.pruning import check_options, prune
+
+    check_options(sparsity, structure, block)
+    compress_model(
+        request, lambda source, data, stage: prune(source, sparsity, data, structure, block, stage)
+    )
+
+
+# What `quantize` does.
+
+
+def quantize_model(request: Compression, **given: object) -> None:
+    from tensorweld.compress.quantization import quantize
+    from tensorweld.compress.quantization.options import check_options
+
+    options = check_options(bool(request.calibration), **given)
+    compress_model(request, lambda source, batches, stage: quantize(source, batches, options, stage))

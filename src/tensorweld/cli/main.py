@@ -123,7 +123,7 @@ def commands() -> None:
 )
 def run(request: Request, backend: str, output: Path | None) -> int:
     """Compile MODEL, call it once and show its results."""
-    from tensorweld.cli.jobs import run_model
+    from tensorweld.cli.commands import run_model
 
     run_model(request, backend, output)
     return 0
@@ -135,7 +135,7 @@ def run(request: Request, backend: str, output: Path | None) -> int:
 @click.option("--seconds", type=_Range(0, 3600), default=1.0, show_default=True, help="Time to spend.")
 def bench(request: Request, backend: str, seconds: float) -> int:
     """Time the compilation of MODEL, and its calls."""
-    from tensorweld.cli.jobs import bench_model
+    from tensorweld.cli.commands import bench_model
 
     bench_model(request, backend, seconds)
     return 0
@@ -153,7 +153,7 @@ def verify(request: Request, backend: str, tolerance: float | None) -> int:
     values. The tolerance is the square root of the epsilon of the coarsest float type that the
     program computes in: half the digits must agree. The exit status is 1 if a result differs.
     """
-    from tensorweld.cli.jobs import verify_model
+    from tensorweld.cli.commands import verify_model
 
     return 0 if verify_model(request, backend, tolerance) else MISMATCH
 
@@ -167,7 +167,7 @@ def test_backend(backend: str, match: str, verbose: bool) -> int:
 
     The exit status is 1 if a case is wrong or an error, or if none is right.
     """
-    from tensorweld.cli.kit import run_kit
+    from tensorweld.cli.commands import run_kit
 
     return 0 if run_kit(backend, match, verbose) else MISMATCH
 
@@ -188,7 +188,7 @@ def explain(
     output: Path | None,
 ) -> int:
     """Show MODEL's kernels: what is in each, why, and how fast it runs."""
-    from tensorweld.cli.explain import explain_model
+    from tensorweld.cli.commands import explain_model
 
     explain_model(request, backend, kernels, everything, assembly, output)
     return 0
@@ -206,7 +206,7 @@ def explain(
 @click.option("--block", type=int, help="The outputs in a run of zeros: 2, 4, 8 or 16. By default 4.")
 def prune(request: Compression, sparsity: float, structure: str, block: int | None) -> int:
     """Remove the weights that MODEL needs least, and report on the result."""
-    from tensorweld.cli.prune import prune_model
+    from tensorweld.cli.compressing import prune_model
 
     prune_model(request, sparsity, structure, block)
     return 0
@@ -249,7 +249,7 @@ def build(**options: Any) -> int:
 @commands.command()
 def targets() -> int:
     """List the machines that `build` can compile for."""
-    from tensorweld.target.catalog import listing
+    from tensorweld.aot.targets import listing
 
     display.say(listing())
     return 0
@@ -268,7 +268,7 @@ def quantize(request: Compression, **options: object) -> int:
 
     An archive of data holds one call's inputs, or many joined or stacked along the first axis.
     """
-    from tensorweld.cli.quantize import quantize_model
+    from tensorweld.cli.compressing import quantize_model
 
     quantize_model(request, **options)
     return 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import final
 
-from tensorweld.explain import wording
+from tensorweld.explain import findings
 
 _HEADINGS = ("layer", "became", "size", "multiply-adds", "time", "error")
 
@@ -34,10 +34,10 @@ class Comparison:
 
 def _cells(row: Comparison) -> Sequence[str]:
     return (
-        wording.printable(row.name),
+        findings.printable(row.name),
         row.how,
-        " -> ".join(map(wording.size, row.bytes)),
-        " -> ".join(wording.scaled(x, 1000, ("", "k", "M", "G", "T")).strip() for x in row.multiply_adds),
-        " -> ".join(map(wording.duration, row.seconds)),
+        " -> ".join(map(findings.size, row.bytes)),
+        " -> ".join(findings.scaled(x, 1000, ("", "k", "M", "G", "T")).strip() for x in row.multiply_adds),
+        " -> ".join(map(findings.duration, row.seconds)),
         "-" if row.error is None else f"{row.error:.2%}",
     )

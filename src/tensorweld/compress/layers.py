@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorweld.frontends.origins import Origins
+from tensorweld.formats.source import Origins
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import Array, Axes, DType, Shape, other_axes, pick
 from tensorweld.library.tensor import Tensor
 from tensorweld.passes.dead_code import remove_dead_code
+from tensorweld.passes.layers import fold_scales
 from tensorweld.passes.pipeline import OPTIMIZE, tidy
 from tensorweld.passes.rewrite import rewrite
-from tensorweld.passes.scales import fold_scales
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,114 @@
 """A compressed program. What to do to each layer is decided once, and done to each specialisation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from tensorweld.compress.calibration import Batch
+import numpy as np
+
 from tensorweld.compress.layers import prepare
-from tensorweld.frontends.source import Source
-from tensorweld.ir.graph import Graph, Node
+from tensorweld.driver.binding import bind_names
+from tensorweld.driver.build import build
+from tensorweld.driver.dispatch import argument_types
+from tensorweld.driver.options import check_settings
+from tensorweld.errors import ArgumentError, BadValueError
+from tensorweld.formats.source import Source
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.printer import print_graph
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array, Kind, TensorType
+from tensorweld.passes.status import final_check
+from tensorweld.runtime.arguments import check_arguments
+
+# Checks calibration data, and runs a program on it while watching the values inside.
+
+Batch: TypeAlias = tuple[Array, ...]
+Call: TypeAlias = Callable[..., tuple[Array, ...]]
+
+_FORM = "pass a list or generator whose items are the inputs of one call, as in [(x1,), (x2,)]"
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """A prepared specialisation of a program, with the batches that it is for."""
+
+    graph: Graph
+    batches: list[Batch]
+
+
+def read_batches(source: Source, data: object, what: str = "calibration") -> list[Batch]:
+    """Reads `data` once. The arrays are copies, since a generator may fill one buffer again and again."""
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes | Mapping) or hasattr(data, "shape"):
+        raise ArgumentError(f"the {what} data is an object of type {type(data).__name__}", fix=_FORM)
+    batches = []
+    for number, item in enumerate(data):
+        try:
+            batches.append(_batch(source, item))
+        except (ArgumentError, BadValueError) as error:
+            raise type(error)(f"{what} batch {number}: {error.problem}", fix=error.fix) from None
+    if not batches:
+        raise ArgumentError(f"the {what} data is empty", fix=f"{_FORM}; a generator can be read only once")
+    return batches
+
+
+def _batch(source: Source, item: Any) -> Batch:
+    if isinstance(item, Mapping):
+        item = bind_names(source.names, (), {str(name): x for name, x in item.items()})
+    elif not isinstance(item, tuple | list):
+        if len(source.names) != 1:
+            raise ArgumentError(f"it is an object of type {type(item).__name__}, not a tuple", fix=_FORM)
+        item = (item,)
+    types = argument_types(source, [_shape(x) for x in item])
+    return tuple(map(_input, source.names, types, item))
+
+
+def _shape(argument: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(np.shape(argument))
+    except (TypeError, ValueError, RuntimeError):
+        return None  # `check_arguments` says what is wrong with it.
+
+
+def _input(name: str, type: TensorType, argument: object) -> Array:
+    try:
+        (array,) = check_arguments([type], [argument])
+    except ArgumentError as error:
+        problem = error.problem.replace("argument 1", f"the input {name!r}", 1)
+        raise ArgumentError(problem, fix=error.fix) from None
+    if type.dtype.kind in Kind.INEXACT and np.isnan(array).any():
+        raise BadValueError(f"the input {name!r} holds NaN", fix="drop or repair that batch")
+    return array.copy()
+
+
+def trials(source: Source, batches: Sequence[Batch]) -> list[Trial]:
+    """Sorts the batches by the specialisation that they need."""
+    found: dict[Hashable, Trial] = {}
+    fixed: set[int] = set()  # The arguments whose values a graph has depended on.
+
+    def key(batch: Batch) -> Hashable:
+        return tuple((x.shape, x.tobytes() if at in fixed else None) for at, x in enumerate(batch))
+
+    for batch in batches:
+        if key(batch) not in found:
+            graph, positions = source.specialise(batch)
+            fixed.update(positions)
+            found.setdefault(key(batch), Trial(prepare(graph), []))
+        found[key(batch)].batches.append(batch)
+    return list(found.values())
+
+
+def compiled(graph: Graph, threads: int | None = None) -> Call:
+    """Passes by the disk cache, since nobody will want this code again."""
+    return build(graph, check_settings((), threads=threads)).call
+
+
+def watching(graph: Graph, watch: Callable[[Builder], Sequence[Value]]) -> Graph:
+    """The graph with other results, which `watch` picks or builds from its values. Its checks still hold."""
+    b, check = Builder(), final_check(graph)
+    b.parameters += graph.parameters
+    b.nodes += graph.nodes[:-1] if check else graph.nodes
+    results = watch(b)
+    return b.finish(b.node(check, [graph.nodes[-1].operands[0], *results]) if check else results)
 
 
 @dataclass(frozen=True, slots=True)

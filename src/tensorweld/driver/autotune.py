@@ -3,24 +3,169 @@
 import functools
 import hashlib
 import importlib.metadata
+import json
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Final
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Final
 
 from tensorweld.driver.build import build
-from tensorweld.driver.machine import memory_bytes
-from tensorweld.driver.race import LEAST_ROUNDS, clear_winner, race, seconds_a_call
-from tensorweld.driver.settings import Settings
-from tensorweld.driver.winners import Winner, WinnerFile
+from tensorweld.driver.cache.store import cache_folder
+from tensorweld.driver.notices import warn
+from tensorweld.driver.options import Settings
 from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
-from tensorweld.plan.tuning import Tuning
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.backend import Compiled
-from tensorweld.target.host import host_target
+from tensorweld.runtime.os.files import write_atomically
+from tensorweld.runtime.os.machine import memory_bytes
+from tensorweld.schedule.tuning import Tuning
+from tensorweld.target import host_target
+
+# Times rival versions of one program against each other.
+
+MOST_ROUNDS: Final = 31
+LEAST_ROUNDS: Final = 5  # With fewer, nothing has clearly won.
+_SAMPLE_SECONDS = 2e-3  # Briefer calls are timed in batches.
+_CLEAR_RATIO = 0.97
+_CLEAR_SHARE = 0.75  # Of the rounds.
+
+
+def seconds_a_call(call: Callable[[], object], count: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return max(time.perf_counter() - start, 1e-9) / count
+
+
+def race(calls: Sequence[Callable[[], object]], deadline: float) -> list[list[float]]:
+    """Each call's time in each round. They take turns, so that a busy machine slows all alike."""
+    slowest = max(map(seconds_a_call, calls))  # This also maps their memory.
+    warm = seconds_a_call(calls[0]) if slowest < 50 * _SAMPLE_SECONDS else slowest
+    batch = max(1, int(_SAMPLE_SECONDS / warm))
+    samples: list[list[float]] = [[] for _ in calls]
+    for round in range(MOST_ROUNDS):
+        start = time.perf_counter()
+        for turn in range(len(calls)):
+            index = (turn + round) % len(calls)  # Each in turn follows the others, and inherits their caches.
+            samples[index].append(seconds_a_call(calls[index], batch))
+        now = time.perf_counter()
+        if now + (now - start) > deadline:
+            break
+    return samples
+
+
+def clear_winner(samples: Sequence[Sequence[float]]) -> int:
+    """The first, unless another is faster by a margin and in most rounds."""
+    best, best_ratio = 0, _CLEAR_RATIO
+    for index, times in enumerate(samples):
+        ratios = [mine / first for mine, first in zip(times, samples[0], strict=True)]
+        wins = sum(ratio < 1 for ratio in ratios)
+        steady = len(ratios) >= LEAST_ROUNDS and wins >= _CLEAR_SHARE * len(ratios)
+        if steady and (ratio := statistics.median(ratios)) < best_ratio:
+            best, best_ratio = index, ratio
+    return best
+
+
+# Keeps the autotuner's winners on disk. docs/tuning.md describes the format.
+#
+# Each has a file of its own, replaced whole, so processes need no lock and cannot lose each other's.
+
+FORMAT: Final = "tensorweld-autotune"
+VERSION: Final = 1
+_LARGEST_FILE = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Winner:
+    tuning: Tuning
+    seconds: float  # A call, with this tuning.
+    default_seconds: float
+    budget: float
+    finished: bool  # False if the budget ran out before every candidate was timed.
+
+
+class _NewerVersionError(Exception):
+    pass
+
+
+class WinnerFile:
+    """The place for one key. No fault in it stops a compilation."""
+
+    def __init__(self, key: Mapping[str, object]) -> None:
+        self._key = dict(key)
+        digest = hashlib.sha256(json.dumps(self._key, sort_keys=True).encode()).hexdigest()
+        folder = cache_folder()
+        self.path = folder and folder / "autotune" / f"{digest[:32]}.json"
+
+    def read(self) -> Winner | None:
+        try:
+            return self._load()
+        except _NewerVersionError:
+            warn(f"{self.path} is from a newer tensorweld, so it is neither used nor replaced")
+        except ValueError as error:
+            warn(f"{self.path} is damaged ({error}), so the program is tuned again")
+        except OSError as error:
+            warn(f"cannot read {self.path}: {error.strerror}")
+        return None
+
+    def write(self, winner: Winner) -> None:
+        if self.path is None or self._is_newer():
+            return
+        record = {"format": FORMAT, "version": VERSION, "key": self._key, **asdict(winner)}
+        try:
+            for folder in self.path.parent.parent, self.path.parent:
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            write_atomically(self.path, json.dumps(record, indent=2) + "\n")
+        except OSError as error:
+            warn(
+                f"cannot store the autotuner's result in {self.path.parent}: {error.strerror}; "
+                "set TENSORWELD_CACHE to a writable folder, or to `off`"
+            )
+
+    def _is_newer(self) -> bool:
+        """Looks again, since another process may have written while this one was timing."""
+        try:
+            self._load()
+        except (_NewerVersionError, ValueError, OSError) as error:
+            return isinstance(error, _NewerVersionError)
+        return False
+
+    def _load(self) -> Winner | None:
+        if self.path is None or not self.path.is_file():
+            return None
+        with self.path.open("rb") as file:
+            try:
+                record = json.loads(file.read(_LARGEST_FILE))
+            except (ValueError, RecursionError):
+                raise ValueError("it is not JSON") from None
+        if not isinstance(record, dict) or record.get("format") != FORMAT:
+            raise ValueError(f'"format" is not "{FORMAT}"')
+        if _positive(record, "version") > VERSION:
+            raise _NewerVersionError
+        if record.get("key") != self._key:
+            raise ValueError("it is for another program")
+        return _winner(record)
+
+
+def _winner(record: dict[str, Any]) -> Winner:
+    knobs, known = record.get("tuning"), {field.name for field in fields(Tuning)}
+    if not isinstance(knobs, dict) or not knobs.keys() <= known:
+        raise ValueError('"tuning" is not a set of known knobs')
+    tuning = Tuning(**{name: _positive(knobs, name) for name in knobs})
+    times = (_positive(record, name) for name in ("seconds", "default_seconds", "budget"))
+    seconds, default_seconds, budget = times
+    return Winner(tuning, seconds, default_seconds, budget, record.get("finished") is True)
+
+
+def _positive(record: dict[str, Any], name: str) -> Any:
+    number = record.get(name)
+    if type(number) not in (int, float) or not 0 < record[name] < 1e200:
+        raise ValueError(f'"{name}" is not a positive number')
+    return number
+
 
 MOST_RIVALS: Final = 7
 _PLANNING_SHARE = 0.3  # Of the budget.
@@ -75,7 +220,7 @@ def _digest(graph: Graph) -> str:
 
 def _search(graph: Graph, settings: Settings, budget: float, arrays: Sequence[object]) -> Winner:
     # A stored winner whose code is cached needs no compiler.
-    from tensorweld.backends.cpu.backend import prepare
+    from tensorweld.backends.cpu.compiler import prepare
     from tensorweld.driver.candidates import rank_candidates
 
     start, target, base = time.perf_counter(), host_target(), settings.options.tuning

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 GROUP: Final = "tensorweld.backends"
 # These are entry points too, but reading every package's metadata would slow each start.
 OWN: Final = {
-    "cpu": "tensorweld.backends.cpu.declaration:CPU",
+    "cpu": "tensorweld.backends.cpu:CPU",
     "reference": "tensorweld.backends.reference:REFERENCE",
-    "opencl": "tensorweld.backends.gpu.backend:OPENCL",
-    "cuda": "tensorweld.backends.gpu.backend:CUDA",
-    "pjrt": "tensorweld.backends.pjrt.backend:PJRT",
+    "opencl": "tensorweld.backends.gpu:OPENCL",
+    "cuda": "tensorweld.backends.gpu:CUDA",
+    "pjrt": "tensorweld.backends.pjrt:PJRT",
 }
 FOUND: Final[dict[str, Backend]] = {}
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from tensorweld.driver.backends import find_backend
-from tensorweld.driver.machine import memory_bytes
-from tensorweld.driver.settings import Settings
+from tensorweld.driver.options import Settings
 from tensorweld.errors import LimitError
 from tensorweld.ir.graph import Graph, Types
 from tensorweld.ir.types import Array
 from tensorweld.runtime.arguments import check_count
 from tensorweld.runtime.backend import Compiled
-from tensorweld.runtime.float_mode import ieee_mode
+from tensorweld.runtime.os.float_mode import ieee_mode
+from tensorweld.runtime.os.machine import memory_bytes
 
 _SMALLER = "use smaller shapes, such as a smaller batch"
 

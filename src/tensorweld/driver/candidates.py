@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Final
 
+from tensorweld.backends.cpu.costs import Estimator
+from tensorweld.backends.cpu.planner import make_plan
 from tensorweld.ir.graph import Graph, Value
-from tensorweld.plan.bounds import Box, box_read, reach_of, union
-from tensorweld.plan.estimate import Estimator
-from tensorweld.plan.planner import make_plan
-from tensorweld.plan.printer import print_plan
-from tensorweld.plan.steps import Fusion, Plan
-from tensorweld.plan.tuning import Tuning
-from tensorweld.target.cpu import Target
+from tensorweld.schedule.bounds import Box, box_read, reach_of, union
+from tensorweld.schedule.plan import Fusion, Plan
+from tensorweld.schedule.printer import print_plan
+from tensorweld.schedule.tuning import Tuning
+from tensorweld.target import Target
 
 # Factors for the knobs, with those that help most often first, since the budget may not reach the end.
 _VARIATIONS: Final = (

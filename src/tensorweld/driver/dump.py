@@ -5,16 +5,15 @@ import os
 import re
 from pathlib import Path
 
-from tensorweld.driver.files import write_atomically
+from tensorweld.backends.cpu.kernels.program import Code
+from tensorweld.codegen.statements import print_loops
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.printer import print_graph
-from tensorweld.kernels.loops.printer import print_loops
-from tensorweld.kernels.program import Code
-from tensorweld.memory.arena import Layout
-from tensorweld.memory.printer import print_layout
-from tensorweld.plan.printer import print_plan
-from tensorweld.plan.steps import Plan
+from tensorweld.runtime.os.files import write_atomically
+from tensorweld.schedule.arena import Layout
+from tensorweld.schedule.plan import Plan
+from tensorweld.schedule.printer import print_layout, print_plan
 
 _NAME = re.compile(r"\d+-\w+\.(mlir|txt|ll|cu|cl)")
 _SOURCES = {"llvm": "ll", "cuda": "cu", "opencl": "cl"}

@@ -1,19 +1,27 @@
-"""What `Program.save` does."""
+"""Programs outside the process: what `Program.save` writes, and what they are pickled as."""
 
+import functools
 import os
-from collections.abc import Iterable, Mapping
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Final
 
 import numpy as np
 
 from tensorweld.driver.binding import listed, unknown_input
-from tensorweld.driver.files import replacing
-from tensorweld.driver.specialise import argument_types
-from tensorweld.errors import ArgumentError
-from tensorweld.frontends.limits import check_shape
-from tensorweld.frontends.saved.writing import write_program
-from tensorweld.frontends.source import Source
+from tensorweld.driver.dispatch import argument_types
+from tensorweld.errors import ArgumentError, Location
+from tensorweld.formats.limits import check_shape
+from tensorweld.formats.saved.program import write_program
+from tensorweld.formats.source import GraphSource, Origin, Origins, Source
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Shape, TensorType
+from tensorweld.runtime.os.files import replacing
+
+# What `Program.save` does.
 
 _OTHER_FORMATS = (".onnx", ".mlir", ".mlirbc")
 _SHAPES = "pass a list of dicts from input names to shapes, as in [{'x': (1, 16)}, {'x': (1, 128)}]"
@@ -65,3 +73,64 @@ def _shape(sizes: object) -> Shape:
         raise ArgumentError(f"{sizes!r} is not a shape", fix=_SHAPES)
     check_shape(shape := tuple(map(int, sizes)), 1)
     return shape
+
+
+# What programs and compiled functions are pickled as. Code is compiled again, or found on disk.
+
+_NAMED: Final = "_tensorweld_function"
+
+
+@dataclass(frozen=True, slots=True)
+class _KnownOrigins:
+    by_location: Mapping[Location, Origin]
+
+
+def graph_source(
+    graph: Graph, names: Sequence[str], origins: Origins, result_names: tuple[str, ...] = ()
+) -> Source:
+    """A program with fixed shapes, free of the front end that read it."""
+    source = GraphSource(graph, names, _KnownOrigins(dict(origins.by_location)))
+    source.result_names = result_names
+    return source
+
+
+def reduce_wrapper(wrapper: Any, wrap: Callable[..., Any], *options: Any) -> tuple[Any, ...]:
+    """For `__reduce__`, where `wrap(wrapper.__wrapped__, *options)` makes the wrapper."""
+    function = wrapper.__wrapped__
+    is_decorated = isinstance(function, types.FunctionType) and _by_name(function) is wrapper
+    return _rewrap, (wrap, getattr(wrapper, _NAMED) if is_decorated else function, *options)
+
+
+class Picklable:
+    """A decorator takes over its function's name, by which `pickle` must find the function.
+
+    So a copy gets a name under the wrapper's. cloudpickle still sends whole what cannot be imported.
+    """
+
+    __slots__ = ()
+    __wrapped__: Callable[..., Any]
+
+    @functools.cached_property
+    def _tensorweld_function(self) -> types.FunctionType:
+        f: Any = self.__wrapped__
+        made = types.FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, f.__closure__)
+        made.__kwdefaults__, made.__dict__, made.__module__ = f.__kwdefaults__, f.__dict__, f.__module__
+        made.__qualname__ = f"{f.__qualname__}.{_NAMED}"
+        return made
+
+
+def _by_name(function: Any) -> Any:
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.removesuffix(f".{_NAMED}").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _rewrap(wrap: Callable[..., Any], function: Any, *options: Any) -> Any:
+    """A worker that can import the wrapper uses that one, and so compiles once for all its tasks."""
+    if (
+        isinstance(function, types.FunctionType)
+        and getattr(own := _by_name(function), _NAMED, None) is function
+    ):
+        return own
+    return wrap(function, *options)

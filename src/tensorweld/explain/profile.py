@@ -11,15 +11,45 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorweld.backends.cpu.backend import Generated
-from tensorweld.explain.probes import load_probe
+from tensorweld.backends.cpu.compiler import Generated
+from tensorweld.backends.cpu.llvm.objects import object_code
+from tensorweld.backends.cpu.llvm.render import ENTRY, render
+from tensorweld.codegen import statements as s
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.expr import INDEX, Expr, constant
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.kernels.loops import statements as s
-from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import INDEX, Expr, constant
-from tensorweld.memory.buffer import PRIVATE_BYTES, Buffer, Space
+from tensorweld.runtime.call import native_function
+from tensorweld.runtime.loader import load_object
 from tensorweld.runtime.weights import resident
+from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space
+from tensorweld.target import host_target
+
+# Loads loop IR that was written for a measurement, through the same path as a compiled program.
+
+
+def load_probe(
+    body: s.Block,
+    inputs: Sequence[TensorType],
+    outputs: Sequence[TensorType],
+    threads: int,
+    *,
+    weights: Sequence[Array] = (),
+    arena_bytes: int = 0,
+    local_bytes: int = 0,
+) -> Callable[..., tuple[Array, ...]]:
+    target = host_target()
+    return native_function(
+        load_object(object_code(render(body, target, arena_bytes, local_bytes), target)),
+        ENTRY,
+        inputs=inputs,
+        outputs=outputs,
+        weights=weights,
+        scratch_bytes=arena_bytes + threads * local_bytes,
+        threads=threads,
+        release_gil=True,
+    )
+
 
 _SECONDS = 0.4
 _LEAST_ROUNDS = 3

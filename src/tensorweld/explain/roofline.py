@@ -10,17 +10,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorweld.driver.machine import memory_bytes
+from tensorweld.codegen import statements as s
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.expr import INDEX, Expr, constant, dot
+from tensorweld.codegen.math.arithmetic import Arithmetic
 from tensorweld.errors import InternalError
-from tensorweld.explain.probes import load_probe
+from tensorweld.explain.profile import load_probe
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.kernels.loops import statements as s
-from tensorweld.kernels.loops.builder import LoopBuilder
-from tensorweld.kernels.loops.expr import INDEX, Expr, constant, dot
-from tensorweld.kernels.math.arithmetic import Arithmetic
-from tensorweld.memory.buffer import ALIGNMENT, Buffer, Space
-from tensorweld.target.host import host_target
-from tensorweld.target.integers import DotStep
+from tensorweld.runtime.os.machine import memory_bytes
+from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space
+from tensorweld.target import DotStep, host_target
 
 _RUNS = 12
 _PATIENCE = 0.4  # Seconds.

@@ -2,24 +2,104 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from tensorweld.backends.cpu.backend import Generated
-from tensorweld.driver.settings import Settings
-from tensorweld.driver.variant import Variant
-from tensorweld.explain import roofline, work
-from tensorweld.explain.findings import Findings, Roof, Step
-from tensorweld.explain.naming import Namer
+from tensorweld.backends.cpu.compiler import Generated
+from tensorweld.codegen import statements as s
+from tensorweld.driver.compile import Variant
+from tensorweld.driver.options import Settings
+from tensorweld.errors import Location
+from tensorweld.explain import roofline, timeline
+from tensorweld.explain.findings import Findings, Line, Roof, StageFacts, Step
 from tensorweld.explain.profile import Event, Profile, events, measure
 from tensorweld.explain.timeline import Timeline
-from tensorweld.frontends.origins import Origins
-from tensorweld.ir.graph import Graph
+from tensorweld.formats.source import Origin, Origins
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import Array
-from tensorweld.kernels.loops import statements as s
-from tensorweld.memory.actions import Move, Run
-from tensorweld.plan.printer import task_count
-from tensorweld.target.host import host_target
+from tensorweld.passes.rewrite import innermost_first
+from tensorweld.schedule.actions import Move, Run
+from tensorweld.schedule.nest import Literal, Nest, Read, storage
+from tensorweld.schedule.plan import Fusion, Plan, Stage
+from tensorweld.schedule.printer import op_name, task_count, tile_text
+from tensorweld.target import host_target
+
+# Describes the plan's values and stages in the terms of the user's text.
+
+_ARRANGED = "its reader wants it laid out in another order"
+_KEPT_WHOLE = "the compiler wants it whole in memory"
+
+
+class Namer:
+    def __init__(self, plan: Plan, origins: Origins) -> None:
+        self._origins = origins.by_location
+        self._pins = {
+            storage(node.operands[0]): node.op
+            for node in plan.graph.all_nodes()
+            if isinstance(node.op, ops.Pin)
+        }
+        # A value that was hoisted out of a loop has left its pin inside.
+        for part in innermost_first(plan.graph):
+            for loop in (node for node in part.nodes if isinstance(node.op, ops.While)):
+                pairs = zip(loop.regions[1].parameters, loop.operands, strict=True)
+                self._pins |= {storage(outer): self._pins[x] for x, outer in pairs if x in self._pins}
+
+    def _origin(self, node: Node) -> Origin:
+        return (node.where and self._origins.get(node.where)) or Origin("", op_name(node.op), "", "")
+
+    def _is_rearranged(self, value: Value) -> bool:
+        """Whether it is an operand that was packed or transposed for the op whose location it has."""
+        return value in self._pins and self._pins[value].placement is ops.Placement.STORE
+
+    def _reason(self, value: Value, why: str) -> str:
+        """The planner does not tell the compiler's own pins from the user's, which have names."""
+        if value not in self._pins or "pinned" not in why:
+            return why
+        if self._is_rearranged(value):
+            return _ARRANGED
+        return "it is pinned" if self._pins[value].name else _KEPT_WHOLE
+
+    def describe(self, value: Value) -> str:
+        assert value.node is not None
+        origin = self._origin(value.node)
+        name = f"{origin.name} {origin.op}".strip()
+        return f"{name}{' (operand)' if self._is_rearranged(value) else ''} {value.type}"
+
+    def stage(self, stage: Stage) -> StageFacts:
+        nest, value = stage.nest, stage.nest.results[0]
+        origin = self._origin(nest.node)
+        inlined = (line.origin.name for line in self._lines(_places(nest)) if line.where != nest.node.where)
+        return StageFacts(
+            staged=stage.staged is not None,
+            name=origin.name,
+            what=f"{origin.op} (operand)" if self._is_rearranged(value) else origin.op,
+            type=", ".join(str(result.type) for result in nest.results),
+            label=origin.label,
+            tile=tile_text(stage),
+            lanes=nest.lanes,
+            inlined=tuple(inlined),
+            why_stored=self._reason(value, nest.why_stored),
+            why_cut=self._reason(value, nest.why_cut) if stage.staged is None else "",
+        )
+
+    def lines(self, fusion: Fusion) -> tuple[Line, ...]:
+        return self._lines(where for stage in fusion.stages for where in _places(stage.nest))
+
+    def _lines(self, places: Iterable[Location]) -> tuple[Line, ...]:
+        known = sorted(
+            {x for x in places if x in self._origins}, key=lambda where: (where.line, where.column)
+        )
+        return tuple(Line(where, self._origins[where]) for where in known)
+
+
+def _places(nest: Nest) -> list[Location]:
+    nodes = [
+        nest.node,
+        *(term.value.node for term in nest.terms if not isinstance(term.form, Read | Literal)),
+    ]
+    return [node.where for node in nodes if node and node.where]
+
 
 _TYPES_SHOWN = 6
 
@@ -87,7 +167,7 @@ def untimed_steps(timeline: Timeline, namer: Namer) -> Iterator[Step]:
 def work_of(action: Run | Move) -> tuple[float, int]:
     """Its operations, and the bytes that it reads and writes."""
     if isinstance(action, Run):
-        return work.operations(action.fusion), work.traffic(action.fusion)
+        return timeline.operations(action.fusion), timeline.traffic(action.fusion)
     return 0.0, 2 * action.source.nbytes
 
 

@@ -5,6 +5,7 @@ import math
 import sys
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -172,3 +173,13 @@ def other_axes(rank: int, *taken: Axes) -> Axes:
 
 def pick(shape: Shape, axes: Axes) -> Shape:
     return tuple(shape[axis] for axis in axes)
+
+
+# What the front ends need to know of an array that is not in the host's memory.
+
+
+class Resident:
+    """It has a `shape` and a `dtype`, and `np.asarray` copies it to the host."""
+
+    __slots__ = ()
+    flags = SimpleNamespace(c_contiguous=True, writeable=True)

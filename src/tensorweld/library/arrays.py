@@ -13,10 +13,85 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity
-from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType
+from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType, other_axes
 from tensorweld.library import tensor as t
-from tensorweld.library.indexing import take
 from tensorweld.library.tensor import Tensor
+
+# Reading and writing at computed indices, as NumPy's integer-array indexing does.
+#
+# An index out of range is clamped in a read and dropped in a write. A front end wraps negative ones with
+# `from_end`, and tests `in_range` if it must raise an error.
+
+
+def _widened(index: Tensor, size: int) -> Tensor:
+    return index if index.dtype.limits[1] >= size else index.astype(DType.I64)
+
+
+def from_end(index: Tensor, size: int) -> Tensor:
+    index = _widened(index, size)
+    return t.where(index < 0, index + size, index) if index.dtype.is_signed else index
+
+
+def in_range(index: Tensor, size: int) -> Tensor:
+    index = _widened(index, size)
+    return (index >= 0) & (index < size)
+
+
+def _vectors(indices: Sequence[Tensor]) -> Tensor:
+    if len({index.dtype for index in indices}) > 1:
+        indices = [index.astype(DType.I64) for index in indices]
+    return t.stack(indices, -1)
+
+
+def _index_axes(x: Tensor, axes: Axes, rank: int, place: int) -> ops.IndexAxes:
+    window = [at if at < place else at + rank for at in range(x.rank - len(axes))]
+    return ops.IndexAxes(tuple(window), tuple(sorted(axes)), axes, rank)
+
+
+def gather(x: Tensor, indices: Sequence[Tensor], axes: Axes, place: int = 0) -> Tensor:
+    """`indices` have one shape, and each runs along one of `axes`.
+
+    The result has the other axes of `x` in order, with the indices' own inserted at `place`.
+    """
+    shape = indices[0].shape
+    if any(not x.shape[axis] for axis in axes):
+        rest = [x.shape[axis] for axis in other_axes(x.rank, axes)]
+        if 0 not in (*shape, *rest):
+            raise ShapeError("cannot take an element from an empty axis")
+        return x.wrap(x.b.full(0, x.dtype, (*rest[:place], *shape, *rest[place:])))
+    sizes = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    op = ops.Gather(_index_axes(x, axes, len(shape), place), sizes)
+    return x.wrap(x.b.add(op, x.value, _vectors(indices).value))
+
+
+def scatter(
+    x: Tensor, indices: Sequence[Tensor], axes: Axes, updates: Tensor, fn: Fn | None = None, place: int = 0
+) -> Tensor:
+    """`updates` have the shape that `gather` would give. With no `fn`, the last update of an element wins."""
+    element = TensorType(x.dtype)
+    body = x.b.region([element] * 2, lambda b, old, new: [b.apply(fn, old, new) if fn else new])
+    op = ops.Scatter(_index_axes(x, axes, indices[0].rank, place))
+    return x.wrap(x.b.node(op, [x.value, _vectors(indices).value, updates.value], [body])[0])
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return gather(x, [indices], (axis,), place=axis)
+
+
+def _along(indices: Tensor, axis: int) -> list[Tensor]:
+    indices = _widened(indices, max(indices.shape))
+    counts = (t.iota(indices.b, indices.dtype, indices.shape, each) for each in range(indices.rank))
+    return [indices if each == axis else count for each, count in enumerate(counts)]
+
+
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The result has the shape of `indices`, which along the other axes is no larger than that of `x`."""
+    return gather(x, _along(indices, axis), tuple(range(x.rank)))
+
+
+def scatter_along(x: Tensor, indices: Tensor, axis: int, updates: Tensor, fn: Fn | None = None) -> Tensor:
+    return scatter(x, _along(indices, axis), tuple(range(x.rank)), updates, fn)
+
 
 Border: TypeAlias = Literal["edge", "reflect", "symmetric", "wrap"]
 
@@ -146,3 +221,29 @@ def _run(x: Tensor, axis: int, first: int, last: int, length: int) -> Tensor:
     if first == last:
         return part.broadcast((*x.shape[:axis], length, *x.shape[axis + 1 :]), tuple(range(x.rank)))
     return part.reverse(axis) if first > last else part
+
+
+# Division that rounds down, as Python's does. What an integer divided by zero gives is left to callers.
+
+
+def _overshoots(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Whether truncating a quotient has rounded it up."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def remainder(x: Tensor, y: Tensor, signed_zeros: bool = True) -> Tensor:
+    """It has the sign of `y`. Without `signed_zeros`, a zero keeps that of `x`."""
+    rest = x % y
+    floored = t.where(_overshoots(rest, y), rest + y, rest)
+    return t.where(rest == 0, t.copysign(0, y), floored) if signed_zeros and x.dtype.is_float else floored
+
+
+def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    quotient, rest = x / y, x % y
+    excess = _overshoots(rest, y).astype(x.dtype)
+    if not x.dtype.is_float:
+        return quotient - excess
+    # The floor of the rounded quotient would be one too many for 1 // 0.1.
+    near = (x - rest) / y - excess
+    whole = t.where(near - t.floor(near) > 0.5, t.floor(near) + 1, t.floor(near))
+    return t.where(y == 0, quotient, t.where(near == 0, t.copysign(0, quotient), whole))

@@ -10,8 +10,7 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import dot
-from tensorweld.library.indexing import gather
+from tensorweld.library.arrays import dot, gather
 from tensorweld.library.tensor import Tensor
 
 Label: TypeAlias = str | int  # A letter, or an axis of the ellipsis counted back from its end.

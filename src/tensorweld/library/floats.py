@@ -1,11 +1,16 @@
-"""Tools for keeping rounding errors and overflow out of a formula, in f32 or f64."""
+"""Takes f32s and f64s apart, and keeps rounding errors and overflow out of formulas."""
 
 import math
+from decimal import Decimal
+from typing import Final
 
 import numpy as np
 
-from tensorweld.ir.types import DType
+from tensorweld.ir.types import DType, Kind
+from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor, is_inf, maximum, sqrt, where
+
+# Tools for keeping rounding errors and overflow out of a formula, in f32 or f64.
 
 
 def largest(dtype: DType) -> float:
@@ -80,3 +85,95 @@ def truncated(x: Tensor, dtype: DType) -> Tensor:
         low = truncated(where(is_high, x + float(least), x), signed)
         return where(is_high, low ^ least, low).astype(dtype)
     return where(x < -float(least), x.astype(signed), least).astype(dtype)
+
+
+# Functions of f32 and f64 that take a float apart, and logarithms that are exact at whole powers.
+
+# log10(2) in two parts. The first is short, so its product with an exponent is exact.
+_LOG10_2_HIGH: Final = round(math.log10(2) * 2**32) / 2**32
+_LOG10_2_LOW: Final = float(Decimal(2).log10() - Decimal(_LOG10_2_HIGH))
+
+
+def _format(dtype: DType) -> tuple[int, int, DType]:
+    """The bits of the fraction, the exponent's bias, and the signed integer type of the same width."""
+    info = np.finfo(dtype.numpy)
+    return info.nmant, info.maxexp - 1, DType.sized(Kind.SIGNED, dtype.bits)
+
+
+def trunc(x: Tensor) -> Tensor:
+    return where(x < 0, t.ceil(x), t.floor(x))
+
+
+def modf(x: Tensor) -> tuple[Tensor, Tensor]:
+    return t.copysign(where(t.is_inf(x), 0, x - trunc(x)), x), trunc(x)
+
+
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A fraction of size in [0.5, 1) and an i32 exponent. Zero, infinity and NaN stay, with exponent 0."""
+    width, bias, signed = _format(x.dtype)
+    subnormal = abs(x) < 2.0 ** (1 - bias)
+    bits = where(subnormal, x * 2.0**width, x).view(signed)
+    field = (2 * bias + 1) << width
+    exponent = ((bits & field) >> width).astype(DType.I32) - (bias - 1)
+    fraction = ((bits & ~field) | (bias - 1) << width).view(x.dtype)
+    usual = t.is_finite(x) & (x != 0)
+    return where(usual, fraction, x), where(usual, where(subnormal, exponent - width, exponent), 0)
+
+
+def ldexp(x: Tensor, n: Tensor) -> Tensor:
+    """x * 2**n for a signed n of 32 bits or more."""
+    width, bias, signed = _format(x.dtype)
+    fraction, exponent = frexp(x)
+    total = exponent.astype(signed) + _within(n, 4 * bias).astype(signed)
+    return _scaled(fraction, _within(total, bias + 2 * width))
+
+
+def _scaled(x: Tensor, n: Tensor) -> Tensor:
+    """x * 2**n for an x near 1. Of the two products, only the second can round."""
+    width, bias, _ = _format(x.dtype)
+    first, second = (((half + bias) << width).view(x.dtype) for half in (n >> 1, n - (n >> 1)))
+    return x * first * second
+
+
+def _within(n: Tensor, limit: int) -> Tensor:
+    return t.minimum(t.maximum(n, -limit), limit)
+
+
+def exp2(x: Tensor) -> Tensor:
+    """Exact for a whole x."""
+    width, bias, signed = _format(x.dtype)
+    x = _within(x, bias + 2 * width)
+    whole = t.round_even(x)
+    return _scaled(t.exp((x - whole) * math.log(2)), whole.astype(DType.I32).astype(signed))
+
+
+def _split_log(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A whole n and a small r for which log(x) = n log(2) + r."""
+    fraction, exponent = frexp(x)
+    low = fraction < math.sqrt(0.5)
+    whole = exponent.astype(x.dtype)
+    return where(low, whole - 1, whole), t.log(where(low, fraction + fraction, fraction))
+
+
+def log2(x: Tensor) -> Tensor:
+    whole, rest = _split_log(x)
+    return whole + rest * math.log2(math.e)
+
+
+def log10(x: Tensor) -> Tensor:
+    if x.dtype is not DType.F64:
+        return (t.log(x.astype(DType.F64)) * math.log10(math.e)).astype(x.dtype)
+    whole, rest = _split_log(x)
+    return whole * _LOG10_2_HIGH + (whole * _LOG10_2_LOW + rest * math.log10(math.e))
+
+
+def _gap(x: Tensor, y: Tensor) -> Tensor:
+    return where(x == y, 0, abs(x - y))  # Equal infinities are no distance apart.
+
+
+def log_add_exp(x: Tensor, y: Tensor) -> Tensor:
+    return t.maximum(x, y) + t.log1p(t.exp(-_gap(x, y)))
+
+
+def log_add_exp2(x: Tensor, y: Tensor) -> Tensor:
+    return t.maximum(x, y) + t.log1p(x.like(2) ** -_gap(x, y)) * math.log2(math.e)

@@ -1,20 +1,24 @@
 """Pools over [batch, channels, *space]. `sizes` and `window` have one entry for each axis of space."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
-from tensorweld.errors import LimitError
+from tensorweld.errors import LimitError, ShapeError
 from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import Array, DType, Shape
+from tensorweld.ir.ops.checks import check_at_least, check_region
+from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, constant
 from tensorweld.library.layers import pool
-from tensorweld.library.tensor import Tensor
+from tensorweld.library.tensor import Tensor, iota, where
 
 _MOST_TAPS = 1024  # Along one axis. Each is a few nodes.
 
@@ -98,3 +102,173 @@ def _taps(x: Tensor, axis: int, size: int, count: int, window: ops.Sliding, fill
     padded = x.pad(axis + 2, window.low[axis], window.high[axis], fill)
     reach = (count - 1) * stride + 1
     return [padded.slice(axis + 2, tap * step, tap * step + reach, stride) for tap in range(size)]
+
+
+# select_and_scatter, the gradient of max pooling.
+#
+# First each window chooses an element, named by its row-major position. Then each source value is
+# combined into the element that its window chose. Either step is unrolled into fusable ops if it is
+# small, and is otherwise one reduce_window or one scatter.
+
+MOST_UNROLLED = 27  # A 3x3x3 window.
+NOWHERE = -1  # The position of padding, which is never chosen over an element.
+
+
+@dataclass(frozen=True, slots=True)
+class _Windows:
+    sizes: Shape
+    sliding: ops.Sliding
+    counts: Shape
+
+    @property
+    def steps(self) -> Shape:
+        """The strides, but that the stride of a lone window is its size."""
+        axes = zip(self.sizes, self.sliding.strides, self.counts, strict=True)
+        return tuple(size if count == 1 else stride for size, stride, count in axes)
+
+    @property
+    def overlaps(self) -> Shape:
+        """The most windows that cover one element, along each axis."""
+        return tuple(-(-size // step) for size, step in zip(self.sizes, self.steps, strict=True))
+
+
+def select_and_scatter(
+    b: Builder,
+    x: Value,
+    source: Value,
+    initial: Value,
+    select: Graph,
+    scatter: Graph,
+    window: Shape,
+    strides: Shape,
+    low: Shape,
+    high: Shape,
+) -> Value:
+    """`select` says whether to keep the earlier of two elements; `scatter` combines source values."""
+    check_at_least(1, window=window)
+    sliding = ops.Sliding(strides, low, high, (1,) * x.rank, (1,) * x.rank)
+    windows = _Windows(window, sliding, sliding.positions(x.shape, window))
+    dtype = _check(x, source, initial, select, scatter, windows)
+    values = Tensor(b, source).astype(dtype)
+    result = Tensor(b, initial).astype(dtype).broadcast(x.shape, ())
+    if not x.type.size or not source.type.size:
+        return result.value
+    positions = iota(b, DType.I32 if x.type.size < 2**31 else DType.I64, (x.type.size,)).reshape(x.shape)
+    choose = _choose_unrolled if _can_unroll(select, window) else _choose_by_reduction
+    chosen = choose(Tensor(b, x), positions, select, windows)
+    if _can_unroll(scatter, windows.overlaps):
+        return _combine_unrolled(result, positions, chosen, values, scatter, windows).value
+    return _combine_by_scatter(result, chosen, values, scatter).value
+
+
+def _check(
+    x: Value, source: Value, initial: Value, select: Graph, scatter: Graph, windows: _Windows
+) -> DType:
+    """Returns the result's element type, which `scatter` may make wider than the operands'."""
+    element, expected = TensorType(x.dtype), TensorType(x.dtype, windows.counts)
+    if source.type != expected or initial.type != element:
+        raise ShapeError(
+            f"the source and the initial value must be {expected} and {element}, "
+            f"not {source.type} and {initial.type}"
+        )
+    check_region("selector", select, [element] * 2, [TensorType(DType.BOOL)])
+    combined = TensorType(scatter.results[0].dtype) if scatter.results else element
+    check_region("combiner", scatter, [combined] * 2, [combined])
+    return combined.dtype
+
+
+def _can_unroll(region: Graph, copies: Shape) -> bool:
+    scalar_only = all(
+        isinstance(node.op, ops.Elementwise | ops.Constant) and not node.results[0].shape
+        for node in region.nodes
+    )
+    return scalar_only and math.prod(copies) <= MOST_UNROLLED
+
+
+def _map(region: Graph, x: Tensor, y: Tensor) -> Tensor:
+    """Applies a region of elementwise ops on scalars to whole tensors."""
+    b = x.b
+    copies = dict(zip(region.parameters, (x.value, y.value), strict=True))
+    for node in region.nodes:
+        copy = b.add(node.op, *(copies[operand] for operand in node.operands))
+        copies[node.results[0]] = copy if node.operands else b.broadcast(copy, x.shape, ())
+    return x.wrap(copies[region.results[0]])
+
+
+def _pad(x: Tensor, low: Shape, high: Shape, fill: int) -> Tensor:
+    if not any(low + high):
+        return x
+    return x.wrap(x.b.add(ops.Pad(low, high, (0,) * x.rank), x.value, x.b.full(fill, x.dtype)))
+
+
+def _keeps_first(selected: Tensor, first_position: Tensor, second_position: Tensor) -> Tensor:
+    return (second_position == NOWHERE) | (selected & (first_position != NOWHERE))
+
+
+def _choose_unrolled(x: Tensor, positions: Tensor, select: Graph, windows: _Windows) -> Tensor:
+    low, high, strides = windows.sliding.low, windows.sliding.high, windows.sliding.strides
+    padded = _pad(x, low, high, 0), _pad(positions, low, high, NOWHERE)
+
+    def candidates(offset: Shape) -> list[Tensor]:
+        axes = zip(offset, windows.counts, strides, strict=True)
+        op = ops.Slice(offset, tuple(start + (count - 1) * step + 1 for start, count, step in axes), strides)
+        return [x.wrap(x.b.add(op, tensor.value)) for tensor in padded]
+
+    first, *rest = itertools.product(*map(range, windows.sizes))
+    best, chosen = candidates(first)
+    for offset in rest:
+        candidate, position = candidates(offset)
+        keep = _map(select, best, candidate)
+        if any(low + high):
+            keep = _keeps_first(keep, chosen, position)
+        best, chosen = where(keep, best, candidate), where(keep, chosen, position)
+    return chosen
+
+
+def _choose_by_reduction(x: Tensor, positions: Tensor, select: Graph, windows: _Windows) -> Tensor:
+    def body(inner: Builder, *parameters: Value) -> list[Value]:
+        best, chosen, candidate, position = (Tensor(inner, value) for value in parameters)
+        selected = Tensor(inner, inner.inline(select, [best.value, candidate.value])[0])
+        keep = _keeps_first(selected, chosen, position)
+        return [where(keep, best, candidate).value, where(keep, chosen, position).value]
+
+    b = x.b
+    initial = [b.full(0, x.dtype), b.full(NOWHERE, positions.dtype)]
+    region = b.region([value.type for value in initial] * 2, body)
+    op = ops.ReduceWindow(windows.sizes, windows.sliding)
+    return x.wrap(b.node(op, [x.value, positions.value, *initial], [region])[1])
+
+
+def _repeat(x: Tensor, repeats: Shape) -> Tensor:
+    for axis, count in enumerate(repeats):
+        if count > 1:
+            before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+            kept = tuple(index for index in range(x.rank + 1) if index != axis + 1)
+            x = x.broadcast((*before, size, count, *after), kept).reshape((*before, size * count, *after))
+    return x
+
+
+def _combine_unrolled(
+    result: Tensor, positions: Tensor, chosen: Tensor, values: Tensor, scatter: Graph, windows: _Windows
+) -> Tensor:
+    """Each element asks the windows that cover it, earliest first, whether they chose it."""
+    steps = windows.steps
+    chosen, values = _repeat(chosen, steps), _repeat(values, steps)
+    for lags in itertools.product(*(reversed(range(count)) for count in windows.overlaps)):
+        low = tuple(
+            lag * step - edge for lag, step, edge in zip(lags, steps, windows.sliding.low, strict=True)
+        )
+        high = tuple(
+            want - have - edge for want, have, edge in zip(result.shape, chosen.shape, low, strict=True)
+        )
+        is_chosen = _pad(chosen, low, high, NOWHERE) == positions
+        result = where(is_chosen, _map(scatter, result, _pad(values, low, high, 0)), result)
+    return result
+
+
+def _combine_by_scatter(result: Tensor, chosen: Tensor, values: Tensor, scatter: Graph) -> Tensor:
+    """NOWHERE is out of bounds, so the value of a window that holds only padding is dropped."""
+    op = ops.Scatter(ops.IndexAxes(window=(), collapsed=(0,), indexed=(0,), vector=chosen.rank))
+    flat = result.reshape((math.prod(result.shape),))
+    (scattered,) = result.b.node(op, [flat.value, chosen.value, values.value], [scatter])
+    return result.wrap(scattered).reshape(result.shape)

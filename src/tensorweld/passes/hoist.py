@@ -15,8 +15,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.passes.dead_code import used_nodes
-from tensorweld.passes.rewrite import rewrite
-from tensorweld.passes.splats import splat_constant
+from tensorweld.passes.rewrite import rewrite, splat_constant
 
 # A cheap op is stored only if it has at most this many elements, or this many times its inputs'.
 _SMALL: Final = 256

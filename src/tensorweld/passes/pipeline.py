@@ -4,17 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, TypeAlias
 
+from tensorweld.errors import UnsupportedError
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.ops.collective import ranks_of
+from tensorweld.ir.ops.control import has_seed
 from tensorweld.ir.verifier import verify
-from tensorweld.passes.channels import keep_channels_last
+from tensorweld.passes.collectives import lower_collectives
+from tensorweld.passes.complex import split_complex
 from tensorweld.passes.dead_code import remove_dead_code
-from tensorweld.passes.dequantized import compute_with_levels
 from tensorweld.passes.hoist import hoist_invariants
 from tensorweld.passes.inline import inline_calls
-from tensorweld.passes.merge.graph import merge_parallel
-from tensorweld.passes.scales import fold_scales
+from tensorweld.passes.layers import compare_rectified, fold_scales, keep_channels_last
+from tensorweld.passes.merge import merge_parallel
+from tensorweld.passes.quantized import compute_with_levels
 from tensorweld.passes.simplify import simplify
-from tensorweld.passes.thresholds import compare_rectified
+from tensorweld.passes.status import final_check, status_as_result
 from tensorweld.passes.unroll import unroll_loops
 
 Transform: TypeAlias = Callable[[Graph], Graph]
@@ -80,4 +84,30 @@ def _run(passes: Sequence[Pass], graph: Graph, watch: Watcher | None) -> Graph:
         if result is not graph:
             verify(result, blame=step.run.__name__)
         graph = result
+    return graph
+
+
+# The passes that come before planning, on any machine.
+
+
+def prepare_with(
+    graph: Graph, lower: Callable[[Graph], Graph], observe: Callable[[str, object], None], exact: bool
+) -> Graph:
+    """`lower` takes an optimised graph with no complex numbers in it."""
+    if has_seed(graph):  # The driver has made it a parameter for every other purpose.
+        raise UnsupportedError(
+            "code built ahead of time has no state, so stablehlo.rng would repeat its numbers at each call",
+            fix="pass a key as an input, as for jax.random or stablehlo.rng_bit_generator",
+        )
+    observe("input", graph)
+    has_status, graph = final_check(graph) is not None, status_as_result(graph)
+    if ranks_of(graph) > 1:
+        observe("lower_collectives", graph := lower_collectives(graph, has_status))
+    graph = optimize(graph, observe, exact)
+    if (real := split_complex(graph)) is not graph:
+        observe("split_complex", real)
+        graph = optimize(real, observe, exact)
+    if (lowered := lower(graph)) is not graph:
+        observe("lower", lowered)
+        graph = tidy(lowered, observe)
     return graph

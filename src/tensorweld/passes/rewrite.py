@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tensorweld.errors import InternalError
+from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.types import Array
 
 Rule: TypeAlias = Callable[[Builder, Node, list[Value], list[Graph]], Sequence[Value] | None]
 
@@ -62,3 +64,22 @@ def _check_replacement(node: Node, results: Sequence[Value]) -> None:
     old, new = [value.type for value in node.results], [value.type for value in results]
     if old != new:
         raise InternalError(f"a rule replaced the results {old} of {type(node.op).__name__} with {new}")
+
+
+# Splats: tensors of one repeated constant. The canonical form is a Broadcast of a scalar Constant.
+
+
+def splat_constant(value: Value) -> ops.Constant | None:
+    """The scalar of a canonical splat. Unlike `patterns.splat`, this never walks a chain of views."""
+    node = value.node
+    if node and isinstance(node.op, ops.Broadcast):
+        node = node.operands[0].node
+    return node.op if node and isinstance(node.op, ops.Constant) and not node.op.type.shape else None
+
+
+def fill(b: Builder, scalar: Value, like: Value) -> Value:
+    return b.broadcast(scalar, like.shape, ())
+
+
+def full_like(b: Builder, number: complex | Array, like: Value) -> Value:
+    return b.full(number, like.dtype, like.shape)

@@ -10,8 +10,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import Array
-from tensorweld.passes.rewrite import rewrite
-from tensorweld.passes.splats import splat_constant
+from tensorweld.passes.rewrite import rewrite, splat_constant
 from tensorweld.reference.evaluate import evaluate_node
 
 MOST_STEPS: Final = 8

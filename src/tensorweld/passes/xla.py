@@ -20,7 +20,7 @@ from tensorweld.ir.types import DType, Kind, Shape, TensorType
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor, where
 from tensorweld.passes.inline import inline_calls
-from tensorweld.passes.lower.scalar import check_scalar, over_tensors
+from tensorweld.passes.lower.reduce import check_scalar, over_tensors
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.reference.evaluate import evaluate
 

@@ -14,9 +14,35 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Op
 from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.types import Array
-from tensorweld.reference import control, elementwise, indexing, movement, products, reduction, sorting
-from tensorweld.reference.region import Region
-from tensorweld.reference.sparse import sparse_matmul
+from tensorweld.reference import elementwise, indexing, movement, reduction
+from tensorweld.reference.numbers import Region
+from tensorweld.reference.reduction import sparse_matmul
+
+# What loops, branches and calls mean.
+
+
+def loop(op: ops.While, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
+    condition, body = regions
+    carried: Sequence[Array] = operands[: op.carried]
+    invariants = operands[op.carried :]
+    while condition([*carried, *invariants])[0]:
+        carried = body([*carried, *invariants])
+    return carried
+
+
+def case(op: ops.Case, regions: Sequence[Region], index: Array, *operands: Array) -> Sequence[Array]:
+    return regions[int(index) if 0 <= int(index) < len(regions) else -1](operands)
+
+
+def call(op: ops.Call, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
+    return regions[0](operands)
+
+
+def check(op: ops.Check, status: Array, *results: Array) -> Sequence[Array]:
+    if status:
+        raise op.failure(int(status)).error()
+    return results
+
 
 # Each takes the op, then its regions if it has any, then its operands.
 MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
@@ -44,20 +70,20 @@ MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
     ops.Reduce: reduction.reduce,
     ops.ReduceWindow: reduction.reduce_window,
     ops.Cumulative: reduction.cumulative,
-    ops.Dot: products.dot,
-    ops.Matmul: products.matmul,
-    ops.Product: products.product,
+    ops.Dot: reduction.dot,
+    ops.Matmul: reduction.matmul,
+    ops.Product: reduction.product,
     ops.SparseMatmul: sparse_matmul,
-    ops.Convolution: products.convolution,
-    ops.Sort: sorting.sort,
-    ops.Bitonic: sorting.sort,
-    ops.TopK: sorting.top_k,
-    ops.Least: sorting.least,
-    ops.Partition: sorting.partition,
-    ops.While: control.loop,
-    ops.Case: control.case,
-    ops.Call: control.call,
-    ops.Check: control.check,
+    ops.Convolution: reduction.convolution,
+    ops.Sort: reduction.sort,
+    ops.Bitonic: reduction.sort,
+    ops.TopK: reduction.top_k,
+    ops.Least: reduction.least,
+    ops.Partition: reduction.partition,
+    ops.While: loop,
+    ops.Case: case,
+    ops.Call: call,
+    ops.Check: check,
 }
 
 

@@ -7,9 +7,8 @@ import numpy as np
 from tensorweld.ir import ops, patterns
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, Shape, TensorType, other_axes
-from tensorweld.reference.numbers import dtype_of, native
+from tensorweld.reference.numbers import Region, dtype_of, native
 from tensorweld.reference.reduction import UFUNCS
-from tensorweld.reference.region import Region
 
 _FAR = 1 << 62  # Outside any tensor, yet adding an offset to it cannot overflow.
 

@@ -1,18 +1,19 @@
-"""What reductions mean, over axes, windows and prefixes."""
+"""What the ops that combine or order elements mean: reductions, products and sorts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Final
 
 import numpy as np
 
 from tensorweld.ir import ops, patterns
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import Array, Axes, DType, Shape, other_axes, pick
+from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType, other_axes, pick
 from tensorweld.reference.elementwise import FUNCTIONS
 from tensorweld.reference.movement import sliding_windows
-from tensorweld.reference.numbers import dtype_of, narrow, wide
-from tensorweld.reference.region import Region
+from tensorweld.reference.numbers import Region, dtype_of, narrow, native, total_order, wide
+
+# What reductions mean, over axes, windows and prefixes.
 
 UFUNCS: Final[Mapping[Fn, np.ufunc]] = {
     Fn.ADD: np.add,
@@ -176,3 +177,136 @@ def _prefixes(fn: Fn, x: Array) -> Array:
 def cumulative(op: ops.Cumulative, x: Array) -> Array:
     totals = _prefixes(op.fn, wide(np.moveaxis(x, op.axis, 0)))
     return np.moveaxis(narrow(totals, DType.of(x.dtype)), 0, op.axis)
+
+
+# What dots and convolutions mean. Floats are summed in double precision and rounded once.
+
+
+def _grouped(x: Array, *groups: Axes) -> Array:
+    """Merges each group of axes into one."""
+    sizes = [math.prod(pick(x.shape, group)) for group in groups]
+    return np.ascontiguousarray(wide(x).transpose(sum(groups, ()))).reshape(sizes)
+
+
+def dot(op: ops.Dot, lhs: Array, rhs: Array) -> Array:
+    (result,) = op.infer([TensorType.of(lhs), TensorType.of(rhs)], ())
+    rows = other_axes(lhs.ndim, op.lhs_batch, op.lhs_contract)
+    columns = other_axes(rhs.ndim, op.rhs_batch, op.rhs_contract)
+    left = _grouped(lhs, op.lhs_batch, rows, op.lhs_contract)
+    right = _grouped(rhs, op.rhs_batch, op.rhs_contract, columns)
+    total = np.zeros((), left.dtype) + left @ right  # A sum starts from +0, so it is never -0.
+    return narrow(total, result.dtype).reshape(result.shape)
+
+
+def matmul(op: ops.Matmul, lhs: Array, rhs: Array) -> Array:
+    if op.group:
+        lhs, rhs = lhs.astype(np.int32), rhs.astype(np.int32).swapaxes(-1, -2)
+        rhs = rhs.reshape(*rhs.shape[:-3], lhs.shape[-1], rhs.shape[-1])
+    batch, depth = op.batch_rank, rhs.ndim - op.batch_rank - 2
+    panels = np.moveaxis(rhs, batch, -2)
+    columns = panels.reshape(*panels.shape[:-2], math.prod(panels.shape[-2:]))[..., : op.columns]
+    lhs_depth, rhs_depth = tuple(range(lhs.ndim - depth, lhs.ndim)), tuple(range(batch, batch + depth))
+    return dot(ops.Dot(lhs_depth, rhs_depth, tuple(range(batch)), tuple(range(batch))), lhs, columns)
+
+
+def product(op: ops.Product, lhs: Array, rhs: Array) -> Array:
+    batch, left = tuple(range(op.batch_rank)), tuple(range(lhs.ndim - op.depth_rank, lhs.ndim))
+    right = tuple(range(op.batch_rank, op.batch_rank + op.depth_rank))
+    return dot(ops.Dot(left, right, batch, batch), lhs.astype(op.dtype.numpy), rhs.astype(op.dtype.numpy))
+
+
+def convolution(op: ops.Convolution, x: Array, kernel: Array) -> Array:
+    (result,) = op.infer([TensorType.of(x), TensorType.of(kernel)], ())
+    if not result.size or not kernel.size:
+        return np.zeros(result.shape, x.dtype)
+    groups, (*window, features, outputs) = op.feature_groups * op.batch_groups, kernel.shape
+    views = input_windows(wide(x), tuple(window), op.sliding)
+    weights = np.moveaxis(wide(kernel).reshape(*window, features, groups, outputs // groups), -2, -3)
+    total = np.zeros((groups, result.size // outputs, outputs // groups), weights.dtype)
+    for offset in np.ndindex(*window):
+        patch = views[(0, *offset, 0)].reshape(op.batch_groups, -1, op.feature_groups, features)
+        total += patch.swapaxes(1, 2).reshape(groups, -1, features) @ weights[offset]
+    return narrow(total.swapaxes(0, 1), dtype_of(x)).reshape(result.shape)
+
+
+def input_windows(x: Array, window: tuple[int, ...], space: ops.Sliding) -> Array:
+    """A view of shape [1, *window, 1, batch, *positions, features]."""
+    sliding = ops.Sliding(
+        strides=(1, *space.strides, 1),
+        low=(0, *space.low, 0),
+        high=(0, *space.high, 0),
+        input_dilation=(1, *space.input_dilation, 1),
+        window_dilation=(1, *space.window_dilation, 1),
+    )
+    return sliding_windows(x, np.zeros((), x.dtype), (1, *window, 1), sliding)
+
+
+# What a sparse product means. Floats are summed in double precision and rounded once.
+
+
+def sparse_matmul(
+    op: ops.SparseMatmul, x: Array, weights: Array, inputs: Array, starts: Array, owners: Array
+) -> Array:
+    features = wide(x if op.rows_last else x.T)
+    weights = np.sign(weights) if op.signs else weights
+    members, block = weights.shape[1:]
+    chunks = -(-op.outputs // (op.chunk * block))
+    sums = np.zeros((chunks, op.chunk, block, features.shape[1]), features.dtype)
+    for group, blocks in enumerate(owners):
+        slab, chunk = divmod(group // (op.chunk // members), chunks)
+        steps = slice(int(starts[group]), int(starts[group + 1]))
+        read = features[slab * op.slab + inputs[steps].astype(np.intp)]
+        sums[chunk, blocks] += np.einsum("smb,smr->mbr", weights[steps].astype(features.dtype), read)
+    result = narrow(sums.reshape(-1, features.shape[1])[: op.outputs], dtype_of(x))
+    return result if op.rows_last else result.T
+
+
+# What sorts and selections of the largest mean. All are stable.
+
+
+def _network(length: int) -> Iterator[tuple[Array, Array]]:
+    """The rounds of a bitonic sorting network, each as the lower and the upper places to compare.
+
+    Every comparison puts the lesser element in the lower place, so the length may be any number.
+    """
+    places = np.arange(length)
+    for level in range(max(length - 1, 0).bit_length()):
+        for mask in [(2 << level) - 1, *(1 << bit for bit in reversed(range(level)))]:
+            partners = places ^ mask
+            wanted = (places < partners) & (partners < length)
+            yield places[wanted], partners[wanted]
+
+
+def sort(op: ops.Sort, regions: Sequence[Region], *operands: Array) -> list[Array]:
+    """A sorting network lets the comparator run on whole arrays."""
+    lines = [np.moveaxis(x, op.axis, -1) for x in operands]
+    order = np.broadcast_to(np.arange(lines[0].shape[-1]), lines[0].shape).copy()
+    for lower, upper in _network(order.shape[-1]):
+        a, b = order[..., lower], order[..., upper]
+        earlier, later = np.minimum(a, b), np.maximum(a, b)
+        pairs = [np.take_along_axis(x, index, -1) for x in lines for index in (later, earlier)]
+        (overtakes,) = regions[0].map(pairs)
+        order[..., lower] = np.where(overtakes, later, earlier)
+        order[..., upper] = np.where(overtakes, earlier, later)
+    return [np.moveaxis(np.take_along_axis(x, order, -1), -1, op.axis) for x in lines]
+
+
+def _order(keys: Array, ties: ops.Ties, axis: int = -1) -> Array:
+    for low, high in ties:
+        keys = np.where((keys >= low) & (keys <= high), low, keys)
+    return np.argsort(keys, axis=axis, kind="stable")
+
+
+def least(op: ops.Least, keys: Array) -> Array:
+    return np.take_along_axis(keys, _order(keys, op.ties, op.axis).take(range(op.count), op.axis), op.axis)
+
+
+def partition(op: ops.Partition, keys: Array) -> Array:
+    parts = np.sort(_order(keys, op.ties).reshape(*keys.shape[:-1], op.parts, -1))
+    return np.take_along_axis(keys[..., None, :], parts, -1)
+
+
+def top_k(op: ops.TopK, x: Array) -> list[Array]:
+    keys = total_order(x) if dtype_of(x).is_float else native(x)
+    indices = _order(~keys, ())[..., : op.k].astype(np.int32)
+    return [np.take_along_axis(x, indices, -1), indices]

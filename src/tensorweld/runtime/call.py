@@ -12,11 +12,11 @@ from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_INTERRUPTED
 from tensorweld.runtime.arguments import check_arguments, dense
 from tensorweld.runtime.loader import LoadedCode
+from tensorweld.runtime.native.buffers import Shelves
 from tensorweld.runtime.native.pool import pooled_for
 from tensorweld.runtime.native.records import Program, Tables, Tensor
-from tensorweld.runtime.native.shelves import Shelves
 from tensorweld.runtime.native.trampoline import trampoline
-from tensorweld.runtime.threads import MAX_THREADS
+from tensorweld.runtime.os.machine import MAX_THREADS
 
 if TYPE_CHECKING:
     from tensorweld.ir import ops

@@ -32,7 +32,7 @@ def all_resident(constants: Sequence[Weight]) -> list[Array]:
         {_key(x): x for x in constants if _key(x) not in arrays}.values(), key=lambda x: -x.type.nbytes
     )
     if missing and all(hasattr(x, "source") for x in missing):  # What the disk cache kept needs no passes.
-        from tensorweld.passes.recipes import sharing_reads
+        from tensorweld.passes.fold import sharing_reads
 
         missing = sharing_reads(missing)
     arrays |= {_key(x): resident(x) for x in missing}

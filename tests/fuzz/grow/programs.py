@@ -10,8 +10,7 @@ from fuzz.grow.scope import Scope
 from fuzz.schedule import draw_schedule
 from hypothesis import strategies as st
 
-from tensorweld.target.cpu import AVX2, SSE4
-from tensorweld.target.host import can_run, host_target
+from tensorweld.target import AVX2, SSE4, can_run, host_target
 
 _FAMILIES = [module.STEPS for module in (elementwise, movement, indexing, reductions, products, control)]
 # Elements in a tensor. Kernels are tiled and shared between threads from some thousands on.

@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
 
-from tensorweld.backends.gpu.cuda import Cuda
-from tensorweld.backends.gpu.dialect import Dialect
-from tensorweld.backends.gpu.opencl import OpenCl
+from tensorweld.backends.gpu.dialects import Cuda, Dialect, OpenCl
+from tensorweld.backends.gpu.target import VECTOR_BYTES, Gpu
+from tensorweld.codegen.expr import Expr, Prim
+from tensorweld.codegen.statements import Routine, Variable
 from tensorweld.errors import InternalError, UnsupportedError
 from tensorweld.ir.types import DType, Kind
-from tensorweld.kernels.loops.expr import Expr, Prim
-from tensorweld.kernels.loops.statements import Routine, Variable
-from tensorweld.memory.buffer import Buffer, Space
-from tensorweld.target.gpu import VECTOR_BYTES, Gpu
+from tensorweld.schedule.buffer import Buffer, Space
 
 # Helpers use these.
 _ALWAYS_NAMED = (DType.U8, DType.U16, DType.I32, DType.U32, DType.I64, DType.U64, DType.F32)

@@ -6,15 +6,13 @@ from typing import Final
 
 import numpy as np
 
-from tensorweld.compress.calibration import Trial
 from tensorweld.compress.layers import Layer
-from tensorweld.compress.measures import ratio
-from tensorweld.compress.pruning.edits import Edit
-from tensorweld.compress.pruning.matrices import matrix_of, weights_from
+from tensorweld.compress.pruning.matrices import Edit, Walk, matrix_of, weights_from
 from tensorweld.compress.pruning.refit import Zeros, by_magnitude, refitted
-from tensorweld.compress.pruning.walk import Walk
+from tensorweld.compress.report import ratio
+from tensorweld.compress.source import Trial
 from tensorweld.errors import TensorweldError
-from tensorweld.frontends.origins import Origins
+from tensorweld.formats.source import Origins
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array

@@ -1,23 +1,279 @@
 """Holds a recipe for each set of weights, and rewrites any specialisation of the program by them."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final, TypeAlias
 
+import numpy as np
+
 from tensorweld.compress.layers import Layer, find_layers
+from tensorweld.compress.quantization.activations import Scaling, Seen, choose_scaling, grid
 from tensorweld.compress.quantization.options import Options
-from tensorweld.compress.quantization.products import Products
-from tensorweld.compress.quantization.recipes import Recipe, is_moderate, is_quantizable, uncalibrated
-from tensorweld.compress.quantization.tables import Rows, Table, find_tables, look_up, rounded_rows
+from tensorweld.compress.quantization.weights import (
+    TINY,
+    Rows,
+    Table,
+    by_block,
+    by_output,
+    find_tables,
+    look_up,
+    rounded_rows,
+    safe_top,
+    widened,
+)
 from tensorweld.compress.source import Change, Compressed
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.ir.types import DType, TensorType
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.library import tensor as t
+from tensorweld.library.arrays import broadcast_to, constant, pad
+from tensorweld.library.layers import pool
 from tensorweld.library.tensor import Tensor, where
 from tensorweld.passes.dead_code import remove_dead_code
 from tensorweld.passes.rewrite import rewrite
+
+# The integer form of each layer's weights. It does not depend on the shapes of the program's inputs.
+
+_FEWEST_WEIGHTS = 64
+_LEAST_DEPTH = 4  # Each output gets a scale, which takes as much memory as four weights.
+_FEWEST_CHANNELS = 4  # As many as one instruction multiplies.
+_GREATEST_DEPTH = 1 << 16  # Beyond this, a sum of products of bytes could overflow.
+_LARGEST_WEIGHT = 1e30  # Leaves room to multiply by a smoothing.
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    levels: ops.Constant  # Laid out as `Layer.matrix`.
+    scales: Array
+    bias: Array | None  # Makes up for what rounding the weights does to the mean of each output.
+    block: int | None = None
+    scaling: Scaling | None = None  # None if the input stays in float.
+    top: int = 0  # The input's greatest level.
+
+    @property
+    def how(self) -> str:
+        weights = f"int{self.levels.type.dtype.bits}"
+        if not self.scaling:
+            return f"{weights} weights" + (f", blocks of {self.block}" if self.block else "")
+        kind = "static" if self.scaling.span else "dynamic"
+        return f"{weights} {kind}" + (", 16-bit input" if self.top > 255 else "")
+
+
+def is_quantizable(layer: Layer) -> bool:
+    size = layer.weights.type.size
+    return size >= _FEWEST_WEIGHTS and size // layer.outputs >= _LEAST_DEPTH and is_moderate(layer.weights)
+
+
+def is_moderate(weights: ops.Constant) -> bool:
+    array = weights.array
+    with np.errstate(invalid="ignore"):
+        return float(array.min()) > -_LARGEST_WEIGHT and float(array.max()) < _LARGEST_WEIGHT
+
+
+def is_watchable(layer: Layer) -> bool:
+    """Whether calibration sees its input, and every weight meets its own channel of every row."""
+    op = layer.convolution
+    is_dense = not op or op.feature_groups * op.batch_groups * math.prod(op.sliding.input_dilation) == 1
+    return is_dense and not layer.is_nested
+
+
+def _suits_integers(layer: Layer, options: Options) -> bool:
+    """Elsewhere they would be slower than floats. A loop, for one, widens its weights before it starts."""
+    fits = layer.channels >= _FEWEST_CHANNELS and layer.weights.type.size // layer.outputs <= _GREATEST_DEPTH
+    return options.mode != "weights" and is_watchable(layer) and fits
+
+
+def uncalibrated(layer: Layer, options: Options) -> Recipe:
+    return _recipes([layer], None, Scaling() if _suits_integers(layer, options) else None, options)[0]
+
+
+def calibrated(seen: Seen, options: Options) -> dict[Hashable, Recipe]:
+    layers = list(seen.layers.values())
+    is_integer = all(_suits_integers(layer, options) for layer in layers)
+    scaling = choose_scaling(seen, options) if is_integer else None
+    return dict(zip(seen.layers, _recipes(layers, seen, scaling, options), strict=True))
+
+
+def _recipes(
+    layers: Sequence[Layer], seen: Seen | None, scaling: Scaling | None, options: Options
+) -> list[Recipe]:
+    """For layers that read one input."""
+    smoothing = None if scaling is None else scaling.smoothing
+    factor = np.float32(1) if smoothing is None else smoothing[:, None]
+    block = options.block if options.block and layers[0].channels >= min(options.block, 16) else None
+    block = block and min(block, layers[0].channels)
+    parts = []
+    for layer in layers:
+        matrix = layer.matrix() * factor
+        if block:
+            importance = _importance(seen) if seen else None
+            levels, scales = by_block(matrix, options.weight_bits, block, importance)
+        else:
+            levels, scales = by_output(matrix, paired=bool(scaling) and options.activation_bits == 8)
+        bias = None
+        if seen:
+            misses = np.tensordot(_coverage(layer), matrix - widened(levels, scales, block), matrix.ndim - 2)
+            bias = (seen.mean / np.ravel(factor)) @ misses
+        parts.append((levels, scales, bias))
+    top = min(safe_top(part[0], options.activation_bits) for part in parts) if scaling else 0
+    return [Recipe(ops.Constant.of(x), scales, bias, block, scaling, top) for x, scales, bias in parts]
+
+
+def _coverage(layer: Layer) -> Array:
+    """For each tap of the window, the share of positions at which it meets the input and not the padding."""
+    shares = np.ones((), np.float32)
+    if op := layer.convolution:
+        for axis, taps in enumerate(layer.weights.type.shape[:-2]):
+            starts = np.arange(layer.output.shape[axis + 1]) * op.sliding.strides[axis] - op.sliding.low[axis]
+            places = starts + np.arange(taps)[:, None] * op.sliding.window_dilation[axis]
+            is_inside = (places >= 0) & (places < layer.input.shape[axis + 1])
+            shares = shares[..., None] * is_inside.mean(1, dtype=np.float32)
+    return shares
+
+
+def _importance(seen: Seen) -> Array:
+    """Each channel's variance, raised so that none that was quiet during calibration is ignored."""
+    variances = seen.sample.var(0, dtype=float)
+    importance: Array = variances / (variances.mean() or 1.0) + 0.25
+    return importance
+
+
+# Builds a quantized layer.
+#
+#     %y = dot %x, %w      ->      %q = convert (%x / step + zero) : u8
+#                                  %y = convert (dot (%q - zero), %levels : i32) * (step * scales)
+#
+# Each step but the product is elementwise, so the planner puts it in the epilogue of the layer before.
+#
+# Integers have no NaN. A static input keeps its top level for what is not finite, and a dynamic one has a
+# scale that is NaN. Either way, the outputs that read it are NaN.
+
+
+class Products:
+    """Remembers the inputs that it has rounded, so that the layers which read one share the work."""
+
+    def __init__(self) -> None:
+        self._rounded: dict[Hashable, tuple[Tensor, ...]] = {}
+
+    def build(self, layer: Layer, recipe: Recipe, x: Tensor) -> Tensor:
+        levels = x.wrap(x.b.add(recipe.levels))
+        if not recipe.scaling:
+            y = _with_float_input(layer, recipe, _rows(layer, x), levels)
+        elif recipe.scaling.span:
+            y = self._static(layer, recipe, x, levels.astype(DType.I32))
+        else:
+            y = self._dynamic(layer, recipe, x, levels.astype(DType.I32))
+        return layer.restored(y if recipe.bias is None else y + _along_last(recipe.bias, y))
+
+    def _static(self, layer: Layer, recipe: Recipe, x: Tensor, levels: Tensor) -> Tensor:
+        assert recipe.scaling and recipe.scaling.span
+        smoothing, (step, zero) = recipe.scaling.smoothing, grid(*recipe.scaling.span, recipe.top - 1)
+        if (key := (x.value, layer.channel_axes, recipe.scaling)) not in self._rounded:
+            rows = _rows(layer, x)
+            factor = float(1 / step) if smoothing is None else _along_last(1 / (step * smoothing), rows)
+            raised = rows * factor + (float(zero) + 0.5)
+            clipped = t.where(raised < recipe.top - 1, raised, recipe.top - 1)
+            narrow = t.where(t.is_finite(rows), clipped, recipe.top).astype(_level_type(recipe.top))
+            integers = narrow.astype(DType.I32)
+            is_lost = narrow.reduce(Fn.MAXIMUM, (rows.rank - 1,)) == recipe.top
+            self._rounded[key] = integers - int(zero) if zero else integers, is_lost
+        integers, is_lost = self._rounded[key]
+        y = layer.apply(integers, levels).astype(DType.F32)
+        return y * _along_last(recipe.scales * step, y) + _along_first(_nan_where(layer, is_lost), y)
+
+    def _dynamic(self, layer: Layer, recipe: Recipe, x: Tensor, levels: Tensor) -> Tensor:
+        assert recipe.scaling
+        smoothing, op = recipe.scaling.smoothing, layer.convolution
+        shared = (None, recipe.top) if smoothing is None else recipe.scaling
+        if (key := (x.value, layer.channel_axes, op, shared)) not in self._rounded:
+            rows = _rows(layer, x)
+            rows = rows if smoothing is None else rows * _along_last(1 / smoothing, rows)
+            is_lost = ~t.is_finite(rows).reduce(Fn.AND, (rows.rank - 1,))
+            if op:  # The level of zero differs from image to image, so the padding is rounded too.
+                rows = t.where(t.is_finite(rows), rows, 0)  # Or the whole image's scale would be NaN.
+                rows = pad(rows, (0, *op.sliding.low, 0), (0, *op.sliding.high, 0), _zero(rows))
+            self._rounded[key] = *_by_own_range(rows, 1 if op else rows.rank - 1, recipe.top), is_lost
+        integers, zero, step, is_lost = self._rounded[key]
+        if op:
+            sums = x.wrap(x.b.add(_unpadded(op), integers.value, levels.value))
+        else:
+            sums = layer.apply(integers, levels)
+        totals = recipe.levels.array.reshape(-1, layer.outputs).sum(0, dtype=np.int32)
+        y = (sums - _along_first(zero, sums) * _along_last(totals, sums)).astype(DType.F32)
+        y = y * _along_first(step, y) * _along_last(recipe.scales, y)
+        return y + _along_first(_nan_where(layer, is_lost), y) if op else y
+
+
+def _nan_where(layer: Layer, is_lost: Tensor) -> Tensor:
+    """NaN for each row of outputs that reads such a row of the input, and zero for the others."""
+    if op := layer.convolution:
+        channel = is_lost.astype(DType.U8).reshape((is_lost.shape[0], 1, *is_lost.shape[1:]))
+        is_lost = pool(Fn.MAXIMUM, channel, layer.weights.type.shape[:-2], op.sliding).at(1, 0) != 0
+    return t.where(is_lost, is_lost.astype(DType.F32).like(math.nan), 0)
+
+
+def _rows(layer: Layer, x: Tensor) -> Tensor:
+    return layer.rows(x).astype(DType.F32)
+
+
+def _zero(like: Tensor) -> Tensor:
+    return like.wrap(like.b.full(0, like.dtype))
+
+
+def _along_last(array: Array, like: Tensor) -> Tensor:
+    return broadcast_to(constant(like.b, array.astype(like.dtype.numpy)), like.shape)
+
+
+def _along_first(x: Tensor, like: Tensor) -> Tensor:
+    return x.broadcast(like.shape, tuple(range(x.rank)))
+
+
+def _unpadded(op: ops.Convolution) -> ops.Convolution:
+    zeros = (0,) * len(op.sliding.low)
+    return replace(op, sliding=replace(op.sliding, low=zeros, high=zeros))
+
+
+def _level_type(top: int) -> DType:
+    return DType.U8 if top < 256 else DType.U16
+
+
+def _levels(raised: Tensor, top: int) -> Tensor:
+    """Converting truncates and saturates, so it rounds what has been raised by a half."""
+    dtype = _level_type(top)
+    bounded = raised if top == dtype.limits[1] else t.minimum(raised, top)
+    return bounded.astype(dtype).astype(DType.I32)
+
+
+def _by_own_range(x: Tensor, kept: int, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The levels, and the level of zero and the step for each index along the first `kept` axes."""
+    low, high = (
+        x.wrap(x.b.reduce(fn, x.value, _zero(x).value, tuple(range(kept, x.rank))))
+        for fn in (Fn.MINIMUM, Fn.MAXIMUM)
+    )
+    step = t.maximum(high * (1 / top) - low * (1 / top), float(TINY))
+    factor = 1 / step
+    zero = t.round_even(-low * factor)
+    levels = _levels(x * _along_first(factor, x) + _along_first(zero + 0.5, x), top)
+    return levels, zero.astype(DType.I32), step
+
+
+def _with_float_input(layer: Layer, recipe: Recipe, rows: Tensor, levels: Tensor) -> Tensor:
+    weights = levels.astype(DType.F32)
+    if not recipe.block:
+        y = layer.apply(rows, weights)
+        return y * _along_last(recipe.scales, y)
+    *window, blocks, outputs = recipe.scales.shape
+    axes = (*range(len(window) + 1), len(window) + 2)
+    scales = constant(rows.b, recipe.scales).astype(DType.F32)
+    scales = scales.broadcast((*window, blocks, recipe.block, outputs), axes)
+    scales = scales.reshape((*window, blocks * recipe.block, outputs)).slice(-2, 0, layer.channels)
+    return layer.apply(rows, weights * scales)
+
 
 Site: TypeAlias = Layer | Table
 

@@ -6,29 +6,228 @@ power cut leaves.
 """
 
 import os
+import re
 import stat
+import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from io import BufferedReader
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
+import llvmlite
+import llvmlite.binding as llvm
 import numpy as np
 import xxhash
 
-from tensorweld.driver.cache import compiler
-from tensorweld.driver.cache.eviction import make_room
-from tensorweld.driver.cache.folder import (
-    NotPrivateError,
-    cache_bytes,
-    cache_folder,
-    is_private,
-    make_private_folders,
-    private_folder,
-)
 from tensorweld.driver.notices import warn
+from tensorweld.errors import ArgumentError
+from tensorweld.ir.digest import field_names, plain
 from tensorweld.ir.types import Array
+from tensorweld.runtime.backend import Options
+
+# Where the cache is, how large it may grow, and whether it can be trusted.
+
+DEFAULT_BYTES: Final = 4 << 30
+
+
+class NotPrivateError(OSError):
+    """Another user owns a file or folder, or may write to it."""
+
+
+def cache_folder() -> Path | None:
+    setting = os.environ.get("TENSORWELD_CACHE", "")
+    if setting.lower() == "off":
+        return None
+    if setting:
+        return Path(os.path.expanduser(setting))
+    import platformdirs
+
+    try:
+        return platformdirs.user_cache_path("tensorweld")
+    except (KeyError, RuntimeError):  # The user has no home.
+        return None
+
+
+def cache_bytes() -> int:
+    setting = os.environ.get("TENSORWELD_CACHE_BYTES", "").strip()
+    if not setting:
+        return DEFAULT_BYTES
+    if not (setting.isascii() and setting.isdigit() and len(setting) <= 18 and int(setting)):
+        raise ArgumentError(
+            f"TENSORWELD_CACHE_BYTES is {setting!r}, which is not a size",
+            fix="set it to a positive whole number of bytes; to keep nothing, set TENSORWELD_CACHE to `off`",
+        )
+    return int(setting)
+
+
+def is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def make_private_folders(root: Path, name: str) -> None:
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    if is_private(root.stat()):
+        with suppress(FileExistsError):
+            (root / name).mkdir(0o700)
+
+
+@contextmanager
+def private_folder(root: Path, name: str) -> Iterator[int]:
+    """A descriptor of `root / name`. Files opened through it are in the very folder that was checked."""
+    with ExitStack() as stack:
+
+        def enter(path: Path, parent: int | None, flags: int) -> int:
+            descriptor = os.open(
+                path if parent is None else path.name, os.O_RDONLY | os.O_DIRECTORY | flags, dir_fd=parent
+            )
+            stack.callback(os.close, descriptor)
+            if not is_private(os.fstat(descriptor)):
+                raise NotPrivateError(0, "another user owns it or may write to it", str(path))
+            return descriptor
+
+        yield enter(root / name, enter(root, None, 0), os.O_NOFOLLOW)
+
+
+# Keeps a folder of entries within a size, by removing those that were used longest ago.
+#
+# Listing the folder at each store would be slow. So each store adds a byte to a tally file for every block
+# that it writes, which needs no lock, and the folder is listed only as that file's length passes a mark.
+
+BLOCK: Final = 4096
+TALLY: Final = "tally"
+ABANDONED_SECONDS: Final = 3600
+_MARKS = 16  # In the whole of the bound.
+_KEPT_SHARE = 7 / 8  # Of the bound, after an eviction.
+_OURS = re.compile(r"[0-9a-f]{32}\.(tw|tw-draft)")
+
+
+class _File(NamedTuple):
+    used: int  # In nanoseconds.
+    name: str
+    blocks: int
+
+
+def make_room(folder: int, nbytes: int, bound: int) -> None:
+    """Call it before writing a file of `nbytes` in the open `folder`."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    tally = os.open(TALLY, flags, 0o600, dir_fd=folder)
+    try:
+        wanted, most = _blocks(nbytes), max(1, bound // BLOCK)
+        os.write(tally, bytes(wanted))
+        total = os.fstat(tally).st_size
+        before = total - wanted
+        if before <= 0 or total > most or before * _MARKS // most != total * _MARKS // most:
+            counted = _sweep(folder, wanted, most)
+            meanwhile = max(0, os.fstat(tally).st_size - total)
+            os.ftruncate(tally, counted + meanwhile)
+    finally:
+        os.close(tally)
+
+
+def _blocks(nbytes: int) -> int:
+    return -(-nbytes // BLOCK)
+
+
+def _sweep(folder: int, wanted: int, most: int) -> int:
+    """The blocks that are in use afterwards, with those that are wanted."""
+    files, abandoned = _listed(folder), time.time_ns() - ABANDONED_SECONDS * 10**9
+    total = wanted + sum(file.blocks for file in files)
+    goal = most * _KEPT_SHARE if total > most else most
+    for file in sorted(files):
+        if total > goal or (file.name.endswith("-draft") and file.used < abandoned):
+            with suppress(OSError):  # Another process may be sweeping too.
+                os.unlink(file.name, dir_fd=folder)
+            total -= file.blocks
+    return total
+
+
+def _listed(folder: int) -> list[_File]:
+    files = []
+    for name in filter(_OURS.fullmatch, os.listdir(folder)):
+        with suppress(FileNotFoundError):
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            files.append(_File(status.st_mtime_ns, name, _blocks(status.st_size)))
+    return files
+
+
+# What identifies this compiler: its source, and the versions of all that it is built on.
+
+PACKAGE: Final = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+class Sources:
+    """The Python files of a package, as they were when this was made."""
+
+    def __init__(self, package: str) -> None:
+        self.digest: str | None = None  # None if the files cannot be read, as in a zip archive.
+        self._stamps: dict[str, tuple[int, int]] = {}
+        digest = xxhash.xxh3_128()
+        with suppress(OSError):
+            for path in sorted(_python_files(package)):
+                text = self._read(path)
+                digest.update(b"%b\0%d\0%b" % (os.fsencode(path[len(package) :]), len(text), text))
+            self.digest = digest.hexdigest() if self._stamps else None
+
+    def _read(self, path: str) -> bytes:
+        file = os.open(path, os.O_RDONLY)  # Much quicker than `open`, and every import pays for it.
+        try:
+            status = os.fstat(file)
+            self._stamps[path] = _stamp(status)
+            return os.read(file, status.st_size)
+        finally:
+            os.close(file)
+
+    def are_unchanged(self) -> bool:
+        with suppress(OSError):
+            return all(_stamp(os.stat(path)) == stamp for path, stamp in self._stamps.items())
+        return False
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_mtime_ns, status.st_size
+
+
+def _python_files(folder: str) -> Iterator[str]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.endswith(".py") and entry.name[0] != ".":  # An editor's lock file may be `.#x.py`.
+                yield entry.path
+            elif entry.name != "__pycache__" and entry.is_dir():
+                yield from _python_files(entry.path)
+
+
+def _ml_dtypes_version() -> str:
+    """From its metadata's folder, since importing it is slow."""
+    spec = PathFinder.find_spec("ml_dtypes")
+    home = os.path.dirname(os.path.dirname(spec.origin)) if spec and spec.origin else ""
+    with suppress(OSError):
+        if names := sorted(name for name in os.listdir(home) if name.startswith("ml_dtypes-")):
+            return " ".join(names)
+    import ml_dtypes
+
+    return ml_dtypes.__version__
+
+
+# This is taken at import, so that it describes the code that is running, whatever is edited later.
+_SOURCES = Sources(PACKAGE)
+SOURCE: Final = _SOURCES.digest
+VERSIONS: Final = (
+    sys.version,
+    np.__version__,
+    _ml_dtypes_version(),
+    llvmlite.__version__,
+    llvm.llvm_version_info,
+)
+
+
+def is_unchanged() -> bool:
+    """If not, a module that was imported late may not be the one that SOURCE describes."""
+    return _SOURCES.are_unchanged()
+
 
 MAGIC: Final = b"tensorweld v1\r\n\0"
 FOLDER: Final = "programs"
@@ -109,7 +308,7 @@ _WARNED: set[str] = set()
 
 def open_store() -> Store | None:
     """None if the cache is off."""
-    root = cache_folder() if compiler.SOURCE else None
+    root = cache_folder() if SOURCE else None
     return Store(root, cache_bytes()) if root else None
 
 
@@ -137,3 +336,18 @@ def _replace(folder: int, name: str, parts: Iterable[bytes | memoryview]) -> Non
     finally:
         with suppress(FileNotFoundError):
             os.unlink(draft, dir_fd=folder)
+
+
+# Digests of all that a cached result depends on.
+
+# Every other field of Options is in the key, so a new one is too.
+CALLBACKS: Final = frozenset({"progress", "observe"})
+
+
+def key_of(*parts: object) -> str:
+    """Of `parts`, and of the compiler."""
+    return xxhash.xxh3_128_hexdigest(ascii(plain((SOURCE, VERSIONS, parts))).encode())
+
+
+def options_part(options: Options) -> object:
+    return [(name, getattr(options, name)) for name in field_names(Options) if name not in CALLBACKS]

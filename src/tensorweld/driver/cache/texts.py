@@ -8,14 +8,11 @@ from pathlib import Path
 
 import xxhash
 
-from tensorweld.driver.cache import compiler
-from tensorweld.driver.cache.keys import key_of
-from tensorweld.driver.cache.outline import Outline, type_as_json, type_from_json
-from tensorweld.driver.cache.store import open_store
+from tensorweld.driver.cache import Outline, type_as_json, type_from_json
+from tensorweld.driver.cache.store import is_unchanged, key_of, open_store
 from tensorweld.errors import Location
-from tensorweld.frontends.files import unchanged
-from tensorweld.frontends.origins import Origin
-from tensorweld.frontends.source import Parameter, Source
+from tensorweld.formats.files import unchanged
+from tensorweld.formats.source import Origin, Parameter, Source
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import TensorType
 
@@ -56,7 +53,7 @@ class _Unparsed:
 
     def __call__(self) -> Source:
         if isinstance(held := self._held, str):
-            from tensorweld.frontends.stablehlo import module_source, parse_module
+            from tensorweld.formats.stablehlo import module_source, parse_module
 
             held = self._held = module_source(parse_module(held, self._file))
         return held
@@ -83,7 +80,7 @@ def text_source(text: str, file: str = "<string>") -> Source:
     inputs, outputs = (
         [*map(type_as_json, types)] for types in (outline.parameter_types, outline.result_types)
     )
-    if compiler.is_unchanged():
+    if is_unchanged():
         store.write(
             key, json.dumps([source.names, inputs, outputs, outline.has_check, outline.digest()]).encode()
         )
@@ -94,7 +91,7 @@ def file_source(path: Path) -> Source:
     """Reads a file of any format. Only plain StableHLO text is remembered."""
     if text := _plain_text(path):
         return text_source(text, str(path))
-    from tensorweld.driver.source import read_source
+    from tensorweld.driver.loading import read_source
 
     return read_source(path)
 

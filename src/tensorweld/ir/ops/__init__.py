@@ -24,15 +24,17 @@ from tensorweld.ir.ops.elementwise import (
     Fn,
     Select,
 )
-from tensorweld.ir.ops.gpu import Bitonic, Product, SortedScatter
 from tensorweld.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Gather, IndexAxes, Scatter
 from tensorweld.ir.ops.lowered import (
+    Bitonic,
     Cumulative,
     Least,
     Matmul,
     Partition,
     Pin,
     Placement,
+    Product,
+    SortedScatter,
     SparseMatmul,
     Ties,
     Windows,

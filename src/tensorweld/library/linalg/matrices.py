@@ -1,11 +1,29 @@
 """Small operations on stacks: scalars [batch], vectors [batch, n] and matrices [batch, m, n]."""
 
+import math
+from dataclasses import dataclass
 from typing import Final
 
+import numpy as np
+
+from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import DType, Shape
-from tensorweld.library.tensor import Tensor, conj, iota, real, where
+from tensorweld.ir.types import DType, Kind, Shape
+from tensorweld.library.tensor import (
+    Tensor,
+    conj,
+    imag,
+    iota,
+    is_finite,
+    make_complex,
+    maximum,
+    minimum,
+    real,
+    where,
+)
 
 # Indexing axis ROW picks a row.
 ROW: Final = 1
@@ -110,3 +128,80 @@ def descending(keys: Tensor) -> tuple[Tensor, Tensor]:
     """Each vector in descending order, and where its elements came from."""
     values, indices = keys.b.node(ops.TopK(keys.shape[1]), [keys.value])
     return keys.wrap(values), keys.wrap(indices)
+
+
+# The border of the package: operands are checked, and get one batch axis and a wide enough type.
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The batch axes and element type that the operands of one operation share."""
+
+    b: Builder
+    shape: Shape
+    dtype: DType
+
+    @staticmethod
+    def of(b: Builder, a: Value, operation: str, *, square: bool = False) -> "Batch":
+        if a.rank < 2 or a.dtype.kind not in Kind.INEXACT:
+            raise ShapeError(f"{operation} needs matrices of floats or complex numbers, not {a.type}")
+        if square and a.shape[-1] != a.shape[-2]:
+            raise ShapeError(f"{operation} needs square matrices, not {a.type}")
+        return Batch(b, a.shape[:-2], a.dtype)
+
+    def holds(self, x: Value, *sizes: int) -> bool:
+        """Whether `x` has one array of these sizes for each matrix."""
+        return x.dtype is self.dtype and x.shape == (*self.shape, *sizes)
+
+    def flatten(self, x: Value) -> Tensor:
+        shape = (math.prod(self.shape), *x.shape[len(self.shape) :])
+        return Tensor(self.b, x).reshape(shape).astype(x.dtype.accumulator)
+
+    def restore(self, x: Tensor) -> Value:
+        narrowed = x.astype(self.dtype.real) if x.dtype.is_float else x
+        return narrowed.reshape((*self.shape, *x.shape[1:])).value
+
+    def zeros(self, dtype: DType, *sizes: int) -> Value:
+        return self.b.full(0, dtype, (*self.shape, *sizes))
+
+
+# Exact scaling by powers of two, which keeps squares from overflowing and underflowing.
+
+
+def roundoff(dtype: DType) -> float:
+    """The greatest relative error of one rounding."""
+    return float(np.finfo(dtype.numpy).eps) / 2
+
+
+def magnitude(x: Tensor) -> Tensor:
+    """`abs(x)` to within a factor of the root of 2, without a square."""
+    return maximum(abs(real(x)), abs(imag(x))) if x.dtype.is_complex else abs(x)
+
+
+def squared(x: Tensor) -> Tensor:
+    return squared(real(x)) + squared(imag(x)) if x.dtype.is_complex else x * x
+
+
+def scaled(x: Tensor, factor: Tensor) -> Tensor:
+    """`x` times a real factor."""
+    return make_complex(real(x) * factor, imag(x) * factor) if x.dtype.is_complex else x * factor
+
+
+def powers_of_two(size: Tensor) -> tuple[Tensor, Tensor]:
+    """A power of two near `size`, and its inverse. Both are normal numbers whatever `size` is."""
+    limits = np.finfo(size.dtype.numpy)
+    least, one = 1 << limits.nmant, limits.maxexp - 1 << limits.nmant
+    exponent = size.bits() & (2 * one + least)
+    power = minimum(maximum(exponent, least), 2 * one - least)
+    return power.view(size.dtype), (2 * one - power).view(size.dtype)
+
+
+def normalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrices with their largest elements near 1, the factors that undo that, and which are finite.
+
+    One that is not finite becomes zero, on which an iteration ends at once.
+    """
+    largest = magnitude(a).reduce(Fn.MAXIMUM, (1, 2))
+    finite = is_finite(largest)
+    unit, inverse = powers_of_two(largest)
+    return where(spread(finite, a), scaled(a, spread(inverse, a)), 0), unit, finite

@@ -12,9 +12,9 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, Kind
-from tensorweld.library import complex, elementary, exponents, tensor
+from tensorweld.library import complex, elementary, floats, tensor
 from tensorweld.library.complex import Complex, in_double
-from tensorweld.library.special import bessel, complex_inverse, error_function, exact, gamma, zeta
+from tensorweld.library.special import complex_inverse, functions
 from tensorweld.library.tensor import Tensor
 
 
@@ -56,8 +56,8 @@ def _is(x: Tensor, infinity: float) -> Tensor:
     return x.astype(x.dtype.accumulator) == infinity  # Some 8-bit floats cannot spell an infinity.
 
 
-EXP2: Final = _inexact("exp2", exponents.exp2, lambda z: complex.exp(z.scaled(math.log(2))))
-LOG2: Final = _inexact("log2", exponents.log2, lambda z: complex.log(z).scaled(math.log2(math.e)))
+EXP2: Final = _inexact("exp2", floats.exp2, lambda z: complex.exp(z.scaled(math.log(2))))
+LOG2: Final = _inexact("log2", floats.log2, lambda z: complex.log(z).scaled(math.log2(math.e)))
 
 SPECIAL: Final[Mapping[str, Special]] = {
     special.name: special
@@ -72,17 +72,17 @@ SPECIAL: Final[Mapping[str, Special]] = {
         _inexact("sinh", elementary.sinh, complex.sinh),
         Special("tan", tensor.tan, Kind.INEXACT),
         Special("erf", tensor.erf),
-        Special("erfc", _single(error_function.erfc)),
-        Special("erf_inv", _single(error_function.erf_inv)),
-        Special("lgamma", _double(gamma.lgamma)),
-        Special("digamma", _double(gamma.digamma)),
-        Special("polygamma", _double(zeta.polygamma), arity=2),
-        Special("zeta", _double(zeta.zeta), arity=2),
-        Special("bessel_i1e", _double(bessel.i1e)),
+        Special("erfc", _single(functions.erfc)),
+        Special("erf_inv", _single(functions.erf_inv)),
+        Special("lgamma", _double(functions.lgamma)),
+        Special("digamma", _double(functions.digamma)),
+        Special("polygamma", _double(functions.polygamma), arity=2),
+        Special("zeta", _double(functions.zeta), arity=2),
+        Special("bessel_i1e", _double(functions.i1e)),
         Special("conj", tensor.conj, Kind.INEXACT),
-        Special("square", exact.square, Kind.NUMBER),
-        Special("next_after", exact.next_after, arity=2),
-        Special("mulhi", exact.multiply_high, Kind.INTEGER, arity=2),
+        Special("square", functions.square, Kind.NUMBER),
+        Special("next_after", functions.next_after, arity=2),
+        Special("mulhi", functions.multiply_high, Kind.INTEGER, arity=2),
         Special("is_inf", tensor.is_inf),
         Special("is_pos_inf", lambda x: _is(x, math.inf)),
         Special("is_neg_inf", lambda x: _is(x, -math.inf)),

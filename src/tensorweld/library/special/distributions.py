@@ -6,8 +6,7 @@ from typing import Final
 from tensorweld.library import tensor as t
 from tensorweld.library.floats import exact_square
 from tensorweld.library.special import coefficients
-from tensorweld.library.special.error_function import erf_inv, erfc
-from tensorweld.library.special.gamma import lgamma
+from tensorweld.library.special.functions import erf_inv, erfc, lgamma
 from tensorweld.library.tensor import Tensor, polynomial, where
 
 _ROOT_HALF: Final = math.sqrt(0.5)

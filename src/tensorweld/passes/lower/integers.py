@@ -21,8 +21,7 @@ from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import Array, DType, Kind
 from tensorweld.passes.compressed import known
 from tensorweld.passes.lower.reduce import reduce_monoid
-from tensorweld.target.cpu import Target
-from tensorweld.target.integers import PORTABLE, DotStep, dot_steps
+from tensorweld.target import PORTABLE, DotStep, Target, dot_steps
 
 _Bounds: TypeAlias = tuple[int, int]
 _DEEPEST = 12  # Ops that are looked through.

@@ -9,8 +9,7 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity, monoid, splat
 from tensorweld.ir.types import Shape
 from tensorweld.passes.lower.integers import stored_activation
-from tensorweld.passes.lower.reduce import reduce_monoid
-from tensorweld.passes.lower.scalar import over_tensors
+from tensorweld.passes.lower.reduce import over_tensors, reduce_monoid
 
 _WIDE = 64  # A window wider than this costs its logarithm for each result, not its width.
 

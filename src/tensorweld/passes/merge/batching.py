@@ -9,7 +9,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Op, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, DType, Shape, other_axes, pick
-from tensorweld.passes.splats import splat_constant
+from tensorweld.passes.rewrite import splat_constant
 
 LARGEST_MEMBER: Final = 1024  # Elements. A larger tensor fills vectors and repays a kernel by itself.
 

@@ -7,14 +7,15 @@ runs at once. So no member of a group depends on another, and no two groups depe
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Final, TypeAlias
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.passes.duplicates import Fingerprints
-from tensorweld.passes.merge.batching import can_batch, stacked_count
+from tensorweld.ir.types import TensorType
+from tensorweld.passes.merge.batching import can_batch, can_stack, stacked_count
+from tensorweld.passes.simplify import Fingerprints
 
 FEWEST_MEMBERS: Final = 4
 
@@ -150,3 +151,107 @@ def _heights(graph: Graph) -> dict[Node, int]:
             if operand.node:
                 heights[operand.node] = max(heights[operand.node], heights[node] + 1)
     return heights
+
+
+# Splits and orders each group to suit the groups that read it, so that stacks pass on without copies.
+#
+#     a = (x0 * p, x1 * p, y0 * q, y1 * q)      ->      a = (x1 * p, x0 * p); b = (y0 * q, y1 * q)
+#     sin(a1, a0); cos(a2, a3)                          sin(a); cos(b)
+#
+# The parts of a group take its place in the order, which therefore stays valid.
+
+Column = tuple[Value, ...]  # Values of one type that are wanted as one stack.
+
+
+def is_join(node: Node) -> bool:
+    """A concatenation of many equal parts is a stack in all but shape."""
+    if not isinstance(node.op, ops.Concatenate) or len(node.operands) < FEWEST_MEMBERS:
+        return False
+    first = node.operands[0]
+    return can_stack(first) and all(x.shape == first.shape for x in node.operands)
+
+
+def columns(group: Group) -> list[Column]:
+    """The stacks that a group reads."""
+    first = group[0]
+    if len(group) == 1:
+        return [first.operands] if is_join(first) else []
+    return [tuple(node.operands[slot] for node in group) for slot in range(stacked_count(first))]
+
+
+def align(groups: Sequence[Group]) -> list[Group]:
+    owners = {node: index for index, group in enumerate(groups) if len(group) > 1 for node in group}
+    wanted: defaultdict[int, list[Group]] = defaultdict(list)
+    aligned = []
+    for index in reversed(range(len(groups))):
+        parts = _split(groups[index], wanted[index]) if index in wanted else [groups[index]]
+        aligned += parts
+        for column in (column for part in parts for column in columns(part)):
+            by_owner: defaultdict[int, dict[Node, None]] = defaultdict(dict)
+            for x in column:
+                if x.node in owners:
+                    by_owner[owners[x.node]][x.node] = None
+            for owner, nodes in by_owner.items():
+                wanted[owner].append(tuple(nodes))
+    return aligned[::-1]
+
+
+def _split(group: Group, wanted: Sequence[Group]) -> list[Group]:
+    """The longest wishes come true first."""
+    left = dict.fromkeys(group)
+    parts = []
+    for wish in sorted(wanted, key=len, reverse=True):
+        if len(wish) < FEWEST_MEMBERS:
+            break
+        if all(node in left for node in wish):
+            parts.append(wish)
+            for node in wish:
+                del left[node]
+        elif any(node in left for node in wish):
+            return [group]  # Overlapping ranges, as of neighbours in a chain, are slices of the whole.
+    if 0 < len(left) < FEWEST_MEMBERS:
+        return [group]
+    return [*parts, tuple(left)] if left else parts
+
+
+# Cuts long groups into parts, and puts the groups back in the program's own order.
+#
+# Apart, each member finishes its work while its values are in the first-level cache. Merged, each op would
+# sweep over all the members before the next began. Parts that run one after another keep both gains.
+
+_STACK_BYTES: Final = 4096  # A few stacks are live at once.
+_LINE_BYTES: Final = 64
+
+
+def part_size(largest: TensorType) -> int:
+    """For a family whose largest member is this. Across the members, it fills whole cache lines."""
+    lanes = _LINE_BYTES // max(largest.dtype.itemsize, 4)
+    return max(_STACK_BYTES // largest.nbytes // lanes, 1) * lanes
+
+
+def cut(group: Group, size: int) -> list[Group]:
+    parts = [group[at : at + size] for at in range(0, len(group), size)]
+    return parts if len(parts[-1]) >= FEWEST_MEMBERS else [*parts[:-1], *zip(parts[-1])]
+
+
+def in_program_order(graph: Graph, groups: Sequence[Group]) -> list[Group]:
+    """Of the groups that are ready, the one with the earliest member goes first."""
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    by_start = {min(map(positions.__getitem__, group)): group for group in groups}
+    starts = {node: start for start, group in by_start.items() for node in group}
+    readers, waiting = defaultdict(list), {}
+    for start, group in by_start.items():
+        needed = {starts[x.node] for node in group for x in node.operands if x.node}
+        waiting[start] = len(needed)
+        for other in needed:
+            readers[other].append(start)
+    ready = sorted(start for start, count in waiting.items() if not count)
+    ordered = []
+    while ready:
+        start = heapq.heappop(ready)
+        ordered.append(by_start[start])
+        for reader in readers[start]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    return ordered

@@ -7,9 +7,8 @@ from typing import Final, TypeAlias
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Value
-from tensorweld.passes.merge.aligning import Column
 from tensorweld.passes.merge.batching import can_stack
-from tensorweld.passes.merge.grouping import FEWEST_MEMBERS, Group
+from tensorweld.passes.merge.grouping import FEWEST_MEMBERS, Column, Group
 
 _MOST_RUNS: Final = 3  # With more, one gather beats choosing between slices.
 

@@ -7,8 +7,8 @@ from typing import Final
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Op, Value
-from tensorweld.passes.rules.table import Rules
-from tensorweld.passes.splats import fill, full_like
+from tensorweld.passes.rewrite import fill, full_like
+from tensorweld.passes.rules import Rules
 
 RULES: Final = Rules()
 

@@ -7,10 +7,10 @@ program or on its way out, is noticed by whoever waits for it, where MPI's own c
 from enum import IntEnum, auto
 from typing import Final
 
-from tensorweld.runtime.native import system
 from tensorweld.runtime.native.builder import Builder, Word
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Record
+from tensorweld.runtime.os import calls
 
 JOINING, LEAVING = 0, 32767  # Tags.
 _LONGEST_MESSAGE: Final = 1 << 30  # MPI counts in an int.
@@ -91,7 +91,7 @@ def _finish(b: Builder, job: Word, requests: Word, count: Word, awaited: Word, t
             b.break_if(is_done.load_int(0).differs(0) | code.as_int().differs(0))
             spins.set(spins.get() + 1)
             with b.when(spins.get() > _SPINS):
-                system.yield_processor(b)
+                calls.yield_processor(b)
         peer, found = status.load_int(job[Job.STATUS_SOURCE]), status.load_int(job[Job.STATUS_TAG])
         # A message that is too long is an error to MPI, but its tag says more.
         with b.when(is_done.load_int(0).differs(0) & (index.load_int(0) < awaited) & found.differs(tag)):

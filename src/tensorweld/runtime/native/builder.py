@@ -19,8 +19,8 @@ from typing import Final, TypeAlias, Union
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from tensorweld.runtime.float_mode import mode_functions
-from tensorweld.runtime.llvm import baseline_machine
+from tensorweld.runtime.loader import baseline_machine
+from tensorweld.runtime.os.float_mode import mode_functions
 
 WORD: Final = 8
 EXTERNAL: Final = "external."  # How the symbols that `linking` fills in begin.

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 
 import llvmlite.binding as llvm
 
-from tensorweld.runtime.elf import defined_symbols
-from tensorweld.runtime.loader import LoadedCode, load_object
-from tensorweld.runtime.native import cpython, system
+from tensorweld.runtime.loader import LoadedCode, defined_symbols, load_object
+from tensorweld.runtime.native import cpython
 from tensorweld.runtime.native.builder import EXTERNAL, Body, emit_object, keep_forever
+from tensorweld.runtime.os import calls
 
-_FINDERS: Mapping[str, Callable[[str], int]] = {"python": cpython.address_of, "system": system.address_of}
+_FINDERS: Mapping[str, Callable[[str], int]] = {"python": cpython.address_of, "system": calls.address_of}
 
 
 def link(object_code: bytes, **finders: Callable[[str], int]) -> LoadedCode:

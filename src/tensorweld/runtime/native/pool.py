@@ -14,13 +14,14 @@ import os
 from enum import IntEnum
 from typing import Final
 
-from tensorweld.runtime.llvm import once
-from tensorweld.runtime.native import cpython, system
+from tensorweld.runtime.loader import once
+from tensorweld.runtime.native import cpython
 from tensorweld.runtime.native.builder import WORD, Builder, Operand, Word, keep_forever
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Context
 from tensorweld.runtime.native.signals import SIGNAL_CHECK_NS, release_gil, take_gil
-from tensorweld.runtime.threads import MAX_THREADS, usable_cpus
+from tensorweld.runtime.os import calls
+from tensorweld.runtime.os.machine import MAX_THREADS, usable_cpus
 
 SPIN_NS: Final = 300_000  # How long a thread waits awake. It covers the Python between two calls.
 YIELD_NS: Final = 50_000  # After this long, it lets any other runnable thread go first.
@@ -53,8 +54,8 @@ class Pool(IntEnum):
 
 class Seat(IntEnum):
     SHARE = 0
-    ASLEEP = _LINE - system.SEMAPHORE_BYTES - 8
-    SEMAPHORE = _LINE - system.SEMAPHORE_BYTES
+    ASLEEP = _LINE - calls.SEMAPHORE_BYTES - 8
+    SEMAPHORE = _LINE - calls.SEMAPHORE_BYTES
 
 
 _POOL_BYTES = Pool.SEATS + MAX_THREADS * _LINE
@@ -134,9 +135,9 @@ def _start_workers(b: Builder, wanted: Word, cpus: Word, cpus_bytes: Word) -> No
     with b.loop(wanted, start=pool[Pool.WORKERS] + 1) as worker:
         b.break_if(pool[Pool.EXHAUSTED])
         with b.when(worker.equals(1)):
-            system.create_semaphore(b, _seat(b, 0) + Seat.SEMAPHORE)
-        system.create_semaphore(b, _seat(b, worker) + Seat.SEMAPHORE)
-        started = system.start_thread(b, _work, worker, cpus, cpus_bytes)
+            calls.create_semaphore(b, _seat(b, 0) + Seat.SEMAPHORE)
+        calls.create_semaphore(b, _seat(b, worker) + Seat.SEMAPHORE)
+        started = calls.start_thread(b, _work, worker, cpus, cpus_bytes)
         pool[Pool.WORKERS] = b.select(started, worker, worker - 1)
         pool[Pool.EXHAUSTED] = b.select(started, False, True)
 
@@ -215,22 +216,22 @@ def _await_change(b: Builder, seat: Word, address: Word, value: Word) -> int:
             with b.when(address.load_atomic(0).differs(value)):
                 b.give(False)
             b.pause()
-        now = system.now(b)
+        now = calls.now(b)
         start.set(b.select(start.get(), start.get(), now))
         b.break_if(now - start.get() > SPIN_NS)
         with b.when(now - start.get() > YIELD_NS):
-            system.yield_processor(b)
+            calls.yield_processor(b)
     seat.publish(Seat.ASLEEP, True)
     b.fence()
     with b.when(address.load_atomic(0).equals(value)):
         with b.when(seat.equals(_seat(b, 0))):
-            system.wait_semaphore_briefly(b, seat + Seat.SEMAPHORE, SIGNAL_CHECK_NS)
+            calls.wait_semaphore_briefly(b, seat + Seat.SEMAPHORE, SIGNAL_CHECK_NS)
         with b.when(seat.differs(_seat(b, 0))):
-            system.wait_semaphore(b, seat + Seat.SEMAPHORE)
+            calls.wait_semaphore(b, seat + Seat.SEMAPHORE)
     seat.publish(Seat.ASLEEP, False)
     return True
 
 
 def _wake(b: Builder, seat: Word) -> None:
     with b.when(seat.load_atomic(Seat.ASLEEP)), b.when(seat.exchange(Seat.ASLEEP, False)):
-        system.post_semaphore(b, seat + Seat.SEMAPHORE)
+        calls.post_semaphore(b, seat + Seat.SEMAPHORE)

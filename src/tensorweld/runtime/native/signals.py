@@ -3,9 +3,10 @@
 from typing import Final
 
 from tensorweld.errors import UnsupportedError
-from tensorweld.runtime.native import cpython, system
+from tensorweld.runtime.native import cpython
 from tensorweld.runtime.native.builder import Builder, Word
 from tensorweld.runtime.native.records import Context
+from tensorweld.runtime.os import calls
 
 SIGNAL_CHECK_NS: Final = 100_000_000  # Taking the GIL from a busy thread costs 5 ms each time.
 
@@ -17,21 +18,21 @@ def interrupted(b: Builder, context: Word) -> Word:
     """
     with b.when(context[Context.THREAD_STATE].equals(0)):
         release_gil(b, context)  # The call has turned out to be long.
-    raised, now, due = context.load_atomic(Context.RAISED), system.now(b), context[Context.NEXT_CHECK]
+    raised, now, due = context.load_atomic(Context.RAISED), calls.now(b), context[Context.NEXT_CHECK]
     with b.when((now < due) | raised.differs(0)):
         b.give(raised)
-    with b.when(system.is_main_thread(b)):
+    with b.when(calls.is_main_thread(b)):
         with b.when(due):  # The first poll only starts the clock, which a short call never reads.
             _run_handlers(b, context)
-        context[Context.NEXT_CHECK] = system.now(b) + SIGNAL_CHECK_NS
+        context[Context.NEXT_CHECK] = calls.now(b) + SIGNAL_CHECK_NS
     return context.load_atomic(Context.RAISED)
 
 
 def _run_handlers(b: Builder, context: Word) -> None:
     take_gil(b, context)
-    process = system.process(b)
+    process = calls.process(b)
     context.publish(Context.RAISED, cpython.call(b, "PyErr_CheckSignals").as_int() & 1)
-    has_lost_workers = system.process(b).differs(process) & context[Context.IS_SHARING].differs(0)
+    has_lost_workers = calls.process(b).differs(process) & context[Context.IS_SHARING].differs(0)
     with b.when(has_lost_workers & context[Context.RAISED].equals(0)):
         problem = b.text("a signal handler forked during a threaded call, which the child cannot finish")
         cpython.call(b, "PyErr_SetString", cpython.constant(b, UnsupportedError), problem)

@@ -1,0 +1,161 @@
+"""Runs the stages from a graph to machine code, and loads it."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tensorweld.backends.cpu.kernels.program import Code, build_program
+from tensorweld.backends.cpu.llvm.objects import Background, object_parts
+from tensorweld.backends.cpu.llvm.render import ENTRY, render
+from tensorweld.backends.cpu.lowering import lower
+from tensorweld.backends.cpu.memory_limit import fit
+from tensorweld.backends.cpu.planner import assign_layouts, draft_for, finish_plan
+from tensorweld.errors import LimitError
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.ops.collective import ranks_of
+from tensorweld.ir.types import DType
+from tensorweld.passes.pipeline import prepare_with, tidy
+from tensorweld.passes.status import final_check
+from tensorweld.runtime.backend import Compiled, Image, Observer, Options, load_image
+from tensorweld.runtime.os.float_mode import ieee_mode
+from tensorweld.runtime.weights import all_resident
+from tensorweld.schedule.arena import Layout, assign_memory
+from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.schedule.order import reorder
+from tensorweld.schedule.plan import Plan
+from tensorweld.target import Target, host_target
+
+# Refuses a program that a 32-bit target's pointers could not span.
+
+
+def check_addressable(graph: Graph, layout: Layout, local_bytes: int, target: Target) -> None:
+    """C and LLVM allow no one object to take half of the address space. `local_bytes` are all threads'."""
+    if target.pointer_bytes == 8:
+        return
+    types = *graph.parameter_types, *graph.result_types, *(weight.type for weight in layout.weights)
+    sizes = [layout.arena_bytes + local_bytes, *(type.nbytes for type in types)]
+    if max(sizes) >= 1 << 31 or sum(sizes) >= 1 << 32:
+        raise LimitError(
+            f"the program's arrays, weights and scratch take {sum(sizes):,} bytes, {max(sizes):,} of them in "
+            f"one piece, and {target.architecture} has room for 4 GiB, in pieces of less than 2 GiB",
+            fix="use smaller shapes or a memory limit, or build for a 64-bit target",
+        )
+
+
+# Pauses Python's cycle collector, which would scan a compilation's objects over and over.
+
+_is_paused = False
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Of threads that overlap here, the one that paused it resumes it, so it is never left off."""
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _is_paused = True
+        gc.disable()
+        yield
+    finally:
+        _resume()
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume)  # The thread that paused it may have been left behind.
+
+
+_SLOW_TO_PACK = 4 << 20  # Bytes of weights.
+_BRIEF_CYCLES = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    """What each stage made of a graph."""
+
+    plan: Plan
+    layout: Layout
+    code: Code
+    llvm: str
+    threads: int  # No more than were asked for.
+
+
+def prepare(
+    graph: Graph, target: Target, observe: Observer = lambda stage, made: None, exact: bool = False
+) -> Graph:
+    """The graph that the planner takes. It does not depend on the tuning."""
+    return prepare_with(graph, lambda graph: lower(graph, target, exact), observe, exact)
+
+
+@ieee_mode()
+def generate(graph: Graph, target: Target, options: Options | None = None, polls: bool = True) -> Generated:
+    """Without `polls`, the code never looks for Ctrl-C."""
+    options = options or Options(threads=1)
+    has_status = final_check(graph) or ranks_of(graph) > 1
+    status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
+    options.progress("optimising")
+    graph = prepare(graph, target, options.observe, options.exact)
+    return _from_prepared(graph, target, options, status, polls)
+
+
+@collector_paused()  # Not during the passes, whose garbage holds large constants.
+def _from_prepared(
+    graph: Graph, target: Target, options: Options, status: Buffer | None, polls: bool
+) -> Generated:
+    progress, observe = options.progress, options.observe
+    progress("planning kernels")
+    draft = draft_for(graph, target, options.tuning, options.aliases)
+    if (arranged := assign_layouts(draft, target)) is not graph:
+        observe("assign_layouts", arranged)
+        draft = draft_for(tidy(arranged, observe), target, options.tuning, options.aliases)
+    plan, threads = reorder(finish_plan(draft, target, options.tuning)), options.threads
+    if options.memory_limit is not None:
+        plan, threads = fit(plan, options.memory_limit, threads, target, options.tuning)
+    observe("plan", plan)
+    layout = assign_memory(plan)
+    observe("buffers", layout)
+    progress("generating loops")
+    # A limit was fitted to as many threads as the plan's own kernels use.
+    may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
+    code = build_program(layout.actions, target, options.bundles and may_add_threads, polls)
+    observe("loops", code)
+    check_addressable(graph, layout, code.local_bytes * (threads if code.parallel else 1), target)
+    llvm = render(code.body, target, layout.arena_bytes, code.local_bytes, status)
+    observe("llvm", llvm)
+    return Generated(plan, layout, code, llvm, threads if code.parallel else 1)
+
+
+def build_image(graph: Graph, target: Target, options: Options) -> Image:
+    generated = generate(graph, target, options)
+    options.progress("generating machine code")
+    code, layout, threads = generated.code, generated.layout, generated.threads
+    if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) < _SLOW_TO_PACK:
+        machine_code, packed = object_parts(generated.llvm, target, options.threads), []
+    else:
+        with Background(lambda: object_parts(generated.llvm, target, options.threads)) as emitting:
+            packed, machine_code = all_resident(layout.weights), emitting.result()
+    return Image(
+        machine_code,
+        ENTRY,
+        tuple(layout.weights),
+        scratch_bytes=layout.arena_bytes + threads * code.local_bytes,
+        threads=threads,
+        is_brief=code.cycles <= _BRIEF_CYCLES,
+        packed=tuple(packed),
+        ranks=ranks_of(graph),
+    )
+
+
+def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
+    """`target` may be any that this processor can run."""
+    image = build_image(graph, target or host_target(), options)
+    return load_image(image, graph.parameter_types, graph.result_types, options.aliases, final_check(graph))

@@ -1,0 +1,1 @@
+"""Generates the loop IR for a CPU."""

@@ -1,0 +1,171 @@
+"""Turns one fusion into one kernel."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from tensorweld.backends.cpu.kernels.bitonic import emit_least
+from tensorweld.backends.cpu.kernels.matmul import emit_matmul
+from tensorweld.backends.cpu.kernels.nests import emit_fold, emit_map, emit_scan, emit_scatter
+from tensorweld.backends.cpu.kernels.polls import polled
+from tensorweld.backends.cpu.kernels.sorting import emit_partition, emit_sort
+from tensorweld.backends.cpu.kernels.sparse import emit_sparse
+from tensorweld.codegen.context import Frame, Window
+from tensorweld.codegen.expr import INDEX, Expr
+from tensorweld.codegen.statements import Kernel, Launch
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
+from tensorweld.schedule.bounds import Span
+from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space
+from tensorweld.schedule.index import ZERO, Division, Var
+from tensorweld.schedule.nest import Nest, Pattern, is_long_join, joins_small_pieces
+from tensorweld.schedule.plan import Fusion, Stage
+from tensorweld.schedule.signature import kernel_signature
+from tensorweld.target import Target
+
+_EMITTERS: Mapping[Pattern, Callable[[Frame, Stage], None]] = {
+    Pattern.MAP: emit_map,
+    Pattern.UPDATE: emit_map,
+    Pattern.SCATTER: emit_scatter,
+    Pattern.FOLD: emit_fold,
+    Pattern.MATMUL: emit_matmul,
+    Pattern.SPARSE: emit_sparse,
+    Pattern.SCAN: emit_scan,
+    Pattern.RANK: emit_least,
+    Pattern.PARTITION: emit_partition,
+    Pattern.SORT: emit_sort,
+}
+_PART_PIECES = 16
+_TINY = 64  # Points in a nest. Up to here a kernel may be inlined, to keep its values in registers.
+
+
+class Kernels:
+    """Builds one kernel for all the fusions that have the same signature."""
+
+    def __init__(self, target: Target, polls: bool = False) -> None:
+        self._target = target
+        self._polls = polls
+        self._by_fusion: dict[Fusion, Kernel] = {}  # Under a memory limit, a fusion may run again.
+        self._by_signature: dict[Hashable, Kernel] = {}
+
+    def of(self, fusion: Fusion) -> Kernel:
+        """Its parameters are `fusion.parameters`."""
+        if fusion not in self._by_fusion:
+            signature = kernel_signature(fusion)
+            if (kernel := self._by_signature.get(signature)) is None:
+                kernel = _build(fusion, self._target)
+                kernel = self._by_signature[signature] = (
+                    polled(kernel, fusion.cycles) if self._polls else kernel
+                )
+            self._by_fusion[fusion] = kernel
+        return self._by_fusion[fusion]
+
+
+def _build(fusion: Fusion, target: Target) -> Kernel:
+    parameters = fusion.parameters
+    points = max(math.prod(var.extent for var in stage.nest.variables) for stage in fusion.stages)
+    frame = Frame(target, tiny=points <= _TINY)
+    for at, value in enumerate(parameters):
+        buffer = Buffer(Space.PARAMETER, at, value.type.nbytes)
+        frame.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)
+    task, (first, *others) = frame.b.symbol(INDEX), fusion.stages
+    if not others and joins_small_pieces(first.nest) and (parts := _parts(first.nest)):
+        whole = Stage(first.nest, {var: Span(ZERO, var.extent) for var in first.nest.variables}, None)
+        for number, bounds in enumerate(parts):
+            with frame.b.when(task.eq(number)):
+                _launch_part(frame, whole, bounds, (), task)
+        tasks = len(parts)
+    else:
+        _emit_tile(frame, fusion, task)
+        tasks = math.prod(tile.extent for tile in fusion.tiles)
+    inline = points <= _TINY and not fusion.parallel
+    return Kernel(task, tasks, fusion.parallel, inline, len(parameters), frame.b.local_bytes, frame.b.body)
+
+
+def _emit_tile(frame: Frame, fusion: Fusion, task: Expr) -> None:
+    _define_tiles(frame, fusion.tiles, task)
+    last_reader = {term.value: stage for stage in fusion.stages for term in stage.nest.reads}
+    spare: list[Buffer] = []
+    for stage in fusion.stages:
+        for value in stage.nest.results if stage.staged is not None else ():
+            frame.windows[value] = _staging_window(frame, value, stage, fusion, spare)
+        frame.epoch = frame.b.epoch()
+        for bounds in (parts := _parts(stage.nest)):
+            _launch_part(frame, stage, bounds, fusion.tiles, task)
+        if not parts:
+            _EMITTERS[stage.nest.pattern](frame, stage)
+        finished = (frame.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
+        spare += [buffer for buffer in finished if buffer.space is Space.LOCAL]
+
+
+def _define_tiles(frame: Frame, tiles: Sequence[Var], task: Expr) -> None:
+    stride = 1
+    for tile in reversed(tiles):
+        frame.define(tile, task / stride % tile.extent)
+        stride *= tile.extent
+
+
+def _parts(nest: Nest) -> list[dict[Var, set[int]]]:
+    """Each few pieces of a long concatenation get a function. LLVM's time is quadratic in the size of one."""
+    op = nest.node.op
+    if not (isinstance(op, ops.Concatenate) and is_long_join(nest)):
+        return []
+    var = nest.variables[op.axis]
+    if var in nest.vector[1:]:  # It is a few vectors long at most, and cannot be cut.
+        return []
+    bounds = [0, *itertools.accumulate(x.shape[op.axis] for x in nest.node.operands)]
+    return [{var: set(bounds[at : at + _PART_PIECES + 1])} for at in range(0, len(bounds) - 1, _PART_PIECES)]
+
+
+def _launch_part(
+    frame: Frame, stage: Stage, bounds: dict[Var, set[int]], tiles: Sequence[Var], task: Expr
+) -> None:
+    inner, number = Frame(frame.target), frame.b.allocate(INDEX.itemsize)
+    frame.b.store(number, 0, task)
+    passed = _PassedWindows(frame.windows, number)
+    inner.windows, inner.part = passed, bounds
+    _define_tiles(inner, tiles, inner.b.load(Buffer(Space.PARAMETER, 0, number.nbytes), INDEX, 0))
+    emit_map(inner, stage)
+    kernel = Kernel(inner.b.symbol(INDEX), 1, False, False, len(passed.buffers), 0, inner.b.body)
+    frame.b.emit(Launch(kernel, tuple(passed.buffers)))
+
+
+class _PassedWindows(dict[Value, Window]):
+    """Makes a parameter of each of the caller's windows that a function uses."""
+
+    def __init__(self, callers: Mapping[Value, Window], *first: Buffer) -> None:
+        self.buffers = list(first)
+        self._callers = callers
+
+    def __missing__(self, value: Value) -> Window:
+        window = self._callers[value]
+        self[value] = replace(window, buffer=Buffer(Space.PARAMETER, len(self.buffers), window.buffer.nbytes))
+        self.buffers.append(window.buffer)
+        return self[value]
+
+
+def _staging_window(frame: Frame, value: Value, stage: Stage, fusion: Fusion, spare: list[Buffer]) -> Window:
+    """Takes over a buffer that earlier stages have finished with, if one is large enough."""
+    assert stage.staged is not None
+    shape = [span.extent for span in stage.staged]
+    lanes = frame.target.lanes(value.dtype)
+    if shape and shape[-1] > 2 * lanes and not _is_read_flat(value, fusion):
+        shape[-1] += -shape[-1] % lanes  # So that each row starts a cache line.
+    nbytes = math.prod(shape) * value.dtype.itemsize
+    fitting = [buffer for buffer in spare if buffer.nbytes >= nbytes > PRIVATE_BYTES]
+    if fitting:
+        spare.remove(fitting[-1])
+    buffer = fitting[-1] if fitting else frame.b.allocate(nbytes)
+    return Window(buffer, tuple(span.start for span in stage.staged), tuple(shape))
+
+
+def _is_read_flat(value: Value, fusion: Fusion) -> bool:
+    """Whether some vector may run on from the end of one of the value's rows into the next."""
+    for stage in fusion.stages:
+        reads = [term for term in stage.nest.reads if term.value is value]
+        if (reads or value in stage.nest.results) and len(stage.nest.vector) > 1:
+            return True
+        if any(isinstance(atom, Division) for term in reads for atom in term.at[-1].terms):
+            return True
+    return False

@@ -1,0 +1,265 @@
+"""Matrix products: a register tile of a few rows, run down one panel of columns at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+from tensorweld.backends.cpu.kernels.loops import Range, Sweep, clipped, leftover, steps
+from tensorweld.codegen.context import Frame, Point
+from tensorweld.codegen.expr import Expr, constant, dot, minimum, vector
+from tensorweld.codegen.formula import Formula, multiply_add
+from tensorweld.codegen.statements import Prefetch, Variable
+from tensorweld.ir import ops
+from tensorweld.ir.types import DType
+from tensorweld.schedule.buffer import Space
+from tensorweld.schedule.index import ZERO, Index, Var, unflatten
+from tensorweld.schedule.nest import Read
+from tensorweld.schedule.plan import Stage
+from tensorweld.target import dot_step
+
+# Deals the rows of a product out to register tiles. A tile may span several lines of an image.
+
+Row: TypeAlias = dict[Var, Index]
+
+
+class Rows:
+    """The `joined` loops are counted as one. The caller runs the `outer` ones."""
+
+    def __init__(self, ranges: Mapping[Var, Range], height: int) -> None:
+        *self.outer, first = ranges
+        self._height = height
+        self._inner: list[tuple[Var, Index, int]] = []  # Each loop after the first, its start and its length.
+        while self.outer and (length := ranges[first].length) and (length * self._stride) % height:
+            self._inner.insert(0, (first, ranges[first].start, length))
+            first = self.outer.pop()
+        self.joined = [first, *(var for var, _, _ in self._inner)]
+        over, stride = ranges[first], self._stride
+        self._range = Range(over.start * stride, over.stop * stride, over.alignment * stride)
+
+    @property
+    def _stride(self) -> int:
+        return math.prod(length for _, _, length in self._inner)
+
+    def groups(self, frame: Frame) -> Iterator[list[Row]]:
+        height = self._height
+        for first in steps(frame, self._range, height):
+            yield [self._row(first + k) for k in range(height)]
+        rest = leftover(frame, self._range, height) if height > 1 else None
+        if rest and (length := rest.length):
+            yield [self._row(rest.start + k) for k in range(length)]
+        elif rest:  # How many are left depends on the tile: take them in half groups, repeating the last.
+            half, last = -(-height // 2), frame.scalar(rest.stop - 1)
+            most = self.joined[0].extent * self._stride - 1
+            with frame.b.loop(frame.scalar(rest.start), last + 1, half) as start:
+                yield [self._row(frame.bind(minimum(start + k, last), 0, most)) for k in range(half)]
+
+    def _row(self, count: Index) -> Row:
+        row = {}
+        for var, start, length in reversed(self._inner):
+            row[var], count = start + count % length, count // length
+        return row | {self.joined[0]: count}
+
+
+_MAX_BLOCK_DEPTH = 2048  # Longer sums are taken in blocks, for accuracy as much as for the cache.
+_UNROLL = 2
+_LINE = 64  # Bytes.
+_MANY_GROUPS = 64  # Of rows. With more, waiting for a panel in the first group hardly shows.
+
+
+def emit_matmul(frame: Frame, stage: Stage) -> None:
+    _Product(frame, stage).emit()
+
+
+class _Product:
+    def __init__(self, frame: Frame, stage: Stage) -> None:
+        nest, op = stage.nest, stage.nest.node.op
+        assert isinstance(op, ops.Matmul)
+        self.frame, self.nest, self.loops, self.height = frame, nest, stage.loops, op.height
+        self.sweep = Sweep(frame, stage)
+        self.batch, self.rows = nest.outer[: op.batch_rank], nest.outer[op.batch_rank : -1]
+        self.column = nest.outer[-1]
+        self.depth, self.in_panel = nest.inner[: -2 if op.group else -1], nest.inner[-1]
+        self.step = dot_step(frame.target, op.group) if op.group else None
+        self.width = self.in_panel.extent
+        self.lane = Var(0, nest.lanes - 1)
+        self.result = nest.results[0]
+        self.streamed = op.streamed
+        # The right factor may be a formula, as when weights are widened. This is most of what it reads.
+        along = (
+            term
+            for term in nest.reads
+            if self.in_panel in term.variables and self.depth[-1] in term.variables
+        )
+        self.panels = max(along, key=lambda term: term.value.type.nbytes, default=None)
+
+    def emit(self) -> None:
+        frame, spans = self.frame, (*self.rows, self.column)
+        ranges = {var: part for var in spans if (part := clipped(frame, *self.loops[var], 0, var.extent))}
+        if len(ranges) < len(spans):
+            return
+        columns = ranges.pop(self.column)
+        rows = Rows(ranges, self.height)
+        self.pace = self._pace(rows)
+        panels = Range(columns.start // self.width, (columns.stop - 1) // self.width + 1, 1)
+        for (point,) in self.sweep.over(self.batch, [Point()]):
+            for panel in steps(frame, panels, 1):
+                for block in self._depth_blocks():
+                    self._aim_ahead(point.at({self.column: panel * self.width}), block)
+                    for (start,) in self.sweep.over(rows.outer, [point]):
+                        corner = start.at({self.column: panel * self.width})
+                        for group in rows.groups(frame):
+                            totals = self._multiply(corner, group, block)
+                            self._store(corner, group, block, columns, totals)
+
+    def _depth_blocks(self) -> Iterator[Range]:
+        """Cuts the outermost depth loop so that a block of the panel stays in the second-level cache."""
+        extent, inner = self.depth[0].extent, math.prod(var.extent for var in self.depth[1:])
+        room = self.frame.target.l2_bytes * (3 if self.streamed else 4) // 10
+        fitting = room // (self.width * self.result.dtype.itemsize)
+        count = -(-extent // max(1, min(fitting, _MAX_BLOCK_DEPTH) // inner))
+        size = -(-extent // count)
+        for block in steps(self.frame, Range(ZERO, Index(-(-extent // size)), 1), 1):
+            piece = clipped(self.frame, block * size, size, 0, extent)
+            assert piece is not None
+            yield piece
+
+    def _pace(self, rows: Rows) -> float:
+        """Bytes to prefetch at each step of depth, so that all the groups of rows together fetch a panel."""
+        groups = math.prod(self.loops[var].extent for var in rows.outer)
+        groups *= -(-math.prod(self.loops[var].extent for var in rows.joined) // self.height)
+        if not (self.streamed and self.panels and groups <= _MANY_GROUPS):
+            return 0
+        window = self.frame.windows[self.panels.value]
+        stride = window.address(self.panels.at).stride(self.depth[-1])
+        is_whole = window.buffer.space is Space.PARAMETER
+        return stride * self.panels.value.dtype.itemsize / groups if is_whole and stride else 0
+
+    def _aim_ahead(self, corner: Point, block: Range) -> None:
+        """Starts the prefetches where this block of the panel ends, which is where the next one begins."""
+        if self.pace and (read := self.panels):
+            end = corner.at(dict.fromkeys(self.nest.inner, ZERO) | {self.depth[0]: block.stop})
+            address = self.frame.windows[read.value].address(Formula(self.frame, end).indices(read.at))
+            self.ahead = self.frame.b.variable(self.frame.scalar(address * read.value.dtype.itemsize))
+
+    def _prefetch(self, steps: int) -> None:
+        if self.pace and self.panels:
+            b, buffer = self.frame.b, self.frame.windows[self.panels.value].buffer
+            ahead, nbytes = b.get(self.ahead), math.ceil(steps * self.pace)
+            for offset in range(0, nbytes, _LINE):
+                b.emit(Prefetch(buffer, b.place(ahead + offset)))
+            b.set(self.ahead, ahead + nbytes)
+
+    def _depths(self, corner: Point, block: Range, height: int) -> Iterator[Point]:
+        runs: list[tuple[Var, ...]] = [(var,) for var in self.depth]
+        ranges = [block, *(Range(ZERO, Index(var.extent), 0) for var in self.depth[1:])]
+        if len(runs) > 2 and self._continues(*self.depth[-2:]):  # As a window's row does, over few channels.
+            runs[-2:] = [self.depth[-2:]]
+            ranges[-2:] = [Range(ZERO, Index(self.depth[-2].extent * self.depth[-1].extent), 0)]
+        has_room = self._has_room_to_unroll(height)
+
+        def at(point: Point, run: tuple[Var, ...], index: Index) -> Point:
+            return point.at(dict(zip(run, unflatten(index, tuple(var.extent for var in run)), strict=True)))
+
+        def walk(level: int, point: Point) -> Iterator[Point]:
+            run, over = runs[level], ranges[level]
+            if level + 1 < len(ranges):
+                for index in steps(self.frame, over, 1):
+                    yield from walk(level + 1, at(point, run, index))
+                return
+            unroll = (
+                self.frame.copies(_UNROLL) if has_room and over.length and over.length % _UNROLL == 0 else 1
+            )
+            is_short = math.prod(var.extent for var in run) <= self.frame.copies(2 * _UNROLL)
+            for index in steps(self.frame, over, unroll, unrolled=is_short):
+                self._prefetch(unroll)
+                yield from (at(point, run, index + k) for k in range(unroll))
+
+        return walk(0, corner)
+
+    def _has_room_to_unroll(self, height: int) -> bool:
+        """LLVM weaves unrolled steps together, and spills sums if their operands do not all fit."""
+        target, vectors = self.frame.target, self.width // self.nest.lanes
+        if target.architecture != "x86_64":
+            elements = height + _UNROLL  # It loads those of all the rows first.
+        elif target.masks:
+            elements = 3 * (vectors < 4)  # Wider tiles are not woven.
+        else:
+            elements = _UNROLL * (height > 8)
+        fits = (height + _UNROLL) * vectors + elements <= target.registers_for(self.result.dtype)
+        return fits and (not self.step or self.step.instructions == 1)
+
+    def _continues(self, outer: Var, inner: Var) -> bool:
+        """Whether these two loops walk through both factors' memory as one."""
+        addresses = [self.frame.windows[term.value].address(term.at) for term in self.nest.reads]
+        strides = [(address.stride(outer), address.stride(inner)) for address in addresses]
+        is_plain = all(isinstance(term.form, Read) for term in self.nest.inputs)
+        return is_plain and all(step is not None and jump == step * inner.extent for jump, step in strides)
+
+    def _multiply(self, corner: Point, rows: list[Row], block: Range) -> list[list[Variable]]:
+        b, lanes = self.frame.b, self.nest.lanes
+        offsets = range(0, self.width, lanes)
+        zero = constant(0, self.result.dtype).splat(lanes)
+        totals = [[b.variable(zero) for _ in offsets] for _ in rows]
+        for point in self._depths(corner, block, len(rows)):
+            right = [b.place(self._right(point, offset)) for offset in offsets]
+            for row, row_totals in zip(rows, totals, strict=True):
+                left = self._left(point.at(row))
+                for factor, total in zip(right, row_totals, strict=True):
+                    b.set(total, self._added(b.get(total), left, factor))
+        return totals
+
+    def _left(self, point: Point) -> Expr:
+        """One element, or one group."""
+        if not self.step:
+            return Formula(self.frame, point).value(self.nest.inputs[0])
+        group, lane = self.step.group, Var(0, self.step.group - 1)
+        point = Point(point.indices | {self.nest.inner[-2]: Index.of(lane)}, group, lane)
+        return Formula(self.frame, point).value(self.nest.inputs[0]).cast(self.step.lhs).splat(group)
+
+    def _right(self, point: Point, column: int) -> Expr:
+        """What one vector of sums takes."""
+        group = self.step.group if self.step else 1
+        lane = self.lane if group == 1 else Var(0, group * self.nest.lanes - 1)
+        indices = point.indices | {self.in_panel: Index.of(lane) // group + column}
+        if self.step:
+            indices[self.nest.inner[-2]] = Index.of(lane) % group
+        value = Formula(self.frame, Point(indices, lane.extent, lane)).value(self.nest.inputs[1])
+        return value.cast(self.step.rhs).splat(lane.extent) if self.step else value
+
+    def _added(self, total: Expr, left: Expr, right: Expr) -> Expr:
+        if self.step and self.step.group > 1:
+            return dot(total, left, right)
+        return multiply_add(left, right, total, self.result.dtype, self.frame.target)
+
+    def _store(
+        self, corner: Point, rows: list[Row], block: Range, columns: Range, totals: list[list[Variable]]
+    ) -> None:
+        frame, b, lanes = self.frame, self.frame.b, self.nest.lanes
+        places = []
+        for k, offset in enumerate(range(0, self.width, lanes)):
+            first = corner.indices[self.column] + offset
+            mask = self._column_mask(first, columns)
+            for row, row_totals in zip(rows, totals, strict=True):
+                indices = row | {self.column: first + Index.of(self.lane)}
+                point = Point(corner.indices | indices, lanes, self.lane, mask)
+                places.append((Formula(frame, point).indices(self.nest.writes), point, row_totals[k]))
+        if block.start.high > 0:
+            with b.when(frame.scalar(block.start) > 0):
+                now = b.epoch()
+                for at, point, total in places:
+                    b.set(total, b.get(total) + frame.load(self.result, at, point, now))
+        for at, point, total in places:
+            frame.store(self.result, at, b.get(total), point)
+
+    def _column_mask(self, first: Index, columns: Range) -> Expr | None:
+        """Which lanes from column `first` belong to this tile."""
+        start, extent = self.loops[self.column]
+        if start.alignment % self.width == extent % self.width == self.column.extent % self.width == 0:
+            return None
+        lanes = self.nest.lanes
+        if (first - columns.start).low >= 0 and (columns.stop - first).low >= lanes:
+            return None
+        narrow = DType.I32 if self.column.extent < 1 << 30 else DType.I64
+        low, high = (self.frame.scalar(end - first).cast(narrow) for end in (columns.start, columns.stop))
+        lane = vector(range(lanes), narrow)
+        return (lane >= low) & (lane < high)

@@ -1,0 +1,304 @@
+"""Lists of keys, and the sorts that merge them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tensorweld.backends.cpu.kernels.loops import Sweep
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.context import Frame, Point, facing
+from tensorweld.codegen.expr import INDEX, Expr, Prim, constant, maximum, minimum, select, shuffle
+from tensorweld.codegen.formula import Formula, call_region
+from tensorweld.ir import ops
+from tensorweld.ir.types import DType, Kind
+from tensorweld.schedule.buffer import Buffer
+from tensorweld.schedule.index import Index, Var
+from tensorweld.schedule.nest import Nest
+from tensorweld.schedule.plan import Stage
+from tensorweld.target import Target
+
+# Lists of keys in a thread's own memory, and the steps that sorting networks take in registers.
+
+_XOR_OF_THREE = 0x96
+
+
+@dataclass(frozen=True, slots=True)
+class Keys:
+    """Indexed in whole vectors of `lanes` keys, from the key at `origin`."""
+
+    b: LoopBuilder
+    buffer: Buffer
+    dtype: DType
+    lanes: int = 1
+    origin: Expr | int = 0
+
+    @staticmethod
+    def allocate(b: LoopBuilder, dtype: DType, count: int, lanes: int = 1) -> "Keys":
+        return Keys(b, b.allocate(count * lanes * dtype.itemsize), dtype, lanes)
+
+    def __getitem__(self, index: Expr | int) -> Expr:
+        return self.read(index * self.lanes, self.lanes)
+
+    def __setitem__(self, index: Expr | int, keys: Expr) -> None:
+        self.write(index * self.lanes, keys.splat(self.lanes))
+
+    def read(self, first: Expr | int, lanes: int = 1) -> Expr:
+        """`first` counts single keys, here and in `write`."""
+        return self.b.load(self.buffer, self.dtype, self.origin + first, lanes)
+
+    def write(self, first: Expr | int, keys: Expr) -> None:
+        self.b.store(self.buffer, self.origin + first, keys)
+
+    def after(self, vectors: Expr | int) -> "Keys":
+        return replace(self, origin=self.origin + vectors * self.lanes)
+
+    def pad(self, start: Expr | int, stop: int) -> None:
+        """Fills these vectors with a key that sorts last."""
+        with self.b.loop(start, stop) as index:
+            self[index] = greatest(self.dtype)
+
+
+def greatest(dtype: DType) -> Expr:
+    return constant(math.inf if dtype.is_float else dtype.limits[1], dtype)
+
+
+def in_order(x: Expr, y: Expr, target: Target) -> tuple[Expr, Expr]:
+    """The lesser and the greater in each lane."""
+    if x.dtype.is_float:  # One instruction each, where MIN and MAX would look for NaN.
+        return select(x < y, x, y), select(y < x, x, y)
+    lesser = minimum(x, y)
+    if target.has("avx512f") and x.lanes * x.dtype.itemsize == 64:
+        # Intel has one port for the minimum and maximum of such vectors, and two for logic.
+        return lesser, Expr(Prim.LOGIC, x.dtype, x.lanes, (x, y, lesser), _XOR_OF_THREE)
+    return lesser, maximum(x, y)
+
+
+def sort_vectors(vectors: Sequence[Expr], target: Target) -> list[Expr]:
+    """Sorts each lane, across any number of vectors."""
+    return _compare(vectors, _odd_even_sort(range(1 << (len(vectors) - 1).bit_length())), target)
+
+
+def merge_vectors(vectors: Sequence[Expr], target: Target) -> list[Expr]:
+    """Sorts each lane of a power of two of vectors, given that it is bitonic: it turns at most twice."""
+    gaps = [len(vectors) >> shift for shift in range(1, len(vectors).bit_length())]
+    return _compare(
+        vectors, ((k, k + gap) for gap in gaps for k in range(len(vectors)) if not k & gap), target
+    )
+
+
+def _compare(vectors: Sequence[Expr], pairs: Iterator[tuple[int, int]], target: Target) -> list[Expr]:
+    result = list(vectors)
+    for low, high in pairs:
+        if high < len(result):
+            result[low], result[high] = in_order(result[low], result[high], target)
+    return result
+
+
+def _odd_even_sort(places: range) -> Iterator[tuple[int, int]]:
+    """The comparisons of Batcher's network."""
+    if half := len(places) // 2:
+        yield from _odd_even_sort(places[:half])
+        yield from _odd_even_sort(places[half:])
+        yield from _odd_even_merge(places)
+
+
+def _odd_even_merge(places: range) -> Iterator[tuple[int, int]]:
+    if len(places) == 2:
+        yield places[0], places[1]
+    else:
+        yield from _odd_even_merge(places[::2])
+        yield from _odd_even_merge(places[1::2])
+        yield from zip(places[1:-1:2], places[2::2], strict=True)
+
+
+def merge_lanes(x: Expr, y: Expr, bits: int, target: Target) -> tuple[Expr, Expr]:
+    """Sorts each bitonic run of `2**bits` lanes. Two vectors share the work, so that no lane idles."""
+    lanes = x.lanes
+    homes = list(range(2 * lanes))  # Where the key in each lane of x and y belongs.
+    for bit in reversed(range(bits)):
+        low, high = facing(lanes, 1 << bit)
+        x, y = in_order(shuffle(x, low, y), shuffle(x, high, y), target)
+        homes = [homes[lane] for lane in low + high]
+    back = [homes.index(lane) for lane in range(2 * lanes)]
+    return shuffle(x, back[:lanes], y), shuffle(x, back[lanes:], y)
+
+
+# Reads and writes the row that a sorting nest is at, by position.
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """If `point` is a vector step, each lane has a row of its own. Otherwise lanes may run along this one."""
+
+    frame: Frame
+    nest: Nest
+    point: Point
+    axis: int
+
+    @property
+    def length(self) -> int:
+        return self.nest.inner[-1].extent
+
+    @property
+    def count(self) -> int:
+        return self.nest.results[0].shape[self.axis]
+
+    def read(self, first: Expr, run: int = 1, operand: int = 0) -> Expr:
+        """The elements at `run` positions from `first`, which must all be in the row."""
+        point = self._at(first, run, self.length)
+        return Formula(self.frame, point).value(self.nest.inputs[operand]).splat(point.lanes)
+
+    def write(self, first: Expr, elements: Expr, result: int = 0) -> None:
+        point = self._at(first, elements.lanes // self.point.lanes, self.count)
+        writes, along = self.nest.writes, point.indices[self.nest.inner[-1]]
+        others = Formula(self.frame, point).indices(writes[: self.axis] + writes[self.axis + 1 :])
+        at = (*others[: self.axis], along, *others[self.axis :])
+        self.frame.store(self.nest.results[result], at, elements, point)
+
+    @contextmanager
+    def runs(self, length: int, lanes: int) -> Iterator[tuple[Expr, int]]:
+        """A loop over the start and size of runs that cover `length`. The last is moved back to fit."""
+        run = min(lanes, 1 << length.bit_length() - 1)
+        with self.frame.b.loop(0, length, run) as first:
+            yield minimum(first, length - run) if length % run else first, run
+
+    def _at(self, first: Expr, run: int, length: int) -> Point:
+        start, var = self.frame.bind(first, 0, length - run), self.nest.inner[-1]
+        if run == 1:
+            return self.point.at({var: start})
+        lane = Var(0, run - 1)
+        return replace(self.point.at({var: start + Index.of(lane)}), lanes=run, lane=lane)
+
+
+# A stable merge sort of positions, for a comparator that is not a comparison of keys.
+
+
+def emit_sort(frame: Frame, stage: Stage) -> None:
+    b, nest, op = frame.b, stage.nest, stage.nest.node.op
+    assert isinstance(op, ops.Sort)
+    order = Keys.allocate(b, DType.I32, 2 * nest.inner[0].extent)
+    for (point,) in Sweep(frame, stage).over(nest.outer, [Point()]):
+        row = Row(frame, nest, point, op.axis)
+        start = _merge_sort(order, row.length, partial(_goes_before, row))
+        with b.loop(0, row.length) as place:
+            source = order[start + place].cast(INDEX)
+            for index in range(len(nest.results)):
+                row.write(place, row.read(source, operand=index), index)
+
+
+def _goes_before(row: Row, first: Expr, second: Expr) -> Expr:
+    operands = range(len(row.nest.inputs))
+    elements = [row.read(at.cast(INDEX), operand=index) for index in operands for at in (first, second)]
+    return call_region(row.nest.node.regions[0], elements, row.frame.target)[0]
+
+
+def _merge_sort(order: Keys, length: int, before: Callable[[Expr, Expr], Expr]) -> int:
+    """Merges runs back and forth between the halves of `order`, and returns where the result starts."""
+    b = order.b
+    with b.loop(0, length) as place:
+        order[place] = place.cast(order.dtype)
+    rounds = (length - 1).bit_length()
+    with b.loop(0, rounds) as doubling:
+        run, source = constant(1) << doubling, (doubling & 1) * length
+        with b.loop(0, (constant(length - 1) >> doubling + 1) + 1) as pair:
+            start = pair * 2 * run
+            middle, end = minimum(start + run, length), minimum(start + 2 * run, length)
+            lefts, rights = b.variable(start), b.variable(middle)
+            with b.loop(start, end) as place:
+                left, right = b.get(lefts), b.get(rights)
+                x, y = order[source + minimum(left, middle - 1)], order[source + minimum(right, end - 1)]
+                take_right = (right < end) & ((left >= middle) | before(y, x))
+                order[length - source + place] = select(take_right, y, x)
+                b.set(lefts, left + (~take_right).cast(INDEX))
+                b.set(rights, right + take_right.cast(INDEX))
+    return rounds % 2 * length
+
+
+# Deals sorted runs out into parts. Each part finds its own share of every run, so threads can split them.
+
+
+def emit_partition(frame: Frame, stage: Stage) -> None:
+    b, nest, op = frame.b, stage.nest, stage.nest.node.op
+    assert isinstance(op, ops.Partition)
+    cuts = Keys.allocate(b, INDEX, 2 * op.parts)
+    for (point,) in Sweep(frame, stage).over(nest.outer, [Point()]):
+        row = Row(frame, nest, point, len(nest.outer))
+        part = frame.scalar(point.indices[nest.outer[-1]])
+        with b.loop(0, 2) as end:
+            below = _cut(row, op, (part + end) * row.count)
+            with b.loop(0, op.parts) as run:
+                cuts[end * op.parts + run] = run * row.count + below[run]
+        filled = b.variable(constant(0))
+        with b.loop(0, op.parts) as run:
+            start, size = cuts[run], cuts[op.parts + run] - cuts[run]
+            _copy(row, start, b.get(filled), size)
+            b.set(filled, b.get(filled) + size)
+
+
+def _cut(row: Row, op: ops.Partition, rank: Expr) -> Keys:
+    """How many of the `rank` least keys each run holds. Bisects on the value of the last of them."""
+    b, dtype = row.frame.b, DType.sized(Kind.SIGNED, row.nest.results[0].dtype.bits)
+    # Each run's answer lies between its low and its high.
+    lows, highs, guesses = (Keys.allocate(b, INDEX, op.parts) for _ in range(3))
+    with b.loop(0, op.parts) as run:
+        lows[run], highs[run] = constant(0), constant(row.count)
+    least, greatest = (b.variable(constant(limit, dtype)) for limit in dtype.limits)
+    with b.loop(0, dtype.bits):
+        low, high = b.get(least), b.get(greatest)
+        middle, total = (low & high) + ((low ^ high) >> 1), b.variable(constant(0))
+        bar = _end_of_ties(middle, op)
+        with b.loop(0, op.parts) as run:
+            guesses[run] = _search(
+                row, lows[run], highs[run], lambda at: row.read(run * row.count + at).bitcast(dtype) <= bar
+            )
+            b.set(total, b.get(total) + guesses[run])
+        enough = b.get(total) >= rank
+        with b.loop(0, op.parts) as run:
+            lows[run] = select(enough, lows[run], guesses[run])
+            highs[run] = select(enough, guesses[run], highs[run])
+        b.set(least, select(enough, low, middle + 1))
+        b.set(greatest, select(enough, middle, high))
+    _share_equals(lows, highs, op.parts, rank)
+    return lows
+
+
+def _end_of_ties(key: Expr, op: ops.Partition) -> Expr:
+    for low, high in op.ties:
+        key = select((key >= low) & (key <= high), constant(high, key.dtype), key)
+    return key
+
+
+def _search(row: Row, start: Expr, stop: Expr, holds: Callable[[Expr], Expr]) -> Expr:
+    """The first position for which `holds` does not, or else `stop`."""
+    b = row.frame.b
+    lows, highs = b.variable(start), b.variable(stop)
+    with b.repeat():
+        low, high = b.get(lows), b.get(highs)
+        b.break_if(low >= high)
+        middle = low + high >> 1
+        further = holds(middle)
+        b.set(lows, select(further, middle + 1, low))
+        b.set(highs, select(further, high, middle))
+    return b.get(lows)
+
+
+def _share_equals(lows: Keys, highs: Keys, runs: int, rank: Expr) -> None:
+    """What lies between the lows and highs is all equal. Raises the lows, earlier runs first, to `rank`."""
+    b = lows.b
+    missing = b.variable(rank)
+    with b.loop(0, runs) as run:
+        b.set(missing, b.get(missing) - lows[run])
+    with b.loop(0, runs) as run:
+        taken = minimum(b.get(missing), highs[run] - lows[run])
+        lows[run] += taken
+        b.set(missing, b.get(missing) - taken)
+
+
+def _copy(row: Row, source: Expr, destination: Expr, size: Expr) -> None:
+    b, lanes = row.frame.b, row.frame.target.lanes(row.nest.results[0].dtype)
+    whole = size & -lanes
+    for start, stop, run in (0, whole, lanes), (whole, size, 1):
+        with b.loop(start, stop, run) as offset:
+            row.write(destination + offset, row.read(source + offset, run))

@@ -1,0 +1,267 @@
+"""Chooses the loop that a nest's vector lanes run along, and estimates the nest's cycles.
+
+The choice looks at whole tensors and never at tiles, so it fixes the order of a reduction.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import TypeAlias
+
+from tensorweld.codegen.context import BLOCK, MAX_SHUFFLED_STRIDE
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
+from tensorweld.ir.patterns import monoid
+from tensorweld.schedule.index import Index, Var, flatten
+from tensorweld.schedule.nest import (
+    INSTRUCTIONS_PER_CYCLE,
+    Choose,
+    Combine,
+    Compute,
+    Count,
+    Nest,
+    Pattern,
+    instructions,
+    stacked_loop,
+)
+from tensorweld.target import Target, dot_step
+
+Run: TypeAlias = tuple[Var, ...]
+
+
+_SCALAR_ELEMENTS = 4  # Fewer elements than this are quicker left in scalar registers.
+_SHORT_FORMULA = 40  # Terms. A longer one is not worth writing out for each row of a block.
+_SQUARE_TERMS = 10  # The same, for each row of a square.
+_SQUARE_ELEMENTS = 1 << 14
+_CROWDED_BYTES = 2048
+_JAMMED_TERMS = 100
+_SORT_CYCLES = {Pattern.PARTITION: 0, Pattern.SORT: 200}  # For each element.
+_SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, within the cache.
+_SORTED_ROW = 1000  # Instructions: the least that it takes to sort a row with lanes along it.
+
+
+def choose_lanes(nest: Nest, target: Target) -> None:
+    elements = math.prod(var.extent for var in nest.variables)
+    if isinstance(op := nest.node.op, ops.Matmul):
+        width = nest.inner[-1].extent
+        nest.lanes = min(width, target.lanes(nest.results[0].dtype))
+        padded = elements / nest.outer[-1].extent * -(-nest.outer[-1].extent // width)
+        each = dot_step(target, op.group).instructions / op.group if op.group else 1
+        nest.cycles = padded * each / nest.lanes / INSTRUCTIONS_PER_CYCLE
+        return
+    if isinstance(op, ops.SparseMatmul):
+        _, _, step, _, in_block = nest.inner
+        nest.lanes = min(op.width if op.along_rows else in_block.extent, target.lanes(nest.results[0].dtype))
+        nest.cycles = op.cycles * step.extent * -(-nest.outer[op.rows_last].extent // op.width)
+        return
+    model = LaneModel(nest, target)
+    nest.vector, nest.lanes = min(model.options(), key=lambda option: model.cycles(*option))
+    nest.cycles = model.cycles(nest.vector, nest.lanes) + elements * _SORT_CYCLES.get(nest.pattern, 0)
+    nest.across = model.across(nest.vector, nest.lanes)
+    nest.jammed = model.jammed(nest.vector)
+    nest.interleaved = model.interleaved(nest.vector)
+    if nest.pattern is Pattern.MAP:
+        nest.whole.update(nest.jammed)
+    nest.whole.update(nest.vector[1:], [nest.interleaved] if nest.interleaved else [])
+
+
+def block_steps(nest: Nest) -> int:
+    """How many steps along `across` are taken together.
+
+    A whole vector's, if the lanes read lines that compete for one set of the cache and would not stay there.
+    """
+    if not nest.across or len(nest.terms) > _SQUARE_TERMS or nest.results[0].type.size < _SQUARE_ELEMENTS:
+        return BLOCK
+    var = nest.vector[0]
+    if nest.across.extent % nest.lanes or var.extent % nest.lanes:
+        return BLOCK
+    wide = [term for term in nest.reads if term.value.dtype.itemsize >= 4]
+    jumps = [(flatten(x.at, x.value.shape).stride(var) or 0) * x.value.dtype.itemsize for x in wide]
+    return nest.lanes if any(jump and jump % _CROWDED_BYTES == 0 for jump in jumps) else BLOCK
+
+
+class LaneModel:
+    """Counts the instructions that a nest takes with its lanes along each loop."""
+
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self._nest = nest
+        self._registers = target.registers
+        self._may_unroll = not target.small_code
+        self._widest = _widest_vector(nest, target)
+        self._loops = [var for var in nest.variables if var.extent > 1]
+        self._store = flatten(nest.writes, nest.results[0].shape)
+        self.loads = [(term, flatten(term.at, term.value.shape)) for term in nest.reads]
+        self._positions: list[Index] = []  # Indices that are used as numbers.
+        self._arithmetic: Counter[frozenset[Var]] = Counter()
+        for term in nest.terms:
+            match term.form:
+                case Compute(op):
+                    self._arithmetic[term.variables] += instructions(op, term.value.dtype)
+                case Combine(_, operands):
+                    self._arithmetic[term.variables] += len(operands) - 1
+                case Count(position) | Choose(position) if position.terms:
+                    self._arithmetic[term.variables] += 2
+                    self._positions.append(position)
+        self._arithmetic[frozenset(self._loops)] += 1 + sum(len(body.nodes) for body in nest.node.regions)
+
+    def options(self) -> Iterator[tuple[Run, int]]:
+        yield (), 1
+        if math.prod(var.extent for var in self._loops) >= _SCALAR_ELEMENTS:
+            for run in self._runs():
+                yield run, min(self._widest, 1 << (math.prod(var.extent for var in run) - 1).bit_length())
+
+    def _runs(self) -> Iterator[Run]:
+        """Each loop that can be vectorised, and runs of short ones that walk memory as one."""
+        nest = self._nest
+        reorders = nest.pattern is Pattern.FOLD and monoid(nest.node.regions[0])
+        groups = [nest.outer, nest.inner] if reorders or nest.pattern is Pattern.SCAN else [nest.outer]
+        if nest.pattern is Pattern.RANK:
+            groups = [nest.inner, nest.outer] if nest.inner[0].extent <= _SIDE_BY_SIDE else [nest.inner]
+        for group in [nest.inner] if nest.pattern in _SORT_CYCLES else groups:
+            loops = [var for var in group if var.extent > 1]
+            if nest.pattern is Pattern.SCATTER:
+                # Lanes must hit distinct elements, without changing the order of those that collide.
+                loops = [
+                    v for v in loops if v not in nest.whole or (v is loops[-1] and self._store.stride(v) == 1)
+                ]
+            yield from ((var,) for var in reversed(loops))
+            run = loops[-1:]
+            for var in reversed(loops[:-1]):
+                extent = math.prod(inner.extent for inner in run)
+                if (
+                    extent % self._widest == 0
+                    or extent > 8 * self._widest
+                    or not self._continues(var, run[0])
+                ):
+                    break
+                run.insert(0, var)
+                yield tuple(run)
+
+    def _continues(self, outer: Var, inner: Var) -> bool:
+        if self._nest.pattern is Pattern.SCATTER:
+            return False
+        for index in *(address for _, address in self.loads), self._store, *self._positions:
+            stride = index.stride(inner)
+            if stride is None or index.stride(outer) != stride * inner.extent:
+                return False
+        return True
+
+    def across(self, run: Run, lanes: int) -> Var | None:
+        """A loop along which reads that the lanes would gather are consecutive, as in a transpose."""
+        nest = self._nest
+        if nest.pattern not in (Pattern.MAP, Pattern.UPDATE) or len(nest.terms) > _SHORT_FORMULA:
+            return None
+        if not self._may_unroll:
+            return None
+        if len(run) != 1 or run[0] is not self._loops[-1] or not BLOCK <= lanes <= run[0].extent:
+            return None
+        far = [address for _, address in self.loads if abs(address.stride(run[0]) or 0) > MAX_SHUFFLED_STRIDE]
+        fitting = (var for var in self._loops if var.extent >= BLOCK and any(a.stride(var) == 1 for a in far))
+        return next(fitting, None)
+
+    def jammed(self, run: Run) -> dict[Var, int]:
+        """For a stack, or a reduction across lanes, the outer loops whose steps can share what they load."""
+        nest = self._nest
+        jammed: dict[Var, int] = {}
+        if stacked := self._stacked(run):
+            return {stacked: stacked.extent}
+        if nest.pattern is not Pattern.FOLD or not run or run[0] not in nest.inner or not self._may_unroll:
+            return jammed
+        room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
+        streamed = [term for term, _ in self.loads if run[0] in term.variables]
+
+        def shared_bytes(var: Var | None) -> int:
+            return sum(term.value.dtype.itemsize for term in streamed if var not in term.variables)
+
+        sharing = [var for var in nest.outer if var.extent > 1 and 3 * shared_bytes(var) > shared_bytes(None)]
+        for var in sorted(sharing, key=lambda var: var.extent)[:2]:
+            size = var.extent if var.extent <= min(room, 8) else min(room, 4)
+            if size > 1:
+                jammed[var], room = size, room // size
+        return jammed
+
+    def _stacked(self, run: Run) -> Var | None:
+        """The loop along which a few pieces, one step each, are joined, if they share enough."""
+        nest, var = self._nest, stacked_loop(self._nest)
+        if not run or not var or var in run or self.interleaved(run) or self.across(run, self._widest):
+            return None
+        uses = Counter(x for term in nest.terms if isinstance(term.form, Compute) for x in term.form.operands)
+        shared = [term for term, count in uses.items() if run[-1] in term.variables for _ in range(count - 1)]
+        return var if len(shared) >= var.extent or any(isinstance(x.form, Compute) for x in shared) else None
+
+    def interleaved(self, run: Run) -> Var | None:
+        """A short last loop inside the vector loop. Its vectors are woven together and stored as one."""
+        if self._nest.pattern is not Pattern.MAP or len(run) != 1 or self._loops[-2:-1] != [run[0]]:
+            return None
+        return self._loops[-1] if self._loops[-1].extent <= MAX_SHUFFLED_STRIDE and self._widest > 1 else None
+
+    def cycles(self, run: Run, lanes: int, plain: Collection[Value] = ()) -> float:
+        """As if the values in `plain` were laid out to suit the lanes."""
+        nest, across = self._nest, self.across(run, lanes)
+        total: float = sum(
+            self._trips(variables, run, lanes) * cost for variables, cost in self._arithmetic.items()
+        )
+        for term, address in self.loads:
+            cost = 1 if term.value in plain else _access(address, run, lanes, MAX_SHUFFLED_STRIDE)
+            blocked = across and address.stride(across) == 1
+            total += self._trips(term.variables, run, lanes) * (min(cost, lanes / 2) if blocked else cost)
+        steps = self._trips(frozenset(self._loops), run, lanes)
+        if isinstance(op := nest.node.op, ops.Concatenate):  # Its loops are cut, so a step meets few pieces.
+            spanned = lanes if nest.variables[op.axis] in run else 1
+            total *= min(1, 1 / len(nest.node.operands) + (spanned - 1) / nest.variables[op.axis].extent)
+        writing = _access(self._store, run, lanes, MAX_SHUFFLED_STRIDE if self.interleaved(run) else 1)
+        along_inner = bool(run) and run[0] in nest.inner
+        if nest.pattern is Pattern.SCAN:
+            total = max(total + steps * (writing + along_inner * 3 * math.log2(lanes)), steps * 8)
+        elif nest.pattern is Pattern.RANK:
+            length, kept = nest.inner[0].extent, nest.results[0].type.size
+            rows = math.prod(var.extent for var in nest.outer)
+            comparisons = math.log2(2 * kept / rows) ** 2 / 2
+            total += steps * (comparisons + writing * kept / rows / length) + along_inner * rows * _SORTED_ROW
+        elif nest.pattern is not Pattern.FOLD:
+            total += steps * writing * len(nest.results)
+        elif along_inner:
+            total += nest.results[0].type.size * (2 + 3 * math.log2(lanes))
+        else:  # Each step waits for the one before.
+            total = max(total, steps * (2 if run else 8)) + nest.results[0].type.size / lanes * writing
+        return total / INSTRUCTIONS_PER_CYCLE
+
+    def _trips(self, variables: frozenset[Var], run: Run, lanes: int) -> int:
+        """How often something runs, once it is hoisted out of the loops that it does not change in."""
+        total = trips = 1
+        for var in self._loops:
+            if var not in run:
+                total *= var.extent
+            elif var is run[0]:
+                total *= -(-math.prod([inner.extent for inner in run]) // lanes)
+            if var in variables:
+                trips = total
+        return trips
+
+
+def _widest_vector(nest: Nest, target: Target) -> int:
+    """A register of the commonest type; a wider type may take two."""
+    if nest.pattern is Pattern.RANK:
+        return target.lanes(nest.results[0].dtype)
+    varying = (term.value.dtype for term in nest.terms if term.variables and not isinstance(term.form, Count))
+    sizes = Counter(dtype.accumulator.itemsize for dtype in varying if dtype.bits > 1)
+    if not sizes:
+        return max(1, target.vector_bytes // max(4, nest.results[0].dtype.itemsize))
+    return max(1, target.vector_bytes // max(sizes.most_common(1)[0][0], max(sizes) // 2))
+
+
+def _access(index: Index, run: Run, lanes: int, shuffled: int) -> float:
+    """Instructions to move one vector."""
+    if not run:
+        return 1
+    var = run[-1]
+    stride = index.stride(var)
+    if stride is None:  # It may still be plain within an aligned vector.
+        step, lane = Index.of(Var(0, var.high // lanes)) * lanes, Var(0, lanes - 1)
+        split = index.substitute(lambda v: step + Index.of(lane) if v is var else Index.of(v))
+        stride = None if var in split.variables else split.stride(lane)
+    if stride in (0, 1):
+        return 1
+    if lanes == 1:  # Nothing is gathered, but neighbours are still kinder to the cache.
+        return 1.25
+    return 2 * abs(stride) if stride is not None and abs(stride) <= shuffled else 8 + 1.5 * lanes

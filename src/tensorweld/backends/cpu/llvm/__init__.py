@@ -1,0 +1,1 @@
+"""Turns the loop IR into LLVM IR, and that into machine code."""

@@ -1,0 +1,378 @@
+"""Writes a whole program's loop IR as one LLVM module."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+from typing import TypeAlias, cast
+
+from tensorweld.backends.cpu.llvm.instructions import write_expr, write_store
+from tensorweld.backends.cpu.llvm.writer import FunctionWriter, ModuleWriter, type_of
+from tensorweld.codegen import statements as s
+from tensorweld.codegen.expr import Expr, Prim, symbol
+from tensorweld.ir.types import DType
+from tensorweld.runtime import abi
+from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.target import Target
+
+# Does 64-bit index arithmetic in 32 bits wherever the values are sure to fit.
+#
+# On a 32-bit processor a 64-bit counter takes two registers, and a 64-bit division is a call.
+
+Bounds: TypeAlias = tuple[int, int]
+
+_WIDE = DType.I64, DType.U64
+# These are monotonic in each operand, so their extremes are at the corners.
+_MONOTONIC: Mapping[Prim, Callable[[int, int], int]] = {
+    Prim.ADD: operator.add,
+    Prim.SUB: operator.sub,
+    Prim.MUL: operator.mul,
+    Prim.MIN: min,
+    Prim.MAX: max,
+}
+_COMPARISONS = Prim.LT, Prim.LE, Prim.EQ, Prim.NE
+_NARROWED = {*_MONOTONIC, *_COMPARISONS, Prim.DIV, Prim.REM, Prim.SELECT}
+
+
+def fits(*ranges: Bounds) -> bool:
+    """The least i32 is left out, since dividing it may trap."""
+    return all(low > -(1 << 31) and high < 1 << 31 for low, high in ranges)
+
+
+class Ranges:
+    """The least and greatest value of each scalar integer in one function."""
+
+    def __init__(self, w: FunctionWriter) -> None:
+        self._w = w
+        self.known: dict[Expr, Bounds] = {}
+
+    def of(self, x: Expr) -> Bounds:
+        return self.known.get(x) or x.dtype.limits
+
+    def write(self, expr: Expr) -> str:
+        """As `write_expr`. A narrowed result is widened again, and LLVM drops what nothing needs."""
+        w = self._w
+        if expr.lanes == 1 and expr.dtype.is_integer and (found := self._infer(expr)):
+            least, greatest = expr.dtype.limits
+            if least <= found[0] and found[1] <= greatest:  # Otherwise it may wrap.
+                self.known[expr] = found
+        wide = [x for x in (expr, *expr.args) if x.dtype in _WIDE]
+        if expr.prim not in _NARROWED or expr.lanes > 1 or not wide or not fits(*map(self.of, wide)):
+            return write_expr(w, expr)
+        dtype = DType.I32 if any(self.of(x)[0] < 0 for x in wide) else DType.U32
+        args = tuple(self._truncated(x, dtype) if x.dtype in _WIDE else x for x in expr.args)
+        if expr.prim in _COMPARISONS:
+            return write_expr(w, Expr(expr.prim, expr.dtype, 1, args))
+        return w.value(f"sext i32 {write_expr(w, Expr(expr.prim, dtype, 1, args))} to i64")
+
+    def _truncated(self, x: Expr, dtype: DType) -> Expr:
+        narrow = symbol(dtype)
+        self._w.names[narrow] = self._w.value(f"trunc i64 {self._w.names[x]} to i32")
+        return narrow
+
+    def _infer(self, expr: Expr) -> Bounds | None:
+        prim, args = expr.prim, expr.args
+        if prim is Prim.CONSTANT:
+            (bits,) = cast(tuple[int], expr.attr)
+            value = bits - (1 << expr.dtype.bits) if bits > expr.dtype.limits[1] else bits
+            return value, value
+        if prim is Prim.CAST and args[0].dtype.is_integer:
+            return self.of(args[0])
+        if prim is Prim.SELECT:
+            ends = *self.of(args[1]), *self.of(args[2])
+            return min(ends), max(ends)
+        if prim in _MONOTONIC:
+            corners = [_MONOTONIC[prim](x, y) for x in self.of(args[0]) for y in self.of(args[1])]
+            return min(corners), max(corners)
+        if prim in (Prim.DIV, Prim.REM):
+            (low, high), (least, most) = map(self.of, args)
+            if low >= 0 and least > 0:
+                return (low // most, high // least) if prim is Prim.DIV else (0, min(high, most - 1))
+        return None
+
+
+ENTRY = "run"
+SHARER = "share"  # Starts the name of each function that hands a kernel to the pool.
+_BLOCK_LAUNCHES = 128  # LLVM takes time that is quadratic in the length of a basic block.
+_MOST_ARGUMENTS = 256  # And in the number of these. A kernel with more is passed a closure.
+_READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
+_COPIED_AT_ONCE = 256 << 20  # Bytes, between two polls.
+_MOST_PIECES = 1024
+_UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
+
+
+def render(
+    body: s.Block, target: Target, arena_bytes: int = 0, local_bytes: int = 0, status: Buffer | None = None
+) -> str:
+    """In scratch memory, `local_bytes` for each thread follow the arena.
+
+    `status` is the output that holds a check's status. The caller has no place for it: it is returned.
+    """
+    module = ModuleWriter(target)
+    w = _Statements(module, local_bytes)
+    w.prologue.append(f"%local = getelementptr i8, ptr %scratch, i64 {arena_bytes}")
+    if status:
+        w.place(status, w.at_start("alloca i32"))
+    w.write(body)
+    w.lines += [f"ret i32 {_returned(w, status)}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
+    parameters = "ptr %inputs, ptr %outputs, ptr %weights, ptr %scratch, ptr %context"
+    entry = f"define i32 @{ENTRY}({parameters}) #0 {w.text()}"
+    triple = f'target triple = "{target.triple}"'
+    return "\n".join([triple, module.text(), entry, _attributes(target), _UNLIKELY])
+
+
+def _attributes(target: Target) -> str:
+    wanted = {
+        "nounwind": True,
+        "optsize": target.small_code,
+        '"prefer-vector-width"="512"': target.architecture == "x86_64",
+        '"frame-pointer"="non-leaf"': target.object_format == "macho",  # Apple's ABI demands it.
+    }
+    return f"attributes #0 = {{ {' '.join(name for name in wanted if wanted[name])} }}"
+
+
+def _returned(w: FunctionWriter, status: Buffer | None) -> str:
+    if status is None:
+        return str(abi.STATUS_OK)
+    number = w.value(f"load i32, ptr {w.address(status)}")
+    failed = w.value(f"add i32 {number}, {abi.STATUS_INTERRUPTED}")
+    return w.value(f"select i1 {w.value(f'icmp eq i32 {number}, 0')}, i32 {abi.STATUS_OK}, i32 {failed}")
+
+
+class _Statements(FunctionWriter):
+    def __init__(self, module: ModuleWriter, local_bytes: int = 0) -> None:
+        super().__init__(module)
+        self._local_bytes = local_bytes
+        self._exits: list[str] = []
+        self._launches = 0
+        self._ranges = Ranges(self) if module.target.pointer_bytes < 8 else None
+
+    def write(self, block: s.Block) -> None:
+        for statement in block:
+            match statement:
+                case s.Let(expr):
+                    self.names[expr] = self._compute(expr)
+                case s.Store(buffer, index, value, mask):
+                    write_store(self, buffer, index, value, mask)
+                case s.Prefetch(buffer, offset) if self.module.target.has_system:
+                    place = self.element(self.address(buffer), DType.U8, offset)
+                    self.intrinsic("void", "prefetch.p0", place, *_READ_INTO_SECOND_LEVEL)
+                case s.Assign(variable, value):
+                    self.lines.append(f"store {self.typed(value)}, ptr {self.address(variable)}")
+                case s.For(counter, start, stop, step, body):
+                    ends = [self._ranges.of(end) for end in (start, stop)] if self._ranges else []
+                    self.counted(counter, self.names[start], self.names[stop], step, body, ends)
+                case s.Repeat(body):
+                    self._repeat(body)
+                case s.Break(condition):
+                    self._leave_if(self.names[condition], self._exits[-1])
+                case s.If():
+                    self._branch(statement)
+                case s.Launch():
+                    self._launch(statement)
+                case s.Copy():
+                    self._copy(statement)
+                case s.Communicate():
+                    self._communicate(statement)
+                case s.ReadClock(variable):
+                    ticks = self.intrinsic("i64", "readcyclecounter")
+                    self.lines.append(f"store i64 {ticks}, ptr {self.address(variable)}")
+                case s.Poll():
+                    self._poll()
+
+    def _poll(self) -> None:
+        status = self.value(f"call i32 {_service(self, abi.CONTEXT_INTERRUPTED)}(ptr %context)")
+        self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
+
+    def _copy(self, copy: s.Copy) -> None:
+        nbytes, places = copy.source.nbytes, [self.address(copy.destination), self.address(copy.source)]
+        piece = max(_COPIED_AT_ONCE, nbytes // _MOST_PIECES) if copy.polls else nbytes + 1
+        for start in range(0, nbytes, piece):
+            if start:
+                self._poll()
+                places = [self.value(f"getelementptr i8, ptr {x}, i64 {piece}") for x in places]
+            length = "i64", str(min(piece, nbytes - start))
+            self.intrinsic("void", "memcpy.p0.p0.i64", *(("ptr", x) for x in places), length, ("i1", "0"))
+
+    def let(self, symbol: Expr, value: int) -> None:
+        self.names[symbol] = str(value)
+        if self._ranges:
+            self._ranges.known[symbol] = value, value
+
+    def _compute(self, expr: Expr) -> str:
+        if expr.prim is Prim.RARELY:
+            return self._rarely(expr)
+        return self._ranges.write(expr) if self._ranges else write_expr(self, expr)
+
+    def counted(
+        self, counter: Expr, start: str, stop: str, step: int, body: s.Block, ends: list[Bounds]
+    ) -> None:
+        """`ends` are the ranges of `start` and `stop`. Only 32-bit targets need them."""
+        type = "i64"
+        if self._ranges and fits(*ends, (0, ends[1][1] + step)):
+            self._ranges.known[counter] = ends[0][0], max(ends[0][0], ends[1][1] - 1)
+            type, (start, stop) = "i32", (self.value(f"trunc i64 {end} to i32") for end in (start, stop))
+        before, top, latch, end = self.block, self.fresh("for"), self.fresh("next"), self.fresh("end")
+        name = self.names[counter] = self.fresh()
+        following = self.fresh()
+        self.lines.append(
+            f"br i1 {self.value(f'icmp slt {type} {start}, {stop}')}, label %{top}, label %{end}"
+        )
+        self.label(top)
+        self.lines.append(f"{name} = phi {type} [{start}, %{before}], [{following}, %{latch}]")
+        if type != "i64":
+            self.names[counter] = self.value(f"sext {type} {name} to i64")
+        self.write(body)
+        self._fall_into(latch)
+        self.lines.append(f"{following} = add nsw {type} {name}, {step}")
+        again = self.value(f"icmp slt {type} {following}, {stop}")
+        self.lines.append(f"br i1 {again}, label %{top}, label %{end}")
+        self.label(end)
+
+    def _fall_into(self, label: str) -> None:
+        self.lines.append(f"br label %{label}")
+        self.label(label)
+
+    def _leave_if(self, condition: str, label: str) -> None:
+        stay = self.fresh("stay")
+        self.lines.append(f"br i1 {condition}, label %{label}, label %{stay}")
+        self.label(stay)
+
+    def _repeat(self, body: s.Block) -> None:
+        top = self.fresh("repeat")
+        self._exits.append(self.fresh("end"))
+        self._fall_into(top)
+        self.write(body)
+        self.lines.append(f"br label %{top}")
+        self.label(self._exits.pop())
+
+    def _branch(self, statement: s.If) -> None:
+        then, end = self.fresh("then"), self.fresh("end")
+        odds = ", !prof !0" if statement.body[:1] == [s.Poll()] else ""
+        self.lines.append(f"br i1 {self.names[statement.condition]}, label %{then}, label %{end}{odds}")
+        self.label(then)
+        self.write(statement.body)
+        self._fall_into(end)
+
+    def _rarely(self, expr: Expr) -> str:
+        condition, usual, *arguments = expr.args
+        before, slow, end = self.block, self.fresh("slow"), self.fresh("end")
+        self.lines.append(f"br i1 {self.names[condition]}, label %{slow}, label %{end}, !prof !0")
+        self.label(slow)
+        routine = _routine(self.module, cast(s.Routine, expr.attr))
+        result = self.value(f"call {type_of(expr)} {routine}({', '.join(map(self.typed, arguments))})")
+        self._fall_into(end)
+        return self.value(f"phi {type_of(expr)} [{self.names[usual]}, %{before}], [{result}, %{slow}]")
+
+    def _launch(self, launch: s.Launch) -> None:
+        kernel = launch.kernel
+        is_wide = kernel.parameters > _MOST_ARGUMENTS
+        if kernel not in self.module.kernels:
+            function = _kernel(self.module, kernel, self._local_bytes)
+            is_shared = kernel.parallel and not is_wide
+            self.module.kernels[kernel] = _sharer(self.module, kernel, function) if is_shared else function
+        function = self.module.kernels[kernel]
+        if is_wide:
+            self.run_tasks(kernel, function, chain(["%local"], map(self.address_here, launch.buffers)))
+        else:
+            # Found at the start, all addresses would be live at once, which LLVM is slow on.
+            locate = self.address if self._exits else self.address_here
+            pointers = [
+                *["%context"] * (kernel.parallel or kernel.polls),
+                "%local",
+                *map(locate, launch.buffers),
+            ]
+            self.lines.append(f"call void {function}({_pointers(pointers)})")
+        self._launches += 1
+        if self._launches % _BLOCK_LAUNCHES == 0:
+            self._end_block()
+
+    def run_tasks(self, kernel: s.Kernel, function: str, pointers: Iterable[str]) -> None:
+        """Calls a kernel that takes its pointers in a closure. The context is the last, if it polls."""
+        closure = self.at_start(f"alloca ptr, i64 {1 + kernel.parameters + kernel.polls}")
+        for index, pointer in enumerate(chain(pointers, ["%context"] * kernel.polls)):
+            slot = self.value(f"getelementptr ptr, ptr {closure}, i64 {index}")
+            self.lines.append(f"store ptr {pointer}, ptr {slot}")
+            if (index + 1) % _BLOCK_LAUNCHES == 0:
+                self._end_block()
+        if kernel.parallel:
+            arguments = f"ptr %context, ptr {function}, ptr {closure}, i64 {kernel.tasks}"
+            self.lines.append(f"call void {_service(self, abi.CONTEXT_PARALLEL_FOR)}({arguments})")
+        else:
+            self.lines.append(f"call void {function}(ptr {closure}, i64 0, i64 {kernel.tasks}, i64 0)")
+
+    def _communicate(self, exchange: s.Communicate) -> None:
+        job = _service(self, abi.CONTEXT_JOB)
+        buffers = map(self.address, (exchange.sent, exchange.received, exchange.peers))
+        arguments = ", ".join([_pointers([job, *buffers]), *(f"i64 {number}" for number in exchange.numbers)])
+        rank = self.value(f"call i32 {self.value(f'load ptr, ptr {job}')}({arguments})")
+        self.lines.append(f"store i32 {rank}, ptr {self.address(exchange.rank)}")
+
+    def _end_block(self) -> None:
+        """A branch that does nothing, and that LLVM may not remove."""
+        flag, then, end = self.at_start("alloca i1"), self.fresh("then"), self.fresh("end")
+        clear = f"store volatile i1 0, ptr {flag}"
+        self.lines.append(clear)
+        self.lines.append(f"br i1 {self.value(f'load volatile i1, ptr {flag}')}, label %{then}, label %{end}")
+        self.label(then)
+        self.lines.append(clear)
+        self._fall_into(end)
+
+
+def _pointers(names: list[str]) -> str:
+    return ", ".join(f"ptr {name}" for name in names)
+
+
+def _service(w: FunctionWriter, offset: int) -> str:
+    offset = abi.context_offset(offset, w.module.target.pointer_bytes)
+    return w.value(f"load ptr, ptr {w.value(f'getelementptr i8, ptr %context, i64 {offset}')}")
+
+
+def _sharer(module: ModuleWriter, kernel: s.Kernel, function: str) -> str:
+    """Hands a parallel kernel to the pool. Written at each launch, it would take LLVM quadratic time."""
+    w = _Statements(module)
+    pointers = ["%local", *(f"%p{index}" for index in range(kernel.parameters))]
+    w.run_tasks(kernel, function, pointers)
+    w.lines.append("ret void")
+    parameters = _pointers(["%context", *pointers])
+    return module.define("define internal void ", f"({parameters}) noinline #0 {w.text()}", SHARER)
+
+
+def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
+    """A parallel kernel is a task for the pool, with its pointers in a closure; a serial one takes them."""
+    w = _Statements(module)
+    is_wide = kernel.parameters > _MOST_ARGUMENTS
+    buffers = [] if is_wide else [f"%p{index}" for index in range(kernel.parameters)]
+    if is_wide:
+        w.tables[Space.PARAMETER] = w.at_start("getelementptr ptr, ptr %closure, i64 1")
+    if kernel.parallel or is_wide:
+        parameters = "ptr %closure, i64 %begin, i64 %end, i64 %worker"
+        context = [(1 + kernel.parameters, "%context")] * kernel.polls
+        for index, name in [*enumerate(["%locals", *buffers]), *context]:
+            slot = w.at_start(f"getelementptr ptr, ptr %closure, i64 {index}")
+            w.prologue.append(f"{name} = load ptr, ptr {slot}")
+        offset = w.at_start(f"mul i64 %worker, {local_bytes}")
+        w.prologue.append(f"%local = getelementptr i8, ptr %locals, i64 {offset}")
+        w.counted(kernel.task, "%begin", "%end", 1, kernel.body, [(0, kernel.tasks)] * 2)
+    else:
+        parameters = _pointers([*["%context"] * kernel.polls, "%local", *buffers])
+        if kernel.tasks == 1:
+            w.let(kernel.task, 0)
+            w.write(kernel.body)
+        else:
+            w.counted(kernel.task, "0", str(kernel.tasks), 1, kernel.body, [(0, kernel.tasks)] * 2)
+    w.lines += ["ret void", *["interrupted:", "ret void"] * kernel.polls]
+    inlining = "alwaysinline" if kernel.inline else "noinline"
+    return module.define("define internal void ", f"({parameters}) {inlining} #0 {w.text()}")
+
+
+def _routine(module: ModuleWriter, routine: s.Routine) -> str:
+    if routine not in module.routines:
+        w = _Statements(module)
+        w.names.update((parameter, w.fresh()) for parameter in routine.parameters)
+        w.write(routine.body)
+        w.lines.append(f"ret {w.typed(routine.result)}")
+        parameters = ", ".join(map(w.typed, routine.parameters))
+        module.routines[routine] = module.define(
+            f"define internal {type_of(routine.result)} ", f"({parameters}) noinline #0 {w.text()}"
+        )
+    return module.routines[routine]

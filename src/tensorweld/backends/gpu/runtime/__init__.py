@@ -1,0 +1,1 @@
+"""Loads and runs GPU programs, through CUDA's or OpenCL's driver."""

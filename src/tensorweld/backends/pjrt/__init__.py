@@ -1,1 +1,0 @@
-"""Hands optimised StableHLO to a PJRT device."""

@@ -1,1 +1,0 @@
-"""The machinery behind the modules for frameworks, which needs the driver."""

@@ -1,1 +1,0 @@
-"""Runs JAX functions: traces them, and passes arrays in and out without copying."""

@@ -1,1 +1,0 @@
-"""Runs TensorFlow functions: compiles clusters of their ops, and leaves the rest to TensorFlow."""

@@ -1,1 +1,0 @@
-"""Runs the graphs that torch.compile captures."""

@@ -1,0 +1,275 @@
+"""The state of one kernel as it is generated: where values are, and how indices become addresses."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.expr import INDEX, Expr, constant, from_bits, load, select, shuffle, vector
+from tensorweld.codegen.storage import from_memory, memory_dtype, register_dtype, to_memory
+from tensorweld.ir.graph import Value
+from tensorweld.ir.types import DType, Kind, Shape
+from tensorweld.schedule.buffer import Buffer
+from tensorweld.schedule.index import Atom, Division, Index, Indices, Var, flatten
+from tensorweld.target import Target
+
+# Moves strided and transposed vectors as whole runs of memory, which is quicker than lane by lane.
+
+MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is moved whole and shuffled instead of gathered.
+BLOCK = 4  # A transpose reads this many neighbours at once.
+
+
+def strided_load(
+    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, mask: Expr | None, epoch: Expr
+) -> Expr:
+    """Loads the run of memory that the lanes lie in, and picks them out of it."""
+    if stride == 1:
+        return load(buffer, dtype, first, epoch, lanes, mask)
+    lowest = min(0, stride * (lanes - 1))
+    places = [stride * lane - lowest for lane in range(lanes)]
+    width = 1 << max(places).bit_length()
+    wanted = vector([k <= max(places) for k in range(width)], DType.BOOL)
+    if mask is not None:
+        owners = [places.index(k) if k in places else lanes for k in range(width)]
+        wanted = shuffle(mask.splat(lanes), owners, constant(0, DType.BOOL))
+    return shuffle(load(buffer, dtype, first + lowest, epoch, width, wanted), places)
+
+
+def transposed_load(
+    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, column: int, epoch: Expr
+) -> Expr:
+    """Element `first + column + lane * stride` in each lane. All BLOCK columns share loads and shuffles."""
+    rows = [load(buffer, dtype, first + lane * stride, epoch, BLOCK) for lane in range(lanes)]
+    a, b, c, d = (_joined(rows[k::BLOCK]) for k in range(BLOCK))
+
+    def within_blocks(x: Expr, y: Expr, picks: Sequence[int]) -> Expr:
+        return shuffle(x, [start + pick for start in range(0, lanes, BLOCK) for pick in picks], y)
+
+    half, part = column // 2 * 2, column % 2 * 2
+    zipped = half, lanes + half, half + 1, lanes + half + 1
+    pairs = within_blocks(a, b, zipped), within_blocks(c, d, zipped)
+    return within_blocks(*pairs, (part, part + 1, lanes + part, lanes + part + 1))
+
+
+def facing(lanes: int, gap: int) -> tuple[list[int], list[int]]:
+    """Two shuffles of a pair of vectors that bring lanes `gap` apart face to face."""
+    low = [lanes + lane - gap if lane & gap else lane for lane in range(lanes)]
+    return low, [lane + gap for lane in low]
+
+
+def transposed(vectors: Sequence[Expr]) -> list[Expr]:
+    """A square of vectors. Each round swaps one bit of the vector's number with that bit of the lane's."""
+    square, lanes = list(vectors), len(vectors)
+    for bit in (1 << k for k in range(lanes.bit_length() - 1)):
+        low, high = facing(lanes, bit)
+        for first in (number for number in range(lanes) if not number & bit):
+            x, y = square[first], square[first + bit]
+            square[first], square[first + bit] = shuffle(x, low, y), shuffle(x, high, y)
+    return square
+
+
+def square_load(
+    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, column: int, epoch: Expr
+) -> Expr:
+    """As `transposed_load`, for a block of as many columns as lanes. Each cache line is read only once."""
+    rows = [load(buffer, dtype, first + lane * stride, epoch, lanes) for lane in range(lanes)]
+    return transposed(rows)[column]
+
+
+def woven(vectors: Sequence[Expr]) -> list[Expr]:
+    """The first lane of each vector, then the second of each, and so on, in as many vectors again."""
+    count, lanes = len(vectors), vectors[0].lanes
+    joined = _joined([*vectors, vectors[0]] if count == 3 else vectors)
+    order = [k % count * lanes + k // count for k in range(count * lanes)]
+    return [shuffle(joined, order[start : start + lanes]) for start in range(0, len(order), lanes)]
+
+
+def _joined(parts: Sequence[Expr]) -> Expr:
+    while len(parts) > 1:
+        parts = [shuffle(x, range(2 * x.lanes), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A box of a tensor, held in row-major order. `origin` is the index of its first element."""
+
+    buffer: Buffer
+    origin: Indices
+    shape: Shape
+
+    def address(self, at: Indices) -> Index:
+        return flatten(at, self.shape) - flatten(self.origin, self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """One step of a nest's loops. In a vector step, indices contain `lane`, and `mask` turns lanes off.
+
+    Except in the stores of a matrix product, the first lane is always on. In a block of neighbouring
+    steps, indices contain `across`, which stands for `column`.
+    """
+
+    indices: dict[Var, Index] = field(default_factory=dict)
+    lanes: int = 1
+    lane: Var = field(default_factory=lambda: Var(0, 0))
+    mask: Expr | None = None
+    across: Var | None = None
+    column: int = 0
+
+    def at(self, indices: dict[Var, Index]) -> "Point":
+        return replace(self, indices=self.indices | indices)
+
+
+def both(first: Expr | None, second: Expr | None) -> Expr | None:
+    """The conjunction of two conditions, with None for "always"."""
+    return first if second is None else second if first is None else first & second
+
+
+class Frame:
+    def __init__(self, target: Target, tiny: bool = False) -> None:
+        # A masked store cannot be forwarded to a load, nor kept in a register.
+        self._avoid_masks = tiny or not target.masks
+        self.b = LoopBuilder()
+        self.target = target
+        self.windows: dict[Value, Window] = {}
+        self.epoch = self.b.epoch()
+        self.part: dict[Var, set[int]] = {}  # If it makes only some pieces of a concatenation, their bounds.
+        self._bound: dict[Var, Expr] = {}
+
+    @contextmanager
+    def only_if(self, condition: Expr) -> Iterator[None]:
+        """A branch that no load is hoisted out of."""
+        outer = self.epoch
+        with self.b.when(condition):
+            self.epoch = self.b.epoch()
+            yield
+        self.epoch = outer
+
+    def copies(self, count: int) -> int:
+        """How far to unroll a loop that is quickest with this many copies of its body."""
+        return 1 if self.target.small_code else count
+
+    def bind(self, expr: Expr, low: int, high: int, point: Point | None = None) -> Index:
+        """An index that stands for an integer known to be in this range. A vector needs its `point`."""
+        var = Var(low, high)
+        if point and expr.lanes > 1:
+            var.variables |= {point.lane}
+        if point and point.across:
+            var.variables |= {point.across}
+        self.define(var, expr)
+        return Index.of(var)
+
+    def define(self, var: Var, expr: Expr) -> None:
+        self._bound[var] = expr
+
+    def scalar(self, index: Index) -> Expr:
+        return self.number(index, _SCALAR)
+
+    def number(self, index: Index, point: Point) -> Expr:
+        """An i64 scalar, or a vector if lanes differ: of i32 where that is wide enough."""
+        uniform = varying = None
+        narrow = DType.I32 if max(-index.low, index.high) < 1 << 30 else INDEX
+        for atom, scale in index.terms.items():
+            part = self._atom(atom, point)
+            part = part.cast(narrow if part.lanes > 1 else INDEX)
+            part = part if scale == 1 else part * scale
+            if part.lanes > 1:
+                varying = part if varying is None else varying + part
+            else:
+                uniform = part if uniform is None else uniform + part
+        # The offset comes last, so that the addresses in an unrolled loop share all but one addition.
+        if index.offset or not index.terms:
+            uniform = constant(index.offset) if uniform is None else uniform + index.offset
+        if varying is None:
+            assert uniform is not None
+            return uniform
+        return varying if uniform is None else varying + uniform.cast(narrow)
+
+    def _atom(self, atom: Atom, point: Point) -> Expr:
+        if isinstance(atom, Division):
+            lift = max(0, -(atom.dividend.low // atom.divisor))  # Unsigned division is floor division.
+            dividend = self.number(atom.dividend + lift * atom.divisor, point)
+            unsigned = _unsigned(dividend)
+            if atom.is_remainder:
+                return (unsigned % atom.divisor).cast(dividend.dtype)
+            return (unsigned / atom.divisor).cast(dividend.dtype) - lift
+        if atom is point.across:
+            return constant(point.column)
+        return vector(range(point.lanes), DType.I32) if atom is point.lane else self._bound[atom]
+
+    def inside(self, index: Index, size: int, point: Point) -> Expr | None:
+        """Whether 0 <= index < size; None if it always is."""
+        if index.within(size):
+            return None
+        return _unsigned(self.number(index, point)) < max(0, min(size, index.high + 1))
+
+    def inside_all(self, at: Indices, shape: Shape, point: Point) -> Expr | None:
+        condition = None
+        for index, size in zip(at, shape, strict=True):
+            condition = both(condition, self.inside(index, size, point))
+        return condition
+
+    def load(self, value: Value, at: Indices, point: Point, epoch: Expr | None = None) -> Expr:
+        """Reads elements. Those out of range are not touched, and give anything."""
+        if any(index.high < 0 or index.low >= size for index, size in zip(at, value.shape, strict=True)):
+            return from_bits(0, register_dtype(value.dtype))
+        window, dtype = self.windows[value], memory_dtype(value.dtype)
+        epoch = self.epoch if epoch is None else epoch
+        address, valid = window.address(at), self.inside_all(at, value.shape, point)
+        stride = address.stride(point.lane)
+        if point.lanes == 1:
+            stride, valid = 0, both(valid, point.mask)
+        if stride == 0 and (valid is None or valid.lanes == 1):
+            first = self.number(address, point)
+            loaded = load(window.buffer, dtype, first if valid is None else select(valid, first, 0), epoch)
+            return from_memory(loaded, value.dtype)
+        mask = both(valid, point.mask)
+        if stride == 1 and valid is None and (count := self._exact_lanes(point)):
+            part = load(
+                window.buffer, dtype, self.number(address - Index.of(point.lane), point), epoch, count
+            )
+            loaded = shuffle(part, [min(lane, count) for lane in range(point.lanes)], constant(0, dtype))
+        elif stride == 1 and valid is not None and self._is_all_or_nothing(valid, point, window, dtype):
+            first = self.number(address - Index.of(point.lane), point)
+            loaded = load(window.buffer, dtype, select(valid, first, 0), epoch, point.lanes)
+        elif stride and abs(stride) <= MAX_SHUFFLED_STRIDE:
+            first = self.number(address - Index.of(point.lane) * stride, point)
+            loaded = strided_load(window.buffer, dtype, first, stride, point.lanes, mask, epoch)
+        elif stride and mask is None and point.across and address.stride(point.across) == 1:
+            first = self.scalar(address - Index.of(point.lane) * stride - Index.of(point.across))
+            block_load = transposed_load if point.across.extent == BLOCK else square_load
+            loaded = block_load(window.buffer, dtype, first, stride, point.lanes, point.column, epoch)
+        else:
+            each = self.number(address, point).splat(point.lanes)
+            loaded = load(window.buffer, dtype, each, epoch, mask=mask)
+        return from_memory(loaded, value.dtype)
+
+    def store(self, value: Value, at: Indices, element: Expr, point: Point, when: Expr | None = None) -> None:
+        window = self.windows[value]
+        address = window.address(at)
+        stride = address.stride(point.lane)
+        # A stride of 0 means that only the first lane is on.
+        first = address - Index.of(point.lane) * stride if stride in (0, 1) else address
+        stored = to_memory(element, value.dtype).splat(point.lanes)
+        mask = both(when, point.mask)
+        if stride in (0, 1) and (when is None or when.lanes == 1) and (count := self._exact_lanes(point)):
+            stored, mask = shuffle(stored, range(count)), when
+        self.b.store(window.buffer, self.number(first, point), stored, mask)
+
+    def _is_all_or_nothing(self, valid: Expr, point: Point, window: Window, dtype: DType) -> bool:
+        """Whether to spare a load an emulated mask: when out of range, it reads the first vector."""
+        is_whole = valid.lanes == 1 and point.mask is None
+        has_room = window.buffer.nbytes >= point.lanes * dtype.itemsize
+        return is_whole and has_room and not self.target.has_masked_moves
+
+    def _exact_lanes(self, point: Point) -> int:
+        """The length of a partial vector, if it is known and better moved as a short vector than masked."""
+        return point.lane.extent if self._avoid_masks and point.lane.extent < point.lanes else 0
+
+
+_SCALAR = Point()
+
+
+def _unsigned(x: Expr) -> Expr:
+    return x.cast(DType.sized(Kind.UNSIGNED, x.dtype.bits))

@@ -1,0 +1,147 @@
+"""Evaluates a nest's terms at one point of its loops."""
+
+import bisect
+from collections.abc import Generator, Sequence
+from typing import TypeAlias
+
+from tensorweld.codegen.context import Frame, Point
+from tensorweld.codegen.elements import compute
+from tensorweld.codegen.expr import INDEX, Expr, Prim, apply, maximum, minimum, select
+from tensorweld.codegen.storage import scalar
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import DType
+from tensorweld.schedule.index import Division, Index, Indices, Var
+from tensorweld.schedule.nest import Choose, Combine, Compute, Count, Literal, Lookup, Term
+from tensorweld.target import Target
+
+# Yields each term that must be evaluated before it can go on. Formulas are too deep to recurse on.
+_Evaluation: TypeAlias = Generator[Term, None, Expr]
+
+
+class Formula:
+    def __init__(self, frame: Frame, point: Point) -> None:
+        self._frame = frame
+        self._point = point
+        self._indices = dict(point.indices)
+        self._values: dict[Term, Expr] = {}
+
+    def value(self, wanted: Term) -> Expr:
+        pending = [] if wanted in self._values else [(wanted, self._evaluate(wanted))]
+        while pending:
+            term, evaluation = pending[-1]
+            try:
+                needed = next(evaluation)
+                if needed not in self._values:
+                    pending.append((needed, self._evaluate(needed)))
+            except StopIteration as finished:
+                self._values[term] = finished.value
+                pending.pop()
+        return self._values[wanted]
+
+    def indices(self, at: Indices) -> Indices:
+        for lookup in _lookups(at):
+            self.value(lookup.source)
+        return tuple(map(self._index, at))
+
+    def combine(self, fn: ops.Fn, total: Expr, term: Term, fuse: bool = True) -> Expr:
+        """One step of a reduction. A sum takes a product in without rounding it."""
+        dtype, form = term.value.dtype, term.form
+        element = self.value(term)
+        if fuse and fn is ops.Fn.ADD and isinstance(form, Compute) and form.op == ops.Apply(ops.Fn.MULTIPLY):
+            x, y = (self._values[factor] for factor in form.operands)
+            return multiply_add(x, y, total, dtype, self._frame.target)
+        return combine(fn, total, element, dtype, self._frame.target)
+
+    def _index(self, index: Index) -> Index:
+        return index.substitute(self._variable)
+
+    def _variable(self, var: Var) -> Index:
+        if isinstance(var, Lookup) and var not in self._indices:
+            number = self._values[var.source]
+            least, greatest = number.dtype.limits
+            if var.high < greatest:
+                number = minimum(number, var.high)
+            if var.low > least:
+                number = maximum(number, var.low)
+            wide = number.lanes == 1 or var.high >= 1 << 30
+            clamped = number.cast(INDEX if wide else DType.I32)
+            self._indices[var] = self._frame.bind(clamped, var.low, var.high, self._point)
+        return self._indices[var]
+
+    def _evaluate(self, term: Term) -> _Evaluation:
+        frame, values = self._frame, self._values
+        match term.form:
+            case Compute(op, operands):
+                yield from operands
+                dtypes = [operand.value.dtype for operand in operands]
+                return compute(op, [values[operand] for operand in operands], dtypes, frame.target)
+            case Literal(array):
+                return scalar(array)
+            case Combine(fn, operands):
+                yield from operands
+                total = values[operands[0]]
+                for operand in operands[1:]:
+                    # Seen through a view, a product could be inlined in one copy and stored in another.
+                    total = self.combine(fn, total, operand, fuse=operand.value is term.value.operands[0])
+                return total
+            case Count(index):
+                yield from (lookup.source for lookup in _lookups([index]))
+                number = frame.number(self._index(index), self._point)
+                return compute(ops.Convert(term.value.dtype), [number], [number.dtype], frame.target)
+            case Choose() as choice:
+                return (yield from self._choose(choice))
+        yield from (lookup.source for lookup in _lookups(term.at))
+        return frame.load(term.value, tuple(map(self._index, term.at)), self._point)
+
+    def _choose(self, choice: Choose) -> _Evaluation:
+        """Evaluates only the operands that the position can reach from this point."""
+        yield from (lookup.source for lookup in _lookups([choice.position]))
+        position, bounds = self._index(choice.position), choice.bounds
+        first, last = bisect.bisect(bounds, position.low), bisect.bisect(bounds, position.high)
+        yield from choice.operands[first : last + 1]
+        chosen = self._values[choice.operands[last]]
+        for piece in reversed(range(first, last)):
+            if piece == first and choice.operands[piece] is choice.operands[last]:
+                break  # Padding: the test of the middle piece has ruled out both sides.
+            start = bounds[piece - 1] if piece else min(0, position.low)
+            here = self._frame.inside(position - start, bounds[piece] - start, self._point)
+            assert here is not None
+            chosen = select(here, self._values[choice.operands[piece]], chosen)
+        return chosen
+
+
+def _lookups(indices: Sequence[Index]) -> list[Lookup]:
+    found = []
+    for index in indices:
+        for atom in index.terms:
+            if isinstance(atom, Division):
+                found += _lookups([atom.dividend])
+            elif isinstance(atom, Lookup):
+                found.append(atom)
+    return found
+
+
+def combine(fn: ops.Fn, x: Expr, y: Expr, dtype: DType, target: Target) -> Expr:
+    return compute(ops.Apply(fn), [x, y], [dtype, dtype], target)
+
+
+def multiply_add(x: Expr, y: Expr, total: Expr, dtype: DType, target: Target) -> Expr:
+    if target.has_fma(dtype):
+        return apply(Prim.FMA, x, y, total)
+    return combine(ops.Fn.ADD, total, combine(ops.Fn.MULTIPLY, x, y, dtype, target), dtype, target)
+
+
+def call_region(region: Graph, arguments: Sequence[Expr], target: Target) -> list[Expr]:
+    """Evaluates a combiner or comparator, in each lane. Lowering has checked that it is this simple."""
+    values = dict(zip(region.parameters, arguments, strict=True))
+    for node in region.nodes:
+        operands = [values[operand] for operand in node.operands]
+        if isinstance(node.op, ops.Constant):
+            result = scalar(node.op.array.reshape(()))
+        elif isinstance(node.op, ops.Elementwise):
+            result = compute(node.op, operands, [operand.dtype for operand in node.operands], target)
+        else:
+            (result,) = operands
+        values[node.results[0]] = result
+    return [values[result] for result in region.results]

@@ -1,0 +1,332 @@
+"""One node of a model, as its handler sees it.
+
+    def _leaky_relu(site: Site) -> Tensor:
+        x = site.input(0)
+        return where(x < 0, x * site.number("alpha", 0.01), x)
+
+    OPS: Final[Table] = {"LeakyRelu": _leaky_relu}
+
+A table's key is the op's name, after its domain if it has one, as in "ai.onnx.ml.Scaler". An op with no
+handler is expanded from the function body in its schema, if there is one.
+
+A handler sees only nodes that fit their schema: the number of inputs and outputs, the names and kinds of
+the attributes, and the kinds of the element types. It sees opsets from 7 on, so it must refuse an old
+version whose meaning it does not know. The errors that it raises get the node's location.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.formats.importing import Checks, Constants
+from tensorweld.formats.limits import MAX_RANK
+from tensorweld.formats.onnx.dtypes import dtype_of
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Value
+from tensorweld.ir.types import Array, Axes, DType, TensorType
+from tensorweld.library.tensor import Tensor, where
+
+T = TypeVar("T")
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TensorList:
+    """A sequence. Its length is known at compile time."""
+
+    tensors: tuple[Tensor, ...]
+
+
+class Nothing:
+    """An optional that is empty. One that is not is simply what it holds."""
+
+
+Item: TypeAlias = Tensor | TensorList | Nothing
+
+
+class Context(Protocol):
+    """The graph that a node is being added to."""
+
+    @property
+    def b(self) -> Builder: ...
+
+    def if_known(self, x: Tensor) -> Array | None: ...
+
+    def known(self, x: Tensor, what: str) -> Array: ...
+
+    def require(self, holds: Tensor, failure: ops.Failure) -> None: ...
+
+
+class Site:
+    """`opset` is that of the op's domain. `outputs` has a name for each, which is empty if it is skipped."""
+
+    def __init__(
+        self,
+        context: Context,
+        op: str,
+        opset: int,
+        items: Sequence[Item | None],
+        outputs: Sequence[str],
+        attributes: Mapping[str, Any],
+    ) -> None:
+        self.context = context
+        self.b = context.b
+        self.op = op
+        self.opset = opset
+        self.items = items
+        self.outputs = outputs
+        self.attributes = attributes
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """All of them, for an op that takes any number."""
+        return [self.input(index) for index in range(len(self.items))]
+
+    def input(self, index: int) -> Tensor:
+        x = self.optional(index)
+        if x is None:
+            raise ShapeError(f"input {index} is missing")
+        return x
+
+    def optional(self, index: int) -> Tensor | None:
+        x = self.items[index] if index < len(self.items) else None
+        if x is None or isinstance(x, Tensor):
+            return x
+        raise ShapeError(f"input {index} must be a tensor")
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.outputs) and bool(self.outputs[output])
+
+    def known(self, index: int) -> Array:
+        """The input's value, for a shape to depend on.
+
+        If it comes from small arguments, the program is compiled for each value of those.
+        """
+        return self.context.known(self.input(index), f"input {index}")
+
+    def known_integers(self, index: int) -> tuple[int, ...] | None:
+        """The flattened elements of `known`, or None if the input is left out."""
+        return None if self.optional(index) is None else tuple(map(int, self.known(index).reshape(-1)))
+
+    def known_vector(self, index: int) -> tuple[int, ...] | None:
+        """As `known_integers`, for an input that must have rank 1."""
+        if (x := self.optional(index)) is not None and x.rank != 1:
+            raise ShapeError(f"input {index} must have rank 1, but is {x.value.type}")
+        return self.known_integers(index)
+
+    def known_number(self, index: int) -> Any:
+        """The one element of `known`, as a Python number."""
+        self.scalar(index)
+        return self.known(index).item()
+
+    def if_known(self, index: int) -> Array | None:
+        """The input's value, if it is small and depends on no argument but those that `known` has fixed."""
+        return self.context.if_known(self.input(index))
+
+    def scalar(self, index: int, most_axes: int = MAX_RANK) -> Tensor:
+        """An input of one element, with rank 0."""
+        x = self.input(index)
+        if x.value.type.size != 1 or x.rank > most_axes:
+            raise ShapeError(f"input {index} must be a scalar, but is {x.value.type}")
+        return x.reshape(())
+
+    def constant(self, array: Array) -> Tensor:
+        return Tensor(self.b, self.b.constant(np.array(array)))  # A copy: it may be of an argument.
+
+    def full(self, number: complex, dtype: DType, shape: Sequence[int] = ()) -> Tensor:
+        return Tensor(self.b, self.b.full(number, dtype, tuple(shape)))
+
+    def require(self, holds: Tensor, problem: str, fault: ops.Fault = ops.Fault.INDEX) -> None:
+        """Makes a call raise an error unless every element of `holds` is true."""
+        self.context.require(holds, ops.Failure(fault, problem, self.b.where))
+
+    def has(self, name: str) -> bool:
+        return name in self.attributes
+
+    def integer(self, name: str, default: int = _REQUIRED) -> int:
+        return self._attribute(name, default)
+
+    def integers(self, name: str, default: Sequence[int] = _REQUIRED) -> tuple[int, ...]:
+        return tuple(self._attribute(name, default))
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.integer(name, default)
+        if value not in (0, 1):  # Runtimes differ on what any other number means.
+            raise ShapeError(f"the attribute {name} is {value}, but must be 0 or 1")
+        return bool(value)
+
+    def number(self, name: str, default: float = _REQUIRED) -> float:
+        return self._attribute(name, default)
+
+    def numbers(self, name: str, default: Sequence[float] = _REQUIRED) -> tuple[float, ...]:
+        return tuple(self._attribute(name, default))
+
+    def text(self, name: str, default: str = _REQUIRED) -> str:
+        return self._attribute(name, default)
+
+    def texts(self, name: str, default: Sequence[str] = _REQUIRED) -> tuple[str, ...]:
+        return tuple(self._attribute(name, default))
+
+    def choice(self, name: str, default: str, meanings: Mapping[str, T]) -> T:
+        """What a text attribute means."""
+        text = self.text(name, default)
+        if text not in meanings:
+            raise UnsupportedError(f"{name} is {text!r}, but must be one of {', '.join(meanings)}")
+        return meanings[text]
+
+    def array(self, name: str) -> Array:
+        constant: ops.Constant = self._attribute(name, _REQUIRED)
+        return constant.array
+
+    def dtype(self, name: str, default: DType = _REQUIRED) -> DType:
+        """An attribute that holds the number of an element type. 0 stands for the default."""
+        code = self.integer(name) if default is _REQUIRED else self.integer(name, 0)
+        return dtype_of(code) if code or default is _REQUIRED else default
+
+    def axis(self, rank: int, default: int = _REQUIRED) -> int:
+        """The attribute `axis`, counted from the start."""
+        return normal_axis(self.integer("axis", default), rank)
+
+    def _attribute(self, name: str, default: T) -> T:
+        value: T = self.attributes.get(name, default)
+        if value is _REQUIRED:
+            raise ShapeError(f"the attribute {name} is missing")
+        return value
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ShapeError(f"there is no axis {axis} in a tensor of rank {rank}")
+    return axis % rank
+
+
+def normal_axes(axes: Sequence[int], rank: int) -> Axes:
+    normal = tuple(normal_axis(axis, rank) for axis in axes)
+    if len(set(normal)) < len(normal):
+        raise ShapeError(f"the axes {list(axes)} name one axis twice")
+    return normal
+
+
+# A handler may give more results than the node has outputs, and None for one that it does not want.
+Handler: TypeAlias = Callable[[Site], Item | Sequence[Item | None]]
+Table: TypeAlias = Mapping[str, Handler]
+
+
+# A graph under construction: the whole program, a branch or a loop's body.
+
+MAX_FIXED_ELEMENTS: Final = 256  # Of an argument whose value a program is compiled for.
+
+
+class NotKnownError(UnsupportedError):
+    """A shape depends on a value that only the running program has."""
+
+
+class ValuesNeeded(Exception):
+    """Importing must start again, with the values of the arguments at `positions`."""
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        self.positions = positions
+
+
+class Facts:
+    """What the regions of one program share."""
+
+    def __init__(self) -> None:
+        self.checks = Checks()
+        self.constants = Constants()
+        self.sources: dict[Value, Value] = {}  # Of the parameters that regions capture.
+        self.fixable: dict[Value, int] = {}  # The positions of the arguments whose values may be asked for.
+
+    def deciding(self, root: Value) -> list[int]:
+        """The arguments whose values would make `root` known, if there are such."""
+        positions, seen, pending = [], {root}, [root]
+        while pending:
+            value = pending.pop()
+            if self.constants.evaluate(value) is not None:
+                continue
+            inputs = {self.sources[value]} if value in self.sources else set(value.operands)
+            if value in self.fixable:
+                positions.append(self.fixable[value])
+            elif not inputs:
+                return []
+            pending += inputs - seen
+            seen |= inputs
+        return positions
+
+
+class Region:
+    """A graph is closed, so what it uses of its parent's becomes a parameter."""
+
+    def __init__(self, facts: Facts, parent: "Region | None" = None) -> None:
+        self.b: Builder = Builder(parent.b.where if parent else None)
+        self.status: Value | None = None
+        self.captured: dict[Value, Value] = {}  # The parameter for each of the parent's values.
+        self._facts = facts
+        self._parent = parent
+
+    def nested(self) -> "Region":
+        return Region(self._facts, self)
+
+    def parameter(self, type: TensorType) -> Tensor:
+        return Tensor(self.b, self.b.parameter(type))
+
+    def argument(self, position: int, type: TensorType, values: Mapping[int, Array]) -> Tensor:
+        """One whose value is given stays a parameter, so that the work on it is still compiled."""
+        x = self.parameter(type)
+        if position in values:
+            self._facts.constants.bind(x.value, Builder().constant(values[position].copy()))
+        elif type.size <= MAX_FIXED_ELEMENTS:
+            self._facts.fixable[x.value] = position
+        return x
+
+    def capture(self, x: Tensor) -> Tensor:
+        if x.b is self.b or self._parent is None:
+            return x
+        outer = self._parent.capture(x).value
+        if outer not in self.captured:
+            inner = self.captured[outer] = self.b.parameter(outer.type)
+            self._facts.sources[inner] = outer
+            self._facts.constants.bind(inner, outer)
+        return Tensor(self.b, self.captured[outer])
+
+    def capture_item(self, x: Item) -> Item:
+        if isinstance(x, TensorList):
+            return TensorList(tuple(map(self.capture, x.tensors)))
+        return self.capture(x) if isinstance(x, Tensor) else x
+
+    def if_known(self, x: Tensor) -> Array | None:
+        return self._facts.constants.evaluate(x.value)
+
+    def known(self, x: Tensor, what: str) -> Array:
+        array = self.if_known(x)
+        if array is not None:
+            return array
+        if positions := self._facts.deciding(x.value):
+            raise ValuesNeeded(positions)
+        raise NotKnownError(
+            f"{what} decides a shape, but is not known until the program runs",
+            fix=f"compute it from shapes, constants and inputs of at most {MAX_FIXED_ELEMENTS} elements",
+        )
+
+    def require(self, holds: Tensor, failure: ops.Failure) -> None:
+        array = self.if_known(holds)
+        if array is None or not array.all():  # Even a sure failure waits: its branch may not be taken.
+            self.status = self._facts.checks.require(self.status, holds, failure)
+
+    def adopt(self, status: Value) -> None:
+        """Takes on the status that a branch or loop ended with."""
+        earlier = None if self.status is None else Tensor(self.b, self.status)
+        self.status = (
+            status if earlier is None else where(earlier == 0, Tensor(self.b, status), earlier).value
+        )
+
+    def finish(
+        self, parameters: Sequence[Value], captures: Sequence[Value], results: Sequence[Value]
+    ) -> Graph:
+        """`captures` are the parent's values that are passed after `parameters`. Some may be unused."""
+        rest = [self.captured.get(x) or Value(x.type) for x in captures]
+        return Graph((*parameters, *rest), tuple(self.b.nodes), tuple(results))

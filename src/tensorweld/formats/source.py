@@ -1,0 +1,115 @@
+"""A program as a front end read it, which gives a graph once the shapes of its arguments are known."""
+
+import functools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from tensorweld.errors import Location, UnsupportedError
+from tensorweld.ir.graph import Graph
+from tensorweld.ir.types import Array, DType, TensorType
+
+# What the user's source calls each op, so that a report can show it and a user can refer to it.
+
+
+class Origin(NamedTuple):
+    name: str  # What a pin calls it, such as `%5`, `@f/%5` or `model.py:14`.
+    op: str  # Without its dialect.
+    label: str  # The exporter's name for it, such as `attention/scores/dot_general`.
+    line: str  # The exporter's file and line.
+
+
+class Origins(Protocol):
+    @property
+    def by_location(self) -> Mapping[Location, Origin]:
+        """Every node that is made from an op has that op's location."""
+
+
+class TracedOrigins:
+    """Those of a graph that was traced from Python. A line names all that it computes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    @functools.cached_property
+    def by_location(self) -> Mapping[Location, Origin]:
+        places = (node.where for node in self._graph.all_nodes() if node.where)
+        return {x: Origin(f"{os.path.basename(x.file)}:{x.line}", "", "", str(x)) for x in places}
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A tensor that the caller passes. None is an open dimension. Without a rank, any shape will do."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...]
+    has_rank: bool = True
+
+    @property
+    def declared_type(self) -> str:
+        """Such as `f32[?,128]`."""
+        sizes = ",".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.dtype}[{sizes if self.has_rank else '...'}]"
+
+
+class Source(ABC):
+    result_names: tuple[str, ...] = ()  # Empty if the format does not name them.
+    usual_types: tuple[tuple[TensorType, ...], ...] = ()  # The arguments that an open program was made for.
+    has_open_text = False  # Whether `text` keeps the open dimensions.
+
+    def __init__(self, parameters: Sequence[Parameter], origins: Origins, is_static: bool) -> None:
+        """A static program has one graph, whatever it is called with."""
+        self.parameters = tuple(parameters)
+        self.names = tuple(parameter.name for parameter in parameters)
+        self.origins = origins
+        self.is_static = is_static
+
+    @property
+    def signature(self) -> str:
+        return ", ".join(f"{parameter.name}: {parameter.declared_type}" for parameter in self.parameters)
+
+    @abstractmethod
+    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
+        """`types` are the actual arguments'. They matter only where a dimension is open."""
+
+    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
+        """The graph for these arguments, and the positions of those whose values it is right for only."""
+        return self.graph([TensorType.of(array) for array in arguments]), ()
+
+    @abstractmethod
+    def text(self) -> str:
+        """StableHLO."""
+
+    def usual_text(self) -> str:
+        """That of an open program which has no text of its own, for the first of its usual arguments."""
+        from tensorweld.ir.printer import print_graph
+
+        if not self.usual_types:
+            raise UnsupportedError(
+                f"the program has no single text: it depends on its inputs, {self.signature}",
+                fix="save it for one set of shapes, with `save(path, shapes=...)`, and load that",
+            )
+        text = print_graph(self.graph(self.usual_types[0]), self.names)
+        return f"// The program has open dimensions. This is its form for one set of shapes.\n{text}"
+
+
+class GraphSource(Source):
+    """A program that is already a graph."""
+
+    def __init__(self, graph: Graph, names: Sequence[str], origins: Origins | None = None) -> None:
+        parameters = [
+            Parameter(name, x.dtype, x.shape) for name, x in zip(names, graph.parameters, strict=True)
+        ]
+        super().__init__(parameters, origins or TracedOrigins(graph), is_static=True)
+        self._graph = graph
+
+    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
+        return self._graph
+
+    def text(self) -> str:
+        from tensorweld.ir.printer import print_graph  # A cached program starts without the ops.
+
+        return print_graph(self._graph, self.names)

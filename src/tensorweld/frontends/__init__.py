@@ -1,1 +1,0 @@
-"""Readers that turn a user's program into a graph."""

@@ -1,1 +1,0 @@
-"""Reads FX graphs of ATen ops, as AOTAutograd makes them."""

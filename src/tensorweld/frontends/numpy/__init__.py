@@ -1,1 +1,0 @@
-"""Traces NumPy code into a graph."""

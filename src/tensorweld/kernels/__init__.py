@@ -1,1 +1,0 @@
-"""The loop IR, and the code that turns a plan into it."""

@@ -1,1 +1,0 @@
-"""The loop IR: typed scalar and vector expressions inside structured statements."""

@@ -1,1 +1,0 @@
-"""A generator for each pattern of nest."""

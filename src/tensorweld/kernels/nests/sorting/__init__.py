@@ -1,1 +1,0 @@
-"""Sorts: vector networks for keys that are numbers, and a merge sort for any other comparator."""

@@ -1,0 +1,325 @@
+"""Eigenvalues of Hermitian matrices, and singular values."""
+
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple, TypeAlias
+
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import DType
+from tensorweld.library.linalg.matrices import (
+    COLUMN,
+    ROW,
+    Batch,
+    adjoint,
+    along,
+    combine_columns,
+    combine_rows,
+    descending,
+    diagonal,
+    eye,
+    index,
+    last_true,
+    nan_where,
+    normalise,
+    outer,
+    powers_of_two,
+    real_part,
+    resize,
+    roundoff,
+    spread,
+    take,
+    transposed,
+    zeros,
+)
+from tensorweld.library.linalg.qr import apply_all, reflect_columns, reflector
+from tensorweld.library.loops import counter, loop, loop_while, read, read_span, write, write_span
+from tensorweld.library.tensor import Tensor, conj, copysign, maximum, sqrt, where
+
+# The implicit QR iteration on a real band matrix, which eigh and the SVD share.
+#
+# The matrix is its diagonal `d` and the off-diagonal `e`, which ends in a zero to be as long. A sweep
+# starts with a shifted rotation at the top of the last block that zeros in `e` have not split up. That
+# makes a bulge outside the band, which further rotations chase off the bottom of the block.
+#
+# A batch goes in lockstep, so that indices are scalars and the batch can be vectorised. Outside its own
+# block a matrix has no bulge, so its rotations are exactly the identity.
+
+SWEEPS_PER_VALUE: Final = 30  # LAPACK's limit. Two or three are usual.
+
+
+class Rotation(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+
+    def apply(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cos * x + self.sin * y, self.cos * y - self.sin * x
+
+
+class Window(NamedTuple):
+    """What step i reads and writes: d[i], d[i + 1], e[i] and e[i + 1]."""
+
+    top: Tensor
+    bottom: Tensor
+    between: Tensor
+    after: Tensor
+
+
+# (d, e, a block's first row, its last row) -> the rotation that starts a sweep.
+Start: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Rotation]
+# (window, rotation) -> the new window, the next rotation, and the rotation for each basis.
+Step: TypeAlias = Callable[[Window, Rotation], tuple[Window, Rotation, Sequence[Rotation]]]
+
+
+def givens(x: Tensor, y: Tensor) -> tuple[Rotation, Tensor]:
+    """The rotation that takes (x, y) to (r, 0), and r. It is exactly the identity if y is zero."""
+    unit, inverse = powers_of_two(maximum(abs(x), abs(y)))
+    near, far = x * inverse, y * inverse
+    length = copysign(sqrt(near * near + far * far), x)
+    idle = y == 0
+    rotation = Rotation(where(idle, 1, near / length), where(idle, 0, far / length))
+    return rotation, where(idle, x, length * unit)
+
+
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    return abs(givens(x, y)[1])
+
+
+def diagonalise(
+    d: Tensor, e: Tensor, bases: Sequence[Tensor], start: Start, step: Step
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    """The final diagonal, the bases with their rows rotated, and how much of `e` failed to vanish.
+
+    The matrix must have been scaled to a norm near 1.
+    """
+    n = d.shape[1]
+    if n == 1:
+        return d, list(bases), _remaining(e)
+
+    def unfinished(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> Tensor:
+        return (sweeps < SWEEPS_PER_VALUE * n) & (e != 0).reduce(Fn.OR, (0, 1))
+
+    def sweep(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> list[Tensor]:
+        last = last_true(e != 0) + 1
+        first = last_true((e == 0) & (index(e) < spread(last, e))) + 1
+        opening = start(d, e, first, last)
+        d, e, *rotated = _chase([d, e, *bases], opening, where(last > 0, first, n), last, step)
+        return [sweeps + 1, d, _deflate(d, e), *rotated]
+
+    _, d, e, *rotated = loop_while(unfinished, sweep, [counter(d, 0), d, _deflate(d, e), *bases])
+    return d, rotated, _remaining(e)
+
+
+def _remaining(e: Tensor) -> Tensor:
+    return (e != 0).astype(DType.I32).sum((1,))
+
+
+def _deflate(d: Tensor, e: Tensor) -> Tensor:
+    """Zeroes what is negligible beside its neighbours, or so small that a bulge could underflow."""
+    epsilon = roundoff(d.dtype)
+    neighbours = abs(d) + abs(d).slice(1, 1, d.shape[1]).pad(1, 0, 1)
+    return where(abs(e) <= epsilon * (neighbours + epsilon), 0, e)
+
+
+def _chase(state: list[Tensor], opening: Rotation, first: Tensor, last: Tensor, step: Step) -> list[Tensor]:
+    """One sweep over `state`, which is d, e and the bases."""
+
+    def body(i: Tensor, cos: Tensor, sin: Tensor, d: Tensor, e: Tensor, *rest: Tensor) -> list[Tensor]:
+        *bases, opening_cos, opening_sin, first, _ = rest
+        opens, j = first == i, i + 1
+        rotation = Rotation(where(opens, opening_cos, cos), where(opens, opening_sin, sin))
+        window = Window(read(d, 1, i), read(d, 1, j), read(e, 1, i), read(e, 1, j))
+        window, following, turns = step(window, rotation)
+        d = write(write(d, 1, i, window.top), 1, j, window.bottom)
+        e = write(write(e, 1, i, window.between), 1, j, window.after)
+        rotated = [_rotate_rows(basis, i, turn) for basis, turn in zip(bases, turns, strict=False)]
+        return [j, *following, d, e, *rotated]
+
+    carried = [first.reduce(Fn.MINIMUM, (0,)), opening.cos.like(1), opening.sin.like(0), *state]
+    fixed = [*opening, first, last.reduce(Fn.MAXIMUM, (0,))]
+    return loop_while(lambda i, *rest: i < rest[-1], body, carried, fixed)[3:]
+
+
+def _rotate_rows(basis: Tensor, i: Tensor, rotation: Rotation) -> Tensor:
+    pair = read_span(basis, ROW, i, 2)
+    sin = spread(rotation.sin, pair)
+    mixed = spread(rotation.cos, pair) * pair + where(index(pair, ROW) == 0, sin, -sin) * pair.reverse(ROW)
+    return write_span(basis, ROW, i, mixed)
+
+
+# Hermitian eigenproblems: reflectors give a real tridiagonal matrix, and the QR iteration finishes.
+
+
+def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tuple[Value, Value, Value]:
+    """The eigenvectors as columns, the eigenvalues in ascending order, and `info`.
+
+    Only one triangle of `a` is used. If it is not finite, `info` is positive and the results are NaN.
+    Without `sort`, each diagonal block of `a` keeps its eigenvalues in its own places. JAX's
+    divide-and-conquer solver pads its subproblems, and relies on that.
+    """
+    batch = Batch.of(b, a, "a Hermitian eigendecomposition", square=True)
+    if not a.type.size:
+        return a, batch.zeros(a.dtype.real, a.shape[-1]), batch.zeros(DType.I32)
+    matrix, unit, finite = normalise(_hermitian(batch.flatten(a), lower))
+    d, e, vectors, taus = _tridiagonalise(matrix)
+    identity = eye(zeros(d, matrix.shape))
+    d, (basis,), unconverged = diagonalise(d, e, [identity], _start_tridiagonal, _step_tridiagonal)
+    if sort:
+        negated, order = descending(-d)
+        d, basis = -negated, take(basis, order)
+    eigenvectors = apply_all(vectors, taus, transposed(basis).astype(matrix.dtype))
+    info = where(finite, unconverged, 1)
+    results = eigenvectors, d * spread(unit, d)
+    columns, values = (batch.restore(nan_where(info > 0, x)) for x in results)
+    return columns, values, batch.restore(info)
+
+
+def _hermitian(a: Tensor, lower: bool) -> Tensor:
+    row, column = index(a, ROW), index(a, COLUMN)
+    mirrored = where(row > column if lower else row < column, a, adjoint(a))
+    return where(row == column, real_part(a).astype(a.dtype), mirrored) if a.dtype.is_complex else mirrored
+
+
+def _tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The diagonal and off-diagonal of `Q^H a Q`, and the vectors and taus of Q's reflectors."""
+
+    def step(j: Tensor, a: Tensor, e: Tensor, vectors: Tensor, taus: Tensor) -> list[Tensor]:
+        # Rows lie along memory, and are the conjugates of the columns.
+        v, tau, beta = reflector(conj(read(a, ROW, j)), j + 1)
+        p = spread(tau, v) * conj(combine_rows(conj(v), a))
+        w = p - spread(0.5 * tau * (conj(p) * v).sum((1,)), v) * v
+        a = a - (outer(v, conj(w)) + outer(w, conj(v)))
+        return [a, write(e, 1, j, beta), write(vectors, ROW, j, v), write(taus, 1, j, tau)]
+
+    count, n, _ = a.shape
+    state = [a, zeros(a, (count, n), a.dtype.real), a.like(0), zeros(a, (count, n))]
+    a, e, vectors, taus = loop(range(n - 1), step, state)
+    return real_part(diagonal(a)), e, transposed(vectors), taus
+
+
+def _start_tridiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
+    """Wilkinson's shift, with which the iteration always converges."""
+    corner, coupling = take(d, last), take(e, last - 1)
+    half_gap = (take(d, last - 1) - corner) * 0.5
+    shift = corner - coupling * (coupling / (half_gap + copysign(hypot(half_gap, coupling), half_gap)))
+    return givens(take(d, first) - shift, take(e, first))[0]
+
+
+def _step_tridiagonal(window: Window, rotation: Rotation) -> tuple[Window, Rotation, list[Rotation]]:
+    """Rotates two rows and the same two columns. The diagonal moves by a correction, which rounds less."""
+    top, bottom, between, after = window
+    cos, sin = rotation
+    mixed = sin * (bottom - top) + 2 * cos * between
+    following, between = givens(cos * mixed - between, sin * after)
+    moved = sin * mixed
+    return Window(top + moved, bottom - moved, between, cos * after), following, [rotation]
+
+
+# Singular values: reflectors give a real bidiagonal matrix, and Golub and Kahan's iteration finishes.
+#
+# Both bases are products of reflectors and rotations, so they are orthonormal whatever the rank.
+
+
+class SVD(NamedTuple):
+    u: Value
+    s: Value  # Real, in descending order.
+    vh: Value  # a = u @ diag(s) @ vh.
+    info: Value  # Positive if the matrix is not finite. The other results are then NaN.
+
+
+def svd(b: Builder, a: Value, *, full_matrices: bool = True) -> SVD:
+    """With `full_matrices`, `u` and `vh` are square. Otherwise they have a vector for each value."""
+    batch = Batch.of(b, a, "a singular value decomposition")
+    m, n = a.shape[-2:]
+    matrix = batch.flatten(a)
+    if not a.type.size:
+        count, k = matrix.shape[0], min(m, n)
+        shapes = [(count, m, m), (count, n, n)] if full_matrices else [(count, m, k), (count, k, n)]
+        left, right = (batch.restore(eye(zeros(matrix, shape))) for shape in shapes)
+        return SVD(left, batch.zeros(a.dtype.real, k), right, batch.zeros(DType.I32))
+    tall, unit, finite = normalise(matrix if m >= n else adjoint(matrix))
+    u, s, v, unconverged = _decompose(tall, max(m, n) if full_matrices else min(m, n))
+    if m < n:
+        u, v = v, u
+    info = where(finite, unconverged, 1)
+    results = [nan_where(info > 0, x) for x in (u, s * spread(unit, s), adjoint(v))]
+    return SVD(*map(batch.restore, (*results, info)))
+
+
+def singular_values(b: Builder, a: Value) -> tuple[Value, Value]:
+    """The `s` and `info` of `svd`, for much less work."""
+    batch = Batch.of(b, a, "a singular value decomposition")
+    m, n = a.shape[-2:]
+    if not a.type.size:
+        return batch.zeros(a.dtype.real, min(m, n)), batch.zeros(DType.I32)
+    matrix = batch.flatten(a)
+    tall, unit, finite = normalise(matrix if m >= n else adjoint(matrix))
+    d, e = _bidiagonalise(tall, keep_reflectors=False)
+    d, _, unconverged = diagonalise(d, e, [], _start_bidiagonal, _step_bidiagonal)
+    info = where(finite, unconverged, 1)
+    s = descending(abs(d))[0] * spread(unit, d)
+    return batch.restore(nan_where(info > 0, s)), batch.restore(info)
+
+
+def _decompose(a: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For a matrix that is not wide: `width` columns of U, the values, V and the count of failures."""
+    count, m, n = a.shape
+    d, e, left_vectors, left_taus, right_vectors, right_taus = _bidiagonalise(a, keep_reflectors=True)
+    identity = eye(zeros(d, (count, n, n)))
+    d, (left, right), unconverged = diagonalise(
+        d, e, [identity, identity], _start_bidiagonal, _step_bidiagonal
+    )
+    s, order = descending(abs(d))
+    right = where(along(d < 0, ROW, right), -right, right)
+    u, v = (transposed(take(basis, order)).astype(a.dtype) for basis in (left, right))
+    u = resize(u, m, width)
+    u = where(index(u, COLUMN) < n, u, eye(u))
+    u = apply_all(transposed(left_vectors), left_taus, u)
+    return u, s, apply_all(transposed(right_vectors), right_taus, v), unconverged
+
+
+def _bidiagonalise(a: Tensor, *, keep_reflectors: bool) -> list[Tensor]:
+    """The two diagonals of `Q^H a P`, then the vectors (as rows) and taus of Q, and those of P."""
+
+    def step(j: Tensor, a: Tensor, *records: Tensor) -> list[Tensor]:
+        left = reflector(read(a, COLUMN, j), j)
+        a = reflect_columns(a, left)
+        row = read(a, ROW, j)
+        v, tau, beta = reflector(conj(row), j + 1)
+        # The last row has nothing to the right of its diagonal.
+        tau, beta = (where(j + 1 < n, x, 0) for x in (tau, beta))
+        a = a - outer(combine_columns(a, v * spread(tau, v)), conj(v))
+        found = left.beta, beta, left.vector, left.tau, v, tau
+        return [a, *(write(record, 1, j, x) for record, x in zip(records, found, strict=False))]
+
+    count, m, n = a.shape
+    records = [zeros(a, (count, n), a.dtype.real)] * 2
+    if keep_reflectors:
+        records += [zeros(a, shape) for shape in ((count, n, m), (count, n), (count, n, n), (count, n))]
+    return loop(range(n), step, [a, *records])[1:]
+
+
+def _start_bidiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
+    """Shifts by the lesser singular value of the block's last two rows.
+
+    A zero on the diagonal would stop the bulge. So a block that is singular to working precision gets
+    no shift, which moves that zero to the bottom and splits it off.
+    """
+    above, corner, coupling = abs(take(d, last - 1)), abs(take(d, last)), take(e, last - 1)
+    greater = (hypot(above + corner, coupling) + hypot(above - corner, coupling)) * 0.5
+    shift = above * (corner / greater)
+    inside = (index(d) >= spread(first, d)) & (index(d) <= spread(last, d))
+    least = where(inside, abs(d), float("inf")).reduce(Fn.MINIMUM, (1,))
+    largest = where(inside, maximum(abs(d), abs(e)), 0).reduce(Fn.MAXIMUM, (1,))
+    top = take(d, first)
+    shifted = (abs(top) - shift) * (copysign(1, top) + shift / top)  # (top^2 - shift^2) / top.
+    return givens(where(least <= roundoff(d.dtype) * largest, top, shifted), take(e, first))[0]
+
+
+def _step_bidiagonal(window: Window, right: Rotation) -> tuple[Window, Rotation, list[Rotation]]:
+    """Rotating two columns makes a bulge below the diagonal. Rotating two rows moves it above."""
+    top, between = right.apply(window.top, window.between)
+    left, top = givens(top, right.sin * window.bottom)
+    between, bottom = left.apply(between, right.cos * window.bottom)
+    following, between = givens(between, left.sin * window.after)
+    return Window(top, bottom, between, left.cos * window.after), following, [left, right]

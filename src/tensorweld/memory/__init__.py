@@ -1,1 +1,0 @@
-"""Gives every stored value a place: liveness, in-place updates and the arena."""

@@ -1,0 +1,87 @@
+"""Which arguments are inputs of the program, and what the traced function gets for each."""
+
+import enum
+from typing import Any, Final, NoReturn
+
+import numpy as np
+
+from tensorweld.errors import ArgumentError
+from tensorweld.ir.types import Resident, TensorType
+from tensorweld.numpy import trees
+from tensorweld.numpy.array import Traced, is_supported, scalar
+from tensorweld.numpy.errors import is_users, leaked, uncatchable, users_line
+from tensorweld.numpy.operators import BINARY, Operators
+from tensorweld.numpy.trace import Buffer, Trace, active
+
+
+class Role(enum.Enum):
+    ARRAY = enum.auto()
+    SCALAR = enum.auto()  # One of NumPy's.
+    PYTHON = enum.auto()  # A float or complex.
+    UNUSABLE = enum.auto()  # It can neither be an input nor be compared, so the function must not use it.
+
+
+def role(x: Any) -> Role | None:
+    """None if it is static, or is to be taken apart."""
+    kind = type(x)
+    if kind in (float, complex):
+        return Role.PYTHON
+    if kind in (np.ndarray, np.memmap) or isinstance(x, Resident):
+        return Role.ARRAY if is_supported(x.dtype) else Role.UNUSABLE
+    if isinstance(x, np.void):  # A record is a view of its array.
+        return Role.UNUSABLE
+    if isinstance(x, np.generic):
+        return Role.SCALAR if is_supported(x.dtype) else None
+    if kind is slice or trees.parts(x) is not None:
+        return None
+    return None if _is_fixed(x) else Role.UNUSABLE
+
+
+def _is_fixed(x: Any) -> bool:
+    """Whether an equal value in a later call can be taken to mean the same."""
+    kind: Any = type(x)
+    # The attributes of such an object may change, but a base from a library keeps us from copying it.
+    is_opaque = is_users(kind.__module__) and kind.__hash__ is object.__hash__ and kind.__dictoffset__
+    if hasattr(kind, "__array__") or (is_opaque and not isinstance(x, type)):
+        return False
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
+class Unusable:
+    """An object may have such an attribute, as long as the method leaves it alone."""
+
+    def __init__(self, path: str, x: Any) -> None:
+        kind = f"an array of {x.dtype}" if type(x) is np.ndarray else f"an object of type {type(x).__name__}"
+        self._problem = f"the argument `{path}` is {kind}, which tw.jit cannot take"
+
+    def refuse(self, *arguments: Any, **named: Any) -> NoReturn:
+        fix = "pass plain NumPy arrays of numbers, hashable values, or tuples, lists and dicts of them"
+        raise uncatchable(ArgumentError(self._problem, where=users_line(), fix=fix))
+
+
+_USES: Final = """getattr getitem setitem len iter bool contains call float index array
+array_ufunc array_function eq ne lt le gt ge neg abs invert"""
+for _name in _USES.split() + [side + name for side in ("", "r") for name in BINARY]:
+    setattr(Unusable, f"__{_name}__", Unusable.refuse)
+
+
+def parameter(x: Any, position: int, path: str) -> Traced | Unusable:
+    if isinstance(x, Operators):
+        raise leaked()
+    trace, kind = active(), role(x)
+    if kind is Role.UNUSABLE:
+        return Unusable(path, x)
+    if kind is not Role.ARRAY:
+        return number_input(trace, x, position)
+    return Traced(
+        Buffer(trace.parameter(TensorType.of(x), position), trace.top, x.flags.c_contiguous, leaf=position)
+    )
+
+
+def number_input(trace: Trace, x: Any, position: int) -> Traced:
+    value = trace.parameter(TensorType.of(np.asarray(x)), position)
+    return scalar(value, role(x) is Role.PYTHON, trace.tape.argument(position, x))

@@ -1,0 +1,362 @@
+"""What the traced code holds in place of an array or a scalar: a buffer, and a layout in it."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tensorweld.errors import BadValueError
+from tensorweld.ir.ops import Fault
+from tensorweld.ir.types import Array, DType, Shape
+from tensorweld.library import tensor as t
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy import layout as layouts
+from tensorweld.numpy.context import Weak, as_tensor, element_type
+from tensorweld.numpy.errors import (
+    BadTypeError,
+    NotKnownError,
+    is_asked_by_user,
+    is_asked_from_outside,
+    refuse,
+    uncatchable,
+    users_line,
+)
+from tensorweld.numpy.layout import Layout
+from tensorweld.numpy.operators import Operators, call
+from tensorweld.numpy.purity import Effect
+from tensorweld.numpy.trace import Buffer, Step, active, running
+
+# How a view sees each element: whole, one part of a complex number, or its bits as another type.
+Lens: TypeAlias = Literal["real", "imag"] | DType | None
+
+
+class Traced(Operators):
+    __slots__ = ("buffer", "is_scalar", "is_weak", "is_writable", "layout", "lens", "step", "wrapped")
+
+    def __init__(self, buffer: Buffer, layout: Layout | None = None) -> None:
+        self.buffer = buffer
+        self.layout = layout or Layout.dense(buffer.shape)
+        self.lens: Lens = None
+        self.is_writable = True
+        self.is_scalar = False  # Like np.float64, and unlike an array of rank 0, it never changes.
+        self.is_weak = False  # It is a Python number.
+        self.step: Step | None = None  # Set if Python can compute it from the scalar arguments.
+        self.wrapped: Tensor | None = (
+            None  # Whether this Python int has outgrown its 64 bits, if it may have.
+        )
+
+    def viewed(self, layout: Layout) -> "Traced":
+        view = Traced(self.buffer, layout)
+        view.lens, view.is_writable = self.lens, self.is_writable
+        return view
+
+    @property
+    def is_concrete(self) -> bool:
+        outside = self.buffer.outside
+        return self._is_at_hand and (outside is None or outside.is_steady)
+
+    @property
+    def _is_at_hand(self) -> bool:
+        return not (isinstance(self.buffer.contents, Tensor) or self.layout.moves or self.buffer.doubt)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the program gets its elements as a constant. Indices and masks are worth knowing."""
+        return self.is_concrete and (self.buffer.outside is None or self.dtype.kind in "biu")
+
+    @property
+    def is_knowable(self) -> bool:
+        return self._is_at_hand or self.step is not None or active().origins(self.read().value) is not None
+
+    @property
+    def is_row_major(self) -> bool:
+        return sum(size > 1 for size in self.shape) < 2 or (
+            self.buffer.is_ordered and self.layout.is_row_major
+        )
+
+    @property
+    def is_python_writable(self) -> bool:
+        """Whether NumPy itself may write to it now. A loop's body is traced once, but runs many times."""
+        trace, buffer = running(), self.buffer
+        here = buffer.scope is not None and (trace is None or buffer.scope is trace.scope)
+        return here and self.is_writable and not buffer.twins and not buffer.outside
+
+    def concrete(self) -> Array:
+        if self.buffer.outside:
+            self.buffer.outside.was_seen = True
+            self.buffer.outside.reads.add(self.layout)
+        view = self.layout.over(np.asarray(self.buffer.contents))
+        if self.lens:
+            view = view.view(self.lens.numpy) if isinstance(self.lens, DType) else getattr(view, self.lens)
+        view.flags.writeable = self.is_python_writable
+        return view
+
+    def read(self) -> Tensor:
+        trace = active()
+        if self.wrapped is not None:
+            fix = "reduce it with `%` or `&` before it grows so large, or compute with np.uint64, which wraps"
+            trace.require(
+                ~trace.local(self.wrapped), Fault.OVERFLOW, "a Python int needs more than 64 bits", fix
+            )
+        if self.is_constant:
+            return as_tensor(self.concrete())
+        if self.is_scalar and isinstance(self.buffer.contents, Tensor):
+            x = trace.local(self.buffer.contents)
+            return Weak(x.b, x.value) if self.is_weak and x.dtype is not DType.BOOL else x
+        if outside := self.buffer.outside:
+            outside.reads.add(Layout.dense(self.buffer.shape) if self.layout.moves else self.layout)
+        x = layouts.read(trace.load(self.buffer), self._local_layout())
+        if isinstance(self.lens, DType):
+            return x.view(self.lens)
+        return t.real(x) if self.lens == "real" else t.imag(x) if self.lens else x
+
+    def write(self, x: Tensor) -> None:
+        """`x` has this array's shape and type."""
+        if self.is_scalar:
+            raise BadTypeError("a scalar cannot be written to")
+        if not self.is_writable:
+            raise BadValueError("assignment destination is read-only")
+        old, layout = active().open(self.buffer), self._local_layout()
+        if isinstance(self.lens, DType):
+            x = x.view(old.dtype)
+        elif self.lens:
+            whole = layouts.read(old, layout)
+            x = t.make_complex(x, t.imag(whole)) if self.lens == "real" else t.make_complex(t.real(whole), x)
+        self.buffer.contents = layouts.write(old, layout, Tensor(x.b, x.value))
+
+    def _local_layout(self) -> Layout:
+        if not self.layout.moves:
+            return self.layout
+        moves = tuple(replace(move, index=active().local(move.index)) for move in self.layout.moves)
+        return replace(self.layout, moves=moves)
+
+    def known(self, purpose: str, fix: str = "") -> Any:
+        """The elements, if they do not depend on the array arguments."""
+        if self._is_at_hand:
+            return self.concrete()
+        if self.step:
+            return active().tape.ask(self.step)
+        array = active().evaluate(self.read().value)
+        if array is None:
+            problem = f"{purpose} needs the value of {self!r}, which is not known until the function runs"
+            raise uncatchable(NotKnownError(problem, where=users_line(), fix=fix))
+        array.flags.writeable = False
+        return array.item() if self.is_weak else array[()] if self.is_scalar else array
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        view = call(np.reshape, self, shape)
+        if view.buffer is not self.buffer:
+            raise refuse("this array's shape cannot be changed in place", "use `x = x.reshape(...)`")
+        self.layout = view.layout
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.lens is None:
+            return self.buffer.dtype
+        return (self.lens if isinstance(self.lens, DType) else element_type(self.buffer.dtype).real).numpy
+
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    device = property(lambda self: "cpu")
+    T = property(lambda self: call(np.transpose, self))
+    mT = property(lambda self: call(np.matrix_transpose, self))
+    real = property(lambda self: call(np.real, self), lambda self, x: self.real.__setitem__(..., x))
+    imag = property(lambda self: call(np.imag, self), lambda self, x: self.imag.__setitem__(..., x))
+    flat = property(lambda self: call(flat, self), lambda self, x: self.flat.__setitem__(slice(None), x))
+    flags = property(lambda self: _Flags(self))
+    strides = property(
+        lambda self: tuple(s * self.buffer.dtype.itemsize for s in self.ghost("`.strides`").strides)
+    )
+
+    def ghost(self, purpose: str | None = None) -> Array:
+        """Bytes with this layout, which are never touched: NumPy works out views on them."""
+        if purpose and not self.buffer.is_ordered:
+            problem = f"{purpose} depends on the order in which NumPy would store this array"
+            raise refuse(problem, "fix the order first, with `x = x.copy()`")
+        ghost = self.layout.over(np.empty(self.buffer.shape, np.uint8))
+        ghost.flags.writeable = self.is_writable
+        return ghost
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("tofile", "dump") and (trace := running()):
+            trace.note(Effect.CALL, f"`ndarray.{name}`")
+        if name[0] != "_" and not hasattr(np.ndarray, name) and self.is_scalar:
+            kind = type(self.dtype.type().item()) if self.is_weak else self.dtype.type
+            if hasattr(kind, name):  # Such as `is_integer`.
+                return getattr(self.known(f"`.{name}`", "use a NumPy function"), name)
+        return super().__getattr__(name)
+
+    def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
+        if write is not None and bool(write) != self.flags.writeable:
+            if self.buffer.leaf is not None and active().outer.place(self) is not None:
+                raise refuse(
+                    "the flags of an array that the function was given cannot be set", "set them outside it"
+                )
+            self.is_writable = bool(write)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return trace.numpy if (trace := running()) else np
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise BadTypeError("len() of unsized object", where=users_line())
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[at] for at in range(len(self)))
+
+    def __contains__(self, x: Any) -> bool:
+        return bool(call(np.any, self == x))
+
+    def __bool__(self) -> bool:
+        if self.step:
+            return bool(call(bool, self))
+        fix = "choose with np.where or tw.cond, loop with tw.while_loop, and write `and`, `or` as `&`, `|`"
+        return bool(self.known("a Python `if` or `while`", fix))
+
+    def __index__(self) -> int:
+        fix = "pass sizes as Python ints, loop with tw.fori_loop, and index np.asarray(table), not a list"
+        if not self.is_concrete and (self.dtype.kind not in "iu" or self.shape):
+            raise BadTypeError(f"{self!r} cannot be interpreted as an integer", where=users_line())
+        return operator.index(self.known("a size, a range or a list's index", fix))
+
+    def __int__(self) -> int:
+        return int(self.known("making a Python int", "use `.astype(int)`"))
+
+    def __float__(self) -> float:
+        return float(self.known("making a Python float", _OUTSIDE))
+
+    def __complex__(self) -> complex:
+        return complex(self.known("making a Python complex", _OUTSIDE))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.known("code that is not traced", _OUTSIDE), dtype, copy=copy or None)
+
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.known("a key of a dict or set"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return call(round, self, digits)
+
+    def __copy__(self) -> Any:
+        return self if self.is_scalar else call(np.copy, self)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.__copy__()
+
+    def __repr__(self) -> str:
+        if self.is_concrete or (running() and is_asked_from_outside()):
+            return self._text(repr, is_asked_by_user())
+        return f"traced {self.dtype}[{','.join(map(str, self.shape))}]"
+
+    def __str__(self) -> str:
+        return self._text(str, is_asked_by_user()) if self.is_concrete or running() else repr(self)
+
+    def __format__(self, spec: str) -> str:
+        if not (self.is_concrete or running()):
+            return repr(self)
+        return self._text(lambda x: format(x, spec), is_asked_by_user())
+
+    def _text(self, show: Callable[[Any], str], may_wait: bool) -> str:
+        """Text that the user's own code makes is refused only if it is used."""
+        fix = "return the array, and format or print it outside"
+        if self.is_concrete or not may_wait or self.is_knowable:
+            return show(self.known("text made from an array", fix))
+        trace, problem = active(), "text made from an array is not known until the function runs"
+        text = f"<{self!r}, number {len(trace.builder.nodes)}>"
+        trace.texts[text] = NotKnownError(problem, where=users_line(), fix=fix)
+        return text
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `x.__class__` and `case np.ndarray()`. Other code must still be able to tell a stand-in."""
+        if not is_asked_by_user(or_by="functools"):  # Whose `singledispatch` must choose alike.
+            return type(self)
+        return (
+            np.ndarray
+            if not self.is_scalar
+            else type(self.dtype.type().item())
+            if self.is_weak
+            else self.dtype.type
+        )
+
+
+class _Flags:
+    def __init__(self, x: Traced) -> None:
+        vars(self)["_x"] = x
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in ("W", "WRITEABLE"):
+            return self._x.ghost("`.flags`").flags[name]
+        trace, leaf = running(), self._x.buffer.leaf
+        if trace is None or leaf is None or not isinstance(real := trace.outer.leaves[leaf], np.ndarray):
+            return self._x.is_writable
+        step = trace.tape.apply(operator.attrgetter("flags.writeable"), [trace.tape.argument(leaf, real)])
+        return trace.tape.ask(step) and self._x.is_writable
+
+    def __getattr__(self, name: str) -> Any:
+        return self["W"] if name == "writeable" else getattr(self._x.ghost("`.flags`").flags, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.upper() in ("W", "WRITEABLE"):
+            self._x.setflags(write=value)
+
+    __setattr__ = __setitem__
+
+
+_OUTSIDE = (
+    "if an array from another library is indexed or written here, take it through `np.array(...)` first; "
+    "otherwise move this out of the compiled function"
+)
+
+
+def flat(x: Traced) -> Any:
+    """Stands for the attribute in tables of functions."""
+    raise NotImplementedError
+
+
+def fresh(x: Tensor | Array, is_ordered: bool = True) -> Traced:
+    """A new array. A concrete one is C-contiguous, and is taken over."""
+    contents = Tensor(x.b, x.value) if isinstance(x, Weak) else x
+    return Traced(Buffer(contents, active().scope, is_ordered or sum(size > 1 for size in x.shape) < 2))
+
+
+def scalar(x: Tensor, is_weak: bool = False, step: Step | None = None) -> Traced:
+    made = fresh(x)
+    made.is_scalar, made.is_weak, made.step = True, is_weak, step
+    return made
+
+
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    try:
+        DType.of(dtype)
+    except KeyError:
+        return False
+    return True
+
+
+def adopted(array: Array, is_outside: bool = False) -> Any:
+    """A concrete array, in the order that it has. One that no program can hold stays as it is."""
+    if not is_supported(array.dtype):
+        return array
+    memory = array.transpose(layouts.memory_order(array))
+    scope = None if is_outside else active().scope
+    if memory.flags.c_contiguous:
+        made = Traced(Buffer(memory, scope), Layout.of(array, memory))
+    else:
+        made = Traced(Buffer(array.copy(), scope, is_ordered=False))
+    made.is_writable = array.flags.writeable
+    return made

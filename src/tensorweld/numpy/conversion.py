@@ -1,0 +1,103 @@
+"""Between the traced code's objects, the tensors that functions compute on, and NumPy's own arrays."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Final, TypeAlias, TypeVar
+
+import numpy as np
+
+from tensorweld.errors import BadValueError
+from tensorweld.ir.types import Shape
+from tensorweld.library.arrays import broadcast_to
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy.array import Traced, adopted, fresh
+from tensorweld.numpy.context import as_tensor
+from tensorweld.numpy.errors import refuse
+from tensorweld.numpy.trees import kind_of
+
+Arguments: TypeAlias = tuple[Any, ...]
+Named: TypeAlias = dict[str, Any]
+F = TypeVar("F", bound=Callable[..., Any])
+
+# What is traced here and not by `functions`: all that makes, shares or changes memory.
+HANDLERS: Final[dict[Any, Callable[..., Any]]] = {}
+WRITERS: Final[set[Any]] = set()  # Those that write to their first argument.
+
+
+def handles(*functions: Any, writes: bool = False) -> Callable[[F], F]:
+    def register(handler: F) -> F:
+        HANDLERS.update(dict.fromkeys(functions, handler))
+        WRITERS.update(functions if writes else ())
+        return handler
+
+    return register
+
+
+def mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    """Applies the function to all that is in nested arguments or results."""
+    if kind_of(x) is dict:
+        return {key: mapped(function, each) for key, each in x.items()}
+    if type(x) is slice:
+        return slice(function(x.start), function(x.stop), function(x.step))
+    if isinstance(x, list | tuple):
+        parts = [mapped(function, each) for each in x]
+        if all(new is old for new, old in zip(parts, x, strict=True)):
+            return x
+        return getattr(x, "_make", list if isinstance(x, list) else tuple)(parts)
+    return function(x)
+
+
+def within(x: Any) -> Iterator[Any]:
+    if type(x) is slice:
+        yield from (x.start, x.stop, x.step)
+    elif kind_of(x) is dict or isinstance(x, list | tuple):
+        for each in x.values() if isinstance(x, dict) else x:
+            yield from within(each)
+    else:
+        yield x
+
+
+def is_symbolic(x: Any) -> bool:
+    return any(isinstance(each, Traced) and not each.is_concrete for each in within(x))
+
+
+def operands(x: Any) -> Any:
+    """With a tensor or a concrete array for each traced array."""
+    return mapped(lambda a: (a.concrete() if a.is_constant else a.read()) if isinstance(a, Traced) else a, x)
+
+
+def known(x: Any, purpose: str, fix: str = "pass it as a Python int, or compute it from shapes") -> Any:
+    return mapped(lambda each: each.known(purpose, fix) if isinstance(each, Traced) else each, x)
+
+
+def tensor(x: Any, dtype: Any = None) -> Tensor:
+    return as_tensor(operands(x), dtype)
+
+
+def as_array(x: Any) -> Traced:
+    """What `np.asarray` does."""
+    if isinstance(x, Traced) and not x.is_scalar:
+        return x
+    if is_symbolic(x):
+        return fresh(tensor(x))
+    made = adopted(np.asarray(known(x, "")), is_outside=isinstance(x, np.ndarray))
+    if not isinstance(made, Traced):
+        raise refuse(f"arrays of {made.dtype} cannot be compiled")
+    return made
+
+
+def unchecked(x: Any) -> Any:
+    """A Python float or complex as NumPy's own, which is cast to any type with no complaint."""
+    if isinstance(x, Traced):
+        return fresh(tensor(x)) if x.is_weak and x.dtype.kind in "fc" else x
+    return np.asarray(x) if type(x) in (float, complex) else x
+
+
+def fitted(value: Any, dtype: Any, shape: Shape) -> Tensor:
+    """A value cast and broadcast as it is when it is assigned."""
+    x = tensor(value, dtype)
+    extra = max(0, x.rank - len(shape))
+    if any(size != 1 for size in x.shape[:extra]) or any(
+        size not in (1, wanted) for size, wanted in zip(x.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise BadValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
+    return broadcast_to(x.reshape(x.shape[extra:]), shape)

@@ -1,0 +1,257 @@
+"""Decides how each call is made: by NumPy now, by a handler of memory, or by a pure function of tensors."""
+
+import functools
+import inspect
+import operator
+import sys
+from typing import Any, Final
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from tensorweld.errors import BadValueError, UnsupportedError
+from tensorweld.library.tensor import stack
+from tensorweld.numpy import (
+    creation,
+    floating,
+    mutation,
+    views,
+)
+from tensorweld.numpy.array import Traced, adopted, flat, fresh, scalar
+from tensorweld.numpy.context import LARGEST_CONSTANT
+from tensorweld.numpy.conversion import (
+    HANDLERS,
+    WRITERS,
+    Arguments,
+    Named,
+    as_array,
+    fitted,
+    handles,
+    known,
+    mapped,
+    tensor,
+    within,
+)
+from tensorweld.numpy.errors import NotKnownError, leaked, located, refuse
+from tensorweld.numpy.functions import lookup, refusal
+from tensorweld.numpy.operators import UFUNCS, call
+from tensorweld.numpy.proxies import unwrapped
+from tensorweld.numpy.pure import cleans_in_place, eagerly, noted, traced_call
+from tensorweld.numpy.selection import Selection, on_selections, refuse_assignment, with_masks
+from tensorweld.numpy.standins import sample
+from tensorweld.numpy.trace import running
+
+# Functions that call the user's own, or that are a few lines of other NumPy functions.
+
+
+@handles(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: int, arr: Any, *arguments: Any, **named: Any) -> Any:
+    """It is unrolled, like the Python loop that it is in NumPy. The first result decides the type."""
+    x = as_array(arr)
+    axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
+    lines = call(np.moveaxis, x, axis, -1)
+    if 0 in lines.shape[:-1]:
+        raise BadValueError("Cannot apply_along_axis when any iteration dimensions are 0")
+    results: list[Any] = []
+    for at in np.ndindex(lines.shape[:-1]):
+        result = as_array(func1d(lines[(*at, ...)], *arguments, **named))
+        first = results[0] if results else result
+        results.append(fitted(result, first.dtype, first.shape))
+    whole = fresh(stack(results, 0).reshape(lines.shape[:-1] + first.shape), is_ordered=False)
+    return call(np.moveaxis, whole, range(-len(first.shape), 0), range(axis, axis + len(first.shape)))
+
+
+@handles(np.ix_)
+def ix(*sequences: Any) -> Any:
+    arrays = [as_array(x) for x in sequences]
+    if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in arrays):
+        return NotImplemented
+    count = len(arrays)
+    return tuple(x.reshape((1,) * at + x.shape + (1,) * (count - at - 1)) for at, x in enumerate(arrays))
+
+
+@handles(polynomial.polyval)
+def polyval(x: Any, c: Any, tensor: bool = True) -> Any:
+    c = as_array(c)
+    if c.ndim != 1 or not c.size:
+        return NotImplemented
+    c = c if c.dtype.kind in "fc" else c + 0.0
+    x = as_array(x) if isinstance(x, list | tuple) else x
+    total = c[-1] + x * 0
+    for coefficient in c[-2::-1]:
+        total = coefficient + total * x
+    return total
+
+
+_NEVER_EAGER: Final = creation.MAKERS.union(
+    {np.real, np.imag, np.ndarray.view, np.broadcast_arrays, np.apply_along_axis, np.ndarray.resize, flat}
+)
+# These look only at shapes and types.
+_QUESTIONS: Final = frozenset(
+    {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.isscalar, np.can_cast}
+    | {np.common_type, np.iterable, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
+)
+# If NumPy made these calls on an array from outside the function, that would count as seeing its elements.
+_NO_ELEMENTS: Final = _QUESTIONS | views.VIEWING | {operator.getitem, np.asarray, np.asanyarray}
+
+
+def dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
+    arguments, named = mapped(unwrapped, (arguments, named))
+    named.pop("like", None)
+    found = [x for x in within((arguments, named)) if isinstance(x, Traced | Selection)]
+    is_concrete = all(isinstance(x, Traced) and x.is_concrete for x in found)
+    trace = running()
+    if trace is None:  # A constant that outlives its trace, in a cache for one, is still a good array.
+        if not is_concrete:
+            raise leaked()
+        return function(*known(arguments, ""), **known(named, ""))
+    with located():
+        trace.locate()
+        if function in (operator.getitem, operator.setitem):
+            arguments = (arguments[0], with_masks(*arguments[:2]), *arguments[2:])
+            found = [x for x in within(arguments) if isinstance(x, Traced | Selection)]
+        if function is operator.setitem and isinstance(arguments[0], Selection):
+            refuse_assignment()
+        if function is not operator.setitem and any(isinstance(x, Selection) for x in found):
+            return floating.checked(
+                function, arguments, named, lambda: on_selections(function, arguments, named)
+            )
+        arguments, named = _with_named_out(function, arguments, named)
+        targets = _targets(function, arguments, named)
+        may_be_eager = is_concrete and all(x.is_python_writable for x in targets if isinstance(x, Traced))
+        is_unseen = function in _NO_ELEMENTS and any(
+            isinstance(x, Traced) and x.buffer.outside for x in found
+        )
+        if (
+            may_be_eager
+            and not is_unseen
+            and function not in _NEVER_EAGER
+            and not _grows(function, arguments)
+        ):
+            return eagerly(function, arguments, named)
+        if not all(isinstance(x, Traced) for x in targets):
+            raise refuse(
+                "this writes a traced value to an array that is not traced",
+                "pass the array as an argument, or take it through `np.array(...)` first",
+            )
+        try:
+            trace_it = functools.partial(_traced, function, arguments, named, may_be_eager)
+            return floating.checked(function, arguments, named, trace_it)
+        except UnsupportedError:
+            # The function may need elements that the program could have done without, as np.repeat does.
+            settled = {id(x): _settled(x) for x in found if not any(x is each for each in targets)}
+            if all(settled.get(id(x), x) is x for x in found):
+                raise
+        return dispatch(function, *mapped(lambda x: settled.get(id(x), x), (arguments, named)))
+
+
+def _settled(x: Any) -> Any:
+    """A constant in place of an array that does not depend on the arguments."""
+    if not isinstance(x, Traced) or x.is_constant or not x.is_knowable:
+        return x
+    value = x.known("")
+    if not isinstance(value, np.ndarray):
+        return value
+    made = adopted(value.copy())
+    made.buffer.entangle(x.buffer)  # The function may give a view of it.
+    return made
+
+
+def has_handler(function: Any) -> bool:
+    return function in HANDLERS
+
+
+@functools.cache
+def _out_position(function: Any) -> int | None:
+    try:
+        names = [each.name for each in inspect.signature(function).parameters.values() if each.kind <= 1]
+    except (TypeError, ValueError):
+        return None
+    return names.index("out") if "out" in names else None
+
+
+def _with_named_out(function: Any, arguments: Arguments, named: Named) -> tuple[Arguments, Named]:
+    if isinstance(function, np.ufunc):
+        if len(arguments) > function.nin:
+            return arguments[: function.nin], {**named, "out": arguments[function.nin :]}
+    elif (
+        len(arguments) > 1
+        and isinstance(arguments[-1], Traced)
+        and _out_position(function) == len(arguments) - 1
+    ):
+        return arguments[:-1], {**named, "out": arguments[-1]}
+    return arguments, named
+
+
+def _ufunc_of(method: Any) -> np.ufunc | None:
+    owner = getattr(method, "__self__", None)
+    return owner if isinstance(owner, np.ufunc) else None
+
+
+def _targets(function: Any, arguments: Arguments, named: Named) -> list[Any]:
+    """The arrays that the call writes to."""
+    writes = function in WRITERS or (_ufunc_of(function) and function.__name__ == "at")
+    first = [*arguments, *named.values()][:1] if writes or cleans_in_place(function, arguments, named) else []
+    return [x for x in (*first, *within(named.get("out"))) if x is not None]
+
+
+def _grows(function: Any, arguments: Arguments) -> bool:
+    """Whether broadcasting makes a large array of small ones."""
+    ufunc = UFUNCS.get(function, function)
+    if not isinstance(ufunc, np.ufunc) or ufunc.signature or not lookup(ufunc):
+        return False
+    arrays = [x for x in arguments if isinstance(x, Traced)]
+    size = np.prod(np.broadcast_shapes(*(x.shape for x in arrays)))
+    return bool(size > LARGEST_CONSTANT and all(x.size < size for x in arrays))
+
+
+def _traced(function: Any, arguments: Arguments, named: Named, may_be_eager: bool) -> Any:
+    if (handler := HANDLERS.get(function)) and (result := handler(*arguments, **named)) is not NotImplemented:
+        return result
+    if may_be_eager and function in _NEVER_EAGER:
+        return eagerly(function, arguments, named)
+    name, ufunc = getattr(function, "__name__", repr(function)), _ufunc_of(function)
+    if function in _QUESTIONS:
+        return eagerly(function, mapped(sample, arguments), mapped(sample, named))
+    if isinstance(function, type) and issubclass(function, np.generic):
+        made = tensor(arguments[0], function)
+        return noted(function, arguments, named, fresh(made) if made.rank else scalar(made))
+    if ufunc and name == "at":
+        return mutation.at(ufunc, *arguments)
+    if getattr(function, "__objclass__", None) is np.ndarray and lookup(getattr(np, name, None)):
+        return _method(name, arguments, named)
+    if type(getattr(function, "__self__", None)).__name__ == "norm_gen" and name in ("cdf", "sf", "pdf"):
+        return _normal(name, *arguments, **named)
+    if implementation := lookup((ufunc, name) if ufunc else function):
+        return traced_call(function, implementation, arguments, named)
+    try:
+        return _when_known(function, arguments, named)
+    except NotKnownError:
+        raise refusal((ufunc, name) if ufunc else function) from None
+
+
+def _method(name: str, arguments: Arguments, named: Named) -> Any:
+    """Nearly all take the same arguments as the function of their name."""
+    if name == "clip":
+        named = dict(named)
+        limits = [named.pop(key, None) for key in ("min", "max")]
+        arguments = (*arguments, *limits[len(arguments) - 1 :])
+    return call(getattr(np, name), *arguments, **named)
+
+
+def _normal(name: str, x: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:
+    """`scipy.stats.norm`, which is how the normal distribution is usually written."""
+    scale = call(np.where, call(np.greater, scale, 0), scale, np.nan)
+    z = (as_array(x).astype(np.float64) - loc) / scale
+    if name == "pdf":
+        return call(np.exp, -(z**2) / 2.0) / np.sqrt(2 * np.pi) / scale
+    return call(sys.modules["scipy.special"].ndtr, z if name == "cdf" else -z)
+
+
+def _when_known(function: Any, arguments: Arguments, named: Named) -> Any:
+    def settle(x: Any) -> Any:
+        return known(x, "") if isinstance(x, Traced) and not x.is_concrete else x
+
+    if _targets(function, arguments, named):
+        raise NotKnownError("")
+    return eagerly(function, mapped(settle, arguments), mapped(settle, named))

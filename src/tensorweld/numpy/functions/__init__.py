@@ -1,0 +1,137 @@
+"""NumPy's functions that make a new array, and those of scipy.special, as pure functions of tensors.
+
+An implementation takes NumPy's own arguments, with a Tensor (or a Weak) for each traced array. Arrays,
+numbers and lists stay as they are. It never sees an `out=` other than None, or the `where=` of a ufunc's
+call. It gives a Tensor, or a tuple or named tuple of them.
+"""
+
+import functools
+import inspect
+import sys
+from typing import Any, Final
+
+import numpy as np
+
+from tensorweld.errors import (
+    BadIndexError,
+    BadIntegerError,
+    BadValueError,
+    ShapeError,
+    TensorweldError,
+    UnsupportedError,
+)
+from tensorweld.numpy.context import CURRENT, current
+from tensorweld.numpy.functions import (
+    joining,  # noqa: F401 (each adds to TABLE)
+    linalg,  # noqa: F401 (each adds to TABLE)
+    ordering,  # noqa: F401 (each adds to TABLE)
+    pointwise,  # noqa: F401 (each adds to TABLE)
+    products,  # noqa: F401 (each adds to TABLE)
+    reductions,  # noqa: F401 (each adds to TABLE)
+    scans,  # noqa: F401 (each adds to TABLE)
+    selection,  # noqa: F401 (each adds to TABLE)
+    signals,  # noqa: F401 (each adds to TABLE)
+    statistics,  # noqa: F401 (each adds to TABLE)
+    ufuncs,  # noqa: F401 (each adds to TABLE)
+)
+from tensorweld.numpy.functions.operands import TABLE, Implementation
+
+# Why a function cannot be compiled, and what to write instead.
+
+_MASK: Final = "keep the shape, and choose with a mask: `np.where(mask, x, 0)` or `x.sum(where=mask)`"
+_OUTSIDE: Final = "call it outside the compiled function"
+
+# The shapes of these results depend on the values in an array.
+DATA_DEPENDENT: Final = {
+    **dict.fromkeys(("argwhere", "extract", "compress"), _MASK),
+    **dict.fromkeys(
+        ("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
+        f"use `np.sort` or `np.bincount(x, minlength=n)`, or {_OUTSIDE}",
+    ),
+    **dict.fromkeys(
+        ("intersect1d", "union1d", "setdiff1d", "setxor1d"), f"use `np.isin` for a mask, or {_OUTSIDE}"
+    ),
+    **dict.fromkeys(("trim_zeros", "roots", "real_if_close"), _OUTSIDE),
+}
+
+_INSTEAD: Final = {
+    "eig": f"for a symmetric matrix use `np.linalg.eigh`; otherwise {_OUTSIDE}",
+    "eigvals": f"for a symmetric matrix use `np.linalg.eigvalsh`; otherwise {_OUTSIDE}",
+    "polyfit": "use `np.linalg.lstsq(np.vander(x, degree + 1), y)`",
+    "piecewise": "use `np.select` or `np.where`",
+}
+
+
+def refusal(function: Any) -> UnsupportedError:
+    """The error for a function, or `(ufunc, method)`, that `lookup` does not know."""
+    parts = function if isinstance(function, tuple) else (function,)
+    name = ".".join(str(getattr(part, "__name__", part)) for part in parts)
+    module = getattr(parts[0], "__module__", None)
+    title = f"{module}.{name}" if module else name
+    trace = CURRENT.get()
+    where = trace.builder.where if trace else None
+    if name in DATA_DEPENDENT:
+        problem = f"what {title} gives has a shape that depends on the data, so it cannot be compiled"
+        return UnsupportedError(problem, where=where, fix=DATA_DEPENDENT[name])
+    fix = _INSTEAD.get(name, f"write it with the functions in docs/numpy-functions.md, or {_OUTSIDE}")
+    return UnsupportedError(f"{title} cannot be compiled", where=where, fix=fix)
+
+
+__all__ = ["lookup", "refusal"]
+
+
+def lookup(function: Any) -> Implementation | None:
+    """For a function, a ufunc, or a ufunc's method such as `(np.add, "reduce")`."""
+    try:
+        return _by_callable("scipy.special" in sys.modules).get(function)
+    except TypeError:  # It cannot be hashed, so it is not one of NumPy's.
+        return None
+
+
+def resolve(name: str) -> Any:
+    """What `lookup` knows this entry of TABLE by, or None if the installed libraries lack it."""
+    found: Any = sys.modules.get("scipy.special") if name.startswith("scipy.") else np
+    for part in name.removeprefix("scipy.special.").split("."):
+        found = (found, part) if isinstance(found, np.ufunc) else getattr(found, part, None)
+    return found
+
+
+@functools.cache
+def _by_callable(with_scipy: bool) -> dict[Any, Implementation]:
+    return {key: _located(name, each) for name, each in TABLE.items() if (key := resolve(name)) is not None}
+
+
+def _located(name: str, implementation: Implementation) -> Implementation:
+    """Gives each failure the user's line. NumPy's own helpers check many of the arguments."""
+    title = name if name.startswith("scipy.") else f"np.{name}"
+    signature = inspect.signature(implementation)
+    out_at = list(signature.parameters).index("out") if "out" in signature.parameters else sys.maxsize
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        where = current().builder.where
+        if named.pop("out", None) is not None or (out_at < len(arguments) and arguments[out_at] is not None):
+            raise UnsupportedError(
+                f"{title} cannot write to `out` here", where=where, fix="assign its result"
+            )
+        try:
+            return implementation(*arguments, **named)
+        except TensorweldError as error:
+            error.where = error.where or where
+            raise
+        except np.exceptions.AxisError as error:
+            raise ShapeError(f"{title}: {error}", where=where) from error
+        except IndexError as error:
+            raise BadIndexError(f"{title}: {error}", where=where) from error
+        except OverflowError as error:
+            raise BadIntegerError(f"{title}: {error}", where=where) from error
+        except ValueError as error:
+            raise BadValueError(f"{title}: {error}", where=where) from error
+        except TypeError as error:
+            try:
+                signature.bind(*arguments, **named)
+            except TypeError as mismatch:
+                fix = f"when compiled, it takes {', '.join(signature.parameters)}"
+                raise UnsupportedError(f"{title}: {mismatch}", where=where, fix=fix) from None
+            raise UnsupportedError(f"{title}: {error}", where=where) from error
+
+    return call

@@ -1,0 +1,281 @@
+"""Joining, repeating and rotating arrays."""
+
+import math
+from typing import Any, Final
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from tensorweld.errors import ShapeError
+from tensorweld.ir.types import Array, DType, Kind
+from tensorweld.library import arrays
+from tensorweld.library import tensor as t
+from tensorweld.library.arrays import broadcast_to, move_axis
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy.context import as_tensor, holds_tensor
+from tensorweld.numpy.functions.operands import (
+    TABLE,
+    along,
+    cast,
+    flat,
+    implements,
+    inexact,
+    integers,
+    one_axis,
+    only,
+    part,
+    positions,
+    promoted,
+    resized,
+    rows_of,
+    static,
+    with_rank,
+)
+from tensorweld.numpy.functions.ufuncs import call
+
+_MOST_RUNS: Final = 8  # Beyond this, a table of positions is simpler than slices.
+
+
+def _pieces(arrays: Any) -> list[Tensor]:
+    pieces = [as_tensor(x) for x in rows_of(arrays)]
+    if not pieces:
+        raise ValueError("there must be at least one array")
+    return pieces
+
+
+@implements("concatenate")
+def concatenate(
+    arrays: Any, /, axis: Any = 0, out: None = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Tensor:
+    xs = _pieces(arrays)
+    if axis is None and dtype is None and isinstance(arrays, list | tuple):
+        xs = promoted(*arrays)  # Only here can Python numbers take part.
+    common = np.result_type(*{x.dtype.numpy for x in xs}) if dtype is None else dtype
+    xs = [cast(flat(x) if axis is None else x, common, casting) for x in xs]
+    return t.concatenate(xs, 0 if axis is None else one_axis(axis, xs[0].rank))
+
+
+@implements("stack")
+def stack(
+    arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Tensor:
+    xs = _pieces(arrays)
+    shape, at = xs[0].shape, one_axis(axis, xs[0].rank + 1)
+    if any(x.shape != shape for x in xs):
+        raise ShapeError(f"the arrays must have one shape, not {[x.shape for x in xs]}")
+    return concatenate(
+        [x.reshape((*shape[:at], 1, *shape[at:])) for x in xs], at, dtype=dtype, casting=casting
+    )
+
+
+@implements("hstack")
+def hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Tensor:
+    xs = [with_rank(x, 1) for x in _pieces(tup)]
+    return concatenate(xs, int(xs[0].rank > 1), dtype=dtype, casting=casting)
+
+
+@implements("vstack")
+def vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Tensor:
+    return concatenate([with_rank(x, 2) for x in _pieces(tup)], dtype=dtype, casting=casting)
+
+
+@implements("dstack")
+def dstack(tup: Any) -> Tensor:
+    return concatenate([x if x.rank > 2 else x.reshape((*with_rank(x, 2).shape, 1)) for x in _pieces(tup)], 2)
+
+
+@implements("column_stack")
+def column_stack(tup: Any) -> Tensor:
+    return concatenate([x if x.rank > 1 else x.reshape((math.prod(x.shape), 1)) for x in _pieces(tup)], 1)
+
+
+@implements("block")
+def block(arrays: Any) -> Tensor:
+    return _assembled(arrays)[0]
+
+
+def _assembled(blocks: Any) -> tuple[Tensor, int]:
+    """The array, and how deep the lists were."""
+    if isinstance(blocks, tuple):
+        raise TypeError("blocks must be arranged in lists, not tuples")
+    if not isinstance(blocks, list):
+        return as_tensor(blocks), 0
+    parts = [_assembled(each) for each in blocks]
+    if len({depth for _, depth in parts}) != 1:
+        raise ValueError("the lists must not be empty, and must be nested equally deep")
+    depth = parts[0][1] + 1
+    rank = max(depth, *(x.rank for x, _ in parts))
+    return concatenate([with_rank(x, rank) for x, _ in parts], -depth), depth
+
+
+@implements("append")
+def append(arr: Any, values: Any, axis: Any = None) -> Tensor:
+    return concatenate([as_tensor(arr), as_tensor(values)], axis)
+
+
+@implements("tile")
+def tile(A: Any, reps: Any) -> Tensor:
+    counts = _counts(reps, "reps").reshape(-1).tolist()
+    x = with_rank(as_tensor(A), len(counts))
+    pairs = list(zip([1] * (x.rank - len(counts)) + counts, x.shape, strict=True))
+    copies = x.broadcast(tuple(size for pair in pairs for size in pair), tuple(range(1, 2 * x.rank, 2)))
+    return copies.reshape(tuple(count * size for count, size in pairs))
+
+
+@implements("resize")
+def resize(a: Any, new_shape: Any) -> Tensor:
+    x, shape = flat(as_tensor(a)), tuple(_counts(new_shape, "new_shape").reshape(-1).tolist())
+    size = math.prod(shape)
+    x = x if x.shape[0] else x.pad(0, 0, 1)
+    return tile(x, -(-size // x.shape[0])).slice(0, 0, size).reshape(shape)
+
+
+def _counts(given: Any, name: str) -> Array:
+    counts = integers(given, name)
+    if counts.ndim > 1 or (counts < 0).any():
+        raise ValueError(f"`{name}` must be a count or a sequence of counts, none of them negative")
+    return counts
+
+
+@implements("repeat")
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
+    (x, at), counts = along(a, axis), _counts(repeats, "repeats")
+    if counts.size != 1:
+        return _rearranged(x, np.repeat(np.arange(x.shape[at]), counts), at)
+    shape = (*x.shape[: at + 1], counts.item(), *x.shape[at + 1 :])
+    copies = x.broadcast(shape, tuple(each for each in range(len(shape)) if each != at + 1))
+    return copies.reshape(resized(x.shape, at, x.shape[at] * counts.item()))
+
+
+@implements("roll")
+def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
+    x = as_tensor(a)
+    if axis is None:
+        return roll(flat(x), shift, 0).reshape(x.shape)
+    axes = normalize_axis_tuple(static(axis, "axis"), x.rank, allow_duplicate=True)
+    shifts = _pieces(with_rank(as_tensor(shift), 1)) if holds_tensor(shift) else np.ravel(shift).tolist()
+    for which, at in np.broadcast(range(len(shifts)), axes):
+        x = _rotated(x, shifts[int(which)], int(at))
+    return x
+
+
+def _rotated(x: Tensor, shift: Any, axis: int) -> Tensor:
+    size = x.shape[axis]
+    if not size:
+        return x
+    if isinstance(shift, Tensor):
+        sources = positions((size,)) - call("remainder", cast(shift, DType.I64, "same_kind"), size)
+        return arrays.take(x, arrays.from_end(sources, size), axis)
+    cut = -int(shift) % size
+    return t.concatenate([x.slice(axis, cut, size), x.slice(axis, 0, cut)], axis) if cut else x
+
+
+def _rearranged(x: Tensor, sources: Array, axis: int) -> Tensor:
+    starts = np.flatnonzero(np.diff(sources) != 1) + 1
+    if not sources.size or starts.size >= _MOST_RUNS:
+        return arrays.take(x, as_tensor(sources), axis)
+    return t.concatenate(
+        [x.slice(axis, int(run[0]), int(run[-1]) + 1) for run in np.split(sources, starts)], axis
+    )
+
+
+@implements("delete")
+def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
+    x, at = along(arr, axis)
+    return _rearranged(x, np.delete(np.arange(x.shape[at]), static(obj, "obj")), at)
+
+
+@implements("insert")
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
+    x, at = along(arr, axis)
+    size = x.shape[at]
+    places = np.arange(*obj.indices(size)) if isinstance(obj, slice) else np.asarray(static(obj, "obj"))
+    places = np.flatnonzero(places) if places.dtype == bool else integers(places, "obj")
+    new = with_rank(as_tensor(values, x.dtype), x.rank)
+    if not places.ndim:
+        new = move_axis(new, 0, at)
+    count = new.shape[at] if places.size == 1 else places.size
+    joined = t.concatenate([x, broadcast_to(new, resized(x.shape, at, count))], at)
+    return _rearranged(joined, np.insert(np.arange(size), places, size + np.arange(count)), at)
+
+
+# `np.pad`, which widens one axis after another.
+
+_STATISTICS: Final = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
+
+# The one option that each mode takes.
+_OPTIONS: Final = {
+    "constant": "constant_values",
+    "linear_ramp": "end_values",
+    **dict.fromkeys(("edge", "wrap", "empty"), ""),
+    **dict.fromkeys(("reflect", "symmetric"), "reflect_type"),
+    **dict.fromkeys(_STATISTICS, "stat_length"),
+}
+
+
+@implements("pad")
+def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Tensor:
+    only("mode", mode, *_OPTIONS)
+    if unknown := kwargs.keys() - {_OPTIONS[mode]}:
+        raise ValueError(f"the mode {mode!r} does not take {', '.join(sorted(unknown))}")
+    only("reflect_type", kwargs.get("reflect_type", "even"), "even")
+    x = as_tensor(array)
+    widths = _sizes(pad_width, x.rank, "pad_width")
+    if mode in _STATISTICS:
+        given = kwargs.get("stat_length")
+        lengths = _sizes(max(x.shape, default=0) if given is None else given, x.rank, "stat_length")
+        for axis, width in enumerate(widths):
+            x = _with_statistics(x, axis, width, lengths[axis], _STATISTICS[mode])
+    elif mode in ("constant", "empty", "linear_ramp"):
+        x = _with_values(x, widths, kwargs.get(_OPTIONS[mode], 0), mode == "linear_ramp")
+    else:
+        for axis, (low, high) in enumerate(widths):
+            x = arrays.extend(x, axis, low, high, mode)
+    return x
+
+
+def _sizes(given: Any, rank: int, name: str) -> list[list[int]]:
+    """One before and one after each axis."""
+    if isinstance(given, dict):
+        by_axis = {one_axis(axis, rank): sizes for axis, sizes in given.items()}
+        given = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(rank)]
+    sizes = np.broadcast_to(integers(given, name), (rank, 2))
+    if (sizes < 0).any():
+        raise ValueError(f"`{name}` must not be negative")
+    return [[int(low), int(high)] for low, high in sizes]
+
+
+def _with_values(x: Tensor, widths: list[list[int]], given: Any, ramp: bool) -> Tensor:
+    values = as_tensor(given) if ramp else as_tensor(as_tensor(given), x.dtype)
+    if flat(values).shape == (1,) and not ramp:
+        return arrays.pad(x, [low for low, _ in widths], [high for _, high in widths], values.reshape(()))
+    values = broadcast_to(values, (x.rank, 2))
+    for axis, width in enumerate(widths):
+        ends = [values.at(0, axis).at(0, side) for side in (0, 1)]
+        if ramp:
+            low = _ramp(ends[0], part(x, axis, 0, 1), axis, width[0])
+            high = _ramp(ends[1], part(x, axis, -1, None), axis, width[1]).reverse(axis)
+        else:
+            low, high = (broadcast_to(ends[side], resized(x.shape, axis, width[side])) for side in (0, 1))
+        x = t.concatenate([low, x, high], axis)
+    return x
+
+
+def _ramp(end: Tensor, edge: Tensor, axis: int, width: int) -> Tensor:
+    step = call("divide", call("subtract", inexact(edge), end), width)
+    line = call("add", call("multiply", positions(resized(edge.shape, axis, width), axis), step), end)
+    return as_tensor(call("floor", line) if edge.dtype.is_integer else line, edge.dtype)
+
+
+def _with_statistics(x: Tensor, axis: int, width: list[int], lengths: list[int], name: str) -> Tensor:
+    if not any(width):
+        return x
+    size = x.shape[axis]
+    sides = []
+    for count, near in zip(
+        width, (part(x, axis, 0, lengths[0]), part(x, axis, max(size - lengths[1], 0), size)), strict=True
+    ):
+        value = TABLE[name](near, axis, keepdims=True)
+        value = t.round_even(value) if x.dtype.kind in Kind.INTEGER and value.dtype.is_float else value
+        sides.append(broadcast_to(as_tensor(value, x.dtype), resized(x.shape, axis, count)))
+    return t.concatenate([sides[0], x, sides[1]], axis)

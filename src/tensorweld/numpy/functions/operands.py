@@ -1,0 +1,188 @@
+"""Reading NumPy's arguments: their types, their axes, and those that must be known when tracing."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Final, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.ir.ops import Fault
+from tensorweld.ir.patterns import splat
+from tensorweld.ir.types import Array, Axes, DType, Kind, Shape
+from tensorweld.library import tensor as t
+from tensorweld.library.arrays import broadcast_together
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy.context import Weak, as_tensor, current, element_type, holds_tensor
+
+_PYTHON: Final = (int, float, complex)
+
+
+def operand(x: Any) -> Any:
+    """A tensor, or else a Python number, which has no element type until it meets an array."""
+    return x if isinstance(x, Weak) or type(x) in _PYTHON else as_tensor(x)
+
+
+def weak_type(x: Any) -> type | None:
+    return x.python_type if isinstance(x, Weak) else type(x) if type(x) in _PYTHON else None
+
+
+def stand_in(x: Any) -> Any:
+    """A one, of the type and rank of an `operand`, with which to ask NumPy what type a result has."""
+    weak = weak_type(x)
+    return weak(1) if weak else np.ones((1,) * x.rank, x.dtype.numpy)
+
+
+def promoted(*operands: Any) -> list[Tensor]:
+    """In their common type, to which Python numbers lend their kind alone."""
+    known = [operand(x) for x in operands]
+    dtype = np.result_type(*map(stand_in, known))
+    return [as_tensor(x, dtype) for x in known]
+
+
+def aligned(*operands: Any) -> list[Tensor]:
+    return broadcast_together(*promoted(*operands))
+
+
+def arrays(*operands: Any) -> list[Tensor]:
+    """In their common type, for a function that first makes an array of each, even of a Python number."""
+    return promoted(*map(as_tensor, operands))
+
+
+def cast(x: Any, dtype: Any, casting: Any) -> Tensor:
+    tensor, wanted = as_tensor(x), element_type(dtype)
+    if not np.can_cast(tensor.dtype.numpy, wanted.numpy, casting):
+        raise TypeError(f"cannot cast {tensor.dtype.numpy} to {wanted.numpy} by the rule {casting!r}")
+    return as_tensor(tensor, wanted)
+
+
+def inexact(x: Any) -> Tensor:
+    tensor = as_tensor(x)
+    return tensor if tensor.dtype.kind in Kind.INEXACT else tensor.astype(DType.F64)
+
+
+def ordered(x: Tensor) -> Tensor:
+    if x.dtype.is_complex:
+        raise UnsupportedError(
+            "ordering complex numbers cannot be compiled", fix="order their real parts, or their sizes"
+        )
+    return x
+
+
+def truth(x: Any) -> Tensor:
+    return as_tensor(x, DType.BOOL)
+
+
+def full(number: complex, dtype: DType, shape: Shape = ()) -> Tensor:
+    b = current().builder
+    return Tensor(b, b.full(number, dtype, shape))
+
+
+def positions(shape: Shape, axis: int = 0) -> Tensor:
+    return t.iota(current().builder, DType.I64, shape, axis)
+
+
+def known(x: Tensor) -> Any:
+    """The Python number that every element is, if that is plain when tracing. Otherwise None."""
+    scalar = splat(x.value)
+    return None if scalar is None else scalar.item()
+
+
+def static(x: Any, name: str) -> Any:
+    if holds_tensor(x):
+        raise UnsupportedError(
+            f"`{name}` decides the shape of the result, so it cannot be computed from a traced value",
+            fix="give it as Python integers, or as an array that does not depend on the arguments",
+        )
+    return x
+
+
+def only(name: str, given: Any, *supported: Any) -> None:
+    if isinstance(given, Tensor | np.ndarray) or holds_tensor(given) or given not in supported:
+        shown = repr(given) if isinstance(given, str | int) else "..."
+        fix = f"use {name}={' or '.join(map(repr, supported))}"
+        raise UnsupportedError(f"{name}={shown} cannot be compiled", fix=fix)
+
+
+def require(holds: Tensor, problem: str, fix: str = "") -> None:
+    current().require(holds, Fault.VALUE, problem, fix)
+
+
+def one_axis(axis: Any, rank: int) -> int:
+    return normalize_axis_index(static(axis, "axis"), rank)
+
+
+def all_axes(axis: Any, rank: int) -> Axes:
+    """In order. None stands for all of them."""
+    if axis is None or (not rank and static(axis, "axis") in (0, -1)):
+        return tuple(range(rank))
+    return tuple(sorted(normalize_axis_tuple(static(axis, "axis"), rank)))
+
+
+def flat(x: Tensor) -> Tensor:
+    return x.reshape((math.prod(x.shape),))
+
+
+def along(x: Any, axis: Any) -> tuple[Tensor, int]:
+    """For functions that flatten the array when there is no axis."""
+    tensor = as_tensor(x)
+    if axis is None:
+        return flat(tensor), 0
+    tensor = with_rank(tensor, 1)
+    return tensor, one_axis(axis, tensor.rank)
+
+
+def rows_of(arrays: Any) -> list[Any]:
+    """A sequence of arrays, which may itself be a traced array."""
+    if not isinstance(arrays, Tensor):
+        return list(arrays)
+    if not arrays.rank:
+        raise TypeError("a scalar is not a sequence of arrays")
+    return [arrays.at(0, row) for row in range(arrays.shape[0])]
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    return x.reshape((1,) * (rank - x.rank) + x.shape)
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def part(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
+    """`x[start:stop]` along an axis."""
+    first, last, _ = slice(start, stop).indices(x.shape[axis])
+    return x.slice(axis, first, max(first, last))
+
+
+def scaled(x: Tensor, factor: Tensor | float, divide: bool = False) -> Tensor:
+    """By a real factor. A complex number's parts are kept apart, which is quicker and spreads no NaN."""
+    if x.dtype.is_complex:
+        return t.make_complex(scaled(t.real(x), factor, divide), scaled(t.imag(x), factor, divide))
+    by = factor.astype(x.dtype) if isinstance(factor, Tensor) else factor
+    return x / by if divide else x * by
+
+
+def integers(x: Any, name: str) -> Array:
+    array = np.asarray(static(x, name))
+    if array.size and array.dtype.kind not in "biu":
+        raise TypeError(f"`{name}` must be integers, not {array.dtype}")
+    return array.astype(np.int64)
+
+
+# The table of implementations, by the name that NumPy or SciPy gives each function.
+
+Implementation: TypeAlias = Callable[..., Any]
+F = TypeVar("F", bound=Implementation)
+
+# Such as "sum", "linalg.solve", "add.reduce" and "scipy.special.erf".
+TABLE: Final[dict[str, Implementation]] = {}
+
+
+def implements(*names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        TABLE.update(dict.fromkeys(names, function))
+        return function
+
+    return register

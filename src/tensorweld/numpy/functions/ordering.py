@@ -1,0 +1,247 @@
+"""Sorting, and searching what is sorted."""
+
+import math
+from functools import partial
+from typing import Any, Final
+
+import numpy as np
+
+from tensorweld.errors import ShapeError
+from tensorweld.ir.types import Axes, DType, other_axes, pick
+from tensorweld.library import arrays as library
+from tensorweld.library import tensor as t
+from tensorweld.library.arrays import broadcast_to
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy.context import as_tensor
+from tensorweld.numpy.functions.operands import (
+    TABLE,
+    all_axes,
+    along,
+    arrays,
+    flat,
+    full,
+    implements,
+    inexact,
+    integers,
+    one_axis,
+    only,
+    operand,
+    ordered,
+    part,
+    require,
+    rows_of,
+    stand_in,
+)
+from tensorweld.numpy.functions.reductions import all_, any_, count_nonzero, kept
+from tensorweld.numpy.functions.selection import take
+from tensorweld.numpy.functions.ufuncs import call
+
+_FEW: Final = 32  # Up to here, comparing with every element costs less than a search, which gathers.
+
+
+def _keys(a: Any, axis: Any, kind: Any, order: Any) -> tuple[Tensor, int]:
+    """Every sort here is stable, which is all that any kind promises."""
+    only("kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
+    only("order", order, None)
+    return along(ordered(as_tensor(a)), axis)
+
+
+@implements("sort")
+def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Tensor:
+    return library.sort(*_keys(a, axis, kind, order))[0]
+
+
+@implements("argsort")
+def argsort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Tensor:
+    return library.sort_with_positions(*_keys(a, axis, kind, order))[1]
+
+
+def _partitioned(a: Any, kth: Any, axis: Any, kind: Any, order: Any) -> tuple[Tensor, int]:
+    """A sorted array is partitioned about every element."""
+    only("kind", kind, "introselect")
+    x, at = _keys(a, axis, None, order)
+    places = integers(kth, "kth")
+    if 0 not in x.shape and ((places < -x.shape[at]) | (places >= x.shape[at])).any():
+        raise ValueError(f"kth={kth} is out of bounds for an axis of size {x.shape[at]}")
+    return x, at
+
+
+@implements("partition")
+def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
+    return sort(*_partitioned(a, kth, axis, kind, order))
+
+
+@implements("argpartition")
+def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None) -> Tensor:
+    return argsort(*_partitioned(a, kth, axis, kind, order))
+
+
+@implements("lexsort")
+def lexsort(keys: Any, axis: int = -1) -> Tensor:
+    xs = [ordered(as_tensor(row)) for row in rows_of(keys)]
+    if len({x.shape for x in xs}) != 1:
+        raise ShapeError("there must be at least one key, and all must have one shape")
+    at = one_axis(axis, xs[0].rank)
+    order = argsort(xs[0], at)
+    for key in xs[1:]:
+        order = library.sort(library.take_along(key, order, at), at, order)[1]
+    return order
+
+
+def _before(x: Tensor, y: Tensor) -> Tensor:
+    """In the order of a sort, where NaN is last."""
+    return (x < y) | (t.is_nan(y) & (x == x)) if x.dtype.is_float else x < y
+
+
+def _pairs(x: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    shape = table.shape + x.shape
+    return library.broadcast_to(x, shape), table.broadcast(shape, (0,))
+
+
+@implements("searchsorted")
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+    only("side", side, "left", "right")
+    table, x = map(ordered, arrays(a, v))
+    if table.rank != 1:
+        raise ShapeError(f"the sorted array must be a vector, not of shape {table.shape}")
+    table = table if sorter is None else take(table, sorter)
+
+    def passes(x: Tensor, entry: Tensor) -> Tensor:
+        return _before(entry, x) if side == "left" else ~_before(x, entry)
+
+    size = table.shape[0]
+    counter = DType.I32 if size < 1 << 31 else DType.I64
+    if size <= _FEW:
+        return passes(*_pairs(x, table)).astype(counter).sum((0,)).astype(DType.I64)
+    start = full(0, counter, x.shape)
+    while size:  # The answer is between start and start + size.
+        half = (size + 1) // 2
+        start = t.where(passes(x, library.take(table, start + (half - 1), 0)), start + half, start)
+        size //= 2
+    return start.astype(DType.I64)
+
+
+@implements("digitize")
+def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
+    edges = ordered(as_tensor(bins))
+    if edges.rank != 1:
+        raise ShapeError(f"the bins must be a vector, not of shape {edges.shape}")
+    earlier, later = part(edges, 0, None, -1), part(edges, 0, 1, None)
+    rising = all_(~_before(later, earlier))
+    require(
+        rising | all_(~_before(earlier, later)), "the bins must be monotonically increasing or decreasing"
+    )
+    found = searchsorted(t.where(rising, edges, edges.reverse(0)), x, "left" if right else "right")
+    return t.where(rising, found, edges.shape[0] - found)
+
+
+@implements("isin")
+def isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False, *, kind: Any = None
+) -> Tensor:
+    only("kind", kind, None, "sort", "table")
+    x, table = as_tensor(element), flat(as_tensor(test_elements))
+    common = arrays(x, table)[0].dtype
+    rounds = x.dtype.is_integer and table.dtype.is_integer and common.is_float
+    if min(table.shape[0], math.prod(x.shape)) <= _FEW or common.is_complex or rounds:
+        found = any_(call("equal", *_pairs(x, table)), 0)
+    else:
+        table = sort(table)
+        found = call("equal", library.take(table, searchsorted(table, x), 0), x)
+    return ~found if invert else found
+
+
+# Medians and quantiles, read from a sorted array.
+
+_PICKS: Final = {"lower": t.floor, "higher": t.ceil, "nearest": t.round_even}
+
+
+def _sorted_rows(x: Tensor, axes: Axes, skip_nan: bool) -> tuple[Tensor, Tensor]:
+    """The axes as one, last and sorted, and the position of the last element that counts in each row."""
+    rest = other_axes(x.rank, axes)
+    length = math.prod(pick(x.shape, axes))
+    rows = x.transpose(rest + axes).reshape((*pick(x.shape, rest), length))
+    if not length:
+        rows = full(math.nan, inexact(x).dtype, (*rows.shape[:-1], 1))
+    last = full(rows.shape[-1] - 1, DType.I64, rows.shape[:-1])
+    if skip_nan and x.dtype.is_float:
+        last = t.maximum(count_nonzero(rows == rows, -1) - 1, 0)
+    return library.sort(rows, rows.rank - 1)[0], last
+
+
+def _read(rows: Tensor, places: Tensor) -> Tensor:
+    """The last axes of `places` run over the rows."""
+    leading = [t.iota(rows.b, DType.I64, places.shape, axis) for axis in range(1 - rows.rank, 0)]
+    return library.gather(rows, [*leading, places.astype(DType.I64)], tuple(range(rows.rank)))
+
+
+def _nan_if_any(result: Tensor, rows: Tensor, last: Tensor) -> Tensor:
+    if not rows.dtype.is_float:
+        return result
+    return t.where(broadcast_to(t.is_nan(_read(rows, last)), result.shape), math.nan, result)
+
+
+def _median(
+    skip_nan: bool,
+    a: Any,
+    axis: Any = None,
+    out: None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Tensor:
+    x = ordered(as_tensor(a))
+    axes, dtype = all_axes(axis, x.rank), inexact(x).dtype
+    rows, last = _sorted_rows(x, axes, skip_nan)
+    low, high = (_read(rows, place >> 1).astype(dtype.accumulator) for place in (last, last + 1))
+    middle = t.where((last & 1) == 0, low, (low + high) / 2).astype(dtype)
+    return kept(_nan_if_any(middle, rows, last), x, axes, keepdims)
+
+
+def _quantile(
+    name: str,
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    out: None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+    *,
+    weights: Any = None,
+) -> Tensor:
+    only("weights", weights, None)
+    only("method", method, "linear", "midpoint", *_PICKS)
+    x, given = ordered(as_tensor(a)), operand(q)
+    axes, whole = all_axes(axis, x.rank), 100 if name.endswith("percentile") else 1
+    if not math.prod(pick(x.shape, axes)):
+        raise ValueError("an empty array has no quantiles")
+    dtype = getattr(np, name)(np.ones(2, x.dtype.numpy), stand_in(given), method=method).dtype
+    fraction = inexact(given) / whole
+    require((fraction >= 0) & (fraction <= 1), f"q must be in the range [0, {whole}]")
+    rows, last = _sorted_rows(x, axes, name.startswith("nan"))
+    shape = fraction.shape + last.shape
+    fraction = fraction.astype(fraction.dtype.accumulator).broadcast(shape, tuple(range(fraction.rank)))
+    end = broadcast_to(last, shape)
+    place = fraction * end.astype(fraction.dtype)
+    if method in _PICKS:
+        result = _read(rows, t.minimum(_PICKS[method](place).astype(DType.I64), end))
+    else:
+        result = _between(rows, place, end, method == "midpoint", inexact(full(0, DType.of(dtype))).dtype)
+    result = as_tensor(_nan_if_any(result, rows, last), dtype)
+    ones = tuple(1 if at in axes else size for at, size in enumerate(x.shape))
+    return result.reshape(shape[: len(shape) - last.rank] + ones) if keepdims else result
+
+
+def _between(rows: Tensor, place: Tensor, end: Tensor, midpoint: bool, dtype: DType) -> Tensor:
+    """Interpolates from the nearer end, so that the result is monotonic and exact at both."""
+    below = t.floor(place)
+    weight = (t.where(place == below, 0, place.like(0.5)) if midpoint else place - below).astype(dtype)
+    low, high = (_read(rows, t.minimum(below.astype(DType.I64) + i, end)) for i in (0, 1))
+    rise = (inexact(high) - inexact(low)).astype(dtype)
+    return t.where(weight < 0.5, low.astype(dtype) + rise * weight, high.astype(dtype) - rise * (1 - weight))
+
+
+TABLE.update({"median": partial(_median, False), "nanmedian": partial(_median, True)})
+TABLE.update(
+    {name: partial(_quantile, name) for name in ("quantile", "percentile", "nanquantile", "nanpercentile")}
+)

@@ -1,0 +1,306 @@
+"""Indexing. Slices and scalars give a view, and arrays of integers then gather from it or scatter to it."""
+
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensorweld.errors import BadIndexError
+from tensorweld.ir.ops import Fault, Fn
+from tensorweld.ir.types import DType, Shape
+from tensorweld.library import tensor as t
+from tensorweld.library.arrays import broadcast_to, gather, scatter
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy.array import Traced, fresh, scalar
+from tensorweld.numpy.conversion import as_array, fitted, handles, is_symbolic, known, tensor
+from tensorweld.numpy.errors import NotKnownError, refuse
+from tensorweld.numpy.layout import Layout, Move
+from tensorweld.numpy.ranges import distance, value_range
+from tensorweld.numpy.scalars import as_stored
+from tensorweld.numpy.selection import Selection, assign_selected
+from tensorweld.numpy.trace import active
+
+
+@dataclass(slots=True)
+class Index:
+    """A key, split into the view that it makes and the arrays that then index that view."""
+
+    view: Traced
+    arrays: dict[int, Traced]  # By the view's axis. A traced mask has the first of those that it covers.
+    place: int  # Where the arrays' shape goes in the result.
+    is_scalar: bool
+    is_copy: bool
+
+    @property
+    def mask(self) -> Traced | None:
+        return next((x for x in self.arrays.values() if x.dtype.kind == "b"), None)
+
+    def positions(self) -> list[Tensor]:
+        try:
+            shape = np.broadcast_shapes(*(x.shape for x in self.arrays.values()))
+        except ValueError:
+            shapes = " ".join(str(x.shape) for x in self.arrays.values())
+            raise BadIndexError(
+                f"indexing arrays could not be broadcast together with shapes {shapes}"
+            ) from None
+        return [broadcast_to(checked(x, self.view.shape[axis]), shape) for axis, x in self.arrays.items()]
+
+    def result_shape(self, positions: Shape) -> Shape:
+        rest = [size for axis, size in enumerate(self.view.shape) if axis not in self.arrays]
+        return (*rest[: self.place], *positions, *rest[self.place :])
+
+
+def checked(index: Traced, size: int) -> Tensor:
+    """Positions from 0 up. The call fails if one is out of range."""
+    if index.is_concrete:
+        values = index.concrete()
+        if (outside := values[(values < -size) | (values >= size)]).size:
+            raise BadIndexError(f"index {outside[0]} is out of bounds for an axis with size {size}")
+        return tensor(np.where(values < 0, values.astype(np.int64) + size, values.astype(np.int64)))
+    trace, x = active(), tensor(index)
+    least, greatest = value_range(x.value, trace.ranges) or x.dtype.limits
+    if not size and index.size:
+        raise BadIndexError("an index is out of bounds for an axis with size 0")
+    if least >= 0 and greatest < size:
+        return x
+    x = x.astype(DType.I64)
+    if least < -size or greatest >= size:
+        fits = (x >= (-size if least < 0 else 0)) & (x < size)
+        trace.require(fits, Fault.INDEX, f"an index is out of bounds for an axis with size {size}")
+    return t.where(x < 0, x + size, x) if least < 0 else x
+
+
+def _item(item: Any) -> Any:
+    """None, an Ellipsis, a slice, an int or a Traced."""
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, Selection):
+        return _item(item.compacted("an index"))
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, list | tuple) and not item:
+        item = np.empty(0, np.intp)
+    x = None if isinstance(item, str) else item if isinstance(item, Traced) else as_array(item)
+    if x is None or x.dtype.kind not in "biu":
+        raise BadIndexError(
+            "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
+        )
+    return x
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Traced) and item.dtype.kind == "b"
+
+
+def _width(item: Any) -> int:
+    return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
+
+
+def parse(x: Traced, key: Any, lazily: bool = True) -> Index:
+    """Unless `lazily`, a mask must be known now."""
+    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    spare = x.ndim - sum(map(_width, items))
+    ellipses = sum(item is ... for item in items)
+    if spare < 0 or ellipses > 1:
+        problem = f"too many indices for array: array is {x.ndim}-dimensional"
+        raise BadIndexError(problem if spare < 0 else "an index can only have a single ellipsis ('...')")
+    picking = [at for at, item in enumerate(items) if isinstance(item, int | Traced)]
+    together = not picking or picking[-1] - picking[0] == len(picking) - 1
+    several = sum(isinstance(item, Traced) and (item.ndim > 0 or _is_mask(item)) for item in items) > 1
+    walk = _Walk(x.layout, lazily and not several)
+    for item in items if ellipses else [*items, ...]:
+        walk.take(item, spare)
+    place = min(walk.arrays, default=0)
+    index = Index(x.viewed(walk.layout()), walk.arrays, place if together else 0, False, False)
+    if index.mask is not None and index.place != place:
+        return parse(x, key, lazily=False)
+    index.is_scalar = not walk.shape and not ellipses
+    index.is_copy = any(isinstance(item, Traced) and not item.is_scalar for item in items)
+    return index
+
+
+class _Walk:
+    """Goes along an array's axes, and builds the layout of the view."""
+
+    def __init__(self, source: Layout, lazily: bool) -> None:
+        self._axes = list(zip(source.shape, source.strides, strict=True))
+        self._lazily = lazily
+        self._offset, self._moves = source.offset, list(source.moves)
+        self._strides: list[int] = []
+        self.shape: list[int] = []
+        self.arrays: dict[int, Traced] = {}
+
+    def layout(self) -> Layout:
+        layout = Layout(tuple(self.shape), tuple(self._strides), self._offset, tuple(self._moves))
+        return replace(layout, offset=0, moves=()) if 0 in self.shape else layout
+
+    def _keep(self, size: int, stride: int) -> None:
+        self.shape.append(size)
+        self._strides.append(stride)
+
+    def take(self, item: Any, spare: int) -> None:
+        if item is None:
+            self._keep(1, 0)
+        elif item is ...:
+            for _ in range(spare):
+                self._keep(*self._axes.pop(0))
+        elif _is_mask(item):
+            self._mask(item)
+        elif isinstance(item, slice):
+            self._slice(item, *self._axes.pop(0))
+        elif isinstance(item, Traced) and item.ndim:
+            self.arrays[len(self.shape)] = item
+            self._keep(*self._axes.pop(0))
+        else:
+            self._element(item, *self._axes.pop(0))
+
+    def _element(self, item: Any, size: int, stride: int) -> None:
+        if is_symbolic(item):
+            self._move(checked(item, size), stride, size)
+            return
+        at = operator.index(item)
+        if not -size <= at < size:
+            raise BadIndexError(f"index {at} is out of bounds for an axis with size {size}")
+        self._offset += at % size * stride
+
+    def _move(self, index: Tensor, stride: int, count: int) -> None:
+        index = index.astype(DType.I64)
+        least, greatest = value_range(index.value, active().ranges) or (0, 0)
+        if least < 0 or greatest >= count:
+            index = t.minimum(t.maximum(index, 0), count - 1)
+        self._moves.append(Move(index, stride, count))
+
+    def _mask(self, mask: Traced) -> None:
+        covered, self._axes = self._axes[: mask.ndim], self._axes[mask.ndim :]
+        if (shape := tuple(size for size, _ in covered)) != mask.shape:
+            raise BadIndexError(f"a boolean index of shape {mask.shape} does not match the array's {shape}")
+        if self._lazily and not mask.is_concrete:
+            self.arrays[len(self.shape)] = mask
+        else:
+            values = known(
+                mask, "a mask beside other index arrays", "apply the mask on its own, or use np.where"
+            )
+            for axis, positions in enumerate(np.nonzero(np.atleast_1d(values))):
+                self.arrays[len(self.shape) + axis] = as_array(positions)
+            covered = covered or [(1, 0)]
+        for size, stride in covered:
+            self._keep(size, stride)
+
+    def _slice(self, item: slice, size: int, stride: int) -> None:
+        moves = is_symbolic(item.start) and is_symbolic(item.stop)
+        if moves and (item.start.step or not item.start.is_knowable) and self._window(item, size, stride):
+            return
+        try:
+            start, stop, step = known(item, "").indices(size)
+        except NotKnownError:
+            raise refuse(
+                "the length of this slice depends on traced values",
+                "give it a fixed length, as in `a[i:i + 3]`, or mask a whole axis with `np.arange(n) < i`",
+            ) from None
+        count = len(range(start, stop, step))
+        self._offset += start * stride if count else 0
+        self._keep(count, stride * step)
+
+    def _window(self, item: slice, size: int, stride: int) -> bool:
+        """Takes a slice that starts anywhere, if its length is fixed."""
+        if any(x.dtype.kind not in "iu" or x.shape for x in (item.start, item.stop)):
+            raise TypeError("slice indices must be integers")
+        start, step = tensor(item.start), 1 if item.step is None else operator.index(item.step)
+        span = distance(start.value, tensor(item.stop).value)
+        if span is None or step <= 0 or not 0 < span <= size:
+            return False
+        count = len(range(0, span, step))
+        room = size - (count - 1) * step
+        least, greatest = value_range(start.value, active().ranges) or (0, 0)
+        if (
+            item.start.step and item.stop.step
+        ):  # Python can tell, and a slice that is cut short is traced anew.
+            tape = active().tape
+            if not tape.ask(tape.apply(lambda at: 0 <= int(at) < room, [item.start.step])):
+                return False
+        elif least < 0 or greatest >= room:
+            start = start.astype(DType.I64)
+            fits = ((start >= 0) & (start < room)) | ((start >= -size) & (start < -span))
+            fix = "NumPy would shorten it, but a compiled slice has one length; pad the array"
+            active().require(fits, Fault.INDEX, f"a slice leaves an axis with size {size}", fix)
+            start = t.where(start < 0, start + size, start)
+        self._move(start, stride, room)
+        self._keep(count, stride * step)
+        return True
+
+
+@handles(operator.getitem)
+def get(array: Any, key: Any) -> Any:
+    x = as_array(array)
+    index = parse(x, key)
+    view = index.view
+    if (mask := index.mask) is not None:
+        return Selection(fresh(view.read()), fresh(mask.read()), index.place)
+    if index.arrays:
+        taken = gather(view.read(), index.positions(), tuple(index.arrays), index.place)
+        plain = all(each.is_row_major for each in (view, *index.arrays.values()))
+        return fresh(taken, plain and list(index.arrays) == list(range(len(index.arrays))))
+    if index.is_scalar:
+        return view.concrete()[()] if view.is_concrete else scalar(view.read())
+    return fresh(view.read(), view.is_row_major) if index.is_copy else view
+
+
+@handles(operator.setitem, writes=True)
+def assign(array: Traced, key: Any, value: Any) -> None:
+    if array.is_scalar:
+        raise TypeError("a scalar does not support item assignment")
+    if (
+        _is_mask(key)
+        and key.is_concrete
+        and key.ndim
+        and not isinstance(value, Selection)
+        and not as_array(value).ndim
+    ):
+        key = fresh(key.read())  # Choosing is faster than scattering.
+    index = parse(array, key)
+    view = index.view
+    if (mask := index.mask) is not None:
+        if assign_selected(view, mask, index.place, value):
+            return
+        try:
+            index = parse(array, key, lazily=False)
+        except NotKnownError:
+            raise refuse(
+                "the value must have one element for each that the mask picks, and their number is not known",
+                "assign a scalar, or `y[mask]` with the same mask, or use np.where",
+            ) from None
+        view = index.view
+    if isinstance(value, Selection):
+        value = value.compacted("assigning it here")
+    if index.arrays:
+        combine(index, value, None)
+    elif not _is_same(view, value):
+        if index.is_scalar and (shape := as_array(value).shape):
+            np.empty(1, view.dtype)[0] = np.broadcast_to(
+                0, shape
+            )  # For NumPy's error, which depends on its version.
+        view.write(fitted(as_stored(value, view.dtype), view.dtype, view.shape))
+
+
+def _is_same(view: Traced, value: Any) -> bool:
+    """As in the last step of `a[1:] += 1`."""
+    if not isinstance(value, Traced) or value.buffer is not view.buffer or not view.is_writable:
+        return False
+    a, b = view.layout, value.layout
+    moves = [[(move.index.value, move.stride) for move in each.moves] for each in (a, b)]
+    return (a.shape, a.strides, a.offset, view.lens, moves[0]) == (
+        b.shape,
+        b.strides,
+        b.offset,
+        value.lens,
+        moves[1],
+    )
+
+
+def combine(index: Index, value: Any, fn: Fn | None) -> None:
+    """Writes at the index's arrays. With no `fn`, the last value for an element wins."""
+    view, positions = index.view, index.positions()
+    updates = fitted(value, view.dtype, index.result_shape(positions[0].shape))
+    if updates.value.type.size:
+        view.write(scatter(view.read(), positions, tuple(index.arrays), updates, fn, index.place))

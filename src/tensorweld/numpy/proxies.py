@@ -1,0 +1,288 @@
+"""What traced code finds in place of a library's functions, classes and objects.
+
+NumPy's calls are traced. Any use of what is not known to be pure really happens, and tells the trace that it
+cannot serve another call.
+"""
+
+import functools
+import io
+import logging
+import queue
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, Final
+
+import numpy as np
+
+from tensorweld.numpy import purity
+from tensorweld.numpy.array import Traced
+from tensorweld.numpy.conversion import Arguments, Named, mapped, within
+from tensorweld.numpy.errors import is_asked_by_user, refuse
+from tensorweld.numpy.operators import BINARY, OTHERS, Operators, call
+from tensorweld.numpy.purity import GENERATORS, Effect
+from tensorweld.numpy.trace import Scope, running
+from tensorweld.numpy.trees import ORIGINAL, Proxy, original
+from tensorweld.numpy.watched import realised, untraced_code, write_back
+
+# NumPy's objects whose calls are written in Python, and so can take stand-ins.
+_DUCK_TYPED: Final[Any] = (np.poly1d, np.vectorize, np.polynomial.Polynomial.__base__)
+_READS: Final = """array array_ufunc array_function bool bytes complex contains divmod float format fspath get
+getitem index int iter len reversed round str"""
+_WRITES: Final = "delitem enter exit next set setitem"
+_UNHARMED: Final = (io.IOBase, logging.Logger, queue.Queue, queue.SimpleQueue, deque)  # They read no array.
+# These keep their arguments, so they must be given real ones.
+_KEEPERS: Final = frozenset(
+    """__set__ __setattr__ __setitem__ add append appendleft extend extendleft insert put put_nowait send
+    setdefault update""".split()  # noqa: SIM905
+)
+_LOG_LEVELS: Final = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
+
+
+def note(effect: Effect | None, x: Any) -> None:
+    if effect and (trace := running()):
+        trace.note(effect, purity.describe(x))
+
+
+class Remote(Proxy):
+    """A function or object of NumPy or SciPy. Its calls, and those of its methods, are traced."""
+
+    def __init__(self, target: Any, seeded_in: Scope | None = None) -> None:
+        setattr(self, ORIGINAL, target)
+        self._seeded_in = seeded_in  # For a generator that the function made, and that draws alike each time.
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        function, trace = original(self), running()
+        effect = self._effect(function, arguments, named)
+        note(effect, function)
+        result = call(function, *arguments, **named)
+        given = list(within((arguments, named)))
+        if isinstance(result, GENERATORS) or purity.can_sample(result):
+            is_own = (
+                not effect and isinstance(result, GENERATORS) and not any(isinstance(x, Proxy) for x in given)
+            )
+            return Remote(result, trace.scope if trace and is_own else None)
+        is_given = isinstance(result, Traced) and any(
+            isinstance(x, Traced) and x.buffer is result.buffer for x in given
+        )
+        return trace.outer.drawn(result) if trace and effect and not is_given else result
+
+    def _effect(self, function: Any, arguments: Arguments, named: Named) -> Effect | None:
+        trace, effect = running(), purity.effect_of(function, arguments, named)
+        if trace is None or effect is not Effect.DRAW:
+            return effect
+        if purity.name_of(function) == "seed" and [*arguments, *named.values(), None][0] is None:
+            trace.is_seeded = False
+            return effect
+        owners = [self, *(x for x in named.values() if isinstance(x, Remote))]
+        if any(each._seeded_in is trace.scope for each in owners):
+            return None
+        trace.is_seeded |= function is np.random.seed
+        is_global = function is np.random.seed or purity.owner_of(function) is purity.owner_of(np.random.rand)
+        return Effect.CALL if is_global and trace.is_seeded else effect
+
+    def __getitem__(self, key: Any) -> Any:
+        return call(original(self).__getitem__, key)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(original(self), name)
+        return Remote(found, self._seeded_in) if callable(found) and not name.startswith("_") else found
+
+    def __eq__(self, other: object) -> bool:
+        return bool(original(self) == original(other))
+
+    def __hash__(self) -> int:
+        return hash(original(self))
+
+    def __repr__(self) -> str:
+        return repr(original(self))
+
+
+class Foreign(Proxy):
+    """Anything else that has state or effects. Merely holding one, as an unused attribute, costs nothing."""
+
+    __slots__ = (ORIGINAL, "__weakref__")
+
+    def __getattr__(self, name: str) -> Any:
+        note(Effect.READ, original(self))
+        return _part(getattr(original(self), name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _invoke(original(self).__setattr__, Effect.CALL, (name, value), {})
+
+    def __delattr__(self, name: str) -> None:
+        _invoke(original(self).__delattr__, Effect.CALL, (name,), {})
+
+    def __repr__(self) -> str:
+        return repr(unwrapped(self, even_functions=True))
+
+    def __eq__(self, other: object) -> Any:
+        is_plain = purity.has_identity(type(original(self)))
+        return (
+            original(self) is original(other) if is_plain else unwrapped(self, True) == unwrapped(other, True)
+        )
+
+    def __hash__(self) -> int:
+        return hash(original(self))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(original(self) if is_asked_by_user() else self)
+
+
+def foreign(x: Any) -> Any:
+    kind: Any = type(x)
+    made: Any = object.__new__(_foreign_type(kind))
+    object.__setattr__(made, ORIGINAL, x)
+    return made
+
+
+@functools.lru_cache(maxsize=1024)
+def _foreign_type(kind: type) -> type:
+    """It has the same special methods, so that it passes the same tests, such as `callable`."""
+    reads = [*_READS.split(), *OTHERS.keys() - {"eq"}, *BINARY, *(f"r{name}" for name in BINARY)]
+    writes = [*_WRITES.split(), *(f"i{name}" for name in BINARY)]
+    effects = dict.fromkeys(reads, Effect.READ) | dict.fromkeys(writes, Effect.CALL)
+    effects |= dict.fromkeys(("iter", "next"), Effect.DRAW) if issubclass(kind, Iterator) else {}
+    present = {name for base in kind.__mro__ for name, member in vars(base).items() if member is not None}
+    members = {f"__{name}__": _special(f"__{name}__", effect) for name, effect in effects.items()}
+    members["__call__"] = _call
+    return type(
+        kind.__name__, (Foreign,), {"__slots__": (), **{k: members[k] for k in members.keys() & present}}
+    )
+
+
+def _special(name: str, effect: Effect) -> Callable[..., Any]:
+    def method(self: Foreign, /, *arguments: Any, **named: Any) -> Any:
+        result = _invoke(getattr(original(self), name), effect, arguments, named)
+        if result is original(self) and name != "__array__":
+            return self
+        return _part(result) if name in ("__getitem__", "__get__") else result
+
+    return method
+
+
+def _call(self: Foreign, /, *arguments: Any, **named: Any) -> Any:
+    function = original(self)
+    effect = purity.effect_of(function, arguments, named)
+    if isinstance(purity.owner_of(function), np.ndarray) or isinstance(function, _DUCK_TYPED):
+        return _invoke(function, effect or Effect.UNKNOWN, arguments, named)
+    if purity.is_numeric(function):
+        note(Effect.READ, function)
+        _check_written(function)
+        return Remote(function)(*arguments, **named)
+    return _invoke(function, effect, arguments, named)
+
+
+def _invoke(function: Any, effect: Effect | None, arguments: Arguments, named: Named) -> Any:
+    owner, name, trace = purity.owner_of(function), purity.name_of(function), running()
+    target = function if owner is None else owner
+    note(Effect.CALL if name in _KEEPERS else effect, target)
+    given = mapped(unwrapped, (arguments, named))
+    if trace and name in _KEEPERS:
+        given = realised(given, purity.describe(owner))
+    elif all(
+        isinstance(x, Traced) and (x.is_concrete or x.step) for x in within(given) if isinstance(x, Operators)
+    ):
+        given = mapped(lambda x: x.known("") if isinstance(x, Traced) else x, given)
+    if trace is None or effect is None:
+        return function(*given[0], **given[1])
+    if not purity.is_routine(function) and not isinstance(target, _UNHARMED):
+        _check_written(target)
+        if effect > Effect.READ:
+            trace.outer.detach_inputs()
+    with untraced_code(trace.rebinder.part):
+        result = function(*given[0], **given[1])
+    if result is None and effect is Effect.UNKNOWN and not name.startswith("get"):
+        note(Effect.CALL, target)  # It can only have been called for what it does.
+    return result
+
+
+def _check_written(target: Any) -> None:
+    is_harmless = type(target).__module__.lstrip("_") in ("thread", "threading", "random", "itertools")
+    if (trace := running()) and not is_harmless and (path := trace.outer.written_array()):
+        raise refuse(
+            f"this uses {purity.describe(target)}, which would not see what was written to `{path}`",
+            "use it before the write, or outside the function",
+        )
+
+
+def _part(x: Any) -> Any:
+    """An attribute or item of a foreign object."""
+    if type(x) in (np.ndarray, types.FunctionType) and (trace := running()):
+        return trace.rebinder.adapt(x)
+    is_plain = purity.is_immutable(x) or isinstance(x, type | tuple | Operators | Proxy)
+    return x if is_plain else foreign(x) if (made := special(x)) is None else made
+
+
+def unwrapped(x: Any, even_functions: bool = False) -> Any:
+    """The real thing, for a library that is about to use it. A function that may be impure stays a proxy."""
+    if not isinstance(x, Proxy):
+        return original(x)
+    real = original(x)
+    if isinstance(x, Remote) and (not callable(real) or purity.effect_of(real, (), {}) is None):
+        return real
+    if callable(real) and not even_functions:
+        return x
+    note(Effect.DRAW if isinstance(real, Iterator) else Effect.READ, real)
+    return real
+
+
+def special(x: Any) -> Any:
+    """The proxy for a cache or a part of `logging`, whose uses the guards can repeat. Otherwise None."""
+    if x is logging.getLogger:
+        return lambda name=None: _recall(logging.getLogger, name)
+    if any(x is getattr(logging, name) for name in (*_LOG_LEVELS, "log")):
+        return lambda *arguments, **named: getattr(special(logging.root), x.__name__)(*arguments, **named)
+    if not issubclass(type(x), functools._lru_cache_wrapper | logging.Logger):
+        return None
+    made = object.__new__(_Logger if isinstance(x, logging.Logger) else _Cached)
+    object.__setattr__(made, ORIGINAL, x)
+    return made
+
+
+def _recall(function: Any, /, *arguments: Any, **named: Any) -> Any:
+    ask = functools.partial(function, *arguments, **named)
+    return trace.rebinder.recall(ask) if (trace := running()) else ask()
+
+
+class _Cached(Foreign):
+    """For `functools.cache`. Asking it again at each call is quick, and shows whether it was cleared."""
+
+    __slots__ = ()
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        real, trace = original(self), running()
+        if trace is None:
+            return real(*arguments, **named)
+        hash((arguments, *named.values()))  # Which guards all that the cache compares.
+        arguments, named = realised(mapped(original, (arguments, named)), "a cache")
+        if trace.scope is trace.top:
+            write_back(is_last=False)
+        before = real.cache_info()
+        result = _recall(real, *arguments, **named)
+        if before.currsize == before.maxsize and real.cache_info().misses > before.misses:
+            note(Effect.READ, real)  # It is dropping entries, so a guard might run the function again.
+        return result
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class _Logger(Foreign):
+    """A message below the logger's level has no effect."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "isEnabledFor":
+            return functools.partial(_recall, original(self).isEnabledFor)
+        if name in _LOG_LEVELS:
+            return functools.partial(self.log, _LOG_LEVELS[name])
+        return super().__getattr__(name)
+
+    def log(self, level: int, /, *arguments: Any, **named: Any) -> None:
+        if self.isEnabledFor(level):
+            _invoke(original(self).log, Effect.CALL, (level, *arguments), named)
+        elif trace := running():
+            trace.discard_texts(arguments)

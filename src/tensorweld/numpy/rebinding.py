@@ -1,0 +1,363 @@
+"""Copies the user's functions, so that their globals and closures hold stand-ins. NumPy is never patched.
+
+`np.zeros(n)[1:] = x` and `table[x]` use none of NumPy's dispatch protocols, so the arrays and functions in
+them have to be ours. All that a function can reach is adapted as it is reached, and each stand-in reports
+which of its parts are read.
+"""
+
+import contextlib
+import enum
+import functools
+import inspect
+import math
+import operator
+import sys
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, Final
+
+import numpy as np
+
+from tensorweld.numpy import dispatch, proxies, purity, trees
+from tensorweld.numpy.array import is_supported
+from tensorweld.numpy.classes import Classes
+from tensorweld.numpy.errors import is_users, refuse
+from tensorweld.numpy.operators import Operators
+from tensorweld.numpy.outer import FEW, Ends, Form, Outer, Source
+from tensorweld.numpy.standins import IDENTICAL, sample, traced_builtins, with_identity_hook
+from tensorweld.numpy.trees import ABSENT, original
+from tensorweld.numpy.watched import WatchedDict
+
+_INDEXED: Final = (np.r_, np.c_, np.mgrid, np.ogrid)
+_SINGLE_DISPATCH: Final = vars(functools)["singledispatch"](id).__code__
+_LONGEST_LOG: Final = 1000  # A longer list that the function keeps adding to is not copied for each call.
+_IDENTITY: Final[dict[Any, Any]] = {
+    operator.is_: lambda *pair: pair in IDENTICAL,
+    operator.is_not: lambda *pair: pair not in IDENTICAL,
+}
+
+
+class Compiled:
+    """What `tw.jit` gives. Called from another, it is traced as part of that one."""
+
+    __slots__ = ()
+    __wrapped__: Callable[..., Any]
+
+
+class Globals(dict[str, Any]):
+    """It holds only what the traced code assigns. The rest comes from the real module, as it is read."""
+
+    def __init__(self, rebinder: "Rebinder", source: Source) -> None:
+        self.real, self._rebinder, self.source = source.real, rebinder, source
+        super().__init__({k: self.real[k] for k in ("__name__", "__package__", "__spec__") if k in self.real})
+        self["__builtins__"] = rebinder.builtins
+
+    def __missing__(self, name: str) -> Any:
+        if (found := self._rebinder.member(self.source, name)) is ABSENT:
+            raise KeyError(name)
+        return found
+
+    def preload(self, code: types.CodeType) -> None:
+        """The body of a class looks its globals up without `__missing__`."""
+        if not code.co_flags & inspect.CO_OPTIMIZED:
+            self.update({name: self[name] for name in code.co_names if name in self.real})
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                self.preload(inner)
+
+
+class _Namespace(MutableMapping[str, Any]):
+    """What `globals()` or `vars(module)` gives."""
+
+    def __init__(self, scope: Globals) -> None:
+        self._scope = scope
+
+    def __getitem__(self, name: str) -> Any:
+        return self._scope[name]
+
+    def __setitem__(self, name: str, x: Any) -> None:
+        self._scope[name] = x
+
+    def __delitem__(self, name: str) -> None:
+        raise refuse("a global cannot be deleted in a compiled function", "delete it outside")
+
+    def __iter__(self) -> Iterator[str]:
+        self._scope.source.is_whole = True
+        return iter([*{**self._scope.real, **self._scope}])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Rebinder:
+    """Serves one trace. `argument` gives the tree and the stand-in of an object that was passed in."""
+
+    def __init__(self, outer: Outer, argument: Callable[[Any], tuple[trees.Tree, Any] | None]) -> None:
+        self.outer, self._argument = outer, argument
+        self.builtins = traced_builtins(self.adapt, self._look_up) | {
+            "globals": lambda: _namespace(sys._getframe(1).f_globals),
+            "__import__": self._import,
+        }
+        self.is_closed = False
+        self._sources: dict[int, Source] = {}
+        self._classes = Classes(self)
+        self._globals: dict[int, Globals] = {}
+
+    def close(self) -> None:
+        """From now on, a function that has outlived the trace sees the real globals and class attributes."""
+        self.is_closed, self._argument = True, lambda x: None
+        self._sources.clear()
+
+    def adapt(self, x: Any) -> Any:
+        """The stand-in for an object that is the same one in every call that the trace serves."""
+        if type(x) in purity.ATOMS:
+            return x
+        source = self._reach(x, None, getattr(x, "__name__", "") if inspect.isfunction(x) else "")
+        if source is not None:
+            self.outer.roots.append(source)
+        return source.standin if source else x
+
+    def member(self, source: Source, name: str) -> Any:
+        """The stand-in for a global or a class attribute, or ABSENT."""
+        if self.is_closed:
+            return source.real.get(name, ABSENT)
+        source.read[name] = None
+        if name not in source.given and name in source.real:
+            self.part(source, name, source.real[name])
+        return source.given.get(name, ABSENT)
+
+    def part(self, source: Source, key: Any, x: Any, is_few: bool = True) -> Any:
+        source.before[key] = x
+        if type(x) in purity.ATOMS or isinstance(x, np.number):
+            part = self.outer.number(x, source, key) if is_few else None
+        else:
+            part = self._reach(x, source, key)
+        if part is not None:
+            source.parts[key] = part
+        source.given[self.adapt(key)] = made = part.standin if part else x
+        return made
+
+    def _reach(self, x: Any, parent: Source | None, key: Any) -> Source | None:
+        """None for what stands for itself, and has no parts to follow."""
+        if id(x) in self._sources:
+            return self._sources[id(x)]
+        if self.is_closed or isinstance(x, Operators | trees.Proxy) or self.outer.place(x) is not None:
+            return None
+        if isinstance(x, enum.Enum):
+            self.adapt(type(x))  # Its methods and attributes may change.
+        if type(x) is not tuple and purity.is_immutable(x):
+            return None
+        source = self.outer.source(x, parent, key)
+        # A cycle must find a stand-in that already exists, as that of a function or a mutable object does.
+        if trees.is_mutable(type(x)) and not isinstance(x, Compiled):
+            self._sources[id(x)] = source
+        if found := self._argument(x):
+            source.form, (source.tree, source.standin) = Form.ARGUMENT, found
+            self.outer.merge(source)
+        else:
+            self.outer.stand(source, x, self._adapted(x, source))
+        return source
+
+    def _adapted(self, x: Any, source: Source) -> Any:
+        if type(x) in (np.ndarray, np.memmap) and is_supported(x.dtype):
+            return self.outer.array(source)
+        if isinstance(x, types.ModuleType):
+            return self._module(x)
+        if isinstance(x, type):
+            return self._classes.standin(x, source)
+        if isinstance(x, Compiled):
+            return self._implied(source, x.__wrapped__)
+        if isinstance(x, types.FunctionType) and x.__code__ is _SINGLE_DISPATCH:
+            return self._single_dispatch(vars(x)["dispatch"])
+        if isinstance(x, types.FunctionType) and _is_traced_into(x):
+            return x if isinstance(x.__globals__, Globals) else self._function(x, source)
+        if isinstance(x, staticmethod | classmethod):
+            return type(x)(self._implied(source, x.__func__))
+        if type(x) is property:
+            return property(*(self._implied(source, each) for each in (x.fget, x.fset, x.fdel)))
+        if type(x) is functools.cached_property:
+            made = functools.cached_property(self._implied(source, x.func))
+            made.attrname = x.attrname
+            return made
+        return self._container(x, source) if self._is_container(x, source) else self._proxy(x)
+
+    def _implied(self, source: Source, x: Any) -> Any:
+        if (part := self._reach(x, None, source.path)) is not None:
+            source.implied.append(part)
+        return part.standin if part else x
+
+    def _proxy(self, x: Any) -> Any:
+        if (special := proxies.special(x)) is not None:
+            return special
+        if any(x is each for each in _INDEXED) or (purity.is_numeric(x) and purity.is_routine(x)):
+            return proxies.Remote(x)
+        if purity.is_numeric(x) and purity.owner_of(x) is purity.owner_of(np.random.rand):
+            return proxies.Remote(x)
+        if not purity.is_pure(x):
+            return proxies.foreign(x)
+        is_math = getattr(x, "__self__", None) is math and dispatch.has_handler(x)
+        return proxies.Remote(x) if is_math else _IDENTITY.get(x, x)
+
+    def recall(self, ask: Callable[[], Any]) -> Any:
+        """The answer of a call that the guards will make again."""
+        source = self.outer.source(ask, None, getattr(getattr(ask, "func", ask), "__name__", ""), Form.CALL)
+        source.is_whole = True
+        self.outer.roots.append(source)
+        return self.part(source, "result", ask())
+
+    def _single_dispatch(self, choose: Callable[[type], Any]) -> Any:
+        def dispatched(x: Any, /, *given: Any, **named: Any) -> Any:
+            return vars(dispatched)["dispatch"](trees.kind_of(sample(original(x))))(x, *given, **named)
+
+        vars(dispatched)["dispatch"] = lambda kind: self.recall(functools.partial(choose, original(kind)))
+        return dispatched
+
+    def _import(self, *arguments: Any, **named: Any) -> Any:
+        module = __import__(*arguments, **named)
+        if self.is_closed or purity.is_known_module(module.__name__):
+            return self.adapt(module)
+        return self.recall(functools.partial(sys.modules.get, module.__name__, module))
+
+    def _module(self, module: types.ModuleType) -> Any:
+        scope, is_known = self.globals_for(vars(module)), purity.is_known_module(module.__name__)
+
+        def find(_: Any, name: str) -> Any:
+            if name in scope or name in scope.real:
+                return scope[name]
+            if not is_known and not name.startswith("__"):
+                self.member(scope.source, name)
+                if "__getattr__" in scope.real:
+                    proxies.note(purity.Effect.READ, module)
+            return self.adapt(getattr(module, name))
+
+        members = {
+            "__getattr__": find,
+            "__setattr__": lambda _, name, x: scope.__setitem__(name, x),
+            "__dict__": property(lambda _: _Namespace(scope)),
+            "__dir__": lambda _: list(_Namespace(scope)),
+        }
+        return type("module", (types.ModuleType,), members)(module.__name__)
+
+    def globals_for(self, real: dict[str, Any]) -> Globals:
+        if id(real) not in self._globals:
+            self._sources[id(real)] = source = self.outer.source(real, None, "", Form.NAMESPACE)
+            self._globals[id(real)] = made = Globals(self, source)
+            self.outer.roots.append(source)
+            self.outer.stand(source, real, _Namespace(made))
+            source.ends = Ends(
+                lambda: real,
+                lambda: self.overlaid(source, {k: x for k, x in made.items() if k[:2] != "__"}),
+                functools.partial(trees.update, real),
+                functools.partial(trees.update, made),
+            )
+        return self._globals[id(real)]
+
+    def overlaid(self, source: Source, assigned: Mapping[str, Any]) -> dict[str, Any]:
+        """Assigning what is already there changes nothing, but only while it is there."""
+        for name in assigned:
+            self.member(source, name)
+        return {name: x for name, x in {**source.given, **assigned}.items() if x is not ABSENT}
+
+    def _function(self, function: types.FunctionType, source: Source) -> types.FunctionType:
+        code, scope = with_identity_hook(function.__code__), function.__globals__
+        cells = list(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        # `super()` must find the class that the method was written in.
+        own = {name: self._cell(cell, name) for name, cell in cells if name != "__class__"}
+        closure = tuple(own[name].standin if name in own else cell for name, cell in cells)
+        scope = self.globals_for(scope) if is_users(scope.get("__name__")) else scope
+        made = types.FunctionType(code, scope, function.__name__, None, closure)
+        self.outer.stand(source, function, made)
+        for name in "__defaults__", "__kwdefaults__", "__dict__":
+            setattr(made, name, self.part(source, name, getattr(function, name)))
+        source.before["__code__"] = function.__code__  # IPython's autoreload replaces it.
+        source.read.update((name, None) for name, x in source.before.items() if x)
+        for part in source.parts.values():  # Python reads these without asking their stand-ins.
+            part.is_whole = True
+        if isinstance(scope, Globals):
+            scope.preload(code)
+        source.implied += own.values()
+        for cell in own.values():
+            self._fill(cell)
+        return made
+
+    def _cell(self, real: types.CellType, name: str) -> Source:
+        if id(real) not in self._sources:
+            self._sources[id(real)] = source = self.outer.source(real, None, name)
+            source.standin = types.CellType()
+        return self._sources[id(real)]
+
+    def _fill(self, source: Source) -> None:
+        if source.ends is None:
+            source.ends, source.is_whole = Ends.of(source.real, source.standin, cell_parts, _set_cell), True
+            for key, x in cell_parts(source.real).items():
+                source.standin.cell_contents = self.part(source, key, x)
+
+    def _look_up(self, x: Any, name: str) -> None:
+        """A function's attributes have no hook of their own."""
+        if type(x) is types.FunctionType:
+            self.outer.touch(x, "__dict__")
+
+    def _is_container(self, x: Any, source: Source) -> bool:
+        kind, history = type(x), self.outer.history
+        if kind is list and len(x) > _LONGEST_LOG and history and source.path in history.changing:
+            return False
+        if kind is types.MethodType:
+            return isinstance(x.__func__, Compiled) or (
+                inspect.isfunction(x.__func__)
+                and (_is_traced_into(x.__func__) or trees.is_record(type(x.__self__)))
+            )
+        if trees.is_record(kind):
+            return trees.derives(self.adapt(kind), kind)
+        return kind in (set, frozenset) or trees.parts(x) is not None
+
+    def _container(self, x: Any, source: Source) -> Any:
+        source.form, kind = Form.PARTS, self.adapt(type(x))
+        is_mutable = trees.is_mutable(kind) and kind is not frozenset
+        is_watched = kind is dict or (trees.is_record(kind) and not _has_own_getattribute(type(x)))
+        source.is_whole = not is_watched
+        made: Any = None
+        if is_mutable:
+            made = WatchedDict.watched(self.outer) if kind is dict else trees.blank(kind)
+            self.outer.track(source, made)
+        if kind is defaultdict:
+            made.default_factory = self._implied(source, x.default_factory)
+        items = trees.items(x)
+        values = [self.part(source, key, part, len(items) <= FEW) for key, part in items.items()]
+        if is_mutable:
+            with self.outer.unheard():
+                trees.refill(made, tuple(source.given), values)
+            return made
+        if kind is type(x) and all(map(operator.is_, values, items.values())):
+            return x
+        made = frozenset(values) if kind is frozenset else trees.assemble(kind, values)
+        if kind is functools.partial:
+            vars(made).update(vars(x))  # Such as the name that `update_wrapper` gave it.
+        return made
+
+
+def _is_traced_into(function: types.FunctionType) -> bool:
+    """The user's own, or a pure library's wrapper for one, as `contextlib.contextmanager` makes."""
+    module = str(function.__globals__.get("__name__"))
+    return is_users(module) or (is_users(function.__module__) and purity.is_known_module(module))
+
+
+def _has_own_getattribute(kind: type) -> bool:
+    return any(inspect.isfunction(vars(base).get("__getattribute__")) for base in kind.__mro__)
+
+
+def cell_parts(cell: types.CellType) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):  # It is empty.
+        return {"cell_contents": cell.cell_contents}
+    return {}
+
+
+def _set_cell(cell: types.CellType, new: Mapping[str, Any]) -> None:
+    if new["cell_contents"] is ABSENT:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = new["cell_contents"]
+
+
+def _namespace(scope: dict[str, Any]) -> Any:
+    return _Namespace(scope) if isinstance(scope, Globals) else proxies.foreign(scope)

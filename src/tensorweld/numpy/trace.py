@@ -1,0 +1,376 @@
+"""The state of a trace: the graphs being built, and the memory that the traced code thinks it has."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final
+
+import numpy as np
+
+from tensorweld.errors import LimitError, Location, TensorweldError
+from tensorweld.formats.importing import Checks
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.types import Array, Shape, TensorType
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy.context import CURRENT, as_tensor
+from tensorweld.numpy.errors import leaked, refuse, uncatchable, users_line
+from tensorweld.numpy.layout import Layout
+from tensorweld.numpy.purity import Effect
+from tensorweld.numpy.ranges import Range, value_range
+from tensorweld.reference.evaluate import evaluate
+
+if TYPE_CHECKING:
+    from tensorweld.numpy.outer import Outer
+    from tensorweld.numpy.rebinding import Rebinder
+
+
+# Lets Python look at a float argument, without compiling again for each of its values.
+#
+# Scalars that come from scalar arguments alone are also computed in Python, and the steps are noted. If the
+# function asks for one, as in `if dt > 0` or `range(int(t / dt))`, it gets it, and the trace is good for
+# every call that gives the same answer.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    number: int
+    value: Any  # In the call that is being traced.
+    function: Callable[..., Any] | None  # None for an argument.
+    operands: tuple[Any, ...]  # Steps and constants. For an argument, its position among the leaves.
+
+
+def same(a: Any, b: Any) -> bool:
+    """Tells 0.0 from -0.0 and 1 from 1.0, and finds NaN equal to itself."""
+    return type(a) is type(b) and (bool(a == b and a) or repr(a) == repr(b))
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._steps: list[Step] = []
+        self._asked: set[Step] = set()
+        self._fallible: set[Step] = set()
+
+    @property
+    def was_asked(self) -> bool:
+        return bool(self._asked)
+
+    def argument(self, position: int, value: Any) -> Step:
+        return self._add(value, None, (position,))
+
+    def apply(self, function: Callable[..., Any], operands: Sequence[Any], fallible: bool = False) -> Step:
+        """A fallible step runs in every call, so that Python's own error is raised when it fails."""
+        value = function(*(x.value if isinstance(x, Step) else x for x in operands))
+        step = self._add(value, function, tuple(operands))
+        if fallible:
+            self._fallible.add(step)
+        return step
+
+    def ask(self, step: Step) -> Any:
+        self._asked.add(step)
+        return step.value
+
+    def _add(self, value: Any, function: Callable[..., Any] | None, operands: tuple[Any, ...]) -> Step:
+        self._steps.append(Step(len(self._steps), value, function, operands))
+        return self._steps[-1]
+
+    def conditions(self, leaf: Callable[[int], str], name: Callable[[object], str]) -> list[str]:
+        """Python expressions that, in order, are all true of a call that the trace is good for."""
+        needed = self._asked | self._fallible
+        for step in reversed(self._steps):
+            if step in needed:
+                needed.update(x for x in step.operands if isinstance(x, Step))
+        names: dict[Step, str] = {}
+        found = []
+        for step in filter(needed.__contains__, self._steps):
+            if step.function is None:
+                names[step] = leaf(step.operands[0])
+            else:
+                names[step] = f"step{step.number}"
+                operands = ", ".join(names[x] if isinstance(x, Step) else name(x) for x in step.operands)
+                computed = f"{names[step]} := {name(step.function)}({operands})"
+                found.append(f"type({computed}) is {name(type(step.value))}")
+            if step in self._asked:
+                found.append(f"{name(same)}({names[step]}, {name(step.value)})")
+        return found
+
+
+MAX_OPS: Final = 50_000
+
+
+@dataclass(eq=False, slots=True)
+class Outside:
+    """An array that is no argument, but may differ in the next call. The program takes it as an input.
+
+    Its elements are at hand too. Once Python has seen them, the trace is good only while they are the same.
+    """
+
+    leaf: int
+    contents: Array
+    is_steady: bool  # It is small, and has not been seen to change, so Python may as well compute with it.
+    parameter: Tensor | None = None
+    was_seen: bool = False
+    reads: set[Layout] = field(default_factory=set)  # The views of it that were read.
+
+    @property
+    def is_constant(self) -> bool:
+        return self.was_seen and self.parameter is None
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A block of memory. It holds a C-contiguous array until a traced value is written to it."""
+
+    contents: Tensor | Array
+    scope: "Scope | None"  # Where it was made. None if it belongs to another, and so cannot be written.
+    is_ordered: bool = True  # Whether NumPy would lay the elements out in this order too.
+    twins: "set[Buffer] | None" = None  # With NumPy, these might all be one block.
+    doubt: tuple[str, str] | None = None  # Why the contents might not be NumPy's, and the fix.
+    outside: Outside | None = None
+    leaf: int | None = None  # Set if it is the caller's memory.
+    origin: tuple[Any, Callable[[Array], Array]] | None = None  # A twin, and how NumPy makes this of it.
+
+    @property
+    def shape(self) -> Shape:
+        return self.contents.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype = self.contents.dtype
+        return dtype if isinstance(dtype, np.dtype) else dtype.numpy
+
+    def entangle(self, other: "Buffer") -> None:
+        group = (self.twins or {self}) | (other.twins or {other})
+        for buffer in group:
+            buffer.twins = group
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """The function, or a loop body or branch in it. What it needs from outside becomes a parameter."""
+
+    builder: Builder
+    parent: "Scope | None" = None
+    status: Value | None = None
+    captured: dict[Value, Value] = field(default_factory=dict)  # The parameter for each outer value.
+    borrowed: dict[Buffer, tuple[Tensor, Tensor]] = field(default_factory=dict)  # Outer, and parameter.
+    written: dict[Buffer, Tensor] = field(default_factory=dict)  # What the borrowed hold at the end.
+    is_stale: bool = False  # It changed something that it may already have read as a constant.
+    is_suspect: bool = False  # It ran code that might do otherwise in the next step.
+    change: str | None = None  # What it has set up in Python's own state, which the next step must not.
+    trusted: set[Value] = field(default_factory=set)  # Borrowed parameters whose elements Python has seen.
+
+    def outwards(self) -> Iterator["Scope"]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+
+_TWINS: Final = (
+    "with NumPy this array may or may not share memory with another one, which has been written to",
+    "make it certain: call `.copy()` on the array before reshaping it, or on the result of tw.cond",
+)
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.scope = self.top = Scope(Builder())
+        self.checks = Checks()
+        self.tape = Tape()
+        self.ranges: dict[Value, Range] = {}  # Of loop counters, and of positions such as argmax gives.
+        self.inputs: list[int] = []  # The leaf that each of the program's parameters is.
+        self.outside: dict[Value, Outside] = {}  # By parameter.
+        self.effect: tuple[str, Location | None] | None = (
+            None  # The first, if the trace cannot be used again.
+        )
+        self.is_seeded = False  # Whether it has seeded NumPy's global generator.
+        self.texts: dict[str, TensorweldError] = {}  # What stands for the text of each array, and why.
+        self.outer: Outer
+        self.rebinder: Rebinder
+        self.numpy: Any = np  # What the traced code has for the module.
+
+    @property
+    def builder(self) -> Builder:
+        return self.scope.builder
+
+    def require(self, holds: Tensor, fault: ops.Fault, problem: str, fix: str = "") -> None:
+        failure = ops.Failure(fault, problem, self.builder.where, fix)
+        self.scope.status = self.checks.require(self.scope.status, holds, failure)
+
+    def note(self, effect: Effect, what: str) -> None:
+        """Called before the traced code does what only running it again can repeat."""
+        if effect > Effect.READ:
+            self.refuse_texts()
+        for scope in self.scope.outwards():
+            scope.is_suspect = True
+        if effect > Effect.UNKNOWN and self.scope.parent:
+            raise refuse(
+                f"this uses {what}, which would happen once, however often the loop body or branch runs",
+                "do it before the loop or after it, and draw random numbers for all the steps at once",
+            )
+        if effect is Effect.DRAW and self.outer.history is None:
+            raise refuse(
+                f"this uses {what}, which a Program cannot do again at each call",
+                "pass the value as an argument",
+            )
+        self.effect = self.effect or (what, users_line())
+
+    def discard_texts(self, message: Sequence[Any]) -> None:
+        """The text of an array is not needed after all if it goes into a message that nobody sees."""
+        for text in [text for text in self.texts if any(type(x) is str and text in x for x in message)]:
+            del self.texts[text]
+
+    def refuse_texts(self) -> None:
+        for error in self.texts.values():
+            raise uncatchable(error)
+
+    def parameter(self, type: TensorType, leaf: int) -> Tensor:
+        self.inputs.append(leaf)
+        return Tensor(self.top.builder, self.top.builder.parameter(type))
+
+    def _input(self, outside: Outside) -> Tensor:
+        if outside.parameter is None:
+            outside.parameter = self.parameter(TensorType.of(outside.contents), outside.leaf)
+            self.outside[outside.parameter.value] = outside
+        return outside.parameter
+
+    def locate(self) -> None:
+        """Called before each of the user's operations."""
+        self.builder.where = users_line()
+        if len(self.builder.nodes) > MAX_OPS:
+            raise LimitError(
+                f"the function has unrolled to more than {MAX_OPS:,} operations",
+                where=self.builder.where,
+                fix="write its longest Python loop with tw.fori_loop or tw.scan, or on whole arrays",
+            )
+
+    @contextmanager
+    def nested(self) -> Iterator[Scope]:
+        outer = self.scope
+        self.scope = scope = Scope(Builder(outer.builder.where), outer)
+        try:
+            yield scope
+        finally:
+            self.scope = outer
+            for buffer, (before, parameter) in scope.borrowed.items():
+                if buffer.contents is not parameter and isinstance(buffer.contents, Tensor):
+                    scope.written[buffer] = buffer.contents
+                buffer.contents = before
+        if any(scope.borrowed[buffer][1].value in scope.trusted for buffer in scope.written):
+            raise refuse("Python needs the elements of an array that the same loop body writes to")
+
+    def local(self, x: Tensor, scope: Scope | None = None) -> Tensor:
+        """The same value, in the innermost graph."""
+        scope = scope or self.scope
+        if x.b is scope.builder:
+            return x
+        if scope.parent is None:
+            raise leaked()
+        outer = self.local(x, scope.parent).value
+        if outer not in scope.captured:
+            scope.captured[outer] = scope.builder.parameter(outer.type)
+            if known := value_range(outer, self.ranges):
+                self.ranges[scope.captured[outer]] = known
+        return Tensor(scope.builder, scope.captured[outer])
+
+    def load(self, buffer: Buffer, scope: Scope | None = None) -> Tensor:
+        """What a buffer holds now, in the innermost graph."""
+        scope, contents = scope or self.scope, buffer.contents
+        if buffer.doubt:
+            raise refuse(*buffer.doubt)
+        if not isinstance(contents, Tensor):
+            return self.local(self._input(buffer.outside), scope) if buffer.outside else as_tensor(contents)
+        if contents.b is scope.builder:
+            return contents
+        if scope.parent is None:
+            raise leaked()
+        outer = self.load(buffer, scope.parent)
+        buffer.contents = parameter = Tensor(scope.builder, scope.builder.parameter(outer.value.type))
+        scope.borrowed[buffer] = outer, parameter
+        return parameter
+
+    def open(self, buffer: Buffer) -> Tensor:
+        """Like `load`, for a buffer that is about to get new contents."""
+        if buffer.scope is None:
+            raise refuse(
+                "this writes to an array from outside the function, which is a constant here",
+                "pass the array as an argument, or write to a copy of it",
+            )
+        if buffer.scope not in self.scope.outwards():
+            raise leaked()
+        if not isinstance(buffer.contents, Tensor):
+            inner, self.scope = self.scope, buffer.scope
+            try:
+                buffer.contents = self.load(buffer)
+            finally:
+                self.scope = inner
+            self._outdate(buffer)
+        for twin in (buffer.twins or set()) - {buffer}:
+            self.distrust(twin, _TWINS)
+        return self.load(buffer)
+
+    def distrust(self, buffer: Buffer, doubt: tuple[str, str]) -> None:
+        """From now on it is an error to read the buffer."""
+        if buffer.scope is None:
+            self.open(buffer)
+        if not buffer.doubt:
+            buffer.doubt = doubt
+            self._outdate(buffer)
+
+    def _outdate(self, buffer: Buffer) -> None:
+        for scope in self.scope.outwards():
+            if scope is buffer.scope:
+                break
+            scope.is_stale = True
+
+    def origins(self, value: Value) -> dict[Node | Value, Value | None] | None:
+        """The nodes that compute it, in order, and the parameters that they read, each with the value that it
+        is in the enclosing graph. None if it depends on an argument, or on a loop's step.
+        """
+        outer = {inner: x for scope in self.scope.outwards() for x, inner in scope.captured.items()}
+        outer |= {p.value: x.value for scope in self.scope.outwards() for x, p in scope.borrowed.values()}
+        found: dict[Node | Value, Value | None] = {}
+        pending = [value]
+        while pending:
+            x = pending[-1]
+            if x.node is None and x not in outer and x not in self.outside:
+                return None
+            needs = () if (x.node or x) in found else (outer[x],) if x in outer else x.operands
+            if missing := [each for each in needs if (each.node or each) not in found]:
+                pending += missing
+            else:
+                found[x.node or x] = outer.get(pending.pop())
+        return found
+
+    def evaluate(self, value: Value) -> Array | None:
+        """Its elements, if they follow from constants and from arrays outside the function."""
+        origins = self.origins(value)
+        if origins is None:
+            return None
+        b, copies, arrays = Builder(), dict[Value, Value](), []
+        for step, outer in origins.items():
+            if isinstance(step, Node):
+                made = b.node(step.op, [copies[x] for x in step.operands], step.regions)
+                copies.update(zip(step.results, made, strict=True))
+            elif outer is not None:
+                copies[step] = copies[outer]
+                for scope in self.scope.outwards():
+                    scope.trusted.add(step)
+            else:
+                copies[step] = b.parameter(step.type)
+                self.outside[step].was_seen = True
+                arrays.append(self.outside[step].contents)
+        return evaluate(b.finish([copies[value]]), arrays)[0]
+
+
+def running() -> Trace | None:
+    trace = CURRENT.get()
+    return trace if isinstance(trace, Trace) else None
+
+
+def active() -> Trace:
+    if trace := running():
+        return trace
+    raise leaked()

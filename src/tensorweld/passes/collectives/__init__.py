@@ -1,1 +1,0 @@
-"""Turns collectives into exchanges of bytes, and the arithmetic around them into ordinary ops."""

@@ -1,1 +1,0 @@
-"""Lowering for a GPU."""

@@ -1,1 +1,0 @@
-"""Products with constant weights that are mostly zeros."""

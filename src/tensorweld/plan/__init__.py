@@ -1,1 +1,0 @@
-"""Decides what is recomputed, what is staged in cache and what is stored, and in which tiles."""

@@ -1,1 +1,0 @@
-"""The part of planning that differs on a GPU: teams of threads, shared memory and costs."""

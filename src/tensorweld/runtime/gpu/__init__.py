@@ -1,1 +1,0 @@
-"""Runs a GPU program: one host runtime over two thin drivers."""

@@ -1,0 +1,1 @@
+"""What tensorweld asks of the operating system."""

@@ -1,0 +1,135 @@
+"""Bounds inference: the part of each value that one tile of a kernel computes or reads."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from tensorweld.ir.graph import Value
+from tensorweld.schedule.index import ZERO, Division, Index, Var, variables_of
+from tensorweld.schedule.nest import Nest
+
+
+class Span(NamedTuple):
+    """`extent` indices from `start`, which depends on the tile. Those outside the tensor are skipped."""
+
+    start: Index
+    extent: int
+
+
+Box: TypeAlias = tuple[Span, ...]
+
+
+class Axis:
+    """A few spans of one axis. A tile search asks about the same loops many times, so it remembers."""
+
+    __slots__ = ("_known", "_plain", "_size", "_spans", "_variables")
+
+    def __init__(self, spans: tuple[Span, ...], size: int) -> None:
+        self._spans = spans
+        self._size = size
+        self._variables = tuple(variables_of(span.start for span in spans))
+        self._plain = next((var for var in self._variables if spans == (Span(Index.of(var), 1),)), None)
+        self._known: dict[tuple[Span | None, ...], Span] = {}
+
+    def read(self, loops: Mapping[Var, Span]) -> Span:
+        if self._plain and self._plain in loops:
+            return _trimmed(loops[self._plain], self._size)
+        key = tuple(map(loops.get, self._variables))
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = self._swept(loops)
+        return known
+
+    def _swept(self, loops: Mapping[Var, Span]) -> Span:
+        total = None
+        for index, width in self._spans:
+            start, extent = swept(index, loops)
+            span = Span(start, extent + width - 1)
+            total = span if total is None else _hull(total, span, self._size)
+        assert total is not None
+        return _trimmed(total, self._size)
+
+
+class Reads(NamedTuple):
+    """What a nest reads of a value at one point of its loops."""
+
+    axes: list[Axis]
+    reads: int
+
+
+Reach: TypeAlias = dict[Value, Reads]
+
+
+class Reaches(dict[Nest, Reach]):
+    def __missing__(self, nest: Nest) -> Reach:
+        self[nest] = reach_of(nest)
+        return self[nest]
+
+
+def reach_of(nest: Nest) -> Reach:
+    counts = Counter(term.value for term in nest.reads)
+    found: dict[Value, list[dict[Index, Span]]] = {}
+    for term in nest.reads:
+        axes = found.setdefault(term.value, [{} for _ in term.at])
+        for spans, index in zip(axes, term.at, strict=True):
+            moving, span = index - index.offset, Span(index, 1)
+            spans[moving] = _hull(spans.get(moving, span), span, 0)
+    return {
+        value: Reads(
+            [Axis(tuple(spans.values()), size) for spans, size in zip(axes, value.shape, strict=True)],
+            counts[value],
+        )
+        for value, axes in found.items()
+    }
+
+
+def box_read(reach: Reads, loops: Mapping[Var, Span]) -> Box:
+    """What is read of a value while the nest's variables run over `loops`."""
+    return tuple([axis.read(loops) for axis in reach.axes])
+
+
+def union(first: Box, second: Box, value: Value) -> Box:
+    if first == second:
+        return first
+    return tuple(
+        _trimmed(_hull(a, b, size), size) for a, b, size in zip(first, second, value.shape, strict=True)
+    )
+
+
+def swept(index: Index, loops: Mapping[Var, Span]) -> Span:
+    """A span that holds every value of `index`. Variables outside `loops` take their whole range."""
+    start, extent = ZERO, 1
+    for atom, scale in index.terms.items():
+        if isinstance(atom, Division):
+            span = _divided(swept(atom.dividend, loops), atom.divisor, atom.is_remainder)
+        else:
+            span = loops.get(atom) or Span(Index(atom.low), atom.extent)
+        part = span.start if scale == 1 else span.start * scale + min(0, scale * (span.extent - 1))
+        start = part if start is ZERO else start + part
+        extent += abs(scale) * (span.extent - 1)
+    return Span(start + index.offset, extent)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _divided(span: Span, divisor: int, is_remainder: bool) -> Span:
+    phase = span.start % divisor
+    crossed = (phase.high + span.extent - 1) // divisor
+    if not is_remainder:
+        return Span(span.start // divisor, crossed + 1)
+    return Span(ZERO, divisor) if crossed else Span(phase, span.extent)
+
+
+def _hull(a: Span, b: Span, size: int) -> Span:
+    if a.start.terms != b.start.terms:
+        return Span(ZERO, size)
+    first = a if a.start.offset <= b.start.offset else b
+    return Span(first.start, max(a.start.offset + a.extent, b.start.offset + b.extent) - first.start.offset)
+
+
+def _trimmed(span: Span, size: int) -> Span:
+    if span.start.terms:
+        return span if span.extent < size else Span(ZERO, size)
+    if 0 <= span.start.offset <= size - span.extent:
+        return span
+    low = min(max(span.start.offset, 0), size - 1)
+    return Span(Index(low), max(1, min(span.start.offset + span.extent, size) - low))

@@ -1,0 +1,238 @@
+"""Gives each stored value a slot, sharing slots where that saves a copy.
+
+An update takes over its target's slot if nothing reads the target later. A result is made directly
+in the slot where it is wanted (an output, a loop's carry) if that slot's old contents are dead by
+then. Everything else is copied.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Node, Value
+from tensorweld.schedule.actions import Action, Branch, Loop, Move, Post, Run, Slot, alternated
+from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.schedule.index import flatten
+from tensorweld.schedule.nest import Pattern, storage, updated
+from tensorweld.schedule.plan import Control, Fusion, Plan
+
+# When a kernel may write over a value that it reads, judged from the indices it really reads.
+
+# Each result of a case asks about the cases inside it, which would be exponential in their nesting.
+_PASSED_THROUGH: WeakKeyDictionary[Node, dict[int, int]] = WeakKeyDictionary()
+
+
+def can_overwrite(fusion: Fusion, new: Value, old: Value) -> bool:
+    """True if each element of `old` is read only by the step that replaces it, or safely before."""
+    before = True
+    for stage in fusion.stages:
+        nest = stage.nest
+        reads = [term for term in nest.reads if term.value is old]
+        if new not in nest.results:
+            if reads and not (before and not fusion.tiles):
+                return False
+            continue
+        before = False
+        if reads and (
+            nest.pattern not in (Pattern.MAP, Pattern.UPDATE) or old.dtype.itemsize != new.dtype.itemsize
+        ):
+            return False
+        written = flatten(nest.writes, new.shape)
+        if any(flatten(term.at, old.shape) != written for term in reads):
+            return False
+    return True
+
+
+def passed_through(case: Node) -> dict[int, int]:
+    """For each result that some branch makes by updating or returning an operand, that operand's index."""
+    if case in _PASSED_THROUGH:
+        return _PASSED_THROUGH[case]
+    pairs: dict[int, int] = {}
+    for branch in case.regions:
+        operand = {parameter: index + 1 for index, parameter in enumerate(branch.parameters)}
+        for index, result in enumerate(branch.results):
+            source = operand.get(_origin(result))
+            if source is not None and source not in pairs.values():
+                pairs.setdefault(index, source)
+    _PASSED_THROUGH[case] = pairs
+    return pairs
+
+
+def _origin(value: Value) -> Value:
+    """The value that this one is made from by updates alone."""
+    while node := (value := storage(value)).node:
+        if updated(node) or isinstance(node.op, ops.While):
+            value = node.operands[value.index]
+        elif isinstance(node.op, ops.Case) and value.index in (pairs := passed_through(node)):
+            value = node.operands[pairs[value.index]]
+        else:
+            break
+    return value
+
+
+# When values die. A plan may run a step more than once, and each run begins a new life for its results.
+
+
+def last_uses(plan: Plan) -> list[set[Value]]:
+    """For each step, the operands and results that nothing after it reads before they are made again."""
+    wanted = set(plan.results)
+    dying = []
+    for step in reversed(plan.steps):
+        operands, results = step.operands, step.results
+        dying.append({*operands, *results} - wanted)
+        wanted.difference_update(results)
+        wanted.update(operands)
+    return dying[::-1]
+
+
+class SlotTable:
+    """The slots of a whole program, on one clock."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.slots: list[Slot] = []
+        self.weights: dict[ops.Constant, Slot] = {}
+
+    def new(self, nbytes: int) -> Slot:
+        self.slots.append(Slot(nbytes, self.now))
+        return self.slots[-1]
+
+    def weight(self, constant: ops.Constant) -> Slot:
+        nbytes = constant.type.nbytes
+        return self.weights.setdefault(
+            constant, Slot(nbytes, 0, Buffer(Space.WEIGHT, len(self.weights), nbytes))
+        )
+
+    def touch(self, *slots: Slot) -> None:
+        for slot in slots:
+            slot.root.last = self.now
+
+
+class Scope:
+    """Walks one plan. It may overwrite what it makes itself, and the parameters listed in `writable`."""
+
+    def __init__(
+        self, table: SlotTable, plan: Plan, arguments: Sequence[Slot], writable: Sequence[int] = ()
+    ) -> None:
+        self._table = table
+        self._plan = plan
+        self._began = table.now
+        parameters = plan.graph.parameters
+        self._slots = dict(zip(parameters, arguments, strict=True))
+        self._writable = {parameters[index] for index in writable}
+        self._births: dict[Slot, tuple[Run, Value]] = {}
+        self.actions: list[Action] = []
+        for step, dying in zip(plan.steps, last_uses(plan), strict=True):
+            self._dying = dying
+            for value in step.results:  # A step that runs again makes its results in new slots.
+                self._slots.pop(value, None)
+            if isinstance(step, Fusion):
+                self._run(step)
+            elif isinstance(op := step.node.op, ops.While):
+                self._loop(step, op.carried)
+            elif isinstance(op, ops.Exchange):
+                self._post(step)
+            else:
+                self._branch(step)
+            self._writable.update(step.results)
+
+    def slot(self, value: Value) -> Slot:
+        return self._table.weight(op) if isinstance(op := value.op, ops.Constant) else self._slots[value].root
+
+    def _is_spent(self, value: Value) -> bool:
+        return value in self._writable and value in self._dying
+
+    def _copy(self, source: Slot, destination: Slot | None = None) -> Slot:
+        self._table.now += 1
+        destination = destination or self._table.new(source.nbytes)
+        self._table.touch(source, destination)
+        self.actions.append(Move(source, destination))
+        return destination
+
+    def _run(self, fusion: Fusion) -> None:
+        root = fusion.stages[-1].nest
+        for new, old in zip(root.results, root.targets, strict=False):
+            reuse = self._is_spent(old) and root.targets.count(old) == 1 and can_overwrite(fusion, new, old)
+            self._slots[new] = self.slot(old) if reuse else self._copy(self.slot(old))
+        self._table.now += 1
+        fresh = [value for value in fusion.results if value not in self._slots]
+        self._slots.update((value, self._table.new(value.type.nbytes)) for value in fresh)
+        run = Run(fusion, {value: self.slot(value) for value in fusion.parameters})
+        self._births.update((self._slots[value], (run, value)) for value in fresh)
+        self._table.touch(*run.slots.values())
+        self.actions.append(run)
+
+    def _loop(self, step: Control, carried: int) -> None:
+        counts = Counter(step.operands)
+        carries = [
+            self.slot(value) if self._is_spent(value) and counts[value] == 1 else self._copy(self.slot(value))
+            for value in step.operands[:carried]
+        ]
+        arguments = carries + [self.slot(value) for value in step.operands[carried:]]
+        self._table.now += 1
+        began = self._table.now
+        condition = Scope(self._table, step.regions[0], arguments)
+        flag = condition.slot(step.regions[0].results[0])
+        self._table.now += 1
+        self._table.touch(flag)
+        body = Scope(self._table, step.regions[1], arguments, range(carried)).deliver(carries)
+        self._table.touch(*arguments)
+        self._slots.update(zip(step.results, carries, strict=True))
+        loop = Loop(step.node, condition.actions, flag, body, carries)
+        self.actions.append(alternated(loop, began, self._table.now))
+
+    def _post(self, step: Control) -> None:
+        self._table.now += 1
+        _, sent, peers = map(self.slot, step.operands)
+        token, received = (self._table.new(value.type.nbytes) for value in step.results)
+        self._table.touch(sent, peers)
+        self._slots.update(zip(step.results, (token, received), strict=True))
+        self.actions.append(Post(step.node, sent, peers, token, received))
+
+    def _branch(self, step: Control) -> None:
+        operands, counts = step.operands, Counter(step.operands)
+        reused = {
+            result: operand
+            for result, operand in passed_through(step.node).items()
+            if self._is_spent(operands[operand]) and counts[operands[operand]] == 1
+        }
+        self._table.now += 1
+        index, *arguments = map(self.slot, operands)
+        results = [
+            self.slot(operands[reused[n]]) if n in reused else self._table.new(value.type.nbytes)
+            for n, value in enumerate(step.results)
+        ]
+        writable = [operand - 1 for operand in reused.values()]
+        branches = [Scope(self._table, plan, arguments, writable).deliver(results) for plan in step.regions]
+        self._table.touch(index, *arguments, *results)
+        self._slots.update(zip(step.results, results, strict=True))
+        self.actions.append(Branch(step.node, index, branches))
+
+    def deliver(self, destinations: Sequence[Slot]) -> list[Action]:
+        """Ends the plan with its results in `destinations`, as if all were copied at once."""
+        destinations = [slot.root for slot in destinations]
+        sources = {self.slot(value) for value in self._plan.results}
+        for value, destination in zip(self._plan.results, destinations, strict=True):
+            source = self.slot(value)
+            if destination not in sources and self._can_live_in(source, destination):
+                source.merge_into(destination)
+        pairs = zip(map(self.slot, self._plan.results), destinations, strict=True)
+        moves = [(source, destination) for source, destination in pairs if source is not destination]
+        overwritten = {destination for _, destination in moves}
+        saved = {source: self._copy(source) for source in dict(moves) if source in overwritten}
+        for source, destination in moves:
+            self._copy(saved.get(source, source), destination)
+        self._table.now += 1
+        return self.actions
+
+    def _can_live_in(self, source: Slot, destination: Slot) -> bool:
+        if source.first <= self._began or source.place or destination.last > source.first:
+            return False
+        if destination.last < source.first:
+            return True
+        if source not in self._births:
+            return False
+        run, new = self._births[source]
+        sharing = [value for value, slot in run.slots.items() if slot.root is destination]
+        return all(old not in run.fusion.results and can_overwrite(run.fusion, new, old) for old in sharing)

@@ -1,0 +1,233 @@
+"""Searches for the tile sizes at which a group of nests costs least."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol, TypeAlias
+
+from tensorweld.ir.graph import Value
+from tensorweld.schedule.bounds import Box, Reach, Span, box_read, union
+from tensorweld.schedule.index import ZERO, Index, Var
+from tensorweld.schedule.nest import Nest
+from tensorweld.schedule.plan import Fusion, Stage
+from tensorweld.schedule.signature import group_signature
+
+_Rungs: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
+_Sizes: TypeAlias = tuple[tuple[int, int], ...]  # Each root loop that is cut: its position and its tile size.
+_HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
+
+
+class Tiling(NamedTuple):
+    """The outcome of a search, in a form that suits every group with the same signature."""
+
+    sizes: _Sizes
+    cycles: float
+
+
+class Costs(Protocol):
+    """What a machine's estimator tells the search."""
+
+    reach: Mapping[Nest, Reach]
+    hand_off: float  # A kernel of under twice these cycles is not worth tiling.
+
+    def cycles(
+        self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
+    ) -> tuple[float, float]:
+        """On one thread, and shared out. `read` holds what a tile reads from other kernels."""
+
+    def granules(self, nest: Nest) -> Mapping[Var, int]:
+        """Loop lengths whose multiples waste no lanes and no part of a register tile."""
+
+    def burden(self, value: Value) -> float:
+        """What a large materialised value costs beyond its own traffic."""
+
+
+class Tilings:
+    """Searches once for each signature, so a repeated layer costs little more than one."""
+
+    launches_are_dear = False  # Whether even small kernels that are needed in several places should merge.
+
+    def __init__(self, estimator: Costs) -> None:
+        self.estimator = estimator
+        self._known: dict[Hashable, Tiling | None] = {}
+
+    def best(self, nests: Sequence[Nest], staged: set[Nest]) -> Tiling | None:
+        key = group_signature(nests, staged)
+        if key not in self._known:
+            self._known[key] = self._search(nests, staged)
+        return self._known[key]
+
+    def _search(self, nests: Sequence[Nest], staged: set[Nest]) -> Tiling | None:
+        return Tiler(nests, staged, self.estimator).search()
+
+    def fusion(self, nests: Sequence[Nest], staged: set[Nest], tiling: Tiling) -> Fusion:
+        return Tiler(nests, staged, self.estimator).fusion(tiling)
+
+
+class Tiler:
+    """`nests` go from the root, whose loops are tiled, back to the first to run."""
+
+    most_tiled = 4  # Loops: the longest, and of equals the outermost.
+
+    def __init__(self, nests: Sequence[Nest], staged: set[Nest], estimator: Costs) -> None:
+        self._nests = nests
+        self._staged = staged
+        self._reach = estimator.reach
+        self._estimator = estimator
+        self._whole = [{var: Span(ZERO, var.extent) for var in nest.variables} for nest in nests]
+
+    def fusion(self, tiling: Tiling) -> Fusion:
+        fusion = self._tiled({self._nests[0].variables[at]: size for at, size in tiling.sizes})
+        assert fusion is not None
+        return fusion
+
+    def search(self) -> Tiling | None:
+        """None if the kernel would compute only part of a value that it has to materialise."""
+        root = self._nests[0]
+        loops = [var for var in root.outer if var not in root.whole and var.extent > 1]
+        loops = [var for var in loops if var in sorted(loops, key=lambda var: -var.extent)[: self.most_tiled]]
+
+        @functools.cache
+        def cost(sizes: _Sizes) -> float:
+            fusion = self._tiled({root.variables[at]: size for at, size in sizes})
+            return fusion.cycles if fusion else math.inf
+
+        if cost(()) == math.inf:
+            return None
+        if cost(()) < 2 * self._estimator.hand_off:
+            return Tiling((), cost(()))
+        ladders = {root.variables.index(var): self.sizes_along(var) for var in loops}
+
+        def sizes(rungs: _Rungs) -> _Sizes:
+            return tuple((at, ladders[at][rung]) for at, rung in zip(ladders, rungs, strict=True) if rung)
+
+        @functools.cache
+        def cycles(rungs: _Rungs) -> float:
+            exists = all(0 <= rung < len(ladders[at]) for at, rung in zip(ladders, rungs, strict=True))
+            return cost(sizes(rungs)) if exists else math.inf
+
+        starts = [_descend((0,) * len(loops), cycles)]
+        starts += [min(path, key=cycles) for path in self.other_paths(list(ladders.values()))]
+        chosen = sizes(min((_climb(start, cycles) for start in starts), key=cycles))
+        best = min(chosen, chosen[::-1], key=cost)
+        return Tiling(best, cost(best))
+
+    def sizes_along(self, var: Var) -> list[int]:
+        """The tile sizes to try along a root loop, from the whole of it down."""
+        return _ladder(var.extent, self._granule(var))
+
+    def other_paths(self, ladders: Sequence[list[int]]) -> list[list[_Rungs]]:
+        """Ways down the ladders to try besides the greedy one."""
+        return []
+
+    def _granule(self, var: Var) -> int:
+        """What tile sizes along a root loop should be multiples of, for the stages that follow it."""
+        tile = _tile_number(0, var.extent)
+        wishes = []
+        for stage in self._stages({var: _tile_span(tile, 1)})[0]:
+            steps = self._estimator.granules(stage.nest)
+            following = [loop for loop, span in stage.loops.items() if span.start.terms.get(tile) == 1]
+            wishes += [(stage.nest.cycles, steps.get(loop, 1)) for loop in following]
+        heaviest = max(wishes)[0]
+        return math.lcm(*(step for cycles, step in wishes if cycles >= heaviest / 4))
+
+    def _stages(self, spans: Mapping[Var, Span]) -> tuple[list[Stage], dict[Value, Box]]:
+        """The stages in order, each with its box, and the boxes that they read from other kernels."""
+        boxes: dict[Value, Box] = {}
+        stages: list[Stage] = []
+        for nest, whole in zip(self._nests, self._whole, strict=True):
+            loops = dict(whole) if stages else {**whole, **spans}
+            stages.append(Stage(nest, loops, _produce(nest, loops, boxes) if stages else None))
+            for value, reach in self._reach[nest].items():
+                read = box_read(reach, loops)
+                boxes[value] = union(boxes[value], read, value) if value in boxes else read
+        return stages[::-1], boxes
+
+    def _tiled(self, sizes: Mapping[Var, int]) -> Fusion | None:
+        """None if tiles would not divide a materialised value exactly between them."""
+        cut = [var for var, size in sizes.items() if size < var.extent]
+        tiled = {var: _tile_number(place, -(-var.extent // sizes[var])) for place, var in enumerate(cut)}
+        tiles = tuple(tiled.values())
+        stages, read = self._stages({var: _tile_span(tile, sizes[var]) for var, tile in tiled.items()})
+        for number, stage in enumerate(stages):
+            if stage.staged is not None and stage.nest not in self._staged:
+                if not _partitions(stage.staged, stage.nest.results[0], tiles):
+                    return None
+                stages[number] = replace(stage, staged=None)
+        serial, shared = self._estimator.cycles(stages, read, tiles)
+        return Fusion(tiles, tuple(stages), shared < serial, min(serial, shared), max(0, serial - shared))
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _tile_number(place: int, count: int) -> Var:
+    """Tilings share their variables, so that the arithmetic on them can be cached."""
+    return Var(0, count - 1)
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _tile_span(tile: Var, size: int) -> Span:
+    return Span(Index.of(tile) * size, size)
+
+
+def _ladder(extent: int, granule: int) -> list[int]:
+    """Tile sizes from the whole loop down, each about half the one before."""
+    sizes = [extent]
+    while sizes[-1] > granule:
+        pieces = 2 * -(-extent // sizes[-1])
+        half = -(-extent // (pieces * granule)) * granule
+        sizes.append(half if half < sizes[-1] else sizes[-1] - granule)
+    return sizes
+
+
+def _moved(rungs: _Rungs, down: int, up: int = -1) -> _Rungs:
+    return tuple(rung + (loop == down) - (loop == up) for loop, rung in enumerate(rungs))
+
+
+def _descend(rungs: _Rungs, cycles: Callable[[_Rungs], float]) -> _Rungs:
+    """Halves one loop at a time, always the one that costs least, and returns the best tiling met."""
+    best = rungs
+    while rungs and cycles(rungs) <= _HOPELESS * cycles(best):
+        rungs = min((_moved(rungs, loop) for loop in range(len(rungs))), key=cycles)
+        best = min(best, rungs, key=cycles)
+    return best
+
+
+def _climb(rungs: _Rungs, cycles: Callable[[_Rungs], float]) -> _Rungs:
+    """Undoes early halvings that looked free only because nothing fitted in cache yet."""
+    moves = list(itertools.permutations(range(-1, len(rungs)), 2))
+    while True:
+        better = min((_moved(rungs, *move) for move in moves), key=cycles, default=rungs)
+        if cycles(better) >= 0.999 * cycles(rungs):
+            return rungs
+        rungs = better
+
+
+def _produce(nest: Nest, loops: dict[Var, Span], boxes: dict[Value, Box]) -> Box:
+    """Narrows the nest's loops to what later stages read of it, and returns what it then computes."""
+    result, *others = [value for value in nest.results if value in boxes]
+    wanted = boxes.pop(result)
+    for other in others:
+        wanted = union(wanted, boxes.pop(other), result)
+    box = []
+    for index, span, size in zip(nest.writes, wanted, result.shape, strict=True):
+        var = next(iter(index.terms), None)
+        if isinstance(var, Var) and var in loops and var not in nest.whole and var not in nest.inner:
+            loops[var] = span
+            box.append(span)
+        else:
+            box.append(Span(ZERO, size))
+    return tuple(box)
+
+
+def _partitions(box: Box, value: Value, tiles: Sequence[Var]) -> bool:
+    unused = set(tiles)
+    for (start, extent), size in zip(box, value.shape, strict=True):
+        if extent == size:
+            continue
+        tile = next((tile for tile in unused if start == Index.of(tile) * extent), None)
+        if tile is None or tile.extent * extent < size:
+            return False
+        unused.remove(tile)
+    return not unused

@@ -1,1 +1,0 @@
-"""Descriptions of the machines that code is generated for."""

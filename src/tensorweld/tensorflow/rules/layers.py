@@ -1,0 +1,242 @@
+"""Rules for the layers, losses and optimisers of neural networks, and for ops on images."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Final
+
+import tensorflow as tf
+
+from tensorweld.ir.ops import Fault
+from tensorweld.tensorflow.rules.context import (
+    Rules,
+    Site,
+    as_xla,
+    at_least_lowest,
+    each,
+    if_moderate,
+    is_empty,
+    unless_nan,
+    where,
+)
+
+_SAME: Final = """
+    AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BiasAdd BiasAddGrad BiasAddV1 Conv Conv2D Conv2DBackpropFilter
+    Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2 DepthwiseConv2dNative
+    DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput HSVToRGB LogSoftmax
+    ResourceApplyAdadelta ResourceApplyAdagrad ResourceApplyAdagradDA ResourceApplyAdagradV2 ResourceApplyAdam
+    ResourceApplyAddSign ResourceApplyCenteredRMSProp ResourceApplyGradientDescent ResourceApplyKerasMomentum
+    ResourceApplyMomentum ResourceApplyPowerSign ResourceApplyRMSProp Softmax
+"""
+_SAME_IF_MODERATE: Final = """
+    AdjustContrastv2 AdjustSaturation ExtractImagePatches LRN LRNGrad RGBToHSV ResizeBilinearGrad
+    ResourceApplyAdaMax
+"""
+
+
+def _cross_entropy(site: Site, logits: Any, labels: Any) -> Any:
+    """TensorFlow multiplies out a label of 0, and XLA skips it."""
+    loss, gradient = site.xla(logits, labels)
+    return where(tf.reduce_any(tf.equal(labels, 0) & tf.math.is_inf(logits), 1), math.nan, loss), gradient
+
+
+def _sparse_cross_entropy(site: Site, logits: Any, labels: Any) -> Any:
+    classes = tf.shape(logits, labels.dtype)[1]
+    site.require((labels >= 0) & (labels < classes), "a label is out of range", Fault.INDEX)
+    return site.xla(logits, labels)
+
+
+def _max_pool(site: Site, x: Any, *others: Any) -> Any:
+    if site.op.type == "MaxPool" and site.attribute("ksize")[site.attribute("data_format").index(b"C")] > 1:
+        return unless_nan(site, x)  # Another kernel pools across channels.
+    return site.xla(at_least_lowest(x), *others)
+
+
+def _batch_norm(site: Site, x: Any, *others: Any) -> Any:
+    site.assume(~is_empty(x), "its batch is empty")
+    return site.xla(x, *others)
+
+
+def _regularised(site: Site, *inputs: Any) -> Any:
+    named = dict(zip((x.name for x in site.op.operation.op_def.input_arg), inputs, strict=True))
+    rate = named["lr" if "lr" in named else "alpha"]
+    site.assume((rate > 0) & (named["l1"] >= 0) & (named["l2"] >= 0), "its rate or a penalty is not positive")
+    return if_moderate(site, *inputs)
+
+
+def _resize_bilinear(site: Site, images: Any, size: Any) -> Any:
+    if (known := tf.get_static_value(size)) is not None and images.shape[1:3] == list(known):
+        return tf.cast(images, tf.float32)
+    return site.xla(images, size)
+
+
+def _resize_nearest(site: Site, images: Any, size: Any) -> Any:
+    if images.dtype.is_integer:  # XLA takes them through float32.
+        site.assume(tf.abs(tf.cast(images, tf.float32)) < 2.0**24, "it moves an integer of over 24 bits")
+    return site.xla(images, size)
+
+
+def _adjust_hue(site: Site, images: Any, delta: Any) -> Any:
+    least, most = tf.reduce_min(images, -1), tf.reduce_max(images, -1)
+    site.assume((most > 0) | tf.equal(least, most), "a pixel has no positive channel")
+    return if_moderate(site, images, delta)
+
+
+def _quantize_and_dequantize(site: Site, x: Any, low: Any, high: Any, *others: Any) -> Any:
+    if not site.attribute("range_given"):
+        return unless_nan(site, x, low, high, *others)
+    site.require(~(low > high), "its range is backwards")
+    return site.xla(x, low, high, *others)
+
+
+class _Levels:
+    """Those of a fake quantization, whose range is moved so that zero is a level.
+
+    A symmetric range puts zero midway between two, so each step must round as TensorFlow's does.
+    """
+
+    def __init__(self, site: Site, *bounds: Any) -> None:
+        low, high = bounds or [tf.constant(site.attribute(name), tf.float32) for name in ("min", "max")]
+        first, last = float(site.attribute("narrow_range")), 2.0 ** site.attribute("num_bits") - 1
+        self.is_unset = tf.equal(low, 0) & tf.equal(high, 0)
+        site.assume((low < high) & tf.math.is_finite(high - low) | self.is_unset, "its range is not valid")
+        self.step, self.density = _quotient(high - low, last - first), _quotient(last - first, high - low)
+        zero = tf.floor(tf.clip_by_value(first - _quotient(low, self.step), first, last) + 0.5)
+        self.low, self.high = (first - zero) * self.step, (last - zero) * self.step
+
+
+def _quotient(x: Any, y: Any) -> Any:
+    """Correctly rounded, even if the division is compiled as a product."""
+    return tf.cast(tf.cast(x, tf.float64) / tf.cast(y, tf.float64), tf.float32)
+
+
+def _fake_quantize(site: Site, x: Any, *bounds: Any) -> Any:
+    levels = _Levels(site, *bounds)
+    shifted = tf.clip_by_value(x, levels.low, levels.high) - levels.low
+    steps = shifted / levels.step if site.op.type.endswith("Vars") else shifted * levels.density
+    zero = tf.floor(0.5 - levels.low * levels.density)
+    return where(levels.is_unset, 0, tf.floor(steps - zero + 0.5) * levels.step)
+
+
+def _fake_quantize_gradient(site: Site, gradient: Any, x: Any, *bounds: Any) -> Any:
+    levels = _Levels(site, *bounds)
+    masks = (x >= levels.low) & (x <= levels.high) | levels.is_unset, x < levels.low, x > levels.high
+    inside, *outside = (gradient * tf.cast(mask, x.dtype) for mask in masks)
+    if not bounds:
+        return inside
+    axes = tf.range(tf.rank(x) - tf.rank(levels.low))
+    return inside, *(where(levels.is_unset, 0, tf.reduce_sum(part, axes)) for part in outside)
+
+
+_FAKE_QUANTIZATIONS: Final = [f"FakeQuantWithMinMax{x}" for x in ("Args", "Vars", "VarsPerChannel")]
+
+
+# Rules for stateless random ops, on which Generator and Keras's dropout are built.
+#
+# XLA has TensorFlow's Philox bits, but makes keys from seeds, and floats from bits, in other ways.
+
+_PHILOX, _AUTOMATIC = tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value
+_SCRAMBLING_KEY: Final = 0x02461E29_3EC8F720
+_LEAST_FRACTION: Final = 1e-7  # Of which Box-Muller takes the logarithm.
+# The unsigned type of each float's width, and the bits of its fraction.
+_FORMATS: Final = {
+    tf.float16: (tf.uint16, 10),
+    tf.bfloat16: (tf.uint16, 7),
+    tf.float32: (tf.uint32, 23),
+    tf.float64: (tf.uint64, 52),
+}
+
+
+def _bits(shape: Any, key: Any, counter: Any, dtype: Any) -> Any:
+    return tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=shape, key=key, counter=counter, alg=_PHILOX, dtype=dtype
+    )
+
+
+def _key_and_counter(seed: Any) -> list[Any]:
+    words = tf.bitcast(tf.cast(seed, tf.int64), tf.uint64)
+    mixed = _bits([2], tf.constant([_SCRAMBLING_KEY], tf.uint64), words, tf.uint64)
+    return [mixed[:1], tf.concat([tf.zeros([1], tf.uint64), mixed[1:]], 0)]
+
+
+def _fractions(shape: Any, key: Any, counter: Any, dtype: Any) -> Any:
+    """The low bits become the fraction of a number from 1 to 2. A double takes its high word first."""
+    unsigned, digits = _FORMATS[dtype]
+    if dtype == tf.float64:
+        bits = _bits(shape, key, counter, unsigned)
+        bits = tf.bitwise.left_shift(bits, 32) | tf.bitwise.right_shift(bits, 32)
+    else:
+        bits = tf.cast(_bits(shape, key, counter, tf.uint32), unsigned)
+    one = tf.constant(1, dtype)
+    return tf.bitcast(bits & (1 << digits) - 1 | tf.bitcast(one, unsigned), dtype) - one
+
+
+def _uniform(site: Site, shape: Any, key: Any, counter: Any) -> Any:
+    return _fractions(shape, key, counter, site.attribute("dtype"))
+
+
+def _normal(site: Site, shape: Any, key: Any, counter: Any) -> Any:
+    """The Box-Muller transform, which makes two numbers of two."""
+    dtype, count = site.attribute("dtype"), tf.reduce_prod(shape)
+    pairs = _fractions([(count + 1) // 2, 2], key, counter, dtype if dtype == tf.float64 else tf.float32)
+    radius = tf.sqrt(-2 * tf.math.log(tf.maximum(pairs[:, 0], _LEAST_FRACTION)))
+    angle = math.tau * pairs[:, 1]
+    numbers = tf.reshape(tf.stack([radius * tf.sin(angle), radius * tf.cos(angle)], 1), [-1])
+    return tf.cast(tf.reshape(numbers[:count], shape), dtype)
+
+
+def _integers(site: Site, shape: Any, key: Any, counter: Any, *bounds: Any) -> Any:
+    if not bounds:
+        return _bits(shape, key, counter, site.attribute("dtype"))
+    low, high = bounds
+    site.require((low < high) | tf.reduce_any(tf.equal(shape, 0)), "its minval is not below its maxval")
+    return tf.raw_ops.StatelessRandomUniformIntV2(
+        shape=shape, key=key, counter=counter, alg=_PHILOX, minval=low, maxval=high
+    )
+
+
+def _assume_philox(site: Site, algorithm: Any) -> None:
+    site.assume(tf.equal(algorithm, _PHILOX) | tf.equal(algorithm, _AUTOMATIC), "its algorithm is not Philox")
+
+
+def _from_seed(draw: Callable[..., Any], site: Site, shape: Any, seed: Any, *others: Any) -> Any:
+    return draw(site, shape, *_key_and_counter(seed), *others)
+
+
+def _from_key(
+    draw: Callable[..., Any], site: Site, shape: Any, key: Any, counter: Any, algorithm: Any, *others: Any
+) -> Any:
+    _assume_philox(site, algorithm)
+    return draw(site, shape, key, counter[:2], *others)
+
+
+_DRAWS: Final = {"Normal": _normal, "Uniform": _uniform, "UniformFullInt": _integers, "UniformInt": _integers}
+
+
+RULES: Rules = {
+    **each(_SAME, as_xla),
+    **each(_SAME_IF_MODERATE, if_moderate),
+    **each("MaxPool MaxPool3D MaxPool3DGrad MaxPoolGrad MaxPoolGradV2 MaxPoolV2", _max_pool),
+    **each("MaxPool3DGradGrad MaxPoolGradGrad MaxPoolGradGradV2", if_moderate),
+    **{f"FusedBatchNorm{x}{version}": _batch_norm for x in ("", "Grad") for version in ("", "V2", "V3")},
+    **{
+        f"ResourceApply{x}": _regularised
+        for x in ("Ftrl", "FtrlV2", "ProximalAdagrad", "ProximalGradientDescent")
+    },
+    **each(
+        "QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4", _quantize_and_dequantize
+    ),
+    **dict.fromkeys(_FAKE_QUANTIZATIONS, _fake_quantize),
+    **{f"{name}Gradient": _fake_quantize_gradient for name in _FAKE_QUANTIZATIONS},
+    "AdjustHue": _adjust_hue,
+    "ResizeBilinear": _resize_bilinear,
+    "ResizeNearestNeighbor": _resize_nearest,
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
+    **{f"StatelessRandom{name}": partial(_from_seed, draw) for name, draw in _DRAWS.items()},
+    **{f"StatelessRandom{name}V2": partial(_from_key, draw) for name, draw in _DRAWS.items()},
+    **each("RngReadAndSkip RngSkip", as_xla),
+    "StatelessRandomGetAlg": lambda site: tf.constant(_PHILOX),
+    "StatelessRandomGetKeyCounter": lambda site, seed: _key_and_counter(seed),
+    "StatelessRandomGetKeyCounterAlg": lambda site, seed: [*_key_and_counter(seed), tf.constant(_PHILOX)],
+}

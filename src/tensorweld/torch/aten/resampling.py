@@ -1,0 +1,215 @@
+"""`F.interpolate` with its gradients, and `F.grid_sample`, at the sample points of PyTorch's CPU kernels.
+
+PyTorch's decompositions take others, as along an axis that a scale leaves at its size.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Final, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from tensorweld.errors import UnsupportedError
+from tensorweld.ir.types import Array, DType, Shape
+from tensorweld.library import arrays
+from tensorweld.library import tensor as t
+from tensorweld.library.arrays import constant
+from tensorweld.library.tensor import Tensor
+from tensorweld.torch.aten.context import Ints, Layout, Site, handles, widened
+
+NEAREST: Final = [
+    f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
+]
+SMOOTH: Final = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
+_CUBIC: Final = -0.75  # The parameter of Keys' kernel.
+_GRID_NEAREST, _GRID_CUBIC = 1, 2  # The modes of `grid_sample`, after bilinear.
+_ZEROS, _REFLECTION = 0, 2  # Its paddings, with border between.
+_Real = TypeVar("_Real", Array, Tensor)
+
+
+class _Taps(NamedTuple):
+    """Each result along an axis is a weighted sum of some sources. Both are [results, taps]."""
+
+    sources: Array
+    weights: Array
+
+
+@handles(" ".join(NEAREST))
+def _nearest(s: Site, x: Tensor, _: Ints, *scales: float | None) -> Tensor:
+    _refuse_if_devices_differ(s, x.shape, s.shape, scales)
+    for axis, sources in enumerate(_nearest_sources(s, x, scales), start=2):
+        count, size = len(sources), x.shape[axis]
+        if count % size == 0 and np.array_equal(sources, np.arange(count) // (count // size)):
+            repeated = (*x.shape[: axis + 1], count // size, *x.shape[axis + 1 :])
+            x = x.broadcast(repeated, tuple(each + (each > axis) for each in range(x.rank)))
+            x = x.reshape((*repeated[:axis], count, *repeated[axis + 2 :]))
+        else:
+            x = arrays.take(x, constant(s.b, sources), axis)
+    return x
+
+
+def _refuse_if_devices_differ(s: Site, small: Shape, large: Shape, scales: Sequence[float | None]) -> None:
+    """Only the CPU's kernels ignore a scale that leaves an axis at its size, or doubles it."""
+    for size, count, scale in zip(small[2:], large[2:], scales, strict=True):
+        if not s.is_on_cpu and scale and count in (size, 2 * size) and count != size * scale:
+            raise UnsupportedError("its scale does not give a whole size")
+
+
+def _nearest_sources(s: Site, x: Tensor, scales: Sequence[float | None]) -> list[Array]:
+    """PyTorch has several kernels that round differently, so it is shown an image of positions."""
+    op = getattr(torch.ops.aten, s.name.removeprefix("aten::")).default
+    layout, last = Layout(x.shape, s.strides), (0, *range(2, x.rank), 1)
+    is_channels_last = layout.is_dense and layout.order == tuple(axis for axis in last if x.shape[axis] > 1)
+    # It picks one by the layout, the size of the result, and whether there are four channels or more.
+    shape = (1, 4 if is_channels_last and x.shape[1] >= 4 else 1, *x.shape[2:])
+    dtype = torch.float64 if x.dtype is DType.F64 or max(shape) > 1 << 24 else torch.float32
+    tables = []
+    for axis in range(2, x.rank):
+        image = torch.empty_permuted(shape, last, dtype=dtype, device="cpu")
+        image.movedim(axis, -1).copy_(torch.arange(shape[axis], device="cpu"))
+        line = op(image, s.shape[2:], *scales).movedim(axis, -1)[(0,) * (x.rank - 1)]
+        tables.append(np.array(line.tolist(), np.int64))
+    return tables
+
+
+@handles(" ".join(f"{name}_backward" for name in NEAREST))
+def _nearest_backward(s: Site, grad: Tensor, _: Ints, __: Ints, *scales: float | None) -> Tensor:
+    _refuse_if_devices_differ(s, s.shape, grad.shape, scales)
+    grad, is_exact = widened(grad), "exact" in s.name
+    for axis, scale in enumerate(scales, start=2):
+        size, count = s.shape[axis], grad.shape[axis]
+        if not is_exact and count in (size, 2 * size):
+            scale = None
+        step = np.float32(1 / scale if scale else size / count)
+        points = ((np.arange(count) + is_exact / 2) * step).astype(np.float32)
+        sources = np.minimum(points.astype(np.int64), size - 1)[:, None]
+        grad = _spread(grad, axis, _Taps(sources, np.ones(sources.shape)), size)
+    return grad
+
+
+@handles(" ".join(SMOOTH))
+def _smooth(s: Site, x: Tensor, _: Ints, corners: bool, *scales: float | None) -> Tensor:
+    _refuse_if_devices_differ(s, x.shape, s.shape, scales)
+    if not x.dtype.is_float:
+        raise UnsupportedError("it interpolates integers")
+    x = widened(x)
+    for axis, scale in reversed(list(enumerate(scales, start=2))):
+        sources, weights = _taps(s, x.shape[axis], s.shape[axis], corners, scale)
+        terms = [_term(x, axis, *tap) for tap in zip(sources.T, weights.T, strict=True)]
+        x = sum(terms[1:], terms[0])
+    return x
+
+
+@handles(" ".join(f"{name}_backward" for name in SMOOTH))
+def _smooth_backward(
+    s: Site, grad: Tensor, _: Ints, __: Ints, corners: bool, *scales: float | None
+) -> Tensor:
+    _refuse_if_devices_differ(s, s.shape, grad.shape, scales)
+    if "cubic" in s.name and grad.shape == s.shape:
+        return grad
+    grad = widened(grad)
+    for axis, scale in enumerate(scales, start=2):
+        grad = _spread(grad, axis, _taps(s, s.shape[axis], grad.shape[axis], corners, scale), s.shape[axis])
+    return grad
+
+
+def _taps(s: Site, size: int, count: int, corners: bool, scale: float | None) -> _Taps:
+    """Weights of zero are kept: PyTorch multiplies by them, so a NaN spreads that far."""
+    real, places, is_cubic = s.dtype.accumulator.numpy.type, np.arange(count), "cubic" in s.name
+    if count == size and not is_cubic:
+        return _Taps(np.stack([places, places], 1), np.tile([1.0, 0.0], (count, 1)))
+    if corners:
+        points = (places * real((size - 1) / max(count - 1, 1) if count > 1 else 0)).astype(real)
+    else:
+        points = ((places + 0.5) * real(1 / scale if scale else size / count) - 0.5).astype(real)
+    points = points if is_cubic else np.maximum(points, 0)
+    below = np.minimum(np.floor(points.astype(np.float32)).astype(np.int64), size - 1)
+    offsets = np.arange(-1, 3) if is_cubic else np.arange(2)
+    weights = np.stack(_weights(np.clip(points - below, 0, 1), is_cubic), 1)
+    return _Taps(np.clip(below[:, None] + offsets, 0, size - 1), weights)
+
+
+def _weights(part: _Real, is_cubic: bool) -> list[_Real]:
+    """Of the 2 or 4 sources around a point that is `part` of the way from one to the next."""
+    if not is_cubic:
+        return [1 - part, part]
+
+    def near(x: _Real) -> _Real:
+        weight: _Real = ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1
+        return weight
+
+    def far(x: _Real) -> _Real:
+        weight: _Real = (((x - 5) * x + 8) * x - 4) * _CUBIC
+        return weight
+
+    return [far(part + 1), near(part), near(1 - part), far(2 - part)]
+
+
+def _along(x: Tensor, axis: int, values: Array) -> Tensor:
+    return constant(x.b, values.copy()).broadcast(x.shape, tuple(range(axis, axis + values.ndim)))
+
+
+def _term(x: Tensor, axis: int, sources: Array, weights: Array) -> Tensor:
+    taken = arrays.take(x, constant(x.b, sources.copy()), axis)
+    return taken * _along(taken, axis, weights.astype(x.dtype.numpy))
+
+
+def _spread(grad: Tensor, axis: int, taps: _Taps, size: int) -> Tensor:
+    """The transpose of the taps: each source gathers from the results that read it."""
+    order = np.argsort(taps.sources, axis=None, kind="stable")
+    counts = np.bincount(taps.sources.reshape(-1), minlength=size)
+    slots = np.arange(counts.max())
+    entries = order[np.minimum((counts.cumsum() - counts)[:, None] + slots, order.size - 1)]
+    terms = _term(grad, axis, entries // taps.sources.shape[1], taps.weights.reshape(-1)[entries])
+    return t.where(_along(terms, axis, slots < counts[:, None]), terms, 0).sum((axis + 1,))
+
+
+@handles("grid_sampler_2d")
+def _grid_sample(s: Site, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    """A source outside the image is zero, whatever is in the pixel that is read in its place."""
+    if 0 in x.shape + grid.shape:
+        raise UnsupportedError("it samples an empty tensor")
+    (batch, channels, height, width), flat = x.shape, (x.shape[0], s.shape[2] * s.shape[3])
+    pixels, shape = widened(x).reshape((batch, channels, height * width)), (batch, channels, flat[1])
+    columns, rows = (
+        _grid_taps(widened(grid).at(3, at).reshape(flat), size, mode, padding, corners)
+        for at, size in enumerate((width, height))
+    )
+    terms = []
+    for (row, down), (column, across) in itertools.product(rows, columns):
+        is_inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        place = t.where(is_inside, row.astype(DType.I64) * width + column.astype(DType.I64), 0)
+        place, is_inside, weight = (
+            each.broadcast(shape, (0, 2)) for each in (place, is_inside, down * across)
+        )
+        terms.append(t.where(is_inside, arrays.take_along(pixels, place, 2), 0) * weight)
+    return sum(terms[1:], terms[0]).reshape(s.shape)
+
+
+def _grid_taps(
+    grid: Tensor, size: int, mode: int, padding: int, corners: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """The position and weight of each source along one axis. The grid spans the image from -1 to 1."""
+    point = (grid + 1) * ((size - 1) / 2) if corners else (grid + 1) * (size / 2) - 0.5
+    if mode != _GRID_CUBIC:
+        point = _padded(point, size, padding, corners)
+    if mode == _GRID_NEAREST:
+        return [(t.round_even(point), point.like(1))]
+    below = t.floor(point)
+    taps = enumerate(_weights(point - below, mode == _GRID_CUBIC))
+    if mode == _GRID_CUBIC:
+        return [(_padded(below + (at - 1), size, padding, corners), weight) for at, weight in taps]
+    return [(below + at, weight) for at, weight in taps]
+
+
+def _padded(point: Tensor, size: int, padding: int, corners: bool) -> Tensor:
+    """Where a point outside the image is read. A NaN goes to the first pixel."""
+    if padding == _ZEROS:
+        return point
+    low, period = (0, 2 * size - 2) if corners else (-0.5, 2 * size)
+    if padding == _REFLECTION and period:
+        far = abs(point - low)
+        far = far - t.floor(far / period) * period
+        point = t.minimum(far, period - far) + low
+    return t.where(point > 0, t.minimum(point, size - 1), 0)

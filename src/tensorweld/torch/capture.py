@@ -1,0 +1,272 @@
+"""Has AOTAutograd turn a graph from Dynamo into forward and backward graphs of ATen ops.
+
+That is right only if eager mode accepts each call in it, and no input that it writes to overlaps another.
+Otherwise the graph from Dynamo is run as it is, which is eager mode, errors included.
+"""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Any, Final
+
+import numpy as np
+import torch
+from torch._dynamo.exc import TorchDynamoException
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import default_partition
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+from tensorweld.driver.dispatch import MAX_SPECIALISATIONS
+from tensorweld.torch.aten import FxNode
+from tensorweld.torch.aten.context import SYMBOLIC, Sizes
+from tensorweld.torch.aten.decompositions import decompositions, early_rules
+from tensorweld.torch.graph import CompiledGraph
+from tensorweld.torch.options import Options, Reporter
+from tensorweld.torch.partition import WRITE
+from tensorweld.torch.rehearsal import Findings, Rehearsal, is_alias, name_of
+from tensorweld.torch.tensors import TorchTensor, layout_of
+
+# Finds the calls in which a graph writes to memory that it also reaches in another way.
+#
+# A traced graph reads all of its inputs before it writes to any, and PyTorch does not check that later inputs
+# are as separate as the first.
+
+_MOST_WORK: Final = 10_000  # Of NumPy's search for a common element, after which we assume that there is one.
+
+
+class Overlaps:
+    """For arguments with the types, shapes and strides of the examples."""
+
+    def __init__(self, examples: Sequence[Any], written: Collection[int]) -> None:
+        self._places = [at for at, x in enumerate(examples) if written and _has_memory(x)]
+        self._written = [at in written for at in self._places]
+        layouts = {at: layout_of(examples[at]) for at in self._places}
+        self._nbytes = [layout.span * examples[at].itemsize for at, layout in layouts.items()]
+        self._is_certain = any(layout.has_overlaps for at, layout in layouts.items() if at in written)
+        self._separate: list[int] = []  # The addresses of the last call that had none.
+
+    def are_found(self, arguments: Sequence[Any]) -> bool:
+        if not self._places:
+            return False
+        tensors = [arguments[at] for at in self._places]
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if addresses != self._separate:
+            if self._is_certain or self._search(tensors, addresses):
+                return True
+            self._separate = addresses
+        return False
+
+    def _search(self, tensors: Sequence[TorchTensor], addresses: Sequence[int]) -> bool:
+        order = sorted(range(len(tensors)), key=addresses.__getitem__)
+        for place, first in enumerate(order):
+            end, later = addresses[first] + self._nbytes[first], place + 1
+            while later < len(order) and addresses[second := order[later]] < end:
+                if (self._written[first] or self._written[second]) and _meet(tensors[first], tensors[second]):
+                    return True
+                later += 1
+        return False
+
+
+def arrangement(arguments: Sequence[Any]) -> list[Any]:
+    """What a graph assumes of its inputs, if it was traced with some that overlap as views of one base."""
+    tensors, memories = list(filter(_has_memory, arguments)), dict[int, int]()
+
+    def place(x: TorchTensor) -> Any:
+        return (
+            memories.setdefault(x.untyped_storage()._cdata, len(memories)),
+            x.storage_offset(),
+            x.shape,
+            x.stride(),
+        )
+
+    return [(place(x), x._base is not None and place(x._base)) for x in tensors]
+
+
+def _has_memory(x: Any) -> bool:
+    return (
+        torch.is_tensor(x)
+        and x.layout == torch.strided
+        and not x.is_nested
+        and bool(x.numel() and x.data_ptr())
+    )
+
+
+class _Place:
+    """Shows NumPy where a tensor's elements are, on whatever device. They are never read."""
+
+    def __init__(self, x: TorchTensor) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (x.data_ptr(), True),
+            "typestr": f"|V{x.itemsize}",
+            "shape": tuple(x.shape),
+            "strides": tuple(stride * x.itemsize for stride in x.stride()),
+        }
+
+
+def _meet(x: TorchTensor, y: TorchTensor) -> bool:
+    """The columns of a matrix, for one, have no element in common."""
+    with suppress(np.exceptions.TooHardError):
+        return np.shares_memory(np.asarray(_Place(x)), np.asarray(_Place(y)), _MOST_WORK)  # type: ignore[arg-type]
+    return True
+
+
+# Of the functions that can fail on the values of an integer operand.
+_FALLIBLE: Final = re.compile(
+    "etitem|index|gather|scatter|take|put|embedding|one_hot|unpool|loss|entropy|div|mod|rem"
+)
+_OVERLAP: Final = {"a whole graph": "it writes to an input that overlaps itself or another"}
+
+
+def capture(module: Any, examples: Sequence[Any], options: Options) -> Any:
+    return torch.compiler.disable(_Captured(module, examples, options).__call__)
+
+
+class _Captured:
+    def __init__(self, module: Any, examples: Sequence[Any], options: Options) -> None:
+        values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        self._symbols = {at: x.node for at, x in enumerate(values) if isinstance(x, SYMBOLIC)}
+        self._rehearsal, self._reporter = Rehearsal(module), Reporter(options)
+        self._plans: dict[tuple[float, ...], tuple[Findings, Overlaps]] = {}
+        findings = self._rehearse([symbol.hint for symbol in self._symbols.values()])
+        _LazyGraphModule.force_recompile(module)
+        self._eager = module.forward
+        _amend(module, self._rehearsal)
+        self._compiled: Callable[..., Any] = self._eager
+        self._written: set[int] | None = set()
+        self._untraceable = findings.untraceable
+        try:
+            if not self._untraceable:
+                self._compiled, self._written = _traced(module, examples, options)
+        except TorchDynamoException:  # Such as a request to trace again.
+            raise
+        except Exception as error:
+            problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            self._untraceable = {"a whole graph": f"PyTorch cannot trace it ({problem})"}
+        self._arrangement = arrangement(examples) if self._written is None else None
+
+    def _rehearse(self, numbers: Sequence[Any]) -> Findings:
+        known = zip(self._symbols.values(), numbers, strict=True)
+        return self._rehearsal.run(Sizes({symbol.expr: x for symbol, x in known if x is not None}))
+
+    def __call__(self, *arguments: Any) -> Any:
+        numbers = tuple([arguments[at] for at in self._symbols])
+        findings, overlaps = self._plans.get(numbers) or self._plan(numbers, arguments)
+        if findings.is_rejected:
+            results = self._eager(*arguments)
+            findings.is_rejected = False  # It was only the stand-ins' values that eager mode rejected.
+            return results
+        if untraceable := self._untraceable or findings.untraceable:
+            self._reporter.report(untraceable)
+        elif overlaps.are_found(arguments) or (
+            self._arrangement and arrangement(arguments) != self._arrangement
+        ):
+            self._reporter.tell(_OVERLAP)
+        else:
+            return self._compiled(*arguments)
+        return self._eager(*arguments)
+
+    def _plan(self, numbers: tuple[float, ...], arguments: Sequence[Any]) -> tuple[Findings, Overlaps]:
+        plan = self._rehearse(numbers), Overlaps(arguments, self._written or ())
+        self._plans = dict([*self._plans.items(), (numbers, plan)][-MAX_SPECIALISATIONS:])
+        return plan
+
+
+def _amend(module: Any, rehearsal: Rehearsal) -> None:
+    """Has each call in the graph lay out its results as in eager mode, and fail even if they are unused."""
+    reached = set(module.graph.find_nodes(op="output"))
+    for node in reversed(module.graph.nodes):
+        if not reached.isdisjoint(node.users):
+            reached.add(node)
+    for node, function in rehearsal.functions.items():
+        is_kept = node.graph is module.graph and node not in reached and _can_fail(node, function)
+        if is_kept or not is_alias(node):
+            node.op, node.target = "call_function", _amended(function, rehearsal, is_kept)
+    for each in module.modules():
+        if isinstance(each, torch.fx.GraphModule):
+            each.recompile()
+
+
+def _can_fail(node: FxNode, function: Callable[..., Any]) -> bool:
+    operands = filter(torch.is_tensor, (x.meta.get("example_value") for x in node.all_input_nodes))
+    has_integers = any(not x.is_floating_point() and x.dtype != torch.bool for x in operands)
+    return has_integers and bool(_FALLIBLE.search(name_of(function)))
+
+
+def _amended(function: Callable[..., Any], rehearsal: Rehearsal, is_kept: bool) -> Callable[..., Any]:
+    def amended(*arguments: Any, **options: Any) -> Any:
+        result = function(*arguments, **options)
+        if not is_kept:
+            return rehearsal.laid_out(function, (arguments, options), result)
+        if torch.is_tensor(x := arguments[0] if result is None else result):
+            torch.ops.aten._assert_async.msg(x.detach().unsqueeze(0)[:0].all(), "")  # It reads nothing.
+        return result
+
+    return amended
+
+
+def _traced(
+    module: Any, examples: Sequence[Any], options: Options
+) -> tuple[Callable[..., Any], set[int] | None]:
+    """The compiled function, and the inputs that it writes to, or None if it merged some that overlap."""
+    inputs: list[Any] = []
+    written: set[int] = set()
+
+    def for_training(graph: Any, _: object) -> Any:
+        inputs.extend(torch._guards.TracingContext.get().fw_metadata.input_info)
+        return CompiledGraph(graph, options)
+
+    def for_backward(graph: Any, _: object) -> Any:
+        # It runs outside the compiled function, where Dynamo might trace it.
+        call = torch.compiler.disable(CompiledGraph(graph, options).__call__)
+        call._boxed_call = True
+        return call
+
+    def for_inference(graph: Any, _: object) -> Any:
+        inputs.extend(torch._guards.TracingContext.get().fw_metadata.input_info)
+        return CompiledGraph(graph, options, _weights(graph) if options.freeze else ())
+
+    def partition(joint: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Only here can the writes of the backward pass be seen before it runs."""
+        primals = [x for x in joint.graph.find_nodes(op="placeholder") if x.name.startswith("primals")]
+        written.update(at for at, node in enumerate(primals) if _is_written(node))
+        return default_partition(joint, *arguments, **keywords)
+
+    with early_rules():
+        compiled = aot_module_simplified(
+            module,
+            examples,
+            fw_compiler=for_training,
+            bw_compiler=torch.compiler.disable(for_backward),
+            inference_compiler=for_inference,
+            partition_fn=partition,
+            decompositions=dict(decompositions()),
+            keep_inference_input_mutations=True,
+        )
+    if len(inputs) < len(examples):
+        return compiled, None
+    return compiled, written | {at for at, x in enumerate(inputs) if x.mutates_data}
+
+
+def _weights(module: Any) -> list[int]:
+    """The positions of the parameters and buffers that are worth freezing."""
+    static = set(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    return [at for at, node in enumerate(placeholders) if at in static and _is_worth_freezing(node)]
+
+
+def _is_written(node: FxNode) -> bool:
+    return any(user.target is WRITE and user.args[0] is node for user in node.users)
+
+
+def _is_worth_freezing(node: FxNode) -> bool:
+    """A table that is only looked up in is read as fast where it is."""
+    example = node.meta.get("val")
+    return (
+        isinstance(example, torch.Tensor)
+        and example.device.type == "cpu"
+        and example.layout == torch.strided
+        and all(isinstance(size, int) for size in (*example.shape, *example.stride()))
+        and not _is_written(node)
+        and not all(user.target is torch.ops.aten.embedding.default for user in node.users)
+    )

@@ -1,0 +1,98 @@
+"""Shares memory between PyTorch's tensors and NumPy's arrays."""
+
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+import torch
+
+from tensorweld.ir.types import Array, DType
+from tensorweld.torch.aten.context import DTYPES, Layout
+
+TorchTensor: TypeAlias = Any
+
+_NOT_NUMPYS_OWN: Final = 2  # The `isbuiltin` of bfloat16. Naming it would import ml_dtypes, slowly.
+
+
+class _Exported:
+    """`Tensor.numpy` would forbid resizing the tensor ever after, and `Tensor.__dlpack__` is slow."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: TorchTensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: object) -> Any:
+        return torch._C._to_dlpack_versioned(self._tensor)
+
+
+def materialized(tensor: TorchTensor) -> TorchTensor:
+    """Autograd passes gradients that are only flagged as zero or as negated: their memory does not say."""
+    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
+
+
+def layout_of(tensor: TorchTensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride())
+
+
+def is_passed_flat(layout: Layout) -> bool:
+    """Whether compiled code is given the memory behind a tensor, and follows the strides itself."""
+    return not layout.is_row_major and layout.is_nested
+
+
+def to_argument(tensor: TorchTensor) -> Any:
+    """As compiled code takes it. The array keeps the tensor alive."""
+    layout = layout_of(tensor)
+    return to_array(tensor.as_strided((layout.span,), (1,)) if is_passed_flat(layout) else tensor)
+
+
+def borrower(examples: Sequence[TorchTensor]) -> Callable[[Sequence[TorchTensor]], list[Array]]:
+    """A quick `to_argument` for CPU tensors with the types, shapes and strides of the examples.
+
+    The arrays own no memory, so one is used again for as long as its tensor stays at the same address, as a
+    weight does. They may be touched only while the tensors are held.
+    """
+    viewers = [functools.lru_cache(maxsize=1)(_viewer(x)) for x in examples]
+    return lambda tensors: list(map(operator.call, viewers, map(torch.Tensor.data_ptr, tensors)))
+
+
+def _viewer(example: TorchTensor) -> Callable[[int], Array]:
+    layout, dtype = layout_of(example), DTYPES[example.dtype].numpy
+    memory: Any = ctypes.c_char * (layout.span * dtype.itemsize)
+    shape = (layout.span,) if is_passed_flat(layout) else layout.shape
+    has_overlaps = not layout.is_row_major and not layout.is_nested
+    strides = [stride * dtype.itemsize for stride in layout.strides] if has_overlaps else None
+    return lambda address: np.ndarray(shape, dtype, memory.from_address(address), 0, strides)
+
+
+def to_array(tensor: TorchTensor) -> Any:
+    """A tensor on a GPU becomes a DeviceArray, which cannot have gaps."""
+    tensor = materialized(tensor)
+    if tensor.is_cuda:
+        from tensorweld.backends.gpu.runtime.arrays import to_device
+
+        return to_device(tensor.detach().contiguous())
+    if tensor.dtype is torch.bfloat16:
+        return np.from_dlpack(_Exported(tensor.view(torch.int16))).view(DType.BF16.numpy)
+    return np.from_dlpack(_Exported(tensor))
+
+
+def to_tensor(array: Array, layout: Layout | None = None) -> TorchTensor:
+    """With a layout, the array is the tensor's memory."""
+    if layout:
+        strides = [stride * array.itemsize for stride in layout.strides]
+        array = np.ndarray(layout.shape, array.dtype, array.reshape(-1).view(np.uint8), strides=strides)
+    if array.dtype.isbuiltin == _NOT_NUMPYS_OWN:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def from_device(device: Any, layout: Layout, result: Any) -> TorchTensor:
+    """The result of a program with tensors on a GPU. If the layout is dense, it is the tensor's memory."""
+    values = (to_tensor(result) if isinstance(result, np.ndarray) else torch.from_dlpack(result)).to(device)
+    if layout.is_dense and layout.span:
+        return values.as_strided(layout.shape, layout.strides)
+    return torch.empty_strided(layout.shape, layout.strides, dtype=values.dtype, device=device).copy_(values)

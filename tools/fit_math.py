@@ -1,4 +1,4 @@
-"""Fits the polynomials and tables of the math functions, and writes kernels/math/coefficients.py.
+"""Fits the polynomials and tables of the math functions, and writes codegen/math/coefficients.py.
 
 Run `python tools/fit_math.py`. Each polynomial is the shortest whose weighted error, with its
 coefficients rounded, is below a tolerance. Tolerances are relative errors in units of 2**-precision,
@@ -17,7 +17,7 @@ Real: TypeAlias = Any  # mpmath has no type annotations.
 Function: TypeAlias = Callable[[Real], Real]
 Row: TypeAlias = list[float]
 
-OUTPUT = Path(__file__).parents[1] / "src/tensorweld/kernels/math/coefficients.py"
+OUTPUT = Path(__file__).parents[1] / "src/tensorweld/codegen/math/coefficients.py"
 PRECISIONS = {"F32": 24, "F64": 53}
 SAMPLES = 120
 mp.mp.prec = 400

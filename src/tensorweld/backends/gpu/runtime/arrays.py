@@ -57,7 +57,7 @@ def _open(backend: str, wanted: str) -> Device:
             f"the {backend} back end needs a package that cannot be imported: {error}",
             fix=f"pip install {_DISTRIBUTIONS[backend]}",
         ) from error
-    driver = importlib.import_module(f"tensorweld.runtime.gpu.{backend}")
+    driver = importlib.import_module(f"tensorweld.backends.gpu.runtime.{backend}")
     names = driver.device_names()
     _first_users[backend] = os.getpid()
     at = choose(backend, names, wanted)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 from tensorweld.driver.binding import bind_names
-from tensorweld.driver.cache.texts import OutlinedSource, file_source, text_source
+from tensorweld.driver.cache.texts import CachedSource, file_source, text_source
 from tensorweld.driver.compile import Fixed
 from tensorweld.driver.dispatch import Specialiser
 from tensorweld.driver.options import check_settings
@@ -179,7 +179,7 @@ def compile(
     }
     settings = check_settings(source.names, origins=source.origins, **options)
     options |= {"donate": settings.donated, "pins": pins and dict(pins)}
-    if isinstance(source, OutlinedSource):
+    if isinstance(source, CachedSource):
         return Executable(Fixed(source.outline, settings), source, options)
     code = Fixed(source.graph(), settings) if source.is_static else Specialiser(source, settings)
     return Executable(code, source, options)

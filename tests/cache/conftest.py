@@ -17,11 +17,11 @@ def root(tmp_path, monkeypatch):
 
 @pytest.fixture
 def builds(monkeypatch):
-    made, build = [], backend.build_image
+    made, build = [], backend.build_module
 
     def counted(*arguments):
         made.append(image := build(*arguments))
         return image
 
-    monkeypatch.setattr(backend, "build_image", counted)
+    monkeypatch.setattr(backend, "build_module", counted)
     return made

@@ -12,7 +12,7 @@ from fuzz.worker import Worker
 
 from tensorweld.backends.cpu import compiler
 from tensorweld.codegen import formula
-from tensorweld.codegen.context import Frame
+from tensorweld.codegen.context import CodegenContext
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn
@@ -76,7 +76,7 @@ def test_an_inaccurate_function_is_noticed(monkeypatch):
 
 
 def test_reading_past_the_end_is_noticed(monkeypatch):
-    read = Frame.load
+    read = CodegenContext.load
 
     def unmasked(self, value, at, point, epoch=None):
         return read(self, value, at, replace(point, mask=None), epoch)
@@ -87,8 +87,8 @@ def test_reading_past_the_end_is_noticed(monkeypatch):
         )
 
     assert not _fault(_case(shifted_sum))
-    monkeypatch.setattr(Frame, "load", unmasked)
-    monkeypatch.setattr(Frame, "inside_all", lambda *arguments: None)
+    monkeypatch.setattr(CodegenContext, "load", unmasked)
+    monkeypatch.setattr(CodegenContext, "inside_all", lambda *arguments: None)
     assert _fault(_case(shifted_sum)) == "crash SIGSEGV"
 
 

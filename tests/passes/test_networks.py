@@ -9,7 +9,7 @@ import pytest
 from passes.checking import checked, nodes_of
 from passes.networks import Net
 
-from tensorweld.backends.cpu.compiler import build_image, compile_graph, generate, prepare
+from tensorweld.backends.cpu.compiler import build_module, compile_graph, generate, prepare
 from tensorweld.backends.cpu.llvm import objects
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
@@ -167,6 +167,6 @@ def test_a_large_program_is_compiled_in_parts_that_give_the_same_bits(monkeypatc
     for channels in 16, 24, 32, 20:
         x = t.sin(net.conv(x, channels) * 1e5)  # Large angles take a routine and a table, which parts share.
     graph, example = net.graph(x, x.sum((1,)).at(1, 0)), net.example()
-    assert [len(build_image(graph, host_target(), Options(threads)).objects) for threads in (1, 3)] == [1, 3]
+    assert [len(build_module(graph, host_target(), Options(threads)).objects) for threads in (1, 3)] == [1, 3]
     whole, split = (compile_graph(graph, Options(threads)).call(example) for threads in (1, 3))
     assert [x.tobytes() for x in whole] == [x.tobytes() for x in split]

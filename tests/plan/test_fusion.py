@@ -180,7 +180,7 @@ def test_kernels_stay_with_the_sums_that_read_them_from_cache():
 def test_sums_follow_their_terms_onto_threads(side):
     made = generated(descent, (side, side), target=AVX2)
     long = [fusion for fusion in made.plan.fusions() if fusion.cycles + fusion.saved > 10_000]
-    assert any(stage.nest.pattern is Pattern.FOLD for fusion in long for stage in fusion.stages)
+    assert any(stage.nest.pattern is Pattern.REDUCE for fusion in long for stage in fusion.stages)
     assert all(fusion.parallel for fusion in long)
 
 

@@ -126,7 +126,7 @@ def both(first: Expr | None, second: Expr | None) -> Expr | None:
     return first if second is None else second if first is None else first & second
 
 
-class Frame:
+class CodegenContext:
     def __init__(self, target: Target, tiny: bool = False) -> None:
         # A masked store cannot be forwarded to a load, nor kept in a register.
         self._avoid_masks = tiny or not target.masks

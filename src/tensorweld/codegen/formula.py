@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Generator, Sequence
 from typing import TypeAlias
 
-from tensorweld.codegen.context import Frame, Point
+from tensorweld.codegen.context import CodegenContext, Point
 from tensorweld.codegen.elements import compute
 from tensorweld.codegen.expr import INDEX, Expr, Prim, apply, maximum, minimum, select
 from tensorweld.codegen.storage import scalar
@@ -20,8 +20,8 @@ _Evaluation: TypeAlias = Generator[Term, None, Expr]
 
 
 class Formula:
-    def __init__(self, frame: Frame, point: Point) -> None:
-        self._frame = frame
+    def __init__(self, ctx: CodegenContext, point: Point) -> None:
+        self._ctx = ctx
         self._point = point
         self._indices = dict(point.indices)
         self._values: dict[Term, Expr] = {}
@@ -50,8 +50,8 @@ class Formula:
         element = self.value(term)
         if fuse and fn is ops.Fn.ADD and isinstance(form, Compute) and form.op == ops.Apply(ops.Fn.MULTIPLY):
             x, y = (self._values[factor] for factor in form.operands)
-            return multiply_add(x, y, total, dtype, self._frame.target)
-        return combine(fn, total, element, dtype, self._frame.target)
+            return multiply_add(x, y, total, dtype, self._ctx.target)
+        return combine(fn, total, element, dtype, self._ctx.target)
 
     def _index(self, index: Index) -> Index:
         return index.substitute(self._variable)
@@ -66,16 +66,16 @@ class Formula:
                 number = maximum(number, var.low)
             wide = number.lanes == 1 or var.high >= 1 << 30
             clamped = number.cast(INDEX if wide else DType.I32)
-            self._indices[var] = self._frame.bind(clamped, var.low, var.high, self._point)
+            self._indices[var] = self._ctx.bind(clamped, var.low, var.high, self._point)
         return self._indices[var]
 
     def _evaluate(self, term: Term) -> _Evaluation:
-        frame, values = self._frame, self._values
+        ctx, values = self._ctx, self._values
         match term.form:
             case Compute(op, operands):
                 yield from operands
                 dtypes = [operand.value.dtype for operand in operands]
-                return compute(op, [values[operand] for operand in operands], dtypes, frame.target)
+                return compute(op, [values[operand] for operand in operands], dtypes, ctx.target)
             case Literal(array):
                 return scalar(array)
             case Combine(fn, operands):
@@ -87,12 +87,12 @@ class Formula:
                 return total
             case Count(index):
                 yield from (lookup.source for lookup in _lookups([index]))
-                number = frame.number(self._index(index), self._point)
-                return compute(ops.Convert(term.value.dtype), [number], [number.dtype], frame.target)
+                number = ctx.number(self._index(index), self._point)
+                return compute(ops.Convert(term.value.dtype), [number], [number.dtype], ctx.target)
             case Choose() as choice:
                 return (yield from self._choose(choice))
         yield from (lookup.source for lookup in _lookups(term.at))
-        return frame.load(term.value, tuple(map(self._index, term.at)), self._point)
+        return ctx.load(term.value, tuple(map(self._index, term.at)), self._point)
 
     def _choose(self, choice: Choose) -> _Evaluation:
         """Evaluates only the operands that the position can reach from this point."""
@@ -105,7 +105,7 @@ class Formula:
             if piece == first and choice.operands[piece] is choice.operands[last]:
                 break  # Padding: the test of the middle piece has ruled out both sides.
             start = bounds[piece - 1] if piece else min(0, position.low)
-            here = self._frame.inside(position - start, bounds[piece] - start, self._point)
+            here = self._ctx.inside(position - start, bounds[piece] - start, self._point)
             assert here is not None
             chosen = select(here, self._values[choice.operands[piece]], chosen)
         return chosen

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorweld.backends.gpu.compiler import GpuCode
-from tensorweld.backends.gpu.kernels.context import GridFrame
+from tensorweld.backends.gpu.kernels.context import GpuContext
 from tensorweld.backends.gpu.render import render
 from tensorweld.backends.gpu.runtime.arrays import to_device
 from tensorweld.backends.gpu.runtime.device import Command, Device, Place
@@ -43,19 +43,19 @@ def copy_bandwidth(device: Device) -> float:
 def peak_flops(device: Device) -> float:
     """In float32, without tensor cores."""
     gpu, blocks = device.gpu, _BLOCKS_OF_A_PROCESSOR * device.gpu.processors
-    frame, count = GridFrame(gpu, gpu.usual_threads, blocks), blocks * gpu.usual_threads
-    b, seed = frame.b, frame.thread.cast(DType.F32)
+    ctx, count = GpuContext(gpu, gpu.usual_threads, blocks), blocks * gpu.usual_threads
+    b, seed = ctx.b, ctx.thread.cast(DType.F32)
     totals = [b.variable(seed + float(k)) for k in range(_CHAINS)]
-    for _ in frame.count(_STEPS):
+    for _ in ctx.count(_STEPS):
         for total in totals:
-            b.set(total, multiply_add(b.get(total), 1.0 / (seed + 2.0), seed, DType.F32, frame.target))
+            b.set(total, multiply_add(b.get(total), 1.0 / (seed + 2.0), seed, DType.F32, ctx.target))
     b.store(
         Buffer(Space.PARAMETER, 0, 4 * count),
-        frame.block * gpu.usual_threads + frame.thread,
+        ctx.block * gpu.usual_threads + ctx.thread,
         sum(map(b.get, totals), seed),
     )
     function = Function("peak", blocks, gpu.usual_threads, 0)
-    module = device.build(render({"peak": frame.grid(1, 0)}, gpu))
+    module = device.build(render({"peak": ctx.grid(1, 0)}, gpu))
     with device.active():
         kernels = device.load(module, [function])
     return 2 * count * _CHAINS * _STEPS / _best(device, kernels, Command(function, (Place(0, 0),)), 4 * count)

@@ -134,7 +134,7 @@ def _own_operations(nest: Nest) -> float:
         case Pattern.MATMUL:
             # The innermost loop only picks the column within a panel.
             return 2 * points / nest.inner[-1].extent * _multiply_adds(nest)
-        case Pattern.PRODUCT:
+        case Pattern.GPU_MATMUL:
             return 2 * points
         case Pattern.SPARSE:
             assert isinstance(nest.node.op, ops.SparseMatmul)

@@ -58,8 +58,8 @@ def pretty_form(node: Node, operands: str, full_precision: bool = False) -> str:
     text = (
         _elementwise(node, operands) or _movement(node, operands) or _product(node, operands, full_precision)
     )
-    products = ops.Matmul, ops.SparseMatmul, ops.Product
-    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.Least, ops.Partition, ops.Exchange, *products
+    products = ops.Matmul, ops.SparseMatmul, ops.GpuMatmul
+    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Partition, ops.Exchange, *products
     if not text and isinstance(node.op, lowered):
         text = _custom_call(node, operands)
     return text and f"stablehlo.{text} : {print_signature(node.operands, node.results)}"

@@ -30,16 +30,25 @@ from tensorweld.numpy.purity import Effect
 from tensorweld.numpy.trace import Buffer, Step, active, running
 
 # How a view sees each element: whole, one part of a complex number, or its bits as another type.
-Lens: TypeAlias = Literal["real", "imag"] | DType | None
+Reinterpretation: TypeAlias = Literal["real", "imag"] | DType | None
 
 
 class Traced(Operators):
-    __slots__ = ("buffer", "is_scalar", "is_weak", "is_writable", "layout", "lens", "step", "wrapped")
+    __slots__ = (
+        "buffer",
+        "is_scalar",
+        "is_weak",
+        "is_writable",
+        "layout",
+        "step",
+        "view_as",
+        "wrapped",
+    )
 
     def __init__(self, buffer: Buffer, layout: Layout | None = None) -> None:
         self.buffer = buffer
         self.layout = layout or Layout.dense(buffer.shape)
-        self.lens: Lens = None
+        self.view_as: Reinterpretation = None
         self.is_writable = True
         self.is_scalar = False  # Like np.float64, and unlike an array of rank 0, it never changes.
         self.is_weak = False  # It is a Python number.
@@ -50,7 +59,7 @@ class Traced(Operators):
 
     def viewed(self, layout: Layout) -> "Traced":
         view = Traced(self.buffer, layout)
-        view.lens, view.is_writable = self.lens, self.is_writable
+        view.view_as, view.is_writable = self.view_as, self.is_writable
         return view
 
     @property
@@ -89,8 +98,12 @@ class Traced(Operators):
             self.buffer.outside.was_seen = True
             self.buffer.outside.reads.add(self.layout)
         view = self.layout.over(np.asarray(self.buffer.contents))
-        if self.lens:
-            view = view.view(self.lens.numpy) if isinstance(self.lens, DType) else getattr(view, self.lens)
+        if self.view_as:
+            view = (
+                view.view(self.view_as.numpy)
+                if isinstance(self.view_as, DType)
+                else getattr(view, self.view_as)
+            )
         view.flags.writeable = self.is_python_writable
         return view
 
@@ -109,9 +122,9 @@ class Traced(Operators):
         if outside := self.buffer.outside:
             outside.reads.add(Layout.dense(self.buffer.shape) if self.layout.moves else self.layout)
         x = layouts.read(trace.load(self.buffer), self._local_layout())
-        if isinstance(self.lens, DType):
-            return x.view(self.lens)
-        return t.real(x) if self.lens == "real" else t.imag(x) if self.lens else x
+        if isinstance(self.view_as, DType):
+            return x.view(self.view_as)
+        return t.real(x) if self.view_as == "real" else t.imag(x) if self.view_as else x
 
     def write(self, x: Tensor) -> None:
         """`x` has this array's shape and type."""
@@ -120,11 +133,15 @@ class Traced(Operators):
         if not self.is_writable:
             raise BadValueError("assignment destination is read-only")
         old, layout = active().open(self.buffer), self._local_layout()
-        if isinstance(self.lens, DType):
+        if isinstance(self.view_as, DType):
             x = x.view(old.dtype)
-        elif self.lens:
+        elif self.view_as:
             whole = layouts.read(old, layout)
-            x = t.make_complex(x, t.imag(whole)) if self.lens == "real" else t.make_complex(t.real(whole), x)
+            x = (
+                t.make_complex(x, t.imag(whole))
+                if self.view_as == "real"
+                else t.make_complex(t.real(whole), x)
+            )
         self.buffer.contents = layouts.write(old, layout, Tensor(x.b, x.value))
 
     def _local_layout(self) -> Layout:
@@ -159,9 +176,11 @@ class Traced(Operators):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if self.lens is None:
+        if self.view_as is None:
             return self.buffer.dtype
-        return (self.lens if isinstance(self.lens, DType) else element_type(self.buffer.dtype).real).numpy
+        return (
+            self.view_as if isinstance(self.view_as, DType) else element_type(self.buffer.dtype).real
+        ).numpy
 
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
@@ -175,17 +194,17 @@ class Traced(Operators):
     flat = property(lambda self: call(flat, self), lambda self, x: self.flat.__setitem__(slice(None), x))
     flags = property(lambda self: _Flags(self))
     strides = property(
-        lambda self: tuple(s * self.buffer.dtype.itemsize for s in self.ghost("`.strides`").strides)
+        lambda self: tuple(s * self.buffer.dtype.itemsize for s in self.dummy("`.strides`").strides)
     )
 
-    def ghost(self, purpose: str | None = None) -> Array:
+    def dummy(self, purpose: str | None = None) -> Array:
         """Bytes with this layout, which are never touched: NumPy works out views on them."""
         if purpose and not self.buffer.is_ordered:
             problem = f"{purpose} depends on the order in which NumPy would store this array"
             raise refuse(problem, "fix the order first, with `x = x.copy()`")
-        ghost = self.layout.over(np.empty(self.buffer.shape, np.uint8))
-        ghost.flags.writeable = self.is_writable
-        return ghost
+        dummy = self.layout.over(np.empty(self.buffer.shape, np.uint8))
+        dummy.flags.writeable = self.is_writable
+        return dummy
 
     def __getattr__(self, name: str) -> Any:
         if name in ("tofile", "dump") and (trace := running()):
@@ -300,7 +319,7 @@ class _Flags:
 
     def __getitem__(self, name: str) -> Any:
         if name not in ("W", "WRITEABLE"):
-            return self._x.ghost("`.flags`").flags[name]
+            return self._x.dummy("`.flags`").flags[name]
         trace, leaf = running(), self._x.buffer.leaf
         if trace is None or leaf is None or not isinstance(real := trace.outer.leaves[leaf], np.ndarray):
             return self._x.is_writable
@@ -308,7 +327,7 @@ class _Flags:
         return trace.tape.ask(step) and self._x.is_writable
 
     def __getattr__(self, name: str) -> Any:
-        return self["W"] if name == "writeable" else getattr(self._x.ghost("`.flags`").flags, name)
+        return self["W"] if name == "writeable" else getattr(self._x.dummy("`.flags`").flags, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.upper() in ("W", "WRITEABLE"):

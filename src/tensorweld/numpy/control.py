@@ -64,7 +64,9 @@ class _Body:
         """Whether it returns the very array that it is given."""
         new, old = self.returned[at], self.given[at]
         return (
-            new.buffer is old.buffer and not new.layout.moves and (new.layout, new.lens) == (old.layout, None)
+            new.buffer is old.buffer
+            and not new.layout.moves
+            and (new.layout, new.view_as) == (old.layout, None)
         )
 
     def touched(self) -> set[int]:

@@ -93,7 +93,7 @@ def _has_order(x: Traced, order: Any) -> bool | None:
     """None if that is not certain."""
     if order not in ("C", "F"):
         return True
-    return x.ghost().flags[order] if x.buffer.is_ordered else None
+    return x.dummy().flags[order] if x.buffer.is_ordered else None
 
 
 @handles(np.array)

@@ -289,11 +289,11 @@ def _is_same(view: Traced, value: Any) -> bool:
         return False
     a, b = view.layout, value.layout
     moves = [[(move.index.value, move.stride) for move in each.moves] for each in (a, b)]
-    return (a.shape, a.strides, a.offset, view.lens, moves[0]) == (
+    return (a.shape, a.strides, a.offset, view.view_as, moves[0]) == (
         b.shape,
         b.strides,
         b.offset,
-        value.lens,
+        value.view_as,
         moves[1],
     )
 

@@ -214,4 +214,4 @@ def einsum_view(*arguments: Any, **named: Any) -> Any:
     sums = set(letters) != set(wanted.replace(".", "")) if arrow else len(set(letters)) < len(letters)
     if sums or not as_array(arguments[1]).ndim:
         return NotImplemented
-    return view_by(lambda ghost: np.einsum(arguments[0], ghost), arguments[1])
+    return view_by(lambda dummy: np.einsum(arguments[0], dummy), arguments[1])

@@ -17,7 +17,7 @@ from tensorweld.ir.graph import Aliases, Graph, Value
 from tensorweld.ir.types import Array, DType
 from tensorweld.numpy import purity, trees
 from tensorweld.numpy.arguments import Role, Unusable, parameter, role
-from tensorweld.numpy.array import Lens, Traced
+from tensorweld.numpy.array import Reinterpretation, Traced
 from tensorweld.numpy.context import tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
 from tensorweld.numpy.errors import BadTypeError, raised_at, raising_caught_refusals, refuse
@@ -49,10 +49,12 @@ class Output(NamedTuple):
         return self._replace(views=(*self.views, view))
 
 
-def _view(layout: Layout, lens: Lens, is_writable: bool, array: Array, shift: int = 0) -> Array:
+def _view(
+    layout: Layout, view_as: Reinterpretation, is_writable: bool, array: Array, shift: int = 0
+) -> Array:
     view = (replace(layout, offset=layout.offset + shift) if shift else layout).within(array)
-    if lens:
-        view = view.view(lens.numpy) if isinstance(lens, DType) else getattr(view, lens)
+    if view_as:
+        view = view.view(view_as.numpy) if isinstance(view_as, DType) else getattr(view, view_as)
     if not is_writable:
         view.flags.writeable = False
     return view
@@ -120,7 +122,7 @@ class Results:
         if steps := [trace.local(move.index) * move.stride for move in x.layout.moves]:
             shift = self._add(sum(steps[1:], steps[0]).value).position
         layout = replace(x.layout, moves=())
-        return base.viewed(View(functools.partial(_view, layout, x.lens, x.is_writable), shift))
+        return base.viewed(View(functools.partial(_view, layout, x.view_as, x.is_writable), shift))
 
     def add_written(self) -> Aliases:
         trace, aliases = active(), []

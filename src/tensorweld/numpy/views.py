@@ -1,4 +1,4 @@
-"""The functions that give views. NumPy itself runs them on a ghost, which shows what the view is."""
+"""The functions that give views. NumPy itself runs them on a dummy, which shows what the view is."""
 
 import functools
 import math
@@ -27,19 +27,19 @@ _METHODS = "transpose swapaxes squeeze diagonal"
 def view_by(function: Callable[..., Any], x: Any, /, *arguments: Any, **named: Any) -> Any:
     """`function` must give views and nothing else."""
     array = as_array(x)
-    ghost = array.ghost()
+    dummy = array.dummy()
     arguments, named = known((arguments, named), "the shape of a view")
 
     def wrap(result: Any) -> Any:
         if not isinstance(result, np.ndarray):
             raise refuse("this gives scalars, not views", "index the array instead")
-        return array if result is ghost else _view(array, ghost, result)
+        return array if result is dummy else _view(array, dummy, result)
 
-    return mapped(wrap, function(ghost, *arguments, **named))
+    return mapped(wrap, function(dummy, *arguments, **named))
 
 
-def _view(x: Traced, ghost: Array, result: Array) -> Traced:
-    offset = x.layout.offset + result.ctypes.data - ghost.ctypes.data if result.size else 0
+def _view(x: Traced, dummy: Array, result: Array) -> Traced:
+    offset = x.layout.offset + result.ctypes.data - dummy.ctypes.data if result.size else 0
     view = x.viewed(Layout(result.shape, result.strides, offset, x.layout.moves))
     view.is_writable = result.flags.writeable
     return view
@@ -134,7 +134,7 @@ def _is_fortran(x: Traced, order: Any) -> bool:
     order = (order or "C").upper()
     if order not in ("C", "F", "A"):
         raise BadValueError(f"order must be one of 'C', 'F' or 'A' here, not {order!r}")
-    return bool(order == "F" or (order == "A" and x.ghost("order='A'").flags.fnc))
+    return bool(order == "F" or (order == "A" and x.dummy("order='A'").flags.fnc))
 
 
 def _copy_as(x: Traced, shape: Shape) -> Traced:
@@ -162,10 +162,10 @@ def reshape(a: Any, shape: Any = None, order: Any = "C", *, newshape: Any = None
     merges = sum(size > 1 for size in x.shape) > 1 and _long_axes(x.shape) != _long_axes(shape)
     if merges and not x.buffer.is_ordered:
         return _maybe_view(x, shape, lambda real: real.reshape(shape))
-    ghost = x.ghost()
-    result = ghost.reshape(shape)
-    if np.may_share_memory(result, ghost) or not result.size:
-        return _view(x, ghost, result)
+    dummy = x.dummy()
+    result = dummy.reshape(shape)
+    if np.may_share_memory(result, dummy) or not result.size:
+        return _view(x, dummy, result)
     if copy is not None:
         raise BadValueError("Unable to avoid creating a copy while reshaping.")
     return _copy_as(x, shape)
@@ -186,7 +186,7 @@ def _in_order(x: Traced, order: Any) -> Traced:
         return x.T if _is_fortran(x, order) else x
     if x.is_row_major:
         return x
-    strides = x.ghost("order='K'").strides
+    strides = x.dummy("order='K'").strides
     if 0 in strides:
         raise refuse("order='K' of a broadcast array cannot be compiled", "use order='C'")
     return view_by(np.transpose, x, np.argsort([-abs(stride) for stride in strides], kind="stable"))  # type: ignore[no-any-return]
@@ -197,7 +197,7 @@ def ravel(a: Any, order: Any = "C") -> Any:
     x = _in_order(as_array(a), order)
     if not x.buffer.is_ordered:
         return _maybe_view(x, (x.size,), np.ravel)
-    return reshape(x, -1) if x.ghost().flags.c_contiguous else _copy_as(x, (x.size,))
+    return reshape(x, -1) if x.dummy().flags.c_contiguous else _copy_as(x, (x.size,))
 
 
 @handles(np.ndarray.flatten)
@@ -218,7 +218,7 @@ def _part(name: str, val: Any) -> Any:
         view.is_writable = False
         return view
     view = x.viewed(x.layout)
-    view.lens = "real" if name == "real" else "imag"
+    view.view_as = "real" if name == "real" else "imag"
     return view
 
 
@@ -234,9 +234,9 @@ def view_as(x: Traced, dtype: Any = None, type: Any = None) -> Any:
     plain = all(each.numpy.kind != "b" and not each.is_complex for each in (old, new))
     if old.numpy.kind == "b" and new.bits == 8 and new.is_integer:
         view = fresh(x.read().astype(new))
-    elif plain and old.bits == new.bits and x.lens not in ("real", "imag"):
+    elif plain and old.bits == new.bits and x.view_as not in ("real", "imag"):
         view = x.viewed(x.layout)
-        view.lens = new
+        view.view_as = new
         return view[()] if x.is_scalar else view
     elif x.is_concrete:
         view = fresh(x.concrete().view(dtype).copy())

@@ -28,16 +28,16 @@ from tensorweld.ir.types import Array, DType, pick
 from tensorweld.passes.compressed import is_compressed, known, widens
 from tensorweld.reference.evaluate import evaluate_node
 
-# Large folded constants are recipes, and are computed only if compiled code ends up reading them.
+# A large folded constant is computed lazily, and only if the final code reads it.
 #
 # So the steps from a model's weights to their packed form take no memory, and a second specialisation,
 # which arrives at the same digest, finds the packed weights already there.
 
-_DEEPEST: Final = 48  # Steps. Following a recipe recurses.
+_DEEPEST: Final = 48  # Steps. Computing a lazy constant recurses.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class _Recipe:
+class _LazyConstant:
     """The operands of `node` are constants and iotas, or broadcasts of them."""
 
     node: Node
@@ -52,16 +52,18 @@ def deferred(node: Node) -> ops.Constant | None:
     depth = 1 + max(map(_depth, node.operands))
     if depth > _DEEPEST:
         return None
-    return ops.Constant(node.results[0].type, xxhash.xxh3_128_digest(_described(node)), _Recipe(node, depth))
+    return ops.Constant(
+        node.results[0].type, xxhash.xxh3_128_digest(_described(node)), _LazyConstant(node, depth)
+    )
 
 
-def is_recipe(op: ops.Constant) -> bool:
-    return isinstance(op.source, _Recipe)
+def is_lazy(op: ops.Constant) -> bool:
+    return isinstance(op.source, _LazyConstant)
 
 
 def origins(op: ops.Constant) -> set[ops.Constant]:
-    """The constants that a recipe starts from. Any other constant is its own origin."""
-    if not isinstance(op.source, _Recipe):
+    """The constants that a lazy one is computed from. Any other constant is its own origin."""
+    if not isinstance(op.source, _LazyConstant):
         return {op}
     nodes = _Evaluation([op.source.node]).nodes
     return {node.op for node in nodes if isinstance(node.op, ops.Constant)}
@@ -70,7 +72,7 @@ def origins(op: ops.Constant) -> set[ops.Constant]:
 def sharing_reads(constants: Sequence[ops.Constant]) -> Iterator[ops.Constant]:
     """Equal constants, each to be read once and in turn.
 
-    Recipes that are cut from one weight, as the experts of a stack are, come together and read it only once.
+    Those that are cut from one weight, as the experts of a stack are, come together and read it only once.
     """
     groups: dict[ops.Constant, list[ops.Constant]] = {}
     for op in constants:
@@ -78,7 +80,7 @@ def sharing_reads(constants: Sequence[ops.Constant]) -> Iterator[ops.Constant]:
             op
         )
     for group in groups.values():
-        roots = {op: op.source.node for op in group if isinstance(op.source, _Recipe)}
+        roots = {op: op.source.node for op in group if isinstance(op.source, _LazyConstant)}
         evaluation = _Evaluation(list(roots.values()))
         for op in group:
             yield replace(op, source=functools.partial(evaluation.result, roots[op])) if op in roots else op
@@ -93,18 +95,18 @@ def _node(value: Value) -> Node:
     return value.node
 
 
-def _recipe(node: Node) -> _Recipe | None:
+def _lazy(node: Node) -> _LazyConstant | None:
     source = node.op.source if isinstance(node.op, ops.Constant) else None
-    return source if isinstance(source, _Recipe) else None
+    return source if isinstance(source, _LazyConstant) else None
 
 
 def _depth(value: Value) -> int:
-    recipe = _recipe(_node(value))
-    return recipe.depth if recipe else max(map(_depth, value.operands), default=0)
+    lazy = _lazy(_node(value))
+    return lazy.depth if lazy else max(map(_depth, value.operands), default=0)
 
 
 def _ingredients(node: Node) -> list[Node]:
-    return [recipe.node if (recipe := _recipe(x)) else x for x in map(_node, node.operands)]
+    return [lazy.node if (lazy := _lazy(x)) else x for x in map(_node, node.operands)]
 
 
 class _Evaluation:
@@ -131,7 +133,7 @@ class _Evaluation:
 
 
 SMALL: Final = 4096  # Elements.
-_DEFERRED: Final = 1 << 14  # Elements. From here on, a result is left as a recipe.
+_DEFERRED: Final = 1 << 14  # Elements. From here on, a result is computed lazily.
 _GROWTH: Final = 1.5
 _PAD_GROWTH: Final = 16  # A few columns of weights are padded to a whole panel.
 _SMALL_WORK: Final = 1 << 18  # Steps of a dot or a windowed reduction.
@@ -164,7 +166,7 @@ class Folder:
             return None
         extent = max(value.type.size for value in node.operands + node.results)
         if extent > SMALL:
-            is_cheap = isinstance(node.op, ops.View) and (_is_large(node) or not _reads_recipe(node))
+            is_cheap = isinstance(node.op, ops.View) and (_is_large(node) or not _reads_lazy(node))
             cost = node.results[0].type.size if is_cheap else extent
             growth = _PAD_GROWTH if isinstance(node.op, ops.Pad) else _GROWTH
             if extent > growth * _stored_size(node) or cost > self._budget:
@@ -199,8 +201,8 @@ def _is_large(node: Node) -> bool:
     return not node.regions and len(node.results) == 1 and node.results[0].type.size >= _DEFERRED
 
 
-def _reads_recipe(node: Node) -> bool:
-    return any(isinstance(x.op, ops.Constant) and is_recipe(x.op) for x in node.operands)
+def _reads_lazy(node: Node) -> bool:
+    return any(isinstance(x.op, ops.Constant) and is_lazy(x.op) for x in node.operands)
 
 
 def _source(value: Value) -> Node | None:
@@ -238,7 +240,7 @@ def _is_exact(node: Node) -> bool:
         case ops.Scatter():  # Its updates apply in a fixed order.
             steps = [step for step in node.regions[0].nodes if step.operands]
             return all(isinstance(step.op, ops.Elementwise) and _is_exact(step) for step in steps)
-    return isinstance(op, (ops.Elementwise, ops.TopK, ops.Least, *_MOVES))
+    return isinstance(op, (ops.Elementwise, ops.TopK, ops.LowestK, *_MOVES))
 
 
 def _is_whole(dtype: DType) -> bool:

@@ -3,7 +3,7 @@
 A back end is a `Backend`, named by an entry point of the group `tensorweld.backends`. Ours are also in the
 table of `driver/backends.py`. One that generates code, and so wants the disk cache, is declared like this:
 
-    images = Images(target=describe_device, build=build_image, load=load_image)
+    images = ModuleCompiler(target=describe_device, build=build_module, load=load_module)
     DEVICE = Backend(images.compile, honours=frozenset({"exact", "dump"}), images=images)
 
 The module that holds it is imported whenever it is named, even for a program that is in the cache. So it
@@ -66,24 +66,24 @@ class Compiled:
 
 
 @dataclass(frozen=True, slots=True)
-class Images:
+class ModuleCompiler:
     """Compiling in two halves, so that the disk cache can keep what is between them.
 
     Attributes:
-        target: Describes all that an image depends on but the graph, the options, the back end's name and
+        target: Describes all that a module depends on but the graph, the options, the back end's name and
             our own source: for a device, its identity and the versions of its driver and compiler. It is
             made of numbers, strings, bytes, enums, tuples, frozensets and dataclasses.
         build: Makes the image of a graph that is as a front end made it.
-        load: Makes a function of an image, perhaps in another process. It is also given the graph's parameter
+        load: Makes a function of a module, perhaps in another process. It is also given the graph's parameter
             types, its result types, `Options.aliases` and its `passes.status.final_check`. It must read the
             weights before it returns, and let their errors through: the cache then builds again.
-        runtime: The parts of the native runtime that loading an image will need. The cache keeps those too.
+        runtime: The parts of the native runtime that loading a module will need. The cache keeps those too.
     """
 
     target: Callable[[], object]
-    build: Callable[[Graph, Options], "Image"]
-    load: Callable[["Image", Types, Types, Aliases, "ops.Check | None"], Compiled]
-    runtime: Callable[["Image"], Iterable["Permanent"]] = lambda image: ()
+    build: Callable[[Graph, Options], "CompiledModule"]
+    load: Callable[["CompiledModule", Types, Types, Aliases, "ops.Check | None"], Compiled]
+    runtime: Callable[["CompiledModule"], Iterable["Permanent"]] = lambda image: ()
 
     def compile(self, graph: Graph, options: Options) -> Compiled:
         from tensorweld.passes.status import final_check
@@ -107,7 +107,7 @@ class Backend:
 
     compile: Callable[[Graph, Options], Compiled]
     honours: frozenset[str] = frozenset()
-    images: Images | None = None
+    images: ModuleCompiler | None = None
     kernels: Literal["cpu", "gpu"] | None = None
 
 
@@ -115,7 +115,7 @@ class Backend:
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
+class CompiledModule:
     """Nothing in it but `packed` depends on the process that made it."""
 
     objects: tuple[bytes, ...]
@@ -128,8 +128,8 @@ class Image:
     ranks: int = 1  # How many the job must have.
 
 
-def load_image(
-    image: Image, inputs: Types, outputs: Types, aliases: Aliases, check: "ops.Check | None"
+def load_module(
+    image: CompiledModule, inputs: Types, outputs: Types, aliases: Aliases, check: "ops.Check | None"
 ) -> Compiled:
     """The rest are those of the program that the image was built from."""
     job = None

@@ -12,7 +12,7 @@ from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_INTERRUPTED
 from tensorweld.runtime.arguments import check_arguments, dense
 from tensorweld.runtime.loader import LoadedCode
-from tensorweld.runtime.native.buffers import Shelves
+from tensorweld.runtime.native.buffers import BufferPools
 from tensorweld.runtime.native.pool import pooled_for
 from tensorweld.runtime.native.records import Program, Tables, Tensor
 from tensorweld.runtime.native.trampoline import trampoline
@@ -53,10 +53,10 @@ def native_function(
     tables.keep(code)
     weights = [dense(weight) for weight in weights]
     tables.keep(weights)
-    written, shelves = dict(aliases), Shelves(tables, scratch_bytes, [x.nbytes for x in outputs])
+    written, pools = dict(aliases), BufferPools(tables, scratch_bytes, [x.nbytes for x in outputs])
     donated = frozenset(written.values())
     arguments = (_tensor(tables, x, 0, at if at in donated else -1) for at, x in enumerate(inputs))
-    results = (_result(tables, x, shelves, written.get(at, -1)) for at, x in enumerate(outputs))
+    results = (_result(tables, x, pools, written.get(at, -1)) for at, x in enumerate(outputs))
     fields = {
         Program.ENTRY: code.address(symbol),
         Program.INPUT_COUNT: len(inputs),
@@ -64,7 +64,7 @@ def native_function(
         Program.OUTPUT_COUNT: len(outputs),
         Program.OUTPUTS: tables.words(results),
         Program.WEIGHTS: tables.words(weight.ctypes.data for weight in weights),
-        Program.SCRATCH: shelves.scratch,
+        Program.SCRATCH: pools.scratch,
         Program.THREADS: threads,
         Program.PARALLEL_FOR: pooled_for() if threads > 1 else trampoline().serial_for,
         Program.RELEASE_GIL: release_gil,
@@ -89,17 +89,17 @@ def _out_of_memory(scratch_bytes: int, result_bytes: int) -> str:
     return str(LimitError(problem, fix="use smaller inputs, or drop arrays that are no longer needed"))
 
 
-def _result(tables: Tables, tensor: TensorType, shelves: Shelves, alias: int) -> int:
-    shelf = shelves.for_result(tables, tensor.nbytes) if tensor.nbytes >= ALIGNED_RESULT_BYTES else 0
-    return _tensor(tables, tensor, shelf, alias)
+def _result(tables: Tables, tensor: TensorType, pools: BufferPools, alias: int) -> int:
+    pool = pools.for_result(tables, tensor.nbytes) if tensor.nbytes >= ALIGNED_RESULT_BYTES else 0
+    return _tensor(tables, tensor, pool, alias)
 
 
-def _tensor(tables: Tables, tensor: TensorType, shelf: int, alias: int) -> int:
+def _tensor(tables: Tables, tensor: TensorType, pool: int, alias: int) -> int:
     fields = {
         Tensor.DTYPE: tables.keep(tensor.dtype.numpy),
         Tensor.RANK: tensor.rank,
         Tensor.SHAPE: tables.words(tensor.shape),
-        Tensor.SHELF: shelf,
+        Tensor.BUFFER_POOL: pool,
         Tensor.NBYTES: tensor.nbytes,
         Tensor.ALIAS: alias,
     }

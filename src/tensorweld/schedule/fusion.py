@@ -24,7 +24,7 @@ class _Group:
     offered_with: int = 0  # How many nests it and its reader had when it was last turned down.
 
 
-class Stager:
+class FusionPass:
     """Takes the nests from last to first, and offers each to the first kernel that reads it.
 
     If nothing else needs it, it is staged there; otherwise that kernel materialises it on the way.

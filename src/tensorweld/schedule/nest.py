@@ -90,10 +90,10 @@ class Pattern(Enum):
     MAP = auto()  # Stores the one input.
     UPDATE = auto()  # The same, over part of a tensor that is already there.
     SCATTER = auto()  # Combines the inputs with what is already there.
-    FOLD = auto()  # Reduces along `inner`. The inputs are the elements, then the initial values.
+    REDUCE = auto()  # Reduces along `inner`. The inputs are the elements, then the initial values.
     MATMUL = auto()  # `inner` is the depth, then the column within a panel. The inputs are the factors.
     SPARSE = auto()  # `inner` is the depth, then the axes of the tables. The first input is the dense factor.
-    PRODUCT = auto()  # On a GPU. `inner` is the depth. The inputs are the factors.
+    GPU_MATMUL = auto()  # On a GPU. `inner` is the depth. The inputs are the factors.
     SCAN = auto()
     RANK = auto()
     PARTITION = auto()

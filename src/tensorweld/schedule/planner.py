@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph, Node, Value
-from tensorweld.schedule.fusion import Stager
+from tensorweld.schedule.fusion import FusionPass
 from tensorweld.schedule.inlining import choose_nests, kept_in_memory, saved_from_updates
 from tensorweld.schedule.nest import Nest, Signature, is_control, storage
 from tensorweld.schedule.plan import Control, Fusion, Plan, Step, replaced
@@ -71,26 +71,26 @@ def _overwritten(step: Step, replaces: Mapping[Value, Value]) -> list[Value]:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Draft:
+class UntiledSchedule:
     graph: Graph
     aliases: Aliases
     nests: list[Nest]  # From the last to the first.
     needed_at: Mapping[Value, int]  # The values that must be in memory, and the position by which.
     pins: Mapping[Value, ops.Placement]
-    regions: Mapping[Node, tuple["Draft", ...]]  # Of each control. An exchange has none.
+    regions: Mapping[Node, tuple["UntiledSchedule", ...]]  # Of each control. An exchange has none.
 
 
-def make_draft(
+def untiled_schedule(
     graph: Graph,
     vectorise: Callable[[Nest], None],
     tuning: Tuning,
     aliases: Aliases = (),
     hoists: bool = True,
-) -> Draft:
+) -> UntiledSchedule:
     """`vectorise` chooses a nest's lanes. `hoists` says whether loops keep their invariants."""
     models: dict[Signature, Nest] = {}
 
-    def draft(graph: Graph, aliases: Aliases = ()) -> Draft:
+    def schedule(graph: Graph, aliases: Aliases = ()) -> UntiledSchedule:
         pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
         saved = saved_from_updates(graph, replaced(graph, aliases).values())
         needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
@@ -102,15 +102,17 @@ def make_draft(
             else:
                 vectorise(nest)
         controls = filter(is_control, graph.nodes)
-        return Draft(graph, aliases, nests, needed_at, pins, {node: regions(node) for node in controls})
+        return UntiledSchedule(
+            graph, aliases, nests, needed_at, pins, {node: regions(node) for node in controls}
+        )
 
-    def regions(node: Node) -> tuple[Draft, ...]:
+    def regions(node: Node) -> tuple[UntiledSchedule, ...]:
         if not isinstance(node.op, ops.While):
-            return tuple(map(draft, node.regions))
+            return tuple(map(schedule, node.regions))
         condition, body = node.regions
-        return draft(condition), draft(body, tuple((at, at) for at in range(len(body.results))))
+        return schedule(condition), schedule(body, tuple((at, at) for at in range(len(body.results))))
 
-    return draft(graph, aliases)
+    return schedule(graph, aliases)
 
 
 def _copy_lanes(model: Nest, nest: Nest) -> None:
@@ -123,12 +125,14 @@ def _copy_lanes(model: Nest, nest: Nest) -> None:
     nest.whole = {own[var] for var in model.whole}
 
 
-def stage_draft(draft: Draft, tilings: Tilings, tuning: Tuning) -> Plan:
-    position = {node: index for index, node in enumerate(draft.graph.nodes)}
-    steps: list[Step] = [*Stager(draft.needed_at, draft.pins, tilings, tuning).fusions(draft.nests, position)]
-    for node, regions in draft.regions.items():
-        steps.append(Control(node, tuple(stage_draft(region, tilings, tuning) for region in regions)))
+def fuse_and_tile(untiled: UntiledSchedule, tilings: Tilings, tuning: Tuning) -> Plan:
+    position = {node: index for index, node in enumerate(untiled.graph.nodes)}
+    steps: list[Step] = [
+        *FusionPass(untiled.needed_at, untiled.pins, tilings, tuning).fusions(untiled.nests, position)
+    ]
+    for node, regions in untiled.regions.items():
+        steps.append(Control(node, tuple(fuse_and_tile(region, tilings, tuning) for region in regions)))
     steps.sort(
         key=lambda step: position[step.stages[-1].nest.node if isinstance(step, Fusion) else step.node]
     )
-    return Plan(draft.graph, order_steps(steps, replaced(draft.graph, draft.aliases)), draft.aliases)
+    return Plan(untiled.graph, order_steps(steps, replaced(untiled.graph, untiled.aliases)), untiled.aliases)

@@ -198,13 +198,13 @@ class TermWriter:
                 return self._matmul(node, op)
             case ops.SparseMatmul() as op:
                 return self._sparse(node, op)
-            case ops.Product() as op:
+            case ops.GpuMatmul() as op:
                 return self._product(node, op)
             case ops.Cumulative(_, axis):
                 return self._along(Pattern.SCAN, node, axis)
             case ops.Sort(axis):
                 return self._along(Pattern.SORT, node, axis)
-            case ops.Least(axis):
+            case ops.LowestK(axis):
                 return self._along(Pattern.RANK, node, axis)
             case ops.Partition():
                 return self._partition(node)
@@ -219,7 +219,9 @@ class TermWriter:
         variables, at = _loops(x.shape)
         kept = other_axes(x.rank, axes)
         outer, inner = (tuple(variables[axis] for axis in group) for group in (kept, sorted(axes)))
-        nest = Nest(Pattern.FOLD, node, node.results, outer + inner, tuple(at[axis] for axis in kept), inner)
+        nest = Nest(
+            Pattern.REDUCE, node, node.results, outer + inner, tuple(at[axis] for axis in kept), inner
+        )
         nest.inputs = tuple(
             self.term(nest, operand, at if index < len(node.results) else (), operand.type.size)
             for index, operand in enumerate(node.operands)
@@ -243,11 +245,11 @@ class TermWriter:
         )
         return nest
 
-    def _product(self, node: Node, op: ops.Product) -> Nest:
+    def _product(self, node: Node, op: ops.GpuMatmul) -> Nest:
         (lhs, rhs), (result,) = node.operands, node.results
         kept = lhs.rank - op.depth_rank
         (outer, writes), (inner, depth) = _loops(result.shape), _loops(lhs.shape[kept:])
-        nest = Nest(Pattern.PRODUCT, node, node.results, outer + inner, writes, inner)
+        nest = Nest(Pattern.GPU_MATMUL, node, node.results, outer + inner, writes, inner)
         rows, columns = math.prod(result.shape[op.batch_rank : kept]), math.prod(result.shape[kept:])
         right = writes[: op.batch_rank] + depth + writes[kept:]
         nest.inputs = (

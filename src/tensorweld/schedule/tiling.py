@@ -14,7 +14,7 @@ from tensorweld.schedule.nest import Nest
 from tensorweld.schedule.plan import Fusion, Stage
 from tensorweld.schedule.signature import group_signature
 
-_Rungs: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
+_Choice: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
 _Sizes: TypeAlias = tuple[tuple[int, int], ...]  # Each root loop that is cut: its position and its tile size.
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
@@ -98,28 +98,34 @@ class Tiler:
             return None
         if cost(()) < 2 * self._estimator.hand_off:
             return Tiling((), cost(()))
-        ladders = {root.variables.index(var): self.sizes_along(var) for var in loops}
+        candidates = {root.variables.index(var): self.sizes_along(var) for var in loops}
 
-        def sizes(rungs: _Rungs) -> _Sizes:
-            return tuple((at, ladders[at][rung]) for at, rung in zip(ladders, rungs, strict=True) if rung)
+        def sizes(choice: _Choice) -> _Sizes:
+            return tuple(
+                (at, candidates[at][halvings])
+                for at, halvings in zip(candidates, choice, strict=True)
+                if halvings
+            )
 
         @functools.cache
-        def cycles(rungs: _Rungs) -> float:
-            exists = all(0 <= rung < len(ladders[at]) for at, rung in zip(ladders, rungs, strict=True))
-            return cost(sizes(rungs)) if exists else math.inf
+        def cycles(choice: _Choice) -> float:
+            exists = all(
+                0 <= halvings < len(candidates[at]) for at, halvings in zip(candidates, choice, strict=True)
+            )
+            return cost(sizes(choice)) if exists else math.inf
 
         starts = [_descend((0,) * len(loops), cycles)]
-        starts += [min(path, key=cycles) for path in self.other_paths(list(ladders.values()))]
+        starts += [min(path, key=cycles) for path in self.other_paths(list(candidates.values()))]
         chosen = sizes(min((_climb(start, cycles) for start in starts), key=cycles))
         best = min(chosen, chosen[::-1], key=cost)
         return Tiling(best, cost(best))
 
     def sizes_along(self, var: Var) -> list[int]:
         """The tile sizes to try along a root loop, from the whole of it down."""
-        return _ladder(var.extent, self._granule(var))
+        return _candidate_sizes(var.extent, self._granule(var))
 
-    def other_paths(self, ladders: Sequence[list[int]]) -> list[list[_Rungs]]:
-        """Ways down the ladders to try besides the greedy one."""
+    def other_paths(self, candidates: Sequence[list[int]]) -> list[list[_Choice]]:
+        """Ways through the tile sizes to try besides the greedy one."""
         return []
 
     def _granule(self, var: Var) -> int:
@@ -171,7 +177,7 @@ def _tile_span(tile: Var, size: int) -> Span:
     return Span(Index.of(tile) * size, size)
 
 
-def _ladder(extent: int, granule: int) -> list[int]:
+def _candidate_sizes(extent: int, granule: int) -> list[int]:
     """Tile sizes from the whole loop down, each about half the one before."""
     sizes = [extent]
     while sizes[-1] > granule:
@@ -181,27 +187,27 @@ def _ladder(extent: int, granule: int) -> list[int]:
     return sizes
 
 
-def _moved(rungs: _Rungs, down: int, up: int = -1) -> _Rungs:
-    return tuple(rung + (loop == down) - (loop == up) for loop, rung in enumerate(rungs))
+def _moved(choice: _Choice, down: int, up: int = -1) -> _Choice:
+    return tuple(halvings + (loop == down) - (loop == up) for loop, halvings in enumerate(choice))
 
 
-def _descend(rungs: _Rungs, cycles: Callable[[_Rungs], float]) -> _Rungs:
+def _descend(choice: _Choice, cycles: Callable[[_Choice], float]) -> _Choice:
     """Halves one loop at a time, always the one that costs least, and returns the best tiling met."""
-    best = rungs
-    while rungs and cycles(rungs) <= _HOPELESS * cycles(best):
-        rungs = min((_moved(rungs, loop) for loop in range(len(rungs))), key=cycles)
-        best = min(best, rungs, key=cycles)
+    best = choice
+    while choice and cycles(choice) <= _HOPELESS * cycles(best):
+        choice = min((_moved(choice, loop) for loop in range(len(choice))), key=cycles)
+        best = min(best, choice, key=cycles)
     return best
 
 
-def _climb(rungs: _Rungs, cycles: Callable[[_Rungs], float]) -> _Rungs:
+def _climb(choice: _Choice, cycles: Callable[[_Choice], float]) -> _Choice:
     """Undoes early halvings that looked free only because nothing fitted in cache yet."""
-    moves = list(itertools.permutations(range(-1, len(rungs)), 2))
+    moves = list(itertools.permutations(range(-1, len(choice)), 2))
     while True:
-        better = min((_moved(rungs, *move) for move in moves), key=cycles, default=rungs)
-        if cycles(better) >= 0.999 * cycles(rungs):
-            return rungs
-        rungs = better
+        better = min((_moved(choice, *move) for move in moves), key=cycles, default=choice)
+        if cycles(better) >= 0.999 * cycles(choice):
+            return choice
+        choice = better
 
 
 def _produce(nest: Nest, loops: dict[Var, Span], boxes: dict[Value, Box]) -> Box:

@@ -23,7 +23,13 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.tensorflow.rules import RULES
-from tensorweld.tensorflow.rules.context import Check, Site, UnknownShape, Untranslatable, custom_call
+from tensorweld.tensorflow.rules.context import (
+    Check,
+    ImportContext,
+    UnknownShape,
+    Untranslatable,
+    custom_call,
+)
 from tensorweld.tensorflow.support import live
 from tensorweld.tensorflow.trace import CALLS, LOOPS, Edge, Op, Trace, copy, replay, tensor_of
 
@@ -67,19 +73,19 @@ class Translation:
         with tf.name_scope(name):
             if op.bodies:
                 return self._loop(op, inputs) if op.type in LOOPS else self._call_or_branch(op, inputs)
-            outputs = self._follow_rule(Site(op, self._outermost, self._add_check), inputs)
+            outputs = self._follow_rule(ImportContext(op, self._outermost, self._add_check), inputs)
             return outputs if isinstance(outputs, Sequence) else [outputs]
 
-    def _follow_rule(self, site: Site, inputs: list[Any]) -> Any:
-        if site.op in self._shapes:
-            inputs[0].set_shape(self._shapes[site.op])
+    def _follow_rule(self, ctx: ImportContext, inputs: list[Any]) -> Any:
+        if ctx.op in self._shapes:
+            inputs[0].set_shape(self._shapes[ctx.op])
         try:
-            return RULES[site.op.type](site, *inputs)
+            return RULES[ctx.op.type](ctx, *inputs)
         except UnknownShape:
-            self.probed = self.probed or site.op
-            if self.probed is site.op:
+            self.probed = self.probed or ctx.op
+            if self.probed is ctx.op:
                 self.status += custom_call(PROBE, inputs[0], [(tf.int32, [])])[0]
-            return site.xla(*inputs)
+            return ctx.xla(*inputs)
 
     def _add_check(self, holds: Any, check: Check) -> None:
         number = self.checks.setdefault(check, len(self.checks) + 1)

@@ -11,14 +11,14 @@ from tensorweld.backends.cpu.llvm.objects import Background, object_parts
 from tensorweld.backends.cpu.llvm.render import ENTRY, render
 from tensorweld.backends.cpu.lowering import lower
 from tensorweld.backends.cpu.memory_limit import fit
-from tensorweld.backends.cpu.planner import assign_layouts, draft_for, finish_plan
+from tensorweld.backends.cpu.planner import assign_layouts, finish_plan, vectorised
 from tensorweld.errors import LimitError
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import DType
 from tensorweld.passes.pipeline import prepare_with, tidy
 from tensorweld.passes.status import final_check
-from tensorweld.runtime.backend import Compiled, Image, Observer, Options, load_image
+from tensorweld.runtime.backend import Compiled, CompiledModule, Observer, Options, load_module
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.weights import all_resident
 from tensorweld.schedule.arena import Layout, assign_memory
@@ -113,11 +113,11 @@ def _from_prepared(
 ) -> Generated:
     progress, observe = options.progress, options.observe
     progress("planning kernels")
-    draft = draft_for(graph, target, options.tuning, options.aliases)
-    if (arranged := assign_layouts(draft, target)) is not graph:
+    untiled = vectorised(graph, target, options.tuning, options.aliases)
+    if (arranged := assign_layouts(untiled, target)) is not graph:
         observe("assign_layouts", arranged)
-        draft = draft_for(tidy(arranged, observe), target, options.tuning, options.aliases)
-    plan, threads = reorder(finish_plan(draft, target, options.tuning)), options.threads
+        untiled = vectorised(tidy(arranged, observe), target, options.tuning, options.aliases)
+    plan, threads = reorder(finish_plan(untiled, target, options.tuning)), options.threads
     if options.memory_limit is not None:
         plan, threads = fit(plan, options.memory_limit, threads, target, options.tuning)
     observe("plan", plan)
@@ -134,7 +134,7 @@ def _from_prepared(
     return Generated(plan, layout, code, llvm, threads if code.parallel else 1)
 
 
-def build_image(graph: Graph, target: Target, options: Options) -> Image:
+def build_module(graph: Graph, target: Target, options: Options) -> CompiledModule:
     generated = generate(graph, target, options)
     options.progress("generating machine code")
     code, layout, threads = generated.code, generated.layout, generated.threads
@@ -143,7 +143,7 @@ def build_image(graph: Graph, target: Target, options: Options) -> Image:
     else:
         with Background(lambda: object_parts(generated.llvm, target, options.threads)) as emitting:
             packed, machine_code = all_resident(layout.weights), emitting.result()
-    return Image(
+    return CompiledModule(
         machine_code,
         ENTRY,
         tuple(layout.weights),
@@ -157,5 +157,5 @@ def build_image(graph: Graph, target: Target, options: Options) -> Image:
 
 def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
     """`target` may be any that this processor can run."""
-    image = build_image(graph, target or host_target(), options)
-    return load_image(image, graph.parameter_types, graph.result_types, options.aliases, final_check(graph))
+    image = build_module(graph, target or host_target(), options)
+    return load_module(image, graph.parameter_types, graph.result_types, options.aliases, final_check(graph))

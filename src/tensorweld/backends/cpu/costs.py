@@ -103,7 +103,7 @@ class Estimator:
                 # Sparse tables are read once for each panel however tiles are cut, as `cycles` has it.
                 is_table = nest.pattern is Pattern.SPARSE and value in nest.node.operands[1:]
                 reachable[value] += 0 if is_table else points * reach.reads
-            if nest.pattern in (Pattern.FOLD, Pattern.MATMUL, Pattern.SPARSE):
+            if nest.pattern in (Pattern.REDUCE, Pattern.MATMUL, Pattern.SPARSE):
                 points //= math.prod([var.extent for var in nest.inner])
             elif nest.pattern is Pattern.RANK:
                 points = math.prod([span.extent for span in _written(stage)])
@@ -189,7 +189,7 @@ def granules(nest: Nest) -> dict[Var, int]:
 def _written(stage: Stage) -> Box:
     nest = stage.nest
     box = [stage.loops[var] for var in nest.outer]
-    if isinstance(op := nest.node.op, ops.Cumulative | ops.Sort | ops.Least | ops.Partition):
+    if isinstance(op := nest.node.op, ops.Cumulative | ops.Sort | ops.LowestK | ops.Partition):
         axis = len(box) if isinstance(op, ops.Partition) else op.axis
         box.insert(axis, Span(ZERO, nest.results[0].shape[axis]))
     return tuple(box)

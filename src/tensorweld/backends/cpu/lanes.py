@@ -113,7 +113,7 @@ class LaneModel:
     def _runs(self) -> Iterator[Run]:
         """Each loop that can be vectorised, and runs of short ones that walk memory as one."""
         nest = self._nest
-        reorders = nest.pattern is Pattern.FOLD and monoid(nest.node.regions[0])
+        reorders = nest.pattern is Pattern.REDUCE and monoid(nest.node.regions[0])
         groups = [nest.outer, nest.inner] if reorders or nest.pattern is Pattern.SCAN else [nest.outer]
         if nest.pattern is Pattern.RANK:
             groups = [nest.inner, nest.outer] if nest.inner[0].extent <= _SIDE_BY_SIDE else [nest.inner]
@@ -165,7 +165,7 @@ class LaneModel:
         jammed: dict[Var, int] = {}
         if stacked := self._stacked(run):
             return {stacked: stacked.extent}
-        if nest.pattern is not Pattern.FOLD or not run or run[0] not in nest.inner or not self._may_unroll:
+        if nest.pattern is not Pattern.REDUCE or not run or run[0] not in nest.inner or not self._may_unroll:
             return jammed
         room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
         streamed = [term for term, _ in self.loads if run[0] in term.variables]
@@ -218,7 +218,7 @@ class LaneModel:
             rows = math.prod(var.extent for var in nest.outer)
             comparisons = math.log2(2 * kept / rows) ** 2 / 2
             total += steps * (comparisons + writing * kept / rows / length) + along_inner * rows * _SORTED_ROW
-        elif nest.pattern is not Pattern.FOLD:
+        elif nest.pattern is not Pattern.REDUCE:
             total += steps * writing * len(nest.results)
         elif along_inner:
             total += nest.results[0].type.size * (2 + 3 * math.log2(lanes))

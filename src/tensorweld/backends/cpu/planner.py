@@ -16,33 +16,35 @@ from tensorweld.passes.rewrite import rewrite
 from tensorweld.schedule.bounds import Reaches
 from tensorweld.schedule.nest import Nest, Pattern, Term, is_control, updated
 from tensorweld.schedule.plan import Control, Fusion, Plan, Step
-from tensorweld.schedule.planner import Draft, make_draft, stage_draft
+from tensorweld.schedule.planner import UntiledSchedule, fuse_and_tile, untiled_schedule
 from tensorweld.schedule.tiling import Tilings
 from tensorweld.schedule.tuning import Tuning
 from tensorweld.target import Target
 
-# Takes kernels off threads when their data would only bounce between the cores' caches.
+# Takes kernels off threads when their data would only move between the cores' caches.
 #
 # The tile search prices each kernel alone. But if a kernel on threads and one on the caller use the same
 # tensor, half of it crosses between cores each time, which is many times slower than reading it from cache.
 
-_BOUNCE_BYTE = 1 / 4  # Cycles. It is under half of this between cores with one L3, and twice it if not.
+_BETWEEN_CORES = 1 / 4  # Cycles. It is under half of this between cores with one L3, and twice it if not.
 
 _Users = Mapping[Value, list[Fusion]]
 
 
-def without_bouncing(plan: Plan, cache_bytes: int, scale: float) -> Plan:
+def without_cache_traffic(plan: Plan, cache_bytes: int, scale: float) -> Plan:
     """`cache_bytes` is what one core keeps to itself, and `scale` multiplies the cost of a bounce."""
     users = _users(plan, cache_bytes)
     unshared: set[Fusion] = set()
     for kernels, values in _groups(users):
-        bounced = sum(_bounced_bytes(value, users[value]) for value in values)
-        if bounced * _BOUNCE_BYTE * scale > sum(kernel.saved for kernel in kernels):
+        moved = sum(_bytes_between_cores(value, users[value]) for value in values)
+        if moved * _BETWEEN_CORES * scale > sum(kernel.saved for kernel in kernels):
             unshared |= kernels
 
     def settled(step: Step) -> Step:
         if isinstance(step, Control):
-            return Control(step.node, tuple(without_bouncing(x, cache_bytes, scale) for x in step.regions))
+            return Control(
+                step.node, tuple(without_cache_traffic(x, cache_bytes, scale) for x in step.regions)
+            )
         if step in unshared:
             return replace(step, parallel=False, cycles=step.cycles + step.saved, saved=0, at_home=True)
         return step
@@ -82,7 +84,7 @@ def _groups(users: _Users) -> Iterator[tuple[set[Fusion], set[Value]]]:
         yield group, values
 
 
-def _bounced_bytes(value: Value, kernels: list[Fusion]) -> int:
+def _bytes_between_cores(value: Value, kernels: list[Fusion]) -> int:
     """A kernel with few points uses only part of a large tensor."""
     points = max((_points(kernel) for kernel in kernels if not kernel.parallel), default=0)
     return min(value.type.size, points) * value.dtype.itemsize
@@ -94,16 +96,16 @@ def _points(kernel: Fusion) -> int:
 
 
 def make_plan(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> Plan:
-    return finish_plan(draft_for(graph, target, tuning, aliases), target, tuning)
+    return finish_plan(vectorised(graph, target, tuning, aliases), target, tuning)
 
 
-def draft_for(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> Draft:
-    return make_draft(graph, partial(choose_lanes, target=target), tuning, aliases)
+def vectorised(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> UntiledSchedule:
+    return untiled_schedule(graph, partial(choose_lanes, target=target), tuning, aliases)
 
 
-def finish_plan(draft: Draft, target: Target, tuning: Tuning) -> Plan:
+def finish_plan(untiled: UntiledSchedule, target: Target, tuning: Tuning) -> Plan:
     tilings = Tilings(Estimator(target, tuning, Reaches()))
-    plan = without_bouncing(stage_draft(draft, tilings, tuning), target.l2_bytes, tuning.hand_off)
+    plan = without_cache_traffic(fuse_and_tile(untiled, tilings, tuning), target.l2_bytes, tuning.hand_off)
     return replace(plan, stack_bytes=target.stack_bytes)
 
 
@@ -120,9 +122,9 @@ _WORTHWHILE = 0.8  # Of a nest's cycles.
 _NOTICEABLE = 2000  # Cycles saved, outside loops, for which planning again is worth its time.
 
 
-def assign_layouts(draft: Draft, target: Target) -> Graph:
-    """The draft's graph itself if every layout already suits."""
-    last_axes = _choices(draft, set(), _NOTICEABLE, target)
+def assign_layouts(untiled: UntiledSchedule, target: Target) -> Graph:
+    """The schedule's own graph if every layout already suits."""
+    last_axes = _choices(untiled, set(), _NOTICEABLE, target)
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
         if is_control(node) or last_axes.keys().isdisjoint(node.operands):
@@ -134,21 +136,23 @@ def assign_layouts(draft: Draft, target: Target) -> Graph:
                 operands[at] = b.transpose(stored, tuple(map(order.index, range(len(order)))))
         return b.node(node.op, operands, regions)
 
-    return rewrite(draft.graph, rule) if last_axes else draft.graph
+    return rewrite(untiled.graph, rule) if last_axes else untiled.graph
 
 
-def _choices(draft: Draft, invariant: set[Value], threshold: float, target: Target) -> dict[Value, int]:
+def _choices(
+    untiled: UntiledSchedule, invariant: set[Value], threshold: float, target: Target
+) -> dict[Value, int]:
     """The axis to put last, for each value on which some reader insists and none objects."""
     votes: dict[Value, set[int]] = defaultdict(set)
     wished: set[Value] = set()
     chosen: dict[Value, int] = {}
-    for node, regions in draft.regions.items():
+    for node, regions in untiled.regions.items():
         op = node.op
         for region in regions:
             fixed = set(region.graph.parameters[op.carried :]) if isinstance(op, ops.While) else set()
             chosen |= _choices(region, fixed, 0 if isinstance(op, ops.While) else threshold, target)
     content: set[Hashable] = set()  # The kinds of nest that have been found to wish for nothing.
-    for nest in draft.nests:
+    for nest in untiled.nests:
         kind = nest.signature, *[value in invariant for value in nest.signature.stored]
         run, wishes = (nest.vector, {}) if kind in content else _wishes(nest, invariant, threshold, target)
         if not wishes:
@@ -165,7 +169,7 @@ def _wishes(
     """The lanes that the nest would take if it could choose layouts, and the layouts it needs for them."""
     best: tuple[Run, Mapping[Value, int]] = nest.vector, {}
     least = min(_WORTHWHILE * nest.cycles, nest.cycles - threshold)
-    if nest.pattern not in (Pattern.MAP, Pattern.FOLD, Pattern.UPDATE) or least <= 0:
+    if nest.pattern not in (Pattern.MAP, Pattern.REDUCE, Pattern.UPDATE) or least <= 0:
         return best
     model = LaneModel(nest, target)
     for run, lanes in model.options():

@@ -1,6 +1,6 @@
-"""The cuda and opencl back ends as the driver sees them. The compiler is imported only to build an image.
+"""The cuda and opencl back ends as the driver sees them. The compiler is imported only to build a module.
 
-An image's two objects are the device's module, and the script as JSON.
+A compiled module's two objects are the device's module, and the script as JSON.
 """
 
 import json
@@ -11,7 +11,7 @@ from tensorweld.backends.gpu.runtime.arrays import open_device
 from tensorweld.backends.gpu.runtime.program import LoadedProgram
 from tensorweld.backends.gpu.runtime.script import from_json, to_json
 from tensorweld.ir.graph import Aliases, Graph, Types
-from tensorweld.runtime.backend import Backend, Compiled, Image, Images, Options
+from tensorweld.runtime.backend import Backend, Compiled, CompiledModule, ModuleCompiler, Options
 from tensorweld.runtime.weights import all_resident
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _HONOURS = frozenset({"exact", "donate", "recompute", "pins", "dump"})
 
 
-def _build(name: str, graph: Graph, options: Options) -> Image:
+def _build(name: str, graph: Graph, options: Options) -> CompiledModule:
     device = open_device(name)  # First, so that a missing one is reported at once.
     from tensorweld.backends.gpu.compiler import compile_graph
 
@@ -29,7 +29,7 @@ def _build(name: str, graph: Graph, options: Options) -> Image:
     module = device.build(code.source) if code.script.functions else b""
     # Both the device and the disk cache will read the new weights, which should be derived only once.
     packed = all_resident([x for x in code.layout.weights if (x.type, x.digest) not in device.weights])
-    return Image(
+    return CompiledModule(
         (module, json.dumps(to_json(code.script)).encode()),
         entry="",
         weights=tuple(code.layout.weights),
@@ -41,7 +41,12 @@ def _build(name: str, graph: Graph, options: Options) -> Image:
 
 
 def _load(
-    name: str, image: Image, inputs: Types, outputs: Types, aliases: Aliases, check: "ops.Check | None"
+    name: str,
+    image: CompiledModule,
+    inputs: Types,
+    outputs: Types,
+    aliases: Aliases,
+    check: "ops.Check | None",
 ) -> Compiled:
     module, text = image.objects
     script = from_json(json.loads(text))
@@ -50,7 +55,7 @@ def _load(
 
 
 def _declare(name: str, *more: str) -> Backend:
-    images = Images(lambda: open_device(name).identity, partial(_build, name), partial(_load, name))
+    images = ModuleCompiler(lambda: open_device(name).identity, partial(_build, name), partial(_load, name))
     return Backend(images.compile, honours=_HONOURS.union(more), images=images, kernels="gpu")
 
 

@@ -91,7 +91,7 @@ class Blocking:
 def product_loops(nest: Nest) -> tuple[tuple[Var, ...], ...]:
     """Those of the batch, the rows, the columns and the depth."""
     op = nest.node.op
-    assert isinstance(op, ops.Product)
+    assert isinstance(op, ops.GpuMatmul)
     kept = nest.node.operands[0].rank - op.depth_rank
     return nest.outer[: op.batch_rank], nest.outer[op.batch_rank : kept], nest.outer[kept:], nest.inner
 
@@ -102,7 +102,7 @@ def product_sizes(stage: Stage) -> list[int]:
 
 def blocking(stage: Stage, threads: int, gpu: Gpu) -> Blocking:
     op, factor = stage.nest.node.op, stage.nest.node.operands[0].dtype
-    assert isinstance(op, ops.Product)
+    assert isinstance(op, ops.GpuMatmul)
     on_tensor_cores = gpu.has_tensor_cores and (op.tf32 or factor is not op.dtype)
     _, rows, columns, depth = product_sizes(stage)
     return _best(rows, columns, depth, factor if on_tensor_cores else op.dtype, on_tensor_cores, threads, gpu)
@@ -164,7 +164,7 @@ class Held(NamedTuple):
 
 def is_spread(nests: Sequence[Nest]) -> bool:
     (nest, *others) = nests
-    return not (others or nest.across or nest.pattern in (Pattern.PRODUCT, Pattern.SORT))
+    return not (others or nest.across or nest.pattern in (Pattern.GPU_MATMUL, Pattern.SORT))
 
 
 def points(stage: Stage) -> int:
@@ -174,7 +174,7 @@ def points(stage: Stage) -> int:
 def wanted_threads(stage: Stage) -> int:
     """How many can work on it at once."""
     nest = stage.nest
-    if nest.pattern is Pattern.PRODUCT:
+    if nest.pattern is Pattern.GPU_MATMUL:
         _, rows, columns, depth = product_sizes(stage)
         return max(32, rows * columns * min(8, max(1, depth // 32)) // _SUMS_OF_A_THREAD)
     if nest.pattern is Pattern.SORT:
@@ -258,7 +258,7 @@ class Block:
 
     def _scratch_bytes(self, stage: Stage) -> int:
         nest = stage.nest
-        if nest.pattern is Pattern.PRODUCT:
+        if nest.pattern is Pattern.GPU_MATMUL:
             return blocking(stage, self.threads, self._gpu).shared_bytes
         if nest.pattern is Pattern.SORT:
             count = sorted_at_once(stage) * nest.inner[0].extent

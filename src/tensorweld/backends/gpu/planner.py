@@ -25,7 +25,7 @@ from tensorweld.schedule.bounds import Box, Reach, Reaches
 from tensorweld.schedule.index import Var
 from tensorweld.schedule.nest import Nest, Pattern
 from tensorweld.schedule.plan import Control, Fusion, Plan, Stage, Step
-from tensorweld.schedule.planner import Draft, make_draft, stage_draft
+from tensorweld.schedule.planner import UntiledSchedule, fuse_and_tile, untiled_schedule
 from tensorweld.schedule.tiling import Tiler, Tiling, Tilings
 from tensorweld.schedule.tuning import Tuning
 
@@ -117,7 +117,7 @@ class Estimator:
         each = nest.cycles / max(1, math.prod([var.extent for var in nest.variables]))
         is_far = not self._in_serial_loop and any(value not in block.staged for value in self.reach[nest])
         wait = _FAR_LOAD if is_far else _BARRIER
-        if nest.pattern is Pattern.PRODUCT:
+        if nest.pattern is Pattern.GPU_MATMUL:
             cut, (batch, *sizes) = blocking(stage, threads, self.gpu), product_sizes(stage)
             left, right = self._factor_instructions(nest)
             step = cut.instructions + (cut.rows * left + cut.columns * right) * cut.depth + 16 * threads
@@ -154,7 +154,7 @@ class Estimator:
             for value in crossed(nest):
                 if value not in block.staged and value not in block.cached[stage]:
                     again += count * points(stage) * _SECTOR_BYTES * 2
-            if nest.pattern is Pattern.PRODUCT:
+            if nest.pattern is Pattern.GPU_MATMUL:
                 cut, (batch, *sizes) = blocking(stage, block.threads, self.gpu), product_sizes(stage)
                 panels = (cut.rows + cut.columns) * cut.depth * cut.dtype.itemsize
                 again += count * batch * cut.parts(*sizes[:2]) * cut.turns(sizes[2]) * panels / 2
@@ -194,20 +194,24 @@ _RECOMPUTE = 8  # A GPU does this many times a CPU's arithmetic in the time that
 
 def make_plan(graph: Graph, gpu: Gpu, tuning: Tuning, aliases: Aliases = ()) -> Plan:
     tuning = replace(tuning, recompute=tuning.recompute * _RECOMPUTE)
-    draft = make_draft(graph, partial(choose_team, gpu=gpu), tuning, aliases, hoists=False)
+    untiled = untiled_schedule(graph, partial(choose_team, gpu=gpu), tuning, aliases, hoists=False)
     serial = _Tilings(Estimator(gpu, in_serial_loop=True))
-    plan = stage_draft(draft, _Tilings(Estimator(gpu)), tuning)
+    plan = fuse_and_tile(untiled, _Tilings(Estimator(gpu)), tuning)
     if not gpu.has_serial_loops:
         return plan
-    return _with_serial_loops(plan, draft, lambda region: stage_draft(region, serial, tuning))
+    return _with_serial_loops(plan, untiled, lambda region: fuse_and_tile(region, serial, tuning))
 
 
-def _with_serial_loops(plan: Plan, draft: Draft, serially: Callable[[Draft], Plan]) -> Plan:
+def _with_serial_loops(
+    plan: Plan, untiled: UntiledSchedule, serially: Callable[[UntiledSchedule], Plan]
+) -> Plan:
     """Plans a loop again for one block, where its steps cost less than their launches would."""
 
     def best(step: Control) -> Control:
-        drafts = draft.regions[step.node]
-        regions = (_with_serial_loops(*pair, serially) for pair in zip(step.regions, drafts, strict=True))
+        untiled_regions = untiled.regions[step.node]
+        regions = (
+            _with_serial_loops(*pair, serially) for pair in zip(step.regions, untiled_regions, strict=True)
+        )
         launched = Control(step.node, tuple(regions))
         fusions = [fusion for region in step.regions for fusion in region.fusions()]
         inner = [x for region in step.node.regions for x in region.all_nodes() if isinstance(x.op, ops.While)]
@@ -218,7 +222,7 @@ def _with_serial_loops(plan: Plan, draft: Draft, serially: Callable[[Draft], Pla
             or any(step_count(loop) is None for loop in inner)
         ):
             return launched
-        return min(launched, Control(step.node, tuple(map(serially, drafts))), key=_cycles)
+        return min(launched, Control(step.node, tuple(map(serially, untiled_regions))), key=_cycles)
 
     return replace(plan, steps=tuple(best(x) if isinstance(x, Control) else x for x in plan.steps))
 
@@ -240,17 +244,17 @@ class _Tiler(Tiler):
     def sizes_along(self, var: Var) -> list[int]:
         return [var.extent, *(1 << k for k in reversed(range((var.extent - 1).bit_length())))]
 
-    def other_paths(self, ladders: Sequence[list[int]]) -> list[list[tuple[int, ...]]]:
+    def other_paths(self, candidates: Sequence[list[int]]) -> list[list[tuple[int, ...]]]:
         """Until there are more tiles than processors all cuts look alike, and greed goes astray."""
-        return [_path(ladders, lambda loop, size: -size), _path(ladders, lambda loop, size: loop)]
+        return [_path(candidates, lambda loop, size: -size), _path(candidates, lambda loop, size: loop)]
 
 
-def _path(ladders: Sequence[list[int]], turn: Callable[[int, int], int]) -> list[tuple[int, ...]]:
+def _path(candidates: Sequence[list[int]], turn: Callable[[int, int], int]) -> list[tuple[int, ...]]:
     """Halves the loop whose turn is least, until every tile is one point."""
-    rungs, path = [0] * len(ladders), [(0,) * len(ladders)]
-    while uncut := [loop for loop, ladder in enumerate(ladders) if rungs[loop] + 1 < len(ladder)]:
-        rungs[min(uncut, key=lambda loop: turn(loop, ladders[loop][rungs[loop]]))] += 1
-        path.append(tuple(rungs))
+    choice, path = [0] * len(candidates), [(0,) * len(candidates)]
+    while uncut := [loop for loop, sizes in enumerate(candidates) if choice[loop] + 1 < len(sizes)]:
+        choice[min(uncut, key=lambda loop: turn(loop, candidates[loop][choice[loop]]))] += 1
+        path.append(tuple(choice))
     return path
 
 

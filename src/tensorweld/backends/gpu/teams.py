@@ -34,10 +34,10 @@ def choose_team(nest: Nest, gpu: Gpu) -> None:
     each = 2 + sum(map(term_instructions, nest.terms)) + sum(len(body.nodes) for body in nest.node.regions)
     nest.cycles = points * each
     loops = [var for var in nest.variables if var.extent > 1]
-    if not loops or nest.pattern is Pattern.PRODUCT:
+    if not loops or nest.pattern is Pattern.GPU_MATMUL:
         return
     can_share = nest.pattern is Pattern.SCAN or (
-        nest.pattern is Pattern.FOLD and monoid(nest.node.regions[0]) is not None
+        nest.pattern is Pattern.REDUCE and monoid(nest.node.regions[0]) is not None
     )
     if not can_share and nest.pattern is not Pattern.SORT:
         loops = [var for var in loops if var in nest.outer and var not in nest.whole] or loops

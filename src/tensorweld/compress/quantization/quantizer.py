@@ -275,14 +275,14 @@ def _with_float_input(layer: Layer, recipe: Recipe, rows: Tensor, levels: Tensor
     return layer.apply(rows, weights * scales)
 
 
-Site: TypeAlias = Layer | Table
+ImportContext: TypeAlias = Layer | Table
 
 _NESTED: Final = "nested"
 
 
-def unit(site: Site) -> Hashable:
+def unit(ctx: ImportContext) -> Hashable:
     """What stays in float or not as a whole. All that is inside loops and branches goes together."""
-    return _NESTED if site.is_nested else site.key
+    return _NESTED if ctx.is_nested else ctx.key
 
 
 class Quantizer:
@@ -312,7 +312,7 @@ class Quantizer:
         return self._rewritten(graph, {x.node: x for x in find_sites(graph)}, switches)
 
     def _rewritten(
-        self, graph: Graph, sites: Mapping[Node, Site], switches: Mapping[Hashable, Value]
+        self, graph: Graph, sites: Mapping[Node, ImportContext], switches: Mapping[Hashable, Value]
     ) -> Graph:
         products, outermost = Products(), set(graph.nodes)
 
@@ -320,32 +320,32 @@ class Quantizer:
             b: Builder, node: Node, operands: list[Value], regions: list[Graph]
         ) -> Sequence[Value] | None:
             results: Sequence[Value]
-            if site := sites.get(node):
-                x = Tensor(b, operands[node.operands.index(site.input)])
-                results = [self._built(site, x, products).value]
+            if ctx := sites.get(node):
+                x = Tensor(b, operands[node.operands.index(ctx.input)])
+                results = [self._built(ctx, x, products).value]
             elif switches and tuple(regions) != node.regions:
                 results = b.node(node.op, operands, regions)
             else:
                 return None
             if not switches or node not in outermost:
                 return results
-            switch = Tensor(b, switches[unit(site) if site else _NESTED])
+            switch = Tensor(b, switches[unit(ctx) if ctx else _NESTED])
             pairs = zip(results, b.node(node.op, operands, node.regions), strict=True)
             return [where(switch, Tensor(b, new), Tensor(b, old)).value for new, old in pairs]
 
         return remove_dead_code(rewrite(graph, rule))
 
-    def _built(self, site: Site, x: Tensor, products: Products) -> Tensor:
-        if isinstance(site, Table):
-            return look_up(site, self._rows_of(site), x)
-        return products.build(site, self._recipe_of(site), x)
+    def _built(self, ctx: ImportContext, x: Tensor, products: Products) -> Tensor:
+        if isinstance(ctx, Table):
+            return look_up(ctx, self._rows_of(ctx), x)
+        return products.build(ctx, self._recipe_of(ctx), x)
 
-    def _alone(self, site: Site) -> Graph:
-        b = Builder(site.node.where)
-        return b.finish([self._built(site, Tensor(b, b.parameter(site.input.type)), Products()).value])
+    def _alone(self, ctx: ImportContext) -> Graph:
+        b = Builder(ctx.node.where)
+        return b.finish([self._built(ctx, Tensor(b, b.parameter(ctx.input.type)), Products()).value])
 
-    def _how(self, site: Site) -> str:
-        return (self._rows_of(site) if isinstance(site, Table) else self._recipe_of(site)).how
+    def _how(self, ctx: ImportContext) -> str:
+        return (self._rows_of(ctx) if isinstance(ctx, Table) else self._recipe_of(ctx)).how
 
     def _recipe_of(self, layer: Layer) -> Recipe:
         if (key := (layer.key, layer.is_nested)) not in self._recipes:
@@ -358,7 +358,7 @@ class Quantizer:
         return self._rows[table.key]
 
 
-def find_sites(graph: Graph) -> list[Site]:
+def find_sites(graph: Graph) -> list[ImportContext]:
     tables = (table for table in find_tables(graph) if is_moderate(table.weights))
     return [*tables, *filter(is_quantizable, find_layers(graph))]
 

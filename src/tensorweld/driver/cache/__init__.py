@@ -19,7 +19,7 @@ from tensorweld.driver.options import Settings
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.runtime.backend import Compiled, Image, Images
+from tensorweld.runtime.backend import Compiled, CompiledModule, ModuleCompiler
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.weights import Weight, resident
 from tensorweld.target import host_target
@@ -64,13 +64,15 @@ def type_from_json(record: list[Any]) -> TensorType:
     return TensorType(DType[record[0]], tuple(record[1:]))
 
 
-# An image as files: one entry, and a file for each large weight that the compiler derived.
+# A compiled module as files: one entry, and a file for each large weight that the compiler derived.
 #
 # An entry is a line of JSON, then the object code, then the small weights. The program's own large constants
 # are not stored at all. A derived one is named after its digest, so programs share its file.
 
 LARGE_BYTES: Final = 64 << 10
-_FACTS = [field.name for field in fields(Image) if field.name not in ("objects", "weights", "packed")]
+_FACTS = [
+    field.name for field in fields(CompiledModule) if field.name not in ("objects", "weights", "packed")
+]
 
 
 class MissingWeightError(Exception):
@@ -105,7 +107,7 @@ class _InFile(NamedTuple):
         return _typed(contents, self.type)
 
 
-def write_entry(store: Store, key: str, image: Image, notices: Sequence[str], graph: Graph) -> None:
+def write_entry(store: Store, key: str, image: CompiledModule, notices: Sequence[str], graph: Graph) -> None:
     """Call it while the image is loaded: the weights are written from where they then are."""
     own = _constants(graph)
     placed = [(weight, _place(weight, (weight.type, weight.digest) in own)) for weight in image.weights]
@@ -125,7 +127,7 @@ def write_entry(store: Store, key: str, image: Image, notices: Sequence[str], gr
     store.write(key, json.dumps(record, default=np.generic.item).encode(), b"\n", *image.objects, *small)
 
 
-def read_entry(store: Store, key: str, outline: Outline) -> tuple[Image, list[str]] | None:
+def read_entry(store: Store, key: str, outline: Outline) -> tuple[CompiledModule, list[str]] | None:
     """The image and its notices. Loading the image may raise MissingWeightError."""
     if (contents := store.read(key)) is None:
         return None
@@ -144,7 +146,7 @@ def read_entry(store: Store, key: str, outline: Outline) -> tuple[Image, list[st
     weights = [
         weight(type_from_json(x), bytes.fromhex(digest), place) for x, digest, place in record["weights"]
     ]
-    return Image(objects=objects, weights=tuple(weights), **record["facts"]), record["notices"]
+    return CompiledModule(objects=objects, weights=tuple(weights), **record["facts"]), record["notices"]
 
 
 def _constants(graph: Graph) -> dict[tuple[TensorType, bytes], Weight]:
@@ -176,7 +178,7 @@ def _typed(data: Array, type: TensorType) -> Array:
 
 
 def compile_cached(
-    store: Store, images: Images, outline: Outline, settings: Settings, notices: list[str]
+    store: Store, images: ModuleCompiler, outline: Outline, settings: Settings, notices: list[str]
 ) -> Compiled:
     """`notices` is where the options' observer puts its warnings. They are kept, and put there again."""
     options = settings.options
@@ -184,7 +186,7 @@ def compile_cached(
     pins = [(pin.name, pin.placement) for pin in settings.pins]
     key = key_of("program", outline.digest(), options_part(options), pins, settings.backend, images.target())
 
-    def load(image: Image) -> Compiled:
+    def load(image: CompiledModule) -> Compiled:
         for code in images.runtime(image):
             _share(store, code)
         return images.load(

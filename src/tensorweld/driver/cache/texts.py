@@ -19,7 +19,7 @@ from tensorweld.ir.types import TensorType
 _CHUNK = 1 << 20
 
 
-class OutlinedSource(Source):
+class CachedSource(Source):
     """A static program that is known to be valid. It is parsed only if more than its outline is needed."""
 
     def __init__(self, names: Sequence[str], outline: Outline, parsed: Callable[[], Source]) -> None:
@@ -68,7 +68,7 @@ def text_source(text: str, file: str = "<string>") -> Source:
     if (contents := store.read(key)) is not None:
         names, inputs, outputs, has_check, digest = json.loads(contents.tobytes())
         inputs, outputs = (tuple(map(type_from_json, types)) for types in (inputs, outputs))
-        return OutlinedSource(
+        return CachedSource(
             names, Outline(inputs, outputs, has_check, lambda: parsed().graph(), digest), parsed
         )
     from tensorweld.ir.ops.control import has_seed
@@ -84,7 +84,7 @@ def text_source(text: str, file: str = "<string>") -> Source:
         store.write(
             key, json.dumps([source.names, inputs, outputs, outline.has_check, outline.digest()]).encode()
         )
-    return OutlinedSource(source.names, outline, parsed)
+    return CachedSource(source.names, outline, parsed)
 
 
 def file_source(path: Path) -> Source:

@@ -1,8 +1,8 @@
 """One node of a model, as its handler sees it.
 
-    def _leaky_relu(site: Site) -> Tensor:
-        x = site.input(0)
-        return where(x < 0, x * site.number("alpha", 0.01), x)
+    def _leaky_relu(ctx: ImportContext) -> Tensor:
+        x = ctx.input(0)
+        return where(x < 0, x * ctx.number("alpha", 0.01), x)
 
     OPS: Final[Table] = {"LeakyRelu": _leaky_relu}
 
@@ -61,7 +61,7 @@ class Context(Protocol):
     def require(self, holds: Tensor, failure: ops.Failure) -> None: ...
 
 
-class Site:
+class ImportContext:
     """`opset` is that of the op's domain. `outputs` has a name for each, which is empty if it is skipped."""
 
     def __init__(
@@ -212,7 +212,7 @@ def normal_axes(axes: Sequence[int], rank: int) -> Axes:
 
 
 # A handler may give more results than the node has outputs, and None for one that it does not want.
-Handler: TypeAlias = Callable[[Site], Item | Sequence[Item | None]]
+Handler: TypeAlias = Callable[[ImportContext], Item | Sequence[Item | None]]
 Table: TypeAlias = Mapping[str, Handler]
 
 

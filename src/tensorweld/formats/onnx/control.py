@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Final, NamedTuple, TypeAlias
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Item, NotKnownError, Region, Site, TensorList, normal_axis
+from tensorweld.formats.onnx.context import (
+    ImportContext,
+    Item,
+    NotKnownError,
+    Region,
+    TensorList,
+    normal_axis,
+)
 from tensorweld.formats.onnx.model import Body
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -49,11 +56,11 @@ def _status(region: Region) -> Value:
     return region.status or region.b.full(0, DType.I32)
 
 
-def _if(site: Site, region: Region, run: Run) -> Sequence[Item]:
-    condition = site.scalar(0)
-    bodies = [site.attributes["else_branch"], site.attributes["then_branch"]]
-    if any(len(body.outputs) != len(site.outputs) for body in bodies):
-        raise ShapeError(f"each branch must have {len(site.outputs)} outputs, as the node does")
+def _if(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
+    condition = ctx.scalar(0)
+    bodies = [ctx.attributes["else_branch"], ctx.attributes["then_branch"]]
+    if any(len(body.outputs) != len(ctx.outputs) for body in bodies):
+        raise ShapeError(f"each branch must have {len(ctx.outputs)} outputs, as the node does")
     known = region.if_known(condition)
     if known is None:
         try:
@@ -86,10 +93,10 @@ def _case(region: Region, condition: Tensor, bodies: Sequence[Body], run: Run) -
     return [condition.wrap(x) for x in values]
 
 
-def _loop(site: Site, region: Region, run: Run) -> Sequence[Item]:
+def _loop(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
     """As in ONNX Runtime, the body's condition counts even where the node is given none."""
-    count, starts = (None if site.optional(index) is None else site.scalar(index) for index in (0, 1))
-    body, carries = site.attributes["body"], [x for x in site.items[2:] if x is not None]
+    count, starts = (None if ctx.optional(index) is None else ctx.scalar(index) for index in (0, 1))
+    body, carries = ctx.attributes["body"], [x for x in ctx.items[2:] if x is not None]
 
     def step(inner: Region, number: Tensor, current: Sequence[Item]) -> _Step:
         scalars = number, Tensor(inner.b, inner.b.full(True, DType.BOOL))
@@ -104,14 +111,14 @@ def _loop(site: Site, region: Region, run: Run) -> Sequence[Item]:
             raise UnsupportedError("the loop has no trip count and no condition, so it never ends")
         return _Step(goes_on.reshape(()), results[: len(current)], _tensors(results[len(current) :]))
 
-    loop = _Loop(count, site.full(True, DType.BOOL) if starts is None else starts, carries, step)
+    loop = _Loop(count, ctx.full(True, DType.BOOL) if starts is None else starts, carries, step)
     try:
         results = _iterate(region, loop)
     except (NotKnownError, LimitError):
         if count is None or starts is not None:
             raise
         results = _iterate(region, _to_the_end(loop, count))
-    if len(results) == len(carries) and any(site.outputs[len(carries) :]):
+    if len(results) == len(carries) and any(ctx.outputs[len(carries) :]):
         raise UnsupportedError("the loop takes no step, so the shapes of its scan outputs are not known")
     return results
 
@@ -130,14 +137,14 @@ def _to_the_end(loop: _Loop, count: Tensor) -> _Loop:
     return loop._replace(starts=None, step=step)
 
 
-def _scan(site: Site, region: Region, run: Run) -> Sequence[Item]:
-    if site.opset < 9:
+def _scan(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
+    if ctx.opset < 9:
         raise UnsupportedError("Scan is supported from opset 9", fix="export the model with a later opset")
-    scanned = site.integer("num_scan_inputs")
-    if not 0 < scanned <= len(site.items):
-        raise ShapeError(f"num_scan_inputs is {scanned}, but there are {len(site.items)} inputs")
-    states, inputs = site.inputs[:-scanned], []
-    for x, axis, backwards in _scanning(site, "input", site.inputs[-scanned:]):
+    scanned = ctx.integer("num_scan_inputs")
+    if not 0 < scanned <= len(ctx.items):
+        raise ShapeError(f"num_scan_inputs is {scanned}, but there are {len(ctx.items)} inputs")
+    states, inputs = ctx.inputs[:-scanned], []
+    for x, axis, backwards in _scanning(ctx, "input", ctx.inputs[-scanned:]):
         x = move_axis(x, axis, 0)
         inputs.append(x.reverse(0) if backwards else x)
     if len({x.shape[0] for x in inputs}) > 1:
@@ -145,21 +152,21 @@ def _scan(site: Site, region: Region, run: Run) -> Sequence[Item]:
 
     def step(inner: Region, number: Tensor, current: Sequence[Item]) -> _Step:
         rows = [_row(inner.capture(x), number) for x in inputs]
-        results = run(site.attributes["body"], inner, [*current, *rows])
+        results = run(ctx.attributes["body"], inner, [*current, *rows])
         if _types(_tensors(results[: len(states)])) != _types(states):
             raise ShapeError("the body must keep the types and shapes of the states")
         return _Step(None, results[: len(current)], _tensors(results[len(current) :]))
 
-    results = _tensors(_iterate(region, _Loop(site.full(inputs[0].shape[0], DType.I64), None, states, step)))
-    outputs = _scanning(site, "output", results[len(states) :])
+    results = _tensors(_iterate(region, _Loop(ctx.full(inputs[0].shape[0], DType.I64), None, states, step)))
+    outputs = _scanning(ctx, "output", results[len(states) :])
     return results[: len(states)] + [
         move_axis(x.reverse(0) if back else x, 0, axis) for x, axis, back in outputs
     ]
 
 
-def _scanning(site: Site, side: str, tensors: Sequence[Tensor]) -> list[tuple[Tensor, int, int]]:
+def _scanning(ctx: ImportContext, side: str, tensors: Sequence[Tensor]) -> list[tuple[Tensor, int, int]]:
     """Each tensor with its axis and direction."""
-    axes, directions = (site.integers(f"scan_{side}_{x}", [0] * len(tensors)) for x in ("axes", "directions"))
+    axes, directions = (ctx.integers(f"scan_{side}_{x}", [0] * len(tensors)) for x in ("axes", "directions"))
     if not set(directions) <= {0, 1}:
         raise ShapeError(f"each of scan_{side}_directions must be 0 or 1")
     return [
@@ -262,24 +269,24 @@ def _unrolled(region: Region, loop: _Loop, why: str) -> Sequence[Item]:
     return [*step.carries, *(stack(column, 0) for column in zip(*rows, strict=True))]
 
 
-def _sequence_map(site: Site, region: Region, run: Run) -> Sequence[Item]:
-    lengths = {len(x.tensors) for x in site.items if isinstance(x, TensorList)}
+def _sequence_map(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
+    lengths = {len(x.tensors) for x in ctx.items if isinstance(x, TensorList)}
     if len(lengths) != 1:
         raise ShapeError("the sequences must have one length")
     rows = [
         _tensors(
             run(
-                site.attributes["body"],
+                ctx.attributes["body"],
                 region,
-                [x.tensors[at] if isinstance(x, TensorList) else x for x in site.items],
+                [x.tensors[at] if isinstance(x, TensorList) else x for x in ctx.items],
             )
         )
         for at in range(lengths.pop())
     ]
-    return [TensorList(tuple(row[at] for row in rows)) for at in range(len(site.outputs))]
+    return [TensorList(tuple(row[at] for row in rows)) for at in range(len(ctx.outputs))]
 
 
-CONTROL: Final[Mapping[str, Callable[[Site, Region, Run], Sequence[Item]]]] = {
+CONTROL: Final[Mapping[str, Callable[[ImportContext, Region, Run], Sequence[Item]]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,

@@ -9,7 +9,7 @@ from typing import Final
 import numpy as np
 
 from tensorweld.errors import ShapeError
-from tensorweld.formats.onnx.context import Handler, Site, Table
+from tensorweld.formats.onnx.context import Handler, ImportContext, Table
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import arrays
@@ -22,11 +22,11 @@ from tensorweld.library.tensor import Tensor
 
 
 def _each(formula: Callable[..., Tensor]) -> Handler:
-    return lambda site: formula(*broadcast_together(*site.inputs))
+    return lambda ctx: formula(*broadcast_together(*ctx.inputs))
 
 
 def _folded(formula: Callable[[Tensor, Tensor], Tensor]) -> Handler:
-    return lambda site: functools.reduce(formula, broadcast_together(*site.inputs))
+    return lambda ctx: functools.reduce(formula, broadcast_together(*ctx.inputs))
 
 
 def _special(name: str) -> Handler:
@@ -48,9 +48,9 @@ def _erf(x: Tensor) -> Tensor:
     return t.erf(x if x.dtype.is_float else x.astype(DType.F64)).astype(x.dtype)
 
 
-def _power(site: Site) -> Tensor:
-    x, y = broadcast_together(*site.inputs)
-    exponent = site.if_known(1)
+def _power(ctx: ImportContext) -> Tensor:
+    x, y = broadcast_together(*ctx.inputs)
+    exponent = ctx.if_known(1)
     if exponent is not None and exponent.size == 1 and exponent.item() in (2, 3):
         wide = x.astype(x.dtype.accumulator)
         return (wide * wide if exponent.item() == 2 else wide * wide * wide).astype(x.dtype)
@@ -73,46 +73,46 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
     return truncated(t.where(is_whole, exact, t.where(is_root, root, power)), x.dtype)
 
 
-def _operands_of_division(site: Site) -> Sequence[Tensor]:
-    divisor = site.input(1)
+def _operands_of_division(ctx: ImportContext) -> Sequence[Tensor]:
+    divisor = ctx.input(1)
     if divisor.dtype.is_integer:
-        site.require(divisor != 0, "an integer is divided by zero", ops.Fault.VALUE)
-    return broadcast_together(*site.inputs)
+        ctx.require(divisor != 0, "an integer is divided by zero", ops.Fault.VALUE)
+    return broadcast_together(*ctx.inputs)
 
 
-def _modulo(site: Site) -> Tensor:
-    x, y = _operands_of_division(site)
-    if x.dtype.is_float and not site.flag("fmod") and site.opset < 28:
+def _modulo(ctx: ImportContext) -> Tensor:
+    x, y = _operands_of_division(ctx)
+    if x.dtype.is_float and not ctx.flag("fmod") and ctx.opset < 28:
         raise ShapeError("before opset 28, fmod must be 1 for floats")
-    return x % y if site.flag("fmod") else arrays.remainder(x, y)
+    return x % y if ctx.flag("fmod") else arrays.remainder(x, y)
 
 
-def _shift(site: Site) -> Tensor:
-    shift = site.choice("direction", "", {"LEFT": operator.lshift, "RIGHT": operator.rshift})
-    result: Tensor = shift(*broadcast_together(*site.inputs))
+def _shift(ctx: ImportContext) -> Tensor:
+    shift = ctx.choice("direction", "", {"LEFT": operator.lshift, "RIGHT": operator.rshift})
+    result: Tensor = shift(*broadcast_together(*ctx.inputs))
     return result
 
 
-def _is_infinite(site: Site) -> Tensor:
-    x = site.input(0)
+def _is_infinite(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
     x = x.astype(x.dtype.accumulator)
-    result = site.full(False, DType.BOOL, x.shape)
+    result = ctx.full(False, DType.BOOL, x.shape)
     for name, infinity in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
-        if site.flag(name, True):
+        if ctx.flag(name, True):
             result |= x == infinity
     return result
 
 
-def _clip(site: Site) -> Tensor:
+def _clip(ctx: ImportContext) -> Tensor:
     """A bound that is left out is the greatest finite number. ONNX Runtime ignores one that is NaN."""
-    x = site.input(0)
-    if site.number("min", -math.inf) > site.number("max", math.inf):
+    x = ctx.input(0)
+    if ctx.number("min", -math.inf) > ctx.number("max", math.inf):
         raise ShapeError("min is above max")
     for index, name, limit, sign in ((1, "min", t.maximum, -1), (2, "max", t.minimum, 1)):
-        if site.opset < 11:
-            x = limit(x, site.number(name, sign * float(DType.F32.finfo.max)))
-        elif site.optional(index) is not None:
-            bound = site.scalar(index, most_axes=1)
+        if ctx.opset < 11:
+            x = limit(x, ctx.number(name, sign * float(DType.F32.finfo.max)))
+        elif ctx.optional(index) is not None:
+            bound = ctx.scalar(index, most_axes=1)
             x = limit(x, t.where(t.is_nan(bound), sign * math.inf, bound) if x.dtype.is_float else bound)
         elif x.dtype.is_float:
             x = limit(x, sign * float(x.dtype.finfo.max))
@@ -125,14 +125,14 @@ _MANTISSA_BITS: Final = 52  # Of an f64.
 _ROUNDINGS: Final = {"down": 0, "nearest": 1 << _MANTISSA_BITS - 1, "up": (1 << _MANTISSA_BITS) - 1}
 
 
-def _cast(site: Site, dtype: DType) -> Tensor:
-    x = site.input(0)
+def _cast(ctx: ImportContext, dtype: DType) -> Tensor:
+    x = ctx.input(0)
     if x.dtype is dtype:
         return x
     if dtype is DType.F8E8M0FNU:
-        return _to_power_of_two(site, x)
-    if dtype.is_float and dtype.bits == 8 and site.flag("saturate", True):
-        return _saturated(site, x, dtype)
+        return _to_power_of_two(ctx, x)
+    if dtype.is_float and dtype.bits == 8 and ctx.flag("saturate", True):
+        return _saturated(ctx, x, dtype)
     if dtype.is_sub_byte and x.dtype.is_float:
         return to_finite_float(x, dtype) if dtype.is_float else truncated(_round_away(x), dtype)
     return truncated(x, dtype)
@@ -151,27 +151,27 @@ def _round_away(x: Tensor) -> Tensor:
     return t.copysign(t.where(abs(x) - whole >= 0.5, whole + 1, whole), x)
 
 
-def _saturated(site: Site, x: Tensor, dtype: DType) -> Tensor:
+def _saturated(ctx: ImportContext, x: Tensor, dtype: DType) -> Tensor:
     x = x.astype(x.dtype.accumulator if x.dtype.is_float else DType.F64)
     largest = float(dtype.finfo.max)
     bounded = t.minimum(t.maximum(x, -largest), largest)
-    if site.opset < 24 and dtype in (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ):
+    if ctx.opset < 24 and dtype in (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ):
         bounded = t.where(t.is_inf(x), np.nan, bounded)
     return bounded.astype(dtype)
 
 
-def _to_power_of_two(site: Site, x: Tensor) -> Tensor:
+def _to_power_of_two(ctx: ImportContext, x: Tensor) -> Tensor:
     """The type is an exponent alone, from -127 to 127, with 255 for NaN. ONNX Runtime takes x < 0 for 0."""
     x = x.astype(DType.F64)
-    rounded = x.view(DType.I64) + site.choice("round_mode", "up", _ROUNDINGS)
+    rounded = x.view(DType.I64) + ctx.choice("round_mode", "up", _ROUNDINGS)
     exponent = (rounded >> _MANTISSA_BITS) - (1023 - 127)
-    invalid = t.is_nan(x) if site.flag("saturate", True) else ~((x >= 2.0**-127) & (x <= 2.0**127))
+    invalid = t.is_nan(x) if ctx.flag("saturate", True) else ~((x >= 2.0**-127) & (x <= 2.0**127))
     code = t.where(invalid, 255, t.minimum(t.maximum(exponent, 0), 254))
     return code.astype(DType.U8).view(DType.F8E8M0FNU)
 
 
-def _bit_cast(site: Site) -> Tensor:
-    x, dtype = site.input(0), site.dtype("to")
+def _bit_cast(ctx: ImportContext) -> Tensor:
+    x, dtype = ctx.input(0), ctx.dtype("to")
     if max(x.dtype.bits, 8 * (x.dtype is DType.BOOL)) != max(dtype.bits, 8 * (dtype is DType.BOOL)):
         raise ShapeError(f"cannot read the bits of {x.dtype} as {dtype}: their widths differ")
     x = x.astype(DType.U8) if x.dtype is DType.BOOL else x
@@ -205,7 +205,7 @@ OPS: Final[Table] = {
     "Add": _each(operator.add),
     "Sub": _each(operator.sub),
     "Mul": _each(operator.mul),
-    "Div": lambda site: operator.truediv(*_operands_of_division(site)),
+    "Div": lambda ctx: operator.truediv(*_operands_of_division(ctx)),
     "Pow": _power,
     "Mod": _modulo,
     "Sum": _folded(operator.add),
@@ -225,6 +225,6 @@ OPS: Final[Table] = {
     **dict.fromkeys(("Xor", "BitwiseXor"), _each(operator.xor)),
     "BitShift": _shift,
     "BitCast": _bit_cast,
-    "Cast": lambda site: _cast(site, site.dtype("to")),
-    "CastLike": lambda site: _cast(site, site.input(1).dtype),
+    "Cast": lambda ctx: _cast(ctx, ctx.dtype("to")),
+    "CastLike": lambda ctx: _cast(ctx, ctx.input(1).dtype),
 }

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from tensorweld.errors import LimitError, Location, ParseError, ShapeError, TensorweldError, UnsupportedError
 from tensorweld.formats.files import ModelFiles
 from tensorweld.formats.limits import check_nesting, check_shape
-from tensorweld.formats.onnx.context import Facts, Item, Region, Site, ValuesNeeded
+from tensorweld.formats.onnx.context import Facts, ImportContext, Item, Region, ValuesNeeded
 from tensorweld.formats.onnx.control import CONTROL
 from tensorweld.formats.onnx.dtypes import CODES, dtype_of
 from tensorweld.formats.onnx.model import Attribute, Body, Function, Model, Node, Opsets, read_model
@@ -118,11 +118,11 @@ class _Importer:
         schema = supported_schema(node, scope.opsets)
         schema.check(node, items, attributes)
         values = {name: attribute.value for name, attribute in attributes.items()}
-        site = Site(region, node.op, scope.opsets[node.domain], items, node.outputs, values)
+        ctx = ImportContext(region, node.op, scope.opsets[node.domain], items, node.outputs, values)
         if node.key in CONTROL:
-            return CONTROL[node.key](site, region, partial(self.run, scope))
+            return CONTROL[node.key](ctx, region, partial(self.run, scope))
         if node.key in HANDLERS:
-            results = HANDLERS[node.key](site)
+            results = HANDLERS[node.key](ctx)
             return results if isinstance(results, Sequence) else [results]
         inputs = tuple("" if x is None else name for name, x in zip(node.inputs, items, strict=True))
         function = schema.body(replace(node, inputs=inputs), items, attributes)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from tensorweld.errors import BadIndexError, BadValueError, LimitError, ShapeError
-from tensorweld.formats.onnx.context import Item, Nothing, Site, Table, TensorList, normal_axes
+from tensorweld.formats.onnx.context import ImportContext, Item, Nothing, Table, TensorList, normal_axes
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, Shape, other_axes
 from tensorweld.library import arrays
@@ -23,23 +23,23 @@ _BORDERS: Final[dict[str, arrays.Border | None]] = {
 }
 
 
-def _transpose(site: Site) -> Tensor:
-    x = site.input(0)
-    return x.transpose(site.integers("perm", range(x.rank)[::-1]))
+def _transpose(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
+    return x.transpose(ctx.integers("perm", range(x.rank)[::-1]))
 
 
-def _concat(site: Site) -> Tensor:
-    parts = site.inputs
-    return t.concatenate(parts, site.axis(parts[0].rank))
+def _concat(ctx: ImportContext) -> Tensor:
+    parts = ctx.inputs
+    return t.concatenate(parts, ctx.axis(parts[0].rank))
 
 
-def _slice(site: Site) -> Tensor:
-    x = site.input(0)
+def _slice(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
     starts, ends = (
-        site.known_vector(at) or site.integers(name, ()) for at, name in ((1, "starts"), (2, "ends"))
+        ctx.known_vector(at) or ctx.integers(name, ()) for at, name in ((1, "starts"), (2, "ends"))
     )
-    axes = site.known_vector(3) or site.integers("axes", range(len(starts)))
-    steps = site.known_vector(4) or (1,) * len(starts)
+    axes = ctx.known_vector(3) or ctx.integers("axes", range(len(starts)))
+    steps = ctx.known_vector(4) or (1,) * len(starts)
     if len({len(starts), len(ends), len(axes), len(steps)}) > 1 or 0 in steps:
         raise ShapeError("the starts, ends, axes and steps must have one length, and no step may be 0")
     for axis, start, end, step in zip(normal_axes(axes, x.rank), starts, ends, steps, strict=True):
@@ -62,23 +62,23 @@ def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
     return [x.slice(axis, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def _split(site: Site) -> list[Tensor]:
-    x, count = site.input(0), len(site.outputs)
-    axis = site.axis(x.rank, 0)
+def _split(ctx: ImportContext) -> list[Tensor]:
+    x, count = ctx.input(0), len(ctx.outputs)
+    axis = ctx.axis(x.rank, 0)
     length = x.shape[axis]
-    sizes = site.known_vector(1) or site.integers("split", ())
-    if site.opset >= 18 and bool(sizes) == site.has("num_outputs"):
+    sizes = ctx.known_vector(1) or ctx.integers("split", ())
+    if ctx.opset >= 18 and bool(sizes) == ctx.has("num_outputs"):
         raise ShapeError("one of split and num_outputs must be given, and only one")
     if not sizes:
-        chunk = -(-length // count) if site.opset >= 18 else length // count
+        chunk = -(-length // count) if ctx.opset >= 18 else length // count
         sizes = tuple(min(chunk, length - at * chunk) for at in range(count))
-    if len(sizes) != count or site.integer("num_outputs", count) != count:
+    if len(sizes) != count or ctx.integer("num_outputs", count) != count:
         raise ShapeError(f"the node has {count} outputs, which is not the number of parts")
     return split(x, axis, sizes)
 
 
-def _tile(site: Site) -> Tensor:
-    x, repeats = site.input(0), site.known_vector(1) or ()
+def _tile(ctx: ImportContext) -> Tensor:
+    x, repeats = ctx.input(0), ctx.known_vector(1) or ()
     if len(repeats) != x.rank:
         raise ShapeError(f"{x.value.type} needs {x.rank} repeats, not {list(repeats)}")
     for axis, count in enumerate(repeats):
@@ -89,19 +89,19 @@ def _tile(site: Site) -> Tensor:
     return x
 
 
-def _pad(site: Site) -> Tensor:
-    x, pads = site.input(0), site.known_integers(1) or site.integers("pads", ())
-    given = site.known_integers(3)
+def _pad(ctx: ImportContext) -> Tensor:
+    x, pads = ctx.input(0), ctx.known_integers(1) or ctx.integers("pads", ())
+    given = ctx.known_integers(3)
     axes = normal_axes(range(x.rank) if given is None else given, x.rank)
     if len(pads) != 2 * len(axes):
         raise ShapeError(f"{len(axes)} axes need {2 * len(axes)} pads, not {list(pads)}")
     lows, highs = [0] * x.rank, [0] * x.rank
     for at, axis in enumerate(axes):
         lows[axis], highs[axis] = pads[at], pads[at + len(axes)]
-    value = site.optional(2)
+    value = ctx.optional(2)
     has_value = value is not None and value.value.type.size > 0
-    fill = site.scalar(2) if has_value else site.full(site.number("value", 0), x.dtype)
-    border = site.choice("mode", "constant", _BORDERS)
+    fill = ctx.scalar(2) if has_value else ctx.full(ctx.number("value", 0), x.dtype)
+    border = ctx.choice("mode", "constant", _BORDERS)
     if border is None:
         return arrays.pad(x, lows, highs, fill)
     x = arrays.pad(x, [min(low, 0) for low in lows], [min(high, 0) for high in highs], fill)
@@ -110,16 +110,16 @@ def _pad(site: Site) -> Tensor:
     return x
 
 
-def _blocks(site: Site) -> tuple[Tensor, Shape, int, bool]:
+def _blocks(ctx: ImportContext) -> tuple[Tensor, Shape, int, bool]:
     """The image, its shape, a block's size, and whether depth is ordered by place in a block first."""
-    x, block = site.input(0), site.integer("blocksize")
+    x, block = ctx.input(0), ctx.integer("blocksize")
     if x.rank != 4 or block < 1:
         raise ShapeError(f"cannot move blocks of {block} in {x.value.type}: it must have rank 4")
-    return x, x.shape, block, site.choice("mode", "DCR", {"DCR": True, "CRD": False})
+    return x, x.shape, block, ctx.choice("mode", "DCR", {"DCR": True, "CRD": False})
 
 
-def _depth_to_space(site: Site) -> Tensor:
-    x, (n, depth, h, w), k, block_first = _blocks(site)
+def _depth_to_space(ctx: ImportContext) -> Tensor:
+    x, (n, depth, h, w), k, block_first = _blocks(ctx)
     c = depth // (k * k)
     if block_first:
         x = x.reshape((n, k, k, c, h, w)).transpose((0, 3, 4, 1, 5, 2))
@@ -128,8 +128,8 @@ def _depth_to_space(site: Site) -> Tensor:
     return x.reshape((n, c, h * k, w * k))
 
 
-def _space_to_depth(site: Site) -> Tensor:
-    x, (n, c, h, w), k, block_first = _blocks(site)
+def _space_to_depth(ctx: ImportContext) -> Tensor:
+    x, (n, c, h, w), k, block_first = _blocks(ctx)
     x = x.reshape((n, c, h // k, k, w // k, k))
     x = x.transpose((0, 3, 5, 1, 2, 4) if block_first else (0, 1, 3, 5, 2, 4))
     return x.reshape((n, c * k * k, h // k, w // k))
@@ -140,43 +140,43 @@ def _space_to_depth(site: Site) -> Tensor:
 MAX_LENGTH: Final = 1 << 16
 
 
-def _sequence(site: Site) -> tuple[Tensor, ...]:
-    x = site.items[0]
+def _sequence(ctx: ImportContext) -> tuple[Tensor, ...]:
+    x = ctx.items[0]
     if not isinstance(x, TensorList):
         raise ShapeError("input 0 must be a sequence")
     return x.tensors
 
 
-def _position(site: Site, index: int, last: int) -> int:
+def _position(ctx: ImportContext, index: int, last: int) -> int:
     """From 0 to `last`, which is also the default."""
-    length = len(_sequence(site))
-    given: int = last if site.optional(index) is None else site.known_number(index)
+    length = len(_sequence(ctx))
+    given: int = last if ctx.optional(index) is None else ctx.known_number(index)
     if not -length <= given <= last:
         raise BadIndexError(f"a sequence of length {length} has no position {given}")
     return given + length if given < 0 else given
 
 
-def _at(site: Site) -> Tensor:
-    tensors = _sequence(site)
-    return tensors[_position(site, 1, len(tensors) - 1)]
+def _at(ctx: ImportContext) -> Tensor:
+    tensors = _sequence(ctx)
+    return tensors[_position(ctx, 1, len(tensors) - 1)]
 
 
-def _insert(site: Site) -> TensorList:
-    tensors = _sequence(site)
-    at = _position(site, 2, len(tensors))
-    return TensorList((*tensors[:at], site.input(1), *tensors[at:]))
+def _insert(ctx: ImportContext) -> TensorList:
+    tensors = _sequence(ctx)
+    at = _position(ctx, 2, len(tensors))
+    return TensorList((*tensors[:at], ctx.input(1), *tensors[at:]))
 
 
-def _erase(site: Site) -> TensorList:
-    tensors = _sequence(site)
-    at = _position(site, 1, len(tensors) - 1)
+def _erase(ctx: ImportContext) -> TensorList:
+    tensors = _sequence(ctx)
+    at = _position(ctx, 1, len(tensors) - 1)
     return TensorList(tensors[:at] + tensors[at + 1 :])
 
 
-def _split_to_sequence(site: Site) -> TensorList:
-    x, given = site.input(0), site.optional(1)
-    axis = site.axis(x.rank, 0)
-    length, sizes = x.shape[axis], site.known_integers(1) or ()
+def _split_to_sequence(ctx: ImportContext) -> TensorList:
+    x, given = ctx.input(0), ctx.optional(1)
+    axis = ctx.axis(x.rank, 0)
+    length, sizes = x.shape[axis], ctx.known_integers(1) or ()
     if given is None or not given.rank:
         chunk = sizes[0] if sizes else 1
         if chunk < 1:
@@ -186,28 +186,28 @@ def _split_to_sequence(site: Site) -> TensorList:
         sizes = tuple(min(chunk, length - start) for start in range(0, length, chunk))
     # ONNX Runtime also drops the axis if it is asked for parts of one element each.
     is_single = given is None or (not given.rank and set(sizes) == {1})
-    keeps_axis = not is_single or site.flag("keepdims", True)
+    keeps_axis = not is_single or ctx.flag("keepdims", True)
     return TensorList(tuple(part if keeps_axis else part.at(axis, 0) for part in split(x, axis, sizes)))
 
 
-def _concat_sequence(site: Site) -> Tensor:
-    tensors = _sequence(site)
+def _concat_sequence(ctx: ImportContext) -> Tensor:
+    tensors = _sequence(ctx)
     if not tensors:
         raise ShapeError("the sequence is empty")
-    if not site.flag("new_axis"):
-        return t.concatenate(tensors, site.axis(tensors[0].rank))
+    if not ctx.flag("new_axis"):
+        return t.concatenate(tensors, ctx.axis(tensors[0].rank))
     if len({x.shape for x in tensors}) > 1:
         raise ShapeError("tensors that are joined along a new axis must have one shape")
-    return t.stack(tensors, site.axis(tensors[0].rank + 1))
+    return t.stack(tensors, ctx.axis(tensors[0].rank + 1))
 
 
-def _held(site: Site) -> Item | None:
-    x = site.items[0] if site.items else None
+def _held(ctx: ImportContext) -> Item | None:
+    x = ctx.items[0] if ctx.items else None
     return None if isinstance(x, Nothing) else x
 
 
-def _get_element(site: Site) -> Item:
-    x = _held(site)
+def _get_element(ctx: ImportContext) -> Item:
+    x = _held(ctx)
     if x is None:
         raise BadValueError("the optional is empty")
     return x
@@ -225,54 +225,54 @@ _REDUCTIONS: Final = {
 }
 
 
-def _checked(site: Site, index: Tensor, size: int) -> Tensor:
-    known = site.context.if_known(index)
+def _checked(ctx: ImportContext, index: Tensor, size: int) -> Tensor:
+    known = ctx.context.if_known(index)
     if known is not None and ((known >= 0) & (known < size)).all():
         return index
     index = arrays.from_end(index, size)
-    site.require(arrays.in_range(index, size), f"an index is out of range for an axis of size {size}")
+    ctx.require(arrays.in_range(index, size), f"an index is out of range for an axis of size {size}")
     return index
 
 
-def _gather(site: Site) -> Tensor:
-    x, indices = site.inputs
-    axis = site.axis(x.rank, 0)
-    known = site.if_known(1) if indices.value.type.size == 1 else None
+def _gather(ctx: ImportContext) -> Tensor:
+    x, indices = ctx.inputs
+    axis = ctx.axis(x.rank, 0)
+    known = ctx.if_known(1) if indices.value.type.size == 1 else None
     if known is not None and -x.shape[axis] <= known.item() < x.shape[axis]:
         at = known.item() % x.shape[axis]
         return x.slice(axis, at, at + 1).reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
-    return arrays.take(x, _checked(site, indices, x.shape[axis]), axis)
+    return arrays.take(x, _checked(ctx, indices, x.shape[axis]), axis)
 
 
-def _along(site: Site) -> tuple[Tensor, Tensor, int]:
-    x, indices = site.input(0), site.input(1)
-    axis = site.axis(x.rank, 0)
+def _along(ctx: ImportContext) -> tuple[Tensor, Tensor, int]:
+    x, indices = ctx.input(0), ctx.input(1)
+    axis = ctx.axis(x.rank, 0)
     if indices.rank != x.rank or any(indices.shape[at] > x.shape[at] for at in other_axes(x.rank, (axis,))):
         raise ShapeError(f"the indices, {indices.value.type}, do not fit in {x.value.type}")
-    return x, _checked(site, indices, x.shape[axis]), axis
+    return x, _checked(ctx, indices, x.shape[axis]), axis
 
 
-def _coordinates(site: Site, batch: int) -> list[Tensor]:
+def _coordinates(ctx: ImportContext, batch: int) -> list[Tensor]:
     """An index for each leading axis of the data, of which the first `batch` are shared with the indices."""
-    x, indices = site.input(0), site.input(1)
+    x, indices = ctx.input(0), ctx.input(1)
     fits = 0 <= batch < indices.rank and batch + indices.shape[-1] <= x.rank
     if not fits or x.shape[:batch] != indices.shape[:batch]:
         raise ShapeError(f"the indices, {indices.value.type}, do not fit {x.value.type}")
     shared = [t.iota(x.b, DType.I64, indices.shape[:-1], axis) for axis in range(batch)]
     return shared + [
-        _checked(site, indices.at(-1, at), x.shape[batch + at]) for at in range(indices.shape[-1])
+        _checked(ctx, indices.at(-1, at), x.shape[batch + at]) for at in range(indices.shape[-1])
     ]
 
 
-def _gather_nd(site: Site) -> Tensor:
-    coordinates = _coordinates(site, site.integer("batch_dims", 0))
-    return arrays.gather(site.input(0), coordinates, tuple(range(len(coordinates))))
+def _gather_nd(ctx: ImportContext) -> Tensor:
+    coordinates = _coordinates(ctx, ctx.integer("batch_dims", 0))
+    return arrays.gather(ctx.input(0), coordinates, tuple(range(len(coordinates))))
 
 
-def _scattered(site: Site, x: Tensor, write: Callable[[Tensor, Tensor, Fn | None], Tensor]) -> Tensor:
-    updates = site.input(2)
-    if site.text("reduction", "none") != "mean":
-        return write(x, updates, site.choice("reduction", "none", _REDUCTIONS))
+def _scattered(ctx: ImportContext, x: Tensor, write: Callable[[Tensor, Tensor, Fn | None], Tensor]) -> Tensor:
+    updates = ctx.input(2)
+    if ctx.text("reduction", "none") != "mean":
+        return write(x, updates, ctx.choice("reduction", "none", _REDUCTIONS))
     wide = DType.I64 if x.dtype.is_integer and x.dtype.bits < 64 else x.dtype.accumulator
     start, updates = x.astype(wide), updates.astype(wide)
     total, count = write(start, updates, Fn.ADD), write(start.like(1), updates.like(1), Fn.ADD)
@@ -280,63 +280,63 @@ def _scattered(site: Site, x: Tensor, write: Callable[[Tensor, Tensor, Fn | None
     return (t.where(total % count < 0, mean - 1, mean) if wide.is_signed else mean).astype(x.dtype)
 
 
-def _scatter_elements(site: Site) -> Tensor:
-    x, indices, axis = _along(site)
-    if site.input(2).shape != indices.shape:
+def _scatter_elements(ctx: ImportContext) -> Tensor:
+    x, indices, axis = _along(ctx)
+    if ctx.input(2).shape != indices.shape:
         raise ShapeError(f"the updates must have the shape of the indices, {list(indices.shape)}")
-    return _scattered(site, x, lambda y, new, fn: arrays.scatter_along(y, indices, axis, new, fn))
+    return _scattered(ctx, x, lambda y, new, fn: arrays.scatter_along(y, indices, axis, new, fn))
 
 
-def _scatter_nd(site: Site) -> Tensor:
-    x, indices, updates = site.inputs
-    coordinates = _coordinates(site, 0)
+def _scatter_nd(ctx: ImportContext) -> Tensor:
+    x, indices, updates = ctx.inputs
+    coordinates = _coordinates(ctx, 0)
     shape = indices.shape[:-1] + x.shape[len(coordinates) :]
     if updates.shape != shape:
         raise ShapeError(f"the updates must have the shape {list(shape)}, but are {updates.value.type}")
     # With no coordinates, each update is to the whole tensor: the only element of a new axis.
     whole = x if coordinates else x.reshape((1, *x.shape))
-    at = coordinates or [site.full(0, DType.I64, indices.shape[:-1])]
+    at = coordinates or [ctx.full(0, DType.I64, indices.shape[:-1])]
     axes = tuple(range(len(at)))
-    return _scattered(site, whole, lambda y, new, fn: arrays.scatter(y, at, axes, new, fn)).reshape(x.shape)
+    return _scattered(ctx, whole, lambda y, new, fn: arrays.scatter(y, at, axes, new, fn)).reshape(x.shape)
 
 
-def _tensor_scatter(site: Site) -> Tensor:
-    cache, update, starts = site.input(0), site.input(1), site.optional(2)
-    axis = site.axis(cache.rank, -2)
+def _tensor_scatter(ctx: ImportContext) -> Tensor:
+    cache, update, starts = ctx.input(0), ctx.input(1), ctx.optional(2)
+    axis = ctx.axis(cache.rank, -2)
     if axis == 0 or update.rank != cache.rank or update.shape[axis] > cache.shape[axis]:
         raise ShapeError(f"cannot write {update.value.type} into {cache.value.type} along axis {axis}")
     shape, size = (update.shape[0], update.shape[axis]), cache.shape[axis]
-    places = t.iota(site.b, DType.I64, shape, 1)
+    places = t.iota(ctx.b, DType.I64, shape, 1)
     if starts is not None:
         places += starts.astype(DType.I64).broadcast(shape, (0,))
-    if site.choice("mode", "linear", {"linear": False, "circular": True}):
+    if ctx.choice("mode", "linear", {"linear": False, "circular": True}):
         places = t.where(places < 0, places, places % size)
-    site.require(arrays.in_range(places, size), f"the update does not fit in a cache of length {size}")
+    ctx.require(arrays.in_range(places, size), f"the update does not fit in a cache of length {size}")
     rows = update.transpose((0, axis, *other_axes(cache.rank, (0, axis))))
-    return arrays.scatter(cache, [t.iota(site.b, DType.I64, shape, 0), places], (0, axis), rows)
+    return arrays.scatter(cache, [t.iota(ctx.b, DType.I64, shape, 0), places], (0, axis), rows)
 
 
-def _one_hot(site: Site) -> Tensor:
-    indices, depth, values = site.input(0).astype(DType.I64), int(site.known_number(1)), site.input(2)
-    axis = site.axis(indices.rank + 1, -1)
+def _one_hot(ctx: ImportContext) -> Tensor:
+    indices, depth, values = ctx.input(0).astype(DType.I64), int(ctx.known_number(1)), ctx.input(2)
+    axis = ctx.axis(indices.rank + 1, -1)
     shape = (*indices.shape[:axis], depth, *indices.shape[axis:])
     if depth < 1 or values.shape != (2,):
         raise ShapeError("the depth must be at least 1, and the values a vector of 2")
     indices = arrays.from_end(indices, depth)  # ONNX Runtime does so before opset 11 too.
-    hot = indices.broadcast(shape, other_axes(len(shape), (axis,))) == t.iota(site.b, DType.I64, shape, axis)
+    hot = indices.broadcast(shape, other_axes(len(shape), (axis,))) == t.iota(ctx.b, DType.I64, shape, axis)
     return t.where(hot, values.at(0, 1), values.at(0, 0))
 
 
-def _reverse_sequence(site: Site) -> Tensor:
-    x, lengths = site.input(0), site.input(1).astype(DType.I64)
-    batch, time = site.integer("batch_axis", 1), site.integer("time_axis", 0)
+def _reverse_sequence(ctx: ImportContext) -> Tensor:
+    x, lengths = ctx.input(0), ctx.input(1).astype(DType.I64)
+    batch, time = ctx.integer("batch_axis", 1), ctx.integer("time_axis", 0)
     if {batch, time} != {0, 1} or x.rank < 2 or lengths.shape != (x.shape[batch],):
         raise ShapeError("batch and time must be the first two axes, with a length for each batch entry")
     shape = x.shape[:2]
-    site.require((lengths >= 0) & (lengths <= shape[time]), f"a length is not from 0 to {shape[time]}")
-    lengths, steps = lengths.broadcast(shape, (batch,)), t.iota(site.b, DType.I64, shape, time)
+    ctx.require((lengths >= 0) & (lengths <= shape[time]), f"a length is not from 0 to {shape[time]}")
+    lengths, steps = lengths.broadcast(shape, (batch,)), t.iota(ctx.b, DType.I64, shape, time)
     sources = t.where(steps < lengths, lengths - 1 - steps, steps)
-    return arrays.gather(x, [t.iota(site.b, DType.I64, shape, batch), sources], (batch, time))
+    return arrays.gather(x, [t.iota(ctx.b, DType.I64, shape, batch), sources], (batch, time))
 
 
 OPS: Final[Table] = {
@@ -348,19 +348,19 @@ OPS: Final[Table] = {
     "Pad": _pad,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
-    "SequenceEmpty": lambda site: TensorList(()),
-    "SequenceConstruct": lambda site: TensorList(tuple(site.inputs)),
-    "SequenceLength": lambda site: site.full(len(_sequence(site)), DType.I64),
+    "SequenceEmpty": lambda ctx: TensorList(()),
+    "SequenceConstruct": lambda ctx: TensorList(tuple(ctx.inputs)),
+    "SequenceLength": lambda ctx: ctx.full(len(_sequence(ctx)), DType.I64),
     "SequenceAt": _at,
     "SequenceInsert": _insert,
     "SequenceErase": _erase,
     "SplitToSequence": _split_to_sequence,
     "ConcatFromSequence": _concat_sequence,
-    "Optional": lambda site: Nothing() if _held(site) is None else site.items,
-    "OptionalHasElement": lambda site: site.full(_held(site) is not None, DType.BOOL),
+    "Optional": lambda ctx: Nothing() if _held(ctx) is None else ctx.items,
+    "OptionalHasElement": lambda ctx: ctx.full(_held(ctx) is not None, DType.BOOL),
     "OptionalGetElement": _get_element,
     "Gather": _gather,
-    "GatherElements": lambda site: arrays.take_along(*_along(site)),
+    "GatherElements": lambda ctx: arrays.take_along(*_along(ctx)),
     "GatherND": _gather_nd,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,

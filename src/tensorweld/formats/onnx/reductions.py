@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from tensorweld.errors import ShapeError
-from tensorweld.formats.onnx.context import Handler, Site, Table, normal_axes, normal_axis
+from tensorweld.formats.onnx.context import Handler, ImportContext, Table, normal_axes, normal_axis
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, DType, Kind, other_axes, pick
@@ -21,18 +21,16 @@ def _reduction(formula: Callable[[Tensor, Axes], Tensor], exact: Kind = Kind.UNS
     ONNX Runtime, so their sums saturate.
     """
 
-    def handler(site: Site) -> Tensor:
-        x = site.input(0)
+    def handler(ctx: ImportContext) -> Tensor:
+        x = ctx.input(0)
         axes = tuple(
-            sorted(
-                {normal_axis(axis, x.rank) for axis in site.known_integers(1) or site.integers("axes", ())}
-            )
+            sorted({normal_axis(axis, x.rank) for axis in ctx.known_integers(1) or ctx.integers("axes", ())})
         )
-        if not axes and not site.flag("noop_with_empty_axes"):
+        if not axes and not ctx.flag("noop_with_empty_axes"):
             axes = tuple(range(x.rank))
         wide = DType.F64 if x.dtype.is_integer and x.dtype.kind not in exact else x.dtype.accumulator
         result = formula(x.astype(wide), axes).astype(x.dtype)
-        return arrays.with_kept_axes(result, x.shape, axes) if site.flag("keepdims", True) else result
+        return arrays.with_kept_axes(result, x.shape, axes) if ctx.flag("keepdims", True) else result
 
     return handler
 
@@ -78,48 +76,48 @@ def extreme_position(fn: Fn, x: Tensor, axis: int, last: bool) -> Tensor:
 
 
 def _position(fn: Fn) -> Handler:
-    def handler(site: Site) -> Tensor:
-        x = site.input(0)
-        axis = site.axis(x.rank, 0)
-        result = extreme_position(fn, x, axis, site.flag("select_last_index"))
-        return arrays.with_kept_axes(result, x.shape, (axis,)) if site.flag("keepdims", True) else result
+    def handler(ctx: ImportContext) -> Tensor:
+        x = ctx.input(0)
+        axis = ctx.axis(x.rank, 0)
+        result = extreme_position(fn, x, axis, ctx.flag("select_last_index"))
+        return arrays.with_kept_axes(result, x.shape, (axis,)) if ctx.flag("keepdims", True) else result
 
     return handler
 
 
 def _running(fn: Fn) -> Handler:
-    def handler(site: Site) -> Tensor:
-        x = site.input(0)
-        (axis,) = normal_axes([site.known_number(1)], x.rank)
-        y = x.reverse(axis) if site.flag("reverse") else x
-        if site.flag("exclusive") and x.shape[axis]:
+    def handler(ctx: ImportContext) -> Tensor:
+        x = ctx.input(0)
+        (axis,) = normal_axes([ctx.known_number(1)], x.rank)
+        y = x.reverse(axis) if ctx.flag("reverse") else x
+        if ctx.flag("exclusive") and x.shape[axis]:
             y = y.slice(axis, 0, x.shape[axis] - 1).pad(axis, 1, 0, int(fn is Fn.MULTIPLY))
         y = arrays.cumulative(fn, y.astype(x.dtype.accumulator), axis).astype(x.dtype)
-        return y.reverse(axis) if site.flag("reverse") else y
+        return y.reverse(axis) if ctx.flag("reverse") else y
 
     return handler
 
 
-def _top_k(site: Site) -> Sequence[Tensor]:
+def _top_k(ctx: ImportContext) -> Sequence[Tensor]:
     """Of equal elements the first wins, and NaN is the greatest."""
-    x = site.input(0)
-    axis, (k,) = site.axis(x.rank, -1), site.known_vector(1) or [site.integer("k")]
+    x = ctx.input(0)
+    axis, (k,) = ctx.axis(x.rank, -1), ctx.known_vector(1) or [ctx.integer("k")]
     if not 0 <= k <= x.shape[axis]:
         raise ShapeError(f"cannot take {k} of the {x.shape[axis]} elements along axis {axis}")
     keys = rows = arrays.move_axis(x, axis, x.rank - 1)
     if x.dtype.is_float:  # TopK uses the total order, in which signs tell NaNs and zeros apart.
         keys = t.where(t.is_nan(keys), math.nan, t.where(keys == 0, 0, keys))
-    if not site.flag("largest", True):
+    if not ctx.flag("largest", True):
         keys = -keys if x.dtype.is_float else ~keys
-    positions = x.wrap(site.b.node(ops.TopK(k), [keys.value])[1])
+    positions = x.wrap(ctx.b.node(ops.TopK(k), [keys.value])[1])
     results = take_along(rows, positions, x.rank - 1), positions.astype(DType.I64)
     return [arrays.move_axis(y, x.rank - 1, axis) for y in results]
 
 
-def _determinant(site: Site) -> Tensor:
+def _determinant(ctx: ImportContext) -> Tensor:
     from tensorweld.library.linalg import lu
 
-    x = site.input(0)
+    x = ctx.input(0)
     if x.rank < 2 or x.shape[-1] != x.shape[-2]:
         raise ShapeError(f"a determinant needs square matrices, not {x.value.type}")
     factors, pivots = map(x.wrap, lu(x.b, x.astype(x.dtype.accumulator).value)[:2])

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Site, Table, normal_axes, normal_axis
+from tensorweld.formats.onnx.context import ImportContext, Table, normal_axes, normal_axis
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, other_axes, pick
 from tensorweld.library import tensor as t
@@ -14,34 +14,32 @@ from tensorweld.library.arrays import broadcast_shapes, broadcast_to
 from tensorweld.library.tensor import Tensor
 
 
-def _constant(site: Site) -> Tensor:
-    if len(site.attributes) != 1:
+def _constant(ctx: ImportContext) -> Tensor:
+    if len(ctx.attributes) != 1:
         raise ShapeError("a constant needs exactly one value")
-    ((name, value),) = site.attributes.items()
+    ((name, value),) = ctx.attributes.items()
     if isinstance(value, ops.Constant):
-        return Tensor(site.b, site.b.add(value))
+        return Tensor(ctx.b, ctx.b.add(value))
     if "string" in name:
         raise UnsupportedError("the element type string is not supported")
-    return site.constant(np.array(value, np.float32 if "float" in name else np.int64))
+    return ctx.constant(np.array(value, np.float32 if "float" in name else np.int64))
 
 
-def _constant_of_shape(site: Site) -> Tensor:
-    if not site.input(0).rank:
+def _constant_of_shape(ctx: ImportContext) -> Tensor:
+    if not ctx.input(0).rank:
         raise ShapeError("the shape cannot be a scalar")
-    value = site.array("value") if site.has("value") else np.zeros((), np.float32)
-    return site.constant(value).reshape(()).broadcast(site.known_integers(0) or (), ())
+    value = ctx.array("value") if ctx.has("value") else np.zeros((), np.float32)
+    return ctx.constant(value).reshape(()).broadcast(ctx.known_integers(0) or (), ())
 
 
-def _shape(site: Site) -> Tensor:
-    shape = site.input(0).shape
-    return site.constant(
-        np.array(shape[site.integer("start", 0) : site.integer("end", len(shape))], np.int64)
-    )
+def _shape(ctx: ImportContext) -> Tensor:
+    shape = ctx.input(0).shape
+    return ctx.constant(np.array(shape[ctx.integer("start", 0) : ctx.integer("end", len(shape))], np.int64))
 
 
-def _reshape(site: Site) -> Tensor:
-    x, asked = site.input(0), site.known_vector(1) or ()
-    copies = not site.flag("allowzero")
+def _reshape(ctx: ImportContext) -> Tensor:
+    x, asked = ctx.input(0), ctx.known_vector(1) or ()
+    copies = not ctx.flag("allowzero")
     shape = [x.shape[at] if size == 0 and copies and at < x.rank else size for at, size in enumerate(asked)]
     # Copied axes cancel, so an empty batch does not hide the size that -1 stands for.
     copied = tuple(at for at, size in enumerate(asked[: x.rank]) if size == 0 and copies)
@@ -54,16 +52,16 @@ def _reshape(site: Site) -> Tensor:
     return x.reshape(tuple(shape))
 
 
-def _flatten(site: Site) -> Tensor:
-    x = site.input(0)
-    axis = x.rank if site.integer("axis", 1) == x.rank else site.axis(x.rank, 1)
+def _flatten(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
+    axis = x.rank if ctx.integer("axis", 1) == x.rank else ctx.axis(x.rank, 1)
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-def _squeeze(site: Site) -> Tensor:
+def _squeeze(ctx: ImportContext) -> Tensor:
     """As in ONNX Runtime, an empty list of axes counts as left out, and an axis may be named twice."""
-    x = site.input(0)
-    axes = site.integers("axes", ()) or site.known_vector(1)
+    x = ctx.input(0)
+    axes = ctx.integers("axes", ()) or ctx.known_vector(1)
     if not axes:
         return x.reshape(tuple(size for size in x.shape if size != 1))
     axes = tuple({normal_axis(axis, x.rank) for axis in axes})
@@ -72,42 +70,42 @@ def _squeeze(site: Site) -> Tensor:
     return x.reshape(pick(x.shape, other_axes(x.rank, axes)))
 
 
-def _unsqueeze(site: Site) -> Tensor:
-    x, axes = site.input(0), site.known_integers(1) or site.integers("axes", ())
+def _unsqueeze(ctx: ImportContext) -> Tensor:
+    x, axes = ctx.input(0), ctx.known_integers(1) or ctx.integers("axes", ())
     shape = list(x.shape)
     for axis in sorted(normal_axes(axes, x.rank + len(axes))):
         shape.insert(axis, 1)
     return x.reshape(tuple(shape))
 
 
-def _expand(site: Site) -> Tensor:
-    x = site.input(0)
-    return broadcast_to(x, broadcast_shapes(x.shape, site.known_integers(1) or ()))
+def _expand(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
+    return broadcast_to(x, broadcast_shapes(x.shape, ctx.known_integers(1) or ()))
 
 
-def _range(site: Site) -> Tensor:
-    dtype = site.input(0).dtype
-    start, limit, delta = (site.known_number(index) for index in range(3))
+def _range(ctx: ImportContext) -> Tensor:
+    dtype = ctx.input(0).dtype
+    start, limit, delta = (ctx.known_number(index) for index in range(3))
     if not delta or not math.isfinite((limit - start) / delta):
         raise ShapeError(f"there is no range from {start} to {limit} in steps of {delta}")
     count = math.ceil((limit - start) / delta) if dtype.is_float else -((start - limit) // delta)
-    is_precise = dtype.is_float and dtype.bits < 32 and site.dtype("stash_type", DType.F32) is DType.F64
+    is_precise = dtype.is_float and dtype.bits < 32 and ctx.dtype("stash_type", DType.F32) is DType.F64
     wide = DType.F64 if is_precise else dtype.accumulator
     if dtype.is_float and count > 0 and (start % 1 or delta % 1 or max(abs(start), abs(limit)) > 1 << 24):
         # ONNX Runtime adds the step again and again, and so gathers its roundings.
         terms = np.full(count, delta, wide.numpy)
         terms[0] = start
-        return site.constant(np.add.accumulate(terms)).astype(dtype)
-    steps = t.iota(site.b, wide, (max(count, 0),))
+        return ctx.constant(np.add.accumulate(terms)).astype(dtype)
+    steps = t.iota(ctx.b, wide, (max(count, 0),))
     return (steps if (start, delta) == (0, 1) else steps * delta + start).astype(dtype)
 
 
-def _non_zero(site: Site) -> Tensor:
+def _non_zero(ctx: ImportContext) -> Tensor:
     """Old versions of PyTorch export `arange` as the positions in a constant."""
-    array = site.if_known(0)
+    array = ctx.if_known(0)
     if array is None:
         raise UnsupportedError("NonZero is supported only for constants: its shape depends on the data")
-    return site.constant(np.argwhere(np.atleast_1d(array)).T.astype(np.int64))
+    return ctx.constant(np.argwhere(np.atleast_1d(array)).T.astype(np.int64))
 
 
 def _diagonals(x: Tensor) -> Tensor:
@@ -117,26 +115,26 @@ def _diagonals(x: Tensor) -> Tensor:
     return t.iota(x.b, DType.I64, x.shape[-2:], 1) - t.iota(x.b, DType.I64, x.shape[-2:], 0)
 
 
-def _eye_like(site: Site) -> Tensor:
-    x = site.input(0)
+def _eye_like(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
     if x.rank != 2:
         raise ShapeError(f"the input must be one matrix, but is {x.value.type}")
-    return (_diagonals(x) == site.integer("k", 0)).astype(site.dtype("dtype", x.dtype))
+    return (_diagonals(x) == ctx.integer("k", 0)).astype(ctx.dtype("dtype", x.dtype))
 
 
-def _triangle(site: Site) -> Tensor:
-    x = site.input(0)
-    k = 0 if site.optional(1) is None else site.scalar(1, most_axes=1).astype(DType.I64)
-    kept = _diagonals(x) >= k if site.flag("upper", True) else _diagonals(x) <= k
+def _triangle(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
+    k = 0 if ctx.optional(1) is None else ctx.scalar(1, most_axes=1).astype(DType.I64)
+    kept = _diagonals(x) >= k if ctx.flag("upper", True) else _diagonals(x) <= k
     return t.where(broadcast_to(kept, x.shape), x, 0)
 
 
 OPS: Final[Table] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
-    "Identity": lambda site: site.items,
+    "Identity": lambda ctx: ctx.items,
     "Shape": _shape,
-    "Size": lambda site: site.full(site.input(0).value.type.size, DType.I64),
+    "Size": lambda ctx: ctx.full(ctx.input(0).value.type.size, DType.I64),
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,

@@ -6,38 +6,38 @@ from functools import partial
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.stablehlo import elementwise
-from tensorweld.formats.stablehlo.context import Handler, Handlers, Item, Site
+from tensorweld.formats.stablehlo.context import Handler, Handlers, ImportContext, Item
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.library.special import SPECIAL
 
 
-def _special(name: str, site: Site) -> Value:
-    return SPECIAL[name](site.b, *site.take(SPECIAL[name].arity))
+def _special(name: str, ctx: ImportContext) -> Value:
+    return SPECIAL[name](ctx.b, *ctx.take(SPECIAL[name].arity))
 
 
-def _top_k(site: Site) -> Sequence[Value]:
-    if not site.flag("largest", True):
+def _top_k(ctx: ImportContext) -> Sequence[Value]:
+    if not ctx.flag("largest", True):
         raise UnsupportedError("top-k of the smallest elements is not supported", fix="use a sort")
-    return site.b.node(ops.TopK(site.integer("k")), [site.operand])
+    return ctx.b.node(ops.TopK(ctx.integer("k")), [ctx.operand])
 
 
-def _broadcasting(handler: Handler, site: Site) -> Value | Sequence[Item]:
+def _broadcasting(handler: Handler, ctx: ImportContext) -> Value | Sequence[Item]:
     """NumPy's rule, unless an attribute places the operand of lower rank."""
-    operands = site.operands
+    operands = ctx.operands
     rank = max((x.rank for x in operands), default=0)
     placed = []
     shape = [1] * rank
     for x in operands:
         trailing = tuple(range(rank - x.rank, rank))
-        axes = site.integers("broadcast_dimensions", trailing) if 0 < x.rank < rank else trailing
+        axes = ctx.integers("broadcast_dimensions", trailing) if 0 < x.rank < rank else trailing
         if len(axes) != x.rank or not all(0 <= axis < rank for axis in axes):
             raise ShapeError(f"cannot broadcast {x.type} along {list(axes)}")
         placed.append((x, axes))
         for axis, size in zip(axes, x.shape, strict=True):
             shape[axis] = shape[axis] if size == 1 else size
-    return handler(replace(site, items=[site.b.broadcast(x, tuple(shape), axes) for x, axes in placed]))
+    return handler(replace(ctx, items=[ctx.b.broadcast(x, tuple(shape), axes) for x, axes in placed]))
 
 
 _MATH: Handlers = {name: partial(_special, name) for name in SPECIAL}

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
-from tensorweld.formats.stablehlo.context import Fields, Handlers, Site
+from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
 from tensorweld.formats.stablehlo.module import Module
 from tensorweld.formats.stablehlo.reductions import promoted
 from tensorweld.formats.stablehlo.syntax import Dense, Opaque, Operation, Tensor
@@ -92,11 +92,11 @@ def _counts_partitions(name: str, fields: Fields) -> bool:
     return name.endswith(_BY_PARTITION) and _has_channel(fields)
 
 
-def groups_of(site: Site, name: str = "replica_groups") -> Groups:
+def groups_of(ctx: ImportContext, name: str = "replica_groups") -> Groups:
     """In ranks, by the four modes of the spec's "Parallel execution"."""
-    grid, rows = grid_of(site.scope.module), _rows(site, name)
+    grid, rows = grid_of(ctx.scope.module), _rows(ctx, name)
     replicas, partitions = range(grid.replicas), range(grid.partitions)
-    is_flat, by_partition = site.flag("use_global_device_ids", False), _counts_partitions(site.name, site)
+    is_flat, by_partition = ctx.flag("use_global_device_ids", False), _counts_partitions(ctx.name, ctx)
     count = grid.ranks if is_flat else grid.partitions if by_partition else grid.replicas
     if any(not 0 <= x < count for row in rows for x in row):
         raise ShapeError(f"{name} must hold numbers from 0 to {count - 1}, but is {rows}")
@@ -106,15 +106,15 @@ def groups_of(site: Site, name: str = "replica_groups") -> Groups:
         return tuple(map(tuple, rows))
     if by_partition:
         return tuple(tuple(r * grid.partitions + p for p in row) for row in rows for r in replicas)
-    if _has_channel(site):
+    if _has_channel(ctx):
         return tuple(tuple(r * grid.partitions + p for p in partitions for r in row) for row in rows)
     return tuple(tuple(r * grid.partitions + p for r in row) for row in rows for p in partitions)
 
 
-def _rows(site: Site, name: str) -> list[list[int]]:
-    table = site.get(name)
+def _rows(ctx: ImportContext, name: str) -> list[list[int]]:
+    table = ctx.get(name)
     if isinstance(table, Opaque) and table.text.startswith("#stablehlo.replica_group_mesh_axes<"):
-        return _rows_along_axes(site.scope.module, table.text)
+        return _rows_along_axes(ctx.scope.module, table.text)
     if not isinstance(table, Dense):
         raise UnsupportedError(f"{name} must be a table of numbers")
     if table.array is None or not isinstance(table.type, Tensor) or not table.type.dtype.is_integer:
@@ -144,90 +144,88 @@ def _rows_along_axes(module: Module, text: str) -> list[list[int]]:
     return [[*map(int, row)] for row in devices.reshape(-1, math.prod(sizes[name] for name in axes))]
 
 
-def _ranks(site: Site) -> int:
-    return grid_of(site.scope.module).ranks
+def _ranks(ctx: ImportContext) -> int:
+    return grid_of(ctx.scope.module).ranks
 
 
-def _device_id(fn: Fn, site: Site) -> Value:
-    b, grid = site.b, grid_of(site.scope.module)
+def _device_id(fn: Fn, ctx: ImportContext) -> Value:
+    b, grid = ctx.b, grid_of(ctx.scope.module)
     return b.apply(fn, rank_id(b, grid.ranks), b.full(grid.partitions, DType.U32))
 
 
-def _reducing(site: Site, op: ops.Collective, operands: Sequence[Value]) -> list[Value]:
-    body = site.scalar_region(site.take_regions(1)[0])
-    return [collective(site.b, op, promoted(site.b, [x, x], body)[0], [body]) for x in operands]
+def _reducing(ctx: ImportContext, op: ops.Collective, operands: Sequence[Value]) -> list[Value]:
+    body = ctx.scalar_region(ctx.take_regions(1)[0])
+    return [collective(ctx.b, op, promoted(ctx.b, [x, x], body)[0], [body]) for x in operands]
 
 
-def _all_reduce(site: Site) -> list[Value]:
-    return _reducing(site, ops.AllReduce(_ranks(site), groups_of(site)), site.operands)
+def _all_reduce(ctx: ImportContext) -> list[Value]:
+    return _reducing(ctx, ops.AllReduce(_ranks(ctx), groups_of(ctx)), ctx.operands)
 
 
-def _reduce_scatter(site: Site) -> list[Value]:
-    op = ops.ReduceScatter(_ranks(site), groups_of(site), site.integer("scatter_dimension"))
-    return _reducing(site, op, site.take(1))
+def _reduce_scatter(ctx: ImportContext) -> list[Value]:
+    op = ops.ReduceScatter(_ranks(ctx), groups_of(ctx), ctx.integer("scatter_dimension"))
+    return _reducing(ctx, op, ctx.take(1))
 
 
-def _all_gather(site: Site) -> list[Value]:
-    op = ops.AllGather(_ranks(site), groups_of(site), site.integer("all_gather_dim"))
-    return [collective(site.b, op, x) for x in site.operands]
+def _all_gather(ctx: ImportContext) -> list[Value]:
+    op = ops.AllGather(_ranks(ctx), groups_of(ctx), ctx.integer("all_gather_dim"))
+    return [collective(ctx.b, op, x) for x in ctx.operands]
 
 
-def _all_to_all(site: Site) -> list[Value]:
-    op = ops.AllToAll(
-        _ranks(site), groups_of(site), *map(site.integer, ("split_dimension", "concat_dimension"))
-    )
-    if site.integer("split_count") != len(op.groups[0]):
+def _all_to_all(ctx: ImportContext) -> list[Value]:
+    op = ops.AllToAll(_ranks(ctx), groups_of(ctx), *map(ctx.integer, ("split_dimension", "concat_dimension")))
+    if ctx.integer("split_count") != len(op.groups[0]):
         raise ShapeError(f"split_count must be the size of a group, {len(op.groups[0])}")
-    return [collective(site.b, op, x) for x in site.operands]
+    return [collective(ctx.b, op, x) for x in ctx.operands]
 
 
-def _permute(site: Site) -> Value:
-    op = ops.CollectivePermute(_ranks(site), groups_of(site, "source_target_pairs"))
-    return collective(site.b, op, site.operand)
+def _permute(ctx: ImportContext) -> Value:
+    op = ops.CollectivePermute(_ranks(ctx), groups_of(ctx, "source_target_pairs"))
+    return collective(ctx.b, op, ctx.operand)
 
 
-def _with_roots(site: Site) -> list[tuple[Value, Value | None]]:
+def _with_roots(ctx: ImportContext) -> list[tuple[Value, Value | None]]:
     """Each operand, with its root's place in the group if the last operand gives that."""
-    if not site.flag("has_dynamic_root", False):
-        return [(x, None) for x in site.operands]
-    b, (*data, roots) = site.b, site.operands or [site.operand]
+    if not ctx.flag("has_dynamic_root", False):
+        return [(x, None) for x in ctx.operands]
+    b, (*data, roots) = ctx.b, ctx.operands or [ctx.operand]
     if (roots.dtype, roots.shape) != (DType.I32, (len(data),)):
         raise ShapeError(f"the roots must be i32[{len(data)}], not {roots.type}")
     places = (b.reshape(b.slice_axis(roots, 0, k, k + 1), ()) for k in range(len(data)))
     return list(zip(data, places, strict=True))
 
 
-def _where_equal(site: Site, first: Value, second: Value, x: Value, y: Value) -> Value:
-    is_equal = site.b.broadcast(site.b.add(ops.Compare(Direction.EQ), first, second), x.shape, ())
-    return site.b.add(ops.Select(), is_equal, x, y)
+def _where_equal(ctx: ImportContext, first: Value, second: Value, x: Value, y: Value) -> Value:
+    is_equal = ctx.b.broadcast(ctx.b.add(ops.Compare(Direction.EQ), first, second), x.shape, ())
+    return ctx.b.add(ops.Select(), is_equal, x, y)
 
 
-def _broadcast(site: Site) -> list[Value]:
+def _broadcast(ctx: ImportContext) -> list[Value]:
     """If the root is not known until the program runs, every member takes its turn to be it."""
-    b, groups, results = site.b, groups_of(site), []
+    b, groups, results = ctx.b, groups_of(ctx), []
 
     def from_member(k: int, x: Value) -> Value:
-        return collective(b, ops.CollectiveBroadcast(_ranks(site), tuple(g[k:] + g[:k] for g in groups)), x)
+        return collective(b, ops.CollectiveBroadcast(_ranks(ctx), tuple(g[k:] + g[:k] for g in groups)), x)
 
-    for x, root in _with_roots(site):
+    for x, root in _with_roots(ctx):
         result = from_member(0, x)
         if root is not None:
             for k in range(1, len(groups[0])):
-                result = _where_equal(site, root, b.full(k, DType.I32), from_member(k, x), result)
+                result = _where_equal(ctx, root, b.full(k, DType.I32), from_member(k, x), result)
         results.append(result)
     return results
 
 
-def _reduce_to_root(site: Site) -> list[Value]:
+def _reduce_to_root(ctx: ImportContext) -> list[Value]:
     """The other ranks get zeros."""
-    b, groups, ranks = site.b, groups_of(site), _ranks(site)
+    b, groups, ranks = ctx.b, groups_of(ctx), _ranks(ctx)
     places = {rank: k for group in groups for k, rank in enumerate(group)}
     op = ops.AllReduce(ranks, (*groups, *((rank,) for rank in range(ranks) if rank not in places)))
     own, results = own_entry(b, [places.get(rank, -1) for rank in range(ranks)]), []
-    for x, root in _with_roots(site):
-        (total,) = _reducing(site, op, [x])
+    for x, root in _with_roots(ctx):
+        (total,) = _reducing(ctx, op, [x])
         zeros = b.full(0, total.dtype, total.shape)
-        results.append(_where_equal(site, own, root or b.full(0, DType.I32), total, zeros))
+        results.append(_where_equal(ctx, own, root or b.full(0, DType.I32), total, zeros))
     return results
 
 

@@ -17,7 +17,7 @@ from tensorweld.ir.types import Array, DType, Shape, TensorType
 
 # What a name in the text stands for: a tensor, or a tuple of items. A token is the empty tuple.
 Item: TypeAlias = "Value | tuple[Item, ...]"
-Handler: TypeAlias = Callable[["Site"], "Value | Sequence[Item]"]
+Handler: TypeAlias = Callable[["ImportContext"], "Value | Sequence[Item]"]
 Handlers: TypeAlias = Mapping[str, Handler]
 
 _LONGEST_LIST = 1 << 10  # No attribute that is read as a list has more than two entries an axis.
@@ -119,7 +119,7 @@ def _elements(dense: Dense) -> Attribute:
 
 
 @dataclass(frozen=True, slots=True)
-class Site(Fields):
+class ImportContext(Fields):
     """One op being imported. The handler adds nodes with `b`, and returns the op's results.
 
     The importer checks those against the declared types, and adds the location to any error.
@@ -154,7 +154,7 @@ class Site(Fields):
             raise ShapeError(f"{self.name} has {count} regions, not {len(self.regions)}")
         return self.regions
 
-    def with_attributes(self, **attributes: Attribute) -> "Site":
+    def with_attributes(self, **attributes: Attribute) -> "ImportContext":
         return replace(self, attributes=self.attributes | attributes)
 
     def _declared_tensor(self, index: int) -> Tensor:

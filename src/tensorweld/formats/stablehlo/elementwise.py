@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tensorweld.formats.stablehlo.context import Handlers, Site
+from tensorweld.formats.stablehlo.context import Handlers, ImportContext
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
@@ -20,15 +20,15 @@ from tensorweld.library.tensor import Tensor, is_nan, where
 _COMPARE_TYPES = ("NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED")
 
 
-def apply(fn: Fn, site: Site) -> Value:
-    return site.b.apply(fn, *site.take(fn.arity))
+def apply(fn: Fn, ctx: ImportContext) -> Value:
+    return ctx.b.apply(fn, *ctx.take(fn.arity))
 
 
-def _compare(site: Site) -> Value:
-    x, y = site.take(2)
-    direction = Direction(site.choice("comparison_direction", [member.value for member in Direction]))
-    total = site.choice("compare_type", _COMPARE_TYPES, "NOTYPE") == "TOTALORDER"
-    return site.b.add(ops.Compare(direction, total and x.dtype.is_float), x, y)
+def _compare(ctx: ImportContext) -> Value:
+    x, y = ctx.take(2)
+    direction = Direction(ctx.choice("comparison_direction", [member.value for member in Direction]))
+    total = ctx.choice("compare_type", _COMPARE_TYPES, "NOTYPE") == "TOTALORDER"
+    return ctx.b.add(ops.Compare(direction, total and x.dtype.is_float), x, y)
 
 
 def _spread(b: Builder, x: Value, shape: Shape) -> Value:
@@ -36,19 +36,19 @@ def _spread(b: Builder, x: Value, shape: Shape) -> Value:
     return x if x.shape else b.broadcast(x, shape, ())
 
 
-def _select(site: Site) -> Value:
-    condition, x, y = site.take(3)
-    return site.b.add(ops.Select(), _spread(site.b, condition, x.shape), x, y)
+def _select(ctx: ImportContext) -> Value:
+    condition, x, y = ctx.take(3)
+    return ctx.b.add(ops.Select(), _spread(ctx.b, condition, x.shape), x, y)
 
 
-def _clamp(site: Site) -> Value:
-    b = site.b
-    low, x, high = site.take(3)
+def _clamp(ctx: ImportContext) -> Value:
+    b = ctx.b
+    low, x, high = ctx.take(3)
     return b.apply(Fn.MINIMUM, b.apply(Fn.MAXIMUM, x, _spread(b, low, x.shape)), _spread(b, high, x.shape))
 
 
-def _convert(site: Site) -> Value:
-    return site.b.convert(site.operand, site.result_dtype())
+def _convert(ctx: ImportContext) -> Value:
+    return ctx.b.convert(ctx.operand, ctx.result_dtype())
 
 
 # The handler of `map`, which applies a function of scalars to each element.
@@ -56,16 +56,16 @@ def _convert(site: Site) -> Value:
 _LIFTABLE = (ops.Elementwise, ops.Constant, ops.Call)
 
 
-def _map(site: Site) -> Value:
-    operands, body = site.operands, site.scalar_region(site.take_regions(1)[0])
+def _map(ctx: ImportContext) -> Value:
+    operands, body = ctx.operands, ctx.scalar_region(ctx.take_regions(1)[0])
     types = [x.type for x in operands]
     check_same_shape(types)
-    check_region("computation", body, scalars(types), [TensorType(site.result_dtype())])
+    check_region("computation", body, scalars(types), [TensorType(ctx.result_dtype())])
     shape = operands[0].shape
     nodes = list(body.all_nodes())
     if all(isinstance(node.op, _LIFTABLE) and not any(x.shape for x in node.results) for node in nodes):
-        return _lifted(site.b, body, operands, shape)[0]
-    return _one_by_one(site.b, body, operands)
+        return _lifted(ctx.b, body, operands, shape)[0]
+    return _one_by_one(ctx.b, body, operands)
 
 
 def _lifted(b: Builder, body: Graph, operands: Sequence[Value], shape: Shape) -> list[Value]:
@@ -105,63 +105,63 @@ def _one_by_one(b: Builder, body: Graph, operands: Sequence[Value]) -> Value:
 # Handlers of the ops that the library composes from primitives.
 
 
-def _bitcast(site: Site) -> Value:
-    return bits.bitcast(site.b, site.operand, site.result_dtype())
+def _bitcast(ctx: ImportContext) -> Value:
+    return bits.bitcast(ctx.b, ctx.operand, ctx.result_dtype())
 
 
-def _reduce_precision(site: Site) -> Value:
-    widths = site.integer("exponent_bits"), site.integer("mantissa_bits")
-    reduced = bits.reduce_precision(site.b, site.operand, *widths)
-    if site.scope.module.jaxlib and not widths[1]:  # XLA keeps NaN, though such a format has none.
-        return where(is_nan(x := Tensor(site.b, site.operand)), x, x.wrap(reduced)).value
+def _reduce_precision(ctx: ImportContext) -> Value:
+    widths = ctx.integer("exponent_bits"), ctx.integer("mantissa_bits")
+    reduced = bits.reduce_precision(ctx.b, ctx.operand, *widths)
+    if ctx.scope.module.jaxlib and not widths[1]:  # XLA keeps NaN, though such a format has none.
+        return where(is_nan(x := Tensor(ctx.b, ctx.operand)), x, x.wrap(reduced)).value
     return reduced
 
 
-def _fft(site: Site) -> Value:
-    kind = site.choice("fft_type", ("FFT", "IFFT", "RFFT", "IRFFT"))
-    return fft(site.b, site.operand, kind, site.integers("fft_length"))
+def _fft(ctx: ImportContext) -> Value:
+    kind = ctx.choice("fft_type", ("FFT", "IFFT", "RFFT", "IRFFT"))
+    return fft(ctx.b, ctx.operand, kind, ctx.integers("fft_length"))
 
 
-def _rng(site: Site) -> Value:
-    first, second, shape = site.take(3)
-    distribution = site.choice("rng_distribution", ("UNIFORM", "NORMAL"))
-    return random.rng(site.b, distribution, first, second, site.known_shape(shape))
+def _rng(ctx: ImportContext) -> Value:
+    first, second, shape = ctx.take(3)
+    distribution = ctx.choice("rng_distribution", ("UNIFORM", "NORMAL"))
+    return random.rng(ctx.b, distribution, first, second, ctx.known_shape(shape))
 
 
-def _rng_bit_generator(site: Site) -> Sequence[Value]:
-    return random.rng_bit_generator(site.b, site.text("rng_algorithm"), site.operand, site.result_type(1))
+def _rng_bit_generator(ctx: ImportContext) -> Sequence[Value]:
+    return random.rng_bit_generator(ctx.b, ctx.text("rng_algorithm"), ctx.operand, ctx.result_type(1))
 
 
-def _select_and_scatter(site: Site) -> Value:
-    x, source, initial = site.take(3)
-    select, scatter = map(site.scalar_region, site.take_regions(2))
-    window = site.integers("window_dimensions", (1,) * x.rank)
+def _select_and_scatter(ctx: ImportContext) -> Value:
+    x, source, initial = ctx.take(3)
+    select, scatter = map(ctx.scalar_region, ctx.take_regions(2))
+    window = ctx.integers("window_dimensions", (1,) * x.rank)
     strides, padding = (
-        site.integers("window_strides", (1,) * x.rank),
-        site.integers("padding", (0, 0) * x.rank),
+        ctx.integers("window_strides", (1,) * x.rank),
+        ctx.integers("padding", (0, 0) * x.rank),
     )
     return pooling.select_and_scatter(
-        site.b, x, source, initial, select, scatter, window, strides, padding[0::2], padding[1::2]
+        ctx.b, x, source, initial, select, scatter, window, strides, padding[0::2], padding[1::2]
     )
 
 
-def _normalization(site: Site) -> tuple[float, int]:
-    return site.number("epsilon"), site.integer("feature_index")
+def _normalization(ctx: ImportContext) -> tuple[float, int]:
+    return ctx.number("epsilon"), ctx.integer("feature_index")
 
 
-def _batch_norm_inference(site: Site) -> Value:
-    x, scale, offset, mean, variance = site.take(5)
-    return layers.batch_norm_inference(site.b, x, scale, offset, mean, variance, *_normalization(site))
+def _batch_norm_inference(ctx: ImportContext) -> Value:
+    x, scale, offset, mean, variance = ctx.take(5)
+    return layers.batch_norm_inference(ctx.b, x, scale, offset, mean, variance, *_normalization(ctx))
 
 
-def _batch_norm_training(site: Site) -> Sequence[Value]:
-    x, scale, offset = site.take(3)
-    return layers.batch_norm_training(site.b, x, scale, offset, *_normalization(site))
+def _batch_norm_training(ctx: ImportContext) -> Sequence[Value]:
+    x, scale, offset = ctx.take(3)
+    return layers.batch_norm_training(ctx.b, x, scale, offset, *_normalization(ctx))
 
 
-def _batch_norm_grad(site: Site) -> Sequence[Value]:
-    x, scale, mean, variance, grad = site.take(5)
-    return layers.batch_norm_grad(site.b, x, scale, mean, variance, grad, *_normalization(site))
+def _batch_norm_grad(ctx: ImportContext) -> Sequence[Value]:
+    x, scale, mean, variance, grad = ctx.take(5)
+    return layers.batch_norm_grad(ctx.b, x, scale, mean, variance, grad, *_normalization(ctx))
 
 
 OPS: Handlers = {
@@ -169,8 +169,8 @@ OPS: Handlers = {
     "stablehlo.clamp": _clamp,
     "stablehlo.compare": _compare,
     "stablehlo.convert": _convert,
-    "stablehlo.exp2": lambda site: EXP2(site.b, site.operand),
-    "stablehlo.log2": lambda site: LOG2(site.b, site.operand),
+    "stablehlo.exp2": lambda ctx: EXP2(ctx.b, ctx.operand),
+    "stablehlo.log2": lambda ctx: LOG2(ctx.b, ctx.operand),
     "stablehlo.select": _select,
     "stablehlo.map": _map,
     "stablehlo.batch_norm_grad": _batch_norm_grad,

@@ -27,7 +27,7 @@ from tensorweld.formats.stablehlo import (
     reductions,
     sharding,
 )
-from tensorweld.formats.stablehlo.context import Handler, Handlers, Item, Site, flatten, regroup
+from tensorweld.formats.stablehlo.context import Handler, Handlers, ImportContext, Item, flatten, regroup
 from tensorweld.formats.stablehlo.module import Function, Module
 from tensorweld.formats.stablehlo.quantized import with_quantized
 from tensorweld.formats.stablehlo.syntax import (
@@ -89,13 +89,13 @@ def _text(operation: Operation, attribute: str) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _chlo_composite(site: Site) -> Value | Sequence[Item]:
+def _chlo_composite(ctx: ImportContext) -> Value | Sequence[Item]:
     """The op itself is faster than its decomposition, and at least as accurate."""
-    name = site.text("name")
+    name = ctx.text("name")
     wrapped = (
-        site.fields("composite_attributes").attributes if "composite_attributes" in site.attributes else {}
+        ctx.fields("composite_attributes").attributes if "composite_attributes" in ctx.attributes else {}
     )
-    return chlo.OPS[name](replace(site, name=name, attributes=wrapped))
+    return chlo.OPS[name](replace(ctx, name=name, attributes=wrapped))
 
 
 def find_handler(operation: Operation) -> Handler:
@@ -253,7 +253,7 @@ class _Import:
 
 
 class _Scope:
-    """Imports one region. `site.Scope` documents the methods that handlers use."""
+    """Imports one region. `context.Scope` documents the methods that handlers use."""
 
     def __init__(self, shared: _Import, b: Builder, depth: int) -> None:
         self.b = b
@@ -322,7 +322,9 @@ class _Scope:
         if any(map(quantization, (*types, *declared))):
             handler = partial(with_quantized, handler, types)
         made = handler(
-            Site(operation.attributes, operation.name, self, self.b, items, operation.regions, declared)
+            ImportContext(
+                operation.attributes, operation.name, self, self.b, items, operation.regions, declared
+            )
         )
         results: Sequence[Item] = [made] if isinstance(made, Value) else made
         if len(declared) == 1 and isinstance(declared[0], Tuple) and len(results) > 1:

@@ -1,7 +1,7 @@
 """Handlers of the ops that make, move or index elements. A dynamic_* op is its static twin."""
 
 from tensorweld.errors import ShapeError
-from tensorweld.formats.stablehlo.context import Handlers, Site
+from tensorweld.formats.stablehlo.context import Handlers, ImportContext
 from tensorweld.formats.stablehlo.literals import decode_list
 from tensorweld.formats.stablehlo.syntax import Dense, Tensor
 from tensorweld.ir import ops
@@ -10,123 +10,121 @@ from tensorweld.ir.ops.checks import check_axes
 from tensorweld.ir.types import DType, Kind, Shape, TensorType
 
 
-def _constant(site: Site) -> Value:
-    site.take(0)
-    dense = site.get("value")
+def _constant(ctx: ImportContext) -> Value:
+    ctx.take(0)
+    dense = ctx.get("value")
     if not isinstance(dense, Dense) or dense.array is None or not isinstance(dense.type, Tensor):
         raise ShapeError("the value of a constant must be a tensor literal")
-    value = site.b.constant(dense.array)
-    return (
-        value if value.shape else site.b.broadcast(value, tuple(size or 0 for size in dense.type.shape), ())
-    )
+    value = ctx.b.constant(dense.array)
+    return value if value.shape else ctx.b.broadcast(value, tuple(size or 0 for size in dense.type.shape), ())
 
 
-def _constant_like(site: Site) -> Value:
-    x, value, dtype = site.operand, site.get("value"), site.result_dtype()
+def _constant_like(ctx: ImportContext) -> Value:
+    x, value, dtype = ctx.operand, ctx.get("value"), ctx.result_dtype()
     if isinstance(value, Dense) and value.array is not None:
-        return site.b.broadcast(site.b.constant(value.array), x.shape, ())
+        return ctx.b.broadcast(ctx.b.constant(value.array), x.shape, ())
     if dtype.kind not in Kind.BITS:
         raise ShapeError(f"the value must be a number of the type {dtype}")
-    scalar = decode_list(str(site.integer("value")), TensorType(dtype))
-    return site.b.broadcast(site.b.constant(scalar), x.shape, ())
+    scalar = decode_list(str(ctx.integer("value")), TensorType(dtype))
+    return ctx.b.broadcast(ctx.b.constant(scalar), x.shape, ())
 
 
-def _iota(site: Site) -> Value:
-    site.take(0)
-    return site.b.add(ops.Iota(site.result_type(), site.integer("iota_dimension")))
+def _iota(ctx: ImportContext) -> Value:
+    ctx.take(0)
+    return ctx.b.add(ops.Iota(ctx.result_type(), ctx.integer("iota_dimension")))
 
 
-def _dynamic_iota(site: Site) -> Value:
-    shape = site.known_shape(site.operand)
-    return site.b.add(ops.Iota(TensorType(site.result_dtype(), shape), site.integer("iota_dimension")))
+def _dynamic_iota(ctx: ImportContext) -> Value:
+    shape = ctx.known_shape(ctx.operand)
+    return ctx.b.add(ops.Iota(TensorType(ctx.result_dtype(), shape), ctx.integer("iota_dimension")))
 
 
-def _broadcast(site: Site) -> Value:
-    x, sizes = site.operand, site.integers("broadcast_sizes")
-    return site.b.broadcast(x, sizes + x.shape, tuple(range(len(sizes), len(sizes) + x.rank)))
+def _broadcast(ctx: ImportContext) -> Value:
+    x, sizes = ctx.operand, ctx.integers("broadcast_sizes")
+    return ctx.b.broadcast(x, sizes + x.shape, tuple(range(len(sizes), len(sizes) + x.rank)))
 
 
-def _broadcast_in_dim(site: Site) -> Value:
-    return site.b.broadcast(site.operand, site.result_type().shape, site.integers("broadcast_dimensions"))
+def _broadcast_in_dim(ctx: ImportContext) -> Value:
+    return ctx.b.broadcast(ctx.operand, ctx.result_type().shape, ctx.integers("broadcast_dimensions"))
 
 
-def _dynamic_broadcast_in_dim(site: Site) -> Value:
-    x, shape = site.take(2)
-    return site.b.broadcast(x, site.known(shape), site.integers("broadcast_dimensions"))
+def _dynamic_broadcast_in_dim(ctx: ImportContext) -> Value:
+    x, shape = ctx.take(2)
+    return ctx.b.broadcast(x, ctx.known(shape), ctx.integers("broadcast_dimensions"))
 
 
-def _reshape(site: Site) -> Value:
-    return site.b.reshape(site.operand, site.result_type().shape)
+def _reshape(ctx: ImportContext) -> Value:
+    return ctx.b.reshape(ctx.operand, ctx.result_type().shape)
 
 
-def _dynamic_reshape(site: Site) -> Value:
-    x, shape = site.take(2)
-    return site.b.reshape(x, site.known(shape))
+def _dynamic_reshape(ctx: ImportContext) -> Value:
+    x, shape = ctx.take(2)
+    return ctx.b.reshape(x, ctx.known(shape))
 
 
-def _transpose(site: Site) -> Value:
-    return site.b.transpose(site.operand, site.integers("permutation"))
+def _transpose(ctx: ImportContext) -> Value:
+    return ctx.b.transpose(ctx.operand, ctx.integers("permutation"))
 
 
-def _reverse(site: Site) -> Value:
-    return site.b.add(ops.Reverse(site.integers("dimensions")), site.operand)
+def _reverse(ctx: ImportContext) -> Value:
+    return ctx.b.add(ops.Reverse(ctx.integers("dimensions")), ctx.operand)
 
 
-def _slice(site: Site) -> Value:
-    bounds = map(site.integers, ("start_indices", "limit_indices", "strides"))
-    return site.b.add(ops.Slice(*bounds), site.operand)
+def _slice(ctx: ImportContext) -> Value:
+    bounds = map(ctx.integers, ("start_indices", "limit_indices", "strides"))
+    return ctx.b.add(ops.Slice(*bounds), ctx.operand)
 
 
-def _real_dynamic_slice(site: Site) -> Value:
-    b = site.b
-    x, starts, limits, strides = site.take(4)
+def _real_dynamic_slice(ctx: ImportContext) -> Value:
+    b = ctx.b
+    x, starts, limits, strides = ctx.take(4)
     # JAX writes a dynamic_slice of open size as a run-time start, and that start plus the size.
     if limits.op == ops.Apply(ops.Fn.ADD) and starts in limits.operands and starts.shape == (x.rank,):
         sizes = limits.operands[limits.operands[0] is starts]
-        if site.scope.constant(starts) is None and set(site.known(strides)) <= {1}:
+        if ctx.scope.constant(starts) is None and set(ctx.known(strides)) <= {1}:
             each = [b.reshape(b.slice_axis(starts, 0, axis, axis + 1), ()) for axis in range(x.rank)]
-            return b.add(ops.DynamicSlice(site.known(sizes)), x, *each)
-    return b.add(ops.Slice(*map(site.known, (starts, limits, strides))), x)
+            return b.add(ops.DynamicSlice(ctx.known(sizes)), x, *each)
+    return b.add(ops.Slice(*map(ctx.known, (starts, limits, strides))), x)
 
 
-def _pad(site: Site) -> Value:
-    edges = map(site.integers, ("edge_padding_low", "edge_padding_high", "interior_padding"))
-    return site.b.add(ops.Pad(*edges), *site.take(2))
+def _pad(ctx: ImportContext) -> Value:
+    edges = map(ctx.integers, ("edge_padding_low", "edge_padding_high", "interior_padding"))
+    return ctx.b.add(ops.Pad(*edges), *ctx.take(2))
 
 
-def _dynamic_pad(site: Site) -> Value:
-    x, fill, *edges = site.take(5)
-    return site.b.add(ops.Pad(*map(site.known, edges)), x, fill)
+def _dynamic_pad(ctx: ImportContext) -> Value:
+    x, fill, *edges = ctx.take(5)
+    return ctx.b.add(ops.Pad(*map(ctx.known, edges)), x, fill)
 
 
-def _concatenate(site: Site) -> Value:
-    return site.b.add(ops.Concatenate(site.integer("dimension")), *site.operands)
+def _concatenate(ctx: ImportContext) -> Value:
+    return ctx.b.add(ops.Concatenate(ctx.integer("dimension")), *ctx.operands)
 
 
-def _get_dimension_size(site: Site) -> Value:
-    x, axis = site.operand, site.integer("dimension")
+def _get_dimension_size(ctx: ImportContext) -> Value:
+    x, axis = ctx.operand, ctx.integer("dimension")
     check_axes((axis,), x.rank)
     if x.shape[axis] > DType.I32.limits[1]:
-        raise ShapeError(f"the size {x.shape[axis]} does not fit in the i32 that {site.name} gives")
-    return site.b.full(x.shape[axis], DType.I32)
+        raise ShapeError(f"the size {x.shape[axis]} does not fit in the i32 that {ctx.name} gives")
+    return ctx.b.full(x.shape[axis], DType.I32)
 
 
-def _set_dimension_size(site: Site) -> Value:
-    (x, size), axis = site.take(2), site.integer("dimension")
+def _set_dimension_size(ctx: ImportContext) -> Value:
+    (x, size), axis = ctx.take(2), ctx.integer("dimension")
     check_axes((axis,), x.rank)
-    return site.b.slice_axis(x, axis, 0, site.known_size(size))
+    return ctx.b.slice_axis(x, axis, 0, ctx.known_size(size))
 
 
-def _dynamic_slice(site: Site) -> Value:
-    return site.b.add(ops.DynamicSlice(site.integers("slice_sizes")), *site.operands)
+def _dynamic_slice(ctx: ImportContext) -> Value:
+    return ctx.b.add(ops.DynamicSlice(ctx.integers("slice_sizes")), *ctx.operands)
 
 
-def _dynamic_update_slice(site: Site) -> Value:
-    return site.b.add(ops.DynamicUpdateSlice(), *site.operands)
+def _dynamic_update_slice(ctx: ImportContext) -> Value:
+    return ctx.b.add(ops.DynamicUpdateSlice(), *ctx.operands)
 
 
-def _gather_slices(site: Site, x: Value, indices: Value, sizes: Shape) -> Value:
-    numbers = site.fields("dimension_numbers")
+def _gather_slices(ctx: ImportContext, x: Value, indices: Value, sizes: Shape) -> Value:
+    numbers = ctx.fields("dimension_numbers")
     axes = ops.IndexAxes(
         window=numbers.integers("offset_dims", ()),
         collapsed=numbers.integers("collapsed_slice_dims", ()),
@@ -135,17 +133,17 @@ def _gather_slices(site: Site, x: Value, indices: Value, sizes: Shape) -> Value:
         operand_batch=numbers.integers("operand_batching_dims", ()),
         indices_batch=numbers.integers("start_indices_batching_dims", ()),
     )
-    return site.b.add(ops.Gather(axes, sizes), x, indices)
+    return ctx.b.add(ops.Gather(axes, sizes), x, indices)
 
 
-def _gather(site: Site) -> Value:
-    x, indices = site.take(2)
-    return _gather_slices(site, x, indices, site.integers("slice_sizes"))
+def _gather(ctx: ImportContext) -> Value:
+    x, indices = ctx.take(2)
+    return _gather_slices(ctx, x, indices, ctx.integers("slice_sizes"))
 
 
-def _dynamic_gather(site: Site) -> Value:
-    x, indices, sizes = site.take(3)
-    return _gather_slices(site, x, indices, site.known(sizes))
+def _dynamic_gather(ctx: ImportContext) -> Value:
+    x, indices, sizes = ctx.take(3)
+    return _gather_slices(ctx, x, indices, ctx.known(sizes))
 
 
 OPS: Handlers = {

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tensorweld.errors import ShapeError
-from tensorweld.formats.stablehlo.context import Fields, Handlers, Site
+from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Op, Value
@@ -18,21 +18,21 @@ from tensorweld.library.tensor import Tensor
 # Handlers of the ops that combine or order elements with a region.
 
 
-def read_sliding(site: Site, rank: int, input_dilation: str, window_dilation: str) -> ops.Sliding:
+def read_sliding(ctx: ImportContext, rank: int, input_dilation: str, window_dilation: str) -> ops.Sliding:
     """Windowed ops share these attributes, but for what they call the dilations."""
     ones = (1,) * rank
-    padding = site.integers("padding", (0, 0) * rank)
+    padding = ctx.integers("padding", (0, 0) * rank)
     return ops.Sliding(
-        strides=site.integers("window_strides", ones),
+        strides=ctx.integers("window_strides", ones),
         low=padding[0::2],
         high=padding[1::2],
-        input_dilation=site.integers(input_dilation, ones),
-        window_dilation=site.integers(window_dilation, ones),
+        input_dilation=ctx.integers(input_dilation, ones),
+        window_dilation=ctx.integers(window_dilation, ones),
     )
 
 
-def _body(site: Site) -> Graph:
-    return site.scalar_region(site.take_regions(1)[0])
+def _body(ctx: ImportContext) -> Graph:
+    return ctx.scalar_region(ctx.take_regions(1)[0])
 
 
 def promoted(b: Builder, operands: Sequence[Value], body: Graph) -> list[Value]:
@@ -47,21 +47,21 @@ def promoted(b: Builder, operands: Sequence[Value], body: Graph) -> list[Value]:
     return [b.convert(x, element.dtype) for x, element in pairs]
 
 
-def _reduce(site: Site) -> Sequence[Value]:
-    body = _body(site)
-    op = ops.Reduce(tuple(sorted(site.integers("dimensions"))))
-    return site.b.node(op, promoted(site.b, site.operands, body), [body])
+def _reduce(ctx: ImportContext) -> Sequence[Value]:
+    body = _body(ctx)
+    op = ops.Reduce(tuple(sorted(ctx.integers("dimensions"))))
+    return ctx.b.node(op, promoted(ctx.b, ctx.operands, body), [body])
 
 
-def _reduce_window(site: Site) -> Sequence[Value]:
-    body, window = _body(site), site.integers("window_dimensions")
-    op = ops.ReduceWindow(window, read_sliding(site, len(window), "base_dilations", "window_dilations"))
-    return site.b.node(op, promoted(site.b, site.operands, body), [body])
+def _reduce_window(ctx: ImportContext) -> Sequence[Value]:
+    body, window = _body(ctx), ctx.integers("window_dimensions")
+    op = ops.ReduceWindow(window, read_sliding(ctx, len(window), "base_dilations", "window_dilations"))
+    return ctx.b.node(op, promoted(ctx.b, ctx.operands, body), [body])
 
 
-def _scatter(site: Site) -> Sequence[Value]:
-    body, operands = _body(site), site.operands
-    numbers = site.fields("scatter_dimension_numbers")
+def _scatter(ctx: ImportContext) -> Sequence[Value]:
+    body, operands = _body(ctx), ctx.operands
+    numbers = ctx.fields("scatter_dimension_numbers")
     axes = ops.IndexAxes(
         window=numbers.integers("update_window_dims", ()),
         collapsed=numbers.integers("inserted_window_dims", ()),
@@ -71,15 +71,15 @@ def _scatter(site: Site) -> Sequence[Value]:
         indices_batch=numbers.integers("scatter_indices_batching_dims", ()),
     )
     count = len(operands) // 2
-    data = promoted(site.b, operands[:count] + operands[count + 1 :], body)
-    return site.b.node(ops.Scatter(axes), [*data[:count], operands[count], *data[count:]], [body])
+    data = promoted(ctx.b, operands[:count] + operands[count + 1 :], body)
+    return ctx.b.node(ops.Scatter(axes), [*data[:count], operands[count], *data[count:]], [body])
 
 
-def _sort(site: Site) -> Sequence[Value]:
-    operands, axis = site.operands, site.integer("dimension", -1)
+def _sort(ctx: ImportContext) -> Sequence[Value]:
+    operands, axis = ctx.operands, ctx.integer("dimension", -1)
     if axis < 0 and operands:
         axis += operands[0].rank
-    return site.b.node(ops.Sort(axis), operands, [_body(site)])
+    return ctx.b.node(ops.Sort(axis), operands, [_body(ctx)])
 
 
 # Handlers of dots and convolutions. Precision attributes are ignored: all run at full precision.
@@ -97,22 +97,22 @@ def _working_dtype(lhs: DType, rhs: DType, result: DType) -> DType:
     return DType.sized(Kind.FLOAT, bits)
 
 
-def _contract(site: Site, op: Op, lhs: Value, rhs: Value) -> Value:
-    b, result = site.b, site.result_dtype()
+def _contract(ctx: ImportContext, op: Op, lhs: Value, rhs: Value) -> Value:
+    b, result = ctx.b, ctx.result_dtype()
     dtype = _working_dtype(lhs.dtype, rhs.dtype, result)
     return b.convert(b.add(op, b.convert(lhs, dtype), b.convert(rhs, dtype)), result)
 
 
-def _dot_general(site: Site) -> Value:
-    numbers = site.fields("dot_dimension_numbers")
+def _dot_general(ctx: ImportContext) -> Value:
+    numbers = ctx.fields("dot_dimension_numbers")
     roles = "lhs_contracting", "rhs_contracting", "lhs_batching", "rhs_batching"
     op = ops.Dot(*(numbers.integers(f"{role}_dimensions", ()) for role in roles))
-    return _contract(site, op, *site.take(2))
+    return _contract(ctx, op, *ctx.take(2))
 
 
-def _dot(site: Site) -> Value:
-    lhs, rhs = site.take(2)
-    return _contract(site, ops.Dot((lhs.rank - 1,), (0,)), lhs, rhs)
+def _dot(ctx: ImportContext) -> Value:
+    lhs, rhs = ctx.take(2)
+    return _contract(ctx, ops.Dot((lhs.rank - 1,), (0,)), lhs, rhs)
 
 
 def _batch_space_feature(numbers: Fields, tensor: str) -> Axes:
@@ -124,31 +124,29 @@ def _batch_space_feature(numbers: Fields, tensor: str) -> Axes:
     )
 
 
-def _convolution(site: Site) -> Value:
-    b, numbers = site.b, site.fields("dimension_numbers")
-    x, kernel = site.take(2)
+def _convolution(ctx: ImportContext) -> Value:
+    b, numbers = ctx.b, ctx.fields("dimension_numbers")
+    x, kernel = ctx.take(2)
     features = (numbers.integer(f"kernel_{end}_feature_dimension", 0) for end in ("input", "output"))
     x = b.transpose(x, _batch_space_feature(numbers, "input"))
     kernel = b.transpose(kernel, (*numbers.integers("kernel_spatial_dimensions", ()), *features))
-    reversal = site.integers("window_reversal", (0,) * (x.rank - 2))
+    reversal = ctx.integers("window_reversal", (0,) * (x.rank - 2))
     check_lengths(x.rank - 2, window_reversal=reversal)
     if any(reversal):
         kernel = b.add(ops.Reverse(tuple(axis for axis, flag in enumerate(reversal) if flag)), kernel)
-    sliding = read_sliding(site, x.rank - 2, "lhs_dilation", "rhs_dilation")
-    op = ops.Convolution(
-        sliding, site.integer("feature_group_count", 1), site.integer("batch_group_count", 1)
-    )
+    sliding = read_sliding(ctx, x.rank - 2, "lhs_dilation", "rhs_dilation")
+    op = ops.Convolution(sliding, ctx.integer("feature_group_count", 1), ctx.integer("batch_group_count", 1))
     places = _batch_space_feature(numbers, "output")
     check_lengths(x.rank, the_output_layout=places)
     check_axes(places, x.rank)
-    return b.transpose(_contract(site, op, x, kernel), tuple(map(places.index, range(x.rank))))
+    return b.transpose(_contract(ctx, op, x, kernel), tuple(map(places.index, range(x.rank))))
 
 
-def _dynamic_conv(site: Site) -> Value:
-    x, kernel, padding = site.take(3)
+def _dynamic_conv(ctx: ImportContext) -> Value:
+    x, kernel, padding = ctx.take(3)
     if padding.shape != (x.rank - 2, 2):
         raise ShapeError(f"the padding must have a low and a high for each spatial axis, not {padding.type}")
-    return _convolution(replace(site.with_attributes(padding=[*site.known(padding)]), items=[x, kernel]))
+    return _convolution(replace(ctx.with_attributes(padding=[*ctx.known(padding)]), items=[x, kernel]))
 
 
 # Handlers of linear algebra: two ops, jaxlib's LAPACK calls and XLA's own custom calls.
@@ -158,25 +156,25 @@ def _dynamic_conv(site: Site) -> Value:
 T = TypeVar("T")
 
 
-def _cholesky(site: Site) -> Value:
-    return linalg.cholesky(site.b, site.operand, lower=site.flag("lower", False))[0]
+def _cholesky(ctx: ImportContext) -> Value:
+    return linalg.cholesky(ctx.b, ctx.operand, lower=ctx.flag("lower", False))[0]
 
 
-def _triangular_solve(site: Site) -> Value:
+def _triangular_solve(ctx: ImportContext) -> Value:
     return linalg.triangular_solve(
-        site.b,
-        *site.take(2),
-        left_side=site.flag("left_side"),
-        lower=site.flag("lower"),
-        unit_diagonal=site.flag("unit_diagonal"),
-        transpose=Transpose(site.choice("transpose_a", [member.value for member in Transpose])),
+        ctx.b,
+        *ctx.take(2),
+        left_side=ctx.flag("left_side"),
+        lower=ctx.flag("lower"),
+        unit_diagonal=ctx.flag("unit_diagonal"),
+        transpose=Transpose(ctx.choice("transpose_a", [member.value for member in Transpose])),
     )
 
 
-def _option(site: Site, name: str, meanings: Mapping[str, T]) -> T:
+def _option(ctx: ImportContext, name: str, meanings: Mapping[str, T]) -> T:
     """What one of LAPACK's one-letter options means. It is written as the letter's code."""
-    config = site.fields(
-        "mhlo.backend_config" if "mhlo.backend_config" in site.attributes else "backend_config"
+    config = ctx.fields(
+        "mhlo.backend_config" if "mhlo.backend_config" in ctx.attributes else "backend_config"
     )
     code = config.integer(name)
     for letter, meaning in meanings.items():
@@ -186,73 +184,73 @@ def _option(site: Site, name: str, meanings: Mapping[str, T]) -> T:
     raise ShapeError(f"the option {name} must be one of {choices}, not {code}")
 
 
-def _is_lower(site: Site) -> bool:
-    return _option(site, "uplo", {"L": True, "U": False})
+def _is_lower(ctx: ImportContext) -> bool:
+    return _option(ctx, "uplo", {"L": True, "U": False})
 
 
-def _potrf(site: Site) -> tuple[Value, ...]:
-    return linalg.cholesky(site.b, site.operand, lower=_is_lower(site))
+def _potrf(ctx: ImportContext) -> tuple[Value, ...]:
+    return linalg.cholesky(ctx.b, ctx.operand, lower=_is_lower(ctx))
 
 
-def _trsm(site: Site) -> Value:
+def _trsm(ctx: ImportContext) -> Value:
     transposes = {"N": Transpose.NONE, "T": Transpose.TRANSPOSE, "C": Transpose.ADJOINT}
     return linalg.triangular_solve(
-        site.b,
-        *site.take(2),
-        left_side=_option(site, "side", {"L": True, "R": False}),
-        lower=_is_lower(site),
-        unit_diagonal=_option(site, "diag", {"U": True, "N": False}),
-        transpose=_option(site, "trans_x", transposes),
+        ctx.b,
+        *ctx.take(2),
+        left_side=_option(ctx, "side", {"L": True, "R": False}),
+        lower=_is_lower(ctx),
+        unit_diagonal=_option(ctx, "diag", {"U": True, "N": False}),
+        transpose=_option(ctx, "trans_x", transposes),
     )
 
 
-def _getrf(site: Site) -> tuple[Value, ...]:
-    lu = linalg.lu(site.b, site.operand)
-    return lu.factors, (Tensor(site.b, lu.pivots) + 1).value, lu.info  # Fortran counts from 1.
+def _getrf(ctx: ImportContext) -> tuple[Value, ...]:
+    lu = linalg.lu(ctx.b, ctx.operand)
+    return lu.factors, (Tensor(ctx.b, lu.pivots) + 1).value, lu.info  # Fortran counts from 1.
 
 
-def _lu_decomposition(site: Site) -> tuple[Value, ...]:
-    lu = linalg.lu(site.b, site.operand)
+def _lu_decomposition(ctx: ImportContext) -> tuple[Value, ...]:
+    lu = linalg.lu(ctx.b, ctx.operand)
     return lu.factors, lu.pivots, lu.permutation
 
 
-def _qr(site: Site) -> tuple[Value, ...]:
-    return linalg.qr(site.b, site.operand)
+def _qr(ctx: ImportContext) -> tuple[Value, ...]:
+    return linalg.qr(ctx.b, ctx.operand)
 
 
-def _householder_product(site: Site) -> Value:
-    return linalg.householder_product(site.b, *site.take(2))
+def _householder_product(ctx: ImportContext) -> Value:
+    return linalg.householder_product(ctx.b, *ctx.take(2))
 
 
-def _syevd(site: Site) -> tuple[Value, ...]:
-    return linalg.eigh(site.b, site.operand, lower=_is_lower(site))
+def _syevd(ctx: ImportContext) -> tuple[Value, ...]:
+    return linalg.eigh(ctx.b, ctx.operand, lower=_is_lower(ctx))
 
 
-def _eigh(site: Site) -> tuple[Value, ...]:
+def _eigh(ctx: ImportContext) -> tuple[Value, ...]:
     """The configuration is "lower,sort,iterations,tolerance". We always iterate to full precision."""
-    config = site.text("backend_config")
+    config = ctx.text("backend_config")
     flags = config.split(",")[:2]
     if len(flags) != 2 or not set(flags) <= {"0", "1"}:
         raise ShapeError(f'the configuration of @Eigh must be like "1,1,100,1e-6", not "{config}"')
-    return linalg.eigh(site.b, site.operand, lower=flags[0] == "1", sort=flags[1] == "1")[:2]
+    return linalg.eigh(ctx.b, ctx.operand, lower=flags[0] == "1", sort=flags[1] == "1")[:2]
 
 
-def _gesdd(site: Site) -> tuple[Value, ...]:
+def _gesdd(ctx: ImportContext) -> tuple[Value, ...]:
     """The first result is the operand's buffer, which LAPACK leaves with no particular contents."""
-    a = site.operand
-    full_matrices = _option(site, "mode", {"A": True, "S": False, "N": None})
+    a = ctx.operand
+    full_matrices = _option(ctx, "mode", {"A": True, "S": False, "N": None})
     if full_matrices is not None:
-        u, s, vh, info = linalg.svd(site.b, a, full_matrices=full_matrices)
+        u, s, vh, info = linalg.svd(ctx.b, a, full_matrices=full_matrices)
         return a, s, u, vh, info
-    s, info = linalg.singular_values(site.b, a)
-    u, vh = (site.b.full(0, a.dtype, site.result_type(index).shape) for index in (2, 3))
+    s, info = linalg.singular_values(ctx.b, a)
+    u, vh = (ctx.b.full(0, a.dtype, ctx.result_type(index).shape) for index in (2, 3))
     return a, s, u, vh, info
 
 
-def _gtsv(site: Site) -> tuple[Value, ...]:
+def _gtsv(ctx: ImportContext) -> tuple[Value, ...]:
     """LAPACK leaves the factor U in the buffers of the three diagonals."""
-    diagonal, above, far_above, x, info = linalg.tridiagonal_solve(site.b, *site.take(4))
-    below = Tensor(site.b, far_above).pad(-1, 1, -1).value
+    diagonal, above, far_above, x, info = linalg.tridiagonal_solve(ctx.b, *ctx.take(4))
+    below = Tensor(ctx.b, far_above).pad(-1, 1, -1).value
     return below, diagonal, above, x, info
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.stablehlo.collectives import AXIS, grid_of, mesh_axes
-from tensorweld.formats.stablehlo.context import Handlers, Item, Site
+from tensorweld.formats.stablehlo.context import Handlers, ImportContext, Item
 from tensorweld.formats.stablehlo.control import pass_through
 from tensorweld.formats.stablehlo.syntax import Opaque
 from tensorweld.ir import ops
@@ -27,13 +27,13 @@ _SHARDING = re.compile(rf"<\s*@([\w$.-]+)\s*,\s*\[((?:{_DIMENSION}|[^\]{{])*+)\]
 class _Sharding:
     """For each dimension of a tensor, the manual axes of the mesh that cut it, from the most significant."""
 
-    def __init__(self, site: Site, mesh: str, dimensions: str, rest: str) -> None:
-        module, manual = site.scope.module, re.findall(AXIS, _text(site, "manual_axes"))
+    def __init__(self, ctx: ImportContext, mesh: str, dimensions: str, rest: str) -> None:
+        module, manual = ctx.scope.module, re.findall(AXIS, _text(ctx, "manual_axes"))
         if mesh not in module.meshes or '":' in dimensions or "unreduced" in rest:
             raise UnsupportedError(
                 "a sharding must name a mesh, and have no parts of axes and nothing unreduced"
             )
-        self.site, self._sizes, grid = site, mesh_axes(module.meshes[mesh]), grid_of(module)
+        self.ctx, self._sizes, grid = ctx, mesh_axes(module.meshes[mesh]), grid_of(module)
         listed = (re.findall(AXIS, each) for each in re.findall(_DIMENSION, dimensions))
         self.axes = [[name for name in names if name in manual] for names in listed]
         given = re.findall(r"[0-9]{1,9}", module.meshes[mesh].partition("device_ids")[2])
@@ -61,7 +61,7 @@ class _Sharding:
         return [math.prod(self._sizes[name] for name in names) for names in self.axes]
 
     def shard(self, x: Value) -> Value:
-        b, counts, ranks = self.site.b, self._counts(x), range(len(self._places))
+        b, counts, ranks = self.ctx.b, self._counts(x), range(len(self._places))
         if any(size % count for size, count in zip(x.shape, counts, strict=True)):
             raise ShapeError(f"{x.type} cannot be cut into {counts} equal parts")
         if math.prod(counts) == 1:
@@ -82,35 +82,35 @@ class _Sharding:
                 groups[rank // self._partitions, self._number(rank, others)].append(rank)
             if count > 1:
                 x = collective(
-                    self.site.b, ops.AllGather(len(self._places), tuple(map(tuple, groups.values())), axis), x
+                    self.ctx.b, ops.AllGather(len(self._places), tuple(map(tuple, groups.values())), axis), x
                 )
         return x
 
 
-def _text(site: Site, name: str) -> str:
-    value = site.attributes.get(name)
+def _text(ctx: ImportContext, name: str) -> str:
+    value = ctx.attributes.get(name)
     return value.text if isinstance(value, Opaque) else ""
 
 
-def _shardings(site: Site, name: str, count: int) -> list[_Sharding]:
-    found = _SHARDING.findall(_text(site, name))
+def _shardings(ctx: ImportContext, name: str, count: int) -> list[_Sharding]:
+    found = _SHARDING.findall(_text(ctx, name))
     if len(found) != count:
         raise UnsupportedError(f"{name} must have {count} shardings, each of which names its mesh")
-    return [_Sharding(site, *parts) for parts in found]
+    return [_Sharding(ctx, *parts) for parts in found]
 
 
-def _manual(site: Site) -> Sequence[Item]:
-    if grid_of(site.scope.module).ranks == 1:
-        return _inline(site)
-    ins = _shardings(site, "in_shardings", len(site.items))
-    shards = [each.shard(x) if isinstance(x, Value) else x for each, x in zip(ins, site.items, strict=True)]
-    results = site.scope.inline(site.take_regions(1)[0], shards)
-    outs = _shardings(site, "out_shardings", len(results))
+def _manual(ctx: ImportContext) -> Sequence[Item]:
+    if grid_of(ctx.scope.module).ranks == 1:
+        return _inline(ctx)
+    ins = _shardings(ctx, "in_shardings", len(ctx.items))
+    shards = [each.shard(x) if isinstance(x, Value) else x for each, x in zip(ins, ctx.items, strict=True)]
+    results = ctx.scope.inline(ctx.take_regions(1)[0], shards)
+    outs = _shardings(ctx, "out_shardings", len(results))
     return [each.whole(x) if isinstance(x, Value) else x for each, x in zip(outs, results, strict=True)]
 
 
-def _inline(site: Site) -> Sequence[Item]:
-    return site.scope.inline(site.take_regions(1)[0], site.items)
+def _inline(ctx: ImportContext) -> Sequence[Item]:
+    return ctx.scope.inline(ctx.take_regions(1)[0], ctx.items)
 
 
 OPS: Handlers = {
@@ -120,5 +120,5 @@ OPS: Handlers = {
     "sdy.propagation_barrier": pass_through,
     "sdy.reshard": pass_through,
     "sdy.sharding_constraint": pass_through,
-    "sdy.sharding_group": lambda site: [],
+    "sdy.sharding_group": lambda ctx: [],
 }

@@ -1,4 +1,4 @@
-"""Constants. A large one need not be in memory: it may be a recipe for reading or computing its elements."""
+"""Constants. A large one need not be in memory: its elements may be read or computed lazily."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

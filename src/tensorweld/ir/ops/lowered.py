@@ -148,7 +148,7 @@ class Cumulative(Op):
 
 
 @dataclass(frozen=True, slots=True)
-class Least(Op):
+class LowestK(Op):
     """The `count` least keys along `axis`, in order. Keys are i32, i64, or f64 above zero.
 
     Keys within one range of `ties` count as equal, and stay in the order they came in.
@@ -169,7 +169,7 @@ class Least(Op):
 
 @dataclass(frozen=True, slots=True)
 class Partition(Op):
-    """Takes rows of `parts` runs that Least has sorted, and cuts each into as many parts of equal size.
+    """Takes rows of `parts` runs that LowestK has sorted, and cuts each into as many parts of equal size.
 
     A part gets the keys that sorting the whole row would put there, but in the order they came in.
     """
@@ -188,7 +188,7 @@ class Partition(Op):
 
 
 @dataclass(frozen=True, slots=True)
-class Product(Op):
+class GpuMatmul(Op):
     """[*batch, *rows, *depth] times [*batch, *depth, *columns] gives [*batch, *rows, *columns].
 
     The factors are converted to `dtype`, and summed in it. With `tf32`, they are f32s that have been

@@ -1,4 +1,4 @@
-"""Sorts by keys, and top-k, become Least: a sort of plain numbers that carries nothing along.
+"""Sorts by keys, and top-k, become LowestK: a sort of plain numbers that carries nothing along.
 
 Elements that are their own key are encoded, sorted and decoded. Otherwise each key is packed above its
 position, which makes the sort stable, and the operands are gathered from the positions that come out.
@@ -238,7 +238,7 @@ def _code(key: Key, comparator: Graph) -> Code | None:
 
 
 def _sort_values(b: Builder, x: Value, code: Code, axis: int, count: int) -> Value:
-    return code.decode(b, b.add(ops.Least(axis, count, code.ties), code.encode(b, x)))
+    return code.decode(b, b.add(ops.LowestK(axis, count, code.ties), code.encode(b, x)))
 
 
 def _order(b: Builder, keys: Sequence[Value], axis: int, count: int) -> Value:
@@ -277,7 +277,7 @@ def _rank(b: Builder, digits: Value, axis: int, count: int) -> Value:
     positions = b.convert(b.add(ops.Iota(TensorType(DType.U32, digits.shape), axis)), digits.dtype)
     packed = b.apply(Fn.OR, with_number(b, Fn.SHIFT_LEFT, digits, shift), positions)
     packed = with_number(b, Fn.ADD, packed, _LEAST_NORMAL) if wide else packed
-    least = b.add(ops.Least(axis, count), b.add(ops.Bitcast(DType.F64 if wide else DType.I32), packed))
+    least = b.add(ops.LowestK(axis, count), b.add(ops.Bitcast(DType.F64 if wide else DType.I32), packed))
     return with_number(
         b, Fn.AND, b.convert(b.add(ops.Bitcast(digits.dtype), least), DType.I32), (1 << shift) - 1
     )

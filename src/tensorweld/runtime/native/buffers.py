@@ -1,12 +1,12 @@
 """Memory for scratch and results, kept between calls because fresh pages are slow to fault in.
 
-A block is a byte array, and a function has a shelf of them for its scratch and for each result. A call that
+A block is a byte array, and a function has a pool of them for its scratch and for each result. A call that
 uses a block as scratch holds a reference to it, and a result has it as its base. So a block is free exactly
-when its shelf holds the only reference, and Python's reference counting does the rest: a result outlives its
+when its pool holds the only reference, and Python's reference counting does the rest: a result outlives its
 function, and dropping the function frees what is unused.
 
-All the shelves in the process share one bound. It is enforced whenever a shelf needs another block, by taking
-a free one from another function or else by emptying the shelves of those that have gone longest without
+All the pools in the process share one bound. It is enforced whenever a pool needs another block, by taking
+a free one from another function or else by emptying the pools of those that have gone longest without
 needing one. None of that takes a lock: a race can only lose a block or miscount it.
 """
 
@@ -25,7 +25,7 @@ from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.native import cpython
 from tensorweld.runtime.native.builder import WORD, Builder, Word
 from tensorweld.runtime.native.cpython import List, Ndarray, Object
-from tensorweld.runtime.native.records import Shelf, Tables
+from tensorweld.runtime.native.records import BufferPool, Tables
 
 HUGE_PAGE: Final = 2 << 20
 
@@ -39,17 +39,17 @@ SHARED_BYTES: Final = 128 << 20
 _UNCOUNTED_BYTES: Final = 128 << 10  # Of each call's blocks. Counting them would cost more than making them.
 
 _BYTE: Final = np.dtype(np.uint8)
-_counted: dict[int, "weakref.ref[Shelves]"] = {}  # By `id`, in the order in which they last took a block.
+_counted: dict[int, "weakref.ref[BufferPools]"] = {}  # By `id`, in the order in which they last took a block.
 
 
-class Shelves:
+class BufferPools:
     """Those of one function."""
 
     def __init__(self, tables: Tables, scratch_bytes: int, result_bytes: Sequence[int]) -> None:
         self.call_bytes = scratch_bytes + sum(result_bytes)
         self.held_bytes = 0
         self._least_counted = _UNCOUNTED_BYTES // (1 + len(result_bytes))
-        self._shelves: list[list[Array]] = []
+        self._buffer_pools: list[list[Array]] = []
         self.scratch = self._add(tables, scratch_bytes, max(1, _retained(scratch_bytes)))
         self._retained_results = _retained(sum(result_bytes))
 
@@ -57,16 +57,18 @@ class Shelves:
         return self._add(tables, nbytes, self._retained_results)
 
     def _add(self, tables: Tables, nbytes: int, count: int) -> int:
-        """The address of an empty Shelf that keeps up to `count` blocks with room for `nbytes`."""
-        shelf: list[Array] = []
+        """The address of an empty BufferPool that keeps up to `count` blocks with room for `nbytes`."""
+        pool: list[Array] = []
         if is_counted := nbytes > self._least_counted:
-            self._shelves.append(shelf)
-        refill = functools.partial(self._refill if is_counted else _refill_small, shelf, nbytes, count)
-        return tables.record(Shelf, {Shelf.BLOCKS: tables.keep(shelf), Shelf.REFILL: tables.keep(refill)})
+            self._buffer_pools.append(pool)
+        refill = functools.partial(self._refill if is_counted else _refill_small, pool, nbytes, count)
+        return tables.record(
+            BufferPool, {BufferPool.BLOCKS: tables.keep(pool), BufferPool.REFILL: tables.keep(refill)}
+        )
 
-    def _refill(self, shelf: list[Array], nbytes: int, count: int) -> Array:
+    def _refill(self, pool: list[Array], nbytes: int, count: int) -> Array:
         # The oldest block is the likeliest to be one that the user is keeping for good.
-        self._replace(shelf, shelf[len(shelf) >= count :])
+        self._replace(pool, pool[len(pool) >= count :])
         others = [x for x in _all_counted() if x is not self]
         total = nbytes + sum(x.held_bytes for x in (self, *others))
         may_take = 2 * total > SHARED_BYTES and nbytes >= HUGE_PAGE  # `malloc` passes on smaller blocks.
@@ -75,31 +77,31 @@ class Shelves:
             largest = max(x.call_bytes for x in (self, *others))
             _free(others, total - max(SHARED_BYTES, min(SHARED_CALLS * largest, largest + RETAINED_BYTES)))
             block = _map_huge_pages(nbytes) if nbytes >= HUGE_PAGE else np.empty(nbytes + ALIGNMENT, _BYTE)
-        self._replace(shelf, [*shelf, block][-count:] if count else [])
+        self._replace(pool, [*pool, block][-count:] if count else [])
         _counted.pop(id(self), None)
         _counted[id(self)] = weakref.ref(self)
         return block
 
-    def _replace(self, shelf: list[Array], blocks: Sequence[Array]) -> None:
-        self.held_bytes += sum(map(len, blocks)) - sum(map(len, shelf))
-        shelf[:] = blocks
+    def _replace(self, pool: list[Array], blocks: Sequence[Array]) -> None:
+        self.held_bytes += sum(map(len, blocks)) - sum(map(len, pool))
+        pool[:] = blocks
 
     def _give_up(self, nbytes: int) -> Array | None:
         """A free block that has room for `nbytes`, and not far more."""
-        for shelf in self._shelves:
-            blocks = shelf[:]
+        for pool in self._buffer_pools:
+            blocks = pool[:]
             for at in range(len(blocks)):
-                # The references are the shelf's, the copy's and the argument. Only the second count is sure.
+                # The references are the pool's, the copy's and the argument. Only the second count is sure.
                 if nbytes <= len(blocks[at]) <= 2 * nbytes and blocks[at].base is not None:  # It is mapped.
                     if sys.getrefcount(blocks[at]) == 3:
-                        self._replace(shelf, blocks[:at] + blocks[at + 1 :])
+                        self._replace(pool, blocks[:at] + blocks[at + 1 :])
                     if sys.getrefcount(blocks[at]) == 2:
                         return blocks[at]
         return None
 
     def empty(self) -> None:
-        for shelf in self._shelves:
-            shelf.clear()
+        for pool in self._buffer_pools:
+            pool.clear()
         self.held_bytes = 0
 
 
@@ -107,39 +109,39 @@ def _retained(nbytes: int) -> int:
     return min(RETAINED_CALLS, RETAINED_BYTES // max(1, nbytes))
 
 
-def _refill_small(shelf: list[Array], nbytes: int, count: int) -> Array:
-    shelf.append(block := np.empty(nbytes + ALIGNMENT, _BYTE))
-    if len(shelf) > count:
-        del shelf[:1]
+def _refill_small(pool: list[Array], nbytes: int, count: int) -> Array:
+    pool.append(block := np.empty(nbytes + ALIGNMENT, _BYTE))
+    if len(pool) > count:
+        del pool[:1]
     return block
 
 
-def _all_counted() -> list[Shelves]:
+def _all_counted() -> list[BufferPools]:
     found = []
     for key, reference in _counted.copy().items():
-        if (shelves := reference()) and shelves.held_bytes:
-            found.append(shelves)
+        if (pools := reference()) and pools.held_bytes:
+            found.append(pools)
         else:
             _counted.pop(key, None)
     return found
 
 
-def _free(oldest_first: Sequence[Shelves], nbytes: int) -> None:
-    for shelves in oldest_first:
+def _free(oldest_first: Sequence[BufferPools], nbytes: int) -> None:
+    for pools in oldest_first:
         if nbytes <= 0:
             return
-        nbytes -= shelves.held_bytes
-        shelves.empty()
+        nbytes -= pools.held_bytes
+        pools.empty()
 
 
-def take_block(b: Builder, shelf: Word) -> Word:
+def take_block(b: Builder, pool: Word) -> Word:
     """A new reference to a block that nothing else uses, or null with an exception set."""
-    blocks = shelf[Shelf.BLOCKS]
+    blocks = pool[BufferPool.BLOCKS]
     with b.loop(blocks[List.LENGTH]) as index:
         block = blocks[List.ITEMS][index * WORD]
         with b.when(block.load_int(Object.REFERENCES).equals(1)):
             b.give(cpython.call(b, "Py_NewRef", block))
-    return cpython.call(b, "PyObject_CallNoArgs", shelf[Shelf.REFILL])
+    return cpython.call(b, "PyObject_CallNoArgs", pool[BufferPool.REFILL])
 
 
 def aligned_data(block: Word) -> Word:

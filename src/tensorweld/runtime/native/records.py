@@ -42,7 +42,7 @@ class Program(Record):
     OUTPUT_COUNT = auto()
     OUTPUTS = auto()  # Pointers to Tensors.
     WEIGHTS = auto()  # Pointers to data.
-    SCRATCH = auto()  # A Shelf.
+    SCRATCH = auto()  # A BufferPool.
     THREADS = auto()
     PARALLEL_FOR = auto()
     RELEASE_GIL = auto()
@@ -56,12 +56,12 @@ class Tensor(Record):
     DTYPE = auto()  # NumPy's dtype object.
     RANK = auto()
     SHAPE = auto()  # Points to RANK sizes.
-    SHELF = auto()  # Where a result's memory comes from, or null to let NumPy allocate it.
+    BUFFER_POOL = auto()  # Where a result's memory comes from, or null to let NumPy allocate it.
     NBYTES = auto()
     ALIAS = auto()  # The position of the input that is written here, be that this one or its result; or -1.
 
 
-class Shelf(Record):
+class BufferPool(Record):
     """Blocks of memory of one size, kept to be used again."""
 
     BLOCKS = auto()  # A Python list of byte arrays.

@@ -146,10 +146,10 @@ def _new_results(b: Builder, program: Word, arrays: Word) -> Word:
 def _new_result(b: Builder, tensor: Word, arrays: Word) -> Word:
     with b.when(tensor[Tensor.ALIAS].differs(-1)):
         b.give(cpython.call(b, "Py_NewRef", arrays[tensor[Tensor.ALIAS] * WORD]))
-    shelf = tensor[Tensor.SHELF]
-    with b.when(shelf.equals(0)):
+    pool = tensor[Tensor.BUFFER_POOL]
+    with b.when(pool.equals(0)):
         b.give(b.call(_new_array, tensor, 0, 0))
-    block = b.call(take_block, shelf)
+    block = b.call(take_block, pool)
     with b.when(block.equals(0)):
         b.give(0)
     array = b.call(_new_array, tensor, aligned_data(block), cpython.C_CONTIGUOUS | _WRITABLE)

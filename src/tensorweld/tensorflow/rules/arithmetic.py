@@ -11,8 +11,8 @@ from tensorflow.python.ops.distributions.special_math import ndtri
 
 from tensorweld.ir.ops import Fault
 from tensorweld.tensorflow.rules.context import (
+    ImportContext,
     Rules,
-    Site,
     Untranslatable,
     as_xla,
     at_least_lowest,
@@ -39,63 +39,63 @@ _SELU_SCALE, _SELU_SCALED_ALPHA = 1.0507009873554805, 1.7580993408473768
 _WIDEST_VECTOR: Final = 64  # Elements.
 
 
-def _divide(site: Site, *inputs: Any) -> Any:
+def _divide(ctx: ImportContext, *inputs: Any) -> Any:
     divisor = inputs[-1]
-    if site.op.type == "FloorDiv" and divisor.dtype.is_floating:
+    if ctx.op.type == "FloorDiv" and divisor.dtype.is_floating:
         return tf.floor(inputs[0] / divisor)
-    result = site.xla(*inputs)
+    result = ctx.xla(*inputs)
     if divisor.dtype.is_integer:
-        site.require(tf.not_equal(divisor, 0) | is_empty(result), "an integer is divided by zero")
+        ctx.require(tf.not_equal(divisor, 0) | is_empty(result), "an integer is divided by zero")
     if divisor.dtype.is_complex:
-        site.assume(~tf.math.is_inf(tf.abs(divisor)), "a complex divisor is infinite")
+        ctx.assume(~tf.math.is_inf(tf.abs(divisor)), "a complex divisor is infinite")
     return result
 
 
-def _power(site: Site, x: Any, exponent: Any) -> Any:
-    result = site.xla(x, exponent)
+def _power(ctx: ImportContext, x: Any, exponent: Any) -> Any:
+    result = ctx.xla(x, exponent)
     if x.dtype.is_integer:
-        site.require((exponent >= 0) | is_empty(result), "an integer is raised to a negative power")
+        ctx.require((exponent >= 0) | is_empty(result), "an integer is raised to a negative power")
     return result
 
 
-def _shift(site: Site, x: Any, count: Any) -> Any:
-    return site.xla(x, tf.minimum(tf.maximum(count, 0), 8 * x.dtype.size - 1))
+def _shift(ctx: ImportContext, x: Any, count: Any) -> Any:
+    return ctx.xla(x, tf.minimum(tf.maximum(count, 0), 8 * x.dtype.size - 1))
 
 
-def _with_branch_cut(site: Site, x: Any) -> Any:
-    result = site.xla(x)
+def _with_branch_cut(ctx: ImportContext, x: Any) -> Any:
+    result = ctx.xla(x)
     if x.dtype.is_complex:
         for part in tf.math.real(x), tf.math.imag(x):
-            site.assume(tf.not_equal(part, 0) | (1 / part > 0), "a complex input has a negative zero")
-        site.assume(tf.math.is_finite(tf.abs(x) + tf.abs(result)), "a complex value is not finite")
+            ctx.assume(tf.not_equal(part, 0) | (1 / part > 0), "a complex input has a negative zero")
+        ctx.assume(tf.math.is_finite(tf.abs(x) + tf.abs(result)), "a complex value is not finite")
     return result
 
 
-def _erf(site: Site, x: Any) -> Any:
+def _erf(ctx: ImportContext, x: Any) -> Any:
     if x.dtype == tf.float64:
-        site.assume(~tf.math.is_inf(x * x), "its input is huge")
-    return site.xla(x)
+        ctx.assume(~tf.math.is_inf(x * x), "its input is huge")
+    return ctx.xla(x)
 
 
-def _off_poles(site: Site, *inputs: Any) -> Any:
+def _off_poles(ctx: ImportContext, *inputs: Any) -> Any:
     """For special functions, whose two forms choose differently among NaN, infinity and a limit."""
-    result, has_nan = site.xla(*inputs), is_nan(sum(map(tf.abs, inputs)))
-    site.assume(tf.math.is_finite(result) | has_nan, "an input is at a pole or outside its domain")
+    result, has_nan = ctx.xla(*inputs), is_nan(sum(map(tf.abs, inputs)))
+    ctx.assume(tf.math.is_finite(result) | has_nan, "an input is at a pole or outside its domain")
     return result
 
 
-def _lower_gamma(site: Site, a: Any, x: Any) -> Any:
-    site.assume(~tf.math.is_inf(a), "its first input is infinite")
-    return where(tf.equal(x, 0), 0, site.xla(a, x))
+def _lower_gamma(ctx: ImportContext, a: Any, x: Any) -> Any:
+    ctx.assume(~tf.math.is_inf(a), "its first input is infinite")
+    return where(tf.equal(x, 0), 0, ctx.xla(a, x))
 
 
-def _upper_gamma(site: Site, a: Any, x: Any) -> Any:
-    site.assume(~tf.math.is_inf(a), "its first input is infinite")
-    return where(~((a > 0) & (x >= 0)), math.nan, site.xla(a, x))
+def _upper_gamma(ctx: ImportContext, a: Any, x: Any) -> Any:
+    ctx.assume(~tf.math.is_inf(a), "its first input is infinite")
+    return where(~((a > 0) & (x >= 0)), math.nan, ctx.xla(a, x))
 
 
-def _clip(site: Site, x: Any, low: Any, high: Any) -> Any:
-    site.assume(~(is_nan(low) | is_nan(high)), "a bound is NaN")
+def _clip(ctx: ImportContext, x: Any, low: Any, high: Any) -> Any:
+    ctx.assume(~(is_nan(low) | is_nan(high)), "a bound is NaN")
     return tf.maximum(tf.minimum(x, high), low)
 
 
@@ -104,30 +104,30 @@ def _unless_zero(gradient: Any, result: Any) -> Any:
     return where(tf.equal(gradient, 0), 0, result)
 
 
-def _selu_gradient(site: Site, gradient: Any, y: Any) -> Any:
+def _selu_gradient(ctx: ImportContext, gradient: Any, y: Any) -> Any:
     return gradient * tf.where(y >= 0, tf.constant(_SELU_SCALE, y.dtype), y + _SELU_SCALED_ALPHA)
 
 
-def _cast(site: Site, x: Any) -> Any:
-    dtype = site.attribute("DstT")
+def _cast(ctx: ImportContext, x: Any) -> Any:
+    dtype = ctx.attribute("DstT")
     if x.dtype.is_complex and not dtype.is_complex:
         x = tf.math.real(x)
     if not (x.dtype.is_floating and dtype.is_integer):
-        return site.xla(x) if x.dtype == site.attribute("SrcT") else tf.cast(x, dtype)
+        return ctx.xla(x) if x.dtype == ctx.attribute("SrcT") else tf.cast(x, dtype)
     x = x if x.dtype.size >= 4 else tf.cast(x, tf.float32)
     if dtype in (tf.int32, tf.int64):
         return _to_word(x, dtype)
     problem = f"a float does not fit in {dtype.name}"
-    if dtype.size >= 4 or site.attribute("SrcT").is_complex:
-        site.assume((x >= -(2.0 ** (8 * dtype.size - 1))) & (x < dtype.max + 1.0), problem)
+    if dtype.size >= 4 or ctx.attribute("SrcT").is_complex:
+        ctx.assume((x >= -(2.0 ** (8 * dtype.size - 1))) & (x < dtype.max + 1.0), problem)
         return tf.cast(x, dtype)
     # TensorFlow saturates whole vectors, and wraps the elements that are left over.
     words = _to_word(x, tf.int32)
     flat = tf.reshape(words, [-1])
     rest = flat[tf.size(flat) // _WIDEST_VECTOR * _WIDEST_VECTOR :]
-    site.assume((rest >= dtype.min) & (rest <= dtype.max), problem)
+    ctx.assume((rest >= dtype.min) & (rest <= dtype.max), problem)
     if dtype == tf.uint8:  # Some vectors pass through int16 on the way.
-        site.assume(words <= tf.int16.max, problem)
+        ctx.assume(words <= tf.int16.max, problem)
     return tf.cast(tf.clip_by_value(words, dtype.min, dtype.max), dtype)
 
 
@@ -138,47 +138,47 @@ def _to_word(x: Any, dtype: Any) -> Any:
     return where(is_nan(x), nan, where(x >= dtype.max + 1.0, above, tf.cast(x, dtype)))
 
 
-def _mean(site: Site, x: Any, axes: Any) -> Any:
-    result = site.xla(x, axes)
+def _mean(ctx: ImportContext, x: Any, axes: Any) -> Any:
+    result = ctx.xla(x, axes)
     return result if x.dtype.is_floating else where(is_empty(x), 0, result)
 
 
-def _euclidean_norm(site: Site, x: Any, axes: Any) -> Any:
-    total = tf.reduce_sum(x * tf.math.conj(x), axes, site.attribute("keep_dims"))
+def _euclidean_norm(ctx: ImportContext, x: Any, axes: Any) -> Any:
+    total = tf.reduce_sum(x * tf.math.conj(x), axes, ctx.attribute("keep_dims"))
     if not x.dtype.is_integer:
         return tf.sqrt(total)
-    site.assume(total >= 0, "its sum overflows")
+    ctx.assume(total >= 0, "its sum overflows")
     return tf.cast(tf.sqrt(tf.cast(total, tf.float64)), x.dtype)
 
 
-def _arg_min(site: Site, x: Any, axis: Any) -> Any:
-    return site.xla(-at_least_lowest(-x) if x.dtype.is_floating else x, axis)
+def _arg_min(ctx: ImportContext, x: Any, axis: Any) -> Any:
+    return ctx.xla(-at_least_lowest(-x) if x.dtype.is_floating else x, axis)
 
 
-def _top_k(site: Site, x: Any, k: Any) -> Any:
+def _top_k(ctx: ImportContext, x: Any, k: Any) -> Any:
     """XLA's own form has a dynamic shape, and ranks the two zeros, which tie in TensorFlow."""
     *batch, size = shape_of(x)
     count = try_evaluate_constant(k)
     if count is None:
-        raise Untranslatable("its shape depends on the data", site.outermost, needs_values=True)
+        raise Untranslatable("its shape depends on the data", ctx.outermost, needs_values=True)
     if not 0 <= count <= size:
-        raise Untranslatable("its k is out of range", site.outermost)
-    site.assume(~is_nan(x), "its input has a NaN")
+        raise Untranslatable("its k is out of range", ctx.outermost)
+    ctx.assume(~is_nan(x), "its input has a NaN")
     results = [(dtype, [*batch, int(count)]) for dtype in (x.dtype, tf.int32)]
     _, indices = custom_call("TopK", where(tf.equal(x, 0), 0, x), results)
     return tf.gather(x, indices, axis=-1, batch_dims=len(batch)), tf.cast(
-        indices, site.attribute("index_type")
+        indices, ctx.attribute("index_type")
     )
 
 
-def _in_top_k(site: Site, scores: Any, targets: Any, k: Any) -> Any:
+def _in_top_k(ctx: ImportContext, scores: Any, targets: Any, k: Any) -> Any:
     is_class = (targets >= 0) & (targets < tf.shape(scores, targets.dtype)[1])
-    return site.xla(scores, targets, k) & is_class & tf.reduce_all(tf.math.is_finite(scores), 1)
+    return ctx.xla(scores, targets, k) & is_class & tf.reduce_all(tf.math.is_finite(scores), 1)
 
 
-def _search(site: Site, rows: Any, values: Any) -> Any:
-    site.assume(rows[:, :-1] <= rows[:, 1:], "its input is not sorted")
-    return unless_nan(site, rows, values)
+def _search(ctx: ImportContext, rows: Any, values: Any) -> Any:
+    ctx.assume(rows[:, :-1] <= rows[:, 1:], "its input is not sorted")
+    return unless_nan(ctx, rows, values)
 
 
 # Rules for products, transforms and factorisations.
@@ -205,22 +205,22 @@ def _lu(a: Any) -> list[Any]:
     return _call("LuDecomposition", a, [(a.dtype, [size, size]), (tf.int32, [size]), (tf.int32, [size])])
 
 
-def _solve(site: Site, a: Any, right: Any) -> Any:
+def _solve(ctx: ImportContext, a: Any, right: Any) -> Any:
     shape = shape_of(a)
-    factors, _, order = _lu(tf.linalg.adjoint(a) if site.attribute("adjoint") else a)
+    factors, _, order = _lu(tf.linalg.adjoint(a) if ctx.attribute("adjoint") else a)
     sizes = tf.abs(factors)
     lower = tf.linalg.band_part(sizes, -1, 0) - tf.linalg.band_part(sizes, 0, 0)
     cancelled = tf.reduce_sum(lower * tf.linalg.matrix_transpose(sizes), -1)
     noise = _NOISE * np.finfo(a.dtype.as_numpy_dtype).eps * cancelled
-    site.require((tf.linalg.diag_part(sizes) > noise) | is_empty(right), "a matrix is singular", Fault.MATRIX)
+    ctx.require((tf.linalg.diag_part(sizes) > noise) | is_empty(right), "a matrix is singular", Fault.MATRIX)
     unit = tf.linalg.set_diag(factors, tf.ones(shape[:-1], a.dtype))
     halfway = tf.linalg.triangular_solve(unit, tf.gather(right, order, axis=-2, batch_dims=len(shape) - 2))
     return tf.linalg.triangular_solve(factors, halfway, lower=False)
 
 
-def _inverse(site: Site, a: Any) -> Any:
+def _inverse(ctx: ImportContext, a: Any) -> Any:
     *batch, size, _ = shape_of(a)
-    return _solve(site, a, tf.eye(size, batch_shape=batch or None, dtype=a.dtype))
+    return _solve(ctx, a, tf.eye(size, batch_shape=batch or None, dtype=a.dtype))
 
 
 def _signed_pivots(a: Any) -> Any:
@@ -230,40 +230,40 @@ def _signed_pivots(a: Any) -> Any:
     return tf.where(tf.equal(swaps, tf.range(a.shape[-1])), pivots, -pivots)
 
 
-def _log_determinant(site: Site, a: Any) -> Any:
+def _log_determinant(ctx: ImportContext, a: Any) -> Any:
     pivots = _signed_pivots(a)
-    site.assume(tf.math.is_finite(tf.abs(pivots)), "a matrix is not finite")
+    ctx.assume(tf.math.is_finite(tf.abs(pivots)), "a matrix is not finite")
     logarithm = tf.reduce_sum(tf.math.log(tf.abs(pivots)), -1)
     return tf.reduce_prod(tf.sign(pivots), -1) + 0, tf.cast(logarithm, a.dtype)
 
 
-def _singular_values(site: Site, a: Any) -> Any:
+def _singular_values(ctx: ImportContext, a: Any) -> Any:
     m, n = shape_of(a)[-2:]
     if a.dtype.is_complex:
-        site.assume(tf.math.is_finite(tf.abs(a)), "a matrix is not finite")
-    k, is_full = min(m, n), site.attribute("full_matrices")
-    mode = "N" if not site.attribute("compute_uv") else "A" if is_full else "S"
+        ctx.assume(tf.math.is_finite(tf.abs(a)), "a matrix is not finite")
+    k, is_full = min(m, n), ctx.attribute("full_matrices")
+    mode = "N" if not ctx.attribute("compute_uv") else "A" if is_full else "S"
     vectors = [(a.dtype, [m, m if is_full else k]), (a.dtype, [n if is_full else k, n])]
     results = [(a.dtype, [m, n]), (a.dtype.real_dtype, [k]), *vectors, (tf.int32, [])]
     target = f"lapack_{_LAPACK_LETTERS[a.dtype.name]}gesdd_ffi"
     _, values, left, right, _ = _call(target, a, results, f"{{mode = {ord(mode)} : ui8}}")
-    return tf.cast(values, a.dtype), *_if_wanted(site, "compute_uv", left, tf.linalg.adjoint(right))
+    return tf.cast(values, a.dtype), *_if_wanted(ctx, "compute_uv", left, tf.linalg.adjoint(right))
 
 
-def _eigenvalues(site: Site, a: Any) -> Any:
+def _eigenvalues(ctx: ImportContext, a: Any) -> Any:
     size = shape_of(a)[-1]
-    site.require(
+    ctx.require(
         tf.math.is_finite(tf.linalg.band_part(tf.abs(a), -1, 0)), "a matrix is not finite", Fault.MATRIX
     )
     lower_and_sorted = "1,1,100,1e-6"
     vectors, values = _call(
         "Eigh", a, [(a.dtype, [size, size]), (a.dtype.real_dtype, [size])], lower_and_sorted
     )
-    return tf.cast(values, a.dtype), *_if_wanted(site, "compute_v", vectors)
+    return tf.cast(values, a.dtype), *_if_wanted(ctx, "compute_v", vectors)
 
 
-def _if_wanted(site: Site, attribute: str, *vectors: Any) -> list[Any]:
-    return [x if site.attribute(attribute) else tf.zeros([0], x.dtype) for x in vectors]
+def _if_wanted(ctx: ImportContext, attribute: str, *vectors: Any) -> list[Any]:
+    return [x if ctx.attribute(attribute) else tf.zeros([0], x.dtype) for x in vectors]
 
 
 RULES: Rules = {
@@ -275,13 +275,13 @@ RULES: Rules = {
     **each("Acos Acosh Asin Asinh Atan Atanh Rsqrt", _with_branch_cut),
     **each("Betainc IgammaGradA Polygamma Zeta", _off_poles),
     **each("LowerBound UpperBound", _search),
-    "ArgMax": lambda site, x, axis: site.xla(at_least_lowest(x), axis),
+    "ArgMax": lambda ctx, x, axis: ctx.xla(at_least_lowest(x), axis),
     "ArgMin": _arg_min,
-    "Bucketize": lambda site, x: where(is_nan(x), len(site.attribute("boundaries")), site.xla(x)),
+    "Bucketize": lambda ctx, x: where(is_nan(x), len(ctx.attribute("boundaries")), ctx.xla(x)),
     "Cast": _cast,
     "ClipByValue": _clip,
     "CumulativeLogsumexp": unless_nan,
-    "EluGrad": lambda site, gradient, y: tf.where(y < 0, (y + 1) * gradient, gradient),
+    "EluGrad": lambda ctx, gradient, y: tf.where(y < 0, (y + 1) * gradient, gradient),
     "Erf": _erf,
     "EuclideanNorm": _euclidean_norm,
     "Igamma": _lower_gamma,
@@ -289,22 +289,22 @@ RULES: Rules = {
     "InTopKV2": _in_top_k,
     "LinSpace": if_moderate,
     "Mean": _mean,
-    "Ndtri": lambda site, p: where(~((p >= 0) & (p <= 1)), math.nan, ndtri(p)),
+    "Ndtri": lambda ctx, p: where(~((p >= 0) & (p <= 1)), math.nan, ndtri(p)),
     "Pow": _power,
-    "ReciprocalGrad": lambda site, y, dy: _unless_zero(dy, -tf.square(tf.math.conj(y)) * dy),
-    "Relu6Grad": lambda site, gradient, x: gradient * tf.cast((x > 0) & (x < 6), x.dtype),
-    "ReluGrad": lambda site, gradient, x: gradient * tf.cast(x > 0, x.dtype),
-    "RsqrtGrad": lambda site, y, dy: _unless_zero(dy, site.xla(tf.math.conj(y), dy)),
+    "ReciprocalGrad": lambda ctx, y, dy: _unless_zero(dy, -tf.square(tf.math.conj(y)) * dy),
+    "Relu6Grad": lambda ctx, gradient, x: gradient * tf.cast((x > 0) & (x < 6), x.dtype),
+    "ReluGrad": lambda ctx, gradient, x: gradient * tf.cast(x > 0, x.dtype),
+    "RsqrtGrad": lambda ctx, y, dy: _unless_zero(dy, ctx.xla(tf.math.conj(y), dy)),
     "SeluGrad": _selu_gradient,
-    "Sign": lambda site, x: where(tf.equal(x, 0), 0, site.xla(x)),
-    "SqrtGrad": lambda site, y, dy: _unless_zero(dy, site.xla(tf.math.conj(y), dy)),
+    "Sign": lambda ctx, x: where(tf.equal(x, 0), 0, ctx.xla(x)),
+    "SqrtGrad": lambda ctx, y, dy: _unless_zero(dy, ctx.xla(tf.math.conj(y), dy)),
     "TopKV2": _top_k,
     **each(_SAME_PRODUCTS, as_xla),
     "LogMatrixDeterminant": _log_determinant,
-    "MatrixDeterminant": lambda site, a: tf.reduce_prod(_signed_pivots(a), -1),
+    "MatrixDeterminant": lambda ctx, a: tf.reduce_prod(_signed_pivots(a), -1),
     "MatrixInverse": _inverse,
     "MatrixSolve": _solve,
-    "Qr": lambda site, a: if_moderate(site, where(tf.equal(a, 0), 0, a)),  # A zero's sign picks a reflection.
+    "Qr": lambda ctx, a: if_moderate(ctx, where(tf.equal(a, 0), 0, a)),  # A zero's sign picks a reflection.
     "SelfAdjointEigV2": _eigenvalues,
     "SparseMatMul": if_moderate,
     "Svd": _singular_values,

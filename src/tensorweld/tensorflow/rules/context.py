@@ -1,4 +1,4 @@
-"""What the rule for an op works with. A rule takes a Site and the op's inputs, and gives its outputs."""
+"""What an op's rule works with. It takes an ImportContext and the op's inputs, and gives its outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class UnknownShape(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class ImportContext:
     op: Op
     outermost: Op
     add_check: Callable[[Any, Check], None]
@@ -66,21 +66,21 @@ class Site:
         return f"the {self.op.type} op {self.op.name!r}"
 
 
-def as_xla(site: Site, *inputs: Any) -> Any:
-    return site.xla(*inputs)
+def as_xla(ctx: ImportContext, *inputs: Any) -> Any:
+    return ctx.xla(*inputs)
 
 
-def if_moderate(site: Site, *inputs: Any) -> Any:
+def if_moderate(ctx: ImportContext, *inputs: Any) -> Any:
     """For an op whose two forms part ways on NaN, infinity or a value whose square overflows."""
     for x in inputs:
         if x.dtype.is_floating or x.dtype.is_complex:
-            site.assume(tf.abs(x) < x.dtype.real_dtype.max**0.5, "an input is huge or is not finite")
-    return site.xla(*inputs)
+            ctx.assume(tf.abs(x) < x.dtype.real_dtype.max**0.5, "an input is huge or is not finite")
+    return ctx.xla(*inputs)
 
 
-def unless_nan(site: Site, x: Any, *others: Any) -> Any:
-    site.assume(~is_nan(x), "its input has a NaN")
-    return site.xla(x, *others)
+def unless_nan(ctx: ImportContext, x: Any, *others: Any) -> Any:
+    ctx.assume(~is_nan(x), "its input has a NaN")
+    return ctx.xla(x, *others)
 
 
 def each(names: str, rule: Rule) -> Rules:

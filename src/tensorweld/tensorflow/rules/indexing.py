@@ -8,8 +8,8 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from tensorweld.ir.ops import Fault
 from tensorweld.tensorflow.rules.context import (
+    ImportContext,
     Rules,
-    Site,
     as_xla,
     each,
     is_empty,
@@ -47,15 +47,15 @@ def _is_below(indices: Any, limit: Any) -> Any:
     return (_wide(indices) >= 0) & (_wide(indices) < _wide(limit))
 
 
-def _require_in_range(site: Site, holds: Any) -> None:
-    site.require(holds, "an index is out of range", Fault.INDEX)
+def _require_in_range(ctx: ImportContext, holds: Any) -> None:
+    ctx.require(holds, "an index is out of range", Fault.INDEX)
 
 
-def _gather(site: Site, x: Any, indices: Any, axis: Any = None) -> Any:
-    result = site.xla(x, indices) if axis is None else site.xla(x, indices, axis)
+def _gather(ctx: ImportContext, x: Any, indices: Any, axis: Any = None) -> Any:
+    result = ctx.xla(x, indices) if axis is None else ctx.xla(x, indices, axis)
     if axis is None:
-        axis = site.attribute("batch_dims") if x.dtype == tf.resource else 0
-    _require_in_range(site, _is_below(indices, _shape(x)[axis]) | is_empty(result))
+        axis = ctx.attribute("batch_dims") if x.dtype == tf.resource else 0
+    _require_in_range(ctx, _is_below(indices, _shape(x)[axis]) | is_empty(result))
     return result
 
 
@@ -63,18 +63,18 @@ def _are_inside(vectors: Any, shape: Any) -> Any:
     return _is_below(vectors, shape[: tf.shape(vectors)[-1]])
 
 
-def _gather_vectors(site: Site, x: Any, vectors: Any) -> Any:
-    result, inside = site.xla(x, vectors), _are_inside(vectors, _shape(x))
-    if site.attribute("bad_indices_policy") == b"IGNORE":
-        site.assume(inside, "it ignores an index that is out of range")
+def _gather_vectors(ctx: ImportContext, x: Any, vectors: Any) -> Any:
+    result, inside = ctx.xla(x, vectors), _are_inside(vectors, _shape(x))
+    if ctx.attribute("bad_indices_policy") == b"IGNORE":
+        ctx.assume(inside, "it ignores an index that is out of range")
     else:
-        _require_in_range(site, inside)
+        _require_in_range(ctx, inside)
     return result
 
 
-def _slice(site: Site, x: Any, begin: Any, size: Any) -> Any:
-    result = site.xla(x, begin, size)
-    _require_in_range(site, _is_below(begin, _shape(x) - _shape(result) + 1))
+def _slice(ctx: ImportContext, x: Any, begin: Any, size: Any) -> Any:
+    result = ctx.xla(x, begin, size)
+    _require_in_range(ctx, _is_below(begin, _shape(x) - _shape(result) + 1))
     return result
 
 
@@ -85,22 +85,22 @@ class _Subscripts:
     pick a `box` at `corner`, and the op then takes the ranges from that.
     """
 
-    def __init__(self, site: Site, shape: Any, rank: int, begin: Any, end: Any, strides: Any) -> None:
+    def __init__(self, ctx: ImportContext, shape: Any, rank: int, begin: Any, end: Any, strides: Any) -> None:
         count = begin.shape.merge_with(strides.shape).num_elements()
         begins, ends, sizes = tf.unstack(begin, count), tf.unstack(end, count), tf.unstack(shape, rank)
         corner = [tf.zeros([], shape.dtype)] * rank
-        for at, axis in self._integers(site, len(begins), rank).items():
+        for at, axis in self._integers(ctx, len(begins), rank).items():
             index = tf.cast(begins[at], shape.dtype)
             corner[axis] = tf.where(index < 0, index + sizes[axis], index)
-            _require_in_range(site, _is_below(corner[axis], sizes[axis]))
+            _require_in_range(ctx, _is_below(corner[axis], sizes[axis]))
             begins[at], ends[at], sizes[axis] = tf.zeros([], begin.dtype), tf.ones([], end.dtype), 1
         self.corner, self.box, self.begin, self.end = map(tf.stack, (corner, sizes, begins, ends))
 
     @staticmethod
-    def _integers(site: Site, count: int, rank: int) -> dict[int, int]:
+    def _integers(ctx: ImportContext, count: int, rank: int) -> dict[int, int]:
         """The axis that each integer subscript indexes, by its position."""
         ellipsis, new, integer = (
-            [at for at in range(count) if site.attribute(f"{name}_mask") >> at & 1]
+            [at for at in range(count) if ctx.attribute(f"{name}_mask") >> at & 1]
             for name in ("ellipsis", "new_axis", "shrink_axis")
         )
         indexing = [at for at in range(count) if at not in ellipsis and at not in new]
@@ -109,161 +109,161 @@ class _Subscripts:
         return {at: axis for at, axis in axes.items() if at in integer}
 
     @staticmethod
-    def may_vary(site: Site, *bounds: Any) -> bool:
-        return bool(site.attribute("shrink_axis_mask")) and any(
-            tf.get_static_value(x) is None for x in bounds
-        )
+    def may_vary(ctx: ImportContext, *bounds: Any) -> bool:
+        return bool(ctx.attribute("shrink_axis_mask")) and any(tf.get_static_value(x) is None for x in bounds)
 
 
-def _strided_slice(site: Site, x: Any, begin: Any, end: Any, strides: Any) -> Any:
-    if not _Subscripts.may_vary(site, begin, end):
-        return site.xla(x, begin, end, strides)
+def _strided_slice(ctx: ImportContext, x: Any, begin: Any, end: Any, strides: Any) -> Any:
+    if not _Subscripts.may_vary(ctx, begin, end):
+        return ctx.xla(x, begin, end, strides)
     parted = _Subscripts(
-        site, tf.shape(x, tf.int64 if begin.dtype == tf.int64 else tf.int32), rank_of(x), begin, end, strides
+        ctx, tf.shape(x, tf.int64 if begin.dtype == tf.int64 else tf.int32), rank_of(x), begin, end, strides
     )
-    return site.xla(tf.slice(x, parted.corner, parted.box), parted.begin, parted.end, strides)
+    return ctx.xla(tf.slice(x, parted.corner, parted.box), parted.begin, parted.end, strides)
 
 
-def _strided_slice_gradient(site: Site, shape: Any, begin: Any, end: Any, strides: Any, dy: Any) -> Any:
-    if not _Subscripts.may_vary(site, begin, end):
-        return site.xla(shape, begin, end, strides, dy)
-    parted = _Subscripts(site, shape, shape_of(shape)[0], begin, end, strides)
-    box = site.xla(parted.box, parted.begin, parted.end, strides, dy)
+def _strided_slice_gradient(
+    ctx: ImportContext, shape: Any, begin: Any, end: Any, strides: Any, dy: Any
+) -> Any:
+    if not _Subscripts.may_vary(ctx, begin, end):
+        return ctx.xla(shape, begin, end, strides, dy)
+    parted = _Subscripts(ctx, shape, shape_of(shape)[0], begin, end, strides)
+    box = ctx.xla(parted.box, parted.begin, parted.end, strides, dy)
     return xla.dynamic_update_slice(tf.zeros(shape, dy.dtype), box, parted.corner)
 
 
-def _without_nan(site: Site, updates: Any) -> Any:
+def _without_nan(ctx: ImportContext, updates: Any) -> Any:
     """In a scatter of maxima or minima, a NaN update changes nothing."""
-    if not updates.dtype.is_floating or not site.op.type.endswith(("Max", "Min")):
+    if not updates.dtype.is_floating or not ctx.op.type.endswith(("Max", "Min")):
         return updates
-    return where(is_nan(updates), -math.inf if site.op.type.endswith("Max") else math.inf, updates)
+    return where(is_nan(updates), -math.inf if ctx.op.type.endswith("Max") else math.inf, updates)
 
 
-def _scatter_rows(site: Site, variable: Any, indices: Any, updates: Any) -> Any:
-    _require_in_range(site, _is_below(indices, _shape(variable)[0]))
-    if site.op.type.endswith("Div"):
-        site.require(tf.not_equal(updates, 0), "it divides by zero")
-    return site.xla(variable, indices, _without_nan(site, updates))
+def _scatter_rows(ctx: ImportContext, variable: Any, indices: Any, updates: Any) -> Any:
+    _require_in_range(ctx, _is_below(indices, _shape(variable)[0]))
+    if ctx.op.type.endswith("Div"):
+        ctx.require(tf.not_equal(updates, 0), "it divides by zero")
+    return ctx.xla(variable, indices, _without_nan(ctx, updates))
 
 
-def _check_scatter(site: Site, shape: Any, vectors: Any, updates: Any) -> None:
-    if site.op.type.startswith(("Tensor", "Scatter")):
-        site.require(tf.rank(updates) > 0, "its updates are a scalar")
-    if site.attribute("bad_indices_policy") != b"IGNORE":
-        _require_in_range(site, _are_inside(vectors, shape) | is_empty(updates))
+def _check_scatter(ctx: ImportContext, shape: Any, vectors: Any, updates: Any) -> None:
+    if ctx.op.type.startswith(("Tensor", "Scatter")):
+        ctx.require(tf.rank(updates) > 0, "its updates are a scalar")
+    if ctx.attribute("bad_indices_policy") != b"IGNORE":
+        _require_in_range(ctx, _are_inside(vectors, shape) | is_empty(updates))
 
 
-def _scatter(site: Site, x: Any, vectors: Any, updates: Any) -> Any:
-    _check_scatter(site, _shape(x), vectors, updates)
-    return site.xla(x, vectors, _without_nan(site, updates))
+def _scatter(ctx: ImportContext, x: Any, vectors: Any, updates: Any) -> Any:
+    _check_scatter(ctx, _shape(x), vectors, updates)
+    return ctx.xla(x, vectors, _without_nan(ctx, updates))
 
 
-def _scatter_into_zeros(site: Site, vectors: Any, updates: Any, shape: Any) -> Any:
-    _check_scatter(site, shape, vectors, updates)
-    return site.xla(vectors, updates, shape)
+def _scatter_into_zeros(ctx: ImportContext, vectors: Any, updates: Any, shape: Any) -> Any:
+    _check_scatter(ctx, shape, vectors, updates)
+    return ctx.xla(vectors, updates, shape)
 
 
-def _segments(site: Site, x: Any, segments: Any, count: Any) -> Any:
+def _segments(ctx: ImportContext, x: Any, segments: Any, count: Any) -> Any:
     """A negative segment is dropped."""
-    _require_in_range(site, (_wide(segments) < _wide(count)) | is_empty(x))
-    result = site.xla(x, segments, count)
-    if x.dtype.is_floating and site.op.type.endswith(("Max", "Min")):
+    _require_in_range(ctx, (_wide(segments) < _wide(count)) | is_empty(x))
+    result = ctx.xla(x, segments, count)
+    if x.dtype.is_floating and ctx.op.type.endswith(("Max", "Min")):
         nans = tf.math.unsorted_segment_max(tf.cast(is_nan(x), tf.int32), segments, count)
         return where(nans > 0, math.nan, result)
     return result
 
 
-def _sparse_to_dense(site: Site, indices: Any, shape: Any, *values: Any) -> Any:
+def _sparse_to_dense(ctx: ImportContext, indices: Any, shape: Any, *values: Any) -> Any:
     vectors = _wide(indices if rank_of(indices) == 2 else tf.reshape(indices, [-1, 1]))
-    _require_in_range(site, _is_below(vectors, shape))
-    if site.attribute("validate_indices"):
+    _require_in_range(ctx, _is_below(vectors, shape))
+    if ctx.attribute("validate_indices"):
         places = tf.reduce_sum(vectors * tf.math.cumprod(_wide(shape), exclusive=True, reverse=True), 1)
-        site.require(places[:-1] < places[1:], "its indices are repeated or out of order")
-    return site.xla(indices, shape, *values)
+        ctx.require(places[:-1] < places[1:], "its indices are repeated or out of order")
+    return ctx.xla(indices, shape, *values)
 
 
-def _count(site: Site, x: Any, size: Any, weights: Any) -> Any:
-    site.require(x >= 0, "it counts a negative number")
-    if site.op.type == "Bincount":
+def _count(ctx: ImportContext, x: Any, size: Any, weights: Any) -> Any:
+    ctx.require(x >= 0, "it counts a negative number")
+    if ctx.op.type == "Bincount":
         x, weights = tf.reshape(x, [-1]), tf.reshape(weights, [-1])
-    return site.xla(x, size, weights)
+    return ctx.xla(x, size, weights)
 
 
-def _invert_permutation(site: Site, x: Any) -> Any:
+def _invert_permutation(ctx: ImportContext, x: Any) -> Any:
     counts = tf.math.unsorted_segment_sum(tf.ones_like(x), x, tf.size(x))
-    site.require(tf.equal(counts, 1), "its input is not a permutation")
-    return site.xla(x)
+    ctx.require(tf.equal(counts, 1), "its input is not a permutation")
+    return ctx.xla(x)
 
 
-def _reverse_sequence(site: Site, x: Any, lengths: Any) -> Any:
-    _require_in_range(site, _is_below(lengths, _shape(x)[site.attribute("seq_dim")] + 1))
-    return site.xla(x, lengths)
+def _reverse_sequence(ctx: ImportContext, x: Any, lengths: Any) -> Any:
+    _require_in_range(ctx, _is_below(lengths, _shape(x)[ctx.attribute("seq_dim")] + 1))
+    return ctx.xla(x, lengths)
 
 
-def _roll(site: Site, x: Any, shift: Any, axes: Any) -> Any:
-    site.assume(tf.equal(_wide(tf.cast(shift, tf.int32)), _wide(shift)), "its shift does not fit in int32")
-    return site.xla(x, shift, axes)
+def _roll(ctx: ImportContext, x: Any, shift: Any, axes: Any) -> Any:
+    ctx.assume(tf.equal(_wide(tf.cast(shift, tf.int32)), _wide(shift)), "its shift does not fit in int32")
+    return ctx.xla(x, shift, axes)
 
 
-def _unravel(site: Site, indices: Any, shape: Any) -> Any:
-    _require_in_range(site, _is_below(indices, tf.reduce_prod(shape)))
-    return site.xla(indices, shape)
+def _unravel(ctx: ImportContext, indices: Any, shape: Any) -> Any:
+    _require_in_range(ctx, _is_below(indices, tf.reduce_prod(shape)))
+    return ctx.xla(indices, shape)
 
 
-def _one_hot(site: Site, indices: Any, depth: Any, on: Any, off: Any) -> Any:
+def _one_hot(ctx: ImportContext, indices: Any, depth: Any, on: Any, off: Any) -> Any:
     """XLA counts in the indices' own type, which may be too narrow for the depth."""
     indices = indices if indices.dtype.size >= 4 else tf.cast(indices, tf.int32)
     return tf.raw_ops.OneHot(
-        indices=indices, depth=depth, on_value=on, off_value=off, axis=site.attribute("axis")
+        indices=indices, depth=depth, on_value=on, off_value=off, axis=ctx.attribute("axis")
     )
 
 
-def _band(site: Site, x: Any, below: Any, above: Any) -> Any:
-    site.require(_wide(tf.stack([below, above])) <= _shape(x)[-2:], "its band is wider than the matrix")
-    site.assume(_wide(tf.stack([below, above])) >= tf.int32.min, "its band does not fit in int32")
-    return site.xla(x, below, above)
+def _band(ctx: ImportContext, x: Any, below: Any, above: Any) -> Any:
+    ctx.require(_wide(tf.stack([below, above])) <= _shape(x)[-2:], "its band is wider than the matrix")
+    ctx.assume(_wide(tf.stack([below, above])) >= tf.int32.min, "its band does not fit in int32")
+    return ctx.xla(x, below, above)
 
 
-def _mirror_gradient(site: Site, x: Any, padding: Any) -> Any:
-    result = site.xla(x, padding)
-    most = _shape(result)[:, None] - int(site.attribute("mode") == b"REFLECT")
-    site.require(
+def _mirror_gradient(ctx: ImportContext, x: Any, padding: Any) -> Any:
+    result = ctx.xla(x, padding)
+    most = _shape(result)[:, None] - int(ctx.attribute("mode") == b"REFLECT")
+    ctx.require(
         (_wide(padding) <= most) & ~is_empty(result) | is_empty(x), "its padding is wider than the tensor"
     )
     return result
 
 
-def _map_axes(site: Site, axes: Any) -> Any:
-    rank = len(site.attribute("src_format"))
-    site.assume(_is_below(axes + rank, 2 * rank), "an axis is out of range")
-    return site.xla(axes)
+def _map_axes(ctx: ImportContext, axes: Any) -> Any:
+    rank = len(ctx.attribute("src_format"))
+    ctx.assume(_is_below(axes + rank, 2 * rank), "an axis is out of range")
+    return ctx.xla(axes)
 
 
 def _length(items: Any) -> Any:
     return tf.raw_ops.TensorListLength(input_handle=items)
 
 
-def _read_list(site: Site, items: Any, indices: Any, shape: Any) -> Any:
-    _require_in_range(site, _is_below(indices, _length(items)))
-    return site.xla(items, indices, shape)
+def _read_list(ctx: ImportContext, items: Any, indices: Any, shape: Any) -> Any:
+    _require_in_range(ctx, _is_below(indices, _length(items)))
+    return ctx.xla(items, indices, shape)
 
 
-def _stack_list(site: Site, items: Any, shape: Any) -> Any:
-    if (count := site.attribute("num_elements")) >= 0:
-        site.require(tf.equal(_length(items), count), f"its TensorArray does not have {count} elements")
-    return site.xla(items, shape)
+def _stack_list(ctx: ImportContext, items: Any, shape: Any) -> Any:
+    if (count := ctx.attribute("num_elements")) >= 0:
+        ctx.require(tf.equal(_length(items), count), f"its TensorArray does not have {count} elements")
+    return ctx.xla(items, shape)
 
 
-def _write_list(site: Site, items: Any, index: Any, item: Any) -> Any:
+def _write_list(ctx: ImportContext, items: Any, index: Any, item: Any) -> Any:
     """To XLA a list is one tensor, which is why it cannot grow and its elements have one shape."""
-    result = site.xla(items, index, item)
-    grows = site.attribute("resize_if_index_out_of_bounds")
-    _require_in_range(site, index >= 0 if grows else _is_below(index, _length(result)))
+    result = ctx.xla(items, index, item)
+    grows = ctx.attribute("resize_if_index_out_of_bounds")
+    _require_in_range(ctx, index >= 0 if grows else _is_below(index, _length(result)))
     if grows:
-        site.assume(index < _length(result), "its TensorArray grows")
+        ctx.assume(index < _length(result), "its TensorArray grows")
     if item.dtype != tf.variant:
         shape = tf.raw_ops.TensorListElementShape(input_handle=result, shape_type=tf.int32)
-        site.assume(tf.equal(shape, tf.shape(item)), "the elements of its TensorArray differ in shape")
+        ctx.assume(tf.equal(shape, tf.shape(item)), "the elements of its TensorArray differ in shape")
     return result
 
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tensorweld.ir.ops import Fault
 from tensorweld.tensorflow.rules.context import (
+    ImportContext,
     Rules,
-    Site,
     as_xla,
     at_least_lowest,
     each,
@@ -34,59 +34,59 @@ _SAME_IF_MODERATE: Final = """
 """
 
 
-def _cross_entropy(site: Site, logits: Any, labels: Any) -> Any:
+def _cross_entropy(ctx: ImportContext, logits: Any, labels: Any) -> Any:
     """TensorFlow multiplies out a label of 0, and XLA skips it."""
-    loss, gradient = site.xla(logits, labels)
+    loss, gradient = ctx.xla(logits, labels)
     return where(tf.reduce_any(tf.equal(labels, 0) & tf.math.is_inf(logits), 1), math.nan, loss), gradient
 
 
-def _sparse_cross_entropy(site: Site, logits: Any, labels: Any) -> Any:
+def _sparse_cross_entropy(ctx: ImportContext, logits: Any, labels: Any) -> Any:
     classes = tf.shape(logits, labels.dtype)[1]
-    site.require((labels >= 0) & (labels < classes), "a label is out of range", Fault.INDEX)
-    return site.xla(logits, labels)
+    ctx.require((labels >= 0) & (labels < classes), "a label is out of range", Fault.INDEX)
+    return ctx.xla(logits, labels)
 
 
-def _max_pool(site: Site, x: Any, *others: Any) -> Any:
-    if site.op.type == "MaxPool" and site.attribute("ksize")[site.attribute("data_format").index(b"C")] > 1:
-        return unless_nan(site, x)  # Another kernel pools across channels.
-    return site.xla(at_least_lowest(x), *others)
+def _max_pool(ctx: ImportContext, x: Any, *others: Any) -> Any:
+    if ctx.op.type == "MaxPool" and ctx.attribute("ksize")[ctx.attribute("data_format").index(b"C")] > 1:
+        return unless_nan(ctx, x)  # Another kernel pools across channels.
+    return ctx.xla(at_least_lowest(x), *others)
 
 
-def _batch_norm(site: Site, x: Any, *others: Any) -> Any:
-    site.assume(~is_empty(x), "its batch is empty")
-    return site.xla(x, *others)
+def _batch_norm(ctx: ImportContext, x: Any, *others: Any) -> Any:
+    ctx.assume(~is_empty(x), "its batch is empty")
+    return ctx.xla(x, *others)
 
 
-def _regularised(site: Site, *inputs: Any) -> Any:
-    named = dict(zip((x.name for x in site.op.operation.op_def.input_arg), inputs, strict=True))
+def _regularised(ctx: ImportContext, *inputs: Any) -> Any:
+    named = dict(zip((x.name for x in ctx.op.operation.op_def.input_arg), inputs, strict=True))
     rate = named["lr" if "lr" in named else "alpha"]
-    site.assume((rate > 0) & (named["l1"] >= 0) & (named["l2"] >= 0), "its rate or a penalty is not positive")
-    return if_moderate(site, *inputs)
+    ctx.assume((rate > 0) & (named["l1"] >= 0) & (named["l2"] >= 0), "its rate or a penalty is not positive")
+    return if_moderate(ctx, *inputs)
 
 
-def _resize_bilinear(site: Site, images: Any, size: Any) -> Any:
+def _resize_bilinear(ctx: ImportContext, images: Any, size: Any) -> Any:
     if (known := tf.get_static_value(size)) is not None and images.shape[1:3] == list(known):
         return tf.cast(images, tf.float32)
-    return site.xla(images, size)
+    return ctx.xla(images, size)
 
 
-def _resize_nearest(site: Site, images: Any, size: Any) -> Any:
+def _resize_nearest(ctx: ImportContext, images: Any, size: Any) -> Any:
     if images.dtype.is_integer:  # XLA takes them through float32.
-        site.assume(tf.abs(tf.cast(images, tf.float32)) < 2.0**24, "it moves an integer of over 24 bits")
-    return site.xla(images, size)
+        ctx.assume(tf.abs(tf.cast(images, tf.float32)) < 2.0**24, "it moves an integer of over 24 bits")
+    return ctx.xla(images, size)
 
 
-def _adjust_hue(site: Site, images: Any, delta: Any) -> Any:
+def _adjust_hue(ctx: ImportContext, images: Any, delta: Any) -> Any:
     least, most = tf.reduce_min(images, -1), tf.reduce_max(images, -1)
-    site.assume((most > 0) | tf.equal(least, most), "a pixel has no positive channel")
-    return if_moderate(site, images, delta)
+    ctx.assume((most > 0) | tf.equal(least, most), "a pixel has no positive channel")
+    return if_moderate(ctx, images, delta)
 
 
-def _quantize_and_dequantize(site: Site, x: Any, low: Any, high: Any, *others: Any) -> Any:
-    if not site.attribute("range_given"):
-        return unless_nan(site, x, low, high, *others)
-    site.require(~(low > high), "its range is backwards")
-    return site.xla(x, low, high, *others)
+def _quantize_and_dequantize(ctx: ImportContext, x: Any, low: Any, high: Any, *others: Any) -> Any:
+    if not ctx.attribute("range_given"):
+        return unless_nan(ctx, x, low, high, *others)
+    ctx.require(~(low > high), "its range is backwards")
+    return ctx.xla(x, low, high, *others)
 
 
 class _Levels:
@@ -95,11 +95,11 @@ class _Levels:
     A symmetric range puts zero midway between two, so each step must round as TensorFlow's does.
     """
 
-    def __init__(self, site: Site, *bounds: Any) -> None:
-        low, high = bounds or [tf.constant(site.attribute(name), tf.float32) for name in ("min", "max")]
-        first, last = float(site.attribute("narrow_range")), 2.0 ** site.attribute("num_bits") - 1
+    def __init__(self, ctx: ImportContext, *bounds: Any) -> None:
+        low, high = bounds or [tf.constant(ctx.attribute(name), tf.float32) for name in ("min", "max")]
+        first, last = float(ctx.attribute("narrow_range")), 2.0 ** ctx.attribute("num_bits") - 1
         self.is_unset = tf.equal(low, 0) & tf.equal(high, 0)
-        site.assume((low < high) & tf.math.is_finite(high - low) | self.is_unset, "its range is not valid")
+        ctx.assume((low < high) & tf.math.is_finite(high - low) | self.is_unset, "its range is not valid")
         self.step, self.density = _quotient(high - low, last - first), _quotient(last - first, high - low)
         zero = tf.floor(tf.clip_by_value(first - _quotient(low, self.step), first, last) + 0.5)
         self.low, self.high = (first - zero) * self.step, (last - zero) * self.step
@@ -110,16 +110,16 @@ def _quotient(x: Any, y: Any) -> Any:
     return tf.cast(tf.cast(x, tf.float64) / tf.cast(y, tf.float64), tf.float32)
 
 
-def _fake_quantize(site: Site, x: Any, *bounds: Any) -> Any:
-    levels = _Levels(site, *bounds)
+def _fake_quantize(ctx: ImportContext, x: Any, *bounds: Any) -> Any:
+    levels = _Levels(ctx, *bounds)
     shifted = tf.clip_by_value(x, levels.low, levels.high) - levels.low
-    steps = shifted / levels.step if site.op.type.endswith("Vars") else shifted * levels.density
+    steps = shifted / levels.step if ctx.op.type.endswith("Vars") else shifted * levels.density
     zero = tf.floor(0.5 - levels.low * levels.density)
     return where(levels.is_unset, 0, tf.floor(steps - zero + 0.5) * levels.step)
 
 
-def _fake_quantize_gradient(site: Site, gradient: Any, x: Any, *bounds: Any) -> Any:
-    levels = _Levels(site, *bounds)
+def _fake_quantize_gradient(ctx: ImportContext, gradient: Any, x: Any, *bounds: Any) -> Any:
+    levels = _Levels(ctx, *bounds)
     masks = (x >= levels.low) & (x <= levels.high) | levels.is_unset, x < levels.low, x > levels.high
     inside, *outside = (gradient * tf.cast(mask, x.dtype) for mask in masks)
     if not bounds:
@@ -171,13 +171,13 @@ def _fractions(shape: Any, key: Any, counter: Any, dtype: Any) -> Any:
     return tf.bitcast(bits & (1 << digits) - 1 | tf.bitcast(one, unsigned), dtype) - one
 
 
-def _uniform(site: Site, shape: Any, key: Any, counter: Any) -> Any:
-    return _fractions(shape, key, counter, site.attribute("dtype"))
+def _uniform(ctx: ImportContext, shape: Any, key: Any, counter: Any) -> Any:
+    return _fractions(shape, key, counter, ctx.attribute("dtype"))
 
 
-def _normal(site: Site, shape: Any, key: Any, counter: Any) -> Any:
+def _normal(ctx: ImportContext, shape: Any, key: Any, counter: Any) -> Any:
     """The Box-Muller transform, which makes two numbers of two."""
-    dtype, count = site.attribute("dtype"), tf.reduce_prod(shape)
+    dtype, count = ctx.attribute("dtype"), tf.reduce_prod(shape)
     pairs = _fractions([(count + 1) // 2, 2], key, counter, dtype if dtype == tf.float64 else tf.float32)
     radius = tf.sqrt(-2 * tf.math.log(tf.maximum(pairs[:, 0], _LEAST_FRACTION)))
     angle = math.tau * pairs[:, 1]
@@ -185,29 +185,35 @@ def _normal(site: Site, shape: Any, key: Any, counter: Any) -> Any:
     return tf.cast(tf.reshape(numbers[:count], shape), dtype)
 
 
-def _integers(site: Site, shape: Any, key: Any, counter: Any, *bounds: Any) -> Any:
+def _integers(ctx: ImportContext, shape: Any, key: Any, counter: Any, *bounds: Any) -> Any:
     if not bounds:
-        return _bits(shape, key, counter, site.attribute("dtype"))
+        return _bits(shape, key, counter, ctx.attribute("dtype"))
     low, high = bounds
-    site.require((low < high) | tf.reduce_any(tf.equal(shape, 0)), "its minval is not below its maxval")
+    ctx.require((low < high) | tf.reduce_any(tf.equal(shape, 0)), "its minval is not below its maxval")
     return tf.raw_ops.StatelessRandomUniformIntV2(
         shape=shape, key=key, counter=counter, alg=_PHILOX, minval=low, maxval=high
     )
 
 
-def _assume_philox(site: Site, algorithm: Any) -> None:
-    site.assume(tf.equal(algorithm, _PHILOX) | tf.equal(algorithm, _AUTOMATIC), "its algorithm is not Philox")
+def _assume_philox(ctx: ImportContext, algorithm: Any) -> None:
+    ctx.assume(tf.equal(algorithm, _PHILOX) | tf.equal(algorithm, _AUTOMATIC), "its algorithm is not Philox")
 
 
-def _from_seed(draw: Callable[..., Any], site: Site, shape: Any, seed: Any, *others: Any) -> Any:
-    return draw(site, shape, *_key_and_counter(seed), *others)
+def _from_seed(draw: Callable[..., Any], ctx: ImportContext, shape: Any, seed: Any, *others: Any) -> Any:
+    return draw(ctx, shape, *_key_and_counter(seed), *others)
 
 
 def _from_key(
-    draw: Callable[..., Any], site: Site, shape: Any, key: Any, counter: Any, algorithm: Any, *others: Any
+    draw: Callable[..., Any],
+    ctx: ImportContext,
+    shape: Any,
+    key: Any,
+    counter: Any,
+    algorithm: Any,
+    *others: Any,
 ) -> Any:
-    _assume_philox(site, algorithm)
-    return draw(site, shape, key, counter[:2], *others)
+    _assume_philox(ctx, algorithm)
+    return draw(ctx, shape, key, counter[:2], *others)
 
 
 _DRAWS: Final = {"Normal": _normal, "Uniform": _uniform, "UniformFullInt": _integers, "UniformInt": _integers}
@@ -236,7 +242,7 @@ RULES: Rules = {
     **{f"StatelessRandom{name}": partial(_from_seed, draw) for name, draw in _DRAWS.items()},
     **{f"StatelessRandom{name}V2": partial(_from_key, draw) for name, draw in _DRAWS.items()},
     **each("RngReadAndSkip RngSkip", as_xla),
-    "StatelessRandomGetAlg": lambda site: tf.constant(_PHILOX),
-    "StatelessRandomGetKeyCounter": lambda site, seed: _key_and_counter(seed),
-    "StatelessRandomGetKeyCounterAlg": lambda site, seed: [*_key_and_counter(seed), tf.constant(_PHILOX)],
+    "StatelessRandomGetAlg": lambda ctx: tf.constant(_PHILOX),
+    "StatelessRandomGetKeyCounter": lambda ctx, seed: _key_and_counter(seed),
+    "StatelessRandomGetKeyCounterAlg": lambda ctx, seed: [*_key_and_counter(seed), tf.constant(_PHILOX)],
 }

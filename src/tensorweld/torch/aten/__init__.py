@@ -21,7 +21,7 @@ from tensorweld.torch.aten import (
     resampling,  # noqa: F401  Each adds its handlers to the table.
     windows,  # noqa: F401  Each adds its handlers to the table.
 )
-from tensorweld.torch.aten.context import HANDLERS, SYMBOLIC, Program, Site, Sizes, convert
+from tensorweld.torch.aten.context import HANDLERS, SYMBOLIC, ImportContext, Program, Sizes, convert
 
 FxNode: TypeAlias = Any
 
@@ -83,7 +83,7 @@ class Importer(Program):
         arguments, options = self._arguments(node)
         is_on_cpu = all(x.is_cpu for x in tree_leaves(example) if x is not None)
         made = HANDLERS[name](
-            Site(self, name, options, types, used, is_on_cpu, *self._memory(node)), *arguments
+            ImportContext(self, name, options, types, used, is_on_cpu, *self._memory(node)), *arguments
         )
         if isinstance(made, Tensor):
             self.values[node] = _fitted(name, made, types[0])

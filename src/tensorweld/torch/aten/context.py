@@ -30,7 +30,7 @@ HANDLERS: Final[dict[str, Handler]] = {}
 def handles(names: str) -> Callable[[_H], _H]:
     """Registers a handler for overloads, such as `relu add.Tensor prims::iota`.
 
-    It is called with a Site and the op's positional arguments, defaults included. The importer converts
+    It takes an ImportContext and the op's positional arguments, defaults included. The importer converts
     its results to PyTorch's element types, and adds or drops axes of size 1. It may raise UnsupportedError,
     which leaves the op to PyTorch.
     """
@@ -53,7 +53,7 @@ class Program:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class ImportContext:
     program: Program
     name: str
     options: Mapping[str, Any]  # The arguments that only go by keyword.

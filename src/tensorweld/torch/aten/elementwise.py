@@ -13,7 +13,7 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.special import SPECIAL
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import Operand, Site, handles, promoted
+from tensorweld.torch.aten.context import ImportContext, Operand, handles, promoted
 
 _Formula = Callable[..., Tensor]
 
@@ -95,15 +95,15 @@ _TESTS: Final[Mapping[str, _Formula]] = {
 }
 
 
-def _formula(formula: _Formula, s: Site, *operands: Operand) -> Tensor:
+def _formula(formula: _Formula, s: ImportContext, *operands: Operand) -> Tensor:
     return formula(*map(s.wide, operands))
 
 
-def _test(formula: _Formula, s: Site, *operands: Tensor) -> Tensor:
+def _test(formula: _Formula, s: ImportContext, *operands: Tensor) -> Tensor:
     return formula(*(broadcast_to(x, s.shape) for x in operands))
 
 
-def _comparison(formula: _Formula, s: Site, x: Tensor, y: Operand) -> Tensor:
+def _comparison(formula: _Formula, s: ImportContext, x: Tensor, y: Operand) -> Tensor:
     dtype = promoted(x, y)
     return _test(formula, s, s.tensor(x, dtype), s.tensor(y, dtype))
 
@@ -121,39 +121,39 @@ _register(
 )
 
 
-def scaled(s: Site, x: Operand, factor: float) -> Tensor:
+def scaled(s: ImportContext, x: Operand, factor: float) -> Tensor:
     return s.wide(x) if factor == 1 else s.wide(x) * s.wide(factor)
 
 
-def _rounded(s: Site, *operands: Operand) -> list[Operand]:
+def _rounded(s: ImportContext, *operands: Operand) -> list[Operand]:
     """On the CPU, only a factor or a divisor that is a number keeps more than the result's precision."""
     return [s.tensor(x, s.dtype) if s.is_on_cpu else x for x in operands]
 
 
 @handles("pow.Tensor_Tensor pow.Scalar")
-def _general_power(s: Site, *operands: Operand) -> Tensor:
+def _general_power(s: ImportContext, *operands: Operand) -> Tensor:
     x, y = map(s.wide, _rounded(s, *operands))
     return x**y
 
 
 @handles("add.Tensor add.Scalar")
-def _add(s: Site, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+def _add(s: ImportContext, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
     x, y = _rounded(s, x, y)
     return s.wide(x) + scaled(s, y, s.options.get("alpha", alpha))
 
 
 @handles("sub.Tensor sub.Scalar")
-def _subtract(s: Site, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+def _subtract(s: ImportContext, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
     x, y = _rounded(s, x, y)
     return s.wide(x) - scaled(s, y, s.options.get("alpha", alpha))
 
 
 @handles("rsub.Tensor rsub.Scalar")
-def _subtract_from(s: Site, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
+def _subtract_from(s: ImportContext, x: Operand, y: Operand, alpha: float = 1) -> Tensor:
     return _subtract(s, y, x, alpha)
 
 
-def _division(s: Site, x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
+def _division(s: ImportContext, x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
     divisor = s.tensor(y, s.dtype)
     if s.dtype.is_integer and 0 not in s.shape and (isinstance(y, Tensor) or not y % 256):
         s.require(divisor != 0, Fault.VALUE, "an integer is divided by zero")
@@ -161,19 +161,19 @@ def _division(s: Site, x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
 
 
 @handles("fmod.Tensor fmod.Scalar")
-def _fmod(s: Site, x: Operand, y: Operand) -> Tensor:
+def _fmod(s: ImportContext, x: Operand, y: Operand) -> Tensor:
     x, y = _division(s, x, s.tensor(y, s.dtype) if s.dtype.is_float else y)
     return x % y
 
 
 @handles("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
-def _remainder(s: Site, x: Operand, y: Operand) -> Tensor:
+def _remainder(s: ImportContext, x: Operand, y: Operand) -> Tensor:
     x, y = _division(s, s.tensor(x, s.dtype), s.tensor(y, s.dtype) if s.dtype.is_float else y)
     return arrays.remainder(x, s.wide(s.tensor(y, s.dtype)), signed_zeros=False)
 
 
 @handles("div.Tensor_mode div.Scalar_mode floor_divide floor_divide.Scalar")
-def _divide(s: Site, x: Operand, y: Operand) -> Tensor:
+def _divide(s: ImportContext, x: Operand, y: Operand) -> Tensor:
     x, y = _division(s, _rounded(s, x)[0], y)
     mode, quotient = s.options.get("rounding_mode", "floor"), x / y
     if mode is None:
@@ -195,14 +195,14 @@ _POWERS: Final[Mapping[float, _Formula]] = {
 
 
 @handles("pow.Tensor_Scalar")
-def _power(s: Site, x: Tensor, exponent: float) -> Tensor:
+def _power(s: ImportContext, x: Tensor, exponent: float) -> Tensor:
     if s.dtype is DType.BOOL or (s.dtype.is_integer and exponent < 0):
         raise UnsupportedError("it is a power of booleans, or a negative one of integers")
     return _POWERS[exponent](s.wide(x)) if exponent in _POWERS else s.wide(x) ** s.wide(exponent)
 
 
 @handles("round.decimals")
-def _round(s: Site, x: Tensor) -> Tensor:
+def _round(s: ImportContext, x: Tensor) -> Tensor:
     if not x.dtype.is_float:
         raise UnsupportedError("it rounds integers")
     x, decimals = s.wide(x), s.options["decimals"]
@@ -211,18 +211,18 @@ def _round(s: Site, x: Tensor) -> Tensor:
 
 
 @handles("clamp clamp.Tensor hardtanh")
-def _clamp(s: Site, x: Tensor, least: Operand | None, most: Operand | None) -> Tensor:
+def _clamp(s: ImportContext, x: Tensor, least: Operand | None, most: Operand | None) -> Tensor:
     x = s.wide(x) if least is None else t.maximum(s.wide(x), s.wide(least))
     return x if most is None else t.minimum(x, s.wide(most))
 
 
 @handles("where.self")
-def _where(s: Site, condition: Tensor, x: Operand, y: Operand) -> Tensor:
+def _where(s: ImportContext, condition: Tensor, x: Operand, y: Operand) -> Tensor:
     return t.where(broadcast_to(condition.astype(DType.BOOL), s.shape), s.full(x), s.full(y))
 
 
 @handles("masked_fill.Scalar masked_fill.Tensor")
-def _masked_fill(s: Site, x: Tensor, mask: Tensor, fill: Operand) -> Tensor:
+def _masked_fill(s: ImportContext, x: Tensor, mask: Tensor, fill: Operand) -> Tensor:
     if isinstance(fill, Tensor) and fill.dtype is not s.dtype and s.dtype is not DType.BOOL:
         s.require(
             _fits(fill, s.dtype),
@@ -242,11 +242,11 @@ def _fits(x: Tensor, dtype: DType) -> Tensor:
 
 
 @handles("gelu")
-def _gelu(s: Site, x: Tensor) -> Tensor:
+def _gelu(s: ImportContext, x: Tensor) -> Tensor:
     return layers.gelu(x, s.options["approximate"] == "tanh")
 
 
 @handles("_assert_async.msg")
-def _assert(s: Site, holds: Tensor, message: str) -> list[Any]:
+def _assert(s: ImportContext, holds: Tensor, message: str) -> list[Any]:
     s.require(holds != 0, Fault.VALUE, message)
     return []

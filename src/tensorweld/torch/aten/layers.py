@@ -10,7 +10,7 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, matmul
 from tensorweld.library.layers import per_channel, spread
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import Ints, Results, Site, along, handles, widened
+from tensorweld.torch.aten.context import ImportContext, Ints, Results, along, handles, widened
 
 # Softmax and the normalisation layers, forward and backward.
 
@@ -18,13 +18,13 @@ _Optional = Tensor | None
 
 
 @handles("_softmax _log_softmax")
-def _softmax(s: Site, x: Tensor, dim: int, _: bool) -> Tensor:
+def _softmax(s: ImportContext, x: Tensor, dim: int, _: bool) -> Tensor:
     x, axis = along(s.tensor(x, s.dtype), dim)
     return layers.log_softmax(x, (axis,)) if "log" in s.name else layers.softmax(x, (axis,))
 
 
 @handles("_safe_softmax")
-def _safe_softmax(s: Site, x: Tensor, dim: int, _: object) -> Tensor:
+def _safe_softmax(s: ImportContext, x: Tensor, dim: int, _: object) -> Tensor:
     """A row that is all masked gives zeros."""
     x, axis = along(widened(s.tensor(x, s.dtype)), dim)
     return t.where(
@@ -46,7 +46,7 @@ def _through_standardizing(grad: Tensor, standard: Tensor, scale: Tensor, axes: 
 
 @handles("native_layer_norm")
 def _layer_norm(
-    s: Site, x: Tensor, shape: Ints, weight: _Optional, bias: _Optional, epsilon: float
+    s: ImportContext, x: Tensor, shape: Ints, weight: _Optional, bias: _Optional, epsilon: float
 ) -> Results:
     axes = tuple(range(x.rank - len(shape), x.rank))
     standard, mean, scale = layers.standardize(x, axes, epsilon)
@@ -55,7 +55,14 @@ def _layer_norm(
 
 @handles("native_layer_norm_backward")
 def _layer_norm_backward(
-    s: Site, grad: Tensor, x: Tensor, shape: Ints, mean: Tensor, scale: Tensor, weight: _Optional, *_: object
+    s: ImportContext,
+    grad: Tensor,
+    x: Tensor,
+    shape: Ints,
+    mean: Tensor,
+    scale: Tensor,
+    weight: _Optional,
+    *_: object,
 ) -> Results:
     grad, x, outer = widened(grad), widened(x), tuple(range(x.rank - len(shape)))
     axes = other_axes(x.rank, outer)
@@ -67,7 +74,7 @@ def _layer_norm_backward(
 
 @handles("native_group_norm")
 def _group_norm(
-    s: Site,
+    s: ImportContext,
     x: Tensor,
     weight: _Optional,
     bias: _Optional,
@@ -84,7 +91,7 @@ def _group_norm(
 
 @handles("_native_batch_norm_legit_no_training")
 def _stored_batch_norm(
-    s: Site,
+    s: ImportContext,
     x: Tensor,
     weight: _Optional,
     bias: _Optional,
@@ -100,7 +107,7 @@ def _stored_batch_norm(
 
 @handles("_native_batch_norm_legit.no_stats")
 def _batch_norm(
-    s: Site, x: Tensor, weight: _Optional, bias: _Optional, training: bool, _: float, epsilon: float
+    s: ImportContext, x: Tensor, weight: _Optional, bias: _Optional, training: bool, _: float, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not training:
         raise UnsupportedError("it has no statistics to use")
@@ -110,7 +117,7 @@ def _batch_norm(
 
 @handles("_native_batch_norm_legit_functional")
 def _tracking_batch_norm(
-    s: Site,
+    s: ImportContext,
     x: Tensor,
     weight: _Optional,
     bias: _Optional,
@@ -141,7 +148,7 @@ def _tracking_batch_norm(
 
 @handles("native_batch_norm_backward")
 def _batch_norm_backward(
-    s: Site,
+    s: ImportContext,
     grad: Tensor,
     x: Tensor,
     weight: _Optional,
@@ -167,7 +174,7 @@ def _batch_norm_backward(
 _LAST = (3,)  # Of [batch, heads, tokens, features], or of the scores.
 
 
-def _scale(s: Site, q: Tensor) -> float:
+def _scale(s: ImportContext, q: Tensor) -> float:
     scale: float | None = s.options["scale"]
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
@@ -178,7 +185,7 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> list[Tensor]:
     return [layers.shared_heads(widened(x), q.shape[1]) for x in (q, k, v)]
 
 
-def _scores(s: Site, q: Tensor, k: Tensor, causal: bool) -> Tensor:
+def _scores(s: ImportContext, q: Tensor, k: Tensor, causal: bool) -> Tensor:
     scores = layers.scores(q, k) * _scale(s, q)
     if s.options["attn_mask"] is not None:
         scores = layers.masked(scores, s.options["attn_mask"])
@@ -186,7 +193,7 @@ def _scores(s: Site, q: Tensor, k: Tensor, causal: bool) -> Tensor:
 
 
 @handles("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(s: Site, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool) -> Results:
+def _attention(s: ImportContext, q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool) -> Results:
     q, k, v = _operands(q, k, v, dropout)
     scores = _scores(s, q, k, causal)
     return layers.mix(layers.probabilities(scores), v), _log_total(scores) if 1 in s.used else None
@@ -202,7 +209,7 @@ def _log_total(scores: Tensor) -> Tensor:
 
 @handles("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(
-    s: Site,
+    s: ImportContext,
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -241,7 +248,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 @handles("_native_multi_head_attention")
 def _self_attention(
-    s: Site,
+    s: ImportContext,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -276,7 +283,7 @@ def _self_attention(
 
 @handles("_transformer_encoder_layer_fwd")
 def _encoder_layer(
-    s: Site,
+    s: ImportContext,
     x: Tensor,
     width: int,
     heads: int,

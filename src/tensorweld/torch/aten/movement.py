@@ -16,11 +16,11 @@ from tensorweld.library import tensor as t
 from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
 from tensorweld.torch.aten.context import (
+    ImportContext,
     Ints,
     Layout,
     Operand,
     Results,
-    Site,
     along,
     axes_of,
     handles,
@@ -30,12 +30,12 @@ from tensorweld.torch.aten.context import (
 
 @handles("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims alias detach")
 @handles("clone lift_fresh_copy")
-def _same_elements(s: Site, x: Tensor, *_: Any) -> Tensor:
+def _same_elements(s: ImportContext, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(s.shape)
 
 
 @handles("_to_copy prims::convert_element_type")
-def _cast(s: Site, x: Tensor, *_: Any) -> Tensor:
+def _cast(s: ImportContext, x: Tensor, *_: Any) -> Tensor:
     """On x86, a NaN or a float that is too large becomes the least value of the instruction's type."""
     if not (x.dtype.is_float and s.dtype.is_integer and s.is_on_cpu and platform.machine() == "x86_64"):
         return x
@@ -43,24 +43,24 @@ def _cast(s: Site, x: Tensor, *_: Any) -> Tensor:
 
 
 @handles("view.dtype")
-def _same_bits(s: Site, x: Tensor, _: Any) -> Tensor:
+def _same_bits(s: ImportContext, x: Tensor, _: Any) -> Tensor:
     if x.dtype.bits != s.dtype.bits:
         raise UnsupportedError("it reads elements as a type of another width")
     return x.view(s.dtype)
 
 
 @handles("expand scalar_tensor")
-def _expand(s: Site, x: Operand, *_: Any) -> Tensor:
+def _expand(s: ImportContext, x: Operand, *_: Any) -> Tensor:
     return s.full(x)
 
 
 @handles("copy fill.Scalar fill.Tensor full full_like")
-def _fill(s: Site, _: Any, x: Operand, *__: Any) -> Tensor:
+def _fill(s: ImportContext, _: Any, x: Operand, *__: Any) -> Tensor:
     return s.full(x)
 
 
 @handles("new_full")
-def _new_full(s: Site, _: Tensor, __: Ints, x: float) -> Tensor:
+def _new_full(s: ImportContext, _: Tensor, __: Ints, x: float) -> Tensor:
     return s.full(x)
 
 
@@ -68,33 +68,33 @@ def _new_full(s: Site, _: Tensor, __: Ints, x: float) -> Tensor:
     "zeros zeros_like new_zeros empty.memory_format empty_like empty_strided new_empty new_empty_strided"
 )
 @handles("empty_permuted")
-def _zeros(s: Site, *_: Any) -> Tensor:
+def _zeros(s: ImportContext, *_: Any) -> Tensor:
     return s.full(0)
 
 
 @handles("ones ones_like new_ones")
-def _ones(s: Site, *_: Any) -> Tensor:
+def _ones(s: ImportContext, *_: Any) -> Tensor:
     return s.full(1)
 
 
 @handles("arange.start arange.start_step")
-def _range(s: Site, start: float, _: float, step: float = 1) -> Tensor:
+def _range(s: ImportContext, start: float, _: float, step: float = 1) -> Tensor:
     dtype = DType.F64 if s.dtype.is_float else DType.I64
     return t.iota(s.b, dtype, s.shape) * s.tensor(step, dtype) + s.tensor(start, dtype)
 
 
 @handles("arange prims::iota")
-def _count(s: Site, end: float) -> Tensor:
+def _count(s: ImportContext, end: float) -> Tensor:
     return _range(s, s.options.get("start", 0), end, s.options.get("step", 1))
 
 
 @handles("permute")
-def _permute(s: Site, x: Tensor, dims: Ints) -> Tensor:
+def _permute(s: ImportContext, x: Tensor, dims: Ints) -> Tensor:
     return x.transpose(tuple(dim % x.rank for dim in dims))
 
 
 @handles("t transpose.int")
-def _swap(s: Site, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+def _swap(s: ImportContext, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     order = list(range(x.rank))
     if order:
         order[first], order[second] = order[second], order[first]
@@ -102,29 +102,29 @@ def _swap(s: Site, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
 
 
 @handles("flip")
-def _flip(s: Site, x: Tensor, dims: Ints) -> Tensor:
+def _flip(s: ImportContext, x: Tensor, dims: Ints) -> Tensor:
     return x.wrap(s.b.add(ops.Reverse(axes_of(x, dims)), x.value)) if dims else x
 
 
 @handles("slice.Tensor")
-def _slice(s: Site, x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
+def _slice(s: ImportContext, x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     first, limit, _ = slice(start, end).indices(x.shape[dim])
     return x.slice(dim, first, max(first, limit), step)
 
 
 @handles("select.int")
-def _select(s: Site, x: Tensor, dim: int, index: int) -> Tensor:
+def _select(s: ImportContext, x: Tensor, dim: int, index: int) -> Tensor:
     return x.at(dim, index % x.shape[dim])
 
 
 @handles("split.Tensor split_with_sizes")
-def _split(s: Site, x: Tensor, _: Any, dim: int) -> Results:
+def _split(s: ImportContext, x: Tensor, _: Any, dim: int) -> Results:
     edges = itertools.accumulate((s.type(at).shape[dim] for at in range(len(s.types))), initial=0)
     return [x.slice(dim, start, limit) for start, limit in itertools.pairwise(edges)]
 
 
 @handles("unbind.int")
-def _unbind(s: Site, x: Tensor, dim: int) -> Results:
+def _unbind(s: ImportContext, x: Tensor, dim: int) -> Results:
     return [x.at(dim, index) for index in range(x.shape[dim])]
 
 
@@ -146,14 +146,14 @@ def _row_major(x: Tensor) -> tuple[Tensor, list[int]]:
 
 
 @handles("as_strided")
-def _as_strided(s: Site, x: Tensor, _: Ints, strides: Ints, offset: int | None) -> Tensor:
+def _as_strided(s: ImportContext, x: Tensor, _: Ints, strides: Ints, offset: int | None) -> Tensor:
     if not s.owns_memory or 0 in x.shape or not (layout := Layout(x.shape, s.strides)).is_dense:
         raise UnsupportedError("it reads the memory behind a view or an input")
     return _strided(layout.memory(x), s.shape, tuple(strides), offset or 0)
 
 
 @handles("diagonal")
-def _diagonal(s: Site, x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+def _diagonal(s: ImportContext, x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
     memory, strides = _row_major(x)
     kept = [strides[axis] for axis in other_axes(x.rank, (rows % x.rank, columns % x.rank))]
     start = offset * strides[columns] if offset > 0 else -offset * strides[rows]
@@ -161,7 +161,7 @@ def _diagonal(s: Site, x: Tensor, offset: int, rows: int, columns: int) -> Tenso
 
 
 @handles("unfold")
-def _unfold(s: Site, x: Tensor, dim: int, _: int, step: int) -> Tensor:
+def _unfold(s: ImportContext, x: Tensor, dim: int, _: int, step: int) -> Tensor:
     memory, strides = _row_major(x)
     inner = strides[dim] if strides else 1
     if strides:
@@ -170,13 +170,13 @@ def _unfold(s: Site, x: Tensor, dim: int, _: int, step: int) -> Tensor:
 
 
 @handles("cat")
-def _concatenate(s: Site, parts: list[Tensor], dim: int) -> Tensor:
+def _concatenate(s: ImportContext, parts: list[Tensor], dim: int) -> Tensor:
     filled = [s.tensor(x, s.dtype) for x in parts if 0 not in x.shape]  # An empty one may have any rank.
     return t.concatenate(filled, dim) if filled else s.full(0)
 
 
 @handles("repeat")
-def _repeat(s: Site, x: Tensor, counts: Ints) -> Tensor:
+def _repeat(s: ImportContext, x: Tensor, counts: Ints) -> Tensor:
     x = x.reshape((1,) * (len(counts) - x.rank) + x.shape)
     paired = tuple(size for pair in zip(counts, x.shape, strict=True) for size in pair)
     return x.broadcast(paired, tuple(range(1, len(paired), 2))).reshape(s.shape)
@@ -189,13 +189,13 @@ def _edges(x: Tensor, widths: Ints) -> tuple[list[int], list[int]]:
 
 
 @handles("constant_pad_nd")
-def _pad(s: Site, x: Tensor, widths: Ints, fill: float) -> Tensor:
+def _pad(s: ImportContext, x: Tensor, widths: Ints, fill: float) -> Tensor:
     return arrays.pad(x, *_edges(x, widths), s.tensor(fill, x.dtype))
 
 
 @handles("reflection_pad1d reflection_pad2d reflection_pad3d")
 @handles("replication_pad1d replication_pad2d replication_pad3d")
-def _extend(s: Site, x: Tensor, widths: Ints) -> Tensor:
+def _extend(s: ImportContext, x: Tensor, widths: Ints) -> Tensor:
     for axis, (low, high) in enumerate(zip(*_edges(x, widths), strict=True)):
         x = arrays.extend(x, axis, max(low, 0), max(high, 0), "reflect" if "reflection" in s.name else "edge")
         x = x.slice(axis, max(-low, 0), x.shape[axis] - max(-high, 0))
@@ -204,7 +204,7 @@ def _extend(s: Site, x: Tensor, widths: Ints) -> Tensor:
 
 @handles("slice_scatter")
 def _slice_scatter(
-    s: Site, x: Tensor, new: Tensor, dim: int, start: int | None, end: int | None, step: int
+    s: ImportContext, x: Tensor, new: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
     places, axis = range(x.shape[dim])[start:end:step], dim % x.rank
     if not places:
@@ -219,7 +219,7 @@ def _slice_scatter(
 
 
 @handles("select_scatter")
-def _select_scatter(s: Site, x: Tensor, new: Tensor, dim: int, index: int) -> Tensor:
+def _select_scatter(s: ImportContext, x: Tensor, new: Tensor, dim: int, index: int) -> Tensor:
     index %= x.shape[dim]
     return _slice_scatter(
         s, x, arrays.with_kept_axes(new, x.shape, (dim % x.rank,)), dim, index, index + 1, 1
@@ -227,7 +227,9 @@ def _select_scatter(s: Site, x: Tensor, new: Tensor, dim: int, index: int) -> Te
 
 
 @handles("diagonal_scatter")
-def _diagonal_scatter(s: Site, x: Tensor, new: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+def _diagonal_scatter(
+    s: ImportContext, x: Tensor, new: Tensor, offset: int, rows: int, columns: int
+) -> Tensor:
     count = t.iota(s.b, DType.I64, new.shape[-1:])
     places, axes = [count + max(-offset, 0), count + max(offset, 0)], (rows % x.rank, columns % x.rank)
     return arrays.scatter(x, places, axes, s.tensor(new, x.dtype), place=new.rank - 1)
@@ -244,7 +246,7 @@ _REDUCTIONS: Final = {
 }
 
 
-def _checked(s: Site, index: Tensor, size: int, from_end: bool = False) -> Tensor:
+def _checked(s: ImportContext, index: Tensor, size: int, from_end: bool = False) -> Tensor:
     if not size:
         raise UnsupportedError("it indexes an empty axis")
     if from_end:
@@ -257,13 +259,13 @@ def _checked(s: Site, index: Tensor, size: int, from_end: bool = False) -> Tenso
 
 
 @handles("embedding")
-def _embedding(s: Site, table: Tensor, index: Tensor, *_: int) -> Tensor:
+def _embedding(s: ImportContext, table: Tensor, index: Tensor, *_: int) -> Tensor:
     return arrays.take(table, _checked(s, index, table.shape[0]), 0)
 
 
 @handles("embedding_dense_backward")
 def _embedding_backward(
-    s: Site, grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool
+    s: ImportContext, grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Tensor:
     grad = widened(grad)
     if by_frequency:
@@ -274,13 +276,13 @@ def _embedding_backward(
 
 
 @handles("index_select")
-def _index_select(s: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
+def _index_select(s: ImportContext, x: Tensor, dim: int, index: Tensor) -> Tensor:
     x, axis = along(x, dim)
     return arrays.take(x, _checked(s, index, x.shape[axis]), axis)
 
 
 @handles("index_add index_copy")
-def _index_write(s: Site, x: Tensor, dim: int, index: Tensor, new: Tensor) -> Tensor:
+def _index_write(s: ImportContext, x: Tensor, dim: int, index: Tensor, new: Tensor) -> Tensor:
     x, axis = along(x, dim)
     index = _checked(s, along(index, 0)[0], x.shape[axis])
     new = new.reshape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
@@ -290,7 +292,7 @@ def _index_write(s: Site, x: Tensor, dim: int, index: Tensor, new: Tensor) -> Te
 
 
 @handles("gather")
-def _gather(s: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
+def _gather(s: ImportContext, x: Tensor, dim: int, index: Tensor) -> Tensor:
     x, axis = along(x, dim)
     if 0 in index.shape:
         return s.full(0)
@@ -298,7 +300,9 @@ def _gather(s: Site, x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 @handles("scatter.src scatter.value scatter_add scatter_reduce.two")
-def _scatter(s: Site, x: Tensor, dim: int, index: Tensor, new: Operand, reduction: str = "") -> Tensor:
+def _scatter(
+    s: ImportContext, x: Tensor, dim: int, index: Tensor, new: Operand, reduction: str = ""
+) -> Tensor:
     if 0 in index.shape:
         return x
     x, axis = along(x, dim)
@@ -322,7 +326,7 @@ def _scatter(s: Site, x: Tensor, dim: int, index: Tensor, new: Operand, reductio
 
 
 @handles("masked_scatter")
-def _masked_scatter(s: Site, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def _masked_scatter(s: ImportContext, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     count, mask = source.value.type.size, arrays.broadcast_to(mask, s.shape)
     if not count:
         raise UnsupportedError("it has no elements to write")
@@ -331,7 +335,9 @@ def _masked_scatter(s: Site, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return t.where(mask, arrays.take(source.reshape((count,)), taken - 1, 0).reshape(s.shape), s.full(x))
 
 
-def _advanced(s: Site, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[Tensor], Axes, int]:
+def _advanced(
+    s: ImportContext, x: Tensor, indices: Sequence[Tensor | None]
+) -> tuple[list[Tensor], Axes, int]:
     """The indices, their axes, and where their own axes go: first, unless they are adjacent."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype in (DType.BOOL, DType.U8) for index in given.values()):
@@ -344,12 +350,14 @@ def _advanced(s: Site, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[lis
 
 
 @handles("index.Tensor _unsafe_index.Tensor")
-def _index(s: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _index(s: ImportContext, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return arrays.gather(x, *_advanced(s, x, indices))
 
 
 @handles("index_put _unsafe_index_put")
-def _index_put(s: Site, x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulate: bool) -> Tensor:
+def _index_put(
+    s: ImportContext, x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulate: bool
+) -> Tensor:
     new, mask = s.tensor(new, x.dtype), indices[-1]
     if (
         mask is not None

@@ -16,7 +16,7 @@ from tensorweld.library import arrays
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import constant
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import Ints, Layout, Site, handles, widened
+from tensorweld.torch.aten.context import ImportContext, Ints, Layout, handles, widened
 
 NEAREST: Final = [
     f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
@@ -36,7 +36,7 @@ class _Taps(NamedTuple):
 
 
 @handles(" ".join(NEAREST))
-def _nearest(s: Site, x: Tensor, _: Ints, *scales: float | None) -> Tensor:
+def _nearest(s: ImportContext, x: Tensor, _: Ints, *scales: float | None) -> Tensor:
     _refuse_if_devices_differ(s, x.shape, s.shape, scales)
     for axis, sources in enumerate(_nearest_sources(s, x, scales), start=2):
         count, size = len(sources), x.shape[axis]
@@ -49,14 +49,16 @@ def _nearest(s: Site, x: Tensor, _: Ints, *scales: float | None) -> Tensor:
     return x
 
 
-def _refuse_if_devices_differ(s: Site, small: Shape, large: Shape, scales: Sequence[float | None]) -> None:
+def _refuse_if_devices_differ(
+    s: ImportContext, small: Shape, large: Shape, scales: Sequence[float | None]
+) -> None:
     """Only the CPU's kernels ignore a scale that leaves an axis at its size, or doubles it."""
     for size, count, scale in zip(small[2:], large[2:], scales, strict=True):
         if not s.is_on_cpu and scale and count in (size, 2 * size) and count != size * scale:
             raise UnsupportedError("its scale does not give a whole size")
 
 
-def _nearest_sources(s: Site, x: Tensor, scales: Sequence[float | None]) -> list[Array]:
+def _nearest_sources(s: ImportContext, x: Tensor, scales: Sequence[float | None]) -> list[Array]:
     """PyTorch has several kernels that round differently, so it is shown an image of positions."""
     op = getattr(torch.ops.aten, s.name.removeprefix("aten::")).default
     layout, last = Layout(x.shape, s.strides), (0, *range(2, x.rank), 1)
@@ -74,7 +76,7 @@ def _nearest_sources(s: Site, x: Tensor, scales: Sequence[float | None]) -> list
 
 
 @handles(" ".join(f"{name}_backward" for name in NEAREST))
-def _nearest_backward(s: Site, grad: Tensor, _: Ints, __: Ints, *scales: float | None) -> Tensor:
+def _nearest_backward(s: ImportContext, grad: Tensor, _: Ints, __: Ints, *scales: float | None) -> Tensor:
     _refuse_if_devices_differ(s, s.shape, grad.shape, scales)
     grad, is_exact = widened(grad), "exact" in s.name
     for axis, scale in enumerate(scales, start=2):
@@ -89,7 +91,7 @@ def _nearest_backward(s: Site, grad: Tensor, _: Ints, __: Ints, *scales: float |
 
 
 @handles(" ".join(SMOOTH))
-def _smooth(s: Site, x: Tensor, _: Ints, corners: bool, *scales: float | None) -> Tensor:
+def _smooth(s: ImportContext, x: Tensor, _: Ints, corners: bool, *scales: float | None) -> Tensor:
     _refuse_if_devices_differ(s, x.shape, s.shape, scales)
     if not x.dtype.is_float:
         raise UnsupportedError("it interpolates integers")
@@ -103,7 +105,7 @@ def _smooth(s: Site, x: Tensor, _: Ints, corners: bool, *scales: float | None) -
 
 @handles(" ".join(f"{name}_backward" for name in SMOOTH))
 def _smooth_backward(
-    s: Site, grad: Tensor, _: Ints, __: Ints, corners: bool, *scales: float | None
+    s: ImportContext, grad: Tensor, _: Ints, __: Ints, corners: bool, *scales: float | None
 ) -> Tensor:
     _refuse_if_devices_differ(s, s.shape, grad.shape, scales)
     if "cubic" in s.name and grad.shape == s.shape:
@@ -114,7 +116,7 @@ def _smooth_backward(
     return grad
 
 
-def _taps(s: Site, size: int, count: int, corners: bool, scale: float | None) -> _Taps:
+def _taps(s: ImportContext, size: int, count: int, corners: bool, scale: float | None) -> _Taps:
     """Weights of zero are kept: PyTorch multiplies by them, so a NaN spreads that far."""
     real, places, is_cubic = s.dtype.accumulator.numpy.type, np.arange(count), "cubic" in s.name
     if count == size and not is_cubic:
@@ -166,7 +168,7 @@ def _spread(grad: Tensor, axis: int, taps: _Taps, size: int) -> Tensor:
 
 
 @handles("grid_sampler_2d")
-def _grid_sample(s: Site, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+def _grid_sample(s: ImportContext, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
     """A source outside the image is zero, whatever is in the pixel that is read in its place."""
     if 0 in x.shape + grid.shape:
         raise UnsupportedError("it samples an empty tensor")

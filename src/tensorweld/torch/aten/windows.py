@@ -13,7 +13,7 @@ from tensorweld.library import arrays, layers, pooling
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, constant, move_axis
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import Ints, Results, Site, each_axis, handles, widened
+from tensorweld.torch.aten.context import ImportContext, Ints, Results, each_axis, handles, widened
 
 # Convolutions, plain and transposed, and their gradients.
 
@@ -53,7 +53,7 @@ def _kernel_gradient(large: Tensor, small: Tensor, window: ops.Sliding, groups: 
 
 @handles("convolution")
 def _convolution(
-    s: Site,
+    s: ImportContext,
     x: Tensor,
     kernel: Tensor,
     bias: Tensor | None,
@@ -77,7 +77,7 @@ def _convolution(
 
 @handles("convolution_backward")
 def _convolution_backward(
-    s: Site,
+    s: ImportContext,
     grad: Tensor,
     x: Tensor,
     kernel: Tensor,
@@ -105,16 +105,16 @@ def _convolution_backward(
 # Pools and their gradients.
 
 
-def _space_rank(s: Site) -> int:
+def _space_rank(s: ImportContext) -> int:
     return 3 if "pool3d" in s.name else 2
 
 
-def _batched(s: Site, x: Tensor) -> Tensor:
+def _batched(s: ImportContext, x: Tensor) -> Tensor:
     return x if x.rank == _space_rank(s) + 2 else x.reshape((1, *x.shape))
 
 
 def _pool_window(
-    s: Site, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints = (1,)
+    s: ImportContext, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints = (1,)
 ) -> tuple[Shape, ops.Sliding]:
     sizes, strides, padding, dilations = (
         each_axis(x, _space_rank(s)) for x in (sizes, strides or sizes, padding, dilations)
@@ -124,7 +124,7 @@ def _pool_window(
 
 @handles("max_pool2d_with_indices max_pool3d_with_indices")
 def _max_pool(
-    s: Site, x: Tensor, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints, ceil: bool
+    s: ImportContext, x: Tensor, sizes: Ints, strides: Ints, padding: Ints, dilations: Ints, ceil: bool
 ) -> Results:
     x, (sizes, window) = _batched(s, x), _pool_window(s, sizes, strides, padding, dilations)
     if ceil:
@@ -136,7 +136,7 @@ def _max_pool(
 
 @handles("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
 @handles("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
-def _max_pool_backward(s: Site, grad: Tensor, *arguments: Tensor) -> Tensor:
+def _max_pool_backward(s: ImportContext, grad: Tensor, *arguments: Tensor) -> Tensor:
     rank = _space_rank(s)
     grad, positions = (
         x.reshape((*x.shape[:-rank], math.prod(x.shape[-rank:]))) for x in (grad, arguments[-1])
@@ -147,7 +147,7 @@ def _max_pool_backward(s: Site, grad: Tensor, *arguments: Tensor) -> Tensor:
 
 @handles("avg_pool2d avg_pool3d")
 def _average_pool(
-    s: Site,
+    s: ImportContext,
     x: Tensor,
     sizes: Ints,
     strides: Ints,
@@ -165,7 +165,7 @@ def _average_pool(
 
 @handles("avg_pool2d_backward avg_pool3d_backward")
 def _average_pool_backward(
-    s: Site,
+    s: ImportContext,
     grad: Tensor,
     _: Tensor,
     sizes: Ints,
@@ -186,7 +186,7 @@ def _average_pool_backward(
 
 
 @handles("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-def _adaptive_pool(s: Site, x: Tensor, counts: Ints) -> Tensor:
+def _adaptive_pool(s: ImportContext, x: Tensor, counts: Ints) -> Tensor:
     pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
     if all(count and size % count == 0 for size, count in pairs):
         sizes = [size // count for size, count in pairs]
@@ -195,14 +195,14 @@ def _adaptive_pool(s: Site, x: Tensor, counts: Ints) -> Tensor:
 
 
 @handles("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
-def _adaptive_pool_backward(s: Site, grad: Tensor, x: Tensor) -> Tensor:
+def _adaptive_pool_backward(s: ImportContext, grad: Tensor, x: Tensor) -> Tensor:
     return _mixed(
         grad, [_adaptive_shares(x.shape[axis], grad.shape[axis]).T for axis in range(-_space_rank(s), 0)]
     )
 
 
 @handles("adaptive_max_pool2d adaptive_max_pool3d")
-def _adaptive_max_pool(s: Site, x: Tensor, counts: Ints) -> Results:
+def _adaptive_max_pool(s: ImportContext, x: Tensor, counts: Ints) -> Results:
     """Each window is a row of positions in space. A short one repeats its edge."""
     rank = _space_rank(s)
     lead, space, counts = x.shape[:-rank], x.shape[-rank:], s.shape[-rank:]

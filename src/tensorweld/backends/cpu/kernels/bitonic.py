@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tensorweld.backends.cpu.kernels.loops import Sweep
+from tensorweld.backends.cpu.kernels.loops import LoopEmitter
 from tensorweld.backends.cpu.kernels.sorting import (
     Keys,
     Row,
@@ -28,7 +28,7 @@ from tensorweld.backends.cpu.kernels.sorting import (
     sort_vectors,
 )
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.context import Frame, Point, transposed
+from tensorweld.codegen.context import CodegenContext, Point, transposed
 from tensorweld.codegen.expr import INDEX, Expr, any_lane, constant, lookup, minimum, select, vector
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Kind
@@ -224,12 +224,12 @@ _MIN_POOL = 128  # Candidates that are collected before they are sorted.
 _SIFTED = 2  # Vectors that are tested for candidates at once.
 
 
-def emit_least(frame: Frame, stage: Stage) -> None:
+def emit_least(ctx: CodegenContext, stage: Stage) -> None:
     nest, op = stage.nest, stage.nest.node.op
-    assert isinstance(op, ops.Least)
+    assert isinstance(op, ops.LowestK)
     along = nest.vector == nest.inner
-    for (point,) in Sweep(frame, stage).over(nest.outer, [Point()]):
-        row = Row(frame, nest, point, op.axis)
+    for (point,) in LoopEmitter(ctx, stage).over(nest.outer, [Point()]):
+        row = Row(ctx, nest, point, op.axis)
         keys = _sort_along(row) if along else _sort_across(row)
         if op.ties:
             _mend_ties(row, keys, op.ties)
@@ -238,7 +238,7 @@ def emit_least(frame: Frame, stage: Stage) -> None:
 
 
 def _sort_across(row: Row) -> Keys:
-    b, target = row.frame.b, row.frame.target
+    b, target = row.ctx.b, row.ctx.target
     dtype, lanes = row.nest.results[0].dtype, row.point.lanes
     if row.count <= min(_FEW, row.length // 2):
         return _keep_few(row)
@@ -256,12 +256,12 @@ def _sort_across(row: Row) -> Keys:
 
 
 def _sort_along(row: Row) -> Keys:
-    dtype, target = row.nest.results[0].dtype, row.frame.target
+    dtype, target = row.nest.results[0].dtype, row.ctx.target
     lanes = target.lanes(dtype)
     pool = max(_MIN_POOL, 3 * row.count)
     sifts = row.length >= 3 * pool
     vectors = -(-(pool if sifts else row.length) // lanes)
-    network = Bitonic.allocate(row.frame.b, dtype, vectors, lanes, True, target)
+    network = Bitonic.allocate(row.ctx.b, dtype, vectors, lanes, True, target)
     if sifts:
         _sift(row, network)
     else:
@@ -278,12 +278,12 @@ def _fill(row: Row, keys: Keys) -> None:
 
 def _keep_few(row: Row) -> Keys:
     """Passes each key down the winners so far, and drops what comes out at the end."""
-    b, dtype, lanes = row.frame.b, row.nest.results[0].dtype, row.point.lanes
+    b, dtype, lanes = row.ctx.b, row.nest.results[0].dtype, row.point.lanes
     winners = [b.variable(greatest(dtype).splat(lanes)) for _ in range(row.count)]
     with b.loop(0, row.length) as position:
         key = row.read(position)
         for winner in winners:
-            kept, key = in_order(b.get(winner), key, row.frame.target)
+            kept, key = in_order(b.get(winner), key, row.ctx.target)
             b.set(winner, kept)
     keys = Keys.allocate(b, dtype, row.count, lanes)
     for place, winner in enumerate(winners):
@@ -293,7 +293,7 @@ def _keep_few(row: Row) -> Keys:
 
 def _sift(row: Row, network: Bitonic) -> None:
     """Collects the keys that beat the last winner so far, and sorts them in whenever the pool is full."""
-    b, pool, winners = row.frame.b, network.unsorted, network.result
+    b, pool, winners = row.ctx.b, network.unsorted, network.result
     run, room = _SIFTED * pool.lanes, network.vectors * pool.lanes
     # The end of the row goes first. Otherwise, in a row that is sorted the other way, every key would pass.
     tail = row.count + -row.count % run

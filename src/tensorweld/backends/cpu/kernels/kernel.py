@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from tensorweld.backends.cpu.kernels.bitonic import emit_least
 from tensorweld.backends.cpu.kernels.matmul import emit_matmul
-from tensorweld.backends.cpu.kernels.nests import emit_fold, emit_map, emit_scan, emit_scatter
+from tensorweld.backends.cpu.kernels.nests import emit_map, emit_reduction, emit_scan, emit_scatter
 from tensorweld.backends.cpu.kernels.polls import polled
 from tensorweld.backends.cpu.kernels.sorting import emit_partition, emit_sort
 from tensorweld.backends.cpu.kernels.sparse import emit_sparse
-from tensorweld.codegen.context import Frame, Window
+from tensorweld.codegen.context import CodegenContext, Window
 from tensorweld.codegen.expr import INDEX, Expr
 from tensorweld.codegen.statements import Kernel, Launch
 from tensorweld.ir import ops
@@ -24,11 +24,11 @@ from tensorweld.schedule.plan import Fusion, Stage
 from tensorweld.schedule.signature import kernel_signature
 from tensorweld.target import Target
 
-_EMITTERS: Mapping[Pattern, Callable[[Frame, Stage], None]] = {
+_EMITTERS: Mapping[Pattern, Callable[[CodegenContext, Stage], None]] = {
     Pattern.MAP: emit_map,
     Pattern.UPDATE: emit_map,
     Pattern.SCATTER: emit_scatter,
-    Pattern.FOLD: emit_fold,
+    Pattern.REDUCE: emit_reduction,
     Pattern.MATMUL: emit_matmul,
     Pattern.SPARSE: emit_sparse,
     Pattern.SCAN: emit_scan,
@@ -65,44 +65,44 @@ class Kernels:
 def _build(fusion: Fusion, target: Target) -> Kernel:
     parameters = fusion.parameters
     points = max(math.prod(var.extent for var in stage.nest.variables) for stage in fusion.stages)
-    frame = Frame(target, tiny=points <= _TINY)
+    ctx = CodegenContext(target, tiny=points <= _TINY)
     for at, value in enumerate(parameters):
         buffer = Buffer(Space.PARAMETER, at, value.type.nbytes)
-        frame.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)
-    task, (first, *others) = frame.b.symbol(INDEX), fusion.stages
+        ctx.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)
+    task, (first, *others) = ctx.b.symbol(INDEX), fusion.stages
     if not others and joins_small_pieces(first.nest) and (parts := _parts(first.nest)):
         whole = Stage(first.nest, {var: Span(ZERO, var.extent) for var in first.nest.variables}, None)
         for number, bounds in enumerate(parts):
-            with frame.b.when(task.eq(number)):
-                _launch_part(frame, whole, bounds, (), task)
+            with ctx.b.when(task.eq(number)):
+                _launch_part(ctx, whole, bounds, (), task)
         tasks = len(parts)
     else:
-        _emit_tile(frame, fusion, task)
+        _emit_tile(ctx, fusion, task)
         tasks = math.prod(tile.extent for tile in fusion.tiles)
     inline = points <= _TINY and not fusion.parallel
-    return Kernel(task, tasks, fusion.parallel, inline, len(parameters), frame.b.local_bytes, frame.b.body)
+    return Kernel(task, tasks, fusion.parallel, inline, len(parameters), ctx.b.local_bytes, ctx.b.body)
 
 
-def _emit_tile(frame: Frame, fusion: Fusion, task: Expr) -> None:
-    _define_tiles(frame, fusion.tiles, task)
+def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr) -> None:
+    _define_tiles(ctx, fusion.tiles, task)
     last_reader = {term.value: stage for stage in fusion.stages for term in stage.nest.reads}
     spare: list[Buffer] = []
     for stage in fusion.stages:
         for value in stage.nest.results if stage.staged is not None else ():
-            frame.windows[value] = _staging_window(frame, value, stage, fusion, spare)
-        frame.epoch = frame.b.epoch()
+            ctx.windows[value] = _staging_window(ctx, value, stage, fusion, spare)
+        ctx.epoch = ctx.b.epoch()
         for bounds in (parts := _parts(stage.nest)):
-            _launch_part(frame, stage, bounds, fusion.tiles, task)
+            _launch_part(ctx, stage, bounds, fusion.tiles, task)
         if not parts:
-            _EMITTERS[stage.nest.pattern](frame, stage)
-        finished = (frame.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
+            _EMITTERS[stage.nest.pattern](ctx, stage)
+        finished = (ctx.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
         spare += [buffer for buffer in finished if buffer.space is Space.LOCAL]
 
 
-def _define_tiles(frame: Frame, tiles: Sequence[Var], task: Expr) -> None:
+def _define_tiles(ctx: CodegenContext, tiles: Sequence[Var], task: Expr) -> None:
     stride = 1
     for tile in reversed(tiles):
-        frame.define(tile, task / stride % tile.extent)
+        ctx.define(tile, task / stride % tile.extent)
         stride *= tile.extent
 
 
@@ -119,16 +119,16 @@ def _parts(nest: Nest) -> list[dict[Var, set[int]]]:
 
 
 def _launch_part(
-    frame: Frame, stage: Stage, bounds: dict[Var, set[int]], tiles: Sequence[Var], task: Expr
+    ctx: CodegenContext, stage: Stage, bounds: dict[Var, set[int]], tiles: Sequence[Var], task: Expr
 ) -> None:
-    inner, number = Frame(frame.target), frame.b.allocate(INDEX.itemsize)
-    frame.b.store(number, 0, task)
-    passed = _PassedWindows(frame.windows, number)
+    inner, number = CodegenContext(ctx.target), ctx.b.allocate(INDEX.itemsize)
+    ctx.b.store(number, 0, task)
+    passed = _PassedWindows(ctx.windows, number)
     inner.windows, inner.part = passed, bounds
     _define_tiles(inner, tiles, inner.b.load(Buffer(Space.PARAMETER, 0, number.nbytes), INDEX, 0))
     emit_map(inner, stage)
     kernel = Kernel(inner.b.symbol(INDEX), 1, False, False, len(passed.buffers), 0, inner.b.body)
-    frame.b.emit(Launch(kernel, tuple(passed.buffers)))
+    ctx.b.emit(Launch(kernel, tuple(passed.buffers)))
 
 
 class _PassedWindows(dict[Value, Window]):
@@ -145,18 +145,20 @@ class _PassedWindows(dict[Value, Window]):
         return self[value]
 
 
-def _staging_window(frame: Frame, value: Value, stage: Stage, fusion: Fusion, spare: list[Buffer]) -> Window:
+def _staging_window(
+    ctx: CodegenContext, value: Value, stage: Stage, fusion: Fusion, spare: list[Buffer]
+) -> Window:
     """Takes over a buffer that earlier stages have finished with, if one is large enough."""
     assert stage.staged is not None
     shape = [span.extent for span in stage.staged]
-    lanes = frame.target.lanes(value.dtype)
+    lanes = ctx.target.lanes(value.dtype)
     if shape and shape[-1] > 2 * lanes and not _is_read_flat(value, fusion):
         shape[-1] += -shape[-1] % lanes  # So that each row starts a cache line.
     nbytes = math.prod(shape) * value.dtype.itemsize
     fitting = [buffer for buffer in spare if buffer.nbytes >= nbytes > PRIVATE_BYTES]
     if fitting:
         spare.remove(fitting[-1])
-    buffer = fitting[-1] if fitting else frame.b.allocate(nbytes)
+    buffer = fitting[-1] if fitting else ctx.b.allocate(nbytes)
     return Window(buffer, tuple(span.start for span in stage.staged), tuple(shape))
 
 

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from tensorweld.backends.cpu.lanes import block_steps
-from tensorweld.codegen.context import BLOCK, Frame, Point
+from tensorweld.codegen.context import BLOCK, CodegenContext, Point
 from tensorweld.codegen.expr import maximum, minimum, vector
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
@@ -39,62 +39,60 @@ class Range:
         return None if difference.terms else difference.offset
 
 
-def clipped(frame: Frame, start: Index, extent: int, low: int, high: int) -> Range | None:
+def clipped(ctx: CodegenContext, start: Index, extent: int, low: int, high: int) -> Range | None:
     """The part of a span that lies in [low, high); None if there never is any."""
     stop, alignment = start + extent, start.alignment
     if stop.high <= low or start.low >= high:
         return None
     if start.low < low:
-        start = frame.bind(maximum(frame.scalar(start), low), low, max(low, start.high))
+        start = ctx.bind(maximum(ctx.scalar(start), low), low, max(low, start.high))
         alignment = math.gcd(alignment, low) if start.terms else low
     if stop.high > high:
-        stop = frame.bind(minimum(frame.scalar(stop), high), min(high, stop.low), high)
+        stop = ctx.bind(minimum(ctx.scalar(stop), high), min(high, stop.low), high)
     return Range(start, stop, alignment)
 
 
-def steps(frame: Frame, over: Range, width: int, unrolled: bool = False) -> Iterator[Index]:
+def steps(ctx: CodegenContext, over: Range, width: int, unrolled: bool = False) -> Iterator[Index]:
     """The first index of each whole run of `width` in the range."""
     length = over.length
     if length is not None and (unrolled or length < 2 * width):
         yield from (over.start + offset for offset in range(0, length - width + 1, width))
     elif over.stop.high - over.start.low >= width:
-        yield from _counted(frame, over, width, width)
+        yield from _counted(ctx, over, width, width)
 
 
-def _counted(frame: Frame, over: Range, step: int, room: int) -> Iterator[Index]:
+def _counted(ctx: CodegenContext, over: Range, step: int, room: int) -> Iterator[Index]:
     """Steps through the range while `room` indices are left. Counting in units keeps alignment evident."""
     unit = math.gcd(over.alignment, step)
     last = (over.stop - room) // unit
-    start, stop, least = frame.scalar(over.start // unit), frame.scalar(last + 1), -(-over.start.low // unit)
+    start, stop, least = ctx.scalar(over.start // unit), ctx.scalar(last + 1), -(-over.start.low // unit)
     most = max(0, (over.stop - over.start).high) // step + 1
     # The counter's range, which keeps loads in bounds, holds only if the loop runs at all.
     runs = (over.stop - over.start).low >= room
     with (
-        nullcontext() if runs else frame.only_if(start < stop),
-        frame.b.loop(start, stop, step // unit, most) as counter,
+        nullcontext() if runs else ctx.only_if(start < stop),
+        ctx.b.loop(start, stop, step // unit, most) as counter,
     ):
-        yield frame.bind(counter, least, max(last.high, least)) * unit
+        yield ctx.bind(counter, least, max(last.high, least)) * unit
 
 
-def leftover(frame: Frame, over: Range, width: int) -> Range | None:
+def leftover(ctx: CodegenContext, over: Range, width: int) -> Range | None:
     """What `steps` does not cover."""
     length, alignment = over.length, math.gcd(over.alignment, width)
     if length is not None:
         return Range(over.stop - length % width, over.stop, alignment) if length % width else None
-    covered = maximum(frame.scalar(over.stop - over.start), 0) / width * width
-    start = frame.bind(
-        frame.scalar(over.start) + covered, over.start.low, max(over.stop.high, over.start.high)
-    )
+    covered = maximum(ctx.scalar(over.stop - over.start), 0) / width * width
+    start = ctx.bind(ctx.scalar(over.start) + covered, over.start.low, max(over.stop.high, over.start.high))
     return Range(start, over.stop, alignment)
 
 
-class Sweep:
-    def __init__(self, frame: Frame, stage: Stage) -> None:
-        self._frame = frame
+class LoopEmitter:
+    def __init__(self, ctx: CodegenContext, stage: Stage) -> None:
+        self._ctx = ctx
         self._nest = stage.nest
         self._loops = stage.loops
-        budget = _SMALL_CODE_BUDGET if frame.target.small_code else _CODE_BUDGET
-        self._cuts = frame.part or _cuts(stage.nest, budget)
+        budget = _SMALL_CODE_BUDGET if ctx.target.small_code else _CODE_BUDGET
+        self._cuts = ctx.part or _cuts(stage.nest, budget)
 
     def over(self, variables: Sequence[Var], points: list[Point], unroll: int = 1) -> Iterator[list[Point]]:
         """Extends `points` by these loops. A step of the vector loop gives up to `unroll` points."""
@@ -114,7 +112,7 @@ class Sweep:
             elif var in self._nest.jammed:
                 groups = self._jammed(var, piece, points)
             else:
-                groups = ([p.at({var: i}) for p in points] for i in steps(self._frame, piece, 1, unrolled))
+                groups = ([p.at({var: i}) for p in points] for i in steps(self._ctx, piece, 1, unrolled))
             for group in groups:
                 yield from self.over(variables[1:], group, unroll)
 
@@ -126,7 +124,7 @@ class Sweep:
         inside = set(variables) | (set(nest.inner) if variables[0] in nest.outer else set())
         trips = math.prod(self._loops[var].extent for var in inside if var not in nest.vector)
         trips *= -(-math.prod(self._loops[var].extent for var in inside if var in nest.vector) // nest.lanes)
-        if self._frame.target.small_code:
+        if self._ctx.target.small_code:
             return trips * len(nest.terms) <= _SMALL_CODE_BUDGET
         return trips <= 8 and trips * len(nest.terms) <= _CODE_BUDGET // (1 if trips <= 3 else 4)
 
@@ -141,44 +139,44 @@ class Sweep:
                 cuts = {
                     cut + move for cut in cuts for move in (-((cut - origin) % lanes), (origin - cut) % lanes)
                 }
-        ends = self._frame.part.get(var, {0, var.extent})
+        ends = self._ctx.part.get(var, {0, var.extent})
         first, last = min(ends) * scale, max(ends) * scale
         for low, high in itertools.pairwise([first, *sorted(x for x in cuts if first < x < last), last]):
-            if piece := clipped(self._frame, start * scale, extent * scale, low, high):
+            if piece := clipped(self._ctx, start * scale, extent * scale, low, high):
                 yield piece
 
     def _jammed(self, var: Var, over: Range, points: list[Point]) -> Iterator[list[Point]]:
         size = self._nest.jammed[var]
-        for first in steps(self._frame, over, size):
+        for first in steps(self._ctx, over, size):
             yield [p.at({var: first + k}) for p in points for k in range(size)]
-        if rest := leftover(self._frame, over, size):
-            yield from ([p.at({var: index}) for p in points] for index in steps(self._frame, rest, 1))
+        if rest := leftover(self._ctx, over, size):
+            yield from ([p.at({var: index}) for p in points] for index in steps(self._ctx, rest, 1))
 
     def _blocks(self, var: Var, over: Range, point: Point) -> Iterator[list[Point]]:
         rest: Range | None = over
         for size in dict.fromkeys([block_steps(self._nest), BLOCK]):
             across = Var(0, size - 1)
-            for first in steps(self._frame, rest, size) if rest else ():
+            for first in steps(self._ctx, rest, size) if rest else ():
                 block = point.at({var: first + Index.of(across)})
                 yield [replace(block, across=across, column=column) for column in range(size)]
-            rest = rest and leftover(self._frame, rest, size)
+            rest = rest and leftover(self._ctx, rest, size)
         if rest:
-            yield from ([point.at({var: index})] for index in steps(self._frame, rest, 1))
+            yield from ([point.at({var: index})] for index in steps(self._ctx, rest, 1))
 
     def _vectors(
         self, over: Range, points: list[Point], unroll: int, unrolled: bool
     ) -> Iterator[list[Point]]:
-        frame, lanes = self._frame, self._nest.lanes
+        ctx, lanes = self._ctx, self._nest.lanes
         if over.length is None and unroll > 1 and over.stop.high - over.start.low < 2 * unroll * lanes:
             unroll = 1
-        for first in steps(frame, over, lanes * unroll, unrolled):
+        for first in steps(ctx, over, lanes * unroll, unrolled):
             yield [self._vector(p, first + k * lanes, lanes) for k in range(unroll) for p in points]
-        rest = leftover(frame, over, lanes * unroll)
+        rest = leftover(ctx, over, lanes * unroll)
         if rest and (length := rest.length):
             offsets = range(0, length, lanes)
             yield [self._vector(p, rest.start + k, min(lanes, length - k)) for k in offsets for p in points]
         elif rest:
-            for first in _counted(frame, rest, lanes, 1):
+            for first in _counted(ctx, rest, lanes, 1):
                 yield [self._vector(p, first, rest.stop - first) for p in points]
 
     def _vector(self, point: Point, first: Index, active: int | Index) -> Point:
@@ -189,9 +187,7 @@ class Sweep:
             mask = None if active == lanes else vector([k < active for k in range(lanes)], DType.BOOL)
         else:
             lane = Var(0, lanes - 1)
-            mask = vector(range(lanes), DType.I32) < minimum(self._frame.scalar(active), lanes).cast(
-                DType.I32
-            )
+            mask = vector(range(lanes), DType.I32) < minimum(self._ctx.scalar(active), lanes).cast(DType.I32)
         at = unflatten(first + Index.of(lane), tuple(var.extent for var in run))
         return replace(point.at(dict(zip(run, at, strict=True))), lanes=lanes, lane=lane, mask=mask)
 

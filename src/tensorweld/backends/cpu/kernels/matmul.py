@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from tensorweld.backends.cpu.kernels.loops import Range, Sweep, clipped, leftover, steps
-from tensorweld.codegen.context import Frame, Point
+from tensorweld.backends.cpu.kernels.loops import LoopEmitter, Range, clipped, leftover, steps
+from tensorweld.codegen.context import CodegenContext, Point
 from tensorweld.codegen.expr import Expr, constant, dot, minimum, vector
 from tensorweld.codegen.formula import Formula, multiply_add
 from tensorweld.codegen.statements import Prefetch, Variable
@@ -40,18 +40,18 @@ class Rows:
     def _stride(self) -> int:
         return math.prod(length for _, _, length in self._inner)
 
-    def groups(self, frame: Frame) -> Iterator[list[Row]]:
+    def groups(self, ctx: CodegenContext) -> Iterator[list[Row]]:
         height = self._height
-        for first in steps(frame, self._range, height):
+        for first in steps(ctx, self._range, height):
             yield [self._row(first + k) for k in range(height)]
-        rest = leftover(frame, self._range, height) if height > 1 else None
+        rest = leftover(ctx, self._range, height) if height > 1 else None
         if rest and (length := rest.length):
             yield [self._row(rest.start + k) for k in range(length)]
         elif rest:  # How many are left depends on the tile: take them in half groups, repeating the last.
-            half, last = -(-height // 2), frame.scalar(rest.stop - 1)
+            half, last = -(-height // 2), ctx.scalar(rest.stop - 1)
             most = self.joined[0].extent * self._stride - 1
-            with frame.b.loop(frame.scalar(rest.start), last + 1, half) as start:
-                yield [self._row(frame.bind(minimum(start + k, last), 0, most)) for k in range(half)]
+            with ctx.b.loop(ctx.scalar(rest.start), last + 1, half) as start:
+                yield [self._row(ctx.bind(minimum(start + k, last), 0, most)) for k in range(half)]
 
     def _row(self, count: Index) -> Row:
         row = {}
@@ -66,20 +66,20 @@ _LINE = 64  # Bytes.
 _MANY_GROUPS = 64  # Of rows. With more, waiting for a panel in the first group hardly shows.
 
 
-def emit_matmul(frame: Frame, stage: Stage) -> None:
-    _Product(frame, stage).emit()
+def emit_matmul(ctx: CodegenContext, stage: Stage) -> None:
+    _Product(ctx, stage).emit()
 
 
 class _Product:
-    def __init__(self, frame: Frame, stage: Stage) -> None:
+    def __init__(self, ctx: CodegenContext, stage: Stage) -> None:
         nest, op = stage.nest, stage.nest.node.op
         assert isinstance(op, ops.Matmul)
-        self.frame, self.nest, self.loops, self.height = frame, nest, stage.loops, op.height
-        self.sweep = Sweep(frame, stage)
+        self.ctx, self.nest, self.loops, self.height = ctx, nest, stage.loops, op.height
+        self.emitter = LoopEmitter(ctx, stage)
         self.batch, self.rows = nest.outer[: op.batch_rank], nest.outer[op.batch_rank : -1]
         self.column = nest.outer[-1]
         self.depth, self.in_panel = nest.inner[: -2 if op.group else -1], nest.inner[-1]
-        self.step = dot_step(frame.target, op.group) if op.group else None
+        self.step = dot_step(ctx.target, op.group) if op.group else None
         self.width = self.in_panel.extent
         self.lane = Var(0, nest.lanes - 1)
         self.result = nest.results[0]
@@ -93,33 +93,33 @@ class _Product:
         self.panels = max(along, key=lambda term: term.value.type.nbytes, default=None)
 
     def emit(self) -> None:
-        frame, spans = self.frame, (*self.rows, self.column)
-        ranges = {var: part for var in spans if (part := clipped(frame, *self.loops[var], 0, var.extent))}
+        ctx, spans = self.ctx, (*self.rows, self.column)
+        ranges = {var: part for var in spans if (part := clipped(ctx, *self.loops[var], 0, var.extent))}
         if len(ranges) < len(spans):
             return
         columns = ranges.pop(self.column)
         rows = Rows(ranges, self.height)
         self.pace = self._pace(rows)
         panels = Range(columns.start // self.width, (columns.stop - 1) // self.width + 1, 1)
-        for (point,) in self.sweep.over(self.batch, [Point()]):
-            for panel in steps(frame, panels, 1):
+        for (point,) in self.emitter.over(self.batch, [Point()]):
+            for panel in steps(ctx, panels, 1):
                 for block in self._depth_blocks():
                     self._aim_ahead(point.at({self.column: panel * self.width}), block)
-                    for (start,) in self.sweep.over(rows.outer, [point]):
+                    for (start,) in self.emitter.over(rows.outer, [point]):
                         corner = start.at({self.column: panel * self.width})
-                        for group in rows.groups(frame):
+                        for group in rows.groups(ctx):
                             totals = self._multiply(corner, group, block)
                             self._store(corner, group, block, columns, totals)
 
     def _depth_blocks(self) -> Iterator[Range]:
         """Cuts the outermost depth loop so that a block of the panel stays in the second-level cache."""
         extent, inner = self.depth[0].extent, math.prod(var.extent for var in self.depth[1:])
-        room = self.frame.target.l2_bytes * (3 if self.streamed else 4) // 10
+        room = self.ctx.target.l2_bytes * (3 if self.streamed else 4) // 10
         fitting = room // (self.width * self.result.dtype.itemsize)
         count = -(-extent // max(1, min(fitting, _MAX_BLOCK_DEPTH) // inner))
         size = -(-extent // count)
-        for block in steps(self.frame, Range(ZERO, Index(-(-extent // size)), 1), 1):
-            piece = clipped(self.frame, block * size, size, 0, extent)
+        for block in steps(self.ctx, Range(ZERO, Index(-(-extent // size)), 1), 1):
+            piece = clipped(self.ctx, block * size, size, 0, extent)
             assert piece is not None
             yield piece
 
@@ -129,7 +129,7 @@ class _Product:
         groups *= -(-math.prod(self.loops[var].extent for var in rows.joined) // self.height)
         if not (self.streamed and self.panels and groups <= _MANY_GROUPS):
             return 0
-        window = self.frame.windows[self.panels.value]
+        window = self.ctx.windows[self.panels.value]
         stride = window.address(self.panels.at).stride(self.depth[-1])
         is_whole = window.buffer.space is Space.PARAMETER
         return stride * self.panels.value.dtype.itemsize / groups if is_whole and stride else 0
@@ -138,12 +138,12 @@ class _Product:
         """Starts the prefetches where this block of the panel ends, which is where the next one begins."""
         if self.pace and (read := self.panels):
             end = corner.at(dict.fromkeys(self.nest.inner, ZERO) | {self.depth[0]: block.stop})
-            address = self.frame.windows[read.value].address(Formula(self.frame, end).indices(read.at))
-            self.ahead = self.frame.b.variable(self.frame.scalar(address * read.value.dtype.itemsize))
+            address = self.ctx.windows[read.value].address(Formula(self.ctx, end).indices(read.at))
+            self.ahead = self.ctx.b.variable(self.ctx.scalar(address * read.value.dtype.itemsize))
 
     def _prefetch(self, steps: int) -> None:
         if self.pace and self.panels:
-            b, buffer = self.frame.b, self.frame.windows[self.panels.value].buffer
+            b, buffer = self.ctx.b, self.ctx.windows[self.panels.value].buffer
             ahead, nbytes = b.get(self.ahead), math.ceil(steps * self.pace)
             for offset in range(0, nbytes, _LINE):
                 b.emit(Prefetch(buffer, b.place(ahead + offset)))
@@ -163,14 +163,14 @@ class _Product:
         def walk(level: int, point: Point) -> Iterator[Point]:
             run, over = runs[level], ranges[level]
             if level + 1 < len(ranges):
-                for index in steps(self.frame, over, 1):
+                for index in steps(self.ctx, over, 1):
                     yield from walk(level + 1, at(point, run, index))
                 return
             unroll = (
-                self.frame.copies(_UNROLL) if has_room and over.length and over.length % _UNROLL == 0 else 1
+                self.ctx.copies(_UNROLL) if has_room and over.length and over.length % _UNROLL == 0 else 1
             )
-            is_short = math.prod(var.extent for var in run) <= self.frame.copies(2 * _UNROLL)
-            for index in steps(self.frame, over, unroll, unrolled=is_short):
+            is_short = math.prod(var.extent for var in run) <= self.ctx.copies(2 * _UNROLL)
+            for index in steps(self.ctx, over, unroll, unrolled=is_short):
                 self._prefetch(unroll)
                 yield from (at(point, run, index + k) for k in range(unroll))
 
@@ -178,7 +178,7 @@ class _Product:
 
     def _has_room_to_unroll(self, height: int) -> bool:
         """LLVM weaves unrolled steps together, and spills sums if their operands do not all fit."""
-        target, vectors = self.frame.target, self.width // self.nest.lanes
+        target, vectors = self.ctx.target, self.width // self.nest.lanes
         if target.architecture != "x86_64":
             elements = height + _UNROLL  # It loads those of all the rows first.
         elif target.masks:
@@ -190,13 +190,13 @@ class _Product:
 
     def _continues(self, outer: Var, inner: Var) -> bool:
         """Whether these two loops walk through both factors' memory as one."""
-        addresses = [self.frame.windows[term.value].address(term.at) for term in self.nest.reads]
+        addresses = [self.ctx.windows[term.value].address(term.at) for term in self.nest.reads]
         strides = [(address.stride(outer), address.stride(inner)) for address in addresses]
         is_plain = all(isinstance(term.form, Read) for term in self.nest.inputs)
         return is_plain and all(step is not None and jump == step * inner.extent for jump, step in strides)
 
     def _multiply(self, corner: Point, rows: list[Row], block: Range) -> list[list[Variable]]:
-        b, lanes = self.frame.b, self.nest.lanes
+        b, lanes = self.ctx.b, self.nest.lanes
         offsets = range(0, self.width, lanes)
         zero = constant(0, self.result.dtype).splat(lanes)
         totals = [[b.variable(zero) for _ in offsets] for _ in rows]
@@ -211,10 +211,10 @@ class _Product:
     def _left(self, point: Point) -> Expr:
         """One element, or one group."""
         if not self.step:
-            return Formula(self.frame, point).value(self.nest.inputs[0])
+            return Formula(self.ctx, point).value(self.nest.inputs[0])
         group, lane = self.step.group, Var(0, self.step.group - 1)
         point = Point(point.indices | {self.nest.inner[-2]: Index.of(lane)}, group, lane)
-        return Formula(self.frame, point).value(self.nest.inputs[0]).cast(self.step.lhs).splat(group)
+        return Formula(self.ctx, point).value(self.nest.inputs[0]).cast(self.step.lhs).splat(group)
 
     def _right(self, point: Point, column: int) -> Expr:
         """What one vector of sums takes."""
@@ -223,18 +223,18 @@ class _Product:
         indices = point.indices | {self.in_panel: Index.of(lane) // group + column}
         if self.step:
             indices[self.nest.inner[-2]] = Index.of(lane) % group
-        value = Formula(self.frame, Point(indices, lane.extent, lane)).value(self.nest.inputs[1])
+        value = Formula(self.ctx, Point(indices, lane.extent, lane)).value(self.nest.inputs[1])
         return value.cast(self.step.rhs).splat(lane.extent) if self.step else value
 
     def _added(self, total: Expr, left: Expr, right: Expr) -> Expr:
         if self.step and self.step.group > 1:
             return dot(total, left, right)
-        return multiply_add(left, right, total, self.result.dtype, self.frame.target)
+        return multiply_add(left, right, total, self.result.dtype, self.ctx.target)
 
     def _store(
         self, corner: Point, rows: list[Row], block: Range, columns: Range, totals: list[list[Variable]]
     ) -> None:
-        frame, b, lanes = self.frame, self.frame.b, self.nest.lanes
+        ctx, b, lanes = self.ctx, self.ctx.b, self.nest.lanes
         places = []
         for k, offset in enumerate(range(0, self.width, lanes)):
             first = corner.indices[self.column] + offset
@@ -242,14 +242,14 @@ class _Product:
             for row, row_totals in zip(rows, totals, strict=True):
                 indices = row | {self.column: first + Index.of(self.lane)}
                 point = Point(corner.indices | indices, lanes, self.lane, mask)
-                places.append((Formula(frame, point).indices(self.nest.writes), point, row_totals[k]))
+                places.append((Formula(ctx, point).indices(self.nest.writes), point, row_totals[k]))
         if block.start.high > 0:
-            with b.when(frame.scalar(block.start) > 0):
+            with b.when(ctx.scalar(block.start) > 0):
                 now = b.epoch()
                 for at, point, total in places:
-                    b.set(total, b.get(total) + frame.load(self.result, at, point, now))
+                    b.set(total, b.get(total) + ctx.load(self.result, at, point, now))
         for at, point, total in places:
-            frame.store(self.result, at, b.get(total), point)
+            ctx.store(self.result, at, b.get(total), point)
 
     def _column_mask(self, first: Index, columns: Range) -> Expr | None:
         """Which lanes from column `first` belong to this tile."""
@@ -260,6 +260,6 @@ class _Product:
         if (first - columns.start).low >= 0 and (columns.stop - first).low >= lanes:
             return None
         narrow = DType.I32 if self.column.extent < 1 << 30 else DType.I64
-        low, high = (self.frame.scalar(end - first).cast(narrow) for end in (columns.start, columns.stop))
+        low, high = (self.ctx.scalar(end - first).cast(narrow) for end in (columns.start, columns.stop))
         lane = vector(range(lanes), narrow)
         return (lane >= low) & (lane < high)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensorweld.backends.cpu.kernels.loops import Sweep
+from tensorweld.backends.cpu.kernels.loops import LoopEmitter
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.context import Frame, Point, facing
+from tensorweld.codegen.context import CodegenContext, Point, facing
 from tensorweld.codegen.expr import INDEX, Expr, Prim, constant, maximum, minimum, select, shuffle
 from tensorweld.codegen.formula import Formula, call_region
 from tensorweld.ir import ops
@@ -132,7 +132,7 @@ def merge_lanes(x: Expr, y: Expr, bits: int, target: Target) -> tuple[Expr, Expr
 class Row:
     """If `point` is a vector step, each lane has a row of its own. Otherwise lanes may run along this one."""
 
-    frame: Frame
+    ctx: CodegenContext
     nest: Nest
     point: Point
     axis: int
@@ -148,24 +148,24 @@ class Row:
     def read(self, first: Expr, run: int = 1, operand: int = 0) -> Expr:
         """The elements at `run` positions from `first`, which must all be in the row."""
         point = self._at(first, run, self.length)
-        return Formula(self.frame, point).value(self.nest.inputs[operand]).splat(point.lanes)
+        return Formula(self.ctx, point).value(self.nest.inputs[operand]).splat(point.lanes)
 
     def write(self, first: Expr, elements: Expr, result: int = 0) -> None:
         point = self._at(first, elements.lanes // self.point.lanes, self.count)
         writes, along = self.nest.writes, point.indices[self.nest.inner[-1]]
-        others = Formula(self.frame, point).indices(writes[: self.axis] + writes[self.axis + 1 :])
+        others = Formula(self.ctx, point).indices(writes[: self.axis] + writes[self.axis + 1 :])
         at = (*others[: self.axis], along, *others[self.axis :])
-        self.frame.store(self.nest.results[result], at, elements, point)
+        self.ctx.store(self.nest.results[result], at, elements, point)
 
     @contextmanager
     def runs(self, length: int, lanes: int) -> Iterator[tuple[Expr, int]]:
         """A loop over the start and size of runs that cover `length`. The last is moved back to fit."""
         run = min(lanes, 1 << length.bit_length() - 1)
-        with self.frame.b.loop(0, length, run) as first:
+        with self.ctx.b.loop(0, length, run) as first:
             yield minimum(first, length - run) if length % run else first, run
 
     def _at(self, first: Expr, run: int, length: int) -> Point:
-        start, var = self.frame.bind(first, 0, length - run), self.nest.inner[-1]
+        start, var = self.ctx.bind(first, 0, length - run), self.nest.inner[-1]
         if run == 1:
             return self.point.at({var: start})
         lane = Var(0, run - 1)
@@ -175,12 +175,12 @@ class Row:
 # A stable merge sort of positions, for a comparator that is not a comparison of keys.
 
 
-def emit_sort(frame: Frame, stage: Stage) -> None:
-    b, nest, op = frame.b, stage.nest, stage.nest.node.op
+def emit_sort(ctx: CodegenContext, stage: Stage) -> None:
+    b, nest, op = ctx.b, stage.nest, stage.nest.node.op
     assert isinstance(op, ops.Sort)
     order = Keys.allocate(b, DType.I32, 2 * nest.inner[0].extent)
-    for (point,) in Sweep(frame, stage).over(nest.outer, [Point()]):
-        row = Row(frame, nest, point, op.axis)
+    for (point,) in LoopEmitter(ctx, stage).over(nest.outer, [Point()]):
+        row = Row(ctx, nest, point, op.axis)
         start = _merge_sort(order, row.length, partial(_goes_before, row))
         with b.loop(0, row.length) as place:
             source = order[start + place].cast(INDEX)
@@ -191,7 +191,7 @@ def emit_sort(frame: Frame, stage: Stage) -> None:
 def _goes_before(row: Row, first: Expr, second: Expr) -> Expr:
     operands = range(len(row.nest.inputs))
     elements = [row.read(at.cast(INDEX), operand=index) for index in operands for at in (first, second)]
-    return call_region(row.nest.node.regions[0], elements, row.frame.target)[0]
+    return call_region(row.nest.node.regions[0], elements, row.ctx.target)[0]
 
 
 def _merge_sort(order: Keys, length: int, before: Callable[[Expr, Expr], Expr]) -> int:
@@ -219,13 +219,13 @@ def _merge_sort(order: Keys, length: int, before: Callable[[Expr, Expr], Expr]) 
 # Deals sorted runs out into parts. Each part finds its own share of every run, so threads can split them.
 
 
-def emit_partition(frame: Frame, stage: Stage) -> None:
-    b, nest, op = frame.b, stage.nest, stage.nest.node.op
+def emit_partition(ctx: CodegenContext, stage: Stage) -> None:
+    b, nest, op = ctx.b, stage.nest, stage.nest.node.op
     assert isinstance(op, ops.Partition)
     cuts = Keys.allocate(b, INDEX, 2 * op.parts)
-    for (point,) in Sweep(frame, stage).over(nest.outer, [Point()]):
-        row = Row(frame, nest, point, len(nest.outer))
-        part = frame.scalar(point.indices[nest.outer[-1]])
+    for (point,) in LoopEmitter(ctx, stage).over(nest.outer, [Point()]):
+        row = Row(ctx, nest, point, len(nest.outer))
+        part = ctx.scalar(point.indices[nest.outer[-1]])
         with b.loop(0, 2) as end:
             below = _cut(row, op, (part + end) * row.count)
             with b.loop(0, op.parts) as run:
@@ -239,7 +239,7 @@ def emit_partition(frame: Frame, stage: Stage) -> None:
 
 def _cut(row: Row, op: ops.Partition, rank: Expr) -> Keys:
     """How many of the `rank` least keys each run holds. Bisects on the value of the last of them."""
-    b, dtype = row.frame.b, DType.sized(Kind.SIGNED, row.nest.results[0].dtype.bits)
+    b, dtype = row.ctx.b, DType.sized(Kind.SIGNED, row.nest.results[0].dtype.bits)
     # Each run's answer lies between its low and its high.
     lows, highs, guesses = (Keys.allocate(b, INDEX, op.parts) for _ in range(3))
     with b.loop(0, op.parts) as run:
@@ -272,7 +272,7 @@ def _end_of_ties(key: Expr, op: ops.Partition) -> Expr:
 
 def _search(row: Row, start: Expr, stop: Expr, holds: Callable[[Expr], Expr]) -> Expr:
     """The first position for which `holds` does not, or else `stop`."""
-    b = row.frame.b
+    b = row.ctx.b
     lows, highs = b.variable(start), b.variable(stop)
     with b.repeat():
         low, high = b.get(lows), b.get(highs)
@@ -297,7 +297,7 @@ def _share_equals(lows: Keys, highs: Keys, runs: int, rank: Expr) -> None:
 
 
 def _copy(row: Row, source: Expr, destination: Expr, size: Expr) -> None:
-    b, lanes = row.frame.b, row.frame.target.lanes(row.nest.results[0].dtype)
+    b, lanes = row.ctx.b, row.ctx.target.lanes(row.nest.results[0].dtype)
     whole = size & -lanes
     for start, stop, run in (0, whole, lanes), (whole, size, 1):
         with b.loop(start, stop, run) as offset:

@@ -26,7 +26,7 @@ _MAX_PARTS = 64  # Finding the parts takes time in the square of their number.
 def sort_in_parts(
     b: Builder, node: Node, operands: list[Value], regions: list[Graph]
 ) -> Sequence[Value] | None:
-    if not isinstance(node.op, ops.Least):
+    if not isinstance(node.op, ops.LowestK):
         return None
     (keys,), axis, count, ties = operands, node.op.axis, node.op.count, node.op.ties
     length = keys.shape[axis]
@@ -37,11 +37,11 @@ def sort_in_parts(
     fill = b.full(math.inf if keys.dtype.is_float else keys.dtype.limits[1], keys.dtype)
     padded = padded_along(b, keys, fill, axis, 0, parts * size - length)
     kept = count if 4 * count <= size else size
-    runs = b.add(ops.Least(axis + 1, kept, ties), b.reshape(padded, (*rows, parts, size)))
+    runs = b.add(ops.LowestK(axis + 1, kept, ties), b.reshape(padded, (*rows, parts, size)))
     runs = b.reshape(b.add(ops.Pin(ops.Placement.MATERIALISE), runs), (*rows, parts * kept))
     if kept < size:
-        return [b.add(ops.Least(axis, count, ties), runs)]
-    ordered = b.add(ops.Least(axis + 1, size, ties), b.add(ops.Partition(parts, ties), runs))
+        return [b.add(ops.LowestK(axis, count, ties), runs)]
+    ordered = b.add(ops.LowestK(axis + 1, size, ties), b.add(ops.Partition(parts, ties), runs))
     return [b.slice_axis(b.reshape(ordered, runs.shape), axis, 0, count)]
 
 

@@ -10,7 +10,7 @@ from tensorweld.backends.gpu.kernels.walk import Guards, Step
 from tensorweld.backends.gpu.target import VECTOR_BYTES, Gpu
 from tensorweld.backends.gpu.teams import NEAR_STRIDE
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.context import Frame, Point, both
+from tensorweld.codegen.context import CodegenContext, Point, both
 from tensorweld.codegen.expr import INDEX, Expr, Prim, constant, from_bits, load, select, shuffle
 from tensorweld.codegen.statements import Barrier, Block
 from tensorweld.codegen.storage import from_memory, known_bits, memory_dtype, register_dtype, to_memory
@@ -91,7 +91,7 @@ def _word(elements: Sequence[Expr]) -> Expr:
 _MOST_THREADS = 1 << 30  # In a grid, so that their numbers fit an I32.
 
 
-class GridFrame(Frame):
+class GpuContext(CodegenContext):
     """If `blocks` is None the kernel is spread: it gets as many as its first loop can fill."""
 
     def __init__(self, gpu: Gpu, threads: int, blocks: int | None) -> None:

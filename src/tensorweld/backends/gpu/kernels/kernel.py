@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tensorweld.backends.gpu.blocks import Block, Held, is_spread, serial_threads
-from tensorweld.backends.gpu.kernels.context import Grid, GridFrame
+from tensorweld.backends.gpu.kernels.context import GpuContext, Grid
 from tensorweld.backends.gpu.kernels.maps import copy_box, emit_map, emit_scatter
 from tensorweld.backends.gpu.kernels.matmul import emit_product
-from tensorweld.backends.gpu.kernels.reductions import emit_fold, emit_scan, emit_sort
+from tensorweld.backends.gpu.kernels.reductions import emit_reduction, emit_scan, emit_sort
 from tensorweld.backends.gpu.target import Gpu, in_vectors
 from tensorweld.codegen.context import Window
 from tensorweld.codegen.expr import Expr, constant, minimum
@@ -23,12 +23,12 @@ from tensorweld.schedule.index import ZERO, Index, Indices, unflatten
 from tensorweld.schedule.nest import Pattern
 from tensorweld.schedule.plan import Fusion, Stage
 
-_EMITTERS: Mapping[Pattern, Callable[[GridFrame, Stage], None]] = {
+_EMITTERS: Mapping[Pattern, Callable[[GpuContext, Stage], None]] = {
     Pattern.MAP: emit_map,
     Pattern.UPDATE: emit_map,
     Pattern.SCATTER: emit_scatter,
-    Pattern.FOLD: emit_fold,
-    Pattern.PRODUCT: emit_product,
+    Pattern.REDUCE: emit_reduction,
+    Pattern.GPU_MATMUL: emit_product,
     Pattern.SCAN: emit_scan,
     Pattern.SORT: emit_sort,
 }
@@ -65,37 +65,37 @@ def build_grid(fusion: Fusion, gpu: Gpu) -> Grid:
     """Its parameters are `fusion.parameters` that are not `crowded`, and then any buffer for those."""
     block, tiles = Block(fusion.stages, Reaches(), gpu), math.prod(tile.extent for tile in fusion.tiles)
     spread = is_spread([stage.nest for stage in fusion.stages])
-    frame = GridFrame(gpu, block.threads, None if spread else tiles)
-    parameters = _open_parameters(frame, fusion)
-    emit_tile(frame, fusion, block, frame.bind(frame.block, 0, tiles - 1))
-    return frame.grid(parameters, block.shared_bytes, keeps_sums(fusion))
+    ctx = GpuContext(gpu, block.threads, None if spread else tiles)
+    parameters = _open_parameters(ctx, fusion)
+    emit_tile(ctx, fusion, block, ctx.bind(ctx.block, 0, tiles - 1))
+    return ctx.grid(parameters, block.shared_bytes, keeps_sums(fusion))
 
 
-def emit_tile(frame: GridFrame, fusion: Fusion, block: Block, number: Index) -> None:
-    """The frame has a window on each of the fusion's parameters."""
+def emit_tile(ctx: GpuContext, fusion: Fusion, block: Block, number: Index) -> None:
+    """The context has a window on each of the fusion's parameters."""
     numbers = unflatten(number, tuple(tile.extent for tile in fusion.tiles))
     for tile, each in zip(fusion.tiles, numbers, strict=True):
-        frame.define(tile, frame.scalar(each))
-    frame.windows.update((value, _shared(value, held)) for value, held in block.staged.items())
+        ctx.define(tile, ctx.scalar(each))
+    ctx.windows.update((value, _shared(value, held)) for value, held in block.staged.items())
     for stage in fusion.stages:
         if stage is not fusion.stages[0]:
-            frame.barrier()
-        _emit_stage(frame, stage, block)
+            ctx.barrier()
+        _emit_stage(ctx, stage, block)
 
 
 def keeps_sums(fusion: Fusion) -> bool:
-    return any(stage.nest.pattern is Pattern.PRODUCT for stage in fusion.stages)
+    return any(stage.nest.pattern is Pattern.GPU_MATMUL for stage in fusion.stages)
 
 
-def _open_parameters(frame: GridFrame, fusion: Fusion) -> int:
-    offsets = crowded(fusion, frame.gpu)
+def _open_parameters(ctx: GpuContext, fusion: Fusion) -> int:
+    offsets = crowded(fusion, ctx.gpu)
     apart = [value for value in fusion.parameters if value not in offsets]
     for at, value in enumerate(apart):
         buffer = Buffer(Space.PARAMETER, at, value.type.nbytes)
-        frame.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)
+        ctx.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)
     for value, offset in offsets.items():
         buffer = Buffer(Space.PARAMETER, len(apart), offset + value.type.nbytes)
-        frame.windows[value] = _Crowded(
+        ctx.windows[value] = _Crowded(
             buffer, (ZERO,) * value.rank, value.shape, offset // value.dtype.itemsize
         )
     return len(apart) + bool(offsets)
@@ -106,16 +106,16 @@ def _shared(value: Value, held: Held) -> Window:
     return Window(buffer, tuple(span.start for span in held.box), held.shape)
 
 
-def _emit_stage(frame: GridFrame, stage: Stage, block: Block) -> None:
-    frame.epoch, frame.scratch_at, windows = frame.b.epoch(), block.scratch[stage], frame.windows
+def _emit_stage(ctx: GpuContext, stage: Stage, block: Block) -> None:
+    ctx.epoch, ctx.scratch_at, windows = ctx.b.epoch(), block.scratch[stage], ctx.windows
     if cached := block.cached[stage]:
         copies = {value: _shared(value, held) for value, held in cached.items()}
         for value, held in cached.items():
-            copy_box(frame, value, held.box, copies[value])
-        frame.barrier()
-        frame.windows = windows | copies
-    _EMITTERS[stage.nest.pattern](frame, stage)
-    frame.windows = windows
+            copy_box(ctx, value, held.box, copies[value])
+        ctx.barrier()
+        ctx.windows = windows | copies
+    _EMITTERS[stage.nest.pattern](ctx, stage)
+    ctx.windows = windows
 
 
 # Runs small fusions, copies, loops and branches as one kernel of one block, with barriers between them.
@@ -147,7 +147,7 @@ class SerialKernel:
 
         A last buffer then gets a byte that says whether it paused.
         """
-        self._frame = frame = GridFrame(self._gpu, self._threads, 1)
+        self._ctx = ctx = GpuContext(self._gpu, self._threads, 1)
         self._buffers = {slot: Buffer(Space.PARAMETER, at, slot.nbytes) for at, slot in enumerate(self.slots)}
         self._shared_bytes = self._scratch_bytes
         for action in self._actions:
@@ -157,7 +157,7 @@ class SerialKernel:
             else:
                 self._emit([action])
         parameters = len(self.slots) + (most_steps is not None)
-        return frame.grid(parameters, self._shared_bytes, any(map(keeps_sums, self._fusions)))
+        return ctx.grid(parameters, self._shared_bytes, any(map(keeps_sums, self._fusions)))
 
     def _emit(self, actions: Sequence[Action]) -> None:
         for action in actions:
@@ -166,39 +166,39 @@ class SerialKernel:
                     self._run(action)
                 case Move(source, destination):
                     self._copy(self._buffers[source.root], self._buffers[destination.root])
-                    self._frame.barrier()
+                    self._ctx.barrier()
                 case Loop():
                     self._loop(action)
                 case Branch(_, index, branches):
                     chosen = minimum(self._read(index), len(branches) - 1)
                     for number, branch in enumerate(branches):
-                        with self._frame.only_if(chosen.eq(number)):
+                        with self._ctx.only_if(chosen.eq(number)):
                             self._emit(branch)
 
     def _run(self, run: Run) -> None:
-        frame, fusion = self._frame, run.fusion
-        frame.windows = {
+        ctx, fusion = self._ctx, run.fusion
+        ctx.windows = {
             value: Window(self._buffers[slot.root], (ZERO,) * value.rank, value.shape)
             for value, slot in run.slots.items()
         }
-        for tile in frame.count(math.prod(tile.extent for tile in fusion.tiles)):
-            emit_tile(frame, fusion, self._blocks[fusion], tile)
-            frame.barrier()
+        for tile in ctx.count(math.prod(tile.extent for tile in fusion.tiles)):
+            emit_tile(ctx, fusion, self._blocks[fusion], tile)
+            ctx.barrier()
 
     def _copy(self, source: Buffer, destination: Buffer) -> None:
-        frame, word = self._frame, DType.sized(Kind.UNSIGNED, 8 * math.gcd(source.nbytes, 8))
-        for at in map(frame.scalar, frame.deal(source.nbytes // word.itemsize)):
-            frame.b.store(destination, at, frame.b.load(source, word, at))
+        ctx, word = self._ctx, DType.sized(Kind.UNSIGNED, 8 * math.gcd(source.nbytes, 8))
+        for at in map(ctx.scalar, ctx.deal(source.nbytes // word.itemsize)):
+            ctx.b.store(destination, at, ctx.b.load(source, word, at))
 
     def _read(self, slot: Slot) -> Expr:
         """The same in every thread, since none can go on to overwrite it until all have read it."""
         word = DType.sized(Kind.UNSIGNED, 8 * slot.nbytes)
-        number = self._frame.b.load(self._buffers[slot.root], word, 0)
-        self._frame.barrier()
+        number = self._ctx.b.load(self._buffers[slot.root], word, 0)
+        self._ctx.barrier()
         return number
 
     def _loop(self, loop: Loop, most_steps: int | None = None) -> None:
-        frame, b = self._frame, self._frame.b
+        ctx, b = self._ctx, self._ctx.b
         steps = b.variable(constant(0, DType.I32))
         with b.repeat():
             self._emit(loop.condition)
@@ -209,7 +209,7 @@ class SerialKernel:
                 b.break_if(b.get(steps).eq(most_steps))
         if most_steps is not None:
             paused = b.get(steps).eq(most_steps).cast(DType.U8)
-            b.store(Buffer(Space.PARAMETER, len(self.slots), 1), 0, paused, frame.thread.eq(0))
+            b.store(Buffer(Space.PARAMETER, len(self.slots), 1), 0, paused, ctx.thread.eq(0))
 
     @contextmanager
     def _in_shared_memory(self, loop: Loop) -> Iterator[None]:
@@ -222,13 +222,13 @@ class SerialKernel:
         carries = [slot.root for slot in loop.carries if slot.root in inside]
         for slot in carries:
             self._copy(outside[slot], inside[slot])
-        self._frame.barrier()
+        self._ctx.barrier()
         self._buffers = outside | inside
         yield
         self._buffers = outside
         for slot in carries:
             self._copy(inside[slot], outside[slot])
-        self._frame.barrier()
+        self._ctx.barrier()
 
 
 def slots_of(actions: Sequence[Action]) -> list[Slot]:

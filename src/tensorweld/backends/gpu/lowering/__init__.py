@@ -21,7 +21,7 @@ from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.windows import padded_along, windows_view
 from tensorweld.passes.rewrite import rewrite
 
-# Dots and convolutions become a Product, or a plain sum of products where tiles would not pay.
+# Dots and convolutions become a GpuMatmul, or a plain sum of products where tiles would not pay.
 
 _NARROW = {DType.F32: (DType.F16, DType.BF16), DType.I32: (DType.I8,)}  # By the type of their sums.
 _THIN = 4  # Rows, columns or depth.
@@ -67,13 +67,13 @@ class Products:
         blocks = -(-math.prod(lhs.shape[:first]) * columns // _OUTPUTS_OF_A_BLOCK)
         wanted = max(-(-depth // _DEEP), min(self.gpu.processors // blocks, depth // _SHALLOW))
         if wanted <= 1:
-            return b.add(ops.Product(batch_rank, depth_rank, dtype, tf32), lhs, rhs)
+            return b.add(ops.GpuMatmul(batch_rank, depth_rank, dtype, tf32), lhs, rhs)
         axis = max(range(depth_rank), key=lambda k: min(lhs.shape[first + k], wanted))
         left, right = _split(b, lhs, first + axis, wanted), _split(b, rhs, batch_rank + axis, wanted)
         if depth // left.shape[0] > 2 * _DEEP:
             parts = self._product(b, left, right, batch_rank + 1, depth_rank)
         else:
-            parts = b.add(ops.Product(batch_rank + 1, depth_rank, dtype, tf32), left, right)
+            parts = b.add(ops.GpuMatmul(batch_rank + 1, depth_rank, dtype, tf32), left, right)
         parts = b.add(ops.Pin(ops.Placement.MATERIALISE), parts)
         return reduce_monoid(b, Fn.ADD, parts, b.full(0, dtype), (0,))
 
@@ -152,7 +152,7 @@ def lower(graph: Graph, gpu: Gpu, tf32: bool = False) -> Graph:
         match node.op:
             case ops.Cumulative(fn, axis):
                 return [scan_in_blocks(b, fn, operands[0], axis)]
-            case ops.Least() as op:
+            case ops.LowestK() as op:
                 return [sorter.least(b, op, operands[0])]
             case ops.Sort(axis):
                 return sorter.stably(b, axis, operands, regions[0])

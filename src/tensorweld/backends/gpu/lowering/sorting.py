@@ -28,7 +28,7 @@ _LESS = ops.Compare(Direction.LT)
 class Sorter:
     gpu: Gpu
 
-    def least(self, b: Builder, op: ops.Least, keys: Value) -> Value:
+    def least(self, b: Builder, op: ops.LowestK, keys: Value) -> Value:
         if keys.dtype.is_float:  # These are above zero, so their bits are in the same order.
             return b.add(ops.Bitcast(keys.dtype), self.least(b, op, b.add(ops.Bitcast(DType.I64), keys)))
         scalars = [TensorType(keys.dtype)] * 2

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Handler, Site, Table, normal_axes
+from tensorweld.formats.onnx.context import Handler, ImportContext, Table, normal_axes
 from tensorweld.formats.onnx.layers.operands import divide, images, shaped, wide
 from tensorweld.formats.onnx.reductions import extreme_position
 from tensorweld.ir import ops
@@ -33,19 +33,19 @@ _SELU_ALPHA, _SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 def _activation(formula: Callable[..., Tensor], **defaults: float) -> Handler:
     """`formula` takes the input, and then these attributes."""
 
-    def handle(site: Site) -> Tensor:
-        x = site.input(0)
-        return formula(wide(x), *(site.number(*pair) for pair in defaults.items())).astype(x.dtype)
+    def handle(ctx: ImportContext) -> Tensor:
+        x = ctx.input(0)
+        return formula(wide(x), *(ctx.number(*pair) for pair in defaults.items())).astype(x.dtype)
 
     return handle
 
 
-def _gelu(site: Site) -> Tensor:
-    return layers.gelu(site.input(0), site.choice("approximate", "none", {"none": False, "tanh": True}))
+def _gelu(ctx: ImportContext) -> Tensor:
+    return layers.gelu(ctx.input(0), ctx.choice("approximate", "none", {"none": False, "tanh": True}))
 
 
-def _prelu(site: Site) -> Tensor:
-    return layers.leaky_relu(*broadcast_together(*site.inputs))
+def _prelu(ctx: ImportContext) -> Tensor:
+    return layers.leaky_relu(*broadcast_together(*ctx.inputs))
 
 
 def _shrink(x: Tensor, limit: float, bias: float) -> Tensor:
@@ -67,11 +67,11 @@ def _celu(x: Tensor, alpha: float) -> Tensor:
 def _along_axis(formula: Callable[[Tensor, Axes], Tensor]) -> Handler:
     """Before opset 13, all the axes from `axis` on count as one."""
 
-    def handle(site: Site) -> Tensor:
-        x = site.input(0)
-        if site.opset >= 13:
-            return formula(x, (site.axis(x.rank, -1),))
-        axis = site.axis(x.rank, 1)
+    def handle(ctx: ImportContext) -> Tensor:
+        x = ctx.input(0)
+        if ctx.opset >= 13:
+            return formula(x, (ctx.axis(x.rank, -1),))
+        axis = ctx.axis(x.rank, 1)
         return formula(x.reshape((*x.shape[:axis], math.prod(x.shape[axis:]))), (axis,)).reshape(x.shape)
 
     return handle
@@ -84,15 +84,15 @@ def _hardmax(x: Tensor, axes: Axes) -> Tensor:
     return ((t.iota(x.b, DType.I64, x.shape, axes[0]) == first) & ~t.is_nan(x)).astype(x.dtype)
 
 
-def _dropout(site: Site) -> list[Tensor]:
+def _dropout(ctx: ImportContext) -> list[Tensor]:
     """Only where it drops nothing. Before opset 12, ONNX Runtime then leaves the mask all zeros."""
-    x = site.input(0)
-    is_training = site.optional(2) is not None and site.known_number(2)
-    if is_training and (site.optional(1) is None or site.known_number(1)):
+    x = ctx.input(0)
+    is_training = ctx.optional(2) is not None and ctx.known_number(2)
+    if is_training and (ctx.optional(1) is None or ctx.known_number(1)):
         raise UnsupportedError(
             "Dropout in training mode is random, which is not supported", fix="export the model for inference"
         )
-    return [x, site.full(site.opset >= 12, DType.BOOL if site.opset >= 10 else x.dtype, x.shape)]
+    return [x, ctx.full(ctx.opset >= 12, DType.BOOL if ctx.opset >= 10 else x.dtype, x.shape)]
 
 
 # The losses of classifiers, over scores [batch, classes, *places] and labels [batch, *places].
@@ -100,41 +100,41 @@ def _dropout(site: Site) -> list[Tensor]:
 _REDUCTIONS: Final = {name: name for name in ("none", "sum", "mean")}
 
 
-def _negative_likelihood(site: Site, logs: Tensor) -> Tensor:
+def _negative_likelihood(ctx: ImportContext, logs: Tensor) -> Tensor:
     batch, classes, *places = logs.shape
-    labels = shaped(site.input(1), (batch, *places), "the labels").astype(DType.I64)
-    ignored = site.full(False, DType.BOOL, labels.shape)
-    if site.has("ignore_index"):
-        ignored = labels == site.integer("ignore_index")
-    site.require(ignored | in_range(labels, classes), f"a label is not one of the {classes} classes")
+    labels = shaped(ctx.input(1), (batch, *places), "the labels").astype(DType.I64)
+    ignored = ctx.full(False, DType.BOOL, labels.shape)
+    if ctx.has("ignore_index"):
+        ignored = labels == ctx.integer("ignore_index")
+    ctx.require(ignored | in_range(labels, classes), f"a label is not one of the {classes} classes")
     losses = -take_along(logs, labels.reshape((batch, 1, *places)), 1).reshape(labels.shape)
-    weights = site.optional(2)
+    weights = ctx.optional(2)
     if weights is None:
         weights = losses.like(1)
     else:
         weights = take(wide(shaped(weights, (classes,), "the weights")), labels, 0)
-    losses, reduction = t.where(ignored, 0, losses * weights), site.choice("reduction", "mean", _REDUCTIONS)
+    losses, reduction = t.where(ignored, 0, losses * weights), ctx.choice("reduction", "mean", _REDUCTIONS)
     if reduction != "none":
         losses = losses.sum(tuple(range(labels.rank)))
     if reduction == "mean":
         losses /= t.where(ignored, 0, weights).sum(tuple(range(labels.rank)))
-    return losses.astype(site.input(0).dtype)
+    return losses.astype(ctx.input(0).dtype)
 
 
-def _cross_entropy(site: Site) -> list[Tensor]:
-    logs = log_softmax(wide(images(site, 2)), (1,))
-    return [_negative_likelihood(site, logs), logs.astype(site.input(0).dtype)]
+def _cross_entropy(ctx: ImportContext) -> list[Tensor]:
+    logs = log_softmax(wide(images(ctx, 2)), (1,))
+    return [_negative_likelihood(ctx, logs), logs.astype(ctx.input(0).dtype)]
 
 
 # Normalizations. Their statistics are in f32 at least, whatever `stash_type` allows.
 
 
-def _epsilon(site: Site) -> float:
-    return site.number("epsilon", 1e-5)
+def _epsilon(ctx: ImportContext) -> float:
+    return ctx.number("epsilon", 1e-5)
 
 
-def _stashed(site: Site, x: Tensor) -> Tensor:
-    return x.astype(DType.F64) if site.dtype("stash_type", DType.F32) is DType.F64 else wide(x)
+def _stashed(ctx: ImportContext, x: Tensor) -> Tensor:
+    return x.astype(DType.F64) if ctx.dtype("stash_type", DType.F32) is DType.F64 else wide(x)
 
 
 def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
@@ -143,103 +143,103 @@ def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     return centre, mean(centred * centred, axes)
 
 
-def _batch_norm(site: Site) -> list[Tensor]:
-    given = images(site, 1)
+def _batch_norm(ctx: ImportContext) -> list[Tensor]:
+    given = images(ctx, 1)
     x = given.reshape((*given.shape, 1)) if given.rank == 1 else given
-    if not site.flag("spatial", True) or (site.opset < 14 and any(site.outputs[1:])):
+    if not ctx.flag("spatial", True) or (ctx.opset < 14 and any(ctx.outputs[1:])):
         raise UnsupportedError("before opset 14, only spatial batch normalization for inference is supported")
-    scale, bias, *stored = (shaped(site.input(k), x.shape[1:2], f"input {k}") for k in range(1, 5))
-    if not site.flag("training_mode"):
-        if any(site.outputs[1:]):
+    scale, bias, *stored = (shaped(ctx.input(k), x.shape[1:2], f"input {k}") for k in range(1, 5))
+    if not ctx.flag("training_mode"):
+        if any(ctx.outputs[1:]):
             raise ShapeError("the running mean and variance are outputs only in training mode")
-        return [layers.batch_norm(x, scale, bias, stored[0], stored[1], _epsilon(site)).reshape(given.shape)]
-    own, momentum = _moments(wide(x), other_axes(x.rank, (1,))), site.number("momentum", 0.9)
+        return [layers.batch_norm(x, scale, bias, stored[0], stored[1], _epsilon(ctx)).reshape(given.shape)]
+    own, momentum = _moments(wide(x), other_axes(x.rank, (1,))), ctx.number("momentum", 0.9)
     running = [
         (old.astype(new.dtype) * momentum + new * (1 - momentum)).astype(old.dtype)
         for old, new in zip(stored, own, strict=True)
     ]
-    return [layers.batch_norm(x, scale, bias, *own, _epsilon(site)).reshape(given.shape), *running]
+    return [layers.batch_norm(x, scale, bias, *own, _epsilon(ctx)).reshape(given.shape), *running]
 
 
-def _trailing_axes(site: Site, x: Tensor) -> Axes:
-    return tuple(range(site.axis(x.rank, -1), x.rank))
+def _trailing_axes(ctx: ImportContext, x: Tensor) -> Axes:
+    return tuple(range(ctx.axis(x.rank, -1), x.rank))
 
 
-def _layer_norm(site: Site) -> list[Tensor | None]:
-    x, bias = site.input(0), site.optional(2)
-    axes = _trailing_axes(site, x)
-    result, *statistics = standardize(_stashed(site, x), axes, _epsilon(site))
-    result *= broadcast_to(site.input(1).astype(result.dtype), x.shape)
+def _layer_norm(ctx: ImportContext) -> list[Tensor | None]:
+    x, bias = ctx.input(0), ctx.optional(2)
+    axes = _trailing_axes(ctx, x)
+    result, *statistics = standardize(_stashed(ctx, x), axes, _epsilon(ctx))
+    result *= broadcast_to(ctx.input(1).astype(result.dtype), x.shape)
     if bias is not None:
         result += broadcast_to(bias.astype(result.dtype), x.shape)
-    stash = site.dtype("stash_type", DType.F32)
+    stash = ctx.dtype("stash_type", DType.F32)
     return [
         result.astype(x.dtype),
         *(with_kept_axes(each, x.shape, axes).astype(stash) for each in statistics),
     ]
 
 
-def _rms_norm(site: Site) -> Tensor:
-    x, scale = _stashed(site, site.input(0)), site.input(1)
-    axes = _trailing_axes(site, x)
-    result = x * spread(1 / t.sqrt(mean(x * x, axes) + _epsilon(site)), x, axes)
+def _rms_norm(ctx: ImportContext) -> Tensor:
+    x, scale = _stashed(ctx, ctx.input(0)), ctx.input(1)
+    axes = _trailing_axes(ctx, x)
+    result = x * spread(1 / t.sqrt(mean(x * x, axes) + _epsilon(ctx)), x, axes)
     return (result * broadcast_to(scale.astype(x.dtype), x.shape)).astype(scale.dtype)
 
 
-def _scaled_and_shifted(site: Site, x: Tensor) -> Tensor:
+def _scaled_and_shifted(ctx: ImportContext, x: Tensor) -> Tensor:
     """By inputs 1 and 2, along axis 1."""
     scale, bias = (
-        per_channel(shaped(site.input(k), x.shape[1:2], f"input {k}").astype(x.dtype), x) for k in (1, 2)
+        per_channel(shaped(ctx.input(k), x.shape[1:2], f"input {k}").astype(x.dtype), x) for k in (1, 2)
     )
-    return (x * scale + bias).astype(site.input(0).dtype)
+    return (x * scale + bias).astype(ctx.input(0).dtype)
 
 
-def _instance_norm(site: Site) -> Tensor:
-    x = images(site, 2)
-    return _scaled_and_shifted(site, standardize(x, tuple(range(2, x.rank)), _epsilon(site))[0])
+def _instance_norm(ctx: ImportContext) -> Tensor:
+    x = images(ctx, 2)
+    return _scaled_and_shifted(ctx, standardize(x, tuple(range(2, x.rank)), _epsilon(ctx))[0])
 
 
-def _group_norm(site: Site) -> Tensor:
-    x, groups = images(site, 2), site.integer("num_groups")
+def _group_norm(ctx: ImportContext) -> Tensor:
+    x, groups = images(ctx, 2), ctx.integer("num_groups")
     size = divide(x.shape[1], groups, "channels") * math.prod(x.shape[2:])
-    result = standardize(_stashed(site, x).reshape((x.shape[0], groups, size)), (2,), _epsilon(site))[0]
+    result = standardize(_stashed(ctx, x).reshape((x.shape[0], groups, size)), (2,), _epsilon(ctx))[0]
     # Before opset 21 there is a scale and a bias for each group, not for each channel.
-    return _scaled_and_shifted(site, result if site.opset < 21 else result.reshape(x.shape)).reshape(x.shape)
+    return _scaled_and_shifted(ctx, result if ctx.opset < 21 else result.reshape(x.shape)).reshape(x.shape)
 
 
-def _lp_norm(site: Site) -> Tensor:
-    x, order = wide(site.input(0)), site.integer("p", 2)
-    axes = (site.axis(x.rank, -1),)
+def _lp_norm(ctx: ImportContext) -> Tensor:
+    x, order = wide(ctx.input(0)), ctx.integer("p", 2)
+    axes = (ctx.axis(x.rank, -1),)
     if order not in (1, 2):
         raise ShapeError(f"p must be 1 or 2, but is {order}")
     norm = spread(abs(x).sum(axes) if order == 1 else t.sqrt((x * x).sum(axes)), x, axes)
-    return t.where(norm == 0, 0, x / norm).astype(site.input(0).dtype)
+    return t.where(norm == 0, 0, x / norm).astype(ctx.input(0).dtype)
 
 
-def _mean_variance_norm(site: Site) -> Tensor:
-    x = wide(site.input(0))
-    axes = tuple(sorted(normal_axes(site.integers("axes", (0, 2, 3)) or range(x.rank), x.rank)))
+def _mean_variance_norm(ctx: ImportContext) -> Tensor:
+    x = wide(ctx.input(0))
+    axes = tuple(sorted(normal_axes(ctx.integers("axes", (0, 2, 3)) or range(x.rank), x.rank)))
     centre, variance = _moments(x, axes)
-    deviation = t.sqrt(variance) + site.number(
-        "epsilon", 1e-9 if site.opset >= 29 else 0
+    deviation = t.sqrt(variance) + ctx.number(
+        "epsilon", 1e-9 if ctx.opset >= 29 else 0
     )  # ONNX Runtime adds none.
-    return ((x - spread(centre, x, axes)) / spread(deviation, x, axes)).astype(site.input(0).dtype)
+    return ((x - spread(centre, x, axes)) / spread(deviation, x, axes)).astype(ctx.input(0).dtype)
 
 
-def _local_response_norm(site: Site) -> Tensor:
-    x, size = wide(images(site, 2)), site.integer("size")
+def _local_response_norm(ctx: ImportContext) -> Tensor:
+    x, size = wide(images(ctx, 2)), ctx.integer("size")
     if size < 1:
         raise ShapeError(f"size must be at least 1, but is {size}")
     # The channels become an axis of space, for a pool to slide along.
     squares = (x * x).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     window = layers.sliding((1, 1), ((size - 1) // 2, 0), (size // 2, 0), (1, 1))
     nearby = layers.pool(Fn.ADD, squares, (size, 1), window).reshape(x.shape)
-    base = site.number("bias", 1.0) + site.number("alpha", 1e-4) / size * nearby
-    return (x / base ** site.number("beta", 0.75)).astype(site.input(0).dtype)
+    base = ctx.number("bias", 1.0) + ctx.number("alpha", 1e-4) / size * nearby
+    return (x / base ** ctx.number("beta", 0.75)).astype(ctx.input(0).dtype)
 
 
 OPS: Final[Table] = {
-    "Relu": lambda site: layers.relu(site.input(0)),
+    "Relu": lambda ctx: layers.relu(ctx.input(0)),
     "Gelu": _gelu,
     "PRelu": _prelu,
     "LeakyRelu": _activation(layers.leaky_relu, alpha=0.01),
@@ -260,7 +260,7 @@ OPS: Final[Table] = {
     "LogSoftmax": _along_axis(layers.log_softmax),
     "Hardmax": _along_axis(_hardmax),
     "Dropout": _dropout,
-    "NegativeLogLikelihoodLoss": lambda site: _negative_likelihood(site, wide(images(site, 2))),
+    "NegativeLogLikelihoodLoss": lambda ctx: _negative_likelihood(ctx, wide(images(ctx, 2))),
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,

@@ -6,7 +6,7 @@ from typing import Final
 import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Site, Table, normal_axis
+from tensorweld.formats.onnx.context import ImportContext, Table, normal_axis
 from tensorweld.formats.onnx.layers.operands import divide, images, ranked, shaped, wide
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.types import DType
@@ -19,68 +19,68 @@ from tensorweld.library.tensor import Tensor
 # The numeric ops of ai.onnx.ml, whose inputs are [samples, features] or one sample.
 
 
-def _by_features(site: Site, numbers: Sequence[float], x: Tensor) -> Tensor:
+def _by_features(ctx: ImportContext, numbers: Sequence[float], x: Tensor) -> Tensor:
     """From a number for each feature, or one for all."""
     if len(numbers) not in (1, *x.shape[-1:]):
         raise ShapeError(f"{len(numbers)} numbers do not match the features of {x.value.type}")
-    return broadcast_to(site.constant(np.squeeze(np.array(numbers))).astype(x.dtype), x.shape)
+    return broadcast_to(ctx.constant(np.squeeze(np.array(numbers))).astype(x.dtype), x.shape)
 
 
 def _real(x: Tensor) -> Tensor:
     return x if x.dtype.is_float else x.astype(DType.F32)
 
 
-def _extract(site: Site) -> Tensor:
-    x, indices = images(site, 1), site.input(1)
-    site.require(in_range(indices, x.shape[-1]), "a feature's index is out of range")
+def _extract(ctx: ImportContext) -> Tensor:
+    x, indices = images(ctx, 1), ctx.input(1)
+    ctx.require(in_range(indices, x.shape[-1]), "a feature's index is out of range")
     x = x.reshape((1, *x.shape)) if x.rank == 1 else x
     return take(x, indices.reshape((indices.value.type.size,)), x.rank - 1)
 
 
-def _binarize(site: Site) -> Tensor:
-    x = site.input(0)
+def _binarize(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
     if x.dtype.is_float:
-        site.require(~t.is_nan(x), "a feature is NaN", Fault.VALUE)
-    return (x.astype(DType.F64) > site.number("threshold", 0.0)).astype(x.dtype)
+        ctx.require(~t.is_nan(x), "a feature is NaN", Fault.VALUE)
+    return (x.astype(DType.F64) > ctx.number("threshold", 0.0)).astype(x.dtype)
 
 
-def _scale(site: Site) -> Tensor:
-    x = _real(site.input(0))
-    offset, scale = site.numbers("offset", (0.0,)), site.numbers("scale", (1.0,))
-    return ((x - _by_features(site, offset, x)) * _by_features(site, scale, x)).astype(DType.F32)
+def _scale(ctx: ImportContext) -> Tensor:
+    x = _real(ctx.input(0))
+    offset, scale = ctx.numbers("offset", (0.0,)), ctx.numbers("scale", (1.0,))
+    return ((x - _by_features(ctx, offset, x)) * _by_features(ctx, scale, x)).astype(DType.F32)
 
 
-def _impute(site: Site) -> Tensor:
-    x = site.input(0)
+def _impute(ctx: ImportContext) -> Tensor:
+    x = ctx.input(0)
     if x.dtype.is_float:
-        missing, values = site.number("replaced_value_float", 0.0), site.numbers("imputed_value_floats")
+        missing, values = ctx.number("replaced_value_float", 0.0), ctx.numbers("imputed_value_floats")
         absent = t.is_nan(x) if np.isnan(missing) else x == missing
     else:
-        values = site.integers("imputed_value_int64s")
-        absent = x.astype(DType.I64) == site.integer("replaced_value_int64", 0)
-    return t.where(absent, _by_features(site, values, x), x)
+        values = ctx.integers("imputed_value_int64s")
+        absent = x.astype(DType.I64) == ctx.integer("replaced_value_int64", 0)
+    return t.where(absent, _by_features(ctx, values, x), x)
 
 
-def _normalize(site: Site) -> Tensor:
-    x = _real(ranked(site.input(0), (1, 2), "the input"))
+def _normalize(ctx: ImportContext) -> Tensor:
+    x = _real(ranked(ctx.input(0), (1, 2), "the input"))
     axes = (x.rank - 1,)
     norms: dict[str, Callable[[], Tensor]] = {
         "MAX": lambda: x.reduce(Fn.MAXIMUM, axes),
         "L1": lambda: abs(x).sum(axes),
         "L2": lambda: t.sqrt((x * x).sum(axes)),
     }
-    norm = spread(site.choice("norm", "MAX", norms)(), x, axes)
+    norm = spread(ctx.choice("norm", "MAX", norms)(), x, axes)
     return t.where(norm == 0, x, x / norm).astype(DType.F32)
 
 
-def _regress(site: Site) -> Tensor:
-    x = ranked(site.input(0), (1, 2), "the input").astype(DType.F32)
-    site.choice("post_transform", "NONE", {"NONE": None})
-    coefficients, targets = np.array(site.numbers("coefficients"), np.float32), site.integer("targets", 1)
+def _regress(ctx: ImportContext) -> Tensor:
+    x = ranked(ctx.input(0), (1, 2), "the input").astype(DType.F32)
+    ctx.choice("post_transform", "NONE", {"NONE": None})
+    coefficients, targets = np.array(ctx.numbers("coefficients"), np.float32), ctx.integer("targets", 1)
     weights = coefficients.reshape(targets, divide(coefficients.size, targets, "coefficients"))
-    result = matmul(x.reshape((1, *x.shape)) if x.rank == 1 else x, site.constant(weights.T))
-    intercepts = site.numbers("intercepts", ())  # ONNX Runtime ignores them unless each target has one.
-    return result + _by_features(site, intercepts, result) if len(intercepts) == targets else result
+    result = matmul(x.reshape((1, *x.shape)) if x.rank == 1 else x, ctx.constant(weights.T))
+    intercepts = ctx.numbers("intercepts", ())  # ONNX Runtime ignores them unless each target has one.
+    return result + _by_features(ctx, intercepts, result) if len(intercepts) == targets else result
 
 
 # Fourier transforms and the mel scale. A last axis of 1 holds real numbers, and one of 2 complex ones.
@@ -111,14 +111,14 @@ def _transform(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
     return x.wrap(fft(x.b, x.value, "I" * inverse + "R" * onesided + "FFT", (length,)))
 
 
-def _dft(site: Site) -> Tensor:
-    given, inverse, onesided = images(site, 2), site.flag("inverse"), site.flag("onesided")
-    named = site.integer("axis", 1 if site.opset < 20 else -2)
-    axis = normal_axis(named if site.optional(2) is None else site.known_number(2), given.rank)
+def _dft(ctx: ImportContext) -> Tensor:
+    given, inverse, onesided = images(ctx, 2), ctx.flag("inverse"), ctx.flag("onesided")
+    named = ctx.integer("axis", 1 if ctx.opset < 20 else -2)
+    axis = normal_axis(named if ctx.optional(2) is None else ctx.known_number(2), given.rank)
     if axis == given.rank - 1:
         raise ShapeError("the last axis holds the parts of a number, and cannot be transformed")
     usual = 2 * (given.shape[axis] - 1) if inverse and onesided else given.shape[axis]
-    length, last = usual if site.optional(1) is None else site.known_number(1), given.rank - 2
+    length, last = usual if ctx.optional(1) is None else ctx.known_number(1), given.rank - 2
     bins, given_bins = length // 2 + 1, given.shape[axis]
     if inverse and onesided and (given_bins > bins or (given_bins < bins and length % 2 == 0)):
         raise UnsupportedError(
@@ -128,25 +128,25 @@ def _dft(site: Site) -> Tensor:
     return _parts(move_axis(result, last, axis)).astype(given.dtype)
 
 
-def _stft(site: Site) -> Tensor:
-    signal, step, window = ranked(site.input(0), (3,), "the signal"), site.known_number(1), site.optional(2)
+def _stft(ctx: ImportContext) -> Tensor:
+    signal, step, window = ranked(ctx.input(0), (3,), "the signal"), ctx.known_number(1), ctx.optional(2)
     length = signal.shape[1] if window is None else ranked(window, (1,), "the window").shape[0]
-    length = length if site.optional(3) is None else site.known_number(3)
+    length = length if ctx.optional(3) is None else ctx.known_number(3)
     if step < 1 or not 1 <= length <= signal.shape[1]:
         raise ShapeError(f"frames of {length}, {step} apart, do not fit a signal of {signal.shape[1]}")
     shape = ((signal.shape[1] - length) // step + 1, length)
-    positions = t.iota(site.b, DType.I64, shape, 0) * step + t.iota(site.b, DType.I64, shape, 1)
+    positions = t.iota(ctx.b, DType.I64, shape, 0) * step + t.iota(ctx.b, DType.I64, shape, 1)
     frames = take(wide(signal), positions, 1)
     if window is not None:
         frames *= wide(shaped(window, (length,), "the window")).broadcast(frames.shape, (2,))
-    return _parts(_transform(_numbers(frames), length, False, site.flag("onesided", True))).astype(
+    return _parts(_transform(_numbers(frames), length, False, ctx.flag("onesided", True))).astype(
         signal.dtype
     )
 
 
-def _mel_weights(site: Site) -> Tensor:
+def _mel_weights(ctx: ImportContext) -> Tensor:
     """Triangles between whole frequency bins, which are evenly spaced in mels."""
-    bands, length, rate, lowest, highest = (site.known_number(index) for index in range(5))
+    bands, length, rate, lowest, highest = (ctx.known_number(index) for index in range(5))
     bins = length // 2 + 1
     if min(bands, length) < 0 or rate < 1 or not 0 <= lowest <= highest <= rate:
         raise ShapeError("the sizes must not be negative, and the edges must rise from 0 to the sample rate")
@@ -160,7 +160,7 @@ def _mel_weights(site: Site) -> Tensor:
     at, left, peak, right = np.arange(bins)[:, None], edges[:-2], edges[1:-1], edges[2:]
     rising, falling = (at - left) / np.maximum(peak - left, 1), (right - at) / np.maximum(right - peak, 1)
     weights = np.maximum(np.where(at == peak, 1, np.where(at < peak, rising, falling)), 0)
-    return site.constant(weights).astype(site.dtype("output_datatype", DType.F32))
+    return ctx.constant(weights).astype(ctx.dtype("output_datatype", DType.F32))
 
 
 OPS: Final[Table] = {

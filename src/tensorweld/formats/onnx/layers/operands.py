@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tensorweld.errors import ShapeError
-from tensorweld.formats.onnx.context import Site
+from tensorweld.formats.onnx.context import ImportContext
 from tensorweld.ir import ops
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
 from tensorweld.ir.types import Shape
@@ -31,9 +31,9 @@ def ranked(x: Tensor, ranks: Sequence[int], what: str) -> Tensor:
     return x
 
 
-def images(site: Site, least_rank: int = 3) -> Tensor:
+def images(ctx: ImportContext, least_rank: int = 3) -> Tensor:
     """The first input, which is [batch, channels, *space]."""
-    x = site.input(0)
+    x = ctx.input(0)
     if x.rank < least_rank:
         raise ShapeError(f"the input must have a rank of at least {least_rank}, but is {x.value.type}")
     return x
@@ -45,36 +45,36 @@ def divide(total: int, parts: int, what: str) -> int:
     return total // parts
 
 
-def stated_window(site: Site, sizes: Shape) -> ops.Sliding:
+def stated_window(ctx: ImportContext, sizes: Shape) -> ops.Sliding:
     """The strides, dilations and pads that the attributes give."""
     rank = len(sizes)
-    strides, dilations = (site.integers(name, ()) or (1,) * rank for name in ("strides", "dilations"))
-    pads = site.integers("pads", ()) or (0,) * 2 * rank
+    strides, dilations = (ctx.integers(name, ()) or (1,) * rank for name in ("strides", "dilations"))
+    pads = ctx.integers("pads", ()) or (0,) * 2 * rank
     check_lengths(rank, strides=strides, dilations=dilations)
     check_lengths(2 * rank, pads=pads)
     check_at_least(1, strides=strides, dilations=dilations, kernel_shape=sizes)
     check_at_least(0, pads=pads)
-    if any(pads) and site.choice("auto_pad", "NOTSET", AUTO_PAD) != "NOTSET":
-        if not site.op.endswith("Pool"):
+    if any(pads) and ctx.choice("auto_pad", "NOTSET", AUTO_PAD) != "NOTSET":
+        if not ctx.op.endswith("Pool"):
             raise ShapeError("pads and auto_pad cannot both be given")
         pads = (0,) * 2 * rank
     return layers.sliding(strides, pads[:rank], pads[rank:], dilations)
 
 
-def read_window(site: Site, space: Shape, sizes: Shape) -> ops.Sliding:
+def read_window(ctx: ImportContext, space: Shape, sizes: Shape) -> ops.Sliding:
     """As `stated_window`, with `auto_pad` worked out."""
     check_lengths(len(space), kernel_shape=sizes)
-    window = stated_window(site, sizes)
-    if site.choice("auto_pad", "NOTSET", AUTO_PAD).startswith("SAME"):
-        window = _same_padding(site, window, space, sizes)
-    if not site.flag("ceil_mode"):
+    window = stated_window(ctx, sizes)
+    if ctx.choice("auto_pad", "NOTSET", AUTO_PAD).startswith("SAME"):
+        window = _same_padding(ctx, window, space, sizes)
+    if not ctx.flag("ceil_mode"):
         check_fits(window, space, sizes)
     return window
 
 
-def _same_padding(site: Site, window: ops.Sliding, space: Shape, sizes: Shape) -> ops.Sliding:
+def _same_padding(ctx: ImportContext, window: ops.Sliding, space: Shape, sizes: Shape) -> ops.Sliding:
     """As in ONNX Runtime, a pool's ignores dilations, and it is negative if a long stride leaves a rest."""
-    is_pool, is_lower = site.op.endswith("Pool"), site.text("auto_pad") == "SAME_LOWER"
+    is_pool, is_lower = ctx.op.endswith("Pool"), ctx.text("auto_pad") == "SAME_LOWER"
     spans = sizes if is_pool else pooling.spans(sizes, window.window_dilation)
     axes = zip(space, window.strides, spans, strict=True)
     totals = [(size - 1) // stride * stride + span - size for size, stride, span in axes]

@@ -11,7 +11,7 @@ from typing import Final
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Site, Table
+from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import take
@@ -148,9 +148,9 @@ FORMATS: Final[Mapping[str, tuple[int, int, Callable[[Tensor], Tensor]]]] = {
 }
 
 
-def _dequantize_packed(site: Site) -> Tensor:
-    x, shape, dtype = site.input(0), site.integers("shape"), site.dtype("output_dtype", DType.F32)
-    elements, size, decode = site.choice("format", "", FORMATS)
+def _dequantize_packed(ctx: ImportContext) -> Tensor:
+    x, shape, dtype = ctx.input(0), ctx.integers("shape"), ctx.dtype("output_dtype", DType.F32)
+    elements, size, decode = ctx.choice("format", "", FORMATS)
     if not dtype.is_float or dtype.bits < 16:
         raise UnsupportedError(f"output_dtype is {dtype}, but must be a float of 16 bits or more")
     if not shape or min(shape) < 0 or shape[-1] % elements:

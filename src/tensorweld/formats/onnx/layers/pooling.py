@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Final
 
 from tensorweld.errors import ShapeError
-from tensorweld.formats.onnx.context import Site, Table
+from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.layers import operands
 from tensorweld.formats.onnx.layers.operands import images, shaped, wide
 from tensorweld.ir import ops
@@ -18,29 +18,29 @@ from tensorweld.library.arrays import in_range, scatter, with_kept_axes
 from tensorweld.library.tensor import Tensor
 
 
-def _windows(site: Site) -> tuple[Shape, ops.Sliding, ops.Sliding]:
+def _windows(ctx: ImportContext) -> tuple[Shape, ops.Sliding, ops.Sliding]:
     """The kernel's sizes, and its window without and with what `ceil_mode` adds."""
-    space, sizes = images(site).shape[2:], site.integers("kernel_shape")
-    window = operands.read_window(site, space, sizes)
+    space, sizes = images(ctx).shape[2:], ctx.integers("kernel_shape")
+    window = operands.read_window(ctx, space, sizes)
     spans = pooling.spans(sizes, window.window_dilation) * 2
     if any(pad >= span for pad, span in zip((*window.low, *window.high), spans, strict=True)):
         raise ShapeError("the pads must be smaller than the window")
-    if not site.flag("ceil_mode"):
+    if not ctx.flag("ceil_mode"):
         return sizes, window, window
     whole = pooling.rounded_up(window, space, sizes)
     operands.check_fits(whole, space, sizes)
     return sizes, window, whole
 
 
-def _max_pool(site: Site) -> list[Tensor]:
-    x, (sizes, _, window) = site.input(0), _windows(site)
+def _max_pool(ctx: ImportContext) -> list[Tensor]:
+    x, (sizes, _, window) = ctx.input(0), _windows(ctx)
     peaks = layers.pool(Fn.MAXIMUM, x, sizes, window)
-    if not site.wants(1):
+    if not ctx.wants(1):
         return [peaks]
     space, positions = x.shape[2:], pooling.max_positions(x, sizes, window)
-    if site.flag("storage_order"):
+    if ctx.flag("storage_order"):
         positions = _column_major(positions, space)
-    planes = t.iota(site.b, DType.I64, (math.prod(x.shape[:2]),)).reshape(x.shape[:2])
+    planes = t.iota(ctx.b, DType.I64, (math.prod(x.shape[:2]),)).reshape(x.shape[:2])
     return [peaks, positions + planes.broadcast(peaks.shape, (0, 1)) * math.prod(space)]
 
 
@@ -51,25 +51,25 @@ def _column_major(positions: Tensor, space: Shape) -> Tensor:
     return result
 
 
-def _average_pool(site: Site) -> Tensor:
+def _average_pool(ctx: ImportContext) -> Tensor:
     """Where a last window overhangs the padding, that part is not counted, as in PyTorch and ONNX Runtime."""
-    sizes, window, _ = _windows(site)
-    ceil, count_padding = site.flag("ceil_mode"), site.flag("count_include_pad")
-    x = site.input(0)
+    sizes, window, _ = _windows(ctx)
+    ceil, count_padding = ctx.flag("ceil_mode"), ctx.flag("count_include_pad")
+    x = ctx.input(0)
     for axis, high in enumerate(window.high, 2):  # Nor is what negative padding cuts off.
         x = x.pad(axis, 0, min(high, 0))
     window = replace(window, high=tuple(max(high, 0) for high in window.high))
     return pooling.average_pool(x, sizes, window, ceil=ceil, count_padding=count_padding)
 
 
-def quantized_average_pool(site: Site) -> Tensor:
+def quantized_average_pool(ctx: ImportContext) -> Tensor:
     """ONNX Runtime's pool of integers does count the overhang with the padding."""
-    sizes, _, whole = _windows(site)
-    return pooling.average_pool(site.input(0), sizes, whole, count_padding=site.flag("count_include_pad"))
+    sizes, _, whole = _windows(ctx)
+    return pooling.average_pool(ctx.input(0), sizes, whole, count_padding=ctx.flag("count_include_pad"))
 
 
-def _order(site: Site) -> int:
-    order = site.integer("p", 2)
+def _order(ctx: ImportContext) -> int:
+    order = ctx.integer("p", 2)
     if order < 1:
         raise ShapeError(f"p must be at least 1, but is {order}")
     return order
@@ -83,38 +83,38 @@ def _root(total: Tensor, order: int) -> Tensor:
     return total if order == 1 else t.sqrt(total) if order == 2 else total ** (1 / order)
 
 
-def _lp_pool(site: Site) -> Tensor:
-    x, (sizes, _, window), order = site.input(0), _windows(site), _order(site)
+def _lp_pool(ctx: ImportContext) -> Tensor:
+    x, (sizes, _, window), order = ctx.input(0), _windows(ctx), _order(ctx)
     return _root(layers.pool(Fn.ADD, _powers(wide(x), order), sizes, window), order).astype(x.dtype)
 
 
-def _global_pool(site: Site) -> Tensor:
-    x = images(site)
+def _global_pool(ctx: ImportContext) -> Tensor:
+    x = images(ctx)
     if x.shape[0] and 0 in x.shape[2:]:
         raise ShapeError(f"there is nothing to pool in {x.value.type}")
     axes: Axes = tuple(range(2, x.rank))
-    if site.op == "GlobalAveragePool":
+    if ctx.op == "GlobalAveragePool":
         pooled = layers.mean(x, axes)
-    elif site.op == "GlobalMaxPool":
+    elif ctx.op == "GlobalMaxPool":
         pooled = x.reduce(Fn.MAXIMUM, axes)
     else:
-        pooled = _root(_powers(wide(x), _order(site)).sum(axes), _order(site)).astype(x.dtype)
+        pooled = _root(_powers(wide(x), _order(ctx)).sum(axes), _order(ctx)).astype(x.dtype)
     return with_kept_axes(pooled, x.shape, axes)
 
 
-def _max_unpool(site: Site) -> Tensor:
-    x, sizes = images(site), site.integers("kernel_shape")
+def _max_unpool(ctx: ImportContext) -> Tensor:
+    x, sizes = images(ctx), ctx.integers("kernel_shape")
     check_lengths(x.rank - 2, kernel_shape=sizes)
-    window, indices = operands.stated_window(site, sizes), shaped(site.input(1), x.shape, "the indices")
+    window, indices = operands.stated_window(ctx, sizes), shaped(ctx.input(1), x.shape, "the indices")
     space = [
         (size - 1) * window.strides[axis] + sizes[axis] - window.low[axis] - window.high[axis]
         for axis, size in enumerate(x.shape[2:])
     ]
-    shape = site.known_integers(2) or (*x.shape[:2], *space)
+    shape = ctx.known_integers(2) or (*x.shape[:2], *space)
     check_lengths(x.rank, output_shape=shape)
     check_at_least(0, output_shape=shape)
-    site.require(in_range(indices, math.prod(shape)), "an index is outside the result")
-    return scatter(site.full(0, x.dtype, (math.prod(shape),)), [indices], (0,), x).reshape(shape)
+    ctx.require(in_range(indices, math.prod(shape)), "an index is outside the result")
+    return scatter(ctx.full(0, x.dtype, (math.prod(shape),)), [indices], (0,), x).reshape(shape)
 
 
 OPS: Final[Table] = {

@@ -7,7 +7,7 @@ from typing import Final
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Site, Table
+from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.layers import operands
 from tensorweld.formats.onnx.layers.operands import divide, images, ranked, shaped, wide
 from tensorweld.ir import ops
@@ -22,14 +22,14 @@ from tensorweld.library.tensor import Tensor
 # Matrix products.
 
 
-def _gemm(site: Site) -> Tensor:
-    x, y, bias = site.input(0), ranked(site.input(1), (2,), "B"), site.optional(2)
-    if site.opset < 29:
+def _gemm(ctx: ImportContext) -> Tensor:
+    x, y, bias = ctx.input(0), ranked(ctx.input(1), (2,), "B"), ctx.optional(2)
+    if ctx.opset < 29:
         ranked(x, (2,), "A")
-    if site.flag("transA") and x.rank > 1:
+    if ctx.flag("transA") and x.rank > 1:
         x = move_axis(x, x.rank - 1, x.rank - 2)
-    result = matmul(wide(x), wide(y.transpose((1, 0)) if site.flag("transB") else y))
-    alpha, beta = site.number("alpha", 1.0), 0.0 if bias is None else site.number("beta", 1.0)
+    result = matmul(wide(x), wide(y.transpose((1, 0)) if ctx.flag("transB") else y))
+    alpha, beta = ctx.number("alpha", 1.0), 0.0 if bias is None else ctx.number("beta", 1.0)
     if x.dtype.is_integer and not all(f.is_integer() and 0 <= f < 1 << 31 for f in (alpha, beta)):
         result = result.astype(DType.F64)
     if alpha != 1:
@@ -41,24 +41,24 @@ def _gemm(site: Site) -> Tensor:
     return result.astype(x.dtype)
 
 
-def _einsum(site: Site) -> Tensor:
-    return einsum(site.text("equation"), [wide(x) for x in site.inputs]).astype(site.input(0).dtype)
+def _einsum(ctx: ImportContext) -> Tensor:
+    return einsum(ctx.text("equation"), [wide(x) for x in ctx.inputs]).astype(ctx.input(0).dtype)
 
 
 # Convolutions, and Col2Im, which is the overlapping sum of a transposed one.
 
 
-def _kernel_sizes(site: Site, x: Tensor, kernel: Tensor) -> Shape:
+def _kernel_sizes(ctx: ImportContext, x: Tensor, kernel: Tensor) -> Shape:
     sizes = ranked(kernel, (x.rank,), "the kernel").shape[2:]
-    if (site.integers("kernel_shape", ()) or sizes) != sizes:
+    if (ctx.integers("kernel_shape", ()) or sizes) != sizes:
         raise ShapeError(f"kernel_shape does not match the kernel, which is {kernel.value.type}")
     return sizes
 
 
-def geometry(site: Site, x: Tensor, kernel: Tensor) -> tuple[ops.Sliding, int]:
+def geometry(ctx: ImportContext, x: Tensor, kernel: Tensor) -> tuple[ops.Sliding, int]:
     """The window and the number of groups of a forward convolution."""
-    window = operands.read_window(site, x.shape[2:], _kernel_sizes(site, x, kernel))
-    groups = site.integer("group", 1)
+    window = operands.read_window(ctx, x.shape[2:], _kernel_sizes(ctx, x, kernel))
+    groups = ctx.integer("group", 1)
     divide(kernel.shape[0], groups, "outputs")
     if x.shape[1] != kernel.shape[1] * groups:
         raise ShapeError(
@@ -74,27 +74,27 @@ def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
     return result + layers.per_channel(wide(shaped(bias, result.shape[1:2], "the bias")), result)
 
 
-def _conv(site: Site) -> Tensor:
-    x, kernel = images(site), site.input(1)
-    result = layers.convolution(wide(x), wide(kernel), *geometry(site, x, kernel))
-    return with_bias(result, site.optional(2)).astype(x.dtype)
+def _conv(ctx: ImportContext) -> Tensor:
+    x, kernel = images(ctx), ctx.input(1)
+    result = layers.convolution(wide(x), wide(kernel), *geometry(ctx, x, kernel))
+    return with_bias(result, ctx.optional(2)).astype(x.dtype)
 
 
-def _conv_transpose(site: Site) -> Tensor:
-    x, kernel, groups = images(site), site.input(1), site.integer("group", 1)
-    window = _cropping(site, x.shape[2:], _kernel_sizes(site, x, kernel))
+def _conv_transpose(ctx: ImportContext) -> Tensor:
+    x, kernel, groups = images(ctx), ctx.input(1), ctx.integer("group", 1)
+    window = _cropping(ctx, x.shape[2:], _kernel_sizes(ctx, x, kernel))
     shaped(kernel, (x.shape[1], *kernel.shape[1:]), "the kernel")
     divide(x.shape[1], groups, "channels")
     result = layers.transposed_convolution(wide(x), wide(kernel), window, groups)
     if 0 in result.shape[2:] and 0 not in x.shape[2:]:
         raise ShapeError("the pads leave nothing of the result")
-    return with_bias(result, site.optional(2)).astype(x.dtype)
+    return with_bias(result, ctx.optional(2)).astype(x.dtype)
 
 
-def _cropping(site: Site, space: Shape, sizes: Shape) -> ops.Sliding:
+def _cropping(ctx: ImportContext, space: Shape, sizes: Shape) -> ops.Sliding:
     """The window of a transposed convolution, whose padding is what it cuts from the whole result."""
-    window = operands.stated_window(site, sizes)
-    extra = site.integers("output_padding", ()) or (0,) * len(space)
+    window = operands.stated_window(ctx, sizes)
+    extra = ctx.integers("output_padding", ()) or (0,) * len(space)
     check_lengths(len(space), output_padding=extra)
     check_at_least(0, output_padding=extra)
     if any(
@@ -103,7 +103,7 @@ def _cropping(site: Site, space: Shape, sizes: Shape) -> ops.Sliding:
         raise ShapeError("output_padding must be less than the stride or the dilation")
     spans = pooling.spans(sizes, window.window_dilation)
     whole = [(space[k] - 1) * window.strides[k] + spans[k] + extra[k] for k in range(len(space))]
-    wanted, mode = site.integers("output_shape", ()), site.choice("auto_pad", "NOTSET", operands.AUTO_PAD)
+    wanted, mode = ctx.integers("output_shape", ()), ctx.choice("auto_pad", "NOTSET", operands.AUTO_PAD)
     wanted = wanted[2:] if len(wanted) == len(space) + 2 else wanted
     if not wanted and mode.startswith("SAME"):  # ONNX Runtime only crops for it.
         wanted = tuple(min(space[k] * window.strides[k], whole[k]) for k in range(len(space)))
@@ -119,19 +119,19 @@ def _cropping(site: Site, space: Shape, sizes: Shape) -> ops.Sliding:
     return replace(window, high=tuple(high - more for high, more in zip(window.high, extra, strict=True)))
 
 
-def _deform_conv(site: Site) -> Tensor:
+def _deform_conv(ctx: ImportContext) -> Tensor:
     """Samples the input for each tap and place, and then mixes the samples by a pointwise convolution."""
-    x, kernel, mask = images(site), site.input(1), site.optional(4)
-    window, groups = geometry(site, x, kernel)
+    x, kernel, mask = images(ctx), ctx.input(1), ctx.optional(4)
+    window, groups = geometry(ctx, x, kernel)
     batch, channels, space, sizes = *x.shape[:2], x.shape[2:], kernel.shape[2:]
-    places, taps, sets = window.positions(space, sizes), math.prod(sizes), site.integer("offset_group", 1)
+    places, taps, sets = window.positions(space, sizes), math.prod(sizes), ctx.integer("offset_group", 1)
     parts = wide(x).reshape((batch * sets, divide(channels, sets, "channels"), *space))
-    offsets = shaped(site.input(2), (batch, sets * taps * len(space), *places), "the offsets")
+    offsets = shaped(ctx.input(2), (batch, sets * taps * len(space), *places), "the offsets")
     offsets = wide(offsets).reshape((batch * sets, *sizes, len(space), *places))
     axes = []
     for axis, table in enumerate(pooling.sources(window, space, sizes)):
         own = offsets.at(1 + len(space), axis)
-        regular = site.constant(table.T).astype(own.dtype)
+        regular = ctx.constant(table.T).astype(own.dtype)
         axes.append(
             resampling.taps(own + regular.broadcast(own.shape, (1 + axis, x.rank - 1 + axis)), "linear")
         )
@@ -143,14 +143,14 @@ def _deform_conv(site: Site) -> Tensor:
     columns = samples.reshape((batch, channels * taps, math.prod(places)))
     weights = wide(kernel).reshape((kernel.shape[0], kernel.shape[1] * taps, 1))
     result = layers.convolution(columns, weights, layers.sliding([1], [0], [0], [1]), groups)
-    return with_bias(result.reshape((batch, kernel.shape[0], *places)), site.optional(3)).astype(x.dtype)
+    return with_bias(result.reshape((batch, kernel.shape[0], *places)), ctx.optional(3)).astype(x.dtype)
 
 
-def _col2im(site: Site) -> Tensor:
-    columns = ranked(site.input(0), (3,), "the input")
-    space, sizes = (site.known_integers(index) or () for index in (1, 2))
+def _col2im(ctx: ImportContext) -> Tensor:
+    columns = ranked(ctx.input(0), (3,), "the input")
+    space, sizes = (ctx.known_integers(index) or () for index in (1, 2))
     check_at_least(0, image_shape=space)
-    window = operands.read_window(site, space, sizes)
+    window = operands.read_window(ctx, space, sizes)
     places, batch = window.positions(space, sizes), columns.shape[0]
     channels = divide(columns.shape[1], math.prod(sizes), "rows")
     shaped(columns, (*columns.shape[:2], math.prod(places)), "the input")
@@ -161,8 +161,8 @@ def _col2im(site: Site) -> Tensor:
     # Each pass folds the first axis of taps and the first of places into an axis of space, which goes last.
     for axis, table in enumerate(pooling.sources(window, space, sizes)):
         x = move_axis(x, 2 + len(space) - axis, 3)
-        zeros = site.full(0, x.dtype, (batch, channels, space[axis], *x.shape[4:]))
-        targets = site.constant(np.ascontiguousarray(table.T))
+        zeros = ctx.full(0, x.dtype, (batch, channels, space[axis], *x.shape[4:]))
+        targets = ctx.constant(np.ascontiguousarray(table.T))
         x = move_axis(scatter(zeros, [targets], (2,), x, ops.Fn.ADD, place=2), 2, zeros.rank - 1)
     return x.astype(columns.dtype)
 
@@ -172,89 +172,87 @@ def _col2im(site: Site) -> Tensor:
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
-def _attention(site: Site) -> list[Tensor]:
-    queries, keys, values = _by_heads(site)
+def _attention(ctx: ImportContext) -> list[Tensor]:
+    queries, keys, values = _by_heads(ctx)
     past = 0
-    if site.optional(4) is not None or site.optional(5) is not None:
-        past = ranked(site.input(4), (4,), "past_key").shape[2]
-        keys, values = t.concatenate([site.input(4), keys], 2), t.concatenate([site.input(5), values], 2)
+    if ctx.optional(4) is not None or ctx.optional(5) is not None:
+        past = ranked(ctx.input(4), (4,), "past_key").shape[2]
+        keys, values = t.concatenate([ctx.input(4), keys], 2), t.concatenate([ctx.input(5), values], 2)
     batch, heads, tokens, width = queries.shape
     shaped(keys, (batch, *keys.shape[1:3], width), "the keys")
     shaped(values, (*keys.shape[:3], values.shape[3]), "the values")
-    scale, cap = site.number("scale", max(width, 1) ** -0.5), site.number("softcap", 0.0)
+    scale, cap = ctx.number("scale", max(width, 1) ** -0.5), ctx.number("softcap", 0.0)
     raw = layers.scores(wide(queries), layers.shared_heads(wide(keys), heads)) * scale
     capped = t.tanh(raw / cap) * cap if cap > 0 else raw
-    masked = _within_reach(site, _with_mask(site, capped), past)
-    is_precise = site.dtype("softmax_precision", DType.F32) is DType.F64
+    masked = _within_reach(ctx, _with_mask(ctx, capped), past)
+    is_precise = ctx.dtype("softmax_precision", DType.F32) is DType.F64
     weights = layers.probabilities(masked.astype(DType.F64) if is_precise else masked).astype(raw.dtype)
     result = layers.mix(weights, layers.shared_heads(values.astype(raw.dtype), heads))
-    if site.input(0).rank == 3:
+    if ctx.input(0).rank == 3:
         result = result.transpose(_SWAP_HEADS_AND_TOKENS).reshape((batch, tokens, heads * values.shape[3]))
-    mode = site.integer("qk_matmul_output_mode", 0)
-    stages = raw, capped, _as_shown(site, capped, past) if mode == 2 else masked, weights
+    mode = ctx.integer("qk_matmul_output_mode", 0)
+    stages = raw, capped, _as_shown(ctx, capped, past) if mode == 2 else masked, weights
     if mode not in range(len(stages)):
         raise ShapeError(f"qk_matmul_output_mode must be from 0 to 3, but is {mode}")
     return [result.astype(queries.dtype), keys, values, stages[mode].astype(queries.dtype)]
 
 
-def _by_heads(site: Site) -> list[Tensor]:
+def _by_heads(ctx: ImportContext) -> list[Tensor]:
     """The queries, keys and values as [batch, heads, tokens, features]."""
-    rank, parts = ranked(site.input(0), (3, 4), "Q").rank, []
+    rank, parts = ranked(ctx.input(0), (3, 4), "Q").rank, []
     for index, name in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads")):
-        x = ranked(site.input(index), (rank,), "QKV"[index])
+        x = ranked(ctx.input(index), (rank,), "QKV"[index])
         if rank == 3:
-            heads = site.integer(name)
+            heads = ctx.integer(name)
             x = x.reshape((*x.shape[:2], heads, divide(x.shape[2], heads, "features")))
             x = x.transpose(_SWAP_HEADS_AND_TOKENS)
-        elif site.integer(name, x.shape[1]) != x.shape[1]:
+        elif ctx.integer(name, x.shape[1]) != x.shape[1]:
             raise ShapeError(f"{name} does not match {x.value.type}")
         parts.append(x)
     return parts
 
 
-def _with_mask(site: Site, scores: Tensor) -> Tensor:
-    mask = site.optional(3)
+def _with_mask(ctx: ImportContext, scores: Tensor) -> Tensor:
+    mask = ctx.optional(3)
     if mask is None:
         return scores
     if mask.dtype.is_float:  # To ONNX Runtime the least finite number hides a key, even if it hides them all.
         mask = t.where(mask == float(mask.dtype.finfo.min), -math.inf, mask)
     mask = mask if mask.dtype is DType.BOOL else mask.astype(scores.dtype)
     # From opset 24, a short mask hides the keys that it does not reach.
-    if mask.rank and mask.shape[-1] < scores.shape[3] and (site.opset >= 24 or mask.shape[-1] != 1):
+    if mask.rank and mask.shape[-1] < scores.shape[3] and (ctx.opset >= 24 or mask.shape[-1] != 1):
         mask = mask.pad(-1, 0, scores.shape[3] - mask.shape[-1], 0 if mask.dtype is DType.BOOL else -math.inf)
     return layers.masked(scores, mask)
 
 
-def _as_shown(site: Site, scores: Tensor, past: int) -> Tensor:
+def _as_shown(ctx: ImportContext, scores: Tensor, past: int) -> Tensor:
     """The masked scores as an output. ONNX Runtime gives a hidden one as the least finite number."""
-    mask, least = site.optional(3), float(site.input(0).dtype.finfo.min)
-    is_hidden = _within_reach(site, scores.like(0), past) < 0
+    mask, least = ctx.optional(3), float(ctx.input(0).dtype.finfo.min)
+    is_hidden = _within_reach(ctx, scores.like(0), past) < 0
     if mask is not None and mask.dtype.is_float and mask.shape[-1:] == scores.shape[-1:]:
         return t.where(is_hidden, least, layers.masked(scores, mask))
-    return t.where(
-        is_hidden | (_with_mask(site, scores.like(0)) == -math.inf), least, _with_mask(site, scores)
-    )
+    return t.where(is_hidden | (_with_mask(ctx, scores.like(0)) == -math.inf), least, _with_mask(ctx, scores))
 
 
-def _within_reach(site: Site, scores: Tensor, past: int) -> Tensor:
+def _within_reach(ctx: ImportContext, scores: Tensor, past: int) -> Tensor:
     """Hides the keys that are padding, in the future, or outside the window."""
-    lead, lengths = layers.lead(scores), site.optional(6)
+    lead, lengths = layers.lead(scores), ctx.optional(6)
     if lengths is None:
         lead -= past
     else:
-        if site.optional(4) is not None:
+        if ctx.optional(4) is not None:
             raise ShapeError("nonpad_kv_seqlen and past_key cannot both be given")
         batch, _, tokens, keys = scores.shape
         lengths = shaped(lengths, (batch,), "nonpad_kv_seqlen")
-        site.require((lengths >= 0) & (lengths <= keys), "nonpad_kv_seqlen is outside the keys")
+        ctx.require((lengths >= 0) & (lengths <= keys), "nonpad_kv_seqlen is outside the keys")
         lengths = lengths.astype(DType.I32).broadcast(scores.shape, (0,))
-        scores = layers.masked(scores, t.iota(site.b, DType.I32, scores.shape, 3) < lengths)
+        scores = layers.masked(scores, t.iota(ctx.b, DType.I32, scores.shape, 3) < lengths)
         lead = lead.broadcast(scores.shape, (2, 3)) - (lengths - tokens)
-    left, right = (site.integer(f"{side}_window_size", -1) for side in ("left", "right"))
+    left, right = (ctx.integer(f"{side}_window_size", -1) for side in ("left", "right"))
     if min(left, right) < -1:
         raise ShapeError("a window's size must be -1, for no limit, or more")
     # ONNX Runtime lets a lone query that follows a past see all the new keys.
-    is_causal = site.flag("is_causal") and not (past and scores.shape[2] == 1)
+    is_causal = ctx.flag("is_causal") and not (past and scores.shape[2] == 1)
     right, farthest = 0 if is_causal else right, sum(scores.shape[2:]) + past
     if 0 <= right < farthest:
         scores = layers.masked(scores, lead <= right)
@@ -264,7 +262,7 @@ def _within_reach(site: Site, scores: Tensor, past: int) -> Tensor:
 
 
 OPS: Final[Table] = {
-    "MatMul": lambda site: matmul(site.input(0), site.input(1)),
+    "MatMul": lambda ctx: matmul(ctx.input(0), ctx.input(1)),
     "Gemm": _gemm,
     "Einsum": _einsum,
     "Conv": _conv,

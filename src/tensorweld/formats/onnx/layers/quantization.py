@@ -4,7 +4,7 @@ import math
 from typing import Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Site, Table
+from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.elementwise import to_finite_float
 from tensorweld.formats.onnx.layers.operands import images, shaped, wide
 from tensorweld.formats.onnx.layers.products import geometry, with_bias
@@ -17,20 +17,20 @@ from tensorweld.library.quantization import integer_convolution, integer_matmul,
 from tensorweld.library.tensor import Tensor
 
 
-def _zero_point(site: Site, index: int) -> Tensor | None:
+def _zero_point(ctx: ImportContext, index: int) -> Tensor | None:
     """None if it is left out or known to be zero, which spares the arithmetic."""
-    if site.optional(index) is None:
+    if ctx.optional(index) is None:
         return None
-    known = site.if_known(index)
-    return None if known is not None and not known.astype(float).any() else site.input(index)
+    known = ctx.if_known(index)
+    return None if known is not None and not known.astype(float).any() else ctx.input(index)
 
 
-def _expanded(site: Site, parameter: Tensor) -> Tensor:
+def _expanded(ctx: ImportContext, parameter: Tensor) -> Tensor:
     """A scale or a zero point for each element of the input, from one for all, for each slice or block."""
-    x, block = site.input(0), site.integer("block_size", 0)
+    x, block = ctx.input(0), ctx.integer("block_size", 0)
     if parameter.value.type.size == 1 and not (block and parameter.rank == x.rank > 1):
         return parameter.reshape(()).broadcast(x.shape, ())
-    axis = site.axis(x.rank, 1) if x.rank != 1 else 0
+    axis = ctx.axis(x.rank, 1) if x.rank != 1 else 0
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if block <= 0:
         return shaped(parameter, (size,), "a scale or zero point").broadcast(x.shape, (axis,))
@@ -42,25 +42,25 @@ def _expanded(site: Site, parameter: Tensor) -> Tensor:
     return repeated.reshape((*before, blocks * block, *after)).slice(axis, 0, size)
 
 
-def _check_granularity(site: Site) -> None:
-    scale, zero = site.input(1), site.optional(2)
+def _check_granularity(ctx: ImportContext) -> None:
+    scale, zero = ctx.input(1), ctx.optional(2)
     if zero is not None and zero.value.type.size != scale.value.type.size:
         raise ShapeError(f"the zero point is {zero.value.type}, but the scale is {scale.value.type}")
-    if site.integer("block_size", 0) < 0:
+    if ctx.integer("block_size", 0) < 0:
         raise ShapeError("block_size cannot be negative")
 
 
-def _quantize(site: Site) -> Tensor:
-    x, scale, stated = site.input(0), site.input(1), site.optional(2)
-    dtype = site.dtype("output_dtype", DType.U8 if stated is None else stated.dtype)
+def _quantize(ctx: ImportContext) -> Tensor:
+    x, scale, stated = ctx.input(0), ctx.input(1), ctx.optional(2)
+    dtype = ctx.dtype("output_dtype", DType.U8 if stated is None else stated.dtype)
     if stated is not None and stated.dtype is not dtype:
         raise ShapeError(f"output_dtype is {dtype}, but the zero point is {stated.dtype}")
-    _check_granularity(site)
+    _check_granularity(ctx)
     # ONNX Runtime divides in f32, also by a narrower scale.
-    precision = site.dtype("precision", DType.F64 if scale.dtype.is_integer else DType.F32)
-    scaled = wide(x.astype(precision) / _expanded(site, scale.astype(precision)))
-    zero = _zero_point(site, 2)
-    zero = None if zero is None else _expanded(site, zero)
+    precision = ctx.dtype("precision", DType.F64 if scale.dtype.is_integer else DType.F32)
+    scaled = wide(x.astype(precision) / _expanded(ctx, scale.astype(precision)))
+    zero = _zero_point(ctx, 2)
+    zero = None if zero is None else _expanded(ctx, zero)
     if dtype.is_integer:
         levels = t.round_even(scaled) if zero is None else t.round_even(scaled) + zero.astype(scaled.dtype)
         # NaN gives the least integer, as in ONNX Runtime. Passes need the rounding next to the division.
@@ -69,23 +69,23 @@ def _quantize(site: Site) -> Tensor:
         scaled += zero.astype(scaled.dtype)
     if dtype.saturates:
         return to_finite_float(scaled, dtype)
-    if site.flag("saturate", True):
+    if ctx.flag("saturate", True):
         largest = float(dtype.finfo.max)
         scaled = t.minimum(t.maximum(scaled, -largest), largest)
     return scaled.astype(dtype)
 
 
-def _dequantize(site: Site) -> Tensor:
-    x, scale, zero = site.input(0), site.input(1), _zero_point(site, 2)
-    _check_granularity(site)
+def _dequantize(ctx: ImportContext) -> Tensor:
+    x, scale, zero = ctx.input(0), ctx.input(1), _zero_point(ctx, 2)
+    _check_granularity(ctx)
     exact = DType.I32 if x.dtype.is_integer else DType.F32
-    levels = x.astype(exact) if zero is None else x.astype(exact) - _expanded(site, zero.astype(exact))
-    result = levels.astype(DType.F32) * _expanded(site, scale.astype(DType.F32))
-    return result.astype(site.dtype("output_dtype", scale.dtype))
+    levels = x.astype(exact) if zero is None else x.astype(exact) - _expanded(ctx, zero.astype(exact))
+    result = levels.astype(DType.F32) * _expanded(ctx, scale.astype(DType.F32))
+    return result.astype(ctx.dtype("output_dtype", scale.dtype))
 
 
-def _dynamic_quantize(site: Site) -> list[Tensor]:
-    x = site.input(0)
+def _dynamic_quantize(ctx: ImportContext) -> list[Tensor]:
+    x = ctx.input(0)
     axes = tuple(range(x.rank))
     low, high = t.minimum(x.reduce(Fn.MINIMUM, axes), 0), t.maximum(x.reduce(Fn.MAXIMUM, axes), 0)
     scale = t.where(high == low, 1, (high - low) / 255)
@@ -119,21 +119,21 @@ def _parameters(x: Tensor | None, y: Tensor | None) -> tuple[Tensor | None, Tens
     return x, y
 
 
-def _matmul_integer(site: Site) -> Tensor:
-    x, y = site.input(0), site.input(1)
-    zeros = _parameters(_zero_point(site, 2), _zero_point(site, 3))
+def _matmul_integer(ctx: ImportContext) -> Tensor:
+    x, y = ctx.input(0), ctx.input(1)
+    zeros = _parameters(_zero_point(ctx, 2), _zero_point(ctx, 3))
     return _without_added_axes(integer_matmul(*_matrices(x, y), *zeros), x, y)
 
 
-def _linear_matmul(site: Site) -> Tensor:
-    x, y, dtype = site.input(0), site.input(3), site.input(7).dtype
+def _linear_matmul(ctx: ImportContext) -> Tensor:
+    x, y, dtype = ctx.input(0), ctx.input(3), ctx.input(7).dtype
     if not (x.dtype.is_integer and y.dtype.is_integer and dtype.is_integer):
         raise UnsupportedError("QLinearMatMul is supported only for integers")
-    product = integer_matmul(*_matrices(x, y), *_parameters(_zero_point(site, 2), _zero_point(site, 5)))
-    _parameters(site.input(1), site.input(4))
-    left, right = (broadcast_to(wide(s), product.shape) for s in (_by_rows(site.input(1)), site.input(4)))
-    scaled = product.astype(DType.F32) * (left * right / wide(site.scalar(6)))
-    return _without_added_axes(to_integers(scaled, site.scalar(7), dtype), x, y)
+    product = integer_matmul(*_matrices(x, y), *_parameters(_zero_point(ctx, 2), _zero_point(ctx, 5)))
+    _parameters(ctx.input(1), ctx.input(4))
+    left, right = (broadcast_to(wide(s), product.shape) for s in (_by_rows(ctx.input(1)), ctx.input(4)))
+    scaled = product.astype(DType.F32) * (left * right / wide(ctx.scalar(6)))
+    return _without_added_axes(to_integers(scaled, ctx.scalar(7), dtype), x, y)
 
 
 def _by_outputs(parameter: Tensor, kernel: Tensor) -> Tensor:
@@ -142,22 +142,20 @@ def _by_outputs(parameter: Tensor, kernel: Tensor) -> Tensor:
     return shaped(parameter, kernel.shape[:1], "the kernel's scale or zero point")
 
 
-def _convolved(site: Site, kernel: Tensor, zeros: tuple[int, int]) -> Tensor:
+def _convolved(ctx: ImportContext, kernel: Tensor, zeros: tuple[int, int]) -> Tensor:
     """`zeros` are the positions of the two zero points among the inputs."""
-    x, kernel_zero = images(site), _zero_point(site, zeros[1])
-    window, groups = geometry(site, x, kernel)
-    x_zero = None if _zero_point(site, zeros[0]) is None else site.scalar(zeros[0])
+    x, kernel_zero = images(ctx), _zero_point(ctx, zeros[1])
+    window, groups = geometry(ctx, x, kernel)
+    x_zero = None if _zero_point(ctx, zeros[0]) is None else ctx.scalar(zeros[0])
     kernel_zero = None if kernel_zero is None else _by_outputs(kernel_zero, kernel)
     return integer_convolution(x, kernel, x_zero, kernel_zero, window, groups)
 
 
-def _linear_conv(site: Site) -> Tensor:
-    kernel = site.input(3)
-    sums = with_bias(_convolved(site, kernel, (2, 5)), site.optional(8))
-    factors = site.scalar(1) * _by_outputs(site.input(4), kernel) / site.scalar(6)
-    return to_integers(
-        sums.astype(DType.F32) * per_channel(factors, sums), site.scalar(7), site.input(7).dtype
-    )
+def _linear_conv(ctx: ImportContext) -> Tensor:
+    kernel = ctx.input(3)
+    sums = with_bias(_convolved(ctx, kernel, (2, 5)), ctx.optional(8))
+    factors = ctx.scalar(1) * _by_outputs(ctx.input(4), kernel) / ctx.scalar(6)
+    return to_integers(sums.astype(DType.F32) * per_channel(factors, sums), ctx.scalar(7), ctx.input(7).dtype)
 
 
 OPS: Final[Table] = {
@@ -166,6 +164,6 @@ OPS: Final[Table] = {
     "DynamicQuantizeLinear": _dynamic_quantize,
     "MatMulInteger": _matmul_integer,
     "QLinearMatMul": _linear_matmul,
-    "ConvInteger": lambda site: _convolved(site, site.input(1), (2, 3)),
+    "ConvInteger": lambda ctx: _convolved(ctx, ctx.input(1), (2, 3)),
     "QLinearConv": _linear_conv,
 }

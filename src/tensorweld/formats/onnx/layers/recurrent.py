@@ -5,7 +5,7 @@ from functools import partial
 from typing import Final, NamedTuple, TypeAlias
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Site, Table
+from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.layers.activations import softsign
 from tensorweld.formats.onnx.layers.operands import ranked, shaped, wide
 from tensorweld.ir import ops
@@ -38,7 +38,7 @@ _BACKWARD: Final = {"forward": (False,), "reverse": (True,), "bidirectional": (F
 class _Direction(NamedTuple):
     """What one direction's cell is made from."""
 
-    site: Site
+    ctx: ImportContext
     number: int
     recurrence: Tensor
     input_bias: Tensor
@@ -46,8 +46,8 @@ class _Direction(NamedTuple):
     activations: Sequence[Activation]
 
     def gate(self, which: int, x: Tensor) -> Tensor:
-        if self.site.has("clip"):
-            x = t.minimum(t.maximum(x, -self.site.number("clip")), self.site.number("clip"))
+        if self.ctx.has("clip"):
+            x = t.minimum(t.maximum(x, -self.ctx.number("clip")), self.ctx.number("clip"))
         return self.activations[which](x)
 
 
@@ -81,13 +81,13 @@ def _gru(d: _Direction) -> _Step:
         recurrent = _project(old, weights[0])
         update = d.gate(0, update + recurrent.slice(1, 0, size))
         reset = d.gate(0, reset + recurrent.slice(1, size, 2 * size))
-        if d.site.flag("linear_before_reset"):
+        if d.ctx.flag("linear_before_reset"):
             new += reset * (recurrent.slice(1, 2 * size, 3 * size) + broadcast_to(weights[1], old.shape))
         else:
             new += _project(reset * old, weights[1])
         return [(1 - update) * d.gate(1, new) + update * old]
 
-    if d.site.flag("linear_before_reset"):
+    if d.ctx.flag("linear_before_reset"):
         bias = d.input_bias + d.state_bias.slice(0, 0, 2 * size).pad(0, 0, size)
         return _Step(cell, bias, [d.recurrence, d.state_bias.slice(0, 2 * size, 3 * size)])
     parts = [d.recurrence.slice(0, 0, 2 * size), d.recurrence.slice(0, 2 * size, 3 * size)]
@@ -104,23 +104,23 @@ def _lstm(d: _Direction) -> _Step:
             return d.gate(0, gates[which] if peek is None else peek)
 
         admit = opening(0, memory)
-        keep = 1 - admit if d.site.flag("input_forget") else opening(2, memory)
+        keep = 1 - admit if d.ctx.flag("input_forget") else opening(2, memory)
         memory = keep * memory + admit * d.gate(1, gates[3])
         return [opening(1, memory) * d.activations[2](memory), memory]
 
-    weights, peepholes = [d.recurrence], d.site.optional(7)
+    weights, peepholes = [d.recurrence], d.ctx.optional(7)
     if peepholes is not None:
-        shaped(peepholes, (d.site.input(2).shape[0], 3 * d.recurrence.shape[1]), "P")
+        shaped(peepholes, (d.ctx.input(2).shape[0], 3 * d.recurrence.shape[1]), "P")
         weights += _split(wide(peepholes).at(0, d.number), 3)
     return _Step(cell, d.input_bias + d.state_bias, weights)
 
 
-def _activations(site: Site, defaults: Sequence[str], directions: int) -> list[Activation]:
+def _activations(ctx: ImportContext, defaults: Sequence[str], directions: int) -> list[Activation]:
     """Those of each direction in turn. One that takes an alpha or a beta uses up the next in the list."""
-    names, count = site.texts("activations", ()) or list(defaults) * directions, len(defaults) * directions
+    names, count = ctx.texts("activations", ()) or list(defaults) * directions, len(defaults) * directions
     if len(names) not in (count, 2 * len(defaults)):
         raise ShapeError(f"activations must have {count} entries, but has {len(names)}")
-    supplies = [iter(site.numbers(f"activation_{name}", ())) for name in ("alpha", "beta")]
+    supplies = [iter(ctx.numbers(f"activation_{name}", ())) for name in ("alpha", "beta")]
 
     def activation(name: str) -> Activation:
         if name.lower() not in _ACTIVATIONS:
@@ -132,36 +132,36 @@ def _activations(site: Site, defaults: Sequence[str], directions: int) -> list[A
     return [activation(name) for name in names]
 
 
-def _initial(site: Site, index: int, shape: tuple[int, int, int]) -> Tensor:
+def _initial(ctx: ImportContext, index: int, shape: tuple[int, int, int]) -> Tensor:
     """A state as [directions, batch, hidden]."""
-    state, order = site.optional(index), (1, 0, 2) if site.flag("layout") else (0, 1, 2)
+    state, order = ctx.optional(index), (1, 0, 2) if ctx.flag("layout") else (0, 1, 2)
     if state is None:
-        return site.full(0, site.input(0).dtype.accumulator, shape)
+        return ctx.full(0, ctx.input(0).dtype.accumulator, shape)
     return wide(shaped(state, [shape[axis] for axis in order], "an initial state")).transpose(order)
 
 
 def _layer(
-    make: Callable[[_Direction], _Step], gates: int, states: int, defaults: Sequence[str], site: Site
+    make: Callable[[_Direction], _Step], gates: int, states: int, defaults: Sequence[str], ctx: ImportContext
 ) -> list[Tensor]:
-    given, backward = ranked(site.input(0), (3,), "X"), site.choice("direction", "forward", _BACKWARD)
-    x = wide(given.transpose((1, 0, 2)) if site.flag("layout") else given)
+    given, backward = ranked(ctx.input(0), (3,), "X"), ctx.choice("direction", "forward", _BACKWARD)
+    x = wide(given.transpose((1, 0, 2)) if ctx.flag("layout") else given)
     (steps, batch, features), count = x.shape, len(backward)
-    size = site.integer("hidden_size", ranked(site.input(2), (3,), "R").shape[2])
-    weights = wide(shaped(site.input(1), (count, gates * size, features), "W"))
-    recurrence = wide(shaped(site.input(2), (count, gates * size, size), "R"))
-    bias, lengths, biases = site.optional(3), site.optional(4), (count, 2 * gates * size)
-    bias = site.full(0, x.dtype, biases) if bias is None else wide(shaped(bias, biases, "B"))
+    size = ctx.integer("hidden_size", ranked(ctx.input(2), (3,), "R").shape[2])
+    weights = wide(shaped(ctx.input(1), (count, gates * size, features), "W"))
+    recurrence = wide(shaped(ctx.input(2), (count, gates * size, size), "R"))
+    bias, lengths, biases = ctx.optional(3), ctx.optional(4), (count, 2 * gates * size)
+    bias = ctx.full(0, x.dtype, biases) if bias is None else wide(shaped(bias, biases, "B"))
     if lengths is not None:
         shaped(lengths, (batch,), "sequence_lens")
-        site.require((lengths >= 0) & (lengths <= steps), "sequence_lens is outside the sequence")
-    if site.number("clip", 1) <= 0:
+        ctx.require((lengths >= 0) & (lengths <= steps), "sequence_lens is outside the sequence")
+    if ctx.number("clip", 1) <= 0:
         raise ShapeError("clip must be above 0")
-    initial = [_initial(site, 5 + k, (count, batch, size)) for k in range(states)]
-    functions, runs = _activations(site, defaults, count), []
+    initial = [_initial(ctx, 5 + k, (count, batch, size)) for k in range(states)]
+    functions, runs = _activations(ctx, defaults, count), []
     for k in range(count):
         input_bias, state_bias = _split(bias.at(0, k), 2)
         own = functions[k * len(defaults) : (k + 1) * len(defaults)]
-        step = make(_Direction(site, k, recurrence.at(0, k), input_bias, state_bias, own))
+        step = make(_Direction(ctx, k, recurrence.at(0, k), input_bias, state_bias, own))
         projected = _project(x, weights.at(0, k))
         projected += broadcast_to(step.bias, projected.shape)
         start = [state.at(0, k) for state in initial]
@@ -169,16 +169,16 @@ def _layer(
             step.cell, projected, start, step.weights, lengths=lengths, backward=backward[k]
         )
         runs.append([outputs, *final])
-    return [result.astype(given.dtype) for result in _laid_out(site, runs)]
+    return [result.astype(given.dtype) for result in _laid_out(ctx, runs)]
 
 
-def _laid_out(site: Site, runs: Sequence[Tensors]) -> list[Tensor]:
+def _laid_out(ctx: ImportContext, runs: Sequence[Tensors]) -> list[Tensor]:
     """Joins each direction's outputs and final states."""
     outputs, *final = (t.stack(parts, -3) for parts in zip(*runs, strict=True))
-    if (lengths := site.optional(4)) is not None:
+    if (lengths := ctx.optional(4)) is not None:
         # The specification is silent on an empty sequence. ONNX Runtime ends it in zeros.
         final = [t.where((lengths > 0).broadcast(state.shape, (1,)), state, 0) for state in final]
-    if site.flag("layout"):
+    if ctx.flag("layout"):
         return [outputs.transpose((2, 0, 1, 3)), *(state.transpose((1, 0, 2)) for state in final)]
     return [outputs, *final]
 

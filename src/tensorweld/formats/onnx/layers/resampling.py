@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import Site, Table, normal_axes
+from tensorweld.formats.onnx.context import ImportContext, Table, normal_axes
 from tensorweld.formats.onnx.layers.operands import images, ranked, shaped, wide
 from tensorweld.ir import ops
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
@@ -82,10 +82,10 @@ _ROUNDING: Final[dict[str, Callable[[Array], Array]]] = {
 }
 
 
-def _listed(site: Site, index: int) -> list[float]:
+def _listed(ctx: ImportContext, index: int) -> list[float]:
     """An input's numbers. An empty one stands for one that is left out."""
-    x = site.optional(index)
-    return [] if x is None or 0 in x.shape else list(site.known(index).reshape(-1).tolist())
+    x = ctx.optional(index)
+    return [] if x is None or 0 in x.shape else list(ctx.known(index).reshape(-1).tolist())
 
 
 def _by_scales(x: Tensor, axes: Axes, scales: list[float]) -> list[_Axis]:
@@ -98,19 +98,19 @@ def _by_scales(x: Tensor, axes: Axes, scales: list[float]) -> list[_Axis]:
     ]
 
 
-def _by_sizes(site: Site, axes: Axes, counts: tuple[int, ...]) -> list[_Axis]:
+def _by_sizes(ctx: ImportContext, axes: Axes, counts: tuple[int, ...]) -> list[_Axis]:
     check_lengths(len(axes), sizes=counts)
     check_at_least(0, sizes=counts)
-    shape = site.input(0).shape
+    shape = ctx.input(0).shape
     plans = [
         _Axis(k, shape[k], count, _F32(count) / (shape[k] or 1))
         for k, count in zip(axes, counts, strict=True)
     ]
     policies = {"stretch": None, "not_larger": min, "not_smaller": max}
-    pick = site.choice("keep_aspect_ratio_policy", "stretch", policies)
+    pick = ctx.choice("keep_aspect_ratio_policy", "stretch", policies)
     if pick is None or not all(plan.size for plan in plans):
         return plans
-    if min(site.integers("axes", ()), default=0) < 0:
+    if min(ctx.integers("axes", ()), default=0) < 0:
         raise UnsupportedError(
             "ONNX Runtime does not resize a negative axis to keep an aspect ratio",
             fix="count the axes from 0",
@@ -119,29 +119,29 @@ def _by_sizes(site: Site, axes: Axes, counts: tuple[int, ...]) -> list[_Axis]:
     return [plan._replace(length=int(float(scale * plan.size) + 0.5), scale=scale) for plan in plans]
 
 
-def _plans(site: Site) -> list[_Axis]:
-    x = site.input(0)
-    axes = normal_axes(site.integers("axes", ()) or range(x.rank), x.rank)
-    if site.opset < 11:
-        scales = list(site.numbers("scales")) if site.has("scales") else _listed(site, 1)
-        if site.op == "Upsample" and min(scales, default=1) < 1:
+def _plans(ctx: ImportContext) -> list[_Axis]:
+    x = ctx.input(0)
+    axes = normal_axes(ctx.integers("axes", ()) or range(x.rank), x.rank)
+    if ctx.opset < 11:
+        scales = list(ctx.numbers("scales")) if ctx.has("scales") else _listed(ctx, 1)
+        if ctx.op == "Upsample" and min(scales, default=1) < 1:
             raise ShapeError(f"the scales {scales} must be at least 1")
         return _by_scales(x, axes, scales)
-    scales, counts = _listed(site, 2), tuple(map(int, _listed(site, 3)))
+    scales, counts = _listed(ctx, 2), tuple(map(int, _listed(ctx, 3)))
     if bool(scales) == bool(counts):
         raise ShapeError("one of scales and sizes must be given, and only one")
-    plans = _by_scales(x, axes, scales) if scales else _by_sizes(site, axes, counts)
-    if site.text("coordinate_transformation_mode", "") != _CROP:
+    plans = _by_scales(x, axes, scales) if scales else _by_sizes(ctx, axes, counts)
+    if ctx.text("coordinate_transformation_mode", "") != _CROP:
         return plans
-    roi = _listed(site, 1)
+    roi = _listed(ctx, 1)
     check_lengths(2 * len(axes), roi=roi)
     if not all(abs(edge) < _LONGEST for edge in roi):
         raise ShapeError(f"the roi {roi} is not near the image, which lies from 0 to 1")
     return [plan._replace(start=_F32(roi[k]), end=_F32(roi[len(axes) + k])) for k, plan in enumerate(plans)]
 
 
-def _resize(site: Site) -> Tensor:
-    given, plans = site.input(0), _plans(site)
+def _resize(ctx: ImportContext) -> Tensor:
+    given, plans = ctx.input(0), _plans(ctx)
     is_resized = any(
         plan.length != plan.size for plan in plans
     )  # If not, ONNX Runtime ignores scales and roi.
@@ -152,17 +152,17 @@ def _resize(site: Site) -> Tensor:
         raise ShapeError(f"an empty axis of {given.value.type} cannot be made longer")
     if not all(plan.length for plan in plans):
         counts = {plan.axis: plan.length for plan in plans}
-        return site.full(0, given.dtype, [counts.get(*pair) for pair in enumerate(given.shape)])
-    x = _interpolated(site, given, plans)
-    if site.text("coordinate_transformation_mode", "") == _CROP:
+        return ctx.full(0, given.dtype, [counts.get(*pair) for pair in enumerate(given.shape)])
+    x = _interpolated(ctx, given, plans)
+    if ctx.text("coordinate_transformation_mode", "") == _CROP:
         for plan in plans:
-            x = _extrapolated(site, x, plan)
+            x = _extrapolated(ctx, x, plan)
     return x
 
 
-def _coordinates(site: Site, plan: _Axis) -> Array:
-    usual = "asymmetric" if site.opset < 11 else "half_pixel"
-    locate = site.choice("coordinate_transformation_mode", usual, _COORDINATES)
+def _coordinates(ctx: ImportContext, plan: _Axis) -> Array:
+    usual = "asymmetric" if ctx.opset < 11 else "half_pixel"
+    locate = ctx.choice("coordinate_transformation_mode", usual, _COORDINATES)
     return plan.steps if plan.scale == 1 else locate(plan)
 
 
@@ -170,48 +170,48 @@ def _has_channels_last(x: Tensor, plans: list[_Axis]) -> bool:
     return x.rank == 4 and {plan.axis for plan in plans} in ({1}, {1, 2})
 
 
-def _interpolated(site: Site, given: Tensor, plans: list[_Axis]) -> Tensor:
-    cubic = resampling.cubic(site.number("cubic_coeff_a", -0.75))
-    filter = site.choice("mode", "nearest", {"nearest": None, "linear": resampling.LINEAR, "cubic": cubic})
+def _interpolated(ctx: ImportContext, given: Tensor, plans: list[_Axis]) -> Tensor:
+    cubic = resampling.cubic(ctx.number("cubic_coeff_a", -0.75))
+    filter = ctx.choice("mode", "nearest", {"nearest": None, "linear": resampling.LINEAR, "cubic": cubic})
     if not plans:
         return given
     if filter is not None and (given.dtype is DType.BOOL or given.dtype.is_complex):
         raise UnsupportedError(f"values of {given.dtype} cannot be interpolated")
     # ONNX Runtime's code for antialias is also its only cubic one for images whose channels come last.
-    if filter and (site.flag("antialias") or (filter is cubic and _has_channels_last(given, plans))):
-        if _has_channels_last(given, plans) and site.text("coordinate_transformation_mode", "") == _CROP:
+    if filter and (ctx.flag("antialias") or (filter is cubic and _has_channels_last(given, plans))):
+        if _has_channels_last(given, plans) and ctx.text("coordinate_transformation_mode", "") == _CROP:
             raise UnsupportedError("ONNX Runtime crops with this filter only if the channels come first")
         plans = [plan for plan in plans if plan.length != plan.size]
         if given.dtype.is_integer:
-            return _smoothed_bytes(site, given, plans, filter)
+            return _smoothed_bytes(ctx, given, plans, filter)
     if filter is resampling.LINEAR and given.dtype.is_integer:
-        return _linear_integers(site, given, plans)
+        return _linear_integers(ctx, given, plans)
     x = given if filter is None else wide(given) if given.dtype.is_float else given.astype(DType.F64)
     # What shrinks goes first. Of what grows, the last axis does, since its reads are the slowest.
     for plan in sorted(
         plans, key=lambda plan: (plan.length > plan.size, -plan.axis * (plan.length > plan.size))
     ):
-        x = _along(site, x, plan, filter)
+        x = _along(ctx, x, plan, filter)
     return (x if x.dtype is given.dtype or given.dtype.is_float else t.round_even(x)).astype(given.dtype)
 
 
-def _along(site: Site, x: Tensor, plan: _Axis, filter: resampling.Filter | None) -> Tensor:
-    coordinates = _coordinates(site, plan)
+def _along(ctx: ImportContext, x: Tensor, plan: _Axis, filter: resampling.Filter | None) -> Tensor:
+    coordinates = _coordinates(ctx, plan)
     if filter is None:
-        usual = "round_prefer_floor" if site.opset >= 11 else "ceil" if plan.scale < 1 else "floor"
-        return resampling.nearest(x, plan.axis, site.choice("nearest_mode", usual, _ROUNDING)(coordinates))
-    stretch = max(1.0, float(1 / plan.scale)) if site.flag("antialias") else 1.0
+        usual = "round_prefer_floor" if ctx.opset >= 11 else "ceil" if plan.scale < 1 else "floor"
+        return resampling.nearest(x, plan.axis, ctx.choice("nearest_mode", usual, _ROUNDING)(coordinates))
+    stretch = max(1.0, float(1 / plan.scale)) if ctx.flag("antialias") else 1.0
     tables = resampling.filter_taps(
         coordinates.astype(float),
         plan.size,
         filter,
         stretch=stretch,
-        inside_only=site.flag("exclude_outside"),
+        inside_only=ctx.flag("exclude_outside"),
     )
     return resampling.weighted(x, plan.axis, *tables)
 
 
-def _linear_integers(site: Site, x: Tensor, plans: list[_Axis]) -> Tensor:
+def _linear_integers(ctx: ImportContext, x: Tensor, plans: list[_Axis]) -> Tensor:
     """ONNX Runtime truncates a sum over the corners of a cell, so each of its roundings can show.
 
     It sums in f32, but bytes whose channels come last it sums in fixed point.
@@ -223,21 +223,21 @@ def _linear_integers(site: Site, x: Tensor, plans: list[_Axis]) -> Tensor:
         raise UnsupportedError("integers are interpolated along at most 4 axes")
     is_fixed = channels_last and x.dtype.bits == 8
     total = None
-    for corner in itertools.product(*(_neighbours(site, plan, is_fixed) for plan in plans)):
+    for corner in itertools.product(*(_neighbours(ctx, plan, is_fixed) for plan in plans)):
         values, weights = x, []
         for plan, (positions, _) in zip(plans, corner, strict=True):
             values = resampling.nearest(values, plan.axis, positions)
         for plan, (_, factors) in zip(plans, corner, strict=True):
-            weights.append(site.constant(factors).broadcast(values.shape, (plan.axis,)))
+            weights.append(ctx.constant(factors).broadcast(values.shape, (plan.axis,)))
         term = functools.reduce(operator.mul, reversed(weights)) * values.astype(weights[0].dtype)
         total = term if total is None else total + term
     assert total is not None
     return truncated(total, x.dtype)
 
 
-def _neighbours(site: Site, plan: _Axis, is_fixed: bool) -> list[tuple[Array, Array]]:
+def _neighbours(ctx: ImportContext, plan: _Axis, is_fixed: bool) -> list[tuple[Array, Array]]:
     """The positions and weights of the elements before and after each coordinate."""
-    at = np.clip(_coordinates(site, plan), 0, plan.size - 1)
+    at = np.clip(_coordinates(ctx, plan), 0, plan.size - 1)
     before = np.floor(at)
     after = np.minimum(before + 1, plan.size - 1)
     if is_fixed:  # With 10 bits after the point, all that follows is exact in f64.
@@ -248,7 +248,9 @@ def _neighbours(site: Site, plan: _Axis, is_fixed: bool) -> list[tuple[Array, Ar
     ]
 
 
-def _smoothed_bytes(site: Site, given: Tensor, plans: list[_Axis], filter: resampling.Filter) -> Tensor:
+def _smoothed_bytes(
+    ctx: ImportContext, given: Tensor, plans: list[_Axis], filter: resampling.Filter
+) -> Tensor:
     """As ONNX Runtime and Pillow do it: weights have 22 bits after the point, and each axis gives bytes."""
     if given.dtype is not DType.U8:
         raise UnsupportedError(
@@ -256,12 +258,12 @@ def _smoothed_bytes(site: Site, given: Tensor, plans: list[_Axis], filter: resam
         )
     x = given
     for plan in sorted(plans, key=lambda plan: -plan.axis):
-        stretch, centres = max(1 / plan.scale, _F32(1)), _coordinates(site, plan)[:, None] + 0.5
+        stretch, centres = max(1 / plan.scale, _F32(1)), _coordinates(ctx, plan)[:, None] + 0.5
         reach = stretch * filter.radius
         first, limit = (np.floor((centres + edge).astype(float) + 0.5) for edge in (-reach, reach))
         positions = first + np.arange(2 * math.ceil(reach) + 1)
         inside = np.clip(positions, 0, plan.size - 1)
-        is_used = (positions < limit) & ((positions == inside) | (not site.flag("exclude_outside")))
+        is_used = (positions < limit) & ((positions == inside) | (not ctx.flag("exclude_outside")))
         weights = np.where(
             is_used, filter.weigh(abs((positions.astype(_F32) - centres + 0.5) * (1 / stretch))), 0
         )
@@ -277,10 +279,10 @@ def _smoothed_bytes(site: Site, given: Tensor, plans: list[_Axis], filter: resam
     return x
 
 
-def _extrapolated(site: Site, x: Tensor, plan: _Axis) -> Tensor:
+def _extrapolated(ctx: ImportContext, x: Tensor, plan: _Axis) -> Tensor:
     coordinates = plan.across()
-    outside = site.constant((coordinates < 0) | (coordinates > plan.size - 1))
-    fill = truncated(site.full(site.number("extrapolation_value", 0.0), DType.F32), x.dtype)
+    outside = ctx.constant((coordinates < 0) | (coordinates > plan.size - 1))
+    fill = truncated(ctx.full(ctx.number("extrapolation_value", 0.0), DType.F32), x.dtype)
     return t.where(outside.broadcast(x.shape, (plan.axis,)), fill, x)
 
 
@@ -302,46 +304,46 @@ _MOST_AXES = 4  # The code grows as a power of their number.
 _MOST_SAMPLES = 4096  # Along each axis of one bin.
 
 
-def _grid_sample(site: Site) -> Tensor:
-    x = images(site)
-    grid = ranked(site.input(1), (x.rank,), "the grid")
+def _grid_sample(ctx: ImportContext) -> Tensor:
+    x = images(ctx)
+    grid = ranked(ctx.input(1), (x.rank,), "the grid")
     shaped(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), "the grid")
     if x.rank - 2 > _MOST_AXES or x.dtype.is_complex or x.dtype is DType.BOOL:
         raise UnsupportedError(f"cannot sample {x.value.type}: only real numbers, in up to {_MOST_AXES} axes")
     dtype = DType.F64 if DType.F64 in (x.dtype, grid.dtype) or x.dtype.is_integer else DType.F32
-    mode, outside = site.choice("mode", "linear", _MODES), site.choice("padding_mode", "zeros", _OUTSIDE)
+    mode, outside = ctx.choice("mode", "linear", _MODES), ctx.choice("padding_mode", "zeros", _OUTSIDE)
     grid = grid.astype(dtype)
     grid = t.where(abs(grid) < 2.0**62, grid, -1)  # Where ONNX Runtime puts what it cannot make an index of.
     result = resampling.grid_sample(
-        x.astype(dtype), grid, mode, outside, site.flag("align_corners"), round_first=True
+        x.astype(dtype), grid, mode, outside, ctx.flag("align_corners"), round_first=True
     )
     return result.astype(x.dtype)
 
 
-def _affine_grid(site: Site) -> Tensor:
-    size, aligned = site.known_integers(1) or (), site.flag("align_corners")
+def _affine_grid(ctx: ImportContext) -> Tensor:
+    size, aligned = ctx.known_integers(1) or (), ctx.flag("align_corners")
     if len(size) not in (4, 5) or min(size) < 0:
         raise ShapeError(f"the size must be [N, C, H, W] or [N, C, D, H, W], but is {list(size)}")
     space, rank = size[2:], len(size) - 2
-    theta = wide(shaped(site.input(0), (size[0], rank, rank + 1), "theta"))
+    theta = wide(shaped(ctx.input(0), (size[0], rank, rank + 1), "theta"))
     shape = (size[0], *space, rank)
     *factors, grid = (theta.at(2, column).broadcast(shape, (0, rank + 1)) for column in range(rank + 1))
     for axis, factor in enumerate(reversed(factors), 1):
-        steps = t.iota(site.b, theta.dtype, shape, axis) * 2 - (shape[axis] - 1)
+        steps = t.iota(ctx.b, theta.dtype, shape, axis) * 2 - (shape[axis] - 1)
         # ONNX Runtime aligns a lone pixel with the last corner.
         grid += factor if aligned and shape[axis] == 1 else factor * (steps / (shape[axis] - aligned))
-    return grid.astype(site.input(0).dtype)
+    return grid.astype(ctx.input(0).dtype)
 
 
-def _roi_align(site: Site) -> Tensor:
+def _roi_align(ctx: ImportContext) -> Tensor:
     """A loop takes one sample from every bin at a time. How many there are may depend on the regions."""
-    x, sources = wide(ranked(site.input(0), (4,), "X")), ranked(site.input(2), (1,), "batch_indices")
-    site.require(in_range(sources, x.shape[0]), "a batch index is out of range")
-    bins = (site.integer("output_height", 1), site.integer("output_width", 1))
+    x, sources = wide(ranked(ctx.input(0), (4,), "X")), ranked(ctx.input(2), (1,), "batch_indices")
+    ctx.require(in_range(sources, x.shape[0]), "a batch index is out of range")
+    bins = (ctx.integer("output_height", 1), ctx.integer("output_width", 1))
     if min(bins) < 1:
         raise ShapeError(f"the result's height and width must be at least 1, but are {list(bins)}")
-    is_max = site.choice("mode", "avg", {"avg": False, "max": True})
-    starts, sizes, counts = _bins(site, bins)
+    is_max = ctx.choice("mode", "avg", {"avg": False, "max": True})
+    starts, sizes, counts = _bins(ctx, bins)
     places, shape = (sources.shape[0], *bins), (sources.shape[0], x.shape[1], *bins)
     most = t.maximum(counts.reduce(ops.Fn.MAXIMUM, (0,)), 0).astype(DType.I32)
 
@@ -366,33 +368,29 @@ def _roi_align(site: Site) -> Tensor:
     _, total = loop_while(
         lambda index, _, most, *rest: index < most.at(0, 0) * most.at(0, 1),
         step,
-        [counter(x, 0), site.full(0, x.dtype, shape)],
+        [counter(x, 0), ctx.full(0, x.dtype, shape)],
         [most, x, sources.astype(DType.I32), starts, sizes, counts],
     )
     if not is_max:
         total /= t.maximum(counts.at(1, 0) * counts.at(1, 1), 1).broadcast(shape, (0,))
-    return total.astype(site.input(0).dtype)
+    return total.astype(ctx.input(0).dtype)
 
 
-def _bins(site: Site, bins: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
+def _bins(ctx: ImportContext, bins: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     """Where each region starts, how large its bins are, and how many samples they take, as [region, 2]."""
-    corners = wide(shaped(site.input(1), (site.input(2).shape[0], 4), "rois"))
-    default = "half_pixel" if site.opset >= 16 else "output_half_pixel"
-    shift = site.choice(
-        "coordinate_transformation_mode", default, {"half_pixel": 0.5, "output_half_pixel": 0}
-    )
-    corners = corners * site.number("spatial_scale", 1.0) - shift
+    corners = wide(shaped(ctx.input(1), (ctx.input(2).shape[0], 4), "rois"))
+    default = "half_pixel" if ctx.opset >= 16 else "output_half_pixel"
+    shift = ctx.choice("coordinate_transformation_mode", default, {"half_pixel": 0.5, "output_half_pixel": 0})
+    corners = corners * ctx.number("spatial_scale", 1.0) - shift
     starts, ends = corners.slice(1, 0, 2).reverse(1), corners.slice(1, 2, 4).reverse(1)
     extents = ends - starts if shift else t.maximum(ends - starts, 1)
     sizes = t.stack([extents.at(1, axis) / bins[axis] for axis in range(2)], 1)
-    ratio = site.integer("sampling_ratio", 0)
+    ratio = ctx.integer("sampling_ratio", 0)
     if ratio < 0:
         raise ShapeError(f"sampling_ratio is {ratio}, but cannot be negative")
     counts = sizes.like(ratio) if ratio > 0 else t.ceil(sizes)
     fits = counts <= _MOST_SAMPLES
-    site.require(
-        fits, f"a region is NaN, or needs over {_MOST_SAMPLES} samples across a bin", ops.Fault.VALUE
-    )
+    ctx.require(fits, f"a region is NaN, or needs over {_MOST_SAMPLES} samples across a bin", ops.Fault.VALUE)
     return starts, sizes, t.where(fits, counts, 0)
 
 

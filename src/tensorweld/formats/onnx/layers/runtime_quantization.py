@@ -9,7 +9,7 @@ import xxhash
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.files import unpack
 from tensorweld.formats.onnx import elementwise, movement
-from tensorweld.formats.onnx.context import Site, Table
+from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.layers import activations, pooling, quantization
 from tensorweld.formats.onnx.layers.operands import ranked, shaped, wide
 from tensorweld.formats.onnx.schemas import DOMAIN
@@ -30,48 +30,46 @@ _STANDARD: Final = {
 _OPSET: Final = 13
 
 
-def _standard(site: Site, op: str, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+def _standard(ctx: ImportContext, op: str, inputs: Sequence[Tensor | None]) -> list[Tensor]:
     """The results of a standard op with the attributes of this one."""
-    opset = site.integer("opset", _OPSET)
-    made = _STANDARD[op](Site(site.context, op, opset, inputs, ["result"], site.attributes))
+    opset = ctx.integer("opset", _OPSET)
+    made = _STANDARD[op](ImportContext(ctx.context, op, opset, inputs, ["result"], ctx.attributes))
     return [x for x in (made if isinstance(made, Sequence) else [made]) if isinstance(x, Tensor)]
 
 
-def _scale_and_zero(site: Site, at: int) -> list[Tensor | None]:
-    return [site.scalar(at), None if site.optional(at + 1) is None else site.scalar(at + 1)]
+def _scale_and_zero(ctx: ImportContext, at: int) -> list[Tensor | None]:
+    return [ctx.scalar(at), None if ctx.optional(at + 1) is None else ctx.scalar(at + 1)]
 
 
-def _floats(site: Site, at: int) -> Tensor:
+def _floats(ctx: ImportContext, at: int) -> Tensor:
     """Of the input there, with the scale and zero point that follow it."""
-    return _standard(site, "DequantizeLinear", [site.input(at), *_scale_and_zero(site, at + 1)])[0]
+    return _standard(ctx, "DequantizeLinear", [ctx.input(at), *_scale_and_zero(ctx, at + 1)])[0]
 
 
-def _levels(site: Site, x: Tensor, at: int, like: Tensor) -> Tensor:
-    scale, zero = _scale_and_zero(site, at)
-    return _standard(site, "QuantizeLinear", [x, scale, site.full(0, like.dtype) if zero is None else zero])[
-        0
-    ]
+def _levels(ctx: ImportContext, x: Tensor, at: int, like: Tensor) -> Tensor:
+    scale, zero = _scale_and_zero(ctx, at)
+    return _standard(ctx, "QuantizeLinear", [x, scale, ctx.full(0, like.dtype) if zero is None else zero])[0]
 
 
-def _through_floats(op: str, count: int, site: Site) -> Tensor:
-    inputs, is_last = [_floats(site, 3 * k) for k in range(count)], site.flag("channels_last")
-    (y,) = _standard(site, op, [move_axis(x, x.rank - 1, 1) if is_last else x for x in inputs])
+def _through_floats(op: str, count: int, ctx: ImportContext) -> Tensor:
+    inputs, is_last = [_floats(ctx, 3 * k) for k in range(count)], ctx.flag("channels_last")
+    (y,) = _standard(ctx, op, [move_axis(x, x.rank - 1, 1) if is_last else x for x in inputs])
     y = move_axis(y, 1, y.rank - 1) if is_last else y
     if op not in ("Add", "Mul", "AveragePool"):
-        return _levels(site, y, 3 * count, site.input(0))
+        return _levels(ctx, y, 3 * count, ctx.input(0))
     # For these ONNX Runtime adds the zero point before it rounds, which matters at a tie.
-    scaled = _plus(y / site.scalar(3 * count), _scale_and_zero(site, 3 * count)[1])
-    return to_integers(scaled, None, site.input(0).dtype)
+    scaled = _plus(y / ctx.scalar(3 * count), _scale_and_zero(ctx, 3 * count)[1])
+    return to_integers(scaled, None, ctx.input(0).dtype)
 
 
-def _concat(site: Site) -> Tensor:
-    (joined,) = _standard(site, "Concat", [_floats(site, at) for at in range(2, len(site.items), 3)])
-    return _levels(site, joined, 0, site.input(2))
+def _concat(ctx: ImportContext) -> Tensor:
+    (joined,) = _standard(ctx, "Concat", [_floats(ctx, at) for at in range(2, len(ctx.items), 3)])
+    return _levels(ctx, joined, 0, ctx.input(2))
 
 
-def _where(site: Site) -> Tensor:
-    (chosen,) = _standard(site, "Where", [site.input(0), _floats(site, 1), _floats(site, 4)])
-    return _levels(site, chosen, 7, site.input(1))
+def _where(ctx: ImportContext) -> Tensor:
+    (chosen,) = _standard(ctx, "Where", [ctx.input(0), _floats(ctx, 1), _floats(ctx, 4)])
+    return _levels(ctx, chosen, 7, ctx.input(1))
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -84,29 +82,29 @@ def _scaled(sums: Tensor, left: Tensor, right: Tensor) -> Tensor:
     )
 
 
-def _gemm(site: Site) -> Tensor:
-    x, y = ranked(site.input(0), (2,), "A"), ranked(site.input(3), (2,), "B")
+def _gemm(ctx: ImportContext) -> Tensor:
+    x, y = ranked(ctx.input(0), (2,), "A"), ranked(ctx.input(3), (2,), "B")
     x, y = (
-        each.transpose((1, 0)) if site.flag(name) else each for each, name in ((x, "transA"), (y, "transB"))
+        each.transpose((1, 0)) if ctx.flag(name) else each for each, name in ((x, "transA"), (y, "transB"))
     )
-    (sums,) = _standard(site, "MatMulInteger", [x, y, site.scalar(2), site.input(5)])
-    scale = wide(site.scalar(1)) * site.number("alpha", 1.0)
-    result = _scaled(_plus(sums, site.optional(6)), scale, ranked(site.input(4), (0, 1), "B's scale"))
-    return result if site.optional(7) is None else _levels(site, result, 7, x)
+    (sums,) = _standard(ctx, "MatMulInteger", [x, y, ctx.scalar(2), ctx.input(5)])
+    scale = wide(ctx.scalar(1)) * ctx.number("alpha", 1.0)
+    result = _scaled(_plus(sums, ctx.optional(6)), scale, ranked(ctx.input(4), (0, 1), "B's scale"))
+    return result if ctx.optional(7) is None else _levels(ctx, result, 7, x)
 
 
-def _integer_to_float(site: Site) -> Tensor:
-    x, y, scale = site.input(0), site.input(1), site.input(2)
+def _integer_to_float(ctx: ImportContext) -> Tensor:
+    x, y, scale = ctx.input(0), ctx.input(1), ctx.input(2)
     if scale.value.type.size > 1:
         shaped(scale, (*x.shape[:-1], 1), "a scale for each row of A")
-    (sums,) = _standard(site, "MatMulInteger", [x, y, site.optional(4), site.optional(5)])
-    return _plus(_scaled(sums, scale, site.input(3)), site.optional(6)).astype(scale.dtype)
+    (sums,) = _standard(ctx, "MatMulInteger", [x, y, ctx.optional(4), ctx.optional(5)])
+    return _plus(_scaled(sums, scale, ctx.input(3)), ctx.optional(6)).astype(scale.dtype)
 
 
-def _dynamic_matmul(site: Site) -> Tensor:
-    x, scale, zero = _standard(site, "DynamicQuantizeLinear", [wide(site.input(0))])
-    (sums,) = _standard(site, "MatMulInteger", [x, site.input(1), zero, site.optional(3)])
-    return _plus(_scaled(sums, scale, site.input(2)), site.optional(4)).astype(site.input(0).dtype)
+def _dynamic_matmul(ctx: ImportContext) -> Tensor:
+    x, scale, zero = _standard(ctx, "DynamicQuantizeLinear", [wide(ctx.input(0))])
+    (sums,) = _standard(ctx, "MatMulInteger", [x, ctx.input(1), zero, ctx.optional(3)])
+    return _plus(_scaled(sums, scale, ctx.input(2)), ctx.optional(4)).astype(ctx.input(0).dtype)
 
 
 def _unpacked(x: Tensor, rows: int, count: int, bits: int) -> Tensor:
@@ -131,11 +129,11 @@ def _fields(packed: ops.Constant, rows: int, count: int, bits: int) -> Array:
     return unpack(packed.array.reshape(rows, -1), bits, count).astype(DType.U4.numpy)
 
 
-def _blocked_matmul(site: Site) -> Tensor:
+def _blocked_matmul(ctx: ImportContext) -> Tensor:
     """The product is in floats, whatever `accuracy_level` would allow."""
-    x, bits, block = site.input(0), site.integer("bits", 4), site.integer("block_size")
-    depth, columns = site.integer("K"), site.integer("N")
-    if bits not in (2, 4, 8) or site.optional(4) is not None:
+    x, bits, block = ctx.input(0), ctx.integer("bits", 4), ctx.integer("block_size")
+    depth, columns = ctx.integer("K"), ctx.integer("N")
+    if bits not in (2, 4, 8) or ctx.optional(4) is not None:
         raise UnsupportedError("MatMulNBits is supported for 2, 4 and 8 bits, and without g_idx")
     if block < 16 or block & block - 1 or min(depth, columns) < 1:
         raise ShapeError("block_size must be a power of two from 16 up, and K and N must be positive")
@@ -145,12 +143,12 @@ def _blocked_matmul(site: Site) -> Tensor:
         each = parameter.astype(DType.F32).reshape((columns, blocks))
         return each.broadcast((columns, blocks, block), (0, 1)).reshape((columns, blocks * block))
 
-    levels, zero = _unpacked(site.input(1), columns, blocks * block, bits).astype(DType.F32), site.optional(3)
+    levels, zero = _unpacked(ctx.input(1), columns, blocks * block, bits).astype(DType.F32), ctx.optional(3)
     if zero is not None and zero.dtype.is_integer:
         zero = _unpacked(zero, columns, blocks, bits)
-    weights = (levels - (1 << bits - 1 if zero is None else spread(zero))) * spread(site.input(2))
+    weights = (levels - (1 << bits - 1 if zero is None else spread(zero))) * spread(ctx.input(2))
     product = matmul(x.astype(DType.F32), weights.slice(1, 0, depth).transpose((1, 0)))
-    return _plus(product, site.optional(5)).astype(x.dtype)
+    return _plus(product, ctx.optional(5)).astype(x.dtype)
 
 
 _HANDLERS: Final[Table] = {

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorweld.analysis.trip_counts import step_count
+from tensorweld.backends.gpu.costs import MOST_SERIAL_STEPS, serial_copy_cycles
 from tensorweld.backends.gpu.kernels.context import Grid
 from tensorweld.backends.gpu.kernels.kernel import SerialKernel, build_grid, crowded
 from tensorweld.backends.gpu.lowering import lower
-from tensorweld.backends.gpu.planner import MOST_SERIAL_STEPS, make_plan, serial_copy_cycles
+from tensorweld.backends.gpu.planner import make_plan
 from tensorweld.backends.gpu.render import render
 from tensorweld.backends.gpu.runtime.script import Case, Copy, Function, Launch, Repeat, Script, Step, While
 from tensorweld.backends.gpu.target import Gpu

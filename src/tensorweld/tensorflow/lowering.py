@@ -12,8 +12,6 @@ from functools import partial
 from typing import Any, Final, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.ops.cond_v2 import cond_v2, indexed_case
-from tensorflow.python.ops.while_v2 import while_loop
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.formats.importing import Constants
@@ -22,6 +20,7 @@ from tensorweld.formats.stablehlo.module import TextOrigins
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node
 from tensorweld.ir.types import Array, TensorType
+from tensorweld.tensorflow import private
 from tensorweld.tensorflow.rules import RULES
 from tensorweld.tensorflow.rules.context import (
     Check,
@@ -107,9 +106,9 @@ class Translation:
         if op.type in CALLS:
             self.status, *results = bodies[0]()
         elif op.type.endswith("If"):
-            self.status, *results = cond_v2(_truth(inputs[0]), *bodies[::-1])
+            self.status, *results = private.cond_v2(_truth(inputs[0]), *bodies[::-1])
         else:
-            self.status, *results = indexed_case(inputs[0], bodies)
+            self.status, *results = private.indexed_case(inputs[0], bodies)
         return _replaced([None] * len(op.outputs), wanted, results)
 
     def _loop(self, op: Op, inputs: list[Any]) -> list[Any]:
@@ -133,7 +132,7 @@ class Translation:
             return self._run(body, arguments, carried, self._run(condition, arguments, [0], status)[0])
 
         start = [self.status, *(inputs[at] for at in carried)]
-        status, *values = while_loop(goes_on, step, start, [tf.TensorShape(None)] * len(start))
+        status, *values = private.while_loop(goes_on, step, start, [tf.TensorShape(None)] * len(start))
         results = among_inputs(values)
         self._run(condition, results, [0], status)
         return results

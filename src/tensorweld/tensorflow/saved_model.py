@@ -14,6 +14,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.tensorflow import private
 from tensorweld.tensorflow.lowering import SHAPE_ELEMENTS, Piece, lower
 from tensorweld.tensorflow.rules.context import Untranslatable
 from tensorweld.tensorflow.support import live, obstacle, written_variables
@@ -150,7 +151,7 @@ class _SavedModel(Source):
 
 def _input_names(function: Any, arguments: Sequence[Edge]) -> list[str]:
     """The keywords that the signature is called with, in the order of its flat arguments."""
-    keywords = function._arg_keywords
+    keywords = private.argument_names(function)
     if keywords is not None and len(keywords) == len(arguments):
         return [str(name) for name in keywords]
     return [edge.tensor.op.name for edge in arguments]
@@ -158,4 +159,4 @@ def _input_names(function: Any, arguments: Sequence[Edge]) -> list[str]:
 
 def _value(edge: Edge, captured: Any) -> Array:
     value = tf.raw_ops.ReadVariableOp(resource=captured, dtype=edge.variable) if edge.variable else captured
-    return np.asarray(value._numpy())  # Not a copy: nothing else has the variable.
+    return np.asarray(private.shared_numpy(value))  # Not a copy: nothing else has the variable.

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.ops.control_flow_util_v2 import maybe_set_lowering_attr
-from tensorflow.python.ops.handle_data_util import copy_handle_data
 
 from tensorweld.api import Program
 from tensorweld.errors import Location, TensorweldError
+from tensorweld.tensorflow import private
 from tensorweld.tensorflow.cluster import CheckFailed, Cluster, GraphCall, to_tensor
 from tensorweld.tensorflow.lowering import Piece
 from tensorweld.tensorflow.rules.context import Untranslatable
@@ -166,14 +165,14 @@ class _Remainder:
                     unawaited.clear()
                 unawaited.append(made)
                 if op.type in (*LOOPS, *BRANCHES):  # As it would be had it not been traced for XLA.
-                    maybe_set_lowering_attr(made)
+                    private.maybe_set_lowering_attr(made)
                 if is_stateful(op):
                     last_stateful[:] = [made]
                 return made.outputs
 
             tensors = dict(zip(piece.inputs, arguments, strict=True))
             for edge, x in tensors.items():
-                copy_handle_data(edge.tensor, x)
+                private.copy_handle_data(edge.tensor, x)
             replay(piece.ops, tensors, emit)
             return [tensors[edge] for edge in piece.outputs]
 

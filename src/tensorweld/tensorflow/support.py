@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
+from tensorweld.tensorflow import private
 from tensorweld.tensorflow.rules import RULES
 from tensorweld.tensorflow.trace import BRANCHES, CALLS, LOOPS, Edge, Op
 
@@ -111,7 +111,7 @@ def _has_kernel(op: Op) -> bool:
 
 @functools.cache
 def _cpu_kernels(type: str) -> list[Any]:
-    every = kernels.get_registered_kernels_for_op(type).kernel
+    every = private.get_registered_kernels_for_op(type).kernel
     return [kernel for kernel in every if kernel.device_type in ("CPU", "DEFAULT")]
 
 
@@ -133,7 +133,7 @@ def _translated() -> frozenset[str]:
     # The table is filled when something is first translated.
     anything = tf.function(lambda x: -x, jit_compile=True, autograph=False)
     anything.experimental_get_compiler_ir(tf.TensorSpec([]))("hlo")
-    every = kernels.get_all_registered_kernels().kernel
+    every = private.get_all_registered_kernels().kernel
     return frozenset({"NoOp", *(kernel.op for kernel in every if kernel.device_type == "XLA_CPU_JIT")})
 
 

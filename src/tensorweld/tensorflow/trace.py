@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 import tensorflow as tf
-from tensorflow.python.eager.context import context
-from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
-from tensorflow.python.ops import handle_data_util
 
 from tensorweld.errors import Location
+from tensorweld.tensorflow import private
 
 CALLS: Final = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES: Final = ("If", "StatelessIf", "Case", "StatelessCase")
@@ -64,7 +62,7 @@ class Op:
 
     def _body(self, definition: Any) -> "Trace":
         """Its inputs stand for the last of this op's."""
-        graph = function_def_to_graph(definition)
+        graph = private.function_def_to_graph(definition)
         inputs = [Edge(x, x.shape) for x in graph.inputs]
         for inner, outer in zip(inputs[::-1], self.inputs[::-1], strict=False):
             inner.outer, inner.variable = outer, outer.variable
@@ -104,7 +102,7 @@ def trace(function: Any, same: Sequence[int] = (), plain: bool = True) -> Trace:
 def _variable_dtype(handle: Any) -> Any:
     if handle.dtype != tf.resource:
         return None
-    contents = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    contents = private.get_resource_handle_data(handle).shape_and_type
     return tf.as_dtype(contents[0].dtype) if len(contents) == 1 else None
 
 
@@ -112,7 +110,7 @@ def _functions(operation: Any) -> list[Any]:
     """Their definitions, by the names of the attributes: `body` before `cond`, `else` before `then`."""
     attributes = operation.node_def.attr
     named = (f for key in sorted(attributes) for f in (attributes[key].func, *attributes[key].list.func))
-    return [context().get_function_def(f.name) for f in named if f.name]
+    return [private.context().get_function_def(f.name) for f in named if f.name]
 
 
 def _is_for_xla(definition: Any) -> bool:
@@ -128,7 +126,7 @@ def _inline(graph: Any, arguments: Sequence[Edge], ops: list[Op], call: Any, pla
         if operation.type in _COPIES:
             outputs = inputs
         elif operation.type in CALLS and not (_is_for_xla(callee := _functions(operation)[0]) and plain):
-            outputs = _inline(function_def_to_graph(callee), inputs, ops, call or operation, plain)
+            outputs = _inline(private.function_def_to_graph(callee), inputs, ops, call or operation, plain)
         else:
             ops.append(Op(operation, inputs, call or operation, plain))
             outputs = ops[-1].outputs
@@ -166,7 +164,7 @@ def replay(
         outputs = emit(op, [tensor_of(edge, tensors) for edge in op.inputs])
         for edge, x in zip(op.outputs, outputs, strict=True):
             if x is not None:
-                handle_data_util.copy_handle_data(edge.tensor, x)
+                private.copy_handle_data(edge.tensor, x)
                 if x.shape.is_compatible_with(edge.shape):
                     x.set_shape(edge.shape)
                 tensors[edge] = x

@@ -11,12 +11,9 @@ from typing import Any, Final
 
 import numpy as np
 import torch
-from torch._dynamo.exc import TorchDynamoException
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import default_partition
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from tensorweld.driver.dispatch import MAX_SPECIALISATIONS
+from tensorweld.torch import private
 from tensorweld.torch.aten import FxNode
 from tensorweld.torch.aten.context import SYMBOLIC, Sizes
 from tensorweld.torch.aten.decompositions import decompositions, early_rules
@@ -73,13 +70,13 @@ def arrangement(arguments: Sequence[Any]) -> list[Any]:
 
     def place(x: TorchTensor) -> Any:
         return (
-            memories.setdefault(x.untyped_storage()._cdata, len(memories)),
+            memories.setdefault(private.storage_id(x), len(memories)),
             x.storage_offset(),
             x.shape,
             x.stride(),
         )
 
-    return [(place(x), x._base is not None and place(x._base)) for x in tensors]
+    return [(place(x), (base := private.base_of(x)) is not None and place(base)) for x in tensors]
 
 
 def _has_memory(x: Any) -> bool:
@@ -129,7 +126,7 @@ class _Captured:
         self._rehearsal, self._reporter = Rehearsal(module), Reporter(options)
         self._plans: dict[tuple[float, ...], tuple[Findings, Overlaps]] = {}
         findings = self._rehearse([symbol.hint for symbol in self._symbols.values()])
-        _LazyGraphModule.force_recompile(module)
+        private.force_recompile(module)
         self._eager = module.forward
         _amend(module, self._rehearsal)
         self._compiled: Callable[..., Any] = self._eager
@@ -138,7 +135,7 @@ class _Captured:
         try:
             if not self._untraceable:
                 self._compiled, self._written = _traced(module, examples, options)
-        except TorchDynamoException:  # Such as a request to trace again.
+        except private.TorchDynamoException:  # Such as a request to trace again.
             raise
         except Exception as error:
             problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
@@ -213,27 +210,27 @@ def _traced(
     written: set[int] = set()
 
     def for_training(graph: Any, _: object) -> Any:
-        inputs.extend(torch._guards.TracingContext.get().fw_metadata.input_info)
+        inputs.extend(private.forward_metadata().input_info)
         return CompiledGraph(graph, options)
 
     def for_backward(graph: Any, _: object) -> Any:
         # It runs outside the compiled function, where Dynamo might trace it.
         call = torch.compiler.disable(CompiledGraph(graph, options).__call__)
-        call._boxed_call = True
+        private.mark_boxed(call)
         return call
 
     def for_inference(graph: Any, _: object) -> Any:
-        inputs.extend(torch._guards.TracingContext.get().fw_metadata.input_info)
+        inputs.extend(private.forward_metadata().input_info)
         return CompiledGraph(graph, options, _weights(graph) if options.freeze else ())
 
     def partition(joint: Any, *arguments: Any, **keywords: Any) -> Any:
         """Only here can the writes of the backward pass be seen before it runs."""
         primals = [x for x in joint.graph.find_nodes(op="placeholder") if x.name.startswith("primals")]
         written.update(at for at, node in enumerate(primals) if _is_written(node))
-        return default_partition(joint, *arguments, **keywords)
+        return private.default_partition(joint, *arguments, **keywords)
 
     with early_rules():
-        compiled = aot_module_simplified(
+        compiled = private.aot_module_simplified(
             module,
             examples,
             fw_compiler=for_training,
@@ -250,7 +247,7 @@ def _traced(
 
 def _weights(module: Any) -> list[int]:
     """The positions of the parameters and buffers that are worth freezing."""
-    static = set(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+    static = set(private.forward_metadata().static_input_indices)
     placeholders = module.graph.find_nodes(op="placeholder")
     return [at for at, node in enumerate(placeholders) if at in static and _is_worth_freezing(node)]
 

@@ -11,13 +11,14 @@ from typing import Any, Final
 import torch
 
 from tensorweld.errors import UnsupportedError
+from tensorweld.torch import private
 from tensorweld.torch.aten import FxNode, is_number, is_view, refusal
 from tensorweld.torch.aten.context import Sizes
 
-_ATEN: Final = torch.ops.aten
-WRITE: Final = _ATEN.copy_.default
-_SAME_TYPE: Final = _ATEN._assert_tensor_metadata.default
-_ASSERT: Final = _ATEN._assert_scalar.default
+aten: Final = torch.ops.aten
+WRITE: Final = aten.copy_.default
+_SAME_TYPE: Final = aten._assert_tensor_metadata.default
+_ASSERT: Final = aten._assert_scalar.default
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +49,7 @@ class Partition:
             self._place_part(node, node.args[0])
         elif problem := None if self._is_last_write(node) else refusal(node, self._sizes):
             self.steps.append(node)
-            if isinstance(node.target, torch._ops.OperatorBase) or not is_number(node):
+            if isinstance(node.target, private.OperatorBase) or not is_number(node):
                 self.refused[node] = problem
         elif is_view(node):
             self.views.add(node)
@@ -77,7 +78,7 @@ class Partition:
             self._sizes.number(node.meta["val"])
         except UnsupportedError:
             return False
-        return node.target is not _ATEN._local_scalar_dense.default
+        return node.target is not aten._local_scalar_dense.default
 
     def _is_last_write(self, node: FxNode) -> bool:
         """Whether it overwrites an input that no later op reads."""

@@ -10,20 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
-from unittest import mock
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.types import Axes
+from tensorweld.torch import private
 from tensorweld.torch.aten import FxNode
 from tensorweld.torch.aten.context import SYMBOLIC, Layout, Sizes
 from tensorweld.torch.tensors import TorchTensor, layout_of
@@ -31,11 +24,7 @@ from tensorweld.torch.tensors import TorchTensor, layout_of
 _SMALL: Final = 1 << 14  # Elements. A call with a larger tensor is tried with each size cut to `_CUT`,
 _CUT: Final = 8
 _LARGEST: Final = 1 << 22  # or, if its other arguments forbid that, at its own sizes, up to this many.
-_MODULES: Final = frozenset(
-    {"_operator", "torch", "torch._tensor", "torch.functional", "torch.nn.functional"}
-    | {f"torch._C.{name}" for name in ("_nn", "_fft", "_linalg", "_special")}
-)
-_AUTOCAST: Final = (torch.amp._enter_autocast, torch.amp._exit_autocast)
+_AUTOCAST: Final = (private.enter_autocast, private.exit_autocast)
 
 
 @dataclass(slots=True)
@@ -82,10 +71,10 @@ class Rehearsal:
         with ExitStack() as stack:
             autocasts: list[ExitStack] = []
             for node, (function, call) in self._calls.items():
-                if function is torch.amp._enter_autocast:
+                if function is private.enter_autocast:
                     autocasts.append(stack.enter_context(ExitStack()))
                     autocasts[-1].enter_context(torch.autocast(*node.args))
-                elif function is not torch.amp._exit_autocast:
+                elif function is not private.exit_autocast:
                     outcome = self._outcome(function, call, sizes.number)
                     findings.is_rejected |= outcome.is_rejected
                     if problem := _problem(node, outcome):
@@ -130,15 +119,11 @@ def name_of(function: Callable[..., Any]) -> str:
 def _in_eager_mode() -> Iterator[None]:
     """Steps out of the tracer. A call in here draws no random number and gives no warning."""
     with (
-        _disable_current_modes(),
-        no_python_dispatcher(),
-        torch._C.DisableTorchFunction(),
-        torch._guards.tracing(None),
+        private.outside_tracing(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(action="ignore"),
-        mock.patch.object(fake_tensor.log, "disabled", True),
     ):
         yield
 
@@ -151,11 +136,7 @@ def _problem(node: FxNode, outcome: _Outcome) -> str:
 
 def _is_traced(x: Any) -> bool:
     """Whether it stands for an ordinary tensor on the CPU."""
-    return (
-        type(x) in (FakeTensor, FunctionalTensor)
-        and (x.is_cpu and x.layout == torch.strided and not x.is_nested)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
-    )
+    return private.is_tracer(x) and x.is_cpu and x.layout == torch.strided and not x.is_nested
 
 
 def _hint(x: Any) -> Any:
@@ -166,7 +147,7 @@ def _hint(x: Any) -> Any:
 
 
 def _in_order(x: TorchTensor, order: Axes | None) -> TorchTensor:
-    if order is None or len(order) != x.dim() or free_unbacked_symbols(x):
+    if order is None or len(order) != x.dim() or private.free_unbacked_symbols(x):
         return x
     strides = [_hint(x.stride(axis)) for axis in order if _hint(x.size(axis)) > 1]
     if strides == sorted(strides, reverse=True):
@@ -181,15 +162,15 @@ def _example(node: FxNode) -> Any:
 def _is_plain(node: FxNode) -> bool:
     """Whether it calls one of PyTorch's tensor functions, which have no effect but on their arguments."""
     target = node.target
-    if target is not operator.setitem and not any(map(torch.is_tensor, tree_leaves(_example(node)))):
+    if target is not operator.setitem and not any(map(torch.is_tensor, private.tree_leaves(_example(node)))):
         return False
     if not all(map(_is_traced, filter(torch.is_tensor, map(_example, node.all_input_nodes)))):
         return False
-    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(target, private.OpOverload | private.OpOverloadPacket):
         return str(target).startswith("aten.")
     if node.op == "call_method":
         return torch.is_tensor(_example(node.args[0])) and hasattr(torch.Tensor, target)
-    return node.op == "call_function" and getattr(target, "__module__", None) in _MODULES
+    return node.op == "call_function" and getattr(target, "__module__", None) in private.FUNCTION_MODULES
 
 
 def _function(node: FxNode) -> Callable[..., Any]:
@@ -202,8 +183,8 @@ def _function(node: FxNode) -> Callable[..., Any]:
 def is_alias(node: FxNode) -> bool:
     """At its real sizes: a reshape may be a view at some, and a copy at others."""
     examples = _example(node), list(map(_example, node.all_input_nodes))
-    results, operands = (list(filter(torch.is_tensor, tree_leaves(x))) for x in examples)
-    return any(torch._C._is_alias_of(x, y) for x in results for y in operands)
+    results, operands = (list(filter(torch.is_tensor, private.tree_leaves(x))) for x in examples)
+    return any(private.is_alias_of(x, y) for x in results for y in operands)
 
 
 def _is_used(node: FxNode, result: int) -> bool:
@@ -222,7 +203,7 @@ def _described(call: Any, number: Callable[[Any], Any]) -> tuple[Any, list[_Stan
             return number(x)
         if not _is_traced(x):
             raise UnsupportedError("it takes something other than plain tensors")
-        memory = memories.setdefault(x.untyped_storage()._cdata, len(memories))
+        memory = memories.setdefault(private.storage_id(x), len(memories))
         layout = Layout(tuple(map(number, x.shape)), tuple(map(number, x.stride())))
         stand_ins.append(_StandIn(x.dtype, layout, memory, number(x.storage_offset())))
         return stand_ins[-1]
@@ -285,9 +266,9 @@ def _made(call: Any, fill: int) -> tuple[Any, Any, list[TorchTensor]]:
 def _tried(function: Callable[..., Any], call: Any) -> _Outcome | None:
     """None if tracing rejects this version of the call, or it would make a large tensor."""
     try:
-        with FakeTensorMode(), enable_python_dispatcher():
+        with private.fake_tensors():
             arguments, options, _ = _made(call, 0)
-            traced = tree_leaves(function(*arguments, **options))
+            traced = private.tree_leaves(function(*arguments, **options))
     except Exception:
         return None
     if any(torch.is_tensor(x) and (x.numel() > _LARGEST or x.device.type != "cpu") for x in traced):
@@ -295,13 +276,13 @@ def _tried(function: Callable[..., Any], call: Any) -> _Outcome | None:
     for fill in (0, 1):  # Any index may be 0, and any divisor 1.
         arguments, options, tensors = _made(call, fill)
         try:
-            real = tree_leaves(function(*arguments, **options))
+            real = private.tree_leaves(function(*arguments, **options))
         except torch.linalg.LinAlgError:
             return _Outcome()
         except Exception:
             continue
         results = [_compared(x, y, tensors) for x, y in zip(real, traced, strict=False)]
-        return _Outcome(False, results, [at for at, x in enumerate(tensors) if x._version])
+        return _Outcome(False, results, [at for at, x in enumerate(tensors) if private.version_of(x)])
     return _Outcome(is_rejected=True)
 
 
@@ -313,7 +294,7 @@ def _compared(real: Any, traced: Any, operands: Sequence[TorchTensor]) -> _Resul
     if real.shape != traced.shape:
         return _Result("it gives another shape than PyTorch traces", None)
     layout = layout_of(real)
-    if any(torch._C._is_alias_of(real, x) for x in operands) or not layout.is_dense or len(layout.order) < 2:
+    if any(private.is_alias_of(real, x) for x in operands) or not layout.is_dense or len(layout.order) < 2:
         return _Result("", None)
     return _Result(
         "", tuple(sorted(range(real.dim()), key=lambda axis: (-layout.strides[axis], -layout.shape[axis])))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tensorweld.ir.types import Array, DType
+from tensorweld.torch import private
 from tensorweld.torch.aten.context import DTYPES, Layout
 
 TorchTensor: TypeAlias = Any
@@ -26,12 +27,12 @@ class _Exported:
         self._tensor = tensor
 
     def __dlpack__(self, **_: object) -> Any:
-        return torch._C._to_dlpack_versioned(self._tensor)
+        return private.to_dlpack(self._tensor)
 
 
 def materialized(tensor: TorchTensor) -> TorchTensor:
     """Autograd passes gradients that are only flagged as zero or as negated: their memory does not say."""
-    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
+    return tensor.clone() if private.is_zero_tensor(tensor) or tensor.is_neg() else tensor
 
 
 def layout_of(tensor: TorchTensor) -> Layout:

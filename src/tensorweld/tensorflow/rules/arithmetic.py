@@ -6,10 +6,9 @@ from typing import Any, Final
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.tensor_util import try_evaluate_constant
-from tensorflow.python.ops.distributions.special_math import ndtri
 
 from tensorweld.ir.ops import Fault
+from tensorweld.tensorflow import private
 from tensorweld.tensorflow.rules.context import (
     ImportContext,
     Rules,
@@ -158,7 +157,7 @@ def _arg_min(ctx: ImportContext, x: Any, axis: Any) -> Any:
 def _top_k(ctx: ImportContext, x: Any, k: Any) -> Any:
     """XLA's own form has a dynamic shape, and ranks the two zeros, which tie in TensorFlow."""
     *batch, size = shape_of(x)
-    count = try_evaluate_constant(k)
+    count = private.try_evaluate_constant(k)
     if count is None:
         raise Untranslatable("its shape depends on the data", ctx.outermost, needs_values=True)
     if not 0 <= count <= size:
@@ -289,7 +288,7 @@ RULES: Rules = {
     "InTopKV2": _in_top_k,
     "LinSpace": if_moderate,
     "Mean": _mean,
-    "Ndtri": lambda ctx, p: where(~((p >= 0) & (p <= 1)), math.nan, ndtri(p)),
+    "Ndtri": lambda ctx, p: where(~((p >= 0) & (p <= 1)), math.nan, private.ndtri(p)),
     "Pow": _power,
     "ReciprocalGrad": lambda ctx, y, dy: _unless_zero(dy, -tf.square(tf.math.conj(y)) * dy),
     "Relu6Grad": lambda ctx, gradient, x: gradient * tf.cast((x > 0) & (x < 6), x.dtype),

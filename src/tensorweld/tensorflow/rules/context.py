@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_custom_call_v2
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.ops import Failure, Fault
+from tensorweld.tensorflow import private
 from tensorweld.tensorflow.trace import Op, copy
 
 Rule: TypeAlias = Callable[..., Any]
@@ -92,7 +92,7 @@ def custom_call(
 ) -> list[Any]:
     """One that the StableHLO front end knows. `results` have the dtype and shape of each."""
     dtypes, shapes = zip(*results, strict=True)
-    return list(xla_custom_call_v2([x], target, options, False, dtypes, shapes))
+    return list(private.xla_custom_call_v2([x], target, options, False, dtypes, shapes))
 
 
 def shape_of(first_input: Any) -> list[int]:

@@ -4,9 +4,9 @@ import math
 from typing import Any, Final
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from tensorweld.ir.ops import Fault
+from tensorweld.tensorflow import private
 from tensorweld.tensorflow.rules.context import (
     ImportContext,
     Rules,
@@ -129,7 +129,7 @@ def _strided_slice_gradient(
         return ctx.xla(shape, begin, end, strides, dy)
     parted = _Subscripts(ctx, shape, shape_of(shape)[0], begin, end, strides)
     box = ctx.xla(parted.box, parted.begin, parted.end, strides, dy)
-    return xla.dynamic_update_slice(tf.zeros(shape, dy.dtype), box, parted.corner)
+    return private.xla.dynamic_update_slice(tf.zeros(shape, dy.dtype), box, parted.corner)
 
 
 def _without_nan(ctx: ImportContext, updates: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, Final, TypeAlias
 
 import torch
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from tensorweld.errors import InternalError, Location, UnsupportedError
 from tensorweld.ir.types import Shape, TensorType
 from tensorweld.library.tensor import Tensor
+from tensorweld.torch import private
 from tensorweld.torch.aten import (
     elementwise,  # noqa: F401  Each adds its handlers to the table.
     layers,  # noqa: F401  Each adds its handlers to the table.
@@ -32,7 +32,7 @@ def op_name(node: FxNode) -> str:
     """Such as `aten::add.Tensor`."""
     target = node.target
     return str(
-        target.name() if isinstance(target, torch._ops.OperatorBase) else getattr(target, "__name__", target)
+        target.name() if isinstance(target, private.OperatorBase) else getattr(target, "__name__", target)
     )
 
 
@@ -44,7 +44,7 @@ def is_view(node: FxNode) -> bool:
     """Whether its result shares the memory of its first operand."""
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    return isinstance(node.target, torch._ops.OpOverload) and (
+    return isinstance(node.target, private.OpOverload) and (
         node.target.is_view or node.target is torch.ops.aten._unsafe_view.default
     )
 
@@ -81,7 +81,7 @@ class Importer(Program):
         types = [None if x is None else self.sizes.type(x) for x in (example if several else [example])]
         used = frozenset(user.args[1] for user in node.users) if several else frozenset({0})
         arguments, options = self._arguments(node)
-        is_on_cpu = all(x.is_cpu for x in tree_leaves(example) if x is not None)
+        is_on_cpu = all(x.is_cpu for x in private.tree_leaves(example) if x is not None)
         made = HANDLERS[name](
             ImportContext(self, name, options, types, used, is_on_cpu, *self._memory(node)), *arguments
         )
@@ -95,7 +95,7 @@ class Importer(Program):
     def _arguments(self, node: FxNode) -> tuple[list[Any], Mapping[str, Any]]:
         given, named = map_arg((node.args, node.kwargs), self._value)
         arguments, options = list(given), {}
-        for declared in node.target._schema.arguments[len(given) :]:
+        for declared in private.declared_arguments(node.target)[len(given) :]:
             value = named.get(declared.name, declared.default_value)
             if declared.kwarg_only:
                 options[declared.name] = value

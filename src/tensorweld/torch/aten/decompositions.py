@@ -2,18 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Final
-from unittest import mock
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._prims_common import suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from tensorweld.torch import aten as importer  # noqa: F401 (its imports fill HANDLERS)
+from tensorweld.torch import private
 from tensorweld.torch.aten.context import HANDLERS
 from tensorweld.torch.aten.resampling import NEAREST, SMOOTH
 
@@ -28,8 +24,7 @@ _OWN: Final[dict[Any, _Rule]] = {}
 
 @functools.cache
 def _pytorchs() -> Mapping[Any, _Rule]:
-    extra = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
-    return dict(_core_aten_decompositions_post_autograd() | extra)
+    return private.core_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
 
 
 @functools.cache
@@ -42,36 +37,30 @@ def decompositions() -> Mapping[Any, _Rule]:
     }
 
 
-@contextmanager
-def early_rules() -> Iterator[None]:
+def early_rules() -> AbstractContextManager[None]:
     """PyTorch's tracer takes some ops apart before it looks in any table. This replaces those that err."""
-    early = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    early = private.DispatchKey.Autograd, private.DispatchKey.CompositeImplicitAutograd
     margins = aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default
     rules = {op: {early[0]: _OWN[op]} for op in margins}  # Their gradients then follow from our rules.
     for packet in (getattr(aten, name) for name in NEAREST + SMOOTH):
         rules[packet.default] = {}
         rules[packet.vec] = dict.fromkeys(early, functools.partial(_resampled, packet.default))
     for name in NEAREST + SMOOTH:
-        rules[getattr(aten, f"{name}_backward").default] = {torch._C.DispatchKey.Meta: _resampled_gradient}
-    with ExitStack() as stack:
-        for op, own in rules.items():
-            others = {key: rule for key, rule in op.py_kernels.items() if key not in early}
-            stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(op.py_kernels, others | own, clear=True))
-            op._dispatch_cache.clear()
-        yield
+        rules[getattr(aten, f"{name}_backward").default] = {private.DispatchKey.Meta: _resampled_gradient}
+    return private.python_kernels(rules, without=early)
 
 
 def _resampled(op: Any, x: Any, sizes: Any, *rest: Any) -> Any:
     """The overload that takes lists. Unlike the one in C++, it leaves symbolic sizes open."""
     *corners, scales = rest
-    sizes = upsample_compute_output_size(x.size(), sizes, scales)
+    sizes = private.upsample_compute_output_size(x.size(), sizes, scales)
     return op(x, sizes, *corners, *(scales or [None] * len(sizes)))
 
 
 def _resampled_gradient(grad: Any, _: Any, sizes: Any, *__: Any) -> Any:
     """Its type and strides. PyTorch cannot work those out from symbolic sizes."""
-    return torch.empty(sizes, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))
+    form = private.suggest_memory_format(grad)
+    return torch.empty(sizes, dtype=grad.dtype, device=grad.device, memory_format=form)
 
 
 def _replaces(*ops: Any) -> Callable[[_Rule], _Rule]:
@@ -110,7 +99,7 @@ def _max_unpool(x: Any, index: Any, sizes: Any, *_: Any) -> Any:
 @_replaces(aten.isin.Tensor_Tensor)
 def _is_in(x: Any, among: Any, **options: bool) -> Any:
     """PyTorch's rule for many candidates searches them, and a NaN leads that astray."""
-    if guard_or_false(among.numel() < 10 * x.numel() ** 0.145) or not among.is_floating_point():
+    if private.guard_or_false(among.numel() < 10 * x.numel() ** 0.145) or not among.is_floating_point():
         return _pytorchs()[aten.isin.Tensor_Tensor](x, among, **options)
     return NotImplemented
 

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
-from tensorweld.driver.binding import bind_names
-from tensorweld.driver.cache.texts import CachedSource, file_source, text_source
 from tensorweld.driver.compile import Fixed
-from tensorweld.driver.dispatch import Specialiser
+from tensorweld.driver.dispatch import Specialiser, bind_names
 from tensorweld.driver.options import check_settings
 from tensorweld.driver.saving import graph_source
+from tensorweld.driver.texts import CachedSource, file_source, text_source
 from tensorweld.errors import ArgumentError
 from tensorweld.formats.source import Source
 from tensorweld.ir.types import Array

@@ -1,6 +1,12 @@
-"""The errors that tensorweld raises, and the source locations they point to."""
+"""The errors and warnings that tensorweld gives, and the source locations they point to."""
 
+import inspect
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+_NAMES_SHOWN = 12
+_NOT_THE_USERS = "tensorweld", "contextlib"  # The second wraps those of our functions that it decorates.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,3 +100,24 @@ class DeviceError(TensorweldError):
 
 class InternalError(Exception):
     """A bug in tensorweld. No input should cause one."""
+
+
+def unknown_input(name: str, names: Sequence[str]) -> ArgumentError:
+    import difflib
+
+    close = difflib.get_close_matches(name, names, n=1)
+    fix = f"did you mean {close[0]!r}?" if close else f"its inputs are {listed(names)}" if names else ""
+    return ArgumentError(f"the program has no input named {name!r}", fix=fix)
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
+
+
+def warn(message: str) -> None:
+    """Warns the user, at their own line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

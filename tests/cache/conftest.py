@@ -3,7 +3,7 @@
 import pytest
 
 from tensorweld.backends.cpu import compiler as backend
-from tensorweld.driver.cache import store
+from tensorweld.driver import store
 
 
 @pytest.fixture(autouse=True)

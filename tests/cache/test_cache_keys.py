@@ -8,8 +8,8 @@ from enum import Enum
 import numpy as np
 import pytest
 
-from tensorweld.driver.cache import store
-from tensorweld.driver.cache.store import CALLBACKS, key_of, options_part
+from tensorweld.driver import store
+from tensorweld.driver.store import CALLBACKS, key_of, options_part
 from tensorweld.errors import InternalError
 from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.driver import cache
-from tensorweld.driver.cache import store
+from tensorweld.driver import cache, store
 from tensorweld.formats.importing import Checks
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorweld.driver.cache import store as module
-from tensorweld.driver.cache.store import ABANDONED_SECONDS, BLOCK, MAGIC, TALLY, Store, open_store
+from tensorweld.driver import store as module
+from tensorweld.driver.store import ABANDONED_SECONDS, BLOCK, MAGIC, TALLY, Store, open_store
 from tensorweld.errors import ArgumentError
 
 BOUND = 64 * BLOCK

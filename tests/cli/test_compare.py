@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from samples import difference, identity
 
-from tensorweld.driver.cache.texts import text_source
-from tensorweld.driver.compare import compare, default_tolerance
+from tensorweld.driver.texts import text_source
+from tensorweld.reference.compare import compare, default_tolerance
 
 INF, NAN = np.inf, np.nan
 

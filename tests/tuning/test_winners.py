@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tensorweld.driver.autotune import Winner, WinnerFile
-from tensorweld.driver.cache.store import cache_folder
+from tensorweld.driver.store import cache_folder
 from tensorweld.schedule.tuning import Tuning
 
 pytestmark = pytest.mark.filterwarnings("error")

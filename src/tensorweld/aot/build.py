@@ -16,14 +16,13 @@ from tensorweld.aot.self_test import self_test as self_test_text
 from tensorweld.aot.shapes import ShapeSet, shape_sets
 from tensorweld.aot.targets import find_platform, find_target
 from tensorweld.backends.cpu.compiler import Generated, generate
-from tensorweld.driver.compare import default_tolerance
-from tensorweld.driver.notices import warn
 from tensorweld.driver.options import check_settings
-from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.errors import ArgumentError, LimitError, warn
 from tensorweld.formats.source import Source
 from tensorweld.ir.graph import Types
 from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.passes.status import final_check
+from tensorweld.reference.compare import default_tolerance
 from tensorweld.runtime.backend import Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.machine import MAX_THREADS

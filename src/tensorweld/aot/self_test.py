@@ -10,12 +10,11 @@ import numpy as np
 from tensorweld.aot.interface import Entry, Interface, Port, quoted, support_file
 from tensorweld.aot.shapes import ShapeSet
 from tensorweld.driver.build import build
-from tensorweld.driver.compare import compare, default_tolerance
-from tensorweld.driver.notices import warn
 from tensorweld.driver.options import check_settings
-from tensorweld.errors import LimitError
+from tensorweld.errors import LimitError, warn
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, Kind, TensorType
+from tensorweld.reference.compare import compare, default_tolerance
 from tensorweld.runtime.os.machine import memory_bytes
 
 # Chooses the self-test's inputs, and computes their results with this machine's JIT.

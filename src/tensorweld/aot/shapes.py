@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from tensorweld.aot.interface import check_labels
-from tensorweld.driver.binding import bind_names, unknown_input
-from tensorweld.driver.dispatch import argument_types
-from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.driver.dispatch import argument_types, bind_names
+from tensorweld.errors import ArgumentError, UnsupportedError, unknown_input
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.source import Parameter, Source
 from tensorweld.ir.graph import Graph

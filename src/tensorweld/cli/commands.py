@@ -15,7 +15,6 @@ from tensorweld.cli import display
 from tensorweld.cli.inputs import check_destination, check_spared, gather_inputs, write_archive
 from tensorweld.cli.request import Request
 from tensorweld.driver.build import build
-from tensorweld.driver.compare import compare, default_tolerance
 from tensorweld.driver.compile import Variant, make_variant
 from tensorweld.driver.loading import read_source
 from tensorweld.driver.options import check_settings
@@ -25,6 +24,7 @@ from tensorweld.explain.report import Report
 from tensorweld.formats.source import Source
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, TensorType
+from tensorweld.reference.compare import compare, default_tolerance
 from tensorweld.runtime.backend import Compiled
 from tensorweld.testing import check_backend
 

@@ -15,10 +15,9 @@ import numpy as np
 
 from tensorweld.cli import display
 from tensorweld.cli.request import Request
-from tensorweld.driver.binding import bind_names, listed, unknown_input
-from tensorweld.driver.dispatch import argument_types
+from tensorweld.driver.dispatch import argument_types, bind_names
 from tensorweld.driver.loading import weight_files
-from tensorweld.errors import ArgumentError, LimitError
+from tensorweld.errors import ArgumentError, LimitError, listed, unknown_input
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.source import Parameter, Source
 from tensorweld.ir.types import Array, DType, Shape, TensorType

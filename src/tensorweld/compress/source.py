@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorweld.compress.layers import prepare
-from tensorweld.driver.binding import bind_names
 from tensorweld.driver.build import build
-from tensorweld.driver.dispatch import argument_types
+from tensorweld.driver.dispatch import argument_types, bind_names
 from tensorweld.driver.options import check_settings
 from tensorweld.errors import ArgumentError, BadValueError
 from tensorweld.formats.source import Source

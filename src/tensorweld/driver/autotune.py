@@ -11,10 +11,9 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Final
 
 from tensorweld.driver.build import build
-from tensorweld.driver.cache.store import cache_folder
-from tensorweld.driver.notices import warn
 from tensorweld.driver.options import Settings
-from tensorweld.errors import LimitError
+from tensorweld.driver.store import cache_folder
+from tensorweld.errors import LimitError, warn
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
 from tensorweld.runtime.arguments import check_arguments

@@ -3,8 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Final
 
-from tensorweld.driver.binding import listed
-from tensorweld.errors import ArgumentError, BackendError
+from tensorweld.errors import ArgumentError, BackendError, listed
 from tensorweld.runtime.backend import Backend
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from pathlib import Path
 from tensorweld.driver.backends import find_backend
 from tensorweld.driver.build import build, with_seeds, within_memory
 from tensorweld.driver.cache import Outline, compile_cached
-from tensorweld.driver.cache.store import open_store
-from tensorweld.driver.notices import warn
 from tensorweld.driver.options import Settings
+from tensorweld.driver.store import open_store
+from tensorweld.errors import warn
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.arguments import check_count

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Final
 
-from tensorweld.driver.binding import listed
 from tensorweld.driver.options import check_settings
-from tensorweld.errors import ArgumentError
+from tensorweld.errors import ArgumentError, listed
 
 OPTIONS: Final = (
     "backend",

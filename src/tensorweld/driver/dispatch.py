@@ -5,21 +5,22 @@ Where a shape depends on the values in an argument, those are part of what it is
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorweld.driver.compile import Variant, make_variant
-from tensorweld.driver.notices import warn
 from tensorweld.driver.options import Settings
-from tensorweld.errors import ArgumentError
+from tensorweld.errors import ArgumentError, listed, unknown_input, warn
 from tensorweld.formats.source import Parameter, Source
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.arguments import check_argument, check_arguments
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.forks import ProcessLock
+
+T = TypeVar("T")
 
 MAX_SPECIALISATIONS: Final = 32
 WARN_AT_COMPILATION: Final = 8
@@ -166,3 +167,20 @@ def _filled(parameter: Parameter, shape: Shape | None) -> TensorType:
         problem = f"the input {parameter.name!r} must be {parameter.declared_type}, but has shape {shape}"
         raise ArgumentError(problem)
     return TensorType(parameter.dtype, shape)
+
+
+def bind_names(names: Sequence[str], leading: Sequence[T], named: Mapping[str, T]) -> tuple[T, ...]:
+    """Every argument, in the order of `names`. `leading` are those given by position."""
+    rest = names[len(leading) :]
+    if named.keys() != set(rest):
+        raise _mismatch(names, rest, named)
+    return (*leading, *[named[name] for name in rest])
+
+
+def _mismatch(names: Sequence[str], rest: Sequence[str], named: Mapping[str, object]) -> ArgumentError:
+    for name in named:
+        if name not in names:
+            return unknown_input(name, names)
+        if name not in rest:
+            return ArgumentError(f"the input {name!r} is given both by position and by name")
+    return ArgumentError(f"no value is given for {listed([name for name in rest if name not in named])}")

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Final
 import numpy as np
 
 from tensorweld.driver.backends import find_backend
-from tensorweld.driver.binding import unknown_input
-from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.errors import ArgumentError, UnsupportedError, unknown_input
 from tensorweld.formats.source import Origins
 from tensorweld.runtime.backend import Options
 from tensorweld.runtime.os.machine import MAX_THREADS, default_threads

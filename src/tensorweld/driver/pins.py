@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from tensorweld.driver.binding import listed
-from tensorweld.errors import ArgumentError, Location
+from tensorweld.errors import ArgumentError, Location, listed
 from tensorweld.formats.source import Origin, Origins
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder

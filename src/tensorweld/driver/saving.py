@@ -11,9 +11,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.driver.binding import listed, unknown_input
 from tensorweld.driver.dispatch import argument_types
-from tensorweld.errors import ArgumentError, Location
+from tensorweld.errors import ArgumentError, Location, listed, unknown_input
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.saved.program import write_program
 from tensorweld.formats.source import GraphSource, Origin, Origins, Source

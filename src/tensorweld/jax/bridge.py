@@ -19,10 +19,9 @@ import numpy as np
 
 from tensorweld.api import Program
 from tensorweld.driver.compile import make_variant
-from tensorweld.driver.notices import warn
 from tensorweld.driver.options import check_settings
 from tensorweld.driver.saving import Picklable, reduce_wrapper
-from tensorweld.errors import ArgumentError, Location, UnsupportedError
+from tensorweld.errors import ArgumentError, Location, UnsupportedError, warn
 from tensorweld.formats.source import Source
 from tensorweld.formats.stablehlo import for_xla, module_source, parse_module
 from tensorweld.ir.types import Array

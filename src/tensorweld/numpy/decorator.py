@@ -15,10 +15,9 @@ import numpy as np
 from tensorweld import api
 from tensorweld.driver.compile import Variant, make_variant
 from tensorweld.driver.dispatch import MAX_SPECIALISATIONS, WARN_AT_COMPILATION
-from tensorweld.driver.notices import warn
 from tensorweld.driver.options import check_settings
 from tensorweld.driver.saving import Picklable, reduce_wrapper
-from tensorweld.errors import ArgumentError
+from tensorweld.errors import ArgumentError, warn
 from tensorweld.formats.source import GraphSource, TracedOrigins
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder

@@ -12,8 +12,8 @@ from tensorflow.python.eager.polymorphic_function.function_type_utils import can
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.ops import EagerTensor
 
-from tensorweld.driver.notices import warn
 from tensorweld.driver.saving import Picklable, reduce_wrapper
+from tensorweld.errors import warn
 from tensorweld.tensorflow.cluster import to_tensor
 from tensorweld.tensorflow.stages import ClusterReport, Schedule
 from tensorweld.tensorflow.support import live

@@ -11,7 +11,6 @@ import numpy as np
 
 from tensorweld import api
 from tensorweld.driver.backends import find_backend
-from tensorweld.driver.compare import compare, default_tolerance
 from tensorweld.errors import ArgumentError, BadIndexError, DeviceError, UnsupportedError
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
@@ -19,6 +18,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType
+from tensorweld.reference.compare import compare, default_tolerance
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.testing.programs import Case, case_of, ordinary, programs
 

@@ -11,7 +11,7 @@ from typing import Any, Final
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tensorweld.driver.notices import warn
+from tensorweld.errors import warn
 from tensorweld.torch.tensors import TorchTensor, layout_of
 
 CHANGES_OF_ONE: Final = 3  # At this many changes, a weight becomes an ordinary input.

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tensorweld.driver.dispatch import MAX_SPECIALISATIONS, WARN_AT_COMPILATION
-from tensorweld.driver.notices import warn
+from tensorweld.errors import warn
 from tensorweld.runtime.os.forks import ProcessLock
 from tensorweld.torch.aten import FxNode, is_number, location, op_name
 from tensorweld.torch.aten.context import SYMBOLIC, Sizes

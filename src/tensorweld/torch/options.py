@@ -9,10 +9,8 @@ from typing import Any, Final
 import torch
 from torch.fx.node import map_arg
 
-from tensorweld.driver.binding import listed
-from tensorweld.driver.notices import warn
 from tensorweld.driver.options import Settings, check_settings
-from tensorweld.errors import ArgumentError, Location, UnsupportedError
+from tensorweld.errors import ArgumentError, Location, UnsupportedError, listed, warn
 from tensorweld.torch.aten import FxNode, is_number
 from tensorweld.torch.aten.context import Sizes
 

@@ -10,8 +10,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from tensorweld.driver.compile import make_variant
-from tensorweld.driver.notices import warn
-from tensorweld.errors import BadIndexError, BadValueError
+from tensorweld.errors import BadIndexError, BadValueError, warn
 from tensorweld.ir import ops
 from tensorweld.ir.ops.constant import ChangedWeightError
 from tensorweld.ir.types import Array, TensorType

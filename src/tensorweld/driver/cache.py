@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import numpy as np
 
-from tensorweld.driver.cache.store import Store, is_unchanged, key_of, options_part
 from tensorweld.driver.options import Settings
+from tensorweld.driver.store import Store, is_unchanged, key_of, options_part
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, TensorType

@@ -23,8 +23,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import xxhash
 
-from tensorweld.driver.notices import warn
-from tensorweld.errors import ArgumentError
+from tensorweld.errors import ArgumentError, warn
 from tensorweld.ir.digest import field_names, plain
 from tensorweld.ir.types import Array
 from tensorweld.runtime.backend import Options
@@ -156,7 +155,7 @@ def _listed(folder: int) -> list[_File]:
 
 # What identifies this compiler: its source, and the versions of all that it is built on.
 
-PACKAGE: Final = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+PACKAGE: Final = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 class Sources:

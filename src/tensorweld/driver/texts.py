@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from tensorweld.driver.cache import Outline, type_as_json, type_from_json
-from tensorweld.driver.cache.store import is_unchanged, key_of, open_store
+from tensorweld.driver.store import is_unchanged, key_of, open_store
 from tensorweld.errors import Location
 from tensorweld.formats.files import unchanged
 from tensorweld.formats.source import Origin, Parameter, Source

@@ -47,3 +47,21 @@ def identity(fn: Fn, dtype: DType) -> Array:
         return extreme
     info = dtype.finfo  # Some 8-bit floats have no infinity.
     return np.array(info.min if fn is Fn.MAXIMUM else info.max, dtype.numpy)
+
+
+def alike(x: Value, y: Value) -> bool:
+    """Whether two values are computed in the same way, as are the masks in `a[a > 0] = b[a > 0]`."""
+    pending, seen = [(x, y)], set()
+    while pending:
+        a, b = pair = pending.pop()
+        if a is b or pair in seen:
+            continue
+        seen.add(pair)
+        if not a.node or not b.node or (a.op, a.index, len(a.operands)) != (b.op, b.index, len(b.operands)):
+            return False
+        if a.node.regions:
+            fn = monoid(a.node.regions[0])
+            if not isinstance(a.op, ops.Reduce) or fn is None or fn is not monoid(b.node.regions[0]):
+                return False
+        pending += zip(a.operands, b.operands, strict=True)
+    return True

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from tensorweld.analysis.ranges import counter_range, value_range
 from tensorweld.errors import ArgumentError
 from tensorweld.formats.importing import first_failure
 from tensorweld.ir import ops
@@ -20,7 +21,6 @@ from tensorweld.numpy.array import Traced, scalar
 from tensorweld.numpy.carries import FIX, Form, flatten, leaves_like, traced, without_effects
 from tensorweld.numpy.conversion import as_array, is_symbolic, tensor
 from tensorweld.numpy.errors import refuse, users_line
-from tensorweld.numpy.ranges import value_range
 from tensorweld.numpy.trace import Buffer, Scope, active, running
 
 # Traces a loop. Its body means what it would in a Python loop, writes included, or is refused.
@@ -207,10 +207,10 @@ def fori_loop(
         return functools.reduce(lambda carry, i: body_fun(i, carry), range(lower, upper), init_val)
     trace.locate()
     first, limit = tensor(lower, np.int64), tensor(upper, np.int64)
-    low, high = (value_range(x.value, trace.ranges) or (0, 0) for x in (first, limit))
+    steps = counter_range(*(value_range(x.value, trace.ranges) for x in (first, limit)))
 
     def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
-        active().ranges[state[0].value] = low[0], max(low[0], high[1] - 1)
+        active().ranges[state[0].value] = steps
         return [state[0] + 1, *state[1:]], without_effects(body_fun, is_sure=is_fixed)(
             scalar(state[0], is_weak=True), carry
         )

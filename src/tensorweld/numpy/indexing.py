@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.analysis.ranges import distance, value_range
 from tensorweld.errors import BadIndexError
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.types import DType, Shape
@@ -16,7 +17,6 @@ from tensorweld.numpy.array import Traced, fresh, scalar
 from tensorweld.numpy.conversion import as_array, fitted, handles, is_symbolic, known, tensor
 from tensorweld.numpy.errors import NotKnownError, refuse
 from tensorweld.numpy.layout import Layout, Move
-from tensorweld.numpy.ranges import distance, value_range
 from tensorweld.numpy.scalars import as_stored
 from tensorweld.numpy.selection import Selection, assign_selected
 from tensorweld.numpy.trace import active
@@ -59,7 +59,7 @@ def checked(index: Traced, size: int) -> Tensor:
             raise BadIndexError(f"index {outside[0]} is out of bounds for an axis with size {size}")
         return tensor(np.where(values < 0, values.astype(np.int64) + size, values.astype(np.int64)))
     trace, x = active(), tensor(index)
-    least, greatest = value_range(x.value, trace.ranges) or x.dtype.limits
+    least, greatest = value_range(x.value, trace.ranges)
     if not size and index.size:
         raise BadIndexError("an index is out of bounds for an axis with size 0")
     if least >= 0 and greatest < size:
@@ -166,7 +166,7 @@ class _Walk:
 
     def _move(self, index: Tensor, stride: int, count: int) -> None:
         index = index.astype(DType.I64)
-        least, greatest = value_range(index.value, active().ranges) or (0, 0)
+        least, greatest = value_range(index.value, active().ranges)
         if least < 0 or greatest >= count:
             index = t.minimum(t.maximum(index, 0), count - 1)
         self._moves.append(Move(index, stride, count))
@@ -212,7 +212,7 @@ class _Walk:
             return False
         count = len(range(0, span, step))
         room = size - (count - 1) * step
-        least, greatest = value_range(start.value, active().ranges) or (0, 0)
+        least, greatest = value_range(start.value, active().ranges)
         if (
             item.start.step and item.stop.step
         ):  # Python can tell, and a slice that is cut short is traced anew.

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from tensorweld.analysis.ranges import value_range
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
@@ -18,7 +19,6 @@ from tensorweld.numpy.array import Traced, scalar
 from tensorweld.numpy.conversion import as_array, handles, mapped, tensor
 from tensorweld.numpy.errors import BadTypeError
 from tensorweld.numpy.operators import UFUNCS, call
-from tensorweld.numpy.ranges import value_range
 from tensorweld.numpy.trace import active
 
 _SAME_NAME: Final = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs fmod copysign

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensorweld.ir.ops import Fault, Fn
-from tensorweld.ir.patterns import identity
+from tensorweld.ir.patterns import alike, identity
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import iota
@@ -18,7 +18,6 @@ from tensorweld.numpy.context import element_type
 from tensorweld.numpy.conversion import as_array, fitted, handles, mapped, tensor, within
 from tensorweld.numpy.errors import NotKnownError, is_asked_by_user, is_asked_from_outside, refuse
 from tensorweld.numpy.operators import UFUNCS, Operators, call
-from tensorweld.numpy.ranges import alike
 from tensorweld.numpy.trace import active, running
 
 _FIX: Final = (

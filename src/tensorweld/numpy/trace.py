@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
+from tensorweld.analysis.ranges import Range, value_range
 from tensorweld.errors import LimitError, Location, TensorweldError
 from tensorweld.formats.importing import Checks
 from tensorweld.ir import ops
@@ -18,7 +19,6 @@ from tensorweld.numpy.context import CURRENT, as_tensor
 from tensorweld.numpy.errors import leaked, refuse, uncatchable, users_line
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.purity import Effect
-from tensorweld.numpy.ranges import Range, value_range
 from tensorweld.reference.evaluate import evaluate
 
 if TYPE_CHECKING:
@@ -271,8 +271,7 @@ class Trace:
         outer = self.local(x, scope.parent).value
         if outer not in scope.captured:
             scope.captured[outer] = scope.builder.parameter(outer.type)
-            if known := value_range(outer, self.ranges):
-                self.ranges[scope.captured[outer]] = known
+            self.ranges[scope.captured[outer]] = value_range(outer, self.ranges)
         return Tensor(scope.builder, scope.captured[outer])
 
     def load(self, buffer: Buffer, scope: Scope | None = None) -> Tensor:

@@ -17,6 +17,7 @@ from typing import Final
 
 import numpy as np
 
+from tensorweld.analysis.ranges import value_range
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
@@ -28,7 +29,7 @@ from tensorweld.library.quantization import integer_convolve, integer_dot, onto_
 from tensorweld.library.tensor import Tensor
 from tensorweld.passes.compressed import known
 from tensorweld.passes.dead_code import remove_dead_code
-from tensorweld.passes.lower.integers import bounds, is_narrow, smallest
+from tensorweld.passes.lower.integers import is_narrow, smallest
 from tensorweld.passes.rewrite import rewrite
 
 # Recognises floats that stand for narrow integers: `(convert(levels) - zero) * scale`, or a view of that.
@@ -93,7 +94,7 @@ def dequantized(b: Builder, x: Value, depth: int = _DEEPEST) -> Dequantized | No
 
 
 def _of_integers(b: Builder, x: Value) -> Dequantized | None:
-    low, high = bounds(x)
+    low, high = value_range(x)
     if max(-low, high) > _EXACT:
         return None
     parts = x.operands if x.op == ops.Apply(Fn.SUBTRACT) and x.dtype is DType.I32 else (x,)
@@ -297,7 +298,7 @@ def _has_integer_product(
 
 
 def _largest(x: Value) -> int:
-    low, high = bounds(x)
+    low, high = value_range(x)
     return max(-low, high)
 
 
@@ -321,7 +322,7 @@ def _max_pool(op: ops.ReduceWindow, x: Dequantized, dtype: DType) -> Tensor | No
         return None
     if not _one_scale(x) or (x.zero is not None and varying(x.zero.value)):
         return None
-    levels = x.levels.astype(smallest(bounds(x.levels.value)))
+    levels = x.levels.astype(smallest(value_range(x.levels.value)))
     start = b.constant(identity(Fn.MAXIMUM, levels.dtype))
     body = b.region([start.type] * 2, lambda inner, left, right: [inner.apply(Fn.MAXIMUM, left, right)])
     pooled = levels.wrap(b.node(op, [levels.value, start], [body])[0])

@@ -9,10 +9,10 @@ All of it wraps as i32 does, so it is exact.
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
+from tensorweld.analysis.ranges import Range, value_range
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
@@ -23,10 +23,8 @@ from tensorweld.passes.compressed import known
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.target import PORTABLE, DotStep, Target, dot_steps
 
-_Bounds: TypeAlias = tuple[int, int]
 _DEEPEST = 12  # Ops that are looked through.
 _STORED = DType.I8, DType.U8, DType.I16, DType.U16
-_SMALL = 1 << 16  # Elements of a constant that are looked at more than once.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +39,7 @@ class Narrowed:
 
 
 def is_narrow(x: Value) -> bool:
-    low, high = bounds(x)
+    low, high = value_range(x)
     return x.dtype is DType.I32 and high - low < 1 << 16
 
 
@@ -50,8 +48,8 @@ def narrowed(b: Builder, lhs: Value, rhs: Value, batch_rank: int, target: Target
     if not (is_narrow(lhs) and is_narrow(rhs)):
         return None
     weights = known(rhs)
-    left = bounds(lhs)
-    right = bounds(rhs) if weights is None else (int(weights.min()), int(weights.max()))
+    left = value_range(lhs)
+    right = value_range(rhs) if weights is None else (int(weights.min()), int(weights.max()))
     for step in dot_steps(target):
         # Only a depth of one axis can be padded without copying each window.
         if rhs.shape[-2] % step.group and rhs.rank > batch_rank + 2:
@@ -88,44 +86,24 @@ def corrected(b: Builder, product: Value, factors: Narrowed, rhs: Value, batch_r
     return product
 
 
-def _offset(span: _Bounds, dtype: DType) -> int | None:
+def _offset(span: Range, dtype: DType) -> int | None:
     (low, high), (least, greatest) = span, dtype.limits
     if least <= low and high <= greatest:
         return 0
     return low - least if high - low <= greatest - least else None
 
 
-def smallest(span: _Bounds) -> DType:
+def smallest(span: Range) -> DType:
     return next((dtype for dtype in _STORED if _offset(span, dtype) == 0), DType.I32)
 
 
-def _pairs_fit(largest: int, span: _Bounds, weights: Array | None, offset: int) -> bool:
+def _pairs_fit(largest: int, span: Range, weights: Array | None, offset: int) -> bool:
     """Whether no two neighbours along the depth can overflow 16 bits, times factors from 0 to `largest`."""
     low, high = (2 * (end - offset) for end in span)
     if weights is not None and largest * max(-low, high) >= 1 << 15 and weights.shape[-2] % 2 == 0:
         even, odd = (weights[..., first::2, :] - offset for first in (0, 1))
         low, high = int((even + odd).min()), int((even + odd).max())  # One product alone always fits.
     return largest * low >= -(1 << 15) and largest * high < 1 << 15
-
-
-def bounds(x: Value, depth: int = _DEEPEST) -> _Bounds:
-    """No element of an integer value is below the first, or above the second."""
-    whole = x.dtype.limits if x.dtype.kind in Kind.BITS else DType.I64.limits
-    if not depth or not x.type.size or x.dtype.kind not in Kind.BITS:
-        return whole
-    match x.op:
-        case ops.Constant() as op if x.type.size <= _SMALL or x.dtype.bits > 16:
-            array = op.array.astype(np.int8) if x.dtype.bits < 8 else op.array
-            low, high = int(array.min()), int(array.max())
-        case ops.View() | ops.Convert() | ops.Pad():
-            lows, highs = zip(*(bounds(operand, depth - 1) for operand in x.operands), strict=True)
-            low, high = min(lows), max(highs)
-        case ops.Apply(Fn.ADD | Fn.SUBTRACT as fn) if x.dtype.is_integer:
-            (low, high), (least, most) = (bounds(operand, depth - 1) for operand in x.operands)
-            low, high = (low + least, high + most) if fn is Fn.ADD else (low - most, high - least)
-        case _:
-            return whole
-    return (low, high) if whole[0] <= low and high <= whole[1] else whole
 
 
 def _narrow(b: Builder, x: Value, dtype: DType, offset: int, depth: int = _DEEPEST) -> Value:

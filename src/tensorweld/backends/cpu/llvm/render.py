@@ -1,94 +1,19 @@
 """Writes a whole program's loop IR as one LLVM module."""
 
-import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from itertools import chain
-from typing import TypeAlias, cast
+from typing import cast
 
+from tensorweld.analysis.ranges import Range, applied, counter_range, hull, unless_wrapped
 from tensorweld.backends.cpu.llvm.instructions import write_expr, write_store
 from tensorweld.backends.cpu.llvm.writer import FunctionWriter, ModuleWriter, type_of
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.expr import Expr, Prim, symbol
+from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.runtime import abi
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.target import Target
-
-# Does 64-bit index arithmetic in 32 bits wherever the values are sure to fit.
-#
-# On a 32-bit processor a 64-bit counter takes two registers, and a 64-bit division is a call.
-
-Bounds: TypeAlias = tuple[int, int]
-
-_WIDE = DType.I64, DType.U64
-# These are monotonic in each operand, so their extremes are at the corners.
-_MONOTONIC: Mapping[Prim, Callable[[int, int], int]] = {
-    Prim.ADD: operator.add,
-    Prim.SUB: operator.sub,
-    Prim.MUL: operator.mul,
-    Prim.MIN: min,
-    Prim.MAX: max,
-}
-_COMPARISONS = Prim.LT, Prim.LE, Prim.EQ, Prim.NE
-_NARROWED = {*_MONOTONIC, *_COMPARISONS, Prim.DIV, Prim.REM, Prim.SELECT}
-
-
-def fits(*ranges: Bounds) -> bool:
-    """The least i32 is left out, since dividing it may trap."""
-    return all(low > -(1 << 31) and high < 1 << 31 for low, high in ranges)
-
-
-class Ranges:
-    """The least and greatest value of each scalar integer in one function."""
-
-    def __init__(self, w: FunctionWriter) -> None:
-        self._w = w
-        self.known: dict[Expr, Bounds] = {}
-
-    def of(self, x: Expr) -> Bounds:
-        return self.known.get(x) or x.dtype.limits
-
-    def write(self, expr: Expr) -> str:
-        """As `write_expr`. A narrowed result is widened again, and LLVM drops what nothing needs."""
-        w = self._w
-        if expr.lanes == 1 and expr.dtype.is_integer and (found := self._infer(expr)):
-            least, greatest = expr.dtype.limits
-            if least <= found[0] and found[1] <= greatest:  # Otherwise it may wrap.
-                self.known[expr] = found
-        wide = [x for x in (expr, *expr.args) if x.dtype in _WIDE]
-        if expr.prim not in _NARROWED or expr.lanes > 1 or not wide or not fits(*map(self.of, wide)):
-            return write_expr(w, expr)
-        dtype = DType.I32 if any(self.of(x)[0] < 0 for x in wide) else DType.U32
-        args = tuple(self._truncated(x, dtype) if x.dtype in _WIDE else x for x in expr.args)
-        if expr.prim in _COMPARISONS:
-            return write_expr(w, Expr(expr.prim, expr.dtype, 1, args))
-        return w.value(f"sext i32 {write_expr(w, Expr(expr.prim, dtype, 1, args))} to i64")
-
-    def _truncated(self, x: Expr, dtype: DType) -> Expr:
-        narrow = symbol(dtype)
-        self._w.names[narrow] = self._w.value(f"trunc i64 {self._w.names[x]} to i32")
-        return narrow
-
-    def _infer(self, expr: Expr) -> Bounds | None:
-        prim, args = expr.prim, expr.args
-        if prim is Prim.CONSTANT:
-            (bits,) = cast(tuple[int], expr.attr)
-            value = bits - (1 << expr.dtype.bits) if bits > expr.dtype.limits[1] else bits
-            return value, value
-        if prim is Prim.CAST and args[0].dtype.is_integer:
-            return self.of(args[0])
-        if prim is Prim.SELECT:
-            ends = *self.of(args[1]), *self.of(args[2])
-            return min(ends), max(ends)
-        if prim in _MONOTONIC:
-            corners = [_MONOTONIC[prim](x, y) for x in self.of(args[0]) for y in self.of(args[1])]
-            return min(corners), max(corners)
-        if prim in (Prim.DIV, Prim.REM):
-            (low, high), (least, most) = map(self.of, args)
-            if low >= 0 and least > 0:
-                return (low // most, high // least) if prim is Prim.DIV else (0, min(high, most - 1))
-        return None
-
 
 ENTRY = "run"
 SHARER = "share"  # Starts the name of each function that hands a kernel to the pool.
@@ -98,6 +23,19 @@ _READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
 _COPIED_AT_ONCE = 256 << 20  # Bytes, between two polls.
 _MOST_PIECES = 1024
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
+
+_WIDE = DType.I64, DType.U64
+_ARITHMETIC = {
+    Prim.ADD: Fn.ADD,
+    Prim.SUB: Fn.SUBTRACT,
+    Prim.MUL: Fn.MULTIPLY,
+    Prim.MIN: Fn.MINIMUM,
+    Prim.MAX: Fn.MAXIMUM,
+    Prim.DIV: Fn.DIVIDE,
+    Prim.REM: Fn.REMAINDER,
+}
+_COMPARISONS = Prim.LT, Prim.LE, Prim.EQ, Prim.NE
+_NARROWED = {*_ARITHMETIC, *_COMPARISONS, Prim.SELECT}
 
 
 def render(
@@ -144,7 +82,7 @@ class _Statements(FunctionWriter):
         self._local_bytes = local_bytes
         self._exits: list[str] = []
         self._launches = 0
-        self._ranges = Ranges(self) if module.target.pointer_bytes < 8 else None
+        self._narrowing = _Narrowing(self) if module.target.pointer_bytes < 8 else None
 
     def write(self, block: s.Block) -> None:
         for statement in block:
@@ -159,7 +97,7 @@ class _Statements(FunctionWriter):
                 case s.Assign(variable, value):
                     self.lines.append(f"store {self.typed(value)}, ptr {self.address(variable)}")
                 case s.For(counter, start, stop, step, body):
-                    ends = [self._ranges.of(end) for end in (start, stop)] if self._ranges else []
+                    ends = [self._narrowing.of(end) for end in (start, stop)] if self._narrowing else []
                     self.counted(counter, self.names[start], self.names[stop], step, body, ends)
                 case s.Repeat(body):
                     self._repeat(body)
@@ -195,21 +133,21 @@ class _Statements(FunctionWriter):
 
     def let(self, symbol: Expr, value: int) -> None:
         self.names[symbol] = str(value)
-        if self._ranges:
-            self._ranges.known[symbol] = value, value
+        if self._narrowing:
+            self._narrowing.known[symbol] = value, value
 
     def _compute(self, expr: Expr) -> str:
         if expr.prim is Prim.RARELY:
             return self._rarely(expr)
-        return self._ranges.write(expr) if self._ranges else write_expr(self, expr)
+        return self._narrowing.write(expr) if self._narrowing else write_expr(self, expr)
 
     def counted(
-        self, counter: Expr, start: str, stop: str, step: int, body: s.Block, ends: list[Bounds]
+        self, counter: Expr, start: str, stop: str, step: int, body: s.Block, ends: list[Range]
     ) -> None:
         """`ends` are the ranges of `start` and `stop`. Only 32-bit targets need them."""
         type = "i64"
-        if self._ranges and fits(*ends, (0, ends[1][1] + step)):
-            self._ranges.known[counter] = ends[0][0], max(ends[0][0], ends[1][1] - 1)
+        if self._narrowing and _fits(*ends, (0, ends[1][1] + step)):
+            self._narrowing.known[counter] = counter_range(*ends)
             type, (start, stop) = "i32", (self.value(f"trunc i64 {end} to i32") for end in (start, stop))
         before, top, latch, end = self.block, self.fresh("for"), self.fresh("next"), self.fresh("end")
         name = self.names[counter] = self.fresh()
@@ -376,3 +314,53 @@ def _routine(module: ModuleWriter, routine: s.Routine) -> str:
             f"define internal {type_of(routine.result)} ", f"({parameters}) noinline #0 {w.text()}"
         )
     return module.routines[routine]
+
+
+class _Narrowing:
+    """Does one function's 64-bit index arithmetic in 32 bits, wherever the values are sure to fit.
+
+    On a 32-bit processor a 64-bit counter takes two registers, and a 64-bit division is a call.
+    """
+
+    def __init__(self, w: FunctionWriter) -> None:
+        self._w = w
+        self.known: dict[Expr, Range] = {}
+
+    def of(self, x: Expr) -> Range:
+        return self.known.get(x) or x.dtype.limits
+
+    def write(self, expr: Expr) -> str:
+        """As `write_expr`. A narrowed result is widened again, and LLVM drops what nothing needs."""
+        w = self._w
+        if expr.lanes == 1 and expr.dtype.is_integer:
+            self.known[expr] = unless_wrapped(self._infer(expr), expr.dtype)
+        wide = [x for x in (expr, *expr.args) if x.dtype in _WIDE]
+        if expr.prim not in _NARROWED or expr.lanes > 1 or not wide or not _fits(*map(self.of, wide)):
+            return write_expr(w, expr)
+        dtype = DType.I32 if any(self.of(x)[0] < 0 for x in wide) else DType.U32
+        args = tuple(self._truncated(x, dtype) if x.dtype in _WIDE else x for x in expr.args)
+        if expr.prim in _COMPARISONS:
+            return write_expr(w, Expr(expr.prim, expr.dtype, 1, args))
+        return w.value(f"sext i32 {write_expr(w, Expr(expr.prim, dtype, 1, args))} to i64")
+
+    def _truncated(self, x: Expr, dtype: DType) -> Expr:
+        narrow = symbol(dtype)
+        self._w.names[narrow] = self._w.value(f"trunc i64 {self._w.names[x]} to i32")
+        return narrow
+
+    def _infer(self, expr: Expr) -> Range | None:
+        prim, args = expr.prim, expr.args
+        if prim is Prim.CONSTANT:
+            (bits,) = cast(tuple[int], expr.attr)
+            value = bits - (1 << expr.dtype.bits) if bits > expr.dtype.limits[1] else bits
+            return value, value
+        if prim is Prim.CAST and args[0].dtype.is_integer:
+            return self.of(args[0])
+        if prim is Prim.SELECT:
+            return hull(*map(self.of, args[1:]))
+        return applied(_ARITHMETIC[prim], *map(self.of, args)) if prim in _ARITHMETIC else None
+
+
+def _fits(*ranges: Range) -> bool:
+    """The least i32 is left out, since dividing it may trap."""
+    return all(low > -(1 << 31) and high < 1 << 31 for low, high in ranges)

@@ -14,6 +14,7 @@ from typing import Final
 
 import numpy as np
 
+from tensorweld.analysis.ranges import value_range
 from tensorweld.backends.cpu.lowering import sparse_tables
 from tensorweld.backends.cpu.lowering.convolution import winograd_block
 from tensorweld.backends.cpu.lowering.panels import Machine
@@ -26,7 +27,7 @@ from tensorweld.ir.types import Array, Axes, DType, other_axes, pick
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 from tensorweld.passes.fold import origins
-from tensorweld.passes.lower.integers import bounds, is_narrow
+from tensorweld.passes.lower.integers import is_narrow
 from tensorweld.passes.lower.products import last_in_memory, working_dtype
 from tensorweld.passes.lower.windows import padded, windows_view
 from tensorweld.reference.evaluate import evaluate_node
@@ -282,7 +283,7 @@ def _narrowed(x: Array) -> Array:
 
 def _sums_fit_floats(elements: Array, x: Value) -> bool:
     """Whether every partial sum is an integer that f32 holds exactly."""
-    low, high = bounds(x)
+    low, high = value_range(x)
     heaviest = int(np.abs(elements, dtype=np.int64).sum(axis=1).max())
     return max(-low, high, 1) * max(heaviest, 1) <= _WHOLE_FLOATS
 

@@ -1,0 +1,168 @@
+"""What can be proved about an integer: its range, and its distance from another.
+
+Tracing uses this to leave out index checks, `simplify` to decide comparisons and drop clamps, lowering to
+find narrow factors, and the scheduler to index without a clamp. Integers wrap, so a value that might leave
+its type's range may be anywhere in it.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final, TypeAlias
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
+from tensorweld.ir.ops import Direction, Fn
+from tensorweld.ir.patterns import alike, splat
+from tensorweld.ir.types import DType, Kind
+
+Range: TypeAlias = tuple[int, int]  # The least and the greatest.
+Ranges: TypeAlias = dict[Value, Range]
+
+_LARGEST_READ: Final = 1 << 16  # Elements of a constant whose type is narrow already.
+_DEEPEST_SUM: Final = 8  # Ops that `distance` looks through.
+
+# These are monotonic in each operand, so their extremes are at the corners.
+_MONOTONIC: Final[Mapping[Fn, Callable[[int, int], int]]] = {
+    Fn.ADD: operator.add,
+    Fn.SUBTRACT: operator.sub,
+    Fn.MULTIPLY: operator.mul,
+    Fn.MINIMUM: min,
+    Fn.MAXIMUM: max,
+}
+_FOLLOWED: Final = {*_MONOTONIC, Fn.NEGATE, Fn.NOT, Fn.DIVIDE, Fn.REMAINDER, Fn.AND}
+
+
+def value_range(x: Value, known: Ranges | None = None) -> Range:
+    """Of all the elements of an integer or boolean value. Of any other, that of i64.
+
+    `known` has what the caller knows, such as the ranges of parameters, and keeps what is found.
+    """
+    known = {} if known is None else known
+    pending = [x]
+    while pending:
+        value = pending.pop()
+        if value in known:
+            continue
+        sources = _sources(value)
+        if missing := [source for source in sources if source not in known]:
+            pending += [value, *missing]
+        else:
+            dtype = value.dtype if value.dtype.kind in Kind.BITS else DType.I64
+            known[value] = unless_wrapped(_derived(value, [known[source] for source in sources]), dtype)
+    return known[x]
+
+
+def unless_wrapped(found: Range | None, dtype: DType) -> Range:
+    """What is found, if the type holds all of it, and otherwise the type's own range."""
+    least, greatest = dtype.limits
+    return found if found and least <= found[0] and found[1] <= greatest else (least, greatest)
+
+
+def _sources(x: Value) -> Sequence[Value]:
+    """The operands whose ranges bound that of `x`."""
+    sources: Sequence[Value] = ()
+    match x.op:
+        case ops.Apply(fn) if fn in _FOLLOWED and (x.dtype.is_integer or fn is Fn.AND):
+            sources = x.operands
+        case ops.View() | ops.Convert() | ops.Pad() | ops.Concatenate() | ops.Select() | ops.Compare():
+            sources = x.operands
+        case ops.DynamicSlice() | ops.Gather():
+            sources = x.operands[:1]
+    return sources if all(each.dtype.kind in Kind.BITS for each in (x, *sources)) else ()
+
+
+def _derived(x: Value, sources: Sequence[Range]) -> Range | None:
+    if x.dtype.kind not in Kind.BITS or not x.type.size:
+        return None
+    match x.op:
+        case ops.Constant() as op if x.type.size <= _LARGEST_READ or x.dtype.bits > 16:
+            array = op.array.astype("int8") if x.dtype.bits < 8 else op.array
+            return int(array.min()), int(array.max())
+        case ops.Iota(_, axis):
+            return 0, x.shape[axis] - 1
+        case _ if not sources:
+            return None
+        case ops.Apply(fn):
+            return applied(fn, *sources)
+        case ops.Compare(direction):
+            return _compared(direction, *sources)
+        case ops.Select():
+            (is_always, is_ever), yes, no = sources
+            return yes if is_always else hull(yes, no) if is_ever else no
+    return hull(*sources)
+
+
+def hull(*ranges: Range) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def applied(fn: Fn, *operands: Range) -> Range | None:
+    """The range of a function of integers, before it wraps. None if nothing is known."""
+    (low, high), (least, most) = operands[0], operands[-1]
+    if fn in _MONOTONIC:
+        corners = [_MONOTONIC[fn](x, y) for x in (low, high) for y in (least, most)]
+        return min(corners), max(corners)
+    match fn:
+        case Fn.NEGATE:
+            return -high, -low
+        case Fn.NOT:
+            return ~high, ~low
+        case Fn.DIVIDE if low >= 0 and least > 0:
+            return low // most, high // least
+        case Fn.REMAINDER if least > 0:
+            return max(min(low, 0), 1 - most), min(max(high, 0), most - 1)
+        case Fn.AND if masks := [greatest for lowest, greatest in operands if lowest >= 0]:
+            return 0, min(masks)
+    return None
+
+
+def _compared(direction: Direction, left: Range, right: Range) -> Range:
+    low, high = left[0] - right[1], left[1] - right[0]  # Of their difference.
+    outcomes = {
+        Direction.LT: (high < 0, low < 0),
+        Direction.LE: (high <= 0, low <= 0),
+        Direction.GT: (low > 0, high > 0),
+        Direction.GE: (low >= 0, high >= 0),
+        Direction.EQ: (low == high == 0, low <= 0 <= high),
+        Direction.NE: (not low <= 0 <= high, not low == high == 0),
+    }
+    is_always, is_ever = outcomes[direction]
+    return int(is_always), int(is_ever)
+
+
+def counter_range(start: Range, stop: Range) -> Range:
+    """Of `i` in `for i in range(start, stop)`, whenever the body runs."""
+    return start[0], max(start[0], stop[1] - 1)
+
+
+def distance(start: Value, stop: Value) -> int | None:
+    """`stop - start`, if it is the same in every run."""
+    terms = _terms(stop, 1, _DEEPEST_SUM)
+    terms.update(_terms(start, -1, _DEEPEST_SUM))
+    constant = terms.pop(None, 0)
+    while terms:
+        value, factor = terms.popitem()
+        for other in [other for other in terms if other and value and alike(value, other)]:
+            factor += terms.pop(other)
+        if factor:
+            return None
+    return constant
+
+
+def _terms(x: Value, factor: int, depth: int) -> Counter[Value | None]:
+    """`x * factor` as a sum of multiples of values. None stands for 1."""
+    if (constant := splat(x)) is not None:
+        return Counter({None: factor * int(constant)})
+    op = x.op
+    if depth and isinstance(op, ops.Convert) and x.operands[0].dtype.is_integer and x.dtype.bits == 64:
+        return _terms(x.operands[0], factor, depth - 1)
+    if depth and isinstance(op, ops.Apply) and op.fn in (Fn.ADD, Fn.SUBTRACT):
+        terms = _terms(x.operands[0], factor, depth - 1)
+        terms.update(_terms(x.operands[1], factor if op.fn is Fn.ADD else -factor, depth - 1))
+        return terms
+    if depth and isinstance(op, ops.Apply) and op.fn is Fn.MULTIPLY:
+        for scale, other in (x.operands, x.operands[::-1]):
+            if (constant := splat(scale)) is not None:
+                return _terms(other, factor * int(constant), depth - 1)
+    return Counter({x: factor})

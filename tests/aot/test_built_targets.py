@@ -80,7 +80,7 @@ def test_a_library_call_is_noticed_in_every_format(triple):
           ret float %rest
         }}"""
     with pytest.raises(InternalError, match=r"library functions: fmodf$"):
-        check_undefined(object_code(text, target), target)
+        check_undefined(object_code(text, target))
 
 
 @pytest.mark.parametrize("flags", [("-no-pie", "-fno-pie"), ("-pie", "-fpie"), ("-static",)], ids=" ".join)

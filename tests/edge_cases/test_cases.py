@@ -17,7 +17,7 @@ from tensorweld.backends.cpu.compiler import compile_graph, generate
 from tensorweld.backends.cpu.llvm.objects import object_code
 from tensorweld.formats.stablehlo import import_module, read_module
 from tensorweld.runtime.backend import Options
-from tensorweld.runtime.loader import undefined_symbols
+from tensorweld.runtime.symbols import undefined_symbols
 from tensorweld.target import AVX2, NEON, SSE4, Target, can_run
 
 CASES = sorted(Path(__file__).with_name("cases").glob("*.mlir"))

@@ -13,7 +13,7 @@ from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import Array, DType
 from tensorweld.reference import elementwise as reference
 from tensorweld.reference.numbers import total_order
-from tensorweld.runtime.loader import undefined_symbols
+from tensorweld.runtime.symbols import undefined_symbols
 from tensorweld.target import Target
 
 DTYPES = [dtype for dtype in DType if not dtype.is_complex]

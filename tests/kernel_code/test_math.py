@@ -11,7 +11,7 @@ from kernel_code.math_sweeps import TRUTH, special_values, sweep, true_values, u
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
-from tensorweld.runtime.loader import undefined_symbols
+from tensorweld.runtime.symbols import undefined_symbols
 from tensorweld.target import Target
 
 each_dtype = pytest.mark.parametrize("dtype", [DType.F32, DType.F64], ids=str)

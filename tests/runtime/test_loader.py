@@ -5,10 +5,11 @@ import pytest
 from runtime.entries import COPY, assemble, run_alone
 
 from tensorweld.errors import InternalError
-from tensorweld.runtime.loader import load_object, undefined_symbols
+from tensorweld.runtime.loader import load_object
 from tensorweld.runtime.native.builder import emit_object
 from tensorweld.runtime.native.pool import parallel_for
 from tensorweld.runtime.native.trampoline import call_program
+from tensorweld.runtime.symbols import undefined_symbols
 from tensorweld.target import AVX512, NEON, SSE4, Target
 
 REMAINDER = """
@@ -54,7 +55,8 @@ def test_undefined_symbols_are_found_for_any_architecture(target: Target) -> Non
 
 @pytest.mark.parametrize("target", [SSE4, NEON], ids=["x86-64", "aarch64"])
 def test_the_runtime_itself_compiles_for_every_host(target: Target) -> None:
-    assert undefined_symbols(emit_object(target.triple, call_program, parallel_for)) == []
+    needed = undefined_symbols(emit_object(target.triple, call_program, parallel_for))
+    assert {name.partition(".")[0] for name in needed} == {"python", "system", "pool", "cpus"}
 
 
 def test_every_allowed_library_call_links() -> None:
@@ -69,13 +71,25 @@ def test_a_hidden_library_call_is_named() -> None:
         load_object(assemble(REMAINDER + COPY))
 
 
+def test_a_symbol_from_outside_is_found_by_name() -> None:
+    remainder = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float, ctypes.c_float)
+    stand_in = remainder(lambda x, y: x - 10 * y)
+    code = load_object(assemble(REMAINDER), find={"fmodf": ctypes.cast(stand_in, ctypes.c_void_p).value}.get)
+    assert remainder(code.address("f"))(7, 2) == -13
+
+
+def test_objects_that_define_the_same_symbol_are_refused() -> None:
+    with pytest.raises(InternalError, match=r"cannot be linked: .*copy"):
+        load_object(assemble(COPY), assemble(COPY))
+
+
 def test_a_missing_symbol_is_named() -> None:
     with pytest.raises(InternalError, match="does not define 'absent'"):
         load_object(assemble(COPY)).address("absent")
 
 
 def test_what_is_not_an_object_is_refused() -> None:
-    with pytest.raises(InternalError, match="not a 64-bit ELF"):
+    with pytest.raises(InternalError, match="not an ELF"):
         load_object(b"text")
     with pytest.raises(InternalError, match="damaged"):
         load_object(assemble(COPY)[:-100])

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tensorweld.aot.interface import MAGIC
-from tensorweld.aot.objects import exported
 from tensorweld.errors import ArgumentError
+from tensorweld.runtime.symbols import ELF, MACH_O, WASM, exported_symbols
 
 
 @contextmanager
@@ -65,7 +65,6 @@ def _move_in(new: Path, old: Path, folder: Path) -> None:
 # Tells the files of an earlier build, which the next one may replace, from the user's own.
 
 _MARK = re.compile(rb"(/\*|//|#) Written by tensorweld\.")
-_OBJECTS = b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\0asm"  # How they start: ELF, Mach-O and WebAssembly.
 
 
 def check_replaceable(folder: Path, files: Iterable[str], name: str) -> None:
@@ -82,10 +81,11 @@ def check_replaceable(folder: Path, files: Iterable[str], name: str) -> None:
 def _is_built(path: Path, name: str) -> bool:
     with path.open("rb") as file:
         head = file.read(64)
-        if not head.startswith(_OBJECTS):
+        if not head.startswith((ELF, MACH_O, WASM)):
             return head.startswith(MAGIC) or _MARK.match(head) is not None
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as code:
             # The user may have linked our object and their own code into a library of the same name.
             own = re.compile(rf"_.*|{name}_(check_weights(_file)?|(\w+_)?run(_parallel)?)")
-            has_others = path.suffix == ".so" and not all(map(own.fullmatch, exported(code)))
+            exported = exported_symbols(code) if path.suffix == ".so" else []
+            has_others = exported is None or not all(map(own.fullmatch, exported))
             return code.rfind(f"{name}_check_weights".encode()) >= 0 and not has_others

@@ -23,7 +23,6 @@ from tensorweld.runtime.loader import baseline_machine
 from tensorweld.runtime.os.float_mode import mode_functions
 
 WORD: Final = 8
-EXTERNAL: Final = "external."  # How the symbols that `linking` fills in begin.
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 Operand: TypeAlias = Union["Word", int]
@@ -186,11 +185,9 @@ class Builder:
 
     def external(self, home: str, name: str) -> Word:
         """An address that is found when the code is loaded, so that the code suits any process."""
-        module, symbol = self.ir.module, f"{EXTERNAL}{home}.{name}"
-        if symbol not in module.globals:
-            slot = ir.GlobalVariable(module, _I64, symbol)
-            slot.linkage, slot.initializer = "dso_local", _I64(0)
-        return Word(self, self.ir.load(module.globals[symbol]))
+        module, symbol = self.ir.module, f"{home}.{name}"
+        declared = module.globals.get(symbol) or ir.GlobalVariable(module, ir.IntType(8), symbol)
+        return Word(self, self.ir.ptrtoint(declared, _I64))
 
     def fence(self) -> None:
         """Finish earlier stores before starting later loads."""

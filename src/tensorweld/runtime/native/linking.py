@@ -1,26 +1,26 @@
 """Loads native code, and tells it the addresses that differ from one process to the next."""
 
-import ctypes
 from collections.abc import Callable, Mapping
 
 import llvmlite.binding as llvm
 
-from tensorweld.runtime.loader import LoadedCode, defined_symbols, load_object
+from tensorweld.runtime.loader import LoadedCode, load_object
 from tensorweld.runtime.native import cpython
-from tensorweld.runtime.native.builder import EXTERNAL, Body, emit_object, keep_forever
+from tensorweld.runtime.native.builder import Body, emit_object, keep_forever
 from tensorweld.runtime.os import calls
 
 _FINDERS: Mapping[str, Callable[[str], int]] = {"python": cpython.address_of, "system": calls.address_of}
 
 
 def link(object_code: bytes, **finders: Callable[[str], int]) -> LoadedCode:
-    """Fills in each `Builder.external(home, name)` with what the finder called `home` gives for `name`."""
-    code, known = load_object(object_code), {**_FINDERS, **finders}
-    for symbol in defined_symbols(object_code):
-        if symbol.startswith(EXTERNAL):
-            home, name = symbol.removeprefix(EXTERNAL).split(".")
-            ctypes.c_uint64.from_address(code.address(symbol)).value = known[home](name)
-    return code
+    """Resolves each `Builder.external(home, name)` to what the finder called `home` gives for `name`."""
+    known = {**_FINDERS, **finders}
+
+    def find(symbol: str) -> int | None:
+        home, _, name = symbol.partition(".")
+        return known[home](name) if home in known else None
+
+    return load_object(object_code, find=find)
 
 
 class Permanent:

@@ -84,4 +84,4 @@ def parameter(x: Any, position: int, path: str) -> Traced | Unusable:
 
 def number_input(trace: Trace, x: Any, position: int) -> Traced:
     value = trace.parameter(TensorType.of(np.asarray(x)), position)
-    return scalar(value, role(x) is Role.PYTHON, trace.tape.argument(position, x))
+    return scalar(value, role(x) is Role.PYTHON, trace.guards.argument(position, x))

@@ -155,7 +155,7 @@ class Traced(Operators):
         if self._is_at_hand:
             return self.concrete()
         if self.step:
-            return active().tape.ask(self.step)
+            return active().guards.ask(self.step)
         array = active().evaluate(self.read().value)
         if array is None:
             problem = f"{purpose} needs the value of {self!r}, which is not known until the function runs"
@@ -323,8 +323,8 @@ class _Flags:
         trace, leaf = running(), self._x.buffer.leaf
         if trace is None or leaf is None or not isinstance(real := trace.outer.leaves[leaf], np.ndarray):
             return self._x.is_writable
-        step = trace.tape.apply(operator.attrgetter("flags.writeable"), [trace.tape.argument(leaf, real)])
-        return trace.tape.ask(step) and self._x.is_writable
+        step = trace.guards.apply(operator.attrgetter("flags.writeable"), [trace.guards.argument(leaf, real)])
+        return trace.guards.ask(step) and self._x.is_writable
 
     def __getattr__(self, name: str) -> Any:
         return self["W"] if name == "writeable" else getattr(self._x.dummy("`.flags`").flags, name)

@@ -100,9 +100,9 @@ class Guards:
         for a, b, answer in recording.outer.identities.values():
             self._need(f"{self.at(a)} is {'' if answer else 'not '}{self.at(b)}")
         self._match_sharing()
-        for condition in recording.tape.conditions(self.leaf, self.name):
+        for condition in recording.guards.conditions(self.leaf, self.name):
             self._need(condition)
-        # A part may be missing. A step on the tape may fail: tracing again raises that at the user's line.
+        # A part may be missing. A guard may fail: tracing again raises that at the user's line.
         self.lines[first:] = ["try:", *(f"    {line}" for line in self.lines[first:])]
         self.lines.append("except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError): break")
 

@@ -17,7 +17,9 @@ from tensorweld.library.tensor import Tensor, ceil, real, stack, where
 from tensorweld.numpy.errors import BadTypeError
 
 
-class Trace(Protocol):
+class BuildContext(Protocol):
+    """What the functions of tensors need from a trace."""
+
     @property
     def builder(self) -> Builder:
         """Where new nodes go. Its `where` is the user's line."""
@@ -29,10 +31,10 @@ class Trace(Protocol):
 # An array with more elements is computed by the program, even if it is the same in every call.
 LARGEST_CONSTANT: Final = 1 << 16
 _IS_X86: Final = platform.machine() == "x86_64"
-CURRENT: Final[ContextVar[Trace | None]] = ContextVar("trace", default=None)
+CURRENT: Final[ContextVar[BuildContext | None]] = ContextVar("trace", default=None)
 
 
-def current() -> Trace:
+def current() -> BuildContext:
     trace = CURRENT.get()
     if trace is None:
         raise UnsupportedError(
@@ -43,7 +45,7 @@ def current() -> Trace:
 
 
 @contextmanager
-def tracing(trace: Trace) -> Iterator[None]:
+def tracing(trace: BuildContext) -> Iterator[None]:
     token = CURRENT.set(trace)
     try:
         yield

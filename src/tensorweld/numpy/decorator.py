@@ -327,5 +327,5 @@ def _described(recording: Recording) -> dict[str, str]:
         if role(x) is Role.ARRAY:
             found.setdefault(path, f"{x.dtype}{list(x.shape)}")
         else:
-            found[path] = repr(x) if recording.tape.was_asked else type(x).__name__
+            found[path] = repr(x) if recording.guards.was_asked else type(x).__name__
     return found

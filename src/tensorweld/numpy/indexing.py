@@ -216,8 +216,8 @@ class _Walk:
         if (
             item.start.step and item.stop.step
         ):  # Python can tell, and a slice that is cut short is traced anew.
-            tape = active().tape
-            if not tape.ask(tape.apply(lambda at: 0 <= int(at) < room, [item.start.step])):
+            guards = active().guards
+            if not guards.ask(guards.apply(lambda at: 0 <= int(at) < room, [item.start.step])):
                 return False
         elif least < 0 or greatest >= room:
             start = start.astype(DType.I64)

@@ -162,11 +162,11 @@ def _stored(results: Any, outs: Arguments, casting: Any, where: Any, broadcasts:
 
 
 def noted(function: Any, arguments: Arguments, named: Named, result: Any) -> Any:
-    """Puts a scalar on the tape, if it comes from scalar arguments alone."""
+    """Records a scalar for the guards, if it comes from scalar arguments alone."""
     plain = all(x.step if isinstance(x, Traced) else np.isscalar(x) for x in arguments)
     if plain and not named and isinstance(result, Traced) and result.is_scalar:
         with np.errstate(all="ignore"):
-            result.step = active().tape.apply(
+            result.step = active().guards.apply(
                 function, [x.step if isinstance(x, Traced) else x for x in arguments]
             )
     return result

@@ -26,7 +26,7 @@ from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.outer import History, Outer, Source
 from tensorweld.numpy.rebinding import Rebinder
 from tensorweld.numpy.selection import Selection
-from tensorweld.numpy.trace import Buffer, Tape, Trace, active
+from tensorweld.numpy.trace import Buffer, ScalarGuards, Trace, active
 from tensorweld.numpy.watched import realised, write_back
 
 # Where each returned array comes from. Those that share memory in NumPy do so after a compiled call too.
@@ -148,7 +148,7 @@ class Recording:
     named: dict[str, trees.Tree]
     paths: dict[int, str]  # Of the leaves.
     inputs: tuple[int, ...]  # The leaf that each of the graph's parameters is.
-    tape: Tape
+    guards: ScalarGuards
     outer: Outer  # It holds the leaves.
     effect: tuple[str, Location | None] | None  # Why it is good for this call only, if it is.
     shown: dict[str, str]  # What it holds for, by path.
@@ -307,7 +307,7 @@ class _Recorder:
         paths |= enumerate(self._inputs.paths)
         shown = outer.close() | {path: reprlib.repr(x) for path, x in self._inputs.statics.items()}
         return Recording(
-            graph, self._positional, self._named, paths, tuple(trace.inputs), trace.tape, outer, trace.effect,
+            graph, self._positional, self._named, paths, tuple(trace.inputs), trace.guards, outer, trace.effect,
             shown, written, result, results.outputs, changes,
         )  # fmt: skip
 

@@ -94,25 +94,25 @@ def as_stored(value: Any, dtype: Any) -> Any:
     return mapped(stored, value)
 
 
-def _is_taped(inputs: Sequence[Any]) -> bool:
+def _is_recorded(inputs: Sequence[Any]) -> bool:
     return all(x.step for x in inputs if isinstance(x, Traced))
 
 
 def _computed(function: Any, trace_it: Any, *inputs: Any) -> Any:
     """A function that gives a Python number. If Python can compute it now, ints and bools are plain ones."""
-    if not _is_taped(inputs):
+    if not _is_recorded(inputs):
         with contextlib.suppress(ArithmeticError, ValueError):  # Python itself refuses the wrong types.
             function(*(_one_like(x) if isinstance(x, Traced) else x for x in inputs))
         return as_python(trace_it(*inputs))
-    tape = active().tape
+    guards = active().guards
     steps = [x.step if isinstance(x, Traced) else x for x in inputs]
-    step = tape.apply(function, steps, fallible=function not in _INFALLIBLE)
+    step = guards.apply(function, steps, fallible=function not in _INFALLIBLE)
     if type(step.value) in (float, complex):
         made = as_python(trace_it(*inputs))
         if made.dtype == type(step.value):
             made.step = step
             return made
-    return tape.ask(step)
+    return guards.ask(step)
 
 
 def _one_like(x: Traced) -> Any:
@@ -125,11 +125,11 @@ def _kind(x: Any) -> str:
 
 
 def _as_in_python(function: Any, *inputs: Any) -> Any:
-    """One of Python's operators. The guards run it too if it is on the tape, and raise its errors then."""
+    """One of Python's operators. If it is recorded, the guards run it too, and raise its errors then."""
     ufunc = UFUNCS[function]
     if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):  # A bool is an int to all the others.
         inputs = tuple(call(int, x) if _kind(x) == "b" else x for x in inputs)
-    if _is_taped(inputs):
+    if _is_recorded(inputs):
         return call(ufunc, *inputs)
     kinds = "".join(map(_kind, inputs))
     if function in _COMPARING and kinds in ("if", "fi") and all(map(_is_narrow, inputs)):
@@ -232,7 +232,7 @@ for _function in UFUNCS:
 def _math(name: str, *inputs: Any) -> Any:
     def trace_it(*numbers: Any) -> Any:
         result = _MATH[name](*(scalar(_one(x, DType.F64)) for x in numbers))
-        if name not in _TOTAL.split() and not _is_taped(numbers):
+        if name not in _TOTAL.split() and not _is_recorded(numbers):
             _check_result(result, numbers, "math domain error")
         return result
 
@@ -255,7 +255,7 @@ for _name in _MATH:
 def _rounded(function: Any, x: Traced, digits: Any = None) -> Any:
     if digits is not None:
         if x.step:
-            return round(active().tape.ask(x.step), digits)
+            return round(active().guards.ask(x.step), digits)
         if x.is_weak and x.dtype.kind == "f" and type(digits) is int and 0 < digits <= 22:
             return scalar(_to_decimals(x.read(), 10.0**digits), is_weak=True)
         return as_python(call(np.round, x, digits)) if x.is_weak else call(np.round, x, digits)

@@ -46,7 +46,7 @@ def same(a: Any, b: Any) -> bool:
     return type(a) is type(b) and (bool(a == b and a) or repr(a) == repr(b))
 
 
-class Tape:
+class ScalarGuards:
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._asked: set[Step] = set()
@@ -178,7 +178,7 @@ class Trace:
     def __init__(self) -> None:
         self.scope = self.top = Scope(Builder())
         self.checks = Checks()
-        self.tape = Tape()
+        self.guards = ScalarGuards()
         self.ranges: dict[Value, Range] = {}  # Of loop counters, and of positions such as argmax gives.
         self.inputs: list[int] = []  # The leaf that each of the program's parameters is.
         self.outside: dict[Value, Outside] = {}  # By parameter.

@@ -14,9 +14,9 @@ from tensorweld.formats.stablehlo.syntax import (
     Attributes,
     Opaque,
     Operation,
+    ParsedFile,
     Region,
     Signature,
-    Source,
     Tensor,
     Type,
     leaves,
@@ -79,7 +79,7 @@ def exporter_line(loc: str, locs: dict[str, str]) -> str:
     return ""
 
 
-def build_module(source: Source, text: str, file: str) -> Module:
+def build_module(source: ParsedFile, text: str, file: str) -> Module:
     operations, attributes = source.operations, {}
     while len(operations) == 1 and operations[0].name == "builtin.module" and operations[0].regions:
         operations, attributes = operations[0].regions[0].operations, operations[0].attributes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tensorweld.errors import ParseError
 from tensorweld.formats.stablehlo.attributes import AttributeParser
 from tensorweld.formats.stablehlo.lexer import Lexer
-from tensorweld.formats.stablehlo.syntax import Argument, Operation, Region, Source
+from tensorweld.formats.stablehlo.syntax import Argument, Operation, ParsedFile, Region
 
 _SHORT_NAMES = {"module": "builtin.module", "func": "func.func", "call": "func.call", "return": "func.return"}
 
@@ -20,9 +20,9 @@ class Parser(AttributeParser):
         self._open = [Region([])]  # The regions being read, outermost first.
         self._levels: dict[str, int] = {}  # For each visible value, its region's place in `_open`.
 
-    def source(self) -> Source:
+    def source(self) -> ParsedFile:
         lexer = self.lexer
-        source = Source([], {})
+        source = ParsedFile([], {})
         blobs: dict[str, str] = {}
         while lexer.token:
             if lexer.token == "{-#":
@@ -34,7 +34,7 @@ class Parser(AttributeParser):
         self.fill_resources(blobs)
         return source
 
-    def _alias(self, source: Source) -> None:
+    def _alias(self, source: ParsedFile) -> None:
         name = self.lexer.advance()
         self.lexer.expect("=")
         if name.startswith("!"):

@@ -12,9 +12,9 @@ from tensorweld.formats.stablehlo.syntax import (
     Dense,
     Opaque,
     Operation,
+    ParsedFile,
     Region,
     Signature,
-    Source,
     Tensor,
     Type,
 )
@@ -51,7 +51,7 @@ _FLOAT_FORMAT = re.compile(r"e([0-9]{1,9})m([0-9]{1,9})")
 _BLOCK_ARGUMENTS = re.compile(r"\(\s*+(?:%[\w$.-]++\s*+:|\)\s*+\{)")
 
 
-def parse_source(text: str, file: str) -> Source:
+def parse_source(text: str, file: str) -> ParsedFile:
     return Parser(Lexer(text, file), _pretty_form).source()
 
 

@@ -110,11 +110,11 @@ def _spread(x: t.Tensor, numbers: Sequence[float], axis: int | None) -> t.Tensor
 
 
 def _dequantized(b: Builder, value: Value, type: Quantization) -> Value:
-    levels = t.Tensor(b, value)
+    quantized = t.Tensor(b, value)
     if any(type.zeros):
-        levels = levels.astype(DType.I32 if value.dtype.bits < 32 else DType.I64)
-        levels -= _spread(levels, type.zeros, type.axis)
-    whole = levels.astype(type.expressed)
+        quantized = quantized.astype(DType.I32 if value.dtype.bits < 32 else DType.I64)
+        quantized -= _spread(quantized, type.zeros, type.axis)
+    whole = quantized.astype(type.expressed)
     return (whole * _spread(whole, type.scales, type.axis)).value
 
 
@@ -126,10 +126,10 @@ def _quantized(b: Builder, value: Value, type: Quantization, storage: DType) -> 
     x /= _spread(x, type.scales, type.axis)
     if any(type.zeros):
         x += _spread(x, type.zeros, type.axis)
-    levels = t.round_even(x).astype(storage)
+    quantized = t.round_even(x).astype(storage)
     if type.limits != storage.limits:
-        levels = t.minimum(t.maximum(levels, type.limits[0]), type.limits[1])
-    return levels.value
+        quantized = t.minimum(t.maximum(quantized, type.limits[0]), type.limits[1])
+    return quantized.value
 
 
 def _unchanged(ctx: ImportContext) -> Value:

@@ -122,7 +122,7 @@ class Operation:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class ParsedFile:
     """A whole file: its top-level operations, and the text of each `#name = loc(...)`."""
 
     operations: list[Operation]

@@ -89,8 +89,8 @@ def _quantize_and_dequantize(ctx: ImportContext, x: Any, low: Any, high: Any, *o
     return ctx.xla(x, low, high, *others)
 
 
-class _Levels:
-    """Those of a fake quantization, whose range is moved so that zero is a level.
+class _Grid:
+    """The values that a fake quantization rounds to. Its range is moved so that zero is one of them.
 
     A symmetric range puts zero midway between two, so each step must round as TensorFlow's does.
     """
@@ -111,21 +111,21 @@ def _quotient(x: Any, y: Any) -> Any:
 
 
 def _fake_quantize(ctx: ImportContext, x: Any, *bounds: Any) -> Any:
-    levels = _Levels(ctx, *bounds)
-    shifted = tf.clip_by_value(x, levels.low, levels.high) - levels.low
-    steps = shifted / levels.step if ctx.op.type.endswith("Vars") else shifted * levels.density
-    zero = tf.floor(0.5 - levels.low * levels.density)
-    return where(levels.is_unset, 0, tf.floor(steps - zero + 0.5) * levels.step)
+    grid = _Grid(ctx, *bounds)
+    shifted = tf.clip_by_value(x, grid.low, grid.high) - grid.low
+    steps = shifted / grid.step if ctx.op.type.endswith("Vars") else shifted * grid.density
+    zero = tf.floor(0.5 - grid.low * grid.density)
+    return where(grid.is_unset, 0, tf.floor(steps - zero + 0.5) * grid.step)
 
 
 def _fake_quantize_gradient(ctx: ImportContext, gradient: Any, x: Any, *bounds: Any) -> Any:
-    levels = _Levels(ctx, *bounds)
-    masks = (x >= levels.low) & (x <= levels.high) | levels.is_unset, x < levels.low, x > levels.high
+    grid = _Grid(ctx, *bounds)
+    masks = (x >= grid.low) & (x <= grid.high) | grid.is_unset, x < grid.low, x > grid.high
     inside, *outside = (gradient * tf.cast(mask, x.dtype) for mask in masks)
     if not bounds:
         return inside
-    axes = tf.range(tf.rank(x) - tf.rank(levels.low))
-    return inside, *(where(levels.is_unset, 0, tf.reduce_sum(part, axes)) for part in outside)
+    axes = tf.range(tf.rank(x) - tf.rank(grid.low))
+    return inside, *(where(grid.is_unset, 0, tf.reduce_sum(part, axes)) for part in outside)
 
 
 _FAKE_QUANTIZATIONS: Final = [f"FakeQuantWithMinMax{x}" for x in ("Args", "Vars", "VarsPerChannel")]

@@ -1,7 +1,7 @@
 """`DequantizePacked`: the block formats of GGUF files.
 
-Each decoder takes bytes with a row for each block, and gives that block's f32 elements. Levels are worked out
-in bytes and widened last, so that constant weights stay narrow.
+Each decoder takes bytes with a row for each block, and gives that block's f32 elements. Quantized values are
+worked out in bytes and widened last, so that constant weights stay narrow.
 """
 
 import math
@@ -49,9 +49,9 @@ def _spread(x: Tensor, length: int) -> Tensor:
     return x.broadcast((blocks, groups, length // groups), (0, 1)).reshape((blocks, length))
 
 
-def _scaled(scales: Tensor, levels: Tensor, zero: int = 0) -> Tensor:
-    """Each scale is for an equal share of its block's levels, which are signed bytes once `zero` is off."""
-    return _spread(scales, levels.shape[1]) * (levels.view(DType.I8) - zero).astype(DType.F32)
+def _scaled(scales: Tensor, quantized: Tensor, zero: int = 0) -> Tensor:
+    """Each scale is for an equal share of its block's quantized values: signed bytes, once `zero` is off."""
+    return _spread(scales, quantized.shape[1]) * (quantized.view(DType.I8) - zero).astype(DType.F32)
 
 
 def _shifted(values: Tensor, offsets: Tensor) -> Tensor:
@@ -77,19 +77,19 @@ def _q3_k(x: Tensor) -> Tensor:
     return _scaled(scales, _fields(x, 32, 64, 2, 32) | _fields(x, 0, 32, 1, 32) << 2, 4)
 
 
-def _in_eight_groups(x: Tensor, levels: Tensor) -> Tensor:
+def _in_eight_groups(x: Tensor, quantized: Tensor) -> Tensor:
     """Q4_K and Q5_K have a scale and an offset of six bits for each group. The last four are in pieces."""
     tails = _bytes(x, 12, 4)
     scales, offsets = (
         _scaled(_float(x, at), t.concatenate([heads & 63, heads >> 6 << 4 | tail], 1))
         for at, heads, tail in ((0, _bytes(x, 4, 4), tails & 15), (2, _bytes(x, 8, 4), tails >> 4))
     )
-    return _shifted(_scaled(scales, levels), -offsets)
+    return _shifted(_scaled(scales, quantized), -offsets)
 
 
 def _q6_k(x: Tensor) -> Tensor:
-    levels = _fields(x, 0, 128, 4, 64) | _fields(x, 128, 64, 2, 32) << 4
-    return _scaled(_scaled(_float(x, 208), _bytes(x, 192, 16)), levels, 32)
+    quantized = _fields(x, 0, 128, 4, 64) | _fields(x, 128, 64, 2, 32) << 4
+    return _scaled(_scaled(_float(x, 208), _bytes(x, 192, 16)), quantized, 32)
 
 
 def _iq4_xs(x: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ def _iq4_xs(x: Tensor) -> Tensor:
 
 
 def _tq1_0(x: Tensor) -> Tensor:
-    """A byte is a fraction of 256, whose first digits in base 3 are the levels."""
+    """A byte is a fraction of 256, whose first digits in base 3 are the quantized values."""
     runs = (_bytes(x, 0, 32), 5), (_bytes(x, 32, 16), 5), (_bytes(x, 48, 4), 4)
     fractions = t.concatenate([run * 3**place for run, digits in runs for place in range(digits)], 1)
     return _scaled(_float(x, 52), (fractions.astype(DType.U16) * 3 >> 8).astype(DType.U8), 1)

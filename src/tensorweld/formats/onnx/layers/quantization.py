@@ -62,9 +62,11 @@ def _quantize(ctx: ImportContext) -> Tensor:
     zero = _zero_point(ctx, 2)
     zero = None if zero is None else _expanded(ctx, zero)
     if dtype.is_integer:
-        levels = t.round_even(scaled) if zero is None else t.round_even(scaled) + zero.astype(scaled.dtype)
+        quantized = t.round_even(scaled) if zero is None else t.round_even(scaled) + zero.astype(scaled.dtype)
         # NaN gives the least integer, as in ONNX Runtime. Passes need the rounding next to the division.
-        return (t.where(t.is_nan(levels), -math.inf, levels) if dtype.is_signed else levels).astype(dtype)
+        return (t.where(t.is_nan(quantized), -math.inf, quantized) if dtype.is_signed else quantized).astype(
+            dtype
+        )
     if zero is not None:
         scaled += zero.astype(scaled.dtype)
     if dtype.saturates:
@@ -79,8 +81,8 @@ def _dequantize(ctx: ImportContext) -> Tensor:
     x, scale, zero = ctx.input(0), ctx.input(1), _zero_point(ctx, 2)
     _check_granularity(ctx)
     exact = DType.I32 if x.dtype.is_integer else DType.F32
-    levels = x.astype(exact) if zero is None else x.astype(exact) - _expanded(ctx, zero.astype(exact))
-    result = levels.astype(DType.F32) * _expanded(ctx, scale.astype(DType.F32))
+    quantized = x.astype(exact) if zero is None else x.astype(exact) - _expanded(ctx, zero.astype(exact))
+    result = quantized.astype(DType.F32) * _expanded(ctx, scale.astype(DType.F32))
     return result.astype(ctx.dtype("output_dtype", scale.dtype))
 
 

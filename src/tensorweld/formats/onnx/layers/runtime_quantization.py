@@ -46,7 +46,7 @@ def _floats(ctx: ImportContext, at: int) -> Tensor:
     return _standard(ctx, "DequantizeLinear", [ctx.input(at), *_scale_and_zero(ctx, at + 1)])[0]
 
 
-def _levels(ctx: ImportContext, x: Tensor, at: int, like: Tensor) -> Tensor:
+def _quantized(ctx: ImportContext, x: Tensor, at: int, like: Tensor) -> Tensor:
     scale, zero = _scale_and_zero(ctx, at)
     return _standard(ctx, "QuantizeLinear", [x, scale, ctx.full(0, like.dtype) if zero is None else zero])[0]
 
@@ -56,7 +56,7 @@ def _through_floats(op: str, count: int, ctx: ImportContext) -> Tensor:
     (y,) = _standard(ctx, op, [move_axis(x, x.rank - 1, 1) if is_last else x for x in inputs])
     y = move_axis(y, 1, y.rank - 1) if is_last else y
     if op not in ("Add", "Mul", "AveragePool"):
-        return _levels(ctx, y, 3 * count, ctx.input(0))
+        return _quantized(ctx, y, 3 * count, ctx.input(0))
     # For these ONNX Runtime adds the zero point before it rounds, which matters at a tie.
     scaled = _plus(y / ctx.scalar(3 * count), _scale_and_zero(ctx, 3 * count)[1])
     return to_integers(scaled, None, ctx.input(0).dtype)
@@ -64,12 +64,12 @@ def _through_floats(op: str, count: int, ctx: ImportContext) -> Tensor:
 
 def _concat(ctx: ImportContext) -> Tensor:
     (joined,) = _standard(ctx, "Concat", [_floats(ctx, at) for at in range(2, len(ctx.items), 3)])
-    return _levels(ctx, joined, 0, ctx.input(2))
+    return _quantized(ctx, joined, 0, ctx.input(2))
 
 
 def _where(ctx: ImportContext) -> Tensor:
     (chosen,) = _standard(ctx, "Where", [ctx.input(0), _floats(ctx, 1), _floats(ctx, 4)])
-    return _levels(ctx, chosen, 7, ctx.input(1))
+    return _quantized(ctx, chosen, 7, ctx.input(1))
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -90,7 +90,7 @@ def _gemm(ctx: ImportContext) -> Tensor:
     (sums,) = _standard(ctx, "MatMulInteger", [x, y, ctx.scalar(2), ctx.input(5)])
     scale = wide(ctx.scalar(1)) * ctx.number("alpha", 1.0)
     result = _scaled(_plus(sums, ctx.optional(6)), scale, ranked(ctx.input(4), (0, 1), "B's scale"))
-    return result if ctx.optional(7) is None else _levels(ctx, result, 7, x)
+    return result if ctx.optional(7) is None else _quantized(ctx, result, 7, x)
 
 
 def _integer_to_float(ctx: ImportContext) -> Tensor:
@@ -143,10 +143,13 @@ def _blocked_matmul(ctx: ImportContext) -> Tensor:
         each = parameter.astype(DType.F32).reshape((columns, blocks))
         return each.broadcast((columns, blocks, block), (0, 1)).reshape((columns, blocks * block))
 
-    levels, zero = _unpacked(ctx.input(1), columns, blocks * block, bits).astype(DType.F32), ctx.optional(3)
+    quantized, zero = (
+        _unpacked(ctx.input(1), columns, blocks * block, bits).astype(DType.F32),
+        ctx.optional(3),
+    )
     if zero is not None and zero.dtype.is_integer:
         zero = _unpacked(zero, columns, blocks, bits)
-    weights = (levels - (1 << bits - 1 if zero is None else spread(zero))) * spread(ctx.input(2))
+    weights = (quantized - (1 << bits - 1 if zero is None else spread(zero))) * spread(ctx.input(2))
     product = matmul(x.astype(DType.F32), weights.slice(1, 0, depth).transpose((1, 0)))
     return _plus(product, ctx.optional(5)).astype(x.dtype)
 

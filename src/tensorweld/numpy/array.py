@@ -107,6 +107,10 @@ class Traced(Operators):
         view.flags.writeable = self.is_python_writable
         return view
 
+    def untraced(self) -> Any:
+        """A constant that outlives its trace, in a cache for one, is still a good array."""
+        return self.concrete() if self.is_concrete else super().untraced()
+
     def read(self) -> Tensor:
         trace = active()
         if self.wrapped is not None:

@@ -17,15 +17,15 @@ from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import trees
 from tensorweld.numpy.array import Traced, scalar
 from tensorweld.numpy.context import element_type
-from tensorweld.numpy.conversion import as_array, is_symbolic, tensor, within
+from tensorweld.numpy.conversion import as_array, is_symbolic, tensor
 from tensorweld.numpy.errors import is_users, refuse, users_line
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators
-from tensorweld.numpy.outer import Outer, Source, is_same
+from tensorweld.numpy.outer import Outer, Source, is_same, outer_of
 from tensorweld.numpy.purity import GENERATORS, describe, is_immutable, is_routine
 from tensorweld.numpy.selection import Selection
 from tensorweld.numpy.trace import Buffer, active
-from tensorweld.numpy.trees import ABSENT
+from tensorweld.numpy.trees import ABSENT, within
 
 
 def is_number(x: Any) -> bool:
@@ -123,7 +123,7 @@ def without_effects(
     """
 
     def checked(*arguments: Any) -> Any:
-        outer = active().outer
+        outer = outer_of(active())
         with outer.unheard():
             before = _reachable((function, operands), outer)
         written = outer.writes()

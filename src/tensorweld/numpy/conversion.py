@@ -1,6 +1,6 @@
 """Between the traced code's objects, the tensors that functions compute on, and NumPy's own arrays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.array import Traced, adopted, fresh
 from tensorweld.numpy.context import as_tensor
 from tensorweld.numpy.errors import refuse
-from tensorweld.numpy.trees import kind_of
+from tensorweld.numpy.trees import mapped, within
 
 Arguments: TypeAlias = tuple[Any, ...]
 Named: TypeAlias = dict[str, Any]
@@ -30,30 +30,6 @@ def handles(*functions: Any, writes: bool = False) -> Callable[[F], F]:
         return handler
 
     return register
-
-
-def mapped(function: Callable[[Any], Any], x: Any) -> Any:
-    """Applies the function to all that is in nested arguments or results."""
-    if kind_of(x) is dict:
-        return {key: mapped(function, each) for key, each in x.items()}
-    if type(x) is slice:
-        return slice(function(x.start), function(x.stop), function(x.step))
-    if isinstance(x, list | tuple):
-        parts = [mapped(function, each) for each in x]
-        if all(new is old for new, old in zip(parts, x, strict=True)):
-            return x
-        return getattr(x, "_make", list if isinstance(x, list) else tuple)(parts)
-    return function(x)
-
-
-def within(x: Any) -> Iterator[Any]:
-    if type(x) is slice:
-        yield from (x.start, x.stop, x.step)
-    elif kind_of(x) is dict or isinstance(x, list | tuple):
-        for each in x.values() if isinstance(x, dict) else x:
-            yield from within(each)
-    else:
-        yield x
 
 
 def is_symbolic(x: Any) -> bool:

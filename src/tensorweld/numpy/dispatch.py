@@ -11,12 +11,7 @@ from numpy.polynomial import polynomial
 
 from tensorweld.errors import BadValueError, UnsupportedError
 from tensorweld.library.tensor import stack
-from tensorweld.numpy import (
-    creation,
-    floating,
-    mutation,
-    views,
-)
+from tensorweld.numpy import creation, floating, mutation, views
 from tensorweld.numpy.array import Traced, adopted, flat, fresh, scalar
 from tensorweld.numpy.context import LARGEST_CONSTANT
 from tensorweld.numpy.conversion import (
@@ -28,60 +23,16 @@ from tensorweld.numpy.conversion import (
     fitted,
     handles,
     known,
-    mapped,
     tensor,
-    within,
 )
-from tensorweld.numpy.errors import NotKnownError, leaked, located, refuse
+from tensorweld.numpy.errors import NotKnownError, located, refuse
 from tensorweld.numpy.functions import lookup, refusal
 from tensorweld.numpy.operators import UFUNCS, call
-from tensorweld.numpy.proxies import unwrapped
 from tensorweld.numpy.pure import cleans_in_place, eagerly, noted, traced_call
 from tensorweld.numpy.selection import Selection, on_selections, refuse_assignment, with_masks
 from tensorweld.numpy.standins import sample
-from tensorweld.numpy.trace import running
-
-# Functions that call the user's own, or that are a few lines of other NumPy functions.
-
-
-@handles(np.apply_along_axis)
-def apply_along_axis(func1d: Any, axis: int, arr: Any, *arguments: Any, **named: Any) -> Any:
-    """It is unrolled, like the Python loop that it is in NumPy. The first result decides the type."""
-    x = as_array(arr)
-    axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
-    lines = call(np.moveaxis, x, axis, -1)
-    if 0 in lines.shape[:-1]:
-        raise BadValueError("Cannot apply_along_axis when any iteration dimensions are 0")
-    results: list[Any] = []
-    for at in np.ndindex(lines.shape[:-1]):
-        result = as_array(func1d(lines[(*at, ...)], *arguments, **named))
-        first = results[0] if results else result
-        results.append(fitted(result, first.dtype, first.shape))
-    whole = fresh(stack(results, 0).reshape(lines.shape[:-1] + first.shape), is_ordered=False)
-    return call(np.moveaxis, whole, range(-len(first.shape), 0), range(axis, axis + len(first.shape)))
-
-
-@handles(np.ix_)
-def ix(*sequences: Any) -> Any:
-    arrays = [as_array(x) for x in sequences]
-    if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in arrays):
-        return NotImplemented
-    count = len(arrays)
-    return tuple(x.reshape((1,) * at + x.shape + (1,) * (count - at - 1)) for at, x in enumerate(arrays))
-
-
-@handles(polynomial.polyval)
-def polyval(x: Any, c: Any, tensor: bool = True) -> Any:
-    c = as_array(c)
-    if c.ndim != 1 or not c.size:
-        return NotImplemented
-    c = c if c.dtype.kind in "fc" else c + 0.0
-    x = as_array(x) if isinstance(x, list | tuple) else x
-    total = c[-1] + x * 0
-    for coefficient in c[-2::-1]:
-        total = coefficient + total * x
-    return total
-
+from tensorweld.numpy.trace import Trace
+from tensorweld.numpy.trees import mapped, within
 
 _NEVER_EAGER: Final = creation.MAKERS.union(
     {np.real, np.imag, np.ndarray.view, np.broadcast_arrays, np.apply_along_axis, np.ndarray.resize, flat}
@@ -95,54 +46,43 @@ _QUESTIONS: Final = frozenset(
 _NO_ELEMENTS: Final = _QUESTIONS | views.VIEWING | {operator.getitem, np.asarray, np.asanyarray}
 
 
-def dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
-    arguments, named = mapped(unwrapped, (arguments, named))
-    named.pop("like", None)
+class DispatchingTrace(Trace):
+    def process(self, function: Any, arguments: Arguments, named: Named) -> Any:
+        with located():
+            self.locate()
+            return _dispatch(function, arguments, named)
+
+
+def _dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
     found = [x for x in within((arguments, named)) if isinstance(x, Traced | Selection)]
     is_concrete = all(isinstance(x, Traced) and x.is_concrete for x in found)
-    trace = running()
-    if trace is None:  # A constant that outlives its trace, in a cache for one, is still a good array.
-        if not is_concrete:
-            raise leaked()
-        return function(*known(arguments, ""), **known(named, ""))
-    with located():
-        trace.locate()
-        if function in (operator.getitem, operator.setitem):
-            arguments = (arguments[0], with_masks(*arguments[:2]), *arguments[2:])
-            found = [x for x in within(arguments) if isinstance(x, Traced | Selection)]
-        if function is operator.setitem and isinstance(arguments[0], Selection):
-            refuse_assignment()
-        if function is not operator.setitem and any(isinstance(x, Selection) for x in found):
-            return floating.checked(
-                function, arguments, named, lambda: on_selections(function, arguments, named)
-            )
-        arguments, named = _with_named_out(function, arguments, named)
-        targets = _targets(function, arguments, named)
-        may_be_eager = is_concrete and all(x.is_python_writable for x in targets if isinstance(x, Traced))
-        is_unseen = function in _NO_ELEMENTS and any(
-            isinstance(x, Traced) and x.buffer.outside for x in found
+    if function in (operator.getitem, operator.setitem):
+        arguments = (arguments[0], with_masks(*arguments[:2]), *arguments[2:])
+        found = [x for x in within(arguments) if isinstance(x, Traced | Selection)]
+    if function is operator.setitem and isinstance(arguments[0], Selection):
+        refuse_assignment()
+    if function is not operator.setitem and any(isinstance(x, Selection) for x in found):
+        return floating.checked(function, arguments, named, lambda: on_selections(function, arguments, named))
+    arguments, named = _with_named_out(function, arguments, named)
+    targets = _targets(function, arguments, named)
+    may_be_eager = is_concrete and all(x.is_python_writable for x in targets if isinstance(x, Traced))
+    is_unseen = function in _NO_ELEMENTS and any(isinstance(x, Traced) and x.buffer.outside for x in found)
+    if may_be_eager and not is_unseen and function not in _NEVER_EAGER and not _grows(function, arguments):
+        return eagerly(function, arguments, named)
+    if not all(isinstance(x, Traced) for x in targets):
+        raise refuse(
+            "this writes a traced value to an array that is not traced",
+            "pass the array as an argument, or take it through `np.array(...)` first",
         )
-        if (
-            may_be_eager
-            and not is_unseen
-            and function not in _NEVER_EAGER
-            and not _grows(function, arguments)
-        ):
-            return eagerly(function, arguments, named)
-        if not all(isinstance(x, Traced) for x in targets):
-            raise refuse(
-                "this writes a traced value to an array that is not traced",
-                "pass the array as an argument, or take it through `np.array(...)` first",
-            )
-        try:
-            trace_it = functools.partial(_traced, function, arguments, named, may_be_eager)
-            return floating.checked(function, arguments, named, trace_it)
-        except UnsupportedError:
-            # The function may need elements that the program could have done without, as np.repeat does.
-            settled = {id(x): _settled(x) for x in found if not any(x is each for each in targets)}
-            if all(settled.get(id(x), x) is x for x in found):
-                raise
-        return dispatch(function, *mapped(lambda x: settled.get(id(x), x), (arguments, named)))
+    try:
+        trace_it = functools.partial(_traced, function, arguments, named, may_be_eager)
+        return floating.checked(function, arguments, named, trace_it)
+    except UnsupportedError:
+        # The function may need elements that the program could have done without, as np.repeat does.
+        settled = {id(x): _settled(x) for x in found if not any(x is each for each in targets)}
+        if all(settled.get(id(x), x) is x for x in found):
+            raise
+    return _dispatch(function, *mapped(lambda x: settled.get(id(x), x), (arguments, named)))
 
 
 def _settled(x: Any) -> Any:
@@ -255,3 +195,45 @@ def _when_known(function: Any, arguments: Arguments, named: Named) -> Any:
     if _targets(function, arguments, named):
         raise NotKnownError("")
     return eagerly(function, mapped(settle, arguments), mapped(settle, named))
+
+
+# Functions that call the user's own, or that are a few lines of other NumPy functions.
+
+
+@handles(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: int, arr: Any, *arguments: Any, **named: Any) -> Any:
+    """It is unrolled, like the Python loop that it is in NumPy. The first result decides the type."""
+    x = as_array(arr)
+    axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
+    lines = call(np.moveaxis, x, axis, -1)
+    if 0 in lines.shape[:-1]:
+        raise BadValueError("Cannot apply_along_axis when any iteration dimensions are 0")
+    results: list[Any] = []
+    for at in np.ndindex(lines.shape[:-1]):
+        result = as_array(func1d(lines[(*at, ...)], *arguments, **named))
+        first = results[0] if results else result
+        results.append(fitted(result, first.dtype, first.shape))
+    whole = fresh(stack(results, 0).reshape(lines.shape[:-1] + first.shape), is_ordered=False)
+    return call(np.moveaxis, whole, range(-len(first.shape), 0), range(axis, axis + len(first.shape)))
+
+
+@handles(np.ix_)
+def ix(*sequences: Any) -> Any:
+    arrays = [as_array(x) for x in sequences]
+    if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in arrays):
+        return NotImplemented
+    count = len(arrays)
+    return tuple(x.reshape((1,) * at + x.shape + (1,) * (count - at - 1)) for at, x in enumerate(arrays))
+
+
+@handles(polynomial.polyval)
+def polyval(x: Any, c: Any, tensor: bool = True) -> Any:
+    c = as_array(c)
+    if c.ndim != 1 or not c.size:
+        return NotImplemented
+    c = c if c.dtype.kind in "fc" else c + 0.0
+    x = as_array(x) if isinstance(x, list | tuple) else x
+    total = c[-1] + x * 0
+    for coefficient in c[-2::-1]:
+        total = coefficient + total * x
+    return total

@@ -17,11 +17,12 @@ from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import scalars
 from tensorweld.numpy.array import Traced
-from tensorweld.numpy.conversion import HANDLERS, Arguments, Named, fitted, tensor, within
+from tensorweld.numpy.conversion import HANDLERS, Arguments, Named, fitted, tensor
 from tensorweld.numpy.operators import UFUNCS
 from tensorweld.numpy.purity import home
 from tensorweld.numpy.selection import Selection
 from tensorweld.numpy.trace import active
+from tensorweld.numpy.trees import within
 
 # Private, but `np.geterr` takes longer than a whole call may.
 _SETTINGS: Final[Any] = vars(np)["_core"].umath._extobj_contextvar

@@ -1,12 +1,16 @@
 """Python's operators, for the objects that stand in for arrays."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.numpy.errors import refuse
+from tensorweld.numpy import purity
+from tensorweld.numpy.errors import leaked, refuse
+from tensorweld.numpy.purity import Effect
+from tensorweld.numpy.trace import note, running
+from tensorweld.numpy.trees import NumpyProxy, Proxy, mapped, original
 
 BINARY: Final = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide,
@@ -24,9 +28,25 @@ UFUNCS: Final = {getattr(operator, f"__{name}__"): ufunc for name, ufunc in (BIN
 
 def call(function: Any, /, *arguments: Any, **named: Any) -> Any:
     """Every operation of the traced code goes through here."""
-    from tensorweld.numpy.dispatch import dispatch  # Which needs the classes that need this.
+    arguments, named = mapped(unwrapped, (arguments, named))
+    named.pop("like", None)
+    if trace := running():
+        return trace.process(function, arguments, named)
+    arguments, named = mapped(lambda x: x.untraced() if isinstance(x, Operators) else x, (arguments, named))
+    return function(*arguments, **named)
 
-    return dispatch(function, arguments, named)
+
+def unwrapped(x: Any, even_functions: bool = False) -> Any:
+    """The real thing, for a library that is about to use it. A function that may be impure stays a proxy."""
+    if not isinstance(x, Proxy):
+        return original(x)
+    real = original(x)
+    if isinstance(x, NumpyProxy) and (not callable(real) or purity.effect_of(real, (), {}) is None):
+        return real
+    if callable(real) and not even_functions:
+        return x
+    note(Effect.DRAW if isinstance(real, Iterator) else Effect.READ, real)
+    return real
 
 
 class Operators:
@@ -35,6 +55,10 @@ class Operators:
     __slots__ = ()
     __array_priority__ = 1000.0
     is_scalar = False
+
+    def untraced(self) -> Any:
+        """What NumPy is given in its place once the trace is over."""
+        raise leaked()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **named: Any) -> Any:
         return call(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **named)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import xxhash
@@ -125,12 +125,23 @@ class History:
         return path in self.changing
 
 
+class Adapter(Protocol):
+    """Makes the stand-ins for outer objects. `Rebinder` is one, and documents these."""
+
+    def adapt(self, x: Any) -> Any: ...
+
+    def part(self, source: Source, key: Any, x: Any) -> Any: ...
+
+    def recall(self, ask: Callable[[], Any]) -> Any: ...
+
+
 class Outer:
     """With no `history`, as for `lower`, all that is outside is a constant."""
 
     def __init__(self, trace: Trace, leaves: list[Any], history: History | None) -> None:
         self.leaves = leaves  # Those of the arguments, and then the outer arrays and numbers.
         self.history = history
+        self.adapter: Adapter
         self._passed = len(leaves)
         self.sources: list[Source] = []
         self.roots: list[Source] = []
@@ -361,3 +372,8 @@ class Outer:
             source.before, source.given = {}, {}
         for held in self.leaves, self.sources, self.roots, self.arrays, self._places, self._trace.outside:
             held.clear()
+
+
+def outer_of(trace: Trace) -> Outer:
+    assert isinstance(trace.outer, Outer)
+    return trace.outer

@@ -17,12 +17,13 @@ import numpy as np
 
 from tensorweld.numpy import purity
 from tensorweld.numpy.array import Traced
-from tensorweld.numpy.conversion import Arguments, Named, mapped, within
+from tensorweld.numpy.conversion import Arguments, Named
 from tensorweld.numpy.errors import is_asked_by_user, refuse
-from tensorweld.numpy.operators import BINARY, OTHERS, Operators, call
+from tensorweld.numpy.operators import BINARY, OTHERS, Operators, call, unwrapped
+from tensorweld.numpy.outer import outer_of
 from tensorweld.numpy.purity import GENERATORS, Effect
-from tensorweld.numpy.trace import Scope, running
-from tensorweld.numpy.trees import ORIGINAL, Proxy, original
+from tensorweld.numpy.trace import Scope, note, running
+from tensorweld.numpy.trees import ORIGINAL, NumpyProxy, Proxy, mapped, original, within
 from tensorweld.numpy.watched import realised, untraced_code, write_back
 
 # NumPy's objects whose calls are written in Python, and so can take stand-ins.
@@ -39,12 +40,7 @@ _KEEPERS: Final = frozenset(
 _LOG_LEVELS: Final = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 
 
-def note(effect: Effect | None, x: Any) -> None:
-    if effect and (trace := running()):
-        trace.note(effect, purity.describe(x))
-
-
-class Remote(Proxy):
+class Remote(NumpyProxy):
     """A function or object of NumPy or SciPy. Its calls, and those of its methods, are traced."""
 
     def __init__(self, target: Any, seeded_in: Scope | None = None) -> None:
@@ -65,7 +61,7 @@ class Remote(Proxy):
         is_given = isinstance(result, Traced) and any(
             isinstance(x, Traced) and x.buffer is result.buffer for x in given
         )
-        return trace.outer.drawn(result) if trace and effect and not is_given else result
+        return outer_of(trace).drawn(result) if trace and effect and not is_given else result
 
     def _effect(self, function: Any, arguments: Arguments, named: Named) -> Effect | None:
         trace, effect = running(), purity.effect_of(function, arguments, named)
@@ -190,8 +186,8 @@ def _invoke(function: Any, effect: Effect | None, arguments: Arguments, named: N
     if not purity.is_routine(function) and not isinstance(target, _UNHARMED):
         _check_written(target)
         if effect > Effect.READ:
-            trace.outer.detach_inputs()
-    with untraced_code(trace.rebinder.part):
+            outer_of(trace).detach_inputs()
+    with untraced_code(outer_of(trace).adapter.part):
         result = function(*given[0], **given[1])
     if result is None and effect is Effect.UNKNOWN and not name.startswith("get"):
         note(Effect.CALL, target)  # It can only have been called for what it does.
@@ -200,7 +196,7 @@ def _invoke(function: Any, effect: Effect | None, arguments: Arguments, named: N
 
 def _check_written(target: Any) -> None:
     is_harmless = type(target).__module__.lstrip("_") in ("thread", "threading", "random", "itertools")
-    if (trace := running()) and not is_harmless and (path := trace.outer.written_array()):
+    if (trace := running()) and not is_harmless and (path := outer_of(trace).written_array()):
         raise refuse(
             f"this uses {purity.describe(target)}, which would not see what was written to `{path}`",
             "use it before the write, or outside the function",
@@ -210,22 +206,9 @@ def _check_written(target: Any) -> None:
 def _part(x: Any) -> Any:
     """An attribute or item of a foreign object."""
     if type(x) in (np.ndarray, types.FunctionType) and (trace := running()):
-        return trace.rebinder.adapt(x)
+        return outer_of(trace).adapter.adapt(x)
     is_plain = purity.is_immutable(x) or isinstance(x, type | tuple | Operators | Proxy)
     return x if is_plain else foreign(x) if (made := special(x)) is None else made
-
-
-def unwrapped(x: Any, even_functions: bool = False) -> Any:
-    """The real thing, for a library that is about to use it. A function that may be impure stays a proxy."""
-    if not isinstance(x, Proxy):
-        return original(x)
-    real = original(x)
-    if isinstance(x, Remote) and (not callable(real) or purity.effect_of(real, (), {}) is None):
-        return real
-    if callable(real) and not even_functions:
-        return x
-    note(Effect.DRAW if isinstance(real, Iterator) else Effect.READ, real)
-    return real
 
 
 def special(x: Any) -> Any:
@@ -243,7 +226,7 @@ def special(x: Any) -> Any:
 
 def _recall(function: Any, /, *arguments: Any, **named: Any) -> Any:
     ask = functools.partial(function, *arguments, **named)
-    return trace.rebinder.recall(ask) if (trace := running()) else ask()
+    return outer_of(trace).adapter.recall(ask) if (trace := running()) else ask()
 
 
 class _Cached(Foreign):

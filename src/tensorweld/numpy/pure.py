@@ -13,11 +13,12 @@ from tensorweld.errors import BadValueError, TensorweldError
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import mutation, scalars
 from tensorweld.numpy.array import Traced, adopted, fresh, scalar
-from tensorweld.numpy.conversion import Arguments, Named, as_array, known, mapped, operands, tensor, within
+from tensorweld.numpy.conversion import Arguments, Named, as_array, known, operands, tensor
 from tensorweld.numpy.errors import BadTypeError
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.standins import sample
 from tensorweld.numpy.trace import active
+from tensorweld.numpy.trees import mapped, within
 
 # Given row-major arrays, NumPy's results are row-major too. That of any other function is not relied on.
 _ROW_MAJOR: Final = frozenset(

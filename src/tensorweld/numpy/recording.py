@@ -20,16 +20,15 @@ from tensorweld.numpy.arguments import Role, Unusable, parameter, role
 from tensorweld.numpy.array import Reinterpretation, Traced
 from tensorweld.numpy.context import tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
+from tensorweld.numpy.dispatch import DispatchingTrace
 from tensorweld.numpy.errors import BadTypeError, raised_at, raising_caught_refusals, refuse
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators
-from tensorweld.numpy.outer import History, Outer, Source
+from tensorweld.numpy.outer import History, Outer, Source, outer_of
 from tensorweld.numpy.rebinding import Rebinder
 from tensorweld.numpy.selection import Selection
-from tensorweld.numpy.trace import Buffer, ScalarGuards, Trace, active
+from tensorweld.numpy.trace import Buffer, ScalarGuards, active
 from tensorweld.numpy.watched import realised, write_back
-
-# Where each returned array comes from. Those that share memory in NumPy do so after a compiled call too.
 
 
 class View(NamedTuple):
@@ -47,6 +46,211 @@ class Output(NamedTuple):
 
     def viewed(self, view: View) -> "Output":
         return self._replace(views=(*self.views, view))
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    graph: Graph
+    positional: tuple[trees.Tree, ...]
+    named: dict[str, trees.Tree]
+    paths: dict[int, str]  # Of the leaves.
+    inputs: tuple[int, ...]  # The leaf that each of the graph's parameters is.
+    guards: ScalarGuards
+    outer: Outer  # It holds the leaves.
+    effect: tuple[str, Location | None] | None  # Why it is good for this call only, if it is.
+    shown: dict[str, str]  # What it holds for, by path.
+    written: Aliases  # The last results are the new contents of inputs.
+    result: trees.Tree  # Its leaves are in `outputs`. It may hold branches of the arguments.
+    outputs: tuple[Output | Source, ...]
+    changes: dict[trees.Branch, trees.Branch]  # New parts for lists, dicts and objects in the arguments.
+
+    @property
+    def names(self) -> list[str]:
+        return [self.paths.get(leaf, f"drawn{leaf}") for leaf in self.inputs]
+
+
+def parameter_names(function: Any, count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return [*names, *(f"arg{at}" for at in range(len(names), count))][:count]
+
+
+def record(
+    function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
+) -> Recording:
+    """With no `history`, what the function reads from outside is constant."""
+    try:
+        if history is None:
+            return _recorded(function, arguments, named, None)
+        with history.lock():
+            return _recorded(function, arguments, named, history)
+    except TensorweldError as error:
+        error.where = error.where or _definition(function)
+        raise
+    except RecursionError:
+        raise LimitError(
+            "the function, or one of its arguments, is nested too deeply", where=_definition(function)
+        ) from None
+    except (ValueError, TypeError) as error:
+        if isinstance(error.__cause__, TensorweldError):  # NumPy wraps what `float(x)` raises.
+            raise error.__cause__ from None
+        if re.search(r"\bTraced\b", str(error)):
+            problem = f"code that is not traced was given a traced value: {error}"
+            fix = "use a NumPy function, or move this out of the compiled function"
+            raise BadTypeError(problem, where=raised_at(error), fix=fix) from None
+        raise
+
+
+def _recorded(
+    function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
+) -> Recording:
+    with tracing(trace := DispatchingTrace()):
+        recorder = _Recorder(function, arguments, named, history)
+        try:
+            return recorder.record()
+        except (TypeError, UnsupportedError):
+            if history is None or trace.effect or not outer_of(trace).has_number_inputs:
+                raise
+    history.is_literal = True  # Some code needs a real number where an outer one had become an input.
+    return _recorded(function, arguments, named, history)
+
+
+def _definition(function: Any) -> Location | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return Location(code.co_filename, code.co_firstlineno) if code else None
+
+
+class _Recorder:
+    def __init__(
+        self, function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
+    ) -> None:
+        self._function, self._trace = function, active()
+        self._inputs = inputs = trees.Flattener(lambda x: role(x) is not None)
+        self._positional = tuple(map(inputs.flatten, arguments, parameter_names(function, len(arguments))))
+        self._named = {name: inputs.flatten(x, name) for name, x in named.items()}
+        self._given = [parameter(x, at, inputs.paths[at]) for at, x in enumerate(inputs.leaves)]
+        self._made: dict[trees.Branch, Any] = {}
+        self._outer = self._trace.outer = Outer(self._trace, list(inputs.leaves), history)
+        self._rebinder = self._outer.adapter = Rebinder(self._outer, self._argument)
+        self._passed: dict[int, trees.Tree] = {}
+        if history is not None:  # A Program does not depend on which objects it was lowered with.
+            arrays = ((at, x) for at, x in enumerate(inputs.leaves) if type(x) is np.ndarray)
+            self._passed.update((id(x), trees.Leaf(at)) for at, x in arrays if role(x) is Role.ARRAY)
+            self._passed.update(inputs.seen)
+
+    def _argument(self, x: Any) -> tuple[trees.Tree, Any] | None:
+        return (tree, self._built(tree)) if (tree := self._passed.get(id(x))) else None
+
+    def _built(self, tree: trees.Tree) -> Any:
+        return trees.build(tree, self._given, self._rebinder.adapt, self._made)
+
+    def record(self) -> Recording:
+        trace, outer = self._trace, self._outer
+        arguments = [self._built(tree) for tree in self._positional]
+        named = {name: self._built(tree) for name, tree in self._named.items()}
+        for branch, x in self._made.items():
+            outer.stand(branch, self._inputs.objects[branch], x)
+        for at, x in enumerate(self._given):
+            outer.stand(trees.Leaf(at), outer.leaves[at], x)
+        before = {branch: trees.items(x) for branch, x in self._made.items() if trees.is_mutable(branch.kind)}
+        trace.numpy = self._rebinder.adapt(np)
+        try:
+            returned = self._run(arguments, named, before)
+            try:
+                trace.refuse_texts()
+                write_back()
+                return self._finish(returned, before)
+            except TensorweldError as error:
+                error.where = trace.builder.where  # The user's innermost line is now the caller's.
+                raise
+        finally:
+            self._rebinder.close()
+
+    def _run(
+        self, arguments: list[Any], named: dict[str, Any], before: dict[trees.Branch, dict[Any, Any]]
+    ) -> Any:
+        try:
+            with raising_caught_refusals():
+                return self._rebinder.adapt(self._function)(*arguments, **named)
+        except Exception as error:
+            if not isinstance(error, UnsupportedError):  # Python would have got this far too.
+                with contextlib.suppress(UnsupportedError):
+                    write_back()
+                    self._assign_to_arguments(before)
+            raise
+        finally:
+            self._trace.builder.where = _definition(self._function)
+
+    def _assign_to_arguments(self, before: dict[trees.Branch, dict[Any, Any]]) -> None:
+        """For a function that raises an error, and so has no program to do that."""
+        for branch, parts in before.items():
+            if trees.has_changed(made := self._made[branch], parts):
+                items = realised(trees.items(made), "an argument")
+                trees.refill(self._inputs.objects[branch], tuple(items), list(items.values()))
+
+    def _finish(self, returned: Any, before: dict[trees.Branch, dict[Any, Any]]) -> Recording:
+        trace, outer = self._trace, self._outer
+        outputs = trees.Flattener(lambda x: self._outer_source(x) is not None or _is_output(x))
+        outputs.seen = {id(x): branch for branch, x in self._made.items()}
+        result = outputs.flatten(returned)
+        changes = {
+            branch: _refilled(outputs, self._made[branch])
+            for branch, parts in before.items()
+            if trees.has_changed(self._made[branch], parts)
+        }
+        for x in map(outer.real, outputs.statics.values()):
+            if not purity.is_shareable(x) or (inspect.isfunction(x) and x.__closure__):
+                trace.effect = trace.effect or (f"{purity.describe(x)} as a result", trace.builder.where)
+        arrays = {at: x for at, x in enumerate(self._given) if isinstance(x, Traced)}
+        arrays |= {outside.leaf: source.standin for source, outside in outer.arrays}
+        results = Results(arrays, outputs.leaves, self._place)
+        written = results.add_written()
+        graph = trace.checks.finish(trace.builder, trace.scope.status, results.values)
+        paths = {outside.leaf: source.path for source, outside in outer.arrays}
+        paths |= {s.tree.position: s.path for s in outer.sources if isinstance(s.tree, trees.Leaf)}
+        paths |= enumerate(self._inputs.paths)
+        shown = outer.close() | {path: reprlib.repr(x) for path, x in self._inputs.statics.items()}
+        return Recording(
+            graph, self._positional, self._named, paths, tuple(trace.inputs), trace.guards, outer,
+            trace.effect, shown, written, result, results.outputs, changes,
+        )  # fmt: skip
+
+    def _outer_source(self, x: Any) -> Source | None:
+        """For an object from outside, which a call then gives as it is."""
+        source = self._outer.place(x)
+        is_constant = self._outer.history is None and isinstance(x, Traced)
+        return source if isinstance(source, Source) and not is_constant else None
+
+    def _place(self, x: Any) -> Output | Source | None:
+        """Where a call finds what it gives without computing it."""
+        if isinstance(place := self._outer.place(x), trees.Leaf):
+            return Output(True, place.position)
+        for source, outside in self._outer.arrays:
+            if isinstance(x, Traced) and x.buffer.outside is outside:
+                source.need()
+        if found := self._outer_source(x):
+            found.need()
+        return found
+
+
+def _is_output(x: Any) -> bool:
+    is_opaque = isinstance(x, list | dict) or (isinstance(x, slice | tuple) and is_symbolic(x))
+    if isinstance(x, Iterator | MappingView | deque) or (is_opaque and trees.parts(x) is None):
+        raise refuse(
+            f"the function returns an object of type {type(x).__name__}", "return a tuple, list or dict"
+        )
+    return isinstance(x, Operators | Unusable) or (type(x) is np.ndarray and role(x) is Role.ARRAY)
+
+
+def _refilled(outputs: trees.Flattener, x: Any) -> trees.Branch:
+    keys, values = trees.parts(x) or ((), ())
+    return trees.Branch(trees.kind_of(x), keys, tuple(map(outputs.flatten, values)))
+
+
+# Where each returned array comes from. Those that share memory in NumPy do so after a compiled call too.
 
 
 def _view(
@@ -130,7 +334,7 @@ class Results:
             x = self._inputs.get(leaf)
             if x is None or x.is_scalar:
                 continue
-            if x.shape != trace.outer.real(x).shape:
+            if x.shape != outer_of(trace).real(x).shape:
                 raise refuse("the function sets the shape of an argument", "use `x = x.reshape(...)`")
             if (last := trace.load(x.buffer).value) is not first:
                 aliases.append((self._add(last).position, at))
@@ -139,205 +343,3 @@ class Results:
 
 def _is_array(x: Any) -> TypeGuard[Traced]:
     return isinstance(x, Traced) and not x.is_scalar
-
-
-@dataclass(frozen=True, slots=True)
-class Recording:
-    graph: Graph
-    positional: tuple[trees.Tree, ...]
-    named: dict[str, trees.Tree]
-    paths: dict[int, str]  # Of the leaves.
-    inputs: tuple[int, ...]  # The leaf that each of the graph's parameters is.
-    guards: ScalarGuards
-    outer: Outer  # It holds the leaves.
-    effect: tuple[str, Location | None] | None  # Why it is good for this call only, if it is.
-    shown: dict[str, str]  # What it holds for, by path.
-    written: Aliases  # The last results are the new contents of inputs.
-    result: trees.Tree  # Its leaves are in `outputs`. It may hold branches of the arguments.
-    outputs: tuple[Output | Source, ...]
-    changes: dict[trees.Branch, trees.Branch]  # New parts for lists, dicts and objects in the arguments.
-
-    @property
-    def names(self) -> list[str]:
-        return [self.paths.get(leaf, f"drawn{leaf}") for leaf in self.inputs]
-
-
-def parameter_names(function: Any, count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return [*names, *(f"arg{at}" for at in range(len(names), count))][:count]
-
-
-def record(
-    function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
-) -> Recording:
-    """With no `history`, what the function reads from outside is constant."""
-    try:
-        if history is None:
-            return _recorded(function, arguments, named, None)
-        with history.lock():
-            return _recorded(function, arguments, named, history)
-    except TensorweldError as error:
-        error.where = error.where or _definition(function)
-        raise
-    except RecursionError:
-        raise LimitError(
-            "the function, or one of its arguments, is nested too deeply", where=_definition(function)
-        ) from None
-    except (ValueError, TypeError) as error:
-        if isinstance(error.__cause__, TensorweldError):  # NumPy wraps what `float(x)` raises.
-            raise error.__cause__ from None
-        if re.search(r"\bTraced\b", str(error)):
-            problem = f"code that is not traced was given a traced value: {error}"
-            fix = "use a NumPy function, or move this out of the compiled function"
-            raise BadTypeError(problem, where=raised_at(error), fix=fix) from None
-        raise
-
-
-def _recorded(
-    function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
-) -> Recording:
-    with tracing(trace := Trace()):
-        recorder = _Recorder(function, arguments, named, history)
-        try:
-            return recorder.record()
-        except (TypeError, UnsupportedError):
-            if history is None or trace.effect or not trace.outer.has_number_inputs:
-                raise
-    history.is_literal = True  # Some code needs a real number where an outer one had become an input.
-    return _recorded(function, arguments, named, history)
-
-
-def _definition(function: Any) -> Location | None:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return Location(code.co_filename, code.co_firstlineno) if code else None
-
-
-class _Recorder:
-    def __init__(
-        self, function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
-    ) -> None:
-        self._function, self._trace = function, active()
-        self._inputs = inputs = trees.Flattener(lambda x: role(x) is not None)
-        self._positional = tuple(map(inputs.flatten, arguments, parameter_names(function, len(arguments))))
-        self._named = {name: inputs.flatten(x, name) for name, x in named.items()}
-        self._given = [parameter(x, at, inputs.paths[at]) for at, x in enumerate(inputs.leaves)]
-        self._made: dict[trees.Branch, Any] = {}
-        self._outer = self._trace.outer = Outer(self._trace, list(inputs.leaves), history)
-        self._rebinder = self._trace.rebinder = Rebinder(self._outer, self._argument)
-        self._passed: dict[int, trees.Tree] = {}
-        if history is not None:  # A Program does not depend on which objects it was lowered with.
-            arrays = ((at, x) for at, x in enumerate(inputs.leaves) if type(x) is np.ndarray)
-            self._passed.update((id(x), trees.Leaf(at)) for at, x in arrays if role(x) is Role.ARRAY)
-            self._passed.update(inputs.seen)
-
-    def _argument(self, x: Any) -> tuple[trees.Tree, Any] | None:
-        return (tree, self._built(tree)) if (tree := self._passed.get(id(x))) else None
-
-    def _built(self, tree: trees.Tree) -> Any:
-        return trees.build(tree, self._given, self._rebinder.adapt, self._made)
-
-    def record(self) -> Recording:
-        trace, outer = self._trace, self._outer
-        arguments = [self._built(tree) for tree in self._positional]
-        named = {name: self._built(tree) for name, tree in self._named.items()}
-        for branch, x in self._made.items():
-            outer.stand(branch, self._inputs.objects[branch], x)
-        for at, x in enumerate(self._given):
-            outer.stand(trees.Leaf(at), outer.leaves[at], x)
-        before = {branch: trees.items(x) for branch, x in self._made.items() if trees.is_mutable(branch.kind)}
-        trace.numpy = self._rebinder.adapt(np)
-        try:
-            returned = self._run(arguments, named, before)
-            try:
-                trace.refuse_texts()
-                write_back()
-                return self._finish(returned, before)
-            except TensorweldError as error:
-                error.where = trace.builder.where  # The user's innermost line is now the caller's.
-                raise
-        finally:
-            self._rebinder.close()
-
-    def _run(
-        self, arguments: list[Any], named: dict[str, Any], before: dict[trees.Branch, dict[Any, Any]]
-    ) -> Any:
-        try:
-            with raising_caught_refusals():
-                return self._rebinder.adapt(self._function)(*arguments, **named)
-        except Exception as error:
-            if not isinstance(error, UnsupportedError):  # Python would have got this far too.
-                with contextlib.suppress(UnsupportedError):
-                    write_back()
-                    self._assign_to_arguments(before)
-            raise
-        finally:
-            self._trace.builder.where = _definition(self._function)
-
-    def _assign_to_arguments(self, before: dict[trees.Branch, dict[Any, Any]]) -> None:
-        """For a function that raises an error, and so has no program to do that."""
-        for branch, parts in before.items():
-            if trees.has_changed(made := self._made[branch], parts):
-                items = realised(trees.items(made), "an argument")
-                trees.refill(self._inputs.objects[branch], tuple(items), list(items.values()))
-
-    def _finish(self, returned: Any, before: dict[trees.Branch, dict[Any, Any]]) -> Recording:
-        trace, outer = self._trace, self._outer
-        outputs = trees.Flattener(lambda x: self._outer_source(x) is not None or _is_output(x))
-        outputs.seen = {id(x): branch for branch, x in self._made.items()}
-        result = outputs.flatten(returned)
-        changes = {
-            branch: _refilled(outputs, self._made[branch])
-            for branch, parts in before.items()
-            if trees.has_changed(self._made[branch], parts)
-        }
-        for x in map(outer.real, outputs.statics.values()):
-            if not purity.is_shareable(x) or (inspect.isfunction(x) and x.__closure__):
-                trace.effect = trace.effect or (f"{purity.describe(x)} as a result", trace.builder.where)
-        arrays = {at: x for at, x in enumerate(self._given) if isinstance(x, Traced)}
-        arrays |= {outside.leaf: source.standin for source, outside in outer.arrays}
-        results = Results(arrays, outputs.leaves, self._place)
-        written = results.add_written()
-        graph = trace.checks.finish(trace.builder, trace.scope.status, results.values)
-        paths = {outside.leaf: source.path for source, outside in outer.arrays}
-        paths |= {s.tree.position: s.path for s in outer.sources if isinstance(s.tree, trees.Leaf)}
-        paths |= enumerate(self._inputs.paths)
-        shown = outer.close() | {path: reprlib.repr(x) for path, x in self._inputs.statics.items()}
-        return Recording(
-            graph, self._positional, self._named, paths, tuple(trace.inputs), trace.guards, outer, trace.effect,
-            shown, written, result, results.outputs, changes,
-        )  # fmt: skip
-
-    def _outer_source(self, x: Any) -> Source | None:
-        """For an object from outside, which a call then gives as it is."""
-        source = self._outer.place(x)
-        is_constant = self._outer.history is None and isinstance(x, Traced)
-        return source if isinstance(source, Source) and not is_constant else None
-
-    def _place(self, x: Any) -> Output | Source | None:
-        """Where a call finds what it gives without computing it."""
-        if isinstance(place := self._outer.place(x), trees.Leaf):
-            return Output(True, place.position)
-        for source, outside in self._outer.arrays:
-            if isinstance(x, Traced) and x.buffer.outside is outside:
-                source.need()
-        if found := self._outer_source(x):
-            found.need()
-        return found
-
-
-def _is_output(x: Any) -> bool:
-    is_opaque = isinstance(x, list | dict) or (isinstance(x, slice | tuple) and is_symbolic(x))
-    if isinstance(x, Iterator | MappingView | deque) or (is_opaque and trees.parts(x) is None):
-        raise refuse(
-            f"the function returns an object of type {type(x).__name__}", "return a tuple, list or dict"
-        )
-    return isinstance(x, Operators | Unusable) or (type(x) is np.ndarray and role(x) is Role.ARRAY)
-
-
-def _refilled(outputs: trees.Flattener, x: Any) -> trees.Branch:
-    keys, values = trees.parts(x) or ((), ())
-    return trees.Branch(trees.kind_of(x), keys, tuple(map(outputs.flatten, values)))

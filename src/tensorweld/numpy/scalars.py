@@ -16,10 +16,11 @@ from tensorweld.library import tensor as t
 from tensorweld.library.special import functions
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.array import Traced, scalar
-from tensorweld.numpy.conversion import as_array, handles, mapped, tensor
+from tensorweld.numpy.conversion import as_array, handles, tensor
 from tensorweld.numpy.errors import BadTypeError
 from tensorweld.numpy.operators import UFUNCS, call
 from tensorweld.numpy.trace import active
+from tensorweld.numpy.trees import mapped
 
 _SAME_NAME: Final = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs fmod copysign
 degrees radians isnan isinf isfinite"""

@@ -15,10 +15,11 @@ from tensorweld.library import tensor as t
 from tensorweld.library.tensor import iota
 from tensorweld.numpy.array import Traced, adopted, fresh, scalar
 from tensorweld.numpy.context import element_type
-from tensorweld.numpy.conversion import as_array, fitted, handles, mapped, tensor, within
+from tensorweld.numpy.conversion import as_array, fitted, handles, tensor
 from tensorweld.numpy.errors import NotKnownError, is_asked_by_user, is_asked_from_outside, refuse
 from tensorweld.numpy.operators import UFUNCS, Operators, call
 from tensorweld.numpy.trace import active, running
+from tensorweld.numpy.trees import mapped, within
 
 _FIX: Final = (
     "keep the shape with `np.where(mask, x, fill)`; a selection can only be computed on element by element, "

@@ -16,13 +16,14 @@ from tensorweld.ir.types import DType
 from tensorweld.numpy import purity
 from tensorweld.numpy.arguments import Unusable
 from tensorweld.numpy.array import Traced
-from tensorweld.numpy.conversion import is_symbolic, known, mapped
-from tensorweld.numpy.operators import call
-from tensorweld.numpy.proxies import Remote, foreign, note, unwrapped
+from tensorweld.numpy.conversion import is_symbolic, known
+from tensorweld.numpy.operators import call, unwrapped
+from tensorweld.numpy.outer import outer_of
+from tensorweld.numpy.proxies import Remote, foreign
 from tensorweld.numpy.purity import Effect
 from tensorweld.numpy.selection import Selection
-from tensorweld.numpy.trace import running
-from tensorweld.numpy.trees import ORIGINAL, Proxy, kind_of, original
+from tensorweld.numpy.trace import note, running
+from tensorweld.numpy.trees import ORIGINAL, Proxy, kind_of, mapped, original
 
 _SCALAR_NAMES: Final = frozenset(each.numpy_name for each in DType)
 
@@ -99,7 +100,7 @@ class _Identity:
 
     def __contains__(self, pair: tuple[Any, Any]) -> bool:
         trace = running()
-        return trace.outer.identical(*pair) if trace else original(pair[0]) is original(pair[1])
+        return outer_of(trace).identical(*pair) if trace else original(pair[0]) is original(pair[1])
 
 
 class _Membership:
@@ -166,7 +167,7 @@ def _evaluate(function: Callable[..., Any], /, text: Any, *scopes: Any, **named:
 
 def _id(x: Any) -> int:
     note(Effect.READ, id)
-    return id(trace.outer.real(x) if (trace := running()) else x)
+    return id(outer_of(trace).real(x) if (trace := running()) else x)
 
 
 def traced_builtins(adapt: Callable[[Any], Any], look_up: Callable[[Any, str], None]) -> dict[str, Any]:

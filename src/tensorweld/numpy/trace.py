@@ -1,9 +1,10 @@
 """The state of a trace: the graphs being built, and the memory that the traced code thinks it has."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final, Protocol
 
 import numpy as np
 
@@ -18,19 +19,14 @@ from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import CURRENT, as_tensor
 from tensorweld.numpy.errors import leaked, refuse, uncatchable, users_line
 from tensorweld.numpy.layout import Layout
-from tensorweld.numpy.purity import Effect
+from tensorweld.numpy.purity import Effect, describe
 from tensorweld.reference.evaluate import evaluate
 
-if TYPE_CHECKING:
-    from tensorweld.numpy.outer import Outer
-    from tensorweld.numpy.rebinding import Rebinder
-
-
-# Lets Python look at a float argument, without compiling again for each of its values.
-#
-# Scalars that come from scalar arguments alone are also computed in Python, and the steps are noted. If the
-# function asks for one, as in `if dt > 0` or `range(int(t / dt))`, it gets it, and the trace is good for
-# every call that gives the same answer.
+MAX_OPS: Final = 50_000
+_TWINS: Final = (
+    "with NumPy this array may or may not share memory with another one, which has been written to",
+    "make it certain: call `.copy()` on the array before reshaping it, or on the result of tw.cond",
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,6 +43,13 @@ def same(a: Any, b: Any) -> bool:
 
 
 class ScalarGuards:
+    """Lets Python look at a float argument, without compiling again for each of its values.
+
+    Scalars that come from scalar arguments alone are also computed in Python, and the steps are noted. If the
+    function asks for one, as in `if dt > 0` or `range(int(t / dt))`, it gets it, and the trace is good for
+    every call that gives the same answer.
+    """
+
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._asked: set[Step] = set()
@@ -94,9 +97,6 @@ class ScalarGuards:
             if step in self._asked:
                 found.append(f"{name(same)}({names[step]}, {name(step.value)})")
         return found
-
-
-MAX_OPS: Final = 50_000
 
 
 @dataclass(eq=False, slots=True)
@@ -168,13 +168,18 @@ class Scope:
             scope = scope.parent
 
 
-_TWINS: Final = (
-    "with NumPy this array may or may not share memory with another one, which has been written to",
-    "make it certain: call `.copy()` on the array before reshaping it, or on the result of tw.cond",
-)
+class Surroundings(Protocol):
+    """What a trace and its arrays need to know of the state outside the function. `Outer` has the rest."""
+
+    leaves: list[Any]
+
+    @property
+    def history(self) -> object: ...
+
+    def place(self, standin: Any) -> object: ...
 
 
-class Trace:
+class Trace(ABC):
     def __init__(self) -> None:
         self.scope = self.top = Scope(Builder())
         self.checks = Checks()
@@ -182,14 +187,15 @@ class Trace:
         self.ranges: dict[Value, Range] = {}  # Of loop counters, and of positions such as argmax gives.
         self.inputs: list[int] = []  # The leaf that each of the program's parameters is.
         self.outside: dict[Value, Outside] = {}  # By parameter.
-        self.effect: tuple[str, Location | None] | None = (
-            None  # The first, if the trace cannot be used again.
-        )
+        self.effect: tuple[str, Location | None] | None = None  # The first that forbids reusing the trace.
         self.is_seeded = False  # Whether it has seeded NumPy's global generator.
         self.texts: dict[str, TensorweldError] = {}  # What stands for the text of each array, and why.
-        self.outer: Outer
-        self.rebinder: Rebinder
+        self.outer: Surroundings
         self.numpy: Any = np  # What the traced code has for the module.
+
+    @abstractmethod
+    def process(self, function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """Makes one of the traced code's calls."""
 
     @property
     def builder(self) -> Builder:
@@ -373,3 +379,8 @@ def active() -> Trace:
     if trace := running():
         return trace
     raise leaked()
+
+
+def note(effect: Effect | None, x: Any) -> None:
+    if effect and (trace := running()):
+        trace.note(effect, describe(x))

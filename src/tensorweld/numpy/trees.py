@@ -6,7 +6,7 @@ import inspect
 import re
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeAlias
 
@@ -31,6 +31,12 @@ class Proxy:
     __slots__ = ()
 
 
+class NumpyProxy(Proxy):
+    """Stands for one of NumPy's or SciPy's."""
+
+    __slots__ = ()
+
+
 def original(x: Any) -> Any:
     """What a proxy, or the stand-in for a class, stands for. Anything else is itself."""
     if issubclass(type(x), Proxy):
@@ -41,6 +47,30 @@ def original(x: Any) -> Any:
 def kind_of(x: Any) -> type:
     """Its type, which is `dict` for the stand-in for one."""
     return dict if isinstance(x, dict) and ORIGINAL in vars(type(x)) else type(x)
+
+
+def mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    """Applies the function to all that is in nested arguments or results."""
+    if kind_of(x) is dict:
+        return {key: mapped(function, each) for key, each in x.items()}
+    if type(x) is slice:
+        return slice(function(x.start), function(x.stop), function(x.step))
+    if isinstance(x, list | tuple):
+        parts = [mapped(function, each) for each in x]
+        if all(new is old for new, old in zip(parts, x, strict=True)):
+            return x
+        return getattr(x, "_make", list if isinstance(x, list) else tuple)(parts)
+    return function(x)
+
+
+def within(x: Any) -> Iterator[Any]:
+    if type(x) is slice:
+        yield from (x.start, x.stop, x.step)
+    elif kind_of(x) is dict or isinstance(x, list | tuple):
+        for each in x.values() if isinstance(x, dict) else x:
+            yield from within(each)
+    else:
+        yield x
 
 
 def is_record(kind: type) -> bool:

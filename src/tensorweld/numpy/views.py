@@ -14,10 +14,11 @@ from tensorweld.ir.types import Array, Shape
 from tensorweld.library import tensor as t
 from tensorweld.numpy.array import Traced, fresh, scalar
 from tensorweld.numpy.context import element_type
-from tensorweld.numpy.conversion import as_array, handles, known, mapped
+from tensorweld.numpy.conversion import as_array, handles, known
 from tensorweld.numpy.errors import refuse
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import call
+from tensorweld.numpy.trees import mapped
 
 _FUNCTIONS = """transpose permute_dims matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims flip
 fliplr flipud rot90 split array_split hsplit vsplit dsplit unstack broadcast_to diagonal"""

@@ -15,7 +15,7 @@ from tensorweld.numpy import trees
 from tensorweld.numpy.array import Traced
 from tensorweld.numpy.errors import refuse, users_line
 from tensorweld.numpy.operators import Operators
-from tensorweld.numpy.outer import Form, Outer, Source
+from tensorweld.numpy.outer import Form, Outer, Source, outer_of
 from tensorweld.numpy.purity import ATOMS, has_identity
 from tensorweld.numpy.trace import active
 from tensorweld.numpy.trees import ABSENT, ORIGINAL, original
@@ -142,7 +142,7 @@ class _DataMember(Member):
 
 def realised(x: Any, place: str) -> Any:
     """The real thing for a value that is about to outlive the trace."""
-    outer = active().outer
+    outer = outer_of(active())
 
     def leaf(each: Any) -> Any:
         if outer.place(each) is not None or not isinstance(each, Operators):
@@ -172,7 +172,7 @@ def realised(x: Any, place: str) -> Any:
 def write_back(is_last: bool = True) -> None:
     """Unless it is the last time, a holder of a traced array is passed over: that may yet be taken out."""
     trace = active()
-    outer, found = trace.outer, []
+    outer, found = outer_of(trace), []
     with outer.unheard():
         for source, writes in outer.writes().items():
             path = source.path if type(source.real) in (list, set) else source.path_of(next(iter(writes)))
@@ -214,7 +214,7 @@ def _merged(parts: dict[Any, Any], writes: dict[Any, Any]) -> dict[Any, Any]:
 def untraced_code(adapt: Callable[[Source, Any, Any], Any]) -> Iterator[None]:
     """Around a call that may read or change anything. `adapt` gives the stand-in for a new part."""
     trace = active()
-    outer = trace.outer
+    outer = outer_of(trace)
     if trace.scope is not trace.top:  # A loop body may change nothing.
         yield
         return

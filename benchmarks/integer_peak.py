@@ -17,7 +17,7 @@ from tensorweld.explain.roofline import dot_loop
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.machine import default_threads
 from tensorweld.target import dot_steps, host_target
 

@@ -22,9 +22,9 @@ def test_results_larger_than_the_machine(backend: str) -> None:
 def test_scratch_and_results_count_together(monkeypatch: pytest.MonkeyPatch) -> None:
     program = tw.parse(cube(200))
     scratch = tw.compile(program).scratch_bytes
-    monkeypatch.setattr("tensorweld.driver.build.memory_bytes", lambda: scratch + 160_000)
+    monkeypatch.setattr("tensorweld.driver.compile.memory_bytes", lambda: scratch + 160_000)
     assert tw.compile(program).scratch_bytes == scratch
-    monkeypatch.setattr("tensorweld.driver.build.memory_bytes", lambda: scratch + 159_999)
+    monkeypatch.setattr("tensorweld.driver.compile.memory_bytes", lambda: scratch + 159_999)
     with pytest.raises(LimitError, match=f"{scratch:,} bytes of scratch and 160,000 for its results"):
         tw.compile(program)
 

@@ -30,9 +30,7 @@ def compiled(monkeypatch: pytest.MonkeyPatch) -> list[int]:
 
     for name in ("cpu", "reference"):
         backend = find_backend(name)
-        monkeypatch.setitem(
-            FOUND, name, replace(backend, compile=functools.partial(recording, backend.compile))
-        )
+        monkeypatch.setitem(FOUND, name, replace(backend, build=functools.partial(recording, backend.build)))
     return sizes
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
-from tensorweld.driver.compile import Fixed
-from tensorweld.driver.dispatch import Specialiser, bind_names
-from tensorweld.driver.options import check_settings
-from tensorweld.driver.saving import graph_source
-from tensorweld.driver.texts import CachedSource, file_source, text_source
+from tensorweld.driver.cache import text_source
+from tensorweld.driver.compile import compile_options
+from tensorweld.driver.dispatch import Dispatcher, bind_names
+from tensorweld.driver.loading import file_source
+from tensorweld.driver.saving import picklable, save
 from tensorweld.errors import ArgumentError
 from tensorweld.formats.source import Source
 from tensorweld.ir.types import Array
@@ -40,8 +40,7 @@ class Program:
         return f"<tensorweld.Program({self._source.signature})>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        x = self._source
-        return Program, (graph_source(x.graph(), x.names, x.origins, x.result_names) if x.is_static else x,)
+        return Program, (picklable(self._source),)
 
     @ieee_mode()
     def save(
@@ -53,8 +52,6 @@ class Program:
             shapes: For a program with open dimensions, the sets of input shapes to save it for. By default
                 they are those of its calibration data. A program that is StableHLO text stays open.
         """
-        from tensorweld.driver.saving import save
-
         save(self._source, path, shapes)
 
     def layers(self) -> list[tuple[Array, Array]]:
@@ -68,14 +65,13 @@ class Program:
 class Executable:
     """A compiled program, from `compile`. Any number of threads may call it at once."""
 
-    __slots__ = ("__weakref__", "_call", "_code", "_names", "_options", "_origins")
+    __slots__ = ("__weakref__", "_call", "_code", "_names", "_options")
 
-    def __init__(self, code: Fixed | Specialiser, source: Source, options: Mapping[str, Any]) -> None:
+    def __init__(self, code: Dispatcher, options: Mapping[str, Any]) -> None:
         self._code = code
         self._options = options
         self._call = code.call
-        self._names = source.names
-        self._origins = source.origins
+        self._names = code.source.names
 
     def __call__(self, /, *arrays: object, **named: object) -> tuple[Array, ...]:
         """Runs the program. Results share no memory with each other, nor with arguments unless donated."""
@@ -96,18 +92,14 @@ class Executable:
         from tensorweld.explain.report import Report
 
         arrays = bind_names(self._names, arrays, named) if named else arrays
-        return Report(self._code.variant(arrays), self._origins, arrays)
+        return Report(self._code.specialisation(arrays), self._code.source.origins, arrays)
 
     def __repr__(self) -> str:
         return f"<tensorweld.Executable({', '.join(self._names)})>"
 
     def __reduce__(self) -> tuple[object, ...]:
         """The other process compiles it for its own processor and, by default, for its own threads."""
-        code = self._code
-        source = (
-            graph_source(code.graph, self._names, self._origins) if isinstance(code, Fixed) else code.source
-        )
-        return functools.partial(compile, **self._options), (Program(source),)
+        return functools.partial(compile, **self._options), (Program(self._code.source),)
 
 
 @ieee_mode()
@@ -154,34 +146,20 @@ def compile(
             back end cannot honour is an error.
         threads: The most that a call uses. By default TENSORWELD_THREADS, or else every available CPU.
         memory_limit: The most bytes of scratch that a call may use. Values are recomputed to keep to it.
-        autotune: Times several schedules at the first call, on its arguments, and keeps the fastest under
-            TENSORWELD_CACHE. True allows about 10 seconds; a number allows that many.
+        autotune: Times several schedules at the first call, on its arguments, and keeps the fastest.
+            That goes under TENSORWELD_CACHE. True allows about 10 seconds; a number allows that many.
         exact: Forbids rewrites that round differently, such as Winograd and folding batch norm.
         donate: The positions or names of inputs that a call may overwrite. Results take their memory.
         recompute: Above 1, more values are recomputed where they are used; below 1, more are stored.
-        pins: "inline", "stage" or "materialise" for values, by the names that `Executable.explain` shows.
+        pins: "inline", "stage" or "materialise" for values, by the names that `explain` shows.
         dump: A folder for the program as each pass and stage leaves it.
         tf32: On cuda, rounds the float32 factors of products to 11 bits, so that tensor cores can take them.
     """
-    source = _source_of(program, "compile")
-    options: dict[str, Any] = {
-        "backend": backend,
-        "threads": threads,
-        "memory_limit": memory_limit,
-        "autotune": autotune,
-        "exact": exact,
-        "donate": donate,
-        "recompute": recompute,
-        "pins": pins,
-        "dump": dump,
-        "tf32": tf32,
-    }
-    settings = check_settings(source.names, origins=source.origins, **options)
-    options |= {"donate": settings.donated, "pins": pins and dict(pins)}
-    if isinstance(source, CachedSource):
-        return Executable(Fixed(source.outline, settings), source, options)
-    code = Fixed(source.graph(), settings) if source.is_static else Specialiser(source, settings)
-    return Executable(code, source, options)
+    given = dict(locals())
+    source = _source_of(given.pop("program"), "compile")
+    options = compile_options(source.names, **given)
+    given |= {"donate": options.donate, "pins": dict(options.pins)}  # A pickle needs plain copies.
+    return Executable(Dispatcher(source, options), given)
 
 
 @ieee_mode()
@@ -214,7 +192,7 @@ def quantize(
 
     source = _source_of(program, "quantize")
     checked = options.check_options(
-        source is not None,
+        calibration is not None,
         mode=mode,
         ranges=ranges,
         weight_bits=weight_bits,
@@ -222,7 +200,7 @@ def quantize(
         block=block,
         max_error=max_error,
     )
-    batches = None if source is None else read_batches(source, source)
+    batches = None if calibration is None else read_batches(source, calibration)
     return Program(quantization.quantize(source, batches, checked))
 
 
@@ -250,7 +228,7 @@ def prune(
 
     source = _source_of(program, "prune")
     check_options(sparsity, structure, block)
-    batches = None if source is None else read_batches(source, source)
+    batches = None if calibration is None else read_batches(source, calibration)
     return Program(prune(source, sparsity, batches, structure, block))
 
 
@@ -312,21 +290,7 @@ def build(
         shared: Also links a shared library, with the system's C compiler or the one that CC names.
         self_test: Also writes a C program that checks and times the object. That runs the program here.
     """
+    given = dict(locals())
     from tensorweld.aot.build import build
 
-    return build(
-        _source_of(program, "build"),
-        folder,
-        name=name,
-        target=target,
-        cpu=cpu,
-        shapes=shapes,
-        inputs=inputs,
-        weights=weights,
-        optimize=optimize,
-        threads=threads,
-        memory_limit=memory_limit,
-        exact=exact,
-        shared=shared,
-        self_test=self_test,
-    ).files
+    return build(_source_of(given.pop("program"), "build"), **given).files

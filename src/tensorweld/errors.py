@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_NAMES_SHOWN = 12
 _NOT_THE_USERS = "tensorweld", "contextlib"  # The second wraps those of our functions that it decorates.
 
 
@@ -110,9 +109,9 @@ def unknown_input(name: str, names: Sequence[str]) -> ArgumentError:
     return ArgumentError(f"the program has no input named {name!r}", fix=fix)
 
 
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + more
+def listed(names: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def warn(message: str) -> None:

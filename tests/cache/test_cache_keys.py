@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from tensorweld.driver import store
-from tensorweld.driver.store import CALLBACKS, key_of, options_part
+from tensorweld.driver.store import key_of
 from tensorweld.errors import InternalError
 from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Op
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import NOT_IN_KEY, Options
 from tensorweld.schedule.tuning import Tuning
 from tensorweld.target import AVX2
 
@@ -49,13 +49,14 @@ def test_names_and_lines_do_not_count():
     assert digest(TEXT) == digest("\n\n" + TEXT.replace("%d", "%difference"))
 
 
-def test_every_option_but_the_callbacks_is_in_the_key():
+def test_every_option_that_the_code_depends_on_is_in_the_key():
     options = Options(threads=1)
-    names = {field.name for field in fields(Options)} - CALLBACKS
+    names = {field.name for field in fields(Options)} - NOT_IN_KEY
+    assert names >= {"backend", "threads", "memory_limit", "exact", "pins", "tf32", "aliases", "bundles"}
     others = [replace(options, **{name: "other"}) for name in names]
     others += [replace(options, tuning=Tuning(**{field.name: 2.0})) for field in fields(Tuning)]
-    assert len({key_of(options_part(each)) for each in (options, *others)}) == len(others) + 1
-    assert options_part(replace(options, progress=print, observe=print)) == options_part(options)
+    assert len({key_of(each.key()) for each in (options, *others)}) == len(others) + 1
+    assert replace(options, progress=print, observe=print).key() == options.key()
 
 
 def test_the_target_and_the_compiler_are_in_the_key(monkeypatch):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from samples import difference, identity
 
-from tensorweld.driver.texts import text_source
+from tensorweld.driver.cache import text_source
 from tensorweld.reference.compare import compare, default_tolerance
 
 INF, NAN = np.inf, np.nan

@@ -6,7 +6,7 @@ import tensorweld as tw
 from tensorweld.backends.cpu.compiler import generate
 from tensorweld.compress.quantization.weights import by_output
 from tensorweld.compress.report import Errors, weight_bytes
-from tensorweld.driver.options import check_settings
+from tensorweld.driver.compile import compile_options
 from tensorweld.errors import ArgumentError, BadIndexError, BadValueError, UnsupportedError
 from tensorweld.formats.importing import Checks
 from tensorweld.formats.source import GraphSource
@@ -113,7 +113,7 @@ def test_the_quickest_instruction_is_used_and_an_input_is_rounded_once(mode):
     assert [x.op.dtype for x in nodes(small, ops.Convert)].count(DType.U8) == 1
     graph, target = small._source.graph(), host_target()
     assert weight_bytes(graph) < 0.27 * weight_bytes(program._source.graph())
-    lowered = generate(graph, target, check_settings(()).options).plan.graph
+    lowered = generate(graph, target, compile_options()).plan.graph
     assert {x.op.group for x in lowered.nodes if isinstance(x.op, ops.Matmul)} == {dot_steps(target)[0].group}
 
 

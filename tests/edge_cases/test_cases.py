@@ -16,7 +16,7 @@ import tensorweld as tw
 from tensorweld.backends.cpu.compiler import compile_graph, generate
 from tensorweld.backends.cpu.llvm.objects import object_code
 from tensorweld.formats.stablehlo import import_module, read_module
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.symbols import undefined_symbols
 from tensorweld.target import AVX2, NEON, SSE4, Target, can_run
 

@@ -327,3 +327,11 @@ def test_functions_that_each_version_of_jax_writes_in_its_own_way():
 
     arguments = jax.random.key(0), ramp(8) / 2 - 1.25
     assert_same(jit(f)(*arguments), jax.jit(f)(*arguments))
+
+
+def test_one_warning_names_the_argument_that_keeps_changing():
+    f = jit(lambda tree, scale: tree["x"] * scale, static_argnums=1, backend="reference")
+    with pytest.warns(RuntimeWarning, match=r"argument 0\['x'\] keeps changing \(float32\[0\], ") as warned:
+        for size in range(10):
+            assert f({"x": np.ones(size, np.float32)}, 2).sum() == 2 * size
+    assert [each.filename for each in warned] == [__file__]

@@ -9,8 +9,10 @@ import pickle
 import re
 import runpy
 import shutil
+import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 import numpy as np
@@ -204,7 +206,7 @@ def test_a_variable_as_a_shape_inside_a_loop_is_never_stale():
 
 @partly_compiled
 def test_a_cluster_whose_shapes_keep_changing_goes_back_to_tensorflow(monkeypatch):
-    monkeypatch.setattr("tensorweld.tensorflow.cluster.MAX_COMPILATIONS", 2)
+    monkeypatch.setattr("tensorweld.driver.dispatch.MAX_SPECIALISATIONS", 2)
     f = function(lambda x: x + 1, input_signature=[tf.TensorSpec([None])], backend="reference")
     for size, compiled in (1, True), (2, True), (1, True), (3, False):
         assert_same(f(list(range(size))), ramp(size) + 1)
@@ -565,3 +567,24 @@ def test_functions_and_methods_pickle_before_and_after_a_call(module):
         copy, method = module.loads(module.dumps((lookup, Scaler(2.0).apply)))
         assert copy(ramp(3), tf.constant(9)) == lookup(ramp(3), tf.constant(9)) == 2
         assert method(tf.constant(3.0)) == 6 and layout(copy) == layout(method) == [True]
+
+
+def test_a_thread_that_compiles_holds_up_no_update_of_a_variable(monkeypatch):
+    cluster = importlib.import_module("tensorweld.tensorflow.cluster")
+    total, inside, released = tf.Variable(0.0), threading.Event(), threading.Event()
+    f = quick(lambda x: total.assign_add(tf.reduce_sum(x)))
+    f(tf.ones(2))
+    compile_source = cluster.compile_source
+
+    def paused(*arguments):
+        inside.set()
+        assert released.wait(60)
+        return compile_source(*arguments)
+
+    monkeypatch.setattr(cluster, "compile_source", paused)
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(f, tf.ones(3))
+        assert inside.wait(60)
+        assert f(tf.ones(2)).numpy() == 4
+        released.set()
+        assert compiling.result().numpy() == 7

@@ -11,7 +11,7 @@ from gpu.simulated import SimulatedDevice
 
 from tensorweld.backends.gpu.runtime.arrays import open_device
 from tensorweld.backends.gpu.target import A100
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.tuning import Tuning
 
 

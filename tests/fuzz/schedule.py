@@ -7,7 +7,7 @@ from tensorweld.backends.cpu.compiler import generate
 from tensorweld.errors import LimitError
 from tensorweld.ir import ops
 from tensorweld.passes.rewrite import rewrite
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.tuning import Tuning
 
 THREADS = 3

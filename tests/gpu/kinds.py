@@ -18,7 +18,7 @@ import tensorweld as tw
 from tensorweld.backends.gpu.runtime.arrays import open_device
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 
 _RANDOM = np.random.default_rng(0)
 

@@ -18,7 +18,7 @@ from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.errors import DeviceError
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.passes.status import final_check
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.buffer import Buffer, Space
 
 

@@ -17,7 +17,7 @@ from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.runtime.script import Launch, Repeat, While
 from tensorweld.backends.gpu.target import A100
 from tensorweld.errors import UnsupportedError
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 
 each_kind = pytest.mark.parametrize("name", KINDS)
 

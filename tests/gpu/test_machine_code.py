@@ -16,7 +16,7 @@ from tensorweld.backends.gpu.runtime import nvrtc
 from tensorweld.backends.gpu.target import A100, H100
 from tensorweld.explain import timeline
 from tensorweld.explain.timeline import Timeline
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.actions import Run
 
 pytest.importorskip("cuda.bindings")

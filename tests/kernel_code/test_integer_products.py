@@ -16,7 +16,7 @@ from tensorweld.library import layers
 from tensorweld.library.arrays import constant, matmul
 from tensorweld.library.tensor import Tensor
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.target import AVX2, AVX512, CORTEX_M4, NEON, SSE4, WASM, can_run, host_target
 
 VNNI = replace(AVX512, features=AVX512.features + ",+avx512vnni")

@@ -16,7 +16,7 @@ from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.passes.pipeline import optimize, tidy
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.target import AVX2, AVX512, NEON, SSE4, Target, can_run, host_target
 
 Comparator = Callable[..., Value]

@@ -9,7 +9,7 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.fft import fft
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 
 NUMPY = {"FFT": np.fft.fftn, "IFFT": np.fft.ifftn, "RFFT": np.fft.rfftn, "IRFFT": np.fft.irfftn}
 LENGTHS = [

@@ -17,7 +17,7 @@ from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.library import linalg
 from tensorweld.library.loops import UNBLOCKED
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 
 DTYPES = [np.float32, np.float64, np.complex64, np.complex128]
 BLOCKED = UNBLOCKED + 6

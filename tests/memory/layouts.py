@@ -5,7 +5,7 @@ import numpy as np
 
 from tensorweld.backends.cpu.compiler import compile_graph, generate
 from tensorweld.formats.stablehlo import import_module, parse_module
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.actions import Branch, Loop
 from tensorweld.target import host_target
 

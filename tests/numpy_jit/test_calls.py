@@ -5,6 +5,7 @@ import functools
 import math
 import subprocess
 import sys
+import threading
 import types
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from numpy import zeros
 from numpy_jit.twins import assert_same, check, counting_traces, floats
 
 import tensorweld as tw
-from tensorweld.numpy import trace
+from tensorweld.numpy import decorator, trace
 
 Pair = namedtuple("Pair", "first second")
 SETTINGS = types.SimpleNamespace(tables={"a": np.arange(4.0)})
@@ -275,3 +276,23 @@ def test_a_long_loop_points_to_fori_loop(monkeypatch):
     monkeypatch.setattr(trace, "MAX_OPS", 100)
     with pytest.raises(tw.TensorweldError, match="fori_loop"):
         tw.jit(lambda x: [x + n for n in range(999)])(floats(2))
+
+
+def test_a_thread_that_compiles_holds_up_no_call_whose_code_is_ready(monkeypatch):
+    f, inside, released = tw.jit(lambda x: x + 1, backend="reference"), threading.Event(), threading.Event()
+    for size in range(6):
+        f(np.ones(size))
+    compile_source = decorator.compile_source
+
+    def paused(*arguments):
+        inside.set()
+        assert released.wait(60)
+        return compile_source(*arguments)
+
+    monkeypatch.setattr(decorator, "compile_source", paused)
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(f, np.ones(9))
+        assert inside.wait(60)
+        assert [f(np.ones(size)).sum() for size in range(6)] == [0, 2, 4, 6, 8, 10]
+        released.set()
+        assert compiling.result().sum() == 18

@@ -17,7 +17,7 @@ from passes.checking import nodes_of  # noqa: E402
 from tensorweld.backends.cpu.compiler import generate  # noqa: E402
 from tensorweld.formats.onnx import onnx_source  # noqa: E402
 from tensorweld.ir import ops  # noqa: E402
-from tensorweld.runtime.backend import Options  # noqa: E402
+from tensorweld.runtime.options import Options  # noqa: E402
 from tensorweld.target import host_target  # noqa: E402
 
 NETWORK = """main (float[8, 16, 12, 12] x) => (float[8, 64] y) {

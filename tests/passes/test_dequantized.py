@@ -16,7 +16,7 @@ from tensorweld.library.quantization import to_integers
 from tensorweld.library.tensor import Tensor
 from tensorweld.passes.pipeline import optimize
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.target import host_target
 
 I8, U8, I16, I32, F32 = DType.I8, DType.U8, DType.I16, DType.I32, DType.F32

@@ -19,7 +19,7 @@ from tensorweld.passes.merge.batching import Side
 from tensorweld.passes.pipeline import optimize
 from tensorweld.passes.simplify import simplify
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 
 MEMBER = TensorType(DType.I32, (2, 3))
 

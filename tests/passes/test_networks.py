@@ -17,7 +17,7 @@ from tensorweld.library import arrays, layers
 from tensorweld.library import tensor as t
 from tensorweld.passes.pipeline import optimize
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.weights import resident
 from tensorweld.target import AVX2, SSE4, host_target
 

@@ -10,7 +10,7 @@ from tensorweld.library.arrays import gather
 from tensorweld.library.einsum import einsum
 from tensorweld.library.tensor import Tensor, iota
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.target import AVX2
 
 SHAPE = 100, 90, 3, 3

@@ -10,7 +10,7 @@ from tensorweld.backends.cpu.llvm.objects import assembly, object_code
 from tensorweld.codegen.statements import Launch
 from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.symbols import undefined_symbols
 from tensorweld.schedule.nest import Pattern
 from tensorweld.target import AVX2, AVX512, NEON, SSE4

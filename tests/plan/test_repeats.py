@@ -16,7 +16,7 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import matmul
 from tensorweld.library.tensor import Tensor
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.nest import Signature
 from tensorweld.schedule.printer import print_plan
 from tensorweld.schedule.tiling import Tiler

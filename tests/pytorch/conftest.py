@@ -14,14 +14,14 @@ def fresh():
 
 @pytest.fixture
 def programs(monkeypatch):
-    """The number of inputs and the settings of each program that the test compiles."""
+    """The number of inputs and the options of each program that the test compiles."""
     from tensorweld.torch import segment
 
-    made, make_variant = [], segment.make_variant
+    made, compile_source = [], segment.compile_source
 
-    def recorded(graph, settings, arguments):
-        made.append(SimpleNamespace(inputs=len(graph.parameters), settings=settings))
-        return make_variant(graph, settings, arguments)
+    def recorded(source, options, arguments):
+        made.append(SimpleNamespace(inputs=len(source.parameters), options=options))
+        return compile_source(source, options, arguments)
 
-    monkeypatch.setattr(segment, "make_variant", recorded)
+    monkeypatch.setattr(segment, "compile_source", recorded)
     return made

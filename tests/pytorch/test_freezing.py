@@ -141,18 +141,18 @@ def test_another_view_of_the_same_memory_is_another_weight(freeze):
 @pytest.mark.parametrize("is_undone", [False, True])
 def test_a_write_during_compilation_reaches_no_other_model(is_undone, monkeypatch, tmp_path):
     monkeypatch.setenv("TENSORWELD_CACHE", str(tmp_path))
-    model, make_variant = net(192), segment.make_variant
+    model, compile_source = net(192), segment.compile_source
     twin = copy.deepcopy(model)
 
     def disturbed(*arguments):
-        monkeypatch.setattr(segment, "make_variant", make_variant)
+        monkeypatch.setattr(segment, "compile_source", compile_source)
         model[0].weight.data.neg_()
         try:
-            return make_variant(*arguments)
+            return compile_source(*arguments)
         finally:
             model[0].weight.data.mul_(-1 if is_undone else 1)
 
-    monkeypatch.setattr(segment, "make_variant", disturbed)
+    monkeypatch.setattr(segment, "compile_source", disturbed)
     check = checker()
     with pytest.warns(RuntimeWarning, match="a weight changed while"):
         check(model)

@@ -13,9 +13,9 @@ from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 import tensorweld as tw  # noqa: E402
+from tensorweld.driver import dispatch  # noqa: E402
 from tensorweld.torch import (  # noqa: E402
     backend,
-    graph,
     left_to_pytorch,
     segment,
 )
@@ -94,8 +94,8 @@ def test_training_matches_eager_mode(make, batch, programs):
 
 
 def test_each_size_is_compiled_once_and_few_are_kept(programs, monkeypatch):
-    monkeypatch.setattr(graph, "MAX_SPECIALISATIONS", 3)
-    monkeypatch.setattr(graph, "WARN_AT_COMPILATION", 4)
+    monkeypatch.setattr(dispatch, "MAX_SPECIALISATIONS", 3)
+    monkeypatch.setattr(dispatch, "WARN_AT_COMPILATION", 4)
 
     def f(x, scale):
         count = x.shape[0]
@@ -109,7 +109,9 @@ def test_each_size_is_compiled_once_and_few_are_kept(programs, monkeypatch):
     compiled = whole(f, dynamic=True, backend="reference")
     check(4, 5, 6, 5, 4)
     assert len(programs) == 3
-    with pytest.warns(RuntimeWarning, match="4 sets of sizes"):
+    with pytest.warns(
+        RuntimeWarning, match=r"this graph 4 times, because its set of sizes keeps changing \(4x3"
+    ):
         check(7, 4, 5, 6)
     assert len(programs) == 5
 
@@ -143,20 +145,20 @@ def test_an_input_with_no_memory_is_zero():
 
 
 def test_tensors_go_in_and_out_with_no_copy(monkeypatch):
-    calls, make_variant = [], segment.make_variant
+    calls, compile_source = [], segment.compile_source
 
     def watched(*arguments):
-        variant = make_variant(*arguments)
-        native = variant.compiled.call
+        compiled = compile_source(*arguments)
+        native = compiled.call
 
         def call(*arrays):
             calls.append((arrays, native(*arrays)))
             return calls[-1][1]
 
-        object.__setattr__(variant.compiled, "call", call)
-        return variant
+        object.__setattr__(compiled, "call", call)
+        return compiled
 
-    monkeypatch.setattr(segment, "make_variant", watched)
+    monkeypatch.setattr(segment, "compile_source", watched)
     x = torch.randn(4, 6, 5)
     given = (
         x,
@@ -344,6 +346,6 @@ def test_bad_options_are_refused(arguments, message):
 
 def test_options_reach_the_compiler(programs, tmp_path):
     whole(lambda x: x + 1, threads=3, exact=True, dump=tmp_path)(torch.ones(2))
-    options = programs[0].settings.options
+    options = programs[0].options
     assert (options.threads, options.exact) == (3, True)
     assert list(tmp_path.glob("*/*"))

@@ -12,7 +12,7 @@ from tensorweld.backends.cpu.llvm.objects import object_code
 from tensorweld.backends.cpu.llvm.render import ENTRY
 from tensorweld.ir.types import TensorType
 from tensorweld.runtime import abi
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 
 WORKERS = 2  # As in batch.c.
 MEMORY = {"memcpy", "memmove", "memset"}

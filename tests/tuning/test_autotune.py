@@ -15,8 +15,8 @@ from tensorweld.backends.cpu.compiler import prepare
 from tensorweld.backends.cpu.planner import make_plan
 from tensorweld.driver import autotune
 from tensorweld.driver.autotune import LEAST_ROUNDS, MOST_ROUNDS, clear_winner, race
+from tensorweld.driver.cache import text_source
 from tensorweld.driver.candidates import rank_candidates
-from tensorweld.driver.texts import text_source
 from tensorweld.errors import ArgumentError
 from tensorweld.schedule.printer import print_plan
 from tensorweld.schedule.tuning import Tuning

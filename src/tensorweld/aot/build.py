@@ -16,14 +16,14 @@ from tensorweld.aot.self_test import self_test as self_test_text
 from tensorweld.aot.shapes import ShapeSet, shape_sets
 from tensorweld.aot.targets import find_platform, find_target
 from tensorweld.backends.cpu.compiler import Generated, generate
-from tensorweld.driver.options import check_settings
+from tensorweld.driver.compile import compile_options
 from tensorweld.errors import ArgumentError, LimitError, warn
 from tensorweld.formats.source import Source
 from tensorweld.ir.graph import Types
 from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.passes.status import final_check
 from tensorweld.reference.compare import default_tolerance
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.machine import MAX_THREADS
 from tensorweld.schedule.buffer import ALIGNMENT, aligned
@@ -111,7 +111,7 @@ def _options(
     """Nothing here depends on the machine that makes the build."""
     if threads is None:
         threads = MAX_THREADS if memory_limit is None else 1
-    options = check_settings((), threads=threads, memory_limit=memory_limit, exact=exact).options
+    options = compile_options(threads=threads, memory_limit=memory_limit, exact=exact)
     if options.memory_limit is not None and options.memory_limit < ALIGNMENT:
         raise LimitError(f"a build asks for at least {ALIGNMENT} bytes of scratch, but the limit is less")
     return replace(options, progress=progress)

@@ -9,8 +9,7 @@ import numpy as np
 
 from tensorweld.aot.interface import Entry, Interface, Port, quoted, support_file
 from tensorweld.aot.shapes import ShapeSet
-from tensorweld.driver.build import build
-from tensorweld.driver.options import check_settings
+from tensorweld.driver.compile import compile_options, compile_uncached
 from tensorweld.errors import LimitError, warn
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, Kind, TensorType
@@ -47,7 +46,7 @@ class Sample:
 
 def make_sample(shapes: ShapeSet, exact: bool) -> Sample:
     graph = shapes.graph
-    call = build(graph, check_settings((), exact=exact)).call
+    call = compile_uncached(graph, compile_options(exact=exact)).call
     if shapes.inputs is not None:
         return Sample(shapes.inputs, False, call(*shapes.inputs))
     if sum(x.nbytes + _PICKING_BYTES * x.size for x in graph.parameter_types) > memory_bytes():

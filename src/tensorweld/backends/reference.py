@@ -5,7 +5,8 @@ from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.arguments import check_arguments
-from tensorweld.runtime.backend import Backend, Compiled, Options
+from tensorweld.runtime.backend import Backend, Compiled
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 
 
@@ -20,5 +21,4 @@ def compile_graph(graph: Graph, options: Options) -> Compiled:
     return Compiled(call, scratch_bytes=0)
 
 
-# These three only set bounds or give leave, and it starts no thread, rewrites nothing and overwrites nothing.
-REFERENCE = Backend(compile_graph, honours=frozenset({"threads", "exact", "donate"}))
+REFERENCE = Backend(compile_graph, "reference")

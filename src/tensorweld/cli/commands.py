@@ -1,112 +1,67 @@
-"""What `run`, `bench`, `verify`, `explain` and `test-backend` do."""
+"""The commands that compile a model and call it: `run`, `bench`, `verify` and `explain`."""
 
+import math
 import re
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Final
 
 import click
 import numpy as np
 
 from tensorweld.cli import display
 from tensorweld.cli.inputs import check_destination, check_spared, gather_inputs, write_archive
-from tensorweld.cli.request import Request
-from tensorweld.driver.build import build
-from tensorweld.driver.compile import Variant, make_variant
+from tensorweld.cli.request import PATH, Request, with_request
+from tensorweld.driver.compile import Specialisation, compile_options, compile_source, compile_uncached
 from tensorweld.driver.loading import read_source
-from tensorweld.driver.options import check_settings
 from tensorweld.errors import ArgumentError
-from tensorweld.explain.findings import printable
-from tensorweld.explain.report import Report
-from tensorweld.formats.source import Source
+from tensorweld.formats.source import GraphSource, Source
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, TensorType
-from tensorweld.reference.compare import compare, default_tolerance
 from tensorweld.runtime.backend import Compiled
-from tensorweld.testing import check_backend
 
-# What `run`, `bench` and `verify` do.
-
+MISMATCH: Final = 1  # An exit status.
 _VALUES_SHOWN = 6
 _LEAST_SAMPLES = 3
 _SAMPLE_SECONDS = 1e-4  # Briefer calls are timed in batches, or reading the clock would show.
 
 
+class _Range(click.FloatRange):
+    """Click's own lets NaN through, since it is beyond neither bound."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
 @dataclass(frozen=True, slots=True)
-class Ready:
+class _Ready:
     source: Source
-    variant: Variant
-    graph: Graph
+    graph: Graph  # As the front end made it.
     inputs: list[Array]
-    compiled: Compiled
-    threads: int
+    compiled: Specialisation
     read_seconds: float
     compile_seconds: float
 
 
-def prepare(request: Request, backend: str, output: Path | None = None) -> Ready:
-    """`output` is a file that the command will write."""
-    start = time.perf_counter()
-    with display.progress() as stage:
-        stage(f"reading {request.model}")
-        source = read_source(request.model)
-        read_seconds = time.perf_counter() - start
-        if output:
-            check_spared([output], "the output", request.model, request.data)
-        if request.dump:
-            from tensorweld.driver.dump import dumped_files
-
-            check_spared(dumped_files(request.dump), "the dump", request.model, request.data)
-        settings = check_settings(
-            source.names,
-            backend=backend,
-            threads=request.threads,
-            memory_limit=request.memory_limit,
-            autotune=request.autotune if request.autotune_seconds is None else request.autotune_seconds,
-            recompute=request.recompute,
-            pins=_pins(request.pins),
-            dump=request.dump,
-            tf32=request.tf32,
-            origins=source.origins,
-            progress=stage,
-        )
-        inputs = gather_inputs(source, request)
-        start = time.perf_counter()
-        graph = source.specialise(inputs)[0]
-        variant = make_variant(graph, settings, inputs)
-    threads, compile_seconds = settings.options.threads, time.perf_counter() - start
-    return Ready(source, variant, graph, inputs, variant.compiled, threads, read_seconds, compile_seconds)
-
-
-def _pins(entries: Sequence[str]) -> dict[str, str]:
-    pins = {}
-    for entry in entries:
-        name, equals, placement = entry.rpartition("=")
-        if not equals:
-            raise ArgumentError(
-                f"--pin takes NAME=PLACE, but got {entry!r}", fix="write --pin %5=materialise"
-            )
-        if name in pins:
-            raise ArgumentError(f"--pin is given twice for {name!r}")
-        pins[name] = placement
-    return pins
-
-
-def _call(compiled: Compiled, ready: Ready, title: str) -> dict[str, Array]:
-    with display.progress() as stage:
-        stage(title)
-        results = compiled.call(*ready.inputs)
-    names = ready.source.result_names or [f"result{index}" for index in range(len(results))]
-    return dict(zip(names, results, strict=True))
-
-
-def run_model(request: Request, backend: str, output: Path | None) -> None:
+@click.command()
+@with_request
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    metavar="RESULTS.npz",
+    help="Save under the outputs' names, or as result0, result1 and so on.",
+)
+def run(request: Request, output: Path | None) -> None:
+    """Compile MODEL, call it once and show its results."""
     if output:
         check_destination(output)
-    ready = prepare(request, backend, output)
+    ready = _prepare(request, output)
     results = _call(ready.compiled, ready, "running")
     if output:
         write_archive(output, results)
@@ -119,8 +74,12 @@ def _preview(array: Array) -> str:
     return " ".join(map(str, values[:_VALUES_SHOWN])) + (" ..." if values.size > _VALUES_SHOWN else "")
 
 
-def bench_model(request: Request, backend: str, seconds: float) -> None:
-    ready = prepare(request, backend)
+@click.command()
+@with_request
+@click.option("--seconds", type=_Range(0, 3600), default=1.0, show_default=True, help="Time to spend.")
+def bench(request: Request, seconds: float) -> None:
+    """Time the compilation of MODEL, and its calls."""
+    ready = _prepare(request)
     # No spinner here: its thread would take the GIL during the calls.
     first = _time_calls(ready.compiled.call, ready.inputs, 1)
     batch = max(1, int(_SAMPLE_SECONDS / _time_calls(ready.compiled.call, ready.inputs, 1)))
@@ -136,7 +95,7 @@ def bench_model(request: Request, backend: str, seconds: float) -> None:
             ("median call", display.duration(statistics.median(samples))),
             ("fastest call", display.duration(min(samples))),
             ("calls", f"{len(samples) * batch:,}"),
-            ("threads", f"up to {ready.threads}"),
+            ("threads", f"up to {ready.compiled.options.threads}"),
             ("scratch", f"{ready.compiled.scratch_bytes:,} bytes"),
         ]
     )
@@ -150,12 +109,26 @@ def _time_calls(call: Callable[..., object], inputs: Sequence[Array], count: int
     return (time.perf_counter() - start) / count
 
 
-def verify_model(request: Request, backend: str, tolerance: float | None) -> bool:
-    ready = prepare(request, backend)
-    # `build` fixes the seed, so that a program that draws random numbers gets the same ones in both.
-    compiled = build(ready.graph, ready.variant.settings) if ready.variant.pure else ready.compiled
+@click.command()
+@with_request
+@click.option("--tolerance", type=_Range(0, 1), help="Instead of the square root of epsilon.")
+def verify(request: Request, tolerance: float | None) -> int:
+    """Compare MODEL's machine code with the reference evaluator.
+
+    Integers, booleans, NaNs and infinities must be equal. Any other float may differ from the
+    reference's value r by tolerance * (|r| + m), where m is the median size of that result's non-zero
+    values. The tolerance is the square root of the epsilon of the coarsest float type that the
+    program computes in: half the digits must agree. The exit status is 1 if a result differs.
+    """
+    from tensorweld.reference.compare import compare, default_tolerance
+
+    ready = _prepare(request)
+    # This fixes the seed, so that a program that draws random numbers gets the same ones in both.
+    compiled = (
+        compile_uncached(ready.graph, ready.compiled.options) if ready.compiled.pure else ready.compiled
+    )
     actual = _call(compiled, ready, "running")
-    reference = build(ready.graph, check_settings((), backend="reference", threads=1))
+    reference = compile_uncached(ready.graph, compile_options(backend="reference", threads=1))
     expected = _call(reference, ready, "running the reference evaluator")
     tolerance = default_tolerance(ready.graph) if tolerance is None else tolerance
     verdicts = {name: compare(actual[name], array, tolerance) for name, array in expected.items()}
@@ -171,27 +144,28 @@ def verify_model(request: Request, backend: str, tolerance: float | None) -> boo
     agreeing = sum(each.agrees for each in verdicts.values())
     summary = f"{agreeing} of {len(verdicts)} results agree with the reference (tolerance {tolerance:.1e})"
     display.say(summary, "green" if agreeing == len(verdicts) else "bold red")
-    return agreeing == len(verdicts)
+    return 0 if agreeing == len(verdicts) else MISMATCH
 
 
-# What `explain` does.
-
-
-def explain_model(
-    request: Request,
-    backend: str,
-    kernels: Sequence[str],
-    everything: bool,
-    assembly: bool,
-    output: Path | None,
+@click.command()
+@with_request
+@click.option("--kernel", "kernels", multiple=True, metavar="K", help="Show only this kernel. Repeatable.")
+@click.option("--all", "everything", is_flag=True, help="Show every kernel, not just the slowest.")
+@click.option("--assembly", is_flag=True, help="Add that of the chosen kernels, the page or the program.")
+@click.option("-o", "--output", type=PATH, metavar="PAGE.html", help="Also write a self-contained page.")
+def explain(
+    request: Request, kernels: Sequence[str], everything: bool, assembly: bool, output: Path | None
 ) -> None:
+    """Show MODEL's kernels: what is in each, why, and how fast it runs."""
+    from tensorweld.explain.report import Report
+
     numbers = [_number(name) for name in kernels]
     if output:
         _check_page(output)
-    ready = prepare(request, backend, output)
+    ready = _prepare(request, output)
     with display.progress() as stage:
-        variant = replace(ready.variant, settings=ready.variant.settings.with_options(progress=stage))
-        report = Report(variant, ready.source.origins, ready.inputs)
+        compiled = replace(ready.compiled, options=replace(ready.compiled.options, progress=stage))
+        report = Report(compiled, ready.source.origins, ready.inputs)
         if output:
             stage(f"writing {output}")
             report.save(output, assembly=assembly)
@@ -222,14 +196,30 @@ def _check_page(output: Path) -> None:
         raise ArgumentError(error.problem) from None  # Its advice is about archives.
 
 
-# The `test-backend` command.
+def _prepare(request: Request, output: Path | None = None) -> _Ready:
+    """`output` is a file that the command will write."""
+    start = time.perf_counter()
+    with display.progress() as stage:
+        stage(f"reading {request.model}")
+        source = read_source(request.model)
+        read_seconds = time.perf_counter() - start
+        if output:
+            check_spared([output], "the output", request.model, request.data)
+        if dump := request.options.get("dump"):
+            from tensorweld.driver.dump import dumped_files
+
+            check_spared(dumped_files(dump), "the dump", request.model, request.data)
+        options = replace(compile_options(**request.options), progress=stage)
+        inputs = gather_inputs(source, request)
+        start = time.perf_counter()
+        static = GraphSource(source.specialise(inputs)[0], source.names, source.origins)
+        compiled = compile_source(static, options, inputs)
+    return _Ready(source, static.graph(), inputs, compiled, read_seconds, time.perf_counter() - start)
 
 
-def run_kit(backend: str, match: str, verbose: bool) -> bool:
-    counts = Counter(dict.fromkeys(("right", "unsupported", "wrong", "error"), 0))
-    for outcome in check_backend(backend, match):
-        counts[outcome.verdict] += 1
-        if outcome.verdict != "right" and (verbose or outcome.verdict != "unsupported"):
-            click.echo(printable(f"{outcome.verdict} {outcome.name}: {outcome.detail}"[:300]))
-    click.echo(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
-    return counts["right"] > 0 and counts["wrong"] + counts["error"] == 0
+def _call(compiled: Compiled, ready: _Ready, title: str) -> dict[str, Array]:
+    with display.progress() as stage:
+        stage(title)
+        results = compiled.call(*ready.inputs)
+    names = ready.source.result_names or [f"result{index}" for index in range(len(results))]
+    return dict(zip(names, results, strict=True))

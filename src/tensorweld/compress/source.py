@@ -7,9 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorweld.compress.layers import prepare
-from tensorweld.driver.build import build
+from tensorweld.driver.compile import compile_options, compile_uncached
 from tensorweld.driver.dispatch import argument_types, bind_names
-from tensorweld.driver.options import check_settings
 from tensorweld.errors import ArgumentError, BadValueError
 from tensorweld.formats.source import Source
 from tensorweld.ir.builder import Builder
@@ -98,7 +97,7 @@ def trials(source: Source, batches: Sequence[Batch]) -> list[Trial]:
 
 def compiled(graph: Graph, threads: int | None = None) -> Call:
     """Passes by the disk cache, since nobody will want this code again."""
-    return build(graph, check_settings((), threads=threads)).call
+    return compile_uncached(graph, compile_options(threads=threads)).call
 
 
 def watching(graph: Graph, watch: Callable[[Builder], Sequence[Value]]) -> Graph:

@@ -1,152 +1,201 @@
-"""A program compiled for one set of shapes, with the user's pins, autotuning and dump."""
+"""Compiles a program for one set of shapes: from the user's options and a Source to a function.
+
+A program that is in the disk cache is loaded without importing the parser, the passes or even the ops. Hence
+the imports inside functions.
+"""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
 
 from tensorweld.driver.backends import find_backend
-from tensorweld.driver.build import build, with_seeds, within_memory
-from tensorweld.driver.cache import Outline, compile_cached
-from tensorweld.driver.options import Settings
+from tensorweld.driver.cache import CachedSource, compile_cached, signature_of
 from tensorweld.driver.store import open_store
-from tensorweld.errors import warn
-from tensorweld.ir.graph import Aliases, Graph
+from tensorweld.errors import ArgumentError, LimitError, listed, warn
+from tensorweld.formats.source import GraphSource, Source
+from tensorweld.ir.graph import Aliases, Graph, Types
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.arguments import check_count
-from tensorweld.runtime.backend import Compiled, Observer
-from tensorweld.runtime.os.forks import ProcessLock
+from tensorweld.runtime.backend import Compiled
+from tensorweld.runtime.options import OPTIONS, Observer, Options, parse_options
+from tensorweld.runtime.os.float_mode import ieee_mode
+from tensorweld.runtime.os.machine import memory_bytes
+
+_SMALLER: Final = "use smaller shapes, such as a smaller batch"
 
 
 @dataclass(frozen=True, slots=True)
-class Variant:
-    """Building `graph` with `settings` again gives the same code."""
+class Specialisation(Compiled):
+    """The code for one set of shapes. Compiling `graph` with `options` again gives the same code."""
 
-    outline: Outline
-    settings: Settings
-    compiled: Compiled
-    awaits_tuning: bool
-    pure: "Variant | None" = None  # For a program that draws random numbers: what takes the seed as well.
+    source: Source
+    options: Options
+    awaits_tuning: bool  # Autotuning was asked for, but needs the arguments of a call.
+    pure: "Specialisation | None" = None  # For a program that draws random numbers: what takes the seed too.
 
     @property
     def graph(self) -> Graph:
-        return self.outline.graph()
+        return self.source.graph()
 
 
-def make_variant(
-    program: Graph | Outline, settings: Settings, arguments: Sequence[object] | None = None
-) -> Variant:
-    """`program` is as the front end made it. Autotuning calls it with `arguments`."""
-    outline = Outline.of(program) if isinstance(program, Graph) else program
-    if _has_seed(outline):
-        return _drawing(outline, settings, arguments)
-    if settings.pins:
+def compile_options(inputs: Sequence[str] = (), /, **given: object) -> Options:
+    """Checks the options of `tensorweld.compile`, for a program whose inputs have these names."""
+    return parse_options(given, find_backend(given.get("backend", "cpu")).kind, inputs)
+
+
+def check_option_names(
+    given: Mapping[str, Any], own: Sequence[str] = (), without: Sequence[str] = ()
+) -> None:
+    """For a front end that takes its `own` options, and those of `tensorweld.compile` but for some."""
+    known = [*own, *(name for name in OPTIONS if name not in without)]
+    for name in given:
+        if name not in known:
+            raise ArgumentError(
+                f"there is no option {name!r}", fix=f"choose from {listed(known, len(known))}"
+            )
+
+
+def compile_source(source: Source, options: Options, arguments: Sequence[object] | None) -> Specialisation:
+    """`source` is static. Autotuning calls it with `arguments`, if there are any yet."""
+    source = imported(source)
+    if _has_seed(source):
+        return _compile_with_seeds(source, options, arguments)
+    if options.pins:
         from tensorweld.driver.pins import place_pins
 
-        outline = Outline.of(place_pins(outline.graph(), settings.pins))
-    if settings.donated:
-        settings = settings.with_options(aliases=_paired(outline, settings.donated))
+        source = place_pins(source, options.pins)
+    if options.donate:
+        options = replace(options, aliases=_donations(source, options.donate))
     awaits_tuning = False
-    if settings.autotune is not None:
+    if options.autotune:
         from tensorweld.driver.autotune import autotune
-        from tensorweld.ir.ops.collective import refuse_collectives
 
-        refuse_collectives(outline.graph(), "autotuning")
-        tuning = autotune(outline.graph(), settings, arguments)
-        awaits_tuning = tuning is None
-        settings = settings.with_options(tuning=tuning or settings.options.tuning)
-    return Variant(outline, settings, _compile(outline, settings), awaits_tuning)
+        tuning = autotune(source.graph(), options, arguments, compile_uncached)
+        options, awaits_tuning = replace(options, tuning=tuning or options.tuning), tuning is None
+    compiled = _load_or_compile(source, options)
+    return Specialisation(compiled.call, compiled.scratch_bytes, source, options, awaits_tuning)
 
 
-def _has_seed(outline: Outline) -> bool:
-    if outline.known_digest:  # The cache of texts remembers no program that has one.
-        return False
+def imported(source: Source) -> Source:
+    """A static program, whose graph is now made once at most, and which lets go of what it was read from."""
+    if isinstance(source, CachedSource | GraphSource):
+        return source
+    return GraphSource(source.graph(), source.names, source.origins)
+
+
+def compile_uncached(graph: Graph, options: Options) -> Compiled:
+    """Passes by the disk cache. It is for comparing programs, so each call draws the same random numbers."""
     from tensorweld.ir.ops.control import has_seed
 
-    return has_seed(outline.graph())
+    if has_seed(graph):
+        from tensorweld.passes.seeds import seed_as_parameter
+
+        pure = compile_uncached(seed_as_parameter(graph), options)
+        return replace(pure, call=_seeded(pure, graph.parameter_types, lambda: 0))
+    return _within_memory(graph.result_types, partial(find_backend(options.backend).compile, graph, options))
 
 
-def _drawing(outline: Outline, settings: Settings, arguments: Sequence[object] | None) -> Variant:
-    """Seeds come from the system, so no thread, process or fork can repeat another's."""
-    from tensorweld.passes.seeds import seed_as_parameter
-
-    if arguments is not None:
-        check_count(outline.parameter_types, arguments)
-        arguments = (*arguments, 0)
-    pure = make_variant(seed_as_parameter(outline.graph()), settings, arguments)
-    compiled = with_seeds(pure.compiled, outline.parameter_types, lambda: int.from_bytes(os.urandom(8)))
-    return replace(pure, outline=outline, compiled=compiled, pure=pure)
-
-
-def _compile(outline: Outline, settings: Settings) -> Compiled:
+def _load_or_compile(source: Source, options: Options) -> Compiled:
     notices: list[str] = []
-    dump = settings.dump and _dump(settings.dump)
-
-    def observe(stage: str, made: object) -> None:
-        if dump:
-            dump(stage, made)
-        if settings.pins:
-            from tensorweld.driver.pins import broken_pins
-
-            notices.extend(broken_pins(made, settings.pins))
-
-    observed = settings.with_options(observe=observe)
-    images = find_backend(settings.backend).images
-    if images and not dump and (store := open_store()):
-        compiled = within_memory(
-            outline.result_types, partial(compile_cached, store, images, outline, observed, notices)
-        )
+    options = replace(options, observe=_observer(options, notices))
+    backend = find_backend(options.backend)
+    if backend.target and not options.dump and (store := open_store()):
+        compile = partial(compile_cached, store, backend, source, options, notices)
+        compiled = _within_memory(signature_of(source).result_types, compile)
     else:
-        compiled = build(outline.graph(), observed)
+        compiled = compile_uncached(source.graph(), options)
     for notice in notices:
         warn(notice)
     return compiled
 
 
-def _paired(outline: Outline, donated: Sequence[int]) -> Aliases:
+def _observer(options: Options, notices: list[str]) -> Observer:
+    """It dumps what each stage makes, and adds a notice for each pin that the plan does not obey."""
+    if options.dump:
+        from tensorweld.driver.dump import Dump
+
+        dump = Dump(options.dump)
+
+    def observe(stage: str, made: object) -> None:
+        if options.dump:
+            dump(stage, made)
+        if options.pins:
+            from tensorweld.driver.pins import broken_pins
+
+            notices.extend(broken_pins(made, options.pins))
+
+    return observe
+
+
+def _donations(source: Source, donated: Sequence[int]) -> Aliases:
     """Gives each donated argument, in order, to the first result of its type that has none."""
+    signature = signature_of(source)
     unpaired: dict[TensorType, list[int]] = {}
     for position in reversed(donated):
-        unpaired.setdefault(outline.parameter_types[position], []).append(position)
-    types = enumerate(outline.result_types)
+        unpaired.setdefault(signature.parameter_types[position], []).append(position)
+    types = enumerate(signature.result_types)
     return tuple((result, unpaired[type].pop()) for result, type in types if unpaired.get(type))
 
 
-def _dump(folder: Path) -> Observer:
-    from tensorweld.driver.dump import Dump
+def _has_seed(source: Source) -> bool:
+    if isinstance(source, CachedSource):  # The cache remembers no text that has one.
+        return False
+    from tensorweld.ir.ops.control import has_seed
 
-    return Dump(folder)
+    return has_seed(source.graph())
 
 
-class Fixed:
-    """A program with no open dimensions. It is compiled at once, and autotuned at its first call."""
+def _compile_with_seeds(
+    source: Source, options: Options, arguments: Sequence[object] | None
+) -> Specialisation:
+    """Seeds come from the system, so no thread, process or fork can repeat another's."""
+    from tensorweld.passes.seeds import seed_as_parameter
 
-    def __init__(self, program: Graph | Outline, settings: Settings) -> None:
-        self._program = program
-        self._settings = settings
-        self._variant = make_variant(program, settings)
-        self._lock = ProcessLock()
+    graph = source.graph()
+    if arguments is not None:
+        check_count(graph.parameter_types, arguments)
+        arguments = (*arguments, 0)
+    with_seed = GraphSource(seed_as_parameter(graph), (*source.names, "seed"), source.origins)
+    pure = compile_source(with_seed, options, arguments)
+    call = _seeded(pure, graph.parameter_types, lambda: int.from_bytes(os.urandom(8)))
+    return replace(pure, call=call, source=source, pure=pure)
 
-    @property
-    def call(self) -> Callable[..., tuple[Array, ...]]:
-        return self._call_once_tuned if self._variant.awaits_tuning else self._variant.compiled.call
 
-    @property
-    def graph(self) -> Graph:
-        """As the front end made it."""
-        return self._program if isinstance(self._program, Graph) else self._program.graph()
+def _seeded(pure: Compiled, types: Types, seed: Callable[[], int]) -> Callable[..., tuple[Array, ...]]:
+    """`pure` takes arguments of these types, and then a seed."""
+    run = pure.call
 
-    @property
-    def scratch_bytes(self) -> int:
-        return self._variant.compiled.scratch_bytes
+    def call(*arguments: object) -> tuple[Array, ...]:
+        check_count(types, arguments)
+        return run(*arguments, np.array(seed(), np.uint64))
 
-    def variant(self, arguments: Sequence[object]) -> Variant:
-        if self._variant.awaits_tuning:
-            with self._lock.own():
-                if self._variant.awaits_tuning:
-                    self._variant = make_variant(self._program, self._settings, arguments)
-        return self._variant
+    return call
 
-    def _call_once_tuned(self, *arguments: object) -> tuple[Array, ...]:
-        return self.variant(arguments).compiled.call(*arguments)
+
+@ieee_mode()
+def _within_memory(result_types: Types, compile: Callable[[], Compiled]) -> Compiled:
+    """Linux grants memory that it does not have, and kills the process that touches it. So check first."""
+    available = memory_bytes()
+    result_bytes = sum(type.nbytes for type in result_types)
+    if result_bytes > available:
+        raise _too_large(f"{result_bytes:,} bytes for its results", available)
+    try:
+        compiled = compile()
+    except MemoryError:
+        raise LimitError("there is not enough memory to compile the program", fix=_SMALLER) from None
+    scratch_bytes = compiled.scratch_bytes
+    if scratch_bytes + result_bytes > available:
+        raise _too_large(
+            f"{scratch_bytes:,} bytes of scratch and {result_bytes:,} for its results", available
+        )
+    return compiled
+
+
+def _too_large(needs: str, available: int) -> LimitError:
+    return LimitError(
+        f"a call needs {needs}, but this machine has {available:,} bytes of memory", fix=_SMALLER
+    )

@@ -1,64 +1,183 @@
-"""Compiles a program with open dimensions for each set of shapes that it is called with.
-
-Where a shape depends on the values in an argument, those are part of what it is compiled for.
-"""
+"""Finds the code for a call: matches its arguments with a program's inputs, and keeps the specialisations."""
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Final, TypeAlias, TypeVar
+from typing import Any, Final, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorweld.driver.compile import Variant, make_variant
-from tensorweld.driver.options import Settings
+from tensorweld.driver.compile import Specialisation, compile_source, imported
 from tensorweld.errors import ArgumentError, listed, unknown_input, warn
-from tensorweld.formats.source import Parameter, Source
+from tensorweld.formats.source import GraphSource, Parameter, Source
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.arguments import check_argument, check_arguments
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.forks import ProcessLock
 
-T = TypeVar("T")
-
 MAX_SPECIALISATIONS: Final = 32
 WARN_AT_COMPILATION: Final = 8
+_LONGEST_SHOWN: Final = 40  # Characters of a value, in the warning.
+_LAST_USED: Final = operator.attrgetter("last_used")
+_CLOCK: Final = itertools.count()
 
+T = TypeVar("T")
+Facts: TypeAlias = Mapping[str, object]  # What a specialisation is for, such as {"dimension 0 of 'x'": 8}.
 _Shapes: TypeAlias = tuple[Shape | None, ...]
 _Key: TypeAlias = tuple[Any, ...]  # The shapes, then the position, dtype and bytes of each fixed argument.
 
 
 @dataclass(slots=True)
-class _Entry:
-    call: Callable[..., tuple[Array, ...]]
+class _Entry(Generic[T]):
+    key: Hashable
+    value: T
     last_used: int
-    variant: Variant
 
 
-class Specialiser:
-    """Keeps the most recently used specialisations. A call that finds its own takes no lock."""
+class SpecialisationCache(Generic[T]):
+    """The most recently used code of one program or function. Every front end keeps its code in one.
 
-    def __init__(self, source: Source, settings: Settings) -> None:
-        self.scratch_bytes = 0
-        self.source = source
-        self._settings = settings
-        self._entries: dict[_Key, _Entry] = {}
-        self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
-        self._clock = itertools.count()
-        self._compilations = 0
+    Only `make` takes a lock, so a thread that is compiling holds up no call whose code is ready. All else is
+    made of single operations on a dict, which no thread or fork can see half done.
+
+    Args:
+        work: Completes "tensorweld has ... 8 times", in the warning.
+        advice: Ends the warning.
+    """
+
+    def __init__(
+        self, work: str = "compiled this program", advice: str = "pad the inputs to a few fixed sizes"
+    ) -> None:
+        self.made = 0  # By `make`, evicted ones included.
+        self._work, self._advice = work, advice
+        self._entries: dict[Hashable, _Entry[T]] = {}
+        self._seen: list[Facts] = []  # Those of the first few.
         self._lock = ProcessLock()
 
-    def call(self, *arguments: object) -> tuple[Array, ...]:
-        shapes = tuple([x.shape if type(x) is np.ndarray else _shape(x) for x in arguments])
-        entry = self._entries.get(self._key(shapes, arguments) if self._fixed else shapes)
-        if entry is None:
-            entry = self._specialise(shapes, arguments)
-        entry.last_used = next(self._clock)
-        return entry.call(*arguments)
+    @property
+    def is_full(self) -> bool:
+        return len(self._entries) >= MAX_SPECIALISATIONS
 
-    def variant(self, arguments: Sequence[object]) -> Variant:
-        return self._specialise(tuple(map(_shape, arguments)), arguments).variant
+    def find(self, key: Hashable) -> T | None:
+        entry = self._entries.get(key)
+        if entry is None:
+            return None
+        entry.last_used = next(_CLOCK)
+        return entry.value
+
+    def make(self, key: Hashable, compile: Callable[[], T], facts: Facts | None = None) -> T:
+        """For a key that `find` missed. Of the threads that race here, one compiles and the rest wait."""
+        with self._lock.own():
+            if (value := self.find(key)) is None:
+                value = compile()
+                self.made += 1
+                self.add(key, value, facts)
+        return value
+
+    def add(self, key: Hashable, value: T, facts: Facts | None = None) -> None:
+        """One that has no `facts` does not count towards the warning."""
+        self._entries[key] = _Entry(key, value, next(_CLOCK))
+        for entry in self._by_use()[MAX_SPECIALISATIONS:]:
+            self._entries.pop(entry.key, None)
+        if facts is not None and len(self._seen) < WARN_AT_COMPILATION and facts not in self._seen:
+            self._seen.append(facts)
+            if len(self._seen) == WARN_AT_COMPILATION:
+                warn(self._warning())
+
+    def values(self) -> list[T]:
+        """The most recently used come first."""
+        return [entry.value for entry in self._by_use()]
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def _by_use(self) -> list[_Entry[T]]:
+        return sorted(self._entries.values(), key=_LAST_USED, reverse=True)
+
+    def _warning(self) -> str:
+        """Names what has taken the most values."""
+        values: dict[str, set[str]] = {}
+        for what, value in (item for facts in self._seen for item in facts.items()):
+            values.setdefault(what, set()).add(str(value))
+        what = max(values, key=lambda what: len(values[what]))
+        in_order = sorted(values[what], key=lambda text: (len(text), text))
+        shown = (text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..." for text in in_order)
+        return (
+            f"tensorweld has {self._work} {len(self._seen)} times, because {what} keeps changing "
+            f"({', '.join(shown)}); {self._advice}"
+        )
+
+
+class Dispatcher:
+    """The code of an Executable. A static program is compiled at once, and autotuned at its first call.
+
+    One with open dimensions is compiled for each set of shapes that it is called with. Where a shape depends
+    on the values in an argument, those are part of what it is compiled for.
+    """
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source = source = imported(source) if source.is_static else source
+        self.scratch_bytes = 0
+        self._options = options
+        self._cache: SpecialisationCache[Specialisation] = SpecialisationCache()
+        self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
+        self._lock = ProcessLock()
+        if source.is_static:
+            if not (first := self._compile_static(None)).awaits_tuning:
+                self._cache.add((), first)
+        elif options.pins:
+            from tensorweld.driver.pins import resolve_pins
+
+            resolve_pins(options.pins, source.origins)  # A wrong name is an error now, not at the first call.
+
+    @property
+    def call(self) -> Callable[..., tuple[Array, ...]]:
+        if not self.source.is_static:
+            return self._call_open
+        return ready.call if (ready := self._cache.find(())) else self._call_once_tuned
+
+    def specialisation(self, arguments: Sequence[object]) -> Specialisation:
+        if self.source.is_static:
+            return self._cache.find(()) or self._cache.make((), lambda: self._compile_static(arguments))
+        return self._specialise(tuple(map(_shape, arguments)), arguments)
+
+    def _compile_static(self, arguments: Sequence[object] | None) -> Specialisation:
+        made = compile_source(self.source, self._options, arguments)
+        self.scratch_bytes = made.scratch_bytes
+        return made
+
+    def _call_once_tuned(self, *arguments: object) -> tuple[Array, ...]:
+        return (self._cache.find(()) or self.specialisation(arguments)).call(*arguments)
+
+    def _call_open(self, *arguments: object) -> tuple[Array, ...]:
+        shapes = tuple([x.shape if type(x) is np.ndarray else _shape(x) for x in arguments])
+        found = self._cache.find(self._key(shapes, arguments) if self._fixed else shapes)
+        return (found or self._specialise(shapes, arguments)).call(*arguments)
+
+    @ieee_mode()
+    def _specialise(self, shapes: _Shapes, arguments: Sequence[object]) -> Specialisation:
+        types = argument_types(self.source, shapes)
+        arguments = self._readable(arguments)
+        arrays = check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
+        if found := self._cache.find(self._key(shapes, arrays)):
+            return found
+        with self._lock.own():  # The key is known only once the graph is made, so `make` will not do.
+            if found := self._cache.find(self._key(shapes, arrays)):
+                return found
+            graph, fixed = self.source.specialise(arrays)
+            self._fixed = tuple(sorted({*self._fixed, *fixed}))
+            static = GraphSource(graph, self.source.names, self.source.origins)
+            made = compile_source(static, self._options_for(arrays), arguments)
+            self.scratch_bytes = max(self.scratch_bytes, made.scratch_bytes)
+            self._cache.add(self._key(shapes, arrays), made, self._facts(arrays))
+            return made
+
+    def _facts(self, arrays: Sequence[Array]) -> Facts:
+        names = self.source.names
+        values = {f"a shape depends on {names[at]!r}, whose value": arrays[at].tolist() for at in self._fixed}
+        return {**shape_facts(names, [x.shape for x in arrays]), **values}
 
     def _key(self, shapes: _Shapes, arguments: Sequence[Any]) -> _Key:
         fixed = self._fixed
@@ -71,16 +190,16 @@ class Specialiser:
 
     def _readable(self, arguments: Sequence[object]) -> Sequence[object]:
         """NumPy cannot read another library's array on a GPU, but it can read ours."""
-        if self._settings.backend != "cuda":
+        if self._options.backend != "cuda":
             return arguments
         from tensorweld.backends.gpu.runtime.arrays import cuda_ordinal, to_device
 
         return [x if cuda_ordinal(x) is None else to_device(x) for x in arguments]
 
-    def _settings_for(self, arrays: Sequence[Array]) -> Settings:
+    def _options_for(self, arrays: Sequence[Array]) -> Options:
         """Each specialisation is dumped to a folder named after its open sizes and fixed values."""
-        if self._settings.dump is None:
-            return self._settings
+        if self._options.dump is None:
+            return self._options
         sizes = [
             size
             for each, array in zip(self.source.parameters, arrays, strict=True)
@@ -88,49 +207,15 @@ class Specialiser:
             if not each.has_rank or each.shape[at] is None
         ]
         parts = ["x".join(map(str, sizes)), *(",".join(map(str, arrays[at].flat)) for at in self._fixed)]
-        return replace(self._settings, dump=self._settings.dump / "_".join(filter(None, parts))[:200])
+        return replace(self._options, dump=self._options.dump / "_".join(filter(None, parts))[:200])
 
-    @ieee_mode()
-    def _specialise(self, shapes: _Shapes, arguments: Sequence[object]) -> _Entry:
-        types = argument_types(self.source, shapes)
-        arguments = self._readable(arguments)
-        arrays = check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
-        with self._lock.own():
-            if entry := self._entries.get(self._key(shapes, arrays)):
-                return entry
-            graph, fixed = self.source.specialise(arrays)
-            self._fixed = tuple(sorted({*self._fixed, *fixed}))
-            key = self._key(shapes, arrays)
-            variant = make_variant(graph, self._settings_for(arrays), arguments)
-            compiled = variant.compiled
-            self.scratch_bytes = max(self.scratch_bytes, compiled.scratch_bytes)
-            if len(self._entries) >= MAX_SPECIALISATIONS:
-                del self._entries[min(self._entries, key=lambda key: self._entries[key].last_used)]
-            entry = self._entries[key] = _Entry(compiled.call, next(self._clock), variant)
-            self._compilations += 1
-            if self._compilations == WARN_AT_COMPILATION:
-                warn(self._recompiling())
-            return entry
 
-    def _recompiling(self) -> str:
-        """Names the dimension that has taken the most sizes, or the argument with the most values."""
-        start = f"tensorweld has compiled this program {self._compilations} times"
-        count = len(self.source.names)
-        sizes: dict[tuple[str, int], set[int]] = {}
-        for key in self._entries:
-            for name, shape in zip(self.source.names, key[:count], strict=True):
-                for axis, size in enumerate(shape or ()):
-                    sizes.setdefault((name, axis), set()).add(size)
-        (name, axis), seen = max(sizes.items(), key=lambda item: len(item[1]), default=(("", 0), set()))
-        values = Counter(at for at, _, _ in {value for key in self._entries for value in key[count:]})
-        for at, distinct in values.most_common(1):
-            if distinct > len(seen):
-                name = self.source.names[at]
-                return f"{start}, because a shape depends on {name!r}, whose value keeps changing"
-        return (
-            f"{start}, because dimension {axis} of "
-            f"{name!r} keeps changing ({', '.join(map(str, sorted(seen)))}); pad it to a few fixed sizes"
-        )
+def shape_facts(names: Sequence[str], shapes: Sequence[Shape]) -> Facts:
+    facts: dict[str, object] = {}
+    for name, shape in zip(names, shapes, strict=True):
+        facts |= {f"dimension {axis} of {name!r}": size for axis, size in enumerate(shape)}
+        facts[f"the rank of {name!r}"] = len(shape)
+    return facts
 
 
 def _is_plain(argument: object) -> bool:

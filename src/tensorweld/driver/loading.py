@@ -1,14 +1,13 @@
-"""Picks the front end for a file."""
+"""Reads a program from a file of any format. The readers are imported late, for a cached start needs none."""
 
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from tensorweld.driver.cache import text_source
 from tensorweld.errors import ArgumentError
 from tensorweld.formats.files import unchanged
-from tensorweld.formats.onnx import onnx_source
-from tensorweld.formats.saved.container import is_saved_program
 from tensorweld.formats.source import Source
-from tensorweld.formats.stablehlo import module_source, read_module
 
 _SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 _SAVED_MODEL_PARTS = (*_SAVED_MODELS, "*.pb", "variables/*", "assets/**/*", "assets.extra/**/*", "debug/*")
@@ -17,7 +16,23 @@ _FORMATS = (
 )
 
 
+def file_source(path: Path) -> Source:
+    """The same as `read_source`, but the disk cache remembers plain StableHLO text."""
+    return text_source(text, str(path)) if (text := _plain_text(path)) else read_source(path)
+
+
+def _plain_text(path: Path) -> str | None:
+    with suppress(OSError, UnicodeDecodeError), unchanged(path):
+        if path.suffix == ".mlir" and path.is_file() and b"\0" not in (data := path.read_bytes()):
+            return data.decode()
+    return None
+
+
 def read_source(path: Path) -> Source:
+    from tensorweld.formats.onnx import onnx_source
+    from tensorweld.formats.saved.container import is_saved_program
+    from tensorweld.formats.stablehlo import module_source, read_module
+
     if is_saved_program(path):
         from tensorweld.formats.saved.program import read_saved
 
@@ -35,6 +50,8 @@ def read_source(path: Path) -> Source:
 
 def weight_files(path: Path) -> list[Path]:
     """The other files that make up a model which `read_source` has read."""
+    from tensorweld.formats.saved.container import is_saved_program
+
     if is_saved_program(path):
         return []
     if path.suffix.lower() == ".onnx":

@@ -1,4 +1,4 @@
-"""Pins: finds the values that the user names, and marks them."""
+"""Pins: marks the values that the user names, and checks afterwards that the plan obeyed the marks."""
 
 import difflib
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from tensorweld.errors import ArgumentError, Location, listed
-from tensorweld.formats.source import Origin, Origins
+from tensorweld.formats.source import GraphSource, Origin, Origins, Source
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
@@ -28,12 +28,8 @@ class Pin:
     places: frozenset[Location]
 
 
-def resolve_pins(pins: object, origins: Origins) -> tuple[Pin, ...]:
-    if not isinstance(pins, Mapping) or not all(isinstance(name, str) for name in pins):
-        raise ArgumentError(
-            f"pins must map names to placements, but is {pins!r}", fix='write pins={"%5": "materialise"}'
-        )
-    return tuple(Pin(name, _placement(name, pins[name]), _places(name, origins.by_location)) for name in pins)
+def resolve_pins(pins: Sequence[tuple[str, str]], origins: Origins) -> list[Pin]:
+    return [Pin(name, _placement(name, word), _places(name, origins.by_location)) for name, word in pins]
 
 
 def _placement(name: str, word: object) -> Placement:
@@ -67,10 +63,11 @@ def _unknown(name: str, origins: Sequence[Origin]) -> ArgumentError:
     return ArgumentError(f"the program computes no value named {name!r}", fix=fix)
 
 
-def place_pins(graph: Graph, pins: Sequence[Pin]) -> Graph:
-    """Takes a graph from a front end, whose nodes still have the locations of the ops they came from."""
+def place_pins(source: Source, pins: Sequence[tuple[str, str]]) -> Source:
+    """Takes a program from a front end, whose nodes still have the locations of the ops they came from."""
+    graph = source.graph()
     marks: dict[Value, list[Pin]] = defaultdict(list)
-    for pin in pins:
+    for pin in resolve_pins(pins, source.origins):
         for value in dict.fromkeys(_handed_on(graph, pin.places)):
             marks[value].append(pin)
 
@@ -83,7 +80,7 @@ def place_pins(graph: Graph, pins: Sequence[Pin]) -> Graph:
                 results[index] = b.add(ops.Pin(pin.placement, pin.name), results[index])
         return results
 
-    return rewrite(graph, rule) if marks else graph
+    return GraphSource(rewrite(graph, rule) if marks else graph, source.names, source.origins)
 
 
 def _handed_on(graph: Graph, places: frozenset[Location]) -> Iterator[Value]:
@@ -100,10 +97,7 @@ def _handed_on(graph: Graph, places: frozenset[Location]) -> Iterator[Value]:
                 seen.update(node.regions)
 
 
-# Checks that a plan obeyed the user's pins.
-
-
-def broken_pins(plan: object, pins: Sequence[Pin]) -> list[str]:
+def broken_pins(plan: object, pins: Sequence[tuple[str, str]]) -> list[str]:
     """A sentence for each pin that the plan does not obey. What any other stage made gives none."""
     if not isinstance(plan, Plan):
         return []
@@ -112,8 +106,8 @@ def broken_pins(plan: object, pins: Sequence[Pin]) -> list[str]:
         for name, reason in _outcomes(part):
             reasons[name].append(reason)
     gone = "it was optimised away or folded into a constant, or is inside a reduction, scatter or sort"
-    verdicts = ((pin, next(filter(None, reasons.get(pin.name, [gone])), "")) for pin in pins)
-    return [f"cannot {pin.placement.value} {pin.name!r}: {reason}" for pin, reason in verdicts if reason]
+    verdicts = ((name, word, next(filter(None, reasons.get(name, [gone])), "")) for name, word in pins)
+    return [f"cannot {word} {name!r}: {reason}" for name, word, reason in verdicts if reason]
 
 
 def _plans(plan: Plan) -> Iterator[Plan]:

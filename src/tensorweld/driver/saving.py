@@ -1,10 +1,13 @@
-"""Programs outside the process: what `Program.save` writes, and what they are pickled as."""
+"""Programs outside the process: what `Program.save` writes, and what they are pickled as.
+
+A pickle holds no code: the other process compiles it again, or finds it on disk.
+"""
 
 import functools
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
@@ -14,19 +17,18 @@ import numpy as np
 from tensorweld.driver.dispatch import argument_types
 from tensorweld.errors import ArgumentError, Location, listed, unknown_input
 from tensorweld.formats.limits import check_shape
-from tensorweld.formats.saved.program import write_program
-from tensorweld.formats.source import GraphSource, Origin, Origins, Source
-from tensorweld.ir.graph import Graph
+from tensorweld.formats.source import GraphSource, Origin, Source
 from tensorweld.ir.types import Shape, TensorType
 from tensorweld.runtime.os.files import replacing
 
-# What `Program.save` does.
-
 _OTHER_FORMATS = (".onnx", ".mlir", ".mlirbc")
 _SHAPES = "pass a list of dicts from input names to shapes, as in [{'x': (1, 16)}, {'x': (1, 128)}]"
+_NAMED: Final = "_tensorweld_function"
 
 
 def save(source: Source, path: object, shapes: object = None) -> None:
+    from tensorweld.formats.saved.program import write_program  # It imports the parser.
+
     destination = check_path(path)
     signatures = source.usual_types if shapes is None else check_shapes(source, shapes)
     try:
@@ -74,23 +76,18 @@ def _shape(sizes: object) -> Shape:
     return shape
 
 
-# What programs and compiled functions are pickled as. Code is compiled again, or found on disk.
-
-_NAMED: Final = "_tensorweld_function"
-
-
 @dataclass(frozen=True, slots=True)
 class _KnownOrigins:
     by_location: Mapping[Location, Origin]
 
 
-def graph_source(
-    graph: Graph, names: Sequence[str], origins: Origins, result_names: tuple[str, ...] = ()
-) -> Source:
-    """A program with fixed shapes, free of the front end that read it."""
-    source = GraphSource(graph, names, _KnownOrigins(dict(origins.by_location)))
-    source.result_names = result_names
-    return source
+def picklable(source: Source) -> Source:
+    """A program with fixed shapes is freed of the front end that read it."""
+    if not source.is_static:
+        return source
+    plain = GraphSource(source.graph(), source.names, _KnownOrigins(dict(source.origins.by_location)))
+    plain.result_names = source.result_names
+    return plain
 
 
 def reduce_wrapper(wrapper: Any, wrap: Callable[..., Any], *options: Any) -> tuple[Any, ...]:

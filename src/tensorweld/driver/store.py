@@ -24,9 +24,8 @@ import numpy as np
 import xxhash
 
 from tensorweld.errors import ArgumentError, warn
-from tensorweld.ir.digest import field_names, plain
+from tensorweld.ir.digest import plain
 from tensorweld.ir.types import Array
-from tensorweld.runtime.backend import Options
 
 # Where the cache is, how large it may grow, and whether it can be trusted.
 
@@ -337,16 +336,6 @@ def _replace(folder: int, name: str, parts: Iterable[bytes | memoryview]) -> Non
             os.unlink(draft, dir_fd=folder)
 
 
-# Digests of all that a cached result depends on.
-
-# Every other field of Options is in the key, so a new one is too.
-CALLBACKS: Final = frozenset({"progress", "observe"})
-
-
 def key_of(*parts: object) -> str:
     """Of `parts`, and of the compiler."""
     return xxhash.xxh3_128_hexdigest(ascii(plain((SOURCE, VERSIONS, parts))).encode())
-
-
-def options_part(options: Options) -> object:
-    return [(name, getattr(options, name)) for name in field_names(Options) if name not in CALLBACKS]

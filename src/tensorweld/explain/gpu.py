@@ -16,7 +16,7 @@ from tensorweld.backends.gpu.runtime.device import Command, Device, Place
 from tensorweld.backends.gpu.runtime.program import LoadedProgram
 from tensorweld.backends.gpu.runtime.script import Function, Launch
 from tensorweld.codegen.formula import multiply_add
-from tensorweld.driver.compile import Variant
+from tensorweld.driver.compile import Specialisation
 from tensorweld.explain.findings import Findings, Roof, Step
 from tensorweld.explain.survey import Namer, schedule_text, signature_text, title_of, untimed_steps, work_of
 from tensorweld.explain.timeline import Timeline
@@ -75,26 +75,26 @@ def _best(device: Device, kernels: object, command: Command, nbytes: int) -> flo
 _ROUNDS = 3
 
 
-def survey(variant: Variant, code: GpuCode, origins: Origins, arrays: Sequence[Array]) -> Findings:
-    program, namer = variant.compiled.call, Namer(code.plan, origins)
+def survey(compiled: Specialisation, code: GpuCode, origins: Origins, arrays: Sequence[Array]) -> Findings:
+    program, namer = compiled.call, Namer(code.plan, origins)
     assert isinstance(program, LoadedProgram)
-    variant.settings.options.progress("timing the kernels")
+    compiled.options.progress("timing the kernels")
     # From the host, so that every round starts from the same values even if arguments are donated.
     rounds = [program.profile(*arrays) for _ in range(_ROUNDS)]
     times = {command: min((each[command] for each in rounds), key=sum) for command in rounds[0]}
     timeline, device = Timeline(code.layout.actions, namer.describe), program.device
     return Findings(
         title=title_of(origins),
-        signature=signature_text(variant.graph),
+        signature=signature_text(compiled.graph),
         processor=f"{device.name} ({device.gpu.dialect})",
         threads=0,
-        schedule=schedule_text(variant.settings),
+        schedule=schedule_text(compiled.options),
         peak=peak_flops(device),
         serial_peak=peak_flops(device),
         seconds=min(_time(program, arrays) for _ in range(_ROUNDS)),
         rest_seconds=0,
         rounds=_ROUNDS,
-        scratch_bytes=variant.compiled.scratch_bytes,
+        scratch_bytes=compiled.scratch_bytes,
         arena_bytes=code.script.arena_bytes,
         steps=tuple(_steps(timeline, code, program, times, namer)),
         lifetimes=timeline.lifetimes,

@@ -20,7 +20,7 @@ from tensorweld.backends.gpu.render import render as render_for_gpu
 from tensorweld.backends.gpu.runtime.arrays import open_device
 from tensorweld.codegen import statements as s
 from tensorweld.driver.backends import find_backend
-from tensorweld.driver.compile import Variant
+from tensorweld.driver.compile import Specialisation
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.explain import findings as w
 from tensorweld.explain import gpu as gpu_survey
@@ -177,15 +177,15 @@ _Listing = Callable[[int | None], str]
 class Report:
     """Print it for a table of the kernels. Its wording and layout are for people, and may change."""
 
-    def __init__(self, variant: Variant, origins: Origins, arguments: Sequence[object]) -> None:
-        if (kernels := find_backend(variant.settings.backend).kernels) is None:
-            raise UnsupportedError(f"the {variant.settings.backend} back end has no kernels to explain")
-        refuse_collectives(variant.graph, "explain")
-        arrays = check_arguments(variant.graph.parameter_types, arguments)
-        if variant.pure:
-            variant, arrays = variant.pure, [*arrays, np.zeros((), np.uint64)]
+    def __init__(self, compiled: Specialisation, origins: Origins, arguments: Sequence[object]) -> None:
+        if (kind := find_backend(compiled.options.backend).kind) in ("reference", "plugin"):
+            raise UnsupportedError(f"the {compiled.options.backend} back end has no kernels to explain")
+        refuse_collectives(compiled.graph, "explain")
+        arrays = check_arguments(compiled.graph.parameter_types, arguments)
+        if compiled.pure:
+            compiled, arrays = compiled.pure, [*arrays, np.zeros((), np.uint64)]
         # Generating again is cheaper than having every executable keep its plan and its loops.
-        self._findings, self._listing = (_on_cpu if kernels == "cpu" else _on_gpu)(variant, origins, arrays)
+        self._findings, self._listing = (_on_cpu if kind == "cpu" else _on_gpu)(compiled, origins, arrays)
 
     def __repr__(self) -> str:
         return summary_text(self._findings, terminal_width())
@@ -220,20 +220,20 @@ class Report:
         return kernel
 
 
-def _on_cpu(variant: Variant, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
+def _on_cpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
     # Kernels that share a launch are taken apart, so that each has a time of its own.
-    generated = generate(variant.graph, host_target(), replace(variant.settings.options, bundles=False))
+    generated = generate(compiled.graph, host_target(), replace(compiled.options, bundles=False))
     launches = [each for each in events(generated.code.body) if isinstance(each, s.Launch)]
 
     def listing(kernel: int | None) -> str:
         return program_assembly(generated) if kernel is None else kernel_assembly(launches[kernel], generated)
 
-    return survey(variant, generated, origins, arrays), listing
+    return survey(compiled, generated, origins, arrays), listing
 
 
-def _on_gpu(variant: Variant, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
-    gpu = open_device(variant.settings.backend).gpu
-    code = compile_graph(variant.graph, gpu, variant.settings.options)
+def _on_gpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
+    gpu = open_device(compiled.options.backend).gpu
+    code = compile_graph(compiled.graph, gpu, compiled.options)
     names = gpu_survey.kernel_names(code)
 
     def listing(kernel: int | None) -> str:
@@ -245,4 +245,4 @@ def _on_gpu(variant: Variant, origins: Origins, arrays: Sequence[Array]) -> tupl
             else "// It is never launched.\n"
         )
 
-    return gpu_survey.survey(variant, code, origins, arrays), listing
+    return gpu_survey.survey(compiled, code, origins, arrays), listing

@@ -7,8 +7,7 @@ from dataclasses import asdict, replace
 
 from tensorweld.backends.cpu.compiler import Generated
 from tensorweld.codegen import statements as s
-from tensorweld.driver.compile import Variant
-from tensorweld.driver.options import Settings
+from tensorweld.driver.compile import Specialisation
 from tensorweld.errors import Location
 from tensorweld.explain import roofline, timeline
 from tensorweld.explain.findings import Findings, Line, Roof, StageFacts, Step
@@ -19,6 +18,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import Array
 from tensorweld.passes.rewrite import innermost_first
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.actions import Move, Run
 from tensorweld.schedule.nest import Literal, Nest, Read, storage
 from tensorweld.schedule.plan import Fusion, Plan, Stage
@@ -104,25 +104,27 @@ def _places(nest: Nest) -> list[Location]:
 _TYPES_SHOWN = 6
 
 
-def survey(variant: Variant, generated: Generated, origins: Origins, arrays: Sequence[Array]) -> Findings:
-    options, namer = variant.settings.options, Namer(generated.plan, origins)
+def survey(
+    compiled: Specialisation, generated: Generated, origins: Origins, arrays: Sequence[Array]
+) -> Findings:
+    options, namer = compiled.options, Namer(generated.plan, origins)
     options.progress("timing the kernels")
-    profile = measure(variant.graph, generated, variant.compiled.call, arrays)
+    profile = measure(compiled.graph, generated, compiled.call, arrays)
     options.progress("measuring this machine")
     timeline = Timeline(generated.layout.actions, namer.describe)
     listed = list(events(generated.code.body))
     return Findings(
         title=title_of(origins),
-        signature=signature_text(variant.graph),
+        signature=signature_text(compiled.graph),
         processor=host_target().cpu,
         threads=options.threads,
-        schedule=schedule_text(variant.settings),
+        schedule=schedule_text(compiled.options),
         peak=roofline.peak_flops(options.threads),
         serial_peak=roofline.peak_flops(1),
         seconds=profile.seconds,
         rest_seconds=profile.rest_seconds,
         rounds=profile.rounds,
-        scratch_bytes=variant.compiled.scratch_bytes,
+        scratch_bytes=compiled.scratch_bytes,
         arena_bytes=generated.layout.arena_bytes,
         steps=tuple(_steps(timeline, listed, profile, namer, generated.threads)),
         lifetimes=timeline.lifetimes,
@@ -187,10 +189,10 @@ def signature_text(graph: Graph) -> str:
     return " -> ".join(sides)
 
 
-def schedule_text(settings: Settings) -> str:
-    parts = ["autotuned"] if settings.autotune else []
-    parts += [f"{knob}={value:g}" for knob, value in asdict(settings.options.tuning).items() if value != 1]
-    parts += [f"{pin.name}={pin.placement.value}" for pin in settings.pins]
-    if settings.options.memory_limit is not None:
-        parts.append(f"memory_limit={settings.options.memory_limit}")
+def schedule_text(options: Options) -> str:
+    parts = ["autotuned"] if options.autotune else []
+    parts += [f"{knob}={value:g}" for knob, value in asdict(options.tuning).items() if value != 1]
+    parts += [f"{name}={placement}" for name, placement in options.pins]
+    if options.memory_limit is not None:
+        parts.append(f"memory_limit={options.memory_limit}")
     return ", ".join(parts)

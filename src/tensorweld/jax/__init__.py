@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from tensorweld.driver.decorators import check_options
+from tensorweld.driver.compile import check_option_names, compile_options
 from tensorweld.errors import ArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -42,7 +42,8 @@ def jit(
         "keep_unused": keep_unused,
         "inline": inline,
     }
-    check_options(options, tuple(jit_options)[:4])
+    check_option_names(options, tuple(jit_options)[:4], without=("donate",))
+    compile_options(**options)  # A wrong value is an error now, not at the first call.
     if fun is None:
         return functools.partial(jit, **jit_options, **options)
     if not callable(fun):

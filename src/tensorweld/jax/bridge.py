@@ -18,214 +18,23 @@ import jaxlib
 import numpy as np
 
 from tensorweld.api import Program
-from tensorweld.driver.compile import make_variant
-from tensorweld.driver.options import check_settings
+from tensorweld.driver.compile import compile_options, compile_source
+from tensorweld.driver.dispatch import Facts, SpecialisationCache
 from tensorweld.driver.saving import Picklable, reduce_wrapper
 from tensorweld.errors import ArgumentError, Location, UnsupportedError, warn
 from tensorweld.formats.source import Source
 from tensorweld.formats.stablehlo import for_xla, module_source, parse_module
 from tensorweld.ir.types import Array
 from tensorweld.jax import private
-from tensorweld.jax.private import (
-    ArrayImpl,
-    Lowering,
-    describe,
-    is_untransformed,
-    register_cache,
-    release_deleted,
-    trace_context,
-)
+from tensorweld.jax.private import ArrayImpl, Lowering, is_untransformed, trace_context
 from tensorweld.runtime.os.float_mode import ieee_mode
-
-# Turns a function that JAX has traced into a Source.
-
-_USER_LINE = re.compile(r"\(from (.+?):([0-9]+)\)")
-
-
-def lower(traced: Any) -> tuple[Source, Lowering]:
-    lowered, name = traced.lower(lowering_platforms=("cpu",)), traced.fun_name
-    lowering = describe(lowered)
-    if lowering.has_references:
-        raise UnsupportedError(
-            f"{name} uses a jax.Ref from outside it",
-            fix="pass the array, return its new value and donate it",
-        )
-    try:
-        module = parse_module(
-            for_xla(lowered.as_text(debug_info=True), jaxlib.__version__), f"<StableHLO of {name}>"
-        )
-    except UnsupportedError as error:
-        where = _user_line(error) or error.where
-        if lowering.calls_back:
-            raise UnsupportedError(
-                f"{name} calls back into Python (jax.debug.print or a callback), and compiled code cannot",
-                where=where,
-                fix="return the values, and print or use them outside the function",
-            ) from None
-        raise UnsupportedError(error.problem, where=where, fix=error.fix) from None
-    return module_source(module), lowering
-
-
-def _user_line(error: UnsupportedError) -> Location | None:
-    found = _USER_LINE.search(error.problem)
-    if found is None:
-        return None
-    file, line = found[1], int(found[2])
-    return Location(file, line, text=linecache.getline(file, line).strip())
-
-
-# Takes over the memory of donated arrays, when nothing else can see it.
-#
-# A NumPy view, another JAX array or a computation that is still queued may share an array's memory. If
-# XLA allocated it, XLA knows whether they do. If it is one of our results, JAX holds a reference to the
-# NumPy array behind it for exactly as long as they do.
 
 IN_PLACE_BYTES: Final = 1 << 14  # A smaller array is copied in less time than it takes to find its owner.
 
 _results: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 # XLA gives back the same memory once its readers are done, or a copy if it is shared. It computes nothing.
 _hand_over = jax.jit(jax.lax.optimization_barrier, donate_argnums=0)
-
-
-def remembering(convert: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    """Makes `convert` note each result, so that it can be donated later."""
-
-    def remember(array: Array) -> Any:
-        _results[array.ctypes.data] = array
-        return convert(array)
-
-    return remember
-
-
-def claim(donated: Sequence[Any]) -> list[Array]:
-    """Deletes JAX arrays, and gives their elements in memory that may be overwritten."""
-    taken: dict[int, Array] = {}
-    for x in donated:
-        if id(x) not in taken:
-            taken[id(x)] = _take(x)
-    return [taken[id(x)] for x in donated]
-
-
-def _take(x: Any) -> Array:
-    if type(x) is not ArrayImpl:
-        return np.array(x)  # As in JAX, a NumPy array is left alone.
-    if _may_share(x):
-        x.block_until_ready()
-        owner = _results.get(x.unsafe_buffer_pointer())
-        if owner is None:
-            return _take_from_xla(x)
-        if (owner.shape, owner.dtype) == (x.shape, x.dtype):
-            x.delete()
-            release_deleted()
-            unshared = object()
-            return owner if sys.getrefcount(owner) == sys.getrefcount(unshared) else owner.copy()
-    array = np.array(x)
-    x.delete()
-    return array
-
-
-def _may_share(x: Any) -> bool:
-    return x.nbytes >= IN_PLACE_BYTES and [device.platform for device in x.devices()] == ["cpu"]
-
-
-def _take_from_xla(x: Any) -> Array:
-    view = np.asarray(_hand_over(x))
-    x.delete()
-    return np.asarray(_Writable(view)).view(view.dtype).reshape(view.shape)
-
-
-class _Writable:
-    """The bytes of a read-only array that nothing else refers to."""
-
-    def __init__(self, array: Array) -> None:
-        self._array = array = np.ascontiguousarray(array)
-        data = (array.ctypes.data, False)
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (array.nbytes,), "data": data}
-
-
-# A JAX function compiled for one kind of call.
-
-
-class Call:
-    """Takes the leaves of the arguments that are not static, and gives the function's result."""
-
-    @ieee_mode()
-    def __init__(self, traced: Any, leaves: list[Any], options: Mapping[str, Any]) -> None:
-        source, lowering = lower(traced)
-        self._constants, self._names = lowering.constants, source.names
-        leaves = self._constants + leaves
-        offered = [False] * len(self._constants) + [x.donated for x in jax.tree.leaves(traced.args_info)]
-        pairs = zip(lowering.kept, source.parameters, strict=True)
-        self._inputs = [(at, _exporter(leaves[at], each.dtype.numpy)) for at, each in pairs]
-        donate = [position for position, at in enumerate(lowering.kept) if offered[at]]
-        settings = check_settings(source.names, donate=donate, origins=source.origins, **options)
-        arrays = [export(leaves[at]) for at, export in self._inputs]
-        variant = make_variant(source.graph(), settings, arrays)
-        self._run = variant.compiled.call
-        self._donated = sorted(position for _, position in variant.settings.options.aliases)
-        for position in self._donated:
-            at = lowering.kept[position]
-            self._inputs[position] = at, _donor(leaves[at], self._inputs[position][1])
-        types = zip(traced.jaxpr.out_avals, source.graph().result_types, strict=True)
-        self._outputs = [_importer(aval, type.nbytes) for aval, type in types]
-        self._unflatten = traced.out_tree.unflatten
-
-    def __call__(self, leaves: list[Any]) -> Any:
-        if self._constants:
-            leaves = self._constants + leaves
-        if self._donated:
-            self._check_donated_once(leaves)
-        # Reading an array waits for it. The others are read before any is claimed, as they may share memory.
-        arrays = [export(leaves[at]) for at, export in self._inputs]
-        if self._donated:
-            claimed = claim([arrays[position] for position in self._donated])
-            for position, array in zip(self._donated, claimed, strict=True):
-                arrays[position] = array
-        results = self._run(*arrays)
-        return self._unflatten([convert(x) for convert, x in zip(self._outputs, results, strict=False)])
-
-    def _check_donated_once(self, leaves: list[Any]) -> None:
-        used = [id(leaves[at]) for at, _ in self._inputs]
-        if len(set(used)) == len(used):
-            return
-        counts = Counter(used)
-        for position in self._donated:
-            if counts[used[position]] > 1 and isinstance(leaves[self._inputs[position][0]], jax.Array):
-                raise ArgumentError(
-                    f"the array {self._names[position]} is donated, and is also passed as another argument",
-                    fix="pass a copy, as jax.jit also requires",
-                )
-
-
-def _is_key(x: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key))
-
-
-def _exporter(example: Any, dtype: np.dtype[Any]) -> Callable[[Any], Any]:
-    """Views a leaf as a NumPy array. Python numbers, and wide types outside x64 mode, are converted."""
-    if _is_key(example):
-        return lambda key: np.asarray(private.key_data(key))
-    if jax.typeof(example).dtype == jax.dtypes.float0:
-        return lambda x: np.zeros(x.shape, dtype)
-    return lambda x: np.asarray(x, dtype)
-
-
-def _donor(example: Any, export: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Leaves a JAX array as it is, since a view of it would keep it from being claimed."""
-    if _is_key(example):
-        return private.key_data
-    return lambda x: x if type(x) is private.ArrayImpl else export(x)
-
-
-def _importer(aval: Any, nbytes: int) -> Callable[[Array], Any]:
-    if aval.dtype == jax.dtypes.float0:
-        return lambda array: np.zeros(aval.shape, aval.dtype)
-    convert = private.importer(aval)
-    return remembering(convert) if nbytes >= IN_PLACE_BYTES else convert
-
-
-MAX_CALLS: Final = 256  # Past this many kinds of call, the oldest is dropped.
-
+_USER_LINE = re.compile(r"\(from (.+?):([0-9]+)\)")
 _tracing = contextvars.ContextVar("tracing", default=False)
 _flatten = jax.tree_util.default_registry.flatten
 
@@ -240,9 +49,9 @@ class Jitted(Picklable):
         self._jit_options, self._options = jit_options, options
         numbers, names = jit_options["static_argnums"], jit_options["static_argnames"]
         self._static = _static_arguments(function, numbers, names)
-        self._calls: dict[object, Call] = {}
+        self._calls = SpecialisationCache[Call](f"compiled {self._name}")
         self._warned = False
-        register_cache(self, "tensorweld.jax.jit")
+        private.register_cache(self, "tensorweld.jax.jit")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         config = jax.config
@@ -254,7 +63,7 @@ class Jitted(Picklable):
         try:
             avals = [x.aval if type(x) is ArrayImpl else jax.typeof(x) for x in leaves]
             key = (tree, static, trace_context(), *avals)
-            call = self._calls.get(key)
+            call = self._calls.find(key)
         except TypeError as error:
             raise ArgumentError(
                 f"{self._name} cannot take these arguments: {error}",
@@ -262,10 +71,8 @@ class Jitted(Picklable):
             ) from None
         if call is None:
             with _inlining():
-                call = Call(self._jitted.trace(*args, **kwargs), leaves, self._options)
-            for oldest in list(self._calls)[: 1 - MAX_CALLS]:
-                self._calls.pop(oldest, None)
-            self._calls[key] = call
+                compile = functools.partial(Call, self._jitted.trace(*args, **kwargs), leaves, self._options)
+                call = self._calls.make(key, compile, _facts(dynamic, static))
         return call(leaves)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Program:
@@ -349,3 +156,181 @@ def _several(given: Any) -> Iterable[int | str]:
     if given is None:
         return ()
     return given if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def _facts(dynamic: Any, static: Sequence[Any]) -> Facts:
+    facts: dict[str, object] = {f"the static argument {at!r}": repr(x) for at, _, x in static}
+    for at, argument in (*enumerate(dynamic[0]), *dynamic[1].items()):
+        for path, x in jax.tree.leaves_with_path(argument):
+            facts[f"the argument {at!r}{jax.tree_util.keystr(path)}"] = jax.typeof(x).str_short()
+    return facts
+
+
+class Call:
+    """The code for one kind of call. It takes the leaves of the arguments that are not static."""
+
+    @ieee_mode()
+    def __init__(self, traced: Any, leaves: list[Any], options: Mapping[str, Any]) -> None:
+        source, lowering = lower(traced)
+        self._constants, self._names = lowering.constants, source.names
+        leaves = self._constants + leaves
+        offered = [False] * len(self._constants) + [x.donated for x in jax.tree.leaves(traced.args_info)]
+        pairs = zip(lowering.kept, source.parameters, strict=True)
+        self._inputs = [(at, _exporter(leaves[at], each.dtype.numpy)) for at, each in pairs]
+        donate = [position for position, at in enumerate(lowering.kept) if offered[at]]
+        arrays = [export(leaves[at]) for at, export in self._inputs]
+        code = compile_source(source, compile_options(source.names, donate=donate, **options), arrays)
+        self._run = code.call
+        self._donated = sorted(position for _, position in code.options.aliases)
+        for position in self._donated:
+            at = lowering.kept[position]
+            self._inputs[position] = at, _donor(leaves[at], self._inputs[position][1])
+        types = zip(traced.jaxpr.out_avals, code.graph.result_types, strict=True)
+        self._outputs = [_importer(aval, type.nbytes) for aval, type in types]
+        self._unflatten = traced.out_tree.unflatten
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        if self._constants:
+            leaves = self._constants + leaves
+        if self._donated:
+            self._check_donated_once(leaves)
+        # Reading an array waits for it. The others are read before any is claimed, as they may share memory.
+        arrays = [export(leaves[at]) for at, export in self._inputs]
+        if self._donated:
+            claimed = claim([arrays[position] for position in self._donated])
+            for position, array in zip(self._donated, claimed, strict=True):
+                arrays[position] = array
+        results = self._run(*arrays)
+        return self._unflatten([convert(x) for convert, x in zip(self._outputs, results, strict=False)])
+
+    def _check_donated_once(self, leaves: list[Any]) -> None:
+        used = [id(leaves[at]) for at, _ in self._inputs]
+        if len(set(used)) == len(used):
+            return
+        counts = Counter(used)
+        for position in self._donated:
+            if counts[used[position]] > 1 and isinstance(leaves[self._inputs[position][0]], jax.Array):
+                raise ArgumentError(
+                    f"the array {self._names[position]} is donated, and is also passed as another argument",
+                    fix="pass a copy, as jax.jit also requires",
+                )
+
+
+def _is_key(x: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key))
+
+
+def _exporter(example: Any, dtype: np.dtype[Any]) -> Callable[[Any], Any]:
+    """Views a leaf as a NumPy array. Python numbers, and wide types outside x64 mode, are converted."""
+    if _is_key(example):
+        return lambda key: np.asarray(private.key_data(key))
+    if jax.typeof(example).dtype == jax.dtypes.float0:
+        return lambda x: np.zeros(x.shape, dtype)
+    return lambda x: np.asarray(x, dtype)
+
+
+def _donor(example: Any, export: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Leaves a JAX array as it is, since a view of it would keep it from being claimed."""
+    if _is_key(example):
+        return private.key_data
+    return lambda x: x if type(x) is ArrayImpl else export(x)
+
+
+def _importer(aval: Any, nbytes: int) -> Callable[[Array], Any]:
+    if aval.dtype == jax.dtypes.float0:
+        return lambda array: np.zeros(aval.shape, aval.dtype)
+    convert = private.importer(aval)
+    return remembering(convert) if nbytes >= IN_PLACE_BYTES else convert
+
+
+def lower(traced: Any) -> tuple[Source, Lowering]:
+    lowered, name = traced.lower(lowering_platforms=("cpu",)), traced.fun_name
+    lowering = private.describe(lowered)
+    if lowering.has_references:
+        raise UnsupportedError(
+            f"{name} uses a jax.Ref from outside it",
+            fix="pass the array, return its new value and donate it",
+        )
+    try:
+        module = parse_module(
+            for_xla(lowered.as_text(debug_info=True), jaxlib.__version__), f"<StableHLO of {name}>"
+        )
+    except UnsupportedError as error:
+        where = _user_line(error) or error.where
+        if lowering.calls_back:
+            raise UnsupportedError(
+                f"{name} calls back into Python (jax.debug.print or a callback), and compiled code cannot",
+                where=where,
+                fix="return the values, and print or use them outside the function",
+            ) from None
+        raise UnsupportedError(error.problem, where=where, fix=error.fix) from None
+    return module_source(module), lowering
+
+
+def _user_line(error: UnsupportedError) -> Location | None:
+    found = _USER_LINE.search(error.problem)
+    if found is None:
+        return None
+    file, line = found[1], int(found[2])
+    return Location(file, line, text=linecache.getline(file, line).strip())
+
+
+def remembering(convert: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """Makes `convert` note each result, so that it can be donated later."""
+
+    def remember(array: Array) -> Any:
+        _results[array.ctypes.data] = array
+        return convert(array)
+
+    return remember
+
+
+def claim(donated: Sequence[Any]) -> list[Array]:
+    """Deletes JAX arrays, and gives their elements in memory that may be overwritten.
+
+    A NumPy view, another JAX array or a computation that is still queued may share an array's memory. If
+    XLA allocated it, XLA knows whether they do. If it is one of our results, JAX holds a reference to the
+    NumPy array behind it for exactly as long as they do.
+    """
+    taken: dict[int, Array] = {}
+    for x in donated:
+        if id(x) not in taken:
+            taken[id(x)] = _take(x)
+    return [taken[id(x)] for x in donated]
+
+
+def _take(x: Any) -> Array:
+    if type(x) is not ArrayImpl:
+        return np.array(x)  # As in JAX, a NumPy array is left alone.
+    if _may_share(x):
+        x.block_until_ready()
+        owner = _results.get(x.unsafe_buffer_pointer())
+        if owner is None:
+            return _take_from_xla(x)
+        if (owner.shape, owner.dtype) == (x.shape, x.dtype):
+            x.delete()
+            private.release_deleted()
+            unshared = object()
+            return owner if sys.getrefcount(owner) == sys.getrefcount(unshared) else owner.copy()
+    array = np.array(x)
+    x.delete()
+    return array
+
+
+def _may_share(x: Any) -> bool:
+    return x.nbytes >= IN_PLACE_BYTES and [device.platform for device in x.devices()] == ["cpu"]
+
+
+def _take_from_xla(x: Any) -> Array:
+    view = np.asarray(_hand_over(x))
+    x.delete()
+    return np.asarray(_Writable(view)).view(view.dtype).reshape(view.shape)
+
+
+class _Writable:
+    """The bytes of a read-only array that nothing else refers to."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array = np.ascontiguousarray(array)
+        data = (array.ctypes.data, False)
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (array.nbytes,), "data": data}

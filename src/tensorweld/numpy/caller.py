@@ -1,5 +1,8 @@
 """Writes a Python function for each trace, which checks a call, runs the program and gives the results.
 
+Walking the arguments and the outer state would cost more than most calls do. The lines go in a loop, which a
+guard that fails leaves with `break`:
+
 def attempt(*args, **kwargs):
     while True:
         if not (len(args) == 2): break
@@ -33,12 +36,28 @@ from tensorweld.numpy.recording import Output, Recording
 from tensorweld.numpy.trace import Outside, same
 from tensorweld.numpy.trees import ABSENT
 
-# Writes the Python that decides whether a trace serves a call, and that finds the call's arrays.
-#
-# Walking the arguments and the outer state would cost more than most calls do. The lines go in a loop, which
-# a guard that fails leaves with `break`.
-
 _LONGEST_SPELT: Final = 8  # More plain values than this are compared by one call.
+Run: TypeAlias = Callable[..., tuple[Array, ...]]
+MISS: Final = object()  # The call needs another trace.
+
+
+def make_attempt(recording: Recording, run: Run) -> types.FunctionType:
+    """It takes the arguments of the user's function, and gives its result or MISS."""
+    writer = _Writer(recording)
+    writer.match_call()
+    writer.call(run)
+    writer.give_results()
+    body = "".join(f"        {line}\n" for line in writer.lines)
+    text = f"def attempt(*args, **kwargs):\n    while True:\n{body}    return miss(args, kwargs)"
+    scope: dict[str, Any] = writer.constants | {"miss": lambda args, kwargs: MISS}
+    exec(compile(text, "<tw.jit>", "exec"), scope)
+    attempt: types.FunctionType = scope.pop("attempt")
+    return attempt
+
+
+def with_fallback(attempt: types.FunctionType, miss: Callable[..., Any]) -> types.FunctionType:
+    """The same, but it gives `miss(args, kwargs)` in place of MISS."""
+    return types.FunctionType(attempt.__code__.replace(), attempt.__globals__ | {"miss": miss})
 
 
 def _same_values(values: Iterable[Any], known: tuple[Any, ...]) -> bool:
@@ -49,7 +68,10 @@ def _same_values(values: Iterable[Any], known: tuple[Any, ...]) -> bool:
 
 
 class Guards:
-    """Nothing of the user's is written into the text: it is all in `constants`."""
+    """Writes the lines that decide whether a trace serves a call, and that find the call's arrays.
+
+    Nothing of the user's is written into the text: it is all in `constants`.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self.lines: list[str] = []
@@ -265,29 +287,6 @@ class Guards:
             x = f"{x}.values()"
         self._need(f"{self.name(_same_values)}({x}, {self.name(values)})")
         return []
-
-
-Run: TypeAlias = Callable[..., tuple[Array, ...]]
-MISS: Final = object()  # The call needs another trace.
-
-
-def make_attempt(recording: Recording, run: Run) -> types.FunctionType:
-    """It takes the arguments of the user's function, and gives its result or MISS."""
-    writer = _Writer(recording)
-    writer.match_call()
-    writer.call(run)
-    writer.give_results()
-    body = "".join(f"        {line}\n" for line in writer.lines)
-    text = f"def attempt(*args, **kwargs):\n    while True:\n{body}    return miss(args, kwargs)"
-    scope: dict[str, Any] = writer.constants | {"miss": lambda args, kwargs: MISS}
-    exec(compile(text, "<tw.jit>", "exec"), scope)
-    attempt: types.FunctionType = scope.pop("attempt")
-    return attempt
-
-
-def with_fallback(attempt: types.FunctionType, miss: Callable[..., Any]) -> types.FunctionType:
-    """The same, but it gives `miss(args, kwargs)` in place of MISS."""
-    return types.FunctionType(attempt.__code__.replace(), attempt.__globals__ | {"miss": miss})
 
 
 class _Writer(Guards):

@@ -5,17 +5,15 @@ import inspect
 import operator
 import types
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Final, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
 from tensorweld import api
-from tensorweld.driver.compile import Variant, make_variant
-from tensorweld.driver.dispatch import MAX_SPECIALISATIONS, WARN_AT_COMPILATION
-from tensorweld.driver.options import check_settings
+from tensorweld.driver.compile import Specialisation, check_option_names, compile_options, compile_source
+from tensorweld.driver.dispatch import Facts, SpecialisationCache
 from tensorweld.driver.saving import Picklable, reduce_wrapper
 from tensorweld.errors import ArgumentError, warn
 from tensorweld.formats.source import GraphSource, TracedOrigins
@@ -38,96 +36,15 @@ if TYPE_CHECKING:
     from tensorweld.explain.report import Report
 
 
-# The compiled programs of one function. Tracing it again need not mean compiling it again.
-#
-# A function with effects is traced at every call, and its graphs may differ in a random number or a count. A
-# constant that is seen to differ between graphs that are otherwise alike becomes an input.
-
-T = TypeVar("T")
-
-
-@dataclass(slots=True)
-class _Family:
-    """Graphs that differ only in the elements of their constants."""
-
-    first: list[bytes]  # The digests of the first one's.
-    varying: set[int] = field(default_factory=set)
-
-
-class Programs:
-    def __init__(self) -> None:
-        self.compilations = 0
-        self._families: OrderedDict[Hashable, _Family] = OrderedDict()
-        self._runs: OrderedDict[Hashable, Run] = OrderedDict()
-
-    def find(
-        self, graph: Graph, key: Hashable, may_vary: bool, compile: Callable[[Graph, list[Array]], Run]
-    ) -> Run:
-        """`key` has what else decides the code. `compile` also gets the arrays for the added inputs."""
-        checks = [node.op for node in graph.nodes[-1:] if isinstance(node.op, ops.Check)]
-        key = graph_digest(graph, with_elements=False), key, *checks
-        constants = _constants(graph)
-        digests = [op.digest for op in constants.values()]
-        family = _recent(self._families, key, lambda: _Family(digests))
-        if may_vary:
-            family.varying.update(at for at, first in enumerate(family.first) if digests[at] != first)
-        lifted = {node: op.array for at, (node, op) in enumerate(constants.items()) if at in family.varying}
-        fixed = tuple(None if at in family.varying else digest for at, digest in enumerate(digests))
-        arrays = list(lifted.values())
-
-        def compiled() -> Run:
-            run = compile(_with_inputs(graph, list(lifted)) if lifted else graph, arrays)
-            self.compilations += 1
-            return run
-
-        run = _recent(self._runs, (key, fixed), compiled)
-        return (lambda *inputs: run(*inputs, *arrays)) if lifted else run
-
-
-def _recent(table: OrderedDict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
-    if key not in table:
-        table[key] = make()
-    table.move_to_end(key)
-    if len(table) > MAX_SPECIALISATIONS:
-        table.popitem(last=False)
-    return table[key]
-
-
-def _is_control(node: Node) -> bool:
-    """Whether its regions take its operands, and so can be given more."""
-    return isinstance(node.op, ops.While | ops.Case)
-
-
-def _constants(graph: Graph) -> dict[Node, ops.Constant]:
-    found: dict[Node, Any] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, ops.Constant):
-            found[node] = node.op
-        for region in node.regions:
-            found |= _constants(region)
-    return found
-
-
-def _with_inputs(graph: Graph, lifted: Sequence[Node]) -> Graph:
-    """The same graph, with one more parameter in place of each of these constants."""
-    b = Builder()
-    copies: dict[Value, Value] = {x: b.parameter(x.type) for x in graph.parameters}
-    added = [b.parameter(node.results[0].type) for node in lifted]
-    copies.update((node.results[0], x) for node, x in zip(lifted, added, strict=True))
-    for node in graph.nodes:
-        if not node.results or node.results[0] not in copies:
-            b.where, operands, regions = node.where, [copies[x] for x in node.operands], node.regions
-            if _is_control(node):
-                operands, regions = operands + added, tuple(_with_inputs(each, lifted) for each in regions)
-            copies.update(zip(node.results, b.node(node.op, operands, regions), strict=True))
-    return b.finish([copies[x] for x in graph.results])
-
-
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _TRIED_FIRST: Final = 4
 _RETRIES: Final = 8  # Another thread may change what a function reads while it is being traced.
+_ADVICE: Final = (
+    "pad arrays to a few fixed sizes, and give a number that changes "
+    "as a float or a NumPy scalar that no shape, range or `if` depends on"
+)
 
 
 @overload
@@ -139,9 +56,7 @@ def jit(function: Any = None, /, **options: Any) -> Any:
 
     It takes the options of `compile`. `f.lower(*args)` gives the Program, and `f.explain(*args)` a report.
     """
-    known = list(inspect.signature(api.compile).parameters)[1:]
-    if unknown := sorted(options.keys() - set(known)):
-        raise ArgumentError(f"jit has no option {unknown[0]!r}", fix=f"choose from {', '.join(known)}")
+    check_option_names(options)
     if function is None:
         return functools.partial(jit, **options)
     if isinstance(function, staticmethod | classmethod):
@@ -165,7 +80,7 @@ def _bound(jitted: Any, instance: Any) -> Any:
 
 
 class Jitted(Compiled, Picklable, Generic[P, R]):
-    """Keeps the most recently used traces. A call that finds its own among the first few takes no lock."""
+    """A function under `tw.jit`."""
 
     # With `__call__` in a slot, a call goes straight to the code that was written for the latest trace.
     __slots__ = ("__call__", "__dict__", "__weakref__", "_traces")
@@ -205,22 +120,24 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
             recording = record(self.__wrapped__, args, kwargs, History(ProcessLock().own))
         arrays = [np.asarray(recording.outer.leaves[leaf]) for leaf in recording.inputs]
         return Report(
-            self._traces.variant(recording, recording.graph), TracedOrigins(recording.graph), arrays
+            self._traces.compile(recording, recording.graph), TracedOrigins(recording.graph), arrays
         )
 
 
 class _Traces:
+    """A trace has guards in place of a key, so a call tries each in turn, from the most recently used."""
+
     def __init__(self, function: Any, options: dict[str, Any], owner: Any) -> None:
         self.options, self.programs = options, Programs()
         self._function, self._owner = function, weakref.ref(owner)
-        self._attempts: tuple[types.FunctionType, ...] = ()
+        self._name = getattr(function, "__qualname__", "this function")
+        self._cache = SpecialisationCache[types.FunctionType](f"traced {self._name}", _ADVICE)
+        self._attempts: Sequence[types.FunctionType] = ()  # What the cache holds, ready to be tried.
         self._history = History(ProcessLock().own)
-        self._lock = ProcessLock()
-        self._seen: list[dict[str, str]] = []  # What the first few traces held for.
         self._effects = 0  # The latest traces in a row that were good for one call only.
         self._has_warned = False
         names = parameter_names(function, _positional_count(function))
-        self._donated = {names[at] for at in check_settings(names, **options).donated}
+        self._donated = {names[at] for at in compile_options(names, **options).donate}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if running():
@@ -228,16 +145,18 @@ class _Traces:
         for at, attempt in enumerate(self._attempts):
             if (result := attempt(*args, **kwargs)) is not MISS:
                 if at >= _TRIED_FIRST:
+                    self._cache.find(attempt)  # That counts as a use.
                     self._put_first(attempt)
                 return result
         for _ in range(_RETRIES):
             with ieee_mode():
                 recording = record(self._function, args, kwargs, self._history)
             attempt = make_attempt(recording, self._run(recording))
-            self._report(recording)
-            recording.outer.release()
+            self._count_effects(recording)
             if not recording.effect:
+                self._cache.add(attempt, attempt, _facts(recording))
                 self._put_first(attempt)
+            recording.outer.release()
             if (result := attempt(*args, **kwargs)) is not MISS:
                 return result
             if recording.effect:
@@ -247,28 +166,24 @@ class _Traces:
         )
 
     def _put_first(self, attempt: types.FunctionType) -> None:
-        with self._lock.own():
-            others = (each for each in self._attempts if each is not attempt)
-            self._attempts = (attempt, *others)[:MAX_SPECIALISATIONS]
-            if owner := self._owner():
-                owner.__call__ = with_fallback(attempt, self.call)
+        self._attempts = self._cache.values()
+        if owner := self._owner():
+            owner.__call__ = with_fallback(attempt, self.call)
 
     def _run(self, recording: Recording) -> Run:
         def compile(graph: Graph, added: list[Array]) -> Run:
-            return self.variant(recording, graph, added).compiled.call
+            return self.compile(recording, graph, added).call
 
         may_vary = bool(recording.effect or self._history.changing)
-        with self._lock.own():
-            return self.programs.find(recording.graph, self._aliases(recording), may_vary, compile)
+        return self.programs.find(recording.graph, self._aliases(recording), may_vary, compile)
 
-    def variant(self, recording: Recording, graph: Graph, added: Sequence[Array] = ()) -> Variant:
-        options = {**self.options, "donate": ()}
-        settings = check_settings(recording.names, origins=TracedOrigins(graph), **options)
-        if settings.dump and self.programs.compilations:
-            settings = replace(settings, dump=settings.dump / str(self.programs.compilations + 1))
-        settings = settings.with_options(aliases=self._aliases(recording))
+    def compile(self, recording: Recording, graph: Graph, added: Sequence[Array] = ()) -> Specialisation:
+        options = replace(compile_options(**{**self.options, "donate": ()}), aliases=self._aliases(recording))
+        if options.dump and self.programs.compilations:
+            options = replace(options, dump=options.dump / str(self.programs.compilations + 1))
+        source = GraphSource(graph, [*recording.names, *(f"constant{at}" for at in range(len(added)))])
         inputs = [*(recording.outer.leaves[leaf] for leaf in recording.inputs), *added]
-        return make_variant(graph, settings, [np.array(x) for x in inputs] if settings.autotune else None)
+        return compile_source(source, options, [np.array(x) for x in inputs] if options.autotune else None)
 
     def _aliases(self, recording: Recording) -> Aliases:
         """Those of written inputs. A donated array that is no longer needed goes to a result of its type."""
@@ -284,35 +199,16 @@ class _Traces:
                     pairs[result] = at
         return tuple(pairs.items())
 
-    def _report(self, recording: Recording) -> None:
-        name = getattr(self._function, "__qualname__", "this function")
+    def _count_effects(self, recording: Recording) -> None:
         self._effects = self._effects + 1 if recording.effect else 0
-        if recording.effect:
-            if self._effects >= 2 and not self._has_warned:  # The first may only have filled a cache.
-                self._has_warned = True
-                what, where = recording.effect
-                warn(
-                    f"tensorweld runs the Python of {name} at every call, which is slow, because of {what} "
-                    f"at {where}; move that out of the function, and pass what it gives as an argument"
-                )
-        elif (
-            len(self._seen) < WARN_AT_COMPILATION and (shown := _described(recording)) not in self._seen[-1:]
-        ):
-            self._seen.append(shown)
-            if len(self._seen) == WARN_AT_COMPILATION:
-                warn(self._retracing(name))
-
-    def _retracing(self, name: str) -> str:
-        """Names what has changed most."""
-        values: dict[str, dict[str, None]] = {}
-        for path, value in (item for each in self._seen for item in each.items()):
-            values.setdefault(path, {})[value] = None
-        path, seen = max(values.items(), key=lambda item: len(item[1]), default=("", {}))
-        return (
-            f"tensorweld has traced {name} {len(self._seen)} times, because `{path}` keeps changing "
-            f"({', '.join(seen)}); pad arrays to a few fixed sizes, and give a number that changes "
-            "as a float or a NumPy scalar that no shape, range or `if` depends on"
-        )
+        # The first may only have filled a cache.
+        if recording.effect and self._effects >= 2 and not self._has_warned:
+            self._has_warned = True
+            what, where = recording.effect
+            warn(
+                f"tensorweld runs the Python of {self._name} at every call, which is slow, because of {what} "
+                f"at {where}; move that out of the function, and pass what it gives as an argument"
+            )
 
 
 def _positional_count(function: Any) -> int:
@@ -320,7 +216,7 @@ def _positional_count(function: Any) -> int:
     return code.co_argcount if code else 0
 
 
-def _described(recording: Recording) -> dict[str, str]:
+def _facts(recording: Recording) -> Facts:
     found = dict(recording.shown)
     for leaf, path in zip(recording.inputs, recording.names, strict=True):
         x = recording.outer.leaves[leaf]
@@ -328,4 +224,78 @@ def _described(recording: Recording) -> dict[str, str]:
             found.setdefault(path, f"{x.dtype}{list(x.shape)}")
         else:
             found[path] = repr(x) if recording.guards.was_asked else type(x).__name__
+    return {f"`{path}`": value for path, value in found.items()}
+
+
+@dataclass(slots=True)
+class _Family:
+    """Graphs that differ only in the elements of their constants."""
+
+    first: list[bytes]  # The digests of the first one's.
+    varying: frozenset[int] = frozenset()
+
+
+class Programs:
+    """The compiled programs of one function. Tracing it again need not mean compiling it again.
+
+    A function with effects is traced at every call, and its graphs may differ in a random number or a count.
+    A constant that is seen to differ between graphs that are otherwise alike becomes an input.
+    """
+
+    def __init__(self) -> None:
+        self._families = SpecialisationCache[_Family]()
+        self._runs = SpecialisationCache[Run]()
+
+    @property
+    def compilations(self) -> int:
+        return self._runs.made
+
+    def find(
+        self, graph: Graph, key: Hashable, may_vary: bool, compile: Callable[[Graph, list[Array]], Run]
+    ) -> Run:
+        """`key` has what else decides the code. `compile` also gets the arrays for the added inputs."""
+        checks = [node.op for node in graph.nodes[-1:] if isinstance(node.op, ops.Check)]
+        key = graph_digest(graph, with_elements=False), key, *checks
+        constants = _constants(graph)
+        digests = [op.digest for op in constants.values()]
+        family = self._families.find(key) or self._families.make(key, lambda: _Family(digests))
+        if may_vary:
+            family.varying |= {at for at, first in enumerate(family.first) if digests[at] != first}
+        varying = family.varying  # Another thread may replace it.
+        lifted = {node: op.array for at, (node, op) in enumerate(constants.items()) if at in varying}
+        key = key, *[None if at in varying else digest for at, digest in enumerate(digests)]
+        arrays = list(lifted.values())
+        run = self._runs.find(key) or self._runs.make(
+            key, lambda: compile(_with_inputs(graph, list(lifted)) if lifted else graph, arrays)
+        )
+        return (lambda *inputs: run(*inputs, *arrays)) if lifted else run
+
+
+def _is_control(node: Node) -> bool:
+    """Whether its regions take its operands, and so can be given more."""
+    return isinstance(node.op, ops.While | ops.Case)
+
+
+def _constants(graph: Graph) -> dict[Node, ops.Constant]:
+    found: dict[Node, Any] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Constant):
+            found[node] = node.op
+        for region in node.regions:
+            found |= _constants(region)
     return found
+
+
+def _with_inputs(graph: Graph, lifted: Sequence[Node]) -> Graph:
+    """The same graph, with one more parameter in place of each of these constants."""
+    b = Builder()
+    copies: dict[Value, Value] = {x: b.parameter(x.type) for x in graph.parameters}
+    added = [b.parameter(node.results[0].type) for node in lifted]
+    copies.update((node.results[0], x) for node, x in zip(lifted, added, strict=True))
+    for node in graph.nodes:
+        if not node.results or node.results[0] not in copies:
+            b.where, operands, regions = node.where, [copies[x] for x in node.operands], node.regions
+            if _is_control(node):
+                operands, regions = operands + added, tuple(_with_inputs(each, lifted) for each in regions)
+            copies.update(zip(node.results, b.node(node.op, operands, regions), strict=True))
+    return b.finish([copies[x] for x in graph.results])

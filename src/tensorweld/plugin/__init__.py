@@ -23,4 +23,4 @@ def backend(compile: Callable[[Module], Function]) -> object:
 
     if not callable(compile):
         raise ArgumentError(f"backend takes a function, but got an object of type {type(compile).__name__}")
-    return _Backend(partial(compile_with, compile), honours=frozenset({"exact", "dump"}))
+    return _Backend(partial(compile_with, compile))

@@ -22,7 +22,8 @@ from tensorweld.passes.status import final_check, status_as_result
 from tensorweld.passes.xla import as_specified
 from tensorweld.plugin.module import Function, Module, Type
 from tensorweld.runtime.arguments import check_arguments
-from tensorweld.runtime.backend import Compiled, Options
+from tensorweld.runtime.backend import Compiled
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.forks import ProcessLock
 from tensorweld.runtime.weights import all_resident
 

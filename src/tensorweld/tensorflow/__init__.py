@@ -1,4 +1,7 @@
-"""`function`, which takes the place of `tf.function`."""
+"""`function`, which takes the place of `tf.function`, and the reader of SavedModels.
+
+Every other module here imports TensorFlow, so `require_tensorflow` comes before importing them.
+"""
 
 import functools
 import importlib.util
@@ -6,23 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from tensorweld.driver.decorators import check_options
+from tensorweld.driver.compile import check_option_names, compile_options
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.formats.source import Source
 
 if TYPE_CHECKING:
     from tensorweld.tensorflow.bridge import Function
-
-
-# Reads TensorFlow's graphs, through the StableHLO that TensorFlow writes for them.
-#
-# Every module here imports TensorFlow. Call `require_tensorflow` first.
-
-
-def require_tensorflow(subject: str) -> None:
-    if importlib.util.find_spec("tensorflow") is None:
-        fix = "install it with pip install tensorflow"
-        raise UnsupportedError(f"{subject} needs TensorFlow, which is not installed", fix=fix)
 
 
 __all__ = ["function"]
@@ -52,7 +44,8 @@ def function(
         "autograph": autograph,
         "reduce_retracing": reduce_retracing,
     }
-    check_options(options, (*tracing, "jit_compile"))
+    check_option_names(options, (*tracing, "jit_compile"), without=("donate",))
+    compile_options(**options)  # A wrong value is an error now, not at the first call.
     if func is None:
         return functools.partial(function, jit_compile=jit_compile, **tracing, **options)
     if not callable(func):
@@ -68,3 +61,9 @@ def saved_model_source(folder: Path) -> Source:
     from tensorweld.tensorflow.saved_model import read_saved_model
 
     return read_saved_model(folder)
+
+
+def require_tensorflow(subject: str) -> None:
+    if importlib.util.find_spec("tensorflow") is None:
+        fix = "install it with pip install tensorflow"
+        raise UnsupportedError(f"{subject} needs TensorFlow, which is not installed", fix=fix)

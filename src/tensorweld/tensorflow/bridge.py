@@ -8,97 +8,24 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function.function_type_utils import canonicalize_function_inputs
-from tensorflow.python.eager.record import could_possibly_record
-from tensorflow.python.framework.ops import EagerTensor
 
 from tensorweld.driver.saving import Picklable, reduce_wrapper
 from tensorweld.errors import warn
 from tensorweld.tensorflow.cluster import to_tensor
+from tensorweld.tensorflow.private import (
+    EagerTensor,
+    bind_arguments,
+    could_possibly_record,
+    dtype_number,
+    shape_tuple,
+)
 from tensorweld.tensorflow.stages import ClusterReport, Schedule
 from tensorweld.tensorflow.support import live
 from tensorweld.tensorflow.trace import Trace, trace
 
-# Finds the concrete function for a call, and its flat arguments.
-
 _LITERALS: Final = frozenset({bool, int, str, bytes, type(None)})
 
-
-class Dispatcher:
-    """TensorFlow takes hundreds of microseconds over this, so its answers for plain arguments are kept."""
-
-    def __init__(self, traced: Any) -> None:
-        self._traced = traced
-        self._known: dict[object, tuple[Any, list[int]]] = {}
-
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        leaves: list[Any] = []
-        try:
-            key = _key((args, kwargs) if kwargs else args, leaves)
-        except _NotPlain:
-            return self._ask(args, kwargs)
-        if known := self._known.get(key):
-            return known[0], [leaves[at] for at in known[1]]
-        function, flat = self._ask(args, kwargs)
-        positions = {id(x): at for at, x in enumerate(leaves)}
-        # If a tensor is passed twice, there is no telling which is which.
-        if len(positions) == len(leaves) == len(flat) and positions.keys() == set(map(id, flat)):
-            self._known[key] = function, [positions[id(x)] for x in flat]
-        return function, flat
-
-    def _ask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        traced = self._traced
-        function = traced.get_concrete_function(*args, **kwargs)  # The first trace creates the variables.
-        bound = canonicalize_function_inputs(args, kwargs, traced._function_type, traced._default_values)
-        type = function.function_type
-        return function, type.unpack_inputs(type.bind(*bound.args, **bound.kwargs))
-
-
-class _NotPlain(Exception):
-    pass
-
-
-def _key(x: Any, leaves: list[Any]) -> object:
-    kind = type(x)
-    if kind is EagerTensor:
-        leaves.append(x)
-        return x._datatype_enum(), x._shape_tuple()
-    if kind is tuple or kind is list:
-        return kind, *[_key(item, leaves) for item in x]
-    if kind is dict:
-        return kind, *[(_key(name, leaves), _key(item, leaves)) for name, item in x.items()]
-    if kind is float:
-        return kind, x.hex()
-    if kind in _LITERALS:
-        return kind, x
-    raise _NotPlain
-
-
 _tracing = contextvars.ContextVar("tracing", default=False)
-
-
-class _Plan:
-    """How one concrete function is run."""
-
-    def __init__(self, function: Any, traced: Trace, name: str, options: Mapping[str, Any]) -> None:
-        self._inputs, self._outputs = traced.inputs, traced.outputs
-        self._pack = function.function_type.pack_output
-        self._function = function  # It owns the bodies of the loops and branches, and the Python callbacks.
-        constants = (edge for edge in traced.outputs if edge.is_constant)
-        self._constants = {x: tf.constant(tf.get_static_value(x.tensor), x.dtype) for x in constants}
-        self.schedule = Schedule(live(traced.ops, traced.outputs), traced.outputs, name, options)
-
-    def __call__(self, inputs: list[Any]) -> Any:
-        values = dict(zip(self._inputs, inputs, strict=True)) | self._constants
-        self.schedule.run(values)
-        return self._pack([to_tensor(values[edge]) for edge in self._outputs])
-
-
-@dataclass(slots=True)
-class _State:
-    plans: dict[tuple[int, tuple[int, ...]], _Plan] = field(default_factory=dict)
-    latest: _Plan | None = None
-    warned: set[str] = field(default_factory=set)
 
 
 def wrap(
@@ -124,7 +51,7 @@ class Function(Picklable):
         functools.update_wrapper(self, func, updated=())
         self._plain, self._traced, self._settings = plain, traced, settings
         self._name: str = getattr(func, "__name__", type(func).__name__)
-        self._dispatch = Dispatcher(traced)
+        self._dispatch = _ConcreteFunctions(traced)
         self._state = _State()
         self._methods: weakref.WeakKeyDictionary[Any, Function] = weakref.WeakKeyDictionary()
         self._instance: object = None
@@ -203,6 +130,30 @@ class Function(Picklable):
         )
 
 
+class _Plan:
+    """How one concrete function is run."""
+
+    def __init__(self, function: Any, traced: Trace, name: str, options: Mapping[str, Any]) -> None:
+        self._inputs, self._outputs = traced.inputs, traced.outputs
+        self._pack = function.function_type.pack_output
+        self._function = function  # It owns the bodies of the loops and branches, and the Python callbacks.
+        constants = (edge for edge in traced.outputs if edge.is_constant)
+        self._constants = {x: tf.constant(tf.get_static_value(x.tensor), x.dtype) for x in constants}
+        self.schedule = Schedule(live(traced.ops, traced.outputs), traced.outputs, name, options)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        values = dict(zip(self._inputs, inputs, strict=True)) | self._constants
+        self.schedule.run(values)
+        return self._pack([to_tensor(values[edge]) for edge in self._outputs])
+
+
+@dataclass(slots=True)
+class _State:
+    plans: dict[tuple[int, tuple[int, ...]], _Plan] = field(default_factory=dict)
+    latest: _Plan | None = None
+    warned: set[str] = field(default_factory=set)
+
+
 def _same_variables(inputs: list[Any]) -> tuple[int, ...]:
     """For each input, the first that is the same variable. It is empty if no variable comes twice."""
     if len(set(map(id, inputs))) == len(inputs):
@@ -210,3 +161,56 @@ def _same_variables(inputs: list[Any]) -> tuple[int, ...]:
     first: dict[int, int] = {}
     same = tuple(first.setdefault(id(x), at) if x.dtype == tf.resource else at for at, x in enumerate(inputs))
     return () if len(set(same)) == len(same) else same
+
+
+class _ConcreteFunctions:
+    """Finds the concrete function for a call, and its flat arguments.
+
+    TensorFlow takes hundreds of microseconds over this, so its answers for plain arguments are kept.
+    """
+
+    def __init__(self, traced: Any) -> None:
+        self._traced = traced
+        self._known: dict[object, tuple[Any, list[int]]] = {}
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        leaves: list[Any] = []
+        try:
+            key = _key((args, kwargs) if kwargs else args, leaves)
+        except _NotPlain:
+            return self._ask(args, kwargs)
+        if known := self._known.get(key):
+            return known[0], [leaves[at] for at in known[1]]
+        function, flat = self._ask(args, kwargs)
+        positions = {id(x): at for at, x in enumerate(leaves)}
+        # If a tensor is passed twice, there is no telling which is which.
+        if len(positions) == len(leaves) == len(flat) and positions.keys() == set(map(id, flat)):
+            self._known[key] = function, [positions[id(x)] for x in flat]
+        return function, flat
+
+    def _ask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        traced = self._traced
+        function = traced.get_concrete_function(*args, **kwargs)  # The first trace creates the variables.
+        bound = bind_arguments(traced, args, kwargs)
+        type = function.function_type
+        return function, type.unpack_inputs(type.bind(*bound.args, **bound.kwargs))
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def _key(x: Any, leaves: list[Any]) -> object:
+    kind = type(x)
+    if kind is EagerTensor:
+        leaves.append(x)
+        return dtype_number(x), shape_tuple(x)
+    if kind is tuple or kind is list:
+        return kind, *[_key(item, leaves) for item in x]
+    if kind is dict:
+        return kind, *[(_key(name, leaves), _key(item, leaves)) for name, item in x.items()]
+    if kind is float:
+        return kind, x.hex()
+    if kind in _LITERALS:
+        return kind, x
+    raise _NotPlain

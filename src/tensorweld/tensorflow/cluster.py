@@ -1,38 +1,145 @@
-"""A cluster of ops, compiled for each set of shapes and of values that shapes are made from."""
+"""A cluster of ops, compiled for each set of shapes and of values that shapes are made from.
+
+Tensors pass between it and TensorFlow without being copied.
+"""
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Final
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager.context import context
-from tensorflow.python.eager.execute import execute
 
-from tensorweld.driver.compile import make_variant
-from tensorweld.driver.options import check_settings
+from tensorweld.driver.compile import compile_options, compile_source
+from tensorweld.driver.dispatch import SpecialisationCache, shape_facts
 from tensorweld.errors import TensorweldError
 from tensorweld.formats.source import GraphSource, Source
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.tensorflow.lowering import SHAPE_ELEMENTS, Piece, lower, stablehlo
+from tensorweld.tensorflow.private import context, execute, shared_numpy
 from tensorweld.tensorflow.rules.context import Check, Untranslatable
 from tensorweld.tensorflow.support import written_variables
 from tensorweld.tensorflow.trace import Edge
 
-# Passes tensors between TensorFlow and NumPy without copying, and runs small graphs cheaply.
-
 _BFLOAT16 = np.dtype(tf.bfloat16.as_numpy_dtype)
 _INLINE = ("executor_type", "SINGLE_THREADED_EXECUTOR")
 _from_dlpack = tf.experimental.dlpack.from_dlpack
+_updating = threading.RLock()  # So that threads do not lose each other's updates to a variable.
+
+_Call: TypeAlias = Callable[..., tuple[Array, ...]]
+
+
+class CheckFailed(Exception):
+    def __init__(self, check: Check) -> None:
+        self.check = check
+
+
+class Cluster:
+    def __init__(self, piece: Piece, title: str, options: Mapping[str, Any]) -> None:
+        self.piece = piece
+        self.source: Source | None = None  # The latest.
+        self._title, self._options = title, options
+        self._read = [edge for edge in piece.inputs if edge.variable]
+        self._written = list({edge: None for op in piece.ops for edge in written_variables(op)})
+        self._pure = replace(piece, outputs=[*piece.outputs, *self._written])
+        self._reader = reader([edge.variable for edge in self._read]) if self._read else None
+        self._writer = writer([edge.variable for edge in self._written]) if self._written else None
+        self._lock = _updating if self._written else contextlib.nullcontext()
+        self._calls = SpecialisationCache[_Call](f"compiled a part of {title}")
+        self._built_in: dict[
+            tuple[Shape, ...], tuple[int, ...]
+        ] = {}  # The inputs whose values are in the code.
+        self._checks: dict[str, Check] = {}  # By the problem that each one's error states.
+
+    def run(self, values: dict[Edge, Any]) -> None:
+        """If it raises Untranslatable or CheckFailed, it has changed nothing."""
+        try:
+            while (arrays := self._run_if_compiled(values)) is not None:
+                self._specialise(arrays)  # Outside the lock, which the clusters of every function share.
+        except TensorweldError as error:
+            if error.problem in self._checks:
+                raise CheckFailed(self._checks[error.problem]) from None
+            raise
+
+    def _run_if_compiled(self, values: dict[Edge, Any]) -> list[Array] | None:
+        """If there is no code for the inputs, it gives them."""
+        with self._lock:
+            state = iter(self._reader([values[edge] for edge in self._read]) if self._reader else ())
+            arrays = [to_array(next(state) if x.variable else values[x]) for x in self.piece.inputs]
+            key, built_in = self._key(arrays)
+            if (call := self._calls.find(key)) is None:
+                return arrays
+            results = call(*(_without(arrays, built_in) if built_in else arrays))
+            values.update(zip(self.piece.outputs, results, strict=False))
+            if self._writer:
+                updates = map(to_tensor, results[len(self.piece.outputs) :])
+                self._writer([*(values[edge] for edge in self._written), *updates])
+        return None
+
+    def _key(self, arrays: list[Array]) -> tuple[Hashable, tuple[int, ...]]:
+        """Also gives the inputs that are built in."""
+        shapes = tuple([x.shape for x in arrays])
+        built_in = self._built_in.get(shapes, ())
+        return ((shapes, *[arrays[at].tobytes() for at in built_in]) if built_in else shapes), built_in
+
+    def _specialise(self, arrays: list[Array]) -> None:
+        """Compiles for these inputs, or else finds which of them must be built in."""
+        (key, built_in), shapes = self._key(arrays), tuple(x.shape for x in arrays)
+        names = [edge.tensor.name for edge in self.piece.inputs]
+        values = {f"the value of {names[at]!r}": arrays[at].tolist() for at in built_in}
+        try:
+            self._calls.make(
+                key, lambda: self._compile(arrays, built_in), {**shape_facts(names, shapes), **values}
+            )
+        except Untranslatable as error:
+            if built_in or not error.needs_values or not (needed := _shape_inputs(self._pure, arrays)):
+                raise
+            self._built_in[shapes] = needed
+
+    @ieee_mode()
+    def _compile(self, arrays: list[Array], built_in: Sequence[int]) -> _Call:
+        if self._calls.is_full:  # TensorFlow is quicker than compiling for ever.
+            raise Untranslatable(f"its shapes have changed {self._calls.made} times", None)
+        types = [TensorType.of(x) for x in arrays]
+        lowered = lower(self._pure, types, {at: arrays[at] for at in built_in}, self._title)
+        self._checks |= {check.failure.problem: check for check in lowered.checks}
+        names = [f"arg{at}" for at in range(len(arrays)) if at not in built_in]
+        self.source = source = GraphSource(lowered.checked(lowered.graph), names, lowered.origins)
+        return compile_source(source, compile_options(**self._options), _without(arrays, built_in)).call
+
+
+def _without(arrays: Sequence[Array], positions: Sequence[int]) -> list[Array]:
+    return [x for at, x in enumerate(arrays) if at not in positions]
+
+
+def _shape_inputs(piece: Piece, arrays: Sequence[Array]) -> tuple[int, ...]:
+    """The inputs that must be built in. It builds in all the small ones, then frees as many as it can."""
+    types = [TensorType.of(x) for x in arrays]
+    known = {at: x for at, x in enumerate(arrays) if x.size <= SHAPE_ELEMENTS}
+    stablehlo(piece, types, known)
+    # Shapes are usually integers, so the others are tried first and together.
+    integers = [at for at, x in known.items() if x.dtype.kind == "i"]
+    pending = [integers, [at for at in known if at not in integers]]
+    while pending:
+        if not (freed := pending.pop()):
+            continue
+        fewer = {at: x for at, x in known.items() if at not in freed}
+        try:
+            stablehlo(piece, types, fewer)
+            known = fewer
+        except Untranslatable:
+            if half := len(freed) // 2:
+                pending += [freed[:half], freed[half:]]
+    return tuple(known)
 
 
 def to_array(x: Any) -> Array:
     """A view, which must not be written."""
-    return x if type(x) is np.ndarray else np.asarray(x._numpy())
+    return x if type(x) is np.ndarray else np.asarray(shared_numpy(x))
 
 
 def to_tensor(x: Any) -> Any:
@@ -91,106 +198,3 @@ def writer(dtypes: Sequence[Any]) -> GraphCall:
 
     handles = [tf.TensorSpec([], tf.resource)] * len(dtypes)
     return GraphCall(write, handles + [tf.TensorSpec(None, dtype) for dtype in dtypes], inline=True)
-
-
-MAX_COMPILATIONS: Final = 32
-
-_updating = threading.RLock()  # So that threads do not lose each other's updates to a variable.
-
-
-class CheckFailed(Exception):
-    def __init__(self, check: Check) -> None:
-        self.check = check
-
-
-@dataclass(slots=True)
-class _Family:
-    """The code for one set of shapes, by the values of the inputs that are built in."""
-
-    built_in: tuple[int, ...]
-    calls: dict[tuple[bytes, ...], Callable[..., tuple[Array, ...]]] = field(default_factory=dict)
-
-
-class Cluster:
-    def __init__(self, piece: Piece, title: str, options: Mapping[str, Any]) -> None:
-        self.piece = piece
-        self.source: Source | None = None  # The latest.
-        self._title, self._options = title, options
-        self._read = [edge for edge in piece.inputs if edge.variable]
-        self._written = list({edge: None for op in piece.ops for edge in written_variables(op)})
-        self._pure = replace(piece, outputs=[*piece.outputs, *self._written])
-        self._reader = reader([edge.variable for edge in self._read]) if self._read else None
-        self._writer = writer([edge.variable for edge in self._written]) if self._written else None
-        self._lock = _updating if self._written else contextlib.nullcontext()
-        self._families: dict[tuple[Shape, ...], _Family] = {}
-        self._checks: dict[str, Check] = {}  # By the problem that each one's error states.
-
-    def run(self, values: dict[Edge, Any]) -> None:
-        """If it raises Untranslatable or CheckFailed, it has changed nothing."""
-        with self._lock:
-            state = iter(self._reader([values[edge] for edge in self._read]) if self._reader else ())
-            arrays = [to_array(next(state) if x.variable else values[x]) for x in self.piece.inputs]
-            try:
-                results = self._call(arrays)
-            except TensorweldError as error:
-                if error.problem in self._checks:
-                    raise CheckFailed(self._checks[error.problem]) from None
-                raise
-            values.update(zip(self.piece.outputs, results, strict=False))
-            if self._writer:
-                updates = map(to_tensor, results[len(self.piece.outputs) :])
-                self._writer([*(values[edge] for edge in self._written), *updates])
-
-    def _call(self, arrays: list[Array]) -> tuple[Array, ...]:
-        shapes = tuple([x.shape for x in arrays])
-        family = self._families.get(shapes)
-        if family is None:
-            try:
-                family = _Family((), {(): self._compile(arrays, ())})
-            except Untranslatable as error:
-                if not error.needs_values:
-                    raise
-                family = _Family(_shape_inputs(self._pure, arrays))
-            self._families[shapes] = family
-        built_in = family.built_in
-        key = tuple([arrays[at].tobytes() for at in built_in])
-        if key not in family.calls:
-            family.calls[key] = self._compile(arrays, built_in)
-        return family.calls[key](*(_without(arrays, built_in) if built_in else arrays))
-
-    @ieee_mode()
-    def _compile(self, arrays: list[Array], built_in: Sequence[int]) -> Callable[..., tuple[Array, ...]]:
-        if sum(len(family.calls) for family in list(self._families.values())) >= MAX_COMPILATIONS:
-            raise Untranslatable(f"its shapes have changed {MAX_COMPILATIONS} times", None)
-        types = [TensorType.of(x) for x in arrays]
-        lowered = lower(self._pure, types, {at: arrays[at] for at in built_in}, self._title)
-        self._checks |= {check.failure.problem: check for check in lowered.checks}
-        names = [f"arg{at}" for at in range(len(arrays)) if at not in built_in]
-        self.source = source = GraphSource(lowered.checked(lowered.graph), names, lowered.origins)
-        settings = check_settings(source.names, origins=source.origins, **self._options)
-        return make_variant(source.graph(), settings, _without(arrays, built_in)).compiled.call
-
-
-def _without(arrays: Sequence[Array], positions: Sequence[int]) -> list[Array]:
-    return [x for at, x in enumerate(arrays) if at not in positions]
-
-
-def _shape_inputs(piece: Piece, arrays: Sequence[Array]) -> tuple[int, ...]:
-    """The inputs that must be built in. It builds in all the small ones, then frees as many as it can."""
-    types = [TensorType.of(x) for x in arrays]
-    known = {at: x for at, x in enumerate(arrays) if x.size <= SHAPE_ELEMENTS}
-    stablehlo(piece, types, known)
-    # Shapes are usually integers, so the others are tried first and together.
-    integers = [at for at, x in known.items() if x.dtype.kind == "i"]
-    pending = [integers, [at for at in known if at not in integers]]
-    while pending:
-        if not (freed := pending.pop()):
-            continue
-        fewer = {at: x for at, x in known.items() if at not in freed}
-        try:
-            stablehlo(piece, types, fewer)
-            known = fewer
-        except Untranslatable:
-            if half := len(freed) // 2:
-                pending += [freed[:half], freed[half:]]
-    return tuple(known)

@@ -12,13 +12,13 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from tensorweld.driver.dispatch import MAX_SPECIALISATIONS
+from tensorweld.driver.dispatch import SpecialisationCache
 from tensorweld.torch import private
 from tensorweld.torch.aten import FxNode
 from tensorweld.torch.aten.context import SYMBOLIC, Sizes
 from tensorweld.torch.aten.decompositions import decompositions, early_rules
 from tensorweld.torch.graph import CompiledGraph
-from tensorweld.torch.options import Options, Reporter
+from tensorweld.torch.options import Reporter, TorchOptions
 from tensorweld.torch.partition import WRITE
 from tensorweld.torch.rehearsal import Findings, Rehearsal, is_alias, name_of
 from tensorweld.torch.tensors import TorchTensor, layout_of
@@ -115,16 +115,16 @@ _FALLIBLE: Final = re.compile(
 _OVERLAP: Final = {"a whole graph": "it writes to an input that overlaps itself or another"}
 
 
-def capture(module: Any, examples: Sequence[Any], options: Options) -> Any:
+def capture(module: Any, examples: Sequence[Any], options: TorchOptions) -> Any:
     return torch.compiler.disable(_Captured(module, examples, options).__call__)
 
 
 class _Captured:
-    def __init__(self, module: Any, examples: Sequence[Any], options: Options) -> None:
+    def __init__(self, module: Any, examples: Sequence[Any], options: TorchOptions) -> None:
         values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         self._symbols = {at: x.node for at, x in enumerate(values) if isinstance(x, SYMBOLIC)}
         self._rehearsal, self._reporter = Rehearsal(module), Reporter(options)
-        self._plans: dict[tuple[float, ...], tuple[Findings, Overlaps]] = {}
+        self._plans = SpecialisationCache[tuple[Findings, Overlaps]]()
         findings = self._rehearse([symbol.hint for symbol in self._symbols.values()])
         private.force_recompile(module)
         self._eager = module.forward
@@ -148,7 +148,7 @@ class _Captured:
 
     def __call__(self, *arguments: Any) -> Any:
         numbers = tuple([arguments[at] for at in self._symbols])
-        findings, overlaps = self._plans.get(numbers) or self._plan(numbers, arguments)
+        findings, overlaps = self._plans.find(numbers) or self._plan(numbers, arguments)
         if findings.is_rejected:
             results = self._eager(*arguments)
             findings.is_rejected = False  # It was only the stand-ins' values that eager mode rejected.
@@ -165,7 +165,7 @@ class _Captured:
 
     def _plan(self, numbers: tuple[float, ...], arguments: Sequence[Any]) -> tuple[Findings, Overlaps]:
         plan = self._rehearse(numbers), Overlaps(arguments, self._written or ())
-        self._plans = dict([*self._plans.items(), (numbers, plan)][-MAX_SPECIALISATIONS:])
+        self._plans.add(numbers, plan)
         return plan
 
 
@@ -203,7 +203,7 @@ def _amended(function: Callable[..., Any], rehearsal: Rehearsal, is_kept: bool) 
 
 
 def _traced(
-    module: Any, examples: Sequence[Any], options: Options
+    module: Any, examples: Sequence[Any], options: TorchOptions
 ) -> tuple[Callable[..., Any], set[int] | None]:
     """The compiled function, and the inputs that it writes to, or None if it merged some that overlap."""
     inputs: list[Any] = []

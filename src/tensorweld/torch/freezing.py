@@ -2,23 +2,23 @@
 
 import ctypes
 import functools
-import operator
 import weakref
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Final
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tensorweld.driver.dispatch import SpecialisationCache
 from tensorweld.errors import warn
+from tensorweld.torch.private import version_of
 from tensorweld.torch.tensors import TorchTensor, layout_of
 
 CHANGES_OF_ONE: Final = 3  # At this many changes, a weight becomes an ordinary input.
 CHANGES_IN_ALL: Final = 6  # At this many, they all do.
 
 _ADDRESS: Final = torch.Tensor.data_ptr
-_VERSION: Final = operator.attrgetter("_version")
 
 
 class Snapshot:
@@ -29,11 +29,11 @@ class Snapshot:
 
     def __init__(self, arguments: Sequence[Any], positions: Sequence[int]) -> None:
         self.positions = positions
-        self.compiled: dict[Any, Any] = {}
+        self.compiled = SpecialisationCache[Callable[..., Any]]("compiled this graph")
         self.expired = False
         tensors = [arguments[at] for at in positions]
         self._addresses = list(map(_ADDRESS, tensors))
-        self._versions = list(map(_VERSION, tensors))
+        self._versions = list(map(version_of, tensors))
         self._storages = [weakref.ref(x.untyped_storage(), self._expire) for x in tensors]
         # Batch norm updates its running statistics without counting, so their bytes are compared.
         self._statistics = {
@@ -47,7 +47,7 @@ class Snapshot:
 
     def _expire(self, _: object = None) -> None:
         self.expired = True
-        self.compiled = {}
+        self.compiled.clear()
 
     def note_writes(self, addresses: Collection[int]) -> None:
         if addresses and (own := set(addresses).intersection(self._addresses)):
@@ -63,7 +63,7 @@ class Snapshot:
         self.note_writes(
             [at for at, old in self._statistics.items() if ctypes.string_at(at, len(old)) != old]
         )
-        if list(map(_VERSION, tensors)) != self._versions:
+        if list(map(version_of, tensors)) != self._versions:
             self._expire()
         return not self.expired
 
@@ -73,7 +73,7 @@ class Snapshot:
             at
             for at, address, version in zip(self.positions, self._addresses, self._versions, strict=True)
             if not _can_freeze(x := arguments[at])
-            or (_ADDRESS(x), _VERSION(x)) != (address, version)
+            or (_ADDRESS(x), version_of(x)) != (address, version)
             or address in self._written
         ]
 

@@ -1,34 +1,89 @@
 """A graph from AOTAutograd, specialised for each set of sizes and weights that it is called with."""
 
-import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, Final
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from tensorweld.driver.dispatch import MAX_SPECIALISATIONS, WARN_AT_COMPILATION
-from tensorweld.errors import warn
 from tensorweld.runtime.os.forks import ProcessLock
 from tensorweld.torch.aten import FxNode, is_number, location, op_name
 from tensorweld.torch.aten.context import SYMBOLIC, Sizes
 from tensorweld.torch.freezing import Freezer, Snapshot
-from tensorweld.torch.options import Options, Reporter
+from tensorweld.torch.options import Reporter, TorchOptions
 from tensorweld.torch.partition import WRITE, Partition, Run
+from tensorweld.torch.private import free_unbacked_symbols, mark_boxed
 from tensorweld.torch.segment import Segment
-
-# Writes the Python function that calls a partition's compiled runs and PyTorch's ops in turn.
 
 # Tracing makes these of a reshape if the strides that it predicts allow. An op in PyTorch may give others.
 _RESHAPES: Final = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
-def stitch(
-    module: Any, partition: Partition, frozen: Collection[int], sizes: Sizes, options: Options
+_Finder = Callable[[Sequence[Any]], float]
+
+
+class CompiledGraph:
+    """`weights` are the positions of the arguments that may be frozen."""
+
+    def __init__(self, module: Any, options: TorchOptions, weights: Sequence[int] = ()) -> None:
+        self._module, self._options = module, options
+        self._finders = _finders(module.graph.find_nodes(op="placeholder"))
+        self._freezer = Freezer(weights)
+        self._reporter = Reporter(options)
+        self._lock = ProcessLock()
+        mark_boxed(self)  # AOTAutograd then passes one list, and expects it to be emptied.
+
+    def __call__(self, boxed: list[Any]) -> Any:
+        arguments = tuple(boxed)
+        boxed.clear()
+        numbers = tuple([find(arguments) for find in self._finders.values()])
+        snapshot = self._freezer.find(arguments)
+        call = (snapshot and snapshot.compiled.find(numbers)) or self._specialise(arguments, numbers)
+        return call(*arguments)
+
+    def _specialise(self, arguments: Sequence[Any], numbers: tuple[float, ...]) -> Callable[..., Any]:
+        with self._lock.own():
+            snapshot = self._freezer.find(arguments) or self._freezer.take(arguments)
+        facts = {"its set of sizes": "x".join(map(str, numbers))}
+        return snapshot.compiled.make(numbers, lambda: self._stitched(snapshot, numbers), facts)
+
+    def _stitched(self, snapshot: Snapshot, numbers: tuple[float, ...]) -> Callable[..., Any]:
+        sizes = Sizes(dict(zip(self._finders, numbers, strict=True)), self._options.shared.backend)
+        partition = Partition(self._module.graph, sizes)
+        reasons = {op_name(node): reason for node, reason in partition.refused.items()}
+        self._reporter.report(reasons, next(map(location, partition.refused), None))
+        return _stitch(self._module, partition, snapshot.positions, sizes, self._options)
+
+
+def _finders(placeholders: Sequence[FxNode]) -> dict[Any, _Finder]:
+    """How to read each symbol from the arguments. Those that depend on the data are left unknown."""
+    finders: dict[Any, _Finder] = {}
+
+    def note(number: Any, find: Callable[..., float]) -> None:
+        if (
+            isinstance(number, SYMBOLIC)
+            and number.node.expr.free_symbols
+            and not free_unbacked_symbols(number)
+        ):
+            finders.setdefault(number.node.expr, find)
+
+    for at, node in enumerate(placeholders):
+        example = node.meta.get("val")
+        note(example, lambda arguments, at=at: arguments[at])
+        if isinstance(example, torch.Tensor) and example.layout == torch.strided:
+            for axis in range(example.dim()):
+                note(example.size(axis), lambda arguments, at=at, axis=axis: arguments[at].size(axis))
+                note(example.stride(axis), lambda arguments, at=at, axis=axis: arguments[at].stride(axis))
+    return finders
+
+
+def _stitch(
+    module: Any, partition: Partition, frozen: Collection[int], sizes: Sizes, options: TorchOptions
 ) -> Callable[..., Any]:
-    """`frozen` are the positions of the arguments that are compiled in."""
+    """Writes the function that calls a partition's compiled runs and PyTorch's ops in turn.
+
+    `frozen` are the positions of the arguments that are compiled in.
+    """
     graph = torch.fx.Graph()
     placeholders = module.graph.find_nodes(op="placeholder")
     made = {node: graph.placeholder(node.name) for node in placeholders} | partition.numbers
@@ -103,87 +158,3 @@ def _escapes(node: FxNode, run: Run, partition: Partition) -> bool:
         elif user not in partition.dropped and partition.runs.get(user) is not run:
             return True
     return False
-
-
-_Finder = Callable[[Sequence[Any]], float]
-
-
-@dataclass(slots=True)
-class _Entry:
-    call: Callable[..., Any]
-    last_used: int = 0
-
-
-class CompiledGraph:
-    """`weights` are the positions of the arguments that may be frozen."""
-
-    _boxed_call = True  # AOTAutograd then passes one list, and expects it to be emptied.
-
-    def __init__(self, module: Any, options: Options, weights: Sequence[int] = ()) -> None:
-        self._module, self._options = module, options
-        self._finders = _finders(module.graph.find_nodes(op="placeholder"))
-        self._freezer = Freezer(weights)
-        self._clock = itertools.count()
-        self._seen: set[tuple[float, ...]] = set()
-        self._reporter = Reporter(options)
-        self._lock = ProcessLock()
-
-    def __call__(self, boxed: list[Any]) -> Any:
-        arguments = tuple(boxed)
-        boxed.clear()
-        numbers = tuple([find(arguments) for find in self._finders.values()])
-        snapshot = self._freezer.find(arguments)
-        entry = (snapshot and snapshot.compiled.get(numbers)) or self._specialise(arguments, numbers)
-        entry.last_used = next(self._clock)
-        return entry.call(*arguments)
-
-    def _specialise(self, arguments: Sequence[Any], numbers: tuple[float, ...]) -> _Entry:
-        with self._lock.own():
-            snapshot = self._freezer.find(arguments) or self._freezer.take(arguments)
-            entries: dict[Any, _Entry] = snapshot.compiled
-            if numbers not in entries:
-                if len(entries) >= MAX_SPECIALISATIONS:
-                    del entries[min(entries, key=lambda key: entries[key].last_used)]
-                entries[numbers] = _Entry(self._stitched(snapshot, numbers))
-            return entries[numbers]
-
-    def _stitched(self, snapshot: Snapshot, numbers: tuple[float, ...]) -> Callable[..., Any]:
-        sizes = Sizes(dict(zip(self._finders, numbers, strict=True)), self._options.shared.backend)
-        partition = Partition(self._module.graph, sizes)
-        reasons = {op_name(node): reason for node, reason in partition.refused.items()}
-        self._reporter.report(reasons, next(map(location, partition.refused), None))
-        self._note(numbers)
-        return stitch(self._module, partition, snapshot.positions, sizes, self._options)
-
-    def _note(self, numbers: tuple[float, ...]) -> None:
-        if numbers in self._seen or len(self._seen) == WARN_AT_COMPILATION:
-            return
-        self._seen.add(numbers)
-        if len(self._seen) == WARN_AT_COMPILATION:
-            listing = ", ".join("x".join(map(str, each)) for each in sorted(self._seen))
-            warn(
-                f"tensorweld has compiled this graph for {len(self._seen)} sets of sizes ({listing}); "
-                "pad the inputs to a few fixed ones"
-            )
-
-
-def _finders(placeholders: Sequence[FxNode]) -> dict[Any, _Finder]:
-    """How to read each symbol from the arguments. Those that depend on the data are left unknown."""
-    finders: dict[Any, _Finder] = {}
-
-    def note(number: Any, find: Callable[..., float]) -> None:
-        if (
-            isinstance(number, SYMBOLIC)
-            and number.node.expr.free_symbols
-            and not free_unbacked_symbols(number)
-        ):
-            finders.setdefault(number.node.expr, find)
-
-    for at, node in enumerate(placeholders):
-        example = node.meta.get("val")
-        note(example, lambda arguments, at=at: arguments[at])
-        if isinstance(example, torch.Tensor) and example.layout == torch.strided:
-            for axis in range(example.dim()):
-                note(example.size(axis), lambda arguments, at=at, axis=axis: arguments[at].size(axis))
-                note(example.stride(axis), lambda arguments, at=at, axis=axis: arguments[at].stride(axis))
-    return finders

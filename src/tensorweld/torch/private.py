@@ -10,6 +10,7 @@ from typing import Any, Final
 from unittest import mock
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
@@ -66,6 +67,14 @@ def is_tracer(x: Any) -> bool:
     """Whether it stands for a tensor during tracing, outside any of `torch.func`'s transforms."""
     kinds = fake_tensor.FakeTensor, functional_tensor.FunctionalTensor
     return type(x) in kinds and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def tensor_guards(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """A test of whether other tensors have the same types, sizes and strides."""
+    check: Callable[..., bool] = TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
 
 
 def forward_metadata() -> Any:

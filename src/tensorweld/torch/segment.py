@@ -3,24 +3,28 @@
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any, Final
 
 import numpy as np
 import torch
-from torch._C._dynamo.guards import TensorGuards
+from torch.fx.node import map_arg
 
-from tensorweld.driver.compile import make_variant
+from tensorweld.driver.compile import compile_source
+from tensorweld.driver.dispatch import SpecialisationCache
 from tensorweld.errors import BadIndexError, BadValueError, warn
+from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.ops.constant import ChangedWeightError
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor, where
 from tensorweld.runtime.os.float_mode import ieee_mode
-from tensorweld.torch.aten import FxNode, Importer, op_name
+from tensorweld.torch.aten import FxNode, Importer, is_number, op_name
 from tensorweld.torch.aten.context import Layout, Sizes, convert
-from tensorweld.torch.options import Options, Reporter, interpret
+from tensorweld.torch.options import Reporter, TorchOptions
 from tensorweld.torch.partition import WRITE
+from tensorweld.torch.private import tensor_guards
 from tensorweld.torch.tensors import (
     TorchTensor,
     borrower,
@@ -56,24 +60,22 @@ class Segment:
         frozen: Collection[FxNode],
         outputs: Sequence[FxNode],
         sizes: Sizes,
-        options: Options,
+        options: TorchOptions,
     ) -> None:
         self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
         self.sizes, self.options = sizes, options
         self.passed = [at for at, node in enumerate(inputs) if node not in frozen]
-        self._calls: dict[Any, _Call] = {}
-        self._last: tuple[Any, _Call] | None = None
+        self._calls = SpecialisationCache[_Call]()
+        self._last: tuple[Callable[..., bool], _Call] | None = None
 
     def run(self, *tensors: TorchTensor) -> list[TorchTensor]:
         # A model passes hundreds of weights, and PyTorch's guards compare them far sooner than Python could.
-        if (last := self._last) and last[0].check(*tensors):
+        if (last := self._last) and last[0](*tensors):
             return last[1](tensors)
         tensors = tuple(map(materialized, tensors))
         key = tuple([(x.dtype, x.shape, x.stride()) for x in tensors])
-        call = self._calls.get(key)
-        if call is None:
-            call = self._calls[key] = self._compile(tensors)
-        self._last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), call
+        call = self._calls.find(key) or self._calls.make(key, functools.partial(self._compile, tensors))
+        self._last = tensor_guards(tensors), call
         return call(tensors)
 
     @ieee_mode()
@@ -93,7 +95,14 @@ class Segment:
             return _Compilation(self, tensors).finish()
 
     def _interpret(self, tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
-        values = interpret(self.nodes, dict(zip(self.inputs, tensors, strict=True)), self.sizes)
+        values = dict(zip(self.inputs, tensors, strict=True))
+
+        def value(x: FxNode) -> Any:
+            return self.sizes.number(x.meta["val"]) if is_number(x) else values[x]
+
+        for node in self.nodes:
+            arguments, options = map_arg((node.args, node.kwargs), value)
+            values[node] = node.target(*arguments, **options)
         return [values[node] for node in self.outputs]
 
 
@@ -167,10 +176,11 @@ class _Compilation(Importer):
         wrappers = [self._output(node) for node in self._segment.outputs]
         writes = [self._write(node) for node in self._segment.nodes if node.target is WRITE]
         graph = self.checks.finish(self.b, self.status, [x.value for x in self._results])
-        settings = self._segment.options.settings().with_options(aliases=tuple(self._aliases))
+        options = replace(self._segment.options.for_next_program(), aliases=tuple(self._aliases))
         passed, on_gpu = self._passed, self._on_gpu
         examples = [self._tensors[at].detach() for at in passed]
-        native = make_variant(graph, settings, _to_arguments(examples)).compiled.call
+        source = GraphSource(graph, [self._segment.inputs[at].name for at in passed])
+        native = compile_source(source, options, _to_arguments(examples)).call
         read = _to_arguments if on_gpu else borrower(examples)
 
         def call(tensors: Sequence[TorchTensor]) -> list[TorchTensor]:

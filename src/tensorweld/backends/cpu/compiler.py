@@ -18,7 +18,8 @@ from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import DType
 from tensorweld.passes.pipeline import prepare_with, tidy
 from tensorweld.passes.status import final_check
-from tensorweld.runtime.backend import Compiled, CompiledModule, Observer, Options, load_module
+from tensorweld.runtime.backend import Compiled, CompiledModule, load_module
+from tensorweld.runtime.options import Observer, Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.weights import all_resident
 from tensorweld.schedule.arena import Layout, assign_memory

@@ -5,19 +5,18 @@ A compiled module's two objects are the device's module, and the script as JSON.
 
 import json
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from tensorweld.backends.gpu.runtime.arrays import open_device
 from tensorweld.backends.gpu.runtime.program import LoadedProgram
 from tensorweld.backends.gpu.runtime.script import from_json, to_json
 from tensorweld.ir.graph import Aliases, Graph, Types
-from tensorweld.runtime.backend import Backend, Compiled, CompiledModule, ModuleCompiler, Options
+from tensorweld.runtime.backend import Backend, Compiled, CompiledModule
+from tensorweld.runtime.options import Options
 from tensorweld.runtime.weights import all_resident
 
 if TYPE_CHECKING:
     from tensorweld.ir import ops
-
-_HONOURS = frozenset({"exact", "donate", "recompute", "pins", "dump"})
 
 
 def _build(name: str, graph: Graph, options: Options) -> CompiledModule:
@@ -42,22 +41,21 @@ def _build(name: str, graph: Graph, options: Options) -> CompiledModule:
 
 def _load(
     name: str,
-    image: CompiledModule,
+    module: CompiledModule,
     inputs: Types,
     outputs: Types,
     aliases: Aliases,
     check: "ops.Check | None",
 ) -> Compiled:
-    module, text = image.objects
+    code, text = module.objects
     script = from_json(json.loads(text))
-    program = LoadedProgram(open_device(name), module, script, inputs, outputs, image.weights, aliases, check)
-    return Compiled(program, image.scratch_bytes)
+    program = LoadedProgram(open_device(name), code, script, inputs, outputs, module.weights, aliases, check)
+    return Compiled(program, module.scratch_bytes)
 
 
-def _declare(name: str, *more: str) -> Backend:
-    images = ModuleCompiler(lambda: open_device(name).identity, partial(_build, name), partial(_load, name))
-    return Backend(images.compile, honours=_HONOURS.union(more), images=images, kernels="gpu")
+def _declare(name: Literal["cuda", "opencl"]) -> Backend:
+    return Backend(partial(_build, name), name, lambda: open_device(name).identity, partial(_load, name))
 
 
-CUDA = _declare("cuda", "tf32")
+CUDA = _declare("cuda")
 OPENCL = _declare("opencl")

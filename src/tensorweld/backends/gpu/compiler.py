@@ -18,7 +18,7 @@ from tensorweld.backends.gpu.target import Gpu
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.passes.pipeline import prepare_with
-from tensorweld.runtime.backend import Options
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.actions import Action, Branch, Loop, Move, Run, Slot, every_action, halves
 from tensorweld.schedule.arena import Layout, assign_memory
 from tensorweld.schedule.buffer import Buffer, Space, aligned

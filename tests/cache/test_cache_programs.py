@@ -203,7 +203,7 @@ def test_other_processes_share_the_cache_until_the_compiler_is_edited(tmp_path):
 
     late = {
         f"tensorweld.{x}"
-        for x in ("frontends.stablehlo", "passes.pipeline", "plan.steps", "kernels", "ir.ops")
+        for x in ("formats.stablehlo", "passes.pipeline", "schedule.plan", "codegen", "ir.ops")
     }
     racing = [modules(each) for each in [start("cold"), start("cold")]]
     assert late <= racing[0] | racing[1] and "ml_dtypes" not in racing[0] | racing[1]

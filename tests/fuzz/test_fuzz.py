@@ -38,7 +38,7 @@ def test_generated_code_agrees_with_the_reference(tmp_path):
 def test_every_op_and_type_is_drawn():
     graphs = [part for case in itertools.islice(draw_cases(0), 250) for part in case.graph.walk()]
     nodes = [node for graph in graphs for node in graph.nodes]
-    lowered = {op for op in MEANINGS if op.__module__ in (ops.lowered.__name__, ops.gpu.__name__)}
+    lowered = {op for op in MEANINGS if op.__module__ == ops.lowered.__name__}
     # A check is taken off before the first pass, so there is nothing for it to be mixed with.
     assert {type(node.op) for node in nodes} == set(MEANINGS) - lowered - {ops.Check}
     assert {x.dtype for node in nodes for x in node.results} == set(DType)

@@ -19,43 +19,50 @@ PAGE = """\
 
 <!-- Written by tools/write_numpy_page.py. Change that, not this. -->
 
-`@tw.jit` compiles these functions. Results have the shapes and types that NumPy 2 gives, and an argument
-that cannot be compiled is an error. Aliases, such as `np.abs`, `np.mod` and `np.concat`, work too.
-So do `x.__array_namespace__()`, `sliding_window_view`, `as_strided`, `np.polynomial.polynomial.polyval`, most
-of `math`, and `cdf`, `sf` and `pdf` of `scipy.stats.norm`.
+[`@tw.jit`](numpy.md) compiles the functions on this page. Their results have the shapes and types that
+NumPy 2 gives. If you pass an argument that cannot be compiled, you get an error.
+
+Aliases such as `np.abs`, `np.mod` and `np.concat` work too. So do `x.__array_namespace__()`,
+`sliding_window_view`, `as_strided`, `np.polynomial.polynomial.polyval`, most of the `math` module, and the
+`cdf`, `sf` and `pdf` of `scipy.stats.norm`.
 
 {sections}
 
 ## What cannot be compiled
 
-The shapes of these results depend on the data, so they are errors for a traced array:
+These functions are refused for a traced array, because the shapes of their results depend on the data:
 
 {refused}
 
+These functions are compiled, but with a limit:
+
 | Function | Limit |
 | --- | --- |
-| `nonzero`, `flatnonzero`, `where(mask)` | They give [selections](numpy.md), which cannot be returned |
-| `apply_along_axis` | It is unrolled, as a Python loop is |
-| `bincount` | Needs a `minlength` that is greater than every value, or the call raises `ValueError` |
-| `histogram` | `bins` is a count or the edges, not the name of a rule |
-| `repeat`, `tile`, `pad`, `insert`, `delete` | Counts, widths and positions cannot come from the data |
-| `pad` | No function as the mode, and no `reflect_type="odd"` |
-| `quantile`, `percentile` | Only `linear`, `lower`, `higher`, `nearest` and `midpoint`; no `weights` |
-| `ufunc.at` | For `add`, `subtract`, `multiply`, `maximum`, `minimum` and the bitwise ufuncs |
-| `linalg.lstsq` | A tall matrix must have independent columns, or the call raises `LinAlgError` |
-| `cov` | No `fweights` or `aweights` |
-| `linalg.qr`, `linalg.cond` | No `mode="raw"`; the 2-norm only |
-| `sort`, `max`, `argmax`, `median` and the like, and `scipy.special` | No complex numbers |
+| `nonzero`, `flatnonzero`, `where(mask)` | They give [selections]({selections}), which cannot be returned. |
+| `apply_along_axis` | It is unrolled, as a Python loop is. |
+| `bincount` | `minlength` must be greater than every value, or the call raises `ValueError`. |
+| `histogram` | `bins` must be a count or the edges, and not the name of a rule. |
+| `repeat`, `tile`, `pad`, `insert`, `delete` | Counts, widths and positions cannot come from the data. |
+| `pad` | The mode cannot be a function, and `reflect_type` cannot be `"odd"`. |
+| `quantile`, `percentile` | The method must be `linear`, `lower`, `higher`, `nearest` or `midpoint`. |
+| `quantile`, `percentile`, `cov` | They do not take `weights`, `fweights` or `aweights`. |
+| `ufunc.at` | It works only for `add`, `subtract`, `multiply`, `maximum`, `minimum` and the bitwise ufuncs. |
+| `linalg.lstsq` | A tall matrix must have independent columns, or the call raises `LinAlgError`. |
+| `linalg.qr` | It does not take `mode="raw"`. |
+| `linalg.cond` | It supports only the 2-norm. |
+| `sort`, `max`, `argmax`, `median` and the like, and `scipy.special` | They do not take complex numbers. |
 
 ## Where results differ from NumPy's
 
 - Sums and products may combine their terms in another order, and math functions may differ in the last
   bits. [Numerics](numerics.md) has the bounds. There are no floating-point warnings.
-- Small whole and half powers, such as `x**3` and `x**-1.5`, are products and roots, within 4 ULP.
+- Small whole and half powers, such as `x**3` and `x**-1.5`, are computed with products and square
+  roots, and are within 4 ULP.
 - Where NumPy leaves an order open, the result is one of those allowed: every sort is stable, and
   `partition` sorts the whole axis. The signs of eigenvectors and singular vectors may differ.
-- Where NumPy's answer depends on the processor or the C library, it may differ: the sign of
-  `maximum(0.0, -0.0)`, complex infinities and NaN, and a cast to `uint32` of a float that it cannot hold.
+- Where NumPy's own answer depends on the processor or the C library, tensorweld's may differ from it. Those
+  cases are the sign of `maximum(0.0, -0.0)`, complex infinities and NaNs, and casting to `uint32` a float
+  that does not fit in it.
 
 An index out of range raises `IndexError`, and a matrix that is singular or not positive definite raises
 `LinAlgError`, when the compiled function is called.
@@ -91,7 +98,9 @@ def sections() -> dict[str, Iterable[str]]:
 
 def page() -> str:
     body = "\n\n".join(f"## {title}\n\n{listed(names)}" for title, names in sections().items())
-    return PAGE.format(sections=body, refused=listed(DATA_DEPENDENT))
+    return PAGE.format(
+        sections=body, refused=listed(DATA_DEPENDENT), selections="numpy.md#selecting-with-a-mask"
+    )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ PAGE = """\
 
 <!-- Written by tools/write_onnx_ops_page.py. Edit that, and run it. -->
 
-This page describes onnx {version}. [ONNX models](onnx.md) says how to run one.
+This page lists what an ONNX model may contain, out of the ops and types that onnx {version} defines.
+The [ONNX guide](onnx.md) says how to run a model.
 
 ## Types
 
@@ -38,24 +39,27 @@ This page describes onnx {version}. [ONNX models](onnx.md) says how to run one.
 | --- | --- |
 {ops}
 
-`NonZero` takes only constants, and `Dropout` is only for inference.
+The input of `NonZero` must be a constant, and `Dropout` is supported only for inference.
 
 ## ONNX's own tests
 
 Of ONNX's node tests, {total:,} have only numeric tensors as inputs and outputs and use no training op.
-The suite runs them all on the CPU back end, and {passed:,} ({share:.1%}) pass. These are refused:
+tensorweld's tests run all of those on the CPU back end, and {passed:,} ({share:.1%}) pass.
+
+These tests are refused:
 
 | Tests | Count | The error says |
 | --- | --- | --- |
 {refused}
 
-These get ONNX Runtime's answer, which is not the one that they expect:
+These tests get [ONNX Runtime's answer](onnx.md#onnx-runtimes-answers), which is not the one that they expect:
 
 | Tests | Count | How it differs |
 | --- | --- | --- |
 {as_runtime}
 
-These run, and are within two roundings of the largest expected value, but miss the test's own tolerance:
+These tests run, and their errors are within two roundings of the largest expected value, but they miss their
+own tolerances:
 
 | Tests | Count | Why |
 | --- | --- | --- |

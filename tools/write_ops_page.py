@@ -33,11 +33,12 @@ KINDS = {
 }
 
 PAGE = """\
-# Ops and types
+# StableHLO ops and types
 
 <!-- Written by tools/write_ops_page.py. Edit that, and run it. -->
 
-A program with an op or type that is not on this page is refused, with one error that lists every such use.
+This page lists what a [StableHLO](stablehlo.md) program may contain. A program that uses any other op or type
+is refused, with one error that lists every such use.
 
 ## Types
 
@@ -46,19 +47,20 @@ A program with an op or type that is not on this page is refused, with one error
 {types}
 
 In Python, `bf16` and the types of 8 bits or fewer that NumPy lacks are the dtypes of `ml_dtypes`. An
-element takes at least a byte. Scalars and zero-sized tensors are allowed. A tuple is passed as its tensors,
-in order, and a token is not passed at all.
+element takes at least a byte. Scalars and zero-sized tensors are allowed. To pass a tuple, pass its tensors
+in order. A token is not passed at all.
 
 ### Quantized types
 
-A `!quant.uniform` type may be per-tensor or per-axis, with a storage range. Its storage type is an integer of
-4 to 32 bits, and it expresses a float of 16 bits or more. A quantized argument or result is passed as its
-storage integers.
+A `!quant.uniform` type may be per-tensor or per-axis, and may have a storage range. Its storage type must be
+an integer of 4 to 32 bits, and its expressed type a float of 16 bits or more. A quantized argument or result
+is passed as its storage integers.
 
-An op that takes floats also takes quantized tensors: it dequantizes, computes and quantizes.
-A `dot_general` or `convolution` of two quantized operands that express `f32` or `f64` is an exact integer
-product instead, if its sums must fit in 32 bits. That can move a result by one level; `exact=True` turns it
-off. With only the weights quantized, they stay narrow in memory.
+Any op that takes floats also takes quantized tensors. It dequantizes its operands, computes in floats, and
+quantizes the result. There is one exception. If both operands of a `dot_general` or `convolution` are
+quantized and express `f32` or `f64`, and its sums are sure to fit in 32 bits, it is computed as an exact
+integer product. That can change a quantized result by one, and `exact=True` turns it off. If only the weights
+are quantized, they stay narrow in memory.
 
 ## Ops
 
@@ -69,18 +71,23 @@ The columns say which kinds of element an op takes.
 {ops}
 
 - An `mhlo` op with the name of a `stablehlo` op is read as that op.
-- `fma` rounds once. Where the processor has no such instruction, that takes several, and dozens for `f64`.
+- `fma` rounds only once. On a processor that has no FMA instruction, that takes several instructions, or
+  dozens for `f64`.
 - `complex` and `fft` take no floats narrower than `f32`.
-- The shape operands of the `dynamic_*` ops must follow from constants and from the arguments' shapes.
+- The shape operands of the `dynamic_*` ops must be computable from constants and the arguments' shapes.
 - The body of a reduction, scatter or sort must be elementwise ops on scalars, except on the reference
   back end.
-- With one of these, a program for several devices runs on as many [MPI ranks](ranks.md): {per_device}.
+- A program for several devices runs on that many [MPI ranks](ranks.md) if it has any of these ops:
+  {per_device}.
 
 ## Where XLA departs from the specification
 
-StableHLO text and bytecode get the specification's answer, on the `pjrt` back end too. A `tensorweld.jax.jit`
-function, its `lower` and a serialized `jax.export` artifact get that of the installed XLA. They keep it when
-they are printed, saved or pickled.
+In a few cases, XLA does not give the answer that StableHLO's specification requires. Which answer you get
+depends on where the program came from:
+
+- StableHLO text and bytecode get the specification's answer, even on the `pjrt` back end.
+- A `tensorweld.jax.jit` function, the program that its `lower` returns, and a serialized `jax.export`
+  artifact get the answer of the installed XLA. They still do after they are printed, saved or pickled.
 
 | Case | The specification | XLA |
 | --- | --- | --- |
@@ -96,8 +103,8 @@ they are printed, saved or pickled.
 ## Random numbers
 
 `stablehlo.rng` draws new numbers in every call, call site and step of a loop, from a seed that the system
-gives to each call. The op is refused in an [ahead-of-time build](ahead-of-time.md), which has no such seed,
-and in the body of a reduction, scatter or sort. For numbers that can be repeated, use
+gives to each call. The op is refused in an [ahead-of-time build](ahead-of-time.md), which has no such seed.
+It is also refused in the body of a reduction, scatter or sort. For numbers that can be repeated, use
 `rng_bit_generator` or `jax.random`.
 
 ## Not supported
@@ -109,9 +116,9 @@ and in the body of a reduction, scatter or sort. For numbers that can be repeate
 
 ## StableHLO's own tests
 
-With `TENSORWELD_STABLEHLO_TESTS` set ([usage](usage.md#tests)), the suite runs the programs in `testdata`,
-`quantized` and `interpret` on the CPU back end, with their inputs passed at run time. The collectives
-run on real MPI ranks. It leaves these out of `interpret`:
+If you [supply StableHLO's tests](contributing.md#running-the-tests), tensorweld's suite runs the programs in
+`testdata`, `quantized` and `interpret` on the CPU back end. It passes their inputs at run time, so that the
+compiler cannot fold them, and runs the collectives on real MPI ranks. It leaves these out of `interpret`:
 
 | Left out | Files or cases |
 | --- | --- |

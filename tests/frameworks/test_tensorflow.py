@@ -440,7 +440,7 @@ def test_saved_models_that_are_refused(tmp_path, body, dtype, names, message):
 
 @partly_compiled
 def test_the_manuals_examples_run(tmp_path, capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.S)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "tensorflow.md").read_text(), re.S)
     (script := tmp_path / "manual.py").write_text("\n".join(examples))
     assert runpy.run_path(str(script))["total"].numpy() == 1
     assert "it checks values" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""The file is a header, blocks of bytes, and an index in JSON. docs/quantization.md has it all."""
+"""The file is a header, blocks of bytes, and an index in JSON. docs/file-formats.md has it all."""
 
 import json
 import struct

@@ -8,10 +8,11 @@ from typing import Final
 import numpy as np
 
 from tensorweld.ir import ops
+from tensorweld.ir.axes import reordered
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Graph, Node, Op, Value
+from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import Array, Axes, DType, other_axes, pick
+from tensorweld.ir.types import Array, Axes, DType, other_axes
 from tensorweld.passes.fold import SMALL
 from tensorweld.passes.rewrite import rewrite, splat_constant
 
@@ -23,6 +24,8 @@ from tensorweld.passes.rewrite import rewrite, splat_constant
 #
 # Only transposes that put a convolution's or a pool's channels first are moved. Simplifying then cancels them
 # against those that take them back, and turns the constants and broadcasts that were met on the way.
+
+_TURNABLE: Final = ops.Elementwise, ops.Pad, ops.Slice, ops.Concatenate, ops.Reduce, ops.Reverse
 
 
 def keep_channels_last(graph: Graph) -> Graph:
@@ -38,13 +41,12 @@ def keep_channels_last(graph: Graph) -> Graph:
             moved.update(results)
             return None if results is node.results else results
         turned = next(filter(is_turned, operands), None)
-        if turned is None:
+        if turned is None or not isinstance(node.op, _TURNABLE):
             return None
         back = (0, *range(2, turned.rank), 1)
-        op = _turned_op(node.op, back)
-        if op is None:
-            return None
-        results = b.node(op, [b.transpose(x, back) if x.rank else x for x in operands], regions)
+        results = b.node(
+            reordered(node.op, back), [b.transpose(x, back) if x.rank else x for x in operands], regions
+        )
         kept = (
             [axis for axis in back if axis not in node.op.axes] if isinstance(node.op, ops.Reduce) else back
         )
@@ -67,22 +69,6 @@ def _layer_results(graph: Graph) -> set[Value]:
 
 def _channels_first(rank: int) -> Axes:
     return (0, rank - 1, *other_axes(rank, (0, rank - 1)))
-
-
-def _turned_op(op: Op, order: Axes) -> Op | None:
-    """What does the same to operands that have been transposed by `order`."""
-    match op:
-        case ops.Elementwise():
-            return op
-        case ops.Pad(low, high, interior):
-            return ops.Pad(pick(low, order), pick(high, order), pick(interior, order))
-        case ops.Slice(starts, limits, strides):
-            return ops.Slice(pick(starts, order), pick(limits, order), pick(strides, order))
-        case ops.Concatenate(axis):
-            return ops.Concatenate(order.index(axis))
-        case ops.Reduce(axes) | ops.Reverse(axes):
-            return type(op)(tuple(sorted(map(order.index, axes))))
-    return None
 
 
 # Folds constant scales and shifts of a layer's outputs, as in batch norm, into its constant weights.

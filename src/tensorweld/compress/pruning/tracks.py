@@ -15,8 +15,9 @@ import numpy as np
 
 from tensorweld.formats.importing import Constants
 from tensorweld.ir import ops
+from tensorweld.ir.axes import operand_axes, result_axis
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.ir.types import Array, other_axes
+from tensorweld.ir.types import Array
 
 _UNMADE: Final = "they are combined with values that no layer makes"
 _CROSSED: Final = "they meet another layer's channels along a different axis"
@@ -62,9 +63,7 @@ class Tracks:
         if isinstance(op, ops.Dot):
             sides = op.lhs_contract, op.rhs_contract
             summed = dict(zip(sides[1 - position], sides[position], strict=True))
-            free = other_axes(weights.rank, sides[position])
-            first = x.rank - len(summed) if position else 0
-            outputs = [(axis, first + at) for at, axis in enumerate(free)]
+            outputs = [(axis, result_axis(node, position, axis)) for axis in range(weights.rank)]
         else:
             assert isinstance(op, ops.Convolution)
             if max(op.feature_groups, op.batch_groups) > 1:
@@ -74,11 +73,11 @@ class Tracks:
             self.reads[node] = track.along(summed[track.axis])
         else:
             self._hold([x], _CROSSED)
-        for axis, result_axis in outputs:
-            if (size := weights.shape[axis]) > 1:
+        for axis, output_axis in outputs:
+            if output_axis is not None and (size := weights.shape[axis]) > 1:
                 self.writes[node] = Track(axis, np.arange(self.count, self.count + size))
                 self.count += size
-                return self.writes[node].along(result_axis)
+                return self.writes[node].along(output_axis)
         return None
 
     def _grouped(self, node: Node, op: ops.Convolution) -> Track | None:
@@ -94,37 +93,27 @@ class Tracks:
         position = next(at for at, x in enumerate(node.operands) if x in self.values)
         x, op = node.operands[position], node.op
         track = self.values[x]
-        axis, tensors = track.axis, [at for at, each in enumerate(node.operands) if each.rank]
-        alike = dict.fromkeys(tensors, axis)
+        axis = result_axis(node, position, track.axis)
         match op:
-            case ops.Concatenate() if op.axis == axis:
-                return self._concatenate(node, axis)
-            case ops.Elementwise() | ops.Concatenate():
-                return self._join(node, alike, track)
-            case ops.Transpose():
-                return track.along(op.axes.index(axis))
-            case ops.Broadcast():
-                return track.along(op.axes[axis])
+            case ops.Concatenate() if op.axis == track.axis:
+                return self._concatenate(node, op.axis)
             case ops.Reshape():
                 return self._reshape(x, op, track)
-            case ops.Slice() if op.strides[axis] == 1 and node.results[0].shape[axis] > 1:
-                return Track(axis, track.labels[op.starts[axis] : op.limits[axis]])
-            case ops.Pad() if not (op.low[axis] or op.high[axis] or op.interior[axis]):
-                return track
-            case ops.Reverse() if axis not in op.axes:
-                return track
-            case ops.Reduce() if axis not in op.axes:
-                return self._join(node, alike, track.along(other_axes(x.rank, op.axes).index(axis)))
-            case ops.ReduceWindow() if _passes_over(op, axis):
-                return self._join(node, alike, track)
+            case ops.Slice() if op.strides[track.axis] == 1 and node.results[0].shape[track.axis] > 1:
+                return Track(track.axis, track.labels[op.starts[track.axis] : op.limits[track.axis]])
+            case ops.Dot() if axis is None or (
+                axis >= len(op.lhs_batch) and all(each in self.values for each in node.operands)
+            ):
+                return self._hold(node.operands, "a product that is not a layer uses them, as inside a head")
+            case _ if axis is not None:
+                return self._join(node, track.along(axis))
             case ops.Reduce() | ops.ReduceWindow():
                 return self._hold(node.operands, _MIXED)
-            case ops.Dot():
-                return self._product(node, op, position, track)
         return self._hold(node.operands, f"an op ({type(op).__name__}) depends on their positions")
 
-    def _join(self, node: Node, axes: Mapping[int, int], track: Track) -> Track | None:
-        """The operands at these positions must all lose the same indices along these axes."""
+    def _join(self, node: Node, track: Track) -> Track | None:
+        """`track` is that of the results. All the operands that run along its axis must lose the same."""
+        axes = {at: k for at, k in enumerate(operand_axes(node, track.axis) or ()) if k is not None}
         for position, axis in axes.items():
             x = node.operands[position]
             if x not in self.values and not self._can_cut(x, axis):
@@ -139,8 +128,8 @@ class Tracks:
         return track
 
     def _can_cut(self, x: Value, axis: int) -> bool:
-        if isinstance(x.op, ops.Broadcast):
-            inner = source_axis(x, axis)
+        if x.node and isinstance(x.op, ops.Broadcast):
+            (inner,) = operand_axes(x.node, axis) or ()
             return inner is None or self._can_cut(x.operands[0], inner)
         return isinstance(x.op, ops.Constant) or self.constants.evaluate(x) is not None
 
@@ -163,31 +152,6 @@ class Tracks:
                     self.coupled.append((track.labels, slices[:, 0].repeat(coarser // step)))
                 return Track(axis, np.tile(slices[:, 0].repeat(coarser // new_step), new_step * size // span))
         return self._hold([x], "a reshape cuts across them")
-
-    def _product(self, node: Node, op: ops.Dot, position: int, track: Track) -> Track | None:
-        """One that is not a layer, as in attention."""
-        batch, summed = (op.lhs_batch, op.rhs_batch), (op.lhs_contract, op.rhs_contract)
-        if track.axis in batch[position]:
-            at = batch[position].index(track.axis)
-            return self._join(node, {side: batch[side][at] for side in (0, 1)}, track.along(at))
-        if track.axis in summed[position] or all(x in self.values for x in node.operands):
-            return self._hold(node.operands, "a product that is not a layer uses them, as inside a head")
-        free = other_axes(node.operands[position].rank, batch[position], summed[position])
-        first = node.results[0].rank - len(free) if position else len(op.lhs_batch)
-        return track.along(first + free.index(track.axis))
-
-
-def source_axis(x: Value, axis: int) -> int | None:
-    """The axis of a broadcast's operand that runs along this one. None if the value repeats along it."""
-    assert isinstance(x.op, ops.Broadcast)
-    inner = x.op.axes.index(axis) if axis in x.op.axes else None
-    return None if inner is None or x.operands[0].shape[inner] == 1 else inner
-
-
-def _passes_over(op: ops.ReduceWindow, axis: int) -> bool:
-    how = op.sliding
-    is_unpadded = not how.low[axis] and not how.high[axis]
-    return is_unpadded and op.window[axis] == how.strides[axis] == how.input_dilation[axis] == 1
 
 
 # A unit is channels that stay or go together. A group is the units that pass through the same values.

@@ -10,12 +10,13 @@ import numpy as np
 from tensorweld.compress.layers import Layer, find_layers, isolated
 from tensorweld.compress.pruning.channels import row_units
 from tensorweld.compress.pruning.matrices import Edit, edited, shifted
-from tensorweld.compress.pruning.tracks import Track, Tracks, Units, source_axis
+from tensorweld.compress.pruning.tracks import Track, Tracks, Units
 from tensorweld.compress.source import Change, Compressed
 from tensorweld.ir import ops
+from tensorweld.ir.axes import operand_axes, resized, with_entry
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Op, Value
-from tensorweld.ir.types import Array, Shape
+from tensorweld.ir.types import Array
 from tensorweld.passes.dead_code import remove_dead_code
 
 # Takes out the channels that no layer reads any more, from every value and constant that holds them.
@@ -57,9 +58,9 @@ class Shrinker:
 
     def _cut(self, x: Value, masks: dict[int, Array]) -> Value:
         """A value that is constant along these axes, with only the marked indices."""
-        if isinstance(x.op, ops.Broadcast):
+        if x.node and isinstance(x.op, ops.Broadcast):
             shape = tuple(int(masks[at].sum()) if at in masks else size for at, size in enumerate(x.shape))
-            inner = {at: kept for axis, kept in masks.items() if (at := source_axis(x, axis)) is not None}
+            inner = {at: masks[k] for k in masks for at in operand_axes(x.node, k) or () if at is not None}
             (source,) = x.operands
             return self._b.broadcast(
                 self._cut(source, inner) if inner else self._new[source], shape, x.op.axes
@@ -76,19 +77,12 @@ class Shrinker:
         if track is None:
             return op
         match op:
-            case ops.Broadcast() | ops.Reshape():
-                return replace(op, shape=_with(op.shape, track.axis, int(self._kept(track).sum())))
             case ops.Slice():
-                kept, axis = self._kept(tracks[node.operands[0]]), track.axis
-                start, limit = (int(kept[: ends[axis]].sum()) for ends in (op.starts, op.limits))
-                return replace(op, starts=_with(op.starts, axis, start), limits=_with(op.limits, axis, limit))
+                before = self._kept(tracks[node.operands[0]])[: op.starts[track.axis]]
+                op = replace(op, starts=with_entry(op.starts, track.axis, int(before.sum())))
             case ops.Convolution() if op.feature_groups > 1:
                 return replace(op, feature_groups=operands[0].shape[-1])
-        return op
-
-
-def _with(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+        return resized(op, track.axis, int(self._kept(track).sum()))
 
 
 def plain_layers(layers: Sequence[Layer]) -> list[Layer]:

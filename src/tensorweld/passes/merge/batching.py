@@ -5,8 +5,9 @@ from enum import Enum, auto
 from typing import Final
 
 from tensorweld.ir import ops
+from tensorweld.ir.axes import Order, reordered
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Node, Op, Value
+from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, DType, Shape, other_axes, pick
 from tensorweld.passes.rewrite import splat_constant
@@ -43,9 +44,8 @@ class Side(Enum):
         """Where these axes of a member are in the stack."""
         return tuple(axis + 1 for axis in axes) if self is Side.FIRST else axes
 
-    def mapping(self, axes: Axes, member_rank: int) -> Axes:
-        """Extends a list of axes of a member, as a broadcast or a transpose has."""
-        return self.extend(self.shift(axes), self.axis(member_rank))
+    def order(self, member_rank: int) -> Order:
+        return (None, *range(member_rank)) if self is Side.FIRST else (*range(member_rank), None)
 
 
 def can_stack(x: Value) -> bool:
@@ -72,40 +72,17 @@ def batch(b: Builder, node: Node, operands: Sequence[Value], side: Side) -> Sequ
     """Does what `node` does, for every member of the stacks among `operands`."""
     rank = node.operands[0].rank
     axis = side.axis(rank)
-    count = operands[0].shape[axis]
-    if isinstance(node.op, ops.Dot) and side is Side.LAST:
-        return [_dot_across_lanes(b, node.op, node.results[0].shape, *operands)]
-    if isinstance(node.op, ops.DynamicSlice | ops.DynamicUpdateSlice):
+    if isinstance(op := node.op, ops.Dot):
+        if side is Side.LAST:
+            return [_dot_across_lanes(b, op, node.results[0].shape, *operands)]
+        batches = (0, *side.shift(op.lhs_batch)), (0, *side.shift(op.rhs_batch))
+        return b.node(ops.Dot(side.shift(op.lhs_contract), side.shift(op.rhs_contract), *batches), operands)
+    if isinstance(op, ops.DynamicSlice | ops.DynamicUpdateSlice):
         at = stacked_count(node) + axis
         dtype = operands[-1].dtype if rank else DType.I32
         operands = [*operands[:at], b.full(0, dtype), *operands[at:]]
-    return b.node(_batched_op(node.op, rank, count, side), operands, node.regions)
-
-
-def _batched_op(op: Op, rank: int, count: int, side: Side) -> Op:
-    match op:
-        case ops.Broadcast(shape, axes):
-            return ops.Broadcast(side.extend(shape, count), side.mapping(axes, len(shape)))
-        case ops.Reshape(shape):
-            return ops.Reshape(side.extend(shape, count))
-        case ops.Transpose(axes):
-            return ops.Transpose(side.mapping(axes, rank))
-        case ops.Reverse(axes):
-            return ops.Reverse(side.shift(axes))
-        case ops.Slice(starts, limits, strides):
-            return ops.Slice(side.extend(starts, 0), side.extend(limits, count), side.extend(strides, 1))
-        case ops.Pad(low, high, interior):
-            return ops.Pad(side.extend(low, 0), side.extend(high, 0), side.extend(interior, 0))
-        case ops.Concatenate(axis):
-            return ops.Concatenate(*side.shift((axis,)))
-        case ops.DynamicSlice(sizes):
-            return ops.DynamicSlice(side.extend(sizes, count))
-        case ops.Reduce(axes):
-            return ops.Reduce(side.shift(axes))
-        case ops.Dot(lhs_contract, rhs_contract, lhs_batch, rhs_batch):
-            batches = (0, *side.shift(lhs_batch)), (0, *side.shift(rhs_batch))
-            return ops.Dot(side.shift(lhs_contract), side.shift(rhs_contract), *batches)
-    return op
+    op = reordered(op, side.order(rank), side.order(node.results[0].rank), operands[0].shape[axis])
+    return b.node(op, operands, node.regions)
 
 
 def _dot_across_lanes(b: Builder, op: ops.Dot, shape: Shape, lhs: Value, rhs: Value) -> Value:

@@ -14,9 +14,10 @@ from typing import TypeAlias
 
 from tensorweld.backends.gpu.target import Gpu
 from tensorweld.ir import ops
+from tensorweld.ir.axes import OperandAxes, operand_axes, resized
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.ir.types import Shape, other_axes, pick
+from tensorweld.ir.types import pick
 from tensorweld.library.loops import loop, read_span, write_span
 from tensorweld.library.tensor import Tensor
 from tensorweld.passes.rewrite import rewrite
@@ -110,32 +111,9 @@ def _cuts(nodes: Sequence[Node], last: _Cut) -> dict[Value, set[int | None]] | N
     return cuts
 
 
-def _operand_axes(node: Node, axis: int | None) -> Sequence[int | None] | None:
-    """The axis of each operand that becomes this one of the results."""
-    if axis is None:
-        return [None] * len(node.operands)
-    shape = node.results[0].shape
-    match node.op:
-        case ops.Broadcast(axes=axes):
-            has_it = axis in axes and node.operands[0].shape[axes.index(axis)] > 1
-            return [axes.index(axis) if has_it else None]
-        case ops.Transpose(axes):
-            return [axes[axis]]
-        case ops.Reshape():
-            before = node.operands[0].shape
-            place = math.prod(shape[:axis]), shape[axis]
-            same = [k for k, size in enumerate(before) if (math.prod(before[:k]), size) == place]
-            return same or None
-        case ops.Reduce(axes):
-            return [other_axes(x.rank, axes)[axis] if x.rank else None for x in node.operands]
-        case ops.Dot() as op:
-            rows = other_axes(node.operands[0].rank, op.lhs_batch, op.lhs_contract)
-            columns = other_axes(node.operands[1].rank, op.rhs_batch, op.rhs_contract)
-            batch = zip(op.lhs_batch, op.rhs_batch, strict=True)
-            return [*batch, *((k, None) for k in rows), *((None, k) for k in columns)][axis]
-    if any(x.rank and x.shape != shape for x in node.operands):
-        return None
-    return [axis if x.rank else None for x in node.operands]
+def _operand_axes(node: Node, axis: int | None) -> OperandAxes | None:
+    """With no axis, the node is wanted whole."""
+    return (None,) * len(node.operands) if axis is None else operand_axes(node, axis)
 
 
 def _loop(
@@ -172,13 +150,8 @@ def _part(
     b: Builder, node: Node, axis: int | None, part_of: Callable[[_Cut], Value], start: Value, length: int
 ) -> Sequence[Value]:
     operands = [*map(part_of, zip(node.operands, _operand_axes(node, axis) or (), strict=True))]
-    shape: Shape = tuple(length if k == axis else size for k, size in enumerate(node.results[0].shape))
-    match op := node.op:
-        case ops.Broadcast() | ops.Reshape():
-            op = replace(op, shape=shape)
-        case ops.Iota() if op.axis == axis:
-            counts = b.add(ops.Iota(replace(start.type, shape=shape), axis))
-            return [b.convert(b.apply(ops.Fn.ADD, counts, b.broadcast(start, shape, ())), op.type.dtype)]
-        case ops.Iota():
-            op = replace(op, type=replace(op.type, shape=shape))
+    op = node.op if axis is None else resized(node.op, axis, length)
+    if isinstance(op, ops.Iota) and op.axis == axis:
+        counts = b.add(ops.Iota(replace(start.type, shape=op.type.shape), op.axis))
+        return [b.convert(b.apply(ops.Fn.ADD, counts, b.broadcast(start, counts.shape, ())), op.type.dtype)]
     return b.node(op, operands, node.regions)

@@ -3,7 +3,6 @@
 import pytest
 
 from tensorweld.backends.cpu import compiler as backend
-from tensorweld.driver import store
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +10,9 @@ def root(tmp_path, monkeypatch):
     folder = tmp_path / "the café's cache"
     monkeypatch.setenv("TENSORWELD_CACHE", str(folder))
     monkeypatch.delenv("TENSORWELD_CACHE_BYTES", raising=False)
-    monkeypatch.setattr(store, "is_unchanged", lambda: True)  # Someone may be editing as the tests run.
+    monkeypatch.setattr(
+        "tensorweld.driver.cache.is_unchanged", lambda: True
+    )  # Someone may be editing as the tests run.
     return folder
 
 

@@ -134,7 +134,7 @@ def test_a_cache_that_cannot_be_made_is_passed_by(root):
 
 
 def test_nothing_is_kept_once_the_compiler_has_been_edited(builds, monkeypatch):
-    monkeypatch.setattr(store, "is_unchanged", lambda: False)
+    monkeypatch.setattr("tensorweld.driver.cache.is_unchanged", lambda: False)
     assert run() == run() and len(builds) == 2
 
 
@@ -208,6 +208,6 @@ def test_other_processes_share_the_cache_until_the_compiler_is_edited(tmp_path):
     racing = [modules(each) for each in [start("cold"), start("cold")]]
     assert late <= racing[0] | racing[1] and "ml_dtypes" not in racing[0] | racing[1]
     assert modules(start("warm")).isdisjoint(late)
-    with (package / "kernels" / "__init__.py").open("a") as file:
+    with (package / "codegen" / "__init__.py").open("a") as file:
         file.write("# Edited.\n")
     assert late <= modules(start("cold"))

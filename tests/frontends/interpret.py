@@ -17,7 +17,7 @@ from tensorweld.formats.stablehlo import import_module
 from tensorweld.formats.stablehlo.importer import check_supported
 from tensorweld.formats.stablehlo.module import build_module
 from tensorweld.formats.stablehlo.pretty import parse_source
-from tensorweld.formats.stablehlo.syntax import Argument, Dense, Operation, Signature, Source
+from tensorweld.formats.stablehlo.syntax import Argument, Dense, Operation, ParsedFile, Signature
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import DType
 
@@ -92,7 +92,7 @@ def _prepare(case: Case) -> tuple[Graph, list[np.ndarray], list[Operation]]:
     body.operations = [op for op in operations if op not in lifted and op not in checks]
     body.operations.append(Operation("func.return", function.where, operands=checked))
     function.attributes["function_type"] = Signature((), tuple(types[name] for name in checked))
-    module = build_module(Source(list(functions.values()), {}), case.text, case.file)
+    module = build_module(ParsedFile(list(functions.values()), {}), case.text, case.file)
     check_supported(module)
     return import_module(module), [_array(op.attributes["value"]) for op in lifted], checks
 

@@ -53,7 +53,7 @@ def test_a_fork_during_planning_leaves_no_lock_held_and_the_collector_on() -> No
 def test_a_fork_does_not_wait_for_somebody_elses_import(tmp_path) -> None:
     (tmp_path / "server.py").write_text("import __main__\n__main__.inside.set()\n__main__.forked.wait()")
     script = f"""
-        from tensorweld.runtime import forks
+        from tensorweld.runtime.os import forks
         forks._PATIENCE_SECONDS = float("inf")
         sys.path.append({str(tmp_path)!r})
         inside, forked = threading.Event(), threading.Event()

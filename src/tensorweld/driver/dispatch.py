@@ -152,7 +152,10 @@ class Dispatcher:
         return (self._cache.find(()) or self.specialisation(arguments)).call(*arguments)
 
     def _call_open(self, *arguments: object) -> tuple[Array, ...]:
-        shapes = tuple([x.shape if type(x) is np.ndarray else _shape(x) for x in arguments])
+        found_shapes = []
+        for x in arguments:  # Until Python 3.12, a comprehension costs a call.
+            found_shapes.append(x.shape if type(x) is np.ndarray else _shape(x))
+        shapes = tuple(found_shapes)
         found = self._cache.find(self._key(shapes, arguments) if self._fixed else shapes)
         return (found or self._specialise(shapes, arguments)).call(*arguments)
 

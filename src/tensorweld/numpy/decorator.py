@@ -142,11 +142,11 @@ class _Traces:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if running():
             return self._function(*args, **kwargs)
-        for at, attempt in enumerate(self._attempts):
+        for at, attempt in enumerate(attempts := self._attempts):
             if (result := attempt(*args, **kwargs)) is not MISS:
                 if at >= _TRIED_FIRST:
                     self._cache.find(attempt)  # That counts as a use.
-                    self._put_first(attempt)
+                    self._try_in_order([attempt, *attempts[:at], *attempts[at + 1 :]])
                 return result
         for _ in range(_RETRIES):
             with ieee_mode():
@@ -155,7 +155,7 @@ class _Traces:
             self._count_effects(recording)
             if not recording.effect:
                 self._cache.add(attempt, attempt, _facts(recording))
-                self._put_first(attempt)
+                self._try_in_order(self._cache.values())
             recording.outer.release()
             if (result := attempt(*args, **kwargs)) is not MISS:
                 return result
@@ -165,10 +165,11 @@ class _Traces:
             "an argument, or something else that the function reads, changed while it was traced"
         )
 
-    def _put_first(self, attempt: types.FunctionType) -> None:
-        self._attempts = self._cache.values()
+    def _try_in_order(self, attempts: Sequence[types.FunctionType]) -> None:
+        """It takes no lock. If threads race here, the worst is that a trace is lost and made again."""
+        self._attempts = attempts
         if owner := self._owner():
-            owner.__call__ = with_fallback(attempt, self.call)
+            owner.__call__ = with_fallback(attempts[0], self.call)
 
     def _run(self, recording: Recording) -> Run:
         def compile(graph: Graph, added: list[Array]) -> Run:

@@ -12,8 +12,8 @@ import pytest
 from samples import difference
 
 import tensorweld as tw
+from tensorweld.backends import FOUND, find_backend
 from tensorweld.driver import dispatch
-from tensorweld.driver.backends import FOUND, find_backend
 from tensorweld.errors import ArgumentError, LimitError
 
 pytestmark = pytest.mark.filterwarnings("ignore:tensorweld has compiled")

@@ -79,7 +79,7 @@ def test_a_forked_child_calls_and_compiles() -> None:
 
 def test_a_fork_while_another_thread_is_specialising() -> None:
     script = """
-        from tensorweld.driver.backends import FOUND, find_backend
+        from tensorweld.backends import FOUND, find_backend
         from tensorweld.runtime.backend import Backend
         executable, x = tw.compile(tw.parse(OPEN)), np.ones(3, np.float32)
         inside, forked, cpu = threading.Event(), threading.Event(), find_backend("cpu")

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 from samples import ENDLESS_ON_NAN, EXAMPLE, cube, difference, identity
 
-from tensorweld import __version__
+from tensorweld import __version__, backends
 from tensorweld.cli import display
-from tensorweld.driver import backends
 from tensorweld.runtime.backend import Backend, Compiled
 
 # As `python -m tensorweld`, even if the tests run as a background job, which ignores Ctrl-C.

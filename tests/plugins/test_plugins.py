@@ -15,8 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import ROOT
 
 import tensorweld as tw
-from tensorweld import plugin
-from tensorweld.driver import backends
+from tensorweld import backends, plugin
 from tensorweld.errors import ArgumentError, BackendError, BadIndexError
 from tensorweld.testing import check_backend
 

@@ -12,7 +12,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.driver.backends import find_backend
+from tensorweld.backends import find_backend
 from tensorweld.driver.cache import CachedSource, compile_cached, signature_of
 from tensorweld.driver.store import open_store
 from tensorweld.errors import ArgumentError, LimitError, listed, warn

@@ -12,6 +12,7 @@ from typing import final
 
 import numpy as np
 
+from tensorweld.backends import find_backend
 from tensorweld.backends.cpu.compiler import Generated, generate
 from tensorweld.backends.cpu.llvm.objects import assembly
 from tensorweld.backends.cpu.llvm.render import ENTRY, SHARER, render
@@ -19,7 +20,6 @@ from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.render import render as render_for_gpu
 from tensorweld.backends.gpu.runtime.arrays import open_device
 from tensorweld.codegen import statements as s
-from tensorweld.driver.backends import find_backend
 from tensorweld.driver.compile import Specialisation
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.explain import findings as w

@@ -1,9 +1,9 @@
 """What the driver asks of a back end. This is internal: other packages use `tensorweld.plugin`.
 
-A back end is a `Backend`, named by an entry point of the group `tensorweld.backends`. Ours are also in the
-table of `driver/backends.py`. The module that holds one is imported whenever it is named, even for a program
-that is in the cache. So it should import its compiler inside `build`, and leave its device alone until one of
-its functions is called. A missing package or device is a `TensorweldError` from any of them.
+A back end is a `Backend`, named by an entry point of the group `tensorweld.backends`. Ours are also listed
+in `backends`. The module that holds one is imported whenever it is named, even for a program that is in the
+cache. So it should import its compiler inside `build`, and leave its device alone until one of its functions
+is called. A missing package or device is a `TensorweldError` from any of them.
 """
 
 from collections.abc import Callable, Iterable

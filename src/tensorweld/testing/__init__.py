@@ -10,7 +10,7 @@ from typing import Final, Literal
 import numpy as np
 
 from tensorweld import api
-from tensorweld.driver.backends import find_backend
+from tensorweld.backends import find_backend
 from tensorweld.errors import ArgumentError, BadIndexError, DeviceError, UnsupportedError
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops

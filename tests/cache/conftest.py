@@ -21,8 +21,8 @@ def builds(monkeypatch):
     made, build = [], backend.build_module
 
     def counted(*arguments):
-        made.append(image := build(*arguments))
-        return image
+        made.append(module := build(*arguments))
+        return module
 
     monkeypatch.setattr(backend, "build_module", counted)
     return made

@@ -4,8 +4,9 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -79,14 +80,17 @@ def _preview(array: Array) -> str:
 @click.option("--seconds", type=_Range(0, 3600), default=1.0, show_default=True, help="Time to spend.")
 def bench(request: Request, seconds: float) -> None:
     """Time the compilation of MODEL, and its calls."""
+    from tensorweld.driver.autotune import seconds_a_call
+
     ready = _prepare(request)
+    call = partial(ready.compiled.call, *ready.inputs)
     # No spinner here: its thread would take the GIL during the calls.
-    first = _time_calls(ready.compiled.call, ready.inputs, 1)
-    batch = max(1, int(_SAMPLE_SECONDS / _time_calls(ready.compiled.call, ready.inputs, 1)))
+    first = seconds_a_call(call)
+    batch = max(1, int(_SAMPLE_SECONDS / seconds_a_call(call)))
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(samples) < _LEAST_SAMPLES or time.perf_counter() < deadline:
-        samples.append(_time_calls(ready.compiled.call, ready.inputs, batch))
+        samples.append(seconds_a_call(call, batch))
     display.table(
         [
             ("read", display.duration(ready.read_seconds)),
@@ -99,14 +103,6 @@ def bench(request: Request, seconds: float) -> None:
             ("scratch", f"{ready.compiled.scratch_bytes:,} bytes"),
         ]
     )
-
-
-def _time_calls(call: Callable[..., object], inputs: Sequence[Array], count: int) -> float:
-    """Seconds a call."""
-    start = time.perf_counter()
-    for _ in range(count):
-        call(*inputs)
-    return (time.perf_counter() - start) / count
 
 
 @click.command()

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeAlias, get_args, get_type_hints
 
@@ -11,9 +12,8 @@ import click
 from tensorweld.errors import ArgumentError
 from tensorweld.runtime.options import OPTIONS, Options
 
-PATH: Final = click.Path(
-    path_type=Path, readable=False
-)  # Whatever reads the file says what is wrong with it.
+# Whatever reads a file explains what is wrong with it.
+PATH: Final = click.Path(path_type=Path, readable=False)
 
 _Command: TypeAlias = Callable[..., Any]
 _INPUTS: Final = (
@@ -62,8 +62,8 @@ def with_request(command: _Command) -> _Command:
 
     @functools.wraps(command)
     def gathered(autotune_seconds: float | None, **given: Any) -> Any:
-        options = {name: value for name in OPTIONS if (value := given.pop(name, None)) is not None}
-        options["pins"] = _pins(options.get("pins", ()))
+        options = {name: given.pop(name) for name in OPTIONS if name in given}
+        options["pins"] = _pins(options["pins"])
         if autotune_seconds is not None:
             options["autotune"] = autotune_seconds
         inputs = {name: given.pop(name) for name in Request._fields if name in given}
@@ -79,6 +79,7 @@ def with_options(command: _Command, options: Sequence[Callable[[_Command], _Comm
 def _compile_flags() -> Iterator[Callable[[_Command], _Command]]:
     """One for each option of `tensorweld.compile`."""
     hints = get_type_hints(Options)
+    defaults = {each.name: each.default for each in fields(Options) if each.default is not MISSING}
     for name, option in OPTIONS.items():
         kind, *_ = get_args(hints[name]) or [hints[name]]  # Without its `| None`.
         flag = functools.partial(click.option, f"--{name.replace('_', '-')}", help=option.help)
@@ -87,7 +88,7 @@ def _compile_flags() -> Iterator[Callable[[_Command], _Command]]:
         elif kind is bool:
             yield flag(is_flag=True)
         else:
-            yield flag(type=PATH if kind is Path else kind)
+            yield flag(type=PATH if kind is Path else kind, default=defaults.get(name), show_default=True)
 
 
 def _pins(entries: Sequence[str]) -> dict[str, str]:

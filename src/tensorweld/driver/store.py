@@ -1,5 +1,6 @@
-"""Checksummed files by key. A file that cannot be read is missing, and one that cannot be written is skipped.
+"""The disk cache's folder: checksummed files, under keys that change whenever the compiler does.
 
+A file that cannot be read is missing, and one that cannot be written is skipped.
 A file is MAGIC, a checksum of its key and contents, and the contents. It is written under another name
 and then renamed, so no process needs a lock. Nothing is flushed to the disk: the checksum finds what a
 power cut leaves.
@@ -27,13 +28,99 @@ from tensorweld.errors import ArgumentError, warn
 from tensorweld.ir.digest import plain
 from tensorweld.ir.types import Array
 
-# Where the cache is, how large it may grow, and whether it can be trusted.
-
+MAGIC: Final = b"tensorweld v1\r\n\0"
+FOLDER: Final = "programs"
+_HEADER_BYTES = len(MAGIC) + 16
+_LARGEST_SHARE = 4  # One program may take a quarter of the bound, or of the disk's free space.
+_CHUNK = 1 << 20
 DEFAULT_BYTES: Final = 4 << 30
+BLOCK: Final = 4096
+TALLY: Final = "tally"
+ABANDONED_SECONDS: Final = 3600
+_MARKS = 16  # In the whole of the bound.
+_KEPT_SHARE = 7 / 8  # Of the bound, after an eviction.
+_OURS = re.compile(r"[0-9a-f]{32}\.(tw|tw-draft)")
+PACKAGE: Final = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+_WARNED: set[str] = set()
 
 
-class NotPrivateError(OSError):
-    """Another user owns a file or folder, or may write to it."""
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Keys are 32 hexadecimal digits."""
+
+    root: Path
+    bound: int
+
+    def read(self, key: str) -> Array | None:
+        """The contents, as bytes."""
+        with suppress(OSError), self._opened(key) as file:
+            header = file.read(_HEADER_BYTES)
+            size = os.fstat(file.fileno()).st_size - _HEADER_BYTES
+            if header.startswith(MAGIC) and 0 <= size <= self.bound:
+                contents = np.empty(size, np.uint8)
+                if file.readinto(contents.data) == size and header == _header(key, [contents.data]):
+                    return contents
+        return None
+
+    def holds(self, key: str) -> bool:
+        """Whether the file is there and whole. It is never all in memory."""
+        with suppress(OSError), self._opened(key) as file:
+            return file.read(_HEADER_BYTES) == _header(key, iter(lambda: file.read(_CHUNK), b""))
+        return False
+
+    def has_room_for(self, nbytes: int) -> bool:
+        with suppress(OSError):
+            make_private_folders(self.root, FOLDER)
+            disk = os.statvfs(self.root)
+            return nbytes * _LARGEST_SHARE <= min(self.bound, disk.f_bavail * disk.f_frsize)
+        return False
+
+    def write(self, key: str, *parts: bytes | memoryview) -> bool:
+        """Whether it worked."""
+        nbytes = _HEADER_BYTES + sum(map(len, parts))
+        if self.has_room_for(nbytes):
+            with suppress(OSError), self._folder() as folder:
+                make_room(folder, nbytes, self.bound)
+                _replace(folder, f"{key}.tw", [_header(key, parts), *parts])
+                return True
+        return False
+
+    @contextmanager
+    def _folder(self) -> Iterator[int]:
+        try:
+            with private_folder(self.root, FOLDER) as folder:
+                yield folder
+        except NotPrivateError as error:
+            if error.filename not in _WARNED and os.access(error.filename, os.W_OK):
+                _WARNED.add(error.filename)
+                warn(
+                    f"compiled programs are not kept in {error.filename}, since {error.strerror}; "
+                    "set TENSORWELD_CACHE to a folder that is yours alone (chmod 700), or to `off`"
+                )
+            raise
+
+    @contextmanager
+    def _opened(self, key: str) -> Iterator[BufferedReader]:
+        """Marks the file as used."""
+        with self._folder() as folder, open(f"{key}.tw", "rb", opener=_opener(folder)) as file:
+            status = os.fstat(file.fileno())
+            if not (stat.S_ISREG(status.st_mode) and is_private(status)):
+                raise PermissionError
+            with suppress(OSError):  # The disk may be read-only.
+                os.utime(file.fileno())
+            yield file
+
+
+def open_store() -> Store | None:
+    """None if the cache is off."""
+    root = cache_folder() if SOURCE else None
+    return Store(root, cache_bytes()) if root else None
+
+
+def key_of(*parts: object) -> str:
+    """Of `parts`, and of the compiler."""
+    return xxhash.xxh3_128_hexdigest(ascii(plain((SOURCE, VERSIONS, parts))).encode())
 
 
 def cache_folder() -> Path | None:
@@ -60,6 +147,36 @@ def cache_bytes() -> int:
             fix="set it to a positive whole number of bytes; to keep nothing, set TENSORWELD_CACHE to `off`",
         )
     return int(setting)
+
+
+def _header(key: str, parts: Iterable[bytes | memoryview]) -> bytes:
+    checksum = xxhash.xxh3_128(key.encode())
+    for part in parts:
+        checksum.update(part)
+    return MAGIC + checksum.digest()
+
+
+def _opener(folder: int) -> Callable[[str, int], int]:
+    return lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
+
+
+def _replace(folder: int, name: str, parts: Iterable[bytes | memoryview]) -> None:
+    draft = f"{os.urandom(16).hex()}.tw-draft"
+    try:
+        # Unbuffered, or a child forked meanwhile would write the buffer again.
+        with open(draft, "xb", buffering=0, opener=_opener(folder)) as file:
+            for part in parts:
+                rest = memoryview(part)
+                while rest:
+                    rest = rest[file.write(rest) :]
+        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft, dir_fd=folder)
+
+
+class NotPrivateError(OSError):
+    """Another user owns a file or folder, or may write to it."""
 
 
 def is_private(status: os.stat_result) -> bool:
@@ -90,19 +207,6 @@ def private_folder(root: Path, name: str) -> Iterator[int]:
         yield enter(root / name, enter(root, None, 0), os.O_NOFOLLOW)
 
 
-# Keeps a folder of entries within a size, by removing those that were used longest ago.
-#
-# Listing the folder at each store would be slow. So each store adds a byte to a tally file for every block
-# that it writes, which needs no lock, and the folder is listed only as that file's length passes a mark.
-
-BLOCK: Final = 4096
-TALLY: Final = "tally"
-ABANDONED_SECONDS: Final = 3600
-_MARKS = 16  # In the whole of the bound.
-_KEPT_SHARE = 7 / 8  # Of the bound, after an eviction.
-_OURS = re.compile(r"[0-9a-f]{32}\.(tw|tw-draft)")
-
-
 class _File(NamedTuple):
     used: int  # In nanoseconds.
     name: str
@@ -110,7 +214,11 @@ class _File(NamedTuple):
 
 
 def make_room(folder: int, nbytes: int, bound: int) -> None:
-    """Call it before writing a file of `nbytes` in the open `folder`."""
+    """Call it before writing a file of `nbytes` in the open `folder`. It removes those used longest ago.
+
+    Listing the folder at each write would be slow. So each write adds a byte to a tally file for every block,
+    which needs no lock, and the folder is listed only as that file's length passes a mark.
+    """
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
     tally = os.open(TALLY, flags, 0o600, dir_fd=folder)
     try:
@@ -150,11 +258,6 @@ def _listed(folder: int) -> list[_File]:
             status = os.stat(name, dir_fd=folder, follow_symlinks=False)
             files.append(_File(status.st_mtime_ns, name, _blocks(status.st_size)))
     return files
-
-
-# What identifies this compiler: its source, and the versions of all that it is built on.
-
-PACKAGE: Final = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 class Sources:
@@ -225,117 +328,3 @@ VERSIONS: Final = (
 def is_unchanged() -> bool:
     """If not, a module that was imported late may not be the one that SOURCE describes."""
     return _SOURCES.are_unchanged()
-
-
-MAGIC: Final = b"tensorweld v1\r\n\0"
-FOLDER: Final = "programs"
-_HEADER_BYTES = len(MAGIC) + 16
-_LARGEST_SHARE = 4  # One program may take a quarter of the bound, or of the disk's free space.
-_CHUNK = 1 << 20
-
-
-@dataclass(frozen=True, slots=True)
-class Store:
-    """Keys are 32 hexadecimal digits."""
-
-    root: Path
-    bound: int
-
-    def read(self, key: str) -> Array | None:
-        """The contents, as bytes."""
-        with suppress(OSError), self._opened(key) as file:
-            header = file.read(_HEADER_BYTES)
-            size = os.fstat(file.fileno()).st_size - _HEADER_BYTES
-            if header.startswith(MAGIC) and 0 <= size <= self.bound:
-                contents = np.empty(size, np.uint8)
-                if file.readinto(contents.data) == size and header == _header(key, [contents.data]):
-                    return contents
-        return None
-
-    def holds(self, key: str) -> bool:
-        """Whether the file is there and whole. It is never all in memory."""
-        with suppress(OSError), self._opened(key) as file:
-            return file.read(_HEADER_BYTES) == _header(key, iter(lambda: file.read(_CHUNK), b""))
-        return False
-
-    def has_room_for(self, nbytes: int) -> bool:
-        with suppress(OSError):
-            make_private_folders(self.root, FOLDER)
-            disk = os.statvfs(self.root)
-            return nbytes * _LARGEST_SHARE <= min(self.bound, disk.f_bavail * disk.f_frsize)
-        return False
-
-    def write(self, key: str, *parts: bytes | memoryview) -> bool:
-        """Whether it worked."""
-        nbytes = _HEADER_BYTES + sum(map(len, parts))
-        if self.has_room_for(nbytes):
-            with suppress(OSError), self._folder() as folder:
-                make_room(folder, nbytes, self.bound)
-                _replace(folder, f"{key}.tw", [_header(key, parts), *parts])
-                return True
-        return False
-
-    @contextmanager
-    def _folder(self) -> Iterator[int]:
-        try:
-            with private_folder(self.root, FOLDER) as folder:
-                yield folder
-        except NotPrivateError as error:
-            if error.filename not in _WARNED and os.access(error.filename, os.W_OK):
-                _WARNED.add(error.filename)
-                warn(
-                    f"compiled programs are not kept in {error.filename}, since {error.strerror}; "
-                    "set TENSORWELD_CACHE to a folder that is yours alone (chmod 700), or to `off`"
-                )
-            raise
-
-    @contextmanager
-    def _opened(self, key: str) -> Iterator[BufferedReader]:
-        """Marks the file as used."""
-        with self._folder() as folder, open(f"{key}.tw", "rb", opener=_opener(folder)) as file:
-            status = os.fstat(file.fileno())
-            if not (stat.S_ISREG(status.st_mode) and is_private(status)):
-                raise PermissionError
-            with suppress(OSError):  # The disk may be read-only.
-                os.utime(file.fileno())
-            yield file
-
-
-_WARNED: set[str] = set()
-
-
-def open_store() -> Store | None:
-    """None if the cache is off."""
-    root = cache_folder() if SOURCE else None
-    return Store(root, cache_bytes()) if root else None
-
-
-def _header(key: str, parts: Iterable[bytes | memoryview]) -> bytes:
-    checksum = xxhash.xxh3_128(key.encode())
-    for part in parts:
-        checksum.update(part)
-    return MAGIC + checksum.digest()
-
-
-def _opener(folder: int) -> Callable[[str, int], int]:
-    return lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
-
-
-def _replace(folder: int, name: str, parts: Iterable[bytes | memoryview]) -> None:
-    draft = f"{os.urandom(16).hex()}.tw-draft"
-    try:
-        # Unbuffered, or a child forked meanwhile would write the buffer again.
-        with open(draft, "xb", buffering=0, opener=_opener(folder)) as file:
-            for part in parts:
-                rest = memoryview(part)
-                while rest:
-                    rest = rest[file.write(rest) :]
-        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft, dir_fd=folder)
-
-
-def key_of(*parts: object) -> str:
-    """Of `parts`, and of the compiler."""
-    return xxhash.xxh3_128_hexdigest(ascii(plain((SOURCE, VERSIONS, parts))).encode())

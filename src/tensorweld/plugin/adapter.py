@@ -27,98 +27,10 @@ from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.forks import ProcessLock
 from tensorweld.runtime.weights import all_resident
 
-# Turns a graph into one that says everything in plain StableHLO, for another compiler.
-#
-# A check becomes one more result, hints for our planner go, narrow sums say that they are kept in f32, and
-# large constants become parameters: as text they would take twice their size, and long to parse.
-
 LARGE_BYTES: Final = 4096
-
-
-def export(
-    graph: Graph, observe: Callable[[str, object], None], exact: bool
-) -> tuple[Graph, Sequence[ops.Constant]]:
-    """The graph to print, and the constants that its last parameters stand for."""
-    refuse_collectives(graph, "this back end")
-    observe("input", graph)
-    graph = rewrite(optimize(status_as_result(graph), observe, exact), as_specified)
-    graph = rewrite(graph, _spell_out)
-    graph, weights = _lift_weights(graph)
-    observe("export", graph)
-    return graph, weights
-
-
-def _spell_out(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
-    if isinstance(node.op, ops.Pin):
-        return operands
-    if node.op == ops.Apply(Fn.POWER) and operands[0].dtype.is_integer:
-        return [_integer_power(*(Tensor(b, x) for x in operands)).value]
-    if not operands or not (dtype := operands[0].dtype).is_narrow_float:
-        return None
-    if isinstance(node.op, ops.Reduce | ops.ReduceWindow):
-        if (fn := monoid(regions[0])) is not Fn.ADD and fn is not Fn.MULTIPLY:
-            return None
-        regions = [b.region([TensorType(dtype.accumulator)] * 2, lambda inner, *xs: [inner.apply(fn, *xs)])]
-    elif not isinstance(node.op, ops.Dot | ops.Convolution):
-        return None
-    (total,) = b.node(node.op, [b.convert(x, dtype.accumulator) for x in operands], regions)
-    return [b.convert(total, dtype)]
-
-
-def _integer_power(x: Tensor, y: Tensor) -> Tensor:
-    """By squaring, since XLA looks only at the six lowest bits of an exponent."""
-    known = splat(y.value)
-    places = x.dtype.bits - x.dtype.is_signed if known is None or known < 0 else int(known).bit_length()
-    result, square = x.wrap(x.b.full(1, x.dtype, x.shape)), x
-    for place in range(places):
-        result, square = where((y & 1 << place) != 0, result * square, result), square * square
-    return where((y < 0) & (abs(x) != 1), 0, result) if x.dtype.is_signed else result
-
+_REPORT: Final = "report this to the authors of the back end"
 
 _Lifted = tuple[Graph, list[ops.Constant]]
-
-
-def _lift_weights(graph: Graph) -> _Lifted:
-    """Each loop or branch is passed those that it uses. The scalar regions of other ops keep theirs."""
-    lifted: dict[Graph, _Lifted] = {}
-    for part in innermost_first(graph):
-        lifted[part] = _lift_from(part, lifted)
-    return lifted[graph]
-
-
-def _lift_from(graph: Graph, lifted: dict[Graph, _Lifted]) -> _Lifted:
-    b = Builder()
-    copies = {x: b.parameter(x.type) for x in graph.parameters}
-    weights: dict[ops.Constant, Value] = {}
-
-    def weight(op: ops.Constant) -> Value:
-        if op not in weights:
-            weights[op] = b.parameter(op.type)
-        return weights[op]
-
-    for node in graph.nodes:
-        b.where = node.where
-        operands, regions = [copies[x] for x in node.operands], node.regions
-        if isinstance(node.op, ops.Constant) and node.op.type.nbytes >= LARGE_BYTES:
-            copies[node.results[0]] = weight(node.op)
-            continue
-        if isinstance(node.op, ops.While | ops.Case):
-            needed = list(dict.fromkeys(op for region in regions for op in lifted[region][1]))
-            operands += map(weight, needed)
-            regions = tuple(_taking(*lifted[region], needed) for region in regions)
-        copies.update(zip(node.results, b.node(node.op, operands, regions), strict=True))
-    return b.finish([copies[x] for x in graph.results]), list(weights)
-
-
-def _taking(region: Graph, own: Sequence[ops.Constant], needed: Sequence[ops.Constant]) -> Graph:
-    """All the regions of a node take the same parameters, whichever of them they use."""
-    count = len(region.parameters) - len(own)
-    parameters = dict(zip(own, region.parameters[count:], strict=True))
-    weights = (parameters.get(op) or Value(op.type) for op in needed)
-    return Graph((*region.parameters[:count], *weights), region.nodes, region.results)
-
-
-_REPORT = "report this to the authors of the back end"
 
 
 def compile_with(compile: Callable[[Module], Function], graph: Graph, options: Options) -> Compiled:
@@ -186,3 +98,87 @@ def _checked(results: object, types: Types, who: str) -> list[Array]:
             got, wanted = f"{array.dtype}{list(array.shape)}", f"{type.dtype.numpy}{list(type.shape)}"
             raise BackendError(f"{who} gave {got} as result {position}, not {wanted}", fix=_REPORT)
     return arrays
+
+
+def export(
+    graph: Graph, observe: Callable[[str, object], None], exact: bool
+) -> tuple[Graph, Sequence[ops.Constant]]:
+    """A graph that says everything in plain StableHLO, and the constants that its last parameters stand for.
+
+    A check becomes one more result, hints for our planner go, narrow sums say that they are kept in f32, and
+    large constants become parameters: as text they would take twice their size, and long to parse.
+    """
+    refuse_collectives(graph, "this back end")
+    observe("input", graph)
+    graph = rewrite(optimize(status_as_result(graph), observe, exact), as_specified)
+    graph = rewrite(graph, _spell_out)
+    graph, weights = _lift_weights(graph)
+    observe("export", graph)
+    return graph, weights
+
+
+def _spell_out(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
+    if isinstance(node.op, ops.Pin):
+        return operands
+    if node.op == ops.Apply(Fn.POWER) and operands[0].dtype.is_integer:
+        return [_integer_power(*(Tensor(b, x) for x in operands)).value]
+    if not operands or not (dtype := operands[0].dtype).is_narrow_float:
+        return None
+    if isinstance(node.op, ops.Reduce | ops.ReduceWindow):
+        if (fn := monoid(regions[0])) is not Fn.ADD and fn is not Fn.MULTIPLY:
+            return None
+        regions = [b.region([TensorType(dtype.accumulator)] * 2, lambda inner, *xs: [inner.apply(fn, *xs)])]
+    elif not isinstance(node.op, ops.Dot | ops.Convolution):
+        return None
+    (total,) = b.node(node.op, [b.convert(x, dtype.accumulator) for x in operands], regions)
+    return [b.convert(total, dtype)]
+
+
+def _integer_power(x: Tensor, y: Tensor) -> Tensor:
+    """By squaring, since XLA looks only at the six lowest bits of an exponent."""
+    known = splat(y.value)
+    places = x.dtype.bits - x.dtype.is_signed if known is None or known < 0 else int(known).bit_length()
+    result, square = x.wrap(x.b.full(1, x.dtype, x.shape)), x
+    for place in range(places):
+        result, square = where((y & 1 << place) != 0, result * square, result), square * square
+    return where((y < 0) & (abs(x) != 1), 0, result) if x.dtype.is_signed else result
+
+
+def _lift_weights(graph: Graph) -> _Lifted:
+    """Each loop or branch is passed those that it uses. The scalar regions of other ops keep theirs."""
+    lifted: dict[Graph, _Lifted] = {}
+    for part in innermost_first(graph):
+        lifted[part] = _lift_from(part, lifted)
+    return lifted[graph]
+
+
+def _lift_from(graph: Graph, lifted: dict[Graph, _Lifted]) -> _Lifted:
+    b = Builder()
+    copies = {x: b.parameter(x.type) for x in graph.parameters}
+    weights: dict[ops.Constant, Value] = {}
+
+    def weight(op: ops.Constant) -> Value:
+        if op not in weights:
+            weights[op] = b.parameter(op.type)
+        return weights[op]
+
+    for node in graph.nodes:
+        b.where = node.where
+        operands, regions = [copies[x] for x in node.operands], node.regions
+        if isinstance(node.op, ops.Constant) and node.op.type.nbytes >= LARGE_BYTES:
+            copies[node.results[0]] = weight(node.op)
+            continue
+        if isinstance(node.op, ops.While | ops.Case):
+            needed = list(dict.fromkeys(op for region in regions for op in lifted[region][1]))
+            operands += map(weight, needed)
+            regions = tuple(_taking(*lifted[region], needed) for region in regions)
+        copies.update(zip(node.results, b.node(node.op, operands, regions), strict=True))
+    return b.finish([copies[x] for x in graph.results]), list(weights)
+
+
+def _taking(region: Graph, own: Sequence[ops.Constant], needed: Sequence[ops.Constant]) -> Graph:
+    """All the regions of a node take the same parameters, whichever of them they use."""
+    count = len(region.parameters) - len(own)
+    parameters = dict(zip(own, region.parameters[count:], strict=True))
+    weights = (parameters.get(op) or Value(op.type) for op in needed)
+    return Graph((*region.parameters[:count], *weights), region.nodes, region.results)

@@ -22,9 +22,41 @@ from tensorweld.reference.compare import compare, default_tolerance
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.testing.programs import Case, case_of, ordinary, programs
 
-# Runs a case on a back end, and checks what every back end promises besides right results.
+__all__ = ["Outcome", "check_backend"]
 
 _F32: Final = DType.F32
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A back end may say that a program is "unsupported". A "wrong" result or an "error" is a fault."""
+
+    name: str
+    verdict: Literal["right", "unsupported", "wrong", "error"]
+    detail: str = ""
+
+
+def check_backend(backend: str, match: str = "*") -> Iterator[Outcome]:
+    """Runs each case whose name fits the glob `match`, and compares it with the reference evaluator."""
+    find_backend(backend)
+    cases = {name: partial(agree, make) for name, make in programs()} | BEHAVIOURS
+    if not (names := fnmatch.filter(cases, match)):
+        raise ArgumentError(f"no case is named {match!r}", fix='names are such as "add/f32"; try "add/*"')
+    return (_outcome(name, cases[name], backend) for name in names)
+
+
+def _outcome(name: str, case: Callable[[str], None], backend: str) -> Outcome:
+    try:
+        case(backend)
+    except DeviceError:
+        raise
+    except UnsupportedError as error:
+        return Outcome(name, "unsupported", error.problem)
+    except Mismatch as error:
+        return Outcome(name, "wrong", str(error))
+    except Exception as error:
+        return Outcome(name, "error", f"{type(error).__name__}: {error}")
+    return Outcome(name, "right")
 
 
 class Mismatch(Exception):
@@ -84,6 +116,7 @@ def _failed_check(backend: str) -> None:
     raise Mismatch("the status of a failed check was lost")
 
 
+# What every back end promises besides right results.
 BEHAVIOURS: Final[dict[str, Callable[[str], None]]] = {
     "calls/weights": lambda backend: agree(_with_weights, backend),
     "calls/scalar": lambda backend: agree(lambda: _passing(ordinary(_F32, ())), backend),
@@ -96,38 +129,3 @@ BEHAVIOURS: Final[dict[str, Callable[[str], None]]] = {
     "calls/from_threads": lambda backend: _many_calls(4, backend),
     "calls/failed_check": _failed_check,
 }
-
-
-__all__ = ["Outcome", "check_backend"]
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """A back end may say that a program is "unsupported". A "wrong" result or an "error" is a fault."""
-
-    name: str
-    verdict: Literal["right", "unsupported", "wrong", "error"]
-    detail: str = ""
-
-
-def check_backend(backend: str, match: str = "*") -> Iterator[Outcome]:
-    """Runs each case whose name fits the glob `match`, and compares it with the reference evaluator."""
-    find_backend(backend)
-    cases = {name: partial(agree, make) for name, make in programs()} | BEHAVIOURS
-    if not (names := fnmatch.filter(cases, match)):
-        raise ArgumentError(f"no case is named {match!r}", fix='names are such as "add/f32"; try "add/*"')
-    return (_outcome(name, cases[name], backend) for name in names)
-
-
-def _outcome(name: str, case: Callable[[str], None], backend: str) -> Outcome:
-    try:
-        case(backend)
-    except DeviceError:
-        raise
-    except UnsupportedError as error:
-        return Outcome(name, "unsupported", error.problem)
-    except Mismatch as error:
-        return Outcome(name, "wrong", str(error))
-    except Exception as error:
-        return Outcome(name, "error", f"{type(error).__name__}: {error}")
-    return Outcome(name, "right")

@@ -1,4 +1,4 @@
-"""What array libraries have in common: broadcasting, products, ordering and padding, as NumPy means them.
+"""What array libraries have in common: broadcasting, products, ordering, padding and indexing, as in NumPy.
 
 Operands already have one element type, and axes are not negative.
 """
@@ -11,11 +11,231 @@ import numpy as np
 from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity
 from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType, other_axes
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
+
+Border: TypeAlias = Literal["edge", "reflect", "symmetric", "wrap"]
+
+
+def constant(b: Builder, array: Array) -> Tensor:
+    return Tensor(b, b.constant(array))
+
+
+def wide(x: Tensor) -> Tensor:
+    """Narrow floats are worked on in f32, so that a composite op rounds only once."""
+    return x.astype(x.dtype.accumulator)
+
+
+def flat(x: Tensor) -> Tensor:
+    return x.reshape((x.value.type.size,))
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """With leading axes of size 1, if it has fewer."""
+    return x.reshape((1,) * (rank - x.rank) + x.shape)
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def counting(b: Builder, shape: Shape, axis: int = 0) -> Tensor:
+    """Each element's position along the axis: in i32, which is quicker, if that holds them."""
+    return t.iota(b, DType.I32 if shape[axis] < 1 << 31 else DType.I64, shape, axis)
+
+
+def clip(x: Tensor, least: t.Operand, most: t.Operand) -> Tensor:
+    return t.minimum(t.maximum(x, least), most)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(
+            f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together"
+        ) from None
+
+
+def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    if x.rank > len(shape):
+        raise ShapeError(f"cannot broadcast the shape {x.shape} to {shape}")
+    return x.broadcast(shape, tuple(range(len(shape) - x.rank, len(shape))))
+
+
+def broadcast_together(*operands: Tensor) -> list[Tensor]:
+    shape = broadcast_shapes(*(x.shape for x in operands))
+    return [broadcast_to(x, shape) for x in operands]
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(destination, source)
+    return x.transpose(tuple(order))
+
+
+def with_kept_axes(reduced: Tensor, shape: Shape, axes: Axes) -> Tensor:
+    """What reducing `shape` along `axes` gave, with those axes back as ones."""
+    return reduced.reshape(tuple(1 if axis in axes else size for axis, size in enumerate(shape)))
+
+
+def spread(reduced: Tensor, like: Tensor, axes: Axes) -> Tensor:
+    """What reducing `like` along `axes` gave, repeated to its shape."""
+    return reduced.broadcast(like.shape, other_axes(like.rank, axes))
+
+
+def repeat(x: Tensor, axis: int, count: int) -> Tensor:
+    """Each element `count` times in a row."""
+    if count == 1:
+        return x
+    shape = (*x.shape[: axis + 1], count, *x.shape[axis + 1 :])
+    copies = x.broadcast(shape, other_axes(x.rank + 1, (axis + 1,)))
+    return copies.reshape(resized(x.shape, axis, x.shape[axis] * count))
+
+
+def tile(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """The whole tensor over and over, with a count for each axis."""
+    for axis, count in enumerate(counts):
+        if count != 1:
+            shape = (*x.shape[:axis], count, *x.shape[axis:])
+            copies = x.broadcast(shape, other_axes(x.rank + 1, (axis,)))
+            x = copies.reshape(resized(x.shape, axis, x.shape[axis] * count))
+    return x
+
+
+def is_elementwise(region: Graph) -> bool:
+    """Whether a region of scalars can be given to `map_elements`."""
+    kinds = ops.Elementwise, ops.Constant, ops.Call
+    return all(isinstance(x.op, kinds) and not any(y.shape for y in x.results) for x in region.all_nodes())
+
+
+def map_elements(b: Builder, region: Graph, operands: Sequence[Value], shape: Shape) -> list[Value]:
+    """Applies each op of a region of scalars to whole tensors."""
+    values = dict(zip(region.parameters, operands, strict=True))
+    for node in region.nodes:
+        inputs = [values[operand] for operand in node.operands]
+        if isinstance(node.op, ops.Call):
+            results = map_elements(b, node.regions[0], inputs, shape)
+        else:
+            result = b.add(node.op, *inputs)
+            results = [result if inputs else b.broadcast(result, shape, ())]
+        values.update(zip(node.results, results, strict=True))
+    return [values[result] for result in region.results]
+
+
+def dot(x: Tensor, y: Tensor, op: ops.Dot) -> Tensor:
+    return x.wrap(x.b.add(op, x.value, y.value))
+
+
+def matmul(x: Tensor, y: Tensor) -> Tensor:
+    """Leading axes are broadcast, and a vector is a row on the left or a column on the right."""
+    if not x.rank or not y.rank or x.shape[-1] != y.shape[max(0, y.rank - 2)]:
+        transposed = x.rank and y.rank > 1 and x.shape[-1] == y.shape[-1]
+        fix = "if the right operand is stored transposed, transpose it" if transposed else ""
+        raise ShapeError(f"cannot multiply {x.value.type} by {y.value.type}", fix=fix)
+    if y.rank <= 2 or x.rank == 1:
+        return dot(x, y, ops.Dot((x.rank - 1,), (max(0, y.rank - 2),)))
+    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    x, y = (broadcast_to(each, batch + each.shape[-2:]) for each in (x, y))
+    leading = tuple(range(len(batch)))
+    return dot(x, y, ops.Dot((len(batch) + 1,), (len(batch),), leading, leading))
+
+
+def powers(x: Tensor, order: float) -> Tensor:
+    """The terms of a p-norm. `root` gives the norm from their sum."""
+    return abs(x) if order == 1 else x * x if order == 2 else abs(x) ** order
+
+
+def root(total: Tensor, order: float) -> Tensor:
+    return total if order == 1 else t.sqrt(total) if order == 2 else total ** (1 / order)
+
+
+def norm(x: Tensor, axes: Axes, order: float) -> Tensor:
+    return root(powers(x, order).sum(axes), order)
+
+
+def reduce_window(fn: Fn, x: Tensor, op: ops.ReduceWindow, start: complex | Array) -> Tensor:
+    initial = x.b.full(start, x.dtype)
+    body = x.b.region([initial.type] * 2, lambda b, left, right: [b.apply(fn, left, right)])
+    return x.wrap(x.b.node(op, [x.value, initial], [body])[0])
+
+
+def cumulative(fn: Fn, x: Tensor, axis: int) -> Tensor:
+    """The running `fn`, one of MONOIDS, of the elements up to and including each one."""
+    if 0 in x.shape:
+        return x
+    ones, zeros, length = (1,) * x.rank, (0,) * x.rank, x.shape[axis]
+    sliding = ops.Sliding(ones, resized(zeros, axis, length - 1), zeros, ones, ones)
+    op = ops.ReduceWindow(resized(ones, axis, length), sliding)
+    return reduce_window(fn, x, op, int(fn is Fn.MULTIPLY) if x.dtype.is_complex else identity(fn, x.dtype))
+
+
+def arg_extreme(fn: Fn, x: Tensor, axis: int, last: bool = False) -> Tensor:
+    """The i64 position of the first, or last, real MAXIMUM or MINIMUM along an axis. NaN beats all."""
+    if not x.shape[axis]:
+        raise ShapeError("an empty axis has no greatest or least element")
+    hit = x == spread(x.reduce(fn, (axis,)), x, (axis,))
+    return find(hit | t.is_nan(x) if x.dtype.is_float else hit, axis, last)
+
+
+def find(hit: Tensor, axis: int, last: bool = False) -> Tensor:
+    """The i64 position of the first, or last, true element along an axis. If there is none, the other end."""
+    chosen = t.where(hit, counting(hit.b, hit.shape, axis), 0 if last else hit.shape[axis] - 1)
+    return chosen.reduce(Fn.MAXIMUM if last else Fn.MINIMUM, (axis,)).astype(DType.I64)
+
+
+def canonical(x: Tensor) -> Tensor:
+    """With one NaN and one zero, for the total order tells those of either sign apart."""
+    return t.where(t.is_nan(x), np.nan, t.where(x == 0, 0.0, x)) if x.dtype.is_float else x
+
+
+def sort(keys: Tensor, axis: int, *others: Tensor, descending: bool = False) -> list[Tensor]:
+    """A stable sort of real keys, with the others in step. NaN is the greatest, and the zeros are equal."""
+    b = Builder(keys.b.where)
+    pairs = [Tensor(b, b.parameter(TensorType(x.dtype))) for x in (keys, *others) for _ in range(2)]
+    compare = ops.Compare(ops.Direction.GT if descending else ops.Direction.LT, total=keys.dtype.is_float)
+    before = b.add(compare, canonical(pairs[0]).value, canonical(pairs[1]).value)
+    results = keys.b.node(ops.Sort(axis), [x.value for x in (keys, *others)], [b.finish([before])])
+    return [keys.wrap(x) for x in results]
+
+
+def sort_with_positions(keys: Tensor, axis: int, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """The sorted keys, and the i64 position that each came from."""
+    ordered, positions = sort(keys, axis, counting(keys.b, keys.shape, axis), descending=descending)
+    return ordered, positions.astype(DType.I64)
+
+
+def pad(x: Tensor, lows: Sequence[int], highs: Sequence[int], fill: Tensor) -> Tensor:
+    """With a scalar. Negative widths crop."""
+    if not any(lows) and not any(highs):
+        return x
+    return x.wrap(x.b.add(ops.Pad(tuple(lows), tuple(highs), (0,) * x.rank), x.value, fill.value))
+
+
+def extend(x: Tensor, axis: int, low: int, high: int, border: Border) -> Tensor:
+    """Pads one axis with its own elements, as `np.pad` does in the mode `border`."""
+    if not low and not high:
+        return x
+    if not x.shape[axis]:
+        raise ShapeError(f"an empty axis has no elements for {border} padding")
+    sources = np.pad(np.arange(x.shape[axis]), (low, high), border)
+    pieces = [part for part in np.split(sources, [low, low + x.shape[axis]]) if part.size]
+    if any(np.unique(np.diff(part)).size > 1 for part in pieces):
+        return take(x, constant(x.b, sources), axis)
+    return t.concatenate([_run(x, axis, int(part[0]), int(part[-1]), part.size) for part in pieces], axis)
+
+
+def _run(x: Tensor, axis: int, first: int, last: int, length: int) -> Tensor:
+    """The elements from `first` to `last`, in either direction, or one of them repeated."""
+    part = x.slice(axis, min(first, last), max(first, last) + 1)
+    if first == last:
+        return part.broadcast(resized(x.shape, axis, length), tuple(range(x.rank)))
+    return part.reverse(axis) if first > last else part
+
 
 # Reading and writing at computed indices, as NumPy's integer-array indexing does.
 #
@@ -23,17 +243,17 @@ from tensorweld.library.tensor import Tensor
 # `from_end`, and tests `in_range` if it must raise an error.
 
 
-def _widened(index: Tensor, size: int) -> Tensor:
+def _holding(index: Tensor, size: int) -> Tensor:
     return index if index.dtype.limits[1] >= size else index.astype(DType.I64)
 
 
 def from_end(index: Tensor, size: int) -> Tensor:
-    index = _widened(index, size)
+    index = _holding(index, size)
     return t.where(index < 0, index + size, index) if index.dtype.is_signed else index
 
 
 def in_range(index: Tensor, size: int) -> Tensor:
-    index = _widened(index, size)
+    index = _holding(index, size)
     return (index >= 0) & (index < size)
 
 
@@ -79,7 +299,7 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def _along(indices: Tensor, axis: int) -> list[Tensor]:
-    indices = _widened(indices, max(indices.shape))
+    indices = _holding(indices, max(indices.shape))
     counts = (t.iota(indices.b, indices.dtype, indices.shape, each) for each in range(indices.rank))
     return [indices if each == axis else count for each, count in enumerate(counts)]
 
@@ -91,136 +311,6 @@ def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def scatter_along(x: Tensor, indices: Tensor, axis: int, updates: Tensor, fn: Fn | None = None) -> Tensor:
     return scatter(x, _along(indices, axis), tuple(range(x.rank)), updates, fn)
-
-
-Border: TypeAlias = Literal["edge", "reflect", "symmetric", "wrap"]
-
-
-def constant(b: Builder, array: Array) -> Tensor:
-    return Tensor(b, b.constant(array))
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(
-            f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together"
-        ) from None
-
-
-def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
-    if x.rank > len(shape):
-        raise ShapeError(f"cannot broadcast the shape {x.shape} to {shape}")
-    return x.broadcast(shape, tuple(range(len(shape) - x.rank, len(shape))))
-
-
-def broadcast_together(*operands: Tensor) -> list[Tensor]:
-    shape = broadcast_shapes(*(x.shape for x in operands))
-    return [broadcast_to(x, shape) for x in operands]
-
-
-def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
-    order = [axis for axis in range(x.rank) if axis != source]
-    order.insert(destination, source)
-    return x.transpose(tuple(order))
-
-
-def with_kept_axes(reduced: Tensor, shape: Shape, axes: Axes) -> Tensor:
-    """What reducing `shape` along `axes` gave, with those axes back as ones."""
-    return reduced.reshape(tuple(1 if axis in axes else size for axis, size in enumerate(shape)))
-
-
-def dot(x: Tensor, y: Tensor, op: ops.Dot) -> Tensor:
-    return x.wrap(x.b.add(op, x.value, y.value))
-
-
-def matmul(x: Tensor, y: Tensor) -> Tensor:
-    """Leading axes are broadcast, and a vector is a row on the left or a column on the right."""
-    if not x.rank or not y.rank or x.shape[-1] != y.shape[max(0, y.rank - 2)]:
-        transposed = x.rank and y.rank > 1 and x.shape[-1] == y.shape[-1]
-        fix = "if the right operand is stored transposed, transpose it" if transposed else ""
-        raise ShapeError(f"cannot multiply {x.value.type} by {y.value.type}", fix=fix)
-    if y.rank <= 2 or x.rank == 1:
-        return dot(x, y, ops.Dot((x.rank - 1,), (max(0, y.rank - 2),)))
-    batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    x, y = (broadcast_to(each, batch + each.shape[-2:]) for each in (x, y))
-    leading = tuple(range(len(batch)))
-    return dot(x, y, ops.Dot((len(batch) + 1,), (len(batch),), leading, leading))
-
-
-def cumulative(fn: Fn, x: Tensor, axis: int) -> Tensor:
-    """The running `fn`, one of MONOIDS, of the elements up to and including each one."""
-    if 0 in x.shape:
-        return x
-    ones, zeros, length = (1,) * x.rank, (0,) * x.rank, x.shape[axis]
-    sliding = ops.Sliding(ones, (*zeros[:axis], length - 1, *zeros[axis + 1 :]), zeros, ones, ones)
-    start = x.b.full(int(fn is Fn.MULTIPLY) if x.dtype.is_complex else identity(fn, x.dtype), x.dtype)
-    body = x.b.region([start.type] * 2, lambda b, left, right: [b.apply(fn, left, right)])
-    op = ops.ReduceWindow((*ones[:axis], length, *ones[axis + 1 :]), sliding)
-    return x.wrap(x.b.node(op, [x.value, start], [body])[0])
-
-
-def arg_extreme(fn: Fn, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """The i64 position of the first, or last, real MAXIMUM or MINIMUM along an axis. NaN beats all."""
-    if not x.shape[axis]:
-        raise ShapeError("an empty axis has no greatest or least element")
-    kept = tuple(each for each in range(x.rank) if each != axis)
-    hit = x == x.reduce(fn, (axis,)).broadcast(x.shape, kept)
-    if x.dtype.is_float:
-        hit |= t.is_nan(x)
-    positions = t.iota(x.b, DType.I32 if x.shape[axis] < 1 << 31 else DType.I64, x.shape, axis)
-    chosen = t.where(hit, positions, 0 if last else x.shape[axis] - 1)
-    return chosen.reduce(Fn.MAXIMUM if last else Fn.MINIMUM, (axis,)).astype(DType.I64)
-
-
-def sort(keys: Tensor, axis: int, *others: Tensor, descending: bool = False) -> list[Tensor]:
-    """A stable sort of real keys, with the others in step. NaN is the greatest, and the zeros are equal."""
-
-    def canonical(x: Tensor) -> Tensor:
-        return t.where(t.is_nan(x), np.nan, t.where(x == 0, 0.0, x)) if x.dtype.is_float else x
-
-    b = Builder(keys.b.where)
-    pairs = [Tensor(b, b.parameter(TensorType(x.dtype))) for x in (keys, *others) for _ in range(2)]
-    compare = ops.Compare(ops.Direction.GT if descending else ops.Direction.LT, total=keys.dtype.is_float)
-    before = b.add(compare, canonical(pairs[0]).value, canonical(pairs[1]).value)
-    results = keys.b.node(ops.Sort(axis), [x.value for x in (keys, *others)], [b.finish([before])])
-    return [keys.wrap(x) for x in results]
-
-
-def sort_with_positions(keys: Tensor, axis: int, descending: bool = False) -> tuple[Tensor, Tensor]:
-    """The sorted keys, and the i64 position that each came from."""
-    positions = t.iota(keys.b, DType.I32 if keys.shape[axis] < 1 << 31 else DType.I64, keys.shape, axis)
-    ordered, positions = sort(keys, axis, positions, descending=descending)
-    return ordered, positions.astype(DType.I64)
-
-
-def pad(x: Tensor, lows: Sequence[int], highs: Sequence[int], fill: Tensor) -> Tensor:
-    """With a scalar. Negative widths crop."""
-    if not any(lows) and not any(highs):
-        return x
-    return x.wrap(x.b.add(ops.Pad(tuple(lows), tuple(highs), (0,) * x.rank), x.value, fill.value))
-
-
-def extend(x: Tensor, axis: int, low: int, high: int, border: Border) -> Tensor:
-    """Pads one axis with its own elements, as `np.pad` does in the mode `border`."""
-    if not low and not high:
-        return x
-    if not x.shape[axis]:
-        raise ShapeError(f"an empty axis has no elements for {border} padding")
-    sources = np.pad(np.arange(x.shape[axis]), (low, high), border)
-    pieces = [part for part in np.split(sources, [low, low + x.shape[axis]]) if part.size]
-    if any(np.unique(np.diff(part)).size > 1 for part in pieces):
-        return take(x, constant(x.b, sources), axis)
-    return t.concatenate([_run(x, axis, int(part[0]), int(part[-1]), part.size) for part in pieces], axis)
-
-
-def _run(x: Tensor, axis: int, first: int, last: int, length: int) -> Tensor:
-    """The elements from `first` to `last`, in either direction, or one of them repeated."""
-    part = x.slice(axis, min(first, last), max(first, last) + 1)
-    if first == last:
-        return part.broadcast((*x.shape[:axis], length, *x.shape[axis + 1 :]), tuple(range(x.rank)))
-    return part.reverse(axis) if first > last else part
 
 
 # Division that rounds down, as Python's does. What an integer divided by zero gives is left to callers.

@@ -9,20 +9,13 @@ from typing import TypeAlias
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity
-from tensorweld.ir.types import Axes, DType, TensorType, other_axes, pick
+from tensorweld.ir.types import Axes, DType, pick
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, dot, move_axis
+from tensorweld.library.arrays import broadcast_to, dot, move_axis, reduce_window, repeat, spread, wide
 from tensorweld.library.loops import loop, read, write
-from tensorweld.library.tensor import Tensor, sqrt
-
-
-def spread(reduced: Tensor, like: Tensor, axes: Axes) -> Tensor:
-    """What reducing `like` along `axes` gave, repeated to its shape."""
-    return reduced.broadcast(like.shape, other_axes(like.rank, axes))
+from tensorweld.library.tensor import Tensor
 
 
 def per_channel(values: Tensor, like: Tensor) -> Tensor:
@@ -30,12 +23,19 @@ def per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def mean(x: Tensor, axes: Axes) -> Tensor:
-    wide = x.astype(x.dtype.accumulator)
-    return (wide.sum(axes) / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+    return (wide(x).sum(axes) / math.prod(pick(x.shape, axes))).astype(x.dtype)
+
+
+def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, `x` less the mean, and the variance. All three are in the accumulator's type."""
+    x = wide(x)
+    centre = mean(x, axes)
+    centred = x - spread(centre, x, axes)
+    return centre, centred, mean(centred * centred, axes)
 
 
 def _below_peak(x: Tensor, axes: Axes) -> Tensor:
-    x = x.astype(x.dtype.accumulator)
+    x = wide(x)
     return x - spread(x.reduce(Fn.MAXIMUM, axes), x, axes)
 
 
@@ -57,31 +57,29 @@ def standardize(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor, 
 
     All three are in the accumulator's type.
     """
-    x = x.astype(x.dtype.accumulator)
-    centre = mean(x, axes)
-    centred = x - spread(centre, x, axes)
-    scale = 1 / t.sqrt(mean(centred * centred, axes) + epsilon)
+    centre, centred, variance = moments(x, axes)
+    scale = 1 / t.sqrt(variance + epsilon)
     return centred * spread(scale, x, axes), centre, scale
 
 
+def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None, axes: Axes | None = None) -> Tensor:
+    """Scales and shifts by tensors that lie along `axes`, or else along the last axes."""
+
+    def expanded(each: Tensor) -> Tensor:
+        each = each.astype(x.dtype)
+        return broadcast_to(each, x.shape) if axes is None else each.broadcast(x.shape, axes)
+
+    x = x if scale is None else x * expanded(scale)
+    return x if bias is None else x + expanded(bias)
+
+
 def batch_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, centre: Tensor, variance: Tensor, epsilon: float
+    x: Tensor, scale: Tensor, bias: Tensor, centre: Tensor, variance: Tensor, epsilon: float, axis: int = 1
 ) -> Tensor:
-    """With stored statistics. If they are constants, so is the factor, which can then fold into weights."""
-    wide, scale, bias, centre, variance = (
-        each.astype(x.dtype.accumulator) for each in (x, scale, bias, centre, variance)
-    )
-    factor = scale / t.sqrt(variance + epsilon)
-    return ((wide - per_channel(centre, x)) * per_channel(factor, x) + per_channel(bias, x)).astype(x.dtype)
-
-
-def gelu(x: Tensor, approximate: bool = False) -> Tensor:
-    wide = x.astype(x.dtype.accumulator)
-    if approximate:
-        sigmoid = t.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * (wide * wide * wide)))
-    else:
-        sigmoid = t.erf(wide * math.sqrt(0.5))
-    return (0.5 * wide * (1 + sigmoid)).astype(x.dtype)
+    """By given statistics. If they are constants, so is the factor, which can then fold into weights."""
+    scale, centre, variance = (each.astype(x.dtype.accumulator) for each in (scale, centre, variance))
+    centred = wide(x) - centre.broadcast(x.shape, (axis,))
+    return affine(centred, scale / t.sqrt(variance + epsilon), bias, (axis,)).astype(x.dtype)
 
 
 def sliding(
@@ -126,15 +124,11 @@ def pool(fn: Fn, x: Tensor, sizes: Sequence[int], window: ops.Sliding) -> Tensor
         (1, *window.input_dilation, 1),
         (1, *window.window_dilation, 1),
     )
-    start = x.b.full(0 if fn is Fn.ADD else identity(fn, x.dtype), x.dtype)
-    body = x.b.region([start.type] * 2, lambda b, left, right: [b.apply(fn, left, right)])
-    operands = [move_axis(x, 1, x.rank - 1).value, start]
-    return move_axis(
-        x.wrap(x.b.node(ops.ReduceWindow((1, *sizes, 1), whole), operands, [body])[0]), x.rank - 1, 1
-    )
+    op, start = ops.ReduceWindow((1, *sizes, 1), whole), 0 if fn is Fn.ADD else identity(fn, x.dtype)
+    return move_axis(reduce_window(fn, move_axis(x, 1, x.rank - 1), op, start), x.rank - 1, 1)
 
 
-# Activations of an f32 or f64. None overflows on the way, cancels near zero or hides a NaN.
+# Activations of an f32 or f64. None overflows on the way or cancels near zero.
 
 
 def relu(x: Tensor) -> Tensor:
@@ -157,8 +151,22 @@ def softplus(x: Tensor) -> Tensor:
     return relu(x) + t.log1p(t.exp(-abs(x)))
 
 
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    y = wide(x)
+    if approximate:
+        sigmoid = t.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * (y * y * y)))
+    else:
+        sigmoid = t.erf(y * math.sqrt(0.5))
+    return (0.5 * y * (1 + sigmoid)).astype(x.dtype)
+
+
 def softsign(x: Tensor) -> Tensor:
-    return t.where(t.is_inf(x), t.sign(x), x / (1 + abs(x)))
+    """NaN for an infinity."""
+    return x / (1 + abs(x))
+
+
+def thresholded_relu(x: Tensor, threshold: float) -> Tensor:
+    return t.where(x > threshold, x, 0)
 
 
 def mish(x: Tensor) -> Tensor:
@@ -176,16 +184,24 @@ def hard_swish(x: Tensor) -> Tensor:
 # Attention over [..., heads, tokens, features], as plain products and a softmax, which the planner fuses.
 
 
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """From [batch, tokens, heads * features]."""
+    return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).transpose((0, 2, 1, 3))
+
+
+def join_heads(x: Tensor) -> Tensor:
+    batch, heads, tokens, features = x.shape
+    return x.transpose((0, 2, 1, 3)).reshape((batch, tokens, heads * features))
+
+
 def shared_heads(x: Tensor, heads: int) -> Tensor:
     """Keys or values, with each head repeated for its group of query heads."""
-    *batch, own, tokens, features = x.shape
+    own = x.shape[-3]
     if own == heads:
         return x
     if not own or heads % own:
         raise ShapeError(f"{heads} heads of queries do not divide among {own} of keys and values")
-    kept = (*range(x.rank - 2), x.rank - 1, x.rank)
-    repeated = x.broadcast((*batch, own, heads // own, tokens, features), kept)
-    return repeated.reshape((*batch, heads, tokens, features))
+    return repeat(x, x.rank - 3, heads // own)
 
 
 def scores(queries: Tensor, keys: Tensor) -> Tensor:
@@ -207,94 +223,25 @@ def lead(scores: Tensor) -> Tensor:
     return t.iota(scores.b, DType.I32, shape, 1) - t.iota(scores.b, DType.I32, shape, 0)
 
 
-def probabilities(scores: Tensor) -> Tensor:
+def masked_powers(scores: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The peak, the exponentials below it, and their sum. A row that is all masked has 0, zeros and 1."""
+    x, axes = wide(scores), (axis % scores.rank,)
+    peak = x.reduce(Fn.MAXIMUM, axes)
+    peak = t.where(peak == -math.inf, 0, peak)
+    powers = t.exp(x - spread(peak, x, axes))
+    total = powers.sum(axes)
+    return peak, powers, t.where(total == 0, 1, total)
+
+
+def probabilities(scores: Tensor, axis: int = -1) -> Tensor:
     """A softmax over the keys, except that a query which may attend to none gets zeros."""
-    wide, keys = scores.astype(scores.dtype.accumulator), (scores.rank - 1,)
-    peak = wide.reduce(Fn.MAXIMUM, keys)
-    powers = t.exp(wide - spread(t.where(peak == -math.inf, 0, peak), wide, keys))
-    total = powers.sum(keys)
-    return (powers / spread(t.where(total == 0, 1, total), wide, keys)).astype(scores.dtype)
+    _, powers, total = masked_powers(scores, axis)
+    return (powers / spread(total, scores, (axis % scores.rank,))).astype(scores.dtype)
 
 
 def mix(weights: Tensor, values: Tensor) -> Tensor:
     batch, last = tuple(range(weights.rank - 2)), weights.rank - 1
     return dot(weights, values, ops.Dot((last,), (last - 1,), batch, batch))
-
-
-# Batch normalisation. Narrow floats are computed in f32 and rounded once.
-
-
-class _Batch:
-    """Moves between a batch and vectors that have one entry for each of its features."""
-
-    def __init__(self, b: Builder, x: Value, axis: int) -> None:
-        if not x.dtype.is_float or not 0 <= axis < x.rank:
-            raise ShapeError(f"cannot normalise {x.type} with dimension {axis} as its features")
-        self.b, self.type, self.axis = b, x.type, axis
-        self.others = other_axes(x.rank, (axis,))
-        self.count = math.prod(pick(x.shape, self.others))
-
-    def whole(self, x: Value) -> Tensor:
-        return self._widened(x, self.type)
-
-    def vector(self, x: Value) -> Tensor:
-        return self._widened(x, TensorType(self.type.dtype, (self.type.shape[self.axis],)))
-
-    def _widened(self, x: Value, expected: TensorType) -> Tensor:
-        if x.type != expected:
-            raise ShapeError(f"normalising {self.type} needs an operand of {expected}, not {x.type}")
-        return Tensor(self.b, x).astype(x.dtype.accumulator)
-
-    def rounded(self, x: Tensor) -> Value:
-        return x.astype(self.type.dtype).value
-
-    def spread(self, vector: Tensor) -> Tensor:
-        return vector.broadcast(self.type.shape, (self.axis,))
-
-    def sum(self, x: Tensor) -> Tensor:
-        return x.sum(self.others)
-
-    def normalized(self, centered: Tensor, scale: Value, offset: Value, deviation: Tensor) -> Value:
-        gain = self.vector(scale) / deviation  # One division a feature, not one an element.
-        return self.rounded(centered * self.spread(gain) + self.spread(self.vector(offset)))
-
-
-def batch_norm_inference(
-    b: Builder, x: Value, scale: Value, offset: Value, mean: Value, variance: Value, epsilon: float, axis: int
-) -> Value:
-    """`x` normalised by the given statistics. Its features lie along `axis`."""
-    batch = _Batch(b, x, axis)
-    centered = batch.whole(x) - batch.spread(batch.vector(mean))
-    return batch.normalized(centered, scale, offset, sqrt(batch.vector(variance) + epsilon))
-
-
-def batch_norm_training(
-    b: Builder, x: Value, scale: Value, offset: Value, epsilon: float, axis: int
-) -> tuple[Value, Value, Value]:
-    """`x` normalised by its own statistics, then its mean and its variance."""
-    batch = _Batch(b, x, axis)
-    wide = batch.whole(x)
-    mean = batch.sum(wide) / batch.count
-    centered = wide - batch.spread(mean)
-    variance = batch.sum(centered * centered) / batch.count
-    result = batch.normalized(centered, scale, offset, sqrt(variance + epsilon))
-    return result, batch.rounded(mean), batch.rounded(variance)
-
-
-def batch_norm_grad(
-    b: Builder, x: Value, scale: Value, mean: Value, variance: Value, grad: Value, epsilon: float, axis: int
-) -> tuple[Value, Value, Value]:
-    """The gradients of `x`, the scale and the offset, given that of batch_norm_training's first result."""
-    batch = _Batch(b, x, axis)
-    upstream = batch.whole(grad)
-    centered = batch.whole(x) - batch.spread(batch.vector(mean))
-    padded_variance = batch.vector(variance) + epsilon
-    deviation = sqrt(padded_variance)
-    total, moment = batch.sum(upstream), batch.sum(upstream * centered)
-    through_mean = batch.spread(total / batch.count)
-    through_variance = centered * batch.spread(moment / batch.count / padded_variance)
-    grad_x = (upstream - through_mean - through_variance) * batch.spread(batch.vector(scale) / deviation)
-    return batch.rounded(grad_x), batch.rounded(moment / deviation), batch.rounded(total)
 
 
 # Recurrent layers. The inputs of all steps are projected in one product, before the loop.

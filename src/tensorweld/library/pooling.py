@@ -1,4 +1,7 @@
-"""Pools over [batch, channels, *space]. `sizes` and `window` have one entry for each axis of space."""
+"""Pools over [batch, channels, *space], and the gradient of a max pool.
+
+`sizes` and `window` have one entry for each axis of space.
+"""
 
 import itertools
 import math
@@ -16,9 +19,19 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.ops.checks import check_at_least, check_region
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, constant
+from tensorweld.library.arrays import (
+    broadcast_to,
+    constant,
+    counting,
+    flat,
+    is_elementwise,
+    map_elements,
+    pad,
+    repeat,
+    wide,
+)
 from tensorweld.library.layers import pool
-from tensorweld.library.tensor import Tensor, iota, where
+from tensorweld.library.tensor import Tensor, where
 
 _MOST_TAPS = 1024  # Along one axis. Each is a few nodes.
 
@@ -55,7 +68,7 @@ def average_pool(
     """What `ceil` adds to the padding is never counted."""
     space = x.shape[2:]
     whole = rounded_up(window, space, sizes) if ceil else window
-    totals = pool(Fn.ADD, x.astype(x.dtype.accumulator), sizes, whole)
+    totals = pool(Fn.ADD, wide(x), sizes, whole)
     counts = []
     for axis, places in enumerate(totals.shape[2:]):
         low, high = (window.low[axis], window.high[axis]) if count_padding else (0, 0)
@@ -80,8 +93,7 @@ def max_positions(x: Tensor, sizes: Sequence[int], window: ops.Sliding) -> Tenso
     counts = window.positions(space, tuple(sizes))
     if 0 in counts:
         return x.wrap(x.b.full(0, DType.I64, (*x.shape[:2], *counts)))
-    flat = t.iota(x.b, DType.I32 if math.prod(space) < 1 << 31 else DType.I64, (math.prod(space),))
-    positions = broadcast_to(flat.reshape(space), x.shape)
+    positions = broadcast_to(counting(x.b, (math.prod(space),)).reshape(space), x.shape)
     # The last axis goes first, so that ties resolve in row-major order.
     for axis in reversed(range(len(space))):
         taps = zip(
@@ -153,7 +165,7 @@ def select_and_scatter(
     result = Tensor(b, initial).astype(dtype).broadcast(x.shape, ())
     if not x.type.size or not source.type.size:
         return result.value
-    positions = iota(b, DType.I32 if x.type.size < 2**31 else DType.I64, (x.type.size,)).reshape(x.shape)
+    positions = counting(b, (x.type.size,)).reshape(x.shape)
     choose = _choose_unrolled if _can_unroll(select, window) else _choose_by_reduction
     chosen = choose(Tensor(b, x), positions, select, windows)
     if _can_unroll(scatter, windows.overlaps):
@@ -178,27 +190,15 @@ def _check(
 
 
 def _can_unroll(region: Graph, copies: Shape) -> bool:
-    scalar_only = all(
-        isinstance(node.op, ops.Elementwise | ops.Constant) and not node.results[0].shape
-        for node in region.nodes
-    )
-    return scalar_only and math.prod(copies) <= MOST_UNROLLED
+    return is_elementwise(region) and math.prod(copies) <= MOST_UNROLLED
 
 
 def _map(region: Graph, x: Tensor, y: Tensor) -> Tensor:
-    """Applies a region of elementwise ops on scalars to whole tensors."""
-    b = x.b
-    copies = dict(zip(region.parameters, (x.value, y.value), strict=True))
-    for node in region.nodes:
-        copy = b.add(node.op, *(copies[operand] for operand in node.operands))
-        copies[node.results[0]] = copy if node.operands else b.broadcast(copy, x.shape, ())
-    return x.wrap(copies[region.results[0]])
+    return x.wrap(map_elements(x.b, region, (x.value, y.value), x.shape)[0])
 
 
 def _pad(x: Tensor, low: Shape, high: Shape, fill: int) -> Tensor:
-    if not any(low + high):
-        return x
-    return x.wrap(x.b.add(ops.Pad(low, high, (0,) * x.rank), x.value, x.b.full(fill, x.dtype)))
+    return pad(x, low, high, x.wrap(x.b.full(fill, x.dtype)))
 
 
 def _keeps_first(selected: Tensor, first_position: Tensor, second_position: Tensor) -> Tensor:
@@ -239,21 +239,13 @@ def _choose_by_reduction(x: Tensor, positions: Tensor, select: Graph, windows: _
     return x.wrap(b.node(op, [x.value, positions.value, *initial], [region])[1])
 
 
-def _repeat(x: Tensor, repeats: Shape) -> Tensor:
-    for axis, count in enumerate(repeats):
-        if count > 1:
-            before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-            kept = tuple(index for index in range(x.rank + 1) if index != axis + 1)
-            x = x.broadcast((*before, size, count, *after), kept).reshape((*before, size * count, *after))
-    return x
-
-
 def _combine_unrolled(
     result: Tensor, positions: Tensor, chosen: Tensor, values: Tensor, scatter: Graph, windows: _Windows
 ) -> Tensor:
     """Each element asks the windows that cover it, earliest first, whether they chose it."""
     steps = windows.steps
-    chosen, values = _repeat(chosen, steps), _repeat(values, steps)
+    for axis, step in enumerate(steps):
+        chosen, values = repeat(chosen, axis, step), repeat(values, axis, step)
     for lags in itertools.product(*(reversed(range(count)) for count in windows.overlaps)):
         low = tuple(
             lag * step - edge for lag, step, edge in zip(lags, steps, windows.sliding.low, strict=True)
@@ -269,6 +261,5 @@ def _combine_unrolled(
 def _combine_by_scatter(result: Tensor, chosen: Tensor, values: Tensor, scatter: Graph) -> Tensor:
     """NOWHERE is out of bounds, so the value of a window that holds only padding is dropped."""
     op = ops.Scatter(ops.IndexAxes(window=(), collapsed=(0,), indexed=(0,), vector=chosen.rank))
-    flat = result.reshape((math.prod(result.shape),))
-    (scattered,) = result.b.node(op, [flat.value, chosen.value, values.value], [scatter])
+    (scattered,) = result.b.node(op, [flat(result).value, chosen.value, values.value], [scatter])
     return result.wrap(scattered).reshape(result.shape)

@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorweld.ir.types import Array, DType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import constant, gather, in_range, take
+from tensorweld.library.arrays import clip, constant, gather, in_range, repeat, take
 from tensorweld.library.tensor import Tensor
 
 # Resizing, one axis at a time.
@@ -19,6 +19,9 @@ from tensorweld.library.tensor import Tensor
 
 _MOST_UNROLLED = 8  # Taps. More are summed by a reduction, which keeps the code small.
 
+_CUBIC_SLOPE = -0.75
+
+_Real = TypeVar("_Real", Array, Tensor)
 Weigh: TypeAlias = Callable[[Array], Array]
 
 
@@ -32,24 +35,36 @@ class Filter(NamedTuple):
 LINEAR = Filter(1, lambda distance: np.maximum(1 - distance, 0))
 
 
-def cubic(a: float = -0.75) -> Filter:
+def cubic(a: float = _CUBIC_SLOPE) -> Filter:
     """Keys' cubic convolution, whose slope at a distance of 1 is `a`."""
 
     def weigh(d: Array) -> Array:
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-        return np.where(d < 1, near, np.where(d < 2, far, 0))
+        return np.where(d < 1, _near(d, a), np.where(d < 2, _far(d, a), 0))
 
     return Filter(2, weigh)
+
+
+def _near(distance: _Real, a: float = _CUBIC_SLOPE) -> _Real:
+    weight: _Real = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return weight
+
+
+def _far(distance: _Real, a: float = _CUBIC_SLOPE) -> _Real:
+    weight: _Real = (((distance - 5) * distance + 8) * distance - 4) * a
+    return weight
+
+
+def tap_weights(past: _Real, is_cubic: bool) -> list[_Real]:
+    """Of the 2 or 4 elements around a point that is `past` of the way from one to the next."""
+    return [_far(past + 1), _near(past), _near(1 - past), _far(2 - past)] if is_cubic else [1 - past, past]
 
 
 def nearest(x: Tensor, axis: int, positions: Array) -> Tensor:
     """The elements at these whole positions, clamped. Even repeats and even steps are only views."""
     size, count = x.shape[axis], len(positions)
     positions = np.clip(positions, 0, size - 1).astype(np.int64)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
     if size and count and count % size == 0 and (positions == np.arange(count) // (count // size)).all():
-        kept = (*range(axis + 1), *range(axis + 2, x.rank + 1))
-        return x.broadcast((*before, size, count // size, *after), kept).reshape((*before, count, *after))
+        return repeat(x, axis, count // size)
     steps = np.unique(np.diff(positions))
     if steps.size == 1 and steps[0] > 0:
         return x.slice(axis, int(positions[0]), int(positions[-1]) + 1, int(steps[0]))
@@ -96,8 +111,6 @@ def weighted(x: Tensor, axis: int, positions: Array, weights: Array) -> Tensor:
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Outside: TypeAlias = Literal["zeros", "border", "reflection"]
 
-_CUBIC_SLOPE = -0.75
-
 
 class Tap(NamedTuple):
     position: Tensor  # A whole number.
@@ -108,13 +121,8 @@ def taps(coordinates: Tensor, mode: Mode) -> list[Tap]:
     if mode == "nearest":
         return [Tap(t.round_even(coordinates), coordinates.like(1))]
     left = t.floor(coordinates)
-    past = coordinates - left
-    if mode == "linear":
-        return [Tap(left, 1 - past), Tap(left + 1, past)]
-    a = _CUBIC_SLOPE
-    near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (past, 1 - past)]
-    far = [a * d * (1 - d) * (1 - d) for d in (past, 1 - past)]
-    return [Tap(left - 1, far[0]), Tap(left, near[0]), Tap(left + 1, near[1]), Tap(left + 2, far[1])]
+    weights = enumerate(tap_weights(coordinates - left, mode == "cubic"), -1 if mode == "cubic" else 0)
+    return [Tap(left + step if step else left, weight) for step, weight in weights]
 
 
 def terms(x: Tensor, images: Tensor, axes: Sequence[Sequence[Tap]], zeros: bool) -> Iterator[Tensor]:
@@ -167,4 +175,4 @@ def _inside(coordinates: Tensor, size: int, outside: Outside, align_corners: boo
     if outside == "reflection" and width:
         folded = abs(coordinates - low) % (2 * width)
         coordinates = t.where(folded > width, 2 * width - folded, folded) + low
-    return t.minimum(t.maximum(coordinates, 0), size - 1)
+    return clip(coordinates, 0, size - 1)

@@ -12,7 +12,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import gather, scatter
+from tensorweld.library.arrays import counting, gather, scatter
 from tensorweld.library.tensor import Tensor
 
 _SPARSEST_BOX: Final = 16  # A write that touches fewer than one element in this many is a scatter.
@@ -233,10 +233,6 @@ def _updated(x: Tensor, update: Tensor, corner: list[Value]) -> Tensor:
     return x.wrap(x.b.add(ops.DynamicUpdateSlice(), x.value, update.value, *corner))
 
 
-def _positions(x: Tensor, axis: int) -> Tensor:
-    return t.iota(x.b, DType.I32 if x.shape[axis] < 1 << 31 else DType.I64, x.shape, axis)
-
-
 def _interleaved(update: Tensor, old: Tensor, steps: list[int]) -> Tensor:
     """`old`, with the update at every so many of its elements."""
     b, zeros, gaps = old.b, (0,) * old.rank, tuple(abs(step) - 1 for step in steps)
@@ -244,5 +240,5 @@ def _interleaved(update: Tensor, old: Tensor, steps: list[int]) -> Tensor:
     hit = old.wrap(b.full(True, DType.BOOL, old.shape))
     for axis, gap in enumerate(gaps):
         if gap:
-            hit &= _positions(old, axis) % (gap + 1) == 0
+            hit &= counting(b, old.shape, axis) % (gap + 1) == 0
     return t.where(hit, old.wrap(spread), old)

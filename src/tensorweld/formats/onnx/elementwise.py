@@ -14,7 +14,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_together
+from tensorweld.library.arrays import broadcast_together, clip, wide
 from tensorweld.library.bits import bitcast
 from tensorweld.library.floats import truncated
 from tensorweld.library.special import SPECIAL
@@ -29,12 +29,8 @@ def _folded(formula: Callable[[Tensor, Tensor], Tensor]) -> Handler:
     return lambda ctx: functools.reduce(formula, broadcast_together(*ctx.inputs))
 
 
-def _special(name: str) -> Handler:
-    return _each(lambda x: x.wrap(SPECIAL[name](x.b, x.value)))
-
-
 def _mean(*parts: Tensor) -> Tensor:
-    total: Tensor = functools.reduce(operator.add, (x.astype(x.dtype.accumulator) for x in parts))
+    total: Tensor = functools.reduce(operator.add, (wide(x) for x in parts))
     return (total / len(parts)).astype(parts[0].dtype)
 
 
@@ -52,8 +48,8 @@ def _power(ctx: ImportContext) -> Tensor:
     x, y = broadcast_together(*ctx.inputs)
     exponent = ctx.if_known(1)
     if exponent is not None and exponent.size == 1 and exponent.item() in (2, 3):
-        wide = x.astype(x.dtype.accumulator)
-        return (wide * wide if exponent.item() == 2 else wide * wide * wide).astype(x.dtype)
+        base = wide(x)
+        return (base * base if exponent.item() == 2 else base * base * base).astype(x.dtype)
     if x.dtype.is_integer:
         return _integer_power(x, y)
     if x.dtype is y.dtype:
@@ -94,8 +90,7 @@ def _shift(ctx: ImportContext) -> Tensor:
 
 
 def _is_infinite(ctx: ImportContext) -> Tensor:
-    x = ctx.input(0)
-    x = x.astype(x.dtype.accumulator)
+    x = wide(ctx.input(0))
     result = ctx.full(False, DType.BOOL, x.shape)
     for name, infinity in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
         if ctx.flag(name, True):
@@ -140,13 +135,13 @@ def _cast(ctx: ImportContext, dtype: DType) -> Tensor:
 
 def to_finite_float(x: Tensor, dtype: DType) -> Tensor:
     """For a type that has no NaN, ONNX specifies the greatest value in its place."""
-    x = x.astype(x.dtype.accumulator)
+    x = wide(x)
     return t.where(t.is_nan(x), float(dtype.finfo.max), x).astype(dtype)
 
 
 def _round_away(x: Tensor) -> Tensor:
     """Integers narrower than a byte round, where wider ones truncate."""
-    x = x.astype(x.dtype.accumulator)
+    x = wide(x)
     whole = t.floor(abs(x))
     return t.copysign(t.where(abs(x) - whole >= 0.5, whole + 1, whole), x)
 
@@ -154,7 +149,7 @@ def _round_away(x: Tensor) -> Tensor:
 def _saturated(ctx: ImportContext, x: Tensor, dtype: DType) -> Tensor:
     x = x.astype(x.dtype.accumulator if x.dtype.is_float else DType.F64)
     largest = float(dtype.finfo.max)
-    bounded = t.minimum(t.maximum(x, -largest), largest)
+    bounded = clip(x, -largest, largest)
     if ctx.opset < 24 and dtype in (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ):
         bounded = t.where(t.is_inf(x), np.nan, bounded)
     return bounded.astype(dtype)
@@ -166,7 +161,7 @@ def _to_power_of_two(ctx: ImportContext, x: Tensor) -> Tensor:
     rounded = x.view(DType.I64) + ctx.choice("round_mode", "up", _ROUNDINGS)
     exponent = (rounded >> _MANTISSA_BITS) - (1023 - 127)
     invalid = t.is_nan(x) if ctx.flag("saturate", True) else ~((x >= 2.0**-127) & (x <= 2.0**127))
-    code = t.where(invalid, 255, t.minimum(t.maximum(exponent, 0), 254))
+    code = t.where(invalid, 255, clip(exponent, 0, 254))
     return code.astype(DType.U8).view(DType.F8E8M0FNU)
 
 
@@ -197,9 +192,8 @@ OPS: Final[Table] = {
     "Tanh": _each(t.tanh),
     "Sigmoid": _each(t.logistic),
     "Erf": _each(_erf),
-    **{
-        op: _special(op.lower()) for op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh")
-    },
+    **{op: _each(SPECIAL[op.lower()].formula) for op in ("Acos", "Asin", "Atan", "Cosh", "Sinh")},
+    **{op: _each(SPECIAL[op.lower()].formula) for op in ("Acosh", "Asinh", "Atanh")},
     "IsNaN": _each(t.is_nan),
     "IsInf": _is_infinite,
     "Add": _each(operator.add),

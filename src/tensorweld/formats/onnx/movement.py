@@ -81,12 +81,7 @@ def _tile(ctx: ImportContext) -> Tensor:
     x, repeats = ctx.input(0), ctx.known_vector(1) or ()
     if len(repeats) != x.rank:
         raise ShapeError(f"{x.value.type} needs {x.rank} repeats, not {list(repeats)}")
-    for axis, count in enumerate(repeats):
-        if count != 1:
-            before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-            x = x.broadcast((*before, count, size, *after), tuple(at + (at >= axis) for at in range(x.rank)))
-            x = x.reshape((*before, count * size, *after))
-    return x
+    return arrays.tile(x, repeats)
 
 
 def _pad(ctx: ImportContext) -> Tensor:

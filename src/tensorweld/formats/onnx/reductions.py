@@ -8,10 +8,10 @@ from tensorweld.errors import ShapeError
 from tensorweld.formats.onnx.context import Handler, ImportContext, Table, normal_axes, normal_axis
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import Axes, DType, Kind, other_axes, pick
+from tensorweld.ir.types import Axes, DType, Kind, pick
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import take_along
+from tensorweld.library.arrays import spread, take_along
 from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
 
@@ -58,9 +58,9 @@ def _log_sum(x: Tensor, axes: Axes) -> Tensor:
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     peak = _combined(Fn.MAXIMUM, x, axes)
     if x.dtype.is_integer:  # ONNX Runtime truncates each power, so only the greatest elements count.
-        return _log_sum((x == peak.broadcast(x.shape, other_axes(x.rank, axes))).astype(x.dtype), axes) + peak
+        return _log_sum((x == spread(peak, x, axes)).astype(x.dtype), axes) + peak
     peak = t.where(t.is_finite(peak), peak, 0)
-    return _log_sum(t.exp(x - peak.broadcast(x.shape, other_axes(x.rank, axes))), axes) + peak
+    return _log_sum(t.exp(x - spread(peak, x, axes)), axes) + peak
 
 
 def extreme_position(fn: Fn, x: Tensor, axis: int, last: bool) -> Tensor:
@@ -68,11 +68,8 @@ def extreme_position(fn: Fn, x: Tensor, axis: int, last: bool) -> Tensor:
     if not x.dtype.is_float or not x.shape[axis]:
         return arrays.arg_extreme(fn, x, axis, last)
     numbers = t.where(t.is_nan(x), -math.inf if fn is Fn.MAXIMUM else math.inf, x)
-    hit = x == numbers.reduce(fn, (axis,)).broadcast(x.shape, other_axes(x.rank, (axis,)))
-    positions = t.iota(x.b, DType.I32 if x.shape[axis] < 1 << 31 else DType.I64, x.shape, axis)
-    chosen = t.where(hit, positions, 0 if last else x.shape[axis] - 1)
-    found = chosen.reduce(Fn.MAXIMUM if last else Fn.MINIMUM, (axis,)).astype(DType.I64)
-    return t.where(t.is_nan(x.at(axis, 0)), 0, found)
+    hit = x == spread(numbers.reduce(fn, (axis,)), x, (axis,))
+    return t.where(t.is_nan(x.at(axis, 0)), 0, arrays.find(hit, axis, last))
 
 
 def _position(fn: Fn) -> Handler:
@@ -104,9 +101,8 @@ def _top_k(ctx: ImportContext) -> Sequence[Tensor]:
     axis, (k,) = ctx.axis(x.rank, -1), ctx.known_vector(1) or [ctx.integer("k")]
     if not 0 <= k <= x.shape[axis]:
         raise ShapeError(f"cannot take {k} of the {x.shape[axis]} elements along axis {axis}")
-    keys = rows = arrays.move_axis(x, axis, x.rank - 1)
-    if x.dtype.is_float:  # TopK uses the total order, in which signs tell NaNs and zeros apart.
-        keys = t.where(t.is_nan(keys), math.nan, t.where(keys == 0, 0, keys))
+    rows = arrays.move_axis(x, axis, x.rank - 1)
+    keys = arrays.canonical(rows)
     if not ctx.flag("largest", True):
         keys = -keys if x.dtype.is_float else ~keys
     positions = x.wrap(ctx.b.node(ops.TopK(k), [keys.value])[1])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tensorweld.errors import ArgumentError, Location, ShapeError, UnsupportedError
-from tensorweld.formats.stablehlo import chlo, elementwise, reductions
+from tensorweld.formats.stablehlo import composites, elementwise, reductions
 from tensorweld.formats.stablehlo.context import Handler, Handlers, ImportContext, Item, flatten, regroup
 from tensorweld.formats.stablehlo.syntax import Attributes, Region, Tensor, Type, leaves
 from tensorweld.ir import ops
@@ -166,7 +166,7 @@ def _dynamic_reduce_window(ctx: ImportContext) -> Value | Sequence[Item]:
 def _dynamic_rng_bit_generator(ctx: ImportContext) -> Value | Sequence[Item]:
     state, shape = ctx.take(2)
     declared = [Tensor(state.dtype, state.shape), Tensor(ctx.result_dtype(1), ctx.known_shape(shape))]
-    return elementwise.OPS["stablehlo.rng_bit_generator"](replace(ctx, items=[state], declared=declared))
+    return composites.OPS["stablehlo.rng_bit_generator"](replace(ctx, items=[state], declared=declared))
 
 
 def _dynamic_top_k(ctx: ImportContext) -> Sequence[Value]:
@@ -208,12 +208,12 @@ def _encoded_op(handler: Handler, ctx: ImportContext) -> Value | Sequence[Item]:
 
 CUSTOM_CALLS: Handlers = {
     **dict.fromkeys(_ANNOTATIONS, pass_through),
-    **{name: partial(_encoded_op, handler) for name, handler in chlo.MHLO_OPS.items()},
+    **{name: partial(_encoded_op, handler) for name, handler in elementwise.MHLO_OPS.items()},
     "AllocateBuffer": _uninitialized,
     "ApproxTopK": _approximate_top_k,
     "TopK": _top_k,
     "cpu_digamma_ffi": _digamma,
-    "cpu_lgamma_ffi": chlo.OPS["chlo.lgamma"],
+    "cpu_lgamma_ffi": elementwise.CHLO_OPS["chlo.lgamma"],
     "shape_assertion": _shape_assertion,
     "stablehlo.dynamic_approx_top_k": _approximate_top_k,
     "stablehlo.dynamic_reduce_window": _dynamic_reduce_window,

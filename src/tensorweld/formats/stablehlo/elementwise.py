@@ -1,21 +1,21 @@
-"""Handlers of the ops that work on each element, and of those that the library composes."""
+"""Handlers of the ops that work on each element, among them the special functions of the chlo dialect."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from tensorweld.formats.stablehlo.context import Handlers, ImportContext
+from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.formats.stablehlo.context import Handler, Handlers, ImportContext, Item
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.ops.checks import check_region, check_same_shape, scalars
 from tensorweld.ir.types import DType, Shape, TensorType
-from tensorweld.library import bits, layers, pooling, random
-from tensorweld.library.fft import fft
-from tensorweld.library.special import EXP2, LOG2
+from tensorweld.library import bits
+from tensorweld.library.arrays import is_elementwise, map_elements
+from tensorweld.library.special import EXP2, LOG2, SPECIAL
 from tensorweld.library.tensor import Tensor, is_nan, where
-
-# Handlers of the ops that work on each element alone.
 
 _COMPARE_TYPES = ("NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED")
 
@@ -51,35 +51,15 @@ def _convert(ctx: ImportContext) -> Value:
     return ctx.b.convert(ctx.operand, ctx.result_dtype())
 
 
-# The handler of `map`, which applies a function of scalars to each element.
-
-_LIFTABLE = (ops.Elementwise, ops.Constant, ops.Call)
-
-
 def _map(ctx: ImportContext) -> Value:
+    """Applies a function of scalars to each element."""
     operands, body = ctx.operands, ctx.scalar_region(ctx.take_regions(1)[0])
     types = [x.type for x in operands]
     check_same_shape(types)
     check_region("computation", body, scalars(types), [TensorType(ctx.result_dtype())])
-    shape = operands[0].shape
-    nodes = list(body.all_nodes())
-    if all(isinstance(node.op, _LIFTABLE) and not any(x.shape for x in node.results) for node in nodes):
-        return _lifted(ctx.b, body, operands, shape)[0]
+    if is_elementwise(body):
+        return map_elements(ctx.b, body, operands, operands[0].shape)[0]
     return _one_by_one(ctx.b, body, operands)
-
-
-def _lifted(b: Builder, body: Graph, operands: Sequence[Value], shape: Shape) -> list[Value]:
-    """Applies each op of a scalar graph to whole tensors."""
-    values = dict(zip(body.parameters, operands, strict=True))
-    for node in body.nodes:
-        inputs = [values[operand] for operand in node.operands]
-        if isinstance(node.op, ops.Call):
-            results = _lifted(b, node.regions[0], inputs, shape)
-        else:
-            result = b.add(node.op, *inputs)
-            results = [result if inputs else b.broadcast(result, shape, ())]
-        values.update(zip(node.results, results, strict=True))
-    return [values[result] for result in body.results]
 
 
 def _one_by_one(b: Builder, body: Graph, operands: Sequence[Value]) -> Value:
@@ -102,9 +82,6 @@ def _one_by_one(b: Builder, body: Graph, operands: Sequence[Value]) -> Value:
     return b.reshape(b.node(ops.While(2), state, regions)[1], shape)
 
 
-# Handlers of the ops that the library composes from primitives.
-
-
 def _bitcast(ctx: ImportContext) -> Value:
     return bits.bitcast(ctx.b, ctx.operand, ctx.result_dtype())
 
@@ -117,51 +94,31 @@ def _reduce_precision(ctx: ImportContext) -> Value:
     return reduced
 
 
-def _fft(ctx: ImportContext) -> Value:
-    kind = ctx.choice("fft_type", ("FFT", "IFFT", "RFFT", "IRFFT"))
-    return fft(ctx.b, ctx.operand, kind, ctx.integers("fft_length"))
+def _special(name: str, ctx: ImportContext) -> Value:
+    return SPECIAL[name](ctx.b, *ctx.take(SPECIAL[name].arity))
 
 
-def _rng(ctx: ImportContext) -> Value:
-    first, second, shape = ctx.take(3)
-    distribution = ctx.choice("rng_distribution", ("UNIFORM", "NORMAL"))
-    return random.rng(ctx.b, distribution, first, second, ctx.known_shape(shape))
+def _top_k(ctx: ImportContext) -> Sequence[Value]:
+    if not ctx.flag("largest", True):
+        raise UnsupportedError("top-k of the smallest elements is not supported", fix="use a sort")
+    return ctx.b.node(ops.TopK(ctx.integer("k")), [ctx.operand])
 
 
-def _rng_bit_generator(ctx: ImportContext) -> Sequence[Value]:
-    return random.rng_bit_generator(ctx.b, ctx.text("rng_algorithm"), ctx.operand, ctx.result_type(1))
-
-
-def _select_and_scatter(ctx: ImportContext) -> Value:
-    x, source, initial = ctx.take(3)
-    select, scatter = map(ctx.scalar_region, ctx.take_regions(2))
-    window = ctx.integers("window_dimensions", (1,) * x.rank)
-    strides, padding = (
-        ctx.integers("window_strides", (1,) * x.rank),
-        ctx.integers("padding", (0, 0) * x.rank),
-    )
-    return pooling.select_and_scatter(
-        ctx.b, x, source, initial, select, scatter, window, strides, padding[0::2], padding[1::2]
-    )
-
-
-def _normalization(ctx: ImportContext) -> tuple[float, int]:
-    return ctx.number("epsilon"), ctx.integer("feature_index")
-
-
-def _batch_norm_inference(ctx: ImportContext) -> Value:
-    x, scale, offset, mean, variance = ctx.take(5)
-    return layers.batch_norm_inference(ctx.b, x, scale, offset, mean, variance, *_normalization(ctx))
-
-
-def _batch_norm_training(ctx: ImportContext) -> Sequence[Value]:
-    x, scale, offset = ctx.take(3)
-    return layers.batch_norm_training(ctx.b, x, scale, offset, *_normalization(ctx))
-
-
-def _batch_norm_grad(ctx: ImportContext) -> Sequence[Value]:
-    x, scale, mean, variance, grad = ctx.take(5)
-    return layers.batch_norm_grad(ctx.b, x, scale, mean, variance, grad, *_normalization(ctx))
+def _broadcasting(handler: Handler, ctx: ImportContext) -> Value | Sequence[Item]:
+    """NumPy's rule, unless an attribute places the operand of lower rank."""
+    operands = ctx.operands
+    rank = max((x.rank for x in operands), default=0)
+    placed = []
+    shape = [1] * rank
+    for x in operands:
+        trailing = tuple(range(rank - x.rank, rank))
+        axes = ctx.integers("broadcast_dimensions", trailing) if 0 < x.rank < rank else trailing
+        if len(axes) != x.rank or not all(0 <= axis < rank for axis in axes):
+            raise ShapeError(f"cannot broadcast {x.type} along {list(axes)}")
+        placed.append((x, axes))
+        for axis, size in zip(axes, x.shape, strict=True):
+            shape[axis] = shape[axis] if size == 1 else size
+    return handler(replace(ctx, items=[ctx.b.broadcast(x, tuple(shape), axes) for x, axes in placed]))
 
 
 OPS: Handlers = {
@@ -173,13 +130,29 @@ OPS: Handlers = {
     "stablehlo.log2": lambda ctx: LOG2(ctx.b, ctx.operand),
     "stablehlo.select": _select,
     "stablehlo.map": _map,
-    "stablehlo.batch_norm_grad": _batch_norm_grad,
-    "stablehlo.batch_norm_inference": _batch_norm_inference,
-    "stablehlo.batch_norm_training": _batch_norm_training,
     "stablehlo.bitcast_convert": _bitcast,
-    "stablehlo.fft": _fft,
     "stablehlo.reduce_precision": _reduce_precision,
-    "stablehlo.rng": _rng,
-    "stablehlo.rng_bit_generator": _rng_bit_generator,
-    "stablehlo.select_and_scatter": _select_and_scatter,
+}
+
+
+_MATH: Handlers = {name: partial(_special, name) for name in SPECIAL}
+_BROADCAST: Handlers = {
+    **{fn.spelling: partial(apply, fn) for fn in Fn if fn.arity == 2},
+    **{name: _MATH[name] for name in ("next_after", "polygamma", "zeta")},
+    "compare": _compare,
+    "select": _select,
+}
+# XLA has some of these functions as ops of its own.
+MHLO_OPS: Handlers = {
+    **{
+        f"mhlo.{name}": _MATH[name]
+        for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "erf", "sinh", "tan")
+    },
+    "mhlo.topk": _top_k,
+}
+CHLO_OPS: Handlers = {
+    **{f"chlo.{name}": handler for name, handler in _MATH.items()},
+    **{f"chlo.broadcast_{name}": partial(_broadcasting, handler) for name, handler in _BROADCAST.items()},
+    **MHLO_OPS,
+    "chlo.top_k": _top_k,
 }

@@ -18,8 +18,8 @@ from tensorweld.formats import limits
 from tensorweld.formats.importing import Constants
 from tensorweld.formats.source import Parameter
 from tensorweld.formats.stablehlo import (
-    chlo,
     collectives,
+    composites,
     control,
     elementwise,
     movement,
@@ -52,7 +52,8 @@ from tensorweld.passes.xla import DEPARTING, as_xla_runs_it
 
 RETURNS = frozenset({"func.return", "stablehlo.return", "mhlo.return", "sdy.return"})
 OPS: Handlers = {
-    **chlo.OPS,
+    **composites.OPS,
+    **elementwise.CHLO_OPS,
     **elementwise.OPS,
     **reductions.OPS,
     **control.OPS,
@@ -61,7 +62,7 @@ OPS: Handlers = {
     **movement.OPS,
     **quantized.OPS,
 }
-CUSTOM_CALLS: Handlers = {**control.CUSTOM_CALLS, **reductions.CUSTOM_CALLS}
+CUSTOM_CALLS: Handlers = {**control.CUSTOM_CALLS, **composites.CUSTOM_CALLS}
 
 _LINES_SHOWN = 8
 
@@ -71,7 +72,7 @@ def _lookup(operation: Operation) -> Handler | None:
     if name == "stablehlo.custom_call":
         handler = CUSTOM_CALLS.get(_text(operation, "call_target_name"))
         return handler and partial(control.with_result_shapes, handler)
-    if name == "stablehlo.composite" and _text(operation, "name") in chlo.OPS:
+    if name == "stablehlo.composite" and _text(operation, "name") in elementwise.CHLO_OPS:
         return _chlo_composite
     if name == "stablehlo.composite" and _text(operation, "name") == "tensorweld.check":
         return control.check
@@ -95,7 +96,7 @@ def _chlo_composite(ctx: ImportContext) -> Value | Sequence[Item]:
     wrapped = (
         ctx.fields("composite_attributes").attributes if "composite_attributes" in ctx.attributes else {}
     )
-    return chlo.OPS[name](replace(ctx, name=name, attributes=wrapped))
+    return elementwise.CHLO_OPS[name](replace(ctx, name=name, attributes=wrapped))
 
 
 def find_handler(operation: Operation) -> Handler:

@@ -1,7 +1,7 @@
 """Handlers of the ops that make, move or index elements. A dynamic_* op is its static twin."""
 
 from tensorweld.errors import ShapeError
-from tensorweld.formats.stablehlo.context import Handlers, ImportContext
+from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
 from tensorweld.formats.stablehlo.literals import decode_list
 from tensorweld.formats.stablehlo.syntax import Dense, Tensor
 from tensorweld.ir import ops
@@ -123,16 +123,17 @@ def _dynamic_update_slice(ctx: ImportContext) -> Value:
     return ctx.b.add(ops.DynamicUpdateSlice(), *ctx.operands)
 
 
+def read_index_axes(numbers: Fields, *names: str) -> ops.IndexAxes:
+    """Gathers and scatters have the same fields, under other names."""
+    window, collapsed, indexed, operand_batch, indices_batch = (numbers.integers(name, ()) for name in names)
+    vector = numbers.integer("index_vector_dim", 0)
+    return ops.IndexAxes(window, collapsed, indexed, vector, operand_batch, indices_batch)
+
+
 def _gather_slices(ctx: ImportContext, x: Value, indices: Value, sizes: Shape) -> Value:
-    numbers = ctx.fields("dimension_numbers")
-    axes = ops.IndexAxes(
-        window=numbers.integers("offset_dims", ()),
-        collapsed=numbers.integers("collapsed_slice_dims", ()),
-        indexed=numbers.integers("start_index_map", ()),
-        vector=numbers.integer("index_vector_dim", 0),
-        operand_batch=numbers.integers("operand_batching_dims", ()),
-        indices_batch=numbers.integers("start_indices_batching_dims", ()),
-    )
+    names = "offset_dims", "collapsed_slice_dims", "start_index_map"
+    batch = "operand_batching_dims", "start_indices_batching_dims"
+    axes = read_index_axes(ctx.fields("dimension_numbers"), *names, *batch)
     return ctx.b.add(ops.Gather(axes, sizes), x, indices)
 
 

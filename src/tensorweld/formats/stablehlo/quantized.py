@@ -18,6 +18,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
+from tensorweld.library.arrays import clip
 
 _MAKERS = frozenset({"iota", "dynamic_iota"})
 _MOVES = {name.partition(".")[2] for name in movement.OPS} - _MAKERS - {"constant", "get_dimension_size"}
@@ -128,7 +129,7 @@ def _quantized(b: Builder, value: Value, type: Quantization, storage: DType) -> 
         x += _spread(x, type.zeros, type.axis)
     quantized = t.round_even(x).astype(storage)
     if type.limits != storage.limits:
-        quantized = t.minimum(t.maximum(quantized, type.limits[0]), type.limits[1])
+        quantized = clip(quantized, type.limits[0], type.limits[1])
     return quantized.value
 
 

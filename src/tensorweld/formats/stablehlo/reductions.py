@@ -1,21 +1,17 @@
-"""Handlers of the ops that combine or order elements: reductions, sorts, products and factorisations."""
+"""Handlers of the ops that combine or order elements: reductions, scatters, sorts and products."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from tensorweld.errors import ShapeError
 from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
+from tensorweld.formats.stablehlo.movement import read_index_axes
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Op, Value
 from tensorweld.ir.ops.checks import check_axes, check_lengths
 from tensorweld.ir.types import Axes, DType, Kind
-from tensorweld.library import linalg
-from tensorweld.library.linalg import Transpose
-from tensorweld.library.tensor import Tensor
-
-# Handlers of the ops that combine or order elements with a region.
+from tensorweld.library.pooling import select_and_scatter
 
 
 def read_sliding(ctx: ImportContext, rank: int, input_dilation: str, window_dilation: str) -> ops.Sliding:
@@ -61,18 +57,21 @@ def _reduce_window(ctx: ImportContext) -> Sequence[Value]:
 
 def _scatter(ctx: ImportContext) -> Sequence[Value]:
     body, operands = _body(ctx), ctx.operands
-    numbers = ctx.fields("scatter_dimension_numbers")
-    axes = ops.IndexAxes(
-        window=numbers.integers("update_window_dims", ()),
-        collapsed=numbers.integers("inserted_window_dims", ()),
-        indexed=numbers.integers("scatter_dims_to_operand_dims", ()),
-        vector=numbers.integer("index_vector_dim", 0),
-        operand_batch=numbers.integers("input_batching_dims", ()),
-        indices_batch=numbers.integers("scatter_indices_batching_dims", ()),
-    )
+    names = "update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims"
+    batch = "input_batching_dims", "scatter_indices_batching_dims"
+    axes = read_index_axes(ctx.fields("scatter_dimension_numbers"), *names, *batch)
     count = len(operands) // 2
     data = promoted(ctx.b, operands[:count] + operands[count + 1 :], body)
     return ctx.b.node(ops.Scatter(axes), [*data[:count], operands[count], *data[count:]], [body])
+
+
+def _select_and_scatter(ctx: ImportContext) -> Value:
+    x, source, initial = ctx.take(3)
+    select, scatter = map(ctx.scalar_region, ctx.take_regions(2))
+    window, strides = (ctx.integers(f"window_{name}", (1,) * x.rank) for name in ("dimensions", "strides"))
+    padding = ctx.integers("padding", (0, 0) * x.rank)
+    geometry = window, strides, padding[0::2], padding[1::2]
+    return select_and_scatter(ctx.b, x, source, initial, select, scatter, *geometry)
 
 
 def _sort(ctx: ImportContext) -> Sequence[Value]:
@@ -149,138 +148,6 @@ def _dynamic_conv(ctx: ImportContext) -> Value:
     return _convolution(replace(ctx.with_attributes(padding=[*ctx.known(padding)]), items=[x, kernel]))
 
 
-# Handlers of linear algebra: two ops, jaxlib's LAPACK calls and XLA's own custom calls.
-#
-# The calls' layouts are ignored. They say how a library wants its buffers, not what the tensors hold.
-
-T = TypeVar("T")
-
-
-def _cholesky(ctx: ImportContext) -> Value:
-    return linalg.cholesky(ctx.b, ctx.operand, lower=ctx.flag("lower", False))[0]
-
-
-def _triangular_solve(ctx: ImportContext) -> Value:
-    return linalg.triangular_solve(
-        ctx.b,
-        *ctx.take(2),
-        left_side=ctx.flag("left_side"),
-        lower=ctx.flag("lower"),
-        unit_diagonal=ctx.flag("unit_diagonal"),
-        transpose=Transpose(ctx.choice("transpose_a", [member.value for member in Transpose])),
-    )
-
-
-def _option(ctx: ImportContext, name: str, meanings: Mapping[str, T]) -> T:
-    """What one of LAPACK's one-letter options means. It is written as the letter's code."""
-    config = ctx.fields(
-        "mhlo.backend_config" if "mhlo.backend_config" in ctx.attributes else "backend_config"
-    )
-    code = config.integer(name)
-    for letter, meaning in meanings.items():
-        if ord(letter) == code:
-            return meaning
-    choices = ", ".join(f"{ord(letter)} ({letter})" for letter in meanings)
-    raise ShapeError(f"the option {name} must be one of {choices}, not {code}")
-
-
-def _is_lower(ctx: ImportContext) -> bool:
-    return _option(ctx, "uplo", {"L": True, "U": False})
-
-
-def _potrf(ctx: ImportContext) -> tuple[Value, ...]:
-    return linalg.cholesky(ctx.b, ctx.operand, lower=_is_lower(ctx))
-
-
-def _trsm(ctx: ImportContext) -> Value:
-    transposes = {"N": Transpose.NONE, "T": Transpose.TRANSPOSE, "C": Transpose.ADJOINT}
-    return linalg.triangular_solve(
-        ctx.b,
-        *ctx.take(2),
-        left_side=_option(ctx, "side", {"L": True, "R": False}),
-        lower=_is_lower(ctx),
-        unit_diagonal=_option(ctx, "diag", {"U": True, "N": False}),
-        transpose=_option(ctx, "trans_x", transposes),
-    )
-
-
-def _getrf(ctx: ImportContext) -> tuple[Value, ...]:
-    lu = linalg.lu(ctx.b, ctx.operand)
-    return lu.factors, (Tensor(ctx.b, lu.pivots) + 1).value, lu.info  # Fortran counts from 1.
-
-
-def _lu_decomposition(ctx: ImportContext) -> tuple[Value, ...]:
-    lu = linalg.lu(ctx.b, ctx.operand)
-    return lu.factors, lu.pivots, lu.permutation
-
-
-def _qr(ctx: ImportContext) -> tuple[Value, ...]:
-    return linalg.qr(ctx.b, ctx.operand)
-
-
-def _householder_product(ctx: ImportContext) -> Value:
-    return linalg.householder_product(ctx.b, *ctx.take(2))
-
-
-def _syevd(ctx: ImportContext) -> tuple[Value, ...]:
-    return linalg.eigh(ctx.b, ctx.operand, lower=_is_lower(ctx))
-
-
-def _eigh(ctx: ImportContext) -> tuple[Value, ...]:
-    """The configuration is "lower,sort,iterations,tolerance". We always iterate to full precision."""
-    config = ctx.text("backend_config")
-    flags = config.split(",")[:2]
-    if len(flags) != 2 or not set(flags) <= {"0", "1"}:
-        raise ShapeError(f'the configuration of @Eigh must be like "1,1,100,1e-6", not "{config}"')
-    return linalg.eigh(ctx.b, ctx.operand, lower=flags[0] == "1", sort=flags[1] == "1")[:2]
-
-
-def _gesdd(ctx: ImportContext) -> tuple[Value, ...]:
-    """The first result is the operand's buffer, which LAPACK leaves with no particular contents."""
-    a = ctx.operand
-    full_matrices = _option(ctx, "mode", {"A": True, "S": False, "N": None})
-    if full_matrices is not None:
-        u, s, vh, info = linalg.svd(ctx.b, a, full_matrices=full_matrices)
-        return a, s, u, vh, info
-    s, info = linalg.singular_values(ctx.b, a)
-    u, vh = (ctx.b.full(0, a.dtype, ctx.result_type(index).shape) for index in (2, 3))
-    return a, s, u, vh, info
-
-
-def _gtsv(ctx: ImportContext) -> tuple[Value, ...]:
-    """LAPACK leaves the factor U in the buffers of the three diagonals."""
-    diagonal, above, far_above, x, info = linalg.tridiagonal_solve(ctx.b, *ctx.take(4))
-    below = Tensor(ctx.b, far_above).pad(-1, 1, -1).value
-    return below, diagonal, above, x, info
-
-
-def _lapack(routines: Handlers, letters: str = "sdcz") -> Handlers:
-    """Names each routine as jaxlib does, for each of LAPACK's letters for an element type."""
-    return {f"lapack_{letter}{name}_ffi": entry for name, entry in routines.items() for letter in letters}
-
-
-_FOR_EVERY_TYPE: Handlers = {
-    "geqrf": _qr,
-    "gesdd": _gesdd,
-    "gesvd": _gesdd,
-    "getrf": _getrf,
-    "gtsv": _gtsv,
-    "potrf": _potrf,
-    "trsm": _trsm,
-}
-
-
-CUSTOM_CALLS: Handlers = {
-    **_lapack(_FOR_EVERY_TYPE),
-    **_lapack({"orgqr": _householder_product, "syevd": _syevd}, "sd"),
-    **_lapack({"ungqr": _householder_product, "heevd": _syevd}, "cz"),
-    "Eigh": _eigh,
-    "LuDecomposition": _lu_decomposition,
-    "ProductOfElementaryHouseholderReflectors": _householder_product,
-    "Qr": _qr,
-}
-
-
 OPS: Handlers = {
     "stablehlo.reduce": _reduce,
     "stablehlo.reduce_window": _reduce_window,
@@ -290,6 +157,5 @@ OPS: Handlers = {
     "stablehlo.dot": _dot,
     "stablehlo.dot_general": _dot_general,
     "stablehlo.dynamic_conv": _dynamic_conv,
-    "stablehlo.cholesky": _cholesky,
-    "stablehlo.triangular_solve": _triangular_solve,
+    "stablehlo.select_and_scatter": _select_and_scatter,
 }

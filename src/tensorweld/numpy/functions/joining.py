@@ -10,14 +10,13 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.types import Array, DType, Kind
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, move_axis
+from tensorweld.library.arrays import broadcast_to, flat, move_axis, resized, with_rank
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, holds_tensor
 from tensorweld.numpy.functions.operands import (
     TABLE,
     along,
     cast,
-    flat,
     implements,
     inexact,
     integers,
@@ -26,10 +25,8 @@ from tensorweld.numpy.functions.operands import (
     part,
     positions,
     promoted,
-    resized,
     rows_of,
     static,
-    with_rank,
 )
 from tensorweld.numpy.functions.ufuncs import call
 
@@ -117,9 +114,7 @@ def append(arr: Any, values: Any, axis: Any = None) -> Tensor:
 def tile(A: Any, reps: Any) -> Tensor:
     counts = _counts(reps, "reps").reshape(-1).tolist()
     x = with_rank(as_tensor(A), len(counts))
-    pairs = list(zip([1] * (x.rank - len(counts)) + counts, x.shape, strict=True))
-    copies = x.broadcast(tuple(size for pair in pairs for size in pair), tuple(range(1, 2 * x.rank, 2)))
-    return copies.reshape(tuple(count * size for count, size in pairs))
+    return arrays.tile(x, [1] * (x.rank - len(counts)) + counts)
 
 
 @implements("resize")
@@ -142,9 +137,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
     (x, at), counts = along(a, axis), _counts(repeats, "repeats")
     if counts.size != 1:
         return _rearranged(x, np.repeat(np.arange(x.shape[at]), counts), at)
-    shape = (*x.shape[: at + 1], counts.item(), *x.shape[at + 1 :])
-    copies = x.broadcast(shape, tuple(each for each in range(len(shape)) if each != at + 1))
-    return copies.reshape(resized(x.shape, at, x.shape[at] * counts.item()))
+    return arrays.repeat(x, at, counts.item())
 
 
 @implements("roll")

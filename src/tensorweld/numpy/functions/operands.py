@@ -1,6 +1,5 @@
 """Reading NumPy's arguments: their types, their axes, and those that must be known when tracing."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Final, TypeAlias, TypeVar
 
@@ -12,7 +11,7 @@ from tensorweld.ir.ops import Fault
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import Array, Axes, DType, Kind, Shape
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_together
+from tensorweld.library.arrays import broadcast_together, flat, with_rank
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import Weak, as_tensor, current, element_type, holds_tensor
 
@@ -120,10 +119,6 @@ def all_axes(axis: Any, rank: int) -> Axes:
     return tuple(sorted(normalize_axis_tuple(static(axis, "axis"), rank)))
 
 
-def flat(x: Tensor) -> Tensor:
-    return x.reshape((math.prod(x.shape),))
-
-
 def along(x: Any, axis: Any) -> tuple[Tensor, int]:
     """For functions that flatten the array when there is no axis."""
     tensor = as_tensor(x)
@@ -140,14 +135,6 @@ def rows_of(arrays: Any) -> list[Any]:
     if not arrays.rank:
         raise TypeError("a scalar is not a sequence of arrays")
     return [arrays.at(0, row) for row in range(arrays.shape[0])]
-
-
-def with_rank(x: Tensor, rank: int) -> Tensor:
-    return x.reshape((1,) * (rank - x.rank) + x.shape)
-
-
-def resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def part(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:

@@ -10,7 +10,7 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.types import Axes, DType, other_axes, pick
 from tensorweld.library import arrays as library
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to
+from tensorweld.library.arrays import broadcast_to, flat
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor
 from tensorweld.numpy.functions.operands import (
@@ -18,7 +18,6 @@ from tensorweld.numpy.functions.operands import (
     all_axes,
     along,
     arrays,
-    flat,
     full,
     implements,
     inexact,

@@ -13,8 +13,8 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.types import Axes, DType
 from tensorweld.library import layers
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, broadcast_together
-from tensorweld.library.special import distributions
+from tensorweld.library.arrays import broadcast_to, broadcast_together, spread, with_rank
+from tensorweld.library.special import SPECIAL, distributions
 from tensorweld.library.special.functions import i1e
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import Weak, as_tensor
@@ -33,7 +33,6 @@ from tensorweld.numpy.functions.operands import (
     static,
     truth,
     weak_type,
-    with_rank,
 )
 from tensorweld.numpy.functions.reductions import all_, kept, reduce
 from tensorweld.numpy.functions.ufuncs import (
@@ -42,7 +41,6 @@ from tensorweld.numpy.functions.ufuncs import (
     call,
     divide,
     multiply,
-    special,
     subtract,
     ufunc_call,
 )
@@ -261,9 +259,9 @@ def _grown(scaled: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 _FORMULAS: Final[dict[str, Formula]] = {
     "erf": t.erf,
-    "erfc": special("erfc"),
+    "erfc": SPECIAL["erfc"].formula,
     "erfcx": _double(distributions.erfcx),
-    "erfinv": special("erf_inv"),
+    "erfinv": SPECIAL["erf_inv"].formula,
     "erfcinv": _double(lambda x: t.where(x < 0, math.nan, distributions.ndtri(x / 2) * -math.sqrt(0.5))),
     "ndtr": distributions.ndtr,
     "log_ndtr": _double(distributions.log_ndtr),
@@ -272,8 +270,8 @@ _FORMULAS: Final[dict[str, Formula]] = {
     "logit": _logit,
     "log_expit": lambda x: t.minimum(x, 0) - t.log1p(t.exp(-abs(x))),
     "gamma": _double(distributions.gamma),
-    "gammaln": lambda x: t.where(x == -math.inf, x, special("lgamma")(x)),
-    "digamma": lambda x: t.where(x == 0, -1 / x, special("digamma")(x)),
+    "gammaln": lambda x: t.where(x == -math.inf, x, SPECIAL["lgamma"].formula(x)),
+    "digamma": lambda x: t.where(x == 0, -1 / x, SPECIAL["digamma"].formula(x)),
     "betaln": _double(distributions.log_beta),
     "xlogy": partial(_times, t.log),
     "xlog1py": partial(_times, t.log1p),
@@ -332,8 +330,8 @@ def softmax(x: Any, axis: Any = None) -> Tensor:
 def log_softmax(x: Any, axis: Any = None) -> Tensor:
     y = _scores(x)
     axes = all_axes(axis, y.rank)
-    shifted = y - layers.spread(_finite_peak(y, axes), y, axes)
-    return shifted - layers.spread(t.log(t.exp(shifted).sum(axes)), y, axes)
+    shifted = y - spread(_finite_peak(y, axes), y, axes)
+    return shifted - spread(t.log(t.exp(shifted).sum(axes)), y, axes)
 
 
 @implements("scipy.special.logsumexp")
@@ -344,7 +342,7 @@ def logsumexp(
     axes = all_axes(axis, x.rank)
     x = t.where(weights == 0, -math.inf, x)
     peak = _finite_peak(x, axes)
-    shifted = x - layers.spread(peak, x, axes)
+    shifted = x - spread(peak, x, axes)
     # The greatest terms are kept apart, so that a sum near one keeps the digits of the others.
     most = t.where(shifted == 0, weights, 0).sum(axes)
     rest = t.where(shifted == 0, 0, weights * t.exp(shifted)).sum(axes)

@@ -13,20 +13,11 @@ from tensorweld.ir import ops
 from tensorweld.ir.types import Axes, DType
 from tensorweld.library import arrays as library
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import move_axis
+from tensorweld.library.arrays import flat, move_axis, with_rank
 from tensorweld.library.einsum import einsum as contract
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor
-from tensorweld.numpy.functions.operands import (
-    arrays,
-    cast,
-    flat,
-    implements,
-    one_axis,
-    only,
-    static,
-    with_rank,
-)
+from tensorweld.numpy.functions.operands import arrays, cast, implements, one_axis, only, static
 from tensorweld.numpy.functions.reductions import reduce
 from tensorweld.numpy.functions.selection import diagonal
 from tensorweld.numpy.functions.ufuncs import multiply, subtract

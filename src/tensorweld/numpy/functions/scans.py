@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tensorweld.errors import ShapeError
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, cumulative
+from tensorweld.library.arrays import broadcast_to, cumulative, flat, resized
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor
 from tensorweld.numpy.functions import reductions
@@ -18,7 +18,6 @@ from tensorweld.numpy.functions.joining import concatenate
 from tensorweld.numpy.functions.operands import (
     TABLE,
     along,
-    flat,
     implements,
     inexact,
     one_axis,
@@ -26,7 +25,6 @@ from tensorweld.numpy.functions.operands import (
     operand,
     part,
     promoted,
-    resized,
     static,
     weak_type,
 )

@@ -10,21 +10,27 @@ from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_shapes, broadcast_to, broadcast_together, cumulative
+from tensorweld.library.arrays import (
+    broadcast_shapes,
+    broadcast_to,
+    broadcast_together,
+    clip,
+    cumulative,
+    flat,
+    resized,
+)
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, current, holds_tensor
 from tensorweld.numpy.functions.operands import (
     aligned,
     along,
     cast,
-    flat,
     implements,
     integers,
     one_axis,
     only,
     positions,
     require,
-    resized,
     rows_of,
     static,
 )
@@ -51,7 +57,7 @@ def _checked(given: Any, size: int) -> Tensor:
 
 def _confined(given: Any, size: int, mode: str) -> Tensor:
     index = _indices(given)
-    return call("remainder", index, size) if mode == "wrap" else t.minimum(t.maximum(index, 0), size - 1)
+    return call("remainder", index, size) if mode == "wrap" else clip(index, 0, size - 1)
 
 
 @implements("take")

@@ -14,7 +14,7 @@ from tensorweld.ir.types import DType
 from tensorweld.library import arrays as library
 from tensorweld.library import layers
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import move_axis, sort
+from tensorweld.library.arrays import move_axis, sort, with_rank
 from tensorweld.library.fft import fft
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, element_type
@@ -31,7 +31,6 @@ from tensorweld.numpy.functions.operands import (
     require,
     scaled,
     static,
-    with_rank,
 )
 from tensorweld.numpy.functions.ordering import searchsorted
 from tensorweld.numpy.functions.products import product

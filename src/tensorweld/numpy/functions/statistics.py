@@ -12,8 +12,7 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, DType, Kind
 from tensorweld.library import arrays as library
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, matmul
-from tensorweld.library.layers import spread
+from tensorweld.library.arrays import broadcast_to, clip, flat, matmul, spread, with_rank
 from tensorweld.library.linalg.matrices import squared
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, element_type, holds_tensor
@@ -23,7 +22,6 @@ from tensorweld.numpy.functions.operands import (
     all_axes,
     arrays,
     cast,
-    flat,
     full,
     implements,
     inexact,
@@ -35,7 +33,6 @@ from tensorweld.numpy.functions.operands import (
     require,
     scaled,
     static,
-    with_rank,
 )
 from tensorweld.numpy.functions.ordering import searchsorted
 from tensorweld.numpy.functions.reductions import kept, mask, reduce
@@ -186,7 +183,7 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     deviations = t.sqrt(t.real(TABLE["diag"](c)))
     for axis in (0, 1):
         c = scaled(c, deviations.broadcast(c.shape, (axis,)), divide=True)
-    real, imag = (t.minimum(t.maximum(half, -1), 1) for half in (t.real(c), t.imag(c)))
+    real, imag = (clip(half, -1, 1) for half in (t.real(c), t.imag(c)))
     return t.make_complex(real, imag) if c.dtype.is_complex else real
 
 
@@ -265,7 +262,7 @@ def _even_bin(x: Tensor, edges: Tensor) -> Tensor:
     """Arithmetic finds the bin or its neighbour, and the edges themselves decide which."""
     count = edges.shape[0] - 1
     low, high, wide = (each.astype(x.dtype.accumulator) for each in (edges.at(0, 0), edges.at(0, count), x))
-    guess = t.minimum(t.maximum((wide - low) / (high - low) * count, 0), count - 1).astype(DType.I32)
+    guess = clip((wide - low) / (high - low) * count, 0, count - 1).astype(DType.I32)
     below, above = x < library.take(edges, guess, 0), x >= library.take(edges, guess + 1, 0)
     return t.where(below, guess - 1, t.where(above, guess + 1, guess))
 

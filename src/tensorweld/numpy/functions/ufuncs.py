@@ -165,10 +165,6 @@ def _half_power(x: Tensor, exponent: float) -> Tensor | None:
 Formula: TypeAlias = Callable[..., Any]  # Takes tensors of one shape, in the types of the ufunc's loop.
 
 
-def special(name: str) -> Callable[..., Tensor]:
-    return lambda *xs: xs[0].wrap(SPECIAL[name](xs[0].b, *(x.value for x in xs)))
-
-
 def _rounding(formula: Callable[[Tensor], Tensor]) -> Formula:
     def rounded(x: Tensor) -> Tensor:
         if x.dtype.is_complex:
@@ -200,7 +196,7 @@ def _logarithm(formula: Callable[[Tensor], Tensor], base: int) -> Formula:
 
 def _next_after(x: Tensor, y: Tensor) -> Tensor:
     """Of two equal zeros C gives the second, but older versions of NumPy give the first for f16."""
-    stepped, zero = special("next_after")(x, y), np.float16(0)
+    stepped, zero = SPECIAL["next_after"].formula(x, y), np.float16(0)
     gives_first = x.dtype is DType.F16 and not np.signbit(np.nextafter(zero, -zero))
     return where(x == y, x, stepped) if gives_first else stepped
 
@@ -276,8 +272,8 @@ FORMULAS: Final[dict[str, Formula]] = {
     "logaddexp": floats.log_add_exp,
     "logaddexp2": floats.log_add_exp2,
     **{name: getattr(t, name) for name in ("sin", "cos", "tan", "tanh")},
-    **{name: special(name) for name in ("sinh", "cosh")},
-    **{f"arc{name}": special(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: SPECIAL[name].formula for name in ("sinh", "cosh")},
+    **{f"arc{name}": SPECIAL[f"a{name}"].formula for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "arctan2": t.atan2,
     "hypot": floats.hypot,
     **dict.fromkeys(("degrees", "rad2deg"), _degrees),

@@ -108,10 +108,6 @@ def convert(x: Tensor, dtype: DType) -> Tensor:
     return x.astype(dtype)
 
 
-def widened(x: Tensor) -> Tensor:
-    return x.astype(x.dtype.accumulator)
-
-
 def along(x: Tensor, dim: int) -> tuple[Tensor, int]:
     """The tensor and its axis. PyTorch lets a scalar stand for a vector of one element."""
     return (x, dim % x.rank) if x.rank else (x.reshape((1,)), 0)

@@ -18,10 +18,6 @@ from tensorweld.torch.aten.context import ImportContext, Operand, handles, promo
 _Formula = Callable[..., Tensor]
 
 
-def _special(name: str) -> _Formula:
-    return lambda *xs: xs[0].wrap(SPECIAL[name](xs[0].b, *(x.value for x in xs)))
-
-
 def _rounding(formula: _Formula) -> _Formula:
     return lambda x: formula(x) if x.dtype.is_float else x
 
@@ -44,10 +40,9 @@ def _in_double(formula: _Formula) -> _Formula:
 _FORMULAS: Final[Mapping[str, _Formula]] = {
     **{name: getattr(t, name) for name in ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "erf")},
     **{name: getattr(t, name) for name in ("sin", "cos", "tan", "tanh", "atan2", "maximum", "minimum")},
-    **{name: _special(name) for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh")},
-    "erfc": _special("erfc"),
-    "erfinv": _special("erf_inv"),
-    "lgamma": _special("lgamma"),
+    **{name: SPECIAL[name].formula for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
+    **{name: SPECIAL[name].formula for name in ("cosh", "sinh", "erfc", "lgamma")},
+    "erfinv": SPECIAL["erf_inv"].formula,
     "log2": _in_double(lambda x: t.log(x) / math.log(2)),
     "log10": _in_double(lambda x: t.log(x) / math.log(10)),
     "exp2": lambda x: x.like(2) ** x,
@@ -78,7 +73,7 @@ _FORMULAS: Final[Mapping[str, _Formula]] = {
     "clamp_max clamp_max.Tensor": t.minimum,
     "sigmoid": t.logistic,
     "silu": lambda x: x * t.logistic(x),
-    "relu": lambda x: t.maximum(x, 0),
+    "relu": layers.relu,
     "leaky_relu": lambda x, slope: t.where(x > 0, x, x * slope),
     "elu": lambda x, alpha, scale, inner: t.where(x >= 0, x * scale, t.expm1(x * inner) * (alpha * scale)),
     "threshold_backward": lambda grad, x, threshold: t.where(x <= threshold, 0, grad),
@@ -224,11 +219,8 @@ def _where(s: ImportContext, condition: Tensor, x: Operand, y: Operand) -> Tenso
 @handles("masked_fill.Scalar masked_fill.Tensor")
 def _masked_fill(s: ImportContext, x: Tensor, mask: Tensor, fill: Operand) -> Tensor:
     if isinstance(fill, Tensor) and fill.dtype is not s.dtype and s.dtype is not DType.BOOL:
-        s.require(
-            _fits(fill, s.dtype),
-            Fault.VALUE,
-            f"the fill value cannot be converted to {s.dtype} without overflow",
-        )
+        problem = f"the fill value cannot be converted to {s.dtype} without overflow"
+        s.require(_fits(fill, s.dtype), Fault.VALUE, problem)
     return _where(s, mask, fill, x)
 
 

@@ -3,14 +3,13 @@
 import math
 
 from tensorweld.errors import UnsupportedError
-from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, other_axes
 from tensorweld.library import layers
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, matmul
-from tensorweld.library.layers import per_channel, spread
+from tensorweld.library.arrays import matmul, spread, wide
+from tensorweld.library.layers import affine, per_channel
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import ImportContext, Ints, Results, along, handles, widened
+from tensorweld.torch.aten.context import ImportContext, Ints, Results, along, handles
 
 # Softmax and the normalisation layers, forward and backward.
 
@@ -26,16 +25,7 @@ def _softmax(s: ImportContext, x: Tensor, dim: int, _: bool) -> Tensor:
 @handles("_safe_softmax")
 def _safe_softmax(s: ImportContext, x: Tensor, dim: int, _: object) -> Tensor:
     """A row that is all masked gives zeros."""
-    x, axis = along(widened(s.tensor(x, s.dtype)), dim)
-    return t.where(
-        spread(x.reduce(Fn.MAXIMUM, (axis,)), x, (axis,)) == -math.inf, 0, layers.softmax(x, (axis,))
-    )
-
-
-def _affine(x: Tensor, weight: _Optional, bias: _Optional, axes: Axes) -> Tensor:
-    if weight is not None:
-        x = x * weight.astype(x.dtype).broadcast(x.shape, axes)
-    return x if bias is None else x + bias.astype(x.dtype).broadcast(x.shape, axes)
+    return layers.probabilities(*along(s.tensor(x, s.dtype), dim))
 
 
 def _through_standardizing(grad: Tensor, standard: Tensor, scale: Tensor, axes: Axes) -> Tensor:
@@ -50,7 +40,7 @@ def _layer_norm(
 ) -> Results:
     axes = tuple(range(x.rank - len(shape), x.rank))
     standard, mean, scale = layers.standardize(x, axes, epsilon)
-    return _affine(standard, weight, bias, axes), mean, scale
+    return affine(standard, weight, bias, axes), mean, scale
 
 
 @handles("native_layer_norm_backward")
@@ -64,11 +54,11 @@ def _layer_norm_backward(
     weight: _Optional,
     *_: object,
 ) -> Results:
-    grad, x, outer = widened(grad), widened(x), tuple(range(x.rank - len(shape)))
+    grad, x, outer = wide(grad), wide(x), tuple(range(x.rank - len(shape)))
     axes = other_axes(x.rank, outer)
     mean, scale = (each.astype(x.dtype).broadcast(x.shape, outer + axes) for each in (mean, scale))
     standard = (x - mean) * scale
-    inner = _through_standardizing(_affine(grad, weight, None, axes), standard, scale, axes)
+    inner = _through_standardizing(affine(grad, weight, None, axes), standard, scale, axes)
     return inner, (grad * standard).sum(outer), grad.sum(outer)
 
 
@@ -86,7 +76,7 @@ def _group_norm(
 ) -> Results:
     grouped = x.reshape((batch, groups, channels // groups, area))
     standard, mean, scale = layers.standardize(grouped, (2, 3), epsilon)
-    return _affine(standard.reshape(x.shape), weight, bias, (1,)), mean, scale
+    return affine(standard.reshape(x.shape), weight, bias, (1,)), mean, scale
 
 
 @handles("_native_batch_norm_legit_no_training")
@@ -112,7 +102,7 @@ def _batch_norm(
     if not training:
         raise UnsupportedError("it has no statistics to use")
     standard, mean, scale = layers.standardize(x, other_axes(x.rank, (1,)), epsilon)
-    return _affine(standard, weight, bias, (1,)), mean, scale
+    return affine(standard, weight, bias, (1,)), mean, scale
 
 
 @handles("_native_batch_norm_legit_functional")
@@ -128,22 +118,15 @@ def _tracking_batch_norm(
     epsilon: float,
 ) -> Results:
     if not training:
-        return (
-            *_stored_batch_norm(s, x, weight, bias, old_mean, old_variance, 0, epsilon),
-            old_mean,
-            old_variance,
-        )
+        stored = old_mean, old_variance
+        return *_stored_batch_norm(s, x, weight, bias, *stored, 0, epsilon), *stored
     result, mean, scale = _batch_norm(s, x, weight, bias, training, momentum, epsilon)
-    centred = widened(x) - per_channel(mean, x)
+    centred = wide(x) - per_channel(mean, x)
     count = math.prod(x.shape[2:]) * x.shape[0]
     variance = (centred * centred).sum(other_axes(x.rank, (1,))) / (count - 1)
     pairs = (old_mean, mean), (old_variance, variance)
-    return (
-        result,
-        mean,
-        scale,
-        *(momentum * new + (1 - momentum) * old.astype(new.dtype) for old, new in pairs),
-    )
+    running = (momentum * new + (1 - momentum) * old.astype(new.dtype) for old, new in pairs)
+    return result, mean, scale, *running
 
 
 @handles("native_batch_norm_backward")
@@ -160,11 +143,11 @@ def _batch_norm_backward(
     epsilon: float,
     _: object,
 ) -> Results:
-    grad, x, axes = widened(grad), widened(x), other_axes(x.rank, (1,))
+    grad, x, axes = wide(grad), wide(x), other_axes(x.rank, (1,))
     if not training:
-        mean, scale = stored_mean, 1 / t.sqrt(widened(stored_variance) + epsilon)
+        mean, scale = stored_mean, 1 / t.sqrt(wide(stored_variance) + epsilon)
     mean, scale = (per_channel(each.astype(x.dtype), x) for each in (mean, scale))
-    standard, factor = (x - mean) * scale, _affine(scale, weight, None, (1,))
+    standard, factor = (x - mean) * scale, affine(scale, weight, None, (1,))
     inner = _through_standardizing(grad, standard, factor, axes) if training else grad * factor
     return inner, (grad * standard).sum(axes), grad.sum(axes)
 
@@ -182,7 +165,7 @@ def _scale(s: ImportContext, q: Tensor) -> float:
 def _operands(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> list[Tensor]:
     if dropout or 0 in q.shape + k.shape or q.shape[0] != k.shape[0]:
         raise UnsupportedError("it has dropout, an empty tensor or batches that differ")
-    return [layers.shared_heads(widened(x), q.shape[1]) for x in (q, k, v)]
+    return [layers.shared_heads(wide(x), q.shape[1]) for x in (q, k, v)]
 
 
 def _scores(s: ImportContext, q: Tensor, k: Tensor, causal: bool) -> Tensor:
@@ -201,10 +184,8 @@ def _attention(s: ImportContext, q: Tensor, k: Tensor, v: Tensor, dropout: float
 
 def _log_total(scores: Tensor) -> Tensor:
     """The logarithm of the softmax's divisor. PyTorch gives 0 for a query that may attend to no key."""
-    peak = scores.reduce(Fn.MAXIMUM, _LAST)
-    peak = t.where(peak == -math.inf, 0, peak)
-    total = t.exp(scores - spread(peak, scores, _LAST)).sum(_LAST)
-    return peak + t.log(t.where(total == 0, 1, total))
+    peak, _, total = layers.masked_powers(scores, -1)
+    return peak + t.log(total)
 
 
 @handles("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -219,11 +200,11 @@ def _attention_backward(
     dropout: float,
     causal: bool,
 ) -> Results:
-    heads, grad = k.shape[1], widened(grad)
+    heads, grad = k.shape[1], wide(grad)
     q, k, v = _operands(q, k, v, dropout)
     scores = _scores(s, q, k, causal)
     weights = t.exp(scores - spread(log_total, scores, _LAST))
-    expected = spread((grad * widened(result)).sum(_LAST), scores, _LAST)
+    expected = spread((grad * wide(result)).sum(_LAST), scores, _LAST)
     of_scores = weights * (layers.scores(grad, v) - expected) * _scale(s, q)
 
     def of_keys(each: Tensor, x: Tensor) -> Tensor:
@@ -242,8 +223,7 @@ _BY_KEY = 1  # The type of a mask of [batch, keys]. The others broadcast to the 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if not x.dtype is weight.dtype is bias.dtype:
         raise UnsupportedError(f"it multiplies {x.dtype} by {weight.dtype}")
-    product = matmul(x, weight.transpose((1, 0)))
-    return product + broadcast_to(bias, product.shape)
+    return affine(matmul(x, weight.transpose((1, 0))), None, bias)
 
 
 @handles("_native_multi_head_attention")
@@ -269,14 +249,14 @@ def _self_attention(
 
     def split(x: Tensor, part: int) -> Tensor:
         x = _linear(x, *(each.slice(0, part * width, (part + 1) * width) for each in (in_weight, in_bias)))
-        return widened(x).reshape((*x.shape[:2], heads, width // heads)).transpose((0, 2, 1, 3))
+        return layers.split_heads(wide(x), heads)
 
     scores = layers.scores(split(q, 0), split(k, 1)) * (1 / math.sqrt(width // heads))
     if mask is not None:
         by_key = mask_type == _BY_KEY and mask.rank == 2
         scores = layers.masked(scores, (mask.broadcast(scores.shape, (0, 3)) if by_key else mask) == 0)
     weights = layers.softmax(scores, (3,))
-    mixed = layers.mix(weights, split(v, 2)).transpose((0, 2, 1, 3)).reshape(q.shape).astype(q.dtype)
+    mixed = layers.join_heads(layers.mix(weights, split(v, 2))).astype(q.dtype)
     shown = layers.mean(weights, (1,)) if averaged else weights
     return _linear(mixed, out_weight, out_bias), shown if with_weights else q.wrap(s.b.full(0, q.dtype, (0,)))
 
@@ -305,10 +285,8 @@ def _encoder_layer(
     mask: Tensor | None,
     mask_type: int | None,
 ) -> Tensor:
-    def norm(x: Tensor, *affine: Tensor) -> Tensor:
-        standard = layers.standardize(x, (2,), epsilon)[0]
-        scale, shift = (broadcast_to(each.astype(standard.dtype), x.shape) for each in affine)
-        return (standard * scale + shift).astype(x.dtype)
+    def norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return affine(layers.standardize(x, (2,), epsilon)[0], scale, shift).astype(x.dtype)
 
     def attend(x: Tensor) -> Tensor:
         weights = in_weight, in_bias, out_weight, out_bias
@@ -316,8 +294,8 @@ def _encoder_layer(
 
     def feed_forward(x: Tensor) -> Tensor:
         x = _linear(x, weight_1, bias_1)
-        return _linear(layers.gelu(x) if has_gelu else t.maximum(x, 0), weight_2, bias_2)
+        return _linear(layers.gelu(x) if has_gelu else layers.relu(x), weight_2, bias_2)
 
-    for block, affine in (attend, (scale_1, shift_1)), (feed_forward, (scale_2, shift_2)):
-        x = x + block(norm(x, *affine)) if norm_first else norm(x + block(x), *affine)
+    for block, own in (attend, (scale_1, shift_1)), (feed_forward, (scale_2, shift_2)):
+        x = x + block(norm(x, *own)) if norm_first else norm(x + block(x), *own)
     return x

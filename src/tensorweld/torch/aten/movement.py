@@ -13,6 +13,7 @@ from tensorweld.ir.patterns import identity
 from tensorweld.ir.types import Axes, DType, Shape, other_axes, pick
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
+from tensorweld.library.arrays import wide
 from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
 from tensorweld.torch.aten.context import (
@@ -24,7 +25,6 @@ from tensorweld.torch.aten.context import (
     along,
     axes_of,
     handles,
-    widened,
 )
 
 
@@ -142,7 +142,7 @@ def _strided(memory: Tensor, shape: Shape, strides: Shape, offset: int) -> Tenso
 
 
 def _row_major(x: Tensor) -> tuple[Tensor, list[int]]:
-    return x.reshape((x.value.type.size,)), [math.prod(x.shape[axis + 1 :]) for axis in range(x.rank)]
+    return arrays.flat(x), [math.prod(x.shape[axis + 1 :]) for axis in range(x.rank)]
 
 
 @handles("as_strided")
@@ -177,9 +177,7 @@ def _concatenate(s: ImportContext, parts: list[Tensor], dim: int) -> Tensor:
 
 @handles("repeat")
 def _repeat(s: ImportContext, x: Tensor, counts: Ints) -> Tensor:
-    x = x.reshape((1,) * (len(counts) - x.rank) + x.shape)
-    paired = tuple(size for pair in zip(counts, x.shape, strict=True) for size in pair)
-    return x.broadcast(paired, tuple(range(1, len(paired), 2))).reshape(s.shape)
+    return arrays.tile(arrays.with_rank(x, len(counts)), counts)
 
 
 def _edges(x: Tensor, widths: Ints) -> tuple[list[int], list[int]]:
@@ -267,7 +265,7 @@ def _embedding(s: ImportContext, table: Tensor, index: Tensor, *_: int) -> Tenso
 def _embedding_backward(
     s: ImportContext, grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Tensor:
-    grad = widened(grad)
+    grad = wide(grad)
     if by_frequency:
         none = grad.wrap(s.b.full(0, grad.dtype, (rows,)))
         counts = arrays.scatter(none, [index], (0,), index.like(1).astype(grad.dtype), Fn.ADD)
@@ -285,7 +283,7 @@ def _index_select(s: ImportContext, x: Tensor, dim: int, index: Tensor) -> Tenso
 def _index_write(s: ImportContext, x: Tensor, dim: int, index: Tensor, new: Tensor) -> Tensor:
     x, axis = along(x, dim)
     index = _checked(s, along(index, 0)[0], x.shape[axis])
-    new = new.reshape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+    new = new.reshape(arrays.resized(x.shape, axis, index.shape[0]))
     if "alpha" not in s.options:
         return arrays.scatter(x, [index], (axis,), new, place=axis)
     return arrays.scatter(x, [index], (axis,), new * s.tensor(s.options["alpha"], x.dtype), Fn.ADD, axis)
@@ -314,7 +312,7 @@ def _scatter(
         return arrays.scatter_along(x, index, axis, new, Fn.ADD if s.name == "aten::scatter_add" else None)
     if reduction not in _REDUCTIONS or (reduction == "mean" and not x.dtype.is_float):
         raise UnsupportedError(f"it reduces {x.dtype} by {reduction}")
-    fn, with_self, x, new = _REDUCTIONS[reduction], s.options["include_self"], widened(x), widened(new)
+    fn, with_self, x, new = _REDUCTIONS[reduction], s.options["include_self"], wide(x), wide(new)
     if not with_self:
         x = arrays.scatter_along(
             x, index, axis, new.wrap(s.b.full(identity(fn, x.dtype), x.dtype, new.shape))
@@ -330,9 +328,9 @@ def _masked_scatter(s: ImportContext, x: Tensor, mask: Tensor, source: Tensor) -
     count, mask = source.value.type.size, arrays.broadcast_to(mask, s.shape)
     if not count:
         raise UnsupportedError("it has no elements to write")
-    taken = arrays.cumulative(Fn.ADD, mask.reshape((s.type().size,)).astype(DType.I64), 0)
+    taken = arrays.cumulative(Fn.ADD, arrays.flat(mask).astype(DType.I64), 0)
     s.require(taken <= count, Fault.INDEX, f"the mask of {s.name} selects more than {count} elements")
-    return t.where(mask, arrays.take(source.reshape((count,)), taken - 1, 0).reshape(s.shape), s.full(x))
+    return t.where(mask, arrays.take(arrays.flat(source), taken - 1, 0).reshape(s.shape), s.full(x))
 
 
 def _advanced(

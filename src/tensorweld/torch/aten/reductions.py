@@ -10,8 +10,9 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays, layers
 from tensorweld.library import tensor as t
+from tensorweld.library.arrays import wide
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import ImportContext, Ints, Results, along, axes_of, handles, widened
+from tensorweld.torch.aten.context import ImportContext, Ints, Results, along, axes_of, handles
 from tensorweld.torch.aten.elementwise import scaled
 
 _Dims = Ints | int | None
@@ -33,7 +34,7 @@ def _fold(s: ImportContext) -> Fn:
 
 @handles("sum sum.dim_IntList prod prod.dim_int max min amax amin")
 def _reduce(s: ImportContext, x: Tensor, dims: _Dims = None, *_: bool) -> Tensor:
-    return widened(s.tensor(x, s.dtype)).reduce(_fold(s), axes_of(x, dims))
+    return wide(s.tensor(x, s.dtype)).reduce(_fold(s), axes_of(x, dims))
 
 
 @handles("any any.dim any.dims all all.dim all.dims")
@@ -49,10 +50,9 @@ def _mean(s: ImportContext, x: Tensor, dims: _Dims = None, *_: bool) -> Tensor:
 @handles("var_mean.correction std_mean.correction")
 def _spread_and_mean(s: ImportContext, x: Tensor, dims: _Dims) -> tuple[Tensor, Tensor]:
     """On the CPU, PyTorch sums in double precision, where the squares neither overflow nor vanish."""
-    x, axes, correction = widened(x), axes_of(x, dims), s.options["correction"]
+    x, axes, correction = wide(x), axes_of(x, dims), s.options["correction"]
     x = x.astype(DType.F64) if s.is_on_cpu else x
-    mean = layers.mean(x, axes)
-    centred = x - layers.spread(mean, x, axes)
+    mean, centred, _ = layers.moments(x, axes)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     variance = (centred * centred).sum(axes) / max(freedom, 0)
     return t.sqrt(variance) if "std" in s.name else variance, mean
@@ -65,12 +65,10 @@ def _spread(s: ImportContext, x: Tensor, dims: _Dims) -> Tensor:
 
 @handles("linalg_vector_norm")
 def _norm(s: ImportContext, x: Tensor, order: float, dims: _Dims, _: bool) -> Tensor:
-    size, axes = abs(s.tensor(x, s.dtype.accumulator)), axes_of(x, dims)
+    x, axes = s.tensor(x, s.dtype.accumulator), axes_of(x, dims)
     if math.isinf(order):
-        return size.reduce(Fn.MAXIMUM if order > 0 else Fn.MINIMUM, axes)
-    if order in (0, 1):
-        return (size if order else (size != 0).astype(size.dtype)).sum(axes)
-    return t.sqrt((size * size).sum(axes)) if order == 2 else (size**order).sum(axes) ** (1 / order)
+        return abs(x).reduce(Fn.MAXIMUM if order > 0 else Fn.MINIMUM, axes)
+    return arrays.norm(x, axes, order) if order else (x != 0).astype(x.dtype).sum(axes)
 
 
 @handles("_cdist_forward")
@@ -89,7 +87,7 @@ def _pair_distances(s: ImportContext, x: Tensor, order: float) -> Tensor:
 
 @handles("argmax argmin")
 def _position(s: ImportContext, x: Tensor, dim: int | None, _: bool) -> Tensor:
-    flat = x.reshape((x.value.type.size,)) if dim is None else x
+    flat = arrays.flat(x) if dim is None else x
     return arrays.arg_extreme(_fold(s), *along(flat, dim or 0))
 
 
@@ -100,7 +98,7 @@ def _extreme(s: ImportContext, x: Tensor, dim: int, keep: bool) -> Results:
 
 @handles("cumsum cumprod")
 def _cumulative(s: ImportContext, x: Tensor, dim: int) -> Tensor:
-    return arrays.cumulative(_fold(s), *along(widened(s.tensor(x, s.dtype)), dim))
+    return arrays.cumulative(_fold(s), *along(wide(s.tensor(x, s.dtype)), dim))
 
 
 @handles("sort sort.stable")

@@ -5,27 +5,26 @@ PyTorch's decompositions take others, as along an axis that a scale leaves at it
 
 import itertools
 from collections.abc import Sequence
-from typing import Final, NamedTuple, TypeVar
+from typing import Final, NamedTuple
 
 import numpy as np
 import torch
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.types import Array, DType, Shape
-from tensorweld.library import arrays
+from tensorweld.library import arrays, resampling
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import constant
+from tensorweld.library.arrays import constant, wide
+from tensorweld.library.resampling import Mode, Tap
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import ImportContext, Ints, Layout, handles, widened
+from tensorweld.torch.aten.context import ImportContext, Ints, Layout, handles
 
 NEAREST: Final = [
     f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
 ]
 SMOOTH: Final = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
-_CUBIC: Final = -0.75  # The parameter of Keys' kernel.
-_GRID_NEAREST, _GRID_CUBIC = 1, 2  # The modes of `grid_sample`, after bilinear.
+_MODES: Final[Sequence[Mode]] = "linear", "nearest", "cubic"  # Those of `grid_sample`, by number.
 _ZEROS, _REFLECTION = 0, 2  # Its paddings, with border between.
-_Real = TypeVar("_Real", Array, Tensor)
 
 
 class _Taps(NamedTuple):
@@ -39,13 +38,7 @@ class _Taps(NamedTuple):
 def _nearest(s: ImportContext, x: Tensor, _: Ints, *scales: float | None) -> Tensor:
     _refuse_if_devices_differ(s, x.shape, s.shape, scales)
     for axis, sources in enumerate(_nearest_sources(s, x, scales), start=2):
-        count, size = len(sources), x.shape[axis]
-        if count % size == 0 and np.array_equal(sources, np.arange(count) // (count // size)):
-            repeated = (*x.shape[: axis + 1], count // size, *x.shape[axis + 1 :])
-            x = x.broadcast(repeated, tuple(each + (each > axis) for each in range(x.rank)))
-            x = x.reshape((*repeated[:axis], count, *repeated[axis + 2 :]))
-        else:
-            x = arrays.take(x, constant(s.b, sources), axis)
+        x = resampling.nearest(x, axis, sources)
     return x
 
 
@@ -78,7 +71,7 @@ def _nearest_sources(s: ImportContext, x: Tensor, scales: Sequence[float | None]
 @handles(" ".join(f"{name}_backward" for name in NEAREST))
 def _nearest_backward(s: ImportContext, grad: Tensor, _: Ints, __: Ints, *scales: float | None) -> Tensor:
     _refuse_if_devices_differ(s, s.shape, grad.shape, scales)
-    grad, is_exact = widened(grad), "exact" in s.name
+    grad, is_exact = wide(grad), "exact" in s.name
     for axis, scale in enumerate(scales, start=2):
         size, count = s.shape[axis], grad.shape[axis]
         if not is_exact and count in (size, 2 * size):
@@ -95,7 +88,7 @@ def _smooth(s: ImportContext, x: Tensor, _: Ints, corners: bool, *scales: float 
     _refuse_if_devices_differ(s, x.shape, s.shape, scales)
     if not x.dtype.is_float:
         raise UnsupportedError("it interpolates integers")
-    x = widened(x)
+    x = wide(x)
     for axis, scale in reversed(list(enumerate(scales, start=2))):
         sources, weights = _taps(s, x.shape[axis], s.shape[axis], corners, scale)
         terms = [_term(x, axis, *tap) for tap in zip(sources.T, weights.T, strict=True)]
@@ -110,7 +103,7 @@ def _smooth_backward(
     _refuse_if_devices_differ(s, s.shape, grad.shape, scales)
     if "cubic" in s.name and grad.shape == s.shape:
         return grad
-    grad = widened(grad)
+    grad = wide(grad)
     for axis, scale in enumerate(scales, start=2):
         grad = _spread(grad, axis, _taps(s, s.shape[axis], grad.shape[axis], corners, scale), s.shape[axis])
     return grad
@@ -128,24 +121,8 @@ def _taps(s: ImportContext, size: int, count: int, corners: bool, scale: float |
     points = points if is_cubic else np.maximum(points, 0)
     below = np.minimum(np.floor(points.astype(np.float32)).astype(np.int64), size - 1)
     offsets = np.arange(-1, 3) if is_cubic else np.arange(2)
-    weights = np.stack(_weights(np.clip(points - below, 0, 1), is_cubic), 1)
+    weights = np.stack(resampling.tap_weights(np.clip(points - below, 0, 1), is_cubic), 1)
     return _Taps(np.clip(below[:, None] + offsets, 0, size - 1), weights)
-
-
-def _weights(part: _Real, is_cubic: bool) -> list[_Real]:
-    """Of the 2 or 4 sources around a point that is `part` of the way from one to the next."""
-    if not is_cubic:
-        return [1 - part, part]
-
-    def near(x: _Real) -> _Real:
-        weight: _Real = ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1
-        return weight
-
-    def far(x: _Real) -> _Real:
-        weight: _Real = (((x - 5) * x + 8) * x - 4) * _CUBIC
-        return weight
-
-    return [far(part + 1), near(part), near(1 - part), far(2 - part)]
 
 
 def _along(x: Tensor, axis: int, values: Array) -> Tensor:
@@ -173,9 +150,9 @@ def _grid_sample(s: ImportContext, x: Tensor, grid: Tensor, mode: int, padding: 
     if 0 in x.shape + grid.shape:
         raise UnsupportedError("it samples an empty tensor")
     (batch, channels, height, width), flat = x.shape, (x.shape[0], s.shape[2] * s.shape[3])
-    pixels, shape = widened(x).reshape((batch, channels, height * width)), (batch, channels, flat[1])
+    pixels, shape = wide(x).reshape((batch, channels, height * width)), (batch, channels, flat[1])
     columns, rows = (
-        _grid_taps(widened(grid).at(3, at).reshape(flat), size, mode, padding, corners)
+        _grid_taps(wide(grid).at(3, at).reshape(flat), size, mode, padding, corners)
         for at, size in enumerate((width, height))
     )
     terms = []
@@ -189,20 +166,13 @@ def _grid_sample(s: ImportContext, x: Tensor, grid: Tensor, mode: int, padding: 
     return sum(terms[1:], terms[0]).reshape(s.shape)
 
 
-def _grid_taps(
-    grid: Tensor, size: int, mode: int, padding: int, corners: bool
-) -> list[tuple[Tensor, Tensor]]:
+def _grid_taps(grid: Tensor, size: int, mode: int, padding: int, corners: bool) -> list[Tap]:
     """The position and weight of each source along one axis. The grid spans the image from -1 to 1."""
     point = (grid + 1) * ((size - 1) / 2) if corners else (grid + 1) * (size / 2) - 0.5
-    if mode != _GRID_CUBIC:
-        point = _padded(point, size, padding, corners)
-    if mode == _GRID_NEAREST:
-        return [(t.round_even(point), point.like(1))]
-    below = t.floor(point)
-    taps = enumerate(_weights(point - below, mode == _GRID_CUBIC))
-    if mode == _GRID_CUBIC:
-        return [(_padded(below + (at - 1), size, padding, corners), weight) for at, weight in taps]
-    return [(below + at, weight) for at, weight in taps]
+    if _MODES[mode] != "cubic":
+        return resampling.taps(_padded(point, size, padding, corners), _MODES[mode])
+    taps = resampling.taps(point, "cubic")
+    return [Tap(_padded(at, size, padding, corners), weight) for at, weight in taps]
 
 
 def _padded(point: Tensor, size: int, padding: int, corners: bool) -> Tensor:

@@ -11,9 +11,9 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, Shape, other_axes
 from tensorweld.library import arrays, layers, pooling
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, constant, move_axis
+from tensorweld.library.arrays import broadcast_to, constant, move_axis, wide
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import ImportContext, Ints, Results, each_axis, handles, widened
+from tensorweld.torch.aten.context import ImportContext, Ints, Results, each_axis, handles
 
 # Convolutions, plain and transposed, and their gradients.
 
@@ -27,13 +27,9 @@ def _window(x: Tensor, strides: Ints, padding: Ints, dilations: Ints) -> ops.Sli
 
 def _exactly(window: ops.Sliding, large: Shape, small: Shape, kernel: Shape) -> ops.Sliding:
     """With the high padding, perhaps negative, at which the last window ends. Shapes are whole tensors'."""
-    axes = zip(
-        large[2:], small[2:], kernel[2:], window.strides, window.window_dilation, window.low, strict=True
-    )
-    high = [
-        (count - 1) * stride + (taps - 1) * gap + 1 - size - low
-        for size, count, taps, stride, gap, low in axes
-    ]
+    spans = pooling.spans(kernel[2:], window.window_dilation)
+    axes = zip(large[2:], small[2:], window.strides, spans, window.low, strict=True)
+    high = [(count - 1) * stride + span - size - low for size, count, stride, span, low in axes]
     return layers.sliding(window.strides, window.low, high, window.window_dilation)
 
 
@@ -67,12 +63,9 @@ def _convolution(
     if x.dtype is not kernel.dtype:
         raise UnsupportedError(f"it convolves {x.dtype} with {kernel.dtype}")
     window = _window(x, strides, padding, dilations)
-    y = (
-        _spread_out(x, kernel, window, groups, s.shape)
-        if transposed
-        else layers.convolution(x, kernel, window, groups)
-    )
-    return y if bias is None else y + layers.per_channel(bias.astype(y.dtype), y)
+    if transposed:
+        return layers.affine(_spread_out(x, kernel, window, groups, s.shape), None, bias, (1,))
+    return layers.affine(layers.convolution(x, kernel, window, groups), None, bias, (1,))
 
 
 @handles("convolution_backward")
@@ -110,7 +103,7 @@ def _space_rank(s: ImportContext) -> int:
 
 
 def _batched(s: ImportContext, x: Tensor) -> Tensor:
-    return x if x.rank == _space_rank(s) + 2 else x.reshape((1, *x.shape))
+    return arrays.with_rank(x, _space_rank(s) + 2)
 
 
 def _pool_window(
@@ -129,9 +122,8 @@ def _max_pool(
     x, (sizes, window) = _batched(s, x), _pool_window(s, sizes, strides, padding, dilations)
     if ceil:
         window = pooling.rounded_up(window, x.shape[2:], sizes)
-    return layers.pool(Fn.MAXIMUM, x, sizes, window), pooling.max_positions(
-        x, sizes, window
-    ) if 1 in s.used else None
+    peaks = layers.pool(Fn.MAXIMUM, x, sizes, window)
+    return peaks, pooling.max_positions(x, sizes, window) if 1 in s.used else None
 
 
 @handles("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
@@ -160,7 +152,7 @@ def _average_pool(
     if divisor is None:
         return pooling.average_pool(x, sizes, window, ceil=ceil, count_padding=count_padding)
     whole = pooling.rounded_up(window, x.shape[2:], sizes) if ceil else window
-    return layers.pool(Fn.ADD, widened(x), sizes, whole) / divisor
+    return layers.pool(Fn.ADD, wide(x), sizes, whole) / divisor
 
 
 @handles("avg_pool2d_backward avg_pool3d_backward")
@@ -217,7 +209,7 @@ def _adaptive_max_pool(s: ImportContext, x: Tensor, counts: Ints) -> Results:
     windows = arrays.take(x.reshape((*lead, math.prod(space))), places, len(lead))
     peaks = windows.reduce(Fn.MAXIMUM, (last,))
     places = broadcast_to(places, windows.shape)
-    first = t.where(windows == layers.spread(peaks, windows, (last,)), places, math.prod(space))
+    first = t.where(windows == arrays.spread(peaks, windows, (last,)), places, math.prod(space))
     last_nan = t.where(t.is_nan(windows), places, -1).reduce(Fn.MAXIMUM, (last,))
     positions = t.where(last_nan < 0, first.reduce(Fn.MINIMUM, (last,)), last_nan)
     return peaks.reshape(s.shape), positions.reshape(s.shape)
@@ -241,11 +233,10 @@ def _adaptive_shares(size: int, count: int) -> Array:
 
 def _mixed(x: Tensor, matrices: Sequence[Array]) -> Tensor:
     """Multiplies each of the last axes by a banded matrix. Zeros are skipped, lest a NaN spread."""
-    x = widened(x)
+    x = wide(x)
     for axis, matrix in enumerate(matrices, start=x.rank - len(matrices)):
-        sources = np.argsort(matrix == 0, axis=1, kind="stable")[
-            :, : np.count_nonzero(matrix, axis=1).max(initial=1)
-        ]
+        most = np.count_nonzero(matrix, axis=1).max(initial=1)
+        sources = np.argsort(matrix == 0, axis=1, kind="stable")[:, :most]
         taps = arrays.take(x, constant(x.b, sources.copy()), axis)
         shares = constant(x.b, np.take_along_axis(matrix, sources, 1).astype(x.dtype.numpy))
         shares = shares.broadcast(taps.shape, (axis, axis + 1))

@@ -6,7 +6,7 @@ from typing import Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import Handler, ImportContext, Table, normal_axes
-from tensorweld.formats.onnx.layers.operands import divide, images, shaped, wide
+from tensorweld.formats.onnx.layers.operands import divide, images, shaped
 from tensorweld.formats.onnx.reductions import extreme_position
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
@@ -14,15 +14,17 @@ from tensorweld.ir.types import Axes, DType, other_axes
 from tensorweld.library import layers
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import (
-    broadcast_to,
     broadcast_together,
     in_range,
+    norm,
+    spread,
     take,
     take_along,
+    wide,
     with_kept_axes,
 )
 from tensorweld.library.floats import truncated
-from tensorweld.library.layers import log_softmax, mean, per_channel, spread, standardize
+from tensorweld.library.layers import affine, log_softmax, mean, moments, standardize
 from tensorweld.library.tensor import Tensor
 
 # Activations, the softmax family and dropout.
@@ -53,11 +55,6 @@ def _shrink(x: Tensor, limit: float, bias: float) -> Tensor:
     return truncated(t.where(real < -limit, real + bias, t.where(real > limit, real - bias, 0)), x.dtype)
 
 
-def softsign(x: Tensor) -> Tensor:
-    """NaN for an infinity."""
-    return x / (1 + abs(x))
-
-
 def _celu(x: Tensor, alpha: float) -> Tensor:
     if not alpha:
         raise ShapeError("alpha cannot be 0")
@@ -80,7 +77,7 @@ def _along_axis(formula: Callable[[Tensor, Axes], Tensor]) -> Handler:
 def _hardmax(x: Tensor, axes: Axes) -> Tensor:
     if 0 in x.shape:
         return x
-    first = layers.spread(extreme_position(ops.Fn.MAXIMUM, x, axes[0], last=False), x, axes)
+    first = spread(extreme_position(ops.Fn.MAXIMUM, x, axes[0], last=False), x, axes)
     return ((t.iota(x.b, DType.I64, x.shape, axes[0]) == first) & ~t.is_nan(x)).astype(x.dtype)
 
 
@@ -137,12 +134,6 @@ def _stashed(ctx: ImportContext, x: Tensor) -> Tensor:
     return x.astype(DType.F64) if ctx.dtype("stash_type", DType.F32) is DType.F64 else wide(x)
 
 
-def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
-    centre = mean(x, axes)
-    centred = x - spread(centre, x, axes)
-    return centre, mean(centred * centred, axes)
-
-
 def _batch_norm(ctx: ImportContext) -> list[Tensor]:
     given = images(ctx, 1)
     x = given.reshape((*given.shape, 1)) if given.rank == 1 else given
@@ -153,7 +144,8 @@ def _batch_norm(ctx: ImportContext) -> list[Tensor]:
         if any(ctx.outputs[1:]):
             raise ShapeError("the running mean and variance are outputs only in training mode")
         return [layers.batch_norm(x, scale, bias, stored[0], stored[1], _epsilon(ctx)).reshape(given.shape)]
-    own, momentum = _moments(wide(x), other_axes(x.rank, (1,))), ctx.number("momentum", 0.9)
+    centre, _, variance = moments(x, other_axes(x.rank, (1,)))
+    own, momentum = (centre, variance), ctx.number("momentum", 0.9)
     running = [
         (old.astype(new.dtype) * momentum + new * (1 - momentum)).astype(old.dtype)
         for old, new in zip(stored, own, strict=True)
@@ -169,29 +161,22 @@ def _layer_norm(ctx: ImportContext) -> list[Tensor | None]:
     x, bias = ctx.input(0), ctx.optional(2)
     axes = _trailing_axes(ctx, x)
     result, *statistics = standardize(_stashed(ctx, x), axes, _epsilon(ctx))
-    result *= broadcast_to(ctx.input(1).astype(result.dtype), x.shape)
-    if bias is not None:
-        result += broadcast_to(bias.astype(result.dtype), x.shape)
     stash = ctx.dtype("stash_type", DType.F32)
-    return [
-        result.astype(x.dtype),
-        *(with_kept_axes(each, x.shape, axes).astype(stash) for each in statistics),
-    ]
+    statistics = [with_kept_axes(each, x.shape, axes).astype(stash) for each in statistics]
+    return [affine(result, ctx.input(1), bias).astype(x.dtype), *statistics]
 
 
 def _rms_norm(ctx: ImportContext) -> Tensor:
     x, scale = _stashed(ctx, ctx.input(0)), ctx.input(1)
     axes = _trailing_axes(ctx, x)
     result = x * spread(1 / t.sqrt(mean(x * x, axes) + _epsilon(ctx)), x, axes)
-    return (result * broadcast_to(scale.astype(x.dtype), x.shape)).astype(scale.dtype)
+    return affine(result, scale, None).astype(scale.dtype)
 
 
 def _scaled_and_shifted(ctx: ImportContext, x: Tensor) -> Tensor:
     """By inputs 1 and 2, along axis 1."""
-    scale, bias = (
-        per_channel(shaped(ctx.input(k), x.shape[1:2], f"input {k}").astype(x.dtype), x) for k in (1, 2)
-    )
-    return (x * scale + bias).astype(ctx.input(0).dtype)
+    scale, bias = (shaped(ctx.input(k), x.shape[1:2], f"input {k}") for k in (1, 2))
+    return affine(x, scale, bias, (1,)).astype(ctx.input(0).dtype)
 
 
 def _instance_norm(ctx: ImportContext) -> Tensor:
@@ -212,18 +197,16 @@ def _lp_norm(ctx: ImportContext) -> Tensor:
     axes = (ctx.axis(x.rank, -1),)
     if order not in (1, 2):
         raise ShapeError(f"p must be 1 or 2, but is {order}")
-    norm = spread(abs(x).sum(axes) if order == 1 else t.sqrt((x * x).sum(axes)), x, axes)
-    return t.where(norm == 0, 0, x / norm).astype(ctx.input(0).dtype)
+    size = spread(norm(x, axes, order), x, axes)
+    return t.where(size == 0, 0, x / size).astype(ctx.input(0).dtype)
 
 
 def _mean_variance_norm(ctx: ImportContext) -> Tensor:
     x = wide(ctx.input(0))
     axes = tuple(sorted(normal_axes(ctx.integers("axes", (0, 2, 3)) or range(x.rank), x.rank)))
-    centre, variance = _moments(x, axes)
-    deviation = t.sqrt(variance) + ctx.number(
-        "epsilon", 1e-9 if ctx.opset >= 29 else 0
-    )  # ONNX Runtime adds none.
-    return ((x - spread(centre, x, axes)) / spread(deviation, x, axes)).astype(ctx.input(0).dtype)
+    _, centred, variance = moments(x, axes)
+    epsilon = ctx.number("epsilon", 1e-9 if ctx.opset >= 29 else 0)  # ONNX Runtime adds none.
+    return (centred / spread(t.sqrt(variance) + epsilon, x, axes)).astype(ctx.input(0).dtype)
 
 
 def _local_response_norm(ctx: ImportContext) -> Tensor:
@@ -243,14 +226,14 @@ OPS: Final[Table] = {
     "Gelu": _gelu,
     "PRelu": _prelu,
     "LeakyRelu": _activation(layers.leaky_relu, alpha=0.01),
-    "ThresholdedRelu": _activation(lambda x, alpha: t.where(x > alpha, x, 0), alpha=1.0),
+    "ThresholdedRelu": _activation(layers.thresholded_relu, alpha=1.0),
     "Elu": _activation(layers.elu, alpha=1.0),
     "Celu": _activation(_celu, alpha=1.0),
     "Selu": _activation(
         lambda x, alpha, gamma: gamma * layers.elu(x, alpha), alpha=_SELU_ALPHA, gamma=_SELU_GAMMA
     ),
     "Softplus": _activation(layers.softplus),
-    "Softsign": _activation(softsign),
+    "Softsign": _activation(layers.softsign),
     "Mish": _activation(layers.mish),
     "HardSigmoid": _activation(layers.hard_sigmoid, alpha=0.2, beta=0.5),
     "HardSwish": _activation(layers.hard_swish),

@@ -1,19 +1,29 @@
 """The ops of classical machine learning and of signal processing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Final
 
 import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table, normal_axis
-from tensorweld.formats.onnx.layers.operands import divide, images, ranked, shaped, wide
+from tensorweld.formats.onnx.layers.operands import divide, images, ranked, shaped
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, in_range, matmul, move_axis, take
+from tensorweld.library.arrays import (
+    broadcast_to,
+    flat,
+    in_range,
+    matmul,
+    move_axis,
+    norm,
+    spread,
+    take,
+    wide,
+    with_rank,
+)
 from tensorweld.library.fft import fft
-from tensorweld.library.layers import spread
 from tensorweld.library.tensor import Tensor
 
 # The numeric ops of ai.onnx.ml, whose inputs are [samples, features] or one sample.
@@ -33,8 +43,8 @@ def _real(x: Tensor) -> Tensor:
 def _extract(ctx: ImportContext) -> Tensor:
     x, indices = images(ctx, 1), ctx.input(1)
     ctx.require(in_range(indices, x.shape[-1]), "a feature's index is out of range")
-    x = x.reshape((1, *x.shape)) if x.rank == 1 else x
-    return take(x, indices.reshape((indices.value.type.size,)), x.rank - 1)
+    x = with_rank(x, 2)
+    return take(x, flat(indices), x.rank - 1)
 
 
 def _binarize(ctx: ImportContext) -> Tensor:
@@ -63,14 +73,9 @@ def _impute(ctx: ImportContext) -> Tensor:
 
 def _normalize(ctx: ImportContext) -> Tensor:
     x = _real(ranked(ctx.input(0), (1, 2), "the input"))
-    axes = (x.rank - 1,)
-    norms: dict[str, Callable[[], Tensor]] = {
-        "MAX": lambda: x.reduce(Fn.MAXIMUM, axes),
-        "L1": lambda: abs(x).sum(axes),
-        "L2": lambda: t.sqrt((x * x).sum(axes)),
-    }
-    norm = spread(ctx.choice("norm", "MAX", norms)(), x, axes)
-    return t.where(norm == 0, x, x / norm).astype(DType.F32)
+    axes, order = (x.rank - 1,), ctx.choice("norm", "MAX", {"MAX": None, "L1": 1, "L2": 2})
+    size = spread(norm(x, axes, order) if order else x.reduce(Fn.MAXIMUM, axes), x, axes)
+    return t.where(size == 0, x, x / size).astype(DType.F32)
 
 
 def _regress(ctx: ImportContext) -> Tensor:
@@ -78,7 +83,7 @@ def _regress(ctx: ImportContext) -> Tensor:
     ctx.choice("post_transform", "NONE", {"NONE": None})
     coefficients, targets = np.array(ctx.numbers("coefficients"), np.float32), ctx.integer("targets", 1)
     weights = coefficients.reshape(targets, divide(coefficients.size, targets, "coefficients"))
-    result = matmul(x.reshape((1, *x.shape)) if x.rank == 1 else x, ctx.constant(weights.T))
+    result = matmul(with_rank(x, 2), ctx.constant(weights.T))
     intercepts = ctx.numbers("intercepts", ())  # ONNX Runtime ignores them unless each target has one.
     return result + _by_features(ctx, intercepts, result) if len(intercepts) == targets else result
 

@@ -14,11 +14,6 @@ from tensorweld.library.tensor import Tensor
 AUTO_PAD = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
 
-def wide(x: Tensor) -> Tensor:
-    """Narrow floats are worked on in f32, so that a layer rounds only once."""
-    return x.astype(x.dtype.accumulator)
-
-
 def shaped(x: Tensor, shape: Sequence[int], what: str) -> Tensor:
     if x.shape != tuple(shape):
         raise ShapeError(f"{what} must have the shape {list(shape)}, but is {x.value.type}")

@@ -14,7 +14,7 @@ from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import take
+from tensorweld.library.arrays import repeat, take
 from tensorweld.library.bits import bitcast
 from tensorweld.library.tensor import Tensor
 
@@ -45,8 +45,7 @@ def _looked_up(table: tuple[int, ...], codes: Tensor) -> Tensor:
 
 
 def _spread(x: Tensor, length: int) -> Tensor:
-    blocks, groups = x.shape
-    return x.broadcast((blocks, groups, length // groups), (0, 1)).reshape((blocks, length))
+    return repeat(x, 1, length // x.shape[1])
 
 
 def _scaled(scales: Tensor, quantized: Tensor, zero: int = 0) -> Tensor:

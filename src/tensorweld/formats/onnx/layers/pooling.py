@@ -7,14 +7,14 @@ from typing import Final
 from tensorweld.errors import ShapeError
 from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.layers import operands
-from tensorweld.formats.onnx.layers.operands import images, shaped, wide
+from tensorweld.formats.onnx.layers.operands import images, shaped
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
 from tensorweld.ir.types import Axes, DType, Shape
 from tensorweld.library import layers, pooling
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import in_range, scatter, with_kept_axes
+from tensorweld.library.arrays import in_range, norm, powers, root, scatter, wide, with_kept_axes
 from tensorweld.library.tensor import Tensor
 
 
@@ -75,17 +75,9 @@ def _order(ctx: ImportContext) -> int:
     return order
 
 
-def _powers(x: Tensor, order: int) -> Tensor:
-    return abs(x) if order == 1 else x * x if order == 2 else abs(x) ** order
-
-
-def _root(total: Tensor, order: int) -> Tensor:
-    return total if order == 1 else t.sqrt(total) if order == 2 else total ** (1 / order)
-
-
 def _lp_pool(ctx: ImportContext) -> Tensor:
     x, (sizes, _, window), order = ctx.input(0), _windows(ctx), _order(ctx)
-    return _root(layers.pool(Fn.ADD, _powers(wide(x), order), sizes, window), order).astype(x.dtype)
+    return root(layers.pool(Fn.ADD, powers(wide(x), order), sizes, window), order).astype(x.dtype)
 
 
 def _global_pool(ctx: ImportContext) -> Tensor:
@@ -98,7 +90,7 @@ def _global_pool(ctx: ImportContext) -> Tensor:
     elif ctx.op == "GlobalMaxPool":
         pooled = x.reduce(Fn.MAXIMUM, axes)
     else:
-        pooled = _root(_powers(wide(x), _order(ctx)).sum(axes), _order(ctx)).astype(x.dtype)
+        pooled = norm(wide(x), axes, _order(ctx)).astype(x.dtype)
     return with_kept_axes(pooled, x.shape, axes)
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.layers import operands
-from tensorweld.formats.onnx.layers.operands import divide, images, ranked, shaped, wide
+from tensorweld.formats.onnx.layers.operands import divide, images, ranked, shaped
 from tensorweld.ir import ops
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
 from tensorweld.ir.types import DType, Shape
 from tensorweld.library import layers, pooling, resampling
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, matmul, move_axis, scatter
+from tensorweld.library.arrays import broadcast_to, matmul, move_axis, scatter, wide
 from tensorweld.library.einsum import einsum
 from tensorweld.library.tensor import Tensor
 
@@ -169,8 +169,6 @@ def _col2im(ctx: ImportContext) -> Tensor:
 
 # Attention. The other ops of transformers come from their function bodies.
 
-_SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
-
 
 def _attention(ctx: ImportContext) -> list[Tensor]:
     queries, keys, values = _by_heads(ctx)
@@ -178,7 +176,7 @@ def _attention(ctx: ImportContext) -> list[Tensor]:
     if ctx.optional(4) is not None or ctx.optional(5) is not None:
         past = ranked(ctx.input(4), (4,), "past_key").shape[2]
         keys, values = t.concatenate([ctx.input(4), keys], 2), t.concatenate([ctx.input(5), values], 2)
-    batch, heads, tokens, width = queries.shape
+    batch, heads, _, width = queries.shape
     shaped(keys, (batch, *keys.shape[1:3], width), "the keys")
     shaped(values, (*keys.shape[:3], values.shape[3]), "the values")
     scale, cap = ctx.number("scale", max(width, 1) ** -0.5), ctx.number("softcap", 0.0)
@@ -189,7 +187,7 @@ def _attention(ctx: ImportContext) -> list[Tensor]:
     weights = layers.probabilities(masked.astype(DType.F64) if is_precise else masked).astype(raw.dtype)
     result = layers.mix(weights, layers.shared_heads(values.astype(raw.dtype), heads))
     if ctx.input(0).rank == 3:
-        result = result.transpose(_SWAP_HEADS_AND_TOKENS).reshape((batch, tokens, heads * values.shape[3]))
+        result = layers.join_heads(result)
     mode = ctx.integer("qk_matmul_output_mode", 0)
     stages = raw, capped, _as_shown(ctx, capped, past) if mode == 2 else masked, weights
     if mode not in range(len(stages)):
@@ -203,9 +201,8 @@ def _by_heads(ctx: ImportContext) -> list[Tensor]:
     for index, name in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads")):
         x = ranked(ctx.input(index), (rank,), "QKV"[index])
         if rank == 3:
-            heads = ctx.integer(name)
-            x = x.reshape((*x.shape[:2], heads, divide(x.shape[2], heads, "features")))
-            x = x.transpose(_SWAP_HEADS_AND_TOKENS)
+            divide(x.shape[2], ctx.integer(name), "features")
+            x = layers.split_heads(x, ctx.integer(name))
         elif ctx.integer(name, x.shape[1]) != x.shape[1]:
             raise ShapeError(f"{name} does not match {x.value.type}")
         parts.append(x)

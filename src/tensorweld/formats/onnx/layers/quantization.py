@@ -6,12 +6,12 @@ from typing import Final
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.elementwise import to_finite_float
-from tensorweld.formats.onnx.layers.operands import images, shaped, wide
+from tensorweld.formats.onnx.layers.operands import images, shaped
 from tensorweld.formats.onnx.layers.products import geometry, with_bias
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to
+from tensorweld.library.arrays import broadcast_to, clip, repeat, resized, wide, with_rank
 from tensorweld.library.layers import per_channel
 from tensorweld.library.quantization import integer_convolution, integer_matmul, to_integers
 from tensorweld.library.tensor import Tensor
@@ -31,15 +31,12 @@ def _expanded(ctx: ImportContext, parameter: Tensor) -> Tensor:
     if parameter.value.type.size == 1 and not (block and parameter.rank == x.rank > 1):
         return parameter.reshape(()).broadcast(x.shape, ())
     axis = ctx.axis(x.rank, 1) if x.rank != 1 else 0
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    size = x.shape[axis]
     if block <= 0:
         return shaped(parameter, (size,), "a scale or zero point").broadcast(x.shape, (axis,))
     blocks, block = -(-size // block), min(block, size)
-    shaped(parameter, (*before, blocks, *after), "a blocked scale or zero point")
-    repeated = parameter.broadcast(
-        (*before, blocks, block, *after), (*range(axis + 1), *range(axis + 2, x.rank + 1))
-    )
-    return repeated.reshape((*before, blocks * block, *after)).slice(axis, 0, size)
+    shaped(parameter, resized(x.shape, axis, blocks), "a blocked scale or zero point")
+    return repeat(parameter, axis, block).slice(axis, 0, size)
 
 
 def _check_granularity(ctx: ImportContext) -> None:
@@ -73,7 +70,7 @@ def _quantize(ctx: ImportContext) -> Tensor:
         return to_finite_float(scaled, dtype)
     if ctx.flag("saturate", True):
         largest = float(dtype.finfo.max)
-        scaled = t.minimum(t.maximum(scaled, -largest), largest)
+        scaled = clip(scaled, -largest, largest)
     return scaled.astype(dtype)
 
 
@@ -103,7 +100,7 @@ def _by_rows(parameter: Tensor) -> Tensor:
 def _matrices(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     if not x.rank or not y.rank:
         raise ShapeError("a scalar has no matrix product")
-    return x.reshape((1, *x.shape)) if x.rank == 1 else x, y.reshape((*y.shape, 1)) if y.rank == 1 else y
+    return with_rank(x, 2), y.reshape((*y.shape, 1)) if y.rank == 1 else y
 
 
 def _without_added_axes(product: Tensor, x: Tensor, y: Tensor) -> Tensor:

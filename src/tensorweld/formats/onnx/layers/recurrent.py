@@ -6,12 +6,11 @@ from typing import Final, NamedTuple, TypeAlias
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table
-from tensorweld.formats.onnx.layers.activations import softsign
-from tensorweld.formats.onnx.layers.operands import ranked, shaped, wide
+from tensorweld.formats.onnx.layers.operands import ranked, shaped
 from tensorweld.ir import ops
 from tensorweld.library import layers
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, dot
+from tensorweld.library.arrays import broadcast_to, clip, dot, wide
 from tensorweld.library.layers import Cell, recur
 from tensorweld.library.tensor import Tensor
 
@@ -23,10 +22,10 @@ _ACTIVATIONS: Final[dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]]] 
     "relu": (layers.relu, ()),
     "tanh": (t.tanh, ()),
     "sigmoid": (t.logistic, ()),
-    "softsign": (softsign, ()),
+    "softsign": (layers.softsign, ()),
     "softplus": (layers.softplus, ()),
     "leakyrelu": (layers.leaky_relu, (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: t.where(x > alpha, x, 0), (0.0,)),
+    "thresholdedrelu": (layers.thresholded_relu, (0.0,)),
     "elu": (layers.elu, (1.0,)),
     "affine": (lambda x, alpha, beta: alpha * x + beta, (0.0, 0.0)),
     "scaledtanh": (lambda x, alpha, beta: alpha * t.tanh(beta * x), (0.0, 0.0)),
@@ -47,7 +46,7 @@ class _Direction(NamedTuple):
 
     def gate(self, which: int, x: Tensor) -> Tensor:
         if self.ctx.has("clip"):
-            x = t.minimum(t.maximum(x, -self.ctx.number("clip")), self.ctx.number("clip"))
+            x = clip(x, -self.ctx.number("clip"), self.ctx.number("clip"))
         return self.activations[which](x)
 
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table, normal_axes
-from tensorweld.formats.onnx.layers.operands import images, ranked, shaped, wide
+from tensorweld.formats.onnx.layers.operands import images, ranked, shaped
 from tensorweld.ir import ops
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
 from tensorweld.ir.types import Array, Axes, DType
 from tensorweld.library import resampling
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import in_range
+from tensorweld.library.arrays import clip, in_range, wide
 from tensorweld.library.floats import truncated
 from tensorweld.library.loops import counter, loop_while
 from tensorweld.library.tensor import Tensor
@@ -142,9 +142,8 @@ def _plans(ctx: ImportContext) -> list[_Axis]:
 
 def _resize(ctx: ImportContext) -> Tensor:
     given, plans = ctx.input(0), _plans(ctx)
-    is_resized = any(
-        plan.length != plan.size for plan in plans
-    )  # If not, ONNX Runtime ignores scales and roi.
+    # If no length changes, ONNX Runtime ignores scales and roi.
+    is_resized = any(plan.length != plan.size for plan in plans)
     plans = [plan for plan in plans if is_resized and plan.scale != 1]
     if any(plan.length > _LONGEST for plan in plans):
         raise LimitError(f"an axis cannot be resized to more than {_LONGEST} elements")
@@ -201,13 +200,8 @@ def _along(ctx: ImportContext, x: Tensor, plan: _Axis, filter: resampling.Filter
         usual = "round_prefer_floor" if ctx.opset >= 11 else "ceil" if plan.scale < 1 else "floor"
         return resampling.nearest(x, plan.axis, ctx.choice("nearest_mode", usual, _ROUNDING)(coordinates))
     stretch = max(1.0, float(1 / plan.scale)) if ctx.flag("antialias") else 1.0
-    tables = resampling.filter_taps(
-        coordinates.astype(float),
-        plan.size,
-        filter,
-        stretch=stretch,
-        inside_only=ctx.flag("exclude_outside"),
-    )
+    exact, inside_only = coordinates.astype(float), ctx.flag("exclude_outside")
+    tables = resampling.filter_taps(exact, plan.size, filter, stretch=stretch, inside_only=inside_only)
     return resampling.weighted(x, plan.axis, *tables)
 
 
@@ -356,7 +350,7 @@ def _roi_align(ctx: ImportContext) -> Tensor:
             at += (number.astype(x.dtype) + 0.5) * size / count
             taken.append(number.astype(x.dtype) < count)
             inside.append((at >= -1) & (at <= x.shape[2 + axis]))
-            axes.append(resampling.taps(t.minimum(t.maximum(at, 0), x.shape[2 + axis] - 1), "linear"))
+            axes.append(resampling.taps(clip(at, 0, x.shape[2 + axis] - 1), "linear"))
         terms = resampling.terms(x, sources.broadcast(places, (0,)), axes, zeros=False)
         combine = t.maximum if is_max else Tensor.__add__
         value = t.where(

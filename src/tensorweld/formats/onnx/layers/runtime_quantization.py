@@ -11,11 +11,11 @@ from tensorweld.formats.files import unpack
 from tensorweld.formats.onnx import elementwise, movement
 from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.layers import activations, pooling, quantization
-from tensorweld.formats.onnx.layers.operands import ranked, shaped, wide
+from tensorweld.formats.onnx.layers.operands import ranked, shaped
 from tensorweld.formats.onnx.schemas import DOMAIN
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.library.arrays import broadcast_to, matmul, move_axis
+from tensorweld.library.arrays import broadcast_to, matmul, move_axis, repeat, wide
 from tensorweld.library.quantization import to_integers
 from tensorweld.library.tensor import Tensor
 
@@ -118,10 +118,8 @@ def _unpacked(x: Tensor, rows: int, count: int, bits: int) -> Tensor:
         raise UnsupportedError(
             "packed weights and zero points must be initializers of the graph that uses them"
         )
-    type, digest = (
-        TensorType(DType.U4, (rows, count)),
-        xxhash.xxh3_128_digest(b"%d-bit %b" % (bits, op.digest)),
-    )
+    type = TensorType(DType.U4, (rows, count))
+    digest = xxhash.xxh3_128_digest(b"%d-bit %b" % (bits, op.digest))
     return x.wrap(x.b.add(ops.Constant(type, digest, partial(_fields, op, rows, count, bits))))
 
 
@@ -140,8 +138,7 @@ def _blocked_matmul(ctx: ImportContext) -> Tensor:
     blocks = -(-depth // block)
 
     def spread(parameter: Tensor) -> Tensor:
-        each = parameter.astype(DType.F32).reshape((columns, blocks))
-        return each.broadcast((columns, blocks, block), (0, 1)).reshape((columns, blocks * block))
+        return repeat(parameter.astype(DType.F32).reshape((columns, blocks)), 1, block)
 
     quantized, zero = (
         _unpacked(ctx.input(1), columns, blocks * block, bits).astype(DType.F32),

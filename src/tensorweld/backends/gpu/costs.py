@@ -35,6 +35,7 @@ _INSTRUCTIONS_PER_CYCLE = 64
 _BYTES_PER_CYCLE = 48  # From the second-level cache.
 _RESIDENT_THREADS = 1024
 _RESIDENT_BLOCKS = 16
+_NEAR_CACHE_BYTES = 160 << 10
 _CACHED_BYTES = 8 << 20  # Of one value, in the cache that all share.
 _SECTOR_BYTES = 32  # Memory moves in these.
 
@@ -92,7 +93,7 @@ class Estimator:
         room = gpu.shared_bytes // max(1, block.shared_bytes)
         resident = max(1, min(_RESIDENT_BLOCKS, _RESIDENT_THREADS // block.threads, room))
         turns = -(-blocks // gpu.processors)
-        once, again = self._traffic(stages, read, count, block)
+        once, again = self._traffic(stages, read, count, block, min(resident, turns))
         bounds = (
             turns * instructions * count / blocks / _INSTRUCTIONS_PER_CYCLE,
             max(once / gpu.bytes_per_cycle, turns * again / blocks / _BYTES_PER_CYCLE),
@@ -134,15 +135,17 @@ class Estimator:
         return self._factors[nest]
 
     def _traffic(
-        self, stages: Sequence[Stage], read: Mapping[Value, Box], count: int, block: Block
+        self, stages: Sequence[Stage], read: Mapping[Value, Box], count: int, block: Block, resident: int
     ) -> tuple[float, float]:
         """The bytes that move to and from main memory, and those that move through the shared cache."""
         asked: Counter[Value] = Counter()
+        passes: Counter[Value] = Counter()
         once = again = 0.0
         for stage in stages:
             nest = stage.nest
             for value, reach in self.reach[nest].items():
                 asked[value] += points(stage) * reach.reads
+                passes[value] += 1
             for value in crossed(nest):
                 if value not in block.staged and value not in block.cached[stage]:
                     again += count * points(stage) * _SECTOR_BYTES * 2
@@ -161,8 +164,14 @@ class Estimator:
                 count * min(asked[value], math.prod([span.extent for span in box])) * value.dtype.itemsize
             )
             waste = _waste(_run_bytes(value, box))
-            once += min(nbytes, value.type.nbytes) * waste
-            again += nbytes * waste
+            # A later stage finds it in a cache only if that holds what all the blocks under way have read.
+            held = resident * nbytes / count
+            spills_near, spills_far = (
+                held > _NEAR_CACHE_BYTES,
+                held * self.gpu.processors > self.gpu.cache_bytes,
+            )
+            once += min(nbytes, value.type.nbytes) * waste * (passes[value] if spills_far else 1)
+            again += nbytes * waste * (passes[value] if spills_near else 1)
         return once, again
 
 

@@ -20,6 +20,7 @@ _MOST_LANES = 8
 _LONGEST_CODE = 1200  # Instructions, for all of a thread's lanes.
 _LONGEST_CHAIN = 1024  # Terms in one running sum. Lowering has relied on this for accuracy.
 _BUSY_THREADS = 1024  # On each processor, to hide the wait for memory.
+_STEPS_OF_A_MEMBER = 8  # With more, so many long rows are under way that the cache cannot keep them.
 _SIDE_BY_SIDE = 8  # Threads that read one run of memory, when a team works down columns.
 _FEW_POINTS = 1024  # So small a transpose is in the cache anyway.
 
@@ -99,7 +100,7 @@ def _team(nest: Nest, gpu: Gpu) -> int:
     steps = length // nest.lanes if along_rows else length
     for_all = -(-gpu.processors * _BUSY_THREADS * (1 if along_rows else nest.lanes) // max(1, results))
     if along_rows:
-        wanted = min(max(for_all, 32), steps // 2)
+        wanted = min(max(for_all, 32, steps // _STEPS_OF_A_MEMBER), steps // 2)
     else:
         wanted = min(for_all, steps // 4, gpu.usual_threads // min(_SIDE_BY_SIDE, power_above(results)))
     return min(gpu.usual_threads, power_above(max(wanted, -(-length // _LONGEST_CHAIN))))

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -17,9 +17,13 @@ from tensorweld.backends.gpu.target import Gpu
 from tensorweld.errors import DeviceError, TensorweldError
 from tensorweld.ir.types import Array
 
-# Calls NVIDIA's driver, and checks what each call returns.
-
 driver: Any = _driver
+
+_SUCCESS: Final = driver.CUresult.CUDA_SUCCESS
+_NO_MEMORY: Final = "CUDA_ERROR_OUT_OF_MEMORY"
+_USUAL_SHARED_BYTES: Final = 48 << 10  # A kernel must ask for more.
+_MOST_PARAMETERS: Final = 500  # Pointers, in the 4 KiB that every release allows.
+_REMEMBERED: Final = 8  # Sets of addresses. The allocator reuses memory, so a program sees only a few.
 
 
 class DriverError(DeviceError):
@@ -37,111 +41,9 @@ def call(function: str, *arguments: object) -> Any:
             f"NVIDIA's driver is missing or too old: {error}",
             fix='install one for CUDA 13 or later, or use backend="opencl" or "cpu"',
         ) from error
-    if status != driver.CUresult.CUDA_SUCCESS:
+    if status != _SUCCESS:
         raise DriverError(function, status)
     return outputs[0] if outputs else None
-
-
-# Queues a straight run of kernels: one by one at first, and as a CUDA graph once its addresses recur.
-
-_REMEMBERED: Final = 8  # Sets of addresses. The allocator reuses memory, so a program sees only a few.
-
-
-class _Graph:
-    def __init__(self, device: "CudaDevice", executable: Any) -> None:
-        self.executable = executable
-        weakref.finalize(self, device.destroy, "cuGraphExecDestroy", executable).atexit = False
-
-
-class CudaRun:
-    def __init__(
-        self, device: "CudaDevice", kernels: Any, commands: Sequence[Command], fixed: Mapping[int, Handle]
-    ) -> None:
-        self._device, self._kernels, self._commands = device, kernels, commands
-        self._places = [place for command in commands for place in command.places]
-        self._varying = sorted({slot for slot, _ in self._places} - fixed.keys())
-        self._firsts = list(itertools.accumulate((len(command.places) for command in commands), initial=0))
-        # A launch takes the address of an array, which holds the address of each argument.
-        self._arguments = np.zeros(len(self._places), np.uint64)
-        self._pointers = self._arguments.ctypes.data + 8 * np.arange(len(self._places), dtype=np.uint64)
-        self._seen: dict[tuple[int, ...], _Graph | None] = {}  # The least recently used first.
-
-    def __call__(self, handles: Sequence[Handle]) -> None:
-        key = tuple([handles[slot] for slot in self._varying])
-        if len(self._commands) > 1 and key in self._seen:
-            graph = self._seen[key] = self._seen.pop(key) or self._graph(handles)
-            call("cuGraphLaunch", graph.executable, self._device.queue)
-            return
-        self._seen[key] = None
-        if len(self._seen) > _REMEMBERED:
-            del self._seen[next(iter(self._seen))]
-        self._bind(handles)
-        for command, first in zip(self._commands, self._firsts, strict=False):
-            self._queue(command, first)
-
-    def timed(self, handles: Sequence[Handle]) -> list[float]:
-        events: list[Any] = []
-        try:
-            events.extend(call("cuEventCreate", 0) for _ in self._firsts)
-            self._bind(handles)
-            call("cuEventRecord", events[0], self._device.queue)
-            for command, first, event in zip(self._commands, self._firsts, events[1:], strict=False):
-                self._queue(command, first)
-                call("cuEventRecord", event, self._device.queue)
-            self._device.wait()
-            return [call("cuEventElapsedTime", *pair) * 1e-3 for pair in itertools.pairwise(events)]
-        finally:
-            for event in events:
-                call("cuEventDestroy", event)
-
-    def _bind(self, handles: Sequence[Handle]) -> None:
-        self._arguments[:] = [handles[slot] + offset for slot, offset in self._places]
-
-    def _queue(self, command: Command, first: int) -> None:
-        if (function := command.function) is None:
-            self._device.copy(int(self._arguments[first]), int(self._arguments[first + 1]), command.nbytes)
-            return
-        shape = function.blocks, 1, 1, function.threads, 1, 1, function.shared_bytes
-        arguments = self._pointers.ctypes.data + 8 * first
-        call("cuLaunchKernel", self._kernels[function], *shape, self._device.queue, arguments, 0)
-
-    def _graph(self, handles: Sequence[Handle]) -> _Graph:
-        """Built node by node. Capturing the stream would take in what other threads queue meanwhile."""
-        self._bind(handles)
-        graph = call("cuGraphCreate", 0)
-        try:
-            before: list[Any] = []
-            for command, first in zip(self._commands, self._firsts, strict=False):
-                if command.function is None:
-                    copy = self._copy_node(command, first), self._device.context
-                    before = [call("cuGraphAddMemcpyNode", graph, before, len(before), *copy)]
-                else:
-                    launch = self._kernel_node(command, first)
-                    before = [call("cuGraphAddKernelNode", graph, before, len(before), launch)]
-            return _Graph(self._device, call("cuGraphInstantiate", graph, 0))
-        finally:
-            call("cuGraphDestroy", graph)
-
-    def _kernel_node(self, command: Command, first: int) -> Any:
-        node, function = driver.CUDA_KERNEL_NODE_PARAMS(), command.function
-        assert function is not None
-        node.func, node.sharedMemBytes = self._kernels[function], function.shared_bytes
-        node.gridDimX, node.gridDimY, node.gridDimZ = function.blocks, 1, 1
-        node.blockDimX, node.blockDimY, node.blockDimZ = function.threads, 1, 1
-        node.kernelParams = self._pointers.ctypes.data + 8 * first
-        return node
-
-    def _copy_node(self, command: Command, first: int) -> Any:
-        node = driver.CUDA_MEMCPY3D()
-        node.srcMemoryType = node.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        node.srcDevice, node.dstDevice = map(int, self._arguments[first : first + 2])
-        node.WidthInBytes, node.Height, node.Depth = command.nbytes, 1, 1
-        return node
-
-
-_NO_MEMORY: Final = "CUDA_ERROR_OUT_OF_MEMORY"
-_USUAL_SHARED_BYTES: Final = 48 << 10  # A kernel must ask for more.
-_MOST_PARAMETERS: Final = 500  # Pointers, in the 4 KiB that every release allows.
 
 
 def device_names() -> list[str]:
@@ -204,19 +106,19 @@ class CudaDevice(Device):
             self.queue = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
         self.stream = int(self.queue)
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Leaves the thread's own context as it found it."""
+    def active(self) -> "CudaDevice":
+        """It is its own context manager, since a generator would take as long as a launch."""
+        return self
+
+    def __enter__(self) -> None:
         self.check_process()
         call("cuCtxPushCurrent", self.context)
-        try:
-            yield
-        except DriverError as error:
-            if error.status == _NO_MEMORY:
-                raise self.out_of_memory("what this call needs") from error
-            raise
-        finally:
-            call("cuCtxPopCurrent")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Leaves the thread's own context as it found it."""
+        call("cuCtxPopCurrent")
+        if isinstance(error, DriverError) and error.status == _NO_MEMORY:
+            raise self.out_of_memory("what this call needs") from error
 
     def destroy(self, function: str, handle: object) -> None:
         """For finalizers, whose errors nobody could catch. A failed device says so at its next use."""
@@ -282,3 +184,98 @@ class CudaDevice(Device):
             call("cuStreamWaitEvent", driver.CUstream(stream), event, 0)
         finally:
             call("cuEventDestroy", event)  # The driver keeps it until it has happened.
+
+
+class _Graph:
+    def __init__(self, device: CudaDevice, executable: Any) -> None:
+        self.executable = executable
+        weakref.finalize(self, device.destroy, "cuGraphExecDestroy", executable).atexit = False
+
+
+class CudaRun:
+    """Queues a straight run of kernels: one by one at first, and as a CUDA graph once its addresses recur."""
+
+    def __init__(
+        self, device: CudaDevice, kernels: Any, commands: Sequence[Command], fixed: Mapping[int, Handle]
+    ) -> None:
+        self._device, self._kernels, self._commands = device, kernels, commands
+        self._places = [place for command in commands for place in command.places]
+        self._varying = sorted({slot for slot, _ in self._places} - fixed.keys())
+        self._firsts = list(itertools.accumulate((len(command.places) for command in commands), initial=0))
+        # A launch takes the address of an array, which holds the address of each argument.
+        self._arguments = np.zeros(len(self._places), np.uint64)
+        self._pointers = self._arguments.ctypes.data + 8 * np.arange(len(self._places), dtype=np.uint64)
+        self._first_pointer = self._pointers.ctypes.data
+        self._seen: dict[tuple[int, ...], _Graph | None] = {}  # The least recently used first.
+
+    def __call__(self, handles: Sequence[Handle]) -> None:
+        key = tuple([handles[slot] for slot in self._varying])
+        if len(self._commands) > 1 and key in self._seen:
+            graph = self._seen[key] = self._seen.pop(key) or self._graph(handles)
+            call("cuGraphLaunch", graph.executable, self._device.queue)
+            return
+        self._seen[key] = None
+        if len(self._seen) > _REMEMBERED:
+            del self._seen[next(iter(self._seen))]
+        self._bind(handles)
+        for command, first in zip(self._commands, self._firsts, strict=False):
+            self._queue(command, first)
+
+    def timed(self, handles: Sequence[Handle]) -> list[float]:
+        events: list[Any] = []
+        try:
+            events.extend(call("cuEventCreate", 0) for _ in self._firsts)
+            self._bind(handles)
+            call("cuEventRecord", events[0], self._device.queue)
+            for command, first, event in zip(self._commands, self._firsts, events[1:], strict=False):
+                self._queue(command, first)
+                call("cuEventRecord", event, self._device.queue)
+            self._device.wait()
+            return [call("cuEventElapsedTime", *pair) * 1e-3 for pair in itertools.pairwise(events)]
+        finally:
+            for event in events:
+                call("cuEventDestroy", event)
+
+    def _bind(self, handles: Sequence[Handle]) -> None:
+        self._arguments[:] = [handles[slot] + offset for slot, offset in self._places]
+
+    def _queue(self, command: Command, first: int) -> None:
+        if (function := command.function) is None:
+            self._device.copy(int(self._arguments[first]), int(self._arguments[first + 1]), command.nbytes)
+            return
+        shape = function.blocks, 1, 1, function.threads, 1, 1, function.shared_bytes
+        arguments = self._first_pointer + 8 * first
+        call("cuLaunchKernel", self._kernels[function], *shape, self._device.queue, arguments, 0)
+
+    def _graph(self, handles: Sequence[Handle]) -> _Graph:
+        """Built node by node. Capturing the stream would take in what other threads queue meanwhile."""
+        self._bind(handles)
+        graph = call("cuGraphCreate", 0)
+        try:
+            before: list[Any] = []
+            for command, first in zip(self._commands, self._firsts, strict=False):
+                if command.function is None:
+                    copy = self._copy_node(command, first), self._device.context
+                    before = [call("cuGraphAddMemcpyNode", graph, before, len(before), *copy)]
+                else:
+                    launch = self._kernel_node(command, first)
+                    before = [call("cuGraphAddKernelNode", graph, before, len(before), launch)]
+            return _Graph(self._device, call("cuGraphInstantiate", graph, 0))
+        finally:
+            call("cuGraphDestroy", graph)
+
+    def _kernel_node(self, command: Command, first: int) -> Any:
+        node, function = driver.CUDA_KERNEL_NODE_PARAMS(), command.function
+        assert function is not None
+        node.func, node.sharedMemBytes = self._kernels[function], function.shared_bytes
+        node.gridDimX, node.gridDimY, node.gridDimZ = function.blocks, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = function.threads, 1, 1
+        node.kernelParams = self._first_pointer + 8 * first
+        return node
+
+    def _copy_node(self, command: Command, first: int) -> Any:
+        node = driver.CUDA_MEMCPY3D()
+        node.srcMemoryType = node.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        node.srcDevice, node.dstDevice = map(int, self._arguments[first : first + 2])
+        node.WidthInBytes, node.Height, node.Depth = command.nbytes, 1, 1
+        return node

@@ -1,10 +1,9 @@
-"""What the runtime asks of a driver.
+"""A device: what the runtime asks of its driver, its memory, and copies to it and back.
 
 A device does its work in the order that it is given, from whichever thread. So memory can go to its next
 owner as soon as the last one has queued its work, and the host waits only to read.
 """
 
-import contextlib
 import gc
 import os
 import sys
@@ -25,8 +24,6 @@ from tensorweld.errors import DeviceError, LimitError, TensorweldError
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.arguments import dense
 from tensorweld.runtime.weights import Weight, resident
-
-# Device memory. Drivers are slow to allocate and wait to free, so what a call used is kept for the next.
 
 Handle: TypeAlias = Any  # An address in CUDA, and a memory object in OpenCL.
 
@@ -59,6 +56,8 @@ class Allocation(Memory):
 
 
 class Allocator:
+    """Drivers are slow to allocate and wait to free, so what a call used is kept for the next."""
+
     def __init__(self, device: "Device") -> None:
         self._device = device
         self._kept: dict[int, list[Handle]] = {}  # By size, the least recently used first.
@@ -92,9 +91,9 @@ class Allocator:
         self._returned.append((handle, nbytes, is_reusable, is_shared))
         if self._lock.acquire(blocking=False):
             try:
-                # Nobody could catch an error here. A device that has failed says so again at its next use.
-                with contextlib.suppress(TensorweldError):
-                    self._settle(self._device.memory_bytes // KEPT_SHARE)
+                self._settle(self._device.memory_bytes // KEPT_SHARE)
+            except TensorweldError:
+                pass  # Nobody could catch it here. A device that has failed says so again at its next use.
             finally:
                 self._lock.release()
 
@@ -275,9 +274,6 @@ def choose(backend: str, names: Sequence[str], wanted: str) -> int:
             fix=f"unset it, or set it to {listed}",
         )
     return found[0]
-
-
-# Copies arrays to a device and back.
 
 
 def upload(device: Device, array: Array, purpose: str, *, is_reusable: bool = True) -> Memory:

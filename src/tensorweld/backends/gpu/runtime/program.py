@@ -1,4 +1,7 @@
-"""Makes a function of a module and its script."""
+"""Makes a function of a module and its script.
+
+The host follows the script's loops and branches, and gives the device the straight runs between them.
+"""
 
 import threading
 from collections import Counter, defaultdict
@@ -31,8 +34,6 @@ from tensorweld.schedule.buffer import Buffer, Space
 if TYPE_CHECKING:
     from tensorweld.ir import ops
 
-
-# Follows a script's loops and branches on the host, and gives the device the straight runs between them.
 
 Action: TypeAlias = Callable[[Sequence[Handle]], None]
 
@@ -212,7 +213,7 @@ class LoadedProgram:
                 if lent:
                     device.wait()
             pairs = zip(results, self._outputs, strict=True)
-            if all(x is None for x in there):
+            if there.count(None) == len(there):
                 return tuple([download(device, *pair) for pair in pairs])
         donated = {id(given[at]): there[at] for at in self._aliases.values() if there[at] is not None}
         return tuple(

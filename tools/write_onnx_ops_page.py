@@ -9,10 +9,9 @@ from pathlib import Path
 import onnx
 
 from tensorweld.formats.onnx.control import CONTROL
-from tensorweld.formats.onnx.dtypes import DTYPES
-from tensorweld.formats.onnx.model import qualified
+from tensorweld.formats.onnx.importer import HANDLERS, NEWEST_OPSETS, obstacle
+from tensorweld.formats.onnx.model import DTYPES, qualified
 from tensorweld.formats.onnx.schemas import DOMAIN
-from tensorweld.formats.onnx.support import HANDLERS, NEWEST_OPSETS, obstacle
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))  # The tests know which of ONNX's own do not pass.

@@ -6,8 +6,8 @@ import pytest
 import tensorweld as tw
 from tensorweld.backends.cpu.compiler import generate
 from tensorweld.formats.onnx import onnx_source
-from tensorweld.formats.onnx.dtypes import CODES
 from tensorweld.formats.onnx.layers.packed import FORMATS
+from tensorweld.formats.onnx.model import CODES
 from tensorweld.ir.types import DType
 from tensorweld.target import host_target
 

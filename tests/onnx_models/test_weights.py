@@ -21,7 +21,7 @@ from onnx import helper, numpy_helper  # noqa: E402
 from onnx_models.node_cases import load_model  # noqa: E402
 from onnx_models.texts import model, needs_onnx  # noqa: E402
 
-from tensorweld.formats.onnx.dtypes import DTYPES  # noqa: E402
+from tensorweld.formats.onnx.model import DTYPES  # noqa: E402
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 

@@ -11,10 +11,10 @@ from tensorweld.errors import Location, UnsupportedError
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, TensorType
 
-# What the user's source calls each op, so that a report can show it and a user can refer to it.
-
 
 class Origin(NamedTuple):
+    """What the user's source calls an op, so that a report can show it and a user can refer to it."""
+
     name: str  # What a pin calls it, such as `%5`, `@f/%5` or `model.py:14`.
     op: str  # Without its dialect.
     label: str  # The exporter's name for it, such as `attention/scores/dot_general`.

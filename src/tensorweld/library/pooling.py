@@ -35,6 +35,9 @@ from tensorweld.library.tensor import Tensor, where
 
 _MOST_TAPS = 1024  # Along one axis. Each is a few nodes.
 
+MOST_UNROLLED = 27  # A 3x3x3 window.
+NOWHERE = -1  # The position of padding, which is never chosen over an element.
+
 
 def spans(sizes: Sequence[int], dilations: Sequence[int]) -> list[int]:
     """How far a window reaches along each axis."""
@@ -121,9 +124,6 @@ def _taps(x: Tensor, axis: int, size: int, count: int, window: ops.Sliding, fill
 # First each window chooses an element, named by its row-major position. Then each source value is
 # combined into the element that its window chose. Either step is unrolled into fusable ops if it is
 # small, and is otherwise one reduce_window or one scatter.
-
-MOST_UNROLLED = 27  # A 3x3x3 window.
-NOWHERE = -1  # The position of padding, which is never chosen over an element.
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,9 @@ from tensorweld.numpy.errors import is_users, leaked, uncatchable, users_line
 from tensorweld.numpy.operators import BINARY, Operators
 from tensorweld.numpy.trace import Buffer, Trace, active
 
+_USES: Final = """getattr getitem setitem len iter bool contains call float index array
+array_ufunc array_function eq ne lt le gt ge neg abs invert"""
+
 
 class Role(enum.Enum):
     ARRAY = enum.auto()
@@ -63,8 +66,6 @@ class Unusable:
         raise uncatchable(ArgumentError(self._problem, where=users_line(), fix=fix))
 
 
-_USES: Final = """getattr getitem setitem len iter bool contains call float index array
-array_ufunc array_function eq ne lt le gt ge neg abs invert"""
 for _name in _USES.split() + [side + name for side in ("", "r") for name in BINARY]:
     setattr(Unusable, f"__{_name}__", Unusable.refuse)
 

@@ -32,6 +32,11 @@ from tensorweld.numpy.trace import Buffer, Step, active, running
 # How a view sees each element: whole, one part of a complex number, or its bits as another type.
 Reinterpretation: TypeAlias = Literal["real", "imag"] | DType | None
 
+_OUTSIDE = (
+    "if an array from another library is indexed or written here, take it through `np.array(...)` first; "
+    "otherwise move this out of the compiled function"
+)
+
 
 class Traced(Operators):
     __slots__ = (
@@ -338,12 +343,6 @@ class _Flags:
             self._x.setflags(write=value)
 
     __setattr__ = __setitem__
-
-
-_OUTSIDE = (
-    "if an array from another library is indexed or written here, take it through `np.array(...)` first; "
-    "otherwise move this out of the compiled function"
-)
 
 
 def flat(x: Traced) -> Any:

@@ -16,6 +16,10 @@ from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor, ceil, real, stack, where
 from tensorweld.numpy.errors import BadTypeError
 
+# An array with more elements is computed by the program, even if it is the same in every call.
+LARGEST_CONSTANT: Final = 1 << 16
+_IS_X86: Final = platform.machine() == "x86_64"
+
 
 class BuildContext(Protocol):
     """What the functions of tensors need from a trace."""
@@ -28,9 +32,6 @@ class BuildContext(Protocol):
         """Makes the call fail at run time unless every element of `holds` is true."""
 
 
-# An array with more elements is computed by the program, even if it is the same in every call.
-LARGEST_CONSTANT: Final = 1 << 16
-_IS_X86: Final = platform.machine() == "x86_64"
 CURRENT: Final[ContextVar[BuildContext | None]] = ContextVar("trace", default=None)
 
 

@@ -19,6 +19,12 @@ from tensorweld.numpy.operators import call
 from tensorweld.numpy.scalars import as_stored
 from tensorweld.numpy.trace import active
 
+# These decide for themselves whether NumPy should make the array.
+MAKERS = frozenset(
+    {np.full, np.zeros, np.empty, np.ones, np.arange, np.linspace, np.eye, np.tri, np.identity, np.meshgrid}
+    | {np.indices, np.fromfunction, np.mgrid.__getitem__}
+)
+
 
 def _shape(shape: Any) -> Shape:
     return np.broadcast_shapes(known(shape, "an array's shape"))
@@ -292,9 +298,3 @@ def _side_by_side(arrays: list[Traced]) -> Any:
 
 handles(np.r_.__getitem__)(functools.partial(_joined, functools.partial(call, np.concatenate)))
 handles(np.c_.__getitem__)(functools.partial(_joined, _side_by_side))
-
-# These decide for themselves whether NumPy should make the array.
-MAKERS = frozenset(
-    {np.full, np.zeros, np.empty, np.ones, np.arange, np.linspace, np.eye, np.tri, np.identity, np.meshgrid}
-    | {np.indices, np.fromfunction, np.mgrid.__getitem__}
-)

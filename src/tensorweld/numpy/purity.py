@@ -23,19 +23,8 @@ import numpy as np
 
 from tensorweld.numpy.errors import is_users
 
-
-class Effect(enum.IntEnum):
-    """Why a trace is good for one call only."""
-
-    READ = enum.auto()  # It looks at state that cannot be guarded.
-    UNKNOWN = enum.auto()  # It calls code that may do anything.
-    CALL = enum.auto()  # It changes something.
-    DRAW = enum.auto()  # It gives another value each time, as a random number or a clock does.
-
-
 ATOMS: Final = frozenset({int, float, complex, bool, str, bytes, type(None)})
 GENERATORS: Final = (np.random.Generator, np.random.RandomState)
-
 _VALUES: Final = (
     int, float, complex, str, bytes, range, enum.Enum, BaseException,
     np.number, np.bool_, np.character, np.datetime64, np.dtype, np.finfo, np.iinfo, np.errstate, type(np.s_),
@@ -68,6 +57,15 @@ _DRAWING_NAMES: Final = re.compile(
 _SAMPLERS: Final = ("resample", "rvs", "sample")
 _SEEDS: Final = ("rng", "random_state", "seed")
 _SEEDED: Final = (np.random.BitGenerator, np.random.SeedSequence, *GENERATORS)
+
+
+class Effect(enum.IntEnum):
+    """Why a trace is good for one call only."""
+
+    READ = enum.auto()  # It looks at state that cannot be guarded.
+    UNKNOWN = enum.auto()  # It calls code that may do anything.
+    CALL = enum.auto()  # It changes something.
+    DRAW = enum.auto()  # It gives another value each time, as a random number or a clock does.
 
 
 def home(x: Any) -> str:

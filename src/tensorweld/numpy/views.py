@@ -24,6 +24,17 @@ _FUNCTIONS = """transpose permute_dims matrix_transpose swapaxes moveaxis rollax
 fliplr flipud rot90 split array_split hsplit vsplit dsplit unstack broadcast_to diagonal"""
 _METHODS = "transpose swapaxes squeeze diagonal"
 
+_ALWAYS_VIEWS: Final = (
+    *(getattr(np, name) for name in _FUNCTIONS.split() if hasattr(np, name)),
+    *(getattr(np.ndarray, name) for name in _METHODS.split()),
+    np.linalg.diagonal,
+    np.linalg.matrix_transpose,
+    stride_tricks.sliding_window_view,
+)
+VIEWING: Final = frozenset(
+    {*_ALWAYS_VIEWS, np.reshape, np.ndarray.reshape, np.ravel, np.ndarray.ravel, np.atleast_1d, np.atleast_2d}
+)
+
 
 def view_by(function: Callable[..., Any], x: Any, /, *arguments: Any, **named: Any) -> Any:
     """`function` must give views and nothing else."""
@@ -59,16 +70,6 @@ def _viewing(function: Any, /, *arguments: Any, **named: Any) -> Any:
     return x if keeps_scalars and isinstance(x, Traced) and x.is_scalar else result
 
 
-_ALWAYS_VIEWS: Final = (
-    *(getattr(np, name) for name in _FUNCTIONS.split() if hasattr(np, name)),
-    *(getattr(np.ndarray, name) for name in _METHODS.split()),
-    np.linalg.diagonal,
-    np.linalg.matrix_transpose,
-    stride_tricks.sliding_window_view,
-)
-VIEWING: Final = frozenset(
-    {*_ALWAYS_VIEWS, np.reshape, np.ndarray.reshape, np.ravel, np.ndarray.ravel, np.atleast_1d, np.atleast_2d}
-)
 for _function in _ALWAYS_VIEWS:
     handles(_function)(functools.partial(_viewing, _function))
 

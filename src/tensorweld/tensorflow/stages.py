@@ -1,4 +1,8 @@
-"""Runs the stages of a trace in turn, and says what they are."""
+"""Divides ops into stages, which TensorFlow and compiled code take turns to run, and runs them.
+
+TensorFlow runs the even stages. Each op joins the earliest stage of its kind that follows its inputs and
+the stateful ops before it. So random numbers are drawn ahead of a cluster, and do not split it.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +19,6 @@ from tensorweld.tensorflow.lowering import Piece
 from tensorweld.tensorflow.rules.context import Untranslatable
 from tensorweld.tensorflow.support import RANDOM, chooses_signs, is_stateful, obstacle
 from tensorweld.tensorflow.trace import BRANCHES, LOOPS, Edge, Op, copy, replay
-
-# Divides ops into stages, which TensorFlow and compiled code take turns to run.
-#
-# TensorFlow runs the even stages. Each op joins the earliest stage of its kind that follows its inputs and
-# the stateful ops before it. So random numbers are drawn ahead of a cluster, and do not split it.
 
 
 class Stage(NamedTuple):

@@ -9,7 +9,7 @@ from tensorweld.formats.source import Source
 
 def onnx_source(path: Path) -> Source:
     try:
-        import_module("tensorweld.formats.onnx.package")
+        import_module("tensorweld.formats.onnx.protobuf")
     except ImportError as error:
         problem = f"{path} is an ONNX model, but the onnx package cannot be imported: {error}"
         raise UnsupportedError(problem, fix="pip install onnx") from None

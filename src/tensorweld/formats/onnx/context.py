@@ -16,14 +16,14 @@ version whose meaning it does not know. The errors that it raises get the node's
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Protocol, TypeAlias, TypeVar
+from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.importing import Checks, Constants
 from tensorweld.formats.limits import MAX_RANK
-from tensorweld.formats.onnx.dtypes import dtype_of
+from tensorweld.formats.onnx.model import dtype_of
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
@@ -32,6 +32,8 @@ from tensorweld.library.tensor import Tensor, where
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
+
+MAX_FIXED_ELEMENTS: Final = 256  # Of an argument whose value a program is compiled for.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,25 +50,12 @@ class Nothing:
 Item: TypeAlias = Tensor | TensorList | Nothing
 
 
-class Context(Protocol):
-    """The graph that a node is being added to."""
-
-    @property
-    def b(self) -> Builder: ...
-
-    def if_known(self, x: Tensor) -> Array | None: ...
-
-    def known(self, x: Tensor, what: str) -> Array: ...
-
-    def require(self, holds: Tensor, failure: ops.Failure) -> None: ...
-
-
 class ImportContext:
     """`opset` is that of the op's domain. `outputs` has a name for each, which is empty if it is skipped."""
 
     def __init__(
         self,
-        context: Context,
+        context: "Region",
         op: str,
         opset: int,
         items: Sequence[Item | None],
@@ -217,8 +206,6 @@ Table: TypeAlias = Mapping[str, Handler]
 
 
 # A graph under construction: the whole program, a branch or a loop's body.
-
-MAX_FIXED_ELEMENTS: Final = 256  # Of an argument whose value a program is compiled for.
 
 
 class NotKnownError(UnsupportedError):

@@ -20,6 +20,9 @@ from tensorweld.library.floats import truncated
 from tensorweld.library.special import SPECIAL
 from tensorweld.library.tensor import Tensor
 
+_MANTISSA_BITS: Final = 52  # Of an f64.
+_ROUNDINGS: Final = {"down": 0, "nearest": 1 << _MANTISSA_BITS - 1, "up": (1 << _MANTISSA_BITS) - 1}
+
 
 def _each(formula: Callable[..., Tensor]) -> Handler:
     return lambda ctx: formula(*broadcast_together(*ctx.inputs))
@@ -115,9 +118,6 @@ def _clip(ctx: ImportContext) -> Tensor:
 
 
 # Changes of element type.
-
-_MANTISSA_BITS: Final = 52  # Of an f64.
-_ROUNDINGS: Final = {"down": 0, "nearest": 1 << _MANTISSA_BITS - 1, "up": (1 << _MANTISSA_BITS) - 1}
 
 
 def _cast(ctx: ImportContext, dtype: DType) -> Tensor:

@@ -1,7 +1,7 @@
-"""Turns a model into a graph, for one set of argument types."""
+"""Reads an ONNX file as a Source, which imports the model as a graph for each set of argument types."""
 
 import functools
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,13 +14,33 @@ from google.protobuf.message import DecodeError
 from tensorweld.errors import LimitError, Location, ParseError, ShapeError, TensorweldError, UnsupportedError
 from tensorweld.formats.files import ModelFiles
 from tensorweld.formats.limits import check_nesting, check_shape
-from tensorweld.formats.onnx.context import Facts, ImportContext, Item, Region, ValuesNeeded
+from tensorweld.formats.onnx import elementwise, movement, reductions, schemas, shapes
+from tensorweld.formats.onnx.context import Facts, ImportContext, Item, Region, Table, ValuesNeeded
 from tensorweld.formats.onnx.control import CONTROL
-from tensorweld.formats.onnx.dtypes import CODES, dtype_of
-from tensorweld.formats.onnx.model import Attribute, Body, Function, Model, Node, Opsets, read_model
-from tensorweld.formats.onnx.package import protos
-from tensorweld.formats.onnx.protobuf import damaged, without_weights
-from tensorweld.formats.onnx.support import HANDLERS, check_support, supported_schema
+from tensorweld.formats.onnx.layers import (
+    activations,
+    classical,
+    packed,
+    pooling,
+    products,
+    quantization,
+    recurrent,
+    resampling,
+    runtime_quantization,
+)
+from tensorweld.formats.onnx.model import (
+    CODES,
+    Attribute,
+    Body,
+    Function,
+    Model,
+    Node,
+    Opsets,
+    dtype_of,
+    read_model,
+)
+from tensorweld.formats.onnx.protobuf import damaged, protos, without_weights
+from tensorweld.formats.onnx.schemas import Schema, find_schema, installed_opset
 from tensorweld.formats.source import Origin, Parameter, Source
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.printer import print_graph
@@ -28,6 +48,136 @@ from tensorweld.ir.types import Array, TensorType
 from tensorweld.library.tensor import Tensor
 
 MAX_NODES: Final = 1_000_000  # With functions expanded and loops unrolled.
+
+OLDEST_OPSET: Final = 7  # An older one will do for an op that is the same in this one.
+NEWEST_OPSETS: Final = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, schemas.DOMAIN: 1}
+_BASIC: Final = elementwise, movement, reductions, shapes
+_LAYERS: Final = activations, classical, pooling, products, recurrent, resampling
+_QUANTIZED: Final = packed, quantization, runtime_quantization
+HANDLERS: Final[Table] = {op: x for file in (*_BASIC, *_LAYERS, *_QUANTIZED) for op, x in file.OPS.items()}
+_REASONS: Final = {
+    op: reason
+    for reason, names in {
+        "the shape of its result depends on the data": "Compress NonMaxSuppression Unique",
+        "it is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
+        "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
+        "it decodes files": "ImageDecoder",
+        "it works on maps": "ai.onnx.ml.CastMap ai.onnx.ml.DictVectorizer ai.onnx.ml.ZipMap",
+    }.items()
+    for op in names.split()
+}
+
+
+def read_source(path: Path) -> Source:
+    files = ModelFiles(path)
+    try:
+        proto = _parse(files)
+        model = read_model(proto, files)
+        check_support(model)
+        names = model.main.body.inputs
+        return _OnnxSource(model, [_parameter(x) for x in proto.graph.input if x.name in names])
+    except TensorweldError as error:
+        error.where = error.where or Location(str(path), 0)
+        raise
+
+
+def _parse(files: ModelFiles) -> Any:
+    if not files.own.size:
+        raise damaged("it is empty")
+    try:
+        proto = protos.ModelProto.FromString(without_weights(files.own))
+    except DecodeError:
+        is_markup = files.own.read(0, 1) in (b"<", b"{")
+        raise damaged("it looks like a web page" if is_markup else "it is cut short or garbled") from None
+    if not proto.graph.output:
+        raise damaged("it has no graph with outputs")
+    if not proto.opset_import or not proto.HasField("ir_version"):
+        raise damaged("it names no opset" if not proto.opset_import else "it has no IR version")
+    return proto
+
+
+def _parameter(info: Any) -> Parameter:
+    if not info.type.HasField("tensor_type"):
+        raise UnsupportedError(f"the input {info.name!r} is not a tensor, and only tensors are supported")
+    type = info.type.tensor_type
+    shape = tuple(
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else None for x in type.shape.dim
+    )
+    dtype = dtype_of(type.elem_type)
+    check_shape(shape, dtype.itemsize)
+    return Parameter(info.name, dtype, shape, has_rank=type.HasField("shape"))
+
+
+class _NodeOrigins:
+    """A pin names a node by its first output, or by its name or any run of that path's parts."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def by_location(self) -> Mapping[Location, Origin]:
+        functions = {"": self._model.main} | {f"@{key}/": x for key, x in self._model.functions.items()}
+        return {
+            node.where: Origin(prefix + next(filter(None, node.outputs), ""), node.op, node.name, "")
+            for prefix, function in functions.items()
+            for node in function.body.walk()
+            if node.where
+        }
+
+
+class _OnnxSource(Source):
+    def __init__(self, model: Model, parameters: Sequence[Parameter]) -> None:
+        self._model = model
+        self._static = _static_graph(model, parameters)
+        super().__init__(parameters, _NodeOrigins(model), is_static=self._static is not None)
+        self.result_names = model.main.body.outputs
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _OnnxSource, (self._model, self.parameters)
+
+    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
+        if self._static:
+            return self._static
+        fix = "compile and call it with `dump=FOLDER`, which writes the StableHLO of each specialisation"
+        if types is None:
+            problem = f"the model has no single graph: it depends on its inputs, {self.signature}"
+            raise UnsupportedError(problem, fix=fix)
+        try:
+            return import_model(self._model, types, {})
+        except ValuesNeeded as need:
+            name = self.names[need.positions[0]]
+            raise UnsupportedError(f"a shape depends on the value of the input {name!r}") from None
+
+    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
+        types, values = list(map(TensorType.of, arguments)), dict[int, Array]()
+        while True:
+            try:
+                return self._static or import_model(self._model, types, values), tuple(values)
+            except ValuesNeeded as need:
+                values |= {position: arguments[position] for position in need.positions}
+
+    def text(self) -> str:
+        if self._static:
+            return print_graph(self._static, self.names)
+        return (
+            f"// An ONNX model from ({self.signature}) to ({', '.join(self.result_names)}).\n"
+            "// Its StableHLO depends on its inputs: `dump=FOLDER` writes that of each compilation.\n"
+        )
+
+
+def _static_graph(model: Model, parameters: Sequence[Parameter]) -> Graph | None:
+    """Importing at once reports mistakes early."""
+    if any(None in x.shape or not x.has_rank for x in parameters):
+        return None
+    try:
+        return import_model(
+            model, [TensorType(x.dtype, tuple(size or 0 for size in x.shape)) for x in parameters], {}
+        )
+    except ValuesNeeded:
+        return None
+
+
+# Importing a model, for one set of argument types.
 
 
 def import_model(model: Model, types: Sequence[TensorType], values: Mapping[int, Array]) -> Graph:
@@ -170,113 +320,63 @@ def _blaming(node: Node, region: Region) -> Iterator[None]:
         raise LimitError("there is not enough memory for the node's constants", where=where) from None
 
 
-# An ONNX file as a Source.
+# Which ops are supported, and why the others are not.
 
 
-def read_source(path: Path) -> Source:
-    files = ModelFiles(path)
-    try:
-        proto = _parse(files)
-        model = read_model(proto, files)
-        check_support(model)
-        names = model.main.body.inputs
-        return _OnnxSource(model, [_parameter(x) for x in proto.graph.input if x.name in names])
-    except TensorweldError as error:
-        error.where = error.where or Location(str(path), 0)
-        raise
+def obstacle(key: str, domain: str, op: str, opset: int) -> str | None:
+    """Why the op is refused, if it is."""
+    if domain not in NEWEST_OPSETS or (domain == schemas.DOMAIN and key not in HANDLERS):
+        return "it is for training" if domain.endswith(".training") else "it is not a standard op"
+    if not domain and opset > installed_opset():
+        return f"opset {opset} is newer than the installed onnx package"
+    schema = find_schema(domain, op, opset)
+    if schema is None:
+        return f"opset {opset} has no such op"
+    if key not in HANDLERS and key not in CONTROL:
+        return _REASONS.get(key) or (None if schema.has_body else "it is not implemented")
+    if schema.since > NEWEST_OPSETS[domain]:
+        return f"its meaning changed in opset {schema.since}, which is too new"
+    if not domain and opset < OLDEST_OPSET:
+        later = find_schema(domain, op, OLDEST_OPSET)
+        return None if later and later.since == schema.since else f"opset {opset} is too old"
+    return None
 
 
-def _parse(files: ModelFiles) -> Any:
-    if not files.own.size:
-        raise damaged("it is empty")
-    try:
-        proto = protos.ModelProto.FromString(without_weights(files.own))
-    except DecodeError:
-        is_markup = files.own.read(0, 1) in (b"<", b"{")
-        raise damaged("it looks like a web page" if is_markup else "it is cut short or garbled") from None
-    if not proto.graph.output:
-        raise damaged("it has no graph with outputs")
-    if not proto.opset_import or not proto.HasField("ir_version"):
-        raise damaged("it names no opset" if not proto.opset_import else "it has no IR version")
-    return proto
+def _node_obstacle(node: Node, opsets: Opsets) -> str | None:
+    is_known = node.key in HANDLERS if node.domain == schemas.DOMAIN else node.domain in NEWEST_OPSETS
+    if is_known and node.domain not in opsets:
+        raise ParseError(f"the model names no opset for {node.domain or 'ai.onnx'}", where=node.where)
+    return obstacle(node.key, node.domain, node.op, opsets.get(node.domain, 0))
 
 
-def _parameter(info: Any) -> Parameter:
-    if not info.type.HasField("tensor_type"):
-        raise UnsupportedError(f"the input {info.name!r} is not a tensor, and only tensors are supported")
-    type = info.type.tensor_type
-    shape = tuple(
-        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else None for x in type.shape.dim
+def supported_schema(node: Node, opsets: Opsets) -> Schema:
+    reason = _node_obstacle(node, opsets)
+    schema = None if reason else find_schema(node.domain, node.op, opsets[node.domain])
+    if schema is None:
+        raise UnsupportedError(f"{node.key} is not supported: {reason}")
+    return schema
+
+
+def check_support(model: Model) -> None:
+    """Reports every unsupported op at once."""
+    refused: list[tuple[Node, str]] = []
+    reached = [model.main]
+    for function in reached:
+        opsets = {**model.main.opsets, **function.opsets}
+        for node in function.body.walk():
+            if callee := model.functions.get(node.key):
+                reached += [] if callee in reached else [callee]
+            elif reason := _node_obstacle(node, opsets):
+                refused.append((node, reason))
+    if not refused:
+        return
+    counts = Counter((node.key, reason) for node, reason in refused)
+    lines = [
+        f"{key}{f' ({n} nodes)' if n > 1 else ''} is not supported: {why}" for (key, why), n in counts.items()
+    ]
+    several = "\n    ".join([f"the model uses {len(lines)} unsupported ops, the first of them here:", *lines])
+    raise UnsupportedError(
+        several if len(lines) > 1 else lines[0],
+        where=refused[0][0].where,
+        fix="export the model without them, and with standard ops of opset 11 or later",
     )
-    dtype = dtype_of(type.elem_type)
-    check_shape(shape, dtype.itemsize)
-    return Parameter(info.name, dtype, shape, has_rank=type.HasField("shape"))
-
-
-class _NodeOrigins:
-    """A pin names a node by its first output, or by its name or any run of that path's parts."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    @functools.cached_property
-    def by_location(self) -> Mapping[Location, Origin]:
-        functions = {"": self._model.main} | {f"@{key}/": x for key, x in self._model.functions.items()}
-        return {
-            node.where: Origin(prefix + next(filter(None, node.outputs), ""), node.op, node.name, "")
-            for prefix, function in functions.items()
-            for node in function.body.walk()
-            if node.where
-        }
-
-
-class _OnnxSource(Source):
-    def __init__(self, model: Model, parameters: Sequence[Parameter]) -> None:
-        self._model = model
-        self._static = _static_graph(model, parameters)
-        super().__init__(parameters, _NodeOrigins(model), is_static=self._static is not None)
-        self.result_names = model.main.body.outputs
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _OnnxSource, (self._model, self.parameters)
-
-    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
-        if self._static:
-            return self._static
-        fix = "compile and call it with `dump=FOLDER`, which writes the StableHLO of each specialisation"
-        if types is None:
-            problem = f"the model has no single graph: it depends on its inputs, {self.signature}"
-            raise UnsupportedError(problem, fix=fix)
-        try:
-            return import_model(self._model, types, {})
-        except ValuesNeeded as need:
-            name = self.names[need.positions[0]]
-            raise UnsupportedError(f"a shape depends on the value of the input {name!r}") from None
-
-    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
-        types, values = list(map(TensorType.of, arguments)), dict[int, Array]()
-        while True:
-            try:
-                return self._static or import_model(self._model, types, values), tuple(values)
-            except ValuesNeeded as need:
-                values |= {position: arguments[position] for position in need.positions}
-
-    def text(self) -> str:
-        if self._static:
-            return print_graph(self._static, self.names)
-        return (
-            f"// An ONNX model from ({self.signature}) to ({', '.join(self.result_names)}).\n"
-            "// Its StableHLO depends on its inputs: `dump=FOLDER` writes that of each compilation.\n"
-        )
-
-
-def _static_graph(model: Model, parameters: Sequence[Parameter]) -> Graph | None:
-    """Importing at once reports mistakes early."""
-    if any(None in x.shape or not x.has_rank for x in parameters):
-        return None
-    try:
-        return import_model(
-            model, [TensorType(x.dtype, tuple(size or 0 for size in x.shape)) for x in parameters], {}
-        )
-    except ValuesNeeded:
-        return None

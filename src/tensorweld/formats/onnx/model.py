@@ -5,19 +5,50 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorweld.errors import Location, ParseError, UnsupportedError
 from tensorweld.formats.files import DataFile, Extent, ModelFiles, packed_bytes, unpack
 from tensorweld.formats.limits import check_shape
-from tensorweld.formats.onnx.dtypes import dtype_of
 from tensorweld.formats.onnx.protobuf import LARGE, LEFT_IN_FILE, damaged
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, Kind, TensorType
 
-# Turns a model's stored tensors into constants. A large one stays in its file until it is needed.
+# ONNX's element types, by their numbers in `TensorProto.DataType`.
+DTYPES: Final = {
+    1: DType.F32,
+    2: DType.U8,
+    3: DType.I8,
+    4: DType.U16,
+    5: DType.I16,
+    6: DType.I32,
+    7: DType.I64,
+    9: DType.BOOL,
+    10: DType.F16,
+    11: DType.F64,
+    12: DType.U32,
+    13: DType.U64,
+    14: DType.C64,
+    15: DType.C128,
+    16: DType.BF16,
+    17: DType.F8E4M3FN,
+    18: DType.F8E4M3FNUZ,
+    19: DType.F8E5M2,
+    20: DType.F8E5M2FNUZ,
+    21: DType.U4,
+    22: DType.I4,
+    23: DType.F4E2M1FN,
+    24: DType.F8E8M0FNU,
+    25: DType.U2,
+    26: DType.I2,
+}
+CODES: Final = {dtype: code for code, dtype in DTYPES.items()}
+_OTHERS: Final = {8: "string", 27: "float6e2m3", 28: "float6e3m2"}
+
+
+Opsets: TypeAlias = Mapping[str, int]
 
 _EXTERNAL = 1  # TensorProto.DataLocation
 _FIELDS: Mapping[DType, tuple[str, type]] = {
@@ -29,92 +60,6 @@ _FIELDS: Mapping[DType, tuple[str, type]] = {
     DType.U32: ("uint64_data", np.uint32),
     DType.U64: ("uint64_data", np.uint64),
 }
-
-
-def read_tensor(proto: Any, files: ModelFiles | None) -> ops.Constant:
-    """A tensor in a schema has no files."""
-    type = _type(proto.data_type, proto.dims, proto.name)
-    entries = {entry.key: entry.value for entry in proto.external_data}
-    if files and LEFT_IN_FILE in entries:
-        offset, _, length = str(entries[LEFT_IN_FILE]).partition(" ")
-        return _stored(proto.name, type, files.own, offset, length)
-    if files and proto.data_location == _EXTERNAL:
-        file = files.external(str(entries.get("location", "")))
-        length = entries.get("length", str(packed_bytes(type.size, type.dtype)))
-        return _stored(proto.name, type, file, entries.get("offset", "0"), length)
-    data = proto.raw_data if proto.HasField("raw_data") else _listed(proto, type.dtype)
-    _check_length(proto.name, type, len(data))
-    return ops.Constant.of(_decode(data, type))
-
-
-def read_sparse(proto: Any, files: ModelFiles | None) -> ops.Constant:
-    """The indices are flat, or have a column for each axis."""
-    values, indices = (read_tensor(part, files).array for part in (proto.values, proto.indices))
-    type = _type(proto.values.data_type, proto.dims, proto.values.name)
-    try:
-        dense = np.zeros(type.shape, values.dtype)
-        dense.flat[np.ravel_multi_index(tuple(indices.T), type.shape) if indices.ndim > 1 else indices] = (
-            values
-        )
-    except (IndexError, TypeError, ValueError, MemoryError):
-        raise damaged(f"the indices of the sparse tensor {proto.values.name!r} do not fit {type}") from None
-    return ops.Constant.of(dense)
-
-
-def _type(code: int, dims: Any, name: str) -> TensorType:
-    type = TensorType(dtype_of(code), tuple(dims))
-    if any(size < 0 for size in type.shape):
-        raise damaged(f"the tensor {name!r} has a negative size")
-    check_shape(type.shape, type.dtype.itemsize)
-    return type
-
-
-def _stored(name: str, type: TensorType, file: DataFile, offset: str, length: str) -> ops.Constant:
-    if not all(re.fullmatch("[0-9]{1,18}", str(number)) for number in (offset, length)):
-        raise damaged(f"the data of the tensor {name!r} has the offset {offset!r} and the length {length!r}")
-    span = int(offset), int(length)
-    _check_length(name, type, span[1])
-    if span[1] < LARGE:
-        return ops.Constant.of(_decode(file.read(*span), type))
-    extent = file.extent(*span)
-    return ops.Constant(type, extent.digest, partial(_load, extent, type))
-
-
-def _load(extent: Extent, type: TensorType) -> Array:
-    return _decode(extent.read().data, type)
-
-
-def _listed(proto: Any, dtype: DType) -> bytes:
-    """The raw form of elements that are stored as a list. Narrow ones are there as their bits."""
-    if dtype in _FIELDS:
-        field, scalar = _FIELDS[dtype]
-        return (
-            np.array(getattr(proto, field), np.uint64 if scalar is np.uint32 else scalar)
-            .astype(scalar)
-            .tobytes()
-        )
-    return (
-        np.array(proto.int32_data, np.int32)
-        .astype(DType.sized(Kind.SIGNED, 8 * dtype.itemsize).numpy)
-        .tobytes()
-    )
-
-
-def _check_length(name: str, type: TensorType, length: int) -> None:
-    if length != packed_bytes(type.size, type.dtype):
-        raise damaged(f"the tensor {name!r} is {type}, but has {length:,} bytes of data")
-
-
-def _decode(data: bytes | memoryview, type: TensorType) -> Array:
-    raw: Array = np.frombuffer(data, np.uint8)
-    if type.dtype.is_sub_byte:
-        raw = unpack(raw, type.dtype.bits, type.size)
-    elif type.dtype is DType.BOOL:
-        raw = raw != 0
-    return raw.view(type.dtype.numpy).reshape(type.shape)
-
-
-Opsets: TypeAlias = Mapping[str, int]
 
 
 class Attribute(NamedTuple):
@@ -322,3 +267,95 @@ def _domain(name: str) -> str:
 
 def _opsets(proto: Any) -> Opsets:
     return {_domain(x.domain): x.version for x in proto.opset_import}
+
+
+# Turns a model's stored tensors into constants. A large one stays in its file until it is needed.
+
+
+def read_tensor(proto: Any, files: ModelFiles | None) -> ops.Constant:
+    """A tensor in a schema has no files."""
+    type = _type(proto.data_type, proto.dims, proto.name)
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    if files and LEFT_IN_FILE in entries:
+        offset, _, length = str(entries[LEFT_IN_FILE]).partition(" ")
+        return _stored(proto.name, type, files.own, offset, length)
+    if files and proto.data_location == _EXTERNAL:
+        file = files.external(str(entries.get("location", "")))
+        length = entries.get("length", str(packed_bytes(type.size, type.dtype)))
+        return _stored(proto.name, type, file, entries.get("offset", "0"), length)
+    data = proto.raw_data if proto.HasField("raw_data") else _listed(proto, type.dtype)
+    _check_length(proto.name, type, len(data))
+    return ops.Constant.of(_decode(data, type))
+
+
+def read_sparse(proto: Any, files: ModelFiles | None) -> ops.Constant:
+    """The indices are flat, or have a column for each axis."""
+    values, indices = (read_tensor(part, files).array for part in (proto.values, proto.indices))
+    type = _type(proto.values.data_type, proto.dims, proto.values.name)
+    try:
+        dense = np.zeros(type.shape, values.dtype)
+        dense.flat[np.ravel_multi_index(tuple(indices.T), type.shape) if indices.ndim > 1 else indices] = (
+            values
+        )
+    except (IndexError, TypeError, ValueError, MemoryError):
+        raise damaged(f"the indices of the sparse tensor {proto.values.name!r} do not fit {type}") from None
+    return ops.Constant.of(dense)
+
+
+def dtype_of(code: int) -> DType:
+    if code not in DTYPES:
+        raise UnsupportedError(f"the element type {_OTHERS.get(code, code)} is not supported")
+    return DTYPES[code]
+
+
+def _type(code: int, dims: Any, name: str) -> TensorType:
+    type = TensorType(dtype_of(code), tuple(dims))
+    if any(size < 0 for size in type.shape):
+        raise damaged(f"the tensor {name!r} has a negative size")
+    check_shape(type.shape, type.dtype.itemsize)
+    return type
+
+
+def _stored(name: str, type: TensorType, file: DataFile, offset: str, length: str) -> ops.Constant:
+    if not all(re.fullmatch("[0-9]{1,18}", str(number)) for number in (offset, length)):
+        raise damaged(f"the data of the tensor {name!r} has the offset {offset!r} and the length {length!r}")
+    span = int(offset), int(length)
+    _check_length(name, type, span[1])
+    if span[1] < LARGE:
+        return ops.Constant.of(_decode(file.read(*span), type))
+    extent = file.extent(*span)
+    return ops.Constant(type, extent.digest, partial(_load, extent, type))
+
+
+def _load(extent: Extent, type: TensorType) -> Array:
+    return _decode(extent.read().data, type)
+
+
+def _listed(proto: Any, dtype: DType) -> bytes:
+    """The raw form of elements that are stored as a list. Narrow ones are there as their bits."""
+    if dtype in _FIELDS:
+        field, scalar = _FIELDS[dtype]
+        return (
+            np.array(getattr(proto, field), np.uint64 if scalar is np.uint32 else scalar)
+            .astype(scalar)
+            .tobytes()
+        )
+    return (
+        np.array(proto.int32_data, np.int32)
+        .astype(DType.sized(Kind.SIGNED, 8 * dtype.itemsize).numpy)
+        .tobytes()
+    )
+
+
+def _check_length(name: str, type: TensorType, length: int) -> None:
+    if length != packed_bytes(type.size, type.dtype):
+        raise damaged(f"the tensor {name!r} is {type}, but has {length:,} bytes of data")
+
+
+def _decode(data: bytes | memoryview, type: TensorType) -> Array:
+    raw: Array = np.frombuffer(data, np.uint8)
+    if type.dtype.is_sub_byte:
+        raw = unpack(raw, type.dtype.bits, type.size)
+    elif type.dtype is DType.BOOL:
+        raw = raw != 0
+    return raw.view(type.dtype.numpy).reshape(type.shape)

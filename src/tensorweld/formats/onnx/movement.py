@@ -12,14 +12,23 @@ from tensorweld.library import arrays
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 
-# Ops that move elements to places that are known at compile time.
-
 _ENDLESS: Final = (2**31 - 1, 2**63 - 1)  # To ONNX Runtime, a slice that ends there goes on either way.
 _BORDERS: Final[dict[str, arrays.Border | None]] = {
     "constant": None,
     "edge": "edge",
     "reflect": "reflect",
     "wrap": "wrap",
+}
+
+MAX_LENGTH: Final = 1 << 16
+
+_REDUCTIONS: Final = {
+    "none": None,
+    "add": Fn.ADD,
+    "mul": Fn.MULTIPLY,
+    "max": Fn.MAXIMUM,
+    "min": Fn.MINIMUM,
+    "mean": Fn.ADD,
 }
 
 
@@ -132,8 +141,6 @@ def _space_to_depth(ctx: ImportContext) -> Tensor:
 
 # Sequences and optionals inside a graph. They exist only while it is imported.
 
-MAX_LENGTH: Final = 1 << 16
-
 
 def _sequence(ctx: ImportContext) -> tuple[Tensor, ...]:
     x = ctx.items[0]
@@ -209,15 +216,6 @@ def _get_element(ctx: ImportContext) -> Item:
 
 
 # Ops that read or write at indices. A negative one counts from the end, and one out of range is an error.
-
-_REDUCTIONS: Final = {
-    "none": None,
-    "add": Fn.ADD,
-    "mul": Fn.MULTIPLY,
-    "max": Fn.MAXIMUM,
-    "min": Fn.MINIMUM,
-    "mean": Fn.ADD,
-}
 
 
 def _checked(ctx: ImportContext, index: Tensor, size: int) -> Tensor:

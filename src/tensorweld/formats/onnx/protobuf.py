@@ -3,14 +3,17 @@
 The elements of each are left in the file, and replaced by an entry of external data that says where they are.
 """
 
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from tensorweld.errors import ParseError
 from tensorweld.formats.files import DataFile
 from tensorweld.formats.limits import check_nesting
-from tensorweld.formats.onnx.package import protos
 
 LARGE: Final = 1 << 16  # Bytes of a tensor that is worth leaving in its file.
 LEFT_IN_FILE: Final = "tensorweld.span"  # The entry's key. Its value is an offset and a length.
@@ -29,6 +32,8 @@ _ELEMENTS: Final = (4, 9, 10)  # float_data, raw_data and double_data: all are l
 _EXTERNAL_DATA: Final = 13
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LONGEST_HEAD: Final = 20
+
+_PARTS = ("onnx_ml_pb2", "onnx_cpp2py_export")
 
 
 def damaged(cause: str) -> ParseError:
@@ -95,11 +100,8 @@ def _field(number: int, contents: bytes) -> bytes:
     return _varint(number << 3 | _DELIMITED) + _varint(len(contents)) + contents
 
 
-# Lists the files that an ONNX model keeps its weights in.
-
-
 def external_files(model: Path) -> set[Path]:
-    """A tensor can be anywhere: in an attribute, a function, a subgraph or a sparse initializer."""
+    """Those that hold its weights. An attribute, a function or a subgraph can have some too."""
     found, pending = set(), [protos.ModelProto.FromString(without_weights(DataFile(model)))]
     while pending:
         message = pending.pop()
@@ -110,3 +112,37 @@ def external_files(model: Path) -> set[Path]:
             if field.message_type:
                 pending += [value] if hasattr(value, "ListFields") else value
     return found
+
+
+# The two modules that are needed from the `onnx` package: its protobuf classes and its schemas.
+#
+# `import onnx` also imports ml_dtypes, which can take longer than compiling a model. So these two are loaded
+# alone, and the package's own `__init__` waits until something else uses it.
+
+
+def _load_parts() -> list[Any]:
+    spec = None if "onnx" in sys.modules else importlib.util.find_spec("onnx")
+    folders = spec and spec.submodule_search_locations
+    specs = [folders and importlib.machinery.PathFinder.find_spec(f"onnx.{x}", folders) for x in _PARTS]
+    found = [x for x in specs if x and x.loader]
+    if not spec or not spec.loader or len(found) < len(_PARTS):
+        return [importlib.import_module(f"onnx.{name}") for name in _PARTS]
+    parts = list(map(_execute, found))
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    package = _execute(spec)
+    for name, part in zip(_PARTS, parts, strict=True):
+        setattr(package, name, part)
+    return parts
+
+
+def _execute(spec: Any) -> Any:
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[spec.name]
+        raise
+    return module
+
+
+protos, native = _load_parts()

@@ -6,18 +6,18 @@ from typing import Any, Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import Item
-from tensorweld.formats.onnx.dtypes import CODES, DTYPES
-from tensorweld.formats.onnx.model import Attribute, Function, Node, Reader
-from tensorweld.formats.onnx.package import native, protos
+from tensorweld.formats.onnx.model import CODES, DTYPES, Attribute, Function, Node, Reader
+from tensorweld.formats.onnx.protobuf import native, protos
 from tensorweld.ir.types import DType
 from tensorweld.library.tensor import Tensor
 
-# The signatures of the ops of ONNX Runtime's own domain that its quantizer writes.
-#
-# The `onnx` package has no schemas for them.
+_NAMED: Final = {
+    f"tensor({name.lower()})": DTYPES[code]
+    for name, code in protos.TensorProto.DataType.items()
+    if code in DTYPES
+}
 
 DOMAIN: Final = "com.microsoft"
-
 # The inputs are integers, floats, booleans or anything. Those after a bar are optional, and "*" repeats.
 _UNARY, _BINARY = "ifif|i", "ifiifif|i"
 _POOL = {"kernel_shape": "INTS", "pads": "INTS", "strides": "INTS", "auto_pad": "STRING"}
@@ -42,43 +42,6 @@ _TYPES: Final = {
     "i": [f"tensor({sign}int{bits})" for sign in ("", "u") for bits in (4, 8, 16, 32)],
     "f": ["tensor(float)", "tensor(float16)", "tensor(bfloat16)"],
     "b": ["tensor(bool)"],
-}
-
-
-def contributed_schema(op: str) -> Any | None:
-    if op not in _SIGNATURES:
-        return None
-    signature, integers, others = _SIGNATURES[op]
-    schema, required = native.defs.OpSchema, signature.partition("|")[0]
-    options = schema.FormalParameterOption
-
-    def parameter(at: int, letter: str) -> Any:
-        option = (
-            options.Variadic if letter == "*" else options.Single if at < len(required) else options.Optional
-        )
-        type = letter if letter in _TYPES else "a"
-        return schema.FormalParameter(str(at), type, param_option=option, is_homogeneous=False)
-
-    attributes = dict.fromkeys(integers.split(), "INT") | others
-    types = _TYPES | {"a": _TYPES["i"] + _TYPES["f"]}
-    return schema(
-        op,
-        DOMAIN,
-        1,
-        inputs=[parameter(*each) for each in enumerate(signature.replace("|", ""))],
-        outputs=[schema.FormalParameter("result", "a")],
-        type_constraints=[(letter, names, "") for letter, names in types.items()],
-        attributes=[
-            schema.Attribute(name, getattr(schema.AttrType, type), required=False)
-            for name, type in attributes.items()
-        ],
-    )
-
-
-_NAMED: Final = {
-    f"tensor({name.lower()})": DTYPES[code]
-    for name, code in protos.TensorProto.DataType.items()
-    if code in DTYPES
 }
 
 
@@ -198,3 +161,38 @@ def _type_bytes(x: Item | None) -> bytes:
         return b""
     type = {"elem_type": CODES[x.dtype], "shape": {"dim": [{"dim_value": size} for size in x.shape]}}
     return bytes(protos.TypeProto(tensor_type=type).SerializeToString())
+
+
+# The signatures of the ops of ONNX Runtime's own domain that its quantizer writes.
+#
+# The `onnx` package has no schemas for them.
+
+
+def contributed_schema(op: str) -> Any | None:
+    if op not in _SIGNATURES:
+        return None
+    signature, integers, others = _SIGNATURES[op]
+    schema, required = native.defs.OpSchema, signature.partition("|")[0]
+    options = schema.FormalParameterOption
+
+    def parameter(at: int, letter: str) -> Any:
+        option = (
+            options.Variadic if letter == "*" else options.Single if at < len(required) else options.Optional
+        )
+        type = letter if letter in _TYPES else "a"
+        return schema.FormalParameter(str(at), type, param_option=option, is_homogeneous=False)
+
+    attributes = dict.fromkeys(integers.split(), "INT") | others
+    types = _TYPES | {"a": _TYPES["i"] + _TYPES["f"]}
+    return schema(
+        op,
+        DOMAIN,
+        1,
+        inputs=[parameter(*each) for each in enumerate(signature.replace("|", ""))],
+        outputs=[schema.FormalParameter("result", "a")],
+        type_constraints=[(letter, names, "") for letter, names in types.items()],
+        attributes=[
+            schema.Attribute(name, getattr(schema.AttrType, type), required=False)
+            for name, type in attributes.items()
+        ],
+    )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -11,9 +11,9 @@ import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
 from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
-from tensorweld.formats.stablehlo.module import Module
+from tensorweld.formats.stablehlo.module import Module, walk
 from tensorweld.formats.stablehlo.reductions import promoted
-from tensorweld.formats.stablehlo.syntax import Dense, Opaque, Operation, Tensor
+from tensorweld.formats.stablehlo.syntax import Dense, Opaque, Tensor
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Direction, Fn
@@ -68,20 +68,12 @@ def mesh_axes(text: str) -> dict[str, int]:
 
 def _named(module: Module) -> list[int]:
     counts = [1, 1]
-    for operation in _operations(module):
+    for operation in (each for function in module.functions.values() for each in walk(function.body)):
         for table in (operation.attributes.get(name) for name in _TABLES):
             if isinstance(table, Dense) and table.array is not None and table.array.size:
                 by_partition = _counts_partitions(operation.name, Fields(operation.attributes))
                 counts[by_partition] = max(counts[by_partition], int(table.array.max()) + 1)
     return counts
-
-
-def _operations(module: Module) -> Iterator[Operation]:
-    pending = [function.body for function in module.functions.values()]
-    while pending:
-        for operation in pending.pop().operations:
-            yield operation
-            pending += operation.regions
 
 
 def _has_channel(fields: Fields) -> bool:

@@ -26,6 +26,8 @@ _STRING = r'"(?:[^"\\]|\\.)*+"'
 LOC_PART = re.compile(rf"({_STRING})(?::([0-9]++))?|(#[\w$.-]++)")
 _NAME_ATTRIBUTES = ("tf._user_specified_name", "jax.arg_info", "mhlo.name")
 
+_WRAPPER = re.compile(r"^p?jit\([^/]*\)/")  # JAX starts every name with that of the traced function.
+
 
 @dataclass(frozen=True, slots=True)
 class Function:
@@ -169,8 +171,6 @@ def _given_name(argument: Argument, attributes: Attributes, locs: dict[str, str]
 
 # What the text calls each op, so that a report can show it and a user can refer to it.
 
-_WRAPPER = re.compile(r"^p?jit\([^/]*\)/")  # JAX starts every name with that of the traced function.
-
 
 class TextOrigins:
     """Keeps little of the module, and reads the text of each `loc(...)` only when asked."""
@@ -182,7 +182,7 @@ class TextOrigins:
             prefix = "" if function is module.entry else f"@{function.name}/"
             self._operations += [
                 (each.where, prefix + each.results[0], each.name, each.loc)
-                for each in _operations(function.body)
+                for each in walk(function.body)
                 if each.results
             ]
 
@@ -211,7 +211,8 @@ class TextOrigins:
         return next((_WRAPPER.sub("", name) for name in names if not name.endswith(":")), "")
 
 
-def _operations(region: Region) -> Iterator[Operation]:
+def walk(region: Region) -> Iterator[Operation]:
+    """The ops that are written in it, at any depth."""
     pending = [region]
     while pending:
         for operation in pending.pop().operations:

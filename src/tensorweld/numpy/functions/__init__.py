@@ -36,7 +36,7 @@ from tensorweld.numpy.functions import (
 )
 from tensorweld.numpy.functions.operands import TABLE, Implementation
 
-# Why a function cannot be compiled, and what to write instead.
+__all__ = ["lookup", "refusal"]
 
 _MASK: Final = "keep the shape, and choose with a mask: `np.where(mask, x, 0)` or `x.sum(where=mask)`"
 _OUTSIDE: Final = "call it outside the compiled function"
@@ -62,6 +62,14 @@ _INSTEAD: Final = {
 }
 
 
+def lookup(function: Any) -> Implementation | None:
+    """For a function, a ufunc, or a ufunc's method such as `(np.add, "reduce")`."""
+    try:
+        return _by_callable("scipy.special" in sys.modules).get(function)
+    except TypeError:  # It cannot be hashed, so it is not one of NumPy's.
+        return None
+
+
 def refusal(function: Any) -> UnsupportedError:
     """The error for a function, or `(ufunc, method)`, that `lookup` does not know."""
     parts = function if isinstance(function, tuple) else (function,)
@@ -75,17 +83,6 @@ def refusal(function: Any) -> UnsupportedError:
         return UnsupportedError(problem, where=where, fix=DATA_DEPENDENT[name])
     fix = _INSTEAD.get(name, f"write it with the functions in docs/numpy-functions.md, or {_OUTSIDE}")
     return UnsupportedError(f"{title} cannot be compiled", where=where, fix=fix)
-
-
-__all__ = ["lookup", "refusal"]
-
-
-def lookup(function: Any) -> Implementation | None:
-    """For a function, a ufunc, or a ufunc's method such as `(np.add, "reduce")`."""
-    try:
-        return _by_callable("scipy.special" in sys.modules).get(function)
-    except TypeError:  # It cannot be hashed, so it is not one of NumPy's.
-        return None
 
 
 def resolve(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Joining, repeating and rotating arrays."""
+"""Joining, repeating, rotating and padding arrays."""
 
 import math
 from typing import Any, Final
@@ -31,6 +31,16 @@ from tensorweld.numpy.functions.operands import (
 from tensorweld.numpy.functions.ufuncs import call
 
 _MOST_RUNS: Final = 8  # Beyond this, a table of positions is simpler than slices.
+
+_STATISTICS: Final = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
+# The one option that each mode takes.
+_OPTIONS: Final = {
+    "constant": "constant_values",
+    "linear_ramp": "end_values",
+    **dict.fromkeys(("edge", "wrap", "empty"), ""),
+    **dict.fromkeys(("reflect", "symmetric"), "reflect_type"),
+    **dict.fromkeys(_STATISTICS, "stat_length"),
+}
 
 
 def _pieces(arrays: Any) -> list[Tensor]:
@@ -193,17 +203,6 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
 
 
 # `np.pad`, which widens one axis after another.
-
-_STATISTICS: Final = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
-
-# The one option that each mode takes.
-_OPTIONS: Final = {
-    "constant": "constant_values",
-    "linear_ramp": "end_values",
-    **dict.fromkeys(("edge", "wrap", "empty"), ""),
-    **dict.fromkeys(("reflect", "symmetric"), "reflect_type"),
-    **dict.fromkeys(_STATISTICS, "stat_length"),
-}
 
 
 @implements("pad")

@@ -1,4 +1,4 @@
-"""The factorisations of `np.linalg`. As in NumPy, they are computed in double precision and then rounded."""
+"""`np.linalg`. As in NumPy, factorisations are computed in double precision and then rounded."""
 
 import importlib
 import math

@@ -1,4 +1,4 @@
-"""Sorting, and searching what is sorted."""
+"""Sorting, and reading what is sorted: searches, medians and quantiles."""
 
 import math
 from functools import partial
@@ -36,6 +36,8 @@ from tensorweld.numpy.functions.selection import take
 from tensorweld.numpy.functions.ufuncs import call
 
 _FEW: Final = 32  # Up to here, comparing with every element costs less than a search, which gathers.
+
+_PICKS: Final = {"lower": t.floor, "higher": t.ceil, "nearest": t.round_even}
 
 
 def _keys(a: Any, axis: Any, kind: Any, order: Any) -> tuple[Tensor, int]:
@@ -151,8 +153,6 @@ def isin(
 
 
 # Medians and quantiles, read from a sorted array.
-
-_PICKS: Final = {"lower": t.floor, "higher": t.ceil, "nearest": t.round_even}
 
 
 def _sorted_rows(x: Tensor, axes: Axes, skip_nan: bool) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Elementwise functions that are not ufuncs."""
+"""Elementwise functions that are not ufuncs, and the functions of `scipy.special`."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Running totals, differences and integrals along an axis."""
+"""Running totals, differences and integrals along an axis, and the methods of ufuncs."""
 
 import math
 from functools import partial

@@ -42,6 +42,8 @@ from tensorweld.numpy.functions.ufuncs import call, divide, multiply
 _NORMS: Final = {None: 0.0, "backward": 0.0, "ortho": -0.5, "forward": -1.0}
 _OPPOSITES: Final = {None: "forward", "backward": "forward", "forward": "backward"}
 
+_FEW_TAPS: Final = 16  # A sum of so few shifted slices fuses with its neighbours.
+
 
 def _transform(
     kind: str, a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: None = None
@@ -135,8 +137,6 @@ TABLE.update({"fft.fftfreq": partial(_frequencies, False), "fft.rfftfreq": parti
 
 
 # Convolution and interpolation in one dimension.
-
-_FEW_TAPS: Final = 16  # A sum of so few shifted slices fuses with its neighbours.
 
 
 def _vectors(a: Any, v: Any, mode: str) -> list[Tensor]:

@@ -39,8 +39,6 @@ from tensorweld.numpy.functions.reductions import kept, mask, reduce
 from tensorweld.numpy.functions.scans import diff
 from tensorweld.numpy.functions.ufuncs import divide, subtract
 
-# Means, variances and covariances.
-
 
 def _counted(x: Tensor, axes: Axes, where: Any, skip_nan: bool) -> tuple[Tensor | None, Tensor]:
     """Which elements take part, if not all do, and how many there are for each result, in f64."""

@@ -33,6 +33,15 @@ from tensorweld.numpy.functions.operands import (
 
 _STRICT: Final = {Direction.LE: Direction.LT, Direction.GE: Direction.GT}
 
+_COMPARISONS: Final = {
+    "equal": Direction.EQ,
+    "not_equal": Direction.NE,
+    "less": Direction.LT,
+    "less_equal": Direction.LE,
+    "greater": Direction.GT,
+    "greater_equal": Direction.GE,
+}
+
 
 def absolute(x: Tensor) -> Tensor:
     return x if x.dtype.kind in Kind.BOOL | Kind.UNSIGNED else abs(x)
@@ -208,15 +217,6 @@ def _degrees(x: Tensor) -> Tensor:
 def _radians(x: Tensor) -> Tensor:
     return x * (x.like(math.pi) / 180)
 
-
-_COMPARISONS: Final = {
-    "equal": Direction.EQ,
-    "not_equal": Direction.NE,
-    "less": Direction.LT,
-    "less_equal": Direction.LE,
-    "greater": Direction.GT,
-    "greater_equal": Direction.GE,
-}
 
 FORMULAS: Final[dict[str, Formula]] = {
     "add": lambda x, y: x | y if x.dtype is DType.BOOL else x + y,

@@ -1,4 +1,4 @@
-"""Rules for elementwise ops, casts, reductions and orderings."""
+"""Rules for elementwise ops, casts, reductions, orderings and linear algebra."""
 
 import math
 from collections.abc import Sequence
@@ -36,6 +36,13 @@ _SAME: Final = """
 """
 _SELU_SCALE, _SELU_SCALED_ALPHA = 1.0507009873554805, 1.7580993408473768
 _WIDEST_VECTOR: Final = 64  # Elements.
+
+_SAME_PRODUCTS: Final = """
+    BatchMatMul BatchMatMulV2 BatchMatMulV3 Cholesky Einsum FFT FFT2D FFT3D IFFT IFFT2D IFFT3D IRFFT IRFFT2D
+    IRFFT3D MatMul MatrixTriangularSolve RFFT RFFT2D RFFT3D TridiagonalMatMul TridiagonalSolve
+"""
+_LAPACK_LETTERS: Final = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+_NOISE: Final = 4  # A pivot of so few rounding errors may be exactly zero to TensorFlow.
 
 
 def _divide(ctx: ImportContext, *inputs: Any) -> Any:
@@ -184,13 +191,6 @@ def _search(ctx: ImportContext, rows: Any, values: Any) -> Any:
 #
 # XLA solves by QR, which never finds a matrix singular, and its SVD loses small values. These rules reach our
 # own factorisations instead, through the custom calls that the StableHLO front end knows.
-
-_SAME_PRODUCTS: Final = """
-    BatchMatMul BatchMatMulV2 BatchMatMulV3 Cholesky Einsum FFT FFT2D FFT3D IFFT IFFT2D IFFT3D IRFFT IRFFT2D
-    IRFFT3D MatMul MatrixTriangularSolve RFFT RFFT2D RFFT3D TridiagonalMatMul TridiagonalSolve
-"""
-_LAPACK_LETTERS: Final = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
-_NOISE: Final = 4  # A pivot of so few rounding errors may be exactly zero to TensorFlow.
 
 
 def _call(target: str, a: Any, results: Sequence[tuple[Any, Sequence[int]]], options: str = "") -> list[Any]:

@@ -33,6 +33,19 @@ _SAME_IF_MODERATE: Final = """
     ResourceApplyAdaMax
 """
 
+_FAKE_QUANTIZATIONS: Final = [f"FakeQuantWithMinMax{x}" for x in ("Args", "Vars", "VarsPerChannel")]
+
+_PHILOX, _AUTOMATIC = tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value
+_SCRAMBLING_KEY: Final = 0x02461E29_3EC8F720
+_LEAST_FRACTION: Final = 1e-7  # Of which Box-Muller takes the logarithm.
+# The unsigned type of each float's width, and the bits of its fraction.
+_FORMATS: Final = {
+    tf.float16: (tf.uint16, 10),
+    tf.bfloat16: (tf.uint16, 7),
+    tf.float32: (tf.uint32, 23),
+    tf.float64: (tf.uint64, 52),
+}
+
 
 def _cross_entropy(ctx: ImportContext, logits: Any, labels: Any) -> Any:
     """TensorFlow multiplies out a label of 0, and XLA skips it."""
@@ -128,23 +141,9 @@ def _fake_quantize_gradient(ctx: ImportContext, gradient: Any, x: Any, *bounds: 
     return inside, *(where(grid.is_unset, 0, tf.reduce_sum(part, axes)) for part in outside)
 
 
-_FAKE_QUANTIZATIONS: Final = [f"FakeQuantWithMinMax{x}" for x in ("Args", "Vars", "VarsPerChannel")]
-
-
 # Rules for stateless random ops, on which Generator and Keras's dropout are built.
 #
 # XLA has TensorFlow's Philox bits, but makes keys from seeds, and floats from bits, in other ways.
-
-_PHILOX, _AUTOMATIC = tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value
-_SCRAMBLING_KEY: Final = 0x02461E29_3EC8F720
-_LEAST_FRACTION: Final = 1e-7  # Of which Box-Muller takes the logarithm.
-# The unsigned type of each float's width, and the bits of its fraction.
-_FORMATS: Final = {
-    tf.float16: (tf.uint16, 10),
-    tf.bfloat16: (tf.uint16, 7),
-    tf.float32: (tf.uint32, 23),
-    tf.float64: (tf.uint64, 52),
-}
 
 
 def _bits(shape: Any, key: Any, counter: Any, dtype: Any) -> Any:

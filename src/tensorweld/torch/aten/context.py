@@ -1,4 +1,4 @@
-"""The table of handlers, and what a handler knows about the op that it imports."""
+"""The table of handlers, and what a handler knows of an op: its types, its sizes and its operand's layout."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +25,21 @@ Handler: TypeAlias = Callable[..., Tensor | Results]
 _H = TypeVar("_H", bound=Handler)
 
 HANDLERS: Final[dict[str, Handler]] = {}
+
+DTYPES: Final[Mapping[Any, DType]] = {
+    torch.bool: DType.BOOL,
+    torch.uint8: DType.U8,
+    torch.int8: DType.I8,
+    torch.int16: DType.I16,
+    torch.int32: DType.I32,
+    torch.int64: DType.I64,
+    torch.bfloat16: DType.BF16,
+    torch.float16: DType.F16,
+    torch.float32: DType.F32,
+    torch.float64: DType.F64,
+}
+TORCH_DTYPES: Final[Mapping[DType, Any]] = {ours: theirs for theirs, ours in DTYPES.items()}
+SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def handles(names: str) -> Callable[[_H], _H]:
@@ -126,21 +141,6 @@ def each_axis(values: Ints | int, count: int) -> Shape:
 
 
 # PyTorch's element types and symbolic sizes, as ours.
-
-DTYPES: Final[Mapping[Any, DType]] = {
-    torch.bool: DType.BOOL,
-    torch.uint8: DType.U8,
-    torch.int8: DType.I8,
-    torch.int16: DType.I16,
-    torch.int32: DType.I32,
-    torch.int64: DType.I64,
-    torch.bfloat16: DType.BF16,
-    torch.float16: DType.F16,
-    torch.float32: DType.F32,
-    torch.float64: DType.F64,
-}
-TORCH_DTYPES: Final[Mapping[DType, Any]] = {ours: theirs for theirs, ours in DTYPES.items()}
-SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def promoted(x: Tensor | float, y: Tensor | float) -> DType:

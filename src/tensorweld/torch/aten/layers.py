@@ -11,9 +11,11 @@ from tensorweld.library.layers import affine, per_channel
 from tensorweld.library.tensor import Tensor
 from tensorweld.torch.aten.context import ImportContext, Ints, Results, along, handles
 
-# Softmax and the normalisation layers, forward and backward.
-
 _Optional = Tensor | None
+
+_LAST = (3,)  # Of [batch, heads, tokens, features], or of the scores.
+
+_BY_KEY = 1  # The type of a mask of [batch, keys]. The others broadcast to the scores.
 
 
 @handles("_softmax _log_softmax")
@@ -154,8 +156,6 @@ def _batch_norm_backward(
 
 # Scaled dot-product attention and its gradients. Narrow floats are computed in f32.
 
-_LAST = (3,)  # Of [batch, heads, tokens, features], or of the scores.
-
 
 def _scale(s: ImportContext, q: Tensor) -> float:
     scale: float | None = s.options["scale"]
@@ -216,8 +216,6 @@ def _attention_backward(
 
 
 # The single ops that nn.MultiheadAttention and nn.TransformerEncoderLayer become in inference.
-
-_BY_KEY = 1  # The type of a mask of [batch, keys]. The others broadcast to the scores.
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ops that make tensors, view them, or move their elements to places known at compile time."""
+"""Ops that make tensors, view them, or move their elements to places that are known or computed."""
 
 import itertools
 import math
@@ -26,6 +26,14 @@ from tensorweld.torch.aten.context import (
     axes_of,
     handles,
 )
+
+_REDUCTIONS: Final = {
+    "sum": Fn.ADD,
+    "mean": Fn.ADD,
+    "prod": Fn.MULTIPLY,
+    "amax": Fn.MAXIMUM,
+    "amin": Fn.MINIMUM,
+}
 
 
 @handles("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims alias detach")
@@ -234,14 +242,6 @@ def _diagonal_scatter(
 
 
 # Ops that read or write at computed indices. An index out of range makes the call fail.
-
-_REDUCTIONS: Final = {
-    "sum": Fn.ADD,
-    "mean": Fn.ADD,
-    "prod": Fn.MULTIPLY,
-    "amax": Fn.MAXIMUM,
-    "amin": Fn.MINIMUM,
-}
 
 
 def _checked(s: ImportContext, index: Tensor, size: int, from_end: bool = False) -> Tensor:

@@ -15,8 +15,6 @@ from tensorweld.library.arrays import broadcast_to, constant, move_axis, wide
 from tensorweld.library.tensor import Tensor
 from tensorweld.torch.aten.context import ImportContext, Ints, Results, each_axis, handles
 
-# Convolutions, plain and transposed, and their gradients.
-
 
 def _window(x: Tensor, strides: Ints, padding: Ints, dilations: Ints) -> ops.Sliding:
     if 0 in x.shape:

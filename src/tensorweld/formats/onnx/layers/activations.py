@@ -6,7 +6,7 @@ from typing import Final
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import Handler, ImportContext, Table, normal_axes
-from tensorweld.formats.onnx.layers.operands import divide, images, shaped
+from tensorweld.formats.onnx.layers import divide, images, shaped
 from tensorweld.formats.onnx.reductions import extreme_position
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
@@ -27,9 +27,9 @@ from tensorweld.library.floats import truncated
 from tensorweld.library.layers import affine, log_softmax, mean, moments, standardize
 from tensorweld.library.tensor import Tensor
 
-# Activations, the softmax family and dropout.
-
 _SELU_ALPHA, _SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
+
+_REDUCTIONS: Final = {name: name for name in ("none", "sum", "mean")}
 
 
 def _activation(formula: Callable[..., Tensor], **defaults: float) -> Handler:
@@ -93,8 +93,6 @@ def _dropout(ctx: ImportContext) -> list[Tensor]:
 
 
 # The losses of classifiers, over scores [batch, classes, *places] and labels [batch, *places].
-
-_REDUCTIONS: Final = {name: name for name in ("none", "sum", "mean")}
 
 
 def _negative_likelihood(ctx: ImportContext, logs: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table, normal_axis
-from tensorweld.formats.onnx.layers.operands import divide, images, ranked, shaped
+from tensorweld.formats.onnx.layers import divide, images, ranked, shaped
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
@@ -25,6 +25,8 @@ from tensorweld.library.arrays import (
 )
 from tensorweld.library.fft import fft
 from tensorweld.library.tensor import Tensor
+
+_LARGEST = 1 << 27  # Elements of a transform or a matrix, whose tables are made while compiling.
 
 # The numeric ops of ai.onnx.ml, whose inputs are [samples, features] or one sample.
 
@@ -89,8 +91,6 @@ def _regress(ctx: ImportContext) -> Tensor:
 
 
 # Fourier transforms and the mel scale. A last axis of 1 holds real numbers, and one of 2 complex ones.
-
-_LARGEST = 1 << 27  # Elements of a transform or a matrix, whose tables are made while compiling.
 
 
 def _numbers(x: Tensor) -> Tensor:

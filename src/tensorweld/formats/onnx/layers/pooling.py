@@ -6,8 +6,7 @@ from typing import Final
 
 from tensorweld.errors import ShapeError
 from tensorweld.formats.onnx.context import ImportContext, Table
-from tensorweld.formats.onnx.layers import operands
-from tensorweld.formats.onnx.layers.operands import images, shaped
+from tensorweld.formats.onnx.layers import check_fits, images, read_window, shaped, stated_window
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
@@ -21,14 +20,14 @@ from tensorweld.library.tensor import Tensor
 def _windows(ctx: ImportContext) -> tuple[Shape, ops.Sliding, ops.Sliding]:
     """The kernel's sizes, and its window without and with what `ceil_mode` adds."""
     space, sizes = images(ctx).shape[2:], ctx.integers("kernel_shape")
-    window = operands.read_window(ctx, space, sizes)
+    window = read_window(ctx, space, sizes)
     spans = pooling.spans(sizes, window.window_dilation) * 2
     if any(pad >= span for pad, span in zip((*window.low, *window.high), spans, strict=True)):
         raise ShapeError("the pads must be smaller than the window")
     if not ctx.flag("ceil_mode"):
         return sizes, window, window
     whole = pooling.rounded_up(window, space, sizes)
-    operands.check_fits(whole, space, sizes)
+    check_fits(whole, space, sizes)
     return sizes, window, whole
 
 
@@ -97,7 +96,7 @@ def _global_pool(ctx: ImportContext) -> Tensor:
 def _max_unpool(ctx: ImportContext) -> Tensor:
     x, sizes = images(ctx), ctx.integers("kernel_shape")
     check_lengths(x.rank - 2, kernel_shape=sizes)
-    window, indices = operands.stated_window(ctx, sizes), shaped(ctx.input(1), x.shape, "the indices")
+    window, indices = stated_window(ctx, sizes), shaped(ctx.input(1), x.shape, "the indices")
     space = [
         (size - 1) * window.strides[axis] + sizes[axis] - window.low[axis] - window.high[axis]
         for axis, size in enumerate(x.shape[2:])

@@ -8,8 +8,15 @@ import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table
-from tensorweld.formats.onnx.layers import operands
-from tensorweld.formats.onnx.layers.operands import divide, images, ranked, shaped
+from tensorweld.formats.onnx.layers import (
+    AUTO_PAD,
+    divide,
+    images,
+    ranked,
+    read_window,
+    shaped,
+    stated_window,
+)
 from tensorweld.ir import ops
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
 from tensorweld.ir.types import DType, Shape
@@ -18,8 +25,6 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, matmul, move_axis, scatter, wide
 from tensorweld.library.einsum import einsum
 from tensorweld.library.tensor import Tensor
-
-# Matrix products.
 
 
 def _gemm(ctx: ImportContext) -> Tensor:
@@ -57,7 +62,7 @@ def _kernel_sizes(ctx: ImportContext, x: Tensor, kernel: Tensor) -> Shape:
 
 def geometry(ctx: ImportContext, x: Tensor, kernel: Tensor) -> tuple[ops.Sliding, int]:
     """The window and the number of groups of a forward convolution."""
-    window = operands.read_window(ctx, x.shape[2:], _kernel_sizes(ctx, x, kernel))
+    window = read_window(ctx, x.shape[2:], _kernel_sizes(ctx, x, kernel))
     groups = ctx.integer("group", 1)
     divide(kernel.shape[0], groups, "outputs")
     if x.shape[1] != kernel.shape[1] * groups:
@@ -93,7 +98,7 @@ def _conv_transpose(ctx: ImportContext) -> Tensor:
 
 def _cropping(ctx: ImportContext, space: Shape, sizes: Shape) -> ops.Sliding:
     """The window of a transposed convolution, whose padding is what it cuts from the whole result."""
-    window = operands.stated_window(ctx, sizes)
+    window = stated_window(ctx, sizes)
     extra = ctx.integers("output_padding", ()) or (0,) * len(space)
     check_lengths(len(space), output_padding=extra)
     check_at_least(0, output_padding=extra)
@@ -103,7 +108,7 @@ def _cropping(ctx: ImportContext, space: Shape, sizes: Shape) -> ops.Sliding:
         raise ShapeError("output_padding must be less than the stride or the dilation")
     spans = pooling.spans(sizes, window.window_dilation)
     whole = [(space[k] - 1) * window.strides[k] + spans[k] + extra[k] for k in range(len(space))]
-    wanted, mode = ctx.integers("output_shape", ()), ctx.choice("auto_pad", "NOTSET", operands.AUTO_PAD)
+    wanted, mode = ctx.integers("output_shape", ()), ctx.choice("auto_pad", "NOTSET", AUTO_PAD)
     wanted = wanted[2:] if len(wanted) == len(space) + 2 else wanted
     if not wanted and mode.startswith("SAME"):  # ONNX Runtime only crops for it.
         wanted = tuple(min(space[k] * window.strides[k], whole[k]) for k in range(len(space)))
@@ -150,7 +155,7 @@ def _col2im(ctx: ImportContext) -> Tensor:
     columns = ranked(ctx.input(0), (3,), "the input")
     space, sizes = (ctx.known_integers(index) or () for index in (1, 2))
     check_at_least(0, image_shape=space)
-    window = operands.read_window(ctx, space, sizes)
+    window = read_window(ctx, space, sizes)
     places, batch = window.positions(space, sizes), columns.shape[0]
     channels = divide(columns.shape[1], math.prod(sizes), "rows")
     shaped(columns, (*columns.shape[:2], math.prod(places)), "the input")

@@ -6,7 +6,7 @@ from typing import Final
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.elementwise import to_finite_float
-from tensorweld.formats.onnx.layers.operands import images, shaped
+from tensorweld.formats.onnx.layers import images, shaped
 from tensorweld.formats.onnx.layers.products import geometry, with_bias
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType

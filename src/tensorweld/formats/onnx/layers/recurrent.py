@@ -6,7 +6,7 @@ from typing import Final, NamedTuple, TypeAlias
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table
-from tensorweld.formats.onnx.layers.operands import ranked, shaped
+from tensorweld.formats.onnx.layers import ranked, shaped
 from tensorweld.ir import ops
 from tensorweld.library import layers
 from tensorweld.library import tensor as t

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import ImportContext, Table, normal_axes
-from tensorweld.formats.onnx.layers.operands import images, ranked, shaped
+from tensorweld.formats.onnx.layers import images, ranked, shaped
 from tensorweld.ir import ops
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
 from tensorweld.ir.types import Array, Axes, DType
@@ -31,6 +31,21 @@ _LONGEST = 1 << 24  # Results along one axis, each of which has an entry in a ta
 _CROP = "tf_crop_and_resize"
 _F32 = np.float32
 _TIE = 1e-6  # A coordinate this near to a half counts as one.
+
+_MODES: Final[dict[str, resampling.Mode]] = {
+    "nearest": "nearest",
+    "linear": "linear",
+    "cubic": "cubic",
+    "bilinear": "linear",
+    "bicubic": "cubic",
+}
+_OUTSIDE: Final[dict[str, resampling.Outside]] = {
+    "zeros": "zeros",
+    "border": "border",
+    "reflection": "reflection",
+}
+_MOST_AXES = 4  # The code grows as a power of their number.
+_MOST_SAMPLES = 4096  # Along each axis of one bin.
 
 
 class _Axis(NamedTuple):
@@ -281,21 +296,6 @@ def _extrapolated(ctx: ImportContext, x: Tensor, plan: _Axis) -> Tensor:
 
 
 # Ops that read an image between its pixels.
-
-_MODES: Final[dict[str, resampling.Mode]] = {
-    "nearest": "nearest",
-    "linear": "linear",
-    "cubic": "cubic",
-    "bilinear": "linear",
-    "bicubic": "cubic",
-}
-_OUTSIDE: Final[dict[str, resampling.Outside]] = {
-    "zeros": "zeros",
-    "border": "border",
-    "reflection": "reflection",
-}
-_MOST_AXES = 4  # The code grows as a power of their number.
-_MOST_SAMPLES = 4096  # Along each axis of one bin.
 
 
 def _grid_sample(ctx: ImportContext) -> Tensor:

@@ -10,8 +10,7 @@ from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.files import unpack
 from tensorweld.formats.onnx import elementwise, movement
 from tensorweld.formats.onnx.context import ImportContext, Table
-from tensorweld.formats.onnx.layers import activations, pooling, quantization
-from tensorweld.formats.onnx.layers.operands import ranked, shaped
+from tensorweld.formats.onnx.layers import activations, pooling, quantization, ranked, shaped
 from tensorweld.formats.onnx.schemas import DOMAIN
 from tensorweld.ir import ops
 from tensorweld.ir.types import Array, DType, TensorType

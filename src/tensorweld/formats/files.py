@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from tensorweld.errors import ArgumentError, ParseError
-from tensorweld.ir.types import Array, DType
+from tensorweld.ir.types import Array, DType, TensorType
 
 _LFS_POINTER = b"version https://git-lfs"
 _ALIGNMENT = 64  # As compiled code wants its weights.
@@ -197,3 +197,12 @@ def unpack(packed: Array, bits: int, count: int) -> Array:
     """The first `count` elements along the last axis, in a byte each."""
     fields = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
     return fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)[..., :count]
+
+
+def elements_of(stored: Array, type: TensorType) -> Array:
+    """From the `packed_bytes` of its elements, which are little-endian."""
+    if type.dtype.is_sub_byte:
+        stored = unpack(stored, type.dtype.bits, type.size)
+    elif type.dtype is DType.BOOL:
+        stored = stored != 0
+    return stored.view(type.dtype.numpy).reshape(type.shape)

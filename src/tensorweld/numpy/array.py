@@ -39,16 +39,7 @@ _OUTSIDE = (
 
 
 class Traced(Operators):
-    __slots__ = (
-        "buffer",
-        "is_scalar",
-        "is_weak",
-        "is_writable",
-        "layout",
-        "step",
-        "view_as",
-        "wrapped",
-    )
+    __slots__ = ("buffer", "is_scalar", "is_weak", "is_writable", "layout", "step", "view_as", "wrapped")
 
     def __init__(self, buffer: Buffer, layout: Layout | None = None) -> None:
         self.buffer = buffer
@@ -58,9 +49,7 @@ class Traced(Operators):
         self.is_scalar = False  # Like np.float64, and unlike an array of rank 0, it never changes.
         self.is_weak = False  # It is a Python number.
         self.step: Step | None = None  # Set if Python can compute it from the scalar arguments.
-        self.wrapped: Tensor | None = (
-            None  # Whether this Python int has outgrown its 64 bits, if it may have.
-        )
+        self.wrapped: Tensor | None = None  # Whether this Python int has outgrown 64 bits, if it may have.
 
     def viewed(self, layout: Layout) -> "Traced":
         view = Traced(self.buffer, layout)
@@ -102,13 +91,7 @@ class Traced(Operators):
         if self.buffer.outside:
             self.buffer.outside.was_seen = True
             self.buffer.outside.reads.add(self.layout)
-        view = self.layout.over(np.asarray(self.buffer.contents))
-        if self.view_as:
-            view = (
-                view.view(self.view_as.numpy)
-                if isinstance(self.view_as, DType)
-                else getattr(view, self.view_as)
-            )
+        view = reinterpreted(self.layout.over(np.asarray(self.buffer.contents)), self.view_as)
         view.flags.writeable = self.is_python_writable
         return view
 
@@ -146,11 +129,7 @@ class Traced(Operators):
             x = x.view(old.dtype)
         elif self.view_as:
             whole = layouts.read(old, layout)
-            x = (
-                t.make_complex(x, t.imag(whole))
-                if self.view_as == "real"
-                else t.make_complex(t.real(whole), x)
-            )
+            x = t.make_complex(*((x, t.imag(whole)) if self.view_as == "real" else (t.real(whole), x)))
         self.buffer.contents = layouts.write(old, layout, Tensor(x.b, x.value))
 
     def _local_layout(self) -> Layout:
@@ -206,6 +185,13 @@ class Traced(Operators):
         lambda self: tuple(s * self.buffer.dtype.itemsize for s in self.dummy("`.strides`").strides)
     )
 
+    def example(self, fill: Callable[..., Any] = np.zeros) -> Any:
+        """Something concrete of the same type and shape."""
+        element = fill((), self.dtype)
+        if self.is_weak:
+            return element.item()
+        return element[()] if self.is_scalar else np.broadcast_to(element, self.shape)
+
     def dummy(self, purpose: str | None = None) -> Array:
         """Bytes with this layout, which are never touched: NumPy works out views on them."""
         if purpose and not self.buffer.is_ordered:
@@ -218,10 +204,9 @@ class Traced(Operators):
     def __getattr__(self, name: str) -> Any:
         if name in ("tofile", "dump") and (trace := running()):
             trace.note(Effect.CALL, f"`ndarray.{name}`")
-        if name[0] != "_" and not hasattr(np.ndarray, name) and self.is_scalar:
-            kind = type(self.dtype.type().item()) if self.is_weak else self.dtype.type
-            if hasattr(kind, name):  # Such as `is_integer`.
-                return getattr(self.known(f"`.{name}`", "use a NumPy function"), name)
+        is_unusual = name[0] != "_" and not hasattr(np.ndarray, name)
+        if is_unusual and self.is_scalar and hasattr(self.example(), name):  # Such as `is_integer`.
+            return getattr(self.known(f"`.{name}`", "use a NumPy function"), name)
         return super().__getattr__(name)
 
     def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
@@ -313,13 +298,7 @@ class Traced(Operators):
         """For `x.__class__` and `case np.ndarray()`. Other code must still be able to tell a stand-in."""
         if not is_asked_by_user(or_by="functools"):  # Whose `singledispatch` must choose alike.
             return type(self)
-        return (
-            np.ndarray
-            if not self.is_scalar
-            else type(self.dtype.type().item())
-            if self.is_weak
-            else self.dtype.type
-        )
+        return type(self.example())
 
 
 class _Flags:
@@ -343,6 +322,12 @@ class _Flags:
             self._x.setflags(write=value)
 
     __setattr__ = __setitem__
+
+
+def reinterpreted(array: Array, view_as: Reinterpretation) -> Array:
+    if isinstance(view_as, DType):
+        return array.view(view_as.numpy)
+    return array.real if view_as == "real" else array.imag if view_as else array
 
 
 def flat(x: Traced) -> Any:

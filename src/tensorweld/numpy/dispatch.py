@@ -52,43 +52,9 @@ _NO_ELEMENTS: Final = _QUESTIONS | views.VIEWING | {operator.getitem, np.asarray
 
 # Given row-major arrays, NumPy's results are row-major too. That of any other function is not relied on.
 _ROW_MAJOR: Final = frozenset(
-    [
-        "all",
-        "amax",
-        "amin",
-        "any",
-        "argmax",
-        "argmin",
-        "argsort",
-        "clip",
-        "concatenate",
-        "cumprod",
-        "cumsum",
-        "diff",
-        "dot",
-        "hstack",
-        "max",
-        "mean",
-        "min",
-        "outer",
-        "pad",
-        "prod",
-        "reduce",
-        "repeat",
-        "roll",
-        "round",
-        "sort",
-        "stack",
-        "std",
-        "sum",
-        "take",
-        "tile",
-        "tril",
-        "triu",
-        "var",
-        "vstack",
-        "where",
-    ]
+    """all amax amin any argmax argmin argsort clip concatenate cumprod cumsum diff dot hstack max mean min
+    outer pad prod reduce repeat roll round sort stack std sum take tile tril triu var vstack
+    where""".split()  # noqa: SIM905
 )
 _POSITIONS: Final = frozenset({np.argmax, np.argmin, np.argsort, np.argpartition})
 _PYTHON_BOOLS: Final = frozenset({np.allclose, np.array_equal, np.array_equiv})
@@ -278,13 +244,10 @@ def _traced_call(
         return scalar(tensor(results), is_weak=True)
     if function in _POSITIONS:
         source = as_array(arguments[0] if arguments else named["a"])
-        axis = named.get(
-            "axis", arguments[1] if len(arguments) > 1 and function is not np.argpartition else None
-        )
-        active().ranges[results.value] = (
-            0,
-            (source.shape[axis] if type(axis) is int and source.ndim else source.size) - 1,
-        )
+        has_axis = len(arguments) > 1 and function is not np.argpartition
+        axis = named.get("axis", arguments[1] if has_axis else None)
+        count = source.shape[axis] if type(axis) is int and source.ndim else source.size
+        active().ranges[results.value] = 0, count - 1
     results = mapped(functools.partial(_wrapped, function is np.where, is_ordered), results)
     if any(out is not None for out in outs):
         if not is_ufunc and function is not np.nan_to_num:

@@ -58,13 +58,9 @@ def _repeated(values: Any, count: int, dtype: Any) -> Any:
     values = call(np.asarray, values, dtype).flatten()
     if not values.size:
         raise BadValueError("there are no values to write")
-    return (
-        values[0]
-        if values.size == 1
-        else values[:count]
-        if values.size >= count
-        else values[np.arange(count) % values.size]
-    )
+    if values.size == 1:
+        return values[0]
+    return values[:count] if values.size >= count else values[np.arange(count) % values.size]
 
 
 @handles(np.put, np.ndarray.put, writes=True)
@@ -86,10 +82,8 @@ def putmask(a: Traced, mask: Any, values: Any) -> None:
 
 @handles(np.place, writes=True)
 def place(arr: Traced, mask: Any, vals: Any) -> None:
-    chosen, values = (
-        as_array(mask).astype(bool).reshape(arr.shape),
-        call(np.asarray, vals, arr.dtype).flatten(),
-    )
+    chosen = as_array(mask).astype(bool).reshape(arr.shape)
+    values = call(np.asarray, vals, arr.dtype).flatten()
     if values.size != 1:
         values = values[(chosen.cumsum() - 1) % values.size].reshape(arr.shape)
     store(arr, values, "unsafe", chosen)

@@ -210,12 +210,9 @@ class Outer:
 
     def number(self, x: Any, parent: Source, key: Any) -> Source | None:
         """A float or a NumPy scalar that has been seen to change is an input, as it would be if passed."""
-        if (
-            not self.history
-            or not self.history.values
-            or self.history.is_literal
-            or role(x) not in (Role.PYTHON, Role.SCALAR)
-        ):
+        if not self.history or not self.history.values or self.history.is_literal:
+            return None
+        if role(x) not in (Role.PYTHON, Role.SCALAR):
             return None
         if not self.history.is_changing(parent.path_of(key), lambda: x):
             return None
@@ -277,14 +274,8 @@ class Outer:
 
     def written_array(self) -> str | None:
         """The path of an outer array whose new contents exist only in the program."""
-        return next(
-            (
-                s.path
-                for s, outside in self.arrays
-                if s.form is Form.LEAF and s.standin.buffer.contents is not outside.contents
-            ),
-            None,
-        )
+        inputs = ((source, x) for source, x in self.arrays if source.form is Form.LEAF)
+        return next((s.path for s, x in inputs if s.standin.buffer.contents is not x.contents), None)
 
     def detach_inputs(self) -> None:
         """Foreign code is about to run, and may write to arrays that the program has yet to read."""

@@ -14,10 +14,10 @@ import numpy as np
 
 from tensorweld.errors import LimitError, Location, TensorweldError, UnsupportedError
 from tensorweld.ir.graph import Aliases, Graph, Value
-from tensorweld.ir.types import Array, DType
+from tensorweld.ir.types import Array
 from tensorweld.numpy import purity, trees
 from tensorweld.numpy.arguments import Role, Unusable, parameter, role
-from tensorweld.numpy.array import Reinterpretation, Traced
+from tensorweld.numpy.array import Reinterpretation, Traced, reinterpreted
 from tensorweld.numpy.context import tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
 from tensorweld.numpy.dispatch import DispatchingTrace
@@ -257,8 +257,7 @@ def _view(
     layout: Layout, view_as: Reinterpretation, is_writable: bool, array: Array, shift: int = 0
 ) -> Array:
     view = (replace(layout, offset=layout.offset + shift) if shift else layout).within(array)
-    if view_as:
-        view = view.view(view_as.numpy) if isinstance(view_as, DType) else getattr(view, view_as)
+    view = reinterpreted(view, view_as)
     if not is_writable:
         view.flags.writeable = False
     return view
@@ -293,17 +292,12 @@ class Results:
         if self._is_shared(x.buffer):
             return self._viewed(x)
         made = self._add(x.read().value)
-        return (
-            made
-            if x.is_writable
-            else made.viewed(View(functools.partial(_view, Layout.dense(x.shape), None, False)))
-        )
+        read_only = View(functools.partial(_view, Layout.dense(x.shape), None, False))
+        return made if x.is_writable else made.viewed(read_only)
 
     def _is_shared(self, buffer: Buffer) -> bool:
         """Whether the caller can also reach its memory by another array."""
-        if buffer in self._bases or self._sharers[buffer] > 1:
-            return True
-        return self._is_remade(buffer)
+        return buffer in self._bases or self._sharers[buffer] > 1 or self._is_remade(buffer)
 
     def _is_remade(self, buffer: Buffer) -> bool:
         """Whether only NumPy can tell, from the caller's strides, if it is a view of an input or a copy."""

@@ -79,18 +79,9 @@ def as_stored(value: Any, dtype: Any) -> Any:
         return value
 
     def stored(x: Any) -> Any:
-        is_risky = (
-            isinstance(x, Traced | np.number) and x.dtype.kind in "iuf" and not np.can_cast(x.dtype, dtype)
-        )
-        return (
-            x
-            if not is_risky
-            else x.item()
-            if isinstance(x, np.number)
-            else as_python(x)
-            if x.is_scalar
-            else x
-        )
+        if not isinstance(x, Traced | np.number) or x.dtype.kind not in "iuf" or np.can_cast(x.dtype, dtype):
+            return x
+        return x.item() if isinstance(x, np.number) else as_python(x) if x.is_scalar else x
 
     return mapped(stored, value)
 
@@ -103,7 +94,7 @@ def _computed(function: Any, trace_it: Any, *inputs: Any) -> Any:
     """A function that gives a Python number. If Python can compute it now, ints and bools are plain ones."""
     if not _is_recorded(inputs):
         with contextlib.suppress(ArithmeticError, ValueError):  # Python itself refuses the wrong types.
-            function(*(_one_like(x) if isinstance(x, Traced) else x for x in inputs))
+            function(*(x.example(np.ones) if isinstance(x, Traced) else x for x in inputs))
         return as_python(trace_it(*inputs))
     guards = active().guards
     steps = [x.step if isinstance(x, Traced) else x for x in inputs]
@@ -114,11 +105,6 @@ def _computed(function: Any, trace_it: Any, *inputs: Any) -> Any:
             made.step = step
             return made
     return guards.ask(step)
-
-
-def _one_like(x: Traced) -> Any:
-    one = np.ones((), x.dtype)
-    return one.item() if x.is_weak else one[()] if x.is_scalar else np.broadcast_to(one, x.shape)
 
 
 def _kind(x: Any) -> str:
@@ -309,11 +295,8 @@ def item(x: Traced, *index: Any) -> Any:
     if x.step:
         return _computed(np.generic.item, lambda x: x, x)
     if index:
-        x = (
-            x.flat[index[0]]
-            if len(index) == 1 and not isinstance(index[0], tuple)
-            else x[index[0] if len(index) == 1 else index]
-        )
+        key = index[0] if len(index) == 1 else index
+        x = x[key] if isinstance(key, tuple) else x.flat[key]
     return as_python(x)
 
 

@@ -34,10 +34,7 @@ def sample(x: Any) -> Any:
         x.refuse()
     if isinstance(x, Selection):
         return np.empty((0,) * x.ndim, x.dtype)
-    if not isinstance(x, Traced):
-        return x
-    zero = np.zeros((), x.dtype)
-    return zero.item() if x.is_weak else zero[()] if x.is_scalar else np.broadcast_to(zero, x.shape)
+    return x.example() if isinstance(x, Traced) else x
 
 
 class _Type(type):

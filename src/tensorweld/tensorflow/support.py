@@ -13,28 +13,12 @@ from tensorweld.tensorflow.trace import BRANCHES, CALLS, LOOPS, Edge, Op
 RANDOM: Final = "it draws from TensorFlow's own random state"
 
 _DRAWS: Final = frozenset(
-    [
-        "Multinomial",
-        "ParameterizedTruncatedNormal",
-        "RandomGamma",
-        "RandomPoissonV2",
-        "RandomShuffle",
-        "RandomStandardNormal",
-        "RandomUniform",
-        "RandomUniformInt",
-        "TruncatedNormal",
-    ]
+    """Multinomial ParameterizedTruncatedNormal RandomGamma RandomPoissonV2 RandomShuffle RandomStandardNormal
+    RandomUniform RandomUniformInt TruncatedNormal""".split()  # noqa: SIM905
 )
 _SHAPED_BY_DATA: Final = frozenset(
-    [
-        "DynamicPartition",
-        "ListDiff",
-        "NonMaxSuppressionV3",
-        "NonMaxSuppressionV4",
-        "Unique",
-        "UniqueV2",
-        "Where",
-    ]
+    """DynamicPartition ListDiff NonMaxSuppressionV3 NonMaxSuppressionV4 Unique UniqueV2
+    Where""".split()  # noqa: SIM905
 )
 _HOLD_OPS: Final = frozenset({*BRANCHES, *CALLS, *LOOPS, "XlaCallModule"})
 _PUSH_AND_POP: Final = ("TensorListPushBack", "TensorListPopBack")
@@ -78,9 +62,7 @@ def obstacle(op: Op) -> str | None:
 
 def _difference(op: Op) -> str | None:
     """Why the compiled op might not do what TensorFlow's kernel does."""
-    if op.type in (*CALLS, *LOOPS, *BRANCHES) or op.type.startswith(
-        "Xla"
-    ):  # XLA's ops have no other meaning.
+    if op.type in _HOLD_OPS or op.type.startswith("Xla"):  # XLA's ops have no other meaning.
         return None
     if op.type not in RULES:
         return "its compiled form is not known to give TensorFlow's results"

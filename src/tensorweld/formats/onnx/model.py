@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorweld.errors import Location, ParseError, UnsupportedError
-from tensorweld.formats.files import DataFile, Extent, ModelFiles, packed_bytes, unpack
+from tensorweld.formats.files import DataFile, Extent, ModelFiles, elements_of, packed_bytes
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.onnx.protobuf import LARGE, LEFT_IN_FILE, damaged
 from tensorweld.ir import ops
@@ -335,16 +335,10 @@ def _listed(proto: Any, dtype: DType) -> bytes:
     """The raw form of elements that are stored as a list. Narrow ones are there as their bits."""
     if dtype in _FIELDS:
         field, scalar = _FIELDS[dtype]
-        return (
-            np.array(getattr(proto, field), np.uint64 if scalar is np.uint32 else scalar)
-            .astype(scalar)
-            .tobytes()
-        )
-    return (
-        np.array(proto.int32_data, np.int32)
-        .astype(DType.sized(Kind.SIGNED, 8 * dtype.itemsize).numpy)
-        .tobytes()
-    )
+        listed: Array = np.array(getattr(proto, field), np.uint64 if scalar is np.uint32 else scalar)
+        return listed.astype(scalar).tobytes()
+    bits = DType.sized(Kind.SIGNED, 8 * dtype.itemsize)
+    return np.array(proto.int32_data, np.int32).astype(bits.numpy).tobytes()
 
 
 def _check_length(name: str, type: TensorType, length: int) -> None:
@@ -353,9 +347,4 @@ def _check_length(name: str, type: TensorType, length: int) -> None:
 
 
 def _decode(data: bytes | memoryview, type: TensorType) -> Array:
-    raw: Array = np.frombuffer(data, np.uint8)
-    if type.dtype.is_sub_byte:
-        raw = unpack(raw, type.dtype.bits, type.size)
-    elif type.dtype is DType.BOOL:
-        raw = raw != 0
-    return raw.view(type.dtype.numpy).reshape(type.shape)
+    return elements_of(np.frombuffer(data, np.uint8), type)

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from tensorweld.errors import ArgumentError, Location, UnsupportedError
-from tensorweld.formats.files import Extent, pack, packed_bytes, unpack
+from tensorweld.formats.files import Extent, elements_of, pack, packed_bytes
 from tensorweld.formats.saved.container import Reader, Writer, damaged
 from tensorweld.formats.source import Origin, Parameter, Source
 from tensorweld.formats.stablehlo import module_source, parse_module
@@ -277,8 +277,4 @@ def _packed(elements: Array, dtype: DType) -> bytes:
 def _unpacked(stored: Array, dtype: DType, count: int) -> Array:
     if stored.size != packed_bytes(count, dtype):
         raise ValueError("an array has the wrong length")
-    if dtype.is_sub_byte:
-        stored = unpack(stored, dtype.bits, count)
-    elif dtype is DType.BOOL:
-        return np.asarray(stored != 0)
-    return stored.view(dtype.numpy)
+    return elements_of(stored, TensorType(dtype, (count,)))

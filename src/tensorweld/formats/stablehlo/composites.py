@@ -77,10 +77,6 @@ def _rng_bit_generator(ctx: ImportContext) -> Sequence[Value]:
 # The calls' layouts are ignored. They say how a library wants its buffers, not what the tensors hold.
 
 
-def _cholesky(ctx: ImportContext) -> Value:
-    return linalg.cholesky(ctx.b, ctx.operand, lower=ctx.flag("lower", False))[0]
-
-
 def _triangular_solve(ctx: ImportContext) -> Value:
     return linalg.triangular_solve(
         ctx.b,
@@ -107,10 +103,6 @@ def _option(ctx: ImportContext, name: str, meanings: Mapping[str, T]) -> T:
 
 def _is_lower(ctx: ImportContext) -> bool:
     return _option(ctx, "uplo", {"L": True, "U": False})
-
-
-def _potrf(ctx: ImportContext) -> tuple[Value, ...]:
-    return linalg.cholesky(ctx.b, ctx.operand, lower=_is_lower(ctx))
 
 
 def _trsm(ctx: ImportContext) -> Value:
@@ -186,7 +178,7 @@ _FOR_EVERY_TYPE: Handlers = {
     "gesvd": _gesdd,
     "getrf": _getrf,
     "gtsv": _gtsv,
-    "potrf": _potrf,
+    "potrf": lambda ctx: linalg.cholesky(ctx.b, ctx.operand, lower=_is_lower(ctx)),
     "trsm": _trsm,
 }
 
@@ -206,7 +198,7 @@ OPS: Handlers = {
     "stablehlo.batch_norm_grad": _batch_norm_grad,
     "stablehlo.batch_norm_inference": _batch_norm_inference,
     "stablehlo.batch_norm_training": _batch_norm_training,
-    "stablehlo.cholesky": _cholesky,
+    "stablehlo.cholesky": lambda ctx: linalg.cholesky(ctx.b, ctx.operand, lower=ctx.flag("lower", False))[0],
     "stablehlo.fft": _fft,
     "stablehlo.rng": _rng,
     "stablehlo.rng_bit_generator": _rng_bit_generator,

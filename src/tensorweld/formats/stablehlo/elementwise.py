@@ -47,10 +47,6 @@ def _clamp(ctx: ImportContext) -> Value:
     return b.apply(Fn.MINIMUM, b.apply(Fn.MAXIMUM, x, _spread(b, low, x.shape)), _spread(b, high, x.shape))
 
 
-def _convert(ctx: ImportContext) -> Value:
-    return ctx.b.convert(ctx.operand, ctx.result_dtype())
-
-
 def _map(ctx: ImportContext) -> Value:
     """Applies a function of scalars to each element."""
     operands, body = ctx.operands, ctx.scalar_region(ctx.take_regions(1)[0])
@@ -80,10 +76,6 @@ def _one_by_one(b: Builder, body: Graph, operands: Sequence[Value]) -> Value:
     state = [b.full(0, DType.I64), b.full(0, dtype, (size,)), *(b.reshape(x, (size,)) for x in operands)]
     regions = [b.region([x.type for x in state], function) for function in (unfinished, step)]
     return b.reshape(b.node(ops.While(2), state, regions)[1], shape)
-
-
-def _bitcast(ctx: ImportContext) -> Value:
-    return bits.bitcast(ctx.b, ctx.operand, ctx.result_dtype())
 
 
 def _reduce_precision(ctx: ImportContext) -> Value:
@@ -125,12 +117,12 @@ OPS: Handlers = {
     **{f"stablehlo.{fn.spelling}": partial(apply, fn) for fn in Fn if fn is not Fn.ERF},
     "stablehlo.clamp": _clamp,
     "stablehlo.compare": _compare,
-    "stablehlo.convert": _convert,
+    "stablehlo.convert": lambda ctx: ctx.b.convert(ctx.operand, ctx.result_dtype()),
     "stablehlo.exp2": lambda ctx: EXP2(ctx.b, ctx.operand),
     "stablehlo.log2": lambda ctx: LOG2(ctx.b, ctx.operand),
     "stablehlo.select": _select,
     "stablehlo.map": _map,
-    "stablehlo.bitcast_convert": _bitcast,
+    "stablehlo.bitcast_convert": lambda ctx: bits.bitcast(ctx.b, ctx.operand, ctx.result_dtype()),
     "stablehlo.reduce_precision": _reduce_precision,
 }
 

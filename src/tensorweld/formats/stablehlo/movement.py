@@ -53,21 +53,9 @@ def _dynamic_broadcast_in_dim(ctx: ImportContext) -> Value:
     return ctx.b.broadcast(x, ctx.known(shape), ctx.integers("broadcast_dimensions"))
 
 
-def _reshape(ctx: ImportContext) -> Value:
-    return ctx.b.reshape(ctx.operand, ctx.result_type().shape)
-
-
 def _dynamic_reshape(ctx: ImportContext) -> Value:
     x, shape = ctx.take(2)
     return ctx.b.reshape(x, ctx.known(shape))
-
-
-def _transpose(ctx: ImportContext) -> Value:
-    return ctx.b.transpose(ctx.operand, ctx.integers("permutation"))
-
-
-def _reverse(ctx: ImportContext) -> Value:
-    return ctx.b.add(ops.Reverse(ctx.integers("dimensions")), ctx.operand)
 
 
 def _slice(ctx: ImportContext) -> Value:
@@ -97,10 +85,6 @@ def _dynamic_pad(ctx: ImportContext) -> Value:
     return ctx.b.add(ops.Pad(*map(ctx.known, edges)), x, fill)
 
 
-def _concatenate(ctx: ImportContext) -> Value:
-    return ctx.b.add(ops.Concatenate(ctx.integer("dimension")), *ctx.operands)
-
-
 def _get_dimension_size(ctx: ImportContext) -> Value:
     x, axis = ctx.operand, ctx.integer("dimension")
     check_axes((axis,), x.rank)
@@ -117,10 +101,6 @@ def _set_dimension_size(ctx: ImportContext) -> Value:
 
 def _dynamic_slice(ctx: ImportContext) -> Value:
     return ctx.b.add(ops.DynamicSlice(ctx.integers("slice_sizes")), *ctx.operands)
-
-
-def _dynamic_update_slice(ctx: ImportContext) -> Value:
-    return ctx.b.add(ops.DynamicUpdateSlice(), *ctx.operands)
 
 
 def read_index_axes(numbers: Fields, *names: str) -> ops.IndexAxes:
@@ -150,7 +130,7 @@ def _dynamic_gather(ctx: ImportContext) -> Value:
 OPS: Handlers = {
     "stablehlo.broadcast": _broadcast,
     "stablehlo.broadcast_in_dim": _broadcast_in_dim,
-    "stablehlo.concatenate": _concatenate,
+    "stablehlo.concatenate": lambda ctx: ctx.b.add(ops.Concatenate(ctx.integer("dimension")), *ctx.operands),
     "stablehlo.constant": _constant,
     "stablehlo.dynamic_broadcast_in_dim": _dynamic_broadcast_in_dim,
     "stablehlo.dynamic_gather": _dynamic_gather,
@@ -158,17 +138,17 @@ OPS: Handlers = {
     "stablehlo.dynamic_pad": _dynamic_pad,
     "stablehlo.dynamic_reshape": _dynamic_reshape,
     "stablehlo.dynamic_slice": _dynamic_slice,
-    "stablehlo.dynamic_update_slice": _dynamic_update_slice,
+    "stablehlo.dynamic_update_slice": lambda ctx: ctx.b.add(ops.DynamicUpdateSlice(), *ctx.operands),
     "stablehlo.gather": _gather,
     "stablehlo.get_dimension_size": _get_dimension_size,
     "stablehlo.iota": _iota,
     "stablehlo.pad": _pad,
     "stablehlo.real_dynamic_slice": _real_dynamic_slice,
-    "stablehlo.reshape": _reshape,
-    "stablehlo.reverse": _reverse,
+    "stablehlo.reshape": lambda ctx: ctx.b.reshape(ctx.operand, ctx.result_type().shape),
+    "stablehlo.reverse": lambda ctx: ctx.b.add(ops.Reverse(ctx.integers("dimensions")), ctx.operand),
     "stablehlo.set_dimension_size": _set_dimension_size,
     "stablehlo.slice": _slice,
-    "stablehlo.transpose": _transpose,
+    "stablehlo.transpose": lambda ctx: ctx.b.transpose(ctx.operand, ctx.integers("permutation")),
     "chlo.constant": _constant,
     "chlo.constant_like": _constant_like,
     "sdy.constant": _constant,

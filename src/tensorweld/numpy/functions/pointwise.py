@@ -35,15 +35,7 @@ from tensorweld.numpy.functions.operands import (
     weak_type,
 )
 from tensorweld.numpy.functions.reductions import all_, kept, reduce
-from tensorweld.numpy.functions.ufuncs import (
-    Formula,
-    add,
-    call,
-    divide,
-    multiply,
-    subtract,
-    ufunc_call,
-)
+from tensorweld.numpy.functions.ufuncs import Formula, add, call, divide, multiply, subtract, ufunc_call
 
 
 @implements("astype")

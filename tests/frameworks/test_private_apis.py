@@ -11,14 +11,6 @@ import tensorweld
 PRIVATE_MODULE = re.compile(
     r"(torch|jax|jaxlib|tensorflow)(\.\w+)*\._[^_]|torch\.fx\.experimental|tensorflow\.(python|compiler|core)"
 )
-# These have not moved their private APIs yet.
-UNMOVED = {
-    "torch/freezing.py",
-    "torch/graph.py",
-    "torch/segment.py",
-    "tensorflow/bridge.py",
-    "tensorflow/cluster.py",
-}
 
 
 def private_uses(text):
@@ -41,4 +33,4 @@ def test_a_frameworks_private_apis_are_all_in_one_file(framework):
     files = {path.relative_to(package).as_posix(): path for path in (package / framework).rglob("*.py")}
     found = {name: uses for name, path in files.items() if (uses := list(private_uses(path.read_text())))}
     assert found.pop(f"{framework}/private.py")
-    assert {name: uses for name, uses in found.items() if name not in UNMOVED} == {}
+    assert found == {}

@@ -15,15 +15,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tensorweld.aot.entries import (
-    SERVICES,
-    attributes,
-    byte_string,
-    embedded_checker,
-    entry_functions,
-    file_checker,
-    inner_name,
-)
+from tensorweld.aot.entries import entry_functions, inner_name
 from tensorweld.aot.interface import Interface, WeightImage
 from tensorweld.aot.targets import Platform, find_platform
 from tensorweld.backends.cpu.compiler import Generated
@@ -60,7 +52,7 @@ def write_object(
     if interface.has_weights_file:
         with (folder / interface.weights_file).open("wb") as file:
             header = image.write(file)
-        path.write_bytes(_compile(interface, programs, image, file_checker(interface, header)))
+        path.write_bytes(_compile(interface, programs, image, header=header))
         return
     if image.nbytes > _MOST_EMBEDDED:
         raise LimitError(
@@ -79,13 +71,14 @@ def _around_weights(
 ) -> tuple[bytes, bytes]:
     # No program can hold its own hash, so this occurs nowhere else.
     marker = hashlib.sha256("".join(program.llvm for program in programs).encode()).digest()
-    rest = f"[{image.nbytes - len(marker)} x i8]"
+    first, rest = f"[{len(marker)} x i8]", f"[{image.nbytes - len(marker)} x i8]"
+    elements = ", ".join(f"i8 {byte}" for byte in marker)
     # Being initialised externally, the zeros are not folded into the code that reads them.
     array = (
-        f"@aot.weights = internal externally_initialized constant <{{[{len(marker)} x i8], {rest}}}> "
-        f"<{{{byte_string(marker)}, {rest} zeroinitializer}}>, align {ALIGNMENT}"
+        f"@aot.weights = externally_initialized constant <{{{first}, {rest}}}> "
+        f"<{{{first} [{elements}], {rest} zeroinitializer}}>, align {ALIGNMENT}"
     )
-    code = _compile(interface, programs, image, array + embedded_checker(interface))
+    code = _compile(interface, programs, image, array=array)
     start = code.find(marker)
     end = start + image.nbytes
     if start < 0 or code.count(0, start + len(marker), end) != image.nbytes - len(marker):
@@ -93,24 +86,31 @@ def _around_weights(
     return code[:start], code[end:]
 
 
-def _compile(interface: Interface, programs: Sequence[Generated], image: WeightImage, checker: str) -> bytes:
-    target, pairs = interface.target, list(zip(interface.entries, programs, strict=True))
-    layout = f'target datalayout = "{target_machine(target).target_data}"\n'
-    functions = [
-        entry_functions(interface, entry, [image.offsets[x] for x in program.layout.weights])
-        for entry, program in pairs
-    ]
-    context = llvm.create_context()
-    mode = mode_functions(target.architecture, "internal")
-    text = "\n".join(
-        [f'target triple = "{target.triple}"', mode, SERVICES, checker, *functions, attributes(target)]
-    )
-    module = llvm.parse_assembly(layout + text, context)
-    for entry, program in pairs:
-        part = llvm.parse_assembly(layout + program.llvm, context)
+def _compile(
+    interface: Interface,
+    programs: Sequence[Generated],
+    image: WeightImage,
+    header: bytes = b"",
+    array: str = "",
+) -> bytes:
+    """Takes the header of the weights file, or else the LLVM text of the array that holds the weights."""
+    target, context = interface.target, llvm.create_context()
+    layout = str(target_machine(target).target_data)
+
+    def parsed(text: str) -> llvm.ModuleRef:
+        return llvm.parse_assembly(f'target datalayout = "{layout}"\n{text}', context)
+
+    offsets = [[image.offsets[x] for x in program.layout.weights] for program in programs]
+    # The array is the most aligned, so it needs no padding if it comes first.
+    module = parsed(f'target triple = "{target.triple}"\n{array}{mode_functions(target.architecture)}')
+    module.link_in(parsed(entry_functions(interface, offsets, header, layout)))
+    for entry, program in zip(interface.entries, programs, strict=True):
+        part = parsed(program.llvm)
         part.get_function(ENTRY).name = inner_name(entry)
         module.link_in(part)
-        module.get_function(inner_name(entry)).linkage = "internal"
+    for x in *module.functions, *module.global_variables:
+        if x.linkage is llvm.Linkage.external and not x.is_declaration and x.name not in interface.symbols:
+            x.linkage = "internal"
     code = object_code(str(module), target)
     check_undefined(code)
     return code

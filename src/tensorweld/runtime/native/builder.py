@@ -1,7 +1,8 @@
-"""A small structured language over llvmlite.ir, in which every value is a 64-bit word.
+"""A small structured language over llvmlite.ir, for the native code around a program.
 
-Integers and pointers travel in the same registers on every supported host, so one type serves for
-both, and a C function is just an address. Python's indentation mirrors the control flow:
+A value is a word: an integer as wide as a pointer, which serves for both. On every supported host they travel
+in the same registers, so a C function is just an address. Code for other targets gives each function a
+signature, such as "i32 ptr word": the result and then the parameters. Indentation mirrors the control flow:
 
     def total(b: Builder, values: Word, count: Word) -> Word:
         result = b.variable(0)
@@ -22,8 +23,8 @@ from llvmlite import ir
 from tensorweld.runtime.loader import baseline_machine
 from tensorweld.runtime.os.float_mode import mode_functions
 
-WORD: Final = 8
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+WORD: Final = 8  # Bytes, on a host.
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 Operand: TypeAlias = Union["Word", int]
 Body: TypeAlias = Callable[..., Operand | None]
@@ -33,15 +34,15 @@ Body: TypeAlias = Callable[..., Operand | None]
 def _arithmetic(instruction: str) -> Callable[["Word", Operand], "Word"]:
     def emit(self: "Word", other: Operand) -> "Word":
         b = self.builder
-        return Word(b, getattr(b.ir, instruction)(self.value, b.value(other)))
+        return Word(b, getattr(b.ir, instruction)(self.value, b.value(other, self.value.type)))
 
     return emit
 
 
-def _comparison(operator: str) -> Callable[["Word", Operand], "Word"]:
+def _comparison(operator: str, instruction: str = "icmp_signed") -> Callable[["Word", Operand], "Word"]:
     def emit(self: "Word", other: Operand) -> "Word":
         b = self.builder
-        return Word(b, b.ir.icmp_signed(operator, self.value, b.value(other)))
+        return Word(b, getattr(b.ir, instruction)(operator, self.value, b.value(other, self.value.type)))
 
     return emit
 
@@ -59,12 +60,14 @@ class Word:
     __floordiv__ = _arithmetic("udiv")
     __and__ = _arithmetic("and_")
     __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
     __lshift__ = _arithmetic("shl")
     __rshift__ = _arithmetic("lshr")
     __lt__ = _comparison("<")
     __le__ = _comparison("<=")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
+    below = _comparison("<", "icmp_unsigned")
     equals = _comparison("==")
     differs = _comparison("!=")
 
@@ -72,20 +75,26 @@ class Word:
         raise TypeError("a Word has no value until the code runs: use Builder.when")
 
     def __getitem__(self, offset: Operand) -> "Word":
-        return Word(self.builder, self.builder.ir.load(self._pointer(offset)))
+        return self.load(offset, self.builder.module.word.width)
 
     def __setitem__(self, offset: Operand, value: Operand) -> None:
         self.builder.ir.store(self.builder.value(value), self._pointer(offset))
 
+    def load(self, offset: Operand, bits: int) -> "Word":
+        """An integer of this width, which arithmetic on it keeps."""
+        return Word(self.builder, self.builder.ir.load(self._pointer(offset, ir.IntType(bits))))
+
     def load_int(self, offset: Operand) -> "Word":
         """Load a 32-bit C int."""
-        emit = self.builder.ir
-        return Word(self.builder, emit.sext(emit.load(self._pointer(offset, _I32)), _I64))
+        return self.load(offset, 32).as_int()
 
     def as_int(self) -> "Word":
-        """The C int that a function returned. The upper half of its register is arbitrary."""
-        emit = self.builder.ir
-        return Word(self.builder, emit.sext(emit.trunc(self.value, _I32), _I64))
+        """The C int that a function returned, as a word. The upper half of its register is arbitrary."""
+        return self.resized(32).resized(self.builder.module.word.width)
+
+    def resized(self, bits: int) -> "Word":
+        emit = self.builder.ir.sext if bits > self.value.type.width else self.builder.ir.trunc
+        return Word(self.builder, emit(self.value, ir.IntType(bits)))
 
     def load_atomic(self, offset: Operand) -> "Word":
         return Word(self.builder, self.builder.ir.load_atomic(self._pointer(offset), "seq_cst", WORD))
@@ -112,9 +121,9 @@ class Word:
         b = self.builder
         return Word(b, b.ir.atomic_rmw(operation, self._pointer(offset), b.value(value), "seq_cst"))
 
-    def _pointer(self, offset: Operand, pointee: ir.Type = _I64) -> ir.Value:
+    def _pointer(self, offset: Operand, pointee: ir.Type | None = None) -> ir.Value:
         address = self + offset if isinstance(offset, Word) or offset else self
-        return self.builder.ir.inttoptr(address.value, pointee.as_pointer())
+        return self.builder.ir.inttoptr(address.value, (pointee or self.value.type).as_pointer())
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,45 +135,52 @@ class Variable:
         return Word(self.builder, self.builder.ir.load(self.slot))
 
     def set(self, value: Operand) -> None:
-        self.builder.ir.store(self.builder.value(value), self.slot)
+        self.builder.ir.store(self.builder.value(value, self.slot.allocated_type), self.slot)
 
 
 class Builder:
     """Emits the body of one function."""
 
-    def __init__(self, function: ir.Function) -> None:
+    def __init__(self, module: "Module", function: ir.Function) -> None:
+        self.module = module
         entry, body = function.append_basic_block(), function.append_basic_block()
         self._entry = ir.IRBuilder(entry)
         self._entry.position_before(self._entry.branch(body))
         self.ir = ir.IRBuilder(body)
         self._loop_exits: list[ir.Block] = []
 
-    def value(self, operand: Operand) -> ir.Value:
-        return operand.value if isinstance(operand, Word) else ir.Constant(_I64, int(operand))
+    def value(self, operand: Operand, type: ir.Type | None = None) -> ir.Value:
+        """A number takes the type, which by default is that of a word."""
+        return operand.value if isinstance(operand, Word) else (type or self.module.word)(int(operand))
 
-    def word(self, constant: int) -> Word:
-        return Word(self, self.value(constant))
+    def word(self, constant: int, bits: int | None = None) -> Word:
+        return Word(self, self.value(constant, bits and ir.IntType(bits)))
 
     def variable(self, initial: Operand) -> Variable:
-        variable = Variable(self, self._entry.alloca(_I64))
+        variable = Variable(self, self._entry.alloca(self.value(initial).type))
         variable.set(initial)
         return variable
 
     def stack(self, words: Operand) -> Word:
         """The address of memory that lasts until the function returns."""
         place = self.ir if isinstance(words, Word) else self._entry
-        return Word(self, self.ir.ptrtoint(place.alloca(_I64, self.value(words)), _I64))
+        return self.as_word(place.alloca(self.module.word, self.value(words)))
+
+    def data(self, data: bytes, alignment: int = 1) -> Word:
+        """The address of constant bytes."""
+        module, type = self.module.ir, ir.ArrayType(_I8, len(data))
+        variable = ir.GlobalVariable(module, type, module.get_unique_name("data"))
+        variable.linkage, variable.global_constant = "private", True
+        variable.initializer, variable.align = type(bytearray(data)), alignment
+        return self.as_word(variable)
 
     def text(self, string: str) -> Word:
-        """The address of a C string that lasts until the function returns."""
-        data = string.encode()
-        address = self.stack(len(data) // WORD + 1)
-        for offset in range(0, len(data) + 1, WORD):
-            address[offset] = int.from_bytes(data[offset : offset + WORD], "little")
-        return address
+        return self.data(string.encode() + b"\0")
 
     def select(self, condition: Word, if_true: Operand, if_false: Operand) -> Word:
-        return Word(self, self.ir.select(self._truth(condition), self.value(if_true), self.value(if_false)))
+        type = next((x.value.type for x in (if_true, if_false) if isinstance(x, Word)), None)
+        choices = self.value(if_true, type), self.value(if_false, type)
+        return Word(self, self.ir.select(self._truth(condition), *choices))
 
     def minimum(self, x: Word, y: Operand) -> Word:
         return self.select(x < y, x, y)
@@ -172,22 +188,33 @@ class Builder:
     def maximum(self, x: Word, y: Operand) -> Word:
         return self.select(x > y, x, y)
 
-    def call(self, function: Operand | Body, *arguments: Operand) -> Word:
-        """Call the C function at an address, or a body, which is compiled once as a function."""
-        if callable(function):
-            callee = _define(self.ir.module, function)
+    def call(self, function: Operand | Body | str, *arguments: Operand, signature: str = "") -> Word:
+        """Call the C function at an address, a body, which is compiled once as a function, or a symbol."""
+        if isinstance(function, Word | int):
+            pointer = self.module.function_type(signature, len(arguments)).as_pointer()
+            callee = self.ir.inttoptr(self.value(function), pointer)
         else:
-            callee = self.ir.inttoptr(self.value(function), _signature(len(arguments)).as_pointer())
-        return Word(self, self.ir.call(callee, [self.value(argument) for argument in arguments]))
+            callee = self.module.function(function, signature)
+        values = list(map(self._passed, arguments, callee.function_type.args))
+        extended = {at: ("signext",) for at, x in enumerate(values) if x.type == _I32}
+        return Word(self, self.ir.call(callee, values, arg_attrs=extended))
 
-    def address(self, body: Body) -> Word:
-        return Word(self, self.ir.ptrtoint(_define(self.ir.module, body), _I64))
+    def _passed(self, operand: Operand, type: ir.Type) -> ir.Value:
+        if isinstance(type, ir.PointerType):
+            return self.ir.inttoptr(self.value(operand), type)
+        return operand.resized(type.width).value if isinstance(operand, Word) else type(int(operand))
+
+    def as_word(self, value: ir.Value) -> Word:
+        is_pointer = isinstance(value.type, ir.PointerType)
+        return Word(self, self.ir.ptrtoint(value, self.module.word) if is_pointer else value)
+
+    def address(self, function: Body | str) -> Word:
+        return self.as_word(self.module.function(function))
 
     def external(self, home: str, name: str) -> Word:
         """An address that is found when the code is loaded, so that the code suits any process."""
-        module, symbol = self.ir.module, f"{home}.{name}"
-        declared = module.globals.get(symbol) or ir.GlobalVariable(module, ir.IntType(8), symbol)
-        return Word(self, self.ir.ptrtoint(declared, _I64))
+        module, symbol = self.module.ir, f"{home}.{name}"
+        return self.as_word(module.globals.get(symbol) or ir.GlobalVariable(module, _I8, symbol))
 
     def fence(self) -> None:
         """Finish earlier stores before starting later loads."""
@@ -195,7 +222,7 @@ class Builder:
 
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""
-        module = self.ir.module
+        module = self.module.ir
         x86 = module.triple.startswith("x86_64")
         name, arguments = ("llvm.x86.sse2.pause", []) if x86 else ("llvm.aarch64.isb", [_I32(15)])
         signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
@@ -203,19 +230,18 @@ class Builder:
 
     def enter_ieee_mode(self) -> Word:
         """Set this thread's floating-point mode to the default, and give what `leave_ieee_mode` takes."""
-        return self._call_linked("float_mode.enter")
+        return self.call("float_mode.enter", signature="i64")
 
     def leave_ieee_mode(self, saved: Word) -> None:
-        self._call_linked("float_mode.leave", saved)
-
-    def _call_linked(self, name: str, *arguments: Word) -> Word:
-        module = self.ir.module
-        function = module.globals.get(name) or ir.Function(module, _signature(len(arguments)), name)
-        return Word(self, self.ir.call(function, [argument.value for argument in arguments]))
+        self.call("float_mode.leave", saved, signature="i64 i64")
 
     def give(self, result: Operand = 0) -> None:
         """Return from the function. This must be the last statement of its block."""
-        self.ir.ret(self.value(result))
+        type = self.ir.function.return_value.type
+        if type == ir.VoidType():
+            self.ir.ret_void()
+        else:
+            self.ir.ret(self._passed(result, type))
 
     @contextmanager
     def when(self, condition: Word) -> Iterator[None]:
@@ -249,17 +275,51 @@ class Builder:
             counter.set(index + 1)
 
     def _truth(self, condition: Word) -> ir.Value:
-        return (condition.differs(0) if condition.value.type == _I64 else condition).value
+        return (condition.differs(0) if condition.value.type.width > 1 else condition).value
+
+
+class Module:
+    """Functions and constants for one target."""
+
+    def __init__(self, triple: str, word_bytes: int = WORD) -> None:
+        self.ir = ir.Module()
+        self.ir.triple = triple
+        self.word_bytes, self.word = word_bytes, ir.IntType(8 * word_bytes)
+
+    def function_type(self, signature: str, arity: int = 0) -> ir.FunctionType:
+        """With no signature, it takes `arity` words and gives one."""
+        types = {"void": ir.VoidType(), "i32": _I32, "i64": _I64, "ptr": _I8.as_pointer(), "word": self.word}
+        result, *parameters = (types[name] for name in signature.split() or ["word"] * (1 + arity))
+        return ir.FunctionType(result, parameters)
+
+    def function(self, which: Body | str, signature: str = "", arity: int = 0) -> ir.Function:
+        """A symbol that is not in the module yet is declared."""
+        if callable(which):
+            return self.define(which, which.__name__)
+        return self.ir.globals.get(which) or ir.Function(self.ir, self.function_type(signature, arity), which)
+
+    def define(self, body: Body, name: str, signature: str = "") -> ir.Function:
+        """Emits it only once."""
+        function = self.function(name, signature, 0 if signature else body.__code__.co_argcount - 1)
+        if function.is_declaration:
+            function.linkage = "dso_local"
+            function.attributes.add("nounwind")
+            for x in (function.return_value, *function.args):
+                if x.type == _I32:
+                    x.add_attribute("signext")  # RISC-V's ABI demands it.
+            b = Builder(self, function)
+            result = body(b, *map(b.as_word, function.args))
+            b.give(0 if result is None else result)
+        return function
 
 
 def emit_object(triple: str, *bodies: Body) -> bytes:
-    """Compile these functions and all that they call. Each symbol is named after its body."""
-    module = ir.Module()
-    module.triple = triple
+    """Compile these functions and all that they call, for a host."""
+    module = Module(triple)
     for body in bodies:
-        _define(module, body)
-    with llvm.parse_assembly(str(module)) as parsed:
-        parsed.link_in(llvm.parse_assembly(mode_functions(triple.partition("-")[0], "dso_local")))
+        module.function(body)
+    with llvm.parse_assembly(str(module.ir)) as parsed:
+        parsed.link_in(llvm.parse_assembly(mode_functions(triple.partition("-")[0])))
         parsed.verify()
         return bytes(baseline_machine(triple, opt=0).emit_object(parsed))
 
@@ -267,17 +327,3 @@ def emit_object(triple: str, *bodies: Body) -> bytes:
 def keep_forever(value: object) -> None:
     """Leak a reference, so that not even the interpreter's shutdown frees `value`."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
-def _define(module: ir.Module, body: Body) -> ir.Function:
-    if body.__name__ not in module.globals:
-        function = ir.Function(module, _signature(body.__code__.co_argcount - 1), body.__name__)
-        function.attributes.add("nounwind")
-        b = Builder(function)
-        result = body(b, *(Word(b, argument) for argument in function.args))
-        b.give(0 if result is None else result)
-    return module.globals[body.__name__]
-
-
-def _signature(arity: int) -> ir.FunctionType:
-    return ir.FunctionType(_I64, [_I64] * arity)

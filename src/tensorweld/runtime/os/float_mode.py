@@ -64,7 +64,7 @@ _REGISTERS: Final[Mapping[str, _Register]] = {
 }
 
 
-def mode_functions(architecture: str, linkage: str) -> str:
+def mode_functions(architecture: str) -> str:
     """For native code, as LLVM text. `float_mode.enter` gives what `float_mode.leave` takes to undo it.
 
     The register is slow to write, so in the usual mode it is only read.
@@ -76,7 +76,7 @@ define internal void @float_mode.write(i32 %mode) noinline nounwind {{
   ret void
 }}
 
-define {linkage} i64 @float_mode.enter() nounwind {{
+define dso_local i64 @float_mode.enter() nounwind {{
 {read}
   %controls = and i32 %mode, {controls}
   %usual = icmp eq i32 %controls, {default}
@@ -91,7 +91,7 @@ change:
   ret i64 %saved
 }}
 
-define {linkage} i64 @float_mode.leave(i64 %saved) nounwind {{
+define dso_local i64 @float_mode.leave(i64 %saved) nounwind {{
   %kept = icmp slt i64 %saved, 0
   br i1 %kept, label %done, label %restore
 restore:

@@ -149,7 +149,7 @@ def rows(numbers: Sequence[float], indent: int) -> Iterator[str]:
 
 def lines() -> Iterator[str]:
     yield '"""Written by tools/fit_special.py: change that, not this."""\n'
-    yield "from tensorweld.library.special.fit import Fit\n\n# fmt: off"
+    yield "from tensorweld.library.floats import Fit\n\n# fmt: off"
     for target in targets():
         yield f"# {target.meaning}, from {target.low} to {target.high}"
         yield f"{target.name} = Fit(\n    center={target.center},\n    double=("

@@ -1,4 +1,4 @@
-"""What the compiler needs to know about a processor."""
+"""What the compiler needs to know about a processor: the named ones, and the one that it runs on."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -8,6 +8,9 @@ from typing import Literal
 import llvmlite.binding as llvm
 
 from tensorweld.errors import UnsupportedError
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Op
+from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 
 
@@ -113,12 +116,39 @@ CORTEX_M4 = Target(
 CORTEX_M7 = replace(CORTEX_M4, cpu="cortex-m7", features="+dsp,+fp-armv8d16,+fp16", has_doubles=True)
 
 
-# How a processor multiplies narrow integers, and adds the products into 32-bit sums.
+# In simple vector instructions, for f32.
+_SLOW = {
+    Fn.DIVIDE: 16,
+    Fn.SQRT: 24,
+    Fn.RSQRT: 24,
+    Fn.EXP: 16,
+    Fn.EXPM1: 24,
+    Fn.LOG: 24,
+    Fn.LOG1P: 32,
+    Fn.LOGISTIC: 32,
+    Fn.TANH: 32,
+    Fn.ERF: 32,
+    Fn.SIN: 32,
+    Fn.COS: 32,
+    Fn.TAN: 48,
+    Fn.CBRT: 64,
+    Fn.ATAN2: 64,
+    Fn.REMAINDER: 64,
+    Fn.POWER: 96,
+}
+
+
+def instructions(op: Op | None, dtype: DType) -> int:
+    """Roughly what one elementwise op costs, on any processor."""
+    rounding = 6 if dtype.is_narrow_float else 0
+    if isinstance(op, ops.Apply) and op.fn in _SLOW:
+        return _SLOW[op.fn] * (2 if dtype.bits == 64 else 1) + rounding
+    return 1 + rounding
 
 
 @dataclass(frozen=True, slots=True)
 class DotStep:
-    """Adds `group` neighbouring products to each lane of a vector of sums."""
+    """A way to multiply narrow integers, which adds `group` neighbouring products to each 32-bit sum."""
 
     group: int
     lhs: DType
@@ -153,9 +183,6 @@ def dot_steps(target: Target) -> tuple[DotStep, ...]:
 
 def dot_step(target: Target, group: int) -> DotStep:
     return next(step for step in dot_steps(target) if step.group == group)
-
-
-# Describes the processor that this process runs on.
 
 
 def can_run(target: Target) -> bool:

@@ -15,7 +15,7 @@ from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.passes.merge import choosing, merge_parallel
-from tensorweld.passes.merge.batching import Side
+from tensorweld.passes.merge.stacks import Side
 from tensorweld.passes.pipeline import optimize
 from tensorweld.passes.simplify import simplify
 from tensorweld.reference.evaluate import evaluate

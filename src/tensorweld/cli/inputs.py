@@ -26,7 +26,7 @@ from tensorweld.formats.limits import check_shape
 from tensorweld.formats.source import Parameter, Source
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.runtime.arguments import check_arguments
-from tensorweld.runtime.os.files import draft_of, replacing
+from tensorweld.runtime.os.files import replacing, temporary_beside
 from tensorweld.runtime.os.machine import memory_bytes
 
 _RANDOM_INTEGERS = 8  # They are often indices or counts. Only the 2-bit types wrap below this.
@@ -220,7 +220,7 @@ def _label(dtype: np.dtype[np.generic]) -> np.dtype[np.void]:
 
 def check_destination(path: Path) -> None:
     """Finds before a long run what would stop `write_archive` after it."""
-    with _writing(path), draft_of(path):
+    with _writing(path), temporary_beside(path):
         pass
 
 

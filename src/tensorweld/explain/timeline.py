@@ -10,9 +10,9 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.schedule.actions import Action, Branch, Loop, Move, Run, Slot
 from tensorweld.schedule.buffer import Space
-from tensorweld.schedule.nest import Combine, Compute, Nest, Pattern, instructions
+from tensorweld.schedule.nest import Combine, Compute, Nest, Pattern
 from tensorweld.schedule.plan import Fusion
-from tensorweld.target import dot_step, host_target
+from tensorweld.target import dot_step, host_target, instructions
 
 
 @dataclass(frozen=True, slots=True)

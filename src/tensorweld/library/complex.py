@@ -1,4 +1,4 @@
-"""Complex arithmetic, and every primitive function, on pairs of real tensors.
+"""Complex arithmetic, and the elementary functions, on pairs of real tensors.
 
 Infinities, NaNs and the signs of zeros on branch cuts follow Annex G of C99, but that a product is
 the plain four-term formula, as in XLA and NumPy. No result overflows unless its true value does.
@@ -10,8 +10,9 @@ from typing import Final, NamedTuple
 
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import DType
+from tensorweld.library import elementary
 from tensorweld.library import tensor as t
-from tensorweld.library.elementary import exp_factors, hyperbolic_factors
+from tensorweld.library.elementary import HUGE, exp_factors, hyperbolic_factors
 from tensorweld.library.floats import Scale, exact_square, exact_sum, hypot, largest, plain_hypot
 from tensorweld.library.tensor import Operand, Tensor, copysign, is_finite, is_inf, is_nan, where
 
@@ -280,6 +281,68 @@ def logistic(z: Complex) -> Complex:
     left = decay * where(decay > 0.5, lift - gap, decay + t.cos(y))
     norm = gap * gap + 2 * decay * lift
     return Complex(where(x < 0, left, gap + decay * lift) / norm, decay * t.sin(y) / norm)
+
+
+# The inverse functions take f64 parts. The formulas are from Kahan, "Branch cuts for complex elementary
+# functions" (1987): products of square roots put each cut in its place, and a zero's sign chooses the side.
+
+
+def _is_huge(z: Complex) -> Tensor:
+    return (abs(z.real) > HUGE) | (abs(z.imag) > HUGE)
+
+
+def _roots(z: Complex) -> tuple[Complex, Complex]:
+    """The square roots of 1 - z and 1 + z."""
+    return sqrt(Complex(1 - z.real, -z.imag)), sqrt(Complex(1 + z.real, z.imag))
+
+
+def _asin_imag(z: Complex, below: Complex, above: Complex) -> Tensor:
+    usual = elementary.asinh(below.real * above.imag - below.imag * above.real)
+    return copysign(where(_is_huge(z), log_abs(z) + math.log(2), usual), z.imag)
+
+
+def asin(z: Complex) -> Complex:
+    below, above = _roots(z)
+    cosine = where(_is_huge(z), abs(z.imag), below.real * above.real - below.imag * above.imag)
+    return Complex(where(z.real == 0, z.real, t.atan2(z.real, cosine)), _asin_imag(z, below, above))
+
+
+def acos(z: Complex) -> Complex:
+    below, above = _roots(z)
+    angle = where(_is_huge(z), t.atan2(abs(z.imag), z.real), 2 * t.atan2(below.real, above.real))
+    return Complex(where(z.real == 0, math.pi / 2, angle), -_asin_imag(z, below, above))
+
+
+def asinh(z: Complex) -> Complex:
+    return asin(z.swapped()).swapped()
+
+
+def acosh(z: Complex) -> Complex:
+    angle, size = acos(z)
+    return Complex(abs(size), copysign(angle, z.imag))
+
+
+def atanh(z: Complex) -> Complex:
+    x, y = abs(z.real), z.imag
+    gap = 1 - x
+    real = 0.25 * t.log1p(4 * x / (gap * gap + y * y))
+    beside_pole = (gap == 0) & (abs(y) < 1 / HUGE)  # Where y^2 may underflow.
+    real = where(beside_pole, 0.5 * (math.log(2) - t.log(abs(y))), real)
+    usual = Complex(real, 0.5 * t.atan2(2 * y, gap * (1 + x) - y * y))
+    real, imag = select(_is_huge(z), _far_atanh(Complex(x, y)), usual)
+    return Complex(where(x == 0, z.real, copysign(real, z.real)), imag)
+
+
+def _far_atanh(z: Complex) -> Complex:
+    """1 / z, plus a quarter turn."""
+    half_size = hypot(*z.scaled(0.5))
+    x, y = z.map(lambda part: where(is_inf(half_size), 0, 0.25 * part / half_size / half_size))
+    unknown = is_nan(z.imag) | (is_nan(z.real) & ~is_inf(z.imag))
+    return Complex(x, where(unknown, math.nan, copysign(math.pi / 2, z.imag) - y))
+
+
+def atan(z: Complex) -> Complex:
+    return atanh(z.swapped()).swapped()
 
 
 FUNCTIONS: Final[Mapping[Fn, Callable[..., Complex | Tensor]]] = {

@@ -1,4 +1,14 @@
-"""StableHLO's four transforms. A real signal of even length is taken as a complex one of half the length."""
+"""StableHLO's four Fourier transforms.
+
+The work is done by complex transforms along the middle axis of [outer, length, inner], by Stockham's
+self-sorting algorithm. A real signal of even length is taken as a complex one of half the length.
+
+A length is factored into radices, and each is one stage: a stack of a butterfly's outputs, which the
+planner computes together. No stage mixes steps of `outer` or `inner`, so a tile of them goes through all in
+cache. Vector lanes run along `inner`. Where there is none, they run along what is left of the length at
+first, and after one transpose along the digits that are done. A length with a large prime factor becomes a
+convolution.
+"""
 
 import functools
 import math
@@ -15,76 +25,95 @@ from tensorweld.ir.types import Array, Axes, DType, Kind, Shape
 from tensorweld.library.complex import Complex
 from tensorweld.library.tensor import Tensor, concatenate, stack
 
-# Transforms of a few tensors, written out as sums, and products with roots of unity.
-
-
-def roots_of_unity(powers: Array, order: int) -> Array:
-    """exp(-2 pi i powers / order). Whole quarter turns are taken out in integers, and so exactly."""
-    quarters, rest = np.divmod(4 * (powers % order) + order // 2, order)
-    angle = (rest - order // 2) * (np.pi / 2 / order)
-    roots: Array = (np.cos(angle) - 1j * np.sin(angle)) * np.array([1, -1j, -1, 1j])[quarters % 4]
-    return roots
-
-
-def constant_like(like: Tensor, array: Array) -> Tensor:
-    return like.wrap(like.b.constant(array.astype(like.dtype.numpy)))
-
-
-def times(z: Complex, factors: Array, axes: Axes) -> Complex:
-    """Multiplies by constants that vary along these axes."""
-    table = Complex(constant_like(z.real, factors.real), constant_like(z.real, factors.imag))
-    return z * table.map(lambda part: part.broadcast(z.real.shape, axes))
-
-
-def butterfly(zs: Sequence[Complex]) -> list[Complex]:
-    """The transform across the list, whose length is even or a prime."""
-    count, half = len(zs), len(zs) // 2
-    if count % 2:
-        return _odd_butterfly(zs)
-    evens, odds = butterfly(zs[::2]), butterfly(zs[1::2])
-    pairs = [_plus_and_minus(evens[k], odds[k], k, count) for k in range(half)]
-    return [pair[side] for side in (0, 1) for pair in pairs]
-
-
-def _plus_and_minus(z: Complex, w: Complex, power: int, order: int) -> tuple[Complex, Complex]:
-    """z plus and minus w times a root of unity. A quarter turn only exchanges parts and signs."""
-    if 4 * power == order:
-        return Complex(z.real + w.imag, z.imag - w.real), Complex(z.real - w.imag, z.imag + w.real)
-    if power:
-        root = complex(roots_of_unity(np.array(power), order))
-        w = Complex(w.real * root.real - w.imag * root.imag, w.real * root.imag + w.imag * root.real)
-    return z + w, z - w
-
-
-def _odd_butterfly(zs: Sequence[Complex]) -> list[Complex]:
-    """Inputs j and n - j meet the same cosines and opposite sines, and so do outputs."""
-    count, steps = len(zs), range(1, len(zs) // 2 + 1)
-    sums, differences = [zs[j] + zs[-j] for j in steps], [zs[j] - zs[-j] for j in steps]
-    pairs = []
-    for k in steps:
-        roots = roots_of_unity(k * np.array(steps), count)
-        cosines = _total([zs[0], *map(Complex.scaled, sums, roots.real.tolist())])
-        sines = _total([*map(Complex.scaled, differences, (-roots.imag).tolist())])
-        pairs.append(_plus_and_minus(cosines, sines, 1, 4))
-    return [_total([zs[0], *sums]), *(pair[0] for pair in pairs), *(pair[1] for pair in reversed(pairs))]
-
-
-def _total(zs: Sequence[Complex]) -> Complex:
-    return functools.reduce(operator.add, zs)
-
-
-# Complex transforms along the middle axis of [outer, length, inner], by Stockham's self-sorting algorithm.
-#
-# A length is factored into radices, and each is one stage: a stack of a butterfly's outputs, which the
-# planner computes together. No stage mixes steps of `outer` or `inner`, so a tile of them goes through all in
-# cache. Vector lanes run along `inner`. Where there is none, they run along what is left of the length at
-# first, and after one transpose along the digits that are done. A length with a large prime factor becomes a
-# convolution.
-
 _BUTTERFLIES = 8, 7, 6, 5, 4, 3, 2  # A larger radix is a product with a matrix.
 _LARGEST_RADIX = 127  # Up to here one matrix costs less than Bluestein's two longer transforms.
 _LANES = 16
 _TRANSPOSING = 1.5  # In stages.
+
+
+def fft(b: Builder, x: Value, kind: str, lengths: Shape) -> Value:
+    """The FFT, IFFT, RFFT or IRFFT over the last axes, which have these lengths in the time domain."""
+    shape = _result_shape(x, kind, lengths)
+    if 0 in shape or 0 in x.shape:
+        dtype = x.dtype.real if kind == "IRFFT" else DType.sized(Kind.COMPLEX, 2 * x.dtype.real.bits)
+        return b.full(0, dtype, shape)
+    z = Complex.of(Tensor(b, x))
+    *leading, last = range(x.rank - len(lengths), x.rank)
+    length = lengths[-1]
+    working = length // 2 if "R" in kind and length % 2 == 0 else length
+    if kind in ("FFT", "RFFT"):
+        z = _along(z, last, working, _of_real if kind == "RFFT" else transform)
+        for axis in leading:
+            z = _along(z, axis, x.shape[axis], transform)
+        return z.joined().value
+    for axis in leading:
+        z = _along(z, axis, x.shape[axis], _backward)
+    z = _along(z, last, working, (lambda w: _to_real(w, length)) if kind == "IRFFT" else _backward)
+    z = z.map(lambda part: part / math.prod(lengths))
+    return (z.real if kind == "IRFFT" else z.joined()).value
+
+
+def _result_shape(x: Value, kind: str, lengths: Shape) -> Shape:
+    if kind not in ("FFT", "IFFT", "RFFT", "IRFFT"):
+        raise UnsupportedError(f"there is no Fourier transform called {kind}")
+    if x.dtype not in ((DType.F32, DType.F64) if kind == "RFFT" else (DType.C64, DType.C128)):
+        raise ShapeError(f"{kind} is not defined for {x.dtype}")
+    if not 1 <= len(lengths) <= x.rank or min(lengths) < 0:
+        raise ShapeError(f"cannot transform {x.type} with lengths {list(lengths)}")
+    whole = x.shape[: -len(lengths)] + lengths
+    half = (*whole[:-1], lengths[-1] // 2 + 1 if lengths[-1] else 0)
+    expected = half if kind == "IRFFT" else whole
+    if x.shape != expected:
+        raise ShapeError(
+            f"{kind} with lengths {list(lengths)} needs a shape of {list(expected)}, not {x.type}"
+        )
+    return half if kind == "RFFT" else whole
+
+
+def _along(z: Complex, axis: int, working: int, function: Callable[[Complex], Complex]) -> Complex:
+    """Calls `function` on [outer, length, inner], which makes a complex transform of `working` elements."""
+    before, length, after = z.real.shape[:axis], z.real.shape[axis], z.real.shape[axis + 1 :]
+    outer, inner = math.prod(before), math.prod(after)
+    z = z.map(lambda part: part.reshape((outer, length, inner)))
+    if suits_outer_lanes(outer, working, inner):
+        z = function(z.map(lambda part: part.transpose((1, 0, 2)).reshape((1, length, outer * inner))))
+        z = z.map(lambda part: part.reshape((part.shape[1], outer, inner)).transpose((1, 0, 2)))
+    else:
+        z = function(z)
+    return z.map(lambda part: part.reshape((*before, part.shape[1], *after)))
+
+
+def _backward(z: Complex) -> Complex:
+    """Exchanging the parts before and after a transform gives its inverse, but for a factor."""
+    return transform(z.swapped()).swapped()
+
+
+def _of_real(z: Complex) -> Complex:
+    length, x = z.real.shape[1], z.real
+    if length % 2:
+        return transform(z).map(lambda part: part.slice(1, 0, length // 2 + 1))
+    both = transform(Complex(x.slice(1, 0, length, 2), x.slice(1, 1, length, 2)))
+    around = both.map(lambda part: concatenate([part, part.slice(1, 0, 1)], 1))
+    return _untangled(around.scaled(0.5), -1j * roots_of_unity(np.arange(length // 2 + 1), length))
+
+
+def _to_real(z: Complex, length: int) -> Complex:
+    """Entries that are their own mirror image count as real. Only the result's real part means anything."""
+    mirrored = z.map(lambda part: part.slice(1, 1, (length + 1) // 2))
+    z = Complex(z.real, mirrored.imag.pad(1, 1, 1 - length % 2))
+    if length % 2:
+        real = concatenate([z.real, mirrored.real.reverse(1)], 1)
+        return _backward(Complex(real, concatenate([z.imag, -mirrored.imag.reverse(1)], 1)))
+    both = _untangled(z, 1j * roots_of_unity(-np.arange(length // 2 + 1), length))
+    both = _backward(both.map(lambda part: part.slice(1, 0, length // 2)))
+    x = stack(list(both), 2).reshape((z.real.shape[0], length, z.real.shape[2]))
+    return Complex(x, x)
+
+
+def _untangled(z: Complex, factors: Array) -> Complex:
+    """Between the spectrum of a real signal and that of its even samples plus i times its odd ones."""
+    real, imag = z.map(lambda part: part.reverse(1))
+    return Complex(z.real + real, z.imag - imag) + times(Complex(z.real - real, z.imag + imag), factors, (1,))
 
 
 def transform(z: Complex) -> Complex:
@@ -188,86 +217,56 @@ def _bluestein(z: Complex) -> Complex:
     return times(z.map(lambda part: part.slice(1, 0, length)), chirp, (1,))
 
 
-def fft(b: Builder, x: Value, kind: str, lengths: Shape) -> Value:
-    """The FFT, IFFT, RFFT or IRFFT over the last axes, which have these lengths in the time domain."""
-    shape = _result_shape(x, kind, lengths)
-    if 0 in shape or 0 in x.shape:
-        dtype = x.dtype.real if kind == "IRFFT" else DType.sized(Kind.COMPLEX, 2 * x.dtype.real.bits)
-        return b.full(0, dtype, shape)
-    z = Complex.of(Tensor(b, x))
-    *leading, last = range(x.rank - len(lengths), x.rank)
-    length = lengths[-1]
-    working = length // 2 if "R" in kind and length % 2 == 0 else length
-    if kind in ("FFT", "RFFT"):
-        z = _along(z, last, working, _of_real if kind == "RFFT" else transform)
-        for axis in leading:
-            z = _along(z, axis, x.shape[axis], transform)
-        return z.joined().value
-    for axis in leading:
-        z = _along(z, axis, x.shape[axis], _backward)
-    z = _along(z, last, working, (lambda w: _to_real(w, length)) if kind == "IRFFT" else _backward)
-    z = z.map(lambda part: part / math.prod(lengths))
-    return (z.real if kind == "IRFFT" else z.joined()).value
+def butterfly(zs: Sequence[Complex]) -> list[Complex]:
+    """The transform across the list, whose length is even or a prime."""
+    count, half = len(zs), len(zs) // 2
+    if count % 2:
+        return _odd_butterfly(zs)
+    evens, odds = butterfly(zs[::2]), butterfly(zs[1::2])
+    pairs = [_plus_and_minus(evens[k], odds[k], k, count) for k in range(half)]
+    return [pair[side] for side in (0, 1) for pair in pairs]
 
 
-def _result_shape(x: Value, kind: str, lengths: Shape) -> Shape:
-    if kind not in ("FFT", "IFFT", "RFFT", "IRFFT"):
-        raise UnsupportedError(f"there is no Fourier transform called {kind}")
-    if x.dtype not in ((DType.F32, DType.F64) if kind == "RFFT" else (DType.C64, DType.C128)):
-        raise ShapeError(f"{kind} is not defined for {x.dtype}")
-    if not 1 <= len(lengths) <= x.rank or min(lengths) < 0:
-        raise ShapeError(f"cannot transform {x.type} with lengths {list(lengths)}")
-    whole = x.shape[: -len(lengths)] + lengths
-    half = (*whole[:-1], lengths[-1] // 2 + 1 if lengths[-1] else 0)
-    expected = half if kind == "IRFFT" else whole
-    if x.shape != expected:
-        raise ShapeError(
-            f"{kind} with lengths {list(lengths)} needs a shape of {list(expected)}, not {x.type}"
-        )
-    return half if kind == "RFFT" else whole
+def _plus_and_minus(z: Complex, w: Complex, power: int, order: int) -> tuple[Complex, Complex]:
+    """z plus and minus w times a root of unity. A quarter turn only exchanges parts and signs."""
+    if 4 * power == order:
+        return Complex(z.real + w.imag, z.imag - w.real), Complex(z.real - w.imag, z.imag + w.real)
+    if power:
+        root = complex(roots_of_unity(np.array(power), order))
+        w = Complex(w.real * root.real - w.imag * root.imag, w.real * root.imag + w.imag * root.real)
+    return z + w, z - w
 
 
-def _along(z: Complex, axis: int, working: int, function: Callable[[Complex], Complex]) -> Complex:
-    """Calls `function` on [outer, length, inner], which makes a complex transform of `working` elements."""
-    before, length, after = z.real.shape[:axis], z.real.shape[axis], z.real.shape[axis + 1 :]
-    outer, inner = math.prod(before), math.prod(after)
-    z = z.map(lambda part: part.reshape((outer, length, inner)))
-    if suits_outer_lanes(outer, working, inner):
-        z = function(z.map(lambda part: part.transpose((1, 0, 2)).reshape((1, length, outer * inner))))
-        z = z.map(lambda part: part.reshape((part.shape[1], outer, inner)).transpose((1, 0, 2)))
-    else:
-        z = function(z)
-    return z.map(lambda part: part.reshape((*before, part.shape[1], *after)))
+def _odd_butterfly(zs: Sequence[Complex]) -> list[Complex]:
+    """Inputs j and n - j meet the same cosines and opposite sines, and so do outputs."""
+    count, steps = len(zs), range(1, len(zs) // 2 + 1)
+    sums, differences = [zs[j] + zs[-j] for j in steps], [zs[j] - zs[-j] for j in steps]
+    pairs = []
+    for k in steps:
+        roots = roots_of_unity(k * np.array(steps), count)
+        cosines = _total([zs[0], *map(Complex.scaled, sums, roots.real.tolist())])
+        sines = _total([*map(Complex.scaled, differences, (-roots.imag).tolist())])
+        pairs.append(_plus_and_minus(cosines, sines, 1, 4))
+    return [_total([zs[0], *sums]), *(pair[0] for pair in pairs), *(pair[1] for pair in reversed(pairs))]
 
 
-def _backward(z: Complex) -> Complex:
-    """Exchanging the parts before and after a transform gives its inverse, but for a factor."""
-    return transform(z.swapped()).swapped()
+def _total(zs: Sequence[Complex]) -> Complex:
+    return functools.reduce(operator.add, zs)
 
 
-def _of_real(z: Complex) -> Complex:
-    length, x = z.real.shape[1], z.real
-    if length % 2:
-        return transform(z).map(lambda part: part.slice(1, 0, length // 2 + 1))
-    both = transform(Complex(x.slice(1, 0, length, 2), x.slice(1, 1, length, 2)))
-    around = both.map(lambda part: concatenate([part, part.slice(1, 0, 1)], 1))
-    return _untangled(around.scaled(0.5), -1j * roots_of_unity(np.arange(length // 2 + 1), length))
+def roots_of_unity(powers: Array, order: int) -> Array:
+    """exp(-2 pi i powers / order). Whole quarter turns are taken out in integers, and so exactly."""
+    quarters, rest = np.divmod(4 * (powers % order) + order // 2, order)
+    angle = (rest - order // 2) * (np.pi / 2 / order)
+    roots: Array = (np.cos(angle) - 1j * np.sin(angle)) * np.array([1, -1j, -1, 1j])[quarters % 4]
+    return roots
 
 
-def _to_real(z: Complex, length: int) -> Complex:
-    """Entries that are their own mirror image count as real. Only the result's real part means anything."""
-    mirrored = z.map(lambda part: part.slice(1, 1, (length + 1) // 2))
-    z = Complex(z.real, mirrored.imag.pad(1, 1, 1 - length % 2))
-    if length % 2:
-        real = concatenate([z.real, mirrored.real.reverse(1)], 1)
-        return _backward(Complex(real, concatenate([z.imag, -mirrored.imag.reverse(1)], 1)))
-    both = _untangled(z, 1j * roots_of_unity(-np.arange(length // 2 + 1), length))
-    both = _backward(both.map(lambda part: part.slice(1, 0, length // 2)))
-    x = stack(list(both), 2).reshape((z.real.shape[0], length, z.real.shape[2]))
-    return Complex(x, x)
+def constant_like(like: Tensor, array: Array) -> Tensor:
+    return like.wrap(like.b.constant(array.astype(like.dtype.numpy)))
 
 
-def _untangled(z: Complex, factors: Array) -> Complex:
-    """Between the spectrum of a real signal and that of its even samples plus i times its odd ones."""
-    real, imag = z.map(lambda part: part.reverse(1))
-    return Complex(z.real + real, z.imag - imag) + times(Complex(z.real - real, z.imag + imag), factors, (1,))
+def times(z: Complex, factors: Array, axes: Axes) -> Complex:
+    """Multiplies by constants that vary along these axes."""
+    table = Complex(constant_like(z.real, factors.real), constant_like(z.real, factors.imag))
+    return z * table.map(lambda part: part.broadcast(z.real.shape, axes))

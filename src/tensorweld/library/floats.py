@@ -1,25 +1,24 @@
-"""Takes f32s and f64s apart, and keeps rounding errors and overflow out of formulas."""
+"""Takes f32s and f64s apart, and keeps rounding errors and overflow out of formulas.
+
+The exponentials and logarithms here are exact at whole powers.
+"""
 
 import math
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Final
-
-import numpy as np
 
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor, is_inf, maximum, sqrt, where
 
-# Tools for keeping rounding errors and overflow out of a formula, in f32 or f64.
+# log10(2) in two parts. The first is short, so its product with an exponent is exact.
+_LOG10_2_HIGH: Final = round(math.log10(2) * 2**32) / 2**32
+_LOG10_2_LOW: Final = float(Decimal(2).log10() - Decimal(_LOG10_2_HIGH))
 
 
 def largest(dtype: DType) -> float:
-    return float(np.finfo(dtype.numpy).max)
-
-
-def precision(dtype: DType) -> int:
-    """The number of significant bits."""
-    return int(np.finfo(dtype.numpy).nmant) + 1
+    return float(dtype.finfo.max)
 
 
 def exact_sum(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,7 +30,7 @@ def exact_sum(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 def exact_square(x: Tensor) -> tuple[Tensor, Tensor]:
     """The rounded square, and what rounding took from it (Dekker). The square must not overflow."""
-    spread = x * (2 ** ((precision(x.dtype) + 1) // 2) + 1)
+    spread = x * (2 ** (x.dtype.finfo.nmant // 2 + 1) + 1)
     high = spread - (spread - x)
     low = x - high
     square = x * x
@@ -87,17 +86,9 @@ def truncated(x: Tensor, dtype: DType) -> Tensor:
     return where(x < -float(least), x.astype(signed), least).astype(dtype)
 
 
-# Functions of f32 and f64 that take a float apart, and logarithms that are exact at whole powers.
-
-# log10(2) in two parts. The first is short, so its product with an exponent is exact.
-_LOG10_2_HIGH: Final = round(math.log10(2) * 2**32) / 2**32
-_LOG10_2_LOW: Final = float(Decimal(2).log10() - Decimal(_LOG10_2_HIGH))
-
-
 def _format(dtype: DType) -> tuple[int, int, DType]:
     """The bits of the fraction, the exponent's bias, and the signed integer type of the same width."""
-    info = np.finfo(dtype.numpy)
-    return info.nmant, info.maxexp - 1, DType.sized(Kind.SIGNED, dtype.bits)
+    return dtype.finfo.nmant, dtype.finfo.maxexp - 1, DType.sized(Kind.SIGNED, dtype.bits)
 
 
 def trunc(x: Tensor) -> Tensor:
@@ -177,3 +168,19 @@ def log_add_exp(x: Tensor, y: Tensor) -> Tensor:
 
 def log_add_exp2(x: Tensor, y: Tensor) -> Tensor:
     return t.maximum(x, y) + t.log1p(x.like(2) ** -_gap(x, y)) * math.log2(math.e)
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """A polynomial that stands in for a smooth function on an interval.
+
+    Its coefficients are of the powers of `x - center`, lowest first: for f64, and perhaps fewer for f32.
+    """
+
+    center: float
+    double: tuple[float, ...]
+    single: tuple[float, ...] = ()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        coefficients = self.double if x.dtype is DType.F64 else self.single
+        return t.polynomial(x - self.center if self.center else x, coefficients)

@@ -17,10 +17,10 @@ from tensorweld.library.tensor import Tensor
 
 def to_integers(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """Rounds to even, adds the zero point, which has the same shape, and saturates. NaN gives 0."""
-    levels = t.round_even(scaled.astype(scaled.dtype.accumulator))
+    quantized = t.round_even(scaled.astype(scaled.dtype.accumulator))
     if zero is not None:
-        levels += zero.astype(levels.dtype)
-    return levels.astype(dtype)
+        quantized += zero.astype(quantized.dtype)
+    return quantized.astype(dtype)
 
 
 def onto_product(part: Tensor, op: ops.Dot, side: int, shape: Shape) -> Tensor:

@@ -16,19 +16,24 @@ from tensorweld.ir.types import Array, Axes, DType, other_axes
 from tensorweld.passes.fold import SMALL
 from tensorweld.passes.rewrite import rewrite, splat_constant
 
-# Keeps a conv net's values in one layout, with channels last, by moving transposes past the ops between.
-#
-#     %a = transpose (convolution ...)                 %a = maximum (convolution ...), 0
-#     %b = maximum %a, 0                       ->      %c = convolution %a, ...
-#     %c = convolution (transpose %b), ...
-#
-# Only transposes that put a convolution's or a pool's channels first are moved. Simplifying then cancels them
-# against those that take them back, and turns the constants and broadcasts that were met on the way.
-
 _TURNABLE: Final = ops.Elementwise, ops.Pad, ops.Slice, ops.Concatenate, ops.Reduce, ops.Reverse
+
+_MODERATE = 2.0**30  # Scales beyond this, either way, could take ordinary weights out of range.
+
+_MAXIMUM: Final = ops.Apply(ops.Fn.MAXIMUM)
+_ABOVE: Final = ops.Compare(ops.Direction.GT)
 
 
 def keep_channels_last(graph: Graph) -> Graph:
+    """Keeps a conv net's values in one layout, with channels last, by moving transposes past the ops between.
+
+        %a = transpose (convolution ...)                 %a = maximum (convolution ...), 0
+        %b = maximum %a, 0                       ->      %c = convolution %a, ...
+        %c = convolution (transpose %b), ...
+
+    Only transposes that put a convolution's or a pool's channels first are moved. Simplifying then cancels
+    them against those that take them back, and turns the constants and broadcasts that were met on the way.
+    """
     moved: set[Value] = set()
     layers = _layer_results(graph)
 
@@ -71,16 +76,6 @@ def _channels_first(rank: int) -> Axes:
     return (0, rank - 1, *other_axes(rank, (0, rank - 1)))
 
 
-# Folds constant scales and shifts of a layer's outputs, as in batch norm, into its constant weights.
-#
-#     %y = convolution %x, %w
-#     %z = (%y - %mean) * %factor + %bias      ->      %z = (convolution %x, (%w * %factor)) + %shift
-#
-# It is inexact: the weights are rounded again, and a sum that overflowed before scaling may no longer.
-
-_MODERATE = 2.0**30  # Scales beyond this, either way, could take ordinary weights out of range.
-
-
 @dataclass(frozen=True, slots=True)
 class _Scaled:
     """`layer * scale + shift`, with one entry for each index along the last axis."""
@@ -92,6 +87,13 @@ class _Scaled:
 
 
 def fold_scales(graph: Graph) -> Graph:
+    """Folds constant scales and shifts of a layer's outputs, as in batch norm, into its constant weights.
+
+        %y = convolution %x, %w
+        %z = (%y - %mean) * %factor + %bias      ->      %z = (convolution %x, (%w * %factor)) + %shift
+
+    It is inexact: the weights are rounded again, and a sum that overflowed before scaling may no longer.
+    """
     chains: dict[Value, _Scaled] = {}
     for part in graph.walk():
         chains |= _chains(part)
@@ -172,17 +174,13 @@ def _folded(b: Builder, chain: _Scaled, x: Value, weights: Value) -> Value:
     return b.apply(Fn.ADD, y, spread(chain.shift, y, y.rank - 1)) if np.any(chain.shift) else y
 
 
-# Lets a rectifier's gradient test its output instead of its input, so that only the output is kept.
-#
-#     y = max(x, c);  mask = x > c      ->      y = max(x, c);  mask = y > c
-#
-# Exact: the maximum is above c just when x is, and is NaN if either is.
-
-_MAXIMUM: Final = ops.Apply(ops.Fn.MAXIMUM)
-_ABOVE: Final = ops.Compare(ops.Direction.GT)
-
-
 def compare_rectified(graph: Graph) -> Graph:
+    """Lets a rectifier's gradient test its output instead of its input, so that only the output is kept.
+
+        y = max(x, c);  mask = x > c      ->      y = max(x, c);  mask = y > c
+
+    Exact: the maximum is above c just when x is, and is NaN if either is.
+    """
     rectified = {
         node.operands
         for node in graph.all_nodes()

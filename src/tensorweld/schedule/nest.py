@@ -11,9 +11,8 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Node, Op, Value
-from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import Array, DType
+from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.types import Array
 from tensorweld.schedule.index import Index, Indices, Var
 
 _MOST_STACKED = 16  # Pieces.
@@ -199,32 +198,3 @@ def stacked_loop(nest: Nest) -> Var | None:
 # Rough costs. They rank choices, and need only be right to within a small factor.
 
 INSTRUCTIONS_PER_CYCLE = 2
-
-# In simple vector instructions, for f32.
-_SLOW = {
-    Fn.DIVIDE: 16,
-    Fn.SQRT: 24,
-    Fn.RSQRT: 24,
-    Fn.EXP: 16,
-    Fn.EXPM1: 24,
-    Fn.LOG: 24,
-    Fn.LOG1P: 32,
-    Fn.LOGISTIC: 32,
-    Fn.TANH: 32,
-    Fn.ERF: 32,
-    Fn.SIN: 32,
-    Fn.COS: 32,
-    Fn.TAN: 48,
-    Fn.CBRT: 64,
-    Fn.ATAN2: 64,
-    Fn.REMAINDER: 64,
-    Fn.POWER: 96,
-}
-
-
-def instructions(op: Op | None, dtype: DType) -> int:
-    """What one elementwise op costs."""
-    rounding = 6 if dtype.is_narrow_float else 0
-    if isinstance(op, ops.Apply) and op.fn in _SLOW:
-        return _SLOW[op.fn] * (2 if dtype.bits == 64 else 1) + rounding
-    return 1 + rounding

@@ -21,10 +21,9 @@ from tensorweld.schedule.nest import (
     Count,
     Nest,
     Pattern,
-    instructions,
     stacked_loop,
 )
-from tensorweld.target import Target, dot_step
+from tensorweld.target import Target, dot_step, instructions
 
 Run: TypeAlias = tuple[Var, ...]
 

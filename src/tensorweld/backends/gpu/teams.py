@@ -13,7 +13,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.patterns import monoid
 from tensorweld.schedule.index import Var, flatten
-from tensorweld.schedule.nest import Compute, Nest, Pattern, Term, instructions
+from tensorweld.schedule.nest import Compute, Nest, Pattern, Term
+from tensorweld.target import instructions
 
 NEAR_STRIDE = 4  # Up to here, a thread's lanes still come from whole vectors.
 _MOST_LANES = 8

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Final
 
-import numpy as np
-
 from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -28,6 +26,41 @@ from tensorweld.library.tensor import (
 # Indexing axis ROW picks a row.
 ROW: Final = 1
 COLUMN: Final = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The batch axes and element type that the operands of one operation share.
+
+    It is the border of this package: operands are checked, and get one batch axis and a wide enough type.
+    """
+
+    b: Builder
+    shape: Shape
+    dtype: DType
+
+    @staticmethod
+    def of(b: Builder, a: Value, operation: str, *, square: bool = False) -> "Batch":
+        if a.rank < 2 or a.dtype.kind not in Kind.INEXACT:
+            raise ShapeError(f"{operation} needs matrices of floats or complex numbers, not {a.type}")
+        if square and a.shape[-1] != a.shape[-2]:
+            raise ShapeError(f"{operation} needs square matrices, not {a.type}")
+        return Batch(b, a.shape[:-2], a.dtype)
+
+    def holds(self, x: Value, *sizes: int) -> bool:
+        """Whether `x` has one array of these sizes for each matrix."""
+        return x.dtype is self.dtype and x.shape == (*self.shape, *sizes)
+
+    def flatten(self, x: Value) -> Tensor:
+        shape = (math.prod(self.shape), *x.shape[len(self.shape) :])
+        return Tensor(self.b, x).reshape(shape).astype(x.dtype.accumulator)
+
+    def restore(self, x: Tensor) -> Value:
+        narrowed = x.astype(self.dtype.real) if x.dtype.is_float else x
+        return narrowed.reshape((*self.shape, *x.shape[1:])).value
+
+    def zeros(self, dtype: DType, *sizes: int) -> Value:
+        return self.b.full(0, dtype, (*self.shape, *sizes))
 
 
 def spread(scalars: Tensor, like: Tensor) -> Tensor:
@@ -130,47 +163,9 @@ def descending(keys: Tensor) -> tuple[Tensor, Tensor]:
     return keys.wrap(values), keys.wrap(indices)
 
 
-# The border of the package: operands are checked, and get one batch axis and a wide enough type.
-
-
-@dataclass(frozen=True, slots=True)
-class Batch:
-    """The batch axes and element type that the operands of one operation share."""
-
-    b: Builder
-    shape: Shape
-    dtype: DType
-
-    @staticmethod
-    def of(b: Builder, a: Value, operation: str, *, square: bool = False) -> "Batch":
-        if a.rank < 2 or a.dtype.kind not in Kind.INEXACT:
-            raise ShapeError(f"{operation} needs matrices of floats or complex numbers, not {a.type}")
-        if square and a.shape[-1] != a.shape[-2]:
-            raise ShapeError(f"{operation} needs square matrices, not {a.type}")
-        return Batch(b, a.shape[:-2], a.dtype)
-
-    def holds(self, x: Value, *sizes: int) -> bool:
-        """Whether `x` has one array of these sizes for each matrix."""
-        return x.dtype is self.dtype and x.shape == (*self.shape, *sizes)
-
-    def flatten(self, x: Value) -> Tensor:
-        shape = (math.prod(self.shape), *x.shape[len(self.shape) :])
-        return Tensor(self.b, x).reshape(shape).astype(x.dtype.accumulator)
-
-    def restore(self, x: Tensor) -> Value:
-        narrowed = x.astype(self.dtype.real) if x.dtype.is_float else x
-        return narrowed.reshape((*self.shape, *x.shape[1:])).value
-
-    def zeros(self, dtype: DType, *sizes: int) -> Value:
-        return self.b.full(0, dtype, (*self.shape, *sizes))
-
-
-# Exact scaling by powers of two, which keeps squares from overflowing and underflowing.
-
-
 def roundoff(dtype: DType) -> float:
     """The greatest relative error of one rounding."""
-    return float(np.finfo(dtype.numpy).eps) / 2
+    return float(dtype.finfo.eps) / 2
 
 
 def magnitude(x: Tensor) -> Tensor:
@@ -188,8 +183,11 @@ def scaled(x: Tensor, factor: Tensor) -> Tensor:
 
 
 def powers_of_two(size: Tensor) -> tuple[Tensor, Tensor]:
-    """A power of two near `size`, and its inverse. Both are normal numbers whatever `size` is."""
-    limits = np.finfo(size.dtype.numpy)
+    """A power of two near `size`, and its inverse. Both are normal numbers whatever `size` is.
+
+    Scaling by them is exact, and keeps squares from overflowing and underflowing.
+    """
+    limits = size.dtype.finfo
     least, one = 1 << limits.nmant, limits.maxexp - 1 << limits.nmant
     exponent = size.bits() & (2 * one + least)
     power = minimum(maximum(exponent, least), 2 * one - least)

@@ -33,8 +33,6 @@ from tensorweld.library.loops import (
 )
 from tensorweld.library.tensor import Tensor, concatenate, conj, stack, where
 
-# Triangular solves by blocked forward substitution. Every other case is a view of that one.
-
 
 class Transpose(Enum):
     """What is done to the matrix before it is used. The values are StableHLO's names."""
@@ -80,6 +78,7 @@ def solve_upper(a: Tensor, rhs: Tensor, *, unit_diagonal: bool) -> Tensor:
 
 
 def solve_lower(a: Tensor, rhs: Tensor, *, unit_diagonal: bool) -> Tensor:
+    """Blocked forward substitution. Every other case is a view of this one."""
     _, n, columns = rhs.shape
     block, padded = block_size(n), whole_blocks(n)
     if block == n:
@@ -109,9 +108,6 @@ def _substitute(a: Tensor, rhs: Tensor, unit_diagonal: bool) -> Tensor:
     return loop(range(a.shape[ROW]), step, [rhs.like(0)], [a, rhs])[0]
 
 
-# Tridiagonal solves by Gaussian elimination with partial pivoting, as in LAPACK's gtsv.
-
-
 class TridiagonalSolution(NamedTuple):
     """The first three are the diagonals of the factor U, each by the row that an element is in."""
 
@@ -125,7 +121,10 @@ class TridiagonalSolution(NamedTuple):
 def tridiagonal_solve(
     b: Builder, below: Value, diagonal: Value, above: Value, rhs: Value
 ) -> TridiagonalSolution:
-    """Row i of the matrix is `below[i], diagonal[i], above[i]`. `below[0]` and `above[-1]` are unused."""
+    """Gaussian elimination with partial pivoting, as in LAPACK's gtsv.
+
+    Row i of the matrix is `below[i], diagonal[i], above[i]`. `below[0]` and `above[-1]` are unused.
+    """
     batch = Batch.of(b, rhs, "a tridiagonal solve")
     n = rhs.shape[-2]
     bands = below, diagonal, above

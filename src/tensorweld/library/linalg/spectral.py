@@ -1,4 +1,8 @@
-"""Eigenvalues of Hermitian matrices, and singular values."""
+"""Eigenvalues of Hermitian matrices, and singular values.
+
+Reflectors give a real tridiagonal or bidiagonal matrix, and the implicit QR iteration finishes: for singular
+values, Golub and Kahan's. The bases are products of reflectors and rotations, so are orthonormal at any rank.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple, TypeAlias
@@ -7,6 +11,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
+from tensorweld.library.linalg.factors import apply_all, reflect_columns, reflector
 from tensorweld.library.linalg.matrices import (
     COLUMN,
     ROW,
@@ -32,18 +37,8 @@ from tensorweld.library.linalg.matrices import (
     transposed,
     zeros,
 )
-from tensorweld.library.linalg.qr import apply_all, reflect_columns, reflector
 from tensorweld.library.loops import counter, loop, loop_while, read, read_span, write, write_span
 from tensorweld.library.tensor import Tensor, conj, copysign, maximum, sqrt, where
-
-# The implicit QR iteration on a real band matrix, which eigh and the SVD share.
-#
-# The matrix is its diagonal `d` and the off-diagonal `e`, which ends in a zero to be as long. A sweep
-# starts with a shifted rotation at the top of the last block that zeros in `e` have not split up. That
-# makes a bulge outside the band, which further rotations chase off the bottom of the block.
-#
-# A batch goes in lockstep, so that indices are scalars and the batch can be vectorised. Outside its own
-# block a matrix has no bulge, so its rotations are exactly the identity.
 
 SWEEPS_PER_VALUE: Final = 30  # LAPACK's limit. Two or three are usual.
 
@@ -56,7 +51,7 @@ class Rotation(NamedTuple):
         return self.cos * x + self.sin * y, self.cos * y - self.sin * x
 
 
-class Window(NamedTuple):
+class Entries(NamedTuple):
     """What step i reads and writes: d[i], d[i + 1], e[i] and e[i + 1]."""
 
     top: Tensor
@@ -67,87 +62,15 @@ class Window(NamedTuple):
 
 # (d, e, a block's first row, its last row) -> the rotation that starts a sweep.
 Start: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Rotation]
-# (window, rotation) -> the new window, the next rotation, and the rotation for each basis.
-Step: TypeAlias = Callable[[Window, Rotation], tuple[Window, Rotation, Sequence[Rotation]]]
+# (entries, rotation) -> the new entries, the next rotation, and the rotation for each basis.
+ChaseStep: TypeAlias = Callable[[Entries, Rotation], tuple[Entries, Rotation, Sequence[Rotation]]]
 
 
-def givens(x: Tensor, y: Tensor) -> tuple[Rotation, Tensor]:
-    """The rotation that takes (x, y) to (r, 0), and r. It is exactly the identity if y is zero."""
-    unit, inverse = powers_of_two(maximum(abs(x), abs(y)))
-    near, far = x * inverse, y * inverse
-    length = copysign(sqrt(near * near + far * far), x)
-    idle = y == 0
-    rotation = Rotation(where(idle, 1, near / length), where(idle, 0, far / length))
-    return rotation, where(idle, x, length * unit)
-
-
-def hypot(x: Tensor, y: Tensor) -> Tensor:
-    return abs(givens(x, y)[1])
-
-
-def diagonalise(
-    d: Tensor, e: Tensor, bases: Sequence[Tensor], start: Start, step: Step
-) -> tuple[Tensor, list[Tensor], Tensor]:
-    """The final diagonal, the bases with their rows rotated, and how much of `e` failed to vanish.
-
-    The matrix must have been scaled to a norm near 1.
-    """
-    n = d.shape[1]
-    if n == 1:
-        return d, list(bases), _remaining(e)
-
-    def unfinished(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> Tensor:
-        return (sweeps < SWEEPS_PER_VALUE * n) & (e != 0).reduce(Fn.OR, (0, 1))
-
-    def sweep(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> list[Tensor]:
-        last = last_true(e != 0) + 1
-        first = last_true((e == 0) & (index(e) < spread(last, e))) + 1
-        opening = start(d, e, first, last)
-        d, e, *rotated = _chase([d, e, *bases], opening, where(last > 0, first, n), last, step)
-        return [sweeps + 1, d, _deflate(d, e), *rotated]
-
-    _, d, e, *rotated = loop_while(unfinished, sweep, [counter(d, 0), d, _deflate(d, e), *bases])
-    return d, rotated, _remaining(e)
-
-
-def _remaining(e: Tensor) -> Tensor:
-    return (e != 0).astype(DType.I32).sum((1,))
-
-
-def _deflate(d: Tensor, e: Tensor) -> Tensor:
-    """Zeroes what is negligible beside its neighbours, or so small that a bulge could underflow."""
-    epsilon = roundoff(d.dtype)
-    neighbours = abs(d) + abs(d).slice(1, 1, d.shape[1]).pad(1, 0, 1)
-    return where(abs(e) <= epsilon * (neighbours + epsilon), 0, e)
-
-
-def _chase(state: list[Tensor], opening: Rotation, first: Tensor, last: Tensor, step: Step) -> list[Tensor]:
-    """One sweep over `state`, which is d, e and the bases."""
-
-    def body(i: Tensor, cos: Tensor, sin: Tensor, d: Tensor, e: Tensor, *rest: Tensor) -> list[Tensor]:
-        *bases, opening_cos, opening_sin, first, _ = rest
-        opens, j = first == i, i + 1
-        rotation = Rotation(where(opens, opening_cos, cos), where(opens, opening_sin, sin))
-        window = Window(read(d, 1, i), read(d, 1, j), read(e, 1, i), read(e, 1, j))
-        window, following, turns = step(window, rotation)
-        d = write(write(d, 1, i, window.top), 1, j, window.bottom)
-        e = write(write(e, 1, i, window.between), 1, j, window.after)
-        rotated = [_rotate_rows(basis, i, turn) for basis, turn in zip(bases, turns, strict=False)]
-        return [j, *following, d, e, *rotated]
-
-    carried = [first.reduce(Fn.MINIMUM, (0,)), opening.cos.like(1), opening.sin.like(0), *state]
-    fixed = [*opening, first, last.reduce(Fn.MAXIMUM, (0,))]
-    return loop_while(lambda i, *rest: i < rest[-1], body, carried, fixed)[3:]
-
-
-def _rotate_rows(basis: Tensor, i: Tensor, rotation: Rotation) -> Tensor:
-    pair = read_span(basis, ROW, i, 2)
-    sin = spread(rotation.sin, pair)
-    mixed = spread(rotation.cos, pair) * pair + where(index(pair, ROW) == 0, sin, -sin) * pair.reverse(ROW)
-    return write_span(basis, ROW, i, mixed)
-
-
-# Hermitian eigenproblems: reflectors give a real tridiagonal matrix, and the QR iteration finishes.
+class SVD(NamedTuple):
+    u: Value
+    s: Value  # Real, in descending order.
+    vh: Value  # a = u @ diag(s) @ vh.
+    info: Value  # Positive if the matrix is not finite. The other results are then NaN.
 
 
 def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tuple[Value, Value, Value]:
@@ -172,59 +95,6 @@ def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tupl
     results = eigenvectors, d * spread(unit, d)
     columns, values = (batch.restore(nan_where(info > 0, x)) for x in results)
     return columns, values, batch.restore(info)
-
-
-def _hermitian(a: Tensor, lower: bool) -> Tensor:
-    row, column = index(a, ROW), index(a, COLUMN)
-    mirrored = where(row > column if lower else row < column, a, adjoint(a))
-    return where(row == column, real_part(a).astype(a.dtype), mirrored) if a.dtype.is_complex else mirrored
-
-
-def _tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The diagonal and off-diagonal of `Q^H a Q`, and the vectors and taus of Q's reflectors."""
-
-    def step(j: Tensor, a: Tensor, e: Tensor, vectors: Tensor, taus: Tensor) -> list[Tensor]:
-        # Rows lie along memory, and are the conjugates of the columns.
-        v, tau, beta = reflector(conj(read(a, ROW, j)), j + 1)
-        p = spread(tau, v) * conj(combine_rows(conj(v), a))
-        w = p - spread(0.5 * tau * (conj(p) * v).sum((1,)), v) * v
-        a = a - (outer(v, conj(w)) + outer(w, conj(v)))
-        return [a, write(e, 1, j, beta), write(vectors, ROW, j, v), write(taus, 1, j, tau)]
-
-    count, n, _ = a.shape
-    state = [a, zeros(a, (count, n), a.dtype.real), a.like(0), zeros(a, (count, n))]
-    a, e, vectors, taus = loop(range(n - 1), step, state)
-    return real_part(diagonal(a)), e, transposed(vectors), taus
-
-
-def _start_tridiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
-    """Wilkinson's shift, with which the iteration always converges."""
-    corner, coupling = take(d, last), take(e, last - 1)
-    half_gap = (take(d, last - 1) - corner) * 0.5
-    shift = corner - coupling * (coupling / (half_gap + copysign(hypot(half_gap, coupling), half_gap)))
-    return givens(take(d, first) - shift, take(e, first))[0]
-
-
-def _step_tridiagonal(window: Window, rotation: Rotation) -> tuple[Window, Rotation, list[Rotation]]:
-    """Rotates two rows and the same two columns. The diagonal moves by a correction, which rounds less."""
-    top, bottom, between, after = window
-    cos, sin = rotation
-    mixed = sin * (bottom - top) + 2 * cos * between
-    following, between = givens(cos * mixed - between, sin * after)
-    moved = sin * mixed
-    return Window(top + moved, bottom - moved, between, cos * after), following, [rotation]
-
-
-# Singular values: reflectors give a real bidiagonal matrix, and Golub and Kahan's iteration finishes.
-#
-# Both bases are products of reflectors and rotations, so they are orthonormal whatever the rank.
-
-
-class SVD(NamedTuple):
-    u: Value
-    s: Value  # Real, in descending order.
-    vh: Value  # a = u @ diag(s) @ vh.
-    info: Value  # Positive if the matrix is not finite. The other results are then NaN.
 
 
 def svd(b: Builder, a: Value, *, full_matrices: bool = True) -> SVD:
@@ -259,6 +129,47 @@ def singular_values(b: Builder, a: Value) -> tuple[Value, Value]:
     info = where(finite, unconverged, 1)
     s = descending(abs(d))[0] * spread(unit, d)
     return batch.restore(nan_where(info > 0, s)), batch.restore(info)
+
+
+def _hermitian(a: Tensor, lower: bool) -> Tensor:
+    row, column = index(a, ROW), index(a, COLUMN)
+    mirrored = where(row > column if lower else row < column, a, adjoint(a))
+    return where(row == column, real_part(a).astype(a.dtype), mirrored) if a.dtype.is_complex else mirrored
+
+
+def _tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The diagonal and off-diagonal of `Q^H a Q`, and the vectors and taus of Q's reflectors."""
+
+    def step(j: Tensor, a: Tensor, e: Tensor, vectors: Tensor, taus: Tensor) -> list[Tensor]:
+        # Rows lie along memory, and are the conjugates of the columns.
+        v, tau, beta = reflector(conj(read(a, ROW, j)), j + 1)
+        p = spread(tau, v) * conj(combine_rows(conj(v), a))
+        w = p - spread(0.5 * tau * (conj(p) * v).sum((1,)), v) * v
+        a = a - (outer(v, conj(w)) + outer(w, conj(v)))
+        return [a, write(e, 1, j, beta), write(vectors, ROW, j, v), write(taus, 1, j, tau)]
+
+    count, n, _ = a.shape
+    state = [a, zeros(a, (count, n), a.dtype.real), a.like(0), zeros(a, (count, n))]
+    a, e, vectors, taus = loop(range(n - 1), step, state)
+    return real_part(diagonal(a)), e, transposed(vectors), taus
+
+
+def _start_tridiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
+    """Wilkinson's shift, with which the iteration always converges."""
+    corner, coupling = take(d, last), take(e, last - 1)
+    half_gap = (take(d, last - 1) - corner) * 0.5
+    shift = corner - coupling * (coupling / (half_gap + copysign(hypot(half_gap, coupling), half_gap)))
+    return givens(take(d, first) - shift, take(e, first))[0]
+
+
+def _step_tridiagonal(entries: Entries, rotation: Rotation) -> tuple[Entries, Rotation, list[Rotation]]:
+    """Rotates two rows and the same two columns. The diagonal moves by a correction, which rounds less."""
+    top, bottom, between, after = entries
+    cos, sin = rotation
+    mixed = sin * (bottom - top) + 2 * cos * between
+    following, between = givens(cos * mixed - between, sin * after)
+    moved = sin * mixed
+    return Entries(top + moved, bottom - moved, between, cos * after), following, [rotation]
 
 
 def _decompose(a: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -316,10 +227,97 @@ def _start_bidiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rota
     return givens(where(least <= roundoff(d.dtype) * largest, top, shifted), take(e, first))[0]
 
 
-def _step_bidiagonal(window: Window, right: Rotation) -> tuple[Window, Rotation, list[Rotation]]:
+def _step_bidiagonal(entries: Entries, right: Rotation) -> tuple[Entries, Rotation, list[Rotation]]:
     """Rotating two columns makes a bulge below the diagonal. Rotating two rows moves it above."""
-    top, between = right.apply(window.top, window.between)
-    left, top = givens(top, right.sin * window.bottom)
-    between, bottom = left.apply(between, right.cos * window.bottom)
-    following, between = givens(between, left.sin * window.after)
-    return Window(top, bottom, between, left.cos * window.after), following, [left, right]
+    top, between = right.apply(entries.top, entries.between)
+    left, top = givens(top, right.sin * entries.bottom)
+    between, bottom = left.apply(between, right.cos * entries.bottom)
+    following, between = givens(between, left.sin * entries.after)
+    return Entries(top, bottom, between, left.cos * entries.after), following, [left, right]
+
+
+def diagonalise(
+    d: Tensor, e: Tensor, bases: Sequence[Tensor], start: Start, step: ChaseStep
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    """The implicit QR iteration on a real band matrix.
+
+    The matrix is its diagonal `d` and the off-diagonal `e`, which ends in a zero to be as long. A sweep
+    starts with a shifted rotation at the top of the last block that zeros in `e` have not split up. That
+    makes a bulge outside the band, which further rotations chase off the bottom of the block.
+
+    A batch goes in lockstep, so that indices are scalars and the batch can be vectorised. Outside its own
+    block a matrix has no bulge, so its rotations are exactly the identity.
+
+    It gives the final diagonal, the bases with their rows rotated, and how much of `e` failed to vanish.
+
+    The matrix must have been scaled to a norm near 1.
+    """
+    n = d.shape[1]
+    if n == 1:
+        return d, list(bases), _remaining(e)
+
+    def unfinished(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> Tensor:
+        return (sweeps < SWEEPS_PER_VALUE * n) & (e != 0).reduce(Fn.OR, (0, 1))
+
+    def sweep(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> list[Tensor]:
+        last = last_true(e != 0) + 1
+        first = last_true((e == 0) & (index(e) < spread(last, e))) + 1
+        opening = start(d, e, first, last)
+        d, e, *rotated = _chase([d, e, *bases], opening, where(last > 0, first, n), last, step)
+        return [sweeps + 1, d, _deflate(d, e), *rotated]
+
+    _, d, e, *rotated = loop_while(unfinished, sweep, [counter(d, 0), d, _deflate(d, e), *bases])
+    return d, rotated, _remaining(e)
+
+
+def _remaining(e: Tensor) -> Tensor:
+    return (e != 0).astype(DType.I32).sum((1,))
+
+
+def _deflate(d: Tensor, e: Tensor) -> Tensor:
+    """Zeroes what is negligible beside its neighbours, or so small that a bulge could underflow."""
+    epsilon = roundoff(d.dtype)
+    neighbours = abs(d) + abs(d).slice(1, 1, d.shape[1]).pad(1, 0, 1)
+    return where(abs(e) <= epsilon * (neighbours + epsilon), 0, e)
+
+
+def _chase(
+    state: list[Tensor], opening: Rotation, first: Tensor, last: Tensor, step: ChaseStep
+) -> list[Tensor]:
+    """One sweep over `state`, which is d, e and the bases."""
+
+    def body(i: Tensor, cos: Tensor, sin: Tensor, d: Tensor, e: Tensor, *rest: Tensor) -> list[Tensor]:
+        *bases, opening_cos, opening_sin, first, _ = rest
+        opens, j = first == i, i + 1
+        rotation = Rotation(where(opens, opening_cos, cos), where(opens, opening_sin, sin))
+        entries = Entries(read(d, 1, i), read(d, 1, j), read(e, 1, i), read(e, 1, j))
+        entries, following, turns = step(entries, rotation)
+        d = write(write(d, 1, i, entries.top), 1, j, entries.bottom)
+        e = write(write(e, 1, i, entries.between), 1, j, entries.after)
+        rotated = [_rotate_rows(basis, i, turn) for basis, turn in zip(bases, turns, strict=False)]
+        return [j, *following, d, e, *rotated]
+
+    carried = [first.reduce(Fn.MINIMUM, (0,)), opening.cos.like(1), opening.sin.like(0), *state]
+    fixed = [*opening, first, last.reduce(Fn.MAXIMUM, (0,))]
+    return loop_while(lambda i, *rest: i < rest[-1], body, carried, fixed)[3:]
+
+
+def _rotate_rows(basis: Tensor, i: Tensor, rotation: Rotation) -> Tensor:
+    pair = read_span(basis, ROW, i, 2)
+    sin = spread(rotation.sin, pair)
+    mixed = spread(rotation.cos, pair) * pair + where(index(pair, ROW) == 0, sin, -sin) * pair.reverse(ROW)
+    return write_span(basis, ROW, i, mixed)
+
+
+def givens(x: Tensor, y: Tensor) -> tuple[Rotation, Tensor]:
+    """The rotation that takes (x, y) to (r, 0), and r. It is exactly the identity if y is zero."""
+    unit, inverse = powers_of_two(maximum(abs(x), abs(y)))
+    near, far = x * inverse, y * inverse
+    length = copysign(sqrt(near * near + far * far), x)
+    idle = y == 0
+    rotation = Rotation(where(idle, 1, near / length), where(idle, 0, far / length))
+    return rotation, where(idle, x, length * unit)
+
+
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    return abs(givens(x, y)[1])

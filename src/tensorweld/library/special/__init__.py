@@ -14,7 +14,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import complex, elementary, floats, tensor
 from tensorweld.library.complex import Complex, in_double
-from tensorweld.library.special import complex_inverse, functions
+from tensorweld.library.special import functions
 from tensorweld.library.tensor import Tensor
 
 
@@ -62,12 +62,12 @@ LOG2: Final = _inexact("log2", floats.log2, lambda z: complex.log(z).scaled(math
 SPECIAL: Final[Mapping[str, Special]] = {
     special.name: special
     for special in (
-        _inexact("acos", elementary.acos, complex_inverse.acos),
-        _inexact("acosh", elementary.acosh, complex_inverse.acosh),
-        _inexact("asin", elementary.asin, complex_inverse.asin),
-        _inexact("asinh", elementary.asinh, complex_inverse.asinh),
-        _inexact("atan", elementary.atan, complex_inverse.atan),
-        _inexact("atanh", elementary.atanh, complex_inverse.atanh),
+        _inexact("acos", elementary.acos, complex.acos),
+        _inexact("acosh", elementary.acosh, complex.acosh),
+        _inexact("asin", elementary.asin, complex.asin),
+        _inexact("asinh", elementary.asinh, complex.asinh),
+        _inexact("atan", elementary.atan, complex.atan),
+        _inexact("atanh", elementary.atanh, complex.atanh),
         _inexact("cosh", elementary.cosh, complex.cosh),
         _inexact("sinh", elementary.sinh, complex.sinh),
         Special("tan", tensor.tan, Kind.INEXACT),

@@ -1,6 +1,6 @@
 """Written by tools/fit_special.py: change that, not this."""
 
-from tensorweld.library.special.fit import Fit
+from tensorweld.library.floats import Fit
 
 # fmt: off
 # (erfcx(x) (x + 1/2) - 1/2) / t, in t = x / (x + 2), from 0 to 0.94

@@ -14,7 +14,7 @@ from tensorweld.ir.types import Axes, DType
 from tensorweld.library import layers
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, broadcast_together, spread, with_rank
-from tensorweld.library.special import SPECIAL, distributions
+from tensorweld.library.special import SPECIAL, functions
 from tensorweld.library.special.functions import i1e
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import Weak, as_tensor
@@ -252,26 +252,26 @@ def _grown(scaled: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 _FORMULAS: Final[dict[str, Formula]] = {
     "erf": t.erf,
     "erfc": SPECIAL["erfc"].formula,
-    "erfcx": _double(distributions.erfcx),
+    "erfcx": _double(functions.erfcx),
     "erfinv": SPECIAL["erf_inv"].formula,
-    "erfcinv": _double(lambda x: t.where(x < 0, math.nan, distributions.ndtri(x / 2) * -math.sqrt(0.5))),
-    "ndtr": distributions.ndtr,
-    "log_ndtr": _double(distributions.log_ndtr),
-    "ndtri": _double(distributions.ndtri),
+    "erfcinv": _double(lambda x: t.where(x < 0, math.nan, functions.ndtri(x / 2) * -math.sqrt(0.5))),
+    "ndtr": functions.ndtr,
+    "log_ndtr": _double(functions.log_ndtr),
+    "ndtri": _double(functions.ndtri),
     "expit": t.logistic,
     "logit": _logit,
     "log_expit": lambda x: t.minimum(x, 0) - t.log1p(t.exp(-abs(x))),
-    "gamma": _double(distributions.gamma),
+    "gamma": _double(functions.gamma),
     "gammaln": lambda x: t.where(x == -math.inf, x, SPECIAL["lgamma"].formula(x)),
     "digamma": lambda x: t.where(x == 0, -1 / x, SPECIAL["digamma"].formula(x)),
-    "betaln": _double(distributions.log_beta),
+    "betaln": _double(functions.log_beta),
     "xlogy": partial(_times, t.log),
     "xlog1py": partial(_times, t.log1p),
     "entr": lambda x: t.where(x < 0, -math.inf, t.where(x == 0, 0, -x * t.log(x))),
     "rel_entr": _double(_relative_entropy),
-    "i0e": _double(distributions.i0e),
+    "i0e": _double(functions.i0e),
     "i1e": _double(i1e),
-    "i0": _double(partial(_grown, distributions.i0e)),
+    "i0": _double(partial(_grown, functions.i0e)),
     "i1": _double(partial(_grown, i1e)),
     "expm1": t.expm1,
     "log1p": t.log1p,
@@ -298,7 +298,7 @@ TABLE.update(
 @implements("i0")
 def i0(x: Any) -> Tensor:
     y = _real(inexact(x))
-    return _grown(distributions.i0e, y.astype(DType.F64)).astype(y.dtype)
+    return _grown(functions.i0e, y.astype(DType.F64)).astype(y.dtype)
 
 
 def _scores(x: Any) -> Tensor:

@@ -15,9 +15,9 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.passes.merge import rebuilding
-from tensorweld.passes.merge.batching import Side
 from tensorweld.passes.merge.choosing import Loop, Merger, choose
 from tensorweld.passes.merge.rebuilding import rebuild
+from tensorweld.passes.merge.stacks import Side
 from tensorweld.passes.rewrite import rewrite
 
 

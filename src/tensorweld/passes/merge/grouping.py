@@ -14,13 +14,32 @@ from typing import Final, TypeAlias
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import TensorType
-from tensorweld.passes.merge.batching import can_batch, can_stack, stacked_count
+from tensorweld.passes.rewrite import splat_constant
 from tensorweld.passes.simplify import Fingerprints
 
 FEWEST_MEMBERS: Final = 4
 
 Group: TypeAlias = tuple[Node, ...]  # One node alone is left as it is.
 _Kind: TypeAlias = tuple[tuple[Hashable, ...], Hashable]  # Where each operand comes from, and the op.
+
+Column = tuple[Value, ...]  # Values of one type that are wanted as one stack.
+
+_STACK_BYTES: Final = 4096  # A few stacks are live at once.
+_LINE_BYTES: Final = 64
+
+LARGEST_MEMBER: Final = 1024  # Elements. A larger tensor fills vectors and repays a kernel by itself.
+
+_ALL_STACKED: Final = (
+    ops.Elementwise,
+    ops.Broadcast,
+    ops.Reshape,
+    ops.Transpose,
+    ops.Reverse,
+    ops.Slice,
+    ops.Concatenate,
+    ops.Dot,
+)
+_SOME_STACKED: Final = (ops.Reduce, ops.Pad, ops.DynamicSlice, ops.DynamicUpdateSlice)
 
 
 def candidates(graph: Graph) -> set[Node]:
@@ -31,6 +50,26 @@ def candidates(graph: Graph) -> set[Node]:
             kinds[node.op, node.operands[0].shape].append(node)
     common = (nodes for nodes in kinds.values() if len(nodes) >= FEWEST_MEMBERS)
     return {node for nodes in common for node in nodes if can_batch(node)}
+
+
+def can_stack(x: Value) -> bool:
+    """Complex numbers wait until they are split into their parts."""
+    return 0 < x.type.size <= LARGEST_MEMBER and not x.dtype.is_complex
+
+
+def can_batch(node: Node) -> bool:
+    return (
+        isinstance(node.op, _ALL_STACKED + _SOME_STACKED)
+        and all(map(can_stack, node.results + node.operands))
+        and splat_constant(node.results[0]) is None
+    )
+
+
+def stacked_count(node: Node) -> int:
+    """How many leading operands may differ between members. The rest are scalars that all must share."""
+    if isinstance(node.op, ops.DynamicUpdateSlice):
+        return 2
+    return len(node.results if isinstance(node.op, _SOME_STACKED) else node.operands)
 
 
 def invariants(graph: Graph, carried: int | None) -> set[Value]:
@@ -153,16 +192,6 @@ def _heights(graph: Graph) -> dict[Node, int]:
     return heights
 
 
-# Splits and orders each group to suit the groups that read it, so that stacks pass on without copies.
-#
-#     a = (x0 * p, x1 * p, y0 * q, y1 * q)      ->      a = (x1 * p, x0 * p); b = (y0 * q, y1 * q)
-#     sin(a1, a0); cos(a2, a3)                          sin(a); cos(b)
-#
-# The parts of a group take its place in the order, which therefore stays valid.
-
-Column = tuple[Value, ...]  # Values of one type that are wanted as one stack.
-
-
 def is_join(node: Node) -> bool:
     """A concatenation of many equal parts is a stack in all but shape."""
     if not isinstance(node.op, ops.Concatenate) or len(node.operands) < FEWEST_MEMBERS:
@@ -180,6 +209,13 @@ def columns(group: Group) -> list[Column]:
 
 
 def align(groups: Sequence[Group]) -> list[Group]:
+    """Splits and orders each group to suit the groups that read it, so that stacks pass on without copies.
+
+        a = (x0 * p, x1 * p, y0 * q, y1 * q)      ->      a = (x1 * p, x0 * p); b = (y0 * q, y1 * q)
+        sin(a1, a0); cos(a2, a3)                          sin(a); cos(b)
+
+    The parts of a group take its place in the order, which therefore stays valid.
+    """
     owners = {node: index for index, group in enumerate(groups) if len(group) > 1 for node in group}
     wanted: defaultdict[int, list[Group]] = defaultdict(list)
     aligned = []
@@ -214,17 +250,12 @@ def _split(group: Group, wanted: Sequence[Group]) -> list[Group]:
     return [*parts, tuple(left)] if left else parts
 
 
-# Cuts long groups into parts, and puts the groups back in the program's own order.
-#
-# Apart, each member finishes its work while its values are in the first-level cache. Merged, each op would
-# sweep over all the members before the next began. Parts that run one after another keep both gains.
-
-_STACK_BYTES: Final = 4096  # A few stacks are live at once.
-_LINE_BYTES: Final = 64
-
-
 def part_size(largest: TensorType) -> int:
-    """For a family whose largest member is this. Across the members, it fills whole cache lines."""
+    """How many members a part has, if the family's largest is this. Together they fill whole cache lines.
+
+    Apart, each member finishes its work while its values are in the first-level cache. Merged, each op would
+    sweep over all the members before the next began. Parts that run one after another keep both gains.
+    """
     lanes = _LINE_BYTES // max(largest.dtype.itemsize, 4)
     return max(_STACK_BYTES // largest.nbytes // lanes, 1) * lanes
 

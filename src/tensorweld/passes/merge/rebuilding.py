@@ -1,4 +1,4 @@
-"""Writes a graph out again with each group as one op."""
+"""Writes a graph out again with each group as one op, and with the copies into and out of its stacks."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,81 +7,28 @@ from typing import Final
 import numpy as np
 
 from tensorweld.ir import ops
+from tensorweld.ir.axes import reordered
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.ir.types import Shape, TensorType, other_axes, pick
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.types import DType, Shape, TensorType, other_axes, pick
 from tensorweld.passes.dead_code import used_nodes
-from tensorweld.passes.merge.batching import Side, batch, stacked_count
 from tensorweld.passes.merge.choosing import Merger
-from tensorweld.passes.merge.grouping import Column, Group, columns, is_join
-from tensorweld.passes.merge.stacks import Rows, Run, Source, Stack, length, needs_gather, places_in, runs_of
+from tensorweld.passes.merge.grouping import Column, Group, columns, is_join, stacked_count
+from tensorweld.passes.merge.stacks import (
+    Blocks,
+    MemberRun,
+    Side,
+    Source,
+    Stack,
+    length,
+    needs_gather,
+    places_in,
+    runs_of,
+)
 from tensorweld.passes.rewrite import splat_constant
 
-# Builds the copies into, between and out of stacks.
-
 _FAN_IN: Final = 8  # A concatenation may read every piece for every element, so a long one is a tree.
-
-
-def stack(b: Builder, members: Sequence[Value], side: Side) -> Value:
-    """Members are copied whole and then transposed together, which takes less code than a copy each."""
-    shape = members[0].shape
-    if all(x is members[0] for x in members):
-        return repeat(b, members[0], len(members), side)
-    scalars = [constant.array for x in members if (constant := splat_constant(x))]
-    if len(scalars) == len(members):
-        whole = side.extend(shape, len(members))
-        return b.broadcast(b.constant(np.stack(scalars)), whole, (side.axis(len(shape)),))
-    rows = [b.reshape(x, (1, *shape)) for x in members]
-    while len(rows) > 1:
-        rows = [concatenate(b, rows[at : at + _FAN_IN], Side.FIRST) for at in range(0, len(rows), _FAN_IN)]
-    return from_first(b, rows[0], side)
-
-
-def unstack(b: Builder, x: Value, index: int, side: Side) -> Value:
-    axis = side.axis(x.rank - 1)
-    return b.reshape(b.slice_axis(x, axis, index, index + 1), member_shape(x, side))
-
-
-def member_shape(x: Value, side: Side) -> Shape:
-    return pick(x.shape, other_axes(x.rank, (side.axis(x.rank - 1),)))
-
-
-def repeat(b: Builder, member: Value, count: int, side: Side) -> Value:
-    return b.broadcast(member, side.extend(member.shape, count), side.shift(tuple(range(member.rank))))
-
-
-def from_first(b: Builder, x: Value, side: Side) -> Value:
-    """Takes a stack whose new axis is first."""
-    return x if side is Side.FIRST else b.transpose(x, (*range(1, x.rank), 0))
-
-
-def to_first(b: Builder, x: Value, side: Side) -> Value:
-    return x if side is Side.FIRST else b.transpose(x, (x.rank - 1, *range(x.rank - 1)))
-
-
-def concatenate(b: Builder, stacks: Sequence[Value], side: Side) -> Value:
-    return stacks[0] if len(stacks) == 1 else b.add(ops.Concatenate(side.axis(stacks[0].rank - 1)), *stacks)
-
-
-def every(b: Builder, x: Value, start: int, step: int, count: int, side: Side) -> Value:
-    """Evenly spaced members of a stack."""
-    if step == 0:
-        return repeat(b, unstack(b, x, start, side), count, side)
-    axis, end = side.axis(x.rank - 1), start + (count - 1) * step
-    part = b.slice_axis(x, axis, min(start, end), max(start, end) + 1, abs(step))
-    return part if step > 0 else b.add(ops.Reverse((axis,)), part)
-
-
-def gather(b: Builder, x: Value, indices: Sequence[int], side: Side) -> Value:
-    shape = member_shape(x, side)
-    axis = side.axis(len(shape))
-    axes = ops.IndexAxes(side.shift(tuple(range(len(shape)))), (axis,), (axis,), 1)
-    return b.add(ops.Gather(axes, side.extend(shape, 1)), x, b.constant(np.array(indices, np.int32)))
-
-
-def stored(b: Builder, x: Value) -> Value:
-    """Inlined, a stack would be computed member by member again, and a gather in every inner loop."""
-    return b.add(ops.Pin(ops.Placement.STORE), x) if x.operands else x
 
 
 def rebuild(graph: Graph, merger: Merger) -> Graph:
@@ -154,17 +101,17 @@ class _Writer:
     def _loose(self, sources: Sequence[Source], side: Side) -> Value:
         return stack(self.b, [self._values[x] for x in sources if isinstance(x, Value)], side)
 
-    def _run(self, run: Run, member: Value, side: Side) -> Value:
+    def _run(self, run: MemberRun, member: Value, side: Side) -> Value:
         whole = self._whole(run.source, member, side)
         return every(self.b, whole, run.start, run.step, run.count, side)
 
     def _whole(self, source: Source, member: Value, side: Side) -> Value:
-        if isinstance(source, Rows):
+        if isinstance(source, Blocks):
             rows = self.b.reshape(self.alone(source.whole), (source.count, *member.shape))
             return from_first(self.b, rows, side)
         return self._stacks[source] if isinstance(source, Stack) else self._loose([source], side)
 
-    def _gathered(self, runs: Sequence[Run], member: Value, side: Side) -> Value:
+    def _gathered(self, runs: Sequence[MemberRun], member: Value, side: Side) -> Value:
         sources = dict.fromkeys(run.source for run in runs)
         loose = [source for source in sources if isinstance(source, Value)]
         wholes = [source for source in sources if not isinstance(source, Value)]
@@ -184,3 +131,99 @@ class _Writer:
         axes = list(side.shift(tuple(range(rank))))
         axes.insert(node.op.axis, side.axis(rank))
         return self.b.reshape(self.b.transpose(whole, tuple(axes)), node.results[0].shape)
+
+
+def batch(b: Builder, node: Node, operands: Sequence[Value], side: Side) -> Sequence[Value]:
+    """Does what `node` does, for every member of the stacks among `operands`."""
+    rank = node.operands[0].rank
+    axis = side.axis(rank)
+    if isinstance(op := node.op, ops.Dot):
+        if side is Side.LAST:
+            return [_dot_across_lanes(b, op, node.results[0].shape, *operands)]
+        batches = (0, *side.shift(op.lhs_batch)), (0, *side.shift(op.rhs_batch))
+        return b.node(ops.Dot(side.shift(op.lhs_contract), side.shift(op.rhs_contract), *batches), operands)
+    if isinstance(op, ops.DynamicSlice | ops.DynamicUpdateSlice):
+        at = stacked_count(node) + axis
+        dtype = operands[-1].dtype if rank else DType.I32
+        operands = [*operands[:at], b.full(0, dtype), *operands[at:]]
+    op = reordered(op, side.order(rank), side.order(node.results[0].rank), operands[0].shape[axis])
+    return b.node(op, operands, node.regions)
+
+
+def _dot_across_lanes(b: Builder, op: ops.Dot, shape: Shape, lhs: Value, rhs: Value) -> Value:
+    """A Dot puts its batch axes first, so this is a sum of products over [*depth, *shape, members]."""
+    depth, wide = pick(lhs.shape, op.lhs_contract), lhs.dtype.accumulator
+    whole = (*depth, *shape, lhs.shape[-1])
+    factors = []
+    free_at = len(depth) + len(op.lhs_batch)
+    for x, paired in (lhs, op.lhs_contract + op.lhs_batch), (rhs, op.rhs_contract + op.rhs_batch):
+        free = other_axes(x.rank - 1, paired)
+        places = {axis: place for place, axis in enumerate(paired)}
+        places |= {axis: place for place, axis in enumerate(free, free_at)}
+        free_at += len(free)
+        axes = (*(places[axis] for axis in range(x.rank - 1)), len(whole) - 1)
+        factors.append(b.broadcast(b.convert(x, wide), whole, axes))
+    products = b.apply(Fn.MULTIPLY, *factors)
+    return b.convert(b.reduce(Fn.ADD, products, b.full(0, wide), tuple(range(len(depth)))), lhs.dtype)
+
+
+def stack(b: Builder, members: Sequence[Value], side: Side) -> Value:
+    """Members are copied whole and then transposed together, which takes less code than a copy each."""
+    shape = members[0].shape
+    if all(x is members[0] for x in members):
+        return repeat(b, members[0], len(members), side)
+    scalars = [constant.array for x in members if (constant := splat_constant(x))]
+    if len(scalars) == len(members):
+        whole = side.extend(shape, len(members))
+        return b.broadcast(b.constant(np.stack(scalars)), whole, (side.axis(len(shape)),))
+    rows = [b.reshape(x, (1, *shape)) for x in members]
+    while len(rows) > 1:
+        rows = [concatenate(b, rows[at : at + _FAN_IN], Side.FIRST) for at in range(0, len(rows), _FAN_IN)]
+    return from_first(b, rows[0], side)
+
+
+def unstack(b: Builder, x: Value, index: int, side: Side) -> Value:
+    axis = side.axis(x.rank - 1)
+    return b.reshape(b.slice_axis(x, axis, index, index + 1), member_shape(x, side))
+
+
+def member_shape(x: Value, side: Side) -> Shape:
+    return pick(x.shape, other_axes(x.rank, (side.axis(x.rank - 1),)))
+
+
+def repeat(b: Builder, member: Value, count: int, side: Side) -> Value:
+    return b.broadcast(member, side.extend(member.shape, count), side.shift(tuple(range(member.rank))))
+
+
+def from_first(b: Builder, x: Value, side: Side) -> Value:
+    """Takes a stack whose new axis is first."""
+    return x if side is Side.FIRST else b.transpose(x, (*range(1, x.rank), 0))
+
+
+def to_first(b: Builder, x: Value, side: Side) -> Value:
+    return x if side is Side.FIRST else b.transpose(x, (x.rank - 1, *range(x.rank - 1)))
+
+
+def concatenate(b: Builder, stacks: Sequence[Value], side: Side) -> Value:
+    return stacks[0] if len(stacks) == 1 else b.add(ops.Concatenate(side.axis(stacks[0].rank - 1)), *stacks)
+
+
+def every(b: Builder, x: Value, start: int, step: int, count: int, side: Side) -> Value:
+    """Evenly spaced members of a stack."""
+    if step == 0:
+        return repeat(b, unstack(b, x, start, side), count, side)
+    axis, end = side.axis(x.rank - 1), start + (count - 1) * step
+    part = b.slice_axis(x, axis, min(start, end), max(start, end) + 1, abs(step))
+    return part if step > 0 else b.add(ops.Reverse((axis,)), part)
+
+
+def gather(b: Builder, x: Value, indices: Sequence[int], side: Side) -> Value:
+    shape = member_shape(x, side)
+    axis = side.axis(len(shape))
+    axes = ops.IndexAxes(side.shift(tuple(range(len(shape)))), (axis,), (axis,), 1)
+    return b.add(ops.Gather(axes, side.extend(shape, 1)), x, b.constant(np.array(indices, np.int32)))
+
+
+def stored(b: Builder, x: Value) -> Value:
+    """Inlined, a stack would be computed member by member again, and a gather in every inner loop."""
+    return b.add(ops.Pin(ops.Placement.STORE), x) if x.operands else x

@@ -1,18 +1,16 @@
 """Memory for scratch and results, kept between calls because fresh pages are slow to fault in.
 
-A block is a byte array, and a function has a pool of them for its scratch and for each result. A call that
-uses a block as scratch holds a reference to it, and a result has it as its base. So a block is free exactly
-when its pool holds the only reference, and Python's reference counting does the rest: a result outlives its
-function, and dropping the function frees what is unused.
+A block is a byte array, and a function has a pool of them for its scratch and one for each result. A call
+that uses a block as scratch holds a reference to it, and a result has it as its base. So a block is free
+exactly when its pool holds the only reference, and Python's reference counting does the rest: a result
+outlives its function, and dropping the function frees what is unused.
 
 All the pools in the process share one bound. It is enforced whenever a pool needs another block, by taking
 a free one from another function or else by emptying the pools of those that have gone longest without
 needing one. None of that takes a lock: a race can only lose a block or miscount it.
 """
 
-import contextlib
 import functools
-import mmap
 import sys
 import weakref
 from collections.abc import Sequence
@@ -26,8 +24,7 @@ from tensorweld.runtime.native import cpython
 from tensorweld.runtime.native.builder import WORD, Builder, Word
 from tensorweld.runtime.native.cpython import List, Ndarray, Object
 from tensorweld.runtime.native.records import BufferPool, Tables
-
-HUGE_PAGE: Final = 2 << 20
+from tensorweld.runtime.os.machine import HUGE_PAGE, map_huge_pages
 
 # A function keeps the memory of a few calls' results, and apart from that their scratch.
 # `y = f(y)` needs two calls' worth, and concurrent callers need more. One scratch is kept at any size.
@@ -43,13 +40,13 @@ _counted: dict[int, "weakref.ref[BufferPools]"] = {}  # By `id`, in the order in
 
 
 class BufferPools:
-    """Those of one function."""
+    """The pools of one function."""
 
     def __init__(self, tables: Tables, scratch_bytes: int, result_bytes: Sequence[int]) -> None:
         self.call_bytes = scratch_bytes + sum(result_bytes)
         self.held_bytes = 0
         self._least_counted = _UNCOUNTED_BYTES // (1 + len(result_bytes))
-        self._buffer_pools: list[list[Array]] = []
+        self._counted_pools: list[list[Array]] = []
         self.scratch = self._add(tables, scratch_bytes, max(1, _retained(scratch_bytes)))
         self._retained_results = _retained(sum(result_bytes))
 
@@ -60,7 +57,7 @@ class BufferPools:
         """The address of an empty BufferPool that keeps up to `count` blocks with room for `nbytes`."""
         pool: list[Array] = []
         if is_counted := nbytes > self._least_counted:
-            self._buffer_pools.append(pool)
+            self._counted_pools.append(pool)
         refill = functools.partial(self._refill if is_counted else _refill_small, pool, nbytes, count)
         return tables.record(
             BufferPool, {BufferPool.BLOCKS: tables.keep(pool), BufferPool.REFILL: tables.keep(refill)}
@@ -76,7 +73,7 @@ class BufferPools:
         if (block := next((x for x in taken if x is not None), None)) is None:
             largest = max(x.call_bytes for x in (self, *others))
             _free(others, total - max(SHARED_BYTES, min(SHARED_CALLS * largest, largest + RETAINED_BYTES)))
-            block = _map_huge_pages(nbytes) if nbytes >= HUGE_PAGE else np.empty(nbytes + ALIGNMENT, _BYTE)
+            block = map_huge_pages(nbytes) if nbytes >= HUGE_PAGE else np.empty(nbytes + ALIGNMENT, _BYTE)
         self._replace(pool, [*pool, block][-count:] if count else [])
         _counted.pop(id(self), None)
         _counted[id(self)] = weakref.ref(self)
@@ -88,7 +85,7 @@ class BufferPools:
 
     def _give_up(self, nbytes: int) -> Array | None:
         """A free block that has room for `nbytes`, and not far more."""
-        for pool in self._buffer_pools:
+        for pool in self._counted_pools:
             blocks = pool[:]
             for at in range(len(blocks)):
                 # The references are the pool's, the copy's and the argument. Only the second count is sure.
@@ -100,7 +97,7 @@ class BufferPools:
         return None
 
     def empty(self) -> None:
-        for pool in self._buffer_pools:
+        for pool in self._counted_pools:
             pool.clear()
         self.held_bytes = 0
 
@@ -146,20 +143,3 @@ def take_block(b: Builder, pool: Word) -> Word:
 
 def aligned_data(block: Word) -> Word:
     return (block[Ndarray.DATA] + (ALIGNMENT - 1)) & -ALIGNMENT
-
-
-def _map_huge_pages(nbytes: int) -> Array:
-    """A block in a mapping of its own, which goes straight back to the system when it is freed.
-
-    It is up to an eighth longer, so that it suits similar shapes. Pages that nothing touches cost nothing.
-    """
-    length = nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
-    try:
-        memory = mmap.mmap(-1, length + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError from error
-    start = -np.frombuffer(memory, np.uint8).ctypes.data % HUGE_PAGE
-    with contextlib.suppress(OSError):  # The kernel may have been built without huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
-    # Not a slice of a larger array: NumPy would make that one, and not the block, each result's base.
-    return np.frombuffer(memory, np.uint8, length, start)

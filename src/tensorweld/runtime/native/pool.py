@@ -10,7 +10,6 @@ job cannot end while one of its chunks is claimed, so the worker reads the job o
 """
 
 import ctypes
-import os
 from enum import IntEnum
 from typing import Final
 
@@ -21,6 +20,7 @@ from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Context
 from tensorweld.runtime.native.signals import SIGNAL_CHECK_NS, release_gil, take_gil
 from tensorweld.runtime.os import calls
+from tensorweld.runtime.os.forks import reset_in_child
 from tensorweld.runtime.os.machine import MAX_THREADS, usable_cpus
 
 SPIN_NS: Final = 300_000  # How long a thread waits awake. It covers the Python between two calls.
@@ -73,7 +73,7 @@ def _pool_address() -> int:
     keep_forever(memory)
     address = (ctypes.addressof(memory) + _LINE - 1) & -_LINE
     # A child has none of the workers, nor the thread whose job may have been under way.
-    os.register_at_fork(after_in_child=lambda: ctypes.memset(address, 0, _POOL_BYTES))
+    reset_in_child(lambda: ctypes.memset(address, 0, _POOL_BYTES))
     return address
 
 

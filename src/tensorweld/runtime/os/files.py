@@ -9,7 +9,7 @@ from typing import IO
 
 
 @contextmanager
-def draft_of(path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
+def temporary_beside(path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
     """The file that `path` leads to, and a new one beside it that is removed unless it is renamed."""
     if path.exists() and not path.is_file():
         raise OSError(0, "it is not a regular file")
@@ -25,7 +25,7 @@ def draft_of(path: Path) -> Iterator[tuple[Path, IO[bytes]]]:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Follows a link, keeps a file's permissions, and raises OSError for anything but a regular file."""
-    with draft_of(path) as (destination, file):
+    with temporary_beside(path) as (destination, file):
         yield file
         file.flush()
         os.fsync(file.fileno())

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Final
@@ -27,9 +27,23 @@ _locks: list[AbstractContextManager[object]] = []
 _forking = threading.local()
 
 
+class ProcessLock:
+    """Each process has its own: a fork may copy one that a thread it leaves behind is holding."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
+
+    def own(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+
 def hold_while_forking(lock: AbstractContextManager[object]) -> None:
     """A fork takes the locks from the last to the first, and so must any thread that takes several."""
     _locks.append(lock)
+
+
+def reset_in_child(reset: Callable[[], object]) -> None:
+    os.register_at_fork(after_in_child=reset)
 
 
 def _before_fork() -> None:
@@ -112,17 +126,4 @@ def _unlock_cached_properties() -> None:
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 if sys.version_info < (3, 12):  # Until then, each has one lock for all instances.
-    os.register_at_fork(after_in_child=_unlock_cached_properties)
-
-
-# A lock that survives a fork.
-
-
-class ProcessLock:
-    """Each process has its own: a fork may copy one that a thread it leaves behind is holding."""
-
-    def __init__(self) -> None:
-        self._locks: dict[int, threading.RLock] = {}
-
-    def own(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+    reset_in_child(_unlock_cached_properties)

@@ -1,51 +1,29 @@
-"""How many threads and how much memory this process may use."""
+"""The processors and memory that this process may use, within its affinity and its control groups."""
 
+import contextlib
 import ctypes
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Final
 
+import numpy as np
+
 from tensorweld.errors import ArgumentError
+from tensorweld.ir.types import Array
 from tensorweld.runtime.mpi.job import ranks_on_this_host
 
-# Finds the control groups, of version 1 or 2, that limit a process.
-
-
-def cgroup_folders(process: Path, controller: str) -> Iterator[Path]:
-    """The folders of the process's cgroups and of their visible ancestors, whose limits bind too."""
-    groups = _memberships(process, controller)
-    for line in (process / "mountinfo").read_text().splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        kind, *_, options = filesystem.split()
-        if kind not in groups or (kind == "cgroup" and controller not in options.split(",")):
-            continue
-        root, mount_point = mount.split()[3:5]
-        # In a container, the mount may show only the part of the hierarchy below `root`.
-        group = groups[kind]
-        inside = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
-        yield from (Path(mount_point, level) for level in (inside, *inside.parents))
-
-
-def _memberships(process: Path, controller: str) -> dict[str, PurePosixPath]:
-    """The process's place in each hierarchy that has the controller, by the hierarchy's filesystem type."""
-    groups = {}
-    for line in (process / "cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    return groups
-
-
-# Decides how many threads a program uses by default, and which CPUs they run on.
-
-MAX_THREADS: Final = 256
-"""The most threads that one call can use, the calling thread included."""
+MAX_THREADS: Final = 256  # That one call can use, the calling thread included.
 
 _OPENMP_BINDINGS: Final = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 _OPENMP_LIBRARY: Final = re.compile(r"/.*/lib[gi]?omp[^/\n]*\.so[.\d]*$", re.MULTILINE)
+
+_LIMIT_FILES = "memory.limit_in_bytes", "memory.max"
+
+HUGE_PAGE: Final = 2 << 20
 
 
 def default_threads() -> int:
@@ -124,11 +102,6 @@ def _quota(folder: Path) -> float | None:
     return None
 
 
-# Finds how much memory this process can have.
-
-_LIMIT_FILES = "memory.limit_in_bytes", "memory.max"
-
-
 def memory_bytes(process: Path = Path("/proc/self")) -> int:
     """Physical memory, or the limit of the tightest cgroup around the process if that is less."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -144,3 +117,45 @@ def _limit(file: Path) -> int | None:
         return int(file.read_text())
     except (OSError, ValueError):  # The file is missing, or says "max".
         return None
+
+
+def map_huge_pages(nbytes: int) -> Array:
+    """A byte array in a mapping of its own, which goes straight back to the system when it is freed.
+
+    It is up to an eighth longer, so that it suits similar shapes. Pages that nothing touches cost nothing.
+    """
+    length = nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
+    try:
+        memory = mmap.mmap(-1, length + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError from error
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % HUGE_PAGE
+    with contextlib.suppress(OSError):  # The kernel may have been built without huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    # Not a slice of a larger array: NumPy would make that one, and not the block, each result's base.
+    return np.frombuffer(memory, np.uint8, length, start)
+
+
+def cgroup_folders(process: Path, controller: str) -> Iterator[Path]:
+    """Those of the process's cgroups, of version 1 or 2, and of their ancestors, whose limits bind too."""
+    groups = _memberships(process, controller)
+    for line in (process / "mountinfo").read_text().splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, *_, options = filesystem.split()
+        if kind not in groups or (kind == "cgroup" and controller not in options.split(",")):
+            continue
+        root, mount_point = mount.split()[3:5]
+        # In a container, the mount may show only the part of the hierarchy below `root`.
+        group = groups[kind]
+        inside = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
+        yield from (Path(mount_point, level) for level in (inside, *inside.parents))
+
+
+def _memberships(process: Path, controller: str) -> dict[str, PurePosixPath]:
+    """The process's place in each hierarchy that has the controller, by the hierarchy's filesystem type."""
+    groups = {}
+    for line in (process / "cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    return groups

@@ -18,18 +18,8 @@ from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.ops.checks import check_at_least, check_region
 from tensorweld.ir.types import Array, DType, Shape, TensorType
+from tensorweld.library import arrays
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import (
-    broadcast_to,
-    constant,
-    counting,
-    flat,
-    is_elementwise,
-    map_elements,
-    pad,
-    repeat,
-    wide,
-)
 from tensorweld.library.layers import pool
 from tensorweld.library.tensor import Tensor, where
 
@@ -71,7 +61,7 @@ def average_pool(
     """What `ceil` adds to the padding is never counted."""
     space = x.shape[2:]
     whole = rounded_up(window, space, sizes) if ceil else window
-    totals = pool(Fn.ADD, wide(x), sizes, whole)
+    totals = pool(Fn.ADD, arrays.wide(x), sizes, whole)
     counts = []
     for axis, places in enumerate(totals.shape[2:]):
         low, high = (window.low[axis], window.high[axis]) if count_padding else (0, 0)
@@ -82,7 +72,7 @@ def average_pool(
     divisors = reduce(np.multiply.outer, counts).astype(totals.dtype.numpy)
     if np.unique(divisors).size == 1:
         return (totals / float(divisors.flat[0])).astype(x.dtype)
-    return (totals / broadcast_to(constant(x.b, divisors), totals.shape)).astype(x.dtype)
+    return (totals / arrays.broadcast_to(arrays.constant(x.b, divisors), totals.shape)).astype(x.dtype)
 
 
 def max_positions(x: Tensor, sizes: Sequence[int], window: ops.Sliding) -> Tensor:
@@ -96,7 +86,7 @@ def max_positions(x: Tensor, sizes: Sequence[int], window: ops.Sliding) -> Tenso
     counts = window.positions(space, tuple(sizes))
     if 0 in counts:
         return x.wrap(x.b.full(0, DType.I64, (*x.shape[:2], *counts)))
-    positions = broadcast_to(counting(x.b, (math.prod(space),)).reshape(space), x.shape)
+    positions = arrays.broadcast_to(arrays.counting(x.b, (math.prod(space),)).reshape(space), x.shape)
     # The last axis goes first, so that ties resolve in row-major order.
     for axis in reversed(range(len(space))):
         taps = zip(
@@ -165,7 +155,7 @@ def select_and_scatter(
     result = Tensor(b, initial).astype(dtype).broadcast(x.shape, ())
     if not x.type.size or not source.type.size:
         return result.value
-    positions = counting(b, (x.type.size,)).reshape(x.shape)
+    positions = arrays.counting(b, (x.type.size,)).reshape(x.shape)
     choose = _choose_unrolled if _can_unroll(select, window) else _choose_by_reduction
     chosen = choose(Tensor(b, x), positions, select, windows)
     if _can_unroll(scatter, windows.overlaps):
@@ -190,15 +180,15 @@ def _check(
 
 
 def _can_unroll(region: Graph, copies: Shape) -> bool:
-    return is_elementwise(region) and math.prod(copies) <= MOST_UNROLLED
+    return arrays.is_elementwise(region) and math.prod(copies) <= MOST_UNROLLED
 
 
 def _map(region: Graph, x: Tensor, y: Tensor) -> Tensor:
-    return x.wrap(map_elements(x.b, region, (x.value, y.value), x.shape)[0])
+    return x.wrap(arrays.map_elements(x.b, region, (x.value, y.value), x.shape)[0])
 
 
 def _pad(x: Tensor, low: Shape, high: Shape, fill: int) -> Tensor:
-    return pad(x, low, high, x.wrap(x.b.full(fill, x.dtype)))
+    return arrays.pad(x, low, high, x.wrap(x.b.full(fill, x.dtype)))
 
 
 def _keeps_first(selected: Tensor, first_position: Tensor, second_position: Tensor) -> Tensor:
@@ -245,7 +235,7 @@ def _combine_unrolled(
     """Each element asks the windows that cover it, earliest first, whether they chose it."""
     steps = windows.steps
     for axis, step in enumerate(steps):
-        chosen, values = repeat(chosen, axis, step), repeat(values, axis, step)
+        chosen, values = arrays.repeat(chosen, axis, step), arrays.repeat(values, axis, step)
     for lags in itertools.product(*(reversed(range(count)) for count in windows.overlaps)):
         low = tuple(
             lag * step - edge for lag, step, edge in zip(lags, steps, windows.sliding.low, strict=True)
@@ -261,5 +251,5 @@ def _combine_unrolled(
 def _combine_by_scatter(result: Tensor, chosen: Tensor, values: Tensor, scatter: Graph) -> Tensor:
     """NOWHERE is out of bounds, so the value of a window that holds only padding is dropped."""
     op = ops.Scatter(ops.IndexAxes(window=(), collapsed=(0,), indexed=(0,), vector=chosen.rank))
-    (scattered,) = result.b.node(op, [flat(result).value, chosen.value, values.value], [scatter])
+    (scattered,) = result.b.node(op, [arrays.flat(result).value, chosen.value, values.value], [scatter])
     return result.wrap(scattered).reshape(result.shape)

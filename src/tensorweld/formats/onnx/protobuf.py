@@ -33,7 +33,7 @@ _EXTERNAL_DATA: Final = 13
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LONGEST_HEAD: Final = 20
 
-_PARTS = ("onnx_ml_pb2", "onnx_cpp2py_export")
+_PARTS = ("onnx_ml_pb2", "onnx_cpp2py_export")  # The modules of the `onnx` package that are needed.
 
 
 def damaged(cause: str) -> ParseError:

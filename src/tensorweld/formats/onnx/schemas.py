@@ -17,7 +17,7 @@ _NAMED: Final = {
     if code in DTYPES
 }
 
-DOMAIN: Final = "com.microsoft"
+DOMAIN: Final = "com.microsoft"  # ONNX Runtime's own.
 # The inputs are integers, floats, booleans or anything. Those after a bar are optional, and "*" repeats.
 _UNARY, _BINARY = "ifif|i", "ifiifif|i"
 _POOL = {"kernel_shape": "INTS", "pads": "INTS", "strides": "INTS", "auto_pad": "STRING"}

@@ -22,9 +22,7 @@ from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.passes.rewrite import rewrite
 
-# Writes a program. Each large constant becomes a call of a function that stands for it.
-
-_LARGE = 64  # Elements.
+_LARGE = 64  # Elements of a constant that is written as a call of a function that stands for it.
 
 _DTYPES = {dtype.spelling: dtype for dtype in DType}
 

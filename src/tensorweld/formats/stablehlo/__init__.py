@@ -33,10 +33,10 @@ _FOR_XLA = re.compile(
     r"// To be run as the XLA of jaxlib (\d+)\.(\d+)\.(\d+)\S* runs it, on platform (\d+)\.\s*\Z"
 )
 
-MAGIC = b"ML\xefR"
-_SECONDS = 60  # And a second more for each megabyte.
+MAGIC = b"ML\xefR"  # Of MLIR bytecode.
+_SECONDS = 60  # For jaxlib to read bytecode, and a second more for each megabyte.
 
-# Where the table's index holds the offsets of `platforms` and `mlir_module_serialized`.
+# Where the index of a `jax.export` artifact holds the offsets of `platforms` and `mlir_module_serialized`.
 _PLATFORMS_SLOT = 22
 _MODULE_SLOT = 30
 _PREFERRED_PLATFORMS = (b"cpu", b"tpu")  # The custom calls of these two are supported.

@@ -37,6 +37,7 @@ _LAYOUT_FIELDS = (
     ("output", {"b": "batch", "f": "feature"}),
 )
 
+# The parts of a `!quant.uniform` type.
 _INTEGER = r"-?[0-9]{1,20}"
 _TYPE = re.compile(
     rf"!quant\.uniform<(?P<storage>\w+)(?:<(?P<low>{_INTEGER}):(?P<high>{_INTEGER})>)?:(?P<expressed>\w+)"

@@ -21,18 +21,18 @@ from tensorweld.errors import (
     UnsupportedError,
 )
 from tensorweld.numpy.context import CURRENT, current
-from tensorweld.numpy.functions import (
-    joining,  # noqa: F401 (each adds to TABLE)
-    linalg,  # noqa: F401 (each adds to TABLE)
-    ordering,  # noqa: F401 (each adds to TABLE)
-    pointwise,  # noqa: F401 (each adds to TABLE)
-    products,  # noqa: F401 (each adds to TABLE)
-    reductions,  # noqa: F401 (each adds to TABLE)
-    scans,  # noqa: F401 (each adds to TABLE)
-    selection,  # noqa: F401 (each adds to TABLE)
-    signals,  # noqa: F401 (each adds to TABLE)
-    statistics,  # noqa: F401 (each adds to TABLE)
-    ufuncs,  # noqa: F401 (each adds to TABLE)
+from tensorweld.numpy.functions import (  # noqa: F401 (each adds to TABLE)
+    joining,
+    linalg,
+    ordering,
+    pointwise,
+    products,
+    reductions,
+    scans,
+    selection,
+    signals,
+    statistics,
+    ufuncs,
 )
 from tensorweld.numpy.functions.operands import TABLE, Implementation
 

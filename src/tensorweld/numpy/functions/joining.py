@@ -33,7 +33,7 @@ from tensorweld.numpy.functions.ufuncs import call
 _MOST_RUNS: Final = 8  # Beyond this, a table of positions is simpler than slices.
 
 _STATISTICS: Final = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
-# The one option that each mode takes.
+# The one option that each mode of `np.pad` takes.
 _OPTIONS: Final = {
     "constant": "constant_values",
     "linear_ramp": "end_values",

@@ -10,15 +10,6 @@ from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import (
-    broadcast_shapes,
-    broadcast_to,
-    broadcast_together,
-    clip,
-    cumulative,
-    flat,
-    resized,
-)
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, current, holds_tensor
 from tensorweld.numpy.functions.operands import (
@@ -57,7 +48,7 @@ def _checked(given: Any, size: int) -> Tensor:
 
 def _confined(given: Any, size: int, mode: str) -> Tensor:
     index = _indices(given)
-    return call("remainder", index, size) if mode == "wrap" else clip(index, 0, size - 1)
+    return call("remainder", index, size) if mode == "wrap" else arrays.clip(index, 0, size - 1)
 
 
 @implements("take")
@@ -74,8 +65,10 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
     index = _checked(indices, x.shape[at])
     if index.rank != x.rank:
         raise ShapeError(f"indices of shape {index.shape} must have the rank of the array, {x.shape}")
-    shape = broadcast_shapes(resized(x.shape, at, 1), index.shape)
-    return arrays.take_along(broadcast_to(x, resized(shape, at, x.shape[at])), broadcast_to(index, shape), at)
+    shape = arrays.broadcast_shapes(arrays.resized(x.shape, at, 1), index.shape)
+    return arrays.take_along(
+        arrays.broadcast_to(x, arrays.resized(shape, at, x.shape[at])), arrays.broadcast_to(index, shape), at
+    )
 
 
 @implements("choose")
@@ -84,7 +77,7 @@ def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Tenso
     options = aligned(*rows_of(choices))
     if mode == "raise":
         require(arrays.in_range(_indices(a), len(options)), "an entry of the choice array is invalid")
-    index, result, *rest = broadcast_together(_confined(a, len(options), mode), *options)
+    index, result, *rest = arrays.broadcast_together(_confined(a, len(options), mode), *options)
     for number, option in enumerate(rest, 1):
         result = t.where(index == number, option, result)
     return result
@@ -115,7 +108,7 @@ def _above_diagonal(m: Any) -> tuple[Tensor, Tensor]:
     x = as_tensor(m)
     if not x.rank:
         raise ShapeError("a scalar has no triangles")
-    x = broadcast_to(x, x.shape * 2) if x.rank == 1 else x
+    x = arrays.broadcast_to(x, x.shape * 2) if x.rank == 1 else x
     return x, positions(x.shape, -1) - positions(x.shape, -2)
 
 
@@ -154,7 +147,7 @@ def diag(v: Any, k: int = 0) -> Tensor:
 
 @implements("diagflat")
 def diagflat(v: Any, k: int = 0) -> Tensor:
-    return diag(flat(as_tensor(v)), k)
+    return diag(arrays.flat(as_tensor(v)), k)
 
 
 @implements("vander")
@@ -165,5 +158,5 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
     points = as_tensor(points, np.promote_types(points.dtype.numpy, int))
     shape = points.shape[0], points.shape[0] if N is None else static(N, "N")
     factors = t.where(positions(shape, 1) == 0, 1, points.broadcast(shape, (0,)))
-    powers = cumulative(Fn.MULTIPLY, factors, 1)
+    powers = arrays.cumulative(Fn.MULTIPLY, factors, 1)
     return powers if increasing else powers.reverse(1)

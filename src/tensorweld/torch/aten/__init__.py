@@ -13,14 +13,9 @@ from tensorweld.errors import InternalError, Location, UnsupportedError
 from tensorweld.ir.types import Shape, TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.torch import private
-from tensorweld.torch.aten import (
-    elementwise,  # noqa: F401  Each adds its handlers to the table.
-    layers,  # noqa: F401  Each adds its handlers to the table.
-    movement,  # noqa: F401  Each adds its handlers to the table.
-    reductions,  # noqa: F401  Each adds its handlers to the table.
-    resampling,  # noqa: F401  Each adds its handlers to the table.
-    windows,  # noqa: F401  Each adds its handlers to the table.
-)
+
+# Each adds its handlers to the table.
+from tensorweld.torch.aten import elementwise, layers, movement, reductions, resampling, windows  # noqa: F401
 from tensorweld.torch.aten.context import HANDLERS, SYMBOLIC, ImportContext, Program, Sizes, convert
 
 FxNode: TypeAlias = Any

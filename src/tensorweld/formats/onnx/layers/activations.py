@@ -11,18 +11,8 @@ from tensorweld.formats.onnx.reductions import extreme_position
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, DType, other_axes
-from tensorweld.library import layers
+from tensorweld.library import arrays, layers
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import (
-    broadcast_together,
-    in_range,
-    norm,
-    spread,
-    take,
-    take_along,
-    wide,
-    with_kept_axes,
-)
 from tensorweld.library.floats import truncated
 from tensorweld.library.layers import affine, log_softmax, mean, moments, standardize
 from tensorweld.library.tensor import Tensor
@@ -37,7 +27,7 @@ def _activation(formula: Callable[..., Tensor], **defaults: float) -> Handler:
 
     def handle(ctx: ImportContext) -> Tensor:
         x = ctx.input(0)
-        return formula(wide(x), *(ctx.number(*pair) for pair in defaults.items())).astype(x.dtype)
+        return formula(arrays.wide(x), *(ctx.number(*pair) for pair in defaults.items())).astype(x.dtype)
 
     return handle
 
@@ -47,7 +37,7 @@ def _gelu(ctx: ImportContext) -> Tensor:
 
 
 def _prelu(ctx: ImportContext) -> Tensor:
-    return layers.leaky_relu(*broadcast_together(*ctx.inputs))
+    return layers.leaky_relu(*arrays.broadcast_together(*ctx.inputs))
 
 
 def _shrink(x: Tensor, limit: float, bias: float) -> Tensor:
@@ -77,7 +67,7 @@ def _along_axis(formula: Callable[[Tensor, Axes], Tensor]) -> Handler:
 def _hardmax(x: Tensor, axes: Axes) -> Tensor:
     if 0 in x.shape:
         return x
-    first = spread(extreme_position(ops.Fn.MAXIMUM, x, axes[0], last=False), x, axes)
+    first = arrays.spread(extreme_position(ops.Fn.MAXIMUM, x, axes[0], last=False), x, axes)
     return ((t.iota(x.b, DType.I64, x.shape, axes[0]) == first) & ~t.is_nan(x)).astype(x.dtype)
 
 
@@ -101,13 +91,13 @@ def _negative_likelihood(ctx: ImportContext, logs: Tensor) -> Tensor:
     ignored = ctx.full(False, DType.BOOL, labels.shape)
     if ctx.has("ignore_index"):
         ignored = labels == ctx.integer("ignore_index")
-    ctx.require(ignored | in_range(labels, classes), f"a label is not one of the {classes} classes")
-    losses = -take_along(logs, labels.reshape((batch, 1, *places)), 1).reshape(labels.shape)
+    ctx.require(ignored | arrays.in_range(labels, classes), f"a label is not one of the {classes} classes")
+    losses = -arrays.take_along(logs, labels.reshape((batch, 1, *places)), 1).reshape(labels.shape)
     weights = ctx.optional(2)
     if weights is None:
         weights = losses.like(1)
     else:
-        weights = take(wide(shaped(weights, (classes,), "the weights")), labels, 0)
+        weights = arrays.take(arrays.wide(shaped(weights, (classes,), "the weights")), labels, 0)
     losses, reduction = t.where(ignored, 0, losses * weights), ctx.choice("reduction", "mean", _REDUCTIONS)
     if reduction != "none":
         losses = losses.sum(tuple(range(labels.rank)))
@@ -117,7 +107,7 @@ def _negative_likelihood(ctx: ImportContext, logs: Tensor) -> Tensor:
 
 
 def _cross_entropy(ctx: ImportContext) -> list[Tensor]:
-    logs = log_softmax(wide(images(ctx, 2)), (1,))
+    logs = log_softmax(arrays.wide(images(ctx, 2)), (1,))
     return [_negative_likelihood(ctx, logs), logs.astype(ctx.input(0).dtype)]
 
 
@@ -129,7 +119,7 @@ def _epsilon(ctx: ImportContext) -> float:
 
 
 def _stashed(ctx: ImportContext, x: Tensor) -> Tensor:
-    return x.astype(DType.F64) if ctx.dtype("stash_type", DType.F32) is DType.F64 else wide(x)
+    return x.astype(DType.F64) if ctx.dtype("stash_type", DType.F32) is DType.F64 else arrays.wide(x)
 
 
 def _batch_norm(ctx: ImportContext) -> list[Tensor]:
@@ -160,14 +150,14 @@ def _layer_norm(ctx: ImportContext) -> list[Tensor | None]:
     axes = _trailing_axes(ctx, x)
     result, *statistics = standardize(_stashed(ctx, x), axes, _epsilon(ctx))
     stash = ctx.dtype("stash_type", DType.F32)
-    statistics = [with_kept_axes(each, x.shape, axes).astype(stash) for each in statistics]
+    statistics = [arrays.with_kept_axes(each, x.shape, axes).astype(stash) for each in statistics]
     return [affine(result, ctx.input(1), bias).astype(x.dtype), *statistics]
 
 
 def _rms_norm(ctx: ImportContext) -> Tensor:
     x, scale = _stashed(ctx, ctx.input(0)), ctx.input(1)
     axes = _trailing_axes(ctx, x)
-    result = x * spread(1 / t.sqrt(mean(x * x, axes) + _epsilon(ctx)), x, axes)
+    result = x * arrays.spread(1 / t.sqrt(mean(x * x, axes) + _epsilon(ctx)), x, axes)
     return affine(result, scale, None).astype(scale.dtype)
 
 
@@ -191,24 +181,24 @@ def _group_norm(ctx: ImportContext) -> Tensor:
 
 
 def _lp_norm(ctx: ImportContext) -> Tensor:
-    x, order = wide(ctx.input(0)), ctx.integer("p", 2)
+    x, order = arrays.wide(ctx.input(0)), ctx.integer("p", 2)
     axes = (ctx.axis(x.rank, -1),)
     if order not in (1, 2):
         raise ShapeError(f"p must be 1 or 2, but is {order}")
-    size = spread(norm(x, axes, order), x, axes)
+    size = arrays.spread(arrays.norm(x, axes, order), x, axes)
     return t.where(size == 0, 0, x / size).astype(ctx.input(0).dtype)
 
 
 def _mean_variance_norm(ctx: ImportContext) -> Tensor:
-    x = wide(ctx.input(0))
+    x = arrays.wide(ctx.input(0))
     axes = tuple(sorted(normal_axes(ctx.integers("axes", (0, 2, 3)) or range(x.rank), x.rank)))
     _, centred, variance = moments(x, axes)
     epsilon = ctx.number("epsilon", 1e-9 if ctx.opset >= 29 else 0)  # ONNX Runtime adds none.
-    return (centred / spread(t.sqrt(variance) + epsilon, x, axes)).astype(ctx.input(0).dtype)
+    return (centred / arrays.spread(t.sqrt(variance) + epsilon, x, axes)).astype(ctx.input(0).dtype)
 
 
 def _local_response_norm(ctx: ImportContext) -> Tensor:
-    x, size = wide(images(ctx, 2)), ctx.integer("size")
+    x, size = arrays.wide(images(ctx, 2)), ctx.integer("size")
     if size < 1:
         raise ShapeError(f"size must be at least 1, but is {size}")
     # The channels become an axis of space, for a pool to slide along.
@@ -241,7 +231,7 @@ OPS: Final[Table] = {
     "LogSoftmax": _along_axis(layers.log_softmax),
     "Hardmax": _along_axis(_hardmax),
     "Dropout": _dropout,
-    "NegativeLogLikelihoodLoss": lambda ctx: _negative_likelihood(ctx, wide(images(ctx, 2))),
+    "NegativeLogLikelihoodLoss": lambda ctx: _negative_likelihood(ctx, arrays.wide(images(ctx, 2))),
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,

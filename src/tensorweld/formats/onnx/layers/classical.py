@@ -10,19 +10,8 @@ from tensorweld.formats.onnx.context import ImportContext, Table, normal_axis
 from tensorweld.formats.onnx.layers import divide, images, ranked, shaped
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.types import DType
+from tensorweld.library import arrays
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import (
-    broadcast_to,
-    flat,
-    in_range,
-    matmul,
-    move_axis,
-    norm,
-    spread,
-    take,
-    wide,
-    with_rank,
-)
 from tensorweld.library.fft import fft
 from tensorweld.library.tensor import Tensor
 
@@ -35,7 +24,7 @@ def _by_features(ctx: ImportContext, numbers: Sequence[float], x: Tensor) -> Ten
     """From a number for each feature, or one for all."""
     if len(numbers) not in (1, *x.shape[-1:]):
         raise ShapeError(f"{len(numbers)} numbers do not match the features of {x.value.type}")
-    return broadcast_to(ctx.constant(np.squeeze(np.array(numbers))).astype(x.dtype), x.shape)
+    return arrays.broadcast_to(ctx.constant(np.squeeze(np.array(numbers))).astype(x.dtype), x.shape)
 
 
 def _real(x: Tensor) -> Tensor:
@@ -44,9 +33,9 @@ def _real(x: Tensor) -> Tensor:
 
 def _extract(ctx: ImportContext) -> Tensor:
     x, indices = images(ctx, 1), ctx.input(1)
-    ctx.require(in_range(indices, x.shape[-1]), "a feature's index is out of range")
-    x = with_rank(x, 2)
-    return take(x, flat(indices), x.rank - 1)
+    ctx.require(arrays.in_range(indices, x.shape[-1]), "a feature's index is out of range")
+    x = arrays.with_rank(x, 2)
+    return arrays.take(x, arrays.flat(indices), x.rank - 1)
 
 
 def _binarize(ctx: ImportContext) -> Tensor:
@@ -76,7 +65,7 @@ def _impute(ctx: ImportContext) -> Tensor:
 def _normalize(ctx: ImportContext) -> Tensor:
     x = _real(ranked(ctx.input(0), (1, 2), "the input"))
     axes, order = (x.rank - 1,), ctx.choice("norm", "MAX", {"MAX": None, "L1": 1, "L2": 2})
-    size = spread(norm(x, axes, order) if order else x.reduce(Fn.MAXIMUM, axes), x, axes)
+    size = arrays.spread(arrays.norm(x, axes, order) if order else x.reduce(Fn.MAXIMUM, axes), x, axes)
     return t.where(size == 0, x, x / size).astype(DType.F32)
 
 
@@ -85,7 +74,7 @@ def _regress(ctx: ImportContext) -> Tensor:
     ctx.choice("post_transform", "NONE", {"NONE": None})
     coefficients, targets = np.array(ctx.numbers("coefficients"), np.float32), ctx.integer("targets", 1)
     weights = coefficients.reshape(targets, divide(coefficients.size, targets, "coefficients"))
-    result = matmul(with_rank(x, 2), ctx.constant(weights.T))
+    result = arrays.matmul(arrays.with_rank(x, 2), ctx.constant(weights.T))
     intercepts = ctx.numbers("intercepts", ())  # ONNX Runtime ignores them unless each target has one.
     return result + _by_features(ctx, intercepts, result) if len(intercepts) == targets else result
 
@@ -96,7 +85,7 @@ def _regress(ctx: ImportContext) -> Tensor:
 def _numbers(x: Tensor) -> Tensor:
     if x.shape[-1] not in (1, 2):
         raise ShapeError(f"the last axis of {x.value.type} must have 1 element, or 2 for complex numbers")
-    x = wide(x)
+    x = arrays.wide(x)
     return x.at(-1, 0) if x.shape[-1] == 1 else t.make_complex(x.at(-1, 0), x.at(-1, 1))
 
 
@@ -129,8 +118,8 @@ def _dft(ctx: ImportContext) -> Tensor:
         raise UnsupportedError(
             f"runtimes disagree on how {given_bins} frequencies give {length} samples", fix=f"give it {bins}"
         )
-    result = _transform(move_axis(_numbers(given), axis, last), length, inverse, onesided)
-    return _parts(move_axis(result, last, axis)).astype(given.dtype)
+    result = _transform(arrays.move_axis(_numbers(given), axis, last), length, inverse, onesided)
+    return _parts(arrays.move_axis(result, last, axis)).astype(given.dtype)
 
 
 def _stft(ctx: ImportContext) -> Tensor:
@@ -141,9 +130,9 @@ def _stft(ctx: ImportContext) -> Tensor:
         raise ShapeError(f"frames of {length}, {step} apart, do not fit a signal of {signal.shape[1]}")
     shape = ((signal.shape[1] - length) // step + 1, length)
     positions = t.iota(ctx.b, DType.I64, shape, 0) * step + t.iota(ctx.b, DType.I64, shape, 1)
-    frames = take(wide(signal), positions, 1)
+    frames = arrays.take(arrays.wide(signal), positions, 1)
     if window is not None:
-        frames *= wide(shaped(window, (length,), "the window")).broadcast(frames.shape, (2,))
+        frames *= arrays.wide(shaped(window, (length,), "the window")).broadcast(frames.shape, (2,))
     return _parts(_transform(_numbers(frames), length, False, ctx.flag("onesided", True))).astype(
         signal.dtype
     )

@@ -17,7 +17,7 @@ from tensorweld.ir.types import Array
 from tensorweld.runtime.os.float_mode import ieee_mode
 
 if TYPE_CHECKING:
-    from tensorweld.compress.comparison import Comparison
+    from tensorweld.compress.report import Comparison
     from tensorweld.explain.report import Report
 
 

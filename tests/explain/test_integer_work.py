@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorweld.backends.cpu.compiler import generate
-from tensorweld.explain import timeline
+from tensorweld.explain import roofline
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
@@ -16,4 +16,4 @@ def test_an_integer_product_counts_its_instructions() -> None:
     factors = (b.convert(x, DType.I32) for x in (b.parameter(TensorType(DType.U8, (48, 256))), weights))
     plan = generate(b.finish([b.add(ops.Dot((1,), (0,)), *factors)]), host_target()).plan
     expected = 2 * 48 * 256 * 192 * step.instructions / step.group
-    assert expected <= sum(map(timeline.operations, plan.fusions())) < 1.1 * expected
+    assert expected <= sum(map(roofline.operations, plan.fusions())) < 1.1 * expected

@@ -14,8 +14,8 @@ import tensorweld as tw
 from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.runtime import nvrtc
 from tensorweld.backends.gpu.target import A100, H100
-from tensorweld.explain import timeline
-from tensorweld.explain.timeline import Timeline
+from tensorweld.explain import roofline
+from tensorweld.explain.survey import Timeline
 from tensorweld.runtime.options import Options
 from tensorweld.schedule.actions import Run
 
@@ -48,10 +48,10 @@ def memory_bound(code):
     """The kernels that stream a large operand."""
     for entry in Timeline(code.layout.actions, str).entries:
         if isinstance(run := entry.action, Run) and id(run) in code.written:
-            traffic, read = timeline.traffic(run.fusion), sum(x.type.nbytes for x in run.fusion.reads)
+            traffic, read = roofline.traffic(run.fusion), sum(x.type.nbytes for x in run.fusion.reads)
             if (
                 min(traffic, 2 * read) >= LEAST_BYTES
-                and timeline.operations(run.fusion) < OPERATIONS_PER_BYTE * traffic
+                and roofline.operations(run.fusion) < OPERATIONS_PER_BYTE * traffic
             ):
                 yield code.written[id(run)][-1].function.name
 

@@ -1,28 +1,43 @@
-"""Runs a whole build."""
+"""Runs a whole build: checks the options, imports the program at its shapes, and writes the files."""
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tensorweld.aot import objects
 from tensorweld.aot.folder import check_replaceable, staged
 from tensorweld.aot.header import cmake_file, header, javascript_loader
-from tensorweld.aot.interface import Entry, Interface, Port, WeightImage, check_name, stems, support_file
+from tensorweld.aot.interface import (
+    Entry,
+    Interface,
+    Port,
+    WeightImage,
+    check_labels,
+    check_name,
+    stems,
+    support_file,
+)
 from tensorweld.aot.objects import write_object
 from tensorweld.aot.self_test import make_sample
 from tensorweld.aot.self_test import self_test as self_test_text
-from tensorweld.aot.shapes import ShapeSet, shape_sets
 from tensorweld.aot.targets import find_platform, find_target
 from tensorweld.backends.cpu.compiler import Generated, generate
 from tensorweld.driver.compile import compile_options
-from tensorweld.errors import ArgumentError, LimitError, warn
-from tensorweld.formats.source import Source
-from tensorweld.ir.graph import Types
+from tensorweld.driver.dispatch import argument_types, bind_names
+from tensorweld.errors import ArgumentError, LimitError, UnsupportedError, unknown_input, warn
+from tensorweld.formats.limits import check_shape
+from tensorweld.formats.source import Parameter, Source
+from tensorweld.ir.graph import Graph, Types
 from tensorweld.ir.ops.collective import refuse_collectives
+from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.passes.status import final_check
 from tensorweld.reference.compare import default_tolerance
+from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.machine import MAX_THREADS
@@ -34,6 +49,13 @@ class Built:
     interface: Interface
     machine: str
     files: tuple[Path, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ShapeSet:
+    label: str
+    graph: Graph
+    inputs: Sequence[Array] | None  # The user's, if they have these shapes.
 
 
 @ieee_mode()
@@ -67,7 +89,7 @@ def build(
     with staged(folder) as stage:
         check_replaceable(folder, [f"{name}.h", f"{name}.o"], name)  # The likeliest, before the work.
         progress("importing")
-        sets = shape_sets(source, shapes, inputs)
+        sets = _shape_sets(source, shapes, inputs)
         refuse_collectives(sets[0].graph, "building ahead of time")
         programs = [generate(each.graph, machine, options, polls=False) for each in sets]
         image = WeightImage(weight for program in programs for weight in program.layout.weights)
@@ -79,7 +101,7 @@ def build(
         texts = _texts(interface, description, has_test)
         if has_test:
             progress("running the program, for the self-test")
-            samples = [make_sample(each, options.exact) for each in sets]
+            samples = [make_sample(each.graph, each.inputs, options.exact) for each in sets]
             tolerance = max(default_tolerance(each.graph) for each in sets)
             texts[f"{name}_test.c"] = self_test_text(interface, samples, tolerance)
         for file, text in texts.items():
@@ -115,6 +137,79 @@ def _options(
     if options.memory_limit is not None and options.memory_limit < ALIGNMENT:
         raise LimitError(f"a build asks for at least {ALIGNMENT} bytes of scratch, but the limit is less")
     return replace(options, progress=progress)
+
+
+def _shape_sets(source: Source, shapes: object, inputs: object) -> list[ShapeSet]:
+    """`shapes` maps inputs to shapes, or labels to such mappings. `inputs` supply those that are left out."""
+    arrays = None if inputs is None else _arrays(source, inputs)
+    known = {} if arrays is None else {n: x.shape for n, x in zip(source.names, arrays, strict=True)}
+    types = {label: _types(source, known | given, label) for label, given in _labelled(shapes).items()}
+    given_types = None if arrays is None else list(map(TensorType.of, arrays))
+    if arrays is not None and given_types not in types.values():
+        raise ArgumentError(f"the inputs are {given_types}, but the program is not built for those shapes")
+    return [
+        ShapeSet(label, _graph(source, each), arrays if each == given_types else None)
+        for label, each in types.items()
+    ]
+
+
+def _labelled(shapes: object) -> dict[str, dict[str, Any]]:
+    if shapes is None:
+        return {"": {}}
+    nested = {isinstance(x, Mapping) for x in shapes.values()} if isinstance(shapes, Mapping) else None
+    if not isinstance(shapes, Mapping) or nested == {True, False}:
+        raise ArgumentError(
+            f"shapes must map inputs to shapes, or labels to such mappings, but is {shapes!r}",
+            fix='write {"x": (1, 128)}, or {"one": {"x": (1, 128)}, "many": {"x": (32, 128)}}',
+        )
+    if nested != {True}:
+        return {"": dict(shapes)}
+    check_labels(list(shapes))
+    return {label: dict(each) for label, each in shapes.items()}
+
+
+def _arrays(source: Source, inputs: object) -> list[Array]:
+    if isinstance(inputs, Mapping):
+        inputs = bind_names(source.names, (), inputs)
+    if not isinstance(inputs, list | tuple) or not all(hasattr(x, "shape") for x in inputs):
+        raise ArgumentError("inputs must be a list of arrays, or map the inputs' names to arrays")
+    return check_arguments(argument_types(source, [tuple(x.shape) for x in inputs]), inputs)
+
+
+def _types(source: Source, given: Mapping[str, object], label: str) -> list[TensorType]:
+    for name in given:
+        if name not in source.names:
+            raise unknown_input(str(name), source.names)
+    return argument_types(source, [_shape(x, given.get(x.name), label) for x in source.parameters])
+
+
+def _shape(parameter: Parameter, given: object, label: str) -> Shape:
+    if given is None:
+        shape = tuple(1 if size is None else size for size in parameter.shape)
+        if shape == parameter.shape and parameter.has_rank:
+            return shape
+        example = ("x".join(map(str, shape)) or "1x128") + (f"@{label}" if label else "")
+        raise ArgumentError(
+            f"the input {parameter.name!r} has open dimensions: {parameter.declared_type}",
+            fix=f"give its shape, as in --shape {parameter.name}={example}, or in `shapes` from Python",
+        )
+    if not isinstance(given, list | tuple) or not all(map(_is_size, given)):
+        raise ArgumentError(f"the shape of {parameter.name!r} must be a tuple of sizes, but is {given!r}")
+    check_shape(tuple(map(int, given)), parameter.dtype.itemsize)
+    return tuple(map(int, given))
+
+
+def _is_size(size: object) -> bool:
+    return isinstance(size, int | np.integer) and not isinstance(size, bool) and int(size) >= 0
+
+
+def _graph(source: Source, types: Sequence[TensorType]) -> Graph:
+    try:
+        return source.graph(types)
+    except UnsupportedError as error:
+        if "depends on the value" in error.problem and not error.fix:
+            error.fix = "a build fixes every shape, so export the model with that input as a constant"
+        raise
 
 
 def _entries(

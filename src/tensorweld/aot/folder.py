@@ -13,6 +13,8 @@ from tensorweld.aot.interface import MAGIC
 from tensorweld.errors import ArgumentError
 from tensorweld.runtime.symbols import ELF, MACH_O, WASM, exported_symbols
 
+_MARK = re.compile(rb"(/\*|//|#) Written by tensorweld\.")
+
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
@@ -62,12 +64,8 @@ def _move_in(new: Path, old: Path, folder: Path) -> None:
         raise
 
 
-# Tells the files of an earlier build, which the next one may replace, from the user's own.
-
-_MARK = re.compile(rb"(/\*|//|#) Written by tensorweld\.")
-
-
 def check_replaceable(folder: Path, files: Iterable[str], name: str) -> None:
+    """The files of an earlier build may be replaced, but not the user's own."""
     if foreign := [
         file for file in files if (folder / file).is_file() and not _is_built(folder / file, name)
     ]:

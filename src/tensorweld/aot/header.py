@@ -6,11 +6,23 @@ from tensorweld.aot.interface import Entry, Interface, Port, Status, quoted, sup
 from tensorweld.ir.types import DType
 from tensorweld.runtime.abi import ALIGNMENT
 
-# Writes the header, which is valid C99 and C++.
+_TYPED_ARRAYS = {"float": "Float32", "double": "Float64", "int64_t": "BigInt64", "uint64_t": "BigUint64"}
+
+_CMAKE_POOL = """
+if(NOT TARGET tensorweld_pool)
+  find_package(Threads REQUIRED)
+  add_library(tensorweld_pool STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/tensorweld_pool.c")
+  set_target_properties(tensorweld_pool PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(tensorweld_pool PRIVATE -O2)
+  target_include_directories(tensorweld_pool PUBLIC "${CMAKE_CURRENT_LIST_DIR}")
+  target_compile_definitions(tensorweld_pool INTERFACE TENSORWELD_POOL)
+  target_link_libraries(tensorweld_pool PUBLIC Threads::Threads)
+endif()
+"""
 
 
 def header(interface: Interface, machine: str) -> str:
-    """`machine` says what the object runs on."""
+    """It is valid C99 and C++. `machine` says what the object runs on."""
     name, guard = interface.name, f"{interface.name.upper()}_TENSORWELD_H"
     entries = "\n".join(_entry(interface, entry) for entry in interface.entries)
     return f"""\
@@ -148,23 +160,6 @@ static inline int {entry.prefix}_call{suffix}({parameters}) {{
     void *const outputs[] = {{{", ".join(outputs) or "NULL"}}};
     return {entry.prefix}_run{suffix}(inputs, outputs, {", ".join(rest)});
 }}
-"""
-
-
-# Writes the CMake file and the JavaScript loader.
-
-_TYPED_ARRAYS = {"float": "Float32", "double": "Float64", "int64_t": "BigInt64", "uint64_t": "BigUint64"}
-
-_CMAKE_POOL = """
-if(NOT TARGET tensorweld_pool)
-  find_package(Threads REQUIRED)
-  add_library(tensorweld_pool STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/tensorweld_pool.c")
-  set_target_properties(tensorweld_pool PROPERTIES POSITION_INDEPENDENT_CODE ON)
-  target_compile_options(tensorweld_pool PRIVATE -O2)
-  target_include_directories(tensorweld_pool PUBLIC "${CMAKE_CURRENT_LIST_DIR}")
-  target_compile_definitions(tensorweld_pool INTERFACE TENSORWELD_POOL)
-  target_link_libraries(tensorweld_pool PUBLIC Threads::Threads)
-endif()
 """
 
 

@@ -1,4 +1,7 @@
-"""What a built program looks like from outside. The object and every file beside it are written from this."""
+"""What a built program looks like from outside: its functions, their names in C, and its weights' format.
+
+The object and every file beside it are written from this.
+"""
 
 import re
 import struct
@@ -20,6 +23,21 @@ from tensorweld.ir.types import DType, TensorType
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.schedule.buffer import aligned
 from tensorweld.target import Target
+
+_LONGEST = 48
+_LONGEST_TEXT = 500  # C99 promises string literals of only 4,095 characters.
+# NAME.h would hide one of these from every file that has the folder on its include path.
+_SYSTEM_HEADERS = re.compile(
+    "alloca|assert|complex|ctype|endian|errno|fcntl|features|fenv|float|inttypes|limits|locale|malloc|math|"
+    "memory|newlib|pthread|reent|sched|setjmp|signal|std(alloc|arg|atomic|bool|def|int|io|lib)|strings?|"
+    "tgmath|threads|time|unistd|wchar|wctype"
+)
+
+MAGIC: Final = b"TWWEIGHT"
+VERSION: Final = 1
+HEADER: Final = struct.Struct("<8sIIQ16s24x")
+VERSION_AT: Final = 8
+CHECKSUM_AT: Final = 12
 
 
 class Status(IntEnum):
@@ -118,6 +136,50 @@ class Interface:
         return messages
 
 
+class WeightImage:
+    """The image of a program's weights, which is the same inside an object and in a file of its own.
+
+    It is a header, and then each weight as the code reads it, at a multiple of 64 bytes. The header is
+    little-endian, like every target:
+
+         0  8 bytes   "TWWEIGHT"
+         8  u32       the version of this format
+        12  u32       the CRC-32, as zlib computes it, of all that follows the header
+        16  u64       the size of the whole image
+        24  16 bytes  the XXH3-128 of all that follows the header, by which an object knows its own weights
+        40  24 bytes  zeros
+
+    Equal constants share one place, whichever sets of shapes use them.
+    """
+
+    def __init__(self, constants: Iterable[ops.Constant]) -> None:
+        self.offsets: dict[ops.Constant, int] = {}
+        self.nbytes = HEADER.size
+        for constant in constants:
+            if constant not in self.offsets:
+                self.offsets[constant] = self.nbytes
+                self.nbytes += aligned(constant.type.nbytes)
+
+    def write(self, file: IO[bytes]) -> bytes:
+        """Writes it at the file's position, with one weight in memory at a time. Gives the header."""
+        start, checksum, identity = file.tell(), 0, xxhash.xxh3_128()
+        file.write(bytes(HEADER.size))
+        for piece in self._pieces():
+            file.write(piece)
+            identity.update(piece)
+            checksum = zlib.crc32(piece, checksum)
+        header = HEADER.pack(MAGIC, VERSION, checksum, self.nbytes, identity.digest())
+        file.seek(start)
+        file.write(header)
+        file.seek(start + self.nbytes)
+        return header
+
+    def _pieces(self) -> Iterator[memoryview]:
+        for constant in self.offsets:
+            yield np.ascontiguousarray(constant.array).reshape(-1).view(np.uint8).data
+            yield memoryview(bytes(aligned(constant.type.nbytes) - constant.type.nbytes))
+
+
 def _message(failure: ops.Failure) -> str:
     """It names no folder, which would make the build depend on where it was made."""
     where = failure.where
@@ -128,18 +190,6 @@ def _message(failure: ops.Failure) -> str:
 def support_file(name: str) -> str:
     """The text of one of the C or JavaScript files that do not depend on the program."""
     return (resources.files("tensorweld.aot") / "support" / name).read_text(encoding="ascii")
-
-
-# Makes the names and messages of a model safe to write in C.
-
-_LONGEST = 48
-_LONGEST_TEXT = 500  # C99 promises string literals of only 4,095 characters.
-# NAME.h would hide one of these from every file that has the folder on its include path.
-_SYSTEM_HEADERS = re.compile(
-    "alloca|assert|complex|ctype|endian|errno|fcntl|features|fenv|float|inttypes|limits|locale|malloc|math|"
-    "memory|newlib|pthread|reent|sched|setjmp|signal|std(alloc|arg|atomic|bool|def|int|io|lib)|strings?|"
-    "tgmath|threads|time|unistd|wchar|wctype"
-)
 
 
 def check_name(name: object) -> str:
@@ -192,53 +242,3 @@ def quoted(text: str) -> str:
     data = text[:_LONGEST_TEXT].encode(errors="backslashreplace")
     plain = "".join(chr(x) if 32 <= x < 127 and x not in b'"\\?' else f"\\{x:03o}" for x in data)
     return '"' + re.sub(r"(?<=/)\*|\*(?=/)", r"\\052", plain) + '"'
-
-
-# The image of a program's weights, which is the same inside an object and in a file of its own.
-#
-# It is a header, and then each weight as the code reads it, at a multiple of 64 bytes. The header is
-# little-endian, like every target:
-#
-#      0  8 bytes   "TWWEIGHT"
-#      8  u32       the version of this format
-#     12  u32       the CRC-32, as zlib computes it, of all that follows the header
-#     16  u64       the size of the whole image
-#     24  16 bytes  the XXH3-128 of all that follows the header, by which an object knows its own weights
-#     40  24 bytes  zeros
-
-MAGIC: Final = b"TWWEIGHT"
-VERSION: Final = 1
-HEADER: Final = struct.Struct("<8sIIQ16s24x")
-VERSION_AT: Final = 8
-CHECKSUM_AT: Final = 12
-
-
-class WeightImage:
-    """Equal constants share one place, whichever sets of shapes use them."""
-
-    def __init__(self, constants: Iterable[ops.Constant]) -> None:
-        self.offsets: dict[ops.Constant, int] = {}
-        self.nbytes = HEADER.size
-        for constant in constants:
-            if constant not in self.offsets:
-                self.offsets[constant] = self.nbytes
-                self.nbytes += aligned(constant.type.nbytes)
-
-    def write(self, file: IO[bytes]) -> bytes:
-        """Writes it at the file's position, with one weight in memory at a time. Gives the header."""
-        start, checksum, identity = file.tell(), 0, xxhash.xxh3_128()
-        file.write(bytes(HEADER.size))
-        for piece in self._pieces():
-            file.write(piece)
-            identity.update(piece)
-            checksum = zlib.crc32(piece, checksum)
-        header = HEADER.pack(MAGIC, VERSION, checksum, self.nbytes, identity.digest())
-        file.seek(start)
-        file.write(header)
-        file.seek(start + self.nbytes)
-        return header
-
-    def _pieces(self) -> Iterator[memoryview]:
-        for constant in self.offsets:
-            yield np.ascontiguousarray(constant.array).reshape(-1).view(np.uint8).data
-            yield memoryview(bytes(aligned(constant.type.nbytes) - constant.type.nbytes))

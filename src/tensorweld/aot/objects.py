@@ -1,4 +1,4 @@
-"""Writes the object file.
+"""Writes the object file, and links it into a shared library or a WebAssembly module.
 
 LLVM would take minutes to read large weights as text. So it is given an array of the right size, which is
 a marker and then zeros, and the weights are written over that array's bytes in the object.
@@ -28,6 +28,7 @@ from tensorweld.runtime.os.float_mode import mode_functions
 from tensorweld.runtime.symbols import undefined_symbols
 from tensorweld.target import Target
 
+# What an object may need from outside.
 _ALLOWED = re.compile(
     r"mem(cpy|move|set)"
     r"|__aeabi_\w+|__[a-z]+[sdt][if]\d?"  # The C compiler's helpers, such as __divdi3.
@@ -35,13 +36,10 @@ _ALLOWED = re.compile(
     r"|_GLOBAL_OFFSET_TABLE_|__stack_pointer|__indirect_function_table|__linear_memory"  # The linker's own.
 )
 
-
-def check_undefined(code: bytes) -> None:
-    if calls := [name for name in undefined_symbols(code) if not _ALLOWED.fullmatch(name)]:
-        raise InternalError(f"the compiled code calls library functions: {', '.join(calls)}")
-
-
 _MOST_EMBEDDED = 3 << 29  # Code reaches its data by 32-bit offsets, and the host's program needs room too.
+
+_WASM_STACK_BYTES = 1 << 20
+_LLVM_VERSIONS = range(30, 12, -1)  # Debian puts one at the end of a tool's name.
 
 
 def write_object(
@@ -116,10 +114,9 @@ def _compile(
     return code
 
 
-# Links an object with the system's own tools, into a shared library or a WebAssembly module.
-
-_WASM_STACK_BYTES = 1 << 20
-_LLVM_VERSIONS = range(30, 12, -1)  # Debian puts one at the end of a tool's name.
+def check_undefined(code: bytes) -> None:
+    if calls := [name for name in undefined_symbols(code) if not _ALLOWED.fullmatch(name)]:
+        raise InternalError(f"the compiled code calls library functions: {', '.join(calls)}")
 
 
 def find_compiler(platform: Platform, target: Target) -> list[str]:

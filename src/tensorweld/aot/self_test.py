@@ -8,23 +8,22 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorweld.aot.interface import Entry, Interface, Port, quoted, support_file
-from tensorweld.aot.shapes import ShapeSet
 from tensorweld.driver.compile import compile_options, compile_uncached
 from tensorweld.errors import LimitError, warn
 from tensorweld.ir import ops
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, Kind, TensorType
 from tensorweld.reference.compare import compare, default_tolerance
 from tensorweld.runtime.os.machine import memory_bytes
-
-# Chooses the self-test's inputs, and computes their results with this machine's JIT.
-#
-# Unless the user gives inputs, each element is picked from a short list by a hash of its index, which C
-# repeats on the device. So the test stays small however large the inputs are.
 
 _CHOICES = 101
 _PICKING_BYTES = 16  # Of temporary memory, for each element.
 _REFUSALS = tuple(fault.value for fault in ops.Fault)
 _ROOM = 8  # How many times the effect of one rounding must fit within the tolerance.
+
+_TABLES = "/* TABLES */\n"
+_MOST_COMPARED = 509  # Values of each output. It is prime, so that they fall in every row and column.
+_BYTES_PER_LINE = 26
 
 
 class _Range(NamedTuple):
@@ -42,84 +41,6 @@ class Sample:
     values: Sequence[Array]  # For each input, its elements or what they are picked from.
     is_picked: bool
     results: Sequence[Array] | None  # None if a check fails.
-
-
-def make_sample(shapes: ShapeSet, exact: bool) -> Sample:
-    graph = shapes.graph
-    call = compile_uncached(graph, compile_options(exact=exact)).call
-    if shapes.inputs is not None:
-        return Sample(shapes.inputs, False, call(*shapes.inputs))
-    if sum(x.nbytes + _PICKING_BYTES * x.size for x in graph.parameter_types) > memory_bytes():
-        raise LimitError("there is not enough memory for the self-test's inputs", fix="pass --no-self-test")
-
-    def run(choices: Sequence[Array]) -> Sample:
-        try:
-            inputs = map(_picked, choices, graph.parameter_types, range(len(choices)))
-            return Sample(choices, True, call(*inputs))
-        except _REFUSALS:
-            return Sample(choices, True, None)
-
-    tried, tolerance = [], default_tolerance(graph) / _ROOM
-    for each in _RANGES:
-        sample = run([_choices(type.dtype, each) for type in graph.parameter_types])
-        nudged = run(list(map(_nudged, sample.values)))
-        tried.append(((_finite_share(sample), _agree(sample, nudged, tolerance)), sample))
-        if tried[-1][0] == (1, True):
-            break
-    (finite_share, is_stable), best = max(tried, key=lambda pair: pair[0])
-    if finite_share <= 0:
-        warn("the self-test proves little, since its made-up inputs do not suit the program: give it some")
-    elif not is_stable:
-        warn("the self-test may fail wrongly, since the program magnifies rounding errors on made-up inputs")
-    return best
-
-
-def _finite_share(sample: Sample) -> float:
-    if sample.results is None:
-        return -1
-    with np.errstate(all="ignore"):
-        finite = sum(np.count_nonzero(np.isfinite(x)) for x in sample.results)
-    total = sum(x.size for x in sample.results)
-    return float(finite / total) if total else 1
-
-
-def _nudged(choices: Array) -> Array:
-    """Changed by about as much as another target's rounding would. Narrow floats are summed in f32."""
-    dtype = DType.of(choices.dtype).real
-    if dtype not in (DType.F32, DType.F64):
-        return choices
-    return np.asarray(choices * (1 + dtype.finfo.eps * (-1) ** np.arange(len(choices))), choices.dtype)
-
-
-def _agree(a: Sample, b: Sample, tolerance: float) -> bool:
-    if a.results is None or b.results is None:
-        return a.results is b.results
-    return all(compare(x, y, tolerance).agrees for x, y in zip(a.results, b.results, strict=True))
-
-
-def _choices(dtype: DType, within: _Range) -> Array:
-    if dtype.kind not in Kind.INEXACT:
-        if dtype.bits == 8 and within is _RANGES[0]:  # These are pixels or quantized values, not indices.
-            return np.linspace(*dtype.limits, _CHOICES).astype(dtype.numpy)
-        return np.arange(min(within.integers, dtype.limits[1] + 1)).astype(dtype.numpy)
-    # Rounded, so that they do not depend on this machine's math library.
-    values = np.array([round(NormalDist().inv_cdf((at + 0.3) / _CHOICES), 4) for at in range(_CHOICES)])
-    values = within.scale * (values if within.signed and dtype is not DType.F8E8M0FNU else np.abs(values))
-    return np.asarray(values + 1j * np.roll(values, 37) if dtype.is_complex else values, dtype.numpy)
-
-
-def _picked(choices: Array, type: TensorType, position: int) -> Array:
-    """`pick` in support/self_test.c does the same."""
-    hashes = np.arange(type.size, dtype=np.uint32) + np.uint32((position + 1) * 0x9E3779B9 % 2**32)
-    for multiplier in 0x85EBCA6B, 0xC2B2AE35:
-        hashes = (hashes ^ hashes >> 16) * np.uint32(multiplier)
-    picked: Array = choices[(hashes >> 8) % len(choices)]
-    return picked.reshape(type.shape)
-
-
-_TABLES = "/* TABLES */\n"
-_MOST_COMPARED = 509  # Values of each output. It is prime, so that they fall in every row and column.
-_BYTES_PER_LINE = 26
 
 
 def self_test(interface: Interface, samples: Sequence[Sample], tolerance: float) -> str:
@@ -200,3 +121,80 @@ def _blob(identifier: str, data: bytes) -> str:
         ",".join(map(str, data[at : at + _BYTES_PER_LINE])) for at in range(0, len(data), _BYTES_PER_LINE)
     )
     return f"static const unsigned char {identifier}[] = {{\n    " + ",\n    ".join(lines) + "\n};"
+
+
+def make_sample(graph: Graph, given: Sequence[Array] | None, exact: bool) -> Sample:
+    """Chooses the inputs, and computes their results with this machine's JIT.
+
+    Unless the user has given them, each element is picked from a short list by a hash of its index, which C
+    repeats on the device. So the test stays small however large the inputs are.
+    """
+    call = compile_uncached(graph, compile_options(exact=exact)).call
+    if given is not None:
+        return Sample(given, False, call(*given))
+    if sum(x.nbytes + _PICKING_BYTES * x.size for x in graph.parameter_types) > memory_bytes():
+        raise LimitError("there is not enough memory for the self-test's inputs", fix="pass --no-self-test")
+
+    def run(choices: Sequence[Array]) -> Sample:
+        try:
+            inputs = map(_picked, choices, graph.parameter_types, range(len(choices)))
+            return Sample(choices, True, call(*inputs))
+        except _REFUSALS:
+            return Sample(choices, True, None)
+
+    tried, tolerance = [], default_tolerance(graph) / _ROOM
+    for each in _RANGES:
+        sample = run([_choices(type.dtype, each) for type in graph.parameter_types])
+        nudged = run(list(map(_nudged, sample.values)))
+        tried.append(((_finite_share(sample), _agree(sample, nudged, tolerance)), sample))
+        if tried[-1][0] == (1, True):
+            break
+    (finite_share, is_stable), best = max(tried, key=lambda pair: pair[0])
+    if finite_share <= 0:
+        warn("the self-test proves little, since its made-up inputs do not suit the program: give it some")
+    elif not is_stable:
+        warn("the self-test may fail wrongly, since the program magnifies rounding errors on made-up inputs")
+    return best
+
+
+def _finite_share(sample: Sample) -> float:
+    if sample.results is None:
+        return -1
+    with np.errstate(all="ignore"):
+        finite = sum(np.count_nonzero(np.isfinite(x)) for x in sample.results)
+    total = sum(x.size for x in sample.results)
+    return float(finite / total) if total else 1
+
+
+def _nudged(choices: Array) -> Array:
+    """Changed by about as much as another target's rounding would. Narrow floats are summed in f32."""
+    dtype = DType.of(choices.dtype).real
+    if dtype not in (DType.F32, DType.F64):
+        return choices
+    return np.asarray(choices * (1 + dtype.finfo.eps * (-1) ** np.arange(len(choices))), choices.dtype)
+
+
+def _agree(a: Sample, b: Sample, tolerance: float) -> bool:
+    if a.results is None or b.results is None:
+        return a.results is b.results
+    return all(compare(x, y, tolerance).agrees for x, y in zip(a.results, b.results, strict=True))
+
+
+def _choices(dtype: DType, within: _Range) -> Array:
+    if dtype.kind not in Kind.INEXACT:
+        if dtype.bits == 8 and within is _RANGES[0]:  # These are pixels or quantized values, not indices.
+            return np.linspace(*dtype.limits, _CHOICES).astype(dtype.numpy)
+        return np.arange(min(within.integers, dtype.limits[1] + 1)).astype(dtype.numpy)
+    # Rounded, so that they do not depend on this machine's math library.
+    values = np.array([round(NormalDist().inv_cdf((at + 0.3) / _CHOICES), 4) for at in range(_CHOICES)])
+    values = within.scale * (values if within.signed and dtype is not DType.F8E8M0FNU else np.abs(values))
+    return np.asarray(values + 1j * np.roll(values, 37) if dtype.is_complex else values, dtype.numpy)
+
+
+def _picked(choices: Array, type: TensorType, position: int) -> Array:
+    """`pick` in support/self_test.c does the same."""
+    hashes = np.arange(type.size, dtype=np.uint32) + np.uint32((position + 1) * 0x9E3779B9 % 2**32)
+    for multiplier in 0x85EBCA6B, 0xC2B2AE35:
+        hashes = (hashes ^ hashes >> 16) * np.uint32(multiplier)
+    picked: Array = choices[(hashes >> 8) % len(choices)]
+    return picked.reshape(type.shape)

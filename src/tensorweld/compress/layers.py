@@ -63,13 +63,27 @@ class Layer:
     def outputs(self) -> int:
         return self.output.shape[-1] if self.convolution else math.prod(self._free(self.side))
 
-    def matrix(self) -> Array:
-        """The weights as [*window, channels, outputs], in float32. Only a convolution has a window."""
-        array, summed = self.weights.array, self._summed(self.side)
-        if not self.convolution:
-            array = array.transpose(summed + other_axes(array.ndim, summed)).reshape(self.channels, -1)
+    @property
+    def depth_axes(self) -> Axes:
+        """Those of the weights that are summed over: a convolution's window, and the channels."""
+        return tuple(range(self.weights.type.rank - 1)) if self.convolution else self._summed(self.side)
+
+    @property
+    def weight_order(self) -> Axes:
+        """The weights' axes, in the order in which `matrix` has them."""
+        return self.depth_axes + other_axes(self.weights.type.rank, self.depth_axes)
+
+    @property
+    def is_grouped(self) -> bool:
+        op = self.convolution
+        return op is not None and max(op.feature_groups, op.batch_groups) > 1
+
+    def matrix(self, weights: ops.Constant | None = None, dtype: DType = DType.F32) -> Array:
+        """Its own weights, or others like them, as [*window, channels, outputs]."""
+        array = (weights or self.weights).array.transpose(self.weight_order)
         with np.errstate(over="ignore"):
-            return np.ascontiguousarray(array, np.float32)
+            array = np.ascontiguousarray(array, dtype.numpy)
+        return array if self.convolution else array.reshape(self.channels, -1)
 
     def rows(self, x: Tensor) -> Tensor:
         """The input, with its channels along one last axis."""

@@ -1,4 +1,7 @@
-"""A compressed program. What to do to each layer is decided once, and done to each specialisation."""
+"""A compressed program, and the calibration data that it is made with.
+
+What to do to each layer is decided once, and done to each specialisation.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +21,6 @@ from tensorweld.ir.types import Array, Kind, TensorType
 from tensorweld.passes.status import final_check
 from tensorweld.runtime.arguments import check_arguments
 
-# Checks calibration data, and runs a program on it while watching the values inside.
-
 Batch: TypeAlias = tuple[Array, ...]
 Call: TypeAlias = Callable[..., tuple[Array, ...]]
 
@@ -32,6 +33,55 @@ class Trial:
 
     graph: Graph
     batches: list[Batch]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """What was done to one layer, for the report."""
+
+    node: Node  # In the prepared graph.
+    how: str
+    # The new layer alone, from its operands that are not constants to its result. None if it is unchanged.
+    alone: Callable[[], Graph] | None
+    error: float | None = None  # Relative. The report measures it instead if the layer's types are unchanged.
+
+
+@dataclass(frozen=True, slots=True)
+class Compressed:
+    graph: Graph
+    changes: Sequence[Change]
+
+
+Transform: TypeAlias = Callable[[Graph], Compressed]  # Takes a prepared graph.
+
+
+class CompressedSource(Source):
+    def __init__(self, original: Source, transform: Transform, batches: Sequence[Batch] = ()) -> None:
+        """The shapes of `batches` are those that an open program is printed and saved for by default."""
+        super().__init__(original.parameters, original.origins, original.is_static)
+        self.result_names = original.result_names
+        seen = (tuple(map(TensorType.of, batch)) for batch in batches)
+        self.usual_types = tuple(dict.fromkeys((*original.usual_types, *seen)))
+        self.original = original
+        self.transform = transform
+        self._static = self._compressed(original.graph()) if original.is_static else None
+
+    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
+        return self._static or self._compressed(self.original.graph(types))
+
+    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
+        if self._static:
+            return self._static, ()
+        graph, fixed = self.original.specialise(arguments)
+        return self._compressed(graph), fixed
+
+    def text(self) -> str:
+        if self._static:
+            return print_graph(self._static, self.names)
+        return self.usual_text()
+
+    def _compressed(self, graph: Graph) -> Graph:
+        return self.transform(prepare(graph)).graph
 
 
 def read_batches(source: Source, data: object, what: str = "calibration") -> list[Batch]:
@@ -107,52 +157,3 @@ def watching(graph: Graph, watch: Callable[[Builder], Sequence[Value]]) -> Graph
     b.nodes += graph.nodes[:-1] if check else graph.nodes
     results = watch(b)
     return b.finish(b.node(check, [graph.nodes[-1].operands[0], *results]) if check else results)
-
-
-@dataclass(frozen=True, slots=True)
-class Change:
-    """What was done to one layer, for the report."""
-
-    node: Node  # In the prepared graph.
-    how: str
-    # The new layer alone, from its operands that are not constants to its result. None if it is unchanged.
-    alone: Callable[[], Graph] | None
-    error: float | None = None  # Relative. The report measures it instead if the layer's types are unchanged.
-
-
-@dataclass(frozen=True, slots=True)
-class Compressed:
-    graph: Graph
-    changes: Sequence[Change]
-
-
-Transform: TypeAlias = Callable[[Graph], Compressed]  # Takes a prepared graph.
-
-
-class CompressedSource(Source):
-    def __init__(self, original: Source, transform: Transform, batches: Sequence[Batch] = ()) -> None:
-        """The shapes of `batches` are those that an open program is printed and saved for by default."""
-        super().__init__(original.parameters, original.origins, original.is_static)
-        self.result_names = original.result_names
-        seen = (tuple(map(TensorType.of, batch)) for batch in batches)
-        self.usual_types = tuple(dict.fromkeys((*original.usual_types, *seen)))
-        self.original = original
-        self.transform = transform
-        self._static = self._compressed(original.graph()) if original.is_static else None
-
-    def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
-        return self._static or self._compressed(self.original.graph(types))
-
-    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
-        if self._static:
-            return self._static, ()
-        graph, fixed = self.original.specialise(arguments)
-        return self._compressed(graph), fixed
-
-    def text(self) -> str:
-        if self._static:
-            return print_graph(self._static, self.names)
-        return self.usual_text()
-
-    def _compressed(self, graph: Graph) -> Graph:
-        return self.transform(prepare(graph)).graph

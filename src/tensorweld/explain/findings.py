@@ -1,4 +1,4 @@
-"""What a report holds, as plain data that the terminal table and the page both show."""
+"""What a report holds, as plain data, and the numbers and sentences that the terminal and the page share."""
 
 import itertools
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from tensorweld.errors import Location
 from tensorweld.formats.source import Origin
 
 _RESOLUTION = 50e-9  # Seconds. The processor overlaps briefer work with what is around it.
+
+REST = "tiny kernels and loop control"
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,11 +110,6 @@ class Findings:
     def total_seconds(self) -> float:
         """What shares are of. It is from the instrumented build, so differs a little from `seconds`."""
         return self.rest_seconds + sum(step.seconds or 0 for step in self.steps) or self.seconds
-
-
-# The numbers and sentences that the terminal table and the page share.
-
-REST = "tiny kernels and loop control"
 
 
 def scaled(number: float, base: int, units: Iterable[str]) -> str:

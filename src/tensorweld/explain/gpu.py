@@ -18,8 +18,15 @@ from tensorweld.backends.gpu.runtime.script import Function, Launch
 from tensorweld.codegen.formula import multiply_add
 from tensorweld.driver.compile import Specialisation
 from tensorweld.explain.findings import Findings, Roof, Step
-from tensorweld.explain.survey import Namer, schedule_text, signature_text, title_of, untimed_steps, work_of
-from tensorweld.explain.timeline import Timeline
+from tensorweld.explain.survey import (
+    Namer,
+    Timeline,
+    schedule_text,
+    signature_text,
+    title_of,
+    untimed_steps,
+    work_of,
+)
 from tensorweld.formats.source import Origins
 from tensorweld.ir.types import Array, DType
 from tensorweld.schedule.actions import Run

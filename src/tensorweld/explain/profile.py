@@ -25,32 +25,6 @@ from tensorweld.runtime.weights import resident
 from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.target import host_target
 
-# Loads loop IR that was written for a measurement, through the same path as a compiled program.
-
-
-def load_probe(
-    body: s.Block,
-    inputs: Sequence[TensorType],
-    outputs: Sequence[TensorType],
-    threads: int,
-    *,
-    weights: Sequence[Array] = (),
-    arena_bytes: int = 0,
-    local_bytes: int = 0,
-) -> Callable[..., tuple[Array, ...]]:
-    target = host_target()
-    return native_function(
-        load_object(object_code(render(body, target, arena_bytes, local_bytes), target)),
-        ENTRY,
-        inputs=inputs,
-        outputs=outputs,
-        weights=weights,
-        scratch_bytes=arena_bytes + threads * local_bytes,
-        threads=threads,
-        release_gil=True,
-    )
-
-
 _SECONDS = 0.4
 _LEAST_ROUNDS = 3
 _SAMPLE_SECONDS = 2e-4  # Briefer calls of the real build are timed in batches.
@@ -71,20 +45,6 @@ class Profile:
     rest_seconds: float  # In the program, but in no timed event.
     seconds: float  # A call of the real build.
     rounds: int
-
-
-def events(block: s.Block) -> Iterator[Event]:
-    """The launches and copies, in the order in which they are written."""
-    for statement in block:
-        match statement:
-            case s.Launch() | s.Copy():
-                yield statement
-            case s.Repeat(body) | s.For(body=body) | s.If(body=body):
-                yield from events(body)
-
-
-def is_timed(event: Event) -> bool:
-    return not event.kernel.inline if isinstance(event, s.Launch) else event.source.nbytes > PRIVATE_BYTES
 
 
 def measure(
@@ -116,6 +76,20 @@ def measure(
     timings, rest = _timings(listed, np.array(tables), tick)
     seconds = float(_typical(whole))
     return Profile(timings, min(rest, seconds), seconds, len(tables))
+
+
+def events(block: s.Block) -> Iterator[Event]:
+    """The launches and copies, in the order in which they are written."""
+    for statement in block:
+        match statement:
+            case s.Launch() | s.Copy():
+                yield statement
+            case s.Repeat(body) | s.For(body=body) | s.If(body=body):
+                yield from events(body)
+
+
+def is_timed(event: Event) -> bool:
+    return not event.kernel.inline if isinstance(event, s.Launch) else event.source.nbytes > PRIVATE_BYTES
 
 
 def _timings(listed: Sequence[Event], tables: Array, tick: float) -> tuple[list[Timing], float]:
@@ -214,3 +188,27 @@ class _Probes:
 
     def _add(self, b: LoopBuilder, at: int, amount: Expr) -> None:
         b.store(self._table, at, b.load(self._table, INDEX, at) + amount)
+
+
+def load_probe(
+    body: s.Block,
+    inputs: Sequence[TensorType],
+    outputs: Sequence[TensorType],
+    threads: int,
+    *,
+    weights: Sequence[Array] = (),
+    arena_bytes: int = 0,
+    local_bytes: int = 0,
+) -> Callable[..., tuple[Array, ...]]:
+    """Loads loop IR that was written for a measurement, through the same path as a compiled program."""
+    target = host_target()
+    return native_function(
+        load_object(object_code(render(body, target, arena_bytes, local_bytes), target)),
+        ENTRY,
+        inputs=inputs,
+        outputs=outputs,
+        weights=weights,
+        scratch_bytes=arena_bytes + threads * local_bytes,
+        threads=threads,
+        release_gil=True,
+    )

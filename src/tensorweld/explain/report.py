@@ -1,4 +1,4 @@
-"""What `Executable.explain` returns."""
+"""What `Executable.explain` returns: a report as text for a terminal, with the assembly of its kernels."""
 
 import os
 import re
@@ -35,8 +35,6 @@ from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.os.files import write_atomically
 from tensorweld.target import host_target
 
-# The assembly of one kernel, or of the whole program.
-
 _ENTRY_CODE = re.compile(rf"^(?:{ENTRY}|{SHARER}\d+):.*?^\.Lfunc_end\d+:", re.MULTILINE | re.DOTALL)
 _CONSTANT = re.compile(r"^\.LCPI\w+:\n(?: +\..*\n)*", re.MULTILINE)
 _BOOKKEEPING = re.compile(
@@ -44,32 +42,89 @@ _BOOKKEEPING = re.compile(
     re.MULTILINE,
 )
 
-
-def program_assembly(generated: Generated) -> str:
-    return _tidied(assembly(generated.llvm, host_target()))
-
-
-def kernel_assembly(launch: s.Launch, generated: Generated) -> str:
-    """With its routines, and then its constants. A tiny kernel is shown as it would be out of line."""
-    target, alone = host_target(), replace(launch, kernel=replace(launch.kernel, inline=False))
-    text = assembly(render([alone], target, generated.layout.arena_bytes, generated.code.local_bytes), target)
-    text = _tidied(_ENTRY_CODE.sub("", text))
-    return _CONSTANT.sub("", text) + "".join(_CONSTANT.findall(text))
-
-
-def _tidied(text: str) -> str:
-    lines = _BOOKKEEPING.sub("", text).expandtabs(8).splitlines()
-    return "".join(f"{line}\n" for line in lines if line.strip())
-
-
-# The report as plain text, for a terminal.
-
 _ROWS = 20
 _DETAILED = 3
 _NAMES = 16
 _NEGLIGIBLE = 5e-4
 _HEADINGS = ("", "time", "share", "calls", "of roof", "stages", "computes")
 _RIGHT_ALIGNED = range(1, 6)
+
+_Listing = Callable[[int | None], str]
+
+
+@final
+class Report:
+    """Print it for a table of the kernels. Its wording and layout are for people, and may change."""
+
+    def __init__(self, compiled: Specialisation, origins: Origins, arguments: Sequence[object]) -> None:
+        if (kind := find_backend(compiled.options.backend).kind) in ("reference", "plugin"):
+            raise UnsupportedError(f"the {compiled.options.backend} back end has no kernels to explain")
+        refuse_collectives(compiled.graph, "explain")
+        arrays = check_arguments(compiled.graph.parameter_types, arguments)
+        if compiled.pure:
+            compiled, arrays = compiled.pure, [*arrays, np.zeros((), np.uint64)]
+        # Generating again is cheaper than having every executable keep its plan and its loops.
+        self._findings, self._listing = (_on_cpu if kind == "cpu" else _on_gpu)(compiled, origins, arrays)
+
+    def __repr__(self) -> str:
+        return summary_text(self._findings, terminal_width())
+
+    def details(self, kernel: int | None = None) -> str:
+        """All about one kernel (3 for `k3`), or the whole report with no kernel left out."""
+        if kernel is None:
+            return summary_text(self._findings, terminal_width(), everything=True)
+        return step_text(self._findings, self._findings.kernels[self._checked(kernel)], terminal_width())
+
+    def assembly(self, kernel: int | None = None) -> str:
+        """That of one kernel, or of the whole program. For a GPU it is the generated source."""
+        return self._listing(None if kernel is None else self._checked(kernel))
+
+    def save(self, path: str | os.PathLike[str], *, assembly: bool = False) -> None:
+        """Writes one self-contained HTML page, with each kernel's assembly if that is asked for."""
+        name = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(name, str) or "\0" in name:
+            raise ArgumentError(f"save takes the path of a file, but got {path!r}")
+        kernels = self._findings.kernels if assembly else []
+        listings = {step.name: self.assembly(number) for number, step in enumerate(kernels)}
+        try:
+            write_atomically(Path(name), page(self._findings, listings))
+        except OSError as error:
+            raise ArgumentError(f"cannot write {name}: {error.strerror}") from None
+
+    def _checked(self, kernel: object) -> int:
+        count = len(self._findings.kernels)
+        if not isinstance(kernel, int) or not 0 <= kernel < count:
+            fix = f"pass a number from 0 to {count - 1}" if count else "the program has no kernels"
+            raise ArgumentError(f"there is no kernel {kernel!r}", fix=fix)
+        return kernel
+
+
+def _on_cpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
+    # Kernels that share a launch are taken apart, so that each has a time of its own.
+    generated = generate(compiled.graph, host_target(), replace(compiled.options, bundles=False))
+    launches = [each for each in events(generated.code.body) if isinstance(each, s.Launch)]
+
+    def listing(kernel: int | None) -> str:
+        return program_assembly(generated) if kernel is None else kernel_assembly(launches[kernel], generated)
+
+    return survey(compiled, generated, origins, arrays), listing
+
+
+def _on_gpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
+    gpu = open_device(compiled.options.backend).gpu
+    code = compile_graph(compiled.graph, gpu, compiled.options)
+    names = gpu_survey.kernel_names(code)
+
+    def listing(kernel: int | None) -> str:
+        if kernel is None:
+            return code.source
+        return (
+            render_for_gpu({name: code.grids[name]}, gpu)
+            if (name := names[kernel])
+            else "// It is never launched.\n"
+        )
+
+    return gpu_survey.survey(compiled, code, origins, arrays), listing
 
 
 def terminal_width() -> int:
@@ -170,79 +225,18 @@ def _wrapped(text: str, width: int, title: str = "") -> list[str]:
     )
 
 
-_Listing = Callable[[int | None], str]
+def program_assembly(generated: Generated) -> str:
+    return _tidied(assembly(generated.llvm, host_target()))
 
 
-@final
-class Report:
-    """Print it for a table of the kernels. Its wording and layout are for people, and may change."""
-
-    def __init__(self, compiled: Specialisation, origins: Origins, arguments: Sequence[object]) -> None:
-        if (kind := find_backend(compiled.options.backend).kind) in ("reference", "plugin"):
-            raise UnsupportedError(f"the {compiled.options.backend} back end has no kernels to explain")
-        refuse_collectives(compiled.graph, "explain")
-        arrays = check_arguments(compiled.graph.parameter_types, arguments)
-        if compiled.pure:
-            compiled, arrays = compiled.pure, [*arrays, np.zeros((), np.uint64)]
-        # Generating again is cheaper than having every executable keep its plan and its loops.
-        self._findings, self._listing = (_on_cpu if kind == "cpu" else _on_gpu)(compiled, origins, arrays)
-
-    def __repr__(self) -> str:
-        return summary_text(self._findings, terminal_width())
-
-    def details(self, kernel: int | None = None) -> str:
-        """All about one kernel (3 for `k3`), or the whole report with no kernel left out."""
-        if kernel is None:
-            return summary_text(self._findings, terminal_width(), everything=True)
-        return step_text(self._findings, self._findings.kernels[self._checked(kernel)], terminal_width())
-
-    def assembly(self, kernel: int | None = None) -> str:
-        """That of one kernel, or of the whole program. For a GPU it is the generated source."""
-        return self._listing(None if kernel is None else self._checked(kernel))
-
-    def save(self, path: str | os.PathLike[str], *, assembly: bool = False) -> None:
-        """Writes one self-contained HTML page, with each kernel's assembly if that is asked for."""
-        name = os.fspath(path) if isinstance(path, os.PathLike) else path
-        if not isinstance(name, str) or "\0" in name:
-            raise ArgumentError(f"save takes the path of a file, but got {path!r}")
-        kernels = self._findings.kernels if assembly else []
-        listings = {step.name: self.assembly(number) for number, step in enumerate(kernels)}
-        try:
-            write_atomically(Path(name), page(self._findings, listings))
-        except OSError as error:
-            raise ArgumentError(f"cannot write {name}: {error.strerror}") from None
-
-    def _checked(self, kernel: object) -> int:
-        count = len(self._findings.kernels)
-        if not isinstance(kernel, int) or not 0 <= kernel < count:
-            fix = f"pass a number from 0 to {count - 1}" if count else "the program has no kernels"
-            raise ArgumentError(f"there is no kernel {kernel!r}", fix=fix)
-        return kernel
+def kernel_assembly(launch: s.Launch, generated: Generated) -> str:
+    """With its routines, and then its constants. A tiny kernel is shown as it would be out of line."""
+    target, alone = host_target(), replace(launch, kernel=replace(launch.kernel, inline=False))
+    text = assembly(render([alone], target, generated.layout.arena_bytes, generated.code.local_bytes), target)
+    text = _tidied(_ENTRY_CODE.sub("", text))
+    return _CONSTANT.sub("", text) + "".join(_CONSTANT.findall(text))
 
 
-def _on_cpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
-    # Kernels that share a launch are taken apart, so that each has a time of its own.
-    generated = generate(compiled.graph, host_target(), replace(compiled.options, bundles=False))
-    launches = [each for each in events(generated.code.body) if isinstance(each, s.Launch)]
-
-    def listing(kernel: int | None) -> str:
-        return program_assembly(generated) if kernel is None else kernel_assembly(launches[kernel], generated)
-
-    return survey(compiled, generated, origins, arrays), listing
-
-
-def _on_gpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
-    gpu = open_device(compiled.options.backend).gpu
-    code = compile_graph(compiled.graph, gpu, compiled.options)
-    names = gpu_survey.kernel_names(code)
-
-    def listing(kernel: int | None) -> str:
-        if kernel is None:
-            return code.source
-        return (
-            render_for_gpu({name: code.grids[name]}, gpu)
-            if (name := names[kernel])
-            else "// It is never launched.\n"
-        )
-
-    return gpu_survey.survey(compiled, code, origins, arrays), listing
+def _tidied(text: str) -> str:
+    lines = _BOOKKEEPING.sub("", text).expandtabs(8).splitlines()
+    return "".join(f"{line}\n" for line in lines if line.strip())

@@ -1,11 +1,14 @@
-"""Measures this machine's limits with generated loops: its peak arithmetic rate and its bandwidth.
+"""The roofline model: the least arithmetic and traffic that a kernel needs, and this machine's limits.
 
-Each figure is the best of several short runs, and is measured once in a process.
+Recomputing is not counted. The limits are measured with generated loops. Each is the best of several short
+runs, and is measured once in a process.
 """
 
 import functools
+import math
 import operator
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -16,10 +19,14 @@ from tensorweld.codegen.expr import INDEX, Expr, constant, dot
 from tensorweld.codegen.math.arithmetic import Arithmetic
 from tensorweld.errors import InternalError
 from tensorweld.explain.profile import load_probe
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.runtime.os.machine import memory_bytes
 from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space
-from tensorweld.target import DotStep, host_target
+from tensorweld.schedule.nest import Combine, Compute, Nest, Pattern
+from tensorweld.schedule.plan import Fusion
+from tensorweld.target import DotStep, dot_step, host_target, instructions
 
 _RUNS = 12
 _PATIENCE = 0.4  # Seconds.
@@ -31,6 +38,69 @@ _SMALLEST, _LARGEST = 1 << 12, 1 << 28  # Working sets, in bytes.
 _TRAFFIC = 1 << 25  # The least that one run moves.
 
 _SINK, _DATA = Buffer(Space.PARAMETER, 0, 0), Buffer(Space.PARAMETER, 1, 0)
+
+
+def operations(fusion: Fusion) -> float:
+    """In float32 operations: one on 8 bytes counts twice, and `exp` as the instructions that it takes."""
+    needed: dict[Value, float] = defaultdict(float)
+    cost: dict[Value, float] = {}
+    for stage in fusion.stages:
+        for term in stage.nest.terms:
+            if isinstance(form := term.form, Compute | Combine):
+                each = instructions(form.op, term.value.dtype) if isinstance(form, Compute) else None
+                cost[term.value] = (each or len(form.operands) - 1) * _width(term.value)
+                needed[term.value] += term.evaluations
+    formulas = sum(min(count, value.type.size) * cost[value] for value, count in needed.items())
+    return formulas + sum(_own_operations(stage.nest) for stage in fusion.stages)
+
+
+def _width(value: Value) -> float:
+    return (value.dtype.accumulator if value.dtype.is_float else value.dtype).itemsize / 4
+
+
+def _points(nest: Nest) -> int:
+    return math.prod(var.extent for var in nest.variables)
+
+
+def _multiply_adds(nest: Nest) -> float:
+    """What one step of a product counts as. For narrow integers, that follows this machine's instructions."""
+    op = nest.node.op
+    group = op.group if isinstance(op, ops.Matmul) else 0
+    return dot_step(host_target(), group).instructions / group if group else 1
+
+
+def _own_operations(nest: Nest) -> float:
+    """What the nest's loops do with the elements that its formulas give."""
+    points = _points(nest) * _width(nest.results[0])
+    match nest.pattern:
+        case Pattern.MAP | Pattern.UPDATE:
+            return 0
+        case Pattern.MATMUL:
+            # The innermost loop only picks the column within a panel.
+            return 2 * points / nest.inner[-1].extent * _multiply_adds(nest)
+        case Pattern.GPU_MATMUL:
+            return 2 * points
+        case Pattern.SPARSE:
+            assert isinstance(nest.node.op, ops.SparseMatmul)
+            rows = nest.outer[nest.node.op.rows_last].extent
+            return 2 * rows * nest.node.operands[1].type.size * _width(nest.results[0])
+        case Pattern.SORT | Pattern.RANK:
+            return points * math.log2(max(2, min(nest.inner[0].extent, max(nest.results[0].shape))))
+    return points
+
+
+def traffic(fusion: Fusion) -> int:
+    """Bytes read from and written to memory that other kernels share, each counted once."""
+    reads: dict[Value, float] = dict.fromkeys(fusion.reads, 0)
+    written = 0
+    for stage in fusion.stages:
+        nest = stage.nest
+        for term in nest.reads:
+            if term.value in reads:
+                reads[term.value] += term.evaluations
+        for value in nest.results if stage.staged is None else ():
+            written += min(value.type.size, _points(nest)) * value.dtype.itemsize
+    return written + int(sum(min(count, x.type.size) * x.dtype.itemsize for x, count in reads.items()))
 
 
 @functools.cache

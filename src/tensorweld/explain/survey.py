@@ -2,36 +2,121 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 
 from tensorweld.backends.cpu.compiler import Generated
 from tensorweld.codegen import statements as s
 from tensorweld.driver.compile import Specialisation
 from tensorweld.errors import Location
-from tensorweld.explain import roofline, timeline
-from tensorweld.explain.findings import Findings, Line, Roof, StageFacts, Step
+from tensorweld.explain import roofline
+from tensorweld.explain.findings import Findings, Lifetime, Line, Roof, StageFacts, Step
 from tensorweld.explain.profile import Event, Profile, events, measure
-from tensorweld.explain.timeline import Timeline
 from tensorweld.formats.source import Origin, Origins
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import Array
 from tensorweld.passes.rewrite import innermost_first
 from tensorweld.runtime.options import Options
-from tensorweld.schedule.actions import Move, Run
+from tensorweld.schedule.actions import Action, Branch, Loop, Move, Run, Slot
+from tensorweld.schedule.buffer import Space
 from tensorweld.schedule.nest import Literal, Nest, Read, storage
 from tensorweld.schedule.plan import Fusion, Plan, Stage
 from tensorweld.schedule.printer import op_name, task_count, tile_text
 from tensorweld.target import host_target
 
-# Describes the plan's values and stages in the terms of the user's text.
-
 _ARRANGED = "its reader wants it laid out in another order"
 _KEPT_WHOLE = "the compiler wants it whole in memory"
 
+_TYPES_SHOWN = 6
+
+
+@dataclass(frozen=True, slots=True)
+class TimelineEntry:
+    action: Run | Move
+    inside: tuple[str, ...]
+    sources: tuple[int, ...]
+    copied: str  # What a move moves.
+
+
+class Timeline:
+    """A program's actions in one row, with what each reads and how long buffers live.
+
+    `entries` match the program's launches and copies, one for one. `describe` names a value.
+    """
+
+    def __init__(self, actions: Sequence[Action], describe: Callable[[Value], str]) -> None:
+        self.entries: list[TimelineEntry] = []
+        self._holds: dict[Slot, str] = {}
+        self._describe = describe
+        self._writers: dict[Slot, set[int]] = {}
+        self._lifetimes: dict[Slot, Lifetime] = {}
+        self._loops = self._branches = 0
+        self._walk(actions, ())
+
+    @property
+    def lifetimes(self) -> tuple[Lifetime, ...]:
+        return tuple(self._lifetimes.values())
+
+    def _walk(self, actions: Sequence[Action], inside: tuple[str, ...]) -> None:
+        for action in actions:
+            match action:
+                case Run(fusion, slots):
+                    updated = fusion.stages[-1].nest.results if fusion.stages[-1].nest.targets else ()
+                    written = {slots[value].root: self._describe(value) for value in fusion.results}
+                    self._add(action, inside, [slots[x].root for x in fusion.reads + updated], written)
+                case Move(source, destination) if source.nbytes:
+                    held = self._holds.get(source.root) or _outside(source)
+                    self._add(action, inside, [source.root], {destination.root: held})
+                case Loop():
+                    self._loop(action, inside)
+                case Branch():
+                    self._branch(action, inside)
+
+    def _add(
+        self, action: Run | Move, inside: tuple[str, ...], read: list[Slot], written: dict[Slot, str]
+    ) -> None:
+        now = len(self.entries)
+        sources = {writer for slot in read for writer in self._writers.get(slot, ())}
+        self.entries.append(
+            TimelineEntry(action, inside, tuple(sorted(sources)), next(iter(written.values()), ""))
+        )
+        self._holds |= written
+        self._writers |= {slot: {now} for slot in written}
+        for slot in (*read, *written):
+            if slot.buffer.space is Space.ARENA:
+                born = Lifetime(slot.buffer.at, slot.nbytes, now, now, self._holds.get(slot, ""))
+                self._lifetimes[slot] = replace(self._lifetimes.get(slot, born), last=now)
+
+    def _loop(self, loop: Loop, inside: tuple[str, ...]) -> None:
+        """What a loop uses from before it must last until its end."""
+        start = len(self.entries)
+        self._loops += 1
+        self._walk([*loop.condition, *loop.body], (*inside, f"loop {self._loops}"))
+        for slot, life in self._lifetimes.items():
+            if life.first < start <= life.last:
+                self._lifetimes[slot] = replace(life, last=len(self.entries) - 1)
+
+    def _branch(self, branch: Branch, inside: tuple[str, ...]) -> None:
+        self._branches += 1
+        name, before = f"branch {self._branches}", self._writers
+        after: dict[Slot, set[int]] = {}
+        for number, actions in enumerate(branch.branches):
+            self._writers = dict(before)
+            self._walk(actions, (*inside, f"case {number} of {name}"))
+            for slot, writers in self._writers.items():
+                after[slot] = after.get(slot, set()) | writers
+        self._writers = after
+
+
+def _outside(slot: Slot) -> str:
+    buffer = slot.buffer
+    return f"input {buffer.at}" if buffer.space is Space.INPUT else "a constant"
+
 
 class Namer:
+    """Describes the plan's values and stages in the terms of the user's text."""
+
     def __init__(self, plan: Plan, origins: Origins) -> None:
         self._origins = origins.by_location
         self._pins = {
@@ -101,9 +186,6 @@ def _places(nest: Nest) -> list[Location]:
     return [node.where for node in nodes if node and node.where]
 
 
-_TYPES_SHOWN = 6
-
-
 def survey(
     compiled: Specialisation, generated: Generated, origins: Origins, arrays: Sequence[Array]
 ) -> Findings:
@@ -169,7 +251,7 @@ def untimed_steps(timeline: Timeline, namer: Namer) -> Iterator[Step]:
 def work_of(action: Run | Move) -> tuple[float, int]:
     """Its operations, and the bytes that it reads and writes."""
     if isinstance(action, Run):
-        return timeline.operations(action.fusion), timeline.traffic(action.fusion)
+        return roofline.operations(action.fusion), roofline.traffic(action.fusion)
     return 0.0, 2 * action.source.nbytes
 
 

@@ -1,4 +1,4 @@
-"""Checks what was asked for, and runs the steps of pruning in order."""
+"""What `tensorweld.prune` does: checks the options and the layers, and runs the steps in order."""
 
 import numbers
 from collections.abc import Callable, Hashable, Sequence
@@ -9,10 +9,10 @@ import numpy as np
 
 from tensorweld.compress.layers import Layer, find_layers, name_of, prepare
 from tensorweld.compress.pruning.channels import shares_of_zeros, unread_rows
-from tensorweld.compress.pruning.fitting import fitted, without_rows, without_smallest
-from tensorweld.compress.pruning.matrices import Edit, Walk, find_biases, is_grouped, matrix_of
+from tensorweld.compress.pruning.fitting import LayerwiseRun, fitted, without_rows, without_smallest
+from tensorweld.compress.pruning.matrices import Edit, working_type
 from tensorweld.compress.pruning.refit import Zeros
-from tensorweld.compress.pruning.transform import plain_layers, with_fewer_channels, with_zeros
+from tensorweld.compress.pruning.transform import find_biases, plain_layers, with_fewer_channels, with_zeros
 from tensorweld.compress.source import Batch, CompressedSource, Trial, trials
 from tensorweld.errors import ArgumentError, BadValueError, TensorweldError, UnsupportedError
 from tensorweld.formats.source import Origins, Source
@@ -21,65 +21,8 @@ from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.passes.compressed import is_compressed
 
-# Finds a program's layers when there may be no data to run it on, and checks that they can be pruned.
-
 _OPEN_BATCH: Final = 2  # Stand-ins for open dimensions, when no data gives their sizes.
 _OPEN_SIZE: Final = 32
-
-
-def weights_and_biases(source: Source) -> list[tuple[Array, Array]]:
-    graph = prepare(typical_graph(source))
-    layers = find_layers(graph)
-    biases = dict(pair for part in graph.walk() for pair in find_biases(part, layers).values())
-    pairs = []
-    for layer in layers:
-        window = layer.weights.type.shape[:-2] if layer.convolution else ()
-        weights = matrix_of(layer).reshape(*window, layer.channels, layer.outputs).copy()
-        pairs.append((weights, biases.get(layer, np.zeros(layer.outputs)).astype(weights.dtype)))
-    return pairs
-
-
-def typical_graph(source: Source) -> Graph:
-    if source.is_static or source.usual_types:
-        return source.graph(None if source.is_static else source.usual_types[0])
-    types = []
-    for parameter in source.parameters:
-        stand_ins = (_OPEN_SIZE if axis else _OPEN_BATCH for axis in range(len(parameter.shape)))
-        shape = tuple(y if x is None else x for x, y in zip(parameter.shape, stand_ins, strict=True))
-        types.append(TensorType(parameter.dtype, shape))
-    try:
-        return source.graph(types)
-    except TensorweldError as error:
-        raise ArgumentError(
-            f"the open inputs ({source.signature}) cannot be guessed. With {types}, {error.problem}",
-            fix="give calibration data",
-        ) from None
-
-
-def checked_layers(graph: Graph, origins: Origins) -> list[Layer]:
-    for node in graph.all_nodes():
-        if isinstance(node.op, ops.Dot | ops.Convolution) and any(map(_is_quantized, node.operands)):
-            raise UnsupportedError(
-                f"the layer {name_of(node, origins)} is already quantized, so it cannot be pruned",
-                where=node.where,
-                fix="prune the float program, and then quantize the result",
-            )
-    layers = find_layers(graph)
-    if not layers:
-        raise UnsupportedError(
-            "there is nothing to prune: no matrix product or convolution has constant float weights",
-            fix="close over the weights, or store them in the model, instead of passing them as inputs",
-        )
-    for layer in layers:
-        if not np.isfinite(layer.weights.array).all():
-            problem = f"the weights of the layer {name_of(layer.node, origins)} hold NaN or infinity"
-            raise BadValueError(problem, where=layer.node.where)
-    return layers
-
-
-def _is_quantized(x: Value) -> bool:
-    return is_compressed(x) or (isinstance(x.op, ops.Constant) and x.dtype.is_integer and x.rank > 1)
-
 
 STRUCTURES: Final = ("unstructured", "blocks", "channels")
 _BLOCK: Final = 4
@@ -131,12 +74,12 @@ def _channel_edits(
     graph: Graph, origins: Origins, layers: Sequence[Layer], found: Sequence[Trial], sparsity: float
 ) -> dict[Hashable, Edit]:
     plain = plain_layers(layers)
-    walk = Walk(found, origins, {}) if found else None
-    unread = unread_rows(graph, _distinct(layers), plain, sparsity, walk)
-    del walk  # It holds activations.
+    run = LayerwiseRun(found, origins, {}) if found else None
+    unread = unread_rows(graph, _distinct(layers), plain, sparsity, run)
+    del run  # It holds activations.
     if not found:
         return without_rows(graph, origins, plain, unread)
-    return fitted(found, origins, [x for x in plain if not is_grouped(x)], {}, unread, {})
+    return fitted(found, origins, [x for x in plain if not x.is_grouped], {}, unread, {})
 
 
 def _zero_edits(
@@ -145,7 +88,7 @@ def _zero_edits(
     distinct = _distinct(layers)
     shares = zip(distinct, shares_of_zeros(distinct, sparsity), strict=True)
     zeros = {layer.key: Zeros(share, block) for layer, share in shares}
-    watched = [x for x in plain_layers(layers) if not is_grouped(x)] if found else []
+    watched = [x for x in plain_layers(layers) if not x.is_grouped] if found else []
     others = {x.key: x for x in distinct if zeros[x.key].share}
     for layer in watched:
         others.pop(layer.key, None)
@@ -155,3 +98,56 @@ def _zero_edits(
 
 def _distinct(layers: Sequence[Layer]) -> list[Layer]:
     return list({layer.key: layer for layer in layers}.values())
+
+
+def weights_and_biases(source: Source) -> list[tuple[Array, Array]]:
+    graph = prepare(typical_graph(source))
+    layers = find_layers(graph)
+    biases = dict(pair for part in graph.walk() for pair in find_biases(part, layers).values())
+    pairs = []
+    for layer in layers:
+        weights = layer.matrix(dtype=working_type(layer)).copy()
+        pairs.append((weights, biases.get(layer, np.zeros(layer.outputs)).astype(weights.dtype)))
+    return pairs
+
+
+def typical_graph(source: Source) -> Graph:
+    if source.is_static or source.usual_types:
+        return source.graph(None if source.is_static else source.usual_types[0])
+    types = []
+    for parameter in source.parameters:
+        stand_ins = (_OPEN_SIZE if axis else _OPEN_BATCH for axis in range(len(parameter.shape)))
+        shape = tuple(y if x is None else x for x, y in zip(parameter.shape, stand_ins, strict=True))
+        types.append(TensorType(parameter.dtype, shape))
+    try:
+        return source.graph(types)
+    except TensorweldError as error:
+        raise ArgumentError(
+            f"the open inputs ({source.signature}) cannot be guessed. With {types}, {error.problem}",
+            fix="give calibration data",
+        ) from None
+
+
+def checked_layers(graph: Graph, origins: Origins) -> list[Layer]:
+    for node in graph.all_nodes():
+        if isinstance(node.op, ops.Dot | ops.Convolution) and any(map(_is_quantized, node.operands)):
+            raise UnsupportedError(
+                f"the layer {name_of(node, origins)} is already quantized, so it cannot be pruned",
+                where=node.where,
+                fix="prune the float program, and then quantize the result",
+            )
+    layers = find_layers(graph)
+    if not layers:
+        raise UnsupportedError(
+            "there is nothing to prune: no matrix product or convolution has constant float weights",
+            fix="close over the weights, or store them in the model, instead of passing them as inputs",
+        )
+    for layer in layers:
+        if not np.isfinite(layer.weights.array).all():
+            problem = f"the weights of the layer {name_of(layer.node, origins)} hold NaN or infinity"
+            raise BadValueError(problem, where=layer.node.where)
+    return layers
+
+
+def _is_quantized(x: Value) -> bool:
+    return is_compressed(x) or (isinstance(x.op, ops.Constant) and x.dtype.is_integer and x.rank > 1)

@@ -1,4 +1,4 @@
-"""Chooses the neurons, channels and heads to remove."""
+"""Shares the sparsity between the layers, and chooses the neurons, channels and heads to remove."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -7,16 +7,15 @@ from typing import Final
 import numpy as np
 
 from tensorweld.compress.layers import Layer
-from tensorweld.compress.pruning.matrices import Walk, along_columns, along_rows, matrix_of
-from tensorweld.compress.pruning.refit import Ranking, Reader, normalised, rank, readers
+from tensorweld.compress.pruning.fitting import LayerwiseRun
+from tensorweld.compress.pruning.matrices import along_columns, along_rows, matrix_of
+from tensorweld.compress.pruning.refit import LayerInputs, Ranking, normalised, rank, readers
 from tensorweld.compress.pruning.tracks import Track, Tracks, Units
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array
-
-# Shares the sparsity that was asked for between the layers.
 
 _LANES: Final = 16
 _FEW: Final = (1, 2, 4, 8)
@@ -41,6 +40,34 @@ def shares_of_zeros(layers: Sequence[Layer], sparsity: float) -> list[float]:
             ]
         is_whole |= filled
     return [0.0] * len(layers)
+
+
+def unread_rows(
+    graph: Graph, layers: Sequence[Layer], plain: Sequence[Layer], sparsity: float, run: LayerwiseRun | None
+) -> dict[Hashable, Array]:
+    """For the layers that lose inputs, a mask of their matrices' rows. Only the plain ones may shrink."""
+    tracks = Tracks(graph, {layer.node: layer.side for layer in plain})
+    units = Units(tracks)
+    if not units.groups:
+        reasons = "; ".join(dict.fromkeys(units.reasons[x] for x in sorted(units.reasons) if x))
+        raise UnsupportedError(
+            f"no layer's channels can be removed: {reasons or 'no layer feeds another'}",
+            fix='use the structure "blocks" or "unstructured"',
+        )
+    budget = Budget(layers, tracks, units, sparsity)
+    reading = [layer for layer in plain if layer.node in tracks.reads]
+    rankings = _by_effect(reading, tracks, units, run) if run else _by_magnitude(plain, tracks, units)
+    is_removed = np.zeros(tracks.count, bool)
+    for group, ranking, count in zip(units.groups, rankings, budget.counts(rankings), strict=True):
+        is_removed[group[ranking.order[:-count]]] = True
+    masks = {layer.key: is_removed[row_units(layer, tracks, units)] for layer in reading}
+    return {key: mask for key, mask in masks.items() if mask.any()}
+
+
+def row_units(layer: Layer, tracks: Tracks, units: Units) -> Array:
+    """The unit that each row of the layer's matrix reads."""
+    track = tracks.reads[layer.node]
+    return along_rows(layer, track, units.of(track))
 
 
 class Budget:
@@ -116,45 +143,17 @@ def _next_count(count: int, width: int) -> int:
     return max((count - 1) // step * step, *(few for few in _FEW if few < count or few == 1))
 
 
-def unread_rows(
-    graph: Graph, layers: Sequence[Layer], plain: Sequence[Layer], sparsity: float, walk: Walk | None
-) -> dict[Hashable, Array]:
-    """For the layers that lose inputs, a mask of their matrices' rows. Only the plain ones may shrink."""
-    tracks = Tracks(graph, {layer.node: layer.side for layer in plain})
-    units = Units(tracks)
-    if not units.groups:
-        reasons = "; ".join(dict.fromkeys(units.reasons[x] for x in sorted(units.reasons) if x))
-        raise UnsupportedError(
-            f"no layer's channels can be removed: {reasons or 'no layer feeds another'}",
-            fix='use the structure "blocks" or "unstructured"',
-        )
-    budget = Budget(layers, tracks, units, sparsity)
-    reading = [layer for layer in plain if layer.node in tracks.reads]
-    rankings = _by_effect(reading, tracks, units, walk) if walk else _by_magnitude(plain, tracks, units)
-    is_removed = np.zeros(tracks.count, bool)
-    for group, ranking, count in zip(units.groups, rankings, budget.counts(rankings), strict=True):
-        is_removed[group[ranking.order[:-count]]] = True
-    masks = {layer.key: is_removed[row_units(layer, tracks, units)] for layer in reading}
-    return {key: mask for key, mask in masks.items() if mask.any()}
-
-
-def row_units(layer: Layer, tracks: Tracks, units: Units) -> Array:
-    """The unit that each row of the layer's matrix reads."""
-    track = tracks.reads[layer.node]
-    return along_rows(layer, track, units.of(track))
-
-
-def _by_effect(layers: Sequence[Layer], tracks: Tracks, units: Units, walk: Walk) -> list[Ranking]:
+def _by_effect(layers: Sequence[Layer], tracks: Tracks, units: Units, run: LayerwiseRun) -> list[Ranking]:
     """A group is ranked once its last reader has been seen, so that few covariances are held at a time."""
     read = {layer: units.groups_in(tracks.reads[layer.node]) for layer in layers}
     last = {group: layer for layer in layers for group in read[layer]}
-    found: dict[int, list[Reader]] = {group: [] for group in last}
+    found: dict[int, list[LayerInputs]] = {group: [] for group in last}
     rankings = {}
     for layer in filter(read.get, layers):
         # A convolution's taps count as more outputs of the same channels, which keeps the matrices small.
         weights = matrix_of(layer).reshape(-1, layer.channels, layer.outputs).swapaxes(0, 1)
         own = row_units(layer, tracks, units)[: layer.channels]
-        parts = readers(own, walk.rows(layer, with_taps=False), weights.reshape(layer.channels, -1))
+        parts = readers(own, run.rows(layer, with_taps=False), weights.reshape(layer.channels, -1))
         for group in read[layer]:
             found[group] += [part.only(units.groups[group]) for part in parts]
             if last[group] is layer:

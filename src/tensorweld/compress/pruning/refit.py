@@ -1,4 +1,12 @@
-"""A layer's input covariance, damped and inverted. A matrix of weights is [inputs, outputs]."""
+"""The numerics of pruning, from a layer's input covariance. A matrix of weights is [inputs, outputs].
+
+`refitted` makes zeros one input at a time, each passing its error on to the inputs that follow, as in
+SparseGPT. Conjugate gradients then bring the other weights closer to their least-squares values.
+
+`rank` orders a group's units from the least needed to the most, by Optimal Brain Surgeon: a unit costs only
+what the remaining ones cannot make up for. So of two that repeat each other, one goes early and the other is
+then dear.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,68 +23,11 @@ _DAMPING_WHEN_SQUARE: Final = 0.1  # With as many inputs as samples, a plain fit
 _LEAST: Final = 1e-3
 _DIRECT: Final = 64
 
-
-def parts(inputs: int) -> list[slice]:
-    """Runs of inputs that are narrow enough to invert."""
-    count = -(-inputs // _WIDEST)
-    return [slice(inputs * part // count, inputs * (part + 1) // count) for part in range(count)]
-
-
-def damped_covariance(x: Array) -> Array:
-    """Of centred [samples, inputs]. Damping charges for moving a weight, so that the fit is not all noise.
-
-    An input is damped by the geometric mean of its own variance and the typical one. So a rarely active one
-    is not fitted to its few samples, and yet a constant one costs nothing to remove.
-    """
-    samples, inputs = x.shape
-    covariance: Array = x.T @ x / np.float32(samples)
-    typical = float(np.trace(covariance)) / inputs or 1.0
-    scales = np.sqrt(covariance.diagonal() * typical) + _LEAST * typical
-    covariance.flat[:: inputs + 1] += scales * (_DAMPING + _DAMPING_WHEN_SQUARE * inputs / samples)
-    return covariance
-
-
-def inverse_factor(covariance: Array) -> Array:
-    """The upper triangle U for which U.T @ U is the inverse.
-
-    Row i of U says how the inputs after i best make up for a change to i, while those before it stay.
-    """
-    return _inverse_factor(covariance.astype(np.float64)).astype(np.float32)
-
-
-def _inverse_factor(h: Array) -> Array:
-    """By halves, so that the work is matrix products. NumPy has no triangular solver."""
-    if len(h) <= _DIRECT:
-        return np.triu(np.linalg.inv(np.linalg.cholesky(h[::-1, ::-1])[::-1, ::-1]))
-    half = len(h) // 2
-    factor = np.zeros_like(h)
-    factor[half:, half:] = last = _inverse_factor(h[half:, half:])
-    link = h[:half, half:] @ last.T
-    factor[:half, :half] = first = _inverse_factor(h[:half, :half] - link @ link.T)
-    factor[:half, half:] = -(first @ link) @ last
-    return factor
-
-
-def normalised(x: Array) -> tuple[Array, float]:
-    """In single precision, divided by the power of two that keeps squares and their sums in range."""
-    scale = 2.0 ** int(np.frexp(max(float(x.max(initial=0)), -float(x.min(initial=0))))[1])
-    wide = x if x.dtype == np.float32 and 1e-30 < scale < 1e30 else x.astype(np.float64)
-    return np.asarray(wide / scale, np.float32), scale
-
-
-def centred(samples: Array) -> tuple[Array, float]:
-    """Normalised, once each column's mean is taken off."""
-    return normalised(samples - samples.mean(axis=0, dtype=np.float64).astype(samples.dtype))
-
-
-# Fits a layer's remaining weights to its original outputs, and chooses the weights to set to zero.
-#
-# Zeros are made one input at a time, each passing its error on to the inputs that follow, as in SparseGPT.
-# Conjugate gradients then bring the rest closer to their least-squares values.
-
 _PANEL: Final = 128  # Inputs whose zeros are chosen together, and whose errors are passed on in one product.
 _MOST_STEPS: Final = 12
 _POLISH_WORK: Final = 2e10  # Multiply-adds.
+
+_BATCHES: Final = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,14 +125,6 @@ def _cheapest(costs: Array, block: int, count: int) -> Array:
     return chosen if block == 1 else chosen.repeat(widths, axis=1)
 
 
-# Orders a group's units from the least needed to the most, with the error that each removal adds.
-#
-# With calibration data this is Optimal Brain Surgeon: a unit costs only what the remaining ones cannot make
-# up for. So of two that repeat each other, one goes early and the other is then dear.
-
-_BATCHES: Final = 16
-
-
 @dataclass(frozen=True, slots=True)
 class Ranking:
     order: Array  # Positions in the group.
@@ -194,7 +137,7 @@ class Ranking:
 
 
 @dataclass(frozen=True, slots=True)
-class Reader:
+class LayerInputs:
     """Some inputs of a layer."""
 
     units: Array  # That of each input.
@@ -205,13 +148,13 @@ class Reader:
         each = np.maximum(self.gram.diagonal(), 0) / np.maximum(self.inverse.diagonal(), 1e-30)
         return np.bincount(self.units, each, size)
 
-    def only(self, chosen: Array) -> "Reader":
+    def only(self, chosen: Array) -> "LayerInputs":
         """What ranks these units against each other while the rest stay. It numbers them from 0."""
         rows = np.flatnonzero(np.isin(self.units, chosen))
         units = np.searchsorted(chosen, self.units[rows])
-        return Reader(units, _block(self.inverse, rows, rows), _block(self.gram, rows, rows))
+        return LayerInputs(units, _block(self.inverse, rows, rows), _block(self.gram, rows, rows))
 
-    def without(self, chosen: Array) -> "Reader":
+    def without(self, chosen: Array) -> "LayerInputs":
         """After the chosen units are removed and the others' weights are refitted."""
         gone, rest = np.flatnonzero(chosen[self.units]), np.flatnonzero(~chosen[self.units])
         if not len(gone):
@@ -222,7 +165,7 @@ class Reader:
         inverse -= takeover @ link.T
         change = _block(self.gram, rest, gone) - takeover @ _block(self.gram, gone, gone) / 2
         gram -= np.hstack([takeover, change]) @ np.hstack([change, takeover]).T
-        return Reader(self.units[rest], inverse, gram)
+        return LayerInputs(self.units[rest], inverse, gram)
 
 
 def _block(matrix: Array, rows: Array, columns: Array) -> Array:
@@ -231,7 +174,7 @@ def _block(matrix: Array, rows: Array, columns: Array) -> Array:
     return matrix.take(rows, 0).take(columns, 1)
 
 
-def readers(units: Array, inputs: Array, weights: Array) -> list[Reader]:
+def readers(units: Array, inputs: Array, weights: Array) -> list[LayerInputs]:
     """Takes [samples, inputs] and [inputs, outputs]."""
     x, weights = centred(inputs)[0], normalised(weights)[0]
     found, total = [], 0.0
@@ -240,15 +183,15 @@ def readers(units: Array, inputs: Array, weights: Array) -> list[Reader]:
         total += float(np.vdot(covariance, gram))
         factor = inverse_factor(covariance)
         found.append((units[span], factor.T @ factor, gram))
-    return [Reader(own, inverse, gram / np.float32(total or 1)) for own, inverse, gram in found]
+    return [LayerInputs(own, inverse, gram / np.float32(total or 1)) for own, inverse, gram in found]
 
 
-def rank(readers: Sequence[Reader], size: int) -> Ranking:
+def rank(readers: Sequence[LayerInputs], size: int) -> Ranking:
     steps = _removals(readers, size, batch=max(1, size // _BATCHES))
     return Ranking(*map(np.array, zip(*steps, strict=True)))
 
 
-def _removals(readers: Sequence[Reader], size: int, batch: int) -> Iterator[tuple[int, float]]:
+def _removals(readers: Sequence[LayerInputs], size: int, batch: int) -> Iterator[tuple[int, float]]:
     """Each unit with its cost. The matrices are updated once a batch, which is chosen on a short list."""
     left = np.ones(size, bool)
     while left.any():
@@ -266,5 +209,58 @@ def _removals(readers: Sequence[Reader], size: int, batch: int) -> Iterator[tupl
             yield listed[position], cost
 
 
-def _costs(readers: Sequence[Reader], among: Array) -> Array:
+def _costs(readers: Sequence[LayerInputs], among: Array) -> Array:
     return np.where(among, sum(reader.costs(len(among)) for reader in readers), np.inf)
+
+
+def parts(inputs: int) -> list[slice]:
+    """Runs of inputs that are narrow enough to invert."""
+    count = -(-inputs // _WIDEST)
+    return [slice(inputs * part // count, inputs * (part + 1) // count) for part in range(count)]
+
+
+def damped_covariance(x: Array) -> Array:
+    """Of centred [samples, inputs]. Damping charges for moving a weight, so that the fit is not all noise.
+
+    An input is damped by the geometric mean of its own variance and the typical one. So a rarely active one
+    is not fitted to its few samples, and yet a constant one costs nothing to remove.
+    """
+    samples, inputs = x.shape
+    covariance: Array = x.T @ x / np.float32(samples)
+    typical = float(np.trace(covariance)) / inputs or 1.0
+    scales = np.sqrt(covariance.diagonal() * typical) + _LEAST * typical
+    covariance.flat[:: inputs + 1] += scales * (_DAMPING + _DAMPING_WHEN_SQUARE * inputs / samples)
+    return covariance
+
+
+def inverse_factor(covariance: Array) -> Array:
+    """The upper triangle U for which U.T @ U is the inverse.
+
+    Row i of U says how the inputs after i best make up for a change to i, while those before it stay.
+    """
+    return _inverse_factor(covariance.astype(np.float64)).astype(np.float32)
+
+
+def _inverse_factor(h: Array) -> Array:
+    """By halves, so that the work is matrix products. NumPy has no triangular solver."""
+    if len(h) <= _DIRECT:
+        return np.triu(np.linalg.inv(np.linalg.cholesky(h[::-1, ::-1])[::-1, ::-1]))
+    half = len(h) // 2
+    factor = np.zeros_like(h)
+    factor[half:, half:] = last = _inverse_factor(h[half:, half:])
+    link = h[:half, half:] @ last.T
+    factor[:half, :half] = first = _inverse_factor(h[:half, :half] - link @ link.T)
+    factor[:half, half:] = -(first @ link) @ last
+    return factor
+
+
+def normalised(x: Array) -> tuple[Array, float]:
+    """In single precision, divided by the power of two that keeps squares and their sums in range."""
+    scale = 2.0 ** int(np.frexp(max(float(x.max(initial=0)), -float(x.min(initial=0))))[1])
+    wide = x if x.dtype == np.float32 and 1e-30 < scale < 1e30 else x.astype(np.float64)
+    return np.asarray(wide / scale, np.float32), scale
+
+
+def centred(samples: Array) -> tuple[Array, float]:
+    """Normalised, once each column's mean is taken off."""
+    return normalised(samples - samples.mean(axis=0, dtype=np.float64).astype(samples.dtype))

@@ -154,14 +154,12 @@ class Tracks:
         return self._hold([x], "a reshape cuts across them")
 
 
-# A unit is channels that stay or go together. A group is the units that pass through the same values.
-#
-# Any units of a group can stand in for each other as far as shapes go, and no axis is empty while each group
-# keeps one.
-
-
 class Units:
-    """A unit is named by the least of its labels."""
+    """A unit is channels that stay or go together, and is named by the least of their labels.
+
+    A group is the units that pass through the same values. Any units of a group can stand in for each other
+    as far as shapes go, and no axis is empty while each group keeps one.
+    """
 
     def __init__(self, tracks: Tracks) -> None:
         self._unit = _components(tracks.count, tracks.coupled)

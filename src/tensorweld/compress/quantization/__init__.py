@@ -7,10 +7,10 @@ import numpy as np
 
 from tensorweld.compress.layers import Layer
 from tensorweld.compress.quantization.activations import observe
-from tensorweld.compress.quantization.options import Options
+from tensorweld.compress.quantization.options import QuantizeOptions
 from tensorweld.compress.quantization.quantizer import (
+    QuantizedLayer,
     Quantizer,
-    Recipe,
     calibrated,
     find_sites,
     is_watchable,
@@ -22,15 +22,39 @@ from tensorweld.compress.source import Batch, Call, CompressedSource, Trial, com
 from tensorweld.errors import ArgumentError
 from tensorweld.formats.source import Source
 
-# Keeps a program within an error budget, by leaving its most sensitive layers in float.
-
 _RANKING_BATCHES = 4  # Of each shape. Every layer is tried alone on these.
 
 
-def keep_within(
+def quantize(
+    source: Source,
+    batches: Sequence[Batch] | None,
+    options: QuantizeOptions,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Source:
+    progress("finding the layers")
+    if batches is None:
+        return CompressedSource(source, Quantizer(options, {}))
+    found = trials(source, batches)
+    sites = [find_sites(trial.graph) for trial in found]
+    if not any(sites):
+        if all(any(not x.size for x in batch) for batch in batches):
+            raise ArgumentError("every calibration batch is empty", fix="pass the inputs of typical calls")
+        raise nothing_to_quantize(found[0].graph)
+    progress("calibrating")
+    watched = [[x for x in each if isinstance(x, Layer) and is_watchable(x)] for each in sites]
+    forms: dict[Hashable, QuantizedLayer] = {}
+    for stats in observe(found, watched):
+        forms |= calibrated(stats, options)
+    quantizer = Quantizer(options, forms)
+    if options.max_error is not None:
+        _keep_within(options.max_error, quantizer, found, progress)
+    return CompressedSource(source, quantizer, batches)
+
+
+def _keep_within(
     budget: float, quantizer: Quantizer, trials: Sequence[Trial], progress: Callable[[str], None]
 ) -> None:
-    """Sets `quantizer.allowed`, so that no result's error over all the batches is above the budget."""
+    """Leaves the most sensitive layers in float, so that no result's error is above the budget."""
     units = list(dict.fromkeys(unit(site) for trial in trials for site in find_sites(trial.graph)))
     originals = (compiled(trial.graph) for trial in trials)
     expected = [[call(*batch) for batch in x.batches] for call, x in zip(originals, trials, strict=True)]
@@ -65,29 +89,3 @@ def keep_within(
             f"the least sensitive one alone causes {switched(ranked[:1]):.2g}",
             fix="allow more, or try 16-bit activations or quantizing only the weights",
         )
-
-
-def quantize(
-    source: Source,
-    batches: Sequence[Batch] | None,
-    options: Options,
-    progress: Callable[[str], None] = lambda stage: None,
-) -> Source:
-    progress("finding the layers")
-    if batches is None:
-        return CompressedSource(source, Quantizer(options, {}))
-    found = trials(source, batches)
-    sites = [find_sites(trial.graph) for trial in found]
-    if not any(sites):
-        if all(any(not x.size for x in batch) for batch in batches):
-            raise ArgumentError("every calibration batch is empty", fix="pass the inputs of typical calls")
-        raise nothing_to_quantize(found[0].graph)
-    progress("calibrating")
-    watched = [[x for x in each if isinstance(x, Layer) and is_watchable(x)] for each in sites]
-    recipes: dict[Hashable, Recipe] = {}
-    for seen in observe(found, watched):
-        recipes |= calibrated(seen, options)
-    quantizer = Quantizer(options, recipes)
-    if options.max_error is not None:
-        keep_within(options.max_error, quantizer, found, progress)
-    return CompressedSource(source, quantizer, batches)

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from tensorweld.compress.layers import Layer
-from tensorweld.compress.quantization.options import Options
+from tensorweld.compress.quantization.options import QuantizeOptions
 from tensorweld.compress.quantization.weights import TINY, by_output
 from tensorweld.compress.source import Trial, compiled, watching
 from tensorweld.errors import BadValueError
@@ -23,14 +23,22 @@ from tensorweld.ir.types import Array, DType
 from tensorweld.library.arrays import constant, take
 from tensorweld.library.tensor import Tensor
 
-# What calibration learns about the inputs of layers.
-
 _KEPT_ROWS = 512
+
+_STRENGTHS = (0.0, 0.25, 0.5, 0.75)  # Of smoothing.
+_LARGE = 1.5  # Times the usual range of a channel. Less than this may be chance.
+_CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)
+_HEADROOM = 4.0  # With 16 bits, range is cheap and clipping new data is the greater risk.
+_PERCENTILE = 99.99
+_ENOUGH_ROWS = 32  # Fewer say little about the range of an input, let alone that of each channel.
+_COLUMNS = 64  # Of each layer's weights, to estimate with.
+_TOLERABLE = 0.015  # A static error, relative to the layer's output, that is not worth any work to lessen.
+_WORTHWHILE = 0.8  # The share of it that dynamic scales must get below.
 
 
 @dataclass(slots=True, eq=False)
-class Seen:
-    """The rows that some layers read. Each array has one entry for each channel."""
+class Statistics:
+    """What calibration learns about the rows that some layers read. Arrays go by channel."""
 
     layers: dict[Hashable, Layer] = field(default_factory=dict)
     count: int = 0
@@ -55,8 +63,19 @@ class Seen:
         self._tickets = tickets[kept]
 
 
-def observe(trials: Sequence[Trial], layers: Sequence[Sequence[Layer]]) -> list[Seen]:
-    """`layers` are those to watch in each trial. Any that share an input or weights share a `Seen`."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Scaling:
+    """The input is divided by `smoothing`, which its layers' weights are multiplied by.
+
+    That moves a part of the range of a few large channels into the weights, where it does less harm.
+    """
+
+    smoothing: Array | None = None
+    span: tuple[float, float] | None = None  # Of the smoothed input. If None, each row gets its own.
+
+
+def observe(trials: Sequence[Trial], layers: Sequence[Sequence[Layer]]) -> list[Statistics]:
+    """`layers` are those to watch in each trial. Any that share an input or weights share a `Statistics`."""
     groups, random = _grouped([layer for each in layers for layer in each]), np.random.default_rng(0)
     for trial, each in zip(trials, layers, strict=True):
         watched = list({_input(layer): layer for layer in each}.values())
@@ -81,11 +100,11 @@ def _input(layer: Layer) -> Hashable:
     return layer.input, layer.channel_axes
 
 
-def _grouped(layers: Sequence[Layer]) -> dict[Hashable, Seen]:
-    groups: dict[Hashable, Seen] = {}
+def _grouped(layers: Sequence[Layer]) -> dict[Hashable, Statistics]:
+    groups: dict[Hashable, Statistics] = {}
     first_readers: dict[Hashable, Layer] = {}
     for layer in layers:
-        own = groups.setdefault(layer.key, Seen({layer.key: layer}))
+        own = groups.setdefault(layer.key, Statistics({layer.key: layer}))
         shared = groups[first_readers.setdefault(_input(layer), layer).key]
         if own is not shared:
             shared.layers |= own.layers
@@ -107,43 +126,21 @@ def _summary(layer: Layer, b: Builder, random: np.random.Generator) -> list[Tens
     return [rows.reduce(Fn.MINIMUM, (0,)), rows.reduce(Fn.MAXIMUM, (0,)), (rows / count).sum((0,)), some]
 
 
-_STRENGTHS = (0.0, 0.25, 0.5, 0.75)  # Of smoothing.
-_LARGE = 1.5  # Times the usual range of a channel. Less than this may be chance.
-_CLIPS = (1.0, 0.85, 0.7, 0.55, 0.4)
-_HEADROOM = 4.0  # With 16 bits, levels are cheap and clipping new data is the greater risk.
-_PERCENTILE = 99.99
-_ENOUGH_ROWS = 32  # Fewer say little about the range of an input, let alone that of each channel.
-_COLUMNS = 64  # Of each layer's weights, to estimate with.
-_TOLERABLE = 0.015  # A static error, relative to the layer's output, that is not worth any work to lessen.
-_WORTHWHILE = 0.8  # The share of it that dynamic scales must get below.
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Scaling:
-    """The input is divided by `smoothing`, which its layers' weights are multiplied by.
-
-    That moves a part of the range of a few large channels into the weights, where it does less harm.
-    """
-
-    smoothing: Array | None = None
-    span: tuple[float, float] | None = None  # Of the smoothed input. If None, each row gets its own.
-
-
-def grid(low: Array | float, high: Array | float, top: int) -> tuple[Array, Array]:
-    """The step between the levels 0 to `top`, and the level of zero."""
-    step = np.maximum(np.float32(high) / top - np.float32(low) / top, TINY)
+def grid(low: Array | float, high: Array | float, qmax: int) -> tuple[Array, Array]:
+    """The step between the quantized values 0 to `qmax`, and the zero point."""
+    step = np.maximum(np.float32(high) / qmax - np.float32(low) / qmax, TINY)
     return step, np.rint(-np.float32(low) / step)
 
 
-def choose_scaling(seen: Seen, options: Options) -> Scaling:
-    if not (seen.low.any() or seen.high.any()):  # Such as a state that calibration only saw the start of.
+def choose_scaling(stats: Statistics, options: QuantizeOptions) -> Scaling:
+    if not (stats.low.any() or stats.high.any()):  # Such as a state that calibration only saw the start of.
         return Scaling()
-    estimate = _Estimate(seen, options)
-    has_enough = seen.count >= _ENOUGH_ROWS
-    smoothings = [_smoothing(seen, strength) for strength in (_STRENGTHS if has_enough else _STRENGTHS[:1])]
+    estimate = _Estimate(stats, options)
+    has_enough = stats.count >= _ENOUGH_ROWS
+    smoothings = [_smoothing(stats, strength) for strength in (_STRENGTHS if has_enough else _STRENGTHS[:1])]
     # A window spans many rows, so dynamic scales would take a pass over the whole image and gain little.
-    has_windows = any(layer.convolution for layer in seen.layers.values())
-    static = [Scaling(x, _span(seen, x, options.ranges)) for x in smoothings]
+    has_windows = any(layer.convolution for layer in stats.layers.values())
+    static = [Scaling(x, _span(stats, x, options.ranges)) for x in smoothings]
     if options.mode == "dynamic":
         return Scaling(min(static, key=estimate).smoothing) if has_windows else _dynamic(smoothings, estimate)
     best = min(static, key=estimate)
@@ -171,9 +168,9 @@ def _stretched(scaling: Scaling, down: float, up: float) -> Scaling:
     return Scaling(scaling.smoothing, (scaling.span[0] * down, scaling.span[1] * up))
 
 
-def _smoothing(seen: Seen, strength: float) -> Array | None:
+def _smoothing(stats: Statistics, strength: float) -> Array | None:
     """Only large channels are changed: a small one may just have been quiet during calibration."""
-    reach = np.maximum(seen.high, -seen.low)
+    reach = np.maximum(stats.high, -stats.low)
     if not strength:
         return None
     usual = np.median(reach[reach > reach.max() / 1024])
@@ -181,25 +178,25 @@ def _smoothing(seen: Seen, strength: float) -> Array | None:
     return smoothing.astype(np.float32)
 
 
-def _span(seen: Seen, smoothing: Array | None, ranges: str) -> tuple[float, float]:
+def _span(stats: Statistics, smoothing: Array | None, ranges: str) -> tuple[float, float]:
     divisor = 1 if smoothing is None else smoothing
     if ranges == "percentile":
-        low, high = np.percentile(seen.sample / divisor, [100 - _PERCENTILE, _PERCENTILE])
+        low, high = np.percentile(stats.sample / divisor, [100 - _PERCENTILE, _PERCENTILE])
         if high > low:
             return min(float(low), 0.0), max(float(high), 0.0)
-    return float((seen.low / divisor).min()), float((seen.high / divisor).max())
+    return float((stats.low / divisor).min()), float((stats.high / divisor).max())
 
 
 class _Estimate:
     """Gives the error of a scaling, relative to how much the layers' outputs vary."""
 
-    def __init__(self, seen: Seen, options: Options) -> None:
-        self._seen = seen
-        self._top = (1 << options.activation_bits) - 1
-        matrices = (layer.matrix() for layer in seen.layers.values())
+    def __init__(self, stats: Statistics, options: QuantizeOptions) -> None:
+        self._seen = stats
+        self._qmax = (1 << options.activation_bits) - 1
+        matrices = (layer.matrix() for layer in stats.layers.values())
         self._matrices = [x[..., :: -(-x.shape[-1] // _COLUMNS)].astype(float) for x in matrices]
         self._gains = sum(map(_channel_squares, self._matrices))
-        self._variances = seen.sample.var(0, dtype=float)
+        self._variances = stats.sample.var(0, dtype=float)
         self._weight_errors: dict[bytes, float] = {}
 
     def __call__(self, scaling: Scaling) -> float:
@@ -209,21 +206,21 @@ class _Estimate:
         return math.sqrt((from_input + self._weight_error(smoothing)) / (signal or 1.0))
 
     def _input_errors(self, smoothing: Array, span: tuple[float, float] | None) -> Array:
-        seen, rows = self._seen, self._seen.sample / smoothing
+        stats, rows = self._seen, self._seen.sample / smoothing
         low, high = span or (rows.min(1, initial=0, keepdims=True), rows.max(1, initial=0, keepdims=True))
-        step, zero = grid(low, high, self._top)
-        misses = np.clip(np.rint(rows / step), -zero, self._top - zero) * step - rows
+        step, zero = grid(low, high, self._qmax)
+        misses = np.clip(np.rint(rows / step), -zero, self._qmax - zero) * step - rows
         squares = np.square(misses, dtype=float).mean(0)
-        if span and len(rows) < seen.count:  # The sample is likely to have missed each channel's extremes.
-            excess = np.maximum(seen.high / smoothing - high, low - seen.low / smoothing)
-            squares += np.square(np.maximum(excess, 0), dtype=float) / seen.count
+        if span and len(rows) < stats.count:  # The sample is likely to have missed each channel's extremes.
+            excess = np.maximum(stats.high / smoothing - high, low - stats.low / smoothing)
+            squares += np.square(np.maximum(excess, 0), dtype=float) / stats.count
         errors: Array = squares * smoothing**2
         return errors
 
     def _weight_error(self, smoothing: Array) -> float:
         if (key := smoothing.tobytes()) not in self._weight_errors:
             factor = smoothing[:, None]
-            rounded = (np.multiply(*by_output(x * factor, self._top < 256)) / factor for x in self._matrices)
+            rounded = (np.multiply(*by_output(x * factor, self._qmax < 256)) / factor for x in self._matrices)
             misses = map(np.subtract, rounded, self._matrices)
             self._weight_errors[key] = float(np.sum(sum(map(_channel_squares, misses)) * self._variances))
         return self._weight_errors[key]

@@ -15,7 +15,7 @@ _BLOCK = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class QuantizeOptions:
     mode: str
     ranges: str
     weight_bits: int
@@ -33,14 +33,14 @@ def check_options(
     activation_bits: object,
     block: object,
     max_error: object,
-) -> Options:
+) -> QuantizeOptions:
     chosen, bits = _one_of("mode", mode, MODES), _one_of("weight_bits", weight_bits, (8, 4))
     if bits == 4 or block is not None:
         if chosen in ("static", "dynamic"):
             problem = f"4-bit weights and block scales need float activations, but the mode is {chosen!r}"
             raise ArgumentError(problem, fix="use the mode 'weights'")
         chosen = "weights"
-    options = Options(
+    options = QuantizeOptions(
         chosen,
         _one_of("ranges", ranges, RANGES),
         bits,

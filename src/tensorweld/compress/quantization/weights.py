@@ -1,4 +1,4 @@
-"""Rounds weights. Scales are symmetric, so that a pruned weight stays zero."""
+"""Rounds the weights of layers and tables. Scales are symmetric, so that a pruned weight stays zero."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -10,15 +10,17 @@ from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import Array, DType
 from tensorweld.library.tensor import Tensor
 
-TINY = np.float32(1e-30)  # The least scale. Its reciprocal, times any level, is still finite.
+TINY = np.float32(1e-30)  # The least scale. Its reciprocal, times any quantized value, is still finite.
 
 _SHRINKINGS = (1.1, 1.0, 0.95, 0.9, 0.85)
 
+_FEWEST = 16  # Rows of a table, and columns.
+
 
 def by_output(matrix: Array, paired: bool = False) -> tuple[Array, Array]:
-    """The i8 levels of [..., channels, outputs], and a scale for each output.
+    """The i8 values of [..., channels, outputs], and a scale for each output.
 
-    With `paired`, the levels of channels 2k and 2k + 1 sum to at most 128 in magnitude. Their products with
+    With `paired`, the values of channels 2k and 2k + 1 sum to at most 128 in magnitude. Their builder with
     unsigned bytes then sum within 16 bits, which x86's quickest instruction needs unless it has VNNI.
     """
     others = tuple(range(matrix.ndim - 1))
@@ -31,9 +33,9 @@ def by_output(matrix: Array, paired: bool = False) -> tuple[Array, Array]:
 
 
 def by_block(matrix: Array, bits: int, block: int, importance: Array | None) -> tuple[Array, Array]:
-    """The levels, and bf16 scales of shape [..., blocks, outputs]. `importance` weighs each channel's error.
+    """The values, and bf16 scales of shape [..., blocks, outputs]. `importance` weighs each channel's error.
 
-    A scale's sign sends the block's largest weight to the negative end, which has one more level.
+    A scale's sign sends the block's largest weight to the negative end, which has one more value.
     """
     *window, channels, outputs = matrix.shape
     spare, dtype = -channels % block, DType.I4 if bits == 4 else DType.I8
@@ -50,31 +52,28 @@ def by_block(matrix: Array, bits: int, block: int, importance: Array | None) -> 
         misses = np.clip(np.rint(exact), *dtype.limits) - exact
         error = (misses * misses * weighing).sum(-2, keepdims=True) * (scales / full) ** 2
         best, least = np.where(error < least, scales, best), np.minimum(error, least)
-    levels = np.clip(np.rint(blocks / best), *dtype.limits).astype(np.int8).reshape(*window, -1, outputs)
-    return levels[..., :channels, :].astype(dtype.numpy), best[..., 0, :].astype(DType.BF16.numpy)
+    quantized = np.clip(np.rint(blocks / best), *dtype.limits).astype(np.int8).reshape(*window, -1, outputs)
+    return quantized[..., :channels, :].astype(dtype.numpy), best[..., 0, :].astype(DType.BF16.numpy)
 
 
-def widened(levels: Array, scales: Array, block: int | None) -> Array:
-    """The weights that the levels stand for."""
+def widened(quantized: Array, scales: Array, block: int | None) -> Array:
+    """The weights that the quantized values stand for."""
     if block:
-        scales = np.repeat(scales, block, axis=-2)[..., : levels.shape[-2], :]
-    weights: Array = levels.astype(np.float32) * scales.astype(np.float32)
+        scales = np.repeat(scales, block, axis=-2)[..., : quantized.shape[-2], :]
+    weights: Array = quantized.astype(np.float32) * scales.astype(np.float32)
     return weights
 
 
-def safe_top(levels: Array, bits: int) -> int:
-    """The greatest level that activations may have, if no input is to overflow an i32 sum."""
-    reach = np.abs(levels).reshape(-1, levels.shape[-1]).sum(0, dtype=np.int64).max()
+def safe_qmax(quantized: Array, bits: int) -> int:
+    """The greatest quantized value that activations may have, if no input is to overflow an i32 sum."""
+    reach = np.abs(quantized).reshape(-1, quantized.shape[-1]).sum(0, dtype=np.int64).max()
     return min((1 << bits) - 1, DType.I32.limits[1] // max(int(reach), 1))
-
-
-# Embedding tables: constants whose rows are looked up. Each row gets 8 bits and a scale.
-
-_FEWEST = 16  # Rows, and columns.
 
 
 @dataclass(frozen=True, slots=True)
 class Table:
+    """An embedding table: a constant whose rows are looked up. Each row gets 8 bits and a scale."""
+
     node: Node
     gather: ops.Gather
     weights: ops.Constant
@@ -90,8 +89,8 @@ class Table:
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
-    levels: ops.Constant
+class QuantizedTable:
+    quantized: ops.Constant
     scales: ops.Constant  # One column.
     how = "int8 table"
 
@@ -108,14 +107,14 @@ def find_tables(graph: Graph) -> list[Table]:
     return tables
 
 
-def rounded_rows(table: Table) -> Rows:
-    levels, scales = by_output(np.asarray(table.weights.array, np.float32).T)
-    return Rows(ops.Constant.of(levels.T), ops.Constant.of(scales[:, None]))
+def rounded_rows(table: Table) -> QuantizedTable:
+    quantized, scales = by_output(np.asarray(table.weights.array, np.float32).T)
+    return QuantizedTable(ops.Constant.of(quantized.T), ops.Constant.of(scales[:, None]))
 
 
-def look_up(table: Table, rows: Rows, indices: Tensor) -> Tensor:
+def look_up(table: Table, rows: QuantizedTable, indices: Tensor) -> Tensor:
     b = indices.b
-    levels = indices.wrap(b.add(table.gather, b.add(rows.levels), indices.value))
+    quantized = indices.wrap(b.add(table.gather, b.add(rows.quantized), indices.value))
     scales = indices.wrap(b.add(replace(table.gather, sizes=(1, 1)), b.add(rows.scales), indices.value))
-    found = levels.astype(DType.F32) * scales.broadcast(levels.shape, tuple(range(levels.rank)))
+    found = quantized.astype(DType.F32) * scales.broadcast(quantized.shape, tuple(range(quantized.rank)))
     return found.astype(table.weights.type.dtype)

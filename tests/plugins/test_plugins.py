@@ -147,6 +147,8 @@ def test_a_quantized_program_is_integer_arithmetic_elsewhere_too(backend, tmp_pa
     small = tw.quantize(tw.jit(lambda x: x @ w).lower(x), [(x,)], mode="static")
     assert_allclose(tw.compile(small, backend, dump=tmp_path)(x), tw.compile(small)(x), rtol=1e-6)
     last = max(tmp_path.glob("*.mlir")).read_text()
-    (product,) = (line for line in last.splitlines() if "dot_general" in line or "tensorweld.product" in line)
+    (product,) = (
+        line for line in last.splitlines() if "dot_general" in line or "tensorweld.gpumatmul" in line
+    )
     assert "f32>" not in product
     assert "quant." not in last

@@ -24,7 +24,6 @@ from tensorweld.backends.cpu.llvm.render import ENTRY
 from tensorweld.errors import ArgumentError, InternalError, LimitError, UnsupportedError
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.loader import target_machine
-from tensorweld.runtime.os.float_mode import mode_functions
 from tensorweld.runtime.symbols import undefined_symbols
 from tensorweld.target import Target
 
@@ -100,7 +99,7 @@ def _compile(
 
     offsets = [[image.offsets[x] for x in program.layout.weights] for program in programs]
     # The array is the most aligned, so it needs no padding if it comes first.
-    module = parsed(f'target triple = "{target.triple}"\n{array}{mode_functions(target.architecture)}')
+    module = parsed(f'target triple = "{target.triple}"\n{array}')
     module.link_in(parsed(entry_functions(interface, offsets, header, layout)))
     for entry, program in zip(interface.entries, programs, strict=True):
         part = parsed(program.llvm)

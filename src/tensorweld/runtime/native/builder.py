@@ -15,13 +15,14 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Final, TypeAlias, Union
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
 from tensorweld.runtime.loader import baseline_machine
-from tensorweld.runtime.os.float_mode import mode_functions
+from tensorweld.runtime.os.float_mode import REGISTERS, Register
 
 WORD: Final = 8  # Bytes, on a host.
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -222,18 +223,22 @@ class Builder:
 
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""
-        module = self.module.ir
-        x86 = module.triple.startswith("x86_64")
-        name, arguments = ("llvm.x86.sse2.pause", []) if x86 else ("llvm.aarch64.isb", [_I32(15)])
-        signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        self.ir.call(module.declare_intrinsic(name, fnty=signature), arguments)
+        if self.module.architecture == "x86_64":
+            self.call("llvm.x86.sse2.pause", signature="void")
+        else:
+            self.call("llvm.aarch64.isb", 15, signature="void i32")
 
     def enter_ieee_mode(self) -> Word:
         """Set this thread's floating-point mode to the default, and give what `leave_ieee_mode` takes."""
-        return self.call("float_mode.enter", signature="i64")
+        if (register := REGISTERS.get(self.module.architecture)) is None:
+            return self.word(0)
+        self.module.define(partial(_enter_ieee_mode, register), "float_mode.enter", "i32")
+        return self.call("float_mode.enter").as_int()
 
     def leave_ieee_mode(self, saved: Word) -> None:
-        self.call("float_mode.leave", saved, signature="i64 i64")
+        if register := REGISTERS.get(self.module.architecture):
+            self.module.define(partial(_leave_ieee_mode, register), "float_mode.leave", "void i32")
+            self.call("float_mode.leave", saved)
 
     def give(self, result: Operand = 0) -> None:
         """Return from the function. This must be the last statement of its block."""
@@ -284,6 +289,7 @@ class Module:
     def __init__(self, triple: str, word_bytes: int = WORD) -> None:
         self.ir = ir.Module()
         self.ir.triple = triple
+        self.architecture = triple.partition("-")[0].replace("arm64", "aarch64")
         self.word_bytes, self.word = word_bytes, ir.IntType(8 * word_bytes)
 
     def function_type(self, signature: str, arity: int = 0) -> ir.FunctionType:
@@ -313,13 +319,36 @@ class Module:
         return function
 
 
+def _enter_ieee_mode(register: Register, b: Builder) -> Word:
+    """The register is slow to write, so in the usual mode it is only read."""
+    if register.type == "ptr":
+        b.call(register.read, slot := b.stack(1), signature="void ptr")
+        mode = slot.load(0, 32)
+    else:
+        mode = b.call(register.read, signature=register.type).resized(32)
+    with b.when((mode & register.controls).differs(register.default)):
+        _write_mode(register, b, mode & ~register.controls | register.default)
+    return mode
+
+
+def _leave_ieee_mode(register: Register, b: Builder, saved: Word) -> None:
+    with b.when((saved & register.controls).differs(register.default)):
+        _write_mode(register, b, saved)
+
+
+def _write_mode(register: Register, b: Builder, mode: Word) -> None:
+    if register.type == "ptr":
+        slot = b.stack(1)
+        slot[0], mode = mode.as_int(), slot
+    b.call(register.write, mode, signature=f"void {register.type}")
+
+
 def emit_object(triple: str, *bodies: Body) -> bytes:
     """Compile these functions and all that they call, for a host."""
     module = Module(triple)
     for body in bodies:
         module.function(body)
     with llvm.parse_assembly(str(module.ir)) as parsed:
-        parsed.link_in(llvm.parse_assembly(mode_functions(triple.partition("-")[0])))
         parsed.verify()
         return bytes(baseline_machine(triple, opt=0).emit_object(parsed))
 

@@ -34,7 +34,7 @@ def process(b: Builder) -> Word:
 
 
 def is_main_thread(b: Builder) -> Word:
-    return b.call(_libc(b, "syscall"), _GETTID[b.ir.module.triple.partition("-")[0]]).equals(process(b))
+    return b.call(_libc(b, "syscall"), _GETTID[b.module.architecture]).equals(process(b))
 
 
 def yield_processor(b: Builder) -> None:

@@ -20,6 +20,7 @@ from tensorweld.explain.findings import Findings, time_of
 from tensorweld.explain.page import live_bytes, page
 from tensorweld.explain.report import summary_text
 
+UNCOUNTED = LOOP.replace("LT", "NE")
 ONES = np.ones((64, 64), np.float32)
 BRANCH = """func.func @main(%i: tensor<i32>, %x: tensor<64x64xf32>) -> tensor<64x64xf32> {
   %0 = "stablehlo.case"(%i) ({
@@ -77,20 +78,26 @@ def test_only_the_users_pins_are_called_pins() -> None:
 
 
 def test_every_name_shown_can_be_pinned() -> None:
-    stages = [stage for step in findings(LOOP, ONES, np.int32(1)).steps for stage in step.stages]
+    stages = [stage for step in findings(UNCOUNTED, ONES, np.int32(1)).steps for stage in step.stages]
     names = {name for stage in stages for name in (stage.name, *stage.inlined)}
     assert names == {"%1:5", "%1:8", "@double/%0", "@double/%1"}
-    pinned = findings(LOOP, ONES, np.int32(1), pins=dict.fromkeys(names, "materialise"))
+    pinned = findings(UNCOUNTED, ONES, np.int32(1), pins=dict.fromkeys(names, "materialise"))
     assert {stage.name for step in pinned.steps for stage in step.stages} == names
 
 
 @pytest.mark.parametrize("trips", [0, 7])
 def test_calls_in_a_loop_are_counted(trips: int) -> None:
-    steps = {step.stages[-1].name: step for step in findings(LOOP, ONES, np.int32(trips)).kernels}
+    steps = {step.stages[-1].name: step for step in findings(UNCOUNTED, ONES, np.int32(trips)).kernels}
     condition, body = steps["%1:5"], steps["@double/%1"]
     assert (condition.calls, condition.seconds, time_of(condition)) == (trips + 1, None, "tiny")
     assert (body.calls, body.inside) == (trips, ("loop 1",))
     assert body.seconds is not None
+
+
+@pytest.mark.parametrize("trips", [0, 7])
+def test_a_counted_loop_has_no_kernel_for_its_counter(trips: int) -> None:
+    (body,) = findings(LOOP, ONES, np.int32(trips)).kernels
+    assert (body.calls, body.inside) == (trips, ("loop 1",))
 
 
 @pytest.mark.parametrize("donate", [(), (0,)])

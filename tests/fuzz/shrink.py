@@ -55,7 +55,7 @@ def _rebuilt(case, results, cut=()):
 
 def _first_step(case, node):
     """A loop's body, a branch or a callee as a program of its own."""
-    if not isinstance(node.op, ops.While | ops.Case | ops.Call):
+    if not isinstance(node.op, ops.Loop | ops.Case | ops.Call):
         return None
     arrays = evaluate(replace(case.graph, results=node.operands), case.inputs)
     if not isinstance(node.op, ops.Case):

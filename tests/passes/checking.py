@@ -57,7 +57,7 @@ def _term(value: Value, node: Node, names: dict[Value, str]) -> str:
         return name
     regions = (
         "".join(f"{{{formula(region)}}}" for region in node.regions)
-        if isinstance(op, ops.While | ops.Case)
+        if isinstance(op, ops.Loop | ops.Case)
         else ""
     )
     index = f"#{value.index}" if len(node.results) > 1 else ""

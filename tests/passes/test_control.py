@@ -10,6 +10,7 @@ from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import DType, Shape, TensorType
 from tensorweld.passes.dead_code import remove_dead_code
 from tensorweld.passes.inline import DEEPEST_NESTING
+from tensorweld.passes.loops import count_loops
 from tensorweld.passes.pipeline import optimize, tidy
 
 
@@ -46,12 +47,16 @@ def looped(step: Callable[..., Value], *shapes: Shape, steps: int = 20) -> Graph
 
 
 def summary(graph: Graph) -> tuple[str, str]:
-    """For the innermost loop: its operands after the counter, and the new values of those carried."""
-    node = nodes_of(graph, ops.While)[0]
+    """For the innermost loop: its operands but the bounds, and the new values of those carried.
+
+    In the body, the counter is `a`, and those operands are `b`, `c` and so on.
+    """
+    node = nodes_of(graph, ops.For)[0]
     outer = next(part for part in graph.walk() if node in part.nodes)
-    body = node.regions[1]
-    return formula(Graph(outer.parameters, outer.nodes, node.operands[1:])), formula(
-        Graph(body.parameters, body.nodes, body.results[1:])
+    (body,), at = node.regions, node.op.carried
+    operands, parameters = (xs[:at] + xs[at + 2 :] for xs in (node.operands, body.parameters))
+    return formula(Graph(outer.parameters, outer.nodes, operands)), formula(
+        Graph((body.parameters[at], *parameters), body.nodes, body.results)
     )
 
 
@@ -116,9 +121,12 @@ def multiply_by_panels(b: Builder, x: Value, w: Value, *, packed: bool = True) -
 
 def test_packing_is_hoisted_whole() -> None:
     packed = looped(multiply_by_panels, (2, 90), (90, 1))
-    assert summary(checked(tidy, packed)) == ("a; reshape(pad(b, 0))", "broadcast(matmul(b, pin(c)))")
+    assert summary(checked(tidy, count_loops(packed))) == (
+        "a; reshape(pad(b, 0))",
+        "broadcast(matmul(b, pin(c)))",
+    )
     unpacked = looped(lambda b, x, w: multiply_by_panels(b, x, w, packed=False), (2, 90), (90, 1))
-    assert summary(checked(tidy, unpacked))[0] == "a; b"
+    assert summary(checked(tidy, count_loops(unpacked)))[0] == "a; b"
 
 
 def test_packing_is_hoisted_out_of_nested_loops() -> None:
@@ -133,7 +141,7 @@ def test_a_loop_is_never_hoisted() -> None:
         return b.apply(Fn.ADD, x, loop(b, 9, lambda c, y: c.apply(Fn.MULTIPLY, y, y), w))
 
     graph = checked(optimize, looped(step, (4,), (4,)))
-    assert len(nodes_of(nodes_of(graph, ops.While)[-1].regions[1], ops.While)) == 1
+    assert len(nodes_of(nodes_of(graph, ops.For)[-1].regions[0], ops.For)) == 1
 
 
 @pytest.mark.parametrize(
@@ -166,7 +174,7 @@ def test_unrolling_nested_loops_is_bounded() -> None:
 
 def test_the_deepest_nesting_fits_the_stack() -> None:
     graph = optimize(looped(nest(DEEPEST_NESTING - 1, 20), (4,)))
-    assert len(nodes_of(graph, ops.While)) == DEEPEST_NESTING
+    assert len(nodes_of(graph, ops.For)) == DEEPEST_NESTING
 
 
 @pytest.mark.parametrize(

@@ -59,14 +59,14 @@ def count(graph: Graph, fn: Fn) -> int:
 
 def merged_loop(graph: Graph) -> tuple[list[Shape], Graph]:
     """The shapes of the carries other than the counter, and the body."""
-    (loop,) = nodes_of(checked(optimize, graph), ops.While)
-    return sorted(x.shape for x in loop.results if x.dtype.is_float), loop.regions[1]
+    (loop,) = nodes_of(checked(optimize, graph), ops.For)
+    return sorted(x.shape for x in loop.results if x.dtype.is_float), loop.regions[0]
 
 
 def test_sibling_carries_become_one_and_invariants_are_stacked_outside() -> None:
     carries, body = merged_loop(looped([(2,)] * 16, wired(lambda k: k)))
     assert [sorted(shape) for shape in carries] == [[2, 16]]
-    assert len(body.parameters) == 3
+    assert len(body.parameters) == 4  # With the counter and its limit.
     assert count(body, Fn.DIVIDE) == 1
     assert not nodes_of(body, ops.Concatenate)
 

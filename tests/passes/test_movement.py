@@ -88,7 +88,7 @@ def test_views(body: str, shape: str, expected: str) -> None:
 
 def assert_nothing_is_empty(graph: Graph) -> None:
     for node in nodes_of(graph, object):
-        if not isinstance(node.op, ops.Constant | ops.While | ops.Case):
+        if not isinstance(node.op, ops.Constant | ops.Loop | ops.Case):
             assert all(value.type.size for value in node.operands + node.results)
 
 

@@ -122,3 +122,24 @@ def test_polling_changes_no_result(function, monkeypatch: pytest.MonkeyPatch) ->
     monkeypatch.setattr(render, "_COPIED_AT_ONCE", 1000)
     x = np.random.default_rng(0).integers(-9, 9, (75, 131)).astype(np.float32)
     np.testing.assert_array_equal(tw.jit(function, threads=1)(x), function(x))
+
+
+def test_ctrl_c_stops_a_scalar_nest_whichever_loop_is_long() -> None:
+    output = run_alone("""
+        import tensorweld as tw
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def nest(x, *counts):
+            step = lambda i, y: nest(y, *counts[1:]) if counts[1:] else y * y - 1
+            return tw.fori_loop(0, counts[0], step, x)
+        one, many = np.int64(1), np.int64(1 << 62)
+        for function, *counts in [
+            (nest, one, many), (nest, many, one), (nest, many, 0 * one), (lambda x: nest(x, *[1000] * 6),)
+        ]:
+            executable = tw.compile(tw.jit(function).lower(np.float64(0.3), *counts))
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                executable(np.float64(0.3), *counts)
+            except KeyboardInterrupt:
+                print("stopped")
+    """)
+    assert output.splitlines() == ["stopped"] * 4

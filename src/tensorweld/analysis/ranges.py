@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Final, TypeAlias
 
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Value
+from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import alike, splat
 from tensorweld.ir.types import DType, Kind
@@ -134,6 +134,23 @@ def _compared(direction: Direction, left: Range, right: Range) -> Range:
 def counter_range(start: Range, stop: Range) -> Range:
     """Of `i` in `for i in range(start, stop)`, whenever the body runs."""
     return start[0], max(start[0], stop[1] - 1)
+
+
+def parameter_ranges(graph: Graph) -> Ranges:
+    """Of the counters of a graph's loops, and of the scalars that loops and branches are passed unchanged."""
+    known: Ranges = {}
+    nodes = [node for node in graph.all_nodes() if isinstance(node.op, ops.Loop | ops.Case)]
+    uses = Counter(region for node in nodes for region in node.regions)
+    for node in nodes:  # Each comes after the one that it is in.
+        fixed = node.operands[node.op.varying if isinstance(node.op, ops.Loop) else 1 :]
+        for region in (region for region in node.regions if uses[region] == 1):
+            pairs = zip(reversed(region.parameters), reversed(fixed), strict=False)
+            known.update((inner, value_range(outer, known)) for inner, outer in pairs if not outer.shape)
+            if isinstance(node.op, ops.For):
+                at = node.op.carried
+                bounds = (value_range(x, known) for x in node.operands[at : at + 2])
+                known[region.parameters[at]] = counter_range(*bounds)
+    return known
 
 
 def distance(start: Value, stop: Value) -> int | None:

@@ -1,32 +1,93 @@
-"""Recognises a loop whose number of steps is known when compiling."""
+"""Recognises a While that is counted, and finds how many steps a loop takes."""
+
+from dataclasses import dataclass
+from typing import Final
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import splat
+
+_MIRRORED: Final = {
+    Direction.LT: Direction.GT,
+    Direction.LE: Direction.GE,
+    Direction.GT: Direction.LT,
+    Direction.GE: Direction.LE,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Induction:
+    """The loop goes on while `carry <direction> limit`, and each step adds `stride` to that carry."""
+
+    slot: int
+    stride: int
+    direction: Direction
+    limit: Value  # In the condition, which computes it from invariants alone.
+
+
+def find_induction(loop: Node) -> Induction | None:
+    """Takes a While."""
+    condition, body = loop.regions
+    test, carries = condition.results[0], condition.parameters[: len(body.results)]
+    if not isinstance(test.op, ops.Compare) or not test.operands[0].dtype.is_integer:
+        return None
+    (counter, limit), direction = test.operands, test.op.direction
+    if counter not in carries:
+        counter, limit, direction = limit, counter, _MIRRORED.get(direction, direction)
+    if counter not in carries or limit in _dependents(condition, set(carries)):
+        return None
+    slot = carries.index(counter)
+    stride = _stride(loop, body.parameters[slot], body.results[slot])
+    return Induction(slot, stride, direction, limit) if stride else None
 
 
 def step_count(loop: Node) -> int | None:
-    """Of `while (i = a) i < b { i + c }`, with constants for which the counter does not wrap."""
-    condition, body = loop.regions
-    test = condition.results[0]
-    counters = condition.parameters[: len(body.results)]
-    if test.op != ops.Compare(ops.Direction.LT) or test.operands[0] not in counters:
+    """None unless it is known when compiling."""
+    if isinstance(loop.op, ops.For):
+        start, stop = map(splat, loop.operands[loop.op.carried : loop.op.carried + 2])
+        return None if start is None or stop is None else max(0, int(stop) - int(start))
+    induction = find_induction(loop)
+    if induction is None:
         return None
-    slot = counters.index(test.operands[0])
-    counter, stepped = body.parameters[slot], body.results[slot]
-    if stepped.op != ops.Apply(ops.Fn.ADD) or counter not in stepped.operands:
+    first, limit = _known(loop, loop.operands[induction.slot]), _known(loop, induction.limit)
+    if first is None or limit is None:
         return None
-    start, stop = _known(loop, body, loop.operands[slot]), _known(loop, condition, test.operands[1])
-    stride = _known(loop, body, stepped.operands[stepped.operands[0] is counter])
-    if start is None or stop is None or stride is None or stride <= 0:
-        return None
-    count = max(0, -((start - stop) // stride))
-    return count if start + count * stride <= counter.dtype.limits[1] else None
+    count = _steps(limit - first, induction.stride, induction.direction)
+    least, greatest = induction.limit.dtype.limits
+    return count if count is not None and least <= first + count * induction.stride <= greatest else None
 
 
-def _known(loop: Node, region: Graph, x: Value) -> int | None:
-    assert isinstance(loop.op, ops.While)
-    if x in region.parameters[loop.op.carried :]:
-        x = loop.operands[region.parameters.index(x)]
-    number = splat(x) if x.dtype.is_integer else None
+def _steps(distance: int, stride: int, direction: Direction) -> int | None:
+    """From 0, with a counter that does not wrap."""
+    if stride < 0:
+        distance, stride, direction = -distance, -stride, _MIRRORED.get(direction, direction)
+    if direction is Direction.NE:
+        return distance // stride if distance >= 0 and distance % stride == 0 else None
+    if direction in (Direction.LT, Direction.LE):
+        return max(0, -(-(distance + (direction is Direction.LE)) // stride))
+    return None
+
+
+def _dependents(graph: Graph, values: set[Value]) -> set[Value]:
+    for node in graph.nodes:
+        if not values.isdisjoint(node.operands):
+            values.update(node.results)
+    return values
+
+
+def _stride(loop: Node, counter: Value, stepped: Value) -> int | None:
+    if stepped.op == ops.Apply(Fn.ADD) and counter in stepped.operands:
+        return _known(loop, stepped.operands[stepped.operands[0] is counter])
+    if stepped.op == ops.Apply(Fn.SUBTRACT) and stepped.operands[0] is counter:
+        return -(_known(loop, stepped.operands[1]) or 0)
+    return None
+
+
+def _known(loop: Node, x: Value) -> int | None:
+    """A constant before the loop or in one of its regions, or one that it passes to them."""
+    for region in loop.regions:
+        if x in region.parameters[len(loop.results) :]:
+            x = loop.operands[region.parameters.index(x)]
+    number = splat(x)
     return None if number is None else int(number)

@@ -60,9 +60,9 @@ class Formula:
         if isinstance(var, Lookup) and var not in self._indices:
             number = self._values[var.source]
             least, greatest = number.dtype.limits
-            if var.high < greatest:
+            if var.needs_clamp and var.high < greatest:
                 number = minimum(number, var.high)
-            if var.low > least:
+            if var.needs_clamp and var.low > least:
                 number = maximum(number, var.low)
             wide = number.lanes == 1 or var.high >= 1 << 30
             clamped = number.cast(INDEX if wide else DType.I32)

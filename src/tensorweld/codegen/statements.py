@@ -106,6 +106,17 @@ class If:
 
 
 @dataclass(frozen=True, slots=True)
+class ScalarNest:
+    """Loops around scalar kernels. They are a function of their own, which gets LLVM's loop passes.
+
+    It uses no expression from outside. Of the private buffers that it writes, only `results` are read later.
+    """
+
+    body: Block
+    results: frozenset[Buffer]
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     kernel: Kernel
     buffers: tuple[Buffer, ...]
@@ -189,7 +200,7 @@ class TileProduct:
 
 Statement: TypeAlias = (
     Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
-) | (Communicate | Barrier | Exchange | TileLoad | TileProduct)
+) | (ScalarNest | Communicate | Barrier | Exchange | TileLoad | TileProduct)
 
 
 # Prints the loop IR for people to read. Nothing parses it.
@@ -246,8 +257,8 @@ class _Printer:
                     bounds = f"{self.name(start)}, {self.name(stop)}, {step}"
                     yield f"{indent}for {self.name(counter)} in range({bounds}):"
                     yield from self.block(body, indent + "  ")
-                case Repeat(body):
-                    yield f"{indent}repeat:"
+                case Repeat(body) | ScalarNest(body):
+                    yield f"{indent}{'repeat' if isinstance(statement, Repeat) else 'scalar nest'}:"
                     yield from self.block(body, indent + "  ")
                 case If(condition, body):
                     yield f"{indent}if {self.name(condition)}:"

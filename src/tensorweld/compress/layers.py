@@ -157,9 +157,9 @@ def _sink_constants(
     b: Builder, node: Node, operands: list[Value], regions: list[Graph]
 ) -> Sequence[Value] | None:
     """Gives loops and branches their own copies of the constants that they are passed."""
-    if not isinstance(node.op, ops.While | ops.Case):
+    if not isinstance(node.op, ops.Loop | ops.Case):
         return None
-    first, passed = (node.op.carried, operands) if isinstance(node.op, ops.While) else (0, operands[1:])
+    first, passed = (node.op.varying, operands) if isinstance(node.op, ops.Loop) else (0, operands[1:])
     known = {at: x.op for at, x in enumerate(passed) if at >= first and isinstance(x.op, ops.Constant)}
     return b.node(node.op, operands, [_with_constants(x, known) for x in regions]) if known else None
 

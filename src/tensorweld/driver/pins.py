@@ -92,7 +92,7 @@ def _handed_on(graph: Graph, places: frozenset[Location]) -> Iterator[Value]:
         used = [*part.results, *(x for node in others for x in node.operands)]
         yield from (x for x in used if x.node and x.node.where in places)
         for node in others:
-            if isinstance(node.op, ops.While | ops.Case | ops.Call):
+            if isinstance(node.op, ops.Loop | ops.Case | ops.Call):
                 pending += [region for region in node.regions if region not in seen]
                 seen.update(node.regions)
 
@@ -135,7 +135,7 @@ def _outcomes(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _why_not(placement: Placement, value: Value, stage: Stage | None) -> str:
-    if value.node is None or isinstance(value.op, ops.Constant | ops.While | ops.Case | ops.Exchange):
+    if value.node is None or isinstance(value.op, ops.Constant | ops.Loop | ops.Case | ops.Exchange):
         reason = (
             "it is in memory already, as an input, a constant, or a value from or outside a loop or branch"
         )

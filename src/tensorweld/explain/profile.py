@@ -84,7 +84,7 @@ def events(block: s.Block) -> Iterator[Event]:
         match statement:
             case s.Launch() | s.Copy():
                 yield statement
-            case s.Repeat(body) | s.For(body=body) | s.If(body=body):
+            case s.Repeat(body) | s.ScalarNest(body) | s.For(body=body) | s.If(body=body):
                 yield from events(body)
 
 
@@ -166,7 +166,7 @@ class _Probes:
                     self._record(b, [statement], is_timed(statement))
                     self._row += 1
                     copy += b.body
-                case s.Repeat(body) | s.For(body=body):
+                case s.Repeat(body) | s.ScalarNest(body) | s.For(body=body):
                     copy.append(replace(statement, body=self._copied(body)))
                 case s.If(condition, body):
                     copy.append(s.If(condition, self._copied(body)))

@@ -126,8 +126,8 @@ class Namer:
         }
         # A value that was hoisted out of a loop has left its pin inside.
         for part in innermost_first(plan.graph):
-            for loop in (node for node in part.nodes if isinstance(node.op, ops.While)):
-                pairs = zip(loop.regions[1].parameters, loop.operands, strict=True)
+            for loop in (node for node in part.nodes if isinstance(node.op, ops.Loop)):
+                pairs = zip(loop.regions[-1].parameters, loop.operands, strict=True)
                 self._pins |= {storage(outer): self._pins[x] for x, outer in pairs if x in self._pins}
 
     def _origin(self, node: Node) -> Origin:

@@ -45,7 +45,7 @@ class Checks:
 
 _LARGEST = 1 << 16  # Elements. Sizes are never computed from a larger tensor.
 # A small result may cost these much, a collective waits for other ranks, and a seed is random.
-_UNBOUNDED = (ops.While, ops.ReduceWindow, ops.Convolution, ops.Collective, ops.Seed)
+_UNBOUNDED = (ops.Loop, ops.ReduceWindow, ops.Convolution, ops.Collective, ops.Seed)
 
 
 class Constants:

@@ -96,3 +96,16 @@ class Builder:
     def reduce(self, fn: ops.Fn, x: Value, initial: Value, axes: Axes) -> Value:
         body = self.region([initial.type] * 2, lambda inner, a, b: [inner.apply(fn, a, b)])
         return self.node(ops.Reduce(axes), [x, initial], [body])[0]
+
+
+def expand(b: Builder, op: Op, operands: Sequence[Value], regions: Regions) -> Sequence[Value] | None:
+    """Writes an op that StableHLO lacks in ops that it has. None for any other op."""
+    if not isinstance(op, ops.For):
+        return None
+    at, (body,), step = op.carried, regions, Builder(b.where)
+    counter = body.parameters[at]
+    following = step.apply(ops.Fn.ADD, counter, step.full(1, counter.dtype))
+    body = Graph(body.parameters, (*body.nodes, *step.nodes), (*body.results, following))
+    below = ops.Compare(ops.Direction.LT)
+    condition = b.region(body.parameter_types, lambda test, *xs: [test.add(below, *xs[at : at + 2])])
+    return b.node(ops.While(at + 1), operands, [condition, body])[:at]

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorweld.errors import InternalError
 from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder, expand
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import Array, DType
@@ -309,6 +310,11 @@ class _Printer:
         self._lines.append(indent + terminator + results)
 
     def _node(self, node: Node, indent: str) -> None:
+        if (expanded := expand(b := Builder(), node.op, node.operands, node.regions)) is not None:
+            for part in b.nodes:
+                self._node(part, indent)
+            self._names.update(zip(node.results, map(self._names.__getitem__, expanded), strict=True))
+            return
         head = indent + self._define(node.results)
         operands = self._list(node.operands)
         if isinstance(node.op, ops.Call):

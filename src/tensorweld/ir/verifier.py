@@ -19,7 +19,7 @@ _TAKE_REGIONS: Final = (
     ops.ReduceWindow,
     ops.Scatter,
     ops.Sort,
-    ops.While,
+    ops.Loop,
     ops.Case,
     ops.Call,
     ops.AllReduce,

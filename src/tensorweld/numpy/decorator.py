@@ -274,7 +274,7 @@ class Programs:
 
 def _is_control(node: Node) -> bool:
     """Whether its regions take its operands, and so can be given more."""
-    return isinstance(node.op, ops.While | ops.Case)
+    return isinstance(node.op, ops.Loop | ops.Case)
 
 
 def _constants(graph: Graph) -> dict[Node, ops.Constant]:

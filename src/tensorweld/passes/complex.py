@@ -143,8 +143,8 @@ def _shallow_dot(op: ops.Dot, lhs: Complex, rhs: Complex) -> Complex:
 def _split_with_regions(b: Builder, node: Node, operands: Sequence[Parts], regions: Sequence[Graph]) -> Parts:
     op, flat = node.op, _flatten(operands)
     match op:
-        case ops.While(carried=carried):
-            op = ops.While(len(_flatten(operands[:carried])))
+        case ops.Loop(carried):
+            op = replace(op, carried=len(_flatten(operands[:carried])))
         case ops.Sort():
             regions = [_pair_up(regions[0], node.regions[0])]
         case ops.Reduce() | ops.ReduceWindow() | ops.Scatter():

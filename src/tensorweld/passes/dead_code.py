@@ -8,6 +8,7 @@ Ops have no effects, so a loop whose results are unused is removed even if it wo
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from tensorweld.ir import ops
@@ -55,18 +56,20 @@ def _tie(needs: _Needs, *group: Hashable) -> None:
 
 
 def _add_needs(needs: _Needs, node: Node) -> None:
-    regions = node.regions
-    if not isinstance(node.op, ops.While | ops.Case):
+    op, regions = node.op, node.regions
+    if not isinstance(op, ops.Loop | ops.Case):
         needs[node] += [*node.operands, *(key for region in regions for key in _interface(region))]
         return
-    is_loop = isinstance(node.op, ops.While)
-    needs[node].append((regions[0], 0) if is_loop else node.operands[0])
-    for slot, operand in enumerate(node.operands if is_loop else node.operands[1:]):
+    if isinstance(op, ops.For):
+        needs[node] += regions[0].parameters[op.carried : op.carried + 2]
+    else:
+        needs[node].append((regions[0], 0) if isinstance(op, ops.While) else node.operands[0])
+    for slot, operand in enumerate(node.operands[isinstance(op, ops.Case) :]):
         _tie(needs, *(region.parameters[slot] for region in regions))
         needs[regions[0].parameters[slot]].append(operand)
     for slot, result in enumerate(node.results):
-        if is_loop:
-            _tie(needs, result, regions[1].parameters[slot], (regions[1], slot))
+        if isinstance(op, ops.Loop):
+            _tie(needs, result, regions[-1].parameters[slot], (regions[-1], slot))
         else:
             _tie(needs, result, *((branch, slot) for branch in regions))
 
@@ -108,12 +111,12 @@ def _prune_node(
 ) -> Node:
     """The node without its dead operands and results. Records in `replaced` what its results became."""
     op, operands, results = node.op, list(node.operands), list(node.results)
-    if isinstance(op, ops.While | ops.Case):
+    if isinstance(op, ops.Loop | ops.Case):
         parameters = node.regions[0].parameters
         own = len(operands) - len(parameters)  # A case's index is not passed on.
         operands[own:] = [x for x, inside in zip(operands[own:], parameters, strict=True) if inside in live]
         results = [result for result in results if result in live]
-        op = ops.While(len(results)) if isinstance(op, ops.While) else op
+        op = replace(op, carried=len(results)) if isinstance(op, ops.Loop) else op
     new = Node(op, [replaced.get(x, x) for x in operands], [pruned[r] for r in node.regions], node.where)
     replaced.update(zip(results, new.results, strict=True))
     return new

@@ -39,10 +39,9 @@ def hoist_invariants(graph: Graph) -> Graph:
 def _hoist_from_loop(
     b: Builder, node: Node, operands: list[Value], regions: list[Graph]
 ) -> Sequence[Value] | None:
-    if not isinstance(node.op, ops.While):
+    if not isinstance(node.op, ops.Loop):
         return None
-    carried = node.op.carried
-    chosen = [_choose(region, carried) for region in regions]
+    chosen = [_choose(region, node.op.varying) for region in regions]
     if not any(chosen):
         return None
     hoisted = []
@@ -67,9 +66,9 @@ def _receive(region: Graph, stored: Sequence[tuple[Graph, Value]]) -> Graph:
     return Graph(tuple(b.parameters), used_nodes(b.nodes, outputs), outputs)
 
 
-def _choose(region: Graph, carried: int) -> list[Value]:
+def _choose(region: Graph, varying: int) -> list[Value]:
     """The invariant values that the loop should receive ready-made."""
-    costs = _invariant_costs(region, carried)
+    costs = _invariant_costs(region, varying)
     worthwhile = {value for value, cost in costs.items() if cost is _Cost.WORTH_STORING}
     needed, chosen = set(region.results), []
     for node in reversed(region.nodes):
@@ -87,8 +86,8 @@ def _stored_operands(node: Node) -> Sequence[Value]:
     match node.op:
         case ops.Pin(placement) if placement is not ops.Placement.INLINE:
             return node.operands
-        case ops.While(carried=carried):
-            return node.operands[carried:]
+        case ops.Loop() as loop:
+            return node.operands[loop.varying :]
     return ()
 
 
@@ -96,8 +95,8 @@ def _is_computed(x: Value) -> bool:
     return bool(x.operands) and splat_constant(x) is None
 
 
-def _invariant_costs(region: Graph, carried: int) -> dict[Value, _Cost]:
-    costs = dict.fromkeys(region.parameters[carried:], _Cost.FREE)
+def _invariant_costs(region: Graph, varying: int) -> dict[Value, _Cost]:
+    costs = dict.fromkeys(region.parameters[varying:], _Cost.FREE)
     footprints = {value: value.type.size for value in costs}  # How many stored elements each one reads.
     for node in region.nodes:
         if not all(operand in costs for operand in node.operands) or _loops(node):
@@ -114,7 +113,7 @@ def _invariant_costs(region: Graph, carried: int) -> dict[Value, _Cost]:
 
 def _loops(node: Node) -> bool:
     inside = (inner for region in node.regions for inner in region.all_nodes())
-    return any(isinstance(each.op, ops.While) for each in (node, *inside))
+    return any(isinstance(each.op, ops.Loop) for each in (node, *inside))
 
 
 def _cost(node: Node, inputs: int, costs: dict[Value, _Cost]) -> _Cost:

@@ -15,11 +15,11 @@ from tensorweld.passes.dead_code import remove_dead_code
 from tensorweld.passes.hoist import hoist_invariants
 from tensorweld.passes.inline import inline_calls
 from tensorweld.passes.layers import compare_rectified, fold_scales, keep_channels_last
+from tensorweld.passes.loops import count_loops, unroll_loops
 from tensorweld.passes.merge import merge_parallel
 from tensorweld.passes.quantized import compute_with_levels
 from tensorweld.passes.simplify import simplify
 from tensorweld.passes.status import final_check, status_as_result
-from tensorweld.passes.unroll import unroll_loops
 
 Transform: TypeAlias = Callable[[Graph], Graph]
 Watcher: TypeAlias = Callable[[str, Graph], None]  # Shown each pass's name and output.
@@ -45,7 +45,8 @@ OPTIMIZE: Final = (
     Pass(inline_calls),
     Pass(compute_with_levels, after={inline_calls: "it does not look into calls"}, is_exact=False),
     Pass(simplify, after={inline_calls: "rules do not match across calls"}),
-    Pass(unroll_loops, after={simplify: "it brings a loop's constant bound into the condition"}),
+    Pass(count_loops, after={simplify: "it finds the carries that are invariant, such as a loop's bound"}),
+    Pass(unroll_loops, after={count_loops: "only a For is unrolled"}),
     Pass(compare_rectified, after={simplify: "it merges equal thresholds into one value"}),
     Pass(keep_channels_last, after={simplify: "it joins transposes that follow each other"}),
     *TIDY,

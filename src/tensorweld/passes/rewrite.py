@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from tensorweld.errors import InternalError
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.builder import Builder, expand
+from tensorweld.ir.graph import Graph, Node, Op, Value
 from tensorweld.ir.types import Array
 
 Rule: TypeAlias = Callable[[Builder, Node, list[Value], list[Graph]], Sequence[Value] | None]
@@ -22,6 +22,15 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     for part in innermost_first(graph):
         rewritten[part] = _rewrite_one(part, rule, rewritten)
     return rewritten[graph]
+
+
+def expand_ops(graph: Graph, kind: type[Op]) -> Graph:
+    """Writes the ops of one kind as StableHLO has them, for a back end that does not know that kind."""
+    if not any(isinstance(node.op, kind) for node in graph.all_nodes()):
+        return graph
+    return rewrite(
+        graph, lambda b, node, *rest: expand(b, node.op, *rest) if isinstance(node.op, kind) else None
+    )
 
 
 def innermost_first(graph: Graph) -> list[Graph]:
@@ -66,11 +75,11 @@ def _check_replacement(node: Node, results: Sequence[Value]) -> None:
         raise InternalError(f"a rule replaced the results {old} of {type(node.op).__name__} with {new}")
 
 
-# Splats: tensors of one repeated constant. The canonical form is a Broadcast of a scalar Constant.
-
-
 def splat_constant(value: Value) -> ops.Constant | None:
-    """The scalar of a canonical splat. Unlike `patterns.splat`, this never walks a chain of views."""
+    """The scalar of a canonical splat: a scalar Constant, or a Broadcast of one.
+
+    Unlike `patterns.splat`, this never walks a chain of views.
+    """
     node = value.node
     if node and isinstance(node.op, ops.Broadcast):
         node = node.operands[0].node

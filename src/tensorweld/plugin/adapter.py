@@ -168,7 +168,7 @@ def _lift_from(graph: Graph, lifted: dict[Graph, _Lifted]) -> _Lifted:
         if isinstance(node.op, ops.Constant) and node.op.type.nbytes >= LARGE_BYTES:
             copies[node.results[0]] = weight(node.op)
             continue
-        if isinstance(node.op, ops.While | ops.Case):
+        if isinstance(node.op, ops.Loop | ops.Case):
             needed = list(dict.fromkeys(op for region in regions for op in lifted[region][1]))
             operands += map(weight, needed)
             regions = tuple(_taking(*lifted[region], needed) for region in regions)

@@ -21,12 +21,20 @@ from tensorweld.reference.reduction import sparse_matmul
 # What loops, branches and calls mean.
 
 
-def loop(op: ops.While, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
+def while_loop(op: ops.While, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
     condition, body = regions
     carried: Sequence[Array] = operands[: op.carried]
     invariants = operands[op.carried :]
     while condition([*carried, *invariants])[0]:
         carried = body([*carried, *invariants])
+    return carried
+
+
+def for_loop(op: ops.For, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
+    carried: Sequence[Array] = operands[: op.carried]
+    start, stop, *invariants = operands[op.carried :]
+    for counter in range(start, stop):
+        carried = regions[0]([*carried, np.array(counter, start.dtype), stop, *invariants])
     return carried
 
 
@@ -80,7 +88,8 @@ MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
     ops.TopK: reduction.top_k,
     ops.LowestK: reduction.least,
     ops.Partition: reduction.partition,
-    ops.While: loop,
+    ops.While: while_loop,
+    ops.For: for_loop,
     ops.Case: case,
     ops.Call: call,
     ops.Check: check,

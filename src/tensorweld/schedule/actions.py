@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.types import DType
 from tensorweld.schedule.buffer import Buffer
 from tensorweld.schedule.plan import Fusion
 
@@ -53,6 +54,17 @@ class Move:
 
 
 @dataclass(frozen=True, slots=True)
+class Advance:
+    """The whole condition of a For: `counter = upcoming; flag = counter < stop; upcoming += flag`."""
+
+    upcoming: Slot
+    stop: Slot
+    counter: Slot
+    flag: Slot
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
 class Loop:
     node: Node
     condition: list["Action"]
@@ -81,7 +93,7 @@ class Post:
     received: Slot
 
 
-Action: TypeAlias = Run | Move | Loop | Branch | Post
+Action: TypeAlias = Run | Move | Advance | Loop | Branch | Post
 
 
 def every_action(actions: Sequence[Action]) -> Iterator[Action]:
@@ -148,6 +160,8 @@ def _exchanged(actions: Sequence[Action], partner: Mapping[Slot, Slot]) -> list[
                 exchanged.append(Run(fusion, {value: other(slot) for value, slot in slots.items()}))
             case Move(source, destination):
                 exchanged.append(Move(other(source), other(destination)))
+            case Advance():
+                exchanged.append(action)
             case Post(node, sent, peers, token, received):
                 exchanged.append(Post(node, *map(other, (sent, peers, token, received))))
             case Branch(node, index, branches):

@@ -26,6 +26,12 @@ class Buffer:
     at: int
     nbytes: int
 
+    def overlaps(self, other: "Buffer") -> bool:
+        """Two inputs may share memory all the same, if neither is written."""
+        if self.space is Space.ARENA and other.space is Space.ARENA:
+            return self.at < other.at + other.nbytes and other.at < self.at + self.nbytes
+        return self.space is other.space and self.at == other.at
+
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT

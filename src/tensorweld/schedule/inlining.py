@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+from tensorweld.analysis.ranges import Ranges
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Placement
@@ -50,14 +51,19 @@ def saved_from_updates(graph: Graph, carries: Iterable[Value]) -> set[Value]:
 
 
 def choose_nests(
-    graph: Graph, kept: set[Value], pins: Mapping[Value, Placement], tuning: Tuning, hoists: bool = True
+    graph: Graph,
+    kept: set[Value],
+    pins: Mapping[Value, Placement],
+    ranges: Ranges,
+    tuning: Tuning,
+    hoists: bool,
 ) -> list[Nest]:
     """A nest for each value that is stored, from the last to the first."""
     users = Counter(x for node in graph.nodes for x in set(node.operands))
     cost, long = _formula_costs(graph, users), _long_formulas(graph, users)
     stored = dict.fromkeys(kept, "it is needed in memory") | dict(_always_stored(graph.nodes))
     stored |= {value: "it is pinned or packed" for value, pin in pins.items() if pin is not Placement.INLINE}
-    writer = TermWriter(stored, _rearranged(graph.nodes), hoists)
+    writer = TermWriter(stored, _rearranged(graph.nodes), ranges, hoists)
     nests = []
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Constant) or is_control(node):

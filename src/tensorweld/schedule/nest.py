@@ -73,13 +73,14 @@ class Term:
 
 
 class Lookup(Var):
-    """An integer that the program computes, clamped to this variable's range."""
+    """An integer that the program computes, clamped to this variable's range if it might leave it."""
 
-    __slots__ = ("source",)
+    __slots__ = ("needs_clamp", "source")
 
-    def __init__(self, source: Term, low: int, high: int) -> None:
+    def __init__(self, source: Term, low: int, high: int, needs_clamp: bool = True) -> None:
         super().__init__(low, high)
         self.source = source
+        self.needs_clamp = needs_clamp
         self.variables = source.variables
 
 
@@ -162,7 +163,7 @@ class Nest:
 
 def is_control(node: Node) -> bool:
     """Whether the program runs it between kernels, on operands that are whole in memory."""
-    return isinstance(node.op, ops.While | ops.Case | ops.Exchange)
+    return isinstance(node.op, ops.Loop | ops.Case | ops.Exchange)
 
 
 def updated(node: Node) -> tuple[Value, ...]:

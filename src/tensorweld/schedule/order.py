@@ -25,7 +25,7 @@ def taken_over(step: Step) -> dict[Value, Value]:
         root = step.stages[-1].nest
         return dict(zip(root.results, root.targets, strict=False))
     operands = step.operands
-    if isinstance(step.node.op, ops.While):
+    if isinstance(step.node.op, ops.Loop):
         return dict(zip(step.results, operands, strict=False))
     return {step.results[result]: operands[operand] for result, operand in passed_through(step.node).items()}
 

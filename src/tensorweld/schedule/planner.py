@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorweld.analysis.ranges import parameter_ranges
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph, Node, Value
 from tensorweld.schedule.fusion import FusionPass
@@ -64,7 +65,7 @@ def _overwritten(step: Step, replaces: Mapping[Value, Value]) -> list[Value]:
         return [*values, *step.stages[-1].nest.targets]
     if isinstance(op := step.node.op, ops.Exchange):
         return values
-    return [*values, *(step.operands[: op.carried] if isinstance(op, ops.While) else step.operands[1:])]
+    return [*values, *(step.operands[: op.carried] if isinstance(op, ops.Loop) else step.operands[1:])]
 
 
 # The first half of planning: nests and their lanes, which are all that layout assignment needs.
@@ -89,12 +90,13 @@ def untiled_schedule(
 ) -> UntiledSchedule:
     """`vectorise` chooses a nest's lanes. `hoists` says whether loops keep their invariants."""
     models: dict[Signature, Nest] = {}
+    ranges = parameter_ranges(graph)
 
     def schedule(graph: Graph, aliases: Aliases = ()) -> UntiledSchedule:
         pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
         saved = saved_from_updates(graph, replaced(graph, aliases).values())
         needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
-        nests = choose_nests(graph, set(needed_at), pins, tuning, hoists)
+        nests = choose_nests(graph, set(needed_at), pins, ranges, tuning, hoists)
         for nest in nests:
             nest.signature = nest_signature(nest)
             if (model := models.setdefault(nest.signature, nest)) is not nest:
@@ -107,10 +109,10 @@ def untiled_schedule(
         )
 
     def regions(node: Node) -> tuple[UntiledSchedule, ...]:
-        if not isinstance(node.op, ops.While):
+        if not isinstance(node.op, ops.Loop):
             return tuple(map(schedule, node.regions))
-        condition, body = node.regions
-        return schedule(condition), schedule(body, tuple((at, at) for at in range(len(body.results))))
+        *conditions, body = node.regions
+        return *map(schedule, conditions), schedule(body, tuple((at, at) for at in range(len(body.results))))
 
     return schedule(graph, aliases)
 

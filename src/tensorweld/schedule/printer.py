@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Op, Value
-from tensorweld.schedule.actions import Action, Branch, Loop, Move, Post, Run, Slot
+from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Post, Run, Slot
 from tensorweld.schedule.arena import Layout
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.nest import Combine, Compute, Pattern
@@ -71,9 +71,9 @@ class _PlanPrinter:
 
     def _control(self, step: Control, indent: str) -> Iterator[str]:
         yield f"{indent}{self._declares(step.results)} = {op_name(step.node.op)} {self._uses(step.operands)}"
-        is_loop = isinstance(step.node.op, ops.While)
+        names = ["condition", "body"][-len(step.regions) :] if isinstance(step.node.op, ops.Loop) else []
         for number, region in enumerate(step.regions):
-            yield f"{indent}  {('condition', 'body')[number] if is_loop else f'branch {number}'}:"
+            yield f"{indent}  {names[number] if names else f'branch {number}'}:"
             yield from self.plan(region, indent + "    ")
 
     def _fusion(self, fusion: Fusion, indent: str) -> Iterator[str]:
@@ -146,6 +146,8 @@ class _BufferPrinter:
                     yield f"{indent}kernel {next(self._kernels)}: reads {reads}; writes {writes}"
                 case Move(source, destination):
                     yield f"{indent}copy {self._slots([source])} to {self._slots([destination])}"
+                case Advance(_, stop, counter, flag):
+                    yield f"{indent}count {self._slots([counter])} up to {self._slots([stop])}"
                 case Post(_, sent, _, _, received):
                     yield f"{indent}exchange {self._slots([sent])} for {self._slots([received])}"
                 case Loop(_, condition, flag, body):

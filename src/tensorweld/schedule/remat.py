@@ -32,7 +32,7 @@ def step_cycles(step: Step) -> float:
     if isinstance(step, Fusion):
         return step.cycles + _LAUNCH_CYCLES
     regions = list(map(plan_cycles, step.regions))
-    return _TRIPS * sum(regions) if isinstance(step.node.op, ops.While) else max(regions, default=0)
+    return _TRIPS * sum(regions) if isinstance(step.node.op, ops.Loop) else max(regions, default=0)
 
 
 def plan_cycles(plan: Plan) -> float:

@@ -82,7 +82,11 @@ class _Copier:
         if var in self.numbers:
             return self.numbers[var]
         self.numbers[var] = len(self.numbers)
-        return var.low, var.high, self.numbers[var.source] if isinstance(var, Lookup) else None
+        return (
+            var.low,
+            var.high,
+            (self.numbers[var.source], var.needs_clamp) if isinstance(var, Lookup) else None,
+        )
 
     def index(self, index: Index) -> Hashable:
         return index.offset, *[(self.copy(atom), scale) for atom, scale in index.terms.items()]

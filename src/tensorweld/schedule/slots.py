@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
-from tensorweld.schedule.actions import Action, Branch, Loop, Move, Post, Run, Slot, alternated
+from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Post, Run, Slot, alternated
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.index import flatten
 from tensorweld.schedule.nest import Pattern, storage, updated
@@ -62,7 +62,7 @@ def passed_through(case: Node) -> dict[int, int]:
 def _origin(value: Value) -> Value:
     """The value that this one is made from by updates alone."""
     while node := (value := storage(value)).node:
-        if updated(node) or isinstance(node.op, ops.While):
+        if updated(node) or isinstance(node.op, ops.Loop):
             value = node.operands[value.index]
         elif isinstance(node.op, ops.Case) and value.index in (pairs := passed_through(node)):
             value = node.operands[pairs[value.index]]
@@ -129,8 +129,8 @@ class Scope:
                 self._slots.pop(value, None)
             if isinstance(step, Fusion):
                 self._run(step)
-            elif isinstance(op := step.node.op, ops.While):
-                self._loop(step, op.carried)
+            elif isinstance(op := step.node.op, ops.Loop):
+                self._loop(step, op)
             elif isinstance(op, ops.Exchange):
                 self._post(step)
             else:
@@ -163,24 +163,32 @@ class Scope:
         self._table.touch(*run.slots.values())
         self.actions.append(run)
 
-    def _loop(self, step: Control, carried: int) -> None:
-        counts = Counter(step.operands)
-        carries = [
+    def _loop(self, step: Control, op: ops.Loop) -> None:
+        table, counts = self._table, Counter(step.operands)
+        arguments = [
             self.slot(value) if self._is_spent(value) and counts[value] == 1 else self._copy(self.slot(value))
-            for value in step.operands[:carried]
+            for value in step.operands[: op.varying]
         ]
-        arguments = carries + [self.slot(value) for value in step.operands[carried:]]
-        self._table.now += 1
-        began = self._table.now
-        condition = Scope(self._table, step.regions[0], arguments)
-        flag = condition.slot(step.regions[0].results[0])
-        self._table.now += 1
-        self._table.touch(flag)
-        body = Scope(self._table, step.regions[1], arguments, range(carried)).deliver(carries)
-        self._table.touch(*arguments)
+        arguments += map(self.slot, step.operands[op.varying :])
+        carries, used = arguments[: op.carried], list(arguments)
+        table.now += 1
+        began = table.now
+        condition: list[Action]
+        if isinstance(op, ops.For):
+            upcoming, stop = arguments[op.carried : op.carried + 2]
+            counter, flag = table.new(upcoming.nbytes), table.new(1)
+            condition = [Advance(upcoming, stop, counter, flag, step.node.operands[op.carried].dtype)]
+            arguments[op.carried] = counter
+            used.append(counter)
+        else:
+            test = Scope(table, step.regions[0], arguments)
+            condition, flag = test.actions, test.slot(step.regions[0].results[0])
+        table.now += 1
+        table.touch(flag)
+        body = Scope(table, step.regions[-1], arguments, range(op.carried)).deliver(carries)
+        table.touch(*used)
         self._slots.update(zip(step.results, carries, strict=True))
-        loop = Loop(step.node, condition.actions, flag, body, carries)
-        self.actions.append(alternated(loop, began, self._table.now))
+        self.actions.append(alternated(Loop(step.node, condition, flag, body, carries), began, table.now))
 
     def _post(self, step: Control) -> None:
         self._table.now += 1

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tensorweld.analysis.ranges import Ranges, value_range
 from tensorweld.errors import InternalError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
@@ -56,7 +57,10 @@ class TermWriter:
     that it does not change in, but on a GPU other threads take those steps.
     """
 
-    def __init__(self, stored: dict[Value, str], rearranged: set[Value], hoists: bool = True) -> None:
+    def __init__(
+        self, stored: dict[Value, str], rearranged: set[Value], ranges: Ranges, hoists: bool
+    ) -> None:
+        self._ranges = ranges
         self._hoists = hoists
         self.stored = stored  # Values that must not be inlined, and why. Grows as awkward indices are found.
         self.uses: dict[Value, dict[tuple[Nest, Indices], Term]] = defaultdict(dict)
@@ -113,7 +117,9 @@ class TermWriter:
         key = self.term(nest, value, at, count), low, high
         self._lookup_depth -= 1
         if key not in self._lookups:
-            self._lookups[key] = Lookup(*key)
+            # Only a scalar is trusted: under padding, or in a lane that is off, an element reads as anything.
+            least, greatest = value.dtype.limits if value.shape else value_range(value, self._ranges)
+            self._lookups[key] = Lookup(*key, needs_clamp=least < low or greatest > high)
         return Index.of(self._lookups[key])
 
     def _shifted(self, nest: Nest, x: Value, sizes: Shape, starts: Sequence[Value], at: Indices) -> Indices:

@@ -120,4 +120,125 @@ def evolve(s):
     s.emit(ops.While(2), *operands, regions=regions, rough=new in body.rough)
 
 
-STEPS = (loop, loop, loop, loop, evolve, evolve, overwrite, overwrite, case, case, call)
+def counted(s):
+    """A For, or a While that counts in some other way."""
+    if s.depth >= _DEEPEST:
+        return
+    carried, dice = _operands(s, 1), s.dice
+
+    def step(body, counter, olds):
+        body.grow(dice.between(0, 3))
+        news = {old: _successor(body, old) for old in dice.shuffled(olds)}
+        return [news[old] for old in olds]
+
+    dice.pick((_for, _strided))(
+        s, carried, _operands(s, 0), dice.pick((2, 3, 0, 1, 9) if not s.depth else (2, 0)), step
+    )
+
+
+def _bound(s, number, dtype):
+    array = np.array(number, dtype.numpy)
+    return s.b.constant(array) if s.dice.one_in(2) else s.given(array)
+
+
+def _for(s, carried, fixed, trips, step):
+    dtype, start = s.dice.pick((DType.I64, DType.I32)), s.dice.pick((0, 0, 1, -2))
+    start = dtype.limits[1] - trips if s.dice.one_in(12) else start
+    operands = [*carried, _bound(s, start, dtype), _bound(s, start + trips, dtype), *fixed]
+    body = s.inner(operands)
+    results = step(body, body.pool[len(carried)], body.pool[: len(carried)])
+    rough = not body.rough.isdisjoint(results)
+    s.emit(ops.For(len(carried)), *operands, regions=[body.b.finish(results)], rough=rough)
+    return s.b.nodes[-1].results
+
+
+def _strided(s, carried, fixed, trips, step):
+    """It counts up or down in any type of integer, sometimes right to the end of that type."""
+    dice, stride = s.dice, s.dice.pick((1, -1, -1, 3, -2))
+    dtype = dice.pick((DType.I32, DType.I64, DType.I16, DType.U16, DType.U32, DType.U64))
+    span = stride * trips
+    end = dtype.limits[stride > 0] if dice.one_in(4) else max(span, 0)
+    direction = dice.pick((Direction.LT, Direction.NE, Direction.LE))
+    direction = Direction.NE if direction is Direction.LE and not trips else direction
+    limit = end - stride if direction is Direction.LE else end
+    operands = [*carried, _bound(s, end - span, dtype), _bound(s, limit, dtype), *fixed]
+    body, test, at = s.inner(operands), s.inner(operands).b, len(carried)
+    counter = body.pool[at]
+    results = step(body, counter, body.pool[:at])
+    following = body.b.apply(Fn.ADD if stride > 0 else Fn.SUBTRACT, counter, body.b.full(abs(stride), dtype))
+    sides = test.parameters[at : at + 2][:: 1 if stride > 0 else -1]
+    regions = [test.finish([test.add(ops.Compare(direction), *sides)]), body.b.finish([*results, following])]
+    s.emit(ops.While(at + 1), *operands, regions=regions, rough=not body.rough.isdisjoint(results))
+    return s.b.nodes[-1].results[:at]
+
+
+def scalar_nest(s):
+    """Loops that read and write single elements, at indices that ranges may or may not prove to fit."""
+    dice = s.dice
+    if s.depth:
+        return
+    dtype = dice.pick((DType.I64, DType.I32, DType.U8, DType.F32, DType.F64))
+    arrays = [s.like(dtype, (dice.pick((80, 70, 12, 200)),), exact=True) for _ in range(dice.between(1, 3))]
+    depth = dice.between(1, 3)
+
+    def nest(scope, carried, counters):
+        def step(body, counter, olds):
+            outer = body.b.parameters[len(olds) + 2 :]
+            inside = [*outer, body.b.convert(counter, DType.I64)]
+            olds = _update_elements(body, olds, inside) if len(inside) == depth or dice.one_in(3) else olds
+            return list(nest(body, olds, inside)) if len(inside) < depth else olds
+
+        trips = dice.pick((70, 65, 9) if len(counters) == depth - 1 else (2, 9 if depth < 3 else 3))
+        return dice.pick((_for, _for, _strided))(scope, carried, counters, trips, step)
+
+    nest(s, arrays, [])
+
+
+def _update_elements(s, arrays, counters):
+    b, dice, arrays = s.b, s.dice, list(arrays)
+
+    def element(x):
+        return b.reshape(b.add(ops.DynamicSlice((1,)), x, _position(s, counters)), ())
+
+    for _ in range(dice.between(1, 2)):
+        at = dice.between(0, len(arrays) - 1)
+        new = b.apply(
+            dice.pick((Fn.ADD, Fn.SUBTRACT, Fn.MAXIMUM)), element(arrays[at]), element(dice.pick(arrays))
+        )
+        arrays[at] = b.add(ops.DynamicUpdateSlice(), arrays[at], b.reshape(new, (1,)), _position(s, counters))
+    return arrays
+
+
+def _position(s, counters):
+    b, dice, index = s.b, s.dice, counters[-1]
+    for _ in range(dice.pick((0, 0, 1, 1, 2, 3))):
+        other = dice.pick([*counters, *(b.full(number, DType.I64) for number in (1, -1, 3, 9, 69))])
+        fn = dice.pick(
+            (Fn.ADD, Fn.SUBTRACT, Fn.MULTIPLY, Fn.MINIMUM, Fn.MAXIMUM, Fn.REMAINDER, Fn.DIVIDE, Fn.AND)
+        )
+        moved = b.apply(fn, index, other)
+        if dice.one_in(3):
+            moved = b.add(
+                ops.Select(), b.add(ops.Compare(dice.pick(list(Direction))), index, other), moved, index
+            )
+        index = moved
+    return index
+
+
+STEPS = (
+    counted,
+    counted,
+    scalar_nest,
+    scalar_nest,
+    loop,
+    loop,
+    loop,
+    loop,
+    evolve,
+    evolve,
+    overwrite,
+    overwrite,
+    case,
+    case,
+    call,
+)

@@ -6,6 +6,8 @@ ops as the true error could, so cancellation raises no false alarm, and an eleme
 jump (a comparison, an index) at an inexact value is not checked.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from fuzz.oracle import folds
 from fuzz.oracle.bounded import Bounded, settled, uniform
@@ -35,6 +37,8 @@ def _run_node(node, operands):
     match node.op:
         case ops.While(carried):
             return _loop(node, operands[:carried], operands[carried:])
+        case ops.For(carried):
+            return _counted(node, operands[:carried], *operands[carried:])
         case ops.Case():
             index = int(operands[0].array)
             results = _run(node.regions[index if 0 <= index < len(node.regions) else -1], operands[1:])
@@ -57,6 +61,15 @@ def _loop(node, carried, fixed):
         if not goes_on.array:
             return carried
         carried = _run(body, [*carried, *fixed])
+
+
+def _counted(node, carried, start, stop, *fixed):
+    for counter in range(start.array, stop.array):
+        carried = _run(
+            node.regions[0],
+            [*carried, replace(start, array=np.array(counter, start.array.dtype)), stop, *fixed],
+        )
+    return _unknown(carried) if start.slack or stop.slack else carried
 
 
 def _unknown(values):

@@ -149,8 +149,8 @@ def _choices(
     for node, regions in untiled.regions.items():
         op = node.op
         for region in regions:
-            fixed = set(region.graph.parameters[op.carried :]) if isinstance(op, ops.While) else set()
-            chosen |= _choices(region, fixed, 0 if isinstance(op, ops.While) else threshold, target)
+            fixed = set(region.graph.parameters[op.varying :]) if isinstance(op, ops.Loop) else set()
+            chosen |= _choices(region, fixed, 0 if isinstance(op, ops.Loop) else threshold, target)
     content: set[Hashable] = set()  # The kinds of nest that have been found to wish for nothing.
     for nest in untiled.nests:
         kind = nest.signature, *[value in invariant for value in nest.signature.stored]

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from tensorweld.analysis.trip_counts import step_count
 from tensorweld.backends.gpu.costs import MOST_SERIAL_STEPS, serial_copy_cycles
@@ -15,9 +14,11 @@ from tensorweld.backends.gpu.planner import make_plan
 from tensorweld.backends.gpu.render import render
 from tensorweld.backends.gpu.runtime.script import Case, Copy, Function, Launch, Repeat, Script, Step, While
 from tensorweld.backends.gpu.target import Gpu
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.passes.pipeline import prepare_with
+from tensorweld.passes.rewrite import expand_ops
 from tensorweld.runtime.options import Options
 from tensorweld.schedule.actions import Action, Branch, Loop, Move, Run, Slot, every_action, halves
 from tensorweld.schedule.arena import Layout, assign_memory
@@ -190,7 +191,9 @@ def compile_graph(graph: Graph, gpu: Gpu, options: Options | None = None) -> Gpu
     progress, observe = options.progress, options.observe
     refuse_collectives(graph, f"the {gpu.dialect} back end")
     progress("optimising")
-    graph = prepare_with(graph, partial(lower, gpu=gpu, tf32=options.tf32), observe, options.exact)
+    graph = prepare_with(
+        graph, lambda x: lower(expand_ops(x, ops.For), gpu, options.tf32), observe, options.exact
+    )
     progress("planning kernels")
     plan = reorder(make_plan(graph, gpu, options.tuning, options.aliases))
     observe("plan", plan)

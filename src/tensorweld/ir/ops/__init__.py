@@ -12,7 +12,7 @@ from tensorweld.ir.ops.collective import (
     ReduceScatter,
 )
 from tensorweld.ir.ops.constant import Constant
-from tensorweld.ir.ops.control import Call, Case, Check, Failure, Fault, Seed, While
+from tensorweld.ir.ops.control import Call, Case, Check, Failure, Fault, For, Loop, Seed, While
 from tensorweld.ir.ops.elementwise import (
     MONOIDS,
     Apply,
@@ -82,10 +82,12 @@ __all__ = [
     "Failure",
     "Fault",
     "Fn",
+    "For",
     "Gather",
     "GpuMatmul",
     "IndexAxes",
     "Iota",
+    "Loop",
     "LowestK",
     "Matmul",
     "Pad",

@@ -19,21 +19,55 @@ from tensorweld.ir.graph import Graph, Op, Regions, Types
 from tensorweld.ir.ops.checks import check_region, exactly, only_region
 from tensorweld.ir.types import DType, TensorType
 
+COUNTER_TYPES = DType.I32, DType.I64
+SEED = TensorType(DType.U64)
+
 
 @dataclass(frozen=True, slots=True)
-class While(Op):
-    """The first `carried` operands change from step to step, and are the results; the rest do not.
+class Loop(Op):
+    """The first `carried` operands change from step to step, and are the results.
 
-    Both regions, the condition and the body, take all the operands. The body returns the carried ones.
+    Every region has a parameter for each operand. The last region is the body, and returns the carried ones.
     """
 
     carried: int
+
+    @property
+    def varying(self) -> int:
+        """From this position on, a parameter is the same at every step."""
+        return self.carried
+
+
+@dataclass(frozen=True, slots=True)
+class While(Loop):
+    """The regions are the condition and the body."""
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         if len(regions) != 2 or not 0 <= self.carried <= len(operands):
             raise ShapeError("a loop needs a condition, a body and a value for all that it carries")
         check_region("condition", regions[0], operands, [TensorType(DType.BOOL)])
         check_region("loop body", regions[1], operands, operands[: self.carried])
+        return operands[: self.carried]
+
+
+@dataclass(frozen=True, slots=True)
+class For(Loop):
+    """`for i in range(start, stop)`. The bounds follow the carried operands. The body gets `i` for `start`.
+
+    Front ends need not write it: `passes/loops.py` makes one of each While that is counted.
+    """
+
+    most_steps: int | None = None  # Where ranges prove a bound. It only decides how often to look for Ctrl-C.
+
+    @property
+    def varying(self) -> int:
+        return self.carried + 1
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        bounds = list(operands[self.carried : self.carried + 2])
+        if not any(bounds == [TensorType(dtype)] * 2 for dtype in COUNTER_TYPES):
+            raise ShapeError(f"a counted loop needs a scalar start and stop, of i32 or of i64, not {bounds}")
+        check_region("loop body", only_region(regions), operands, operands[: self.carried])
         return operands[: self.carried]
 
 
@@ -59,9 +93,6 @@ class Call(Op):
         callee = only_region(regions)
         check_region(f"function {self.name}", callee, operands, callee.result_types)
         return callee.result_types
-
-
-SEED = TensorType(DType.U64)
 
 
 @dataclass(frozen=True, slots=True)

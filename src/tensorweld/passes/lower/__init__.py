@@ -18,7 +18,7 @@ def common_rule(graph: Graph) -> Rule:
     used.update(x for part in graph.walk() for x in part.results)
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
-        if regions and not isinstance(node.op, ops.While | ops.Case):
+        if regions and not isinstance(node.op, ops.Loop | ops.Case):
             check_scalar(regions[0])
         match node.op:
             case ops.Reduce(axes) if fn := monoid(regions[0]):

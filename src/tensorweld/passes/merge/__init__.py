@@ -10,6 +10,7 @@ reduction or a dot may change. Stacks of constants and invariants are left for f
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -37,17 +38,18 @@ def _merge_regions(
     if isinstance(node.op, ops.Case):
         branches = list(map(_merge_plain, regions))
         return None if branches == regions else b.node(node.op, operands, branches)
-    if not isinstance(node.op, ops.While):
+    if not isinstance(node.op, ops.Loop):
         return None
-    (condition, body), carried = regions, node.op.carried
-    tested = {*condition.results, *(x for step in condition.nodes for x in step.operands)}
-    free_slots = [slot for slot in range(carried) if condition.parameters[slot] not in tested]
-    merger = choose(body, Loop(carried, free_slots))
-    return _merged_loop(b, operands, condition, body, merger) if merger else None
+    free_slots = list(range(node.op.carried))
+    for condition in regions[:-1]:
+        tested = {*condition.results, *(x for step in condition.nodes for x in step.operands)}
+        free_slots = [slot for slot in free_slots if condition.parameters[slot] not in tested]
+    merger = choose(regions[-1], Loop(node.op.varying, free_slots))
+    return _merged_loop(b, node.op, operands, regions, merger) if merger else None
 
 
 def _merged_loop(
-    b: Builder, operands: Sequence[Value], condition: Graph, body: Graph, merger: Merger
+    b: Builder, op: ops.Loop, operands: Sequence[Value], regions: Sequence[Graph], merger: Merger
 ) -> list[Value]:
     stacked = {slot for carry in merger.carries for slot in carry.slots}
     others = [slot for slot in range(len(operands)) if slot not in stacked]
@@ -56,14 +58,16 @@ def _merged_loop(
         for carry in merger.carries
     ]
     unread = tuple(Value(x.type) for x in initial)
-    parameters = unread + tuple(condition.parameters[slot] for slot in others)
-    regions = Graph(parameters, condition.nodes, condition.results), rebuild(body, merger)
-    loop = ops.While(len(regions[1].results))
-    finals = b.node(loop, initial + [operands[slot] for slot in others], regions)
+    conditions = [
+        replace(x, parameters=(*unread, *(x.parameters[at] for at in others))) for x in regions[:-1]
+    ]
+    body = rebuild(regions[-1], merger)
+    loop = replace(op, carried=len(body.results))
+    finals = b.node(loop, initial + [operands[slot] for slot in others], [*conditions, body])
     results = dict(zip(others, finals[len(initial) :], strict=False))
     for carry, final in zip(merger.carries, finals, strict=False):
         rows = rebuilding.to_first(b, final, merger.sides[carry.stack])
         rows = rebuilding.stored(b, rows)
         for index, slot in enumerate(carry.slots):
             results[slot] = rebuilding.unstack(b, rows, index, Side.FIRST)
-    return [results[slot] for slot in range(len(body.results))]
+    return [results[slot] for slot in range(op.carried)]

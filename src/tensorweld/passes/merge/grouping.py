@@ -76,7 +76,7 @@ def invariants(graph: Graph, carried: int | None) -> set[Value]:
     """The values made only of constants and, in a loop's body, of the operands that it does not carry."""
     fixed = set(() if carried is None else graph.parameters[carried:])
     for node in graph.nodes:
-        if fixed.issuperset(node.operands) and not isinstance(node.op, ops.While | ops.Case):
+        if fixed.issuperset(node.operands) and not isinstance(node.op, ops.Loop | ops.Case):
             fixed.update(node.results)
     return fixed
 

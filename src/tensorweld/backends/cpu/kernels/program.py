@@ -1,5 +1,6 @@
 """The loop IR of a whole program: launches and copies inside its loops and branches."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,70 +9,20 @@ from tensorweld.backends.cpu.kernels.kernel import Kernels
 from tensorweld.backends.cpu.kernels.polls import LONG_CYCLES
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.expr import INDEX, constant, minimum
+from tensorweld.codegen.expr import INDEX, Expr, constant, minimum
 from tensorweld.ir import ops
+from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import DType, Kind
-from tensorweld.schedule.actions import Action, Branch, Loop, Move, Post, Run
-from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Post, Run, every_action, halves
+from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.target import Target
 
-# Lets independent kernels that are each too small for threads share one launch, a task apiece.
-
-_MAX_MEMBERS = 32
-
-
-def bundled(actions: Sequence[Action]) -> Iterator[Action | list[Run]]:
-    """The actions in order, with each stretch of runs that is worth sharing out as one list."""
-    stretch: list[Run] = []
-    for action in actions:
-        small = isinstance(action, Run) and not (action.fusion.parallel or action.fusion.at_home)
-        if isinstance(action, Run) and small and len(stretch) < _MAX_MEMBERS and _joins(action, stretch):
-            stretch.append(action)
-            continue
-        yield from _settled(stretch)
-        stretch = [action] if isinstance(action, Run) and small else []
-        if not stretch:
-            yield action
-    yield from _settled(stretch)
-
-
-def _settled(stretch: list[Run]) -> Sequence[Run | list[Run]]:
-    cycles = [run.fusion.cycles for run in stretch]
-    return [stretch] if cycles and min(sum(cycles) / 2, sum(cycles) - max(cycles)) > 2 * HAND_OFF else stretch
-
-
-def _joins(run: Run, stretch: Sequence[Run]) -> bool:
-    return not any(_writes_into(run, other) or _writes_into(other, run) for other in stretch)
-
-
-def _writes_into(writer: Run, other: Run) -> bool:
-    written = [writer.slots[value].buffer for value in writer.fusion.results]
-    return any(_overlap(buffer, slot.buffer) for slot in other.slots.values() for buffer in written)
-
-
-def _overlap(a: Buffer, b: Buffer) -> bool:
-    if a.space is not b.space:
-        return False
-    return a.at < b.at + b.nbytes and b.at < a.at + a.nbytes if a.space is Space.ARENA else a.at == b.at
-
-
-def bundle(launches: Sequence[s.Launch]) -> s.Launch:
-    b = LoopBuilder()
-    task = b.symbol(INDEX)
-    buffers = tuple(dict.fromkeys(buffer for launch in launches for buffer in launch.buffers))
-    parameter = {buffer: Buffer(Space.PARAMETER, at, buffer.nbytes) for at, buffer in enumerate(buffers)}
-    for number, launch in enumerate(launches):
-        with b.when(task.eq(number)):
-            b.emit(s.Launch(launch.kernel, tuple(parameter[buffer] for buffer in launch.buffers)))
-    local_bytes = max(launch.kernel.local_bytes for launch in launches)
-    polls = any(launch.kernel.polls for launch in launches)
-    kernel = s.Kernel(task, len(launches), True, False, len(buffers), local_bytes, b.body, polls)
-    return s.Launch(kernel, buffers)
-
-
 _MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge function.
+_MAX_BUNDLED = 32
 _EXCHANGE_CYCLES = 50_000  # It may wait for another rank, and so a call must not keep the GIL.
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
+_STEP_CYCLES = 10  # The least that a step of a loop is taken to cost.
+_WORTH_LOOP_PASSES = 64  # Steps of a scalar loop with no other inside it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,26 +43,27 @@ def build_program(
 
 class _Writer:
     def __init__(self, target: Target, bundles: bool, polls: bool = True) -> None:
+        self._target = target
         self._bundles = bundles
         self._polls = polls
         self.b = LoopBuilder()
         self.local_bytes = 0
-        self.parallel = self.loops = False
+        self.parallel = self.loops = self._in_nest = False
         self._kernels = Kernels(target, polls)
         self._outlined: dict[s.Kernel, s.Kernel] = {}
         self._depth = self._inlined = 0
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
 
     def write(self, actions: Sequence[Action]) -> float:
-        """Returns their cycles, without the steps of their loops, which count for themselves."""
+        """Returns their cycles, without those of loops that poll for themselves."""
         cycles = polled_at = 0.0
-        for action in bundled(actions) if self._bundles else actions:
+        for action in _bundled(actions) if self._bundles else actions:
             match action:
                 case Run(fusion):
                     self._launch(self._kernel(action))
                     cycles += fusion.cycles
                 case list():
-                    self._launch(bundle([self._kernel(run) for run in action]))
+                    self._launch(_bundle([self._kernel(run) for run in action]))
                     cycles += sum(run.fusion.cycles for run in action)
                 case Move(source, destination) if source.nbytes:
                     self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls))
@@ -119,6 +71,8 @@ class _Writer:
                 case Post():
                     self._communicate(action)
                     cycles += action.received.nbytes + _EXCHANGE_CYCLES
+                case Advance():
+                    self._advance(action)
                 case Loop():
                     cycles += self._loop(action)
                 case Branch():
@@ -134,8 +88,8 @@ class _Writer:
 
     def _launch(self, launch: s.Launch) -> None:
         kernel = launch.kernel
-        if kernel.inline and self._depth and self._inlined < _MAX_INLINED:
-            self._inlined += 1
+        if kernel.inline and self._depth and (self._in_nest or self._inlined < _MAX_INLINED):
+            self._inlined += not self._in_nest
         elif kernel.inline:
             kernel = self._outlined.setdefault(kernel, replace(kernel, inline=False))
         self.local_bytes = max(self.local_bytes, kernel.local_bytes)
@@ -153,24 +107,70 @@ class _Writer:
         self.b.emit(s.Communicate(sent, received, table, rank, numbers))
 
     def _loop(self, loop: Loop) -> float:
-        """Returns the cycles of the last test of the condition, which no step of the loop counts."""
-        b, self.loops = self.b, True
+        """Returns the cycles that it has not counted towards the next poll."""
+        outer, self.loops = self.b, True
+        if is_nest := not self._in_nest and _is_scalar_nest(loop, self._target):
+            self.b, self._in_nest = LoopBuilder(), True
         self._depth += 1
-        with b.repeat():
-            testing = self.write(loop.condition)
-            b.break_if(b.load(loop.flag.buffer, DType.U8, 0).eq(0))
-            cycles = testing + self.write(loop.body)
-            if self._polls:
-                self._poll_when_due(cycles)
+        is_counted = isinstance(loop.node.op, ops.For) and not halves(loop)
+        cycles = self._counted(loop) if is_counted else self._repeated(loop)
         self._depth -= 1
+        if is_nest:
+            outer.emit(s.ScalarNest(self.b.body, frozenset(slot.buffer for slot in loop.carries)))
+            self.b, self._in_nest = outer, False
+        return cycles
+
+    def _repeated(self, loop: Loop) -> float:
+        with self.b.repeat():
+            testing = self.write(loop.condition)
+            self.b.break_if(self.b.load(loop.flag.buffer, DType.U8, 0).eq(0))
+            self._poll_when_due(constant(_step_cycles(testing + self.write(loop.body))))
         return testing
 
-    def _poll_when_due(self, cycles: float) -> None:
-        b = self.b
-        b.set(self._until_poll, b.get(self._until_poll) - min(int(cycles) + 10, _POLL_CYCLES))
-        with b.when(b.get(self._until_poll) <= 0):
-            b.emit(s.Poll())
-            b.set(self._until_poll, constant(_POLL_CYCLES))
+    def _counted(self, loop: Loop) -> float:
+        """A loop that is sure to be short leaves polling to those around it. Any other runs in parts."""
+        b, op, (advance,) = self.b, loop.node.op, loop.condition
+        assert isinstance(op, ops.For) and isinstance(advance, Advance)
+        bounds = zip(loop.node.operands[op.carried :], (advance.upcoming, advance.stop), strict=False)
+        start, stop = (
+            b.load(slot.buffer, x.dtype, 0).cast(INDEX)
+            if (known := splat(x)) is None
+            else constant(int(known))
+            for x, slot in bounds
+        )
+        self.b = step = LoopBuilder()
+        counter = step.symbol(INDEX)
+        step.store(advance.counter.buffer, 0, counter.cast(advance.dtype))
+        cycles, self.b = _step_cycles(self.write(loop.body)), b
+        is_short = op.most_steps is not None and op.most_steps * cycles <= _POLL_CYCLES
+        if is_short or not self._polls:
+            b.emit(s.For(counter, b.place(start), b.place(stop), 1, step.body))
+            return (op.most_steps or 0) * cycles if is_short else 0
+        upcoming = b.variable(start)
+        with b.repeat():
+            first = b.get(upcoming)
+            b.break_if(first >= stop)
+            steps = minimum((stop - first).cast(DType.U64), _POLL_CYCLES // cycles).cast(INDEX)
+            b.emit(s.For(counter, first, b.place(first + steps), 1, step.body))
+            b.set(upcoming, first + steps)
+            self._poll_when_due(steps * cycles)
+        return 0
+
+    def _advance(self, advance: Advance) -> None:
+        b, dtype = self.b, advance.dtype
+        counter = b.load(advance.upcoming.buffer, dtype, 0)
+        goes_on = counter < b.load(advance.stop.buffer, dtype, 0)
+        b.store(advance.flag.buffer, 0, goes_on.cast(DType.U8))
+        b.store(advance.counter.buffer, 0, counter)
+        b.store(advance.upcoming.buffer, 0, counter + goes_on.cast(dtype))
+
+    def _poll_when_due(self, cycles: Expr) -> None:
+        if self._polls:
+            b = self.b
+            b.set(self._until_poll, b.get(self._until_poll) - cycles)
+            with b.when(b.get(self._until_poll) <= 0):
+                b.emit(s.Poll())
+                b.set(self._until_poll, constant(_POLL_CYCLES))
 
     def _branch(self, branch: Branch) -> float:
         # Read as unsigned, a negative index is past the end too.
@@ -181,3 +181,74 @@ class _Writer:
             with self.b.when(index.eq(number)):
                 cycles = max(cycles, self.write(actions))
         return cycles
+
+
+def _step_cycles(cycles: float) -> int:
+    return min(int(cycles) + _STEP_CYCLES, _POLL_CYCLES)
+
+
+def _is_scalar_nest(loop: Loop, target: Target) -> bool:
+    """Other kernels are vectorised already, and LLVM's loop passes would only take time over them.
+
+    For a small processor they would also make long code, and 64-bit divisions that need a library.
+    """
+    actions = list(every_action([loop]))
+    counted = [x.node.op for x in actions if isinstance(x, Loop) and isinstance(x.node.op, ops.For)]
+    is_long = len(counted) > 1 or any((op.most_steps or math.inf) >= _WORTH_LOOP_PASSES for op in counted)
+    is_small = sum(isinstance(x, Run) for x in actions) <= _MAX_INLINED
+    return is_long and is_small and target.pointer_bytes == 8 and all(map(_is_scalar, actions))
+
+
+def _is_scalar(action: Action) -> bool:
+    match action:
+        case Run(fusion):
+            return all(var.extent == 1 for stage in fusion.stages for var in stage.nest.variables)
+        case Move(source):
+            return source.nbytes <= PRIVATE_BYTES
+    return not isinstance(action, Post)
+
+
+def _bundled(actions: Sequence[Action]) -> Iterator[Action | list[Run]]:
+    """The actions in order, with each stretch of runs that is worth sharing out as one list.
+
+    Those are independent kernels that are each too small for threads. They share one launch, a task apiece.
+    """
+    stretch: list[Run] = []
+    for action in actions:
+        small = isinstance(action, Run) and not (action.fusion.parallel or action.fusion.at_home)
+        if isinstance(action, Run) and small and len(stretch) < _MAX_BUNDLED and _joins(action, stretch):
+            stretch.append(action)
+            continue
+        yield from _settled(stretch)
+        stretch = [action] if isinstance(action, Run) and small else []
+        if not stretch:
+            yield action
+    yield from _settled(stretch)
+
+
+def _settled(stretch: list[Run]) -> Sequence[Run | list[Run]]:
+    cycles = [run.fusion.cycles for run in stretch]
+    return [stretch] if cycles and min(sum(cycles) / 2, sum(cycles) - max(cycles)) > 2 * HAND_OFF else stretch
+
+
+def _joins(run: Run, stretch: Sequence[Run]) -> bool:
+    return not any(_writes_into(run, other) or _writes_into(other, run) for other in stretch)
+
+
+def _writes_into(writer: Run, other: Run) -> bool:
+    written = [writer.slots[value].buffer for value in writer.fusion.results]
+    return any(buffer.overlaps(slot.buffer) for slot in other.slots.values() for buffer in written)
+
+
+def _bundle(launches: Sequence[s.Launch]) -> s.Launch:
+    b = LoopBuilder()
+    task = b.symbol(INDEX)
+    buffers = tuple(dict.fromkeys(buffer for launch in launches for buffer in launch.buffers))
+    parameter = {buffer: Buffer(Space.PARAMETER, at, buffer.nbytes) for at, buffer in enumerate(buffers)}
+    for number, launch in enumerate(launches):
+        with b.when(task.eq(number)):
+            b.emit(s.Launch(launch.kernel, tuple(parameter[buffer] for buffer in launch.buffers)))
+    local_bytes = max(launch.kernel.local_bytes for launch in launches)
+    polls = any(launch.kernel.polls for launch in launches)
+    kernel = s.Kernel(task, len(launches), True, False, len(buffers), local_bytes, b.body, polls)
+    return s.Launch(kernel, buffers)

@@ -11,81 +11,23 @@ from typing import Final, Generic, TypeVar
 
 import llvmlite.binding as llvm
 
+from tensorweld.backends.cpu.llvm.render import NEST
 from tensorweld.errors import InternalError
 from tensorweld.runtime.loader import target_machine
 from tensorweld.runtime.os.forks import hold_while_forking
 from tensorweld.runtime.os.machine import usable_cpus
 from tensorweld.target import Target
 
-# Splits a large LLVM module into parts that can be compiled side by side, and linked when loaded.
-
 _PART_CHARACTERS: Final = 100_000  # Less takes LLVM too little time to be worth a thread.
 _LEAST_MOVED: Final = 3000  # Characters.
 _MOST_MOVED: Final = 200  # The loader has a page for the addresses that a part takes from others.
 _FUNCTION: Final = re.compile(r"^(define .*?^}$)", re.MULTILINE | re.DOTALL)
 _KERNEL: Final = re.compile(r"define internal (void @\w+\([^)]*\)) noinline")
+_NEST: Final = re.compile(rf"define internal i32 @({NEST}\d+)")
+_NEST_CALL: Final = re.compile(rf"call i32 @({NEST}\d+)")
 
-
-def split_module(text: str, most: int) -> list[str]:
-    """Each large kernel is defined in one part, and declared in the rest. The first part has the entry.
-
-    Small functions and tables stay private, and are copied to every part, which drops unused ones.
-    """
-    pieces = _FUNCTION.split(text)
-    large = [at for at, piece in enumerate(pieces) if len(piece) >= _LEAST_MOVED and _KERNEL.match(piece)]
-    large = sorted(large, key=lambda at: -len(pieces[at]))[:_MOST_MOVED]
-    moved = sum(len(pieces[at]) for at in large)
-    count = min(most, len(large), moved // _PART_CHARACTERS)
-    if count < 2:
-        return [text]
-    sizes, homes = [len(text) - moved] + [0] * (count - 1), {}
-    for at in large:
-        homes[at] = home = sizes.index(min(sizes))
-        sizes[home] += len(pieces[at])
-
-    def written(at: int, piece: str, part: int) -> str:
-        if at in homes and (kernel := _KERNEL.match(piece)):
-            return piece.replace("internal ", "", 1) if homes[at] == part else f"declare {kernel[1]} #0"
-        is_entry = piece.startswith("define ") and not piece.startswith("define internal ")
-        return "" if is_entry and part else piece
-
-    return ["".join(written(at, piece, part) for at, piece in enumerate(pieces)) for part in range(count)]
-
-
-# Runs a part of a compilation on another thread. LLVM does not hold the GIL.
-#
-# `concurrent.futures` would do, but its hooks go wrong if it is first imported while another thread forks.
 
 T = TypeVar("T")
-
-
-class Background(Generic[T]):
-    """Leaving the `with` block waits for the work."""
-
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._thread = threading.Thread(target=self._run, args=(work, usable_cpus()))
-        self._outcome: tuple[T] | BaseException
-
-    def __enter__(self) -> "Background[T]":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._thread.join()
-
-    def _run(self, work: Callable[[], T], cpus: set[int]) -> None:
-        try:
-            if cpus != os.sched_getaffinity(0):
-                os.sched_setaffinity(0, cpus)
-            self._outcome = (work(),)
-        except BaseException as error:
-            self._outcome = error
-
-    def result(self) -> T:
-        self._thread.join()
-        if isinstance(self._outcome, BaseException):
-            raise self._outcome
-        return self._outcome[0]
 
 
 # A fork waits until no thread is inside LLVM. It takes this lock before llvmlite's, as compiling does.
@@ -129,9 +71,36 @@ def assembly(text: str, target: Target) -> str:
 
 
 def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    """Kernels arrive vectorised, with invariants hoisted, so a short list of passes is enough."""
+    """Kernels arrive vectorised, with invariants hoisted, so a short list of passes is enough.
+
+    Scalar nests get all of LLVM's passes, in a module of their own that is then linked back in.
+    """
+    context = llvm.create_context()
+    nests = set(_NEST_CALL.findall(text))
+    if not nests:
+        return _tidied(text, machine, context)
+    pieces = _FUNCTION.split(text)
+
+    def is_nest(piece: str) -> bool:
+        return bool((head := _NEST.match(piece)) and head[1] in nests)
+
+    alone = (x.replace("internal ", "", 1) if is_nest(x) else x for x in pieces if not _is_entry(x))
+    loops = _tidied("".join(alone), machine, context)
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    builder.getModulePassManager().run(loops, builder)
+    rest = (
+        f"declare {x[len('define internal ') : x.index(' noinline')]} #0" if is_nest(x) else x for x in pieces
+    )
+    module = _tidied("".join(rest), machine, context)
+    module.link_in(loops)
+    for name in nests:
+        module.get_function(name).linkage = "internal"
+    return module
+
+
+def _tidied(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
     try:
-        module = llvm.parse_assembly(text, llvm.create_context())
+        module = llvm.parse_assembly(text, context)
         module.data_layout = str(machine.target_data)
         module.verify()
     except RuntimeError as error:
@@ -144,3 +113,65 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
+
+
+def split_module(text: str, most: int) -> list[str]:
+    """Parts that can be compiled side by side, and linked when loaded. The first has the entry.
+
+    Each large kernel is defined in one part, and declared in the rest.
+    Small functions and tables stay private, and are copied to every part, which drops unused ones.
+    """
+    pieces = _FUNCTION.split(text)
+    large = [at for at, piece in enumerate(pieces) if len(piece) >= _LEAST_MOVED and _KERNEL.match(piece)]
+    large = sorted(large, key=lambda at: -len(pieces[at]))[:_MOST_MOVED]
+    moved = sum(len(pieces[at]) for at in large)
+    count = min(most, len(large), moved // _PART_CHARACTERS)
+    if count < 2:
+        return [text]
+    sizes, homes = [len(text) - moved] + [0] * (count - 1), {}
+    for at in large:
+        homes[at] = home = sizes.index(min(sizes))
+        sizes[home] += len(pieces[at])
+
+    def written(at: int, piece: str, part: int) -> str:
+        if at in homes and (kernel := _KERNEL.match(piece)):
+            return piece.replace("internal ", "", 1) if homes[at] == part else f"declare {kernel[1]} #0"
+        return "" if part and _is_entry(piece) else piece
+
+    return ["".join(written(at, piece, part) for at, piece in enumerate(pieces)) for part in range(count)]
+
+
+def _is_entry(piece: str) -> bool:
+    return piece.startswith("define ") and not piece.startswith("define internal ")
+
+
+class Background(Generic[T]):
+    """Runs a part of a compilation on another thread. Leaving the `with` block waits for the work.
+
+    `concurrent.futures` would do, but its hooks go wrong if it is first imported while another thread forks.
+    """
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._thread = threading.Thread(target=self._run, args=(work, usable_cpus()))
+        self._outcome: tuple[T] | BaseException
+
+    def __enter__(self) -> "Background[T]":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.join()
+
+    def _run(self, work: Callable[[], T], cpus: set[int]) -> None:
+        try:
+            if cpus != os.sched_getaffinity(0):
+                os.sched_setaffinity(0, cpus)
+            self._outcome = (work(),)
+        except BaseException as error:
+            self._outcome = error
+
+    def result(self) -> T:
+        self._thread.join()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome[0]

@@ -16,6 +16,7 @@ from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.target import Target
 
 ENTRY = "run"
+NEST = "nest"  # Starts the name of each function that is a scalar nest.
 SHARER = "share"  # Starts the name of each function that hands a kernel to the pool.
 _BLOCK_LAUNCHES = 128  # LLVM takes time that is quadratic in the length of a basic block.
 _MOST_ARGUMENTS = 256  # And in the number of these. A kernel with more is passed a closure.
@@ -105,6 +106,8 @@ class _Statements(FunctionWriter):
                     self._leave_if(self.names[condition], self._exits[-1])
                 case s.If():
                     self._branch(statement)
+                case s.ScalarNest():
+                    self._call_nest(statement)
                 case s.Launch():
                     self._launch(statement)
                 case s.Copy():
@@ -128,8 +131,11 @@ class _Statements(FunctionWriter):
             if start:
                 self._poll()
                 places = [self.value(f"getelementptr i8, ptr {x}, i64 {piece}") for x in places]
-            length = "i64", str(min(piece, nbytes - start))
-            self.intrinsic("void", "memcpy.p0.p0.i64", *(("ptr", x) for x in places), length, ("i1", "0"))
+            self._move(places[0], places[1], min(piece, nbytes - start))
+
+    def _move(self, destination: str, source: str, nbytes: int) -> None:
+        arguments = ("ptr", destination), ("ptr", source), ("i64", str(nbytes)), ("i1", "0")
+        self.intrinsic("void", "memcpy.p0.p0.i64", *arguments)
 
     def let(self, symbol: Expr, value: int) -> None:
         self.names[symbol] = str(value)
@@ -190,6 +196,19 @@ class _Statements(FunctionWriter):
         self.label(then)
         self.write(statement.body)
         self._fall_into(end)
+
+    def _call_nest(self, nest: s.ScalarNest) -> None:
+        inner = _NestStatements(self.module)
+        function = inner.define(nest)
+        pointers = _pointers(["%context", "%local", *map(self.address, inner.passed)])
+        status = self.value(f"call i32 {function}({pointers})")
+        self._return_if(self.value(f"icmp ne i32 {status}, {abi.STATUS_OK}"), status)
+
+    def _return_if(self, condition: str, status: str) -> None:
+        leave, stay = self.fresh("leave"), self.fresh("stay")
+        self.lines.append(f"br i1 {condition}, label %{leave}, label %{stay}, !prof !0")
+        self.lines += [f"{leave}:", f"ret i32 {status}"]
+        self.label(stay)
 
     def _rarely(self, expr: Expr) -> str:
         condition, usual, *arguments = expr.args
@@ -254,6 +273,51 @@ class _Statements(FunctionWriter):
         self.label(then)
         self.lines.append(clear)
         self._fall_into(end)
+
+
+class _NestStatements(_Statements):
+    """A scalar nest takes each buffer as a parameter, so that LLVM can be told that they do not overlap.
+
+    It works on its own copies of private buffers and variables, which can then live in registers.
+    """
+
+    def __init__(self, module: ModuleWriter) -> None:
+        super().__init__(module)
+        self.passed: dict[Buffer | s.Variable, str] = {}
+
+    def define(self, nest: s.ScalarNest) -> str:
+        self.write(nest.body)
+        copied = [x for x in self.passed if self.address(x) != self.passed[x]]
+        for place in copied:
+            if isinstance(place, s.Variable) or place in nest.results:
+                self._move(self.passed[place], self.address(place), _nbytes(place))
+        self.lines += [f"ret i32 {abi.STATUS_OK}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
+        body, self.lines = self.lines, []
+        for place in copied:
+            self._move(self.address(place), self.passed[place], _nbytes(place))
+        self.lines += body
+        parameters = ", ".join(["ptr %context", "ptr %local", *map(self._declared, self.passed)])
+        # Without builtins, LLVM turns no loop into a call of the C library.
+        rest = f'({parameters}) noinline "no-builtins" #0 {self.text()}'
+        return self.module.define("define internal i32 ", rest, NEST)
+
+    def _declared(self, place: Buffer | s.Variable) -> str:
+        others = (x for x in self.passed if isinstance(x, Buffer) and x is not place)
+        is_apart = isinstance(place, s.Variable) or not any(map(place.overlaps, others))
+        extent = f"dereferenceable({_nbytes(place)}) " if _nbytes(place) else ""
+        return f"ptr {'noalias ' * is_apart}{extent}{self.passed[place]}"
+
+    def address_here(self, buffer: Buffer) -> str:
+        return self.address(buffer)
+
+    def _locate(self, place: Buffer | s.Variable) -> str:
+        self.passed[place] = parameter = f"%p{len(self.passed)}"
+        is_copied = isinstance(place, s.Variable) or place.space is Space.PRIVATE
+        return super()._locate(place) if is_copied else parameter
+
+
+def _nbytes(place: Buffer | s.Variable) -> int:
+    return place.nbytes if isinstance(place, Buffer) else place.dtype.itemsize * place.lanes
 
 
 def _pointers(names: list[str]) -> str:

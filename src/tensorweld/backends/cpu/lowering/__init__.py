@@ -54,8 +54,8 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
     sparse = SparseLowering(Finder(graph), machine, exact)
     last_axis = {}
     for node in nodes:
-        if isinstance(node.op, ops.While):
-            fixed.update(node.regions[1].parameters[node.op.carried :])
+        if isinstance(node.op, ops.Loop):
+            fixed.update(node.regions[-1].parameters[node.op.varying :])
         elif isinstance(node.op, ops.Transpose) and node.op.axes:
             last_axis[node.operands[0]] = node.op.axes[-1]
 

@@ -125,11 +125,11 @@ def _fractions() -> Array:
 
 def _invariants(graph: Graph) -> dict[Value, Value]:
     """What the parameters of loops and branches stand for, where that is always one value outside."""
-    nodes = [node for node in graph.all_nodes() if isinstance(node.op, ops.While | ops.Case)]
+    nodes = [node for node in graph.all_nodes() if isinstance(node.op, ops.Loop | ops.Case)]
     uses = Counter(region for node in nodes for region in node.regions)
     outside: dict[Value, Value] = {}
     for node in nodes:
-        skipped = node.op.carried if isinstance(node.op, ops.While) else 1
+        skipped = node.op.varying if isinstance(node.op, ops.Loop) else 1
         for region in (region for region in node.regions if uses[region] == 1):
             outside.update(zip(reversed(region.parameters), reversed(node.operands[skipped:]), strict=False))
     return outside

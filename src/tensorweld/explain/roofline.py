@@ -21,12 +21,13 @@ from tensorweld.errors import InternalError
 from tensorweld.explain.profile import load_probe
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
+from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.runtime.os.machine import memory_bytes
 from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space
 from tensorweld.schedule.nest import Combine, Compute, Nest, Pattern
 from tensorweld.schedule.plan import Fusion
-from tensorweld.target import DotStep, dot_step, host_target, instructions
+from tensorweld.target import DotStep, dot_step, host_target
 
 _RUNS = 12
 _PATIENCE = 0.4  # Seconds.

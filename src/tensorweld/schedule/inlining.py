@@ -8,12 +8,12 @@ from tensorweld.analysis.ranges import Ranges
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Placement
+from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.types import pick
 from tensorweld.schedule.index import Indices
 from tensorweld.schedule.nest import Nest, Term, is_control, is_long_join, storage, updated
 from tensorweld.schedule.terms import TermWriter, can_inline
 from tensorweld.schedule.tuning import Tuning
-from tensorweld.target import instructions
 
 _STORE_COST = 4  # Instructions' worth, for each element.
 _NEST_COST = 100  # The same, for each nest.

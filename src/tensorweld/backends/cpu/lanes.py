@@ -11,6 +11,7 @@ from typing import TypeAlias
 from tensorweld.codegen.context import BLOCK, MAX_SHUFFLED_STRIDE
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
+from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.patterns import monoid
 from tensorweld.schedule.index import Index, Var, flatten
 from tensorweld.schedule.nest import (
@@ -23,7 +24,7 @@ from tensorweld.schedule.nest import (
     Pattern,
     stacked_loop,
 )
-from tensorweld.target import Target, dot_step, instructions
+from tensorweld.target import Target, dot_step
 
 Run: TypeAlias = tuple[Var, ...]
 

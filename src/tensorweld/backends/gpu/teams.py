@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from tensorweld.backends.gpu.target import VECTOR_BYTES, Gpu
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
+from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.patterns import monoid
 from tensorweld.schedule.index import Var, flatten
 from tensorweld.schedule.nest import Compute, Nest, Pattern, Term
-from tensorweld.target import instructions
 
 NEAR_STRIDE = 4  # Up to here, a thread's lanes still come from whole vectors.
 _MOST_LANES = 8

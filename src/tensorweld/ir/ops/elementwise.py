@@ -153,3 +153,33 @@ class Bitcast(Elementwise):
         if x.dtype.bits != self.dtype.bits or x.dtype.is_complex or self.dtype.is_complex:
             raise ShapeError(f"cannot read the bits of {x.dtype} as {self.dtype}")
         return [TensorType(self.dtype, x.shape)]
+
+
+# In simple vector instructions, for f32.
+_SLOW = {
+    Fn.DIVIDE: 16,
+    Fn.SQRT: 24,
+    Fn.RSQRT: 24,
+    Fn.EXP: 16,
+    Fn.EXPM1: 24,
+    Fn.LOG: 24,
+    Fn.LOG1P: 32,
+    Fn.LOGISTIC: 32,
+    Fn.TANH: 32,
+    Fn.ERF: 32,
+    Fn.SIN: 32,
+    Fn.COS: 32,
+    Fn.TAN: 48,
+    Fn.CBRT: 64,
+    Fn.ATAN2: 64,
+    Fn.REMAINDER: 64,
+    Fn.POWER: 96,
+}
+
+
+def instructions(op: Op | None, dtype: DType) -> int:
+    """Roughly what one elementwise op costs, on any processor."""
+    rounding = 6 if dtype.is_narrow_float else 0
+    if isinstance(op, Apply) and op.fn in _SLOW:
+        return _SLOW[op.fn] * (2 if dtype.bits == 64 else 1) + rounding
+    return 1 + rounding

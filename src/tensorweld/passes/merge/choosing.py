@@ -12,6 +12,7 @@ from typing import Final
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.types import DType, TensorType, pick
 from tensorweld.passes.merge.grouping import (
     Column,
@@ -39,7 +40,7 @@ from tensorweld.passes.merge.stacks import (
     runs_of,
     sibling_carries,
 )
-from tensorweld.target import AVX2, instructions
+from tensorweld.target import AVX2
 
 # Rough cycles, with the vectors of AVX2 whatever the target.
 _CODE: Final = 0.5  # Fetching an op's instructions, when each member has its own.

@@ -13,10 +13,10 @@ import numpy as np
 
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.runtime import abi
+from tensorweld.runtime.builder import WORD, Body, Builder, Word
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import LoadedCode, load_object, target_machine
-from tensorweld.runtime.native.builder import WORD, Body, Builder, Word, emit_object
-from tensorweld.runtime.native.linking import link
+from tensorweld.runtime.native.linking import emit_object, link
 from tensorweld.runtime.os import calls
 from tensorweld.target import Target, host_target
 

@@ -10,8 +10,8 @@ from runtime.entries import I64, function, identity, run_alone, wait_for_flag, w
 from tensorweld.errors import ArgumentError, InternalError
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.runtime import call
+from tensorweld.runtime.builder import WORD, Builder, Word
 from tensorweld.runtime.native import buffers
-from tensorweld.runtime.native.builder import WORD, Builder, Word
 from tensorweld.runtime.os.machine import MAX_THREADS
 
 

@@ -6,7 +6,7 @@ from runtime.entries import COPY, assemble, run_alone
 
 from tensorweld.errors import InternalError
 from tensorweld.runtime.loader import load_object
-from tensorweld.runtime.native.builder import emit_object
+from tensorweld.runtime.native.linking import emit_object
 from tensorweld.runtime.native.pool import parallel_for
 from tensorweld.runtime.native.trampoline import call_program
 from tensorweld.runtime.symbols import undefined_symbols

@@ -8,9 +8,9 @@ import pytest
 from runtime.entries import COPY, I64, assemble, bind, function, identity, run_alone, words
 
 from tensorweld.errors import LimitError
+from tensorweld.runtime.builder import Builder, Word
 from tensorweld.runtime.loader import load_object
 from tensorweld.runtime.native import buffers
-from tensorweld.runtime.native.builder import Builder, Word
 
 either_allocator = pytest.mark.parametrize("size", [1000, 300_000], ids=["heap", "huge pages"])
 

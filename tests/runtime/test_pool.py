@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from runtime.entries import I64, Function, function, meeting_of, parallel_for, run_alone, words
 
-from tensorweld.runtime.native.builder import WORD, Builder, Word
+from tensorweld.runtime.builder import WORD, Builder, Word
 from tensorweld.runtime.os.machine import MAX_THREADS
 
 SIZE = 200

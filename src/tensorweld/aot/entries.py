@@ -12,7 +12,7 @@ from typing import Final
 
 from tensorweld.aot.interface import CHECKSUM_AT, HEADER, VERSION_AT, Entry, Interface, Status
 from tensorweld.runtime import abi
-from tensorweld.runtime.native.builder import Builder, Module, Word
+from tensorweld.runtime.builder import Builder, Module, Word
 
 # The words of a context: the two functions that `abi` asks for, the host's parallel-for, and its arguments.
 _PARALLEL_FOR, _INTERRUPTED, _HOST, _POOL, _THREADS = _CONTEXT = range(5)

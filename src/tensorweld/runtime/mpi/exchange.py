@@ -7,7 +7,7 @@ program or on its way out, is noticed by whoever waits for it, where MPI's own c
 from enum import IntEnum, auto
 from typing import Final
 
-from tensorweld.runtime.native.builder import Builder, Word
+from tensorweld.runtime.builder import Builder, Word
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Record
 from tensorweld.runtime.os import calls

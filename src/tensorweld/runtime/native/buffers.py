@@ -20,8 +20,8 @@ import numpy as np
 
 from tensorweld.ir.types import Array
 from tensorweld.runtime.abi import ALIGNMENT
+from tensorweld.runtime.builder import WORD, Builder, Word
 from tensorweld.runtime.native import cpython
-from tensorweld.runtime.native.builder import WORD, Builder, Word
 from tensorweld.runtime.native.cpython import List, Ndarray, Object
 from tensorweld.runtime.native.records import BufferPool, Tables
 from tensorweld.runtime.os.machine import HUGE_PAGE, map_huge_pages

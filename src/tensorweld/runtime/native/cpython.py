@@ -9,7 +9,7 @@ from typing import Any, Final
 import numpy as np
 
 from tensorweld.errors import LimitError, UnsupportedError
-from tensorweld.runtime.native.builder import WORD, Builder, Operand, Word, keep_forever
+from tensorweld.runtime.builder import WORD, Builder, Operand, Word, keep_forever
 
 TUPLE_ITEMS: Final = tuple.__basicsize__
 BYTES_DATA: Final = bytes.__basicsize__ - 1

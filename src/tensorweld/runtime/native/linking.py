@@ -1,15 +1,25 @@
-"""Loads native code, and tells it the addresses that differ from one process to the next."""
+"""Compiles and loads native code, and tells it the addresses that differ from one process to the next."""
 
 from collections.abc import Callable, Mapping
 
 import llvmlite.binding as llvm
 
-from tensorweld.runtime.loader import LoadedCode, load_object
+from tensorweld.runtime.builder import Body, Module, keep_forever
+from tensorweld.runtime.loader import LoadedCode, baseline_machine, load_object
 from tensorweld.runtime.native import cpython
-from tensorweld.runtime.native.builder import Body, emit_object, keep_forever
 from tensorweld.runtime.os import calls
 
 _FINDERS: Mapping[str, Callable[[str], int]] = {"python": cpython.address_of, "system": calls.address_of}
+
+
+def emit_object(triple: str, *bodies: Body) -> bytes:
+    """Compile these functions and all that they call, for a host."""
+    module = Module(triple)
+    for body in bodies:
+        module.function(body)
+    with llvm.parse_assembly(str(module.ir)) as parsed:
+        parsed.verify()
+        return bytes(baseline_machine(triple, opt=0).emit_object(parsed))
 
 
 def link(object_code: bytes, **finders: Callable[[str], int]) -> LoadedCode:

@@ -13,9 +13,9 @@ import ctypes
 from enum import IntEnum
 from typing import Final
 
+from tensorweld.runtime.builder import WORD, Builder, Operand, Word, keep_forever
 from tensorweld.runtime.loader import once
 from tensorweld.runtime.native import cpython
-from tensorweld.runtime.native.builder import WORD, Builder, Operand, Word, keep_forever
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Context
 from tensorweld.runtime.native.signals import SIGNAL_CHECK_NS, release_gil, take_gil

@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 from typing import TypeVar
 
 from tensorweld.runtime import abi
-from tensorweld.runtime.native.builder import WORD
+from tensorweld.runtime.builder import WORD
 
 
 class Record(IntEnum):

@@ -3,8 +3,8 @@
 from typing import Final
 
 from tensorweld.errors import UnsupportedError
+from tensorweld.runtime.builder import Builder, Word
 from tensorweld.runtime.native import cpython
-from tensorweld.runtime.native.builder import Builder, Word
 from tensorweld.runtime.native.records import Context
 from tensorweld.runtime.os import calls
 

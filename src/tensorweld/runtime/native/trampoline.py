@@ -12,10 +12,10 @@ import numpy as np
 
 from tensorweld.errors import LimitError
 from tensorweld.runtime.abi import STATUS_OK
+from tensorweld.runtime.builder import WORD, Builder, Word
 from tensorweld.runtime.loader import once
 from tensorweld.runtime.native import cpython
 from tensorweld.runtime.native.buffers import aligned_data, take_block
-from tensorweld.runtime.native.builder import WORD, Builder, Word
 from tensorweld.runtime.native.cpython import TUPLE_ITEMS, Ndarray, Object
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Context, Program, Tensor

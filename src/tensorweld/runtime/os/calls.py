@@ -5,7 +5,7 @@ import signal
 import time
 from typing import Final
 
-from tensorweld.runtime.native.builder import WORD, Body, Builder, Word
+from tensorweld.runtime.builder import WORD, Body, Builder, Word
 
 SEMAPHORE_BYTES: Final = 32
 _SIGNAL_SET_WORDS = 16

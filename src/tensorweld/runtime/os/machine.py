@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array
-from tensorweld.runtime.mpi.job import ranks_on_this_host
+from tensorweld.runtime.os.launcher import ranks_on_this_host
 
 MAX_THREADS: Final = 256  # That one call can use, the calling thread included.
 

@@ -12,17 +12,13 @@ signature, such as "i32 ptr word": the result and then the parameters. Indentati
 """
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Final, TypeAlias, Union
+from typing import Final, NamedTuple, TypeAlias, Union
 
-import llvmlite.binding as llvm
 from llvmlite import ir
-
-from tensorweld.runtime.loader import baseline_machine
-from tensorweld.runtime.os.float_mode import REGISTERS, Register
 
 WORD: Final = 8  # Bytes, on a host.
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -30,6 +26,25 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 Operand: TypeAlias = Union["Word", int]
 Body: TypeAlias = Callable[..., Operand | None]
 """Emits a function, given a Builder and a Word for each parameter, and gives its result."""
+
+
+class _Register(NamedTuple):
+    """Where native code finds the floating-point mode. The first two are LLVM's intrinsics."""
+
+    read: str
+    write: str
+    type: str  # Of what they give and take. With "ptr", both go through an i32 in memory.
+    controls: int  # The bits that say how to round, flush and trap.
+    default: int  # Their values.
+
+
+# WebAssembly has only the one mode.
+_REGISTERS: Final[Mapping[str, _Register]] = {
+    "x86_64": _Register("llvm.x86.sse.stmxcsr", "llvm.x86.sse.ldmxcsr", "ptr", 0xFFC0, 0x1F80),
+    "aarch64": _Register("llvm.aarch64.get.fpcr", "llvm.aarch64.set.fpcr", "i64", 0x07C8_9F07, 0),
+    "thumbv7em": _Register("llvm.arm.get.fpscr", "llvm.arm.set.fpscr", "i32", 0x07C0_0000, 0),
+    "riscv64": _Register("llvm.get.rounding", "llvm.set.rounding", "i32", 7, 1),
+}
 
 
 def _arithmetic(instruction: str) -> Callable[["Word", Operand], "Word"]:
@@ -230,13 +245,13 @@ class Builder:
 
     def enter_ieee_mode(self) -> Word:
         """Set this thread's floating-point mode to the default, and give what `leave_ieee_mode` takes."""
-        if (register := REGISTERS.get(self.module.architecture)) is None:
+        if (register := _REGISTERS.get(self.module.architecture)) is None:
             return self.word(0)
         self.module.define(partial(_enter_ieee_mode, register), "float_mode.enter", "i32")
         return self.call("float_mode.enter").as_int()
 
     def leave_ieee_mode(self, saved: Word) -> None:
-        if register := REGISTERS.get(self.module.architecture):
+        if register := _REGISTERS.get(self.module.architecture):
             self.module.define(partial(_leave_ieee_mode, register), "float_mode.leave", "void i32")
             self.call("float_mode.leave", saved)
 
@@ -319,7 +334,7 @@ class Module:
         return function
 
 
-def _enter_ieee_mode(register: Register, b: Builder) -> Word:
+def _enter_ieee_mode(register: _Register, b: Builder) -> Word:
     """The register is slow to write, so in the usual mode it is only read."""
     if register.type == "ptr":
         b.call(register.read, slot := b.stack(1), signature="void ptr")
@@ -331,26 +346,16 @@ def _enter_ieee_mode(register: Register, b: Builder) -> Word:
     return mode
 
 
-def _leave_ieee_mode(register: Register, b: Builder, saved: Word) -> None:
+def _leave_ieee_mode(register: _Register, b: Builder, saved: Word) -> None:
     with b.when((saved & register.controls).differs(register.default)):
         _write_mode(register, b, saved)
 
 
-def _write_mode(register: Register, b: Builder, mode: Word) -> None:
+def _write_mode(register: _Register, b: Builder, mode: Word) -> None:
     if register.type == "ptr":
         slot = b.stack(1)
         slot[0], mode = mode.as_int(), slot
     b.call(register.write, mode, signature=f"void {register.type}")
-
-
-def emit_object(triple: str, *bodies: Body) -> bytes:
-    """Compile these functions and all that they call, for a host."""
-    module = Module(triple)
-    for body in bodies:
-        module.function(body)
-    with llvm.parse_assembly(str(module.ir)) as parsed:
-        parsed.verify()
-        return bytes(baseline_machine(triple, opt=0).emit_object(parsed))
 
 
 def keep_forever(value: object) -> None:

@@ -5,7 +5,6 @@ import pytest
 
 import tensorweld as tw
 from tensorweld.errors import Location
-from tensorweld.formats.importing import Checks
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -14,12 +13,12 @@ from tensorweld.library.tensor import Tensor
 
 
 def doubling() -> tw.Program:
-    b, checks = Builder(), Checks()
+    b = Builder()
     x = Tensor(b, b.parameter(TensorType(DType.I32, (100,))))
     negative = ops.Failure(ops.Fault.INDEX, 'a "negative" index', Location("a.py", 3), "add 1")
-    status = checks.require(None, x >= 0, negative)
-    status = checks.require(status, x < 1000, ops.Failure(ops.Fault.VALUE, "too large"))
-    return tw.Program(GraphSource(checks.finish(b, status, [(x * 2).value]), ["x"]))
+    b.require((x >= 0).value, negative)
+    b.require((x < 1000).value, ops.Failure(ops.Fault.VALUE, "too large"))
+    return tw.Program(GraphSource(b.finish([(x * 2).value]), ["x"]))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -8,7 +8,6 @@ from targets.toolchains import TOOLCHAINS
 
 import tensorweld as tw
 from tensorweld.errors import Location
-from tensorweld.formats.importing import Checks
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -106,13 +105,12 @@ def scaling(size=100, seed=0):
 
 
 def checked(problem="too large"):
-    b, checks = Builder(), Checks()
+    b = Builder()
     x = Tensor(b, b.parameter(TensorType(DType.I32, (3,))))
     negative = ops.Failure(ops.Fault.INDEX, "a negative index", Location("/home/me/model.py", 3))
-    status = checks.require(
-        checks.require(None, x >= 0, negative), x < 3, ops.Failure(ops.Fault.VALUE, problem)
-    )
-    return tw.Program(GraphSource(checks.finish(b, status, [(x * 2).value]), ["x"]))
+    b.require((x >= 0).value, negative)
+    b.require((x < 3).value, ops.Failure(ops.Fault.VALUE, problem))
+    return tw.Program(GraphSource(b.finish([(x * 2).value]), ["x"]))
 
 
 @functools.cache

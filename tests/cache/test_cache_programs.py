@@ -11,7 +11,6 @@ import pytest
 
 import tensorweld as tw
 from tensorweld.driver import cache, store
-from tensorweld.formats.importing import Checks
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -110,10 +109,10 @@ def test_dump_and_explain_work_on_a_cached_program(tmp_path):
 
 def test_a_failure_has_the_text_of_the_live_graph(builds):
     for problem in "the first text", "the second text":
-        b, checks = Builder(), Checks()
+        b = Builder()
         x = b.parameter(TensorType(DType.F32, (3,)))
-        status = checks.require(None, Tensor(b, x) > 0, ops.Failure(ops.Fault.INDEX, problem))
-        executable = tw.compile(tw.Program(GraphSource(checks.finish(b, status, [x]), ["x"])))
+        b.require((Tensor(b, x) > 0).value, ops.Failure(ops.Fault.INDEX, problem))
+        executable = tw.compile(tw.Program(GraphSource(b.finish([x]), ["x"])))
         with pytest.raises(IndexError, match=problem):
             executable(-X)
     assert len(builds) == 1

@@ -8,7 +8,6 @@ from tensorweld.compress.quantization.weights import by_output
 from tensorweld.compress.report import Errors, weight_bytes
 from tensorweld.driver.compile import compile_options
 from tensorweld.errors import ArgumentError, BadIndexError, BadValueError, UnsupportedError
-from tensorweld.formats.importing import Checks
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType, TensorType
@@ -205,13 +204,13 @@ def test_zeros_and_extremes_do_no_harm():
 
 
 def test_a_table_is_quantized_and_its_check_still_fails(tmp_path):
-    net, checks = Net((6,), DType.I32), Checks()
+    net = Net((6,), DType.I32)
     random = np.random.default_rng(0)
     table = (random.standard_normal((100, 64)) * np.logspace(-3, 3, 100)[:, None]).astype(np.float32)
-    status = checks.require(None, in_range(net.input, 100), ops.Failure(ops.Fault.INDEX, "no such token"))
+    net.b.require(in_range(net.input, 100).value, ops.Failure(ops.Fault.INDEX, "no such token"))
     found = take(constant(net.b, table), net.input, 0)
     y = matmul(found, constant(net.b, random.standard_normal((64, 16)).astype(np.float32)))
-    program = tw.Program(GraphSource(checks.finish(net.b, status, [found.value, y.value]), ["x"]))
+    program = tw.Program(GraphSource(net.b.finish([found.value, y.value]), ["x"]))
     tokens = np.array([0, 5, 99, 3, 3, 50], np.int32)
     tw.quantize(program, [tokens], max_error=0.05).save(tmp_path / "small.tw")
     small = tw.compile(tw.load(tmp_path / "small.tw"))

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from fuzz.effects import HEARD, with_effects
 from fuzz.guarded import run_guarded
 from fuzz.on_gpu import run_on_gpu
-from fuzz.oracle.expect import expect
+from fuzz.oracle.expect import UnsureOfEffects, expect
 from fuzz.schedule import generate_scheduled, scratch_bytes
 
 from tensorweld.backends.cpu.compiler import compile_graph
+from tensorweld.codegen.statements import print_loops
+from tensorweld.errors import BadValueError
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.reference.numbers import wide
 
@@ -27,7 +30,8 @@ class Verdict:
 
 def check(case, backend="cpu"):
     try:
-        return _check(case) if backend == "cpu" else _judge(case, *run_on_gpu(case, backend))
+        case = with_effects(case, may_call_python=backend == "cpu")
+        return _check(case) if backend == "cpu" else _judge(case, lambda: run_on_gpu(case, backend))
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return Verdict(
@@ -35,8 +39,28 @@ def check(case, backend="cpu"):
         )
 
 
-def _judge(case, results, counts):
-    expected, references = expect(case.graph, case.inputs), evaluate(case.graph, case.inputs)
+def _outcome(run):
+    """What it gives, or else the text of the check that fails; and the calls to Python that it makes."""
+    HEARD.clear()
+    try:
+        return run(), "", list(HEARD)
+    except BadValueError as error:
+        return None, error.problem, list(HEARD)
+
+
+def _judge(case, run):
+    """`run` gives the results, and counts of what was tried."""
+    given, *effects = _outcome(run)
+    try:
+        expected, *expected_effects = _outcome(lambda: expect(case.graph, case.inputs))
+    except UnsureOfEffects:
+        return Verdict(counts=Counter(["effects unchecked"]))
+    if effects != expected_effects:
+        return Verdict("wrong effects", f"got {effects}, expected {expected_effects}")
+    if given is None:
+        return Verdict(counts=Counter(["checks failed"]))
+    (results, counts), references = given, evaluate(case.graph, case.inputs)
+    counts["called Python"] += bool(effects[1])
     for index, (got, reference, bound) in enumerate(zip(results, references, expected, strict=True)):
         wrong = disagreements(got, reference, bound.slack)
         if wrong.any():
@@ -53,9 +77,14 @@ def _check(case):
         and scratch_bytes(generated, generated.threads) > options.memory_limit
     ):
         return Verdict("over the limit")
-    results = run_guarded(case, generated)
     counts = Counter(threaded=int(generated.code.parallel), limited=int(options.memory_limit is not None))
-    if (verdict := _judge(case, results, counts)).fault:
+    counts["branched out"], results = int("fail with" in print_loops(generated.code.body)), []
+
+    def run():
+        results.extend(run_guarded(case, generated))
+        return results, counts
+
+    if (verdict := _judge(case, run)).fault or not results:
         return verdict
     # Every case has run its tiles out of order. Compiling twice is slow, so only some also meet real threads.
     if (

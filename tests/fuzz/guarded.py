@@ -7,8 +7,11 @@ import numpy as np
 
 from tensorweld.backends.cpu.llvm.objects import object_code
 from tensorweld.backends.cpu.llvm.render import ENTRY
+from tensorweld.ir.callbacks import Callback
+from tensorweld.passes.status import final_check
 from tensorweld.runtime import abi
 from tensorweld.runtime.loader import load_object
+from tensorweld.runtime.native.callbacks import call_on_buffers
 
 _GARBAGE = 0x7B  # Huge as a float or an integer, and not a boolean.
 _GUARD_BYTES = 16 * mmap.PAGESIZE
@@ -59,9 +62,23 @@ def _interrupted(context):
     return 0
 
 
-def _context():
-    services = {abi.CONTEXT_PARALLEL_FOR: _parallel_for, abi.CONTEXT_INTERRUPTED: _interrupted}
-    return (_POINTER * 2)(*(ctypes.cast(services[offset], _POINTER) for offset in sorted(services)))
+@ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object, _POINTER, _POINTER)
+def _call_python(callback, context, buffers):
+    call_on_buffers(callback, buffers)
+    return 0
+
+
+def _context(callbacks):
+    target = ctypes.cast(_call_python, _POINTER)
+    calls = (_POINTER * (2 * len(callbacks)))(*(word for each in callbacks for word in (target, id(each))))
+    services = {
+        abi.CONTEXT_PARALLEL_FOR: _parallel_for,
+        abi.CONTEXT_INTERRUPTED: _interrupted,
+        abi.CONTEXT_CALLS: calls,
+    }
+    context = (_POINTER * 3)(*(ctypes.cast(services[offset], _POINTER) for offset in sorted(services)))
+    context.keeps = calls, callbacks
+    return context
 
 
 def run_guarded(case, generated):
@@ -76,7 +93,11 @@ def run_guarded(case, generated):
     nbytes = generated.layout.arena_bytes + workers * generated.code.local_bytes
     scratch = _Fenced(-(-nbytes // abi.ALIGNMENT) * abi.ALIGNMENT, case.guard_start)
     tables = [(_POINTER * len(group))(*(x.address for x in group)) for group in (inputs, outputs, weights)]
-    status = _Entry(code.address(ENTRY))(*tables, scratch.address, _context())
+    status = _Entry(code.address(ENTRY))(
+        *tables, scratch.address, _context([Callback.find(*site) for site in generated.code.calls])
+    )
+    if status > abi.STATUS_INTERRUPTED and (check := final_check(case.graph)):
+        raise check.failure(status - abi.STATUS_INTERRUPTED).error()
     if status != abi.STATUS_OK:
         raise RuntimeError(f"the program returned status {status}")
     if any((margin != _GARBAGE).any() for buffer in (*outputs, scratch) for margin in buffer.margins):

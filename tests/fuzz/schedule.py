@@ -1,4 +1,7 @@
-"""Random schedules: the cost model's knobs, pinned values and a memory limit. None may change a result."""
+"""Random schedules: the cost model's knobs, pinned values, a memory limit and effects.
+
+None may change a result, unless a check fails.
+"""
 
 import random
 from dataclasses import dataclass, field, replace
@@ -18,6 +21,7 @@ class Schedule:
     knobs: dict = field(default_factory=dict)
     pin_seed: int = 0  # 0 pins nothing.
     memory_share: float = 1.0  # Of what the program takes with no limit.
+    effect_seed: int = 0  # 0 adds no effect.
 
 
 def draw_schedule(dice):
@@ -29,14 +33,19 @@ def draw_schedule(dice):
         "staging": dice.pick((1, 10, 10, 0.1)),
         "hand_off": dice.pick((1, 0.01, 0.001)),
     }
-    return Schedule(knobs, dice.pick((0, dice.between(1, 1000))), dice.pick((1, 1, 1, 1, 0.95, 0.7)))
+    pin_seed, share = dice.pick((0, dice.between(1, 1000))), dice.pick((1, 1, 1, 1, 0.95, 0.7))
+    return Schedule(knobs, pin_seed, share, dice.pick((0, dice.between(1, 1000))))
 
 
 def pinned(graph, seed):
     chance = random.Random(seed)
 
     def rule(b, node, operands, regions):
-        if not all(x.shape and not x.dtype.is_complex for x in node.results) or chance.random() < 0.6:
+        if (
+            isinstance(node.op, ops.Check)
+            or not all(x.shape and not x.dtype.is_complex for x in node.results)
+            or chance.random() < 0.6
+        ):
             return None
         results = b.node(node.op, operands, regions)
         return [b.add(ops.Pin(chance.choice(list(ops.Placement))), x) for x in results]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from fuzz.campaign import Campaign, draw_cases
 from fuzz.case import Case, load, save
+from fuzz.effects import with_effects
 from fuzz.shrink import shrink
 from fuzz.worker import Worker
 
@@ -31,16 +32,18 @@ def test_generated_code_agrees_with_the_reference(tmp_path):
     counts = campaign.counts
     assert counts["threaded"] > 20
     assert counts["limited"] > 5
+    assert min(counts["called Python"], counts["checks failed"], counts["branched out"]) > 0
     assert counts["results bounded"] > 20
     assert counts["results exact"] > 5 * counts["results mostly unchecked"]
 
 
 def test_every_op_and_type_is_drawn():
-    graphs = [part for case in itertools.islice(draw_cases(0), 250) for part in case.graph.walk()]
+    graphs = [
+        part for case in itertools.islice(draw_cases(0), 250) for part in with_effects(case).graph.walk()
+    ]
     nodes = [node for graph in graphs for node in graph.nodes]
     lowered = {op for op in MEANINGS if op.__module__ == ops.lowered.__name__}
-    # A check is taken off before the first pass, so there is nothing for it to be mixed with.
-    assert {type(node.op) for node in nodes} == set(MEANINGS) - lowered - {ops.Check}
+    assert {type(node.op) for node in nodes} == set(MEANINGS) - lowered
     assert {x.dtype for node in nodes for x in node.results} == set(DType)
 
 

@@ -11,7 +11,6 @@ import scipy.special
 
 import tensorweld as tw
 from tensorweld.errors import Location
-from tensorweld.formats.importing import Checks
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import TensorType
@@ -72,11 +71,11 @@ class Trace:
     """The least that the functions need of a tracer."""
 
     def __init__(self):
-        self.builder, self.checks, self.status = Builder(Location("user.py", 7)), Checks(), None
+        self.builder = Builder(Location("user.py", 7))
 
     def require(self, holds, fault, problem, fix=""):
         failure = ops.Failure(fault, problem, self.builder.where, fix)
-        self.status = self.checks.require(self.status, holds, failure)
+        self.builder.require(holds.value, failure)
 
 
 class Routed:
@@ -108,7 +107,7 @@ def traced(case):
     with tracing(trace):
         result = eval(case.text, names)
     many = isinstance(result, tuple)
-    return trace.checks.finish(b, trace.status, [x.value for x in (result if many else [result])]), many
+    return b.finish([x.value for x in (result if many else [result])]), many
 
 
 def run_directly(case):

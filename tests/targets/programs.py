@@ -6,7 +6,6 @@ Each function gives a graph and its inputs.
 import numpy as np
 from passes.networks import Net
 
-from tensorweld.formats.importing import Checks
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn
@@ -62,9 +61,9 @@ def long_loop():
 
 def failing_check():
     inputs = [np.array([1, -1], np.int32)]
-    (b, x), checks = _parameters(*inputs), Checks()
-    status = checks.require(None, x >= 0, ops.Failure(ops.Fault.INDEX, "negative"))
-    return checks.finish(b, status, [(x * 2).value]), inputs
+    b, x = _parameters(*inputs)
+    b.require((x >= 0).value, ops.Failure(ops.Fault.INDEX, "negative"))
+    return b.finish([(x * 2).value]), inputs
 
 
 def every_function():

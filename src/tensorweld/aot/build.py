@@ -33,7 +33,7 @@ from tensorweld.errors import ArgumentError, LimitError, UnsupportedError, unkno
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.source import Parameter, Source
 from tensorweld.ir.graph import Graph, Types
-from tensorweld.ir.ops.collective import refuse_collectives
+from tensorweld.ir.ops.effects import refuse_custom_calls
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.passes.status import final_check
 from tensorweld.reference.compare import default_tolerance
@@ -90,7 +90,7 @@ def build(
         check_replaceable(folder, [f"{name}.h", f"{name}.o"], name)  # The likeliest, before the work.
         progress("importing")
         sets = _shape_sets(source, shapes, inputs)
-        refuse_collectives(sets[0].graph, "building ahead of time")
+        refuse_custom_calls(sets[0].graph, "building ahead of time")
         programs = [generate(each.graph, machine, options, polls=False) for each in sets]
         image = WeightImage(weight for program in programs for weight in program.layout.weights)
         entries = _entries(name, source, sets, programs)

@@ -130,14 +130,19 @@ class Copy:
 
 
 @dataclass(frozen=True, slots=True)
-class Communicate:
-    """Calls the runtime's `exchange`, which `runtime.abi` describes, and stores its result in `rank`."""
+class CallOut:
+    """Makes the custom call that has this place in the context's table. Ends the program if that fails."""
 
-    sent: Buffer
-    received: Buffer
-    peers: Buffer
-    rank: Buffer
-    numbers: tuple[int, ...]  # The rest of the arguments.
+    number: int
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Fail:
+    """Ends the program with the failure of this number, if the condition holds."""
+
+    condition: Expr
+    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,7 +205,7 @@ class TileProduct:
 
 Statement: TypeAlias = (
     Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
-) | (ScalarNest | Communicate | Barrier | Exchange | TileLoad | TileProduct)
+) | (ScalarNest | CallOut | Fail | Barrier | Exchange | TileLoad | TileProduct)
 
 
 # Prints the loop IR for people to read. Nothing parses it.
@@ -251,8 +256,6 @@ class _Printer:
             match statement:
                 case Let(expr) if expr.prim is Prim.CONSTANT:
                     pass  # It is written out where it is used.
-                case Communicate(sent, received):
-                    yield f"{indent}exchange {buffer_name(sent)} for {buffer_name(received)}"
                 case For(counter, start, stop, step, body):
                     bounds = f"{self.name(start)}, {self.name(stop)}, {step}"
                     yield f"{indent}for {self.name(counter)} in range({bounds}):"
@@ -288,6 +291,10 @@ class _Printer:
             case TileProduct(dtype, sums, left, right):
                 total, x, y = (", ".join(map(self.name, part)) for part in (sums, left, right))
                 return f"({total}) += ({x}) @ ({y}) as {dtype}"
+            case CallOut(number, buffers):
+                return f"custom_call{number}({', '.join(map(buffer_name, buffers))})"
+            case Fail(condition, number):
+                return f"fail with {number} if {self.name(condition)}"
             case Break(condition):
                 return f"break if {self.name(condition)}"
             case Launch(kernel, buffers):

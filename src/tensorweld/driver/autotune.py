@@ -17,7 +17,7 @@ from tensorweld.driver.store import cache_folder
 from tensorweld.errors import LimitError, warn
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.ops.collective import refuse_collectives
+from tensorweld.ir.ops.effects import refuse_custom_calls
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.backend import Compiled
 from tensorweld.runtime.options import Options
@@ -55,7 +55,7 @@ def autotune(
     graph: Graph, options: Options, arguments: Sequence[object] | None, compile: _Compile
 ) -> Tuning | None:
     """The stored winner, or else that of a new race. None if a race is needed but there are no arguments."""
-    refuse_collectives(graph, "autotuning")
+    refuse_custom_calls(graph, "autotuning")
     file = WinnerFile(winner_key(graph, options))
     winner = file.read()
     if winner is None or (not winner.finished and winner.budget < options.autotune):

@@ -135,7 +135,7 @@ def _outcomes(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _why_not(placement: Placement, value: Value, stage: Stage | None) -> str:
-    if value.node is None or isinstance(value.op, ops.Constant | ops.Loop | ops.Case | ops.Exchange):
+    if value.node is None or isinstance(value.op, ops.Constant | ops.Loop | ops.Case | ops.Effect):
         reason = (
             "it is in memory already, as an input, a constant, or a value from or outside a loop or branch"
         )

@@ -61,9 +61,9 @@ def measure(
             np.copyto(copy, arrays[at])
         return [donated.get(at, array) for at, array in enumerate(arrays)]
 
-    # The first calls map memory, and wake the threads.
-    instrumented(*fresh())
+    # The first calls map memory, and wake the threads. Only the real build can raise a failed check's error.
     first = _time(call, fresh(), 1)
+    instrumented(*fresh())
     batch = 1 if donated else max(1, int(_SAMPLE_SECONDS / first))
     tables: list[Array] = []
     ends: list[float] = []

@@ -29,7 +29,7 @@ from tensorweld.explain.page import page
 from tensorweld.explain.profile import events
 from tensorweld.explain.survey import survey
 from tensorweld.formats.source import Origins
-from tensorweld.ir.ops.collective import refuse_collectives
+from tensorweld.ir.ops.effects import refuse_custom_calls
 from tensorweld.ir.types import Array
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.os.files import write_atomically
@@ -59,7 +59,7 @@ class Report:
     def __init__(self, compiled: Specialisation, origins: Origins, arguments: Sequence[object]) -> None:
         if (kind := find_backend(compiled.options.backend).kind) in ("reference", "plugin"):
             raise UnsupportedError(f"the {compiled.options.backend} back end has no kernels to explain")
-        refuse_collectives(compiled.graph, "explain")
+        refuse_custom_calls(compiled.graph, "explain")
         arrays = check_arguments(compiled.graph.parameter_types, arguments)
         if compiled.pure:
             compiled, arrays = compiled.pure, [*arrays, np.zeros((), np.uint64)]

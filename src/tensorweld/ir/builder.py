@@ -1,22 +1,46 @@
-"""Builds graphs one node at a time, checking types as it goes."""
+"""Builds graphs one node at a time, checking types and threading the token of effects as it goes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorweld.errors import Location, ShapeError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Op, Regions, Types, Value
+from tensorweld.ir.ops.effects import TOKEN
 from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType
 
 
+class Block(NamedTuple):
+    """A region before it is given a token. If it has effects, `tokens` are its first and its last."""
+
+    graph: Graph
+    tokens: tuple[Value, Value] | None = None
+
+    def threaded(self, at: int) -> Graph:
+        """With a token as the parameter at this position, and as the last result."""
+        graph, (first, last) = self.graph, self.tokens or [Value(TOKEN)] * 2
+        parameters = *graph.parameters[:at], first, *graph.parameters[at:]
+        return Graph(parameters, graph.nodes, (*graph.results, last))
+
+
 class Builder:
-    """New nodes take their location from `where`. The helpers skip an op that would change nothing."""
+    """New nodes take their location from `where`. The helpers skip an op that would change nothing.
+
+    A region that may have effects is built with `nested`, ended with `block` and added with `control`.
+    """
+
+    token: Value | None = None  # That of the latest effect.
+    _first_token: Value | None = None
+    _outer: "Builder | None" = None
 
     def __init__(self, where: Location | None = None) -> None:
         self.where = where
         self.parameters: list[Value] = []
         self.nodes: list[Node] = []
+        self._failures: dict[ops.Failure, int] = {}  # Those of the whole program, with their numbers.
 
     def parameter(self, type: TensorType) -> Value:
         self.parameters.append(Value(type))
@@ -37,6 +61,9 @@ class Builder:
         return self.node(op, operands)[0]
 
     def finish(self, results: Sequence[Value]) -> Graph:
+        """A program with effects ends in a Check."""
+        if self.token:
+            results = self.node(ops.Check(tuple(self._failures)), [self.token, *results])
         return Graph(tuple(self.parameters), tuple(self.nodes), tuple(results))
 
     def inline(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
@@ -54,6 +81,78 @@ class Builder:
         """The graph that `body(builder, *parameters)` builds."""
         inner = Builder(self.where)
         return inner.finish(body(inner, *map(inner.parameter, types)))
+
+    def effect(self, op: ops.Effect, *operands: Value) -> list[Value]:
+        """Adds an effect after all those before it, and returns its results but the token."""
+        self.token, *results = self.node(op, [self._latest_token(), *operands])
+        return results
+
+    def require(self, holds: Value, failure: ops.Failure) -> None:
+        """The call fails unless every element of `holds` is true. The first failure is the one raised."""
+        if holds.rank:
+            holds = self.reduce(ops.Fn.AND, holds, self.full(True, DType.BOOL), tuple(range(holds.rank)))
+        self.effect(ops.Assert(self._failures.setdefault(failure, len(self._failures) + 1)), holds)
+
+    def _latest_token(self) -> Value:
+        if self.token is None:
+            self.token = self._first_token = Value(TOKEN) if self._outer else self.full(0, TOKEN.dtype)
+        return self.token
+
+    def nested(self) -> "Builder":
+        """A builder for a region of a loop or branch that will be added here."""
+        inner = Builder(self.where)
+        inner._outer, inner._failures = self, self._failures
+        return inner
+
+    def block(self, results: Sequence[Value], parameters: Sequence[Value] | None = None) -> Block:
+        """Ends a nested builder. `parameters` may put its own in another order, and add unused ones."""
+        graph = Graph(
+            tuple(self.parameters if parameters is None else parameters), tuple(self.nodes), tuple(results)
+        )
+        return Block(graph, (self._first_token, self.token) if self._first_token and self.token else None)
+
+    def run(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        """As `inline`, with the block's effects after all those before it."""
+        if not block.tokens:
+            return self.inline(block.graph, arguments)
+        *results, self.token = self.inline(block.threaded(0), [self._latest_token(), *arguments])
+        return results
+
+    def control(
+        self, op: Op, operands: Sequence[Value], blocks: Sequence[Block], stops_at_failure: bool = True
+    ) -> Sequence[Value]:
+        """As `node` for a loop or a Case, which also passes the token if a block has effects.
+
+        After a failure a While might never end, so it stops there, unless it is sure to end anyway.
+        """
+        if not any(block.tokens for block in blocks):
+            return self.node(op, operands, [block.graph for block in blocks])
+        if isinstance(op, ops.While) and blocks[0].tokens:
+            return self._with_test_moved(op, operands, blocks, stops_at_failure)
+        at = op.carried if isinstance(op, ops.Loop) else len(operands)
+        operands = [*operands[:at], self._latest_token(), *operands[at:]]
+        regions = [block.threaded(at - isinstance(op, ops.Case)) for block in blocks]
+        if isinstance(op, ops.While):
+            test, (goes_on, token) = Builder(self.where), regions[0].results
+            if stops_at_failure:
+                goes_on = test.apply(ops.Fn.AND, goes_on, _is_unset(test, token))
+            regions[0] = Graph(regions[0].parameters, (*regions[0].nodes, *test.nodes), (goes_on,))
+        op = replace(op, carried=at + 1) if isinstance(op, ops.Loop) else op
+        *results, self.token = self.node(op, operands, regions)
+        return results
+
+    def _with_test_moved(
+        self, op: ops.While, operands: Sequence[Value], blocks: Sequence[Block], stops_at_failure: bool
+    ) -> Sequence[Value]:
+        """A condition cannot give a token. So one with effects runs before the loop and after each step."""
+        (condition, body), step = blocks, self.nested()
+        passed = [*self.run(condition, operands), *operands]
+        _, *own = (step.parameter(x.type) for x in passed)
+        results = step.run(body, own)
+        following = [*step.run(condition, [*results, *own[op.carried :]]), *results]
+        test = self.region([x.type for x in passed], lambda _, flag, *rest: [flag])
+        blocks = Block(test), step.block(following)
+        return self.control(ops.While(op.carried + 1), passed, blocks, stops_at_failure)[1:]
 
     def branch(
         self, condition: Value, yes: Callable[..., Value], no: Callable[..., Value], *operands: Value
@@ -100,6 +199,10 @@ class Builder:
 
 def expand(b: Builder, op: Op, operands: Sequence[Value], regions: Regions) -> Sequence[Value] | None:
     """Writes an op that StableHLO lacks in ops that it has. None for any other op."""
+    if isinstance(op, ops.Assert):
+        token, holds = operands
+        failed = b.add(ops.Select(), _is_unset(b, token), b.full(op.number, token.dtype), token)
+        return [b.add(ops.Select(), holds, token, failed)]
     if not isinstance(op, ops.For):
         return None
     at, (body,), step = op.carried, regions, Builder(b.where)
@@ -109,3 +212,7 @@ def expand(b: Builder, op: Op, operands: Sequence[Value], regions: Regions) -> S
     below = ops.Compare(ops.Direction.LT)
     condition = b.region(body.parameter_types, lambda test, *xs: [test.add(below, *xs[at : at + 2])])
     return b.node(ops.While(at + 1), operands, [condition, body])[:at]
+
+
+def _is_unset(b: Builder, token: Value) -> Value:
+    return b.add(ops.Compare(ops.Direction.EQ), token, b.full(0, token.dtype))

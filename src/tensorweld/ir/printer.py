@@ -54,13 +54,17 @@ def pretty_form(node: Node, operands: str, full_precision: bool = False) -> str:
             return f"chlo.erf {operands} : {result} -> {result}"
         case ops.Apply(fn) if node.operands[0].type == node.results[0].type:
             return f"stablehlo.{fn.spelling} {operands} : {result}"
+        case ops.CustomCall(target, _, attributes):
+            facts = f"has_side_effect = true, tensorweld.attributes = {list(attributes)}"
+            types = print_signature(node.operands, node.results)
+            return f"stablehlo.custom_call @{_quoted(target)}({operands}) {{{facts}}} : {types}"
         case ops.TopK(k):
             return f"chlo.top_k({operands}, k = {k}) : {print_types(node.operands)} -> ({result})"
     text = (
         _elementwise(node, operands) or _movement(node, operands) or _product(node, operands, full_precision)
     )
     products = ops.Matmul, ops.SparseMatmul, ops.GpuMatmul
-    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Partition, ops.Exchange, *products
+    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Partition, *products
     if not text and isinstance(node.op, lowered):
         text = _custom_call(node, operands)
     return text and f"stablehlo.{text} : {print_signature(node.operands, node.results)}"

@@ -9,12 +9,11 @@ import numpy as np
 
 from tensorweld.analysis.ranges import counter_range, value_range
 from tensorweld.errors import ArgumentError
-from tensorweld.formats.importing import first_failure
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Builder
+from tensorweld.ir.builder import Block, Builder
 from tensorweld.ir.digest import graph_digest
-from tensorweld.ir.graph import Graph, Value
-from tensorweld.ir.types import DType, TensorType
+from tensorweld.ir.graph import Value
+from tensorweld.ir.types import DType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import trees
 from tensorweld.numpy.array import Traced, scalar
@@ -58,7 +57,9 @@ class _Body:
 
     def digest(self) -> str:
         b, written = self.scope.builder, self.scope.written.values()
-        return graph_digest(b.finish([x.value for x in (*self.next_state, *self.results, *written)]))
+        return graph_digest(
+            b.block([x.value for x in (*self.next_state, *self.results, *written)]).threaded(0)
+        )
 
     def keeps(self, at: int) -> bool:
         """Whether it returns the very array that it is given."""
@@ -147,34 +148,22 @@ def _check_sharing(body: _Body, starts: Sequence[Traced], touched: set[int]) -> 
 
 
 def _emit(body: _Body, starts: list[Tensor], test: Callable[..., Tensor], is_counted: bool) -> list[Tensor]:
-    """Adds the While, and gives the last carries. Written buffers and the status go round with them."""
-    trace, scope = active(), body.scope
-    b, inner = trace.builder, scope.builder
+    """Adds the While, and gives the last carries. Written buffers go round with them."""
+    b, scope = active().builder, body.scope
     pairs = [(x.value, p.value) for x, p in zip(starts, body.state + body.parameters, strict=True)]
     pairs += [(scope.borrowed[buffer][0].value, scope.borrowed[buffer][1].value) for buffer in scope.written]
     results = [x.value for x in (*body.next_state, *body.results, *scope.written.values())]
-    if scope.status:
-        pairs.append((trace.scope.status or b.full(0, DType.I32), inner.parameter(TensorType(DType.I32))))
-        results.append(first_failure(pairs[-1][1], Tensor(inner, scope.status)))
     pairs += [(x.value, p.value) for buffer, (x, p) in scope.borrowed.items() if buffer not in scope.written]
     pairs += scope.captured.items()
 
-    def condition(own: Any, *values: Value) -> list[Value]:
-        going = test(*(Tensor(own, x) for x in values[: len(body.state)]))
-        if scope.status and not is_counted:  # After a failure, it might never end.
-            going &= Tensor(own, values[len(results) - 1]) == 0
-        return [going.value]
+    def condition(own: Builder, *values: Value) -> list[Value]:
+        return [test(*(Tensor(own, x) for x in values[: len(body.state)])).value]
 
     outer, parameters = zip(*pairs, strict=True)
-    regions = (
-        b.region([x.type for x in outer], condition),
-        Graph(parameters, tuple(inner.nodes), tuple(results)),
-    )
-    finals = [Tensor(b, x) for x in b.node(ops.While(len(results)), outer, regions)]
+    blocks = Block(b.region([x.type for x in outer], condition)), scope.builder.block(results, parameters)
+    finals = [Tensor(b, x) for x in b.control(ops.While(len(results)), outer, blocks, not is_counted)]
     for buffer, final in zip(scope.written, finals[len(starts) :], strict=False):
         buffer.contents = final
-    if scope.status:
-        trace.scope.status = finals[-1].value
     return finals[len(body.state) : len(starts)]
 
 
@@ -298,23 +287,16 @@ class _Branch:
         """Each value from outside, with its parameter."""
         return [*((x.value, p.value) for x, p in self.scope.borrowed.values()), *self.scope.captured.items()]
 
-    def region(
-        self, outer: list[Value], forms: list[Form], written: dict[Buffer, Value], fails: bool
-    ) -> Graph:
-        scope, inputs = self.scope, self.inputs
+    def block(self, outer: list[Value], forms: list[Form], written: dict[Buffer, Value]) -> Block:
+        """It takes what either branch needs, and gives the buffers that either writes."""
+        scope, inputs, b = self.scope, self.inputs, active().builder.nested()
         own = [x.astype(form.type.dtype).value for x, form in zip(self.values, forms, strict=True)]
         own += [x.value for x in scope.written.values()]
-        own += [scope.status or scope.builder.full(0, DType.I32)]
-        graph = Graph(tuple(p for _, p in inputs), tuple(scope.builder.nodes), tuple(own))
-
-        def build(b: Builder, *parameters: Value) -> list[Value]:
-            given = dict(zip(outer, parameters, strict=True))
-            *results, status = b.inline(graph, [given[x] for x, _ in inputs])
-            new = dict(zip(scope.written, results[len(forms) :], strict=True))
-            kept = [new.get(buffer) or given[before] for buffer, before in written.items()]
-            return [*results[: len(forms)], *kept, *[status] * fails]
-
-        return active().builder.region([x.type for x in outer], build)
+        given = {x: b.parameter(x.type) for x in outer}
+        results = b.run(scope.builder.block(own, [p for _, p in inputs]), [given[x] for x, _ in inputs])
+        new = dict(zip(scope.written, results[len(forms) :], strict=True))
+        kept = [new.get(buffer) or given[before] for buffer, before in written.items()]
+        return b.block([*results[: len(forms)], *kept])
 
 
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
@@ -332,13 +314,10 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
         buffer: each.scope.borrowed[buffer][0].value for each in (yes, no) for buffer in each.scope.written
     }
     outer = list(dict.fromkeys(x for each in (yes, no) for x, _ in each.inputs))
-    fails = bool(yes.scope.status or no.scope.status)
-    regions = [each.region(outer, forms, written, fails) for each in (no, yes)]
-    finals = [Tensor(b, x) for x in b.node(ops.Case(), [index.value, *outer], regions)]
+    blocks = [each.block(outer, forms, written) for each in (no, yes)]
+    finals = [Tensor(b, x) for x in b.control(ops.Case(), [index.value, *outer], blocks)]
     for buffer, final in zip(written, finals[len(forms) :], strict=False):
         buffer.contents = final
-    if fails:
-        trace.scope.status = first_failure(trace.scope.status, finals[-1])
     return trees.build(
         yes.tree, _merged(yes, no, [form.holding(x) for form, x in zip(forms, finals, strict=False)])
     )

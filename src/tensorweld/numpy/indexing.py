@@ -65,10 +65,11 @@ def checked(index: Traced, size: int) -> Tensor:
     if least >= 0 and greatest < size:
         return x
     x = x.astype(DType.I64)
-    if least < -size or greatest >= size:
-        fits = (x >= (-size if least < 0 else 0)) & (x < size)
-        trace.require(fits, Fault.INDEX, f"an index is out of bounds for an axis with size {size}")
-    return t.where(x < 0, x + size, x) if least < 0 else x
+    x = t.where(x < 0, x + size, x) if least < 0 else x
+    if least < -size or greatest >= size:  # Checked last, so that LLVM can drop the clamps that follow.
+        problem = f"an index is out of bounds for an axis with size {size}"
+        trace.require((x >= 0) & (x < size), Fault.INDEX, problem)
+    return x
 
 
 def _item(item: Any) -> Any:

@@ -208,7 +208,7 @@ class _Recorder:
         arrays |= {outside.leaf: source.standin for source, outside in outer.arrays}
         results = Results(arrays, outputs.leaves, self._place)
         written = results.add_written()
-        graph = trace.checks.finish(trace.builder, trace.scope.status, results.values)
+        graph = trace.builder.finish(results.values)
         paths = {outside.leaf: source.path for source, outside in outer.arrays}
         paths |= {s.tree.position: s.path for s in outer.sources if isinstance(s.tree, trees.Leaf)}
         paths |= enumerate(self._inputs.paths)

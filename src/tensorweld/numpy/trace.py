@@ -10,7 +10,6 @@ import numpy as np
 
 from tensorweld.analysis.ranges import Range, value_range
 from tensorweld.errors import LimitError, Location, TensorweldError
-from tensorweld.formats.importing import Checks
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Value
@@ -152,7 +151,6 @@ class Scope:
 
     builder: Builder
     parent: "Scope | None" = None
-    status: Value | None = None
     captured: dict[Value, Value] = field(default_factory=dict)  # The parameter for each outer value.
     borrowed: dict[Buffer, tuple[Tensor, Tensor]] = field(default_factory=dict)  # Outer, and parameter.
     written: dict[Buffer, Tensor] = field(default_factory=dict)  # What the borrowed hold at the end.
@@ -182,7 +180,6 @@ class Surroundings(Protocol):
 class Trace(ABC):
     def __init__(self) -> None:
         self.scope = self.top = Scope(Builder())
-        self.checks = Checks()
         self.guards = ScalarGuards()
         self.ranges: dict[Value, Range] = {}  # Of loop counters, and of positions such as argmax gives.
         self.inputs: list[int] = []  # The leaf that each of the program's parameters is.
@@ -202,8 +199,7 @@ class Trace(ABC):
         return self.scope.builder
 
     def require(self, holds: Tensor, fault: ops.Fault, problem: str, fix: str = "") -> None:
-        failure = ops.Failure(fault, problem, self.builder.where, fix)
-        self.scope.status = self.checks.require(self.scope.status, holds, failure)
+        self.builder.require(holds.value, ops.Failure(fault, problem, self.builder.where, fix))
 
     def note(self, effect: Effect, what: str) -> None:
         """Called before the traced code does what only running it again can repeat."""
@@ -255,7 +251,7 @@ class Trace(ABC):
     @contextmanager
     def nested(self) -> Iterator[Scope]:
         outer = self.scope
-        self.scope = scope = Scope(Builder(outer.builder.where), outer)
+        self.scope = scope = Scope(outer.builder.nested(), outer)
         try:
             yield scope
         finally:

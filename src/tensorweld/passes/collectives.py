@@ -1,4 +1,12 @@
-"""Writes collectives as exchanges, and threads one token through those."""
+"""Writes collectives as exchanges: custom calls that move bytes by a table of senders and receivers.
+
+MPI never sees an element. A reduction gathers the members' operands and combines them from first to last,
+in generated code. So any type and any combiner will do, and every rank gets the same bits.
+
+Small all-reduces that do not depend on each other are joined first, since each costs a round trip:
+
+    a = all_reduce(x); b = all_reduce(y)      ->      a, b = split(all_reduce(concatenate(x, y)))
+"""
 
 import zlib
 from collections import defaultdict
@@ -17,22 +25,42 @@ from tensorweld.ir.types import DType, TensorType
 from tensorweld.passes.inline import inline_calls
 from tensorweld.passes.lower.reduce import check_scalar, over_tensors
 from tensorweld.passes.lower.windows import padded_along
-from tensorweld.passes.rewrite import rewrite
-
-# Writes each collective as exchanges.
-#
-# MPI never sees an element. A reduction gathers the members' operands and combines them from first to last,
-# in generated code. So any type and any combiner will do, and every rank gets the same bits.
+from tensorweld.passes.rewrite import copy_adding_effects, rewrite
 
 _LARGE_BYTES = 32 << 10  # From here on, each member reduces only its own share of an all-reduce.
 _TAGS = 32766  # MPI promises 32,768. The first is for joining, and the last for leaving.
+_SMALL_BYTES = 64 << 10  # Of an all-reduce that is worth joining to others.
+_MOST_JOINED = 256
 
 
-class Exchanger:
-    """Adds exchanges to one graph, each after the one before."""
+def lower_collectives(graph: Graph, has_status: bool) -> Graph:
+    """Takes a graph from a front end, with any status as its last result.
 
-    def __init__(self, b: Builder, token: Value, ranks: int) -> None:
-        self.b, self.token, self.ranks = b, token, ranks
+    The new graph always ends with a status. The last token is added to it, which keeps every exchange alive.
+    """
+    b, ranks = Builder(), ranks_of(graph)
+
+    def rule(b: Builder, node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        if isinstance(node.op, ops.Collective):
+            return [_Exchanger(b, ranks).lower(node.op, operands, node.regions)]
+        if not isinstance(node.op, ops.Loop | ops.Case) and _communicates(node):
+            problem = "the body of a reduction, scatter or sort uses a collective"
+            raise UnsupportedError(problem, where=node.where)
+        return None
+
+    parameters = [b.parameter(type) for type in graph.parameter_types]
+    _Exchanger(b, ranks).join(bytes.fromhex(graph_digest(graph)))
+    results = copy_adding_effects(b, combine_all_reduces(inline_calls(graph)), parameters, rule)
+    assert b.token is not None
+    results.append(b.apply(Fn.ADD, results.pop(), b.token) if has_status else b.token)
+    return Graph(tuple(parameters), tuple(b.nodes), tuple(results))
+
+
+class _Exchanger:
+    """Adds the custom calls that `runtime/mpi/exchange.py` describes."""
+
+    def __init__(self, b: Builder, ranks: int) -> None:
+        self.b, self.ranks = b, ranks
 
     def join(self, digest: bytes) -> None:
         """Every rank shows the others which program it is calling."""
@@ -44,7 +72,7 @@ class Exchanger:
         b = self.b
         match op:
             case ops.RankId():
-                return b.convert(self.token, DType.U32)
+                return b.convert(self._rank(), DType.U32)
             case ops.AllReduce(_, groups):
                 return self._all_reduce(operands[0], groups, regions[0])
             case ops.ReduceScatter(_, groups, axis):
@@ -81,7 +109,7 @@ class Exchanger:
             if k >= min(sizes.values()):
                 table = b.constant(np.array([sizes[rank] for rank in range(self.ranks)], np.int32))
                 own = b.broadcast(
-                    b.reshape(b.add(ops.DynamicSlice((1,)), table, self.token), ()), total.shape, ()
+                    b.reshape(b.add(ops.DynamicSlice((1,)), table, self._rank()), ()), total.shape, ()
                 )
                 is_member = b.add(ops.Compare(Direction.LT), b.full(k, DType.I32, total.shape), own)
                 more = b.add(ops.Select(), is_member, more, total)
@@ -103,14 +131,15 @@ class Exchanger:
         b, sides = self.b, [_table(side, self.ranks) for side in (sources, targets)]
         if not x.type.size:
             return b.full(0, x.dtype, (sides[0].shape[1], *x.shape[deals:]))
-        if x.dtype.is_complex:
-            parts = [self._exchange(b.apply(fn, x), sources, targets, deals) for fn in (Fn.REAL, Fn.IMAG)]
-            return b.apply(Fn.COMPLEX, *parts)
         table = np.concatenate(sides, axis=1)
         tag = 0 if is_join else 1 + zlib.crc32(f"{x.type}{deals}".encode() + table.tobytes()) % _TAGS
-        op = ops.Exchange(self.ranks, sides[0].shape[1], deals, tag)
-        self.token, rows = b.node(op, [self.token, x, b.constant(table)])
-        return rows
+        rows = TensorType(x.dtype, (receives := sides[0].shape[1], *x.shape[deals:]))
+        row_bytes = rows.nbytes // receives
+        attributes = receives, table.shape[1], row_bytes, row_bytes * deals, tag
+        return b.effect(ops.CustomCall("mpi.exchange", (rows,), attributes), x, b.constant(table))[0]
+
+    def _rank(self) -> Value:
+        return self.b.effect(ops.CustomCall("mpi.rank", (TensorType(DType.I64),)))[0]
 
 
 def _table(peers: Mapping[int, Sequence[int]], ranks: int) -> np.ndarray:
@@ -136,14 +165,6 @@ def _joined(b: Builder, rows: Value, axis: int) -> Value:
     return b.reshape(beside, (*shape[:axis], count * shape[axis], *shape[axis + 1 :]))
 
 
-# Joins small all-reduces that do not depend on each other, since each costs a round trip.
-#
-# a = all_reduce(x); b = all_reduce(y)      ->      a, b = split(all_reduce(concatenate(x, y)))
-
-_SMALL_BYTES = 64 << 10
-_MOST_JOINED = 256
-
-
 def combine_all_reduces(graph: Graph) -> Graph:
     """Not inside branches: ranks that take different ones rely on the order in which they were written."""
 
@@ -152,15 +173,15 @@ def combine_all_reduces(graph: Graph) -> Graph:
     ) -> Sequence[Value] | None:
         return (
             b.node(node.op, operands, list(map(_combined, regions)))
-            if isinstance(node.op, ops.While)
+            if isinstance(node.op, ops.Loop)
             else None
         )
 
     branches = (node for node in graph.all_nodes() if isinstance(node.op, ops.Case))
-    return graph if any(map(communicates, branches)) else _combined(rewrite(graph, in_loops))
+    return graph if any(map(_communicates, branches)) else _combined(rewrite(graph, in_loops))
 
 
-def communicates(node: Node) -> bool:
+def _communicates(node: Node) -> bool:
     return isinstance(node.op, ops.Collective) or any(ranks_of(region) > 1 for region in node.regions)
 
 
@@ -204,78 +225,3 @@ def _as_one(b: Builder, like: Node, operands: Sequence[Value]) -> list[Value]:
         parts.append(b.reshape(b.slice_axis(total, 0, start, start + x.type.size), x.shape))
         start += x.type.size
     return parts
-
-
-# Threads one token through a program's exchanges, its loops and its branches.
-
-_TOKEN = TensorType(DType.I32)
-
-
-def lower_collectives(graph: Graph, has_status: bool) -> Graph:
-    """Takes a graph from a front end, with any status as its last result.
-
-    The new graph always ends with a status. It depends on the last token, which keeps every exchange alive.
-    """
-    b, digest = Builder(), bytes.fromhex(graph_digest(graph))
-    parameters = [b.parameter(type) for type in graph.parameter_types]
-    exchanger = Exchanger(b, b.full(0, DType.I32), ranks_of(graph))
-    exchanger.join(digest)
-    results = _copy(exchanger, combine_all_reduces(inline_calls(graph)), parameters)
-    zero = b.apply(ops.Fn.MINIMUM, exchanger.token, b.full(0, DType.I32))
-    status = b.apply(ops.Fn.ADD, results.pop(), zero) if has_status else zero
-    return b.finish([*results, status])
-
-
-def _copy(exchanger: Exchanger, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-    b, copies = exchanger.b, dict(zip(graph.parameters, arguments, strict=True))
-    for node in graph.nodes:
-        b.where, operands = node.where, [copies[x] for x in node.operands]
-        results: Sequence[Value]
-        if isinstance(node.op, ops.Collective):
-            results = [exchanger.lower(node.op, operands, node.regions)]
-        elif not communicates(node):
-            results = b.node(node.op, operands, node.regions)
-        elif isinstance(node.op, ops.While):
-            results = _loop(exchanger, node, operands)
-        elif isinstance(node.op, ops.Case):
-            results = _branch(exchanger, node, operands)
-        else:
-            raise UnsupportedError(
-                "the body of a reduction, scatter or sort uses a collective", where=node.where
-            )
-        copies.update(zip(node.results, results, strict=True))
-    return [copies[x] for x in graph.results]
-
-
-def _branch(outer: Exchanger, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-    def with_token(branch: Graph) -> Graph:
-        def build(b: Builder, token: Value, *own: Value) -> list[Value]:
-            results = _copy(inner := Exchanger(b, token, outer.ranks), branch, own)
-            return [inner.token, *results]
-
-        return outer.b.region([_TOKEN, *branch.parameter_types], build)
-
-    passed = [operands[0], outer.token, *operands[1:]]
-    outer.token, *results = outer.b.node(node.op, passed, list(map(with_token, node.regions)))
-    return results
-
-
-def _loop(outer: Exchanger, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-    """A condition cannot give a token. So one that communicates runs before the loop and after each step."""
-    (condition, body), b, carried = node.regions, outer.b, len(node.results)
-    is_moved = ranks_of(condition) > 1
-    flags = _copy(outer, condition, operands) if is_moved else []
-
-    def test(b: Builder, token: Value, *rest: Value) -> list[Value]:
-        return [rest[0]] if is_moved else b.inline(condition, rest)
-
-    def step(b: Builder, token: Value, *rest: Value) -> list[Value]:
-        inner, own = Exchanger(b, token, outer.ranks), rest[is_moved:]
-        results = _copy(inner, body, own)
-        flags = _copy(inner, condition, [*results, *own[carried:]]) if is_moved else []
-        return [inner.token, *flags, *results]
-
-    passed = [outer.token, *flags, *operands]
-    regions = [b.region([x.type for x in passed], build) for build in (test, step)]
-    outer.token, *results = b.node(ops.While(1 + is_moved + carried), passed, regions)
-    return results[is_moved:]

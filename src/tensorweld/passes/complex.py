@@ -60,15 +60,28 @@ def _group(flat: Sequence[Value], wholes: Sequence[Value]) -> list[Parts]:
 
 def _interleave_ends(original: Graph, split: Graph) -> Graph:
     b = Builder()
-    arguments = []
-    for parameter in original.parameters:
-        if parameter.dtype.is_complex:
-            pairs = Tensor(b, b.parameter(TensorType(parameter.dtype.real, (*parameter.shape, 2))))
-            arguments += [pairs.at(-1, 0).value, pairs.at(-1, 1).value]
-        else:
-            arguments.append(b.parameter(parameter.type))
-    results = _group(b.inline(split, arguments), original.results)
-    return b.finish([stack(_complex(b, parts), -1).value if parts[1:] else parts[0] for parts in results])
+    arguments = [_from_pairs(b, b.parameter(_paired(type)), type) for type in original.parameter_types]
+    results = _group(b.inline(split, _flatten(arguments)), original.results)
+    return b.finish([_as_pairs(b, parts) for parts in results])
+
+
+def _call_with_pairs(b: Builder, op: ops.CustomCall, operands: Sequence[Parts]) -> Parts:
+    paired = replace(op, results=tuple(map(_paired, op.results)))
+    token, *results = b.node(paired, [_as_pairs(b, parts) for parts in operands])
+    return [token, *_flatten([_from_pairs(b, *each) for each in zip(results, op.results, strict=True)])]
+
+
+def _paired(type: TensorType) -> TensorType:
+    """The real type that has the same bytes."""
+    return TensorType(type.dtype.real, (*type.shape, 2)) if type.dtype.is_complex else type
+
+
+def _as_pairs(b: Builder, parts: Parts) -> Value:
+    return stack(_complex(b, parts), -1).value if parts[1:] else parts[0]
+
+
+def _from_pairs(b: Builder, x: Value, type: TensorType) -> Parts:
+    return [Tensor(b, x).at(-1, part).value for part in (0, 1)] if type.dtype.is_complex else [x]
 
 
 def _split_graph(graph: Graph, split: Mapping[Graph, Graph]) -> Graph:
@@ -82,6 +95,8 @@ def _split_graph(graph: Graph, split: Mapping[Graph, Graph]) -> Graph:
         operands, regions = [parts[x] for x in node.operands], [split[region] for region in node.regions]
         if not _any_complex(node.operands + node.results):
             results: Parts = b.node(node.op, _flatten(operands), regions)
+        elif isinstance(node.op, ops.CustomCall):
+            results = _call_with_pairs(b, node.op, operands)
         elif regions:
             results = _split_with_regions(b, node, operands, regions)
         else:

@@ -3,7 +3,7 @@
     %r:2 = while (i, junk) { yield i + 1, junk * 2 }      ->      %r = while (i) { yield i + 1 }
     return %r#0                                                   return %r
 
-Ops have no effects, so a loop whose results are unused is removed even if it would never end.
+An effect is kept by its token. A loop whose results are unused is removed even if it would never end.
 """
 
 from collections import defaultdict

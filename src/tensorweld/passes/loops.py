@@ -133,4 +133,4 @@ def _node_weight(node: Node) -> int:
         return _HEAVIEST_UNROLLED
     if isinstance(node.op, ops.Constant | ops.Broadcast):
         return 0
-    return 1 if isinstance(node.op, _FUSIBLE) else _KERNEL_WEIGHT
+    return 1 if isinstance(node.op, (*_FUSIBLE, ops.Assert)) else _KERNEL_WEIGHT

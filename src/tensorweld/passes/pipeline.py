@@ -92,7 +92,11 @@ def _run(passes: Sequence[Pass], graph: Graph, watch: Watcher | None) -> Graph:
 
 
 def prepare_with(
-    graph: Graph, lower: Callable[[Graph], Graph], observe: Callable[[str, object], None], exact: bool
+    graph: Graph,
+    lower: Callable[[Graph], Graph],
+    observe: Callable[[str, object], None],
+    exact: bool,
+    branches_out: bool = False,
 ) -> Graph:
     """`lower` takes an optimised graph with no complex numbers in it."""
     if has_seed(graph):  # The driver has made it a parameter for every other purpose.
@@ -101,7 +105,7 @@ def prepare_with(
             fix="pass a key as an input, as for jax.random or stablehlo.rng_bit_generator",
         )
     observe("input", graph)
-    has_status, graph = final_check(graph) is not None, status_as_result(graph)
+    has_status, graph = final_check(graph) is not None, status_as_result(graph, branches_out)
     if ranks_of(graph) > 1:
         observe("lower_collectives", graph := lower_collectives(graph, has_status))
     graph = optimize(graph, observe, exact)

@@ -10,6 +10,7 @@ from tensorweld.ir.graph import Graph, Node, Op, Value
 from tensorweld.ir.types import Array
 
 Rule: TypeAlias = Callable[[Builder, Node, list[Value], list[Graph]], Sequence[Value] | None]
+EffectRule: TypeAlias = Callable[[Builder, Node, list[Value]], Sequence[Value] | None]
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
@@ -31,6 +32,30 @@ def expand_ops(graph: Graph, kind: type[Op]) -> Graph:
     return rewrite(
         graph, lambda b, node, *rest: expand(b, node.op, *rest) if isinstance(node.op, kind) else None
     )
+
+
+def copy_adding_effects(
+    b: Builder, graph: Graph, arguments: Sequence[Value], rule: EffectRule
+) -> list[Value]:
+    """As `b.inline`, but `rule(builder, node, operands)` may replace a node with effects, at any depth.
+
+    It returns None to keep the node, and then is offered those in its regions, if it is a loop or a Case.
+    """
+    copies = dict(zip(graph.parameters, arguments, strict=True))
+    for node in graph.nodes:
+        b.where, operands = node.where, [copies[x] for x in node.operands]
+        results = rule(b, node, operands)
+        if results is None and isinstance(node.op, ops.Loop | ops.Case):
+            blocks = []
+            for region in node.regions:
+                inner = b.nested()
+                own = [inner.parameter(type) for type in region.parameter_types]
+                blocks.append(inner.block(copy_adding_effects(inner, region, own, rule)))
+            results = b.control(node.op, operands, blocks, stops_at_failure=False)
+        elif results is None:
+            results = b.node(node.op, operands, node.regions)
+        copies.update(zip(node.results, results, strict=True))
+    return [copies[x] for x in graph.results]
 
 
 def innermost_first(graph: Graph) -> list[Graph]:

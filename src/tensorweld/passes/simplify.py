@@ -6,7 +6,7 @@
     %d = multiply %b, %c
 
 The three feed each other, so a builder does them all as each node is added. Every rewrite is exact.
-Afterwards splats are canonical, no node is unused, and only a Constant, a loop or a Case has a
+Afterwards splats are canonical, no node is unused, and only a Constant, a loop, a Case or a CustomCall has a
 zero-sized operand or result.
 
 The regions of loops and branches are specialised to their operands:
@@ -72,6 +72,8 @@ class _Simplifier(Builder):
             if isinstance(op, ops.Case):
                 return self._without_empties(self._case(operands, regions))
             regions = [self.nested().rebuild(region) for region in regions]
+        elif isinstance(op, ops.CustomCall):
+            return self._without_empties(super().node(op, operands))
         key = self._fingerprints.key(op, operands, regions)
         results = self._known.get(key)
         if results is None:

@@ -11,7 +11,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Types, Value
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.ops.collective import refuse_collectives
+from tensorweld.ir.ops.effects import refuse_custom_calls
 from tensorweld.ir.patterns import monoid, splat
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, TensorType
@@ -108,7 +108,7 @@ def export(
     A check becomes one more result, hints for our planner go, narrow sums say that they are kept in f32, and
     large constants become parameters: as text they would take twice their size, and long to parse.
     """
-    refuse_collectives(graph, "this back end")
+    refuse_custom_calls(graph, "this back end")
     observe("input", graph)
     graph = rewrite(optimize(status_as_result(graph), observe, exact), as_specified)
     graph = rewrite(graph, _spell_out)

@@ -11,8 +11,10 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.ir import ops
+from tensorweld.ir.callbacks import Callback
 from tensorweld.ir.graph import Graph, Node, Op
 from tensorweld.ir.ops.collective import refuse_collectives
+from tensorweld.ir.ops.effects import calls_python
 from tensorweld.ir.types import Array
 from tensorweld.reference import elementwise, indexing, movement, reduction
 from tensorweld.reference.numbers import Region
@@ -44,6 +46,19 @@ def case(op: ops.Case, regions: Sequence[Region], index: Array, *operands: Array
 
 def call(op: ops.Call, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
     return regions[0](operands)
+
+
+def assertion(op: ops.Assert, token: Array, holds: Array) -> Array:
+    return token if token or holds else np.array(op.number, token.dtype)
+
+
+def custom_call(op: ops.CustomCall, token: Array, *operands: Array) -> Sequence[Array]:
+    """Python is not called once a check has failed."""
+    if token:
+        return [token, *(np.zeros(x.shape, x.dtype.numpy) for x in op.results)]
+    if not calls_python(op):
+        raise UnsupportedError(f"the reference evaluator cannot call {op.target}")
+    return [token, *Callback.find(op.target, op.attributes).call(operands)]
 
 
 def check(op: ops.Check, status: Array, *results: Array) -> Sequence[Array]:
@@ -92,6 +107,8 @@ MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
     ops.For: for_loop,
     ops.Case: case,
     ops.Call: call,
+    ops.Assert: assertion,
+    ops.CustomCall: custom_call,
     ops.Check: check,
 }
 

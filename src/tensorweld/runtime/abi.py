@@ -8,13 +8,14 @@ A compiled program is one function:
 naturally aligned data; a complex number is aligned like one of its parts. On x86-64 and AArch64, an input
 that is only read may be at any address. `scratch` is private to the call and holds nothing in particular on
 entry. An output that is written over an input has that input's pointer; nothing else that is written overlaps
-anything. `context` starts with the two function pointers below, and the rest of it belongs to the runtime.
+anything. `context` starts with the three pointers below, and the rest of it belongs to the runtime.
 
 The contract is the same on every target, and `i64` is C's `int64_t` there too. Only the offsets differ:
 those given here are for 64-bit pointers, and `context_offset` scales them.
 """
 
-from typing import Final
+from collections.abc import Sequence
+from typing import Final, TypeAlias
 
 CONTEXT_PARALLEL_FOR: Final = 0
 """The byte offset of `void parallel_for(ptr context, ptr task, ptr closure, i64 count)`.
@@ -32,15 +33,18 @@ Loops and long kernels call it, on any thread, after every few milliseconds of w
 but zero it always will. A task then returns at once, and the entry must return STATUS_INTERRUPTED.
 """
 
-CONTEXT_JOB: Final = 16
-"""The byte offset of a pointer that only programs with collectives read. What it points to starts with
+CONTEXT_CALLS: Final = 16
+"""The byte offset of a table that only programs with custom calls read. It has two pointers for each:
 
-    i32 exchange(ptr job, ptr sent, ptr received, ptr table, i64 receives, i64 peers, i64 bytes,
-                 i64 step, i64 tag)
+    i32 target(ptr state, ptr context, ptr buffers)
 
-`table` has a row of `peers` i32s for each rank, as `ops.Exchange` says. Each message has `bytes`, and each
-that is sent starts `step` after the one before. It gives the rank. If anything goes wrong it ends the job.
+and its `state`, which the loader finds from a CallSite. `buffers` points to the data of each operand and then
+each result, without the tokens. A target is called on the calling thread, between kernels, and gives 0.
+If it gives anything else it has raised an exception, and the entry must return STATUS_INTERRUPTED.
 """
+
+CallSite: TypeAlias = tuple[str, Sequence[int]]
+"""The target and the attributes of an `ops.CustomCall`."""
 
 
 def context_offset(offset: int, pointer_bytes: int) -> int:

@@ -6,12 +6,13 @@ cache. So it should import its compiler inside `build`, and leave its device alo
 is called. A missing package or device is a `TensorweldError` from any of them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from tensorweld.ir.graph import Aliases, Graph, Types
 from tensorweld.ir.types import Array
+from tensorweld.runtime.abi import CallSite
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
 from tensorweld.runtime.options import Options
@@ -46,6 +47,7 @@ class CompiledModule:
     is_brief: bool  # Whether a call is too short to be worth releasing the GIL.
     packed: tuple[Array, ...] = ()  # Keeps weights resident that were made ahead of loading. Never stored.
     ranks: int = 1  # How many the job must have.
+    calls: Sequence[CallSite] = ()  # Its custom calls, whose targets are found when it is loaded.
 
 
 def load_module(
@@ -68,7 +70,7 @@ def load_module(
         scratch_bytes=module.scratch_bytes,
         threads=module.threads,
         release_gil=not module.is_brief,
-        job=job.address if job else 0,
+        calls=module.calls,
     )
     return Compiled(job.in_turn(call) if job else call, module.scratch_bytes)
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from tensorweld.errors import ArgumentError, InternalError, LimitError
+from tensorweld.errors import ArgumentError, InternalError, LimitError, UnsupportedError
 from tensorweld.ir.graph import Aliases
 from tensorweld.ir.types import Array, TensorType
-from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_INTERRUPTED
+from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_INTERRUPTED, CallSite
 from tensorweld.runtime.arguments import check_arguments, dense
 from tensorweld.runtime.loader import LoadedCode
 from tensorweld.runtime.native.buffers import BufferPools
@@ -36,7 +36,7 @@ def native_function(
     release_gil: bool,
     aliases: Aliases = (),
     check: "ops.Check | None" = None,
-    job: int = 0,
+    calls: Sequence[CallSite] = (),
 ) -> Callable[..., tuple[Array, ...]]:
     """A builtin function that checks its arguments and runs `symbol`, an entry as `abi` describes.
 
@@ -68,12 +68,24 @@ def native_function(
         Program.THREADS: threads,
         Program.PARALLEL_FOR: pooled_for() if threads > 1 else trampoline().serial_for,
         Program.RELEASE_GIL: release_gil,
-        Program.JOB: job,
+        Program.CALLS: tables.words(word for site in calls for word in _resolved(tables, *site)),
         Program.CONVERT: tables.keep(functools.partial(_convert, tuple(inputs), donated)),
         Program.FAIL: tables.keep(functools.partial(_fail, check)),
         Program.OUT_OF_MEMORY: tables.keep(out_of_memory),
     }
     return trampoline().bind((tables.record(Program, fields), tables))
+
+
+def _resolved(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
+    """The function and the state of a custom call. Each family's code is loaded only if it is wanted."""
+    match target.partition(".")[0]:
+        case "python":
+            from tensorweld.runtime.native.callbacks import resolve
+        case "mpi":
+            from tensorweld.runtime.mpi.job import resolve
+        case _:
+            raise UnsupportedError(f"the program makes a custom call to {target!r}, which is not known")
+    return resolve(tables, target, attributes)
 
 
 def _check_threads(threads: int) -> None:
@@ -116,6 +128,6 @@ def _convert(types: Sequence[TensorType], donated: frozenset[int], *arguments: o
 
 
 def _fail(check: "ops.Check | None", status: int) -> NoReturn:
-    if check is None:
+    if check is None or not check.failures:
         raise InternalError("the compiled code returned an unexpected status")
     raise check.failure(status - STATUS_INTERRUPTED).error()

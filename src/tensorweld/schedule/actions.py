@@ -83,17 +83,15 @@ class Branch:
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
-    """An Exchange."""
+class Perform:
+    """An effect. Its token is 0 in any program that gets this far, so that stays as it is."""
 
     node: Node
-    sent: Slot
-    peers: Slot
-    token: Slot
-    received: Slot
+    operands: Sequence[Slot]  # These and the results leave out the token.
+    results: Sequence[Slot]
 
 
-Action: TypeAlias = Run | Move | Advance | Loop | Branch | Post
+Action: TypeAlias = Run | Move | Advance | Loop | Branch | Perform
 
 
 def every_action(actions: Sequence[Action]) -> Iterator[Action]:
@@ -162,8 +160,8 @@ def _exchanged(actions: Sequence[Action], partner: Mapping[Slot, Slot]) -> list[
                 exchanged.append(Move(other(source), other(destination)))
             case Advance():
                 exchanged.append(action)
-            case Post(node, sent, peers, token, received):
-                exchanged.append(Post(node, *map(other, (sent, peers, token, received))))
+            case Perform(node, operands, results):
+                exchanged.append(Perform(node, list(map(other, operands)), list(map(other, results))))
             case Branch(node, index, branches):
                 exchanged.append(
                     Branch(node, other(index), [_exchanged(branch, partner) for branch in branches])

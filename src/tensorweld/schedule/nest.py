@@ -163,7 +163,7 @@ class Nest:
 
 def is_control(node: Node) -> bool:
     """Whether the program runs it between kernels, on operands that are whole in memory."""
-    return isinstance(node.op, ops.Loop | ops.Case | ops.Exchange)
+    return isinstance(node.op, ops.Loop | ops.Case | ops.Effect)
 
 
 def updated(node: Node) -> tuple[Value, ...]:

@@ -53,7 +53,7 @@ class Fusion:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Control:
-    """A While or a Case, with a plan for each region, or an Exchange."""
+    """A loop or a Case, with a plan for each region, or an effect."""
 
     node: Node
     regions: tuple["Plan", ...]

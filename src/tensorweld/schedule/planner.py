@@ -63,7 +63,7 @@ def _overwritten(step: Step, replaces: Mapping[Value, Value]) -> list[Value]:
     values = [replaces[value] for value in step.results if value in replaces]
     if isinstance(step, Fusion):
         return [*values, *step.stages[-1].nest.targets]
-    if isinstance(op := step.node.op, ops.Exchange):
+    if isinstance(op := step.node.op, ops.Effect):
         return values
     return [*values, *(step.operands[: op.carried] if isinstance(op, ops.Loop) else step.operands[1:])]
 
@@ -78,7 +78,7 @@ class UntiledSchedule:
     nests: list[Nest]  # From the last to the first.
     needed_at: Mapping[Value, int]  # The values that must be in memory, and the position by which.
     pins: Mapping[Value, ops.Placement]
-    regions: Mapping[Node, tuple["UntiledSchedule", ...]]  # Of each control. An exchange has none.
+    regions: Mapping[Node, tuple["UntiledSchedule", ...]]  # Of each control. An effect has none.
 
 
 def untiled_schedule(

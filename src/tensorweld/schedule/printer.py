@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Op, Value
-from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Post, Run, Slot
+from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Perform, Run, Slot
 from tensorweld.schedule.arena import Layout
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.nest import Combine, Compute, Pattern
@@ -148,8 +148,9 @@ class _BufferPrinter:
                     yield f"{indent}copy {self._slots([source])} to {self._slots([destination])}"
                 case Advance(_, stop, counter, flag):
                     yield f"{indent}count {self._slots([counter])} up to {self._slots([stop])}"
-                case Post(_, sent, _, _, received):
-                    yield f"{indent}exchange {self._slots([sent])} for {self._slots([received])}"
+                case Perform(node, operands, results):
+                    reads, writes = self._slots(operands), self._slots(results)
+                    yield f"{indent}{op_name(node.op)}: reads {reads}; writes {writes}"
                 case Loop(_, condition, flag, body):
                     yield f"{indent}loop:"
                     yield from self.actions(condition, indent + "  ")

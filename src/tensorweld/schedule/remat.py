@@ -15,7 +15,6 @@ from functools import cached_property
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
-from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.schedule.arena import assign_memory
 from tensorweld.schedule.order import arena_sizes, inner_bytes, peak_bytes, taken_over
 from tensorweld.schedule.plan import Control, Fusion, Plan, Step
@@ -127,7 +126,7 @@ class _TooManyStepsError(Exception):
 
 def recompute(plan: Plan, budget: int) -> Plan | None:
     """Comes as near the budget as it can. None if that takes too much recomputation."""
-    if ranks_of(plan.graph) > 1:  # An exchange cannot be run again unless the other ranks do so too.
+    if any(isinstance(node.op, ops.CustomCall) for node in plan.graph.all_nodes()):  # None may run twice.
         return plan if peak_bytes(plan) <= budget else None
     try:
         return _within(plan, budget)

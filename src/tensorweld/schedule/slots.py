@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
-from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Post, Run, Slot, alternated
+from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Perform, Run, Slot, alternated
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.index import flatten
 from tensorweld.schedule.nest import Pattern, storage, updated
@@ -131,8 +131,8 @@ class Scope:
                 self._run(step)
             elif isinstance(op := step.node.op, ops.Loop):
                 self._loop(step, op)
-            elif isinstance(op, ops.Exchange):
-                self._post(step)
+            elif isinstance(op, ops.Effect):
+                self._perform(step)
             else:
                 self._branch(step)
             self._writable.update(step.results)
@@ -190,13 +190,14 @@ class Scope:
         self._slots.update(zip(step.results, carries, strict=True))
         self.actions.append(alternated(Loop(step.node, condition, flag, body, carries), began, table.now))
 
-    def _post(self, step: Control) -> None:
+    def _perform(self, step: Control) -> None:
+        token, *operands = map(self.slot, step.operands)
+        token = token if self._is_spent(step.operands[0]) else self._copy(token)
         self._table.now += 1
-        _, sent, peers = map(self.slot, step.operands)
-        token, received = (self._table.new(value.type.nbytes) for value in step.results)
-        self._table.touch(sent, peers)
-        self._slots.update(zip(step.results, (token, received), strict=True))
-        self.actions.append(Post(step.node, sent, peers, token, received))
+        results = [self._table.new(value.type.nbytes) for value in step.results[1:]]
+        self._table.touch(token, *operands)
+        self._slots.update(zip(step.results, (token, *results), strict=True))
+        self.actions.append(Perform(step.node, operands, results))
 
     def _branch(self, step: Control) -> None:
         operands, counts = step.operands, Counter(step.operands)

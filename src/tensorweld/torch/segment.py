@@ -163,9 +163,9 @@ class _Compilation(Importer):
 
     def _unless_failed(self, new: Tensor, old: Tensor) -> Tensor:
         """A call that fails a check leaves its inputs as they were."""
-        if self.status is None:
+        if self.b.token is None:
             return new
-        fine, node = Tensor(self.b, self.status) == 0, new.value.node
+        fine, node = Tensor(self.b, self.b.token) == 0, new.value.node
         if node is None or not isinstance(node.op, ops.Scatter) or node.operands[0] is not old.value:
             return where(fine, new, old)
         dropped = where(fine, new.wrap(node.operands[1]), -1)  # So that a large cache is not written whole.
@@ -175,7 +175,7 @@ class _Compilation(Importer):
         """What it returns holds neither the graph nor the weights."""
         wrappers = [self._output(node) for node in self._segment.outputs]
         writes = [self._write(node) for node in self._segment.nodes if node.target is WRITE]
-        graph = self.checks.finish(self.b, self.status, [x.value for x in self._results])
+        graph = self.b.finish([x.value for x in self._results])
         options = replace(self._segment.options.for_next_program(), aliases=tuple(self._aliases))
         passed, on_gpu = self._passed, self._on_gpu
         examples = [self._tensors[at].detach() for at in passed]

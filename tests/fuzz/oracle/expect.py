@@ -21,7 +21,12 @@ from tensorweld.reference.evaluate import evaluate_node
 _MOVES = ops.View | ops.Pad | ops.Concatenate | ops.DynamicSlice | ops.DynamicUpdateSlice | ops.Gather
 
 
+class UnsureOfEffects(Exception):
+    """Rounding may decide whether a check fails, or whether Python is called."""
+
+
 def expect(graph, inputs):
+    """Raises the error of a check that must fail."""
     with np.errstate(all="ignore"):
         return _run(graph, [Bounded(x, uniform(x, 0), nan_bits=True) for x in inputs])
 
@@ -43,6 +48,8 @@ def _run_node(node, operands):
             index = int(operands[0].array)
             results = _run(node.regions[index if 0 <= index < len(node.regions) else -1], operands[1:])
             return _unknown(results) if operands[0].slack else results
+        case ops.Check() | ops.Effect():
+            return _effect(node, operands)
         case ops.Call():
             return _run(node.regions[0], operands)
     arrays = evaluate_node(node, [x.array for x in operands])
@@ -50,6 +57,16 @@ def _run_node(node, operands):
     moved = isinstance(node.op, _MOVES | ops.Constant) and all(x.nan_bits for x in operands)
     rounded = _rounds_product(node.op, operands) or any(x.rounded for x in operands)
     return [Bounded(array, settled(array, slack), moved, rounded) for array in arrays]
+
+
+def _effect(node, operands):
+    token, *rest = operands
+    if token.slack or (isinstance(node.op, ops.Assert) and rest[0].slack):
+        raise UnsureOfEffects
+    arrays = evaluate_node(node, [x.array for x in operands])
+    if isinstance(node.op, ops.Check):
+        return rest
+    return [replace(token, array=arrays[0]), *rest[1:]]  # The one custom call gives back its last operand.
 
 
 def _loop(node, carried, fixed):

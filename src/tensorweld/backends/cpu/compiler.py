@@ -13,11 +13,11 @@ from tensorweld.backends.cpu.lowering import lower
 from tensorweld.backends.cpu.memory_limit import fit
 from tensorweld.backends.cpu.planner import assign_layouts, finish_plan, vectorised
 from tensorweld.errors import LimitError
-from tensorweld.ir.graph import Graph
+from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import DType
 from tensorweld.passes.pipeline import prepare_with, tidy
-from tensorweld.passes.status import final_check
+from tensorweld.passes.status import final_check, should_branch_out
 from tensorweld.runtime.backend import Compiled, CompiledModule, load_module
 from tensorweld.runtime.options import Observer, Options
 from tensorweld.runtime.os.float_mode import ieee_mode
@@ -91,10 +91,16 @@ class Generated:
 
 
 def prepare(
-    graph: Graph, target: Target, observe: Observer = lambda stage, made: None, exact: bool = False
+    graph: Graph,
+    target: Target,
+    observe: Observer = lambda stage, made: None,
+    exact: bool = False,
+    aliases: Aliases = (),
 ) -> Graph:
     """The graph that the planner takes. It does not depend on the tuning."""
-    return prepare_with(graph, lambda graph: lower(graph, target, exact), observe, exact)
+    return prepare_with(
+        graph, lambda graph: lower(graph, target, exact), observe, exact, should_branch_out(graph, aliases)
+    )
 
 
 @ieee_mode()
@@ -104,7 +110,7 @@ def generate(graph: Graph, target: Target, options: Options | None = None, polls
     has_status = final_check(graph) or ranks_of(graph) > 1
     status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
     options.progress("optimising")
-    graph = prepare(graph, target, options.observe, options.exact)
+    graph = prepare(graph, target, options.observe, options.exact, options.aliases)
     return _from_prepared(graph, target, options, status, polls)
 
 
@@ -153,6 +159,7 @@ def build_module(graph: Graph, target: Target, options: Options) -> CompiledModu
         is_brief=code.cycles <= _BRIEF_CYCLES,
         packed=tuple(packed),
         ranks=ranks_of(graph),
+        calls=code.calls,
     )
 
 

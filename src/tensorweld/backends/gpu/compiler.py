@@ -16,7 +16,7 @@ from tensorweld.backends.gpu.runtime.script import Case, Copy, Function, Launch,
 from tensorweld.backends.gpu.target import Gpu
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.ops.collective import refuse_collectives
+from tensorweld.ir.ops.effects import refuse_custom_calls
 from tensorweld.passes.pipeline import prepare_with
 from tensorweld.passes.rewrite import expand_ops
 from tensorweld.runtime.options import Options
@@ -189,7 +189,7 @@ class GpuCode:
 def compile_graph(graph: Graph, gpu: Gpu, options: Options | None = None) -> GpuCode:
     options = options or Options(threads=1)
     progress, observe = options.progress, options.observe
-    refuse_collectives(graph, f"the {gpu.dialect} back end")
+    refuse_custom_calls(graph, f"the {gpu.dialect} back end")
     progress("optimising")
     graph = prepare_with(
         graph, lambda x: lower(expand_ops(x, ops.For), gpu, options.tf32), observe, options.exact

@@ -21,14 +21,14 @@ from typing import Any, Final, TypeAlias, TypeVar
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.formats.importing import Checks, Constants
+from tensorweld.formats.importing import Constants
 from tensorweld.formats.limits import MAX_RANK
 from tensorweld.formats.onnx.model import dtype_of
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Graph, Value
+from tensorweld.ir.builder import Block, Builder
+from tensorweld.ir.graph import Value
 from tensorweld.ir.types import Array, Axes, DType, TensorType
-from tensorweld.library.tensor import Tensor, where
+from tensorweld.library.tensor import Tensor
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
@@ -223,7 +223,6 @@ class Facts:
     """What the regions of one program share."""
 
     def __init__(self) -> None:
-        self.checks = Checks()
         self.constants = Constants()
         self.sources: dict[Value, Value] = {}  # Of the parameters that regions capture.
         self.fixable: dict[Value, int] = {}  # The positions of the arguments whose values may be asked for.
@@ -249,8 +248,7 @@ class Region:
     """A graph is closed, so what it uses of its parent's becomes a parameter."""
 
     def __init__(self, facts: Facts, parent: "Region | None" = None) -> None:
-        self.b: Builder = Builder(parent.b.where if parent else None)
-        self.status: Value | None = None
+        self.b: Builder = parent.b.nested() if parent else Builder()
         self.captured: dict[Value, Value] = {}  # The parameter for each of the parent's values.
         self._facts = facts
         self._parent = parent
@@ -302,18 +300,12 @@ class Region:
     def require(self, holds: Tensor, failure: ops.Failure) -> None:
         array = self.if_known(holds)
         if array is None or not array.all():  # Even a sure failure waits: its branch may not be taken.
-            self.status = self._facts.checks.require(self.status, holds, failure)
+            self.b.require(holds.value, failure)
 
-    def adopt(self, status: Value) -> None:
-        """Takes on the status that a branch or loop ended with."""
-        earlier = None if self.status is None else Tensor(self.b, self.status)
-        self.status = (
-            status if earlier is None else where(earlier == 0, Tensor(self.b, status), earlier).value
-        )
-
-    def finish(
+    def block(
         self, parameters: Sequence[Value], captures: Sequence[Value], results: Sequence[Value]
-    ) -> Graph:
+    ) -> Block:
         """`captures` are the parent's values that are passed after `parameters`. Some may be unused."""
-        rest = [self.captured.get(x) or Value(x.type) for x in captures]
-        return Graph((*parameters, *rest), tuple(self.b.nodes), tuple(results))
+        return self.b.block(
+            results, [*parameters, *(self.captured.get(x) or Value(x.type) for x in captures)]
+        )

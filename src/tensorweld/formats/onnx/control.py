@@ -14,8 +14,8 @@ from tensorweld.formats.onnx.context import (
 )
 from tensorweld.formats.onnx.model import Body
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Graph, Value
+from tensorweld.ir.builder import Block, Builder
+from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.arrays import move_axis
 from tensorweld.library.tensor import Tensor, stack
@@ -52,10 +52,6 @@ def _types(tensors: Sequence[Tensor]) -> list[TensorType]:
     return [x.value.type for x in tensors]
 
 
-def _status(region: Region) -> Value:
-    return region.status or region.b.full(0, DType.I32)
-
-
 def _if(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
     condition = ctx.scalar(0)
     bodies = [ctx.attributes["else_branch"], ctx.attributes["then_branch"]]
@@ -81,16 +77,13 @@ def _case(region: Region, condition: Tensor, bodies: Sequence[Body], run: Run) -
             f"one branch gives {_types(results[1])} and the other {_types(results[0])}, "
             "but the condition is not known until the program runs"
         )
-    can_fail = any(branch.status for branch in branches)
     captures = list({**branches[0].captured, **branches[1].captured})
-    graphs = [
-        branch.finish([], captures, [x.value for x in own] + ([_status(branch)] if can_fail else []))
+    blocks = [
+        branch.block([], captures, [x.value for x in own])
         for branch, own in zip(branches, results, strict=True)
     ]
-    values = list(region.b.node(ops.Case(), [condition.astype(DType.I32).value, *captures], graphs))
-    if can_fail:
-        region.adopt(values.pop())
-    return [condition.wrap(x) for x in values]
+    index = condition.astype(DType.I32).value
+    return [condition.wrap(x) for x in region.b.control(ops.Case(), [index, *captures], blocks)]
 
 
 def _loop(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
@@ -223,27 +216,25 @@ def _rolled(region: Region, loop: _Loop) -> list[Tensor]:
         going = Value(TensorType(DType.BOOL))
         after = going if inner.if_known(step.goes_on) else step.goes_on.value  # Passes then drop the carry.
         slots.append((loop.starts.value, going, after))
-    if inner.status:
-        slots.append((b.full(0, DType.I32), Value(TensorType(DType.I32)), inner.status))
     firsts, parameters, nexts = zip(*slots, strict=True)
     captures = [*inner.captured, *([] if loop.trips is None else [b.add(ops.Reshape(()), loop.trips.value)])]
     operands = [*firsts, *captures]
     condition = _condition(b, operands, range(outputs, len(slots)), loop.trips is not None)
-    results = b.node(ops.While(len(slots)), operands, [condition, inner.finish(parameters, captures, nexts)])
-    if inner.status:
-        region.adopt(results[-1])
+    results = b.control(
+        ops.While(len(slots)), operands, [condition, inner.block(parameters, captures, nexts)]
+    )
     return [Tensor(b, x) for x in results[1:outputs]]
 
 
-def _condition(outer: Builder, operands: Sequence[Value], flags: Sequence[int], is_counted: bool) -> Graph:
-    """The step's number is the first operand and the count the last. `flags` are a condition or a status."""
-    b = Builder(outer.where)
+def _condition(outer: Builder, operands: Sequence[Value], flags: Sequence[int], is_counted: bool) -> Block:
+    """The step's number is the first operand and the count the last. `flags` has any condition."""
+    b = outer.nested()
     given = [Tensor(b, b.parameter(x.type)) for x in operands]
-    tests = [given[at] if given[at].dtype is DType.BOOL else given[at] == 0 for at in flags]
+    tests = [given[at] for at in flags]
     holds = given[0] < given[-1] if is_counted else tests.pop()
     for test in tests:
         holds &= test
-    return b.finish([holds.value])
+    return b.block([holds.value])
 
 
 def _trip_count(region: Region, inner: Region, loop: _Loop, step: _Step) -> int:

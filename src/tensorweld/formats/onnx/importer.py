@@ -191,7 +191,7 @@ def import_model(model: Model, types: Sequence[TensorType], values: Mapping[int,
     if len(tensors) < len(results):
         raise UnsupportedError("an output is a sequence or an optional, but only tensors are supported")
     region.b.where = None
-    return facts.checks.finish(region.b, region.status, tensors)
+    return region.b.finish(tensors)
 
 
 @dataclass(frozen=True, slots=True)

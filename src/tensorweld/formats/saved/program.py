@@ -18,6 +18,7 @@ from tensorweld.formats.stablehlo import module_source, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Types, Value
+from tensorweld.ir.ops.effects import refuse_python
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.passes.rewrite import rewrite
@@ -61,6 +62,7 @@ def write_program(file: IO[bytes], source: Source, signatures: Sequence[Types]) 
 
 
 def _by_reference(graph: Graph, constants: dict[ops.Constant, str]) -> Graph:
+    refuse_python(graph, "saving")
     stand_ins: dict[ops.Constant, Graph] = {}
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:

@@ -7,12 +7,12 @@ from tensorweld.ir.ops.collective import (
     Collective,
     CollectiveBroadcast,
     CollectivePermute,
-    Exchange,
     RankId,
     ReduceScatter,
 )
 from tensorweld.ir.ops.constant import Constant
-from tensorweld.ir.ops.control import Call, Case, Check, Failure, Fault, For, Loop, Seed, While
+from tensorweld.ir.ops.control import Call, Case, For, Loop, Seed, While
+from tensorweld.ir.ops.effects import Assert, Check, CustomCall, Effect, Failure, Fault
 from tensorweld.ir.ops.elementwise import (
     MONOIDS,
     Apply,
@@ -58,6 +58,7 @@ __all__ = [
     "AllReduce",
     "AllToAll",
     "Apply",
+    "Assert",
     "Bitcast",
     "Bitonic",
     "Broadcast",
@@ -73,12 +74,13 @@ __all__ = [
     "Convert",
     "Convolution",
     "Cumulative",
+    "CustomCall",
     "Direction",
     "Dot",
     "DynamicSlice",
     "DynamicUpdateSlice",
+    "Effect",
     "Elementwise",
-    "Exchange",
     "Failure",
     "Fault",
     "Fn",

@@ -1,7 +1,7 @@
 """Ops that the ranks of a job run together. Every rank runs the same graph, on its own values.
 
-A rank is StableHLO's flattened id, `replica * partitions + partition`. Only `Exchange` reaches the passes:
-`passes/collectives` turns the others into it first.
+A rank is StableHLO's flattened id, `replica * partitions + partition`. None of these reaches the passes:
+`passes/collectives.py` turns them into custom calls first.
 """
 
 from dataclasses import dataclass
@@ -101,26 +101,6 @@ class CollectivePermute(Collective):
         for side, name in enumerate(("sources", "targets")):
             _check_distinct([pair[side] for pair in self.pairs], self.ranks, name)
         return exactly(1, operands)
-
-
-@dataclass(frozen=True, slots=True)
-class Exchange(Collective):
-    """Moves bytes between ranks. It takes a token, a tensor and a table, and gives a token and some rows.
-
-    Each takes the token of the one before, and the last token is a result of the program. So to the passes
-    it is plain data flow that none may be dropped, merged, hoisted or reordered. A token is the rank, an i32.
-
-    A rank's row of the table names the sender of each row of its result, and then those that it sends to.
-    -1 is nobody, and a row from nobody is zeros. Each gets the whole tensor, or if it `deals`, one row.
-    """
-
-    receives: int
-    deals: bool
-    tag: int  # What a sender and its receiver must agree on. With 0, they must also send the same bytes.
-
-    def infer(self, operands: Types, regions: Regions) -> Types:
-        token, x, _ = exactly(3, operands)
-        return [token, TensorType(x.dtype, (self.receives, *x.shape[self.deals :]))]
 
 
 def ranks_of(graph: Graph) -> int:

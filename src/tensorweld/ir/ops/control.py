@@ -1,20 +1,8 @@
-"""Loops, branches, calls, random seeds and run-time checks."""
+"""Loops, branches, calls and random seeds."""
 
 from dataclasses import dataclass
-from enum import Enum
 
-import numpy as np
-
-from tensorweld.errors import (
-    BadDivisorError,
-    BadFloatError,
-    BadIndexError,
-    BadIntegerError,
-    BadValueError,
-    Location,
-    ShapeError,
-    TensorweldError,
-)
+from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Graph, Op, Regions, Types
 from tensorweld.ir.ops.checks import check_region, exactly, only_region
 from tensorweld.ir.types import DType, TensorType
@@ -106,50 +94,3 @@ class Seed(Op):
 
 def has_seed(graph: Graph) -> bool:
     return any(isinstance(node.op, Seed) for node in graph.nodes)
-
-
-class BadMatrixError(TensorweldError, np.linalg.LinAlgError):
-    """A matrix is singular, or is not positive definite."""
-
-
-class Fault(Enum):
-    INDEX = BadIndexError
-    VALUE = BadValueError
-    MATRIX = BadMatrixError
-    OVERFLOW = BadIntegerError
-    DIVISOR = BadDivisorError
-    FLOAT = BadFloatError
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    """One way in which a call can go wrong."""
-
-    fault: Fault
-    problem: str
-    where: Location | None = None
-    fix: str = ""
-
-    def error(self) -> TensorweldError:
-        error: TensorweldError = self.fault.value(self.problem, where=self.where, fix=self.fix)
-        return error
-
-
-@dataclass(frozen=True, slots=True)
-class Check(Op):
-    """Operands: an i32 status, then the program's results. A status of n above 0 raises failure n - 1.
-
-    It can only be the last node of a whole program. Until there the status is plain data, which loops
-    carry like any other, so no pass has to know about effects.
-    """
-
-    failures: tuple[Failure, ...]
-
-    def infer(self, operands: Types, regions: Regions) -> Types:
-        if list(operands[:1]) != [TensorType(DType.I32)] or not self.failures:
-            raise ShapeError("a check needs a scalar i32 status, and at least one failure")
-        return operands[1:]
-
-    def failure(self, status: int) -> Failure:
-        """A status out of range picks the last."""
-        return self.failures[status - 1 if 0 < status <= len(self.failures) else -1]

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fault, Fn
-from tensorweld.ir.ops.control import BadMatrixError
+from tensorweld.ir.ops.effects import BadMatrixError
 from tensorweld.ir.types import Axes, DType, other_axes
 from tensorweld.library import arrays as library
 from tensorweld.library import linalg

@@ -177,6 +177,12 @@ def select_known(b: Builder, op: ops.Select, node: Node) -> Value | None:
     return x if x is y else None
 
 
+@RULES.on(ops.Assert)
+def assert_true(b: Builder, op: ops.Assert, node: Node) -> Value | None:
+    token, holds = node.operands
+    return token if (constant := splat_constant(holds)) and constant.array else None
+
+
 @RULES.on(ops.Reduce)
 def reduce_one_element(b: Builder, op: ops.Reduce, node: Node) -> Value | None:
     """The initial value still enters, so a sum of -0.0 alone stays +0.0."""

@@ -1,13 +1,13 @@
-"""The native function through which compiled code talks to other ranks. `abi.CONTEXT_JOB` describes it.
+"""The targets of the custom calls `mpi.exchange` and `mpi.rank`, through which a program talks to others.
 
-It only sends and receives, and takes messages with any tag. So a rank that is somewhere else, in another
-program or on its way out, is noticed by whoever waits for it, where MPI's own collectives would hang.
+An exchange only sends and receives, and takes messages with any tag. So a rank that is somewhere else, in
+another program or on its way out, is noticed by whoever waits for it, where MPI's own collectives would hang.
 """
 
 from enum import IntEnum, auto
 from typing import Final
 
-from tensorweld.runtime.builder import Builder, Word
+from tensorweld.runtime.builder import WORD, Builder, Word
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Record
 from tensorweld.runtime.os import calls
@@ -27,7 +27,6 @@ class Fault(IntEnum):
 class Job(Record):
     """MPI's handles are ints in some libraries and pointers in others. Either travels as a word."""
 
-    EXCHANGE = auto()
     RANK = auto()
     FAIL = auto()  # void fail(fault, peer, detail), which does not return.
     WORLD = auto()
@@ -41,18 +40,30 @@ class Job(Record):
     TESTANY = auto()
 
 
-def exchange(
-    b: Builder,
-    job: Word,
-    sent: Word,
-    received: Word,
-    table: Word,
-    receives: Word,
-    peers: Word,
-    nbytes: Word,
-    step: Word,
-    tag: Word,
-) -> Word:
+class Site(Record):
+    """The state of a custom call. All but the job are its attributes, which only an exchange has."""
+
+    JOB = auto()
+    RECEIVES = auto()
+    PEERS = auto()  # The length of a row of the table.
+    NBYTES = auto()  # Of each message.
+    STEP = auto()  # From the start of one that is sent to the start of the next.
+    TAG = auto()  # What a sender and its receiver must agree on. With JOINING, their bytes must agree too.
+
+
+def rank(b: Builder, site: Word, context: Word, buffers: Word) -> None:
+    """Its one result is an i64."""
+    buffers[0][0] = site[Site.JOB][Job.RANK]
+
+
+def exchange(b: Builder, site: Word, context: Word, buffers: Word) -> None:
+    """Takes a tensor and a table of i32s, and gives a row for each message that it receives.
+
+    A rank's row of the table names the sender of each of those, and then the ranks that it sends to. -1 is
+    nobody, and a row from nobody is zeros. If anything goes wrong it ends the job.
+    """
+    job, receives, peers, nbytes, step, tag = (site[field] for field in Site)
+    sent, table, received = (buffers[at * WORD] for at in range(3))
     own, requests = table + job[Job.RANK] * peers * 4, b.stack(peers)
     with b.loop((nbytes + (_LONGEST_MESSAGE - 1)) // _LONGEST_MESSAGE) as piece:
         start, count, awaited = piece * _LONGEST_MESSAGE, b.variable(0), b.variable(0)
@@ -77,7 +88,6 @@ def exchange(
         differs = b.call(b.external("system", "memcmp"), sent, received + row * nbytes, nbytes).as_int()
         with b.when(differs):
             b.call(job[Job.FAIL], Fault.OTHER_PROGRAM, row, 0)
-    return job[Job.RANK]
 
 
 def _finish(b: Builder, job: Word, requests: Word, count: Word, awaited: Word, tag: Word) -> None:
@@ -104,4 +114,4 @@ def _check(b: Builder, job: Word, code: Word) -> None:
         b.call(job[Job.FAIL], Fault.MPI, 0, code.as_int())
 
 
-EXCHANGE_CODE: Final = Permanent(exchange)
+EXCHANGE_CODE: Final = Permanent(exchange, rank)

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final, NoReturn
 
 from tensorweld.errors import ArgumentError, UnsupportedError
@@ -32,6 +32,11 @@ def job_of(ranks: int) -> "Member":
             fix=f"start it with mpiexec -n {ranks}",
         )
     return _member()
+
+
+def resolve(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
+    """The function of a custom call, and its `Site`."""
+    return _member().targets[target], tables.words([_member().address, *attributes])
 
 
 @once
@@ -85,6 +90,7 @@ class Member:
         self._world.Set_errhandler(mpi.ERRORS_RETURN)
         self._tables = Tables()
         self.address = self._tables.record(Job, self._fields())
+        self.targets = dict(zip(("mpi.exchange", "mpi.rank"), EXCHANGE_CODE.load(), strict=True))
         atexit.register(self._leave)
 
     def in_turn(self, call: Callable[..., tuple[Array, ...]]) -> Callable[..., tuple[Array, ...]]:
@@ -121,7 +127,6 @@ class Member:
             return ctypes.cast(function, ctypes.c_void_p).value or 0
 
         return {
-            Job.EXCHANGE: EXCHANGE_CODE.load()[0],
             Job.RANK: self.rank,
             Job.FAIL: address(fail),
             Job.WORLD: ctypes.c_int64(self._world.handle).value,

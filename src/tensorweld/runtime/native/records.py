@@ -25,11 +25,11 @@ class Context(Record):
 
     PARALLEL_FOR = abi.CONTEXT_PARALLEL_FOR
     INTERRUPTED = abi.CONTEXT_INTERRUPTED
-    JOB = abi.CONTEXT_JOB
+    CALLS = abi.CONTEXT_CALLS
     THREADS = auto()
     THREAD_STATE = auto()  # Python's, while the GIL is released; null while it is held.
     NEXT_CHECK = auto()  # When to look for signals next, or zero before the first poll.
-    RAISED = auto()  # Whether a signal handler has raised an exception.
+    RAISED = auto()  # Whether a signal handler or a callback has raised an exception.
     IS_SHARING = auto()  # Whether the pool is running one of its kernels.
 
 
@@ -46,7 +46,7 @@ class Program(Record):
     THREADS = auto()
     PARALLEL_FOR = auto()
     RELEASE_GIL = auto()
-    JOB = auto()  # Null unless the program has collectives.
+    CALLS = auto()  # The table of its custom calls.
     CONVERT = auto()  # The slow path: a Python function from any arguments to a tuple of fit arrays.
     OUT_OF_MEMORY = auto()  # The text of the error for a failed allocation.
     FAIL = auto()  # A Python function that raises the error for a status.

@@ -179,7 +179,7 @@ def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word
     context = b.stack(len(Context))
     context[Context.PARALLEL_FOR] = program[Program.PARALLEL_FOR]
     context[Context.INTERRUPTED] = b.address(interrupted)
-    context[Context.JOB] = program[Program.JOB]
+    context[Context.CALLS] = program[Program.CALLS]
     context[Context.THREADS] = program[Program.THREADS]
     for field in Context.THREAD_STATE, Context.NEXT_CHECK, Context.RAISED, Context.IS_SHARING:
         context[field] = 0

@@ -10,10 +10,8 @@ import sympy  # type: ignore[import-untyped]
 import torch
 
 from tensorweld.errors import UnsupportedError
-from tensorweld.formats.importing import Checks
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Value
 from tensorweld.ir.types import Axes, DType, Shape, TensorType, pick
 from tensorweld.library import arrays
 from tensorweld.library.tensor import Tensor
@@ -59,12 +57,10 @@ def handles(names: str) -> Callable[[_H], _H]:
 
 
 class Program:
-    """A graph under construction, with its run-time checks."""
+    """A graph under construction."""
 
     def __init__(self) -> None:
         self.b = Builder()
-        self.checks = Checks()
-        self.status: Value | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,8 +109,7 @@ class ImportContext:
         return arrays.broadcast_to(self.tensor(x, self.dtype.accumulator), self.shape)
 
     def require(self, holds: Tensor, fault: ops.Fault, problem: str, fix: str = "") -> None:
-        failure = ops.Failure(fault, problem, self.b.where, fix)
-        self.program.status = self.program.checks.require(self.program.status, holds, failure)
+        self.b.require(holds.value, ops.Failure(fault, problem, self.b.where, fix))
 
 
 def convert(x: Tensor, dtype: DType) -> Tensor:

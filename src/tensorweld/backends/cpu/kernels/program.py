@@ -13,13 +13,24 @@ from tensorweld.codegen.expr import INDEX, Expr, constant, minimum
 from tensorweld.ir import ops
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import DType, Kind
-from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Post, Run, every_action, halves
+from tensorweld.runtime.abi import CallSite
+from tensorweld.schedule.actions import (
+    Action,
+    Advance,
+    Branch,
+    Loop,
+    Move,
+    Perform,
+    Run,
+    every_action,
+    halves,
+)
 from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.target import Target
 
 _MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge function.
 _MAX_BUNDLED = 32
-_EXCHANGE_CYCLES = 50_000  # It may wait for another rank, and so a call must not keep the GIL.
+_CALL_CYCLES = 50_000  # A custom call may wait, as for another rank, so the program must not keep the GIL.
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
 _STEP_CYCLES = 10  # The least that a step of a loop is taken to cost.
 _WORTH_LOOP_PASSES = 64  # Steps of a scalar loop with no other inside it.
@@ -31,6 +42,7 @@ class Code:
     local_bytes: int  # What each thread needs.
     parallel: bool
     cycles: float  # An estimate; infinite if there is a loop.
+    calls: tuple[CallSite, ...]  # By the numbers that the body gives them.
 
 
 def build_program(
@@ -38,7 +50,13 @@ def build_program(
 ) -> Code:
     writer = _Writer(target, bundles, polls)
     cycles = writer.write(actions)
-    return Code(writer.b.body, writer.local_bytes, writer.parallel, float("inf") if writer.loops else cycles)
+    return Code(
+        writer.b.body,
+        writer.local_bytes,
+        writer.parallel,
+        math.inf if writer.loops else cycles,
+        tuple(writer.calls),
+    )
 
 
 class _Writer:
@@ -48,6 +66,7 @@ class _Writer:
         self._polls = polls
         self.b = LoopBuilder()
         self.local_bytes = 0
+        self.calls: dict[CallSite, int] = {}
         self.parallel = self.loops = self._in_nest = False
         self._kernels = Kernels(target, polls)
         self._outlined: dict[s.Kernel, s.Kernel] = {}
@@ -68,9 +87,8 @@ class _Writer:
                 case Move(source, destination) if source.nbytes:
                     self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls))
                     cycles += source.nbytes / 8
-                case Post():
-                    self._communicate(action)
-                    cycles += action.received.nbytes + _EXCHANGE_CYCLES
+                case Perform():
+                    cycles += self._perform(action)
                 case Advance():
                     self._advance(action)
                 case Loop():
@@ -98,13 +116,15 @@ class _Writer:
         if kernel.polls:
             self.b.emit(s.Poll())
 
-    def _communicate(self, post: Post) -> None:
-        op, buffers = post.node.op, (x.buffer for x in (post.sent, post.received, post.peers, post.token))
-        assert isinstance(op, ops.Exchange)
-        row_bytes, peers = post.received.nbytes // op.receives, post.node.operands[2].shape[1]
-        sent, received, table, rank = buffers
-        numbers = op.receives, peers, row_bytes, row_bytes * op.deals, op.tag
-        self.b.emit(s.Communicate(sent, received, table, rank, numbers))
+    def _perform(self, effect: Perform) -> float:
+        b, op = self.b, effect.node.op
+        buffers = tuple(slot.buffer for slot in (*effect.operands, *effect.results))
+        if isinstance(op, ops.Assert):
+            b.emit(s.Fail(b.place(b.load(buffers[0], DType.U8, 0).eq(0)), op.number))
+            return 1
+        assert isinstance(op, ops.CustomCall)
+        b.emit(s.CallOut(self.calls.setdefault((op.target, op.attributes), len(self.calls)), buffers))
+        return _CALL_CYCLES + sum(slot.nbytes for slot in effect.results)
 
     def _loop(self, loop: Loop) -> float:
         """Returns the cycles that it has not counted towards the next poll."""
@@ -205,7 +225,9 @@ def _is_scalar(action: Action) -> bool:
             return all(var.extent == 1 for stage in fusion.stages for var in stage.nest.variables)
         case Move(source):
             return source.nbytes <= PRIVATE_BYTES
-    return not isinstance(action, Post)
+        case Perform(node):
+            return isinstance(node.op, ops.Assert)
+    return True
 
 
 def _bundled(actions: Sequence[Action]) -> Iterator[Action | list[Run]]:

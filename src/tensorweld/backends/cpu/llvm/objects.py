@@ -23,7 +23,8 @@ _LEAST_MOVED: Final = 3000  # Characters.
 _MOST_MOVED: Final = 200  # The loader has a page for the addresses that a part takes from others.
 _FUNCTION: Final = re.compile(r"^(define .*?^}$)", re.MULTILINE | re.DOTALL)
 _KERNEL: Final = re.compile(r"define internal (void @\w+\([^)]*\)) noinline")
-_NEST: Final = re.compile(rf"define internal i32 @({NEST}\d+)")
+_EXPORTED: Final = re.compile(r"^define (?!internal )")
+_NEST: Final = re.compile(rf"define internal (i32 @({NEST}\d+)\(.*\)) noinline")
 _NEST_CALL: Final = re.compile(rf"call i32 @({NEST}\d+)")
 
 
@@ -75,23 +76,20 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
     Scalar nests get all of LLVM's passes, in a module of their own that is then linked back in.
     """
-    context = llvm.create_context()
-    nests = set(_NEST_CALL.findall(text))
+    context, nests = llvm.create_context(), set(_NEST_CALL.findall(text))
     if not nests:
         return _tidied(text, machine, context)
-    pieces = _FUNCTION.split(text)
-
-    def is_nest(piece: str) -> bool:
-        return bool((head := _NEST.match(piece)) and head[1] in nests)
-
-    alone = (x.replace("internal ", "", 1) if is_nest(x) else x for x in pieces if not _is_entry(x))
-    loops = _tidied("".join(alone), machine, context)
+    alone, rest = [], []
+    for piece in _FUNCTION.split(text):
+        if (nest := _NEST.match(piece)) and nest[2] in nests:
+            alone.append(piece.replace("internal ", "", 1))
+            rest.append(f"declare {nest[1]} #0")
+        else:  # What the nests do not call is then dropped.
+            alone.append(_EXPORTED.sub("define internal ", piece, 1))
+            rest.append(piece)
+    loops, module = (_tidied("".join(pieces), machine, context) for pieces in (alone, rest))
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     builder.getModulePassManager().run(loops, builder)
-    rest = (
-        f"declare {x[len('define internal ') : x.index(' noinline')]} #0" if is_nest(x) else x for x in pieces
-    )
-    module = _tidied("".join(rest), machine, context)
     module.link_in(loops)
     for name in nests:
         module.get_function(name).linkage = "internal"
@@ -136,13 +134,9 @@ def split_module(text: str, most: int) -> list[str]:
     def written(at: int, piece: str, part: int) -> str:
         if at in homes and (kernel := _KERNEL.match(piece)):
             return piece.replace("internal ", "", 1) if homes[at] == part else f"declare {kernel[1]} #0"
-        return "" if part and _is_entry(piece) else piece
+        return "" if part and _EXPORTED.match(piece) else piece
 
     return ["".join(written(at, piece, part) for at, piece in enumerate(pieces)) for part in range(count)]
-
-
-def _is_entry(piece: str) -> bool:
-    return piece.startswith("define ") and not piece.startswith("define internal ")
 
 
 class Background(Generic[T]):

@@ -112,8 +112,10 @@ class _Statements(FunctionWriter):
                     self._launch(statement)
                 case s.Copy():
                     self._copy(statement)
-                case s.Communicate():
-                    self._communicate(statement)
+                case s.CallOut():
+                    self._call_out(statement)
+                case s.Fail(condition, number):
+                    self._return_if(self.names[condition], str(abi.STATUS_INTERRUPTED + number))
                 case s.ReadClock(variable):
                     ticks = self.intrinsic("i64", "readcyclecounter")
                     self.lines.append(f"store i64 {ticks}, ptr {self.address(variable)}")
@@ -247,8 +249,7 @@ class _Statements(FunctionWriter):
         """Calls a kernel that takes its pointers in a closure. The context is the last, if it polls."""
         closure = self.at_start(f"alloca ptr, i64 {1 + kernel.parameters + kernel.polls}")
         for index, pointer in enumerate(chain(pointers, ["%context"] * kernel.polls)):
-            slot = self.value(f"getelementptr ptr, ptr {closure}, i64 {index}")
-            self.lines.append(f"store ptr {pointer}, ptr {slot}")
+            self.lines.append(f"store ptr {pointer}, ptr {self._entry(closure, index)}")
             if (index + 1) % _BLOCK_LAUNCHES == 0:
                 self._end_block()
         if kernel.parallel:
@@ -257,12 +258,21 @@ class _Statements(FunctionWriter):
         else:
             self.lines.append(f"call void {function}(ptr {closure}, i64 0, i64 {kernel.tasks}, i64 0)")
 
-    def _communicate(self, exchange: s.Communicate) -> None:
-        job = _service(self, abi.CONTEXT_JOB)
-        buffers = map(self.address, (exchange.sent, exchange.received, exchange.peers))
-        arguments = ", ".join([_pointers([job, *buffers]), *(f"i64 {number}" for number in exchange.numbers)])
-        rank = self.value(f"call i32 {self.value(f'load ptr, ptr {job}')}({arguments})")
-        self.lines.append(f"store i32 {rank}, ptr {self.address(exchange.rank)}")
+    def _call_out(self, call: s.CallOut) -> None:
+        buffers, table = (
+            self.at_start(f"alloca ptr, i64 {len(call.buffers)}"),
+            _service(self, abi.CONTEXT_CALLS),
+        )
+        for index, address in enumerate(map(self.address, call.buffers)):
+            self.lines.append(f"store ptr {address}, ptr {self._entry(buffers, index)}")
+        target, state = (
+            self.value(f"load ptr, ptr {self._entry(table, 2 * call.number + k)}") for k in (0, 1)
+        )
+        status = self.value(f"call i32 {target}({_pointers([state, '%context', buffers])})")
+        self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
+
+    def _entry(self, pointers: str, index: int) -> str:
+        return self.value(f"getelementptr ptr, ptr {pointers}, i64 {index}")
 
     def _end_block(self) -> None:
         """A branch that does nothing, and that LLVM may not remove."""

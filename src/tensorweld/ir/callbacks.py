@@ -1,0 +1,63 @@
+"""Python functions that programs call. A graph has only their names, so it can be cached on disk.
+
+register("log", print)
+b.effect(callback("log", [x.type], []), x)
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+
+from tensorweld.errors import ArgumentError
+from tensorweld.ir.graph import Types
+from tensorweld.ir.ops.effects import PYTHON, CustomCall
+from tensorweld.ir.types import Array, DType, TensorType
+
+_DTYPES: Final = list(DType)
+_FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {}
+
+
+def register(name: str, function: Callable[..., Any]) -> None:
+    """The function takes an array for each operand, which it may keep, and returns a sequence of results."""
+    if _FUNCTIONS.setdefault(name, function) is not function:  # Compiled code is shared by digest.
+        raise ArgumentError(f"another function is registered as {name!r}", fix="choose another name")
+
+
+def callback(name: str, operands: Types, results: Types) -> CustomCall:
+    """The op that calls the function of this name. Its attributes spell out the types."""
+    spelt = (number for x in (*operands, *results) for number in (_DTYPES.index(x.dtype), x.rank, *x.shape))
+    return CustomCall(PYTHON + name, tuple(results), (len(operands), *spelt))
+
+
+class Callback(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    operands: Types
+    results: Types
+
+    @staticmethod
+    def find(target: str, attributes: Sequence[int]) -> "Callback":
+        """Takes those of an op that `callback` made."""
+        if (name := target.removeprefix(PYTHON)) not in _FUNCTIONS:
+            problem = f"the program calls the Python function {name!r}, which this process has not registered"
+            raise ArgumentError(problem, fix="register it before the program is compiled")
+        count, *spelt = attributes
+        types = list(_read_types(iter(spelt)))
+        return Callback(name, _FUNCTIONS[name], types[:count], types[count:])
+
+    def call(self, arrays: Sequence[Array]) -> list[Array]:
+        returned = self.function(*(x.copy() for x in arrays))
+        listed = returned if isinstance(returned, tuple | list) else [] if returned is None else [returned]
+        results = [np.asarray(x) for x in listed]
+        if [(x.dtype, x.shape) for x in results] != [(x.dtype.numpy, x.shape) for x in self.results]:
+            shown = ", ".join(f"{x.dtype}{list(x.shape)}" for x in results)
+            problem = f"the Python function {self.name!r} must return {list(self.results)}, not [{shown}]"
+            raise ArgumentError(problem, fix="return arrays of the types that the call declares")
+        return results
+
+
+def _read_types(numbers: Iterator[int]) -> Iterator[TensorType]:
+    for dtype in numbers:
+        yield TensorType(_DTYPES[dtype], tuple(itertools.islice(numbers, next(numbers))))

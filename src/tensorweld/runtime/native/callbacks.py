@@ -1,0 +1,57 @@
+"""The target of custom calls to Python. It takes the GIL, and leaves any exception for the caller."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from tensorweld.ir.callbacks import Callback
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.runtime.builder import Builder, Word
+from tensorweld.runtime.loader import once
+from tensorweld.runtime.native import cpython
+from tensorweld.runtime.native.linking import Permanent
+from tensorweld.runtime.native.records import Context, Tables
+from tensorweld.runtime.native.signals import release_gil, take_gil
+
+
+def resolve(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
+    """The state is a Python function of the address of the call's buffers."""
+    return _address(), tables.keep(functools.partial(call_on_buffers, Callback.find(target, attributes)))
+
+
+def call_on_buffers(callback: Callback, buffers: int) -> None:
+    types, count = [*callback.operands, *callback.results], len(callback.operands)
+    arrays = list(map(_array_at, (ctypes.c_size_t * len(types)).from_address(buffers), types))
+    for place, result in zip(arrays[count:], callback.call(arrays[:count]), strict=True):
+        place[...] = result
+
+
+def _array_at(address: int, type: TensorType) -> Array:
+    memory = (ctypes.c_char * type.nbytes).from_address(address)
+    return np.ndarray(type.shape, type.dtype.numpy, memoryview(memory))
+
+
+def call_python(b: Builder, function: Word, context: Word, buffers: Word) -> Word:
+    take_gil(b, context)
+    context[Context.RAISED] = True
+    address = cpython.call(b, "PyLong_FromVoidPtr", buffers)
+    with b.when(address):
+        result = cpython.call(b, "PyObject_CallOneArg", function, address)
+        cpython.call(b, "Py_DecRef", address)
+        with b.when(result):
+            cpython.call(b, "Py_DecRef", result)
+            context[Context.RAISED] = False
+    with b.when(context[Context.THREAD_STATE]):
+        release_gil(b, context)
+    return context[Context.RAISED]
+
+
+CALLBACK_CODE: Final = Permanent(call_python)
+
+
+@once
+def _address() -> int:
+    return CALLBACK_CODE.load()[0]

@@ -95,9 +95,14 @@ class FunctionWriter:
         return self._call(returns, f"@llvm.{name}", arguments)
 
     def outlined_intrinsic(self, returns: str, name: str, *arguments: tuple[str, str]) -> str:
-        """As `intrinsic`, through a function that all such calls share. A value may follow attributes."""
+        """As `intrinsic`, through a function that such calls share. An alignment may precede a value."""
         inner = FunctionWriter(self.module)
-        parameters = [(type, f"{value.rpartition(' ')[0]} {inner.fresh()}") for type, value in arguments]
+        alignments = [
+            value.rpartition(" ")[0] if value.startswith("align ") else "" for _, value in arguments
+        ]
+        parameters = [
+            (type, f"{x} {inner.fresh()}") for (type, _), x in zip(arguments, alignments, strict=True)
+        ]
         inner.lines.append(f"ret {returns} {inner.intrinsic(returns, name, *parameters)}")
         body = f"({_listed(parameters)}) noinline #0 {inner.text()}"
         return self._call(returns, self.module.define(f"define internal {returns} ", body), arguments)

@@ -18,9 +18,8 @@ from tensorweld.driver.saving import Picklable, reduce_wrapper
 from tensorweld.errors import ArgumentError, warn
 from tensorweld.formats.source import GraphSource, TracedOrigins
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Builder
 from tensorweld.ir.digest import graph_digest
-from tensorweld.ir.graph import Aliases, Graph, Node, Value
+from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.types import Array
 from tensorweld.numpy.arguments import Role, role
 from tensorweld.numpy.caller import MISS, Run, make_attempt, with_fallback
@@ -29,6 +28,7 @@ from tensorweld.numpy.rebinding import Compiled
 from tensorweld.numpy.recording import Output, Recording, parameter_names, record
 from tensorweld.numpy.trace import running
 from tensorweld.numpy.trees import is_record
+from tensorweld.passes.lifting import lift_constants, liftable_constants
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.forks import ProcessLock
 
@@ -257,46 +257,18 @@ class Programs:
         """`key` has what else decides the code. `compile` also gets the arrays for the added inputs."""
         checks = [node.op for node in graph.nodes[-1:] if isinstance(node.op, ops.Check)]
         key = graph_digest(graph, with_elements=False), key, *checks
-        constants = _constants(graph)
+        constants = {node: node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant)}
         digests = [op.digest for op in constants.values()]
         family = self._families.find(key) or self._families.make(key, lambda: _Family(digests))
         if may_vary:
-            family.varying |= {at for at, first in enumerate(family.first) if digests[at] != first}
+            liftable = liftable_constants(graph)
+            places = (at for at, node in enumerate(constants) if node in liftable)
+            family.varying |= {at for at in places if digests[at] != family.first[at]}
         varying = family.varying  # Another thread may replace it.
         lifted = {node: op.array for at, (node, op) in enumerate(constants.items()) if at in varying}
         key = key, *[None if at in varying else digest for at, digest in enumerate(digests)]
         arrays = list(lifted.values())
         run = self._runs.find(key) or self._runs.make(
-            key, lambda: compile(_with_inputs(graph, list(lifted)) if lifted else graph, arrays)
+            key, lambda: compile(lift_constants(graph, {x: x for x in lifted}) if lifted else graph, arrays)
         )
         return (lambda *inputs: run(*inputs, *arrays)) if lifted else run
-
-
-def _is_control(node: Node) -> bool:
-    """Whether its regions take its operands, and so can be given more."""
-    return isinstance(node.op, ops.Loop | ops.Case)
-
-
-def _constants(graph: Graph) -> dict[Node, ops.Constant]:
-    found: dict[Node, Any] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, ops.Constant):
-            found[node] = node.op
-        for region in node.regions:
-            found |= _constants(region)
-    return found
-
-
-def _with_inputs(graph: Graph, lifted: Sequence[Node]) -> Graph:
-    """The same graph, with one more parameter in place of each of these constants."""
-    b = Builder()
-    copies: dict[Value, Value] = {x: b.parameter(x.type) for x in graph.parameters}
-    added = [b.parameter(node.results[0].type) for node in lifted]
-    copies.update((node.results[0], x) for node, x in zip(lifted, added, strict=True))
-    for node in graph.nodes:
-        if not node.results or node.results[0] not in copies:
-            b.where, operands, regions = node.where, [copies[x] for x in node.operands], node.regions
-            if _is_control(node):
-                operands, regions = operands + added, tuple(_with_inputs(each, lifted) for each in regions)
-            copies.update(zip(node.results, b.node(node.op, operands, regions), strict=True))
-    return b.finish([copies[x] for x in graph.results])

@@ -16,8 +16,9 @@ from tensorweld.ir.patterns import monoid, splat
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.library.tensor import Tensor, where
+from tensorweld.passes.lifting import lift_constants, liftable_constants
 from tensorweld.passes.pipeline import optimize
-from tensorweld.passes.rewrite import innermost_first, rewrite
+from tensorweld.passes.rewrite import rewrite
 from tensorweld.passes.status import final_check, status_as_result
 from tensorweld.passes.xla import as_specified
 from tensorweld.plugin.module import Function, Module, Type
@@ -29,8 +30,6 @@ from tensorweld.runtime.weights import all_resident
 
 LARGE_BYTES: Final = 4096
 _REPORT: Final = "report this to the authors of the back end"
-
-_Lifted = tuple[Graph, list[ops.Constant]]
 
 
 def compile_with(compile: Callable[[Module], Function], graph: Graph, options: Options) -> Compiled:
@@ -112,9 +111,10 @@ def export(
     observe("input", graph)
     graph = rewrite(optimize(status_as_result(graph), observe, exact), as_specified)
     graph = rewrite(graph, _spell_out)
-    graph, weights = _lift_weights(graph)
+    weights = {node: op for node, op in liftable_constants(graph).items() if op.type.nbytes >= LARGE_BYTES}
+    graph = lift_constants(graph, weights)
     observe("export", graph)
-    return graph, weights
+    return graph, list(dict.fromkeys(weights.values()))
 
 
 def _spell_out(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
@@ -142,43 +142,3 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
     for place in range(places):
         result, square = where((y & 1 << place) != 0, result * square, result), square * square
     return where((y < 0) & (abs(x) != 1), 0, result) if x.dtype.is_signed else result
-
-
-def _lift_weights(graph: Graph) -> _Lifted:
-    """Each loop or branch is passed those that it uses. The scalar regions of other ops keep theirs."""
-    lifted: dict[Graph, _Lifted] = {}
-    for part in innermost_first(graph):
-        lifted[part] = _lift_from(part, lifted)
-    return lifted[graph]
-
-
-def _lift_from(graph: Graph, lifted: dict[Graph, _Lifted]) -> _Lifted:
-    b = Builder()
-    copies = {x: b.parameter(x.type) for x in graph.parameters}
-    weights: dict[ops.Constant, Value] = {}
-
-    def weight(op: ops.Constant) -> Value:
-        if op not in weights:
-            weights[op] = b.parameter(op.type)
-        return weights[op]
-
-    for node in graph.nodes:
-        b.where = node.where
-        operands, regions = [copies[x] for x in node.operands], node.regions
-        if isinstance(node.op, ops.Constant) and node.op.type.nbytes >= LARGE_BYTES:
-            copies[node.results[0]] = weight(node.op)
-            continue
-        if isinstance(node.op, ops.Loop | ops.Case):
-            needed = list(dict.fromkeys(op for region in regions for op in lifted[region][1]))
-            operands += map(weight, needed)
-            regions = tuple(_taking(*lifted[region], needed) for region in regions)
-        copies.update(zip(node.results, b.node(node.op, operands, regions), strict=True))
-    return b.finish([copies[x] for x in graph.results]), list(weights)
-
-
-def _taking(region: Graph, own: Sequence[ops.Constant], needed: Sequence[ops.Constant]) -> Graph:
-    """All the regions of a node take the same parameters, whichever of them they use."""
-    count = len(region.parameters) - len(own)
-    parameters = dict(zip(own, region.parameters[count:], strict=True))
-    weights = (parameters.get(op) or Value(op.type) for op in needed)
-    return Graph((*region.parameters[:count], *weights), region.nodes, region.results)

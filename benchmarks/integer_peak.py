@@ -6,20 +6,47 @@ Without VNNI, x86 multiplies bytes only where no pair can saturate, as with 7-bi
 """
 
 import argparse
+import functools
+import operator
 import sys
+from collections.abc import Callable
 from statistics import median
 
 import numpy as np
 from matmul_peak import TASKS_PER_THREAD, Job, gigaflops
 
 from tensorweld.backends.cpu.compiler import compile_graph, prepare
-from tensorweld.explain.roofline import dot_loop
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.expr import INDEX, constant, dot
+from tensorweld.explain.roofline import DATA, SINK, as_kernel
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.machine import default_threads
-from tensorweld.target import dot_steps, host_target
+from tensorweld.target import DotStep, dot_steps, host_target
+
+DOT_STEPS, DOT_ROUNDS, DOT_VECTORS = 100, 40, 3
+
+
+def dot_loop(threads: int, tasks_per_thread: int, step: DotStep) -> tuple[Callable[[], object], int]:
+    """Like `fma_loop`, for narrow integers. A factor is loaded at each step, so none is hoisted."""
+    target, b = host_target(), LoopBuilder()
+    lanes, tasks = target.lanes(DType.I32), threads * tasks_per_thread
+    task, rows, size = b.symbol(INDEX), target.registers // 5, step.group * lanes
+    factors = [b.load(DATA, step.rhs, index * size, size) for index in range(DOT_VECTORS)]
+    sums = [[b.variable(constant(0, DType.I32).splat(lanes)) for _ in factors] for _ in range(rows)]
+    with b.loop(0, DOT_ROUNDS), b.loop(0, DOT_STEPS) as at:
+        for row, totals in enumerate(sums):
+            few = b.load(DATA, step.lhs, (at * rows + row) * step.group, step.group)
+            for factor, total in zip(factors, totals, strict=True):
+                b.set(total, dot(b.get(total), few, factor))
+    b.store(SINK, task * lanes, functools.reduce(operator.add, (b.get(x) for row in sums for x in row)))
+    call = as_kernel(b, task, tasks, threads, np.ones(DOT_STEPS * rows * step.group, step.rhs.numpy))
+    products = DOT_ROUNDS * DOT_STEPS * rows * DOT_VECTORS * step.group
+    if not np.all(call()[0] == products):
+        raise RuntimeError("the loop that measures the peak did not do all its work")
+    return call, 2 * tasks * products * lanes
 
 
 def matmul_job(size: int, bits: int, threads: int) -> tuple[Job, int]:

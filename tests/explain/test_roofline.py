@@ -1,11 +1,15 @@
 """The loops that measure the machine run, on any number of threads."""
 
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 
 from tensorweld.explain import roofline
 from tensorweld.target import dot_steps, host_target
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 def test_the_peak_loop_counts_what_it_does() -> None:
@@ -15,8 +19,9 @@ def test_the_peak_loop_counts_what_it_does() -> None:
 
 
 @pytest.mark.parametrize("step", [step for step in dot_steps(host_target()) if step.group > 1])
-def test_the_integer_peak_loop_counts_what_it_does(step) -> None:
-    call, operations = roofline.dot_loop(2, 3, step)
+def test_the_integer_peak_loop_counts_what_it_does(step, monkeypatch) -> None:
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    call, operations = runpy.run_path(str(BENCHMARKS / "integer_peak.py"))["dot_loop"](2, 3, step)
     assert 2 * call()[0].sum() == operations  # Each product is 1.
 
 

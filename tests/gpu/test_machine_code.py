@@ -44,6 +44,15 @@ def disassembled(cubin, tmp_path):
     return dict(re.findall(r"\n\.text\.(\w+):(.*?)(?=\n\.text\.|\Z)", text, re.S))
 
 
+def with_spills(source, capability):
+    """The cubin, and the bytes of each kernel's spill stores and loads."""
+    # From 12.9 NVRTC has a cache, and what it finds there comes with no report.
+    uncached = ["--no-cache"] if nvrtc.version() >= (12, 9) else []
+    cubin, log = nvrtc.compile_with_log(source, capability, "--ptxas-options=-v", *uncached)
+    report = r"Function properties for (\S+)\s+[^\n]* (\d+) bytes spill stores, (\d+) bytes spill loads"
+    return cubin, {name: (int(stores), int(loads)) for name, stores, loads in re.findall(report, log)}
+
+
 def memory_bound(code):
     """The kernels that stream a large operand."""
     for entry in Timeline(code.layout.actions, str).entries:
@@ -60,9 +69,9 @@ def memory_bound(code):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_nothing_spills_and_streams_move_16_bytes(name, gpu, tmp_path):
     code = compile_graph(graph_of(name), gpu)
-    cubin, usage = nvrtc.compile_with_usage(code.source, gpu.capability)
+    cubin, spills = with_spills(code.source, gpu.capability)
     for function in code.script.functions:
-        assert (usage[function.name].spill_store_bytes, usage[function.name].spill_load_bytes) == (0, 0)
+        assert spills[function.name] == (0, 0)
     streaming = set(memory_bound(code))
     assert streaming or name not in ("bias_gelu", "softmax", "residual_layer_norm", "standardize_columns")
     listings = disassembled(cubin, tmp_path) if streaming else {}

@@ -1,6 +1,5 @@
 """Runs a whole build: checks the options, imports the program at its shapes, and writes the files."""
 
-import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +38,7 @@ from tensorweld.passes.status import final_check
 from tensorweld.reference.compare import default_tolerance
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.options import Options
+from tensorweld.runtime.os.files import as_path
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.machine import MAX_THREADS
 from tensorweld.schedule.buffer import ALIGNMENT, aligned
@@ -78,7 +78,7 @@ def build(
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Built:
     """The arguments are those of `tensorweld.build`, unchecked."""
-    name, folder = check_name(name), _folder(folder)
+    name, folder = check_name(name), as_path("folder", folder)
     has_weights_file = _choice("weights", weights, "embed", "file")
     machine = find_target(target, cpu, small_code=_choice("optimize", optimize, "speed", "size"))
     platform = find_platform(target)
@@ -111,13 +111,6 @@ def build(
         check_replaceable(folder, files, name)
     _warn_of_leftovers(folder, interface, files)
     return Built(interface, description, tuple(folder / file for file in files))
-
-
-def _folder(value: object) -> Path:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path or "\0" in path:
-        raise ArgumentError(f"folder must be a path, but is {value!r}")
-    return Path(path)
 
 
 def _choice(name: str, value: object, first: object, second: object) -> bool:
@@ -185,14 +178,7 @@ def _types(source: Source, given: Mapping[str, object], label: str) -> list[Tens
 
 def _shape(parameter: Parameter, given: object, label: str) -> Shape:
     if given is None:
-        shape = tuple(1 if size is None else size for size in parameter.shape)
-        if shape == parameter.shape and parameter.has_rank:
-            return shape
-        example = ("x".join(map(str, shape)) or "1x128") + (f"@{label}" if label else "")
-        raise ArgumentError(
-            f"the input {parameter.name!r} has open dimensions: {parameter.declared_type}",
-            fix=f"give its shape, as in --shape {parameter.name}={example}, or in `shapes` from Python",
-        )
+        return parameter.fixed_shape(1, (f"@{label}" if label else "") + ", or in `shapes` from Python")
     if not isinstance(given, list | tuple) or not all(map(_is_size, given)):
         raise ArgumentError(f"the shape of {parameter.name!r} must be a tuple of sizes, but is {given!r}")
     check_shape(tuple(map(int, given)), parameter.dtype.itemsize)

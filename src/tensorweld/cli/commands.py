@@ -60,8 +60,6 @@ class _Ready:
 )
 def run(request: Request, output: Path | None) -> None:
     """Compile MODEL, call it once and show its results."""
-    if output:
-        check_destination(output)
     ready = _prepare(request, output)
     results = _call(ready.compiled, ready, "running")
     if output:
@@ -156,8 +154,6 @@ def explain(
     from tensorweld.explain.report import Report
 
     numbers = [_number(name) for name in kernels]
-    if output:
-        _check_page(output)
     ready = _prepare(request, output)
     with display.progress() as stage:
         compiled = replace(ready.compiled, options=replace(ready.compiled.options, progress=stage))
@@ -184,16 +180,10 @@ def _number(name: str) -> int:
     return int(name.removeprefix("k"))
 
 
-def _check_page(output: Path) -> None:
-    """Before the work, so that a mistake in the name costs no time."""
-    try:
-        check_destination(output)
-    except ArgumentError as error:
-        raise ArgumentError(error.problem) from None  # Its advice is about archives.
-
-
 def _prepare(request: Request, output: Path | None = None) -> _Ready:
     """`output` is a file that the command will write."""
+    if output:
+        check_destination(output)
     start = time.perf_counter()
     with display.progress() as stage:
         stage(f"reading {request.model}")

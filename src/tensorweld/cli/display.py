@@ -9,6 +9,8 @@ from typing import Final
 from rich.console import Console
 from rich.text import Text
 
+from tensorweld.explain.findings import aligned, printable
+
 QUIET_SECONDS: Final = 2.0  # Where there is no spinner, shorter work passes in silence.
 
 
@@ -19,7 +21,7 @@ def _console(*, stderr: bool) -> Console:
 
 def _printable(text: str) -> str:
     """A name in a file must not be able to send commands to the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def say(text: str, style: str = "") -> None:
@@ -40,9 +42,8 @@ def error(text: str) -> None:
 
 def table(rows: Sequence[Sequence[str]]) -> None:
     """Aligned columns, one line a row whatever the terminal's width, so that scripts can read them."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for line in aligned(rows):
+        say(line)
 
 
 def duration(seconds: float) -> str:

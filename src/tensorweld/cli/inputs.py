@@ -23,10 +23,9 @@ from tensorweld.driver.dispatch import argument_types, bind_names
 from tensorweld.driver.loading import weight_files
 from tensorweld.errors import ArgumentError, LimitError, listed, unknown_input
 from tensorweld.formats.limits import check_shape
-from tensorweld.formats.source import Parameter, Source
+from tensorweld.formats.source import Source
 from tensorweld.ir.types import Array, DType, Shape, TensorType
-from tensorweld.runtime.arguments import check_arguments
-from tensorweld.runtime.os.files import replacing, temporary_beside
+from tensorweld.runtime.os.files import replacing, temporary_beside, writing
 from tensorweld.runtime.os.machine import memory_bytes
 
 _RANDOM_INTEGERS = 8  # They are often indices or counts. Only the 2-bit types wrap below this.
@@ -56,8 +55,22 @@ def gather_inputs(source: Source, request: Request) -> list[Array]:
     return random_inputs(source, request.shapes, request.seed)
 
 
-def random_inputs(source: Source, shapes: Sequence[str], seed: int) -> list[Array]:
-    return _random(source, _assignments("--shape", "1x128", shapes, source), seed)
+def random_inputs(source: Source, entries: Sequence[str], seed: int) -> list[Array]:
+    shapes = _assignments("--shape", "1x128", entries, source)
+    sizes = [
+        _shape(shapes[x.name]) if x.name in shapes else x.fixed_shape(8, ", or pass inputs")
+        for x in source.parameters
+    ]
+    types = argument_types(source, sizes)
+    needed, available = sum(type.nbytes for type in types), memory_bytes()
+    if needed > available:
+        raise LimitError(f"the inputs take {needed:,} bytes, but this machine has {available:,} of memory")
+    for type in types:  # An empty one takes no memory, however long its other axes are.
+        check_shape(type.shape, type.dtype.itemsize)
+    if types:
+        display.note(f"no inputs were given, so these are random (seed {seed}): {_summary(source, types)}")
+    generator = np.random.default_rng(seed)
+    return [_draw(generator, type) for type in types]
 
 
 def archive_inputs(source: Source, path: Path) -> list[Array]:
@@ -97,27 +110,8 @@ def from_archive(source: Source, path: Path) -> Sequence[Array]:
 
 def _checked(source: Source, arrays: Sequence[Array]) -> list[Array]:
     types = argument_types(source, [array.shape for array in arrays])
-    checked = []
-    for name, type, array in zip(source.names, types, arrays, strict=True):
-        try:
-            checked += check_arguments([type], [as_type(array, type.dtype)])
-        except ArgumentError as error:
-            problem = error.problem.replace("argument 1", f"the input {name!r}", 1)
-            raise ArgumentError(problem, fix=error.fix) from None
-    return checked
-
-
-def _random(source: Source, shapes: dict[str, str], seed: int) -> list[Array]:
-    types = argument_types(source, [_shape(each, shapes.get(each.name)) for each in source.parameters])
-    needed, available = sum(type.nbytes for type in types), memory_bytes()
-    if needed > available:
-        raise LimitError(f"the inputs take {needed:,} bytes, but this machine has {available:,} of memory")
-    for type in types:  # An empty one takes no memory, however long its other axes are.
-        check_shape(type.shape, type.dtype.itemsize)
-    if types:
-        display.note(f"no inputs were given, so these are random (seed {seed}): {_summary(source, types)}")
-    generator = np.random.default_rng(seed)
-    return [_draw(generator, type) for type in types]
+    given = zip(source.parameters, types, arrays, strict=True)
+    return [parameter.checked(type, as_type(array, type.dtype)) for parameter, type, array in given]
 
 
 def _summary(source: Source, types: Sequence[TensorType], shown: int = 8) -> str:
@@ -125,19 +119,10 @@ def _summary(source: Source, types: Sequence[TensorType], shown: int = 8) -> str
     return ", ".join(parts[:shown]) + (f" and {len(parts) - shown} more" if len(parts) > shown else "")
 
 
-def _shape(parameter: Parameter, text: str | None) -> Shape:
-    if text is not None:
-        if not re.fullmatch(r"([0-9]{1,18}([x,][0-9]{1,18})*)?", text):
-            raise ArgumentError(f"{text!r} is not a shape", fix="join the sizes with x, as in 1x128")
-        return tuple(map(int, re.findall(r"[0-9]+", text)))
-    shape = tuple(8 if size is None else size for size in parameter.shape)
-    if shape != parameter.shape or not parameter.has_rank:
-        example = "x".join(map(str, shape)) or "1x128"
-        raise ArgumentError(
-            f"the input {parameter.name!r} has open dimensions: {parameter.declared_type}",
-            fix=f"give its shape, as in --shape {parameter.name}={example}, or pass inputs",
-        )
-    return shape
+def _shape(text: str) -> Shape:
+    if not re.fullmatch(r"([0-9]{1,18}([x,][0-9]{1,18})*)?", text):
+        raise ArgumentError(f"{text!r} is not a shape", fix="join the sizes with x, as in 1x128")
+    return tuple(map(int, re.findall(r"[0-9]+", text)))
 
 
 def _draw(generator: np.random.Generator, type: TensorType) -> Array:
@@ -154,7 +139,7 @@ def _draw(generator: np.random.Generator, type: TensorType) -> Array:
 
 def read_array(path: Path) -> Array:
     with _reading(path) as file:
-        if _starts_with(file, b"PK"):
+        if _head(file).startswith(b"PK"):
             raise ArgumentError(f"{path} is an .npz archive, not one array", fix="pass it with --inputs")
         return _read(file, str(path))
 
@@ -162,7 +147,7 @@ def read_array(path: Path) -> Array:
 def read_archive(path: Path) -> dict[str, Array]:
     """The arrays, in the order in which they were saved."""
     with _reading(path) as file:
-        if _starts_with(file, _NPY):
+        if _head(file).startswith(_NPY):
             raise ArgumentError(f"{path} is one array, not an .npz archive", fix="use --input NAME=FILE.npy")
         arrays = {}
         with zipfile.ZipFile(file) as archive:
@@ -196,10 +181,6 @@ def _head(file: IO[bytes]) -> bytes:
     return head
 
 
-def _starts_with(file: IO[bytes], magic: bytes) -> bool:
-    return _head(file).startswith(magic)
-
-
 def _read(file: IO[bytes], name: str) -> Array:
     head = _head(file)
     if not head.startswith(_NPY):
@@ -220,7 +201,7 @@ def _label(dtype: np.dtype[np.generic]) -> np.dtype[np.void]:
 
 def check_destination(path: Path) -> None:
     """Finds before a long run what would stop `write_archive` after it."""
-    with _writing(path), temporary_beside(path):
+    with writing(path), temporary_beside(path):
         pass
 
 
@@ -243,20 +224,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 def write_archive(path: Path, arrays: Mapping[str, Array]) -> None:
     """Whatever happens, `path` holds either what it held before or the whole archive."""
-    with _writing(path), replacing(path) as file:
-        _write(file, arrays)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _write(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
-    with zipfile.ZipFile(file, "w") as archive:
+    with writing(path), replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             stored = array.view(_label(array.dtype)) if array.dtype.name in _EXTENSIONS else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -15,6 +15,7 @@ from tensorweld.cli.build import build, targets
 from tensorweld.cli.commands import MISMATCH, bench, explain, run, verify
 from tensorweld.cli.compressing import prune, quantize
 from tensorweld.errors import TensorweldError
+from tensorweld.explain.findings import printable
 
 USER_ERROR: Final = 2
 BUG: Final = 3
@@ -43,7 +44,6 @@ def test_backend(backend: str, match: str, verbose: bool) -> int:
 
     The exit status is 1 if a case is wrong or an error, or if none is right.
     """
-    from tensorweld.explain.findings import printable
     from tensorweld.testing import check_backend
 
     counts = Counter(dict.fromkeys(("right", "unsupported", "wrong", "error"), 0))

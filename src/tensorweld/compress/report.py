@@ -45,9 +45,7 @@ class Comparison:
     layers: tuple["Comparison", ...] = ()
 
     def __repr__(self) -> str:
-        rows = [_HEADINGS, *map(_cells, (*self.layers, self))]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = findings.aligned([_HEADINGS, *map(_cells, (*self.layers, self))])
         (before, after), (slow, quick) = self.bytes, self.seconds
         summary = f"{after / max(before, 1):.0%} of the size, and {slow / quick:.2f} times the speed."
         note = " Each layer's time and error are for that layer alone." if self.layers else ""
@@ -88,7 +86,7 @@ def compare(
             errors.add(after(*batch), before(*batch))
         if not graphs:
             graphs = pair
-            seconds = seconds_a_call([partial(x, *batches[0]) for x in (before, after)], _PROGRAM_SECONDS)
+            seconds = _least_seconds([partial(x, *batches[0]) for x in (before, after)], _PROGRAM_SECONDS)
     layers: tuple[Comparison, ...] = ()
     if isinstance(other, CompressedSource):
         progress("comparing the layers")
@@ -155,7 +153,7 @@ def _timed(graphs: Sequence[Graph], threads: int | None) -> list[float]:
         graph: partial(compiled(graph, threads), *(np.ones(x.shape, x.dtype.numpy) for x in graph.parameters))
         for graph in dict.fromkeys(graphs)
     }
-    seconds = dict(zip(calls, seconds_a_call([*calls.values()], _LAYER_SECONDS), strict=True))
+    seconds = dict(zip(calls, _least_seconds([*calls.values()], _LAYER_SECONDS), strict=True))
     return [seconds[graph] for graph in graphs]
 
 
@@ -214,7 +212,7 @@ def _density(x: Value) -> float:
     return share if share <= 0.5 else 1.0
 
 
-def seconds_a_call(calls: Sequence[Callable[[], object]], budget: float) -> list[float]:
+def _least_seconds(calls: Sequence[Callable[[], object]], budget: float) -> list[float]:
     """The least for each. They take turns, so that a busy machine slows them alike."""
     timers = [timeit.Timer(call) for call in calls]
     counts = [max(1, int(_SAMPLE_SECONDS / min(timer.repeat(2, 1)))) for timer in timers]

@@ -13,13 +13,12 @@ from tensorweld.compress.layers import prepare
 from tensorweld.driver.compile import compile_options, compile_uncached
 from tensorweld.driver.dispatch import argument_types, bind_names
 from tensorweld.errors import ArgumentError, BadValueError
-from tensorweld.formats.source import Source
+from tensorweld.formats.source import Parameter, Source
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, Kind, TensorType
 from tensorweld.passes.status import final_check
-from tensorweld.runtime.arguments import check_arguments
 
 Batch: TypeAlias = tuple[Array, ...]
 Call: TypeAlias = Callable[..., tuple[Array, ...]]
@@ -107,7 +106,7 @@ def _batch(source: Source, item: Any) -> Batch:
             raise ArgumentError(f"it is an object of type {type(item).__name__}, not a tuple", fix=_FORM)
         item = (item,)
     types = argument_types(source, [_shape(x) for x in item])
-    return tuple(map(_input, source.names, types, item))
+    return tuple(map(_input, source.parameters, types, item))
 
 
 def _shape(argument: Any) -> tuple[int, ...] | None:
@@ -117,14 +116,10 @@ def _shape(argument: Any) -> tuple[int, ...] | None:
         return None  # `check_arguments` says what is wrong with it.
 
 
-def _input(name: str, type: TensorType, argument: object) -> Array:
-    try:
-        (array,) = check_arguments([type], [argument])
-    except ArgumentError as error:
-        problem = error.problem.replace("argument 1", f"the input {name!r}", 1)
-        raise ArgumentError(problem, fix=error.fix) from None
+def _input(parameter: Parameter, type: TensorType, argument: object) -> Array:
+    array = parameter.checked(type, argument)
     if type.dtype.kind in Kind.INEXACT and np.isnan(array).any():
-        raise BadValueError(f"the input {name!r} holds NaN", fix="drop or repair that batch")
+        raise BadValueError(f"the input {parameter.name!r} holds NaN", fix="drop or repair that batch")
     return array.copy()
 
 

@@ -4,7 +4,6 @@ A pickle holds no code: the other process compiles it again, or finds it on disk
 """
 
 import functools
-import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +18,7 @@ from tensorweld.errors import ArgumentError, Location, listed, unknown_input
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.source import GraphSource, Origin, Source
 from tensorweld.ir.types import Shape, TensorType
-from tensorweld.runtime.os.files import replacing
+from tensorweld.runtime.os.files import as_path, replacing, writing
 
 _OTHER_FORMATS = (".onnx", ".mlir", ".mlirbc")
 _SHAPES = "pass a list of dicts from input names to shapes, as in [{'x': (1, 16)}, {'x': (1, 128)}]"
@@ -31,23 +30,18 @@ def save(source: Source, path: object, shapes: object = None) -> None:
 
     destination = check_path(path)
     signatures = source.usual_types if shapes is None else check_shapes(source, shapes)
-    try:
-        with replacing(destination) as file:
-            write_program(file, source, signatures)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {destination}: {error.strerror}") from None
+    with writing(destination), replacing(destination) as file:
+        write_program(file, source, signatures)
 
 
 def check_path(path: object) -> Path:
-    name = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(name, str) or not name or "\0" in name:
-        raise ArgumentError(f"save takes the path of a file, but got {path!r}")
-    if (suffix := Path(name).suffix.lower()) in _OTHER_FORMATS:
+    destination = as_path("the file to save", path)
+    if (suffix := destination.suffix.lower()) in _OTHER_FORMATS:
         raise ArgumentError(
             f"a program is saved in tensorweld's own format, so it should not be named {suffix}",
             fix="end the name with .tw; for StableHLO text, write str(program) to a file",
         )
-    return Path(name)
+    return destination
 
 
 def check_shapes(source: Source, shapes: object) -> tuple[tuple[TensorType, ...], ...]:

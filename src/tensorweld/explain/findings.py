@@ -1,7 +1,7 @@
 """What a report holds, as plain data, and the numbers and sentences that the terminal and the page share."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorweld.errors import Location
@@ -149,6 +149,14 @@ def counted(count: int, noun: str) -> str:
 def printable(text: str) -> str:
     """Names come from a file, and must not be able to send commands to a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> Iterator[str]:
+    """The lines of a table. The columns in `right` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (x.rjust(widths[at]) if at in right else x.ljust(widths[at]) for at, x in enumerate(row))
+        yield "  ".join(cells).rstrip()
 
 
 def time_of(step: Step) -> str:

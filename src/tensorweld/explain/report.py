@@ -7,7 +7,6 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import final
 
 import numpy as np
@@ -32,7 +31,7 @@ from tensorweld.formats.source import Origins
 from tensorweld.ir.ops.effects import refuse_custom_calls
 from tensorweld.ir.types import Array
 from tensorweld.runtime.arguments import check_arguments
-from tensorweld.runtime.os.files import write_atomically
+from tensorweld.runtime.os.files import as_path, write_atomically, writing
 from tensorweld.target import host_target
 
 _ENTRY_CODE = re.compile(rf"^(?:{ENTRY}|{SHARER}\d+):.*?^\.Lfunc_end\d+:", re.MULTILINE | re.DOTALL)
@@ -81,15 +80,11 @@ class Report:
 
     def save(self, path: str | os.PathLike[str], *, assembly: bool = False) -> None:
         """Writes one self-contained HTML page, with each kernel's assembly if that is asked for."""
-        name = os.fspath(path) if isinstance(path, os.PathLike) else path
-        if not isinstance(name, str) or "\0" in name:
-            raise ArgumentError(f"save takes the path of a file, but got {path!r}")
+        destination = as_path("the file to save", path)
         kernels = self._findings.kernels if assembly else []
         listings = {step.name: self.assembly(number) for number, step in enumerate(kernels)}
-        try:
-            write_atomically(Path(name), page(self._findings, listings))
-        except OSError as error:
-            raise ArgumentError(f"cannot write {name}: {error.strerror}") from None
+        with writing(destination):
+            write_atomically(destination, page(self._findings, listings))
 
     def _checked(self, kernel: object) -> int:
         count = len(self._findings.kernels)
@@ -105,7 +100,7 @@ def _on_cpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array])
     launches = [each for each in events(generated.code.body) if isinstance(each, s.Launch)]
 
     def listing(kernel: int | None) -> str:
-        return program_assembly(generated) if kernel is None else kernel_assembly(launches[kernel], generated)
+        return _assembly(generated, None if kernel is None else launches[kernel])
 
     return survey(compiled, generated, origins, arrays), listing
 
@@ -159,13 +154,7 @@ def _table(findings: Findings, shown: Sequence[Step], width: int) -> Iterator[st
             rows.append(
                 ("", w.duration(seconds), f"{seconds / findings.total_seconds:.1%}", "", "", "", title)
             )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = [
-            cell.rjust(widths[at]) if at in _RIGHT_ALIGNED else cell.ljust(widths[at])
-            for at, cell in enumerate(row)
-        ]
-        line = w.printable("  ".join(cells).rstrip())
+    for line in map(w.printable, w.aligned(rows, _RIGHT_ALIGNED)):
         yield line if len(line) <= width else line[: width - 3] + "..."
 
 
@@ -225,12 +214,10 @@ def _wrapped(text: str, width: int, title: str = "") -> list[str]:
     )
 
 
-def program_assembly(generated: Generated) -> str:
-    return _tidied(assembly(generated.llvm, host_target()))
-
-
-def kernel_assembly(launch: s.Launch, generated: Generated) -> str:
-    """With its routines, and then its constants. A tiny kernel is shown as it would be out of line."""
+def _assembly(generated: Generated, launch: s.Launch | None) -> str:
+    """The program's, or a kernel's with its routines and constants. A tiny one is shown out of line."""
+    if launch is None:
+        return _tidied(assembly(generated.llvm, host_target()))
     target, alone = host_target(), replace(launch, kernel=replace(launch.kernel, inline=False))
     text = assembly(render([alone], target, generated.layout.arena_bytes, generated.code.local_bytes), target)
     text = _tidied(_ENTRY_CODE.sub("", text))

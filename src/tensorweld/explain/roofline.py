@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.expr import INDEX, Expr, constant, dot
+from tensorweld.codegen.expr import INDEX, Expr, constant
 from tensorweld.codegen.math.arithmetic import Arithmetic
 from tensorweld.errors import InternalError
 from tensorweld.explain.profile import load_probe
@@ -24,21 +24,21 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.runtime.os.machine import memory_bytes
-from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space
+from tensorweld.runtime.weights import aligned_empty
+from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.nest import Combine, Compute, Nest, Pattern
 from tensorweld.schedule.plan import Fusion
-from tensorweld.target import DotStep, dot_step, host_target
+from tensorweld.target import dot_step, host_target
 
 _RUNS = 12
 _PATIENCE = 0.4  # Seconds.
 _FMA_STEPS = 4000
-_DOT_STEPS, _DOT_ROUNDS, _DOT_VECTORS = 100, 40, 3
 _TASKS_PER_THREAD = 16  # Enough that a thread which starts late leaves little idle tail.
 _STREAMS = 8  # Vectors in one step of a bandwidth loop.
 _SMALLEST, _LARGEST = 1 << 12, 1 << 28  # Working sets, in bytes.
 _TRAFFIC = 1 << 25  # The least that one run moves.
 
-_SINK, _DATA = Buffer(Space.PARAMETER, 0, 0), Buffer(Space.PARAMETER, 1, 0)
+SINK, DATA = Buffer(Space.PARAMETER, 0, 0), Buffer(Space.PARAMETER, 1, 0)  # What a measuring loop uses.
 
 
 def operations(fusion: Fusion) -> float:
@@ -123,36 +123,16 @@ def fma_loop(threads: int, tasks_per_thread: int) -> tuple[Callable[[], object],
     chains, lanes, tasks = target.registers * 3 // 4, target.lanes(DType.F32), threads * tasks_per_thread
     task = b.symbol(INDEX)
     # Each starts from a load of its own, so that LLVM can neither merge nor fold them.
-    factor, *starts = (b.load(_DATA, DType.F32, index * lanes, lanes) for index in range(chains + 1))
+    factor, *starts = (b.load(DATA, DType.F32, index * lanes, lanes) for index in range(chains + 1))
     sums = [b.variable(start) for start in starts]
     with b.loop(0, _FMA_STEPS):
         for total in sums:
             b.set(total, Arithmetic.of(target).fma(b.get(total), factor, factor))
-    b.store(_SINK, task * lanes, functools.reduce(operator.add, map(b.get, sums)))
-    call = _as_kernel(b, task, tasks, threads, np.ones((chains + 1) * lanes, np.float32))
+    b.store(SINK, task * lanes, functools.reduce(operator.add, map(b.get, sums)))
+    call = as_kernel(b, task, tasks, threads, np.ones((chains + 1) * lanes, np.float32))
     if not np.all(call()[0].view(np.float32) == chains * (1 + _FMA_STEPS)):
         raise InternalError("the loop that measures the peak did not do all its work")
     return call, 2 * tasks * _FMA_STEPS * chains * lanes
-
-
-def dot_loop(threads: int, tasks_per_thread: int, step: DotStep) -> tuple[Callable[[], object], int]:
-    """The same for groups of narrow integers. One factor is loaded at each step, so no product is hoisted."""
-    target, b = host_target(), LoopBuilder()
-    lanes, tasks = target.lanes(DType.I32), threads * tasks_per_thread
-    task, rows, size = b.symbol(INDEX), target.registers // 5, step.group * lanes
-    factors = [b.load(_DATA, step.rhs, index * size, size) for index in range(_DOT_VECTORS)]
-    sums = [[b.variable(constant(0, DType.I32).splat(lanes)) for _ in factors] for _ in range(rows)]
-    with b.loop(0, _DOT_ROUNDS), b.loop(0, _DOT_STEPS) as at:
-        for row, totals in enumerate(sums):
-            few = b.load(_DATA, step.lhs, (at * rows + row) * step.group, step.group)
-            for factor, total in zip(factors, totals, strict=True):
-                b.set(total, dot(b.get(total), few, factor))
-    b.store(_SINK, task * lanes, functools.reduce(operator.add, (b.get(x) for row in sums for x in row)))
-    call = _as_kernel(b, task, tasks, threads, np.ones(_DOT_STEPS * rows * step.group, step.rhs.numpy))
-    products = _DOT_ROUNDS * _DOT_STEPS * rows * _DOT_VECTORS * step.group
-    if not np.all(call()[0] == products):
-        raise InternalError("the loop that measures the peak did not do all its work")
-    return call, 2 * tasks * products * lanes
 
 
 def bandwidth(nbytes: int, threads: int) -> float:
@@ -176,18 +156,18 @@ def _stream(nbytes: int, threads: int, copies: bool) -> float:
     with b.loop(0, rounds), b.loop(0, read, step) as at:
         for stream, total in enumerate(sums):
             index = task * share + at + stream * lanes
-            loaded = b.load(_DATA, DType.I32, index, lanes)
+            loaded = b.load(DATA, DType.I32, index, lanes)
             if copies:
-                b.store(_DATA, index + read, loaded)
+                b.store(DATA, index + read, loaded)
             else:
                 b.set(total, b.get(total) + loaded)
-    b.store(_SINK, task * lanes, functools.reduce(operator.add, map(b.get, sums)))
-    data = np.ones(share * threads + ALIGNMENT, np.int32)
-    aligned = data[-data.ctypes.data % ALIGNMENT // 4 :][: share * threads]
-    return aligned.nbytes * rounds / _fastest(_as_kernel(b, task, threads, threads, aligned))
+    b.store(SINK, task * lanes, functools.reduce(operator.add, map(b.get, sums)))
+    data = aligned_empty(TensorType(DType.I32, (share * threads,)))
+    data.fill(1)
+    return data.nbytes * rounds / _fastest(as_kernel(b, task, threads, threads, data))
 
 
-def _as_kernel(
+def as_kernel(
     b: LoopBuilder, task: Expr, tasks: int, threads: int, data: Array
 ) -> Callable[[], tuple[Array, ...]]:
     """Runs what `b` holds for each task. The result has a vector for each, so that no work is dead."""

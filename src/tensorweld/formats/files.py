@@ -17,9 +17,9 @@ import xxhash
 
 from tensorweld.errors import ArgumentError, ParseError
 from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.runtime.weights import aligned_empty
 
 _LFS_POINTER = b"version https://git-lfs"
-_ALIGNMENT = 64  # As compiled code wants its weights.
 _CHUNK = 1 << 18  # Bytes that are still in cache when they are hashed.
 
 
@@ -121,8 +121,7 @@ class Extent:
     def read(self) -> Array:
         if isinstance(self._home, bytes):
             return np.frombuffer(self._home, np.uint8)
-        block, digest = np.empty(self.length + _ALIGNMENT, np.uint8), xxhash.xxh3_128()
-        data = block[-block.ctypes.data % _ALIGNMENT :][: self.length]
+        data, digest = aligned_empty(TensorType(DType.U8, (self.length,))), xxhash.xxh3_128()
         for start in range(0, self.length, _CHUNK):
             digest.update(self._home.fill(data.data[start : start + _CHUNK], self._offset + start))
         if digest.digest() != self.digest:

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from tensorweld.errors import Location, UnsupportedError
+from tensorweld.errors import ArgumentError, Location, UnsupportedError
 from tensorweld.ir.graph import Graph
-from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.ir.types import Array, DType, Shape, TensorType
+from tensorweld.runtime.arguments import check_argument
 
 
 class Origin(NamedTuple):
@@ -53,6 +54,30 @@ class Parameter:
         """Such as `f32[?,128]`."""
         sizes = ",".join("?" if size is None else str(size) for size in self.shape)
         return f"{self.dtype}[{sizes if self.has_rank else '...'}]"
+
+    @property
+    def smallest_type(self) -> TensorType:
+        """With 1 for each open dimension."""
+        return TensorType(self.dtype, tuple(1 if size is None else size for size in self.shape))
+
+    def fixed_shape(self, example_size: int, advice: str) -> Shape:
+        """For a command that was given none. If it is open, `advice` follows an example of `--shape`."""
+        shape = tuple(example_size if size is None else size for size in self.shape)
+        if shape != self.shape or not self.has_rank:
+            example = "x".join(map(str, shape)) or "1x128"
+            raise ArgumentError(
+                f"the input {self.name!r} has open dimensions: {self.declared_type}",
+                fix=f"give its shape, as in --shape {self.name}={example}{advice}",
+            )
+        return shape
+
+    def checked(self, type: TensorType, argument: object) -> Array:
+        """As `check_argument`, with an error that names the input."""
+        try:
+            return check_argument(0, type, argument)
+        except ArgumentError as error:
+            problem = error.problem.replace("argument 1", f"the input {self.name!r}", 1)
+            raise ArgumentError(problem, fix=error.fix) from None
 
 
 class Source(ABC):

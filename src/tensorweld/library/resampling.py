@@ -149,12 +149,10 @@ def sample(x: Tensor, axes: Sequence[Sequence[Tap]], zeros: bool) -> Tensor:
     return sum(rest, first)
 
 
-def grid_sample(
-    x: Tensor, grid: Tensor, mode: Mode, outside: Outside, align_corners: bool, round_first: bool = False
-) -> Tensor:
+def grid_sample(x: Tensor, grid: Tensor, mode: Mode, outside: Outside, align_corners: bool) -> Tensor:
     """The grid is [batch, *places, axis], from -1 to 1, with the last axis of space first.
 
-    With `round_first` the nearest pixel is chosen before it is reflected, which matters at a tie.
+    The nearest pixel is chosen before it is reflected, which matters at a tie.
     """
     axes = []
     for axis, size in enumerate(x.shape[2:]):
@@ -162,7 +160,7 @@ def grid_sample(
         coordinates = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
         if outside == "zeros":
             axes.append(taps(coordinates, mode))
-        elif mode == "cubic" or (mode == "nearest" and round_first):
+        elif mode != "linear":
             own = taps(coordinates, mode)
             axes.append([Tap(_inside(at, size, outside, align_corners), weight) for at, weight in own])
         else:

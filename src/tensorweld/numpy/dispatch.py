@@ -111,10 +111,6 @@ def _settled(x: Any) -> Any:
     return made
 
 
-def has_handler(function: Any) -> bool:
-    return function in HANDLERS
-
-
 @functools.cache
 def _out_position(function: Any) -> int | None:
     try:

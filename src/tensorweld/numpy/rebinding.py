@@ -20,8 +20,9 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.numpy import dispatch, proxies, purity, trees
+from tensorweld.numpy import proxies, purity, trees
 from tensorweld.numpy.array import Traced, is_supported
+from tensorweld.numpy.conversion import HANDLERS
 from tensorweld.numpy.errors import is_asked_by_user, is_users, refuse
 from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.outer import FEW, Ends, Form, Outer, Source
@@ -202,7 +203,7 @@ class Rebinder:
             return proxies.Remote(x)
         if not purity.is_pure(x):
             return proxies.foreign(x)
-        is_math = getattr(x, "__self__", None) is math and dispatch.has_handler(x)
+        is_math = getattr(x, "__self__", None) is math and x in HANDLERS
         return proxies.Remote(x) if is_math else _IDENTITY.get(x, x)
 
     def recall(self, ask: Callable[[], Any]) -> Any:

@@ -47,7 +47,7 @@ def resident(constant: Weight) -> Array:
         # A deferred constant's memory is its own, so it is kept if it is laid out right and holds no more.
         is_dense = array.flags.c_contiguous and owner.nbytes <= array.nbytes + ALIGNMENT
         if array.ctypes.data % ALIGNMENT or not is_dense:
-            array, given = _aligned(constant.type), array
+            array, given = aligned_empty(constant.type), array
             np.copyto(array, given)
         _RESIDENT[_key(constant)] = array
     return array
@@ -61,7 +61,7 @@ def _key(constant: Weight) -> tuple[TensorType, bytes]:
     return constant.type, constant.digest
 
 
-def _aligned(type: TensorType) -> Array:
+def aligned_empty(type: TensorType) -> Array:
     block = np.empty(type.nbytes + ALIGNMENT, np.uint8)
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + type.nbytes].view(type.dtype.numpy).reshape(type.shape)

@@ -19,6 +19,7 @@ from tensorweld.formats.source import GraphSource, Source
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.abi import ALIGNMENT
 from tensorweld.runtime.os.float_mode import ieee_mode
+from tensorweld.runtime.weights import aligned_empty
 from tensorweld.tensorflow.lowering import SHAPE_ELEMENTS, Piece, lower, stablehlo
 from tensorweld.tensorflow.private import context, execute, shared_numpy
 from tensorweld.tensorflow.rules.context import Check, Untranslatable
@@ -50,9 +51,8 @@ class Cluster:
         self._writer = writer([edge.variable for edge in self._written]) if self._written else None
         self._lock = _updating if self._written else contextlib.nullcontext()
         self._calls = SpecialisationCache[_Call](f"compiled a part of {title}")
-        self._built_in: dict[
-            tuple[Shape, ...], tuple[int, ...]
-        ] = {}  # The inputs whose values are in the code.
+        # For each set of shapes, the inputs whose values are in the code.
+        self._built_in: dict[tuple[Shape, ...], tuple[int, ...]] = {}
         self._checks: dict[str, Check] = {}  # By the problem that each one's error states.
 
     def run(self, values: dict[Edge, Any]) -> None:
@@ -157,8 +157,7 @@ def _aligned(x: Array) -> Array:
     """TensorFlow's kernels abort the process on a tensor that is not. Only small results are not."""
     if x.ctypes.data % ALIGNMENT == 0 and x.flags.writeable and x.flags.c_contiguous:
         return x
-    block = np.empty(x.nbytes + ALIGNMENT, np.uint8)
-    copy = np.ndarray(x.shape, x.dtype, block.data, -block.ctypes.data % ALIGNMENT)
+    copy = aligned_empty(TensorType.of(x))
     copy[...] = x
     return copy
 

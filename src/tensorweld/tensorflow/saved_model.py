@@ -85,7 +85,7 @@ class _SavedModel(Source):
         self._function = function  # It owns the bodies of the loops and branches.
         self._origins = _Origins()
         super().__init__(parameters, self._origins, all(None not in each.shape for each in parameters))
-        self._graph = self._import(self._smallest_types()) if self.is_static else None
+        self._graph = self._import([x.smallest_type for x in self.parameters]) if self.is_static else None
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickled, (self._folder, self._files, self._weights)
@@ -114,12 +114,6 @@ class _SavedModel(Source):
             f"{subject} cannot be compiled: {reason}", where=self._where, fix=_USE_FUNCTION
         )
 
-    def _smallest_types(self) -> list[TensorType]:
-        return [
-            TensorType(each.dtype, tuple(1 if size is None else size for size in each.shape))
-            for each in self.parameters
-        ]
-
     def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
         if self._graph:
             return self._graph
@@ -146,7 +140,7 @@ class _SavedModel(Source):
 
     def text(self) -> str:
         note = "" if self.is_static else f"// Shown with 1 for each open dimension of {self.signature}.\n"
-        return note + print_graph(self.graph(self._smallest_types()), self.names)
+        return note + print_graph(self.graph([x.smallest_type for x in self.parameters]), self.names)
 
 
 def _input_names(function: Any, arguments: Sequence[Edge]) -> list[str]:

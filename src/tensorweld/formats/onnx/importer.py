@@ -170,9 +170,7 @@ def _static_graph(model: Model, parameters: Sequence[Parameter]) -> Graph | None
     if any(None in x.shape or not x.has_rank for x in parameters):
         return None
     try:
-        return import_model(
-            model, [TensorType(x.dtype, tuple(size or 0 for size in x.shape)) for x in parameters], {}
-        )
+        return import_model(model, [x.smallest_type for x in parameters], {})
     except ValuesNeeded:
         return None
 
@@ -230,7 +228,7 @@ class _Importer:
         if len(arguments) != len(body.inputs):
             raise ShapeError(f"the body takes {len(body.inputs)} inputs, but is given {len(arguments)}")
         check_nesting(outer.depth, region.b.where)
-        self._spend(1)
+        self._count_node()
         names = dict(zip(body.inputs, arguments, strict=True))
         names |= {name: Tensor(region.b, region.b.add(op)) for name, op in body.constants.items()}
         scope = replace(outer, names=outer.names.new_child(names), depth=outer.depth + 1)
@@ -244,13 +242,13 @@ class _Importer:
         region.b.where = caller
         return scope
 
-    def _spend(self, nodes: int) -> None:
-        self._count += nodes
+    def _count_node(self) -> None:
+        self._count += 1
         if self._count > MAX_NODES:
             raise LimitError(f"the model expands to more than {MAX_NODES:,} nodes")
 
     def _add(self, node: Node, scope: _Scope, region: Region) -> None:
-        self._spend(1)
+        self._count_node()
         results = self._results(node, scope, region)
         if any(node.outputs[len(results) :]):
             raise ShapeError(f"the node has {len(node.outputs)} outputs, but {node.op} gives {len(results)}")

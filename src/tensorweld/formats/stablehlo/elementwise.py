@@ -11,9 +11,10 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.ops.checks import check_region, check_same_shape, scalars
-from tensorweld.ir.types import DType, Shape, TensorType
+from tensorweld.ir.types import Shape, TensorType
 from tensorweld.library import bits
-from tensorweld.library.arrays import is_elementwise, map_elements
+from tensorweld.library.arrays import flat, is_elementwise, map_elements
+from tensorweld.library.loops import loop, read, write
 from tensorweld.library.special import EXP2, LOG2, SPECIAL
 from tensorweld.library.tensor import Tensor, is_nan, where
 
@@ -61,21 +62,13 @@ def _map(ctx: ImportContext) -> Value:
 def _one_by_one(b: Builder, body: Graph, operands: Sequence[Value]) -> Value:
     """A loop over the elements, for a function that has loops or branches of its own."""
     shape, size, dtype = operands[0].shape, operands[0].type.size, body.results[0].dtype
-    if size == 0:
-        return b.full(0, dtype, shape)
 
-    def unfinished(b: Builder, index: Value, *_: Value) -> list[Value]:
-        return [b.add(ops.Compare(ops.Direction.LT), index, b.full(size, DType.I64))]
+    def step(index: Tensor, result: Tensor, *inputs: Tensor) -> list[Tensor]:
+        (element,) = index.b.inline(body, [read(x, 0, index).value for x in inputs])
+        return [write(result, 0, index, index.wrap(element))]
 
-    def step(b: Builder, index: Value, result: Value, *inputs: Value) -> list[Value]:
-        elements = [b.reshape(b.add(ops.DynamicSlice((1,)), x, index), ()) for x in inputs]
-        update = b.reshape(b.inline(body, elements)[0], (1,))
-        following = b.apply(ops.Fn.ADD, index, b.full(1, DType.I64))
-        return [following, b.add(ops.DynamicUpdateSlice(), result, update, index)]
-
-    state = [b.full(0, DType.I64), b.full(0, dtype, (size,)), *(b.reshape(x, (size,)) for x in operands)]
-    regions = [b.region([x.type for x in state], function) for function in (unfinished, step)]
-    return b.reshape(b.node(ops.While(2), state, regions)[1], shape)
+    inputs = [flat(Tensor(b, x)) for x in operands]
+    return loop(range(size), step, [Tensor(b, b.full(0, dtype, (size,)))], inputs)[0].reshape(shape).value
 
 
 def _reduce_precision(ctx: ImportContext) -> Value:

@@ -7,6 +7,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from tensorweld.errors import ArgumentError
+
+
+def as_path(name: str, value: object) -> Path:
+    """`value` is the user's argument of that name."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise ArgumentError(f"{name} must be a path, but is {value!r}")
+    return Path(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+
 
 @contextmanager
 def temporary_beside(path: Path) -> Iterator[tuple[Path, IO[bytes]]]:

@@ -194,10 +194,6 @@ def _integers(ctx: ImportContext, shape: Any, key: Any, counter: Any, *bounds: A
     )
 
 
-def _assume_philox(ctx: ImportContext, algorithm: Any) -> None:
-    ctx.assume(tf.equal(algorithm, _PHILOX) | tf.equal(algorithm, _AUTOMATIC), "its algorithm is not Philox")
-
-
 def _from_seed(draw: Callable[..., Any], ctx: ImportContext, shape: Any, seed: Any, *others: Any) -> Any:
     return draw(ctx, shape, *_key_and_counter(seed), *others)
 
@@ -211,7 +207,7 @@ def _from_key(
     algorithm: Any,
     *others: Any,
 ) -> Any:
-    _assume_philox(ctx, algorithm)
+    ctx.assume(tf.equal(algorithm, _PHILOX) | tf.equal(algorithm, _AUTOMATIC), "its algorithm is not Philox")
     return draw(ctx, shape, key, counter[:2], *others)
 
 

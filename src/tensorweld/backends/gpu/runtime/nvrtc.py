@@ -1,40 +1,16 @@
 """Compiles CUDA source to a cubin with NVRTC, which needs neither a GPU nor its driver."""
 
-import re
-from dataclasses import dataclass
 from typing import Any, Final
 
 from tensorweld.errors import DeviceError, InternalError, LimitError
 
 # Each operation is rounded once, as IEEE 754 says, and subnormal numbers are kept.
 _OPTIONS: Final = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
-_REPORT: Final = re.compile(
-    r"Function properties for (\S+)\s+\D*(\d+) bytes stack frame, (\d+) bytes spill stores, "
-    r"(\d+) bytes spill loads\s+[^\n]*Used (\d+) registers"
-)
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    """What ptxas gave one thread of a kernel."""
-
-    stack_bytes: int
-    spill_store_bytes: int
-    spill_load_bytes: int
-    registers: int
 
 
 def compile_cubin(source: str, capability: int) -> bytes:
     """`capability` is 80 for sm_80."""
-    return _compile(source, capability)[0]
-
-
-def compile_with_usage(source: str, capability: int) -> tuple[bytes, dict[str, Usage]]:
-    """Also gives each kernel's registers and spills, by its name."""
-    # From 12.9 NVRTC has a cache, and what it finds there comes with no report.
-    uncached = ["--no-cache"] if version() >= (12, 9) else []
-    cubin, log = _compile(source, capability, "--ptxas-options=-v", *uncached)
-    return cubin, {name: Usage(*map(int, numbers)) for name, *numbers in _REPORT.findall(log)}
+    return compile_with_log(source, capability)[0]
 
 
 def version() -> tuple[int, int]:
@@ -53,7 +29,8 @@ def check_capability(capability: int) -> None:
         )
 
 
-def _compile(source: str, capability: int, *more: str) -> tuple[bytes, str]:
+def compile_with_log(source: str, capability: int, *more: str) -> tuple[bytes, str]:
+    """`more` are further options of NVRTC's."""
     check_capability(capability)
     options = [x.encode() for x in (f"--gpu-architecture=sm_{capability}", *_OPTIONS, *more)]
     (program,) = _call("nvrtcCreateProgram", source.encode(), b"program.cu", 0, [], [])

@@ -308,9 +308,7 @@ def _grid_sample(ctx: ImportContext) -> Tensor:
     mode, outside = ctx.choice("mode", "linear", _MODES), ctx.choice("padding_mode", "zeros", _OUTSIDE)
     grid = grid.astype(dtype)
     grid = t.where(abs(grid) < 2.0**62, grid, -1)  # Where ONNX Runtime puts what it cannot make an index of.
-    result = resampling.grid_sample(
-        x.astype(dtype), grid, mode, outside, ctx.flag("align_corners"), round_first=True
-    )
+    result = resampling.grid_sample(x.astype(dtype), grid, mode, outside, ctx.flag("align_corners"))
     return result.astype(x.dtype)
 
 

@@ -9,7 +9,7 @@ from gpu.fake_cuda import has_real_driver
 from gpu.running import load_graph
 from gpu.simulated import SimulatedDevice
 
-from tensorweld.backends.gpu.runtime.arrays import open_device
+from tensorweld.backends.gpu.runtime.device import open_device
 from tensorweld.backends.gpu.target import A100
 from tensorweld.runtime.options import Options
 from tensorweld.schedule.tuning import Tuning

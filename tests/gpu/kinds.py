@@ -15,7 +15,7 @@ import numpy as np
 from gpu.running import load_graph, make_grid, run_grid
 
 import tensorweld as tw
-from tensorweld.backends.gpu.runtime.arrays import open_device
+from tensorweld.backends.gpu.runtime.device import open_device
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.options import Options

@@ -10,8 +10,7 @@ from gpu import fake_cuda
 from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.kernels.context import Grid
 from tensorweld.backends.gpu.render import render
-from tensorweld.backends.gpu.runtime.arrays import open_device
-from tensorweld.backends.gpu.runtime.device import Device
+from tensorweld.backends.gpu.runtime.device import Device, open_device
 from tensorweld.backends.gpu.runtime.program import LoadedProgram
 from tensorweld.backends.gpu.runtime.script import Function, Launch, Script
 from tensorweld.codegen.builder import LoopBuilder

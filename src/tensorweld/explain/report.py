@@ -17,7 +17,7 @@ from tensorweld.backends.cpu.llvm.objects import assembly
 from tensorweld.backends.cpu.llvm.render import ENTRY, SHARER, render
 from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.render import render as render_for_gpu
-from tensorweld.backends.gpu.runtime.arrays import open_device
+from tensorweld.backends.gpu.runtime.device import open_device
 from tensorweld.codegen import statements as s
 from tensorweld.driver.compile import Specialisation
 from tensorweld.errors import ArgumentError, UnsupportedError

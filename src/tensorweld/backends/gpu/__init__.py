@@ -7,7 +7,7 @@ import json
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from tensorweld.backends.gpu.runtime.arrays import open_device
+from tensorweld.backends.gpu.runtime.device import open_device
 from tensorweld.backends.gpu.runtime.program import LoadedProgram
 from tensorweld.backends.gpu.runtime.script import from_json, to_json
 from tensorweld.ir.graph import Aliases, Graph, Types

@@ -1,10 +1,11 @@
-"""A device: what the runtime asks of its driver, its memory, and copies to it and back.
+"""A device: finding it, what the runtime asks of its driver, its memory, and copies to it and back.
 
 A device does its work in the order that it is given, from whichever thread. So memory can go to its next
 owner as soon as the last one has queued its work, and the host waits only to read.
 """
 
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -20,15 +21,55 @@ import numpy as np
 
 from tensorweld.backends.gpu.runtime.script import Function
 from tensorweld.backends.gpu.target import VECTOR_BYTES, Gpu
-from tensorweld.errors import DeviceError, LimitError, TensorweldError
+from tensorweld.errors import ArgumentError, DeviceError, LimitError, TensorweldError
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.arguments import dense
+from tensorweld.runtime.os.forks import ProcessLock
 from tensorweld.runtime.weights import Weight, resident
 
 Handle: TypeAlias = Any  # An address in CUDA, and a memory object in OpenCL.
 
 KEPT_SHARE: Final = 8  # Of the device's memory, at most one part in this many is kept unused.
 KEPT_SIZES: Final = 256
+
+DEVICE_VARIABLE: Final = "TENSORWELD_DEVICE"
+_PACKAGES: Final[Mapping[str, str]] = {"cuda": "cuda.bindings.driver", "opencl": "pyopencl"}
+_DISTRIBUTIONS: Final[Mapping[str, str]] = {"cuda": "cuda-bindings nvidia-cuda-nvrtc", "opencl": "pyopencl"}
+
+_chosen: dict[tuple[str, str], "Device"] = {}  # By back end and the value of the variable.
+_opened: dict[tuple[str, int], "Device"] = {}
+_first_users: dict[str, int] = {}  # The process that started each driver.
+_lock = ProcessLock()
+
+
+def open_device(backend: str) -> "Device":
+    """The same object each time, for "cuda" or "opencl"."""
+    if not isinstance(backend, str) or backend not in _PACKAGES:
+        raise ArgumentError(f"the back end {backend!r} has no device", fix='name "cuda" or "opencl"')
+    if _first_users.get(backend, os.getpid()) != os.getpid():
+        raise _forked(backend)
+    key = backend, os.environ.get(DEVICE_VARIABLE, "").strip()
+    if key not in _chosen:
+        with _lock.own():
+            _chosen[key] = _open(*key)
+    return _chosen[key]
+
+
+def _open(backend: str, wanted: str) -> "Device":
+    try:
+        importlib.import_module(_PACKAGES[backend])
+    except ImportError as error:
+        raise DeviceError(
+            f"the {backend} back end needs a package that cannot be imported: {error}",
+            fix=f"pip install {_DISTRIBUTIONS[backend]}",
+        ) from error
+    driver = importlib.import_module(f"tensorweld.backends.gpu.runtime.{backend}")
+    names = driver.device_names()
+    _first_users[backend] = os.getpid()
+    at = choose(backend, names, wanted)
+    if (backend, at) not in _opened:
+        _opened[backend, at] = driver.open_device(at)
+    return _opened[backend, at]
 
 
 class Memory:
@@ -130,9 +171,6 @@ class Allocator:
             self._device.release(handle)
 
 
-DEVICE_VARIABLE: Final = "TENSORWELD_DEVICE"
-
-
 class Place(NamedTuple):
     slot: int  # Which of a call's handles.
     offset: int
@@ -181,7 +219,7 @@ class Device(ABC):
 
     def check_process(self) -> None:
         if os.getpid() != self.process:
-            raise forked(self.gpu.dialect)
+            raise _forked(self.gpu.dialect)
 
     def out_of_memory(self, wanted: str) -> LimitError:
         return LimitError(
@@ -252,7 +290,7 @@ class Device(ABC):
         raise NotImplementedError
 
 
-def forked(backend: str) -> DeviceError:
+def _forked(backend: str) -> DeviceError:
     return DeviceError(
         f"this process was forked from one that had used {backend}, and a GPU driver does not survive a fork",
         fix='start processes with multiprocessing.get_context("spawn"), or fork before the first use',

@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 Action: TypeAlias = Callable[[Sequence[Handle]], None]
 
 
+_STATUS: Final = TensorType(DType.I32)
+
+
 class Control:
     """Makes closures of steps, so that a call decides nothing that could have been decided before."""
 
@@ -127,9 +130,6 @@ def _unrolled(steps: Sequence[Step], length: int) -> list[Step]:
             unrolled += [Repeat(count, tuple(body * turns))] if count > 1 else body * turns * count
             unrolled += body * rest
     return unrolled
-
-
-_STATUS: Final = TensorType(DType.I32)
 
 
 class LoadedProgram:

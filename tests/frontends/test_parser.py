@@ -7,7 +7,7 @@ from frontends.programs import f32, graph_of, main, run
 from tensorweld.errors import LimitError, ParseError, ShapeError, UnsupportedError
 from tensorweld.formats.limits import MAX_NESTING, MAX_RANK
 from tensorweld.formats.source import Parameter
-from tensorweld.formats.stablehlo import module_text, parse_module
+from tensorweld.formats.stablehlo import module_source, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 
@@ -186,7 +186,7 @@ def test_parameters_are_flattened_and_named() -> None:
     ]
     assert module.parameters[1] == Parameter("pair.0", DType.I8, (None,))
     assert not module.is_static
-    assert module_text(module) == text
+    assert module_source(module).text() == text
 
 
 def test_each_node_has_the_place_of_its_op() -> None:

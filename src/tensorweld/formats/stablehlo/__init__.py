@@ -7,7 +7,7 @@ import struct
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -19,15 +19,7 @@ from tensorweld.formats.stablehlo.pretty import parse_source
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import TensorType
 
-__all__ = [
-    "Module",
-    "for_xla",
-    "import_module",
-    "module_source",
-    "module_text",
-    "parse_module",
-    "read_module",
-]
+__all__ = ["Module", "for_xla", "import_module", "module_source", "parse_module", "read_module"]
 
 _FOR_XLA = re.compile(
     r"// To be run as the XLA of jaxlib (\d+)\.(\d+)\.(\d+)\S* runs it, on platform (\d+)\.\s*\Z"
@@ -73,8 +65,9 @@ def _read_text(path: Path) -> tuple[str, str]:
     if artifact := read_artifact(data):
         from importlib import metadata  # It is slow to import.
 
-        text = bytecode_text(artifact.bytecode, str(path))
-        return for_xla(text, metadata.version("jaxlib"), artifact.platform), f"{path} (as text)"
+        bytecode, platform = artifact
+        text = bytecode_text(bytecode, str(path))
+        return for_xla(text, metadata.version("jaxlib"), platform), f"{path} (as text)"
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell's `>` writes.
         return data.decode("utf-16", errors="replace"), str(path)
     if b"\0" in data[:1024]:
@@ -83,11 +76,6 @@ def _read_text(path: Path) -> tuple[str, str]:
             fix="if it is an ONNX model, give it a name that ends with .onnx",
         )
     return data.decode(errors="replace"), str(path)
-
-
-def module_text(module: Module) -> str:
-    """The text that the module was read from, open dimensions and all."""
-    return module.text.removeprefix("\ufeff")
 
 
 def module_source(module: Module) -> Source:
@@ -112,7 +100,7 @@ class _OpenSource(Source):
         return _reopened, (self._module.text, self._module.entry.where.file)
 
     def text(self) -> str:
-        return module_text(self._module)
+        return self._module.text.removeprefix("\ufeff")
 
 
 def _reopened(text: str, file: str) -> Source:
@@ -153,14 +141,8 @@ def _unreadable(file: str, reason: str) -> ParseError:
 # Only two fields are read, so neither JAX nor the classes in the function's signature are needed.
 
 
-@dataclass(frozen=True, slots=True)
-class Artifact:
-    bytecode: bytes
-    platform: int  # Which of the platforms that it was exported for to use.
-
-
-def read_artifact(data: bytes) -> Artifact | None:
-    """None if `data` is not an artifact."""
+def read_artifact(data: bytes) -> tuple[bytes, int] | None:
+    """Its bytecode, and which of the platforms that it was exported for to use. None if it is no artifact."""
     try:
         bytecode = _bytes(data, _field(data, _MODULE_SLOT))
         if not bytecode.startswith(MAGIC):
@@ -170,7 +152,7 @@ def read_artifact(data: bytes) -> Artifact | None:
         platforms = [_bytes(data, _follow(data, entry)) for entry in entries]
     except struct.error:
         return None
-    return Artifact(bytecode, next((platforms.index(p) for p in _PREFERRED_PLATFORMS if p in platforms), 0))
+    return bytecode, next((platforms.index(p) for p in _PREFERRED_PLATFORMS if p in platforms), 0)
 
 
 def _read(data: bytes, format: str, offset: int) -> int:

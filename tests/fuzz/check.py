@@ -13,6 +13,7 @@ from fuzz.oracle.expect import UnsureOfEffects, expect
 from fuzz.schedule import generate_scheduled, scratch_bytes
 
 from tensorweld.backends.cpu.compiler import compile_graph
+from tensorweld.backends.cpu.kernels import program
 from tensorweld.codegen.statements import print_loops
 from tensorweld.errors import BadValueError
 from tensorweld.reference.evaluate import evaluate
@@ -29,6 +30,7 @@ class Verdict:
 
 
 def check(case, backend="cpu"):
+    program._WORTH_LOOP_PASSES = 64  # The oracle would take too long over a nest that really is worth them.
     try:
         case = with_effects(case, may_call_python=backend == "cpu")
         return _check(case) if backend == "cpu" else _judge(case, lambda: run_on_gpu(case, backend))

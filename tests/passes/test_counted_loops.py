@@ -100,10 +100,11 @@ def test_only_a_loop_that_may_be_long_polls():
     assert list(polls_by_depth(generated(nest, x, np.int64(1)).code.body)) == [0]
 
 
-def test_only_scalar_nests_get_the_loop_passes():
-    x = np.ones(100)
+def test_only_long_scalar_nests_get_the_loop_passes():
+    x = np.ones(5000)
+    assert "@nest" not in generated(lambda x: shifted_sum(x[:100], 0), x).llvm
     assert "@nest" in generated(lambda x: shifted_sum(x, 0), x).llvm
-    assert "@nest" not in generated(lambda x: tw.fori_loop(0, 100, lambda i, y: y * x[i], x), x).llvm
+    assert "@nest" not in generated(lambda x: tw.fori_loop(0, len(x), lambda i, y: y * x[i], x), x).llvm
 
 
 @pytest.mark.parametrize("size", [1, 5000])

@@ -39,7 +39,7 @@ def sliding(low: int, high: int) -> ops.Sliding:
 
 
 def test_no_op_or_function_is_missing() -> None:
-    classes = [getattr(ops, name) for name in ops.__all__]
+    classes = list(vars(ops).values())
     concrete = {c for c in classes if isinstance(c, type) and issubclass(c, Op) and c.infer is not Op.infer}
     assert set(MEANINGS) == {c for c in concrete if not issubclass(c, ops.Collective | ops.Seed)}
     assert set(FUNCTIONS) == set(Fn)

@@ -13,8 +13,8 @@ from typing import Final, TypeAlias
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
-from tensorweld.ir.patterns import alike, splat
-from tensorweld.ir.types import DType, Kind
+from tensorweld.ir.patterns import alike, passed_unchanged, splat
+from tensorweld.ir.types import DType
 
 Range: TypeAlias = tuple[int, int]  # The least and the greatest.
 Ranges: TypeAlias = dict[Value, Range]
@@ -48,7 +48,7 @@ def value_range(x: Value, known: Ranges | None = None) -> Range:
         if missing := [source for source in sources if source not in known]:
             pending += [value, *missing]
         else:
-            dtype = value.dtype if value.dtype.kind in Kind.BITS else DType.I64
+            dtype = value.dtype if _is_whole(value) else DType.I64
             known[value] = unless_wrapped(_derived(value, [known[source] for source in sources]), dtype)
     return known[x]
 
@@ -57,6 +57,10 @@ def unless_wrapped(found: Range | None, dtype: DType) -> Range:
     """What is found, if the type holds all of it, and otherwise the type's own range."""
     least, greatest = dtype.limits
     return found if found and least <= found[0] and found[1] <= greatest else (least, greatest)
+
+
+def _is_whole(x: Value) -> bool:
+    return x.dtype.is_integer or x.dtype is DType.BOOL
 
 
 def _sources(x: Value) -> Sequence[Value]:
@@ -69,11 +73,11 @@ def _sources(x: Value) -> Sequence[Value]:
             sources = x.operands
         case ops.DynamicSlice() | ops.Gather():
             sources = x.operands[:1]
-    return sources if all(each.dtype.kind in Kind.BITS for each in (x, *sources)) else ()
+    return sources if _is_whole(x) and all(map(_is_whole, sources)) else ()
 
 
 def _derived(x: Value, sources: Sequence[Range]) -> Range | None:
-    if x.dtype.kind not in Kind.BITS or not x.type.size:
+    if not _is_whole(x) or not x.type.size:
         return None
     match x.op:
         case ops.Constant() as op if x.type.size <= _LARGEST_READ or x.dtype.bits > 16:
@@ -139,17 +143,15 @@ def counter_range(start: Range, stop: Range) -> Range:
 def parameter_ranges(graph: Graph) -> Ranges:
     """Of the counters of a graph's loops, and of the scalars that loops and branches are passed unchanged."""
     known: Ranges = {}
-    nodes = [node for node in graph.all_nodes() if isinstance(node.op, ops.Loop | ops.Case)]
-    uses = Counter(region for node in nodes for region in node.regions)
-    for node in nodes:  # Each comes after the one that it is in.
-        fixed = node.operands[node.op.varying if isinstance(node.op, ops.Loop) else 1 :]
-        for region in (region for region in node.regions if uses[region] == 1):
-            pairs = zip(reversed(region.parameters), reversed(fixed), strict=False)
-            known.update((inner, value_range(outer, known)) for inner, outer in pairs if not outer.shape)
-            if isinstance(node.op, ops.For):
-                at = node.op.carried
-                bounds = (value_range(x, known) for x in node.operands[at : at + 2])
-                known[region.parameters[at]] = counter_range(*bounds)
+    outside = passed_unchanged(graph)
+    for node in graph.all_nodes():  # Each comes after the one that it is in.
+        for region in node.regions:
+            scalars = (x for x in region.parameters if x in outside and not x.shape)
+            known.update((x, value_range(outside[x], known)) for x in scalars)
+        # The limit is missing from `outside` if other loops share the body, and count differently.
+        if isinstance(op := node.op, ops.For) and node.regions[0].parameters[op.varying] in outside:
+            start, stop = (value_range(x, known) for x in node.operands[op.carried : op.carried + 2])
+            known[node.regions[0].parameters[op.carried]] = counter_range(start, stop)
     return known
 
 

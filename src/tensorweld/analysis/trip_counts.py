@@ -29,7 +29,7 @@ class Induction:
 def find_induction(loop: Node) -> Induction | None:
     """Takes a While."""
     condition, body = loop.regions
-    test, carries = condition.results[0], condition.parameters[: len(body.results)]
+    test, carries = condition.results[0], [condition.parameters[slot] for slot in _changing(loop)]
     if not isinstance(test.op, ops.Compare) or not test.operands[0].dtype.is_integer:
         return None
     (counter, limit), direction = test.operands, test.op.direction
@@ -37,7 +37,7 @@ def find_induction(loop: Node) -> Induction | None:
         counter, limit, direction = limit, counter, _MIRRORED.get(direction, direction)
     if counter not in carries or limit in _dependents(condition, set(carries)):
         return None
-    slot = carries.index(counter)
+    slot = condition.parameters.index(counter)
     stride = _stride(loop, body.parameters[slot], body.results[slot])
     return Induction(slot, stride, direction, limit) if stride else None
 
@@ -69,6 +69,12 @@ def _steps(distance: int, stride: int, direction: Direction) -> int | None:
     return None
 
 
+def _changing(loop: Node) -> list[int]:
+    """The slots of the carries, but for those that the body only hands on, as JAX's does a limit."""
+    body = loop.regions[-1]
+    return [slot for slot, x in enumerate(body.results) if x is not body.parameters[slot]]
+
+
 def _dependents(graph: Graph, values: set[Value]) -> set[Value]:
     for node in graph.nodes:
         if not values.isdisjoint(node.operands):
@@ -87,7 +93,7 @@ def _stride(loop: Node, counter: Value, stepped: Value) -> int | None:
 def _known(loop: Node, x: Value) -> int | None:
     """A constant before the loop or in one of its regions, or one that it passes to them."""
     for region in loop.regions:
-        if x in region.parameters[len(loop.results) :]:
+        if x in region.parameters and region.parameters.index(x) not in _changing(loop):
             x = loop.operands[region.parameters.index(x)]
     number = splat(x)
     return None if number is None else int(number)

@@ -1,5 +1,7 @@
 """Questions about values and regions that several stages ask."""
 
+from collections import Counter
+
 import numpy as np
 
 from tensorweld.ir import ops
@@ -65,3 +67,18 @@ def alike(x: Value, y: Value) -> bool:
                 return False
         pending += zip(a.operands, b.operands, strict=True)
     return True
+
+
+def passed_unchanged(graph: Graph) -> dict[Value, Value]:
+    """The value outside that each invariant of a loop or operand of a branch stands for, outermost first.
+
+    A region that several nodes share is left out.
+    """
+    nodes = [node for node in graph.all_nodes() if isinstance(node.op, ops.Loop | ops.Case)]
+    uses = Counter(region for node in nodes for region in node.regions)
+    outside: dict[Value, Value] = {}
+    for node in nodes:
+        fixed = node.operands[node.op.varying if isinstance(node.op, ops.Loop) else 1 :]
+        for region in (region for region in node.regions if uses[region] == 1):
+            outside.update(zip(reversed(region.parameters), reversed(fixed), strict=False))
+    return outside

@@ -61,14 +61,20 @@ def _as_for(b: Builder, node: Node, operands: list[Value], regions: list[Graph])
         return None
     slot, carried, (start, stop, old_counter) = induction.slot, node.op.carried - 1, counting
 
-    def step(inner: Builder, *given: Value) -> list[Value]:
-        arguments = [*given[:carried], *given[carried + 2 :]]
-        arguments.insert(slot, old_counter(inner, given[carried]))
-        return [x for at, x in enumerate(inner.inline(regions[1], arguments)) if at != slot]
+    body, inner = regions[1], Builder(b.where)
+    counter = body.parameters[slot]
+    if start is not operands[slot]:  # Otherwise the counter is as it was, and the body need not be copied.
+        counter, own = Value(start.type), list(body.parameters)
+        own[slot] = old_counter(inner, counter)
+        results = inner.inline(body, own)
+        body = Graph(body.parameters, tuple(inner.nodes), tuple(results))
 
-    passed = operands[:slot] + operands[slot + 1 :]
-    passed[carried:carried] = start, stop
-    finals = list(b.node(ops.For(carried), passed, [b.region([x.type for x in passed], step)]))
+    def arranged(values: Sequence[Value], *bounds: Value) -> tuple[Value, ...]:
+        others = *values[:slot], *values[slot + 1 :]
+        return *others[:carried], *bounds, *others[carried:]
+
+    body = Graph(arranged(body.parameters, counter, Value(stop.type)), body.nodes, arranged(body.results))
+    finals = list(b.node(ops.For(carried), arranged(operands, start, stop), [body]))
     finals.insert(slot, old_counter(b, b.apply(Fn.MAXIMUM, start, stop)))
     return finals
 

@@ -17,7 +17,7 @@ from tensorweld.passes.inline import inline_calls
 from tensorweld.passes.layers import compare_rectified, fold_scales, keep_channels_last
 from tensorweld.passes.loops import count_loops, unroll_loops
 from tensorweld.passes.merge import merge_parallel
-from tensorweld.passes.quantized import compute_with_levels
+from tensorweld.passes.quantized import compute_with_integers
 from tensorweld.passes.simplify import simplify
 from tensorweld.passes.status import final_check, status_as_result
 
@@ -43,9 +43,10 @@ TIDY: Final = (
 
 OPTIMIZE: Final = (
     Pass(inline_calls),
-    Pass(compute_with_levels, after={inline_calls: "it does not look into calls"}, is_exact=False),
+    Pass(compute_with_integers, after={inline_calls: "it does not look into calls"}, is_exact=False),
+    Pass(count_loops, after={inline_calls: "it does not look into calls"}),  # Most are found here.
     Pass(simplify, after={inline_calls: "rules do not match across calls"}),
-    Pass(count_loops, after={simplify: "it finds the carries that are invariant, such as a loop's bound"}),
+    Pass(count_loops, after={simplify: "it lays bare the counters of the other loops"}),
     Pass(unroll_loops, after={count_loops: "only a For is unrolled"}),
     Pass(compare_rectified, after={simplify: "it merges equal thresholds into one value"}),
     Pass(keep_channels_last, after={simplify: "it joins transposes that follow each other"}),

@@ -185,7 +185,7 @@ def number(x: Value) -> Array | None:
 _MODERATE = 2.0**60  # A scale within this factor of 1 takes no level out of the normal range.
 
 
-def compute_with_levels(graph: Graph) -> Graph:
+def compute_with_integers(graph: Graph) -> Graph:
     if not any(_makes_floats(node) for node in graph.all_nodes()):
         return graph
     epilogues: set[Value] = set()  # The floats that are computed, element by element, from such a product.

@@ -21,6 +21,7 @@ from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor, where
 from tensorweld.passes.inline import inline_calls
 from tensorweld.passes.lower.reduce import check_scalar, over_tensors
+from tensorweld.passes.lower.windows import padded
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.reference.evaluate import evaluate
 
@@ -253,7 +254,6 @@ def _skip_padding(b: Builder, op: ops.ReduceWindow, operands: list[Tensor], body
 
 def _fill_padding(b: Builder, op: ops.ReduceWindow, operands: list[Value], regions: list[Graph]) -> Results:
     sliding, count, rank = op.sliding, len(operands) // 2, operands[0].rank
-    pad = ops.Pad(sliding.low, sliding.high, tuple(step - 1 for step in sliding.input_dilation))
-    padded = [b.add(pad, *pair) for pair in zip(operands[:count], operands[count:], strict=True)]
+    filled = [padded(b, x, fill, sliding) for x, fill in zip(operands[:count], operands[count:], strict=True)]
     plain = replace(sliding, low=(0,) * rank, high=(0,) * rank, input_dilation=(1,) * rank)
-    return b.node(replace(op, sliding=plain), [*padded, *operands[count:]], regions)
+    return b.node(replace(op, sliding=plain), [*filled, *operands[count:]], regions)

@@ -21,7 +21,7 @@ _STAGE = 40  # Starting one stage of one tile.
 _ROW = 4  # Starting an innermost loop.
 _NEAR_BYTE = 1 / 40  # From the second-level cache.
 _FAR_BYTE = 1 / 7
-_COLD_BYTE = 1 / 5.5
+COLD_BYTE = 1 / 5.5  # Streamed from main memory.
 _RUN_BYTES = 128  # What jumping to another place in a far tensor costs, as bytes read.
 _TRANSPOSED_LINES = 128  # A transpose comes back to each cache line. More than this do not stay near.
 _MAIN_MEMORY = 4 << 20, 20 << 20  # Over these sizes in bytes, the cost of a far tensor doubles.
@@ -261,7 +261,7 @@ def _is_streamed(nest: Nest) -> bool:
 
 def _unhidden(nbytes: int, cycles: float) -> float:
     """How much longer a product of these cycles takes for prefetching its panels from main memory."""
-    fetching = nbytes * _COLD_BYTE
+    fetching = nbytes * COLD_BYTE
     return max(0, fetching - cycles) + min(fetching, cycles) / 4
 
 

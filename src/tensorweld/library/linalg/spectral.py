@@ -38,7 +38,7 @@ from tensorweld.library.linalg.matrices import (
     zeros,
 )
 from tensorweld.library.loops import counter, loop, loop_while, read, read_span, write, write_span
-from tensorweld.library.tensor import Tensor, conj, copysign, maximum, sqrt, where
+from tensorweld.library.tensor import Tensor, conj, copysign, maximum, minimum, sqrt, where
 
 SWEEPS_PER_VALUE: Final = 30  # LAPACK's limit. Two or three are usual.
 
@@ -297,8 +297,11 @@ def _chase(
         rotated = [_rotate_rows(basis, i, turn) for basis, turn in zip(bases, turns, strict=False)]
         return [j, *following, d, e, *rotated]
 
-    carried = [first.reduce(Fn.MINIMUM, (0,)), opening.cos.like(1), opening.sin.like(0), *state]
-    fixed = [*opening, first, last.reduce(Fn.MAXIMUM, (0,))]
+    # The clamps change nothing, but they prove that the loop is short.
+    start = maximum(first.reduce(Fn.MINIMUM, (0,)), 0)
+    stop = minimum(last.reduce(Fn.MAXIMUM, (0,)), state[0].shape[1])
+    carried = [start, opening.cos.like(1), opening.sin.like(0), *state]
+    fixed = [*opening, first, stop]
     return loop_while(lambda i, *rest: i < rest[-1], body, carried, fixed)[3:]
 
 

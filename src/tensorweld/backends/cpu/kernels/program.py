@@ -33,7 +33,7 @@ _MAX_BUNDLED = 32
 _CALL_CYCLES = 50_000  # A custom call may wait, as for another rank, so the program must not keep the GIL.
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
 _STEP_CYCLES = 10  # The least that a step of a loop is taken to cost.
-_WORTH_LOOP_PASSES = 64  # Steps of a scalar loop with no other inside it.
+_WORTH_LOOP_PASSES = 1000  # Steps of the innermost loops of a nest. Those passes take some 30 ms.
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,10 +213,21 @@ def _is_scalar_nest(loop: Loop, target: Target) -> bool:
     For a small processor they would also make long code, and 64-bit divisions that need a library.
     """
     actions = list(every_action([loop]))
-    counted = [x.node.op for x in actions if isinstance(x, Loop) and isinstance(x.node.op, ops.For)]
-    is_long = len(counted) > 1 or any((op.most_steps or math.inf) >= _WORTH_LOOP_PASSES for op in counted)
     is_small = sum(isinstance(x, Run) for x in actions) <= _MAX_INLINED
-    return is_long and is_small and target.pointer_bytes == 8 and all(map(_is_scalar, actions))
+    is_scalar = is_small and target.pointer_bytes == 8 and all(map(_is_scalar, actions))
+    return is_scalar and _counted_steps([loop]) >= _WORTH_LOOP_PASSES
+
+
+def _counted_steps(actions: Sequence[Action]) -> float:
+    """The most times that counted loops among the actions may run their innermost body."""
+    steps = 1.0
+    for action in actions:
+        if isinstance(action, Loop):
+            own = (op.most_steps or math.inf) if isinstance(op := action.node.op, ops.For) else 1
+            steps = max(steps, own * _counted_steps(action.body))
+        elif isinstance(action, Branch):
+            steps = max(steps, *map(_counted_steps, action.branches))
+    return steps
 
 
 def _is_scalar(action: Action) -> bool:

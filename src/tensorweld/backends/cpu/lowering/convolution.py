@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from numpy.polynomial import polynomial
 
+from tensorweld.backends.cpu.costs import COLD_BYTE
 from tensorweld.backends.cpu.lowering.panels import Machine, is_large_weight, panel_product, register_tile
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -33,7 +34,6 @@ from tensorweld.passes.lower.windows import padded, windows_view
 # For each size of block. With 1 and 2, as is usual, the error would be twice as large.
 _PAIRS: Final = {2: (1.0,), 4: (0.625, 1.5)}
 _TRANSFORM_CYCLES: Final = 7  # For each vector of transformed inputs or outputs.
-_STREAMED_BYTES_A_CYCLE: Final = 5.5
 _WORTHWHILE: Final = 0.9  # Of the direct convolution's cycles.
 _CONTRAST: Final = 16  # The most that a block's largest pixel may be, over that of any one output's window.
 _LOUDEST: Final = 2.0**70  # With the least gain below, this leaves the transforms room before they overflow.
@@ -55,7 +55,7 @@ def winograd_block(op: ops.Convolution, kernel: Value, shape: Shape, machine: Ma
 
     def products(count: int, rows: int) -> float:
         multiplying = register_tile(rows, outputs, kernel.dtype, machine.target).cycles
-        waiting = machine.is_cold * outputs * kernel.dtype.itemsize / _STREAMED_BYTES_A_CYCLE
+        waiting = machine.is_cold * outputs * kernel.dtype.itemsize * COLD_BYTE
         return count * inputs * (max(multiplying, waiting) + min(multiplying, waiting) / 4)
 
     def cycles(block: int) -> float:

@@ -7,7 +7,6 @@ A zero weight makes NaN of an input that is not finite. So each call tests for t
 
 import functools
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
@@ -23,6 +22,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.patterns import passed_unchanged
 from tensorweld.ir.types import Array, Axes, DType, other_axes, pick
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
@@ -53,7 +53,7 @@ class Weights:
 
 class Finder:
     def __init__(self, graph: Graph) -> None:
-        self._outside = _invariants(graph)
+        self._outside = passed_unchanged(graph)
         self._verdicts: dict[ops.Constant, bool] = {}
 
     def weights(self, x: Value) -> Weights | None:
@@ -121,18 +121,6 @@ def _repeats(array: Array, positions: Array) -> bool:
 def _fractions() -> Array:
     """Spread evenly from 0 to 1, with no period for a pattern of blocks to fall in with."""
     return np.arange(1, _SAMPLES + 1) * ((5**0.5 - 1) / 2) % 1
-
-
-def _invariants(graph: Graph) -> dict[Value, Value]:
-    """What the parameters of loops and branches stand for, where that is always one value outside."""
-    nodes = [node for node in graph.all_nodes() if isinstance(node.op, ops.Loop | ops.Case)]
-    uses = Counter(region for node in nodes for region in node.regions)
-    outside: dict[Value, Value] = {}
-    for node in nodes:
-        skipped = node.op.varying if isinstance(node.op, ops.Loop) else 1
-        for region in (region for region in node.regions if uses[region] == 1):
-            outside.update(zip(reversed(region.parameters), reversed(node.operands[skipped:]), strict=False))
-    return outside
 
 
 _DTYPES: Final = DType.F32, DType.F64, DType.I32

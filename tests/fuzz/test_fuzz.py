@@ -100,7 +100,7 @@ def _unsafe_in_place(monkeypatch):
 
 
 def _live_readers_ignored(monkeypatch):
-    monkeypatch.setattr(slots.Scope, "_is_spent", lambda self, value: value in self._writable)
+    monkeypatch.setattr(slots.SlotAssigner, "_is_spent", lambda self, value: value in self._writable)
 
 
 def _too_little_scratch(monkeypatch):

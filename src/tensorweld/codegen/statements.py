@@ -208,15 +208,15 @@ Statement: TypeAlias = (
 ) | (ScalarNest | CallOut | Fail | Barrier | Exchange | TileLoad | TileProduct)
 
 
-# Prints the loop IR for people to read. Nothing parses it.
-#
-# for x1 in range(0, 1000, 8):
-#   x2: f32x8 = load(parameter0, x1)
-#   parameter1[x1] = x2
-
-
 def print_loops(body: Block) -> str:
-    """The program, then its kernels in order of first launch, then the routines that they call."""
+    """Prints the loop IR for people to read. Nothing parses it.
+
+    for x1 in range(0, 1000, 8):
+      x2: f32x8 = load(parameter0, x1)
+      parameter1[x1] = x2
+
+    The program, then its kernels in order of first launch, then the routines that they call.
+    """
     kernels: list[Kernel] = []
     routines: dict[Routine, int] = {}
     lines = ["program:", *_Printer(kernels, routines).block(body, "  ")]

@@ -1,4 +1,7 @@
-"""How an element is held in an expression, and in memory."""
+"""How an element is held in an expression, and in memory.
+
+A narrow float is held as its bits, and is computed with as an f32, which holds each of its values exactly.
+"""
 
 import functools
 import math
@@ -50,11 +53,8 @@ def known_bits(x: Expr) -> int | None:
     return None
 
 
-# Between the bits of a narrow float and f32, which holds each of its values exactly.
-
-
 @dataclass(frozen=True, slots=True)
-class Format:
+class FloatFormat:
     mantissa_bits: int
     least_exponent: int  # Of a normal number.
     sign: int  # This and the rest are bit patterns.
@@ -78,14 +78,14 @@ class Format:
 
 
 @functools.cache
-def format_of(dtype: DType) -> Format:
+def format_of(dtype: DType) -> FloatFormat:
     info = dtype.finfo
     samples = np.array([info.max, math.nan, math.inf], np.float32).astype(dtype.numpy)
     greatest, not_a_number, infinity = samples.view(f"u{dtype.itemsize}").tolist()
     sign = 1 << dtype.bits - 1
     if dtype.saturates:
-        return Format(info.nmant, info.minexp, sign, greatest, nan=None, has_infinity=False)
-    return Format(info.nmant, info.minexp, sign, greatest, not_a_number, infinity != not_a_number)
+        return FloatFormat(info.nmant, info.minexp, sign, greatest, nan=None, has_infinity=False)
+    return FloatFormat(info.nmant, info.minexp, sign, greatest, not_a_number, infinity != not_a_number)
 
 
 def _converts_halves(target: Target) -> bool:

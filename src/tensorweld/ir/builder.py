@@ -13,7 +13,7 @@ from tensorweld.ir.ops.effects import TOKEN
 from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType
 
 
-class Block(NamedTuple):
+class OpenRegion(NamedTuple):
     """A region before it is given a token. If it has effects, `tokens` are its first and its last."""
 
     graph: Graph
@@ -104,14 +104,16 @@ class Builder:
         inner._outer, inner._failures = self, self._failures
         return inner
 
-    def block(self, results: Sequence[Value], parameters: Sequence[Value] | None = None) -> Block:
+    def block(self, results: Sequence[Value], parameters: Sequence[Value] | None = None) -> OpenRegion:
         """Ends a nested builder. `parameters` may put its own in another order, and add unused ones."""
         graph = Graph(
             tuple(self.parameters if parameters is None else parameters), tuple(self.nodes), tuple(results)
         )
-        return Block(graph, (self._first_token, self.token) if self._first_token and self.token else None)
+        return OpenRegion(
+            graph, (self._first_token, self.token) if self._first_token and self.token else None
+        )
 
-    def run(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+    def run(self, block: OpenRegion, arguments: Sequence[Value]) -> list[Value]:
         """As `inline`, with the block's effects after all those before it."""
         if not block.tokens:
             return self.inline(block.graph, arguments)
@@ -119,7 +121,7 @@ class Builder:
         return results
 
     def control(
-        self, op: Op, operands: Sequence[Value], blocks: Sequence[Block], stops_at_failure: bool = True
+        self, op: Op, operands: Sequence[Value], blocks: Sequence[OpenRegion], stops_at_failure: bool = True
     ) -> Sequence[Value]:
         """As `node` for a loop or a Case, which also passes the token if a block has effects.
 
@@ -142,7 +144,7 @@ class Builder:
         return results
 
     def _with_test_moved(
-        self, op: ops.While, operands: Sequence[Value], blocks: Sequence[Block], stops_at_failure: bool
+        self, op: ops.While, operands: Sequence[Value], blocks: Sequence[OpenRegion], stops_at_failure: bool
     ) -> Sequence[Value]:
         """A condition cannot give a token. So one with effects runs before the loop and after each step."""
         (condition, body), step = blocks, self.nested()
@@ -151,7 +153,7 @@ class Builder:
         results = step.run(body, own)
         following = [*step.run(condition, [*results, *own[op.carried :]]), *results]
         test = self.region([x.type for x in passed], lambda _, flag, *rest: [flag])
-        blocks = Block(test), step.block(following)
+        blocks = OpenRegion(test), step.block(following)
         return self.control(ops.While(op.carried + 1), passed, blocks, stops_at_failure)[1:]
 
     def branch(

@@ -14,8 +14,6 @@ from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import Array, DType
 
-# How StableHLO spells each op, type and constant.
-
 _LONGEST_LIST = 100  # Elements. A larger constant is printed in hexadecimal, as MLIR does.
 _GATHER_FIELDS = (
     "offset_dims",
@@ -31,6 +29,18 @@ _SCATTER_FIELDS = (
     "input_batching_dims",
     "scatter_indices_batching_dims",
 )
+
+
+def print_graph(graph: Graph, names: Sequence[str] = (), *, full_precision: bool = False) -> str:
+    """A module whose @main is `graph`. `names`, if given, are recorded as those of its parameters.
+
+    `full_precision` forbids another compiler to round the factors of products, as it may by default.
+    """
+    functions, ranks = _Functions(graph), ranks_of(graph)
+    lines = [f"module attributes {{mhlo.num_replicas = {ranks} : i32}} {{" if ranks > 1 else "module {"]
+    for function in functions.order:  # Printing one function appends those that it calls.
+        lines += _Printer(functions, full_precision).function(function, names if function is graph else ())
+    return "\n".join([*lines, "}", ""])
 
 
 def print_types(values: Iterable[Value]) -> str:
@@ -246,18 +256,6 @@ def _float(element: Array, dtype: DType) -> str:
         if np.isfinite(number) and np.array(float(text)).astype(dtype.numpy).tobytes() == element.tobytes():
             return text
     return f"0x{element.view(f'u{dtype.itemsize}')[0]:0{2 * dtype.itemsize}X}"
-
-
-def print_graph(graph: Graph, names: Sequence[str] = (), *, full_precision: bool = False) -> str:
-    """A module whose @main is `graph`. `names`, if given, are recorded as those of its parameters.
-
-    `full_precision` forbids another compiler to round the factors of products, as it may by default.
-    """
-    functions, ranks = _Functions(graph), ranks_of(graph)
-    lines = [f"module attributes {{mhlo.num_replicas = {ranks} : i32}} {{" if ranks > 1 else "module {"]
-    for function in functions.order:  # Printing one function appends those that it calls.
-        lines += _Printer(functions, full_precision).function(function, names if function is graph else ())
-    return "\n".join([*lines, "}", ""])
 
 
 class _Functions:

@@ -134,6 +134,8 @@ class DType(Enum):
 
 
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DType if not dtype.is_extension}
+
+
 _BY_SIZE = {(dtype.kind, dtype.bits): dtype for dtype in DType}
 
 
@@ -175,11 +177,11 @@ def pick(shape: Shape, axes: Axes) -> Shape:
     return tuple(shape[axis] for axis in axes)
 
 
-# What the front ends need to know of an array that is not in the host's memory.
-
-
 class Resident:
-    """It has a `shape` and a `dtype`, and `np.asarray` copies it to the host."""
+    """An array that is not in the host's memory, as front ends see it.
+
+    It has a `shape` and a `dtype`, and `np.asarray` copies it to the host.
+    """
 
     __slots__ = ()
     flags = SimpleNamespace(c_contiguous=True, writeable=True)

@@ -1,4 +1,8 @@
-"""The values that go round a loop or come out of a branch."""
+"""The values that go round a loop or come out of a branch, and the Python state that must not change there.
+
+A body is traced once, so `count += 1` or `found.append(v)` would happen once, however often the program runs
+it. Such a body is refused.
+"""
 
 import contextlib
 import functools
@@ -26,6 +30,9 @@ from tensorweld.numpy.purity import GENERATORS, describe, is_immutable, is_routi
 from tensorweld.numpy.selection import Selection
 from tensorweld.numpy.trace import Buffer, active
 from tensorweld.numpy.trees import ABSENT, within
+
+FIX: Final = "keep it in the carry, or return it from the branch"
+_STATEFUL: Final = (Iterator, np.random.BitGenerator, np.random.SeedSequence, random.Random, *GENERATORS)
 
 
 def is_number(x: Any) -> bool:
@@ -103,15 +110,6 @@ class Form:
     def _sample(self) -> Any:
         zero = np.zeros((), self.type.dtype.numpy)
         return zero.item() if self.is_weak else zero
-
-
-# Refuses a loop body or branch that changes Python's own state.
-#
-# It is traced once, so `count += 1` or `found.append(v)` would happen once, however often the program runs
-# it.
-
-FIX: Final = "keep it in the carry, or return it from the branch"
-_STATEFUL: Final = (Iterator, np.random.BitGenerator, np.random.SeedSequence, random.Random, *GENERATORS)
 
 
 def without_effects(

@@ -1,4 +1,7 @@
-"""Loops and branches that are compiled, not unrolled. Outside `tw.jit` they are plain Python."""
+"""Loops and branches that are compiled, not unrolled. Outside `tw.jit` they are plain Python.
+
+A loop's body means what it would in a Python loop, writes included, or is refused.
+"""
 
 import functools
 import operator
@@ -10,7 +13,7 @@ import numpy as np
 from tensorweld.analysis.ranges import counter_range, value_range
 from tensorweld.errors import ArgumentError
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Block, Builder
+from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType
@@ -22,8 +25,6 @@ from tensorweld.numpy.conversion import as_array, is_symbolic, tensor
 from tensorweld.numpy.errors import refuse, users_line
 from tensorweld.numpy.trace import Buffer, Scope, active, running
 
-# Traces a loop. Its body means what it would in a Python loop, writes included, or is refused.
-
 # Takes the loop's own state and the carry, and gives the next of each.
 Advance = Callable[[list[Tensor], Any], tuple[list[Tensor], Any]]
 
@@ -31,6 +32,110 @@ _HANDED_ON: Final = (
     "this array was a loop's first carry, and the body wrote to it but did not return it in the same place",
     "start the loop from a copy, as in `u.copy()`",
 )
+
+
+def fori_loop(
+    lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: Any = None
+) -> Any:
+    """`for i in range(lower, upper): val = body_fun(i, val)`. The compiler decides what to unroll."""
+    trace, lower, upper = running(), _bound(lower), _bound(upper)
+    is_fixed = not is_symbolic((lower, upper))
+    if trace is None or (is_fixed and upper <= lower):
+        return functools.reduce(lambda carry, i: body_fun(i, carry), range(lower, upper), init_val)
+    trace.locate()
+    first, limit = tensor(lower, np.int64), tensor(upper, np.int64)
+    steps = counter_range(*(value_range(x.value, trace.ranges) for x in (first, limit)))
+
+    def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
+        active().ranges[state[0].value] = steps
+        return [state[0] + 1, *state[1:]], without_effects(body_fun, is_sure=is_fixed)(
+            scalar(state[0], is_weak=True), carry
+        )
+
+    if is_symbolic(upper):
+        return loop([first, limit], operator.lt, advance, init_val, is_counted=False)
+    return loop([first], lambda i: i < upper, advance, init_val, is_counted=True)
+
+
+def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
+    """`while cond_fun(val): val = body_fun(val)`."""
+    trace = running()
+    if trace is None:
+        while cond_fun(init_val):
+            init_val = body_fun(init_val)
+        return init_val
+
+    def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
+        carry = without_effects(body_fun)(carry)
+        return [_truth(without_effects(cond_fun)(carry))], carry
+
+    going = _truth(cond_fun(init_val))
+    trace.locate()
+    return loop([going], lambda going: going, advance, init_val, is_counted=False)
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: Any = 1,
+) -> tuple[Any, Any]:
+    """`for x in xs: carry, y = f(carry, x)`. Gives the last carry, and the `y`s stacked."""
+    tree, arrays = flatten(xs)
+    lengths = {np.shape(x)[0] if np.ndim(x) else 0 for x in arrays} | (
+        set() if length is None else {operator.index(length)}
+    )
+    if len(lengths) != 1 or (count := min(lengths)) < 1:
+        raise _wrong(f"scan needs one length of 1 or more, from `xs` or `length`, but has {sorted(lengths)}")
+    trace = running()
+    outer, arrays = (trace.scope, [as_array(x) for x in arrays]) if trace else (None, arrays)
+    stacked: list[Any] = []  # The structure of the `y`s, then an array for each leaf.
+
+    def step(i: Any, carry: Any) -> Any:
+        at = count - 1 - i if reverse else i
+        pair = f(carry, trees.build(tree, [x[at] for x in arrays]))
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise _wrong(
+                "the function of a scan must return a pair", "return `carry, y`, where y may be None"
+            )
+        if outer or not stacked:
+            structure, leaves = flatten(pair[1])
+            stacked[:] = [structure, *(_room(count, y, outer) for y in leaves)]
+        ys = leaves_like(stacked[0], pair[1], "each step of a scan must give a `y` of one structure")
+        for k, y in enumerate(ys, 1):
+            if not outer:  # The first may have been a Python int.
+                stacked[k] = stacked[k].astype(np.result_type(stacked[k], y), copy=False)
+            stacked[k][at] = y
+        return pair[0]
+
+    last = fori_loop(0, count, step, init)
+    return last, trees.build(stacked[0], stacked[1:])
+
+
+def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
+    """`true_fun(*operands) if pred else false_fun(*operands)`. Only that branch runs."""
+    trace = running()
+    if trace is None or not is_symbolic(pred):
+        return true_fun(*operands) if pred else false_fun(*operands)
+    trace.locate()
+    b, index = trace.builder, _truth(pred).astype(DType.I32)
+    yes = _Branch(true_fun, operands, None)
+    no = _Branch(false_fun, operands, yes)
+    problem = "both branches must return the same types"
+    forms = [Form.of(x).joined(Form.of(y), problem) for x, y in zip(yes.arrays, no.arrays, strict=True)]
+    written = {
+        buffer: each.scope.borrowed[buffer][0].value for each in (yes, no) for buffer in each.scope.written
+    }
+    outer = list(dict.fromkeys(x for each in (yes, no) for x, _ in each.inputs))
+    blocks = [each.block(outer, forms, written) for each in (no, yes)]
+    finals = [Tensor(b, x) for x in b.control(ops.Case(), [index.value, *outer], blocks)]
+    for buffer, final in zip(written, finals[len(forms) :], strict=False):
+        buffer.contents = final
+    return trees.build(
+        yes.tree, _merged(yes, no, [form.holding(x) for form, x in zip(forms, finals, strict=False)])
+    )
 
 
 class _Body:
@@ -160,7 +265,10 @@ def _emit(body: _Body, starts: list[Tensor], test: Callable[..., Tensor], is_cou
         return [test(*(Tensor(own, x) for x in values[: len(body.state)])).value]
 
     outer, parameters = zip(*pairs, strict=True)
-    blocks = Block(b.region([x.type for x in outer], condition)), scope.builder.block(results, parameters)
+    blocks = (
+        OpenRegion(b.region([x.type for x in outer], condition)),
+        scope.builder.block(results, parameters),
+    )
     finals = [Tensor(b, x) for x in b.control(ops.While(len(results)), outer, blocks, not is_counted)]
     for buffer, final in zip(scope.written, finals[len(starts) :], strict=False):
         buffer.contents = final
@@ -186,86 +294,6 @@ def _bound(x: Any) -> Any:
     return x if is_symbolic(x) else operator.index(x)
 
 
-def fori_loop(
-    lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_val: Any, *, unroll: Any = None
-) -> Any:
-    """`for i in range(lower, upper): val = body_fun(i, val)`. The compiler decides what to unroll."""
-    trace, lower, upper = running(), _bound(lower), _bound(upper)
-    is_fixed = not is_symbolic((lower, upper))
-    if trace is None or (is_fixed and upper <= lower):
-        return functools.reduce(lambda carry, i: body_fun(i, carry), range(lower, upper), init_val)
-    trace.locate()
-    first, limit = tensor(lower, np.int64), tensor(upper, np.int64)
-    steps = counter_range(*(value_range(x.value, trace.ranges) for x in (first, limit)))
-
-    def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
-        active().ranges[state[0].value] = steps
-        return [state[0] + 1, *state[1:]], without_effects(body_fun, is_sure=is_fixed)(
-            scalar(state[0], is_weak=True), carry
-        )
-
-    if is_symbolic(upper):
-        return loop([first, limit], operator.lt, advance, init_val, is_counted=False)
-    return loop([first], lambda i: i < upper, advance, init_val, is_counted=True)
-
-
-def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
-    """`while cond_fun(val): val = body_fun(val)`."""
-    trace = running()
-    if trace is None:
-        while cond_fun(init_val):
-            init_val = body_fun(init_val)
-        return init_val
-
-    def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
-        carry = without_effects(body_fun)(carry)
-        return [_truth(without_effects(cond_fun)(carry))], carry
-
-    going = _truth(cond_fun(init_val))
-    trace.locate()
-    return loop([going], lambda going: going, advance, init_val, is_counted=False)
-
-
-def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
-    length: int | None = None,
-    reverse: bool = False,
-    unroll: Any = 1,
-) -> tuple[Any, Any]:
-    """`for x in xs: carry, y = f(carry, x)`. Gives the last carry, and the `y`s stacked."""
-    tree, arrays = flatten(xs)
-    lengths = {np.shape(x)[0] if np.ndim(x) else 0 for x in arrays} | (
-        set() if length is None else {operator.index(length)}
-    )
-    if len(lengths) != 1 or (count := min(lengths)) < 1:
-        raise _wrong(f"scan needs one length of 1 or more, from `xs` or `length`, but has {sorted(lengths)}")
-    trace = running()
-    outer, arrays = (trace.scope, [as_array(x) for x in arrays]) if trace else (None, arrays)
-    stacked: list[Any] = []  # The structure of the `y`s, then an array for each leaf.
-
-    def step(i: Any, carry: Any) -> Any:
-        at = count - 1 - i if reverse else i
-        pair = f(carry, trees.build(tree, [x[at] for x in arrays]))
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise _wrong(
-                "the function of a scan must return a pair", "return `carry, y`, where y may be None"
-            )
-        if outer or not stacked:
-            structure, leaves = flatten(pair[1])
-            stacked[:] = [structure, *(_room(count, y, outer) for y in leaves)]
-        ys = leaves_like(stacked[0], pair[1], "each step of a scan must give a `y` of one structure")
-        for k, y in enumerate(ys, 1):
-            if not outer:  # The first may have been a Python int.
-                stacked[k] = stacked[k].astype(np.result_type(stacked[k], y), copy=False)
-            stacked[k][at] = y
-        return pair[0]
-
-    last = fori_loop(0, count, step, init)
-    return last, trees.build(stacked[0], stacked[1:])
-
-
 def _room(count: int, y: Any, scope: Scope | None) -> Any:
     if scope is None:
         return np.empty((count, *np.shape(y)), np.result_type(y))
@@ -287,7 +315,7 @@ class _Branch:
         """Each value from outside, with its parameter."""
         return [*((x.value, p.value) for x, p in self.scope.borrowed.values()), *self.scope.captured.items()]
 
-    def block(self, outer: list[Value], forms: list[Form], written: dict[Buffer, Value]) -> Block:
+    def block(self, outer: list[Value], forms: list[Form], written: dict[Buffer, Value]) -> OpenRegion:
         """It takes what either branch needs, and gives the buffers that either writes."""
         scope, inputs, b = self.scope, self.inputs, active().builder.nested()
         own = [x.astype(form.type.dtype).value for x, form in zip(self.values, forms, strict=True)]
@@ -297,30 +325,6 @@ class _Branch:
         new = dict(zip(scope.written, results[len(forms) :], strict=True))
         kept = [new.get(buffer) or given[before] for buffer, before in written.items()]
         return b.block([*results[: len(forms)], *kept])
-
-
-def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
-    """`true_fun(*operands) if pred else false_fun(*operands)`. Only that branch runs."""
-    trace = running()
-    if trace is None or not is_symbolic(pred):
-        return true_fun(*operands) if pred else false_fun(*operands)
-    trace.locate()
-    b, index = trace.builder, _truth(pred).astype(DType.I32)
-    yes = _Branch(true_fun, operands, None)
-    no = _Branch(false_fun, operands, yes)
-    problem = "both branches must return the same types"
-    forms = [Form.of(x).joined(Form.of(y), problem) for x, y in zip(yes.arrays, no.arrays, strict=True)]
-    written = {
-        buffer: each.scope.borrowed[buffer][0].value for each in (yes, no) for buffer in each.scope.written
-    }
-    outer = list(dict.fromkeys(x for each in (yes, no) for x, _ in each.inputs))
-    blocks = [each.block(outer, forms, written) for each in (no, yes)]
-    finals = [Tensor(b, x) for x in b.control(ops.Case(), [index.value, *outer], blocks)]
-    for buffer, final in zip(written, finals[len(forms) :], strict=False):
-        buffer.contents = final
-    return trees.build(
-        yes.tree, _merged(yes, no, [form.holding(x) for form, x in zip(forms, finals, strict=False)])
-    )
 
 
 def _merged(yes: _Branch, no: _Branch, made: list[Traced]) -> list[Any]:

@@ -9,6 +9,11 @@ products, and float sums, products and dots are left to run time, as are loops.
 
 A result is folded if it is small, or not much larger than the constants it is made of. So weights
 are rearranged at compile time, but a splat, a broadcast or an iota never becomes a large constant.
+
+A large folded constant is computed lazily, and only if the final code reads it.
+
+So the steps from a model's weights to their packed form take no memory, and a second specialisation,
+which arrives at the same digest, finds the packed weights already there.
 """
 
 import functools
@@ -28,12 +33,59 @@ from tensorweld.ir.types import Array, DType, pick
 from tensorweld.passes.compressed import is_compressed, known, widens
 from tensorweld.reference.evaluate import evaluate_node
 
-# A large folded constant is computed lazily, and only if the final code reads it.
-#
-# So the steps from a model's weights to their packed form take no memory, and a second specialisation,
-# which arrives at the same digest, finds the packed weights already there.
-
 _DEEPEST: Final = 48  # Steps. Computing a lazy constant recurses.
+
+SMALL: Final = 4096  # Elements.
+_DEFERRED: Final = 1 << 14  # Elements. From here on, a result is computed lazily.
+_GROWTH: Final = 1.5
+_PAD_GROWTH: Final = 16  # A few columns of weights are padded to a whole panel.
+_SMALL_WORK: Final = 1 << 18  # Steps of a dot or a windowed reduction.
+_PASSES_OVER_CONSTANTS: Final = 12
+
+_ROUNDED_ONCE: Final = frozenset(
+    {Fn.ABS, Fn.SIGN, Fn.FLOOR, Fn.CEIL, Fn.ROUND_EVEN, Fn.ROUND_AWAY, Fn.IS_FINITE, Fn.SQRT}
+    | {Fn.MULTIPLY, Fn.DIVIDE, Fn.REMAINDER, Fn.MAXIMUM, Fn.MINIMUM}
+)
+_PART_BY_PART: Final = frozenset({Fn.NEGATE, Fn.ADD, Fn.SUBTRACT, Fn.REAL, Fn.IMAG, Fn.COMPLEX})
+_MOVES: Final = (ops.View, ops.Pad, ops.Concatenate, ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather)
+
+
+class Folder:
+    """Folds the nodes of one graph. All the large results together get a budget of elements."""
+
+    def __init__(self, graph: Graph) -> None:
+        constants = (node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant))
+        self._budget = _PASSES_OVER_CONSTANTS * sum(op.type.size for op in constants) + 256 * SMALL
+        # Many small parts may be cut from one weight, and each read of a deferred one is of the whole.
+        self._read = functools.lru_cache(maxsize=1)(lambda op: op.array)
+
+    def fold(self, node: Node) -> Sequence[ops.Constant] | None:
+        """The node's results, if they can and should be computed at compile time."""
+        if isinstance(node.op, ops.Reduce) and _is_exact(node) and _is_widened(node.operands[0]):
+            return _reduced_weights(node)
+        if not node.operands or not all(map(_source, node.operands)):
+            return None
+        if widens(node) or _enlarges_by_broadcast(node) or not _is_exact(node) or _work(node) > _SMALL_WORK:
+            return None
+        extent = max(value.type.size for value in node.operands + node.results)
+        if extent > SMALL:
+            is_cheap = isinstance(node.op, ops.View) and (_is_large(node) or not _reads_lazy(node))
+            cost = node.results[0].type.size if is_cheap else extent
+            growth = _PAD_GROWTH if isinstance(node.op, ops.Pad) else _GROWTH
+            if extent > growth * _stored_size(node) or cost > self._budget:
+                return None
+            self._budget -= cost
+        if _is_large(node) and (constant := deferred(node)):
+            return [constant]
+        arrays = evaluate_node(node, [self._array(operand) for operand in node.operands])
+        # A view of a deferred constant would keep the whole alive.
+        return [ops.Constant.of(array.copy()) for array in arrays]
+
+    def _array(self, value: Value) -> Array:
+        assert value.node is not None
+        if isinstance(value.op, ops.Constant) and value.op.is_deferred:
+            return np.asarray(self._read(value.op))
+        return evaluate_node(value.node, [self._array(operand) for operand in value.operands])[0]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -130,59 +182,6 @@ class _Evaluation:
             (self._made[node],) = evaluate_node(node, [self.result(x) for x in _ingredients(node)])
         self._uses[node] -= 1
         return self._made[node] if self._uses[node] else self._made.pop(node)
-
-
-SMALL: Final = 4096  # Elements.
-_DEFERRED: Final = 1 << 14  # Elements. From here on, a result is computed lazily.
-_GROWTH: Final = 1.5
-_PAD_GROWTH: Final = 16  # A few columns of weights are padded to a whole panel.
-_SMALL_WORK: Final = 1 << 18  # Steps of a dot or a windowed reduction.
-_PASSES_OVER_CONSTANTS: Final = 12
-
-_ROUNDED_ONCE: Final = frozenset(
-    {Fn.ABS, Fn.SIGN, Fn.FLOOR, Fn.CEIL, Fn.ROUND_EVEN, Fn.ROUND_AWAY, Fn.IS_FINITE, Fn.SQRT}
-    | {Fn.MULTIPLY, Fn.DIVIDE, Fn.REMAINDER, Fn.MAXIMUM, Fn.MINIMUM}
-)
-_PART_BY_PART: Final = frozenset({Fn.NEGATE, Fn.ADD, Fn.SUBTRACT, Fn.REAL, Fn.IMAG, Fn.COMPLEX})
-_MOVES: Final = (ops.View, ops.Pad, ops.Concatenate, ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather)
-
-
-class Folder:
-    """Folds the nodes of one graph. All the large results together get a budget of elements."""
-
-    def __init__(self, graph: Graph) -> None:
-        constants = (node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant))
-        self._budget = _PASSES_OVER_CONSTANTS * sum(op.type.size for op in constants) + 256 * SMALL
-        # Many small parts may be cut from one weight, and each read of a deferred one is of the whole.
-        self._read = functools.lru_cache(maxsize=1)(lambda op: op.array)
-
-    def fold(self, node: Node) -> Sequence[ops.Constant] | None:
-        """The node's results, if they can and should be computed at compile time."""
-        if isinstance(node.op, ops.Reduce) and _is_exact(node) and _is_widened(node.operands[0]):
-            return _reduced_weights(node)
-        if not node.operands or not all(map(_source, node.operands)):
-            return None
-        if widens(node) or _enlarges_by_broadcast(node) or not _is_exact(node) or _work(node) > _SMALL_WORK:
-            return None
-        extent = max(value.type.size for value in node.operands + node.results)
-        if extent > SMALL:
-            is_cheap = isinstance(node.op, ops.View) and (_is_large(node) or not _reads_lazy(node))
-            cost = node.results[0].type.size if is_cheap else extent
-            growth = _PAD_GROWTH if isinstance(node.op, ops.Pad) else _GROWTH
-            if extent > growth * _stored_size(node) or cost > self._budget:
-                return None
-            self._budget -= cost
-        if _is_large(node) and (constant := deferred(node)):
-            return [constant]
-        arrays = evaluate_node(node, [self._array(operand) for operand in node.operands])
-        # A view of a deferred constant would keep the whole alive.
-        return [ops.Constant.of(array.copy()) for array in arrays]
-
-    def _array(self, value: Value) -> Array:
-        assert value.node is not None
-        if isinstance(value.op, ops.Constant) and value.op.is_deferred:
-            return np.asarray(self._read(value.op))
-        return evaluate_node(value.node, [self._array(operand) for operand in value.operands])[0]
 
 
 def _is_widened(x: Value) -> bool:

@@ -89,9 +89,6 @@ def _run(passes: Sequence[Pass], graph: Graph, watch: Watcher | None) -> Graph:
     return graph
 
 
-# The passes that come before planning, on any machine.
-
-
 def prepare_with(
     graph: Graph,
     lower: Callable[[Graph], Graph],
@@ -99,7 +96,7 @@ def prepare_with(
     exact: bool,
     branches_out: bool = False,
 ) -> Graph:
-    """`lower` takes an optimised graph with no complex numbers in it."""
+    """All the passes before planning. `lower` takes an optimised graph with no complex numbers in it."""
     if has_seed(graph):  # The driver has made it a parameter for every other purpose.
         raise UnsupportedError(
             "code built ahead of time has no state, so stablehlo.rng would repeat its numbers at each call",

@@ -32,39 +32,66 @@ from tensorweld.passes.dead_code import remove_dead_code
 from tensorweld.passes.lower.integers import is_narrow, smallest
 from tensorweld.passes.rewrite import rewrite
 
-# Recognises floats that stand for narrow integers: `(convert(levels) - zero) * scale`, or a view of that.
-
 _DEEPEST: Final = 8  # Ops that are looked through.
 _EXACT: Final = 1 << 20  # Integers up to this size are floats, and so are their differences.
+
+_MODERATE = 2.0**60  # A scale within this factor of 1 takes no quantized value out of the normal range.
 
 
 @dataclass(frozen=True, slots=True)
 class Dequantized:
-    """The parts all have the float's shape. `levels` and `zero` are i32."""
+    """A float that stands for narrow integers: `(convert(integers) - zero) * scale`, or a view of that.
 
-    levels: Tensor
+    The parts all have the float's shape. `integers` and `zero` are i32.
+    """
+
+    integers: Tensor
     zero: Tensor | None = None
     scale: Tensor | None = None
 
     def centred(self) -> Tensor:
-        return self.levels if self.zero is None else self.levels - self.zero
+        return self.integers if self.zero is None else self.integers - self.zero
 
     def value(self, dtype: DType) -> Tensor:
         whole = self.centred().astype(dtype)
         return whole if self.scale is None else whole * self.scale
 
-    def with_levels(self, levels: Tensor) -> "Dequantized":
+    def with_integers(self, integers: Tensor) -> "Dequantized":
         """The parameters must not vary along an axis whose size changes."""
 
         def resized(x: Tensor) -> Tensor:
             x = shrunk(x)  # This leaves a constant whole, even if its elements are all equal.
-            for axis, size in enumerate(levels.shape):
+            for axis, size in enumerate(integers.shape):
                 if x.shape[axis] not in (1, size):
                     x = x.slice(axis, 0, 1)
-            return x.broadcast(levels.shape, tuple(range(levels.rank)))
+            return x.broadcast(integers.shape, tuple(range(integers.rank)))
 
         zero, scale = (None if x is None else resized(x) for x in (self.zero, self.scale))
-        return Dequantized(levels, zero, scale)
+        return Dequantized(integers, zero, scale)
+
+
+def compute_with_integers(graph: Graph) -> Graph:
+    if not any(_makes_floats(node) for node in graph.all_nodes()):
+        return graph
+    epilogues: set[Value] = set()  # The floats that are computed, element by element, from such a product.
+    rounded = _only_rounded(graph)
+
+    def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
+        built = len(b.nodes)
+        result = _with_integers(b, node, operands, regions)
+        if result is None:
+            del b.nodes[built:]
+        elif isinstance(node.op, ops.Dot | ops.Convolution):
+            epilogues.update(node.results)
+        if isinstance(node.op, ops.Elementwise | ops.View) and not epilogues.isdisjoint(node.operands):
+            epilogues.update(x for x in node.results if x.dtype in (DType.F32, DType.F64))
+            is_quantizing = node.op == ops.Apply(Fn.DIVIDE) and node.results[0] in rounded
+            if is_quantizing and (scale := _moderate(operands[1])):
+                result = Tensor(b, operands[0]) * (1 / scale)
+        return None if result is None else [result.value]
+
+    rewritten = rewrite(graph, rule)
+    return graph if rewritten is graph else remove_dead_code(rewritten)
 
 
 def dequantized(b: Builder, x: Value, depth: int = _DEEPEST) -> Dequantized | None:
@@ -76,7 +103,7 @@ def dequantized(b: Builder, x: Value, depth: int = _DEEPEST) -> Dequantized | No
             return _of_integers(b, x.operands[0])
         case ops.View() as op if inner := dequantized(b, x.operands[0], depth - 1):
             zero, scale = (_viewed(op, part) for part in (inner.zero, inner.scale))
-            return Dequantized(Tensor(b, b.add(op, inner.levels.value)), zero, scale)
+            return Dequantized(Tensor(b, b.add(op, inner.integers.value)), zero, scale)
         case ops.Pad() as op if number(x.operands[1]) == 0:
             inner = dequantized(b, x.operands[0], depth - 1)
             return inner and _padded(op, inner)
@@ -98,8 +125,8 @@ def _of_integers(b: Builder, x: Value) -> Dequantized | None:
     if max(-low, high) > _EXACT:
         return None
     parts = x.operands if x.op == ops.Apply(Fn.SUBTRACT) and x.dtype is DType.I32 else (x,)
-    levels, *zero = (Tensor(b, part).astype(DType.I32) for part in parts)
-    return Dequantized(levels, *zero) if is_narrow(levels.value) else None
+    integers, *zero = (Tensor(b, part).astype(DType.I32) for part in parts)
+    return Dequantized(integers, *zero) if is_narrow(integers.value) else None
 
 
 def _whole(b: Builder, x: Value) -> Tensor | None:
@@ -129,14 +156,14 @@ def _viewed(op: ops.View, x: Tensor | None) -> Tensor | None:
 
 
 def _padded(op: ops.Pad, inner: Dequantized) -> Dequantized | None:
-    b, levels = inner.levels.b, inner.levels
-    changed = {axis for axis in range(levels.rank) if op.low[axis] or op.high[axis] or op.interior[axis]}
+    b, integers = inner.integers.b, inner.integers
+    changed = {axis for axis in range(integers.rank) if op.low[axis] or op.high[axis] or op.interior[axis]}
     if inner.zero is not None and varying(inner.zero.value):
         return None
     if inner.scale is not None and varying(inner.scale.value) & changed:
         return None
     fill = b.full(0, DType.I32) if inner.zero is None else shrunk(inner.zero).reshape(()).value
-    return inner.with_levels(levels.wrap(b.add(op, levels.value, fill)))
+    return inner.with_integers(integers.wrap(b.add(op, integers.value, fill)))
 
 
 def varying(x: Value, depth: int = _DEEPEST) -> set[int]:
@@ -182,33 +209,6 @@ def number(x: Value) -> Array | None:
     return None
 
 
-_MODERATE = 2.0**60  # A scale within this factor of 1 takes no level out of the normal range.
-
-
-def compute_with_integers(graph: Graph) -> Graph:
-    if not any(_makes_floats(node) for node in graph.all_nodes()):
-        return graph
-    epilogues: set[Value] = set()  # The floats that are computed, element by element, from such a product.
-    rounded = _only_rounded(graph)
-
-    def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
-        built = len(b.nodes)
-        result = _with_levels(b, node, operands, regions)
-        if result is None:
-            del b.nodes[built:]
-        elif isinstance(node.op, ops.Dot | ops.Convolution):
-            epilogues.update(node.results)
-        if isinstance(node.op, ops.Elementwise | ops.View) and not epilogues.isdisjoint(node.operands):
-            epilogues.update(x for x in node.results if x.dtype in (DType.F32, DType.F64))
-            is_quantizing = node.op == ops.Apply(Fn.DIVIDE) and node.results[0] in rounded
-            if is_quantizing and (scale := _moderate(operands[1])):
-                result = Tensor(b, operands[0]) * (1 / scale)
-        return None if result is None else [result.value]
-
-    rewritten = rewrite(graph, rule)
-    return graph if rewritten is graph else remove_dead_code(rewritten)
-
-
 def _makes_floats(node: Node) -> bool:
     return isinstance(node.op, ops.Convert) and node.op.dtype.is_float and node.operands[0].dtype.is_integer
 
@@ -223,7 +223,7 @@ def _only_rounded(graph: Graph) -> set[Value]:
     return rounded - other
 
 
-def _with_levels(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Tensor | None:
+def _with_integers(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Tensor | None:
     match node.op:
         case ops.Dot() | ops.Convolution() as op if node.results[0].type.size:
             if (x := dequantized(b, operands[0])) and (y := dequantized(b, operands[1])):
@@ -252,10 +252,10 @@ def _dot(op: ops.Dot, x: Dequantized, y: Dequantized, dtype: DType) -> Tensor | 
 
 
 def _convolution(op: ops.Convolution, x: Dequantized, kernel: Dequantized, dtype: DType) -> Tensor | None:
-    axes = tuple(range(x.levels.rank))
+    axes = tuple(range(x.integers.rank))
     if op.batch_groups > 1 or not _has_integer_product(x, kernel, axes[1:], axes[:-1], is_sliding=True):
         return None
-    if op.feature_groups > 1 and kernel.levels.shape[-2] == 1:  # No instruction multiplies these in groups.
+    if op.feature_groups > 1 and kernel.integers.shape[-2] == 1:  # No instruction multiplies these in groups.
         sums = integer_convolve(op, x.centred(), kernel.centred(), None, None)
     else:
         (image, x_zero), (taps, zero) = _peeled(x, axes), _peeled(kernel, axes[:-1])
@@ -275,10 +275,10 @@ def _scaled(sums: Tensor, scales: list[Tensor]) -> Tensor:
 def _peeled(x: Dequantized, summed: Axes) -> tuple[Tensor, Tensor | None]:
     """The factor, and a zero point to correct for. Lowering does that better for a known scalar."""
     if x.zero is None or (constant := number(x.zero.value)) == 0:
-        return x.levels, None
+        return x.integers, None
     if constant is not None:
-        return x.levels - int(constant), None
-    return (x.centred(), None) if varying(x.zero.value) & set(summed) else (x.levels, shrunk(x.zero))
+        return x.integers - int(constant), None
+    return (x.centred(), None) if varying(x.zero.value) & set(summed) else (x.integers, shrunk(x.zero))
 
 
 def _has_integer_product(
@@ -313,7 +313,7 @@ def _one_scale(x: Dequantized) -> float | None:
 
 
 def _max_pool(op: ops.ReduceWindow, x: Dequantized, dtype: DType) -> Tensor | None:
-    window, b = op.sliding, x.levels.b
+    window, b = op.sliding, x.integers.b
     reach = spans(op.window, window.window_dilation)
     sees_input = all(
         max(low, high) < span for low, high, span in zip(window.low, window.high, reach, strict=True)
@@ -322,11 +322,11 @@ def _max_pool(op: ops.ReduceWindow, x: Dequantized, dtype: DType) -> Tensor | No
         return None
     if not _one_scale(x) or (x.zero is not None and varying(x.zero.value)):
         return None
-    levels = x.levels.astype(smallest(value_range(x.levels.value)))
-    start = b.constant(identity(Fn.MAXIMUM, levels.dtype))
+    integers = x.integers.astype(smallest(value_range(x.integers.value)))
+    start = b.constant(identity(Fn.MAXIMUM, integers.dtype))
     body = b.region([start.type] * 2, lambda inner, left, right: [inner.apply(Fn.MAXIMUM, left, right)])
-    pooled = levels.wrap(b.node(op, [levels.value, start], [body])[0])
-    return x.with_levels(pooled.astype(DType.I32)).value(dtype)
+    pooled = integers.wrap(b.node(op, [integers.value, start], [body])[0])
+    return x.with_integers(pooled.astype(DType.I32)).value(dtype)
 
 
 def _requantized(x: Dequantized, divisor: Value) -> Tensor | None:

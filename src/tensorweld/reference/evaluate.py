@@ -18,9 +18,49 @@ from tensorweld.ir.ops.effects import calls_python
 from tensorweld.ir.types import Array
 from tensorweld.reference import elementwise, indexing, movement, reduction
 from tensorweld.reference.numbers import Region
-from tensorweld.reference.reduction import sparse_matmul
 
-# What loops, branches and calls mean.
+
+def evaluate(graph: Graph, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """The graph's results, as row-major arrays that share memory with nothing."""
+    arrays = [np.asarray(array) for array in arrays]
+    given = [(array.dtype, array.shape) for array in arrays]
+    if given != [(value.dtype.numpy, value.shape) for value in graph.parameters]:
+        shown = ", ".join(f"{dtype}{list(shape)}" for dtype, shape in given)
+        raise ArgumentError(f"the program takes {list(graph.parameter_types)}, but was given [{shown}]")
+    with np.errstate(all="ignore"):
+        return tuple(np.array(result, order="C") for result in _run(graph, arrays))
+
+
+def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """The node's results for these operands. They may be views of the operands."""
+    with np.errstate(all="ignore"):
+        return _run_node(node, [np.asarray(array) for array in arrays])
+
+
+def _run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    last_reader: dict[object, Node | None] = {x: node for node in graph.nodes for x in node.operands}
+    last_reader.update(dict.fromkeys(graph.results))
+    live = dict(zip(graph.parameters, arrays, strict=True))
+    for node in graph.nodes:
+        live.update(zip(node.results, _run_node(node, [live[x] for x in node.operands]), strict=True))
+        for value in node.operands + node.results:
+            if last_reader.get(value, node) is node:
+                live.pop(value, None)
+    return [live[result] for result in graph.results]
+
+
+def _run_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    if isinstance(node.op, ops.Collective):
+        refuse_collectives(Graph((), (node,), ()), "the reference evaluator")
+    if isinstance(node.op, ops.Seed):
+        raise UnsupportedError("this value must be a constant, but it is random", where=node.where)
+    meaning = MEANINGS[type(node.op)]
+    if node.regions:
+        results = meaning(node.op, [Region(region, _run) for region in node.regions], *arrays)
+    else:
+        results = meaning(node.op, *arrays)
+    # NumPy often turns an array of rank 0 into a scalar.
+    return tuple(map(np.asarray, results)) if isinstance(results, list | tuple) else (np.asarray(results),)
 
 
 def while_loop(op: ops.While, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
@@ -95,13 +135,13 @@ MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
     ops.Cumulative: reduction.cumulative,
     ops.Dot: reduction.dot,
     ops.Matmul: reduction.matmul,
-    ops.GpuMatmul: reduction.product,
-    ops.SparseMatmul: sparse_matmul,
+    ops.GpuMatmul: reduction.gpu_matmul,
+    ops.SparseMatmul: reduction.sparse_matmul,
     ops.Convolution: reduction.convolution,
     ops.Sort: reduction.sort,
     ops.Bitonic: reduction.sort,
     ops.TopK: reduction.top_k,
-    ops.LowestK: reduction.least,
+    ops.LowestK: reduction.lowest_k,
     ops.Partition: reduction.partition,
     ops.While: while_loop,
     ops.For: for_loop,
@@ -111,46 +151,3 @@ MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
     ops.CustomCall: custom_call,
     ops.Check: check,
 }
-
-
-def evaluate(graph: Graph, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """The graph's results, as row-major arrays that share memory with nothing."""
-    arrays = [np.asarray(array) for array in arrays]
-    given = [(array.dtype, array.shape) for array in arrays]
-    if given != [(value.dtype.numpy, value.shape) for value in graph.parameters]:
-        shown = ", ".join(f"{dtype}{list(shape)}" for dtype, shape in given)
-        raise ArgumentError(f"the program takes {list(graph.parameter_types)}, but was given [{shown}]")
-    with np.errstate(all="ignore"):
-        return tuple(np.array(result, order="C") for result in _run(graph, arrays))
-
-
-def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """The node's results for these operands. They may be views of the operands."""
-    with np.errstate(all="ignore"):
-        return _run_node(node, [np.asarray(array) for array in arrays])
-
-
-def _run_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    if isinstance(node.op, ops.Collective):
-        refuse_collectives(Graph((), (node,), ()), "the reference evaluator")
-    if isinstance(node.op, ops.Seed):
-        raise UnsupportedError("this value must be a constant, but it is random", where=node.where)
-    meaning = MEANINGS[type(node.op)]
-    if node.regions:
-        results = meaning(node.op, [Region(region, _run) for region in node.regions], *arrays)
-    else:
-        results = meaning(node.op, *arrays)
-    # NumPy often turns an array of rank 0 into a scalar.
-    return tuple(map(np.asarray, results)) if isinstance(results, list | tuple) else (np.asarray(results),)
-
-
-def _run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-    last_reader: dict[object, Node | None] = {x: node for node in graph.nodes for x in node.operands}
-    last_reader.update(dict.fromkeys(graph.results))
-    live = dict(zip(graph.parameters, arrays, strict=True))
-    for node in graph.nodes:
-        live.update(zip(node.results, _run_node(node, [live[x] for x in node.operands]), strict=True))
-        for value in node.operands + node.results:
-            if last_reader.get(value, node) is node:
-                live.pop(value, None)
-    return [live[result] for result in graph.results]

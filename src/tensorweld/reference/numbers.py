@@ -1,4 +1,4 @@
-"""Moves between element types: conversion, rounding, and the wide types that NumPy computes in."""
+"""Elements as NumPy computes with them: conversion, rounding, wide types, and regions of scalars."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -105,11 +105,10 @@ def _integer_to_odd_double(x: Array) -> Array:
     return to_odd(total, low - (total - high))
 
 
-# A region as a function, which can be applied to every element of whole arrays at once.
-
-
 @dataclass(frozen=True, slots=True)
 class Region:
+    """A region as a function, which can be applied to every element of whole arrays at once."""
+
     graph: Graph
     run: Callable[[Graph, Sequence[Array]], Sequence[Array]]
 

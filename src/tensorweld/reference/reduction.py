@@ -209,7 +209,7 @@ def matmul(op: ops.Matmul, lhs: Array, rhs: Array) -> Array:
     return dot(ops.Dot(lhs_depth, rhs_depth, tuple(range(batch)), tuple(range(batch))), lhs, columns)
 
 
-def product(op: ops.GpuMatmul, lhs: Array, rhs: Array) -> Array:
+def gpu_matmul(op: ops.GpuMatmul, lhs: Array, rhs: Array) -> Array:
     batch, left = tuple(range(op.batch_rank)), tuple(range(lhs.ndim - op.depth_rank, lhs.ndim))
     right = tuple(range(op.batch_rank, op.batch_rank + op.depth_rank))
     return dot(ops.Dot(left, right, batch, batch), lhs.astype(op.dtype.numpy), rhs.astype(op.dtype.numpy))
@@ -297,7 +297,7 @@ def _order(keys: Array, ties: ops.Ties, axis: int = -1) -> Array:
     return np.argsort(keys, axis=axis, kind="stable")
 
 
-def least(op: ops.LowestK, keys: Array) -> Array:
+def lowest_k(op: ops.LowestK, keys: Array) -> Array:
     return np.take_along_axis(keys, _order(keys, op.ties, op.axis).take(range(op.count), op.axis), op.axis)
 
 

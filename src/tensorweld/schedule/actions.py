@@ -9,6 +9,8 @@ from tensorweld.ir.types import DType
 from tensorweld.schedule.buffer import Buffer
 from tensorweld.schedule.plan import Fusion
 
+_WORTH_SAVING = 4096  # Bytes.
+
 
 class Slot:
     """Memory that is in use from tick `first` to tick `last`, and holds one value after another."""
@@ -104,17 +106,15 @@ def every_action(actions: Sequence[Action]) -> Iterator[Action]:
             yield from every_action(branch)
 
 
-# Saves the copy at the end of a loop's step, for a carry that cannot be updated in place.
-#
-#     while c(x) { y = f(x); x <- y }    ->    while c(x) { y = f(x); if c(y) { x = f(y) } else { x <- y } }
-#
-# The second half is the same actions with the two slots exchanged, so it runs the same kernels.
-
-_WORTH_SAVING = 4096  # Bytes.
-
-
 def alternated(loop: Loop, began: int, ends: int) -> Loop:
-    """The loop lasts from tick `began` to tick `ends`, and each exchanged slot must last as long."""
+    """Saves the copy at the end of a loop's step, for a carry that cannot be updated in place.
+
+        while c(x) { y = f(x); x <- y }    ->    while c(x) { y = f(x); if c(y) { x = f(y) } else { x <- y } }
+
+    The second half is the same actions with the two slots exchanged, so it runs the same kernels.
+
+    The loop lasts from tick `began` to tick `ends`, and each exchanged slot must last as long.
+    """
     if any(isinstance(action, Loop) for action in every_action(loop.condition + loop.body)):
         return loop  # Each level of nesting would double the code.
     partner: dict[Slot, Slot] = {}

@@ -1,4 +1,7 @@
-"""Gives every slot of a plan its place: an argument, a result, a private buffer or part of the arena."""
+"""Gives every slot of a plan its place: an argument, a result, a private buffer or part of the arena.
+
+Two slots share bytes of the arena only if their lifetimes have no tick in common.
+"""
 
 import bisect
 import heapq
@@ -14,14 +17,43 @@ from tensorweld.ir import ops
 from tensorweld.schedule.actions import Action, Slot
 from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space, aligned
 from tensorweld.schedule.plan import Plan
-from tensorweld.schedule.slots import Scope, SlotTable
-
-# Gives each slot an offset. Two slots share bytes only if their lifetimes have no tick in common.
+from tensorweld.schedule.slots import SlotAssigner, SlotTable
 
 Offsets: TypeAlias = dict[Slot, int]
 
 _LARGEST = 2048  # Slots that are placed by size. Each is compared with all that were placed before it.
 _HUGE = 1 << 50  # Bytes. Sums of larger slots might overflow NumPy's integers.
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    actions: list[Action]
+    arena_bytes: int
+    weights: list[ops.Constant]
+
+
+def assign_memory(plan: Plan) -> Layout:
+    inputs, outputs = (
+        [Slot(value.type.nbytes, 0, Buffer(space, at, value.type.nbytes)) for at, value in enumerate(values)]
+        for space, values in ((Space.INPUT, plan.graph.parameters), (Space.OUTPUT, plan.graph.results))
+    )
+    for result, parameter in plan.aliases:
+        outputs[result] = inputs[parameter]
+    table = SlotTable()
+    actions = SlotAssigner(table, plan, inputs, [parameter for _, parameter in plan.aliases]).deliver(outputs)
+    shared, stack = [], 0
+    for slot in table.slots:
+        if slot.root is not slot:
+            continue
+        if slot.nbytes <= PRIVATE_BYTES and stack + slot.nbytes <= plan.stack_bytes:
+            slot.place = Buffer(Space.PRIVATE, stack, slot.nbytes)
+            stack += max(slot.nbytes, 8)
+        else:
+            shared.append(slot)
+    offsets = pack(shared)
+    for slot, offset in offsets.items():
+        slot.place = Buffer(Space.ARENA, offset, slot.nbytes)
+    return Layout(actions, height(offsets), list(table.weights))
 
 
 def pack(slots: Sequence[Slot]) -> Offsets:
@@ -117,34 +149,3 @@ class _Gaps:
         del self._start_of[end]
         del self._by_length[bisect.bisect_left(self._by_length, (end - start, start))]
         return end
-
-
-@dataclass(frozen=True, slots=True)
-class Layout:
-    actions: list[Action]
-    arena_bytes: int
-    weights: list[ops.Constant]
-
-
-def assign_memory(plan: Plan) -> Layout:
-    inputs, outputs = (
-        [Slot(value.type.nbytes, 0, Buffer(space, at, value.type.nbytes)) for at, value in enumerate(values)]
-        for space, values in ((Space.INPUT, plan.graph.parameters), (Space.OUTPUT, plan.graph.results))
-    )
-    for result, parameter in plan.aliases:
-        outputs[result] = inputs[parameter]
-    table = SlotTable()
-    actions = Scope(table, plan, inputs, [parameter for _, parameter in plan.aliases]).deliver(outputs)
-    shared, stack = [], 0
-    for slot in table.slots:
-        if slot.root is not slot:
-            continue
-        if slot.nbytes <= PRIVATE_BYTES and stack + slot.nbytes <= plan.stack_bytes:
-            slot.place = Buffer(Space.PRIVATE, stack, slot.nbytes)
-            stack += max(slot.nbytes, 8)
-        else:
-            shared.append(slot)
-    offsets = pack(shared)
-    for slot, offset in offsets.items():
-        slot.place = Buffer(Space.ARENA, offset, slot.nbytes)
-    return Layout(actions, height(offsets), list(table.weights))

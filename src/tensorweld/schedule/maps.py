@@ -1,4 +1,7 @@
-"""Index maps: which element of its operand an element of an op's result comes from."""
+"""Index maps: which element of its operand an element of an op's result comes from.
+
+Indices that a program computes from iotas alone are recognised, and are as good as a view's.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,6 +13,8 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import Shape, other_axes
 from tensorweld.schedule.index import ZERO, Index, Indices, flatten, unflatten
+
+_MOST_OPS = 64
 
 
 def through_view(op: ops.View, shape: Shape, at: Indices) -> Indices:
@@ -72,11 +77,6 @@ def through_slices(
             where.insert(axes.vector, Index(component))
         source[axis] += start(tuple(where), axis)
     return tuple(source)
-
-
-# Recognises indices that a program computes from iotas alone. They are as good as a view's.
-
-_MOST_OPS = 64
 
 
 def affine_index(value: Value, at: Indices) -> Index | None:

@@ -19,6 +19,8 @@ _MOST_STACKED = 16  # Pieces.
 _MOST_JOINED = 64
 _SMALL_PIECE = 2048  # Elements.
 
+INSTRUCTIONS_PER_CYCLE = 2  # Roughly. Costs rank choices, and need only be right to within a small factor.
+
 
 @dataclass(frozen=True, slots=True)
 class Read:
@@ -194,8 +196,3 @@ def stacked_loop(nest: Nest) -> Var | None:
         return None
     var = nest.variables[op.axis]
     return var if var.extent == len(nest.node.operands) <= _MOST_STACKED else None
-
-
-# Rough costs. They rank choices, and need only be right to within a small factor.
-
-INSTRUCTIONS_PER_CYCLE = 2

@@ -3,6 +3,8 @@
 A step that only adds memory (a packed operand, a transposed argument, a fill) waits for its first
 reader. A step that frees memory (a reduction, a weight's gradient) runs as soon as it can. The others
 keep the program's own order, which tends to find its operands in cache.
+
+The bytes in use come from a quick model, step by step, which knows nothing of packing.
 """
 
 from collections import defaultdict
@@ -16,7 +18,14 @@ from tensorweld.schedule.plan import Control, Fusion, Plan, Step
 from tensorweld.schedule.planner import order_steps
 from tensorweld.schedule.slots import last_uses, passed_through
 
-# A quick model of the arena bytes that a plan has in use, step by step. It knows nothing of packing.
+
+def reorder(plan: Plan) -> Plan:
+    """Takes a plan that runs each step once. Keeps its order unless another has a lower peak."""
+    plan = replace(plan, steps=tuple(map(_reorder_regions, plan.steps)))
+    steps = _Scheduler(plan).steps()
+    if steps == plan.steps:
+        return plan
+    return min(plan, replace(plan, steps=order_steps(steps, plan.replaces)), key=peak_bytes)
 
 
 def taken_over(step: Step) -> dict[Value, Value]:
@@ -74,15 +83,6 @@ def _usage(plan: Plan) -> Iterator[tuple[int, dict[Value, int]]]:
             used += sizes[value]
         yield used + inner_bytes(step), live
         used -= sum(live.pop(value, 0) for value in dying)
-
-
-def reorder(plan: Plan) -> Plan:
-    """Takes a plan that runs each step once. Keeps its order unless another has a lower peak."""
-    plan = replace(plan, steps=tuple(map(_reorder_regions, plan.steps)))
-    steps = _Scheduler(plan).steps()
-    if steps == plan.steps:
-        return plan
-    return min(plan, replace(plan, steps=order_steps(steps, plan.replaces)), key=peak_bytes)
 
 
 def _reorder_regions(step: Step) -> Step:

@@ -16,7 +16,66 @@ from tensorweld.schedule.signature import nest_signature
 from tensorweld.schedule.tiling import Tilings
 from tensorweld.schedule.tuning import Tuning
 
-# Orders steps so that as many as possible can write over what they replace.
+
+@dataclass(frozen=True, slots=True, eq=False)
+class UntiledSchedule:
+    """The first half of planning: nests and their lanes, which are all that layout assignment needs."""
+
+    graph: Graph
+    aliases: Aliases
+    nests: list[Nest]  # From the last to the first.
+    needed_at: Mapping[Value, int]  # The values that must be in memory, and the position by which.
+    pins: Mapping[Value, ops.Placement]
+    regions: Mapping[Node, tuple["UntiledSchedule", ...]]  # Of each control. An effect has none.
+
+
+def untiled_schedule(
+    graph: Graph,
+    vectorise: Callable[[Nest], None],
+    tuning: Tuning,
+    aliases: Aliases = (),
+    hoists: bool = True,
+) -> UntiledSchedule:
+    """`vectorise` chooses a nest's lanes. `hoists` says whether loops keep their invariants."""
+    models: dict[Signature, Nest] = {}
+    ranges = parameter_ranges(graph)
+
+    def schedule(graph: Graph, aliases: Aliases = ()) -> UntiledSchedule:
+        pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
+        saved = saved_from_updates(graph, replaced(graph, aliases).values())
+        needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
+        nests = choose_nests(graph, set(needed_at), pins, ranges, tuning, hoists)
+        for nest in nests:
+            nest.signature = nest_signature(nest)
+            if (model := models.setdefault(nest.signature, nest)) is not nest:
+                _copy_lanes(model, nest)
+            else:
+                vectorise(nest)
+        controls = filter(is_control, graph.nodes)
+        return UntiledSchedule(
+            graph, aliases, nests, needed_at, pins, {node: regions(node) for node in controls}
+        )
+
+    def regions(node: Node) -> tuple[UntiledSchedule, ...]:
+        if not isinstance(node.op, ops.Loop):
+            return tuple(map(schedule, node.regions))
+        *conditions, body = node.regions
+        return *map(schedule, conditions), schedule(body, tuple((at, at) for at in range(len(body.results))))
+
+    return schedule(graph, aliases)
+
+
+def fuse_and_tile(untiled: UntiledSchedule, tilings: Tilings, tuning: Tuning) -> Plan:
+    position = {node: index for index, node in enumerate(untiled.graph.nodes)}
+    steps: list[Step] = [
+        *FusionPass(untiled.needed_at, untiled.pins, tilings, tuning).fusions(untiled.nests, position)
+    ]
+    for node, regions in untiled.regions.items():
+        steps.append(Control(node, tuple(fuse_and_tile(region, tilings, tuning) for region in regions)))
+    steps.sort(
+        key=lambda step: position[step.stages[-1].nest.node if isinstance(step, Fusion) else step.node]
+    )
+    return Plan(untiled.graph, order_steps(steps, replaced(untiled.graph, untiled.aliases)), untiled.aliases)
 
 
 def order_steps(steps: Sequence[Step], replaces: Mapping[Value, Value]) -> tuple[Step, ...]:
@@ -68,55 +127,6 @@ def _overwritten(step: Step, replaces: Mapping[Value, Value]) -> list[Value]:
     return [*values, *(step.operands[: op.carried] if isinstance(op, ops.Loop) else step.operands[1:])]
 
 
-# The first half of planning: nests and their lanes, which are all that layout assignment needs.
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class UntiledSchedule:
-    graph: Graph
-    aliases: Aliases
-    nests: list[Nest]  # From the last to the first.
-    needed_at: Mapping[Value, int]  # The values that must be in memory, and the position by which.
-    pins: Mapping[Value, ops.Placement]
-    regions: Mapping[Node, tuple["UntiledSchedule", ...]]  # Of each control. An effect has none.
-
-
-def untiled_schedule(
-    graph: Graph,
-    vectorise: Callable[[Nest], None],
-    tuning: Tuning,
-    aliases: Aliases = (),
-    hoists: bool = True,
-) -> UntiledSchedule:
-    """`vectorise` chooses a nest's lanes. `hoists` says whether loops keep their invariants."""
-    models: dict[Signature, Nest] = {}
-    ranges = parameter_ranges(graph)
-
-    def schedule(graph: Graph, aliases: Aliases = ()) -> UntiledSchedule:
-        pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
-        saved = saved_from_updates(graph, replaced(graph, aliases).values())
-        needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
-        nests = choose_nests(graph, set(needed_at), pins, ranges, tuning, hoists)
-        for nest in nests:
-            nest.signature = nest_signature(nest)
-            if (model := models.setdefault(nest.signature, nest)) is not nest:
-                _copy_lanes(model, nest)
-            else:
-                vectorise(nest)
-        controls = filter(is_control, graph.nodes)
-        return UntiledSchedule(
-            graph, aliases, nests, needed_at, pins, {node: regions(node) for node in controls}
-        )
-
-    def regions(node: Node) -> tuple[UntiledSchedule, ...]:
-        if not isinstance(node.op, ops.Loop):
-            return tuple(map(schedule, node.regions))
-        *conditions, body = node.regions
-        return *map(schedule, conditions), schedule(body, tuple((at, at) for at in range(len(body.results))))
-
-    return schedule(graph, aliases)
-
-
 def _copy_lanes(model: Nest, nest: Nest) -> None:
     """Makes the choice that was made for another nest with the same signature."""
     own = dict(zip(model.variables, nest.variables, strict=True))
@@ -125,16 +135,3 @@ def _copy_lanes(model: Nest, nest: Nest) -> None:
     nest.jammed = {own[var]: size for var, size in model.jammed.items()}
     nest.interleaved = model.interleaved and own[model.interleaved]
     nest.whole = {own[var] for var in model.whole}
-
-
-def fuse_and_tile(untiled: UntiledSchedule, tilings: Tilings, tuning: Tuning) -> Plan:
-    position = {node: index for index, node in enumerate(untiled.graph.nodes)}
-    steps: list[Step] = [
-        *FusionPass(untiled.needed_at, untiled.pins, tilings, tuning).fusions(untiled.nests, position)
-    ]
-    for node, regions in untiled.regions.items():
-        steps.append(Control(node, tuple(fuse_and_tile(region, tilings, tuning) for region in regions)))
-    steps.sort(
-        key=lambda step: position[step.stages[-1].nest.node if isinstance(step, Fusion) else step.node]
-    )
-    return Plan(untiled.graph, order_steps(steps, replaced(untiled.graph, untiled.aliases)), untiled.aliases)

@@ -1,4 +1,10 @@
-"""Prints a plan, and where its buffers live, for people to read. Nothing parses it."""
+"""Prints a plan, and where its buffers live, for people to read. Nothing parses it.
+
+kernel 0: 64 tiles, on threads
+  stage v1: f32[2048] = reduce reduce
+    loops 32x1000 of 2048x1000, 8 lanes
+    reads v0
+"""
 
 import itertools
 import math
@@ -13,17 +19,22 @@ from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.nest import Combine, Compute, Pattern
 from tensorweld.schedule.plan import Control, Fusion, Plan, Stage
 
-# Prints a plan for people to read. Nothing parses it.
-#
-# kernel 0: 64 tiles, on threads
-#   stage v1: f32[2048] = fold reduce
-#     loops 32x1000 of 2048x1000, 8 lanes
-#     reads v0
-
 
 def print_plan(plan: Plan, *, notes: bool = True) -> str:
     """Without `notes` (estimates, reasons and source lines), only different schedules print differently."""
     return "".join(f"{line}\n" for line in _PlanPrinter(notes).plan(plan, ""))
+
+
+def print_layout(layout: Layout) -> str:
+    printer = _BufferPrinter()
+    actions = list(printer.actions(layout.actions, ""))
+    weights = sum(weight.type.nbytes for weight in layout.weights)
+    lines = [f"arena: {layout.arena_bytes:,} bytes", f"weights: {weights:,} bytes", ""]
+    lines.append("// Two slots share bytes only if their ticks do not overlap.")
+    for slot, name in printer.names.items():
+        ticks = f", ticks {slot.first} to {slot.last}" if slot.buffer.space is Space.ARENA else ""
+        lines.append(f"{name}: {slot.nbytes:,} bytes at {buffer_name(slot.buffer)}{ticks}")
+    return "\n".join([*lines, "", *actions, ""])
 
 
 def op_name(op: Op | None) -> str:
@@ -106,21 +117,6 @@ class _PlanPrinter:
         if self._notes:
             notes = ("from", nest.node.where), ("stored:", nest.why_stored), ("cut:", nest.why_cut)
             yield from (f"{indent}  // {title} {note}" for title, note in notes if note)
-
-
-# Prints where each buffer lives, and which buffers each action uses. Nothing parses it.
-
-
-def print_layout(layout: Layout) -> str:
-    printer = _BufferPrinter()
-    actions = list(printer.actions(layout.actions, ""))
-    weights = sum(weight.type.nbytes for weight in layout.weights)
-    lines = [f"arena: {layout.arena_bytes:,} bytes", f"weights: {weights:,} bytes", ""]
-    lines.append("// Two slots share bytes only if their ticks do not overlap.")
-    for slot, name in printer.names.items():
-        ticks = f", ticks {slot.first} to {slot.last}" if slot.buffer.space is Space.ARENA else ""
-        lines.append(f"{name}: {slot.nbytes:,} bytes at {buffer_name(slot.buffer)}{ticks}")
-    return "\n".join([*lines, "", *actions, ""])
 
 
 def buffer_name(buffer: Buffer) -> str:

@@ -20,11 +20,93 @@ from tensorweld.schedule.order import arena_sizes, inner_bytes, peak_bytes, take
 from tensorweld.schedule.plan import Control, Fusion, Plan, Step
 from tensorweld.schedule.slots import last_uses
 
-# Tracks which values are in memory as a plan runs, and what it would take to bring the others back.
-
 _TRIPS = 1000  # A guess at a loop's steps, high enough that running it again is a last resort.
 _LAUNCH_CYCLES = 100
 _HORIZON = 128  # Steps that an estimate looks at.
+
+_MAX_GROWTH = 8  # Times the steps of the plan. A tight budget could otherwise take exponentially many.
+_SHORTLIST = 64  # Values whose loss is weighed for each one that is dropped.
+_SEED = 16  # A value this many times smaller than what is made from it is worth keeping to make that again.
+
+_AIMED_TRIES = 4
+_HALVINGS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    plan: Plan
+    arena_bytes: int
+
+    @staticmethod
+    def of(plan: Plan) -> "Attempt":
+        return Attempt(plan, assign_memory(plan).arena_bytes)
+
+
+class ArenaSearch:
+    """Finds the budget for recomputation at which the real, packed arena is small enough."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.given = Attempt.of(plan)
+
+    def within(self, room: int) -> Plan | None:
+        if room < 0:
+            return None
+        if aimed := next((attempt for attempt in self._aimed(room) if attempt.arena_bytes <= room), None):
+            return aimed.plan
+        fitting = (attempt.plan for attempt in self._descent if attempt.arena_bytes <= room)
+        return min(fitting, key=plan_cycles, default=None)
+
+    @property
+    def least(self) -> Attempt:
+        return min(self._descent, key=lambda attempt: attempt.arena_bytes)
+
+    def _aimed(self, room: int) -> Iterator[Attempt]:
+        yield self.given
+        budget = room
+        for _ in range(_AIMED_TRIES):
+            plan = recompute(self.given.plan, budget)
+            if plan is None:
+                return
+            yield (attempt := Attempt.of(plan))
+            if (modelled := peak_bytes(plan)) > budget:
+                return
+            # The model leaves out copies and the gaps in the arena, so make room for those.
+            budget = modelled - (attempt.arena_bytes - room)
+
+    @cached_property
+    def _descent(self) -> list[Attempt]:
+        """Bisects for the lowest budget. It ignores the limit, so a refusal names a limit that works."""
+        attempts = [self.given]
+        low, high = 0, peak_bytes(self.given.plan)
+        for _ in range(_HALVINGS):
+            if low >= high:
+                break
+            budget = (low + high) // 2
+            if plan := recompute(self.given.plan, budget):
+                attempts.append(Attempt.of(plan))
+                high = min(high, peak_bytes(plan))
+            if high > budget:
+                low = budget + 1
+        return attempts
+
+
+def recompute(plan: Plan, budget: int) -> Plan | None:
+    """Comes as near the budget as it can. None if that takes too much recomputation."""
+    if any(isinstance(node.op, ops.CustomCall) for node in plan.graph.all_nodes()):  # None may run twice.
+        return plan if peak_bytes(plan) <= budget else None
+    try:
+        return _within(plan, budget)
+    except _TooManyStepsError:
+        return None
+
+
+def _within(plan: Plan, budget: int) -> Plan:
+    if peak_bytes(plan) <= budget:
+        return plan
+    plan = replace(plan, steps=_Simulation(plan, budget).steps())
+    # A value may have been dropped before anything read it.
+    runs = zip(plan.steps, last_uses(plan), strict=True)
+    return replace(plan, steps=tuple(step for step, dying in runs if not dying.issuperset(step.results)))
 
 
 def step_cycles(step: Step) -> float:
@@ -39,7 +121,9 @@ def plan_cycles(plan: Plan) -> float:
 
 
 class Ledger:
-    """A value is *owed* if it was dropped, but a later step reads it or another owed value needs it.
+    """Tracks which values are in memory as a plan runs, and what it would take to bring the others back.
+
+    A value is *owed* if it was dropped, but a later step reads it or another owed value needs it.
 
     `now` is the position, in the plan as given, of the step that is being prepared or run.
     """
@@ -115,32 +199,8 @@ class Ledger:
         return sum(self._cycles[step] for step in steps), min(map(self.next_use, dependents))
 
 
-_MAX_GROWTH = 8  # Times the steps of the plan. A tight budget could otherwise take exponentially many.
-_SHORTLIST = 64  # Values whose loss is weighed for each one that is dropped.
-_SEED = 16  # A value this many times smaller than what is made from it is worth keeping to make that again.
-
-
 class _TooManyStepsError(Exception):
     pass
-
-
-def recompute(plan: Plan, budget: int) -> Plan | None:
-    """Comes as near the budget as it can. None if that takes too much recomputation."""
-    if any(isinstance(node.op, ops.CustomCall) for node in plan.graph.all_nodes()):  # None may run twice.
-        return plan if peak_bytes(plan) <= budget else None
-    try:
-        return _within(plan, budget)
-    except _TooManyStepsError:
-        return None
-
-
-def _within(plan: Plan, budget: int) -> Plan:
-    if peak_bytes(plan) <= budget:
-        return plan
-    plan = replace(plan, steps=_Simulation(plan, budget).steps())
-    # A value may have been dropped before anything read it.
-    runs = zip(plan.steps, last_uses(plan), strict=True)
-    return replace(plan, steps=tuple(step for step, dying in runs if not dying.issuperset(step.results)))
 
 
 class _Simulation:
@@ -235,67 +295,3 @@ class _Simulation:
     def _relief(self, value: Value, next_use: int) -> float:
         """Bytes, weighted by how long they stay free. The root spaces a chain's checkpoints best."""
         return self._held[value] * math.sqrt(next_use - self._ledger.now + 1)
-
-
-# Finds the budget for recomputation at which the real, packed arena is small enough.
-
-_AIMED_TRIES = 4
-_HALVINGS = 8
-
-
-@dataclass(frozen=True, slots=True)
-class Attempt:
-    plan: Plan
-    arena_bytes: int
-
-    @staticmethod
-    def of(plan: Plan) -> "Attempt":
-        return Attempt(plan, assign_memory(plan).arena_bytes)
-
-
-class ArenaSearch:
-    """The ways to run one plan's kernels."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.given = Attempt.of(plan)
-
-    def within(self, room: int) -> Plan | None:
-        if room < 0:
-            return None
-        if aimed := next((attempt for attempt in self._aimed(room) if attempt.arena_bytes <= room), None):
-            return aimed.plan
-        fitting = (attempt.plan for attempt in self._descent if attempt.arena_bytes <= room)
-        return min(fitting, key=plan_cycles, default=None)
-
-    @property
-    def least(self) -> Attempt:
-        return min(self._descent, key=lambda attempt: attempt.arena_bytes)
-
-    def _aimed(self, room: int) -> Iterator[Attempt]:
-        yield self.given
-        budget = room
-        for _ in range(_AIMED_TRIES):
-            plan = recompute(self.given.plan, budget)
-            if plan is None:
-                return
-            yield (attempt := Attempt.of(plan))
-            if (modelled := peak_bytes(plan)) > budget:
-                return
-            # The model leaves out copies and the gaps in the arena, so make room for those.
-            budget = modelled - (attempt.arena_bytes - room)
-
-    @cached_property
-    def _descent(self) -> list[Attempt]:
-        """Bisects for the lowest budget. It ignores the limit, so a refusal names a limit that works."""
-        attempts = [self.given]
-        low, high = 0, peak_bytes(self.given.plan)
-        for _ in range(_HALVINGS):
-            if low >= high:
-                break
-            budget = (low + high) // 2
-            if plan := recompute(self.given.plan, budget):
-                attempts.append(Attempt.of(plan))
-                high = min(high, peak_bytes(plan))
-            if high > budget:
-                low = budget + 1
-        return attempts

@@ -17,73 +17,8 @@ from tensorweld.schedule.index import flatten
 from tensorweld.schedule.nest import Pattern, storage, updated
 from tensorweld.schedule.plan import Control, Fusion, Plan
 
-# When a kernel may write over a value that it reads, judged from the indices it really reads.
-
 # Each result of a case asks about the cases inside it, which would be exponential in their nesting.
 _PASSED_THROUGH: WeakKeyDictionary[Node, dict[int, int]] = WeakKeyDictionary()
-
-
-def can_overwrite(fusion: Fusion, new: Value, old: Value) -> bool:
-    """True if each element of `old` is read only by the step that replaces it, or safely before."""
-    before = True
-    for stage in fusion.stages:
-        nest = stage.nest
-        reads = [term for term in nest.reads if term.value is old]
-        if new not in nest.results:
-            if reads and not (before and not fusion.tiles):
-                return False
-            continue
-        before = False
-        if reads and (
-            nest.pattern not in (Pattern.MAP, Pattern.UPDATE) or old.dtype.itemsize != new.dtype.itemsize
-        ):
-            return False
-        written = flatten(nest.writes, new.shape)
-        if any(flatten(term.at, old.shape) != written for term in reads):
-            return False
-    return True
-
-
-def passed_through(case: Node) -> dict[int, int]:
-    """For each result that some branch makes by updating or returning an operand, that operand's index."""
-    if case in _PASSED_THROUGH:
-        return _PASSED_THROUGH[case]
-    pairs: dict[int, int] = {}
-    for branch in case.regions:
-        operand = {parameter: index + 1 for index, parameter in enumerate(branch.parameters)}
-        for index, result in enumerate(branch.results):
-            source = operand.get(_origin(result))
-            if source is not None and source not in pairs.values():
-                pairs.setdefault(index, source)
-    _PASSED_THROUGH[case] = pairs
-    return pairs
-
-
-def _origin(value: Value) -> Value:
-    """The value that this one is made from by updates alone."""
-    while node := (value := storage(value)).node:
-        if updated(node) or isinstance(node.op, ops.Loop):
-            value = node.operands[value.index]
-        elif isinstance(node.op, ops.Case) and value.index in (pairs := passed_through(node)):
-            value = node.operands[pairs[value.index]]
-        else:
-            break
-    return value
-
-
-# When values die. A plan may run a step more than once, and each run begins a new life for its results.
-
-
-def last_uses(plan: Plan) -> list[set[Value]]:
-    """For each step, the operands and results that nothing after it reads before they are made again."""
-    wanted = set(plan.results)
-    dying = []
-    for step in reversed(plan.steps):
-        operands, results = step.operands, step.results
-        dying.append({*operands, *results} - wanted)
-        wanted.difference_update(results)
-        wanted.update(operands)
-    return dying[::-1]
 
 
 class SlotTable:
@@ -109,7 +44,7 @@ class SlotTable:
             slot.root.last = self.now
 
 
-class Scope:
+class SlotAssigner:
     """Walks one plan. It may overwrite what it makes itself, and the parameters listed in `writable`."""
 
     def __init__(
@@ -181,11 +116,11 @@ class Scope:
             arguments[op.carried] = counter
             used.append(counter)
         else:
-            test = Scope(table, step.regions[0], arguments)
+            test = SlotAssigner(table, step.regions[0], arguments)
             condition, flag = test.actions, test.slot(step.regions[0].results[0])
         table.now += 1
         table.touch(flag)
-        body = Scope(table, step.regions[-1], arguments, range(op.carried)).deliver(carries)
+        body = SlotAssigner(table, step.regions[-1], arguments, range(op.carried)).deliver(carries)
         table.touch(*used)
         self._slots.update(zip(step.results, carries, strict=True))
         self.actions.append(alternated(Loop(step.node, condition, flag, body, carries), began, table.now))
@@ -213,7 +148,9 @@ class Scope:
             for n, value in enumerate(step.results)
         ]
         writable = [operand - 1 for operand in reused.values()]
-        branches = [Scope(self._table, plan, arguments, writable).deliver(results) for plan in step.regions]
+        branches = [
+            SlotAssigner(self._table, plan, arguments, writable).deliver(results) for plan in step.regions
+        ]
         self._table.touch(index, *arguments, *results)
         self._slots.update(zip(step.results, results, strict=True))
         self.actions.append(Branch(step.node, index, branches))
@@ -245,3 +182,66 @@ class Scope:
         run, new = self._births[source]
         sharing = [value for value, slot in run.slots.items() if slot.root is destination]
         return all(old not in run.fusion.results and can_overwrite(run.fusion, new, old) for old in sharing)
+
+
+def can_overwrite(fusion: Fusion, new: Value, old: Value) -> bool:
+    """True if each element of `old` is read only by the step that replaces it, or safely before."""
+    before = True
+    for stage in fusion.stages:
+        nest = stage.nest
+        reads = [term for term in nest.reads if term.value is old]
+        if new not in nest.results:
+            if reads and not (before and not fusion.tiles):
+                return False
+            continue
+        before = False
+        if reads and (
+            nest.pattern not in (Pattern.MAP, Pattern.UPDATE) or old.dtype.itemsize != new.dtype.itemsize
+        ):
+            return False
+        written = flatten(nest.writes, new.shape)
+        if any(flatten(term.at, old.shape) != written for term in reads):
+            return False
+    return True
+
+
+def passed_through(case: Node) -> dict[int, int]:
+    """For each result that some branch makes by updating or returning an operand, that operand's index."""
+    if case in _PASSED_THROUGH:
+        return _PASSED_THROUGH[case]
+    pairs: dict[int, int] = {}
+    for branch in case.regions:
+        operand = {parameter: index + 1 for index, parameter in enumerate(branch.parameters)}
+        for index, result in enumerate(branch.results):
+            source = operand.get(_origin(result))
+            if source is not None and source not in pairs.values():
+                pairs.setdefault(index, source)
+    _PASSED_THROUGH[case] = pairs
+    return pairs
+
+
+def _origin(value: Value) -> Value:
+    """The value that this one is made from by updates alone."""
+    while node := (value := storage(value)).node:
+        if updated(node) or isinstance(node.op, ops.Loop):
+            value = node.operands[value.index]
+        elif isinstance(node.op, ops.Case) and value.index in (pairs := passed_through(node)):
+            value = node.operands[pairs[value.index]]
+        else:
+            break
+    return value
+
+
+def last_uses(plan: Plan) -> list[set[Value]]:
+    """For each step, the operands and results that nothing after it reads before they are made again.
+
+    A plan may run a step more than once, and each run begins a new life for its results.
+    """
+    wanted = set(plan.results)
+    dying = []
+    for step in reversed(plan.steps):
+        operands, results = step.operands, step.results
+        dying.append({*operands, *results} - wanted)
+        wanted.difference_update(results)
+        wanted.update(operands)
+    return dying[::-1]

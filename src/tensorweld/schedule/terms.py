@@ -199,7 +199,7 @@ class TermWriter:
             return nest
         match node.op:
             case ops.Reduce(axes):
-                return self._fold(node, axes)
+                return self._reduction(node, axes)
             case ops.Matmul() as op:
                 return self._matmul(node, op)
             case ops.SparseMatmul() as op:
@@ -220,7 +220,7 @@ class TermWriter:
                 return self._scatter(node, axes)
         raise InternalError(f"{node.op} should have been lowered")
 
-    def _fold(self, node: Node, axes: tuple[int, ...]) -> Nest:
+    def _reduction(self, node: Node, axes: tuple[int, ...]) -> Nest:
         x = node.operands[0]
         variables, at = _loops(x.shape)
         kept = other_axes(x.rank, axes)

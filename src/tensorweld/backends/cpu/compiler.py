@@ -28,55 +28,10 @@ from tensorweld.schedule.order import reorder
 from tensorweld.schedule.plan import Plan
 from tensorweld.target import Target, host_target
 
-# Refuses a program that a 32-bit target's pointers could not span.
-
-
-def check_addressable(graph: Graph, layout: Layout, local_bytes: int, target: Target) -> None:
-    """C and LLVM allow no one object to take half of the address space. `local_bytes` are all threads'."""
-    if target.pointer_bytes == 8:
-        return
-    types = *graph.parameter_types, *graph.result_types, *(weight.type for weight in layout.weights)
-    sizes = [layout.arena_bytes + local_bytes, *(type.nbytes for type in types)]
-    if max(sizes) >= 1 << 31 or sum(sizes) >= 1 << 32:
-        raise LimitError(
-            f"the program's arrays, weights and scratch take {sum(sizes):,} bytes, {max(sizes):,} of them in "
-            f"one piece, and {target.architecture} has room for 4 GiB, in pieces of less than 2 GiB",
-            fix="use smaller shapes or a memory limit, or build for a 64-bit target",
-        )
-
-
-# Pauses Python's cycle collector, which would scan a compilation's objects over and over.
-
-_is_paused = False
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Of threads that overlap here, the one that paused it resumes it, so it is never left off."""
-    global _is_paused
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        _is_paused = True
-        gc.disable()
-        yield
-    finally:
-        _resume()
-
-
-def _resume() -> None:
-    global _is_paused
-    if _is_paused:
-        _is_paused = False
-        gc.enable()
-
-
-os.register_at_fork(after_in_child=_resume)  # The thread that paused it may have been left behind.
-
-
 _SLOW_TO_PACK = 4 << 20  # Bytes of weights.
 _BRIEF_CYCLES = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
+
+_is_paused = False  # Whether `collector_paused` has turned the collector off.
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +43,46 @@ class Generated:
     code: Code
     llvm: str
     threads: int  # No more than were asked for.
+
+
+def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
+    """`target` may be any that this processor can run."""
+    module = build_module(graph, target or host_target(), options)
+    return load_module(module, graph.parameter_types, graph.result_types, options.aliases, final_check(graph))
+
+
+def build_module(graph: Graph, target: Target, options: Options) -> CompiledModule:
+    generated = generate(graph, target, options)
+    options.progress("generating machine code")
+    code, layout, threads = generated.code, generated.layout, generated.threads
+    if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) < _SLOW_TO_PACK:
+        machine_code, packed = object_parts(generated.llvm, target, options.threads), []
+    else:
+        with Background(lambda: object_parts(generated.llvm, target, options.threads)) as emitting:
+            packed, machine_code = all_resident(layout.weights), emitting.result()
+    return CompiledModule(
+        machine_code,
+        ENTRY,
+        tuple(layout.weights),
+        scratch_bytes=layout.arena_bytes + threads * code.local_bytes,
+        threads=threads,
+        is_brief=code.cycles <= _BRIEF_CYCLES,
+        packed=tuple(packed),
+        ranks=ranks_of(graph),
+        calls=code.calls,
+    )
+
+
+@ieee_mode()
+def generate(graph: Graph, target: Target, options: Options | None = None, polls: bool = True) -> Generated:
+    """Without `polls`, the code never looks for Ctrl-C."""
+    options = options or Options(threads=1)
+    has_status = final_check(graph) or ranks_of(graph) > 1
+    status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
+    options.progress("optimising")
+    graph = prepare(graph, target, options.observe, options.exact, options.aliases)
+    with collector_paused():  # Not during the passes, whose garbage holds large constants.
+        return _from_prepared(graph, target, options, status, polls)
 
 
 def prepare(
@@ -103,18 +98,6 @@ def prepare(
     )
 
 
-@ieee_mode()
-def generate(graph: Graph, target: Target, options: Options | None = None, polls: bool = True) -> Generated:
-    """Without `polls`, the code never looks for Ctrl-C."""
-    options = options or Options(threads=1)
-    has_status = final_check(graph) or ranks_of(graph) > 1
-    status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
-    options.progress("optimising")
-    graph = prepare(graph, target, options.observe, options.exact, options.aliases)
-    return _from_prepared(graph, target, options, status, polls)
-
-
-@collector_paused()  # Not during the passes, whose garbage holds large constants.
 def _from_prepared(
     graph: Graph, target: Target, options: Options, status: Buffer | None, polls: bool
 ) -> Generated:
@@ -141,29 +124,46 @@ def _from_prepared(
     return Generated(plan, layout, code, llvm, threads if code.parallel else 1)
 
 
-def build_module(graph: Graph, target: Target, options: Options) -> CompiledModule:
-    generated = generate(graph, target, options)
-    options.progress("generating machine code")
-    code, layout, threads = generated.code, generated.layout, generated.threads
-    if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) < _SLOW_TO_PACK:
-        machine_code, packed = object_parts(generated.llvm, target, options.threads), []
-    else:
-        with Background(lambda: object_parts(generated.llvm, target, options.threads)) as emitting:
-            packed, machine_code = all_resident(layout.weights), emitting.result()
-    return CompiledModule(
-        machine_code,
-        ENTRY,
-        tuple(layout.weights),
-        scratch_bytes=layout.arena_bytes + threads * code.local_bytes,
-        threads=threads,
-        is_brief=code.cycles <= _BRIEF_CYCLES,
-        packed=tuple(packed),
-        ranks=ranks_of(graph),
-        calls=code.calls,
-    )
+def check_addressable(graph: Graph, layout: Layout, local_bytes: int, target: Target) -> None:
+    """Refuses a program that a 32-bit target's pointers could not span.
+
+    C and LLVM allow no one object to take half of the address space. `local_bytes` are all threads'.
+    """
+    if target.pointer_bytes == 8:
+        return
+    types = *graph.parameter_types, *graph.result_types, *(weight.type for weight in layout.weights)
+    sizes = [layout.arena_bytes + local_bytes, *(type.nbytes for type in types)]
+    if max(sizes) >= 1 << 31 or sum(sizes) >= 1 << 32:
+        raise LimitError(
+            f"the program's arrays, weights and scratch take {sum(sizes):,} bytes, {max(sizes):,} of them in "
+            f"one piece, and {target.architecture} has room for 4 GiB, in pieces of less than 2 GiB",
+            fix="use smaller shapes or a memory limit, or build for a 64-bit target",
+        )
 
 
-def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
-    """`target` may be any that this processor can run."""
-    image = build_module(graph, target or host_target(), options)
-    return load_module(image, graph.parameter_types, graph.result_types, options.aliases, final_check(graph))
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pauses Python's cycle collector, which would scan a compilation's objects over and over.
+
+    Of threads that overlap here, the one that paused it resumes it, so it is never left off.
+    """
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _is_paused = True
+        gc.disable()
+        yield
+    finally:
+        _resume()
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume)  # The thread that paused it may have been left behind.

@@ -29,127 +29,15 @@ from tensorweld.schedule.tiling import Tiler
 from tensorweld.schedule.tuning import Tuning
 from tensorweld.target import Target
 
-# Gives kernels smaller tiles, so that each thread needs less memory for the values that it stages.
-
 _MAX_SLOWDOWN = 8  # Small tiles compute again what their neighbours have computed.
 
-
-def staged_bytes(stages: Sequence[Stage]) -> int:
-    return sum(
-        math.prod(span.extent for span in stage.staged) * value.dtype.itemsize
-        for stage in stages
-        if stage.staged is not None
-        for value in stage.nest.results
-    )
-
-
-def retile(plan: Plan, cap: int, target: Target, tuning: Tuning) -> Plan:
-    """Brings each kernel's staged bytes as near to `cap` as it can. Tiles never change a result."""
-
-    def retiled(step: Step) -> Step:
-        if isinstance(step, Control):
-            return Control(step.node, tuple(retile(region, cap, target, tuning) for region in step.regions))
-        return step if staged_bytes(step.stages) <= cap else _with_smaller_tiles(step, cap, target, tuning)
-
-    return replace(plan, steps=tuple(map(retiled, plan.steps)))
-
-
-def _with_smaller_tiles(fusion: Fusion, cap: int, target: Target, tuning: Tuning) -> Fusion:
-    nests = [stage.nest for stage in reversed(fusion.stages)]
-    staged = {stage.nest for stage in fusion.stages if stage.staged is not None}
-    reach = {nest: reach_of(nest) for nest in nests}
-    estimator = _FiningEstimator(target, tuning, reach, cap)
-    tiler = Tiler(nests, staged, estimator)
-    best = tiler.fusion(tiling) if (tiling := tiler.search()) else None
-    if best is None or staged_bytes(best.stages) >= staged_bytes(fusion.stages):
-        return fusion
-    cycles = best.cycles / estimator.fine(best.stages)
-    return replace(best, cycles=cycles) if cycles <= _MAX_SLOWDOWN * fusion.cycles else fusion
-
-
-class _FiningEstimator(Estimator):
-    """Overstates the cost of tiles that stage too much, the more the larger they are."""
-
-    def __init__(self, target: Target, tuning: Tuning, reach: Mapping[Nest, Reach], cap: int) -> None:
-        super().__init__(target, tuning, reach)
-        self._cap = cap
-
-    def fine(self, stages: Sequence[Stage]) -> float:
-        """High enough that the search does not leave a brief kernel untiled, as it otherwise would."""
-        excess = staged_bytes(stages) / self._cap
-        return self.hand_off * excess if excess > 1 else 1
-
-    def cycles(
-        self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
-    ) -> tuple[float, float]:
-        serial, shared = super().cycles(stages, read, tiles)
-        return serial * self.fine(stages), shared * self.fine(stages)
-
-
-# Cuts formulas that read many large values, which would otherwise all have to be live together.
-#
-#     y = a + b + c + d + e    ->    t = pin(a + b + c);  y = t + d + e
-#
-# The gradient of a weight that many layers share is such a sum.
-
 _WIDE = 3  # A value is stored if what its formula reads is this many times its size.
-
-
-def split_wide_formulas(plan: Plan) -> Graph:
-    """The plan's graph itself if it has none."""
-    cuts = set(_cuts(plan))
-
-    def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
-        if node not in cuts:
-            return None
-        return [b.add(ops.Pin(ops.Placement.MATERIALISE), b.add(node.op, *operands))]
-
-    return rewrite(plan.graph, rule)
-
-
-def _cuts(plan: Plan) -> Iterator[Node]:
-    stored: set[Value] = set()
-    for step in plan.steps:
-        if isinstance(step, Fusion):
-            stored.update(value for stage in step.stages for value in stage.nest.results)
-        stored.update(step.results)
-        for region in step.regions if isinstance(step, Control) else ():
-            yield from _cuts(region)
-    reads = {value: {value} for value in stored}
-    for node in plan.graph.nodes:
-        if not stored.isdisjoint(node.results):
-            continue
-        read = {source for operand in node.operands for source in reads.get(operand, ())}
-        if isinstance(node.op, ops.Elementwise) and _is_wide(read, node.results[0]):
-            yield node
-            read = {node.results[0]}
-        reads.update((result, read) for result in node.results)
-
-
-def _is_wide(read: set[Value], result: Value) -> bool:
-    return len(read) >= _WIDE and sum(value.type.nbytes for value in read) >= _WIDE * result.type.nbytes
-
 
 _FAR = 32  # A factor that turns a knob of the cost model about as far as it goes.
 _SHRINKING = (2, 4, 16, 64, 1024)  # Divisors of what a tile stages.
 _MINOR_SHARE = 1 / 8  # Of the limit. If the threads take no more, smaller tiles would save little.
 _LISTED = 5
 _EXCERPT = 50  # Characters of a source line.
-
-
-@dataclass(frozen=True, slots=True)
-class _Choice:
-    """One set of kernels, with their tiles."""
-
-    search: ArenaSearch
-    local_bytes: int
-    parallel: bool
-
-    def thread_bytes(self, threads: int) -> int:
-        return self.local_bytes * (threads if self.parallel else 1)
-
-    def within(self, limit: int, threads: int) -> Plan | None:
-        return self.search.within(limit - self.thread_bytes(threads))
 
 
 def fit(plan: Plan, limit: int, threads: int, target: Target, tuning: Tuning) -> tuple[Plan, int]:
@@ -165,6 +53,21 @@ def fit(plan: Plan, limit: int, threads: int, target: Target, tuning: Tuning) ->
             return fewer
         tried += family
     raise _refusal(tried, limit)
+
+
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    """One set of kernels, with their tiles."""
+
+    search: ArenaSearch
+    local_bytes: int
+    parallel: bool
+
+    def thread_bytes(self, threads: int) -> int:
+        return self.local_bytes * (threads if self.parallel else 1)
+
+    def within(self, limit: int, threads: int) -> Plan | None:
+        return self.search.within(limit - self.thread_bytes(threads))
 
 
 def _families(plan: Plan, target: Target, tuning: Tuning) -> Iterator[Iterator[Plan]]:
@@ -243,3 +146,100 @@ def _described(value: Value) -> str:
     where = value.node.where if value.node else None
     text = f"{value.type}, {value.type.nbytes:,} bytes"
     return f"{text}, made at {where}: {where.text.strip()[:_EXCERPT]}".rstrip(": ") if where else text
+
+
+def staged_bytes(stages: Sequence[Stage]) -> int:
+    return sum(
+        math.prod(span.extent for span in stage.staged) * value.dtype.itemsize
+        for stage in stages
+        if stage.staged is not None
+        for value in stage.nest.results
+    )
+
+
+def retile(plan: Plan, cap: int, target: Target, tuning: Tuning) -> Plan:
+    """Gives kernels smaller tiles, so that each thread needs less memory for the values that it stages.
+
+    Brings each kernel's staged bytes as near to `cap` as it can. Tiles never change a result.
+    """
+
+    def retiled(step: Step) -> Step:
+        if isinstance(step, Control):
+            return Control(step.node, tuple(retile(region, cap, target, tuning) for region in step.regions))
+        return step if staged_bytes(step.stages) <= cap else _with_smaller_tiles(step, cap, target, tuning)
+
+    return replace(plan, steps=tuple(map(retiled, plan.steps)))
+
+
+def _with_smaller_tiles(fusion: Fusion, cap: int, target: Target, tuning: Tuning) -> Fusion:
+    nests = [stage.nest for stage in reversed(fusion.stages)]
+    staged = {stage.nest for stage in fusion.stages if stage.staged is not None}
+    reach = {nest: reach_of(nest) for nest in nests}
+    estimator = _FiningEstimator(target, tuning, reach, cap)
+    tiler = Tiler(nests, staged, estimator)
+    best = tiler.fusion(tiling) if (tiling := tiler.search()) else None
+    if best is None or staged_bytes(best.stages) >= staged_bytes(fusion.stages):
+        return fusion
+    cycles = best.cycles / estimator.fine(best.stages)
+    return replace(best, cycles=cycles) if cycles <= _MAX_SLOWDOWN * fusion.cycles else fusion
+
+
+class _FiningEstimator(Estimator):
+    """Overstates the cost of tiles that stage too much, the more the larger they are."""
+
+    def __init__(self, target: Target, tuning: Tuning, reach: Mapping[Nest, Reach], cap: int) -> None:
+        super().__init__(target, tuning, reach)
+        self._cap = cap
+
+    def fine(self, stages: Sequence[Stage]) -> float:
+        """High enough that the search does not leave a brief kernel untiled, as it otherwise would."""
+        excess = staged_bytes(stages) / self._cap
+        return self.hand_off * excess if excess > 1 else 1
+
+    def cycles(
+        self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
+    ) -> tuple[float, float]:
+        serial, shared = super().cycles(stages, read, tiles)
+        return serial * self.fine(stages), shared * self.fine(stages)
+
+
+def split_wide_formulas(plan: Plan) -> Graph:
+    """Cuts formulas that read many large values, which would otherwise all have to be live together.
+
+        y = a + b + c + d + e    ->    t = pin(a + b + c);  y = t + d + e
+
+    The gradient of a weight that many layers share is such a sum.
+
+    The plan's graph itself if it has none.
+    """
+    cuts = set(_cuts(plan))
+
+    def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
+        if node not in cuts:
+            return None
+        return [b.add(ops.Pin(ops.Placement.MATERIALISE), b.add(node.op, *operands))]
+
+    return rewrite(plan.graph, rule)
+
+
+def _cuts(plan: Plan) -> Iterator[Node]:
+    stored: set[Value] = set()
+    for step in plan.steps:
+        if isinstance(step, Fusion):
+            stored.update(value for stage in step.stages for value in stage.nest.results)
+        stored.update(step.results)
+        for region in step.regions if isinstance(step, Control) else ():
+            yield from _cuts(region)
+    reads = {value: {value} for value in stored}
+    for node in plan.graph.nodes:
+        if not stored.isdisjoint(node.results):
+            continue
+        read = {source for operand in node.operands for source in reads.get(operand, ())}
+        if isinstance(node.op, ops.Elementwise) and _is_wide(read, node.results[0]):
+            yield node
+            read = {node.results[0]}
+        reads.update((result, read) for result in node.results)
+
+
+def _is_wide(read: set[Value], result: Value) -> bool:
+    return len(read) >= _WIDE and sum(value.type.nbytes for value in read) >= _WIDE * result.type.nbytes

@@ -1,4 +1,4 @@
-"""From a lowered graph to its plan for a CPU."""
+"""From a lowered graph to its plan for a CPU: the shared search, then choices of layouts and of threads."""
 
 import math
 from collections import defaultdict
@@ -21,18 +21,38 @@ from tensorweld.schedule.tiling import Tilings
 from tensorweld.schedule.tuning import Tuning
 from tensorweld.target import Target
 
-# Takes kernels off threads when their data would only move between the cores' caches.
-#
-# The tile search prices each kernel alone. But if a kernel on threads and one on the caller use the same
-# tensor, half of it crosses between cores each time, which is many times slower than reading it from cache.
-
 _BETWEEN_CORES = 1 / 4  # Cycles. It is under half of this between cores with one L3, and twice it if not.
 
 _Users = Mapping[Value, list[Fusion]]
 
+_COPY_CYCLES = 0.4  # For each element.
+_KERNEL_CYCLES = 30
+_WORTHWHILE = 0.8  # Of a nest's cycles.
+_NOTICEABLE = 2000  # Cycles saved, outside loops, for which planning again is worth its time.
+
+
+def make_plan(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> Plan:
+    return finish_plan(vectorised(graph, target, tuning, aliases), target, tuning)
+
+
+def vectorised(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> UntiledSchedule:
+    return untiled_schedule(graph, partial(choose_lanes, target=target), tuning, aliases)
+
+
+def finish_plan(untiled: UntiledSchedule, target: Target, tuning: Tuning) -> Plan:
+    tilings = Tilings(Estimator(target, tuning, Reaches()))
+    plan = without_cache_traffic(fuse_and_tile(untiled, tilings, tuning), target.l2_bytes, tuning.hand_off)
+    return replace(plan, stack_bytes=target.stack_bytes)
+
 
 def without_cache_traffic(plan: Plan, cache_bytes: int, scale: float) -> Plan:
-    """`cache_bytes` is what one core keeps to itself, and `scale` multiplies the cost of a bounce."""
+    """Takes kernels off threads when their data would only move between the cores' caches.
+
+    The tile search prices each kernel alone. But if a kernel on threads and one on the caller use the same
+    tensor, half of it crosses between cores each time, which is many times slower than reading it from cache.
+
+    `cache_bytes` is what one core keeps to itself, and `scale` multiplies the cost of that traffic.
+    """
     users = _users(plan, cache_bytes)
     unshared: set[Fusion] = set()
     for kernels, values in _groups(users):
@@ -95,35 +115,16 @@ def _points(kernel: Fusion) -> int:
     return in_tile * math.prod(tile.extent for tile in kernel.tiles)
 
 
-def make_plan(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> Plan:
-    return finish_plan(vectorised(graph, target, tuning, aliases), target, tuning)
-
-
-def vectorised(graph: Graph, target: Target, tuning: Tuning, aliases: Aliases = ()) -> UntiledSchedule:
-    return untiled_schedule(graph, partial(choose_lanes, target=target), tuning, aliases)
-
-
-def finish_plan(untiled: UntiledSchedule, target: Target, tuning: Tuning) -> Plan:
-    tilings = Tilings(Estimator(target, tuning, Reaches()))
-    plan = without_cache_traffic(fuse_and_tile(untiled, tilings, tuning), target.l2_bytes, tuning.hand_off)
-    return replace(plan, stack_bytes=target.stack_bytes)
-
-
-# Layout assignment: stores a value with another axis last, where its readers' lanes want that.
-#
-#     y = f(x[1500, 3])    ->    t = pin(transpose(x))[3, 1500];  y = f(transpose(t))
-#
-# If x is computed here, it is now computed straight into the new layout. Otherwise it is copied, and
-# before the loop if it is invariant in one.
-
-_COPY_CYCLES = 0.4  # For each element.
-_KERNEL_CYCLES = 30
-_WORTHWHILE = 0.8  # Of a nest's cycles.
-_NOTICEABLE = 2000  # Cycles saved, outside loops, for which planning again is worth its time.
-
-
 def assign_layouts(untiled: UntiledSchedule, target: Target) -> Graph:
-    """The schedule's own graph if every layout already suits."""
+    """Layout assignment: stores a value with another axis last, where its readers' lanes want that.
+
+        y = f(x[1500, 3])    ->    t = pin(transpose(x))[3, 1500];  y = f(transpose(t))
+
+    If x is computed here, it is now computed straight into the new layout. Otherwise it is copied, and
+    before the loop if it is invariant in one.
+
+    The schedule's own graph if every layout already suits.
+    """
     last_axes = _choices(untiled, set(), _NOTICEABLE, target)
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:

@@ -27,16 +27,49 @@ from tensorweld.schedule.order import reorder
 from tensorweld.schedule.plan import Plan
 from tensorweld.schedule.signature import kernel_signature
 
-# Writes a plan's actions as a script, with one kernel for all that have the same signature.
-#
-# A parallel fusion is a kernel. The small actions between those run in one block, as many as can in one
-# kernel.
-
 _LONGEST_CYCLES = 2e7  # Of a serial kernel. Ctrl-C cannot stop one, and a display's driver ends a long one.
 _MOST_IN_A_ROW = 24  # Actions outside a loop. Longer kernels save little more, and compile slowly.
 
 
+@dataclass(frozen=True, slots=True)
+class GpuCode:
+    """What each stage made of a graph."""
+
+    plan: Plan
+    layout: Layout
+    written: Mapping[int, Sequence[Launch | Copy]]  # What each action of the layout became, by its `id`.
+    grids: Mapping[str, Grid]
+    script: Script
+    source: str
+
+
+def compile_graph(graph: Graph, gpu: Gpu, options: Options | None = None) -> GpuCode:
+    options = options or Options(threads=1)
+    progress, observe = options.progress, options.observe
+    refuse_custom_calls(graph, f"the {gpu.dialect} back end")
+    progress("optimising")
+    graph = prepare_with(
+        graph, lambda x: lower(expand_ops(x, ops.For), gpu, options.tf32), observe, options.exact
+    )
+    progress("planning kernels")
+    plan = reorder(make_plan(graph, gpu, options.tuning, options.aliases))
+    observe("plan", plan)
+    layout = assign_memory(plan)
+    observe("buffers", layout)
+    progress("generating loops")
+    writer = ScriptWriter(layout, gpu)
+    source = render(writer.grids, gpu)
+    observe(gpu.dialect, source)
+    return GpuCode(plan, layout, writer.written, writer.grids, writer.script, source)
+
+
 class ScriptWriter:
+    """Writes a plan's actions as a script, with one kernel for all that have the same signature.
+
+    A parallel fusion is a kernel. The small actions between those run in one block, as many as can in one
+    kernel.
+    """
+
     def __init__(self, layout: Layout, gpu: Gpu) -> None:
         self._gpu = gpu
         self._spare_at = aligned(layout.arena_bytes)  # For what a launch needs beyond the plan's slots.
@@ -172,35 +205,3 @@ def _signature(actions: Sequence[Action], numbers: dict[Slot, int]) -> Hashable:
                 yield slots(index), *(_signature(branch, numbers) for branch in branches)
 
     return tuple([(type(action).__name__, *parts(action)) for action in actions])
-
-
-@dataclass(frozen=True, slots=True)
-class GpuCode:
-    """What each stage made of a graph."""
-
-    plan: Plan
-    layout: Layout
-    written: Mapping[int, Sequence[Launch | Copy]]  # What each action of the layout became, by its `id`.
-    grids: Mapping[str, Grid]
-    script: Script
-    source: str
-
-
-def compile_graph(graph: Graph, gpu: Gpu, options: Options | None = None) -> GpuCode:
-    options = options or Options(threads=1)
-    progress, observe = options.progress, options.observe
-    refuse_custom_calls(graph, f"the {gpu.dialect} back end")
-    progress("optimising")
-    graph = prepare_with(
-        graph, lambda x: lower(expand_ops(x, ops.For), gpu, options.tf32), observe, options.exact
-    )
-    progress("planning kernels")
-    plan = reorder(make_plan(graph, gpu, options.tuning, options.aliases))
-    observe("plan", plan)
-    layout = assign_memory(plan)
-    observe("buffers", layout)
-    progress("generating loops")
-    writer = ScriptWriter(layout, gpu)
-    source = render(writer.grids, gpu)
-    observe(gpu.dialect, source)
-    return GpuCode(plan, layout, writer.written, writer.grids, writer.script, source)

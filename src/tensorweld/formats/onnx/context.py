@@ -25,7 +25,7 @@ from tensorweld.formats.importing import Constants
 from tensorweld.formats.limits import MAX_RANK
 from tensorweld.formats.onnx.model import dtype_of
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Block, Builder
+from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import Array, Axes, DType, TensorType
 from tensorweld.library.tensor import Tensor
@@ -304,7 +304,7 @@ class Region:
 
     def block(
         self, parameters: Sequence[Value], captures: Sequence[Value], results: Sequence[Value]
-    ) -> Block:
+    ) -> OpenRegion:
         """`captures` are the parent's values that are passed after `parameters`. Some may be unused."""
         return self.b.block(
             results, [*parameters, *(self.captured.get(x) or Value(x.type) for x in captures)]

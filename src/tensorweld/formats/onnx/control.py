@@ -14,7 +14,7 @@ from tensorweld.formats.onnx.context import (
 )
 from tensorweld.formats.onnx.model import Body
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Block, Builder
+from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.arrays import move_axis
@@ -226,7 +226,9 @@ def _rolled(region: Region, loop: _Loop) -> list[Tensor]:
     return [Tensor(b, x) for x in results[1:outputs]]
 
 
-def _condition(outer: Builder, operands: Sequence[Value], flags: Sequence[int], is_counted: bool) -> Block:
+def _condition(
+    outer: Builder, operands: Sequence[Value], flags: Sequence[int], is_counted: bool
+) -> OpenRegion:
     """The step's number is the first operand and the count the last. `flags` has any condition."""
     b = outer.nested()
     given = [Tensor(b, b.parameter(x.type)) for x in operands]

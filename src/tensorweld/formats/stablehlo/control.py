@@ -1,4 +1,7 @@
-"""Handlers of loops, branches, calls and custom calls."""
+"""Handlers of loops, branches and calls, of tuples and tokens, which importing removes, and of custom calls.
+
+Those custom calls stand for annotations, open shapes and ops that StableHLO lacks.
+"""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +19,13 @@ from tensorweld.ir.types import DType, TensorType
 from tensorweld.library import tensor
 from tensorweld.library.special import SPECIAL
 
-# Handlers of loops, branches and calls, and of the tuples and tokens that importing removes.
+_ANNOTATIONS = (
+    "LayoutConstraint",
+    "Sharding",
+    "annotate_device_placement",
+    "xla.sdy.FuncResultSharding",
+    "xla.sdy.PropagationBarrier",
+)
 
 
 def _while(ctx: ImportContext) -> Sequence[Item]:
@@ -102,17 +111,6 @@ OPS: Handlers = {
     "stablehlo.while": _while,
     "mhlo.copy": pass_through,
 }
-
-
-# Handlers of the custom calls that stand for annotations, open shapes and ops that StableHLO lacks.
-
-_ANNOTATIONS = (
-    "LayoutConstraint",
-    "Sharding",
-    "annotate_device_placement",
-    "xla.sdy.FuncResultSharding",
-    "xla.sdy.PropagationBarrier",
-)
 
 
 def with_result_shapes(handler: Handler, ctx: ImportContext) -> Value | Sequence[Item]:

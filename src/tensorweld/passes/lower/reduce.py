@@ -15,18 +15,20 @@ from tensorweld.ir.patterns import identity, splat
 from tensorweld.ir.types import Axes, pick
 from tensorweld.reference.evaluate import evaluate
 
-# Long reductions become two short ones, which is both more accurate and parallel.
-#
-# sum(x[20000, 100], axis 0)  ->  sum(sum(reshape(x)[40, 500, 100], axis 1), axis 0)
-
 # The most elements that one pass folds into a result. Along the last axis, lanes share them out.
 _ALONG_ROWS = 16384
 _ALONG_COLUMNS = 512
 # With one result, only blocks can be shared out, and a tensor that threads wrote should be read by them too.
 _TO_ONE_RESULT = 4096
 
+_LOGIC = ops.Select(), ops.Apply(Fn.AND), ops.Apply(Fn.OR), ops.Apply(Fn.NOT)
+
 
 def reduce_monoid(b: Builder, fn: Fn, x: Value, initial: Value, axes: Axes) -> Value:
+    """Long reductions become two short ones, which is both more accurate and parallel.
+
+    sum(x[20000, 100], axis 0)  ->  sum(sum(reshape(x)[40, 500, 100], axis 1), axis 0)
+    """
     wide = x.dtype.accumulator
     return b.convert(
         _in_blocks(b, fn, b.convert(x, wide), b.convert(initial, wide), tuple(sorted(axes))), x.dtype
@@ -62,16 +64,13 @@ def _cut(b: Builder, fn: Fn, x: Value, initial: Value, axes: Axes, cut: int, blo
     return _in_blocks(b, fn, partial, initial, axes[: cut + 1])
 
 
-# An argmax or argmin becomes two plain reductions, which may be vectorised, split and shared out.
-#
-# reduce(x, iota) { the greater, or the earlier }  ->  m = max(x);  min(where(x == m or x != x, iota, n))
-
-_LOGIC = ops.Select(), ops.Apply(Fn.AND), ops.Apply(Fn.OR), ops.Apply(Fn.NOT)
-
-
 def lower_argmax(
     b: Builder, axes: tuple[int, ...], operands: Sequence[Value], body: Graph, value_is_used: bool
 ) -> Sequence[Value] | None:
+    """An argmax or argmin becomes two plain reductions, which may be vectorised, split and shared out.
+
+    reduce(x, iota) { the greater, or the earlier }  ->  m = max(x);  min(where(x == m or x != x, iota, n))
+    """
     if len(operands) != 4 or len(axes) != 1:
         return None
     x, positions, initial, initial_position = operands
@@ -110,9 +109,6 @@ def _keeps_first_extreme(body: Graph, fn: Fn) -> bool:
         if not np.array_equal([float(k) for k in kept], (new, later) if wins else (old, 0), equal_nan=True):
             return False
     return True
-
-
-# The scalar regions of reductions, scatters and sorts.
 
 
 def check_scalar(region: Graph) -> None:

@@ -18,10 +18,14 @@ from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import DType, Kind, TensorType, other_axes
 from tensorweld.passes.lower.reduce import over_tensors
 
-# Finds the keys that a sort's comparator compares, and turns them into integers in the same order.
-
 # The narrow floats with several NaNs of each sign, which widening would merge.
 _WITH_PAYLOADS = DType.F8E3M4, DType.F8E4M3, DType.F8E5M2
+
+MAX_SORTED = 1 << 30  # Positions are 32-bit.
+# Packed keys are sorted as f64, because most processors lack a quick minimum of 64-bit integers. With
+# the exponent raised by one, any 62 bits make a positive normal number.
+_PACKED_BITS = 62
+_LEAST_NORMAL = 1 << 52
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +35,94 @@ class Key:
     value: Value
     total: bool
     descending: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """Numbers every bit pattern of a type in sorted order, so that sorted codes give the elements back.
+
+    With `canonical`, the order is NumPy's: the two zeros tie, and so do all NaNs, after infinity.
+    """
+
+    dtype: DType
+    canonical: bool
+    descending: bool
+
+    @staticmethod
+    def exists(dtype: DType) -> bool:
+        return dtype.bits >= (16 if dtype.is_float else 8)
+
+    @property
+    def ties(self) -> ops.Ties:
+        if not self.canonical:
+            return ()
+        last = self._signed.limits[1]
+        ranges = (-1 - self._nans, -self._nans), (last - 2 * self._nans + 1, last)
+        return tuple((~high, ~low) for low, high in ranges) if self.descending else ranges
+
+    def encode(self, b: Builder, x: Value) -> Value:
+        codes = self._signed_order(b, b.add(ops.Bitcast(self._signed), x))
+        codes = with_number(b, Fn.SUBTRACT, codes, self._nans)  # Negative NaNs wrap round to the top.
+        codes = b.convert(codes, DType.I64 if self.dtype.bits == 64 else DType.I32)
+        return b.apply(Fn.NOT, codes) if self.descending else codes
+
+    def decode(self, b: Builder, codes: Value) -> Value:
+        codes = b.convert(b.apply(Fn.NOT, codes) if self.descending else codes, self._signed)
+        codes = with_number(b, Fn.ADD, codes, self._nans)
+        return b.add(ops.Bitcast(self.dtype), self._signed_order(b, codes))
+
+    @property
+    def _signed(self) -> DType:
+        return DType.sized(Kind.SIGNED, self.dtype.bits)
+
+    @property
+    def _nans(self) -> int:
+        """How many NaNs move from one end to the other."""
+        if not self.canonical:
+            return 0
+        return self._signed.limits[1] - int(np.array(np.inf, self.dtype.numpy).view(self._signed.numpy))
+
+    def _signed_order(self, b: Builder, bits: Value) -> Value:
+        """Its own inverse."""
+        if self.dtype.is_float:
+            return _mirrored(b, bits)
+        return bits if self.dtype.is_signed else with_number(b, Fn.XOR, bits, self._signed.limits[0])
+
+
+def lower_top_k(b: Builder, x: Value, k: int, needs_indices: bool) -> Sequence[Value]:
+    axis = x.rank - 1
+    _check_length(b, x.shape[axis])
+    key = unsigned(b, Key(x, total=True, descending=True))
+    order = _order_of_wide(b, key, k) if key.dtype.bits == 64 else _order(b, [key], axis, k)
+    if needs_indices or not Encoding.exists(x.dtype):
+        return take(b, x, order, axis), order
+    return _sort_values(b, x, Encoding(x.dtype, canonical=False, descending=True), axis, k), order
+
+
+def lower_sort(b: Builder, axis: int, operands: Sequence[Value], comparator: Graph) -> Sequence[Value] | None:
+    x, length = operands[0], operands[0].shape[axis]
+    _check_length(b, length)
+    if length < 2:
+        return operands
+    keys = compared_keys(comparator)
+    if keys is None:
+        return None
+    if len(operands) == len(keys) == 1 and (code := _encoding(keys[0], comparator)):
+        return [_sort_values(b, x, code, axis, length)]
+    tensors = over_tensors(b, comparator, [x for x in operands for _ in range(2)])
+    fields = [unsigned(b, Key(tensors[key.value], key.total, key.descending)) for key in keys]
+    order = _order(b, fields, axis, length)
+    return [take(b, operand, order, axis) for operand in operands]
+
+
+def stable_order(b: Builder, keys: Value, limit: int) -> Value:
+    """The positions that sort a row of unsigned keys, all below `limit`."""
+    (length,) = keys.shape
+    _check_length(b, length)
+    bits = (limit - 1).bit_length() + (length - 1).bit_length()
+    if bits > _PACKED_BITS:
+        return _order(b, [keys], 0, length)
+    return _rank(b, b.convert(keys, DType.U32 if bits < 32 else DType.U64), 0, length)
 
 
 def compared_keys(comparator: Graph) -> list[Key] | None:
@@ -124,120 +216,25 @@ def _mirrored(b: Builder, bits: Value) -> Value:
     return b.apply(Fn.XOR, bits, with_number(b, Fn.SHIFT_RIGHT, negative, 1))
 
 
-@dataclass(frozen=True, slots=True)
-class Code:
-    """Numbers every bit pattern of a type in sorted order, so that sorted codes give the elements back.
-
-    With `canonical`, the order is NumPy's: the two zeros tie, and so do all NaNs, after infinity.
-    """
-
-    dtype: DType
-    canonical: bool
-    descending: bool
-
-    @staticmethod
-    def exists(dtype: DType) -> bool:
-        return dtype.bits >= (16 if dtype.is_float else 8)
-
-    @property
-    def ties(self) -> ops.Ties:
-        if not self.canonical:
-            return ()
-        last = self._signed.limits[1]
-        ranges = (-1 - self._nans, -self._nans), (last - 2 * self._nans + 1, last)
-        return tuple((~high, ~low) for low, high in ranges) if self.descending else ranges
-
-    def encode(self, b: Builder, x: Value) -> Value:
-        codes = self._signed_order(b, b.add(ops.Bitcast(self._signed), x))
-        codes = with_number(b, Fn.SUBTRACT, codes, self._nans)  # Negative NaNs wrap round to the top.
-        codes = b.convert(codes, DType.I64 if self.dtype.bits == 64 else DType.I32)
-        return b.apply(Fn.NOT, codes) if self.descending else codes
-
-    def decode(self, b: Builder, codes: Value) -> Value:
-        codes = b.convert(b.apply(Fn.NOT, codes) if self.descending else codes, self._signed)
-        codes = with_number(b, Fn.ADD, codes, self._nans)
-        return b.add(ops.Bitcast(self.dtype), self._signed_order(b, codes))
-
-    @property
-    def _signed(self) -> DType:
-        return DType.sized(Kind.SIGNED, self.dtype.bits)
-
-    @property
-    def _nans(self) -> int:
-        """How many NaNs move from one end to the other."""
-        if not self.canonical:
-            return 0
-        return self._signed.limits[1] - int(np.array(np.inf, self.dtype.numpy).view(self._signed.numpy))
-
-    def _signed_order(self, b: Builder, bits: Value) -> Value:
-        """Its own inverse."""
-        if self.dtype.is_float:
-            return _mirrored(b, bits)
-        return bits if self.dtype.is_signed else with_number(b, Fn.XOR, bits, self._signed.limits[0])
-
-
-MAX_SORTED = 1 << 30  # Positions are 32-bit.
-# Packed keys are sorted as f64, because most processors lack a quick minimum of 64-bit integers. With
-# the exponent raised by one, any 62 bits make a positive normal number.
-_PACKED_BITS = 62
-_LEAST_NORMAL = 1 << 52
-
-
-def lower_top_k(b: Builder, x: Value, k: int, needs_indices: bool) -> Sequence[Value]:
-    axis = x.rank - 1
-    _check_length(b, x.shape[axis])
-    key = unsigned(b, Key(x, total=True, descending=True))
-    order = _order_of_wide(b, key, k) if key.dtype.bits == 64 else _order(b, [key], axis, k)
-    if needs_indices or not Code.exists(x.dtype):
-        return take(b, x, order, axis), order
-    return _sort_values(b, x, Code(x.dtype, canonical=False, descending=True), axis, k), order
-
-
-def lower_sort(b: Builder, axis: int, operands: Sequence[Value], comparator: Graph) -> Sequence[Value] | None:
-    x, length = operands[0], operands[0].shape[axis]
-    _check_length(b, length)
-    if length < 2:
-        return operands
-    keys = compared_keys(comparator)
-    if keys is None:
-        return None
-    if len(operands) == len(keys) == 1 and (code := _code(keys[0], comparator)):
-        return [_sort_values(b, x, code, axis, length)]
-    tensors = over_tensors(b, comparator, [x for x in operands for _ in range(2)])
-    fields = [unsigned(b, Key(tensors[key.value], key.total, key.descending)) for key in keys]
-    order = _order(b, fields, axis, length)
-    return [take(b, operand, order, axis) for operand in operands]
-
-
-def stable_order(b: Builder, keys: Value, limit: int) -> Value:
-    """The positions that sort a row of unsigned keys, all below `limit`."""
-    (length,) = keys.shape
-    _check_length(b, length)
-    bits = (limit - 1).bit_length() + (length - 1).bit_length()
-    if bits > _PACKED_BITS:
-        return _order(b, [keys], 0, length)
-    return _rank(b, b.convert(keys, DType.U32 if bits < 32 else DType.U64), 0, length)
-
-
 def _check_length(b: Builder, length: int) -> None:
     if length >= MAX_SORTED:
         problem = f"cannot sort {length} elements along one dimension: the limit is {MAX_SORTED - 1}"
         raise LimitError(problem, where=b.where, fix="sort the array in parts")
 
 
-def _code(key: Key, comparator: Graph) -> Code | None:
+def _encoding(key: Key, comparator: Graph) -> Encoding | None:
     """None unless the key is the element itself."""
     dtype = key.value.dtype
-    if not Code.exists(dtype):
+    if not Encoding.exists(dtype):
         return None
     if key.value in comparator.parameters:
-        return Code(dtype, dtype.is_float and not key.total, key.descending)
+        return Encoding(dtype, dtype.is_float and not key.total, key.descending)
     if key.total and before_canonical(key.value) in comparator.parameters:
-        return Code(dtype, True, key.descending)
+        return Encoding(dtype, True, key.descending)
     return None
 
 
-def _sort_values(b: Builder, x: Value, code: Code, axis: int, count: int) -> Value:
+def _sort_values(b: Builder, x: Value, code: Encoding, axis: int, count: int) -> Value:
     return code.decode(b, b.add(ops.LowestK(axis, count, code.ties), code.encode(b, x)))
 
 
@@ -288,7 +285,7 @@ def _order_of_wide(b: Builder, keys: Value, count: int) -> Value:
     axis = keys.rank - 1
     if 4 * count > keys.shape[axis]:
         return _order(b, [keys], axis, count)
-    winners = _sort_values(b, keys, Code(keys.dtype, canonical=False, descending=False), axis, count)
+    winners = _sort_values(b, keys, Encoding(keys.dtype, canonical=False, descending=False), axis, count)
     last = b.reshape(b.slice_axis(winners, axis, count - 1, count), keys.shape[:-1])
     bar = b.broadcast(last, keys.shape, tuple(range(axis)))
     behind = (b.add(ops.Compare(way), keys, bar) for way in (ops.Direction.GE, ops.Direction.GT))

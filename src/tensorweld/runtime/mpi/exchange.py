@@ -18,7 +18,7 @@ _STATUS_WORDS: Final = 8
 _SPINS: Final = 64  # Then it lets others run, as there may be more ranks than cores.
 
 
-class Fault(IntEnum):
+class JobFault(IntEnum):
     MPI = auto()
     ELSEWHERE = auto()
     OTHER_PROGRAM = auto()
@@ -87,7 +87,7 @@ def exchange(b: Builder, site: Word, context: Word, buffers: Word) -> None:
     with b.when(tag.equals(JOINING)), b.loop(receives) as row:
         differs = b.call(b.external("system", "memcmp"), sent, received + row * nbytes, nbytes).as_int()
         with b.when(differs):
-            b.call(job[Job.FAIL], Fault.OTHER_PROGRAM, row, 0)
+            b.call(job[Job.FAIL], JobFault.OTHER_PROGRAM, row, 0)
 
 
 def _finish(b: Builder, job: Word, requests: Word, count: Word, awaited: Word, tag: Word) -> None:
@@ -105,13 +105,13 @@ def _finish(b: Builder, job: Word, requests: Word, count: Word, awaited: Word, t
         peer, found = status.load_int(job[Job.STATUS_SOURCE]), status.load_int(job[Job.STATUS_TAG])
         # A message that is too long is an error to MPI, but its tag says more.
         with b.when(is_done.load_int(0).differs(0) & (index.load_int(0) < awaited) & found.differs(tag)):
-            b.call(job[Job.FAIL], Fault.ELSEWHERE, peer, found)
+            b.call(job[Job.FAIL], JobFault.ELSEWHERE, peer, found)
         _check(b, job, code)
 
 
 def _check(b: Builder, job: Word, code: Word) -> None:
     with b.when(code.as_int()):
-        b.call(job[Job.FAIL], Fault.MPI, 0, code.as_int())
+        b.call(job[Job.FAIL], JobFault.MPI, 0, code.as_int())
 
 
 EXCHANGE_CODE: Final = Permanent(exchange, rank)

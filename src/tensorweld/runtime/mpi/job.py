@@ -12,7 +12,7 @@ from typing import Any, Final, NoReturn
 from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.ir.types import Array
 from tensorweld.runtime.loader import once
-from tensorweld.runtime.mpi.exchange import EXCHANGE_CODE, JOINING, LEAVING, Fault, Job
+from tensorweld.runtime.mpi.exchange import EXCHANGE_CODE, JOINING, LEAVING, Job, JobFault
 from tensorweld.runtime.native.records import Tables
 from tensorweld.runtime.os.launcher import FLUSH_SECONDS, has_raised, kill_job, may_have_peers
 
@@ -141,9 +141,9 @@ class Member:
         }
 
     def _fail(self, fault: int, peer: int, detail: int) -> NoReturn:
-        if fault == Fault.MPI:
+        if fault == JobFault.MPI:
             self._abort(f"MPI failed: {self._mpi.Get_error_string(detail)}")
-        if fault == Fault.OTHER_PROGRAM:
+        if fault == JobFault.OTHER_PROGRAM:
             self._abort(
                 f"rank {peer} is calling a different program. Every rank must call the same functions in the "
                 "same order, with the same shapes and constants: pass what differs as an array"

@@ -38,6 +38,25 @@ from tensorweld.target import Target
 _STRIDED_BITS = 3  # More than eight vectors a power of two apart would evict each other from the cache.
 _SHUFFLING = 0.04  # What halving the blocks adds to the time: one more level has to compare across lanes.
 
+_FEW = 8  # Up to this many winners are kept in registers while a row goes by.
+_SHORT = 32  # Up to this length, a whole network is written out.
+_MIN_POOL = 128  # Candidates that are collected before they are sorted.
+_SIFTED = 2  # Vectors that are tested for candidates at once.
+
+
+def emit_lowest_k(ctx: CodegenContext, stage: Stage) -> None:
+    """The least keys of each row, in order. Lanes run along one row, or each lane has a row of its own."""
+    nest, op = stage.nest, stage.nest.node.op
+    assert isinstance(op, ops.LowestK)
+    along = nest.vector == nest.inner
+    for (point,) in LoopEmitter(ctx, stage).over(nest.outer, [Point()]):
+        row = Row(ctx, nest, point, op.axis)
+        keys = _sort_along(row) if along else _sort_across(row)
+        if op.ties:
+            _mend_ties(row, keys, op.ties)
+        with row.runs(row.count, keys.lanes // point.lanes) as (first, run):
+            row.write(first, keys.read(first * point.lanes, run * point.lanes))
+
 
 class _Kind(Enum):
     START = auto()  # Sorts each group of neighbouring vectors.
@@ -214,27 +233,6 @@ def _cached(target: Target) -> int:
 
 def _log(number: int) -> int:
     return number.bit_length() - 1
-
-
-# The least keys of each row, in order. Lanes run along one row, or each lane has a row of its own.
-
-_FEW = 8  # Up to this many winners are kept in registers while a row goes by.
-_SHORT = 32  # Up to this length, a whole network is written out.
-_MIN_POOL = 128  # Candidates that are collected before they are sorted.
-_SIFTED = 2  # Vectors that are tested for candidates at once.
-
-
-def emit_least(ctx: CodegenContext, stage: Stage) -> None:
-    nest, op = stage.nest, stage.nest.node.op
-    assert isinstance(op, ops.LowestK)
-    along = nest.vector == nest.inner
-    for (point,) in LoopEmitter(ctx, stage).over(nest.outer, [Point()]):
-        row = Row(ctx, nest, point, op.axis)
-        keys = _sort_along(row) if along else _sort_across(row)
-        if op.ties:
-            _mend_ties(row, keys, op.ties)
-        with row.runs(row.count, keys.lanes // point.lanes) as (first, run):
-            row.write(first, keys.read(first * point.lanes, run * point.lanes))
 
 
 def _sort_across(row: Row) -> Keys:

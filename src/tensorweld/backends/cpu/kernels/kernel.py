@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from tensorweld.backends.cpu.kernels.bitonic import emit_least
+from tensorweld.backends.cpu.kernels.bitonic import emit_lowest_k
 from tensorweld.backends.cpu.kernels.matmul import emit_matmul
 from tensorweld.backends.cpu.kernels.nests import emit_map, emit_reduction, emit_scan, emit_scatter
 from tensorweld.backends.cpu.kernels.polls import polled
@@ -32,7 +32,7 @@ _EMITTERS: Mapping[Pattern, Callable[[CodegenContext, Stage], None]] = {
     Pattern.MATMUL: emit_matmul,
     Pattern.SPARSE: emit_sparse,
     Pattern.SCAN: emit_scan,
-    Pattern.RANK: emit_least,
+    Pattern.RANK: emit_lowest_k,
     Pattern.PARTITION: emit_partition,
     Pattern.SORT: emit_sort,
 }

@@ -17,13 +17,23 @@ from tensorweld.schedule.nest import Read
 from tensorweld.schedule.plan import Stage
 from tensorweld.target import dot_step
 
-# Deals the rows of a product out to register tiles. A tile may span several lines of an image.
-
 Row: TypeAlias = dict[Var, Index]
+
+_MAX_BLOCK_DEPTH = 2048  # Longer sums are taken in blocks, for accuracy as much as for the cache.
+_UNROLL = 2
+_LINE = 64  # Bytes.
+_MANY_GROUPS = 64  # Of rows. With more, waiting for a panel in the first group hardly shows.
+
+
+def emit_matmul(ctx: CodegenContext, stage: Stage) -> None:
+    _Product(ctx, stage).emit()
 
 
 class Rows:
-    """The `joined` loops are counted as one. The caller runs the `outer` ones."""
+    """Deals the rows of a product out to register tiles. A tile may span several lines of an image.
+
+    The `joined` loops are counted as one. The caller runs the `outer` ones.
+    """
 
     def __init__(self, ranges: Mapping[Var, Range], height: int) -> None:
         *self.outer, first = ranges
@@ -58,16 +68,6 @@ class Rows:
         for var, start, length in reversed(self._inner):
             row[var], count = start + count % length, count // length
         return row | {self.joined[0]: count}
-
-
-_MAX_BLOCK_DEPTH = 2048  # Longer sums are taken in blocks, for accuracy as much as for the cache.
-_UNROLL = 2
-_LINE = 64  # Bytes.
-_MANY_GROUPS = 64  # Of rows. With more, waiting for a panel in the first group hardly shows.
-
-
-def emit_matmul(ctx: CodegenContext, stage: Stage) -> None:
-    _Product(ctx, stage).emit()
 
 
 class _Product:

@@ -17,12 +17,17 @@ from tensorweld.schedule.nest import Term
 from tensorweld.schedule.plan import Stage
 from tensorweld.target import Target
 
-# Nests that write one element for each point of their loops.
-
 _SHORT_FORMULA = 8  # Terms. Below this, the loop's own instructions count.
+
+_CHAINS = 4  # Independent running values that hide the latency of an addition.
+_LONG_SUM = 1024  # Terms in one chain. Past this, an f32 sum is kept in f64.
+_LONG_FORMULA = 24  # Terms. From here on the formula hides it.
+
+_SIDE_BY_SIDE = 8  # Vectors, when the lanes run along another axis.
 
 
 def emit_map(ctx: CodegenContext, stage: Stage) -> None:
+    """Nests that write one element for each point of their loops."""
     nest = stage.nest
     if nest.interleaved:
         _emit_interleaved(ctx, stage, nest.interleaved)
@@ -64,13 +69,6 @@ def emit_scatter(ctx: CodegenContext, stage: Stage) -> None:
         inside = ctx.inside_all(at, nest.results[0].shape, point)
         for result, element in zip(nest.results, new, strict=True):
             ctx.store(result, at, element, point, inside)
-
-
-# Reductions.
-
-_CHAINS = 4  # Independent running values that hide the latency of an addition.
-_LONG_SUM = 1024  # Terms in one chain. Past this, an f32 sum is kept in f64.
-_LONG_FORMULA = 24  # Terms. From here on the formula hides it.
 
 
 def emit_reduction(ctx: CodegenContext, stage: Stage) -> None:
@@ -155,12 +153,8 @@ def _tree(pair: Callable[[Expr, Expr], Expr], parts: list[Expr]) -> Expr:
     return lanes
 
 
-# Running sums, products and extremes.
-
-_SIDE_BY_SIDE = 8  # Vectors, when the lanes run along another axis.
-
-
 def emit_scan(ctx: CodegenContext, stage: Stage) -> None:
+    """Running sums, products and extremes."""
     b, nest, emitter, target = ctx.b, stage.nest, LoopEmitter(ctx, stage), ctx.target
     (result,), op = nest.results, nest.node.op
     assert isinstance(op, ops.Cumulative)

@@ -1,4 +1,4 @@
-"""Lists of keys, and the sorts that merge them."""
+"""Lists of keys, the steps that sorting networks take in registers, and the sorts that merge lists."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +18,6 @@ from tensorweld.schedule.index import Index, Var
 from tensorweld.schedule.nest import Nest
 from tensorweld.schedule.plan import Stage
 from tensorweld.target import Target
-
-# Lists of keys in a thread's own memory, and the steps that sorting networks take in registers.
 
 _XOR_OF_THREE = 0x96
 
@@ -125,12 +123,12 @@ def merge_lanes(x: Expr, y: Expr, bits: int, target: Target) -> tuple[Expr, Expr
     return shuffle(x, back[:lanes], y), shuffle(x, back[lanes:], y)
 
 
-# Reads and writes the row that a sorting nest is at, by position.
-
-
 @dataclass(frozen=True, slots=True)
 class Row:
-    """If `point` is a vector step, each lane has a row of its own. Otherwise lanes may run along this one."""
+    """Reads and writes the row that a sorting nest is at, by position.
+
+    If `point` is a vector step, each lane has a row of its own. Otherwise lanes may run along this one.
+    """
 
     ctx: CodegenContext
     nest: Nest
@@ -172,10 +170,8 @@ class Row:
         return replace(self.point.at({var: start + Index.of(lane)}), lanes=run, lane=lane)
 
 
-# A stable merge sort of positions, for a comparator that is not a comparison of keys.
-
-
 def emit_sort(ctx: CodegenContext, stage: Stage) -> None:
+    """A stable merge sort of positions, for a comparator that is not a comparison of keys."""
     b, nest, op = ctx.b, stage.nest, stage.nest.node.op
     assert isinstance(op, ops.Sort)
     order = Keys.allocate(b, DType.I32, 2 * nest.inner[0].extent)
@@ -216,10 +212,8 @@ def _merge_sort(order: Keys, length: int, before: Callable[[Expr, Expr], Expr]) 
     return rounds % 2 * length
 
 
-# Deals sorted runs out into parts. Each part finds its own share of every run, so threads can split them.
-
-
 def emit_partition(ctx: CodegenContext, stage: Stage) -> None:
+    """Deals sorted runs out into parts. Each finds its own share of every run, so threads can split them."""
     b, nest, op = ctx.b, stage.nest, stage.nest.node.op
     assert isinstance(op, ops.Partition)
     cuts = Keys.allocate(b, INDEX, 2 * op.parts)

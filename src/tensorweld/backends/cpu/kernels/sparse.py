@@ -21,9 +21,11 @@ from tensorweld.schedule.index import ZERO, Index, Indices, Var
 from tensorweld.schedule.nest import Read, Term
 from tensorweld.schedule.plan import Stage
 
-# The two buffers that a sparse product works in, and the copies into one and out of the other.
-#
-# Only these copies know about edges and layouts. What is computed past a panel's last row is not used.
+_LONG_DEPTH = 4096  # Beyond this each slab is summed by itself, for accuracy.
+
+
+def emit_sparse(ctx: CodegenContext, stage: Stage) -> None:
+    _Product(ctx, stage).emit()
 
 
 def least(ctx: CodegenContext, x: Index, y: Index) -> Index:
@@ -46,7 +48,12 @@ class Matrix:
 
 
 class Buffers:
-    """Both have their rows last if lanes run along those. A tensor that is like one is used in place."""
+    """The two buffers that a sparse product works in, and the copies into one and out of the other.
+
+    Only these copies know about edges and layouts. What is computed past a panel's last row is not used.
+
+    Both have their rows last if lanes run along those. A tensor that is like one is used in place.
+    """
 
     def __init__(self, ctx: CodegenContext, stage: Stage, op: ops.SparseMatmul, outputs: int) -> None:
         self.ctx, self.nest, self.op = ctx, stage.nest, op
@@ -142,13 +149,6 @@ def _is_cut_at(stage: Stage, var: Var, size: int) -> bool:
     """Whether each tile has whole pieces of this size."""
     start, extent = stage.loops[var]
     return start.alignment % size == extent % size == var.extent % size == 0
-
-
-_LONG_DEPTH = 4096  # Beyond this each slab is summed by itself, for accuracy.
-
-
-def emit_sparse(ctx: CodegenContext, stage: Stage) -> None:
-    _Product(ctx, stage).emit()
 
 
 class _Product:

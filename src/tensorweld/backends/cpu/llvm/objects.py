@@ -27,13 +27,10 @@ _EXPORTED: Final = re.compile(r"^define (?!internal )")
 _NEST: Final = re.compile(rf"define internal (i32 @({NEST}\d+)\(.*\)) noinline")
 _NEST_CALL: Final = re.compile(rf"call i32 @({NEST}\d+)")
 
-
 T = TypeVar("T")
-
 
 # A fork waits until no thread is inside LLVM. It takes this lock before llvmlite's, as compiling does.
 _EMITTING = threading.Lock()
-hold_while_forking(_EMITTING)
 
 
 def object_code(text: str, target: Target) -> bytes:
@@ -55,6 +52,14 @@ def object_parts(text: str, target: Target, threads: int) -> tuple[bytes, ...]:
         return tuple(each.result() for each in emitting)
 
 
+def assembly(text: str, target: Target) -> str:
+    machine = target_machine(target)
+    return str(machine.emit_assembly(_optimized(text, machine)))
+
+
+hold_while_forking(_EMITTING)
+
+
 def _emit_unlocked(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
     """`emit_object` without llvmlite's one lock, which a module with a context of its own does not need."""
     library = llvm.ffi.lib
@@ -64,11 +69,6 @@ def _emit_unlocked(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes
     code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
     library.LLVMPY_DisposeMemoryBuffer(buffer)
     return code
-
-
-def assembly(text: str, target: Target) -> str:
-    machine = target_machine(target)
-    return str(machine.emit_assembly(_optimized(text, machine)))
 
 
 def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tensorweld.backends.cpu.lowering.convolution import lower_convolution
-from tensorweld.backends.cpu.lowering.matmul import Context, lower_dot
+from tensorweld.backends.cpu.lowering.matmul import DotContext, lower_dot
 from tensorweld.backends.cpu.lowering.panels import Machine
 from tensorweld.backends.cpu.lowering.sparse import Finder, SparseLowering
 from tensorweld.ir import ops
@@ -16,33 +16,9 @@ from tensorweld.passes.lower.windows import padded_along
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.target import Target
 
-# On a CPU, a long row is sorted in parts that fit the cache and can be shared between threads.
-
 _PART_BYTES = 512 << 10  # Of a long row. A part is sorted within the second-level cache.
 _MIN_PARTS = 6  # Each key is sorted twice, so fewer do not pay.
 _MAX_PARTS = 64  # Finding the parts takes time in the square of their number.
-
-
-def sort_in_parts(
-    b: Builder, node: Node, operands: list[Value], regions: list[Graph]
-) -> Sequence[Value] | None:
-    if not isinstance(node.op, ops.LowestK):
-        return None
-    (keys,), axis, count, ties = operands, node.op.axis, node.op.count, node.op.ties
-    length = keys.shape[axis]
-    parts = min(_MAX_PARTS, -(-length * keys.dtype.itemsize // _PART_BYTES))
-    if parts < _MIN_PARTS or axis != keys.rank - 1:
-        return None
-    size, rows = -(-length // parts), keys.shape[:-1]
-    fill = b.full(math.inf if keys.dtype.is_float else keys.dtype.limits[1], keys.dtype)
-    padded = padded_along(b, keys, fill, axis, 0, parts * size - length)
-    kept = count if 4 * count <= size else size
-    runs = b.add(ops.LowestK(axis + 1, kept, ties), b.reshape(padded, (*rows, parts, size)))
-    runs = b.reshape(b.add(ops.Pin(ops.Placement.MATERIALISE), runs), (*rows, parts * kept))
-    if kept < size:
-        return [b.add(ops.LowestK(axis, count, ties), runs)]
-    ordered = b.add(ops.LowestK(axis + 1, size, ties), b.add(ops.Partition(parts, ties), runs))
-    return [b.slice_axis(b.reshape(ordered, runs.shape), axis, 0, count)]
 
 
 def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
@@ -68,13 +44,36 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
             case ops.Dot() as op:
                 (lhs, rhs), (result,) = node.operands, node.results
                 left, right = (_viewed(x) in fixed or is_compressed(x) for x in (lhs, rhs))
-                context = Context((left, right), last_axis.get(result, result.rank - 1))
+                context = DotContext((left, right), last_axis.get(result, result.rank - 1))
                 return [lower_dot(b, op, operands[0], operands[1], context, machine)]
             case ops.Convolution() as op:
                 return [lower_convolution(b, op, operands[0], operands[1], machine, exact)]
         return common(b, node, operands, regions)
 
     return rewrite(rewrite(graph, rule), sort_in_parts)
+
+
+def sort_in_parts(
+    b: Builder, node: Node, operands: list[Value], regions: list[Graph]
+) -> Sequence[Value] | None:
+    """On a CPU, a long row is sorted in parts that fit the cache and can be shared between threads."""
+    if not isinstance(node.op, ops.LowestK):
+        return None
+    (keys,), axis, count, ties = operands, node.op.axis, node.op.count, node.op.ties
+    length = keys.shape[axis]
+    parts = min(_MAX_PARTS, -(-length * keys.dtype.itemsize // _PART_BYTES))
+    if parts < _MIN_PARTS or axis != keys.rank - 1:
+        return None
+    size, rows = -(-length // parts), keys.shape[:-1]
+    fill = b.full(math.inf if keys.dtype.is_float else keys.dtype.limits[1], keys.dtype)
+    padded = padded_along(b, keys, fill, axis, 0, parts * size - length)
+    kept = count if 4 * count <= size else size
+    runs = b.add(ops.LowestK(axis + 1, kept, ties), b.reshape(padded, (*rows, parts, size)))
+    runs = b.reshape(b.add(ops.Pin(ops.Placement.MATERIALISE), runs), (*rows, parts * kept))
+    if kept < size:
+        return [b.add(ops.LowestK(axis, count, ties), runs)]
+    ordered = b.add(ops.LowestK(axis + 1, size, ties), b.add(ops.Partition(parts, ties), runs))
+    return [b.slice_axis(b.reshape(ordered, runs.shape), axis, 0, count)]
 
 
 def _viewed(x: Value) -> Value:

@@ -1,4 +1,14 @@
-"""Chooses how a CPU computes a convolution: as a product over panels, or by Winograd's transforms."""
+"""Chooses how a CPU computes a convolution: as a product over panels, or by Winograd's transforms.
+
+Winograd's 3x3 convolution: a block of m x m outputs takes (m + 2)^2 multiplications rather than 9 m^2.
+
+The input's blocks and the weights are evaluated as polynomials at m + 2 points along each axis, multiplied
+point by point, which is a batch of matrix products over the channels, and interpolated back. The points are
+0, some pairs p and -p, and infinity.
+
+Each output gets the rounding errors of its whole block's inputs, and their NaNs. So a run-time test sends
+an image with a NaN, or with a pixel far larger than its neighbours, to the direct convolution.
+"""
 
 import functools
 import math
@@ -22,15 +32,6 @@ from tensorweld.passes.lower.integers import is_narrow
 from tensorweld.passes.lower.products import Unfolded, convolve, working_dtype
 from tensorweld.passes.lower.windows import padded, windows_view
 
-# Winograd's 3x3 convolution: a block of m x m outputs takes (m + 2)^2 multiplications rather than 9 m^2.
-#
-# The input's blocks and the weights are evaluated as polynomials at m + 2 points along each axis, multiplied
-# point by point, which is a batch of matrix products over the channels, and interpolated back. The points are
-# 0, some pairs p and -p, and infinity.
-#
-# Each output gets the rounding errors of its whole block's inputs, and their NaNs. So a run-time test sends
-# an image with a NaN, or with a pixel far larger than its neighbours, to the direct convolution.
-
 # For each size of block. With 1 and 2, as is usual, the error would be twice as large.
 _PAIRS: Final = {2: (1.0,), 4: (0.625, 1.5)}
 _TRANSFORM_CYCLES: Final = 7  # For each vector of transformed inputs or outputs.
@@ -38,6 +39,55 @@ _WORTHWHILE: Final = 0.9  # Of the direct convolution's cycles.
 _CONTRAST: Final = 16  # The most that a block's largest pixel may be, over that of any one output's window.
 _LOUDEST: Final = 2.0**70  # With the least gain below, this leaves the transforms room before they overflow.
 _LEAST_GAIN: Final = 2.0**-40
+
+_SHORT_ROW = 6
+_KEEP_ROW_ORDER = 0.85  # Another axis must beat this share of the last one's cost to make the register tile.
+
+
+def lower_convolution(
+    b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine, exact: bool
+) -> Value:
+    shape = op.infer([x.type, kernel.type], ())[0].shape
+    if exact or not (block := winograd_block(op, kernel, shape, machine)):
+        return _direct(b, op, x, kernel, machine)
+    weights = kernel.op
+    assert isinstance(weights, ops.Constant)
+    return b.branch(
+        is_even(b, op, x, weights, block, shape),
+        lambda b, x: winograd(b, op, x, weights, block, shape, machine),
+        lambda b, x: _direct(b, op, x, b.add(weights), machine),
+        x,
+    )
+
+
+def _direct(b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine) -> Value:
+    wide = working_dtype(x.dtype)
+    image, taps = Tensor(b, b.convert(x, wide)), Tensor(b, b.convert(kernel, wide))
+    channels = x.shape[-1]
+    if op.feature_groups == 1 and channels > 2 and is_narrow(image.value) and is_narrow(taps.value):
+        # Narrow integers are multiplied in groups of up to four.
+        image, taps = image.pad(-1, 0, -channels % 4), taps.pad(-2, 0, -channels % 4)
+    return b.convert(convolve(b, op, image.value, taps.value, partial(_in_panels, machine)), x.dtype)
+
+
+def _in_panels(machine: Machine, b: Builder, unfolded: Unfolded) -> Value:
+    x, rows, groups, outputs = unfolded.x, unfolded.rows, unfolded.groups, unfolded.outputs
+    lanes, inputs = machine.target.lanes(x.dtype), unfolded.inputs
+    if outputs == 1 or (inputs == 1 and groups > 1) or 4 * outputs <= lanes <= inputs:
+        # Too few outputs share an input to fill a panel, so the lanes run along the groups or the inputs.
+        return unfolded.summed(b)
+    # A register tile's rows should be near each other. In a kernel's gradient, the last axis is tiny.
+    costs = [register_tile(size, outputs, x.dtype, machine.target).cycles / size for size, _, _ in rows]
+    costs[-1] *= _KEEP_ROW_ORDER
+    best = costs.index(min(costs)) if rows[-1][0] < _SHORT_ROW else len(rows) - 1
+    order = (*other_axes(len(rows), (best,)), best)
+    windows = b.add(windows_view([unfolded.group, *(rows[k] for k in order), *unfolded.depth]), x)
+    weights = unfolded.weights(b)
+    usual_rows = math.prod(size for size, _, _ in rows[1:]) if is_large_weight(weights) else 0
+    result = panel_product(b, windows, weights, 1, True, machine, usual_rows)
+    if groups == 1 and best == len(rows) - 1:
+        return result
+    return b.transpose(result, (*(1 + order.index(k) for k in range(len(rows))), 0, len(rows) + 1))
 
 
 def winograd_block(op: ops.Convolution, kernel: Value, shape: Shape, machine: Machine) -> int | None:
@@ -185,53 +235,3 @@ def _transformed(kernel: ops.Constant, block: int) -> ops.Constant:
         return result
 
     return ops.Constant(type, xxhash.xxh3_128_digest(repr(("winograd", block, kernel)).encode()), compute)
-
-
-_SHORT_ROW = 6
-_KEEP_ROW_ORDER = 0.85  # Another axis must beat this share of the last one's cost to make the register tile.
-
-
-def lower_convolution(
-    b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine, exact: bool
-) -> Value:
-    shape = op.infer([x.type, kernel.type], ())[0].shape
-    if exact or not (block := winograd_block(op, kernel, shape, machine)):
-        return _direct(b, op, x, kernel, machine)
-    weights = kernel.op
-    assert isinstance(weights, ops.Constant)
-    return b.branch(
-        is_even(b, op, x, weights, block, shape),
-        lambda b, x: winograd(b, op, x, weights, block, shape, machine),
-        lambda b, x: _direct(b, op, x, b.add(weights), machine),
-        x,
-    )
-
-
-def _direct(b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine) -> Value:
-    wide = working_dtype(x.dtype)
-    image, taps = Tensor(b, b.convert(x, wide)), Tensor(b, b.convert(kernel, wide))
-    channels = x.shape[-1]
-    if op.feature_groups == 1 and channels > 2 and is_narrow(image.value) and is_narrow(taps.value):
-        # Narrow integers are multiplied in groups of up to four.
-        image, taps = image.pad(-1, 0, -channels % 4), taps.pad(-2, 0, -channels % 4)
-    return b.convert(convolve(b, op, image.value, taps.value, partial(_in_panels, machine)), x.dtype)
-
-
-def _in_panels(machine: Machine, b: Builder, unfolded: Unfolded) -> Value:
-    x, rows, groups, outputs = unfolded.x, unfolded.rows, unfolded.groups, unfolded.outputs
-    lanes, inputs = machine.target.lanes(x.dtype), unfolded.inputs
-    if outputs == 1 or (inputs == 1 and groups > 1) or 4 * outputs <= lanes <= inputs:
-        # Too few outputs share an input to fill a panel, so the lanes run along the groups or the inputs.
-        return unfolded.summed(b)
-    # A register tile's rows should be near each other. In a kernel's gradient, the last axis is tiny.
-    costs = [register_tile(size, outputs, x.dtype, machine.target).cycles / size for size, _, _ in rows]
-    costs[-1] *= _KEEP_ROW_ORDER
-    best = costs.index(min(costs)) if rows[-1][0] < _SHORT_ROW else len(rows) - 1
-    order = (*other_axes(len(rows), (best,)), best)
-    windows = b.add(windows_view([unfolded.group, *(rows[k] for k in order), *unfolded.depth]), x)
-    weights = unfolded.weights(b)
-    usual_rows = math.prod(size for size, _, _ in rows[1:]) if is_large_weight(weights) else 0
-    result = panel_product(b, windows, weights, 1, True, machine, usual_rows)
-    if groups == 1 and best == len(rows) - 1:
-        return result
-    return b.transpose(result, (*(1 + order.index(k) for k in range(len(rows))), 0, len(rows) + 1))

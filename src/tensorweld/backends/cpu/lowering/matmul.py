@@ -17,14 +17,16 @@ _COPYING = 0.2  # and along it.
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class DotContext:
     """What the graph around a dot says about how to compute it."""
 
     fixed: tuple[bool, bool]  # Which operands are constant, or the same in each step of a loop.
     last_axis: int  # The axis of the result that its user wants last.
 
 
-def lower_dot(b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: Context, machine: Machine) -> Value:
+def lower_dot(
+    b: Builder, op: ops.Dot, lhs: Value, rhs: Value, context: DotContext, machine: Machine
+) -> Value:
     target = machine.target
     left = factor_of(b, lhs, op.lhs_batch, op.lhs_contract, context.fixed[0])
     right = factor_of(b, rhs, op.rhs_batch, op.rhs_contract, context.fixed[1])

@@ -32,14 +32,18 @@ from tensorweld.passes.lower.products import last_in_memory, working_dtype
 from tensorweld.passes.lower.windows import padded, windows_view
 from tensorweld.reference.evaluate import evaluate_node
 
-# Finds the constant weights that may be sparse. Dense ones cost only a look at a few of their elements.
-
 _FEWEST: Final = 512  # Elements.
 _SAMPLES: Final = 128
 _SUSPICIOUS: Final = 0.3  # The share of zeros in a sample from which all the weights are looked at.
 _MOST_VALUES: Final = 48  # In the formula of a weight.
 _GROWTH: Final = 8  # How many times more elements than its largest constant a weight may have.
 _FORMULA: Final = (ops.Elementwise, ops.View, ops.Pad, ops.Concatenate, ops.Constant)
+
+_DTYPES: Final = DType.F32, DType.F64, DType.I32
+_WORTHWHILE: Final = 0.8  # Of the dense product's cycles. The estimates are no better than that.
+_NAN: Final = 2  # A mark that is no sign.
+_WHOLE_FLOATS: Final = 1 << 24  # Up to here, f32 holds every integer.
+_TRANSFORMS: Final = 0.28  # What Winograd's transforms take, as a share of a direct convolution's cycles.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +55,26 @@ class Weights:
     stored_bytes: int
 
 
+@dataclass(frozen=True, slots=True)
+class _Matrix:
+    """`elements[output, input] * scales[output]`, for sums of `dtype`."""
+
+    elements: Array
+    scales: Array | None
+    dtype: DType
+    stored_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Product:
+    op: ops.SparseMatmul
+    tables: Tables
+    matrix: _Matrix
+
+
 class Finder:
+    """Finds the constant weights that may be sparse. Dense ones cost only a look at a few elements."""
+
     def __init__(self, graph: Graph) -> None:
         self._outside = passed_unchanged(graph)
         self._verdicts: dict[ops.Constant, bool] = {}
@@ -105,46 +128,6 @@ class Finder:
             is_repeated = op.type.dtype.is_integer and _repeats(array, positions)
             self._verdicts[op] = bool(np.mean(sample == 0) >= _SUSPICIOUS) or is_repeated
         return self._verdicts[op]
-
-
-def _repeats(array: Array, positions: Array) -> bool:
-    """Whether elements often equal others that are in line with them."""
-    at = np.unravel_index(positions, array.shape)
-    for axis, size in enumerate(array.shape):
-        others = (*at[:axis], (at[axis] + size // 2) % size, *at[axis + 1 :])
-        if size > 1 and np.mean(array[at] == array[others]) >= _SUSPICIOUS:
-            return True
-    return False
-
-
-@functools.cache
-def _fractions() -> Array:
-    """Spread evenly from 0 to 1, with no period for a pattern of blocks to fall in with."""
-    return np.arange(1, _SAMPLES + 1) * ((5**0.5 - 1) / 2) % 1
-
-
-_DTYPES: Final = DType.F32, DType.F64, DType.I32
-_WORTHWHILE: Final = 0.8  # Of the dense product's cycles. The estimates are no better than that.
-_NAN: Final = 2  # A mark that is no sign.
-_WHOLE_FLOATS: Final = 1 << 24  # Up to here, f32 holds every integer.
-_TRANSFORMS: Final = 0.28  # What Winograd's transforms take, as a share of a direct convolution's cycles.
-
-
-@dataclass(frozen=True, slots=True)
-class _Matrix:
-    """`elements[output, input] * scales[output]`, for sums of `dtype`."""
-
-    elements: Array
-    scales: Array | None
-    dtype: DType
-    stored_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class _Product:
-    op: ops.SparseMatmul
-    tables: Tables
-    matrix: _Matrix
 
 
 class SparseLowering:
@@ -242,6 +225,22 @@ class SparseLowering:
             outputs, rows_last, form.along_rows, form.width, form.slab, form.chunk, packed, round(each)
         )
         return _Product(op, tables, matrix) if cycles <= budget else None
+
+
+def _repeats(array: Array, positions: Array) -> bool:
+    """Whether elements often equal others that are in line with them."""
+    at = np.unravel_index(positions, array.shape)
+    for axis, size in enumerate(array.shape):
+        others = (*at[:axis], (at[axis] + size // 2) % size, *at[axis + 1 :])
+        if size > 1 and np.mean(array[at] == array[others]) >= _SUSPICIOUS:
+            return True
+    return False
+
+
+@functools.cache
+def _fractions() -> Array:
+    """Spread evenly from 0 to 1, with no period for a pattern of blocks to fall in with."""
+    return np.arange(1, _SAMPLES + 1) * ((5**0.5 - 1) / 2) % 1
 
 
 def _arranged(weights: Weights, summed: Axes, dtype: DType) -> _Matrix:

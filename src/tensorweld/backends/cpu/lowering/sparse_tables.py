@@ -1,4 +1,4 @@
-"""Writes a sparse matrix as the tables of a `SparseMatmul`."""
+"""The tables of a `SparseMatmul`, and estimates of its cycles in each format and as a dense product."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,25 @@ import numpy as np
 from tensorweld.backends.cpu.lowering.panels import Machine, register_tile
 from tensorweld.ir.types import Array, DType
 from tensorweld.target import dot_steps
+
+BLOCKS: Final = 1, 2, 4, 8, 16, 32, 64
+_CHUNK: Final = 128  # Outputs. Threads share out whole chunks.
+_TILES: Final = 3  # How many usually do.
+_MOST_MEMBERS: Final = 4
+_SUMS: Final = 6  # Vectors of them keep the multipliers busy.
+_LONGEST_SLAB: Final = 2048  # Longer sums would lose accuracy.
+_BYTE_SLAB: Final = 256
+_L1_SHARE: Final = 0.9  # That a slab can keep.
+
+# In cycles.
+_NEAR_BYTE: Final = 1 / 32
+_MISSED_BYTE: Final = 1 / 64  # Of a slab that has left the first-level cache.
+_FAR_BYTE: Final = 1 / 9
+_GROUP: Final = 16
+_SUM: Final = 3  # Adding a vector to those in memory.
+_COPY: Final = 3  # Of a vector.
+_TRANSPOSING: Final = 0.6  # An element.
+_START: Final = 400
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +48,26 @@ class Tables(NamedTuple):
     inputs: Array
     starts: Array
     owners: Array
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    rows: int
+    depth: int
+    outputs: int
+    dtype: DType  # Of the sums.
+    weight_dtype: DType  # In the tables.
+    may_pack: bool  # Whether the operand can be transposed before the kernel, if its rows fill vectors.
+    machine: Machine
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.target.lanes(self.dtype)
+
+    @property
+    def packs(self) -> bool:
+        """Transposing before the kernel is done once for all its tiles, and cancels between layers."""
+        return self.may_pack and self.rows % self.lanes == 0
 
 
 def in_blocks(x: Array, axis: int, size: int) -> Array:
@@ -64,48 +103,6 @@ def make_tables(matrix: Array, used: Array, form: Format) -> Tables:
 
 def _compact(x: Array) -> Array:
     return x.astype(np.min_scalar_type(x.max()))
-
-
-# Estimates the cycles of a product with sparse weights, in each format and as a dense one.
-
-BLOCKS: Final = 1, 2, 4, 8, 16, 32, 64
-_CHUNK: Final = 128  # Outputs. Threads share out whole chunks.
-_TILES: Final = 3  # How many usually do.
-_MOST_MEMBERS: Final = 4
-_SUMS: Final = 6  # Vectors of them keep the multipliers busy.
-_LONGEST_SLAB: Final = 2048  # Longer sums would lose accuracy.
-_BYTE_SLAB: Final = 256
-_L1_SHARE: Final = 0.9  # That a slab can keep.
-
-# In cycles.
-_NEAR_BYTE: Final = 1 / 32
-_MISSED_BYTE: Final = 1 / 64  # Of a slab that has left the first-level cache.
-_FAR_BYTE: Final = 1 / 9
-_GROUP: Final = 16
-_SUM: Final = 3  # Adding a vector to those in memory.
-_COPY: Final = 3  # Of a vector.
-_TRANSPOSING: Final = 0.6  # An element.
-_START: Final = 400
-
-
-@dataclass(frozen=True, slots=True)
-class Problem:
-    rows: int
-    depth: int
-    outputs: int
-    dtype: DType  # Of the sums.
-    weight_dtype: DType  # In the tables.
-    may_pack: bool  # Whether the operand can be transposed before the kernel, if its rows fill vectors.
-    machine: Machine
-
-    @property
-    def lanes(self) -> int:
-        return self.machine.target.lanes(self.dtype)
-
-    @property
-    def packs(self) -> bool:
-        """Transposing before the kernel is done once for all its tiles, and cancels between layers."""
-        return self.may_pack and self.rows % self.lanes == 0
 
 
 def dense_cycles(p: Problem, dtype: DType, is_narrow: bool, stored_bytes: int, share: float) -> float:

@@ -1,4 +1,4 @@
-"""Turns one fusion into one grid."""
+"""Turns a fusion, or a row of small actions, into one grid."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -118,14 +118,14 @@ def _emit_stage(ctx: GpuContext, stage: Stage, block: Block) -> None:
     ctx.windows = windows
 
 
-# Runs small fusions, copies, loops and branches as one kernel of one block, with barriers between them.
-#
-# A launch takes as long as some thousands of instructions, and asking the device for a loop's condition takes
-# several launches. What a loop writes stays in shared memory while there is room.
-
-
 class SerialKernel:
-    """It takes a buffer for each of `slots`."""
+    """Runs small fusions, copies, loops and branches as one kernel of one block, with barriers between them.
+
+    A launch takes as long as some thousands of instructions, and asking the device for a loop's condition
+    takes several launches. What a loop writes stays in shared memory while there is room.
+
+    It takes a buffer for each of `slots`.
+    """
 
     def __init__(self, actions: Sequence[Action], gpu: Gpu) -> None:
         self._actions, self._gpu = actions, gpu

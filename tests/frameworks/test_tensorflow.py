@@ -525,13 +525,18 @@ def test_an_op_with_no_rule_is_left_even_if_xla_has_it(monkeypatch):
 
 def test_a_short_loop_with_checks_still_has_a_plain_counter():
     from tensorweld.analysis.trip_counts import step_count
+    from tensorweld.ir import ops
     from tensorweld.passes.pipeline import optimize
 
     f = quick(
         lambda x, at: tf.while_loop(lambda i, y: i < 20, lambda i, y: (i + 1, y + x[at + i]), (0, 0.0))[1]
     )
     assert f(ramp(30), tf.constant(1)) == 210
-    loops = [node for node in optimize(f.clusters[0].program._source.graph()).nodes if len(node.regions) == 2]
+    loops = [
+        node
+        for node in optimize(f.clusters[0].program._source.graph()).nodes
+        if isinstance(node.op, ops.Loop)
+    ]
     assert list(map(step_count, loops)) == [20]
 
 

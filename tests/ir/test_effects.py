@@ -212,3 +212,7 @@ def test_a_program_that_writes_to_an_argument_runs_to_its_end():
     with pytest.raises(IndexError):
         tw.jit(lambda x, at: scatter_ones(x, at, len(at)))(x, np.array([9] + [1] * 99))
     assert x[1] == 99
+    with pytest.raises(IndexError):  # The inner loop stops at the failure, but starts again.
+        again = tw.jit(lambda x, at, n: tw.fori_loop(0, 20, lambda _, y: scatter_ones(y, at, n), x))
+        again(x, np.array([0, 9, 1]), np.int64(3))
+    assert list(x[:2]) == [20, 99]

@@ -1,5 +1,7 @@
 """Which loops become a For, what ranges then remove, and how such loops are compiled."""
 
+import itertools
+
 import numpy as np
 import pytest
 from passes.checking import checked, nodes_of
@@ -115,3 +117,23 @@ def test_a_loop_may_end_at_the_greatest_integer(size, steps):
 
     x, stop = np.arange(size), np.int64(2**63 - 1)
     np.testing.assert_array_equal(tw.jit(rolled)(x, stop - steps, stop), rolled(x, stop - steps, stop))
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        *map(ops.Compare, Direction),
+        *(ops.Apply(fn) for fn in Fn if fn.arity == 2 and DType.I8.kind in fn.kinds),
+    ],
+)
+def test_a_range_holds_every_result(op):
+    spans = [(0, 0), (3, 3), (0, 3), (3, 9), (-4, 2), (-9, -1), (100, 127), (-128, -120)]
+    for left, right in itertools.product(spans, spans):
+        b, grids = (
+            Builder(),
+            np.meshgrid(*(np.arange(low, high + 1).astype(np.int8) for low, high in (left, right))),
+        )
+        result = b.add(op, *map(b.constant, grids))
+        (found,), (least, greatest) = evaluate(b.finish([result]), []), value_range(result)
+        assert least <= found.min() and found.max() <= greatest
+        assert not isinstance(op, ops.Compare) or (least, greatest) == (found.min(), found.max())

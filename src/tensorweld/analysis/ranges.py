@@ -31,6 +31,8 @@ _MONOTONIC: Final[Mapping[Fn, Callable[[int, int], int]]] = {
     Fn.MAXIMUM: max,
 }
 _FOLLOWED: Final = {*_MONOTONIC, Fn.NEGATE, Fn.NOT, Fn.DIVIDE, Fn.REMAINDER, Fn.AND}
+_PICKING: Final = ops.DynamicSlice, ops.Gather
+_BOUNDED_BY_OPERANDS: Final = ops.View, ops.Convert, ops.Select, ops.Compare, ops.Pad, ops.Concatenate
 
 
 def value_range(x: Value, known: Ranges | None = None) -> Range:
@@ -39,17 +41,14 @@ def value_range(x: Value, known: Ranges | None = None) -> Range:
     `known` has what the caller knows, such as the ranges of parameters, and keeps what is found.
     """
     known = {} if known is None else known
-    pending = [x]
+    pending = [] if x in known else [(x, _sources(x))]
     while pending:
-        value = pending.pop()
-        if value in known:
-            continue
-        sources = _sources(value)
+        value, sources = pending[-1]
         if missing := [source for source in sources if source not in known]:
-            pending += [value, *missing]
+            pending += [(source, _sources(source)) for source in missing]
         else:
-            dtype = value.dtype if _is_whole(value) else DType.I64
-            known[value] = unless_wrapped(_derived(value, [known[source] for source in sources]), dtype)
+            found = _derived(value, [known[source] for source in sources]) if _is_whole(value) else None
+            known[pending.pop()[0]] = unless_wrapped(found, value.dtype if _is_whole(value) else DType.I64)
     return known[x]
 
 
@@ -65,40 +64,46 @@ def _is_whole(x: Value) -> bool:
 
 def _sources(x: Value) -> Sequence[Value]:
     """The operands whose ranges bound that of `x`."""
-    sources: Sequence[Value] = ()
-    match x.op:
-        case ops.Apply(fn) if fn in _FOLLOWED and (x.dtype.is_integer or fn is Fn.AND):
-            sources = x.operands
-        case ops.View() | ops.Convert() | ops.Pad() | ops.Concatenate() | ops.Select() | ops.Compare():
-            sources = x.operands
-        case ops.DynamicSlice() | ops.Gather():
-            sources = x.operands[:1]
-    return sources if _is_whole(x) and all(map(_is_whole, sources)) else ()
+    op, sources = x.op, x.operands
+    if isinstance(op, ops.Apply):
+        return sources if op.fn in _FOLLOWED and (x.dtype.is_integer or op.fn is Fn.AND) else ()
+    if isinstance(op, _PICKING):
+        sources = sources[:1]
+    elif not isinstance(op, _BOUNDED_BY_OPERANDS):
+        return ()
+    return sources if _is_whole(x) and _is_whole(sources[0]) else ()
 
 
 def _derived(x: Value, sources: Sequence[Range]) -> Range | None:
-    if not _is_whole(x) or not x.type.size:
+    op = x.op
+    if 0 in x.shape:
         return None
-    match x.op:
-        case ops.Constant() as op if x.type.size <= _LARGEST_READ or x.dtype.bits > 16:
-            array = op.array.astype("int8") if x.dtype.bits < 8 else op.array
-            return int(array.min()), int(array.max())
-        case ops.Iota(_, axis):
-            return 0, x.shape[axis] - 1
-        case _ if not sources:
-            return None
-        case ops.Apply(fn):
-            return applied(fn, *sources)
-        case ops.Compare(direction):
-            return _compared(direction, *sources)
-        case ops.Select():
-            (is_always, is_ever), yes, no = sources
-            return yes if is_always else hull(yes, no) if is_ever else no
+    if isinstance(op, ops.Constant):
+        return _of_constant(op)
+    if not sources:
+        return (0, x.shape[op.axis] - 1) if isinstance(op, ops.Iota) else None
+    if isinstance(op, ops.Apply):
+        return applied(op.fn, *sources)
+    if isinstance(op, ops.Compare):
+        return _compared(op.direction, *sources)
+    if isinstance(op, ops.Select):
+        (is_always, is_ever), yes, no = sources
+        return yes if is_always else hull(yes, no) if is_ever else no
     return hull(*sources)
 
 
+def _of_constant(op: ops.Constant) -> Range | None:
+    if not op.type.shape:
+        return (int(op.array),) * 2
+    if op.type.size > _LARGEST_READ and op.type.dtype.bits <= 16:
+        return None
+    array = op.array.astype("int8") if op.type.dtype.bits < 8 else op.array
+    return int(array.min()), int(array.max())
+
+
 def hull(*ranges: Range) -> Range:
-    return min(low for low, _ in ranges), max(high for _, high in ranges)
+    lows, highs = zip(*ranges, strict=True)
+    return min(lows), max(highs)
 
 
 def applied(fn: Fn, *operands: Range) -> Range | None:
@@ -122,17 +127,14 @@ def applied(fn: Fn, *operands: Range) -> Range | None:
 
 
 def _compared(direction: Direction, left: Range, right: Range) -> Range:
+    if direction in (Direction.GT, Direction.GE):
+        left, right = right, left
     low, high = left[0] - right[1], left[1] - right[0]  # Of their difference.
-    outcomes = {
-        Direction.LT: (high < 0, low < 0),
-        Direction.LE: (high <= 0, low <= 0),
-        Direction.GT: (low > 0, high > 0),
-        Direction.GE: (low >= 0, high >= 0),
-        Direction.EQ: (low == high == 0, low <= 0 <= high),
-        Direction.NE: (not low <= 0 <= high, not low == high == 0),
-    }
-    is_always, is_ever = outcomes[direction]
-    return int(is_always), int(is_ever)
+    if direction in (Direction.EQ, Direction.NE):
+        is_always, is_ever = int(low == high == 0), int(low <= 0 <= high)
+        return (is_always, is_ever) if direction is Direction.EQ else (1 - is_ever, 1 - is_always)
+    limit = direction in (Direction.LE, Direction.GE)
+    return int(high < limit), int(low < limit)
 
 
 def counter_range(start: Range, stop: Range) -> Range:

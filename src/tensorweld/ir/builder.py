@@ -203,8 +203,8 @@ def expand(b: Builder, op: Op, operands: Sequence[Value], regions: Regions) -> S
     """Writes an op that StableHLO lacks in ops that it has. None for any other op."""
     if isinstance(op, ops.Assert):
         token, holds = operands
-        failed = b.add(ops.Select(), _is_unset(b, token), b.full(op.number, token.dtype), token)
-        return [b.add(ops.Select(), holds, token, failed)]
+        own = b.add(ops.Select(), holds, b.full(0, token.dtype), b.full(op.number, token.dtype))
+        return [first_failure(b, token, own)]
     if not isinstance(op, ops.For):
         return None
     at, (body,), step = op.carried, regions, Builder(b.where)
@@ -214,6 +214,11 @@ def expand(b: Builder, op: Op, operands: Sequence[Value], regions: Regions) -> S
     below = ops.Compare(ops.Direction.LT)
     condition = b.region(body.parameter_types, lambda test, *xs: [test.add(below, *xs[at : at + 2])])
     return b.node(ops.While(at + 1), operands, [condition, body])[:at]
+
+
+def first_failure(b: Builder, earlier: Value, later: Value) -> Value:
+    """The status after two steps, from that of each."""
+    return b.add(ops.Select(), _is_unset(b, earlier), later, earlier)
 
 
 def _is_unset(b: Builder, token: Value) -> Value:

@@ -177,6 +177,14 @@ def select_known(b: Builder, op: ops.Select, node: Node) -> Value | None:
     return x if x is y else None
 
 
+@RULES.on(ops.Select)
+def select_equal(b: Builder, op: ops.Select, node: Node) -> Value | None:
+    """where(y == x, x, y) -> y, as is left of a check that cannot fail. Not for floats: -0.0 equals 0.0."""
+    condition, x, y = node.operands
+    is_equal = condition.op == ops.Compare(Direction.EQ) and condition.operands == (y, x)
+    return y if is_equal and x.dtype.is_integer else None
+
+
 @RULES.on(ops.Assert)
 def assert_true(b: Builder, op: ops.Assert, node: Node) -> Value | None:
     token, holds = node.operands

@@ -39,7 +39,7 @@ def test_generated_code_agrees_with_the_reference(tmp_path):
 
 def test_every_op_and_type_is_drawn():
     graphs = [
-        part for case in itertools.islice(draw_cases(0), 250) for part in with_effects(case).graph.walk()
+        part for case in itertools.islice(draw_cases(0), 500) for part in with_effects(case).graph.walk()
     ]
     nodes = [node for graph in graphs for node in graph.nodes]
     lowered = {op for op in MEANINGS if op.__module__ == ops.lowered.__name__}

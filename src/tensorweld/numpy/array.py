@@ -13,17 +13,10 @@ from tensorweld.ir.ops import Fault
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
+from tensorweld.numpy import errors
 from tensorweld.numpy import layout as layouts
 from tensorweld.numpy.context import Weak, as_tensor, element_type
-from tensorweld.numpy.errors import (
-    BadTypeError,
-    NotKnownError,
-    is_asked_by_user,
-    is_asked_from_outside,
-    refuse,
-    uncatchable,
-    users_line,
-)
+from tensorweld.numpy.errors import is_asked_by_user, users_line
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators, call
 from tensorweld.numpy.purity import Effect
@@ -121,7 +114,7 @@ class Traced(Operators):
     def write(self, x: Tensor) -> None:
         """`x` has this array's shape and type."""
         if self.is_scalar:
-            raise BadTypeError("a scalar cannot be written to")
+            raise errors.BadTypeError("a scalar cannot be written to")
         if not self.is_writable:
             raise BadValueError("assignment destination is read-only")
         old, layout = active().open(self.buffer), self._local_layout()
@@ -147,7 +140,7 @@ class Traced(Operators):
         array = active().evaluate(self.read().value)
         if array is None:
             problem = f"{purpose} needs the value of {self!r}, which is not known until the function runs"
-            raise uncatchable(NotKnownError(problem, where=users_line(), fix=fix))
+            raise errors.uncatchable(errors.NotKnownError(problem, where=users_line(), fix=fix))
         array.flags.writeable = False
         return array.item() if self.is_weak else array[()] if self.is_scalar else array
 
@@ -159,7 +152,7 @@ class Traced(Operators):
     def shape(self, shape: Any) -> None:
         view = call(np.reshape, self, shape)
         if view.buffer is not self.buffer:
-            raise refuse("this array's shape cannot be changed in place", "use `x = x.reshape(...)`")
+            raise errors.refuse("this array's shape cannot be changed in place", "use `x = x.reshape(...)`")
         self.layout = view.layout
 
     @property
@@ -196,7 +189,7 @@ class Traced(Operators):
         """Bytes with this layout, which are never touched: NumPy works out views on them."""
         if purpose and not self.buffer.is_ordered:
             problem = f"{purpose} depends on the order in which NumPy would store this array"
-            raise refuse(problem, "fix the order first, with `x = x.copy()`")
+            raise errors.refuse(problem, "fix the order first, with `x = x.copy()`")
         dummy = self.layout.over(np.empty(self.buffer.shape, np.uint8))
         dummy.flags.writeable = self.is_writable
         return dummy
@@ -212,7 +205,7 @@ class Traced(Operators):
     def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
         if write is not None and bool(write) != self.flags.writeable:
             if self.buffer.leaf is not None and active().outer.place(self) is not None:
-                raise refuse(
+                raise errors.refuse(
                     "the flags of an array that the function was given cannot be set", "set them outside it"
                 )
             self.is_writable = bool(write)
@@ -223,7 +216,7 @@ class Traced(Operators):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise BadTypeError("len() of unsized object", where=users_line())
+            raise errors.BadTypeError("len() of unsized object", where=users_line())
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -241,7 +234,7 @@ class Traced(Operators):
     def __index__(self) -> int:
         fix = "pass sizes as Python ints, loop with tw.fori_loop, and index np.asarray(table), not a list"
         if not self.is_concrete and (self.dtype.kind not in "iu" or self.shape):
-            raise BadTypeError(f"{self!r} cannot be interpreted as an integer", where=users_line())
+            raise errors.BadTypeError(f"{self!r} cannot be interpreted as an integer", where=users_line())
         return operator.index(self.known("a size, a range or a list's index", fix))
 
     def __int__(self) -> int:
@@ -271,7 +264,7 @@ class Traced(Operators):
         return self.__copy__()
 
     def __repr__(self) -> str:
-        if self.is_concrete or (running() and is_asked_from_outside()):
+        if self.is_concrete or (running() and errors.is_asked_from_outside()):
             return self._text(repr, is_asked_by_user())
         return f"traced {self.dtype}[{','.join(map(str, self.shape))}]"
 
@@ -290,7 +283,7 @@ class Traced(Operators):
             return show(self.known("text made from an array", fix))
         trace, problem = active(), "text made from an array is not known until the function runs"
         text = f"<{self!r}, number {len(trace.builder.nodes)}>"
-        trace.texts[text] = NotKnownError(problem, where=users_line(), fix=fix)
+        trace.texts[text] = errors.NotKnownError(problem, where=users_line(), fix=fix)
         return text
 
     @property  # type: ignore[misc]

@@ -15,21 +15,10 @@ from numpy.polynomial import polynomial
 
 from tensorweld.errors import BadValueError, TensorweldError, UnsupportedError
 from tensorweld.library.tensor import Tensor, stack
-from tensorweld.numpy import creation, floating, mutation, scalars, views
+from tensorweld.numpy import conversion, creation, floating, mutation, scalars, views
 from tensorweld.numpy.array import Traced, adopted, flat, fresh, scalar
 from tensorweld.numpy.context import LARGEST_CONSTANT
-from tensorweld.numpy.conversion import (
-    HANDLERS,
-    WRITERS,
-    Arguments,
-    Named,
-    as_array,
-    fitted,
-    handles,
-    known,
-    operands,
-    tensor,
-)
+from tensorweld.numpy.conversion import Arguments, Named, as_array, operands, tensor
 from tensorweld.numpy.errors import BadTypeError, NotKnownError, located, refuse
 from tensorweld.numpy.functions import lookup, refusal
 from tensorweld.numpy.layout import Layout
@@ -140,7 +129,7 @@ def _ufunc_of(method: Any) -> np.ufunc | None:
 
 def _targets(function: Any, arguments: Arguments, named: Named) -> list[Any]:
     """The arrays that the call writes to."""
-    writes = function in WRITERS or (_ufunc_of(function) and function.__name__ == "at")
+    writes = function in conversion.WRITERS or (_ufunc_of(function) and function.__name__ == "at")
     first = (
         [*arguments, *named.values()][:1] if writes or _cleans_in_place(function, arguments, named) else []
     )
@@ -158,7 +147,9 @@ def _grows(function: Any, arguments: Arguments) -> bool:
 
 
 def _traced(function: Any, arguments: Arguments, named: Named, may_be_eager: bool) -> Any:
-    if (handler := HANDLERS.get(function)) and (result := handler(*arguments, **named)) is not NotImplemented:
+    if (handler := conversion.HANDLERS.get(function)) and (
+        result := handler(*arguments, **named)
+    ) is not NotImplemented:
         return result
     if may_be_eager and function in _NEVER_EAGER:
         return _eagerly(function, arguments, named)
@@ -202,7 +193,7 @@ def _normal(name: str, x: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:
 
 def _when_known(function: Any, arguments: Arguments, named: Named) -> Any:
     def settle(x: Any) -> Any:
-        return known(x, "") if isinstance(x, Traced) and not x.is_concrete else x
+        return conversion.known(x, "") if isinstance(x, Traced) and not x.is_concrete else x
 
     if _targets(function, arguments, named):
         raise NotKnownError("")
@@ -284,7 +275,7 @@ def _evaluated(implementation: Callable[..., Any], arguments: Arguments, named: 
         if not any(isinstance(x, Traced) and x.step for x in within((arguments, named))):
             raise
     arguments, named = mapped(
-        lambda x: known(x, "") if isinstance(x, Traced) and x.step else x, (arguments, named)
+        lambda x: conversion.known(x, "") if isinstance(x, Traced) and x.step else x, (arguments, named)
     )
     return implementation(*operands(arguments), **operands(named))
 
@@ -370,7 +361,7 @@ def _has_memory(x: Any) -> bool:
 # Functions that call the user's own, or that are a few lines of other NumPy functions.
 
 
-@handles(np.apply_along_axis)
+@conversion.handles(np.apply_along_axis)
 def apply_along_axis(func1d: Any, axis: int, arr: Any, *arguments: Any, **named: Any) -> Any:
     """It is unrolled, like the Python loop that it is in NumPy. The first result decides the type."""
     x = as_array(arr)
@@ -382,12 +373,12 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *arguments: Any, **named:
     for at in np.ndindex(lines.shape[:-1]):
         result = as_array(func1d(lines[(*at, ...)], *arguments, **named))
         first = results[0] if results else result
-        results.append(fitted(result, first.dtype, first.shape))
+        results.append(conversion.fitted(result, first.dtype, first.shape))
     whole = fresh(stack(results, 0).reshape(lines.shape[:-1] + first.shape), is_ordered=False)
     return call(np.moveaxis, whole, range(-len(first.shape), 0), range(axis, axis + len(first.shape)))
 
 
-@handles(np.ix_)
+@conversion.handles(np.ix_)
 def ix(*sequences: Any) -> Any:
     arrays = [as_array(x) for x in sequences]
     if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in arrays):
@@ -396,7 +387,7 @@ def ix(*sequences: Any) -> Any:
     return tuple(x.reshape((1,) * at + x.shape + (1,) * (count - at - 1)) for at, x in enumerate(arrays))
 
 
-@handles(polynomial.polyval)
+@conversion.handles(polynomial.polyval)
 def polyval(x: Any, c: Any, tensor: bool = True) -> Any:
     c = as_array(c)
     if c.ndim != 1 or not c.size:

@@ -12,15 +12,8 @@ from typing import Final, TypeVar
 
 import numpy as np
 
-from tensorweld.errors import (
-    BadIndexError,
-    BadIntegerError,
-    BadValueError,
-    LimitError,
-    Location,
-    TensorweldError,
-    UnsupportedError,
-)
+from tensorweld import errors
+from tensorweld.errors import Location, TensorweldError, UnsupportedError
 from tensorweld.ir.ops import Fault
 
 _LIBRARIES: Final = sys.stdlib_module_names | {"tensorweld", "numpy", "scipy", "ml_dtypes"}
@@ -37,7 +30,7 @@ class BadTypeError(TensorweldError, TypeError):
     """NumPy refuses these types too."""
 
 
-class BadAxisError(BadValueError, IndexError):
+class BadAxisError(errors.BadValueError, IndexError):
     """Like NumPy's AxisError, it is both a ValueError and an IndexError."""
 
 
@@ -48,10 +41,10 @@ class NotKnownError(UnsupportedError):
 _TRANSLATIONS: Final = (
     (np.linalg.LinAlgError, Fault.MATRIX.value),
     (np.exceptions.AxisError, BadAxisError),
-    (IndexError, BadIndexError),
-    (ValueError, BadValueError),
+    (IndexError, errors.BadIndexError),
+    (ValueError, errors.BadValueError),
     (TypeError, BadTypeError),
-    (OverflowError, BadIntegerError),
+    (OverflowError, errors.BadIntegerError),
 )
 
 
@@ -135,7 +128,7 @@ def located() -> Iterator[None]:
         yield
     except TensorweldError as error:
         error.where = error.where or users_line()
-        if isinstance(error, UnsupportedError | LimitError):
+        if isinstance(error, UnsupportedError | errors.LimitError):
             uncatchable(error)
         raise
     except (IndexError, ValueError, TypeError, OverflowError) as error:

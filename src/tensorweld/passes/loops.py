@@ -29,14 +29,7 @@ _KERNEL_WEIGHT: Final = 64  # Each copy of an op that does not fuse is another k
 _GROWTH: Final = 4  # All unrolling together adds at most this many times the graph's nodes,
 _ALLOWANCE: Final = 2048  # and this many more.
 
-_FUSIBLE: Final = (
-    ops.Elementwise,
-    ops.View,
-    ops.Iota,
-    ops.Pad,
-    ops.Concatenate,
-    ops.DynamicSlice,
-)
+_FUSIBLE: Final = (ops.Elementwise, ops.View, ops.Iota, ops.Pad, ops.Concatenate, ops.DynamicSlice)
 
 
 class _Counting(NamedTuple):

@@ -11,12 +11,7 @@ from tensorweld.ir.types import Array, DType, Kind, Shape, TensorType
 _PYTHON_VALUES = (int, float, complex, list, tuple)
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__")
 # bool comes first, because it is a subclass of int.
-_FITS = (
-    (bool, Kind.ANY),
-    (int, Kind.NUMBER),
-    (float, Kind.INEXACT),
-    (complex, Kind.COMPLEX),
-)
+_FITS = ((bool, Kind.ANY), (int, Kind.NUMBER), (float, Kind.INEXACT), (complex, Kind.COMPLEX))
 
 
 class _Mismatch(Exception):

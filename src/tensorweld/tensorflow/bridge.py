@@ -11,14 +11,8 @@ import tensorflow as tf
 
 from tensorweld.driver.saving import Picklable, reduce_wrapper
 from tensorweld.errors import warn
+from tensorweld.tensorflow import private
 from tensorweld.tensorflow.cluster import to_tensor
-from tensorweld.tensorflow.private import (
-    EagerTensor,
-    bind_arguments,
-    could_possibly_record,
-    dtype_number,
-    shape_tuple,
-)
 from tensorweld.tensorflow.stages import ClusterReport, Schedule
 from tensorweld.tensorflow.support import live
 from tensorweld.tensorflow.trace import Trace, trace
@@ -57,7 +51,7 @@ class Function(Picklable):
         self._instance: object = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly() or could_possibly_record() or tf.config.functions_run_eagerly():
+        if not tf.executing_eagerly() or private.could_possibly_record() or tf.config.functions_run_eagerly():
             return self._leave_to_tensorflow(args, kwargs)
         token = _tracing.set(True)  # A function that is called while this one is traced becomes part of it.
         try:
@@ -191,7 +185,7 @@ class _ConcreteFunctions:
     def _ask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         traced = self._traced
         function = traced.get_concrete_function(*args, **kwargs)  # The first trace creates the variables.
-        bound = bind_arguments(traced, args, kwargs)
+        bound = private.bind_arguments(traced, args, kwargs)
         type = function.function_type
         return function, type.unpack_inputs(type.bind(*bound.args, **bound.kwargs))
 
@@ -202,9 +196,9 @@ class _NotPlain(Exception):
 
 def _key(x: Any, leaves: list[Any]) -> object:
     kind = type(x)
-    if kind is EagerTensor:
+    if kind is private.EagerTensor:
         leaves.append(x)
-        return dtype_number(x), shape_tuple(x)
+        return private.dtype_number(x), private.shape_tuple(x)
     if kind is tuple or kind is list:
         return kind, *[_key(item, leaves) for item in x]
     if kind is dict:

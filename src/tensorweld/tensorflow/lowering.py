@@ -21,14 +21,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.tensorflow import private
-from tensorweld.tensorflow.rules import RULES
-from tensorweld.tensorflow.rules.context import (
-    Check,
-    ImportContext,
-    UnknownShape,
-    Untranslatable,
-    custom_call,
-)
+from tensorweld.tensorflow.rules import RULES, context
+from tensorweld.tensorflow.rules.context import Check, Untranslatable
 from tensorweld.tensorflow.support import live
 from tensorweld.tensorflow.trace import CALLS, LOOPS, Edge, Op, Trace, copy, replay, tensor_of
 
@@ -196,18 +190,18 @@ class Translation:
         with tf.name_scope(name):
             if op.bodies:
                 return self._loop(op, inputs) if op.type in LOOPS else self._call_or_branch(op, inputs)
-            outputs = self._follow_rule(ImportContext(op, self._outermost, self._add_check), inputs)
+            outputs = self._follow_rule(context.ImportContext(op, self._outermost, self._add_check), inputs)
             return outputs if isinstance(outputs, Sequence) else [outputs]
 
-    def _follow_rule(self, ctx: ImportContext, inputs: list[Any]) -> Any:
+    def _follow_rule(self, ctx: context.ImportContext, inputs: list[Any]) -> Any:
         if ctx.op in self._shapes:
             inputs[0].set_shape(self._shapes[ctx.op])
         try:
             return RULES[ctx.op.type](ctx, *inputs)
-        except UnknownShape:
+        except context.UnknownShape:
             self.probed = self.probed or ctx.op
             if self.probed is ctx.op:
-                self.status += custom_call(PROBE, inputs[0], [(tf.int32, [])])[0]
+                self.status += context.custom_call(PROBE, inputs[0], [(tf.int32, [])])[0]
             return ctx.xla(*inputs)
 
     def _add_check(self, holds: Any, check: Check) -> None:

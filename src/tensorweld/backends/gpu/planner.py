@@ -5,10 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from tensorweld.analysis.trip_counts import step_count
-from tensorweld.backends.gpu.blocks import (
-    Block,
-    is_spread,
-)
+from tensorweld.backends.gpu.blocks import Block, is_spread
 from tensorweld.backends.gpu.costs import ASKING, MOST_SERIAL_STEPS, Estimator
 from tensorweld.backends.gpu.target import Gpu
 from tensorweld.backends.gpu.teams import choose_team

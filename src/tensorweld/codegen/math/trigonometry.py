@@ -4,20 +4,8 @@ import math
 from typing import NamedTuple
 
 from tensorweld.codegen.expr import Expr, constant, lookup, maximum, select
-from tensorweld.codegen.math import coefficients
-from tensorweld.codegen.math.arithmetic import (
-    Arithmetic,
-    bits_of,
-    float_of,
-    mantissa_bits,
-    ordered_two_sum,
-    parts,
-    rounder,
-    sign_bit,
-    signed_bits_of,
-    two_sum,
-    with_sign_of,
-)
+from tensorweld.codegen.math import arithmetic, coefficients
+from tensorweld.codegen.math.arithmetic import Arithmetic, bits_of, parts
 from tensorweld.codegen.math.coefficients import HALF_PI, TWO_OVER_PI
 from tensorweld.ir.types import DType
 
@@ -42,7 +30,7 @@ def reduce_quickly(m: Arithmetic, x: Expr) -> Angle:
     if x.dtype not in m.fused:
         return reduce_precisely(m, x)
     quadrant, n = _nearest_quadrant(m, x)
-    first, second, third = parts(HALF_PI, *[mantissa_bits(x.dtype) + 1] * 3)
+    first, second, third = parts(HALF_PI, *[arithmetic.mantissa_bits(x.dtype) + 1] * 3)
     r = m.fma(n, -second, m.fma(n, -first, x))
     # The third part counts only where r is too small for its square to, so the square need not wait.
     return Angle(quadrant, m.fma(n, -third, r), constant(0.0, x.dtype), r * r)
@@ -56,16 +44,16 @@ def reduce_precisely(m: Arithmetic, x: Expr) -> Angle:
         n = n.cast(DType.F64)
         return _narrowed(quadrant, m.fma(n, -low, m.fma(n, -high, x.cast(DType.F64))))
     first, second, third, fourth = parts(HALF_PI, 33, 33, 33, 53)
-    r, lost = two_sum(m.fma(n, -first, x), n * -second)
-    r, lost_too = two_sum(r, n * -third)
+    r, lost = arithmetic.two_sum(m.fma(n, -first, x), n * -second)
+    r, lost_too = arithmetic.two_sum(r, n * -third)
     excess = m.fma(n, fourth, 0.0 - (lost + lost_too))  # Subtracted, so that -0 keeps its sign.
     total = r - excess
     return Angle(quadrant, total, (r - total) - excess, total * total)
 
 
 def _nearest_quadrant(m: Arithmetic, x: Expr) -> tuple[Expr, Expr]:
-    shifted = m.fma(x, float(1 / HALF_PI), rounder(x.dtype))
-    return bits_of(shifted), shifted - rounder(x.dtype)
+    shifted = m.fma(x, float(1 / HALF_PI), arithmetic.rounder(x.dtype))
+    return bits_of(shifted), shifted - arithmetic.rounder(x.dtype)
 
 
 def _narrowed(quadrant: Expr, r: Expr) -> Angle:
@@ -84,12 +72,12 @@ def reduce_huge(m: Arithmetic, x: Expr) -> Angle:
     turns = _exact_float(top & (1 << 30) - 1) * 2.0**-30 - 0.5
     turns_low = x - x
     for place, limb in enumerate(reversed(limbs[1:]), 1):
-        turns, lost = two_sum(turns, _exact_float(limb) * 2.0 ** (-30 - 32 * place))
+        turns, lost = arithmetic.two_sum(turns, _exact_float(limb) * 2.0 ** (-30 - 32 * place))
         turns_low = turns_low + lost
     high, low = parts(HALF_PI, 53, 53)
     r, lost = m.two_product(turns, constant(high, x.dtype))
-    r, r_low = ordered_two_sum(r, m.fma(turns_low, high, m.fma(turns, low, lost)))
-    r, r_low = (float_of(bits_of(part) ^ sign_bit(x)) for part in (r, r_low))
+    r, r_low = arithmetic.ordered_two_sum(r, m.fma(turns_low, high, m.fma(turns, low, lost)))
+    r, r_low = (arithmetic.float_of(bits_of(part) ^ arithmetic.sign_bit(x)) for part in (r, r_low))
     return Angle(select(x < 0.0, -(top >> 30), top >> 30), r, r_low, r * r)
 
 
@@ -113,7 +101,7 @@ def _quarter_turns(x: Expr) -> list[Expr]:
 
 
 def _exact_float(limb: Expr) -> Expr:
-    return float_of(limb | bits_of(constant(2.0**52, DType.F64))) - 2.0**52
+    return arithmetic.float_of(limb | bits_of(constant(2.0**52, DType.F64))) - 2.0**52
 
 
 def sin(m: Arithmetic, x: Expr) -> Expr:
@@ -155,7 +143,7 @@ def _sine(m: Arithmetic, angle: Angle) -> Expr:
     sine = m.fma(cube, m.estrin(square, coefficients.SIN[r.dtype]), r)
     cosine = m.fma(square, m.estrin(square, coefficients.COS[r.dtype]), 1.0)
     size = select(_is_odd(quadrant), cosine, sine)
-    return float_of(bits_of(size) ^ (quadrant & 2) << r.dtype.bits - 2)
+    return arithmetic.float_of(bits_of(size) ^ (quadrant & 2) << r.dtype.bits - 2)
 
 
 def _cosine(m: Arithmetic, angle: Angle) -> Expr:
@@ -175,14 +163,14 @@ def _tangent(m: Arithmetic, angle: Angle) -> Expr:
 
 def atan2(m: Arithmetic, y: Expr, x: Expr) -> Expr:
     """The angle from the nearest axis, added to that axis's own angle or subtracted from it."""
-    steep, leftwards = abs(y) > abs(x), signed_bits_of(x) < 0
+    steep, leftwards = abs(y) > abs(x), arithmetic.signed_bits_of(x) < 0
     small, large = select(steep, abs(x), abs(y)), select(steep, abs(y), abs(x))
     ratio = select(
         large.eq(0.0), small * 0.0, select(small.eq(math.inf) & large.eq(small), 1.0, small / large)
     )
     ratio = select(steep ^ leftwards, -ratio, ratio)
     quarter_turns = select(steep, 1.0, select(leftwards, constant(2.0, x.dtype), 0.0))
-    high, low = parts(HALF_PI, *[mantissa_bits(x.dtype) + 1] * 2)
+    high, low = parts(HALF_PI, *[arithmetic.mantissa_bits(x.dtype) + 1] * 2)
     square = ratio * ratio
     rest = m.fma(ratio * square, m.polynomial(square, coefficients.ATAN[x.dtype]), quarter_turns * low)
-    return with_sign_of(y, m.fma(quarter_turns, high, ratio + rest))
+    return arithmetic.with_sign_of(y, m.fma(quarter_turns, high, ratio + rest))

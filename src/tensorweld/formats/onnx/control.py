@@ -4,14 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Final, NamedTuple, TypeAlias
 
 from tensorweld.errors import LimitError, ShapeError, UnsupportedError
-from tensorweld.formats.onnx.context import (
-    ImportContext,
-    Item,
-    NotKnownError,
-    Region,
-    TensorList,
-    normal_axis,
-)
+from tensorweld.formats.onnx import context
+from tensorweld.formats.onnx.context import ImportContext, Item, NotKnownError, Region
 from tensorweld.formats.onnx.model import Body
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, OpenRegion
@@ -163,7 +157,8 @@ def _scanning(ctx: ImportContext, side: str, tensors: Sequence[Tensor]) -> list[
     if not set(directions) <= {0, 1}:
         raise ShapeError(f"each of scan_{side}_directions must be 0 or 1")
     return [
-        (x, normal_axis(axis, x.rank), back) for x, axis, back in zip(tensors, axes, directions, strict=True)
+        (x, context.normal_axis(axis, x.rank), back)
+        for x, axis, back in zip(tensors, axes, directions, strict=True)
     ]
 
 
@@ -263,7 +258,7 @@ def _unrolled(region: Region, loop: _Loop, why: str) -> Sequence[Item]:
 
 
 def _sequence_map(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
-    lengths = {len(x.tensors) for x in ctx.items if isinstance(x, TensorList)}
+    lengths = {len(x.tensors) for x in ctx.items if isinstance(x, context.TensorList)}
     if len(lengths) != 1:
         raise ShapeError("the sequences must have one length")
     rows = [
@@ -271,12 +266,12 @@ def _sequence_map(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item
             run(
                 ctx.attributes["body"],
                 region,
-                [x.tensors[at] if isinstance(x, TensorList) else x for x in ctx.items],
+                [x.tensors[at] if isinstance(x, context.TensorList) else x for x in ctx.items],
             )
         )
         for at in range(lengths.pop())
     ]
-    return [TensorList(tuple(row[at] for row in rows)) for at in range(len(ctx.outputs))]
+    return [context.TensorList(tuple(row[at] for row in rows)) for at in range(len(ctx.outputs))]
 
 
 CONTROL: Final[Mapping[str, Callable[[ImportContext, Region, Run], Sequence[Item]]]] = {

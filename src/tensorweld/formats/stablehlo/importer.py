@@ -6,14 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from tensorweld.errors import (
-    ArgumentError,
-    LimitError,
-    Location,
-    ShapeError,
-    TensorweldError,
-    UnsupportedError,
-)
+from tensorweld import errors
+from tensorweld.errors import Location, ShapeError, UnsupportedError
 from tensorweld.formats import limits
 from tensorweld.formats.importing import Constants
 from tensorweld.formats.source import Parameter
@@ -26,20 +20,12 @@ from tensorweld.formats.stablehlo import (
     quantized,
     reductions,
     sharding,
+    syntax,
 )
 from tensorweld.formats.stablehlo.context import Handler, Handlers, ImportContext, Item, flatten, regroup
 from tensorweld.formats.stablehlo.module import Function, Module
 from tensorweld.formats.stablehlo.quantized import with_quantized
-from tensorweld.formats.stablehlo.syntax import (
-    Opaque,
-    Operation,
-    Region,
-    Tensor,
-    Tuple,
-    Type,
-    leaves,
-    quantization,
-)
+from tensorweld.formats.stablehlo.syntax import Operation, Region, Tensor, Tuple, Type
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
@@ -86,18 +72,18 @@ def _argument_types(parameters: Sequence[Parameter], types: Sequence[TensorType]
     if types is None:
         return [_static_type(parameter) for parameter in parameters]
     if len(types) != len(parameters):
-        raise ArgumentError(f"the program takes {len(parameters)} arguments, but got {len(types)}")
+        raise errors.ArgumentError(f"the program takes {len(parameters)} arguments, but got {len(types)}")
     for parameter, type in zip(parameters, types, strict=True):
         declared = Tensor(parameter.dtype, parameter.shape)
         if not _fits(Value(type), declared):
-            raise ArgumentError(f"the argument {parameter.name} must be a {declared}, but is {type}")
+            raise errors.ArgumentError(f"the argument {parameter.name} must be a {declared}, but is {type}")
     return list(types)
 
 
 def _static_type(parameter: Parameter) -> TensorType:
     shape = tuple(size for size in parameter.shape if size is not None)
     if shape != parameter.shape:
-        raise ArgumentError(
+        raise errors.ArgumentError(
             f"the argument {parameter.name} has open dimensions: {Tensor(parameter.dtype, parameter.shape)}",
             fix="give the shape of each argument",
         )
@@ -139,7 +125,7 @@ class _Import:
         limits.check_nesting(depth, where)
         if self.operations > limits.MAX_OPERATIONS:
             problem = f"with its calls expanded, the program has over {limits.MAX_OPERATIONS:,} ops"
-            raise LimitError(problem, where=where)
+            raise errors.LimitError(problem, where=where)
 
     def bits(self, value: Value) -> bytes | None:
         array = self.constants.evaluate(value)
@@ -186,11 +172,11 @@ class _Scope:
         for operation in region.operations[:-1]:
             try:
                 self._add(operation)
-            except TensorweldError as error:
+            except errors.TensorweldError as error:
                 error.where = error.where or operation.where
                 raise
             except MemoryError:
-                raise LimitError(
+                raise errors.LimitError(
                     "there is not enough memory for this op's tables", where=operation.where
                 ) from None
         self.b.where = outer
@@ -201,7 +187,7 @@ class _Scope:
         if operation.operand_types:
             _check(f"{operation.name} is given", items, operation.operand_types, operation.where)
             for name, declared in zip(operation.operands, operation.operand_types, strict=True):
-                if quantization(self._types[name]) != quantization(declared):
+                if syntax.quantization(self._types[name]) != syntax.quantization(declared):
                     problem = f"{name} is a {self._types[name]}, but the text declares {declared}"
                     raise ShapeError(problem, where=operation.where)
         return items
@@ -213,7 +199,7 @@ class _Scope:
             self._shared.departing.add(operation.where)
         items, declared = self._operands(operation), operation.result_types
         types = [self._types[name] for name in operation.operands]
-        if any(map(quantization, (*types, *declared))):
+        if any(map(syntax.quantization, (*types, *declared))):
             handler = partial(with_quantized, handler, types)
         made = handler(
             ImportContext(
@@ -415,7 +401,7 @@ def _unsupported(module: Module) -> Iterator[tuple[str, Location, str]]:
 
 
 def _opaque(type: Type) -> list[str]:
-    return [f"the type {leaf.text[:80]}" for leaf in leaves(type) if isinstance(leaf, Opaque)]
+    return [f"the type {leaf.text[:80]}" for leaf in syntax.leaves(type) if isinstance(leaf, syntax.Opaque)]
 
 
 def _reachable(module: Module) -> Iterator[tuple[Operation, tuple[Operation, ...]]]:

@@ -8,19 +8,9 @@ from dataclasses import dataclass
 
 from tensorweld.errors import Location, ParseError
 from tensorweld.formats.source import Origin, Parameter
+from tensorweld.formats.stablehlo import syntax
 from tensorweld.formats.stablehlo.lexer import unquote
-from tensorweld.formats.stablehlo.syntax import (
-    Argument,
-    Attributes,
-    Opaque,
-    Operation,
-    ParsedFile,
-    Region,
-    Signature,
-    Tensor,
-    Type,
-    leaves,
-)
+from tensorweld.formats.stablehlo.syntax import Operation
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 LOC_PART = re.compile(rf"({_STRING})(?::([0-9]++))?|(#[\w$.-]++)")
@@ -32,9 +22,9 @@ _WRAPPER = re.compile(r"^p?jit\([^/]*\)/")  # JAX starts every name with that of
 @dataclass(frozen=True, slots=True)
 class Function:
     name: str
-    body: Region
-    result_types: tuple[Type, ...]
-    argument_attributes: tuple[Attributes, ...]
+    body: syntax.Region
+    result_types: tuple[syntax.Type, ...]
+    argument_attributes: tuple[syntax.Attributes, ...]
     is_public: bool
     where: Location
 
@@ -50,7 +40,7 @@ class Module:
     functions: dict[str, Function]
     entry: Function
     parameters: tuple[Parameter, ...]
-    attributes: Attributes
+    attributes: syntax.Attributes
     locs: dict[str, str]
     meshes: dict[str, str]  # The text of each.
     jaxlib: tuple[int, ...] = ()
@@ -81,7 +71,7 @@ def exporter_line(loc: str, locs: dict[str, str]) -> str:
     return ""
 
 
-def build_module(source: ParsedFile, text: str, file: str) -> Module:
+def build_module(source: syntax.ParsedFile, text: str, file: str) -> Module:
     operations, attributes = source.operations, {}
     while len(operations) == 1 and operations[0].name == "builtin.module" and operations[0].regions:
         operations, attributes = operations[0].regions[0].operations, operations[0].attributes
@@ -91,7 +81,7 @@ def build_module(source: ParsedFile, text: str, file: str) -> Module:
     meshes = {
         str(op.attributes.get("sym_name")): mesh.text
         for op in operations
-        if op.name == "sdy.mesh" and isinstance(mesh := op.attributes.get("mesh"), Opaque)
+        if op.name == "sdy.mesh" and isinstance(mesh := op.attributes.get("mesh"), syntax.Opaque)
     }
     return Module(text, functions, entry, parameters, attributes, source.locs, meshes)
 
@@ -113,7 +103,7 @@ def collect_functions(operations: list[Operation]) -> dict[str, Function]:
 def _function(operation: Operation) -> Function:
     attributes, body = operation.attributes, operation.regions[0]
     name, signature = attributes.get("sym_name"), attributes.get("function_type")
-    if not isinstance(name, str) or not isinstance(signature, Signature):
+    if not isinstance(name, str) or not isinstance(signature, syntax.Signature):
         raise ParseError("a function needs a sym_name and a function_type", where=operation.where)
     listed = attributes.get("arg_attrs")
     given = [entry if isinstance(entry, dict) else {} for entry in listed] if isinstance(listed, list) else []
@@ -150,7 +140,7 @@ def _parameters(entry: Function, wrapped: Function, locs: dict[str, str]) -> tup
     names = [_given_name(argument, attributes, locs) for argument, attributes in pairs]
     parameters: dict[str, Parameter] = {}
     for argument, given in zip(arguments, names[len(names) - len(arguments) :], strict=True):
-        tensors = [leaf for leaf in leaves(argument.type) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in syntax.leaves(argument.type) if isinstance(leaf, syntax.Tensor)]
         for index, tensor in enumerate(tensors):
             name = f"{given}.{index}" if given and len(tensors) > 1 else given
             if not name or name in parameters:
@@ -161,7 +151,7 @@ def _parameters(entry: Function, wrapped: Function, locs: dict[str, str]) -> tup
     return tuple(parameters.values())
 
 
-def _given_name(argument: Argument, attributes: Attributes, locs: dict[str, str]) -> str:
+def _given_name(argument: syntax.Argument, attributes: syntax.Attributes, locs: dict[str, str]) -> str:
     for key in _NAME_ATTRIBUTES:
         if isinstance(name := attributes.get(key), str):
             return name
@@ -211,7 +201,7 @@ class TextOrigins:
         return next((_WRAPPER.sub("", name) for name in names if not name.endswith(":")), "")
 
 
-def walk(region: Region) -> Iterator[Operation]:
+def walk(region: syntax.Region) -> Iterator[Operation]:
     """The ops that are written in it, at any depth."""
     pending = [region]
     while pending:

@@ -3,21 +3,10 @@
 import re
 from collections.abc import Callable, Mapping
 
+from tensorweld.formats.stablehlo import syntax
 from tensorweld.formats.stablehlo.lexer import Lexer
 from tensorweld.formats.stablehlo.parser import Parser
-from tensorweld.formats.stablehlo.syntax import (
-    Argument,
-    Attribute,
-    Attributes,
-    Dense,
-    Opaque,
-    Operation,
-    ParsedFile,
-    Region,
-    Signature,
-    Tensor,
-    Type,
-)
+from tensorweld.formats.stablehlo.syntax import Argument, Operation
 
 # What a pretty form calls an attribute, and its name in the generic form. A number stands for the
 # position of an attribute that is written with no name.
@@ -51,7 +40,7 @@ _FLOAT_FORMAT = re.compile(r"e([0-9]{1,9})m([0-9]{1,9})")
 _BLOCK_ARGUMENTS = re.compile(r"\(\s*+(?:%[\w$.-]++\s*+:|\)\s*+\{)")
 
 
-def parse_source(text: str, file: str) -> ParsedFile:
+def parse_source(text: str, file: str) -> syntax.ParsedFile:
     return Parser(Lexer(text, file), _pretty_form).source()
 
 
@@ -74,7 +63,7 @@ def _common(parser: Parser, op: Operation) -> None:
     """The form of most ops: `%a, %b, name = value {attributes} : types`."""
     _items(parser, op)
     # A tensor literal has already taken the only type, as in `check.expect_eq_const %a, dense<1> : T`.
-    if op.results or not any(isinstance(value, Dense) for value in op.attributes.values()):
+    if op.results or not any(isinstance(value, syntax.Dense) for value in op.attributes.values()):
         _tail(parser, op)
     else:
         op.attributes |= parser.optional_dictionary()
@@ -96,7 +85,7 @@ def _items(parser: Parser, op: Operation) -> None:
         more = lexer.accept(",")
 
 
-def _named_value(parser: Parser) -> Attribute:
+def _named_value(parser: Parser) -> syntax.Attribute:
     """A value, or a pair such as `[0] x [1]`."""
     value = parser.untyped()
     return [value, parser.untyped()] if parser.lexer.accept("x") else value
@@ -143,12 +132,14 @@ def _function(parser: Parser, op: Operation) -> None:
     op.attributes["sym_name"] = lexer.symbol()
     entries = lexer.listed("(", lambda: _function_argument(parser))
     arguments = [argument for argument, _ in entries]
-    results: list[Type] = []
+    results: list[syntax.Type] = []
     if lexer.accept("->"):
         results = (
             lexer.listed("(", lambda: _function_result(parser)) if lexer.token == "(" else [parser.type()]
         )
-    op.attributes["function_type"] = Signature(tuple(argument.type for argument in arguments), tuple(results))
+    op.attributes["function_type"] = syntax.Signature(
+        tuple(argument.type for argument in arguments), tuple(results)
+    )
     op.attributes["arg_attrs"] = [attributes for _, attributes in entries]
     _keyword_attributes(parser, op)
     # Only a private function may be declared without a body.
@@ -156,7 +147,7 @@ def _function(parser: Parser, op: Operation) -> None:
         op.regions = [parser.isolated_region(arguments)]
 
 
-def _function_argument(parser: Parser) -> tuple[Argument, Attributes]:
+def _function_argument(parser: Parser) -> tuple[Argument, syntax.Attributes]:
     name = ""
     if parser.lexer.token.startswith("%"):
         name = parser.new_name()
@@ -165,7 +156,7 @@ def _function_argument(parser: Parser) -> tuple[Argument, Attributes]:
     return Argument(name, type, parser.loc()), attributes
 
 
-def _function_result(parser: Parser) -> Type:
+def _function_result(parser: Parser) -> syntax.Type:
     type = parser.type()
     parser.optional_dictionary()
     return type
@@ -204,7 +195,7 @@ def _constant(parser: Parser, op: Operation) -> None:
     op.attributes = parser.optional_dictionary()
     start = parser.lexer.start
     value = op.attributes["value"] = parser.attribute()
-    if not isinstance(value, Dense):
+    if not isinstance(value, syntax.Dense):
         raise parser.lexer.error("expected a tensor literal such as dense<1.0> : tensor<f32>", start)
     op.result_types = (value.type,)
 
@@ -253,7 +244,7 @@ def _reduce_precision(parser: Parser, op: Operation) -> None:
 
 def _dot_general(parser: Parser, op: Operation) -> None:
     _items(parser, op)
-    numbers: Attributes = {}
+    numbers: syntax.Attributes = {}
     for role in "batching", "contracting":
         pair = op.attributes.pop(f"{role}_dims", [[], []])
         if not isinstance(pair, list) or len(pair) != 2:
@@ -304,16 +295,18 @@ def _reduce(parser: Parser, op: Operation) -> None:
     op.regions = [_applying(applied, op) if applied else _reducer(parser)]
 
 
-def _applying(name: str, op: Operation) -> Region:
+def _applying(name: str, op: Operation) -> syntax.Region:
     """The region that `applies name` is short for."""
     tensor = op.operand_types[0]
-    type = Tensor(tensor.dtype, (), tensor.quantization) if isinstance(tensor, Tensor) else tensor
+    type = (
+        syntax.Tensor(tensor.dtype, (), tensor.quantization) if isinstance(tensor, syntax.Tensor) else tensor
+    )
     apply = Operation(name, op.where, ["result"], ["lhs", "rhs"], result_types=(type,))
     finish = Operation("stablehlo.return", op.where, operands=["result"])
-    return Region([Argument("lhs", type), Argument("rhs", type)], [apply, finish])
+    return syntax.Region([Argument("lhs", type), Argument("rhs", type)], [apply, finish])
 
 
-def _reducer(parser: Parser) -> Region:
+def _reducer(parser: Parser) -> syntax.Region:
     """Arguments are written as a pair for each tensor, but the block takes all the firsts first."""
     lexer = parser.lexer
     lexer.expect("reducer")
@@ -352,7 +345,7 @@ def _while(parser: Parser, op: Operation) -> None:
 def _mesh(parser: Parser, op: Operation) -> None:
     op.attributes["sym_name"] = parser.lexer.symbol()
     parser.lexer.expect("=")
-    op.attributes["mesh"] = Opaque(parser.lexer.skip())
+    op.attributes["mesh"] = syntax.Opaque(parser.lexer.skip())
     parser.optional_dictionary()
 
 
@@ -367,7 +360,7 @@ def _sharding(parser: Parser, op: Operation) -> None:
         elif lexer.token.startswith("%"):
             op.operands.append(parser.operand())
         elif (name := lexer.skip()) in ("in_shardings", "out_shardings", "manual_axes") and lexer.accept("="):
-            op.attributes[name] = Opaque(lexer.skip())
+            op.attributes[name] = syntax.Opaque(lexer.skip())
     _tail(parser, op)
     op.result_types = op.result_types[: len(op.results)]
 
@@ -377,7 +370,7 @@ def _foreign(parser: Parser, op: Operation) -> None:
     lexer = parser.lexer
     while lexer.token not in ("", "}", "loc") and not lexer.starts_line():
         lexer.skip()
-    op.result_types = (Opaque("an unknown type"),) * len(op.results)
+    op.result_types = (syntax.Opaque("an unknown type"),) * len(op.results)
 
 
 _FORMS: Mapping[str, Callable[[Parser, Operation], None]] = {

@@ -13,17 +13,7 @@ from enum import Enum
 
 import numpy as np
 
-from tensorweld.errors import (
-    BadDivisorError,
-    BadFloatError,
-    BadIndexError,
-    BadIntegerError,
-    BadValueError,
-    Location,
-    ShapeError,
-    TensorweldError,
-    UnsupportedError,
-)
+from tensorweld import errors
 from tensorweld.ir.graph import Graph, Op, Regions, Types
 from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.types import DType, TensorType
@@ -32,17 +22,17 @@ TOKEN = TensorType(DType.I32)
 PYTHON = "python."  # How the target of a call to Python begins.
 
 
-class BadMatrixError(TensorweldError, np.linalg.LinAlgError):
+class BadMatrixError(errors.TensorweldError, np.linalg.LinAlgError):
     """A matrix is singular, or is not positive definite."""
 
 
 class Fault(Enum):
-    INDEX = BadIndexError
-    VALUE = BadValueError
+    INDEX = errors.BadIndexError
+    VALUE = errors.BadValueError
     MATRIX = BadMatrixError
-    OVERFLOW = BadIntegerError
-    DIVISOR = BadDivisorError
-    FLOAT = BadFloatError
+    OVERFLOW = errors.BadIntegerError
+    DIVISOR = errors.BadDivisorError
+    FLOAT = errors.BadFloatError
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +41,11 @@ class Failure:
 
     fault: Fault
     problem: str
-    where: Location | None = None
+    where: errors.Location | None = None
     fix: str = ""
 
-    def error(self) -> TensorweldError:
-        error: TensorweldError = self.fault.value(self.problem, where=self.where, fix=self.fix)
+    def error(self) -> errors.TensorweldError:
+        error: errors.TensorweldError = self.fault.value(self.problem, where=self.where, fix=self.fix)
         return error
 
 
@@ -72,7 +62,7 @@ class Assert(Effect):
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         if list(operands) != [TOKEN, TensorType(DType.BOOL)] or self.number < 1:
-            raise ShapeError("an assertion needs a token, a scalar boolean and a number from 1 up")
+            raise errors.ShapeError("an assertion needs a token, a scalar boolean and a number from 1 up")
         return [TOKEN]
 
 
@@ -90,7 +80,7 @@ class CustomCall(Effect):
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         if list(operands[:1]) != [TOKEN]:
-            raise ShapeError("a custom call takes a token first")
+            raise errors.ShapeError("a custom call takes a token first")
         return [TOKEN, *self.results]
 
 
@@ -105,7 +95,7 @@ class Check(Op):
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         if list(operands[:1]) != [TOKEN]:
-            raise ShapeError("a check needs a scalar i32 status")
+            raise errors.ShapeError("a check needs a scalar i32 status")
         return operands[1:]
 
     def failure(self, status: int) -> Failure:
@@ -120,7 +110,7 @@ def calls_python(op: Op) -> bool:
 def refuse_python(graph: Graph, who: str) -> None:
     for node in graph.all_nodes():
         if calls_python(node.op):
-            raise UnsupportedError(
+            raise errors.UnsupportedError(
                 f"{who} cannot take a program that calls Python",
                 where=node.where,
                 fix="only plain calls on the cpu and reference back ends can call Python",

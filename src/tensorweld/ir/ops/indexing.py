@@ -4,19 +4,13 @@ from dataclasses import dataclass
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
-from tensorweld.ir.ops.checks import (
-    check_axes,
-    check_combiner,
-    check_lengths,
-    check_same_dtype,
-    check_same_shape,
-    exactly,
-)
+from tensorweld.ir.ops import checks
+from tensorweld.ir.ops.checks import check_axes, exactly
 from tensorweld.ir.types import Axes, Shape, TensorType, other_axes, pick
 
 
 def _check_window(x: TensorType, sizes: Shape) -> None:
-    check_lengths(x.rank, sizes=sizes)
+    checks.check_lengths(x.rank, sizes=sizes)
     if not all(0 <= size <= whole for size, whole in zip(sizes, x.shape, strict=True)):
         raise ShapeError(f"a slice of {list(sizes)} does not fit in {x}")
 
@@ -24,7 +18,7 @@ def _check_window(x: TensorType, sizes: Shape) -> None:
 def _check_starts(x: TensorType, starts: Types) -> None:
     if len(starts) != x.rank or any(start.shape or not start.dtype.is_integer for start in starts):
         raise ShapeError(f"{x} needs {x.rank} scalar integer start indices, got {list(starts)}")
-    check_same_dtype(*starts)
+    checks.check_same_dtype(*starts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +40,7 @@ class DynamicUpdateSlice(Op):
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         x, update = exactly(2, operands[:2])
-        check_same_dtype(x, update)
+        checks.check_same_dtype(x, update)
         _check_starts(x, operands[2:])
         _check_window(x, update.shape)
         return [x]
@@ -79,8 +73,8 @@ class IndexAxes:
         check_axes((self.vector,), indices.rank + 1)
         check_axes(self.collapsed + self.operand_batch, x.rank)
         check_axes(self.indexed + self.operand_batch, x.rank)
-        check_lengths((*indices.shape, 1)[self.vector], the_index_map=self.indexed)
-        check_lengths(len(self.operand_window(x.rank)), the_list_of_window_dimensions=self.window)
+        checks.check_lengths((*indices.shape, 1)[self.vector], the_index_map=self.indexed)
+        checks.check_lengths(len(self.operand_window(x.rank)), the_list_of_window_dimensions=self.window)
         shape = pick(indices.shape, other_axes(indices.rank, (self.vector,)))
         check_axes(self.window, len(shape) + len(self.window))
         if list(self.window) != sorted(self.window):
@@ -122,11 +116,11 @@ class Scatter(Op):
         count = len(operands) // 2
         exactly(2 * max(count, 1) + 1, operands)
         targets, indices, updates = operands[:count], operands[count], operands[count + 1 :]
-        check_same_shape(targets)
-        check_same_shape(updates)
+        checks.check_same_shape(targets)
+        checks.check_same_shape(updates)
         for pair in zip(targets, updates, strict=True):
-            check_same_dtype(*pair)
-        check_combiner(regions, targets)
+            checks.check_same_dtype(*pair)
+        checks.check_combiner(regions, targets)
         x, update, window = targets[0], updates[0], self.axes.window
         positions = self.axes.positions(x, indices)
         room = pick(x.shape, self.axes.operand_window(x.rank))

@@ -4,29 +4,19 @@ from dataclasses import dataclass
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
-from tensorweld.ir.ops.checks import (
-    check_at_least,
-    check_axes,
-    check_combiner,
-    check_lengths,
-    check_region,
-    check_same_dtype,
-    check_same_shape,
-    exactly,
-    only_region,
-    scalars,
-)
+from tensorweld.ir.ops import checks
+from tensorweld.ir.ops.checks import check_axes, scalars
 from tensorweld.ir.types import Axes, DType, Shape, TensorType, other_axes, pick
 
 
 def _reduced_operands(operands: Types, regions: Regions) -> Types:
     """Checks n tensors followed by n initial values, and returns the tensors."""
     tensors = operands[: len(operands) // 2]
-    check_same_shape(tensors)
+    checks.check_same_shape(tensors)
     initial = list(operands[len(tensors) :])
     if initial != scalars(tensors):
         raise ShapeError(f"the initial values must be {scalars(tensors)}, not {initial}")
-    check_combiner(regions, tensors)
+    checks.check_combiner(regions, tensors)
     return tensors
 
 
@@ -64,8 +54,8 @@ class Sliding:
             "input_dilation": self.input_dilation,
             "window_dilation": self.window_dilation,
         }
-        check_lengths(len(shape), window=window, padding=self.low, high_padding=self.high, **steps)
-        check_at_least(1, **steps)
+        checks.check_lengths(len(shape), window=window, padding=self.low, high_padding=self.high, **steps)
+        checks.check_at_least(1, **steps)
         counts = []
         for axis, size in enumerate(shape):
             padded = self.low[axis] + _dilated(size, self.input_dilation[axis]) + self.high[axis]
@@ -87,7 +77,7 @@ class ReduceWindow(Op):
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         tensors = _reduced_operands(operands, regions)
-        check_at_least(1, window=self.window)
+        checks.check_at_least(1, window=self.window)
         shape = self.sliding.positions(tensors[0].shape, self.window)
         return [TensorType(x.dtype, shape) for x in tensors]
 
@@ -105,8 +95,8 @@ class Dot(Op):
     rhs_batch: Axes = ()
 
     def infer(self, operands: Types, regions: Regions) -> Types:
-        lhs, rhs = exactly(2, operands)
-        check_same_dtype(lhs, rhs)
+        lhs, rhs = checks.exactly(2, operands)
+        checks.check_same_dtype(lhs, rhs)
         left, right = self.lhs_batch + self.lhs_contract, self.rhs_batch + self.rhs_contract
         check_axes(left, lhs.rank)
         check_axes(right, rhs.rank)
@@ -132,8 +122,8 @@ class Convolution(Op):
     batch_groups: int = 1
 
     def infer(self, operands: Types, regions: Regions) -> Types:
-        x, kernel = exactly(2, operands)
-        check_same_dtype(x, kernel)
+        x, kernel = checks.exactly(2, operands)
+        checks.check_same_dtype(x, kernel)
         if x.rank < 2 or x.rank != kernel.rank:
             raise ShapeError(f"the input {x} and the kernel {kernel} must have one rank, of at least 2")
         groups = self.feature_groups, self.batch_groups
@@ -159,10 +149,10 @@ class Sort(Op):
     axis: int
 
     def infer(self, operands: Types, regions: Regions) -> Types:
-        check_same_shape(operands)
+        checks.check_same_shape(operands)
         check_axes((self.axis,), operands[0].rank)
         pairs = [element for element in scalars(operands) for _ in range(2)]
-        check_region("comparator", only_region(regions), pairs, [TensorType(DType.BOOL)])
+        checks.check_region("comparator", checks.only_region(regions), pairs, [TensorType(DType.BOOL)])
         return operands
 
 
@@ -176,7 +166,7 @@ class TopK(Op):
     k: int
 
     def infer(self, operands: Types, regions: Regions) -> Types:
-        (x,) = exactly(1, operands)
+        (x,) = checks.exactly(1, operands)
         if not x.rank or not 0 <= self.k <= x.shape[-1] or x.dtype.is_complex:
             raise ShapeError(f"cannot take the {self.k} largest along the last dimension of {x}")
         shape = (*x.shape[:-1], self.k)

@@ -10,18 +10,8 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType, Kind, Shape
-from tensorweld.library.tensor import (
-    Tensor,
-    conj,
-    imag,
-    iota,
-    is_finite,
-    make_complex,
-    maximum,
-    minimum,
-    real,
-    where,
-)
+from tensorweld.library import tensor
+from tensorweld.library.tensor import Tensor, real, where
 
 # Indexing axis ROW picks a row.
 ROW: Final = 1
@@ -74,7 +64,7 @@ def along(vectors: Tensor, axis: int, like: Tensor) -> Tensor:
 
 
 def index(like: Tensor, axis: int = 1) -> Tensor:
-    return iota(like.b, DType.I32, like.shape, axis)
+    return tensor.iota(like.b, DType.I32, like.shape, axis)
 
 
 def zeros(like: Tensor, shape: Shape, dtype: DType | None = None) -> Tensor:
@@ -90,7 +80,7 @@ def transposed(a: Tensor) -> Tensor:
 
 
 def adjoint(a: Tensor) -> Tensor:
-    return conj(transposed(a))
+    return tensor.conj(transposed(a))
 
 
 def real_part(x: Tensor) -> Tensor:
@@ -170,16 +160,18 @@ def roundoff(dtype: DType) -> float:
 
 def magnitude(x: Tensor) -> Tensor:
     """`abs(x)` to within a factor of the root of 2, without a square."""
-    return maximum(abs(real(x)), abs(imag(x))) if x.dtype.is_complex else abs(x)
+    return tensor.maximum(abs(real(x)), abs(tensor.imag(x))) if x.dtype.is_complex else abs(x)
 
 
 def squared(x: Tensor) -> Tensor:
-    return squared(real(x)) + squared(imag(x)) if x.dtype.is_complex else x * x
+    return squared(real(x)) + squared(tensor.imag(x)) if x.dtype.is_complex else x * x
 
 
 def scaled(x: Tensor, factor: Tensor) -> Tensor:
     """`x` times a real factor."""
-    return make_complex(real(x) * factor, imag(x) * factor) if x.dtype.is_complex else x * factor
+    return (
+        tensor.make_complex(real(x) * factor, tensor.imag(x) * factor) if x.dtype.is_complex else x * factor
+    )
 
 
 def powers_of_two(size: Tensor) -> tuple[Tensor, Tensor]:
@@ -190,7 +182,7 @@ def powers_of_two(size: Tensor) -> tuple[Tensor, Tensor]:
     limits = size.dtype.finfo
     least, one = 1 << limits.nmant, limits.maxexp - 1 << limits.nmant
     exponent = size.bits() & (2 * one + least)
-    power = minimum(maximum(exponent, least), 2 * one - least)
+    power = tensor.minimum(tensor.maximum(exponent, least), 2 * one - least)
     return power.view(size.dtype), (2 * one - power).view(size.dtype)
 
 
@@ -200,6 +192,6 @@ def normalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     One that is not finite becomes zero, on which an iteration ends at once.
     """
     largest = magnitude(a).reduce(Fn.MAXIMUM, (1, 2))
-    finite = is_finite(largest)
+    finite = tensor.is_finite(largest)
     unit, inverse = powers_of_two(largest)
     return where(spread(finite, a), scaled(a, spread(inverse, a)), 0), unit, finite

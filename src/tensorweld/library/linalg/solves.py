@@ -7,30 +7,10 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType
-from tensorweld.library.linalg.matrices import (
-    COLUMN,
-    ROW,
-    Batch,
-    combine_rows,
-    first_failure,
-    index,
-    magnitude,
-    matmul,
-    nan_where,
-    resize,
-    spread,
-    transposed,
-)
-from tensorweld.library.loops import (
-    block_size,
-    counter,
-    loop,
-    read,
-    read_span,
-    whole_blocks,
-    write,
-    write_span,
-)
+from tensorweld.library import loops
+from tensorweld.library.linalg import matrices
+from tensorweld.library.linalg.matrices import COLUMN, ROW, spread
+from tensorweld.library.loops import loop, read, write
 from tensorweld.library.tensor import Tensor, concatenate, conj, stack, where
 
 
@@ -53,7 +33,7 @@ def triangular_solve(
     transpose: Transpose = Transpose.NONE,
 ) -> Value:
     """The `x` for which `op(a) @ x`, or else `x @ op(a)`, is `rhs`. Only one triangle of `a` is used."""
-    batch = Batch.of(b, a, "a triangular solve", square=True)
+    batch = matrices.Batch.of(b, a, "a triangular solve", square=True)
     sizes = rhs.shape[-2:]
     if rhs.rank != a.rank or not batch.holds(rhs, *sizes) or sizes[0 if left_side else 1] != a.shape[-1]:
         raise ShapeError(
@@ -66,10 +46,10 @@ def triangular_solve(
         matrix = conj(matrix)
     # x @ a = rhs is a.T @ x.T = rhs.T.
     if (transpose is not Transpose.NONE) == left_side:
-        matrix, lower = transposed(matrix), not lower
+        matrix, lower = matrices.transposed(matrix), not lower
     solve = solve_lower if lower else solve_upper
-    x = solve(matrix, known if left_side else transposed(known), unit_diagonal=unit_diagonal)
-    return batch.restore(x if left_side else transposed(x))
+    x = solve(matrix, known if left_side else matrices.transposed(known), unit_diagonal=unit_diagonal)
+    return batch.restore(x if left_side else matrices.transposed(x))
 
 
 def solve_upper(a: Tensor, rhs: Tensor, *, unit_diagonal: bool) -> Tensor:
@@ -80,21 +60,21 @@ def solve_upper(a: Tensor, rhs: Tensor, *, unit_diagonal: bool) -> Tensor:
 def solve_lower(a: Tensor, rhs: Tensor, *, unit_diagonal: bool) -> Tensor:
     """Blocked forward substitution. Every other case is a view of this one."""
     _, n, columns = rhs.shape
-    block, padded = block_size(n), whole_blocks(n)
+    block, padded = loops.block_size(n), loops.whole_blocks(n)
     if block == n:
         return _substitute(a, rhs, unit_diagonal)
 
     def step(start: Tensor, x: Tensor, a: Tensor, rhs: Tensor) -> list[Tensor]:
-        rows = read_span(a, ROW, start, block)
-        solved = matmul(where(index(rows, COLUMN) < start, rows, 0), x)
-        rest = read_span(rhs, ROW, start, block) - solved
-        part = _substitute(read_span(rows, COLUMN, start, block), rest, unit_diagonal)
-        return [write_span(x, ROW, start, part)]
+        rows = loops.read_span(a, ROW, start, block)
+        solved = matrices.matmul(where(matrices.index(rows, COLUMN) < start, rows, 0), x)
+        rest = loops.read_span(rhs, ROW, start, block) - solved
+        part = _substitute(loops.read_span(rows, COLUMN, start, block), rest, unit_diagonal)
+        return [loops.write_span(x, ROW, start, part)]
 
     # The padding solves to NaN, but it comes last, so no real row depends on it.
-    a, rhs = resize(a, padded, padded), resize(rhs, padded, columns)
+    a, rhs = matrices.resize(a, padded, padded), matrices.resize(rhs, padded, columns)
     (x,) = loop(range(0, padded, block), step, [rhs.like(0)], [a, rhs])
-    return resize(x, n, columns)
+    return matrices.resize(x, n, columns)
 
 
 def _substitute(a: Tensor, rhs: Tensor, unit_diagonal: bool) -> Tensor:
@@ -102,7 +82,7 @@ def _substitute(a: Tensor, rhs: Tensor, unit_diagonal: bool) -> Tensor:
 
     def step(i: Tensor, x: Tensor, a: Tensor, rhs: Tensor) -> list[Tensor]:
         weights = read(a, ROW, i)
-        row = read(rhs, ROW, i) - combine_rows(where(index(weights) < i, weights, 0), x)
+        row = read(rhs, ROW, i) - matrices.combine_rows(where(matrices.index(weights) < i, weights, 0), x)
         return [write(x, ROW, i, row if unit_diagonal else row / spread(read(weights, 1, i), row))]
 
     return loop(range(a.shape[ROW]), step, [rhs.like(0)], [a, rhs])[0]
@@ -125,7 +105,7 @@ def tridiagonal_solve(
 
     Row i of the matrix is `below[i], diagonal[i], above[i]`. `below[0]` and `above[-1]` are unused.
     """
-    batch = Batch.of(b, rhs, "a tridiagonal solve")
+    batch = matrices.Batch.of(b, rhs, "a tridiagonal solve")
     n = rhs.shape[-2]
     bands = below, diagonal, above
     if not all(batch.holds(band, n) for band in bands):
@@ -133,11 +113,11 @@ def tridiagonal_solve(
     if not diagonal.type.size:
         return TridiagonalSolution(diagonal, above, below, rhs, batch.zeros(DType.I32))
     left, middle, right = map(batch.flatten, bands)
-    right = where(index(right) < n - 1, right, 0)
+    right = where(matrices.index(right) < n - 1, right, 0)
     upper, reduced = _eliminate(stack([left, middle, right], COLUMN), batch.flatten(rhs))
     diagonals = [upper.at(COLUMN, offset) for offset in range(3)]
-    info = first_failure(diagonals[0] == 0)
-    x = nan_where(info > 0, _substitute_back(upper, reduced))
+    info = matrices.first_failure(diagonals[0] == 0)
+    x = matrices.nan_where(info > 0, _substitute_back(upper, reduced))
     return TridiagonalSolution(*map(batch.restore, (*diagonals, x, info)))
 
 
@@ -153,7 +133,7 @@ def _eliminate(bands: Tensor, rhs: Tensor) -> list[Tensor]:
         i: Tensor, upper: Tensor, reduced: Tensor, row: Tensor, known: Tensor, *fixed: Tensor
     ) -> list[Tensor]:
         next_row, next_known = (read(x, ROW, i + 1) for x in fixed)
-        swap = magnitude(row.at(1, 0)) < magnitude(next_row.at(1, 0))
+        swap = matrices.magnitude(row.at(1, 0)) < matrices.magnitude(next_row.at(1, 0))
         row, next_row = _swap_where(swap, row, next_row)
         known, next_known = _swap_where(swap, known, next_known)
         pivot = row.at(1, 0)
@@ -168,7 +148,7 @@ def _eliminate(bands: Tensor, rhs: Tensor) -> list[Tensor]:
     n = rhs.shape[ROW]
     state = [bands.like(0), rhs.like(0), _advance(bands.at(ROW, 0)), rhs.at(ROW, 0)]
     upper, reduced, row, known = loop(range(n - 1), step, state, [bands, rhs])
-    last = counter(rhs, n - 1)
+    last = loops.counter(rhs, n - 1)
     return [write(upper, ROW, last, row), write(reduced, ROW, last, known)]
 
 

@@ -13,21 +13,8 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, flat, move_axis, resized, with_rank
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, holds_tensor
-from tensorweld.numpy.functions.operands import (
-    TABLE,
-    along,
-    cast,
-    implements,
-    inexact,
-    integers,
-    one_axis,
-    only,
-    part,
-    positions,
-    promoted,
-    rows_of,
-    static,
-)
+from tensorweld.numpy.functions import operands
+from tensorweld.numpy.functions.operands import implements, part
 from tensorweld.numpy.functions.ufuncs import call
 
 _MOST_RUNS: Final = 8  # Beyond this, a table of positions is simpler than slices.
@@ -44,7 +31,7 @@ _OPTIONS: Final = {
 
 
 def _pieces(arrays: Any) -> list[Tensor]:
-    pieces = [as_tensor(x) for x in rows_of(arrays)]
+    pieces = [as_tensor(x) for x in operands.rows_of(arrays)]
     if not pieces:
         raise ValueError("there must be at least one array")
     return pieces
@@ -56,10 +43,10 @@ def concatenate(
 ) -> Tensor:
     xs = _pieces(arrays)
     if axis is None and dtype is None and isinstance(arrays, list | tuple):
-        xs = promoted(*arrays)  # Only here can Python numbers take part.
+        xs = operands.promoted(*arrays)  # Only here can Python numbers take part.
     common = np.result_type(*{x.dtype.numpy for x in xs}) if dtype is None else dtype
-    xs = [cast(flat(x) if axis is None else x, common, casting) for x in xs]
-    return t.concatenate(xs, 0 if axis is None else one_axis(axis, xs[0].rank))
+    xs = [operands.cast(flat(x) if axis is None else x, common, casting) for x in xs]
+    return t.concatenate(xs, 0 if axis is None else operands.one_axis(axis, xs[0].rank))
 
 
 @implements("stack")
@@ -67,7 +54,7 @@ def stack(
     arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Tensor:
     xs = _pieces(arrays)
-    shape, at = xs[0].shape, one_axis(axis, xs[0].rank + 1)
+    shape, at = xs[0].shape, operands.one_axis(axis, xs[0].rank + 1)
     if any(x.shape != shape for x in xs):
         raise ShapeError(f"the arrays must have one shape, not {[x.shape for x in xs]}")
     return concatenate(
@@ -136,7 +123,7 @@ def resize(a: Any, new_shape: Any) -> Tensor:
 
 
 def _counts(given: Any, name: str) -> Array:
-    counts = integers(given, name)
+    counts = operands.integers(given, name)
     if counts.ndim > 1 or (counts < 0).any():
         raise ValueError(f"`{name}` must be a count or a sequence of counts, none of them negative")
     return counts
@@ -144,7 +131,7 @@ def _counts(given: Any, name: str) -> Array:
 
 @implements("repeat")
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
-    (x, at), counts = along(a, axis), _counts(repeats, "repeats")
+    (x, at), counts = operands.along(a, axis), _counts(repeats, "repeats")
     if counts.size != 1:
         return _rearranged(x, np.repeat(np.arange(x.shape[at]), counts), at)
     return arrays.repeat(x, at, counts.item())
@@ -155,7 +142,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     x = as_tensor(a)
     if axis is None:
         return roll(flat(x), shift, 0).reshape(x.shape)
-    axes = normalize_axis_tuple(static(axis, "axis"), x.rank, allow_duplicate=True)
+    axes = normalize_axis_tuple(operands.static(axis, "axis"), x.rank, allow_duplicate=True)
     shifts = _pieces(with_rank(as_tensor(shift), 1)) if holds_tensor(shift) else np.ravel(shift).tolist()
     for which, at in np.broadcast(range(len(shifts)), axes):
         x = _rotated(x, shifts[int(which)], int(at))
@@ -167,7 +154,9 @@ def _rotated(x: Tensor, shift: Any, axis: int) -> Tensor:
     if not size:
         return x
     if isinstance(shift, Tensor):
-        sources = positions((size,)) - call("remainder", cast(shift, DType.I64, "same_kind"), size)
+        sources = operands.positions((size,)) - call(
+            "remainder", operands.cast(shift, DType.I64, "same_kind"), size
+        )
         return arrays.take(x, arrays.from_end(sources, size), axis)
     cut = -int(shift) % size
     return t.concatenate([x.slice(axis, cut, size), x.slice(axis, 0, cut)], axis) if cut else x
@@ -184,16 +173,18 @@ def _rearranged(x: Tensor, sources: Array, axis: int) -> Tensor:
 
 @implements("delete")
 def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
-    x, at = along(arr, axis)
-    return _rearranged(x, np.delete(np.arange(x.shape[at]), static(obj, "obj")), at)
+    x, at = operands.along(arr, axis)
+    return _rearranged(x, np.delete(np.arange(x.shape[at]), operands.static(obj, "obj")), at)
 
 
 @implements("insert")
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
-    x, at = along(arr, axis)
+    x, at = operands.along(arr, axis)
     size = x.shape[at]
-    places = np.arange(*obj.indices(size)) if isinstance(obj, slice) else np.asarray(static(obj, "obj"))
-    places = np.flatnonzero(places) if places.dtype == bool else integers(places, "obj")
+    places = (
+        np.arange(*obj.indices(size)) if isinstance(obj, slice) else np.asarray(operands.static(obj, "obj"))
+    )
+    places = np.flatnonzero(places) if places.dtype == bool else operands.integers(places, "obj")
     new = with_rank(as_tensor(values, x.dtype), x.rank)
     if not places.ndim:
         new = move_axis(new, 0, at)
@@ -207,10 +198,10 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
 
 @implements("pad")
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Tensor:
-    only("mode", mode, *_OPTIONS)
+    operands.only("mode", mode, *_OPTIONS)
     if unknown := kwargs.keys() - {_OPTIONS[mode]}:
         raise ValueError(f"the mode {mode!r} does not take {', '.join(sorted(unknown))}")
-    only("reflect_type", kwargs.get("reflect_type", "even"), "even")
+    operands.only("reflect_type", kwargs.get("reflect_type", "even"), "even")
     x = as_tensor(array)
     widths = _sizes(pad_width, x.rank, "pad_width")
     if mode in _STATISTICS:
@@ -229,9 +220,9 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Te
 def _sizes(given: Any, rank: int, name: str) -> list[list[int]]:
     """One before and one after each axis."""
     if isinstance(given, dict):
-        by_axis = {one_axis(axis, rank): sizes for axis, sizes in given.items()}
+        by_axis = {operands.one_axis(axis, rank): sizes for axis, sizes in given.items()}
         given = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(rank)]
-    sizes = np.broadcast_to(integers(given, name), (rank, 2))
+    sizes = np.broadcast_to(operands.integers(given, name), (rank, 2))
     if (sizes < 0).any():
         raise ValueError(f"`{name}` must not be negative")
     return [[int(low), int(high)] for low, high in sizes]
@@ -254,8 +245,10 @@ def _with_values(x: Tensor, widths: list[list[int]], given: Any, ramp: bool) -> 
 
 
 def _ramp(end: Tensor, edge: Tensor, axis: int, width: int) -> Tensor:
-    step = call("divide", call("subtract", inexact(edge), end), width)
-    line = call("add", call("multiply", positions(resized(edge.shape, axis, width), axis), step), end)
+    step = call("divide", call("subtract", operands.inexact(edge), end), width)
+    line = call(
+        "add", call("multiply", operands.positions(resized(edge.shape, axis, width), axis), step), end
+    )
     return as_tensor(call("floor", line) if edge.dtype.is_integer else line, edge.dtype)
 
 
@@ -267,7 +260,7 @@ def _with_statistics(x: Tensor, axis: int, width: list[int], lengths: list[int],
     for count, near in zip(
         width, (part(x, axis, 0, lengths[0]), part(x, axis, max(size - lengths[1], 0), size)), strict=True
     ):
-        value = TABLE[name](near, axis, keepdims=True)
+        value = operands.TABLE[name](near, axis, keepdims=True)
         value = t.round_even(value) if x.dtype.kind in Kind.INTEGER and value.dtype.is_float else value
         sides.append(broadcast_to(as_tensor(value, x.dtype), resized(x.shape, axis, count)))
     return t.concatenate([sides[0], x, sides[1]], axis)

@@ -19,17 +19,8 @@ from tensorweld.library.arrays import broadcast_shapes, broadcast_to
 from tensorweld.library.linalg.matrices import squared
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, current
-from tensorweld.numpy.functions.operands import (
-    all_axes,
-    arrays,
-    full,
-    implements,
-    inexact,
-    only,
-    positions,
-    scaled,
-    static,
-)
+from tensorweld.numpy.functions import operands
+from tensorweld.numpy.functions.operands import implements, inexact, only, positions
 from tensorweld.numpy.functions.products import matmul
 from tensorweld.numpy.functions.reductions import count_nonzero, kept, reduce
 from tensorweld.numpy.functions.selection import diagonal, triu
@@ -67,7 +58,7 @@ def _identity(like: Tensor) -> Tensor:
 
 @implements("linalg.solve")
 def solve(a: Any, b: Any) -> Tensor:
-    given, known = arrays(inexact(a), inexact(b))
+    given, known = operands.arrays(inexact(a), inexact(b))
     x, dtype = matrices(given)
     rhs = known.reshape((*known.shape, 1)) if known.rank == 1 else known
     if rhs.rank < 2 or rhs.shape[-2] != x.shape[-1]:
@@ -115,7 +106,7 @@ def det(a: Any) -> Tensor:
     """By way of the logarithm, as in NumPy, so that no partial product overflows."""
     x, dtype = matrices(a)
     sign, size = slogdet(x)
-    return scaled(sign, t.exp(size)).astype(dtype)
+    return operands.scaled(sign, t.exp(size)).astype(dtype)
 
 
 @implements("linalg.cholesky")
@@ -188,7 +179,7 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
 def matrix_power(a: Any, n: int) -> Tensor:
     x = as_tensor(a)
     _check_shape(x, square=True)
-    if operator.index(static(n, "n")) < 0:
+    if operator.index(operands.static(n, "n")) < 0:
         return matrix_power(inv(x), -n)
     if n < 2:
         return x if n else _identity(x)
@@ -238,7 +229,7 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
 
 @implements("linalg.lstsq")
 def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    given, known = arrays(inexact(a), inexact(b))
+    given, known = operands.arrays(inexact(a), inexact(b))
     x, dtype = matrices(given, square=False)
     if x.rank != 2 or known.rank not in (1, 2) or known.shape[0] != x.shape[0]:
         raise BadMatrixError(f"a right-hand side of shape {known.shape} does not fit a matrix of {x.shape}")
@@ -248,7 +239,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor, Te
     counts = _above(s, t.where((limit > 0) & (limit < 1), limit, 2.0**-53))  # LAPACK's default.
     inverses = t.where(counts, 1 / s, 0).reshape((*s.shape, 1))
     solution = matmul(adjoint(vh), multiply(inverses, matmul(adjoint(u), rhs)))
-    residuals = full(0, DType.F64, (0,))
+    residuals = operands.full(0, DType.F64, (0,))
     if x.shape[0] > x.shape[1]:
         problem = "the columns are not independent, which would change the shape of lstsq's residuals"
         current().require(counts, Fault.MATRIX, problem, "use `np.linalg.pinv(a) @ b`")
@@ -307,7 +298,9 @@ def _of_matrices(x: Tensor, axes: Axes, order: Any) -> Tensor:
 @implements("linalg.norm")
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     a = inexact(x)
-    axes = tuple(range(a.rank)) if axis is None else normalize_axis_tuple(static(axis, "axis"), a.rank)
+    axes = (
+        tuple(range(a.rank)) if axis is None else normalize_axis_tuple(operands.static(axis, "axis"), a.rank)
+    )
     if len(axes) == 1 or (axis is None and ord is None):
         return kept(_of_vectors(a, axes, ord), a, axes, keepdims)
     if len(axes) != 2:
@@ -318,7 +311,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
 @implements("linalg.vector_norm")
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     a = inexact(x)
-    axes = all_axes(axis, a.rank)
+    axes = operands.all_axes(axis, a.rank)
     return kept(_of_vectors(a, axes, ord), a, axes, keepdims)
 
 

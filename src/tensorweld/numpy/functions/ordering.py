@@ -13,24 +13,8 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, flat
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor
-from tensorweld.numpy.functions.operands import (
-    TABLE,
-    all_axes,
-    along,
-    arrays,
-    full,
-    implements,
-    inexact,
-    integers,
-    one_axis,
-    only,
-    operand,
-    ordered,
-    part,
-    require,
-    rows_of,
-    stand_in,
-)
+from tensorweld.numpy.functions import operands
+from tensorweld.numpy.functions.operands import full, implements, inexact, only, ordered
 from tensorweld.numpy.functions.reductions import all_, any_, count_nonzero, kept
 from tensorweld.numpy.functions.selection import take
 from tensorweld.numpy.functions.ufuncs import call
@@ -44,7 +28,7 @@ def _keys(a: Any, axis: Any, kind: Any, order: Any) -> tuple[Tensor, int]:
     """Every sort here is stable, which is all that any kind promises."""
     only("kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
     only("order", order, None)
-    return along(ordered(as_tensor(a)), axis)
+    return operands.along(ordered(as_tensor(a)), axis)
 
 
 @implements("sort")
@@ -61,7 +45,7 @@ def _partitioned(a: Any, kth: Any, axis: Any, kind: Any, order: Any) -> tuple[Te
     """A sorted array is partitioned about every element."""
     only("kind", kind, "introselect")
     x, at = _keys(a, axis, None, order)
-    places = integers(kth, "kth")
+    places = operands.integers(kth, "kth")
     if 0 not in x.shape and ((places < -x.shape[at]) | (places >= x.shape[at])).any():
         raise ValueError(f"kth={kth} is out of bounds for an axis of size {x.shape[at]}")
     return x, at
@@ -79,10 +63,10 @@ def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", or
 
 @implements("lexsort")
 def lexsort(keys: Any, axis: int = -1) -> Tensor:
-    xs = [ordered(as_tensor(row)) for row in rows_of(keys)]
+    xs = [ordered(as_tensor(row)) for row in operands.rows_of(keys)]
     if len({x.shape for x in xs}) != 1:
         raise ShapeError("there must be at least one key, and all must have one shape")
-    at = one_axis(axis, xs[0].rank)
+    at = operands.one_axis(axis, xs[0].rank)
     order = argsort(xs[0], at)
     for key in xs[1:]:
         order = library.sort(library.take_along(key, order, at), at, order)[1]
@@ -102,7 +86,7 @@ def _pairs(x: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
 @implements("searchsorted")
 def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
     only("side", side, "left", "right")
-    table, x = map(ordered, arrays(a, v))
+    table, x = map(ordered, operands.arrays(a, v))
     if table.rank != 1:
         raise ShapeError(f"the sorted array must be a vector, not of shape {table.shape}")
     table = table if sorter is None else take(table, sorter)
@@ -127,9 +111,9 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
     edges = ordered(as_tensor(bins))
     if edges.rank != 1:
         raise ShapeError(f"the bins must be a vector, not of shape {edges.shape}")
-    earlier, later = part(edges, 0, None, -1), part(edges, 0, 1, None)
+    earlier, later = operands.part(edges, 0, None, -1), operands.part(edges, 0, 1, None)
     rising = all_(~_before(later, earlier))
-    require(
+    operands.require(
         rising | all_(~_before(earlier, later)), "the bins must be monotonically increasing or decreasing"
     )
     found = searchsorted(t.where(rising, edges, edges.reverse(0)), x, "left" if right else "right")
@@ -142,7 +126,7 @@ def isin(
 ) -> Tensor:
     only("kind", kind, None, "sort", "table")
     x, table = as_tensor(element), flat(as_tensor(test_elements))
-    common = arrays(x, table)[0].dtype
+    common = operands.arrays(x, table)[0].dtype
     rounds = x.dtype.is_integer and table.dtype.is_integer and common.is_float
     if min(table.shape[0], math.prod(x.shape)) <= _FEW or common.is_complex or rounds:
         found = any_(call("equal", *_pairs(x, table)), 0)
@@ -189,7 +173,7 @@ def _median(
     keepdims: bool = False,
 ) -> Tensor:
     x = ordered(as_tensor(a))
-    axes, dtype = all_axes(axis, x.rank), inexact(x).dtype
+    axes, dtype = operands.all_axes(axis, x.rank), inexact(x).dtype
     rows, last = _sorted_rows(x, axes, skip_nan)
     low, high = (_read(rows, place >> 1).astype(dtype.accumulator) for place in (last, last + 1))
     middle = t.where((last & 1) == 0, low, (low + high) / 2).astype(dtype)
@@ -210,13 +194,13 @@ def _quantile(
 ) -> Tensor:
     only("weights", weights, None)
     only("method", method, "linear", "midpoint", *_PICKS)
-    x, given = ordered(as_tensor(a)), operand(q)
-    axes, whole = all_axes(axis, x.rank), 100 if name.endswith("percentile") else 1
+    x, given = ordered(as_tensor(a)), operands.operand(q)
+    axes, whole = operands.all_axes(axis, x.rank), 100 if name.endswith("percentile") else 1
     if not math.prod(pick(x.shape, axes)):
         raise ValueError("an empty array has no quantiles")
-    dtype = getattr(np, name)(np.ones(2, x.dtype.numpy), stand_in(given), method=method).dtype
+    dtype = getattr(np, name)(np.ones(2, x.dtype.numpy), operands.stand_in(given), method=method).dtype
     fraction = inexact(given) / whole
-    require((fraction >= 0) & (fraction <= 1), f"q must be in the range [0, {whole}]")
+    operands.require((fraction >= 0) & (fraction <= 1), f"q must be in the range [0, {whole}]")
     rows, last = _sorted_rows(x, axes, name.startswith("nan"))
     shape = fraction.shape + last.shape
     fraction = fraction.astype(fraction.dtype.accumulator).broadcast(shape, tuple(range(fraction.rank)))
@@ -240,7 +224,7 @@ def _between(rows: Tensor, place: Tensor, end: Tensor, midpoint: bool, dtype: DT
     return t.where(weight < 0.5, low.astype(dtype) + rise * weight, high.astype(dtype) - rise * (1 - weight))
 
 
-TABLE.update({"median": partial(_median, False), "nanmedian": partial(_median, True)})
-TABLE.update(
+operands.TABLE.update({"median": partial(_median, False), "nanmedian": partial(_median, True)})
+operands.TABLE.update(
     {name: partial(_quantile, name) for name in ("quantile", "percentile", "nanquantile", "nanpercentile")}
 )

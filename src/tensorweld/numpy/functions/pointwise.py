@@ -18,37 +18,27 @@ from tensorweld.library.special import SPECIAL, functions
 from tensorweld.library.special.functions import i1e
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import Weak, as_tensor
-from tensorweld.numpy.functions.operands import (
-    TABLE,
-    aligned,
-    all_axes,
-    cast,
-    full,
-    implements,
-    inexact,
-    only,
-    operand,
-    promoted,
-    stand_in,
-    static,
-    truth,
-    weak_type,
-)
+from tensorweld.numpy.functions import operands
+from tensorweld.numpy.functions.operands import implements, inexact
 from tensorweld.numpy.functions.reductions import all_, kept, reduce
 from tensorweld.numpy.functions.ufuncs import Formula, add, call, divide, multiply, subtract, ufunc_call
 
 
 @implements("astype")
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    only("device", device, None, "cpu")
-    return cast(x, dtype, "unsafe")
+    operands.only("device", device, None, "cpu")
+    return operands.cast(x, dtype, "unsafe")
 
 
 @implements("where")
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Tensor:
     if x is None or y is None:
         raise ValueError("either both or neither of x and y should be given")
-    return t.where(*broadcast_together(truth(condition), *(_wrapped if _where_wraps() else promoted)(x, y)))
+    return t.where(
+        *broadcast_together(
+            operands.truth(condition), *(_wrapped if _where_wraps() else operands.promoted)(x, y)
+        )
+    )
 
 
 @functools.cache
@@ -63,8 +53,8 @@ def _where_wraps() -> bool:
 
 def _wrapped(*choices: Any) -> list[Tensor]:
     """Promoted, but a Python int that does not fit wraps around."""
-    xs = [operand(x) for x in choices]
-    dtype = np.result_type(*map(stand_in, xs))
+    xs = [operands.operand(x) for x in choices]
+    dtype = np.result_type(*map(operands.stand_in, xs))
     return [as_tensor(as_tensor(x) if dtype.kind in "iu" else x, dtype) for x in xs]
 
 
@@ -74,7 +64,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
         raise ValueError("there must be as many choices as conditions, and at least one")
     result, *choices = _wrapped(default, *choicelist)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
-        result = where(cast(condition, DType.BOOL, "no"), choice, result)
+        result = where(operands.cast(condition, DType.BOOL, "no"), choice, result)
     return result
 
 
@@ -87,7 +77,7 @@ def clip(
     x = as_tensor(a)
     given = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
     bounds = {name: _bound(name, bound, x.dtype) for name, bound in given.items() if bound is not None}
-    x, *limits = promoted(x, *bounds.values())
+    x, *limits = operands.promoted(x, *bounds.values())
     for name, limit in zip(bounds, limits, strict=True):
         x = call(name, x, limit)
     return x
@@ -95,7 +85,7 @@ def clip(
 
 def _bound(name: str, bound: Any, dtype: DType) -> Any:
     """A Python int that is beyond all of an integer type's values is no bound."""
-    if weak_type(bound) is not int or not dtype.is_integer:
+    if operands.weak_type(bound) is not int or not dtype.is_integer:
         return bound
     limit = dtype.limits[name == "minimum"]
     if isinstance(bound, Weak):
@@ -106,7 +96,7 @@ def _bound(name: str, bound: Any, dtype: DType) -> Any:
 @implements("round", "around")
 def round_(a: Any, decimals: int = 0, out: None = None) -> Tensor:
     x = as_tensor(a)
-    dtype = np.round(stand_in(x), static(decimals, "decimals")).dtype
+    dtype = np.round(operands.stand_in(x), operands.static(decimals, "decimals")).dtype
     if x.dtype.is_complex:
         return t.make_complex(round_(t.real(x), decimals), round_(t.imag(x), decimals))
     if x.dtype.is_integer and decimals >= 0:
@@ -125,7 +115,7 @@ def fix(x: Any, out: None = None) -> Tensor:
 
 @implements("nan_to_num")
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
-    only("copy", copy, True)
+    operands.only("copy", copy, True)
     y = as_tensor(x)
     if y.dtype.is_complex:
         return t.make_complex(
@@ -161,8 +151,10 @@ def isreal(x: Any) -> Tensor:
 
 @implements("isclose")
 def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Tensor:
-    x, y = operand(a), operand(b)
-    x, y = aligned(x, y if weak_type(y) in (float, complex) else float(y) if type(y) is int else inexact(y))
+    x, y = operands.operand(a), operands.operand(b)
+    x, y = operands.aligned(
+        x, y if operands.weak_type(y) in (float, complex) else float(y) if type(y) is int else inexact(y)
+    )
     tolerance = add(atol, multiply(rtol, abs(y)))
     near = call("logical_and", call("less_equal", abs(subtract(x, y)), tolerance), call("isfinite", y))
     same = (x == y) | (t.is_nan(x) & t.is_nan(y)) if equal_nan else x == y
@@ -178,7 +170,7 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bo
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Tensor:
     x, y = as_tensor(a1), as_tensor(a2)
     if x.shape != y.shape:
-        return full(False, DType.BOOL)
+        return operands.full(False, DType.BOOL)
     same = call("equal", x, y)
     return all_(same | (t.is_nan(x) & t.is_nan(y)) if equal_nan else same)
 
@@ -188,7 +180,7 @@ def array_equiv(a1: Any, a2: Any) -> Tensor:
     try:
         return all_(call("equal", as_tensor(a1), as_tensor(a2)))
     except ShapeError:
-        return full(False, DType.BOOL)
+        return operands.full(False, DType.BOOL)
 
 
 @implements("angle")
@@ -287,7 +279,7 @@ def _of_reals(formula: Formula, *xs: Tensor) -> Any:
     return formula(*map(_real, xs))
 
 
-TABLE.update(
+operands.TABLE.update(
     {
         f"scipy.special.{name}": ufunc_call(name, partial(_ufunc, name), partial(_of_reals, formula))
         for name, formula in _FORMULAS.items()
@@ -315,13 +307,13 @@ def _finite_peak(x: Tensor, axes: Axes) -> Tensor:
 @implements("scipy.special.softmax")
 def softmax(x: Any, axis: Any = None) -> Tensor:
     y = _scores(x)
-    return layers.softmax(y, all_axes(axis, y.rank))
+    return layers.softmax(y, operands.all_axes(axis, y.rank))
 
 
 @implements("scipy.special.log_softmax")
 def log_softmax(x: Any, axis: Any = None) -> Tensor:
     y = _scores(x)
-    axes = all_axes(axis, y.rank)
+    axes = operands.all_axes(axis, y.rank)
     shifted = y - spread(_finite_peak(y, axes), y, axes)
     return shifted - spread(t.log(t.exp(shifted).sum(axes)), y, axes)
 
@@ -330,8 +322,8 @@ def log_softmax(x: Any, axis: Any = None) -> Tensor:
 def logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
 ) -> Any:
-    x, weights = (with_rank(_real(inexact(each)), 1) for each in aligned(a, 1 if b is None else b))
-    axes = all_axes(axis, x.rank)
+    x, weights = (with_rank(_real(inexact(each)), 1) for each in operands.aligned(a, 1 if b is None else b))
+    axes = operands.all_axes(axis, x.rank)
     x = t.where(weights == 0, -math.inf, x)
     peak = _finite_peak(x, axes)
     shifted = x - spread(peak, x, axes)

@@ -13,16 +13,8 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import arg_extreme, broadcast_to, with_kept_axes
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, element_type
-from tensorweld.numpy.functions.operands import (
-    TABLE,
-    all_axes,
-    along,
-    cast,
-    implements,
-    ordered,
-    require,
-    truth,
-)
+from tensorweld.numpy.functions import operands
+from tensorweld.numpy.functions.operands import implements
 from tensorweld.numpy.functions.ufuncs import subtract
 
 # The ufuncs whose reductions may take the elements in any order.
@@ -48,11 +40,11 @@ def terms(name: str, a: Any, dtype: Any) -> Tensor:
     x = as_tensor(a)
     wanted = None if dtype is None else element_type(dtype).numpy
     x = as_tensor(x, getattr(np, name).reduce(np.ones(1, x.dtype.numpy), dtype=wanted, keepdims=True).dtype)
-    return ordered(x) if name in ("maximum", "minimum") else x
+    return operands.ordered(x) if name in ("maximum", "minimum") else x
 
 
 def mask(where: Any, x: Tensor) -> Tensor | None:
-    return None if where is True else broadcast_to(cast(where, DType.BOOL, "safe"), x.shape)
+    return None if where is True else broadcast_to(operands.cast(where, DType.BOOL, "safe"), x.shape)
 
 
 def kept(result: Tensor, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
@@ -69,7 +61,7 @@ def reduce(
     where: Any = True,
 ) -> Tensor:
     x = terms(name, a, dtype)
-    axes, fn, chosen = all_axes(axis, x.rank), monoid(name, x.dtype), mask(where, x)
+    axes, fn, chosen = operands.all_axes(axis, x.rank), monoid(name, x.dtype), mask(where, x)
     may_be_empty = chosen is not None or any(not x.shape[each] for each in axes)
     if may_be_empty and initial is None and name in ("maximum", "minimum"):
         raise ValueError(f"the {name} of no elements is undefined, so `initial` must be given")
@@ -126,18 +118,18 @@ def _extreme(
 def _position(
     fn: Fn, for_nan: float | None, a: Any, axis: Any = None, out: None = None, *, keepdims: bool = False
 ) -> Tensor:
-    whole = ordered(as_tensor(a))
-    x, at = along(whole, axis)
+    whole = operands.ordered(as_tensor(a))
+    x, at = operands.along(whole, axis)
     if not x.shape[at]:
         raise ValueError("an empty sequence has no greatest or least element")
     if for_nan is not None and x.dtype.is_float:
-        require(any_(x == x, at), "a slice holds nothing but NaN")
+        operands.require(any_(x == x, at), "a slice holds nothing but NaN")
         x = without_nan(x, for_nan)
     result = arg_extreme(fn, x.astype(DType.U8) if x.dtype is DType.BOOL else x, at)
-    return kept(result, whole, all_axes(axis, whole.rank), keepdims)
+    return kept(result, whole, operands.all_axes(axis, whole.rank), keepdims)
 
 
-TABLE.update(
+operands.TABLE.update(
     {
         "sum": partial(_total, "add", None),
         "prod": partial(_total, "multiply", None),
@@ -173,4 +165,4 @@ def ptp(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> T
 
 @implements("count_nonzero")
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-    return reduce("add", truth(a), axis, keepdims=keepdims)
+    return reduce("add", operands.truth(a), axis, keepdims=keepdims)

@@ -13,21 +13,9 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, cumulative, flat, resized
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor
-from tensorweld.numpy.functions import reductions
+from tensorweld.numpy.functions import operands, reductions
 from tensorweld.numpy.functions.joining import concatenate
-from tensorweld.numpy.functions.operands import (
-    TABLE,
-    along,
-    implements,
-    inexact,
-    one_axis,
-    only,
-    operand,
-    part,
-    promoted,
-    static,
-    weak_type,
-)
+from tensorweld.numpy.functions.operands import TABLE, implements, one_axis, part
 from tensorweld.numpy.functions.reductions import monoid, reduce, terms, without_nan
 from tensorweld.numpy.functions.ufuncs import FORMULAS, add, call, divide, multiply, subtract
 
@@ -40,7 +28,7 @@ def accumulate(name: str, x: Tensor, axis: int, dtype: Any) -> Tensor:
 def _running(
     name: str, for_nan: float | None, a: Any, axis: Any = None, dtype: Any = None, out: None = None
 ) -> Tensor:
-    return accumulate(name, *along(a if for_nan is None else without_nan(a, for_nan), axis), dtype)
+    return accumulate(name, *operands.along(a if for_nan is None else without_nan(a, for_nan), axis), dtype)
 
 
 def _cumulative(
@@ -56,7 +44,7 @@ def _cumulative(
     array = as_tensor(x)
     if axis is None and array.rank > 1:
         raise ValueError("an array of more than one dimension needs an `axis`")
-    array, at = along(array, axis)
+    array, at = operands.along(array, axis)
     return accumulate(name, array, at, dtype).pad(at, int(include_initial), 0, int(name == "multiply"))
 
 
@@ -75,7 +63,7 @@ TABLE.update(
 @implements("diff")
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     x = as_tensor(a)
-    if static(n, "n") < 0:
+    if operands.static(n, "n") < 0:
         raise ValueError(f"the order must not be negative, but is {n}")
     if not n:
         return x
@@ -99,7 +87,7 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
 
 @implements("unwrap")
 def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = math.tau) -> Tensor:
-    x, span = promoted(as_tensor(p), period)
+    x, span = operands.promoted(as_tensor(p), period)
     if not x.dtype.is_float:
         raise TypeError("it can be compiled only for floats, or for a period that is a float")
     at = one_axis(axis, x.rank)
@@ -124,22 +112,24 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 
 @implements("gradient")
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Tensor | tuple[Tensor, ...]:
-    only("edge_order", edge_order, 1, 2)
+    operands.only("edge_order", edge_order, 1, 2)
     x = as_tensor(f)
     if x.dtype is DType.BOOL:
         raise TypeError("booleans cannot be subtracted")
-    axes = range(x.rank) if axis is None else normalize_axis_tuple(static(axis, "axis"), x.rank)
-    spacings = [operand(each) for each in varargs or (1.0,)]
+    axes = range(x.rank) if axis is None else normalize_axis_tuple(operands.static(axis, "axis"), x.rank)
+    spacings = [operands.operand(each) for each in varargs or (1.0,)]
     if len(spacings) == 1 and _is_scalar(spacings[0]):
         spacings *= len(axes)
     if len(spacings) != len(axes):
         raise TypeError(f"there are {len(spacings)} spacings for {len(axes)} axes")
-    slopes = [_slopes(inexact(x), at, step, edge_order) for at, step in zip(axes, spacings, strict=True)]
+    slopes = [
+        _slopes(operands.inexact(x), at, step, edge_order) for at, step in zip(axes, spacings, strict=True)
+    ]
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
 def _is_scalar(x: Any) -> bool:
-    return bool(weak_type(x)) or not x.rank
+    return bool(operands.weak_type(x)) or not x.rank
 
 
 def _slopes(f: Tensor, axis: int, spacing: Any, order: int) -> Tensor:
@@ -161,7 +151,7 @@ def _uneven_slopes(f: Tensor, axis: int, points: Tensor, order: int) -> list[Ten
     """The slopes of the parabola through each three points, from divided differences."""
     if points.shape != (f.shape[axis],):
         raise ShapeError(f"coordinates of shape {points.shape} do not fit an axis of {f.shape[axis]}")
-    steps = diff(inexact(points)).reshape(resized((1,) * f.rank, axis, f.shape[axis] - 1))
+    steps = diff(operands.inexact(points)).reshape(resized((1,) * f.rank, axis, f.shape[axis] - 1))
     chords = divide(diff(f, axis=axis), steps)
     step, chord = partial(part, steps, axis), partial(part, chords, axis)
     bends = divide(diff(chords, axis=axis), step(1, None) + step(None, -1))

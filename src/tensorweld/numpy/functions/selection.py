@@ -12,32 +12,21 @@ from tensorweld.library import arrays
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, current, holds_tensor
-from tensorweld.numpy.functions.operands import (
-    aligned,
-    along,
-    cast,
-    implements,
-    integers,
-    one_axis,
-    only,
-    positions,
-    require,
-    rows_of,
-    static,
-)
+from tensorweld.numpy.functions import operands
+from tensorweld.numpy.functions.operands import implements, only, positions
 from tensorweld.numpy.functions.ufuncs import call
 
 
 def _indices(given: Any) -> Tensor:
     index = as_tensor(given)
-    return index.astype(DType.I64) if 0 in index.shape else cast(index, DType.I64, "same_kind")
+    return index.astype(DType.I64) if 0 in index.shape else operands.cast(index, DType.I64, "same_kind")
 
 
 def _checked(given: Any, size: int) -> Tensor:
     """Indices into an axis, counted from its start. One that is out of range is an IndexError."""
     problem = f"an index is out of bounds for an axis of size {size}"
     if not holds_tensor(given):
-        fixed = integers(given, "indices")
+        fixed = operands.integers(given, "indices")
         if ((fixed < -size) | (fixed >= size)).any():
             raise BadIndexError(problem)
         return as_tensor(np.where(fixed < 0, fixed + size, fixed))
@@ -54,14 +43,14 @@ def _confined(given: Any, size: int, mode: str) -> Tensor:
 @implements("take")
 def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Tensor:
     only("mode", mode, "raise", "wrap", "clip")
-    x, at = along(a, axis)
+    x, at = operands.along(a, axis)
     index = _checked(indices, x.shape[at]) if mode == "raise" else _confined(indices, x.shape[at], mode)
     return arrays.take(x, index, at)
 
 
 @implements("take_along_axis")
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
-    x, at = along(arr, axis)
+    x, at = operands.along(arr, axis)
     index = _checked(indices, x.shape[at])
     if index.rank != x.rank:
         raise ShapeError(f"indices of shape {index.shape} must have the rank of the array, {x.shape}")
@@ -74,9 +63,11 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
 @implements("choose")
 def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Tensor:
     only("mode", mode, "raise", "wrap", "clip")
-    options = aligned(*rows_of(choices))
+    options = operands.aligned(*operands.rows_of(choices))
     if mode == "raise":
-        require(arrays.in_range(_indices(a), len(options)), "an entry of the choice array is invalid")
+        operands.require(
+            arrays.in_range(_indices(a), len(options)), "an entry of the choice array is invalid"
+        )
     index, result, *rest = arrays.broadcast_together(_confined(a, len(options), mode), *options)
     for number, option in enumerate(rest, 1):
         result = t.where(index == number, option, result)
@@ -86,8 +77,10 @@ def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Tenso
 @implements("unravel_index")
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tensor, ...]:
     only("order", order, "C")
-    index, sizes = _indices(indices), integers(shape, "shape").reshape(-1).tolist()
-    require(arrays.in_range(index, math.prod(sizes)), f"an index is out of bounds for the shape {shape}")
+    index, sizes = _indices(indices), operands.integers(shape, "shape").reshape(-1).tolist()
+    operands.require(
+        arrays.in_range(index, math.prod(sizes)), f"an index is out of bounds for the shape {shape}"
+    )
     return tuple(index / math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
 
 
@@ -96,9 +89,13 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise", order: s
     only("mode", mode, "raise", "wrap", "clip")
     only("order", order, "C")
     total = as_tensor(0)
-    for given, size in zip(rows_of(multi_index), integers(dims, "dims").reshape(-1).tolist(), strict=True):
+    for given, size in zip(
+        operands.rows_of(multi_index), operands.integers(dims, "dims").reshape(-1).tolist(), strict=True
+    ):
         if mode == "raise":
-            require(arrays.in_range(_indices(given), size), f"a coordinate is out of bounds for {dims}")
+            operands.require(
+                arrays.in_range(_indices(given), size), f"a coordinate is out of bounds for {dims}"
+            )
         total = call("add", total * size, _confined(given, size, mode))
     return total
 
@@ -126,10 +123,10 @@ def triu(m: Any, k: Any = 0) -> Tensor:
 
 def diagonal(x: Tensor, offset: int = 0, axis1: int = -2, axis2: int = -1) -> Tensor:
     """As the last axis."""
-    axes = one_axis(axis1, x.rank), one_axis(axis2, x.rank)
+    axes = operands.one_axis(axis1, x.rank), operands.one_axis(axis2, x.rank)
     if axes[0] == axes[1]:
         raise ValueError("axis1 and axis2 cannot be the same")
-    row, column = max(-static(offset, "offset"), 0), max(offset, 0)
+    row, column = max(-operands.static(offset, "offset"), 0), max(offset, 0)
     steps = positions((max(min(x.shape[axes[0]] - row, x.shape[axes[1]] - column), 0),))
     return arrays.gather(x, [steps + row, steps + column], axes, x.rank - 2)
 
@@ -141,7 +138,7 @@ def diag(v: Any, k: int = 0) -> Tensor:
         raise ShapeError(f"np.diag needs a vector or a matrix, not the shape {x.shape}")
     if x.rank == 2:
         return diagonal(x, k)
-    square, height = _above_diagonal(x.pad(0, max(static(k, "k"), 0), max(-k, 0)))
+    square, height = _above_diagonal(x.pad(0, max(operands.static(k, "k"), 0), max(-k, 0)))
     return t.where(height == k, square, 0)
 
 
@@ -156,7 +153,7 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
     if points.rank != 1:
         raise ShapeError(f"np.vander needs a vector, not the shape {points.shape}")
     points = as_tensor(points, np.promote_types(points.dtype.numpy, int))
-    shape = points.shape[0], points.shape[0] if N is None else static(N, "N")
+    shape = points.shape[0], points.shape[0] if N is None else operands.static(N, "N")
     factors = t.where(positions(shape, 1) == 0, 1, points.broadcast(shape, (0,)))
     powers = arrays.cumulative(Fn.MULTIPLY, factors, 1)
     return powers if increasing else powers.reverse(1)

@@ -18,20 +18,9 @@ from tensorweld.library.arrays import move_axis, sort, with_rank
 from tensorweld.library.fft import fft
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, element_type
+from tensorweld.numpy.functions import operands
 from tensorweld.numpy.functions.joining import roll
-from tensorweld.numpy.functions.operands import (
-    TABLE,
-    arrays,
-    cast,
-    implements,
-    one_axis,
-    only,
-    part,
-    positions,
-    require,
-    scaled,
-    static,
-)
+from tensorweld.numpy.functions.operands import implements, static
 from tensorweld.numpy.functions.ordering import searchsorted
 from tensorweld.numpy.functions.products import product
 from tensorweld.numpy.functions.ufuncs import call, divide, multiply
@@ -48,9 +37,9 @@ _FEW_TAPS: Final = 16  # A sum of so few shifted slices fuses with its neighbour
 def _transform(
     kind: str, a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: None = None
 ) -> Tensor:
-    only("norm", norm, *_NORMS)
+    operands.only("norm", norm, *_NORMS)
     x = as_tensor(a)
-    at = one_axis(axis, x.rank)
+    at = operands.one_axis(axis, x.rank)
     default = 2 * (x.shape[at] - 1) if kind == "IRFFT" else x.shape[at]
     length = default if n is None else operator.index(static(n, "n"))
     if length < 1:
@@ -60,11 +49,11 @@ def _transform(
     spectrum = element_type(np.result_type(x.dtype.numpy, 1j))
     result = element_type(np.result_type(x.dtype.real.numpy, 1.0)) if kind == "IRFFT" else spectrum
     needed = length // 2 + 1 if kind == "IRFFT" else length
-    x = part(x.astype(spectrum.real if kind == "RFFT" else spectrum), at, 0, needed)
+    x = operands.part(x.astype(spectrum.real if kind == "RFFT" else spectrum), at, 0, needed)
     x = move_axis(x.pad(at, 0, needed - x.shape[at]), at, x.rank - 1)
     y = move_axis(x.wrap(fft(x.b, x.value, kind, (length,))), x.rank - 1, at)
     if power := _NORMS[norm]:
-        y = scaled(y, length ** (-power if kind.startswith("I") else power))
+        y = operands.scaled(y, length ** (-power if kind.startswith("I") else power))
     return y.astype(result)
 
 
@@ -95,7 +84,7 @@ def _transform_plane(
     return _transform_axes(kind, a, s, axes, norm)
 
 
-TABLE.update(
+operands.TABLE.update(
     {
         f"fft.{kind.lower()}{suffix}": partial(form, kind)
         for kind in ("FFT", "IFFT", "RFFT", "IRFFT")
@@ -121,27 +110,29 @@ def _shift(direction: int, x: Any, axes: Any = None) -> Tensor:
     return y
 
 
-TABLE.update({"fft.fftshift": partial(_shift, 1), "fft.ifftshift": partial(_shift, -1)})
+operands.TABLE.update({"fft.fftshift": partial(_shift, 1), "fft.ifftshift": partial(_shift, -1)})
 
 
 def _frequencies(real: bool, n: int, d: Any = 1.0, device: Any = None) -> Tensor:
-    only("device", device, None, "cpu")
+    operands.only("device", device, None, "cpu")
     if operator.index(static(n, "n")) < 1:
         raise ValueError(f"a transform needs at least one point, not {n}")
-    steps = positions((n // 2 + 1 if real else n,))
+    steps = operands.positions((n // 2 + 1 if real else n,))
     cycles = steps if real else t.where(steps < (n + 1) // 2, steps, steps - n)
     return multiply(cycles.astype(DType.F64), divide(1.0, multiply(n, d)))
 
 
-TABLE.update({"fft.fftfreq": partial(_frequencies, False), "fft.rfftfreq": partial(_frequencies, True)})
+operands.TABLE.update(
+    {"fft.fftfreq": partial(_frequencies, False), "fft.rfftfreq": partial(_frequencies, True)}
+)
 
 
 # Convolution and interpolation in one dimension.
 
 
 def _vectors(a: Any, v: Any, mode: str) -> list[Tensor]:
-    only("mode", mode, "valid", "same", "full")
-    xs = [with_rank(x, 1) for x in arrays(a, v)]
+    operands.only("mode", mode, "valid", "same", "full")
+    xs = [with_rank(x, 1) for x in operands.arrays(a, v)]
     if any(x.rank != 1 or not x.shape[0] for x in xs):
         raise ShapeError(f"the operands must be vectors, and not empty: not {xs[0].shape} and {xs[1].shape}")
     return xs
@@ -180,14 +171,18 @@ def _slide(mode: str, signal: Tensor, kernel: Tensor) -> Tensor:
 def _overhanging(x: Tensor, taps: Tensor, start: int, count: int) -> Tensor:
     """Padding with zeros would not do, since a tap may be infinite."""
     shape = (taps.shape[0], count)
-    index = positions(shape, 0) + positions(shape, 1) + start
+    index = operands.positions(shape, 0) + operands.positions(shape, 1) + start
     products = library.take(x, index, 0) * taps.broadcast(shape, (0,))
     return t.where(library.in_range(index, x.shape[0]), products, 0).sum((0,))
 
 
 @implements("interp")
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Tensor:
-    at, knots, values = cast(x, DType.F64, "safe"), cast(xp, DType.F64, "safe"), as_tensor(fp)
+    at, knots, values = (
+        operands.cast(x, DType.F64, "safe"),
+        operands.cast(xp, DType.F64, "safe"),
+        as_tensor(fp),
+    )
     if knots.rank != 1 or knots.shape != values.shape or not knots.shape[0]:
         raise ShapeError(f"xp and fp must be vectors of one length, not {knots.shape} and {values.shape}")
     if values.dtype.is_complex:
@@ -197,7 +192,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     values = values.astype(DType.F64)
     if period is not None:
         span = abs(as_tensor(period, DType.F64))
-        require(span != 0, "the period must not be zero")
+        operands.require(span != 0, "the period must not be zero")
         return interp(call("remainder", at, span), *_repeated(knots, values, span))
     last = knots.shape[0] - 1
     low = values.at(0, 0) if left is None else as_tensor(left, DType.F64)

@@ -16,24 +16,9 @@ from tensorweld.library.arrays import broadcast_to, clip, flat, matmul, spread, 
 from tensorweld.library.linalg.matrices import squared
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, element_type, holds_tensor
+from tensorweld.numpy.functions import operands
 from tensorweld.numpy.functions.joining import concatenate
-from tensorweld.numpy.functions.operands import (
-    TABLE,
-    all_axes,
-    arrays,
-    cast,
-    full,
-    implements,
-    inexact,
-    only,
-    ordered,
-    part,
-    positions,
-    promoted,
-    require,
-    scaled,
-    static,
-)
+from tensorweld.numpy.functions.operands import full, implements, inexact, require
 from tensorweld.numpy.functions.ordering import searchsorted
 from tensorweld.numpy.functions.reductions import kept, mask, reduce
 from tensorweld.numpy.functions.scans import diff
@@ -52,7 +37,7 @@ def _counted(x: Tensor, axes: Axes, where: Any, skip_nan: bool) -> tuple[Tensor 
 
 def _per(x: Tensor, axes: Axes, chosen: Tensor | None, count: Tensor) -> Tensor:
     total = (x if chosen is None else t.where(chosen, x, 0)).sum(axes)
-    return scaled(total, count, divide=True)
+    return operands.scaled(total, count, divide=True)
 
 
 def _mean(
@@ -66,7 +51,7 @@ def _mean(
     where: Any = True,
 ) -> Tensor:
     x = inexact(a) if dtype is None else as_tensor(a)
-    result, axes = element_type(x.dtype if dtype is None else dtype), all_axes(axis, x.rank)
+    result, axes = element_type(x.dtype if dtype is None else dtype), operands.all_axes(axis, x.rank)
     chosen, count = _counted(x, axes, where, skip_nan)
     if result.kind in Kind.INEXACT:
         means = _per(as_tensor(x, result.accumulator), axes, chosen, count)
@@ -92,9 +77,9 @@ def _spread(
     if correction is not None and (isinstance(ddof, Tensor) or ddof):
         raise ValueError("ddof and correction cannot both be given")
     x = inexact(a)
-    result, axes = x.dtype.real if dtype is None else element_type(dtype), all_axes(axis, x.rank)
+    result, axes = x.dtype.real if dtype is None else element_type(dtype), operands.all_axes(axis, x.rank)
     if dtype is not None and (x.dtype.is_complex or not result.is_float):
-        only("dtype", dtype, None)
+        operands.only("dtype", dtype, None)
     x = x.astype(element_type(np.result_type(x.dtype.accumulator.numpy, result.numpy)))
     chosen, count = _counted(x, axes, where, skip_nan)
     centre = spread(_per(x, axes, chosen, count), x, axes) if mean is None else as_tensor(mean)
@@ -105,7 +90,7 @@ def _spread(
 
 
 mean = partial(_mean, False)
-TABLE.update(
+operands.TABLE.update(
     {
         "mean": mean,
         "nanmean": partial(_mean, True),
@@ -122,12 +107,12 @@ def average(
     a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
     x = as_tensor(a)
-    axes = all_axes(axis, x.rank)
+    axes = operands.all_axes(axis, x.rank)
     if weights is None:
         result = mean(x, axes, keepdims=keepdims)
         total = result.like(math.prod(x.shape[each] for each in axes))
     else:
-        x, w = arrays(inexact(x), weights)
+        x, w = operands.arrays(inexact(x), weights)
         if w.shape != x.shape:
             given = () if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, x.rank)
             if axis is None or w.shape != tuple(x.shape[each] for each in given):
@@ -159,8 +144,8 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Tensor:
-    only("fweights", fweights, None)
-    only("aweights", aweights, None)
+    operands.only("fweights", fweights, None)
+    operands.only("aweights", aweights, None)
     x = _variables(m, rowvar)
     if y is not None:
         x = concatenate([x, _variables(y, rowvar or with_rank(as_tensor(y), 2).shape[0] == 1)])
@@ -169,7 +154,7 @@ def cov(
         return full(0, DType.F64, (0, 0))
     centred = x - broadcast_to(mean(x, 1, keepdims=True), x.shape)
     freedom = max(x.shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    result = scaled(matmul(centred, t.conj(centred).transpose((1, 0))), float(freedom), divide=True)
+    result = operands.scaled(matmul(centred, t.conj(centred).transpose((1, 0))), float(freedom), divide=True)
     return result.reshape(()) if x.shape[0] == 1 else result
 
 
@@ -178,9 +163,9 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     c = cov(x, y, rowvar, dtype=dtype)
     if not c.rank:
         return c / c
-    deviations = t.sqrt(t.real(TABLE["diag"](c)))
+    deviations = t.sqrt(t.real(operands.TABLE["diag"](c)))
     for axis in (0, 1):
-        c = scaled(c, deviations.broadcast(c.shape, (axis,)), divide=True)
+        c = operands.scaled(c, deviations.broadcast(c.shape, (axis,)), divide=True)
     real, imag = (clip(half, -1, 1) for half in (t.real(c), t.imag(c)))
     return t.make_complex(real, imag) if c.dtype.is_complex else real
 
@@ -198,17 +183,17 @@ def _tally(index: Tensor, weights: Tensor | None, length: int) -> Tensor:
 
 @implements("bincount")
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
-    length = operator.index(static(minlength, "minlength"))
+    length = operator.index(operands.static(minlength, "minlength"))
     fix = "give a `minlength` that is greater than every value"
     if not holds_tensor(x):
         length = np.bincount(x, minlength=length).size
     elif length <= 0:
         raise UnsupportedError("the length of what np.bincount gives depends on the data", fix=fix)
-    index = cast(x, DType.I64, "same_kind")
+    index = operands.cast(x, DType.I64, "same_kind")
     if index.rank != 1:
         raise ShapeError(f"np.bincount needs a vector, not the shape {index.shape}")
     require(library.in_range(index, length), f"a value to count is negative, or is not below {length}", fix)
-    return _tally(index, None if weights is None else cast(weights, DType.F64, "safe"), length)
+    return _tally(index, None if weights is None else operands.cast(weights, DType.F64, "safe"), length)
 
 
 @implements("histogram_bin_edges")
@@ -221,12 +206,17 @@ def bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
         edges = as_tensor(bins)
         if edges.rank != 1 or not edges.shape[0]:
             raise ShapeError(f"the edges of the bins must be a vector, not of shape {edges.shape}")
-        require(~(part(edges, 0, None, -1) > part(edges, 0, 1, None)), "the bins must increase monotonically")
+        require(
+            ~(operands.part(edges, 0, None, -1) > operands.part(edges, 0, 1, None)),
+            "the bins must increase monotonically",
+        )
         return edges
-    x = inexact(ordered(as_tensor(a)))
+    x = inexact(operands.ordered(as_tensor(a)))
     if not holds_tensor(range) and (range is not None or 0 in x.shape):
-        return as_tensor(np.histogram_bin_edges(np.empty(0, x.dtype.numpy), static(bins, "bins"), range))
-    if operator.index(static(bins, "bins")) < 1:
+        return as_tensor(
+            np.histogram_bin_edges(np.empty(0, x.dtype.numpy), operands.static(bins, "bins"), range)
+        )
+    if operator.index(operands.static(bins, "bins")) < 1:
         raise ValueError("there must be at least one bin")
     ends = (
         as_tensor(range)
@@ -236,7 +226,9 @@ def bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
     if ends.shape != (2,):
         raise ShapeError(f"the range must be two numbers, not of shape {ends.shape}")
     dtype = (
-        x.dtype if range is None else promoted(x, *([range] if isinstance(range, Tensor) else range))[0].dtype
+        x.dtype
+        if range is None
+        else operands.promoted(x, *([range] if isinstance(range, Tensor) else range))[0].dtype
     )
     return _even_edges(inexact(ends).at(0, 0), inexact(ends).at(0, 1), bins, dtype)
 
@@ -248,7 +240,7 @@ def _are_edges(bins: Any) -> bool:
 def _even_edges(low: Tensor, high: Tensor, count: int, dtype: DType) -> Tensor:
     require(t.is_finite(low) & t.is_finite(high) & (low <= high), "the range is not finite, or is reversed")
     low, high = t.where(low == high, low - 0.5, low), t.where(low == high, high + 0.5, high)
-    steps = positions((count + 1,))
+    steps = operands.positions((count + 1,))
     edges = t.where(steps == count, high, steps.astype(low.dtype) * ((high - low) / count) + low).astype(
         dtype
     )
@@ -269,9 +261,9 @@ def _even_bin(x: Tensor, edges: Tensor) -> Tensor:
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Tensor, Tensor]:
-    values = ordered(as_tensor(a))
+    values = operands.ordered(as_tensor(a))
     edges = bin_edges(values, bins, range)
-    (x, marks), count = arrays(flat(values), edges), edges.shape[0] - 1
+    (x, marks), count = operands.arrays(flat(values), edges), edges.shape[0] - 1
     index = searchsorted(marks, x, "right") - 1 if _are_edges(bins) else _even_bin(x, marks)
     index = t.where(x <= marks.at(0, count), t.minimum(index, count - 1), -1)  # The last bin is closed.
     if weights is None:

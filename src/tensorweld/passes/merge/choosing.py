@@ -14,19 +14,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.types import DType, TensorType, pick
-from tensorweld.passes.merge.grouping import (
-    Column,
-    Group,
-    align,
-    candidates,
-    columns,
-    cut,
-    find_groups,
-    in_program_order,
-    invariants,
-    part_size,
-    stacked_count,
-)
+from tensorweld.passes.merge import grouping
+from tensorweld.passes.merge.grouping import Group
 from tensorweld.passes.merge.stacks import (
     Blocks,
     Carry,
@@ -99,10 +88,10 @@ class Account:
 
 def choose(graph: Graph, loop: Loop | None) -> Merger | None:
     """None if there is nothing to gain."""
-    if not (mergeable := candidates(graph)):
+    if not (mergeable := grouping.candidates(graph)):
         return None
-    fixed = invariants(graph, loop.carried if loop else None)
-    groups = align(find_groups(graph, mergeable, fixed))
+    fixed = grouping.invariants(graph, loop.carried if loop else None)
+    groups = grouping.align(grouping.find_groups(graph, mergeable, fixed))
     if len(groups) == len(graph.nodes):
         return None
     ledger = _Ledger(graph, groups, loop, fixed)
@@ -113,7 +102,7 @@ def choose(graph: Graph, loop: Loop | None) -> Merger | None:
     results = {group: stacks for group, stacks in ledger.results.items() if stacks[0] in sides}
     kept = [part for group in parts for part in ([group] if group in results else zip(group))]
     carries = [carry for carry in ledger.carries if carry.stack in sides]
-    return Merger(in_program_order(graph, kept), results, carries, sides)
+    return Merger(grouping.in_program_order(graph, kept), results, carries, sides)
 
 
 class _Ledger:
@@ -132,7 +121,7 @@ class _Ledger:
         for group in groups:
             if len(group) > 1:
                 self._enter_group(group, self.results[group])
-            elif join := columns(group):
+            elif join := grouping.columns(group):
                 self._enter_join(join[0])
         for carry in self.carries:
             self._enter_carry(carry)
@@ -154,12 +143,14 @@ class _Ledger:
         parts = []
         for group in self._groups:
             if stacks := self.results.get(group):
-                parts += cut(group, part_size(self._totals[self._leader(stacks[0])].largest))
+                parts += grouping.cut(
+                    group, grouping.part_size(self._totals[self._leader(stacks[0])].largest)
+                )
             else:
                 parts.append(group)
         return parts
 
-    def _enter_join(self, column: Column) -> None:
+    def _enter_join(self, column: grouping.Column) -> None:
         if stack := next((self._places[x][0] for x in column if x in self._places), None):
             self._accounts[stack].apart += len(column) * storing(column[0])
             self._enter_column(stack, column, is_stored=True)
@@ -172,7 +163,7 @@ class _Ledger:
             account.largest = group[0].results[0].type
             for side in Side:
                 account.merged[side] += merged(group[0], len(group), side)
-        for column in columns(group):
+        for column in grouping.columns(group):
             self._enter_column(stacks[0], column)
         for stack in stacks[1:]:
             self._unite(stacks[0], stack)
@@ -185,7 +176,7 @@ class _Ledger:
             account.merged[side] += in_and_out / _ASSUMED_STEPS
         self._enter_column(carry.stack, carry.following, is_stored=True)
 
-    def _enter_column(self, reader: Stack, column: Column, is_stored: bool = False) -> None:
+    def _enter_column(self, reader: Stack, column: grouping.Column, is_stored: bool = False) -> None:
         runs = runs_of(column, self._places)
         for run in runs:
             if isinstance(run.source, Stack):
@@ -209,8 +200,8 @@ def _read_alone(graph: Graph, groups: Sequence[Group], carries: Sequence[Carry])
     """The values that something needs by themselves."""
     for group in groups:
         if len(group) > 1:
-            yield from group[0].operands[stacked_count(group[0]) :]
-        elif not columns(group):
+            yield from group[0].operands[grouping.stacked_count(group[0]) :]
+        elif not grouping.columns(group):
             yield from group[0].operands
     stacked = {slot for carry in carries for slot in carry.slots}
     yield from (x for slot, x in enumerate(graph.results) if slot not in stacked)

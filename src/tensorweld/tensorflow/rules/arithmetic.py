@@ -9,21 +9,8 @@ import tensorflow as tf
 
 from tensorweld.ir.ops import Fault
 from tensorweld.tensorflow import private
-from tensorweld.tensorflow.rules.context import (
-    ImportContext,
-    Rules,
-    Untranslatable,
-    as_xla,
-    at_least_lowest,
-    custom_call,
-    each,
-    if_moderate,
-    is_empty,
-    is_nan,
-    shape_of,
-    unless_nan,
-    where,
-)
+from tensorweld.tensorflow.rules import context
+from tensorweld.tensorflow.rules.context import ImportContext, each, is_empty, is_nan, shape_of, where
 
 _SAME: Final = """
     Abs Add AddN AddV2 All Angle Any ApproximateEqual Atan2 BesselI0 BesselI0e BesselI1 BesselI1e Bitcast
@@ -158,7 +145,7 @@ def _euclidean_norm(ctx: ImportContext, x: Any, axes: Any) -> Any:
 
 
 def _arg_min(ctx: ImportContext, x: Any, axis: Any) -> Any:
-    return ctx.xla(-at_least_lowest(-x) if x.dtype.is_floating else x, axis)
+    return ctx.xla(-context.at_least_lowest(-x) if x.dtype.is_floating else x, axis)
 
 
 def _top_k(ctx: ImportContext, x: Any, k: Any) -> Any:
@@ -166,12 +153,12 @@ def _top_k(ctx: ImportContext, x: Any, k: Any) -> Any:
     *batch, size = shape_of(x)
     count = private.try_evaluate_constant(k)
     if count is None:
-        raise Untranslatable("its shape depends on the data", ctx.outermost, needs_values=True)
+        raise context.Untranslatable("its shape depends on the data", ctx.outermost, needs_values=True)
     if not 0 <= count <= size:
-        raise Untranslatable("its k is out of range", ctx.outermost)
+        raise context.Untranslatable("its k is out of range", ctx.outermost)
     ctx.assume(~is_nan(x), "its input has a NaN")
     results = [(dtype, [*batch, int(count)]) for dtype in (x.dtype, tf.int32)]
-    _, indices = custom_call("TopK", where(tf.equal(x, 0), 0, x), results)
+    _, indices = context.custom_call("TopK", where(tf.equal(x, 0), 0, x), results)
     return tf.gather(x, indices, axis=-1, batch_dims=len(batch)), tf.cast(
         indices, ctx.attribute("index_type")
     )
@@ -184,7 +171,7 @@ def _in_top_k(ctx: ImportContext, scores: Any, targets: Any, k: Any) -> Any:
 
 def _search(ctx: ImportContext, rows: Any, values: Any) -> Any:
     ctx.assume(rows[:, :-1] <= rows[:, 1:], "its input is not sorted")
-    return unless_nan(ctx, rows, values)
+    return context.unless_nan(ctx, rows, values)
 
 
 # Rules for products, transforms and factorisations.
@@ -195,7 +182,9 @@ def _search(ctx: ImportContext, rows: Any, values: Any) -> Any:
 
 def _call(target: str, a: Any, results: Sequence[tuple[Any, Sequence[int]]], options: str = "") -> list[Any]:
     """`results` have the dtype of each, and the shape that it has for one matrix."""
-    return custom_call(target, a, [(dtype, [*a.shape[:-2], *shape]) for dtype, shape in results], options)
+    return context.custom_call(
+        target, a, [(dtype, [*a.shape[:-2], *shape]) for dtype, shape in results], options
+    )
 
 
 def _lu(a: Any) -> list[Any]:
@@ -265,8 +254,8 @@ def _if_wanted(ctx: ImportContext, attribute: str, *vectors: Any) -> list[Any]:
     return [x if ctx.attribute(attribute) else tf.zeros([0], x.dtype) for x in vectors]
 
 
-RULES: Rules = {
-    **each(_SAME, as_xla),
+RULES: context.Rules = {
+    **each(_SAME, context.as_xla),
     **each(
         "Div DivNoNan FloorDiv FloorMod Inv Mod RealDiv Reciprocal TruncateDiv TruncateMod Xdivy", _divide
     ),
@@ -274,19 +263,19 @@ RULES: Rules = {
     **each("Acos Acosh Asin Asinh Atan Atanh Rsqrt", _with_branch_cut),
     **each("Betainc IgammaGradA Polygamma Zeta", _off_poles),
     **each("LowerBound UpperBound", _search),
-    "ArgMax": lambda ctx, x, axis: ctx.xla(at_least_lowest(x), axis),
+    "ArgMax": lambda ctx, x, axis: ctx.xla(context.at_least_lowest(x), axis),
     "ArgMin": _arg_min,
     "Bucketize": lambda ctx, x: where(is_nan(x), len(ctx.attribute("boundaries")), ctx.xla(x)),
     "Cast": _cast,
     "ClipByValue": _clip,
-    "CumulativeLogsumexp": unless_nan,
+    "CumulativeLogsumexp": context.unless_nan,
     "EluGrad": lambda ctx, gradient, y: tf.where(y < 0, (y + 1) * gradient, gradient),
     "Erf": _erf,
     "EuclideanNorm": _euclidean_norm,
     "Igamma": _lower_gamma,
     "Igammac": _upper_gamma,
     "InTopKV2": _in_top_k,
-    "LinSpace": if_moderate,
+    "LinSpace": context.if_moderate,
     "Mean": _mean,
     "Ndtri": lambda ctx, p: where(~((p >= 0) & (p <= 1)), math.nan, private.ndtri(p)),
     "Pow": _power,
@@ -298,13 +287,15 @@ RULES: Rules = {
     "Sign": lambda ctx, x: where(tf.equal(x, 0), 0, ctx.xla(x)),
     "SqrtGrad": lambda ctx, y, dy: _unless_zero(dy, ctx.xla(tf.math.conj(y), dy)),
     "TopKV2": _top_k,
-    **each(_SAME_PRODUCTS, as_xla),
+    **each(_SAME_PRODUCTS, context.as_xla),
     "LogMatrixDeterminant": _log_determinant,
     "MatrixDeterminant": lambda ctx, a: tf.reduce_prod(_signed_pivots(a), -1),
     "MatrixInverse": _inverse,
     "MatrixSolve": _solve,
-    "Qr": lambda ctx, a: if_moderate(ctx, where(tf.equal(a, 0), 0, a)),  # A zero's sign picks a reflection.
+    "Qr": lambda ctx, a: context.if_moderate(
+        ctx, where(tf.equal(a, 0), 0, a)
+    ),  # A zero's sign picks a reflection.
     "SelfAdjointEigV2": _eigenvalues,
-    "SparseMatMul": if_moderate,
+    "SparseMatMul": context.if_moderate,
     "Svd": _singular_values,
 }

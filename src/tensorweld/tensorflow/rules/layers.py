@@ -8,17 +8,8 @@ from typing import Any, Final
 import tensorflow as tf
 
 from tensorweld.ir.ops import Fault
-from tensorweld.tensorflow.rules.context import (
-    ImportContext,
-    Rules,
-    as_xla,
-    at_least_lowest,
-    each,
-    if_moderate,
-    is_empty,
-    unless_nan,
-    where,
-)
+from tensorweld.tensorflow.rules import context
+from tensorweld.tensorflow.rules.context import ImportContext, each, if_moderate
 
 _SAME: Final = """
     AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BiasAdd BiasAddGrad BiasAddV1 Conv Conv2D Conv2DBackpropFilter
@@ -50,7 +41,9 @@ _FORMATS: Final = {
 def _cross_entropy(ctx: ImportContext, logits: Any, labels: Any) -> Any:
     """TensorFlow multiplies out a label of 0, and XLA skips it."""
     loss, gradient = ctx.xla(logits, labels)
-    return where(tf.reduce_any(tf.equal(labels, 0) & tf.math.is_inf(logits), 1), math.nan, loss), gradient
+    return context.where(
+        tf.reduce_any(tf.equal(labels, 0) & tf.math.is_inf(logits), 1), math.nan, loss
+    ), gradient
 
 
 def _sparse_cross_entropy(ctx: ImportContext, logits: Any, labels: Any) -> Any:
@@ -61,12 +54,12 @@ def _sparse_cross_entropy(ctx: ImportContext, logits: Any, labels: Any) -> Any:
 
 def _max_pool(ctx: ImportContext, x: Any, *others: Any) -> Any:
     if ctx.op.type == "MaxPool" and ctx.attribute("ksize")[ctx.attribute("data_format").index(b"C")] > 1:
-        return unless_nan(ctx, x)  # Another kernel pools across channels.
-    return ctx.xla(at_least_lowest(x), *others)
+        return context.unless_nan(ctx, x)  # Another kernel pools across channels.
+    return ctx.xla(context.at_least_lowest(x), *others)
 
 
 def _batch_norm(ctx: ImportContext, x: Any, *others: Any) -> Any:
-    ctx.assume(~is_empty(x), "its batch is empty")
+    ctx.assume(~context.is_empty(x), "its batch is empty")
     return ctx.xla(x, *others)
 
 
@@ -97,7 +90,7 @@ def _adjust_hue(ctx: ImportContext, images: Any, delta: Any) -> Any:
 
 def _quantize_and_dequantize(ctx: ImportContext, x: Any, low: Any, high: Any, *others: Any) -> Any:
     if not ctx.attribute("range_given"):
-        return unless_nan(ctx, x, low, high, *others)
+        return context.unless_nan(ctx, x, low, high, *others)
     ctx.require(~(low > high), "its range is backwards")
     return ctx.xla(x, low, high, *others)
 
@@ -128,7 +121,7 @@ def _fake_quantize(ctx: ImportContext, x: Any, *bounds: Any) -> Any:
     shifted = tf.clip_by_value(x, grid.low, grid.high) - grid.low
     steps = shifted / grid.step if ctx.op.type.endswith("Vars") else shifted * grid.density
     zero = tf.floor(0.5 - grid.low * grid.density)
-    return where(grid.is_unset, 0, tf.floor(steps - zero + 0.5) * grid.step)
+    return context.where(grid.is_unset, 0, tf.floor(steps - zero + 0.5) * grid.step)
 
 
 def _fake_quantize_gradient(ctx: ImportContext, gradient: Any, x: Any, *bounds: Any) -> Any:
@@ -138,7 +131,7 @@ def _fake_quantize_gradient(ctx: ImportContext, gradient: Any, x: Any, *bounds: 
     if not bounds:
         return inside
     axes = tf.range(tf.rank(x) - tf.rank(grid.low))
-    return inside, *(where(grid.is_unset, 0, tf.reduce_sum(part, axes)) for part in outside)
+    return inside, *(context.where(grid.is_unset, 0, tf.reduce_sum(part, axes)) for part in outside)
 
 
 # Rules for stateless random ops, on which Generator and Keras's dropout are built.
@@ -214,8 +207,8 @@ def _from_key(
 _DRAWS: Final = {"Normal": _normal, "Uniform": _uniform, "UniformFullInt": _integers, "UniformInt": _integers}
 
 
-RULES: Rules = {
-    **each(_SAME, as_xla),
+RULES: context.Rules = {
+    **each(_SAME, context.as_xla),
     **each(_SAME_IF_MODERATE, if_moderate),
     **each("MaxPool MaxPool3D MaxPool3DGrad MaxPoolGrad MaxPoolGradV2 MaxPoolV2", _max_pool),
     **each("MaxPool3DGradGrad MaxPoolGradGrad MaxPoolGradGradV2", if_moderate),
@@ -236,7 +229,7 @@ RULES: Rules = {
     "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
     **{f"StatelessRandom{name}": partial(_from_seed, draw) for name, draw in _DRAWS.items()},
     **{f"StatelessRandom{name}V2": partial(_from_key, draw) for name, draw in _DRAWS.items()},
-    **each("RngReadAndSkip RngSkip", as_xla),
+    **each("RngReadAndSkip RngSkip", context.as_xla),
     "StatelessRandomGetAlg": lambda ctx: tf.constant(_PHILOX),
     "StatelessRandomGetKeyCounter": lambda ctx, seed: _key_and_counter(seed),
     "StatelessRandomGetKeyCounterAlg": lambda ctx, seed: [*_key_and_counter(seed), tf.constant(_PHILOX)],

@@ -16,16 +16,8 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import wide
 from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import (
-    ImportContext,
-    Ints,
-    Layout,
-    Operand,
-    Results,
-    along,
-    axes_of,
-    handles,
-)
+from tensorweld.torch.aten import context
+from tensorweld.torch.aten.context import ImportContext, Ints, along, handles
 
 _REDUCTIONS: Final = {
     "sum": Fn.ADD,
@@ -58,12 +50,12 @@ def _same_bits(s: ImportContext, x: Tensor, _: Any) -> Tensor:
 
 
 @handles("expand scalar_tensor")
-def _expand(s: ImportContext, x: Operand, *_: Any) -> Tensor:
+def _expand(s: ImportContext, x: context.Operand, *_: Any) -> Tensor:
     return s.full(x)
 
 
 @handles("copy fill.Scalar fill.Tensor full full_like")
-def _fill(s: ImportContext, _: Any, x: Operand, *__: Any) -> Tensor:
+def _fill(s: ImportContext, _: Any, x: context.Operand, *__: Any) -> Tensor:
     return s.full(x)
 
 
@@ -111,7 +103,7 @@ def _swap(s: ImportContext, x: Tensor, first: int = 0, second: int = -1) -> Tens
 
 @handles("flip")
 def _flip(s: ImportContext, x: Tensor, dims: Ints) -> Tensor:
-    return x.wrap(s.b.add(ops.Reverse(axes_of(x, dims)), x.value)) if dims else x
+    return x.wrap(s.b.add(ops.Reverse(context.axes_of(x, dims)), x.value)) if dims else x
 
 
 @handles("slice.Tensor")
@@ -126,18 +118,18 @@ def _select(s: ImportContext, x: Tensor, dim: int, index: int) -> Tensor:
 
 
 @handles("split.Tensor split_with_sizes")
-def _split(s: ImportContext, x: Tensor, _: Any, dim: int) -> Results:
+def _split(s: ImportContext, x: Tensor, _: Any, dim: int) -> context.Results:
     edges = itertools.accumulate((s.type(at).shape[dim] for at in range(len(s.types))), initial=0)
     return [x.slice(dim, start, limit) for start, limit in itertools.pairwise(edges)]
 
 
 @handles("unbind.int")
-def _unbind(s: ImportContext, x: Tensor, dim: int) -> Results:
+def _unbind(s: ImportContext, x: Tensor, dim: int) -> context.Results:
     return [x.at(dim, index) for index in range(x.shape[dim])]
 
 
 def _strided(memory: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
-    layout = Layout(shape, strides)
+    layout = context.Layout(shape, strides)
     if not layout.span:
         return memory.wrap(memory.b.full(0, memory.dtype, shape))
     if offset + layout.span > memory.shape[0]:
@@ -155,7 +147,7 @@ def _row_major(x: Tensor) -> tuple[Tensor, list[int]]:
 
 @handles("as_strided")
 def _as_strided(s: ImportContext, x: Tensor, _: Ints, strides: Ints, offset: int | None) -> Tensor:
-    if not s.owns_memory or 0 in x.shape or not (layout := Layout(x.shape, s.strides)).is_dense:
+    if not s.owns_memory or 0 in x.shape or not (layout := context.Layout(x.shape, s.strides)).is_dense:
         raise UnsupportedError("it reads the memory behind a view or an input")
     return _strided(layout.memory(x), s.shape, tuple(strides), offset or 0)
 
@@ -299,7 +291,7 @@ def _gather(s: ImportContext, x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @handles("scatter.src scatter.value scatter_add scatter_reduce.two")
 def _scatter(
-    s: ImportContext, x: Tensor, dim: int, index: Tensor, new: Operand, reduction: str = ""
+    s: ImportContext, x: Tensor, dim: int, index: Tensor, new: context.Operand, reduction: str = ""
 ) -> Tensor:
     if 0 in index.shape:
         return x

@@ -17,16 +17,9 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
+from tensorweld.backends.cpu.kernels import sorting
 from tensorweld.backends.cpu.kernels.loops import LoopEmitter
-from tensorweld.backends.cpu.kernels.sorting import (
-    Keys,
-    Row,
-    greatest,
-    in_order,
-    merge_lanes,
-    merge_vectors,
-    sort_vectors,
-)
+from tensorweld.backends.cpu.kernels.sorting import Keys, Row
 from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.context import CodegenContext, Point, transposed
 from tensorweld.codegen.expr import INDEX, Expr, any_lane, constant, lookup, minimum, select, vector
@@ -161,15 +154,15 @@ class Bitonic:
             first = (packed >> shift << shift + bits) + (packed & stride - 1)
             rows = [keys.after(minimum(first + stride * k, self.vectors)) for k in range(1 << bits)]
             with b.when(first + stride < self.vectors), b.loop(0, constant(1) << piece) as offset:
-                merged = merge_vectors([row[offset] for row in rows], self.target)
+                merged = sorting.merge_vectors([row[offset] for row in rows], self.target)
                 for row, ordered in zip(rows, merged, strict=True):
                     row[offset] = ordered
 
     def _lanes(self, bits: int, start: Expr, stop: Expr) -> None:
         keys, half = self.unsorted, self.block // 2
         with keys.b.loop(start, stop, self.block) as first, keys.b.loop(first, first + half) as at:
-            pair = merge_lanes(keys[at], keys[at + half], bits, self.target)
-            keys[at], keys[at + half] = merge_vectors(pair, self.target)
+            pair = sorting.merge_lanes(keys[at], keys[at + half], bits, self.target)
+            keys[at], keys[at + half] = sorting.merge_vectors(pair, self.target)
 
     def _groups(self, unordered: bool, level: Expr, start: Expr, stop: Expr) -> None:
         """Ends a level, and negates the runs that the next one takes the other way."""
@@ -179,9 +172,9 @@ class Bitonic:
             vectors = [keys[k] for k in range(group)]
             now, following = self._descends(first, level), self._descends(first, level + 1)
             if unordered:
-                vectors = sort_vectors([_negated(x, now) for x in vectors], self.target)
+                vectors = sorting.sort_vectors([_negated(x, now) for x in vectors], self.target)
             else:
-                vectors = merge_vectors(vectors, self.target)
+                vectors = sorting.merge_vectors(vectors, self.target)
             for k, ordered in enumerate(vectors):
                 keys[k] = _negated(ordered, now ^ following)
 
@@ -243,7 +236,7 @@ def _sort_across(row: Row) -> Keys:
     if row.length <= _SHORT:
         keys = Keys.allocate(b, dtype, row.length + 1, lanes)
         _fill(row, keys)
-        for place, ordered in enumerate(sort_vectors([keys[k] for k in range(row.length)], target)):
+        for place, ordered in enumerate(sorting.sort_vectors([keys[k] for k in range(row.length)], target)):
             keys[place] = ordered
         return keys
     network = Bitonic.allocate(b, dtype, row.length, lanes, False, target)
@@ -277,11 +270,11 @@ def _fill(row: Row, keys: Keys) -> None:
 def _keep_few(row: Row) -> Keys:
     """Passes each key down the winners so far, and drops what comes out at the end."""
     b, dtype, lanes = row.ctx.b, row.nest.results[0].dtype, row.point.lanes
-    winners = [b.variable(greatest(dtype).splat(lanes)) for _ in range(row.count)]
+    winners = [b.variable(sorting.greatest(dtype).splat(lanes)) for _ in range(row.count)]
     with b.loop(0, row.length) as position:
         key = row.read(position)
         for winner in winners:
-            kept, key = in_order(b.get(winner), key, row.ctx.target)
+            kept, key = sorting.in_order(b.get(winner), key, row.ctx.target)
             b.set(winner, kept)
     keys = Keys.allocate(b, dtype, row.count, lanes)
     for place, winner in enumerate(winners):
@@ -297,7 +290,7 @@ def _sift(row: Row, network: Bitonic) -> None:
     tail = row.count + -row.count % run
     stop = row.length - tail
     position, filled = b.variable(constant(-tail)), b.variable(constant(0))
-    bar = b.variable(greatest(pool.dtype))
+    bar = b.variable(sorting.greatest(pool.dtype))
     with b.repeat():
         with b.repeat():
             start = b.get(position)
@@ -307,7 +300,7 @@ def _sift(row: Row, network: Bitonic) -> None:
             with b.when(any_lane(keys < b.get(bar))):
                 b.set(filled, _append(pool, b.get(filled), keys, start - first, b.get(bar)))
             b.set(position, start + run)
-        pool.write(b.get(filled), greatest(pool.dtype).splat(pool.lanes))
+        pool.write(b.get(filled), sorting.greatest(pool.dtype).splat(pool.lanes))
         pool.pad(b.get(filled) / pool.lanes + 1, network.vectors)
         network.run()
         b.break_if(b.get(position) >= stop)

@@ -3,16 +3,8 @@
 from collections.abc import Callable
 from typing import cast
 
-from tensorweld.backends.cpu.llvm.writer import (
-    FunctionWriter,
-    cut,
-    literal,
-    literals,
-    picks,
-    suffix,
-    type_name,
-    type_of,
-)
+from tensorweld.backends.cpu.llvm import writer
+from tensorweld.backends.cpu.llvm.writer import FunctionWriter, literals, picks, suffix, type_name, type_of
 from tensorweld.codegen.expr import Expr, Prim
 from tensorweld.codegen.statements import Variable
 from tensorweld.ir.types import DType, Kind
@@ -95,7 +87,9 @@ def _by_registers(w: FunctionWriter, expr: Expr, lanes: int, compute: Callable[[
     register, whole = type_name(expr.dtype, lanes), type_of(expr)
     result = "poison"
     for start in range(0, expr.lanes, lanes):
-        piece = compute([(type_name(arg.dtype, lanes), cut(w, arg, start, lanes)) for arg in expr.args])
+        piece = compute(
+            [(type_name(arg.dtype, lanes), writer.cut(w, arg, start, lanes)) for arg in expr.args]
+        )
         if expr.lanes == lanes:
             return piece
         if expr.lanes == 1:
@@ -166,7 +160,7 @@ def fenced(w: FunctionWriter, x: Expr) -> str:
     words = -(-x.lanes * x.dtype.bits // 32)
     lanes = words * 32 // x.dtype.bits
     padded = type_name(x.dtype, lanes)
-    value = _fence(w, cut(w, x, 0, lanes), padded, words)
+    value = _fence(w, writer.cut(w, x, 0, lanes), padded, words)
     if lanes == x.lanes:
         return value
     if x.lanes == 1:
@@ -236,7 +230,7 @@ def _column(dtype: DType) -> int:
 def _constant(w: FunctionWriter, expr: Expr) -> str:
     entries = cast(tuple[int, ...], expr.attr)
     if expr.lanes == 1:
-        return literal(entries[0], expr.dtype)
+        return writer.literal(entries[0], expr.dtype)
     listed = literals(entries, expr.dtype)
     return f"splat ({listed})" if len(entries) == 1 else f"<{listed}>"
 

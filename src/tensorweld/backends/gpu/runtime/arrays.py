@@ -6,14 +6,7 @@ from typing import Any, Final, NamedTuple, final
 
 import numpy as np
 
-from tensorweld.backends.gpu.runtime.device import (
-    Device,
-    Memory,
-    download,
-    duplicate,
-    open_device,
-    upload,
-)
+from tensorweld.backends.gpu.runtime.device import Device, Memory, download, duplicate, open_device, upload
 from tensorweld.backends.gpu.target import VECTOR_BYTES
 from tensorweld.errors import ArgumentError
 from tensorweld.ir.types import Array, DType, Kind, Resident, TensorType

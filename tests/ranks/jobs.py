@@ -15,7 +15,7 @@ def mpiexec(ranks, *arguments, **environment):
     pytest.importorskip("mpi4py")
     if not (launcher := shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")):
         pytest.skip("could not import mpiexec")
-    environment = os.environ | {"PYTHONPATH": str(HERE.parent)} | environment
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
     command = launcher, "-n", str(ranks), sys.executable, *map(str, arguments)
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
 

@@ -4,14 +4,15 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from inspect import isfunction
 from typing import Final
 
 import numpy as np
 
-from tensorweld.codegen import math as functions
 from tensorweld.codegen.expr import Expr, Prim, apply, constant, maximum, minimum, select
-from tensorweld.codegen.math import Arithmetic, odd_fma
+from tensorweld.codegen.math import exact, exponential, trigonometry
 from tensorweld.codegen.math.arithmetic import (
+    Arithmetic,
     at_least,
     at_most,
     bits_of,
@@ -261,7 +262,7 @@ def _power(m: Arithmetic, x: Expr, y: Expr) -> Expr:
             return 1.0 / x
         case 0.5:
             return select(x.eq(-math.inf), math.inf, m.sqrt(x + 0.0))
-    return functions.power(m, x, y)
+    return exponential.power(m, x, y)
 
 
 _PLAIN: Final[Mapping[Fn, Callable[..., Expr]]] = {
@@ -277,28 +278,21 @@ _PLAIN: Final[Mapping[Fn, Callable[..., Expr]]] = {
     Fn.DIVIDE: operator.truediv,
 }
 
+_BY_NAME: Final = {
+    name.upper(): function
+    for module in (exact, exponential, trigonometry)
+    for name, function in vars(module).items()
+    if isfunction(function) and function.__module__ == module.__name__
+}
+
 _MATH: Final[Mapping[Fn, Callable[..., Expr]]] = {
+    **{fn: _BY_NAME[fn.name] for fn in Fn if fn.name in _BY_NAME},
     Fn.FLOOR: _rounding(Prim.FLOOR),
     Fn.CEIL: _rounding(Prim.CEIL),
     Fn.ROUND_EVEN: _rounding(Prim.ROUND),
     Fn.ROUND_AWAY: _round_away,
     Fn.SQRT: Arithmetic.sqrt,
-    Fn.RSQRT: functions.rsqrt,
-    Fn.CBRT: functions.cbrt,
-    Fn.EXP: functions.exp,
-    Fn.EXPM1: functions.expm1,
-    Fn.LOG: functions.log,
-    Fn.LOG1P: functions.log1p,
-    Fn.LOGISTIC: functions.logistic,
-    Fn.TANH: functions.tanh,
-    Fn.SIN: functions.sin,
-    Fn.COS: functions.cos,
-    Fn.TAN: functions.tan,
-    Fn.ERF: functions.erf,
-    Fn.REMAINDER: functions.remainder,
     Fn.POWER: _power,
-    Fn.ATAN2: functions.atan2,
-    Fn.FMA: functions.fma,
 }
 
 
@@ -325,7 +319,7 @@ def _apply(fn: ops.Fn, operands: Sequence[Expr], dtype: DType, target: Target) -
     if not dtype.is_float:
         return (BOOL_FUNCTIONS if dtype is DType.BOOL else INTEGER_FUNCTIONS)[fn](*operands)
     if fn is ops.Fn.FMA and dtype.is_narrow_float:  # Through f32, it would round twice.
-        total = odd_fma(*(convert(x, dtype, DType.F64, target) for x in operands))
+        total = exact.odd_fma(*(convert(x, dtype, DType.F64, target) for x in operands))
         return convert(total, DType.F64, dtype, target)
     # The type with no zero would turn a result that underflows in f32 into NaN.
     wide = DType.F64 if dtype is DType.F8E8M0FNU else dtype.accumulator

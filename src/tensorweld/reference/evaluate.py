@@ -4,8 +4,9 @@ Transcendental functions, and float sums and products over an axis, are computed
 and rounded once. Every other op is exact. Where StableHLO leaves a value open, it is XLA's.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Final
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from inspect import isfunction
+from typing import Final, TypeAlias, get_args
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from tensorweld.ir.ops.effects import calls_python
 from tensorweld.ir.types import Array
 from tensorweld.reference import elementwise, indexing, movement, reduction
 from tensorweld.reference.numbers import Region
+
+# It takes the op, then its regions if it has any, then its operands.
+_Meaning: TypeAlias = Callable[..., Array | Sequence[Array]]
 
 
 def evaluate(graph: Graph, arrays: Sequence[Array]) -> tuple[Array, ...]:
@@ -107,47 +111,13 @@ def check(op: ops.Check, status: Array, *results: Array) -> Sequence[Array]:
     return results
 
 
-# Each takes the op, then its regions if it has any, then its operands.
-MEANINGS: Final[Mapping[type[Op], Callable[..., Array | Sequence[Array]]]] = {
-    ops.Apply: elementwise.apply,
-    ops.Compare: elementwise.compare,
-    ops.Select: elementwise.select,
-    ops.Convert: elementwise.convert,
-    ops.Bitcast: elementwise.bitcast,
-    ops.Constant: movement.constant,
-    ops.Iota: movement.iota,
-    ops.Broadcast: movement.broadcast,
-    ops.Reshape: movement.reshape,
-    ops.Transpose: movement.transpose,
-    ops.Reverse: movement.reverse,
-    ops.Slice: movement.strided_slice,
-    ops.Pin: lambda op, x: x,
-    ops.Windows: movement.windows,
-    ops.Pad: movement.pad,
-    ops.Concatenate: movement.concatenate,
-    ops.DynamicSlice: indexing.dynamic_slice,
-    ops.DynamicUpdateSlice: indexing.dynamic_update_slice,
-    ops.Gather: indexing.gather,
-    ops.Scatter: indexing.scatter,
-    ops.SortedScatter: indexing.scatter,
-    ops.Reduce: reduction.reduce,
-    ops.ReduceWindow: reduction.reduce_window,
-    ops.Cumulative: reduction.cumulative,
-    ops.Dot: reduction.dot,
-    ops.Matmul: reduction.matmul,
-    ops.GpuMatmul: reduction.gpu_matmul,
-    ops.SparseMatmul: reduction.sparse_matmul,
-    ops.Convolution: reduction.convolution,
-    ops.Sort: reduction.sort,
-    ops.Bitonic: reduction.sort,
-    ops.TopK: reduction.top_k,
-    ops.LowestK: reduction.lowest_k,
-    ops.Partition: reduction.partition,
-    ops.While: while_loop,
-    ops.For: for_loop,
-    ops.Case: case,
-    ops.Call: call,
-    ops.Assert: assertion,
-    ops.CustomCall: custom_call,
-    ops.Check: check,
-}
+def _meanings() -> Iterator[tuple[type[Op], _Meaning]]:
+    """A public function of these modules is the meaning of the ops that its parameter `op` is declared as."""
+    for names in (globals(), *map(vars, (elementwise, indexing, movement, reduction))):
+        for name, function in names.items():
+            is_own = isfunction(function) and function.__module__ == names["__name__"]
+            if is_own and not name.startswith("_") and (kinds := function.__annotations__.get("op")):
+                yield from ((kind, function) for kind in get_args(kinds) or [kinds])
+
+
+MEANINGS: Final[Mapping[type[Op], _Meaning]] = dict(_meanings())

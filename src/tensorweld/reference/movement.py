@@ -41,6 +41,10 @@ def strided_slice(op: ops.Slice, x: Array) -> Array:
     return x[tuple(map(slice, op.starts, op.limits, op.strides))]
 
 
+def pin(op: ops.Pin, x: Array) -> Array:
+    return x
+
+
 def windows(op: ops.Windows, x: Array) -> Array:
     strides = [x.strides[axis] * step for axis, step in zip(op.axes, op.steps, strict=True)]
     raw = x.view(f"V{x.itemsize}")  # as_strided cannot describe the types from ml_dtypes.

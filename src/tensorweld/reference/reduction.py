@@ -277,7 +277,7 @@ def _network(length: int) -> Iterator[tuple[Array, Array]]:
             yield places[wanted], partners[wanted]
 
 
-def sort(op: ops.Sort, regions: Sequence[Region], *operands: Array) -> list[Array]:
+def sort(op: ops.Sort | ops.Bitonic, regions: Sequence[Region], *operands: Array) -> list[Array]:
     """A sorting network lets the comparator run on whole arrays."""
     lines = [np.moveaxis(x, op.axis, -1) for x in operands]
     order = np.broadcast_to(np.arange(lines[0].shape[-1]), lines[0].shape).copy()

@@ -8,16 +8,3 @@ A failure is reported for each matrix, in an i32 `info` that is 0 on success.
 from tensorweld.library.linalg.factors import cholesky, householder_product, lu, qr
 from tensorweld.library.linalg.solves import Transpose, triangular_solve, tridiagonal_solve
 from tensorweld.library.linalg.spectral import eigh, singular_values, svd
-
-__all__ = [
-    "Transpose",
-    "cholesky",
-    "eigh",
-    "householder_product",
-    "lu",
-    "qr",
-    "singular_values",
-    "svd",
-    "triangular_solve",
-    "tridiagonal_solve",
-]

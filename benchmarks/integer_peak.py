@@ -15,7 +15,8 @@ from statistics import median
 import numpy as np
 from matmul_peak import TASKS_PER_THREAD, Job, gigaflops
 
-from tensorweld.backends.cpu.compiler import compile_graph, prepare
+from tensorweld.backends.cpu import CPU
+from tensorweld.backends.cpu.compiler import prepare
 from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.expr import INDEX, constant, dot
 from tensorweld.explain.roofline import DATA, SINK, as_kernel
@@ -56,7 +57,7 @@ def matmul_job(size: int, bits: int, threads: int) -> tuple[Job, int]:
     weights = random.integers(-(1 << bits - 1), 1 << bits - 1, (size, size), np.int8)
     factors = (b.convert(each, DType.I32) for each in (b.parameter(TensorType.of(x)), b.constant(weights)))
     graph = b.finish([b.add(ops.Dot((1,), (0,)), *factors)])
-    call = compile_graph(graph, Options(threads)).call
+    call = CPU.compile(graph, Options(threads)).call
     if not np.array_equal(call(x)[0][-9:], np.einsum("ik,kj->ij", x[-9:], weights, dtype=np.int32)):
         sys.exit(f"the matmul of size {size} is wrong")
     lowered = (node.op for node in prepare(graph, host_target()).nodes)

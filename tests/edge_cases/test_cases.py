@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 
 import tensorweld as tw
-from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.backends.cpu.compiler import generate
 from tensorweld.backends.cpu.llvm.objects import object_code
 from tensorweld.formats.stablehlo import import_module, read_module
 from tensorweld.runtime.options import Options

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from compiling import compile_graph
 from fuzz.effects import HEARD, with_effects
 from fuzz.guarded import run_guarded
 from fuzz.on_gpu import run_on_gpu
 from fuzz.oracle.expect import UnsureOfEffects, expect
 from fuzz.schedule import generate_scheduled, scratch_bytes
 
-from tensorweld.backends.cpu.compiler import compile_graph
 from tensorweld.backends.cpu.kernels import program
 from tensorweld.codegen.statements import print_loops
 from tensorweld.errors import BadValueError

@@ -5,6 +5,7 @@ import importlib.metadata
 import re
 import runpy
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from gpu.kinds import KINDS
 import tensorweld as tw
 from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.runtime import nvrtc
-from tensorweld.backends.gpu.target import A100, H100
+from tensorweld.backends.gpu.target import A100
 from tensorweld.explain import roofline
 from tensorweld.explain.survey import Timeline
 from tensorweld.runtime.options import Options
@@ -23,6 +24,7 @@ pytest.importorskip("cuda.bindings")
 jax = pytest.importorskip("jax")
 WORKLOADS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "workloads.py"))["WORKLOADS"]
 LEAST_BYTES = 4 << 20  # A kernel that moves less takes about as long as its launch.
+H100 = replace(A100, processors=132, shared_bytes=227 << 10, bytes_per_cycle=1700, capability=90)
 OPERATIONS_PER_BYTE = 10  # Below this, memory bounds an A100 or an H100.
 
 

@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 from passes.checking import nodes_of
 
-from tensorweld.backends.cpu.compiler import compile_graph, generate, prepare
+from tensorweld.backends.cpu.compiler import generate, prepare
 from tensorweld.backends.cpu.llvm.objects import assembly
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder

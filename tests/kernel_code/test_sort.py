@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 
 from tensorweld.backends.cpu import lowering
-from tensorweld.backends.cpu.compiler import compile_graph
 from tensorweld.backends.cpu.lowering import lower
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder

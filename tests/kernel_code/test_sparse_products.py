@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 from passes.checking import nodes_of
 
-from tensorweld.backends.cpu.compiler import compile_graph, generate, prepare
+from tensorweld.backends.cpu.compiler import generate, prepare
 from tensorweld.backends.cpu.lowering import sparse, sparse_tables
 from tensorweld.backends.cpu.lowering.sparse_tables import Format
 from tensorweld.ir import ops

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.linalg
+from compiling import compile_graph
 
-from tensorweld.backends.cpu.compiler import compile_graph
 from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value

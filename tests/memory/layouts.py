@@ -2,8 +2,9 @@
 
 import jax
 import numpy as np
+from compiling import compile_graph
 
-from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.backends.cpu.compiler import generate
 from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.runtime.options import Options
 from tensorweld.schedule.actions import Branch, Loop

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 from passes.checking import checked, nodes_of
 
-from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.backends.cpu.compiler import generate
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn

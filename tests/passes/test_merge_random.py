@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 from passes.checking import checked
 from passes.test_merge import repeated
 
-from tensorweld.backends.cpu.compiler import compile_graph
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value

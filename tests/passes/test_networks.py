@@ -6,10 +6,11 @@ import weakref
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 from passes.checking import checked, nodes_of
 from passes.networks import Net
 
-from tensorweld.backends.cpu.compiler import build_module, compile_graph, generate, prepare
+from tensorweld.backends.cpu.compiler import build_module, generate, prepare
 from tensorweld.backends.cpu.llvm import objects
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 
-from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.backends.cpu.compiler import generate
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.arrays import gather

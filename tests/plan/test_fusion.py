@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 
-from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.backends.cpu.compiler import generate
 from tensorweld.backends.cpu.llvm.objects import assembly, object_code
 from tensorweld.codegen.statements import Launch
 from tensorweld.formats.stablehlo import import_module, parse_module

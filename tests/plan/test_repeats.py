@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 
-from tensorweld.backends.cpu.compiler import compile_graph, generate
+from tensorweld.backends.cpu.compiler import generate
 from tensorweld.codegen.statements import Launch
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder

@@ -249,7 +249,7 @@ def argument_types(source: Source, shapes: Sequence[Shape | None]) -> list[Tenso
 def _filled(parameter: Parameter, shape: Shape | None) -> TensorType:
     declared = parameter.shape
     if shape is None:
-        shape = tuple(1 if size is None else size for size in declared)
+        shape = parameter.smallest_type.shape
     fits = len(shape) == len(declared) and all(a in (None, b) for a, b in zip(declared, shape, strict=True))
     if parameter.has_rank and not fits:
         problem = f"the input {parameter.name!r} must be {parameter.declared_type}, but has shape {shape}"

@@ -22,7 +22,7 @@ from tensorweld.schedule.actions import Action, Branch, Loop, Move, Run, Slot
 from tensorweld.schedule.buffer import Space
 from tensorweld.schedule.nest import Literal, Nest, Read, storage
 from tensorweld.schedule.plan import Fusion, Plan, Stage
-from tensorweld.schedule.printer import op_name, task_count, tile_text
+from tensorweld.schedule.printer import op_name, tile_text
 from tensorweld.target import host_target
 
 _ARRANGED = "its reader wants it laid out in another order"
@@ -244,7 +244,7 @@ def untimed_steps(timeline: Timeline, namer: Namer) -> Iterator[Step]:
             stages=tuple(map(namer.stage, fusion.stages)) if fusion else (),
             lines=namer.lines(fusion) if fusion else (),
             sources=entry.sources,
-            tiles=task_count(fusion) if fusion else 1,
+            tiles=fusion.tasks if fusion else 1,
         )
 
 

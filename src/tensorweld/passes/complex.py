@@ -20,6 +20,7 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Axes, TensorType, other_axes, pick
 from tensorweld.library.complex import FUNCTIONS, Complex, compare
 from tensorweld.library.tensor import Tensor, stack
+from tensorweld.passes.dead_code import used_nodes
 from tensorweld.passes.rewrite import innermost_first
 
 Parts: TypeAlias = Sequence[Value]  # A real value alone, or a real and an imaginary part.
@@ -180,16 +181,12 @@ def _independent_combiners(region: Graph) -> list[Graph] | None:
     count = len(region.results)
     combiners = []
     for index, result in enumerate(region.results):
-        needed, nodes = {result}, []
-        for node in reversed(region.nodes):
-            if needed.intersection(node.results):
-                needed.update(node.operands)
-                nodes.append(node)
-        own = region.parameters[index::count]
+        nodes, own = used_nodes(region.nodes, [result]), region.parameters[index::count]
+        needed = {result, *(x for node in nodes for x in node.operands)}
         if needed.intersection(region.parameters).difference(own):
             return None
         b = Builder()
-        pruned = Graph(own, tuple(reversed(nodes)), (result,))
+        pruned = Graph(own, nodes, (result,))
         combiners.append(b.finish(b.inline(pruned, [b.parameter(value.type) for value in own])))
     return combiners
 

@@ -4,7 +4,6 @@ The checks, the cache key, the decorators of every front end and the command lin
 Only the signature of `tensorweld.compile` repeats them, for editors, and a test holds it to them.
 """
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError, UnsupportedError, unknown_input
 from tensorweld.ir.graph import Aliases
+from tensorweld.runtime.os.files import as_path
 from tensorweld.runtime.os.machine import MAX_THREADS, default_threads
 from tensorweld.schedule.tuning import Tuning
 
@@ -104,12 +104,8 @@ def _pins(name: str, value: object) -> tuple[tuple[str, str], ...]:
 
 
 def _folder(name: str, value: object) -> Path | None:
-    if value is None:
-        return None
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not path or "\0" in path:
-        raise ArgumentError(f"{name} must be the path of a folder, but is {value!r}")
-    return Path(path).absolute()  # A specialisation may come after a change of directory.
+    # It is made absolute because a specialisation may come after a change of directory.
+    return None if value is None else as_path(name, value, "the path of a folder").absolute()
 
 
 class Option(NamedTuple):

@@ -1,5 +1,6 @@
 """The plan: the steps that compute a graph, in order."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -29,6 +30,10 @@ class Fusion:
     cycles: float
     saved: float = 0  # The cycles that threads save, if it is parallel.
     at_home: bool = False  # Whether it must run on the calling thread, whose cache holds its data.
+
+    @property
+    def tasks(self) -> int:
+        return math.prod(tile.extent for tile in self.tiles)
 
     @property
     def results(self) -> tuple[Value, ...]:

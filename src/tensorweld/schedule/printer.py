@@ -7,7 +7,6 @@ kernel 0: 64 tiles, on threads
 """
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -41,10 +40,6 @@ def op_name(op: Op | None) -> str:
     if isinstance(op, ops.CustomCall):
         return op.target
     return op.fn.spelling if isinstance(op, ops.Apply) else type(op).__name__.lower()
-
-
-def task_count(fusion: Fusion) -> int:
-    return math.prod(tile.extent for tile in fusion.tiles)
 
 
 def tile_text(stage: Stage) -> str:

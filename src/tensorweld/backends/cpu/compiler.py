@@ -18,7 +18,7 @@ from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.types import DType
 from tensorweld.passes.pipeline import prepare_with, tidy
 from tensorweld.passes.status import final_check, should_branch_out
-from tensorweld.runtime.backend import Compiled, CompiledModule, load_module
+from tensorweld.runtime.backend import CompiledModule
 from tensorweld.runtime.options import Observer, Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.weights import all_resident
@@ -26,7 +26,7 @@ from tensorweld.schedule.arena import Layout, assign_memory
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.order import reorder
 from tensorweld.schedule.plan import Plan
-from tensorweld.target import Target, host_target
+from tensorweld.target import Target
 
 _SLOW_TO_PACK = 4 << 20  # Bytes of weights.
 _BRIEF_CYCLES = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
@@ -43,12 +43,6 @@ class Generated:
     code: Code
     llvm: str
     threads: int  # No more than were asked for.
-
-
-def compile_graph(graph: Graph, options: Options, target: Target | None = None) -> Compiled:
-    """`target` may be any that this processor can run."""
-    module = build_module(graph, target or host_target(), options)
-    return load_module(module, graph.parameter_types, graph.result_types, options.aliases, final_check(graph))
 
 
 def build_module(graph: Graph, target: Target, options: Options) -> CompiledModule:

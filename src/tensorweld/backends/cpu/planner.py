@@ -112,7 +112,7 @@ def _bytes_between_cores(value: Value, kernels: list[Fusion]) -> int:
 
 def _points(kernel: Fusion) -> int:
     in_tile = max(math.prod(span.extent for span in stage.loops.values()) for stage in kernel.stages)
-    return in_tile * math.prod(tile.extent for tile in kernel.tiles)
+    return in_tile * kernel.tasks
 
 
 def assign_layouts(untiled: UntiledSchedule, target: Target) -> Graph:

@@ -1,7 +1,7 @@
 """What the compiler needs to know about a GPU."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from tensorweld.target import Target
@@ -54,4 +54,3 @@ def _thread(dialect: str, fma: bool, has_doubles: bool) -> Target:
 
 
 A100 = Gpu("cuda", 108, 163 << 10, 1100, capability=80, warp=32, max_threads=1024, max_parameters=500)
-H100 = replace(A100, processors=132, shared_bytes=227 << 10, bytes_per_cycle=1700, capability=90)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tensorweld.ir import ops
+from tensorweld.ir.axes import with_entry
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
@@ -168,9 +169,9 @@ def _by_phases(
             high = start + count + used.shape[axis] - 1 - x.shape[axis + 1]
             dense = replace(
                 sliding,
-                low=_with(sliding.low, axis, -start),
-                high=_with(sliding.high, axis, high),
-                input_dilation=_with(sliding.input_dilation, axis, 1),
+                low=with_entry(sliding.low, axis, -start),
+                high=with_entry(sliding.high, axis, high),
+                input_dilation=with_entry(sliding.input_dilation, axis, 1),
             )
             part = b.apply(Fn.ADD, part, convolve(b, replace(op, sliding=dense), x, used, multiply))
         parts.append(b.reshape(part, (*before, count, 1, *after)))
@@ -189,7 +190,3 @@ def _through_holes(b: Builder, kernel: Value, axis: int, first: int, dilation: i
             summed = reduce_monoid(b, Fn.ADD, zeros, b.full(0, taps.dtype), tuple(range(taps.rank - 1)))
             total = b.apply(Fn.ADD, total, summed)
     return total
-
-
-def _with(entries: Shape, axis: int, entry: int) -> Shape:
-    return (*entries[:axis], entry, *entries[axis + 1 :])

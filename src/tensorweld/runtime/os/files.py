@@ -10,11 +10,11 @@ from typing import IO
 from tensorweld.errors import ArgumentError
 
 
-def as_path(name: str, value: object) -> Path:
+def as_path(name: str, value: object, wanted: str = "a path") -> Path:
     """`value` is the user's argument of that name."""
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str) or not path or "\0" in path:
-        raise ArgumentError(f"{name} must be a path, but is {value!r}")
+        raise ArgumentError(f"{name} must be {wanted}, but is {value!r}")
     return Path(path)
 
 

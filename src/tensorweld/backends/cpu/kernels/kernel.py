@@ -78,7 +78,7 @@ def _build(fusion: Fusion, target: Target) -> Kernel:
         tasks = len(parts)
     else:
         _emit_tile(ctx, fusion, task)
-        tasks = math.prod(tile.extent for tile in fusion.tiles)
+        tasks = fusion.tasks
     inline = points <= _TINY and not fusion.parallel
     return Kernel(task, tasks, fusion.parallel, inline, len(parameters), ctx.b.local_bytes, ctx.b.body)
 

@@ -20,7 +20,6 @@ from tensorweld.target import Target
 
 _PART_CHARACTERS: Final = 100_000  # Less takes LLVM too little time to be worth a thread.
 _LEAST_MOVED: Final = 3000  # Characters.
-_MOST_MOVED: Final = 200  # The loader has a page for the addresses that a part takes from others.
 _FUNCTION: Final = re.compile(r"^(define .*?^}$)", re.MULTILINE | re.DOTALL)
 _KERNEL: Final = re.compile(r"define internal (void @\w+\([^)]*\)) noinline")
 _EXPORTED: Final = re.compile(r"^define (?!internal )")
@@ -121,7 +120,7 @@ def split_module(text: str, most: int) -> list[str]:
     """
     pieces = _FUNCTION.split(text)
     large = [at for at, piece in enumerate(pieces) if len(piece) >= _LEAST_MOVED and _KERNEL.match(piece)]
-    large = sorted(large, key=lambda at: -len(pieces[at]))[:_MOST_MOVED]
+    large.sort(key=lambda at: -len(pieces[at]))
     moved = sum(len(pieces[at]) for at in large)
     count = min(most, len(large), moved // _PART_CHARACTERS)
     if count < 2:

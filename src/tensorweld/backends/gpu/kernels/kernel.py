@@ -63,7 +63,7 @@ def crowded(fusion: Fusion, gpu: Gpu) -> dict[Value, int]:
 
 def build_grid(fusion: Fusion, gpu: Gpu) -> Grid:
     """Its parameters are `fusion.parameters` that are not `crowded`, and then any buffer for those."""
-    block, tiles = Block(fusion.stages, Reaches(), gpu), math.prod(tile.extent for tile in fusion.tiles)
+    block, tiles = Block(fusion.stages, Reaches(), gpu), fusion.tasks
     spread = is_spread([stage.nest for stage in fusion.stages])
     ctx = GpuContext(gpu, block.threads, None if spread else tiles)
     parameters = _open_parameters(ctx, fusion)
@@ -181,7 +181,7 @@ class SerialKernel:
             value: Window(self._buffers[slot.root], (ZERO,) * value.rank, value.shape)
             for value, slot in run.slots.items()
         }
-        for tile in ctx.count(math.prod(tile.extent for tile in fusion.tiles)):
+        for tile in ctx.count(fusion.tasks):
             emit_tile(ctx, fusion, self._blocks[fusion], tile)
             ctx.barrier()
 

@@ -13,6 +13,7 @@ if __name__ == "__main__":
 import ml_dtypes
 import numpy as np
 from gpu.running import load_graph, make_grid, run_grid
+from gpu.warps_in_opencl import imitated_warps
 
 import tensorweld as tw
 from tensorweld.backends.gpu.runtime.device import open_device
@@ -174,5 +175,6 @@ if __name__ == "__main__":
     for each in () if sys.argv[1:] else KINDS.values():
         check(each, opencl, small(opencl.gpu))
         if "exchange" in each.source_has or "tile_product" in each.source_has:
-            check(each, opencl, small(opencl.gpu, warp=32, capability=80))
+            with imitated_warps():
+                check(each, opencl, small(opencl.gpu, warp=32, capability=80))
     print(opencl.name)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from gpu import fake_cuda
+from gpu.warps_in_opencl import imitated_warps
 
 from tensorweld.backends.gpu.compiler import compile_graph
 from tensorweld.backends.gpu.kernels.context import Grid
@@ -53,7 +54,8 @@ def function_of(name: str, grid: Grid) -> Function:
 
 def build(device: Device, grids: dict[str, Grid], **changes) -> bytes:
     """Every device is given warps, which OpenCL imitates."""
-    return device.build(render(grids, replace(device.gpu, warp=32, **changes)))
+    with imitated_warps():
+        return device.build(render(grids, replace(device.gpu, warp=32, **changes)))
 
 
 def run_grid(device, grid: Grid, arrays: Sequence[Array], results: Sequence[TensorType], **changes):

@@ -1,4 +1,4 @@
-"""Gathers the findings for a GPU. Each kernel is timed by the device's own clock."""
+"""Times each kernel by a GPU's own clock, and sets it against the rates that the simplest kernels reach."""
 
 import functools
 import time
@@ -32,11 +32,9 @@ from tensorweld.ir.types import Array, DType
 from tensorweld.schedule.actions import Run
 from tensorweld.schedule.buffer import Buffer, Space
 
-# Measures the rates that a device reaches, with the simplest kernels that could.
-
 _COPIED_BYTES = 256 << 20  # Far more than a GPU's cache.
 _BLOCKS_OF_A_PROCESSOR, _CHAINS, _STEPS = 16, 16, 2048
-_PEAK_ROUNDS = 5
+_ROUNDS, _PEAK_ROUNDS = 3, 5
 
 
 @functools.cache
@@ -77,9 +75,6 @@ def _best(device: Device, kernels: object, command: Command, nbytes: int) -> flo
         if command.function is None:  # Pages that were never written may all be one page of zeros.
             device.write(handles[0], np.ones(nbytes, np.uint8))
         return max(1e-9, min(run.timed(handles)[0] for _ in range(_PEAK_ROUNDS)))
-
-
-_ROUNDS = 3
 
 
 def survey(compiled: Specialisation, code: GpuCode, origins: Origins, arrays: Sequence[Array]) -> Findings:

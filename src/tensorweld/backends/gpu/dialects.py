@@ -31,8 +31,8 @@ class Dialect(ABC):
         """Buffers are untyped, so that an access of any type may alias one of any other."""
 
     @abstractmethod
-    def head(self, name: str, grid: Grid, lane_words: int) -> tuple[str, list[str]]:
-        """A kernel's signature and first lines. Each thread hands at most `lane_words` U32s to its warp."""
+    def head(self, name: str, grid: Grid) -> tuple[str, list[str]]:
+        """A kernel's signature and first lines."""
 
     @abstractmethod
     def load(self, type: str, space: Space, base: str, offset: str) -> str: ...
@@ -42,10 +42,6 @@ class Dialect(ABC):
 
     @abstractmethod
     def pack(self, type: str, lanes: Sequence[str]) -> str: ...
-
-    @abstractmethod
-    def across_warp(self, arguments: Sequence[str]) -> Sequence[str]:
-        """All the arguments of a helper in which a warp's threads work together."""
 
 
 # CUDA C++, for NVRTC with no headers. It must be compiled with `--fmad=false`.
@@ -174,7 +170,7 @@ class Cuda(Dialect):
         # NVRTC refuses may_alias on a vector, but one thread never stores and then loads as two types.
         return f"typedef {native} {name};"
 
-    def head(self, name: str, grid: Grid, lane_words: int) -> tuple[str, list[str]]:
+    def head(self, name: str, grid: Grid) -> tuple[str, list[str]]:
         parameters = ", ".join(f"u8* p{index}" for index in range(grid.parameters))
         bounds = f"{grid.threads}, 1" if grid.keeps_sums else grid.threads
         return f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({parameters})', []
@@ -188,14 +184,8 @@ class Cuda(Dialect):
     def pack(self, type: str, lanes: Sequence[str]) -> str:
         return f"{{{', '.join(lanes)}}}"
 
-    def across_warp(self, arguments: Sequence[str]) -> Sequence[str]:
-        return arguments
 
-
-# OpenCL C 1.2, with no extension but `cl_khr_fp64`, and that only where there are doubles.
-#
-# It has no warps. What they do in CUDA is done through local memory, so that CUDA's schedules can be checked
-# on any device. That takes up to 24 bytes for each thread, beside the kernel's own shared memory.
+# OpenCL C 1.2, with no extension but `cl_khr_fp64`, and that only where there are doubles. It has no warps.
 
 _SPACES = {Space.PARAMETER: "__global", Space.SHARED: "__local"}
 _OPENCL_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
@@ -210,77 +200,9 @@ _OPENCL_BUILTINS = {
     "f64_of_bits": "as_double",
 }
 
-_FROM_HALF = "static f32 from_half(u16 x) { return vload_half(0, (const half*)&x); }"
-_TO_HALF = """\
-static u16 to_half(f32 x) {
-  u16 y;
-  vstore_half_rte(x, 0, (half*)&y);
-  return y;
-}"""
-_EXCHANGE = """\
-static {type} exchange_{type}(__local u32* lanes, {type} x, int distance) {{
-  ((__local {type}*)lanes)[get_local_id(0)] = x;
-  barrier(CLK_LOCAL_MEM_FENCE);
-  x = ((__local {type}*)lanes)[get_local_id(0) ^ distance];
-  barrier(CLK_LOCAL_MEM_FENCE);
-  return x;
-}}"""
-_TILE_LOAD = """\
-static void {name}(__local u32* lanes, u32* r0, u32* r1, u32* r2, u32* r3, __local u8* base, i64 offset) {{
-  int thread = get_local_id(0), group = thread % 32 / 4, member = thread % 4;
-  lanes[thread] = offset;
-  barrier(CLK_LOCAL_MEM_FENCE);
-  u32* words[] = {{r0, r1, r2, r3}};
-  for (int tile = 0; tile < 4; tile++) {{
-    __local u32* rows = lanes + thread / 32 * 32 + tile * 8;
-    *words[tile] = {word};
-  }}
-  barrier(CLK_LOCAL_MEM_FENCE);
-}}"""
-_WORDS = {
-    "tile_load": "((__local u32*)(base + rows[group]))[member]",
-    "transposed_tile_load": "((__local u16*)(base + rows[2 * member]))[group]"
-    " | (u32)((__local u16*)(base + rows[2 * member + 1]))[group] << 16",
-}
-_TILE_PRODUCT = """\
-static {sum} add_products_{type}({sum} sum, __local u32* left, __local u32* right) {{
-  for (int k = 0; k < 8; k++) {{
-    u32 a = left[k % 4 * 6 + k / 4 * 2], b = right[k % 4 * 6 + k / 4];
-    {step}
-  }}
-  return sum;
-}}
-static void tile_product_{type}(__local u32* lanes, {sum}* c0, {sum}* c1, {sum}* c2, {sum}* c3,
-    u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {{
-  int thread = get_local_id(0);
-  __local u32* own = lanes + thread * 6;
-  own[0] = a0, own[1] = a1, own[2] = a2, own[3] = a3, own[4] = b0, own[5] = b1;
-  barrier(CLK_LOCAL_MEM_FENCE);
-  __local u32* row = lanes + thread / 4 * 24;
-  __local u32* column = lanes + thread / 32 * 192 + thread % 4 * 48 + 4;
-  *c0 = add_products_{type}(*c0, row, column);
-  *c1 = add_products_{type}(*c1, row, column + 24);
-  *c2 = add_products_{type}(*c2, row + 1, column);
-  *c3 = add_products_{type}(*c3, row + 1, column + 24);
-  barrier(CLK_LOCAL_MEM_FENCE);
-}}"""
-_STEPS = {
-    "f16": "for (int i = 0; i < 2; i++) sum += vload_half(i, (half*)&a) * vload_half(i, (half*)&b);",
-    "bf16": "for (int i = 0; i < 32; i += 16) sum += as_float(a >> i << 16) * as_float(b >> i << 16);",
-    "f32": "sum += as_float(a & 0xffffe000u) * as_float(b & 0xffffe000u);",
-    "i8": "for (int i = 0; i < 32; i += 8) sum = (i32)((u32)sum + (u32)((char)(a >> i) * (char)(b >> i)));",
-}
 _OPENCL_HELPERS = {
-    "from_half": _FROM_HALF,
-    "to_half": _TO_HALF,
-    **{f"exchange_{type}": _EXCHANGE.format(type=type) for type in ("u32", "u64")},
-    **{name: _TILE_LOAD.format(name=name, word=word) for name, word in _WORDS.items()},
-    **{
-        f"tile_product_{type}": _TILE_PRODUCT.format(
-            type=type, sum="i32" if type == "i8" else "f32", step=step
-        )
-        for type, step in _STEPS.items()
-    },
+    "from_half": "static f32 from_half(u16 x) { return vload_half(0, (const half*)&x); }",
+    "to_half": "static u16 to_half(f32 x) { u16 y; vstore_half_rte(x, 0, (half*)&y); return y; }",
 }
 
 
@@ -304,14 +226,12 @@ class OpenCl(Dialect):
         extension = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" if dtype is DType.F64 else ""
         return f"{extension}typedef {native}{lanes if lanes > 1 else ''} __attribute__((may_alias)) {name};"
 
-    def head(self, name: str, grid: Grid, lane_words: int) -> tuple[str, list[str]]:
+    def head(self, name: str, grid: Grid) -> tuple[str, list[str]]:
         numbers = range(grid.parameters)
         parameters = ", ".join(f"__global u8* memory{n}, u64 offset{n}" for n in numbers) or "void"
         lines = [f"__global u8* p{n} = memory{n} + offset{n};" for n in numbers]
         if grid.shared_bytes:
             lines.append(f"__local u8 shared[{grid.shared_bytes}] __attribute__((aligned(16)));")
-        if lane_words:
-            lines.append(f"__local u32 lanes[{lane_words * grid.threads}] __attribute__((aligned(8)));")
         size = f"__attribute__((reqd_work_group_size({grid.threads}, 1, 1)))"
         return f"__kernel {size} void {name}({parameters})", lines
 
@@ -323,6 +243,3 @@ class OpenCl(Dialect):
 
     def pack(self, type: str, lanes: Sequence[str]) -> str:
         return f"({type})({', '.join(lanes)})"
-
-    def across_warp(self, arguments: Sequence[str]) -> Sequence[str]:
-        return ["lanes", *arguments]

@@ -216,7 +216,6 @@ class _Exit:
 class _Statements(FunctionWriter):
     def __init__(self, module: ModuleWriter) -> None:
         super().__init__(module)
-        self.lane_words = 0
         self._exits = [_Exit()]
 
     def write(self, block: s.Block) -> None:
@@ -294,14 +293,14 @@ class _Statements(FunctionWriter):
         if not 0 <= exchange.distance < module.gpu.warp:
             raise InternalError(f"threads {exchange.distance} apart are not in one warp of {module.gpu.warp}")
         arguments = to_word(module, self.names[exchange.value], dtype), str(exchange.distance)
-        bits = self._across_warp(f"exchange_{module.type(word(dtype))}", word(dtype).bits // 32, *arguments)
+        bits = module.call(f"exchange_{module.type(word(dtype))}", *arguments)
         self.line(f"{self.variable(exchange.variable)} = {from_word(module, bits, dtype)};")
 
     def _tile_load(self, load: s.TileLoad) -> None:
         _, base, offset = self.place(load.buffer, DType.U32, load.index)
         words = [f"&{self.variable(variable)}" for variable in load.words]
         function = "transposed_tile_load" if load.transposed else "tile_load"
-        self.line(f"{self._across_warp(function, 1, *words, base, offset)};")
+        self.line(f"{self.module.call(function, *words, base, offset)};")
 
     def _tile_product(self, product: s.TileProduct) -> None:
         function = f"tile_product_{product.dtype.name.lower()}"
@@ -309,11 +308,7 @@ class _Statements(FunctionWriter):
             raise InternalError(f"this GPU has no tile product of {product.dtype}")
         sums = [f"&{self.variable(variable)}" for variable in product.sums]
         words = [self.names[x] for x in (*product.left, *product.right)]
-        self.line(f"{self._across_warp(function, len(words), *sums, *words)};")
-
-    def _across_warp(self, function: str, words: int, *arguments: str) -> str:
-        self.lane_words = max(self.lane_words, words)
-        return self.module.call(function, *self.module.dialect.across_warp(arguments))
+        self.line(f"{self.module.call(function, *sums, *words)};")
 
 
 def _kernel(module: ModuleWriter, name: str, grid: Grid) -> str:
@@ -321,7 +316,7 @@ def _kernel(module: ModuleWriter, name: str, grid: Grid) -> str:
     w.define(grid.block, module.dialect.block, "block")
     w.define(grid.thread, module.dialect.thread, "thread")
     w.write(grid.body)
-    return w.text(*module.dialect.head(name, grid, w.lane_words))
+    return w.text(*module.dialect.head(name, grid))
 
 
 def _routine(module: ModuleWriter, routine: s.Routine) -> str:

@@ -5,23 +5,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from tensorweld.codegen.expr import Expr, Prim, apply, constant, permute, select
-from tensorweld.codegen.math import coefficients
-from tensorweld.codegen.math.arithmetic import (
-    Arithmetic,
-    at_least,
-    at_most,
-    bits_of,
-    exponent_bias,
-    float_of,
-    mantissa_bits,
-    nan,
-    ordered_two_sum,
-    parts,
-    power_of_two,
-    rounder,
-    signed_bits_of,
-    with_sign_of,
-)
+from tensorweld.codegen.math import arithmetic, coefficients
+from tensorweld.codegen.math.arithmetic import Arithmetic, bits_of, exponent_bias, mantissa_bits
 from tensorweld.codegen.math.coefficients import LN2
 from tensorweld.ir.types import DType
 
@@ -31,19 +16,19 @@ from tensorweld.ir.types import DType
 LIMIT = {DType.F32: 120.0, DType.F64: 800.0}
 _UNDERFLOW = {DType.F32: -104.0, DType.F64: -745.2}
 # The first part is short enough that its product with any n is exact.
-_LN2_PARTS = {DType.F32: parts(LN2, 16, 24), DType.F64: parts(LN2, 42, 53)}
+_LN2_PARTS = {DType.F32: arithmetic.parts(LN2, 16, 24), DType.F64: arithmetic.parts(LN2, 42, 53)}
 # Where expm1 has reached -1 and infinity.
 _EXPM1_RANGE = {DType.F32: (-20.0, 88.9), DType.F64: (-40.0, 709.9)}
 
 
 def exp(m: Arithmetic, x: Expr) -> Expr:
-    x = at_most(x, LIMIT[x.dtype])
+    x = arithmetic.at_most(x, LIMIT[x.dtype])
     return _exp_by_table(m, x) if m.has_avx512 else _exp_by_polynomial(m, x)
 
 
 def _exp_by_table(m: Arithmetic, x: Expr) -> Expr:
     """n counts sixteenths. Its fraction picks from a table, and SCALE takes its floor."""
-    sixteenths, r, n = _reduce(m, x, rounder(x.dtype) / 16)
+    sixteenths, r, n = _reduce(m, x, arithmetic.rounder(x.dtype) / 16)
     power = permute(coefficients.EXP_TABLE[x.dtype], x.dtype, sixteenths)
     slope = m.horner(r, (1.0, *coefficients.EXP_NEAR[x.dtype]))
     return _scale(m.fma(power * r, slope, power), n, x)
@@ -51,8 +36,8 @@ def _exp_by_table(m: Arithmetic, x: Expr) -> Expr:
 
 def _exp_by_polynomial(m: Arithmetic, x: Expr) -> Expr:
     if not m.has_avx512:
-        return exp_of_sum(m, at_least(x, -LIMIT[x.dtype]), None)
-    _, r, n = _reduce(m, x, rounder(x.dtype))
+        return exp_of_sum(m, arithmetic.at_least(x, -LIMIT[x.dtype]), None)
+    _, r, n = _reduce(m, x, arithmetic.rounder(x.dtype))
     return _scale(_expm1_near_zero(m, r) + 1.0, n, x)
 
 
@@ -63,10 +48,10 @@ def _scale(mantissa: Expr, n: Expr, x: Expr) -> Expr:
 
 def exp_of_sum(m: Arithmetic, x: Expr, tail: Expr | None) -> Expr:
     """exp(x + tail), for x within `LIMIT` and a tail of about an ULP of x."""
-    twice_biased, r, _ = _reduce(m, x, rounder(x.dtype) + 2 * exponent_bias(x.dtype), tail)
+    twice_biased, r, _ = _reduce(m, x, arithmetic.rounder(x.dtype) + 2 * exponent_bias(x.dtype), tail)
     # 2**n may be out of range when the result is not, so it is applied in halves.
     half = twice_biased >> 1
-    first, second = power_of_two(half), power_of_two(twice_biased - half)
+    first, second = arithmetic.power_of_two(half), arithmetic.power_of_two(twice_biased - half)
     return m.fma(_expm1_near_zero(m, r), first, first) * second
 
 
@@ -85,16 +70,20 @@ def _expm1_near_zero(m: Arithmetic, r: Expr) -> Expr:
 
 def expm1(m: Arithmetic, x: Expr) -> Expr:
     low, high = _EXPM1_RANGE[x.dtype]
-    biased, r, _ = _reduce(m, at_most(at_least(x, low), high), rounder(x.dtype) + exponent_bias(x.dtype) - 1)
-    half_power = power_of_two(biased)  # 2**n itself overflows just before the result does.
+    biased, r, _ = _reduce(
+        m,
+        arithmetic.at_most(arithmetic.at_least(x, low), high),
+        arithmetic.rounder(x.dtype) + exponent_bias(x.dtype) - 1,
+    )
+    half_power = arithmetic.power_of_two(biased)  # 2**n itself overflows just before the result does.
     half = m.fma(_expm1_near_zero(m, r), half_power, half_power - 0.5)
     return select(abs(x) < 2.0**-60, x, half + half)
 
 
 def one_minus_exp(m: Arithmetic, x: Expr) -> Expr:
     """1 - exp(x), for x <= 0 where exp(x) is a normal number."""
-    biased, r, _ = _reduce(m, x, rounder(x.dtype) + exponent_bias(x.dtype))
-    power = power_of_two(biased)
+    biased, r, _ = _reduce(m, x, arithmetic.rounder(x.dtype) + exponent_bias(x.dtype))
+    power = arithmetic.power_of_two(biased)
     return m.fma(-_expm1_near_zero(m, r), power, 1.0 - power)
 
 
@@ -112,7 +101,7 @@ def log(m: Arithmetic, x: Expr) -> Expr:
         return _log_by_table(m, x)
     # Adding one to the exponent makes infinity and NaN negative, so one comparison finds them all.
     step = 1 << mantissa_bits(x.dtype)
-    unusual = signed_bits_of(x) + step < 2 * step
+    unusual = arithmetic.signed_bits_of(x) + step < 2 * step
     return m.rarely(unusual, _log_of_parts(m, *_split_normal(x)), _log_of_any, x)
 
 
@@ -131,9 +120,9 @@ def _split_normal(x: Expr) -> tuple[Expr, Expr]:
     width, bias = mantissa_bits(x.dtype), exponent_bias(x.dtype)
     least = bits_of(constant(math.sqrt(0.5), x.dtype))
     moved = bits_of(x) + ((bias << width) - least)
-    f = float_of((moved & (1 << width) - 1) + least) - 1.0
+    f = arithmetic.float_of((moved & (1 << width) - 1) + least) - 1.0
     # Before AVX-512, x86 cannot convert 64-bit integers, so the exponent is put into a float's low bits.
-    return float_of(moved >> width | bias + width << width) - (2.0**width + bias), f
+    return arithmetic.float_of(moved >> width | bias + width << width) - (2.0**width + bias), f
 
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
@@ -152,7 +141,7 @@ def _log_of_parts(m: Arithmetic, e: Expr, f: Expr) -> Expr:
 
 
 def _with_special_values(x: Expr, logarithm: Expr) -> Expr:
-    special = select(x.eq(0.0), -math.inf, select(x < 0.0, nan(x.dtype), x))
+    special = select(x.eq(0.0), -math.inf, select(x < 0.0, arithmetic.nan(x.dtype), x))
     return select((x > 0.0) & (x < math.inf), logarithm, special)
 
 
@@ -174,18 +163,18 @@ def precise_log(m: Arithmetic, x: Expr) -> tuple[Expr, Expr]:
     s, s_low = _precise_quotient(m, f)
     square, square_low = m.two_product(s, s)
     cubic, cubic_low = _precise_cubic_term(m, s, square, square_low)
-    ln2, ln2_low = parts(LN2, 42, 53)
-    linear, lost_first = ordered_two_sum(e * ln2, s + s)
-    total, lost_second = ordered_two_sum(linear, cubic)
+    ln2, ln2_low = arithmetic.parts(LN2, 42, 53)
+    linear, lost_first = arithmetic.ordered_two_sum(e * ln2, s + s)
+    total, lost_second = arithmetic.ordered_two_sum(linear, cubic)
     slope = m.horner(square, (2.0, 2.0, 2.0))
     low = m.fma(e, ln2_low, m.fma(s_low, slope, cubic_low) + lost_first + lost_second)
-    total, low = ordered_two_sum(total, low)
+    total, low = arithmetic.ordered_two_sum(total, low)
     return _with_special_values(x, total), low
 
 
 def _precise_quotient(m: Arithmetic, f: Expr) -> tuple[Expr, Expr]:
     """f / (2 + f), as a sum."""
-    divisor, divisor_low = ordered_two_sum(constant(2.0, f.dtype), f)
+    divisor, divisor_low = arithmetic.ordered_two_sum(constant(2.0, f.dtype), f)
     inverse = 1.0 / divisor
     s = f * inverse
     product, product_low = m.two_product(s, divisor)
@@ -195,9 +184,9 @@ def _precise_quotient(m: Arithmetic, f: Expr) -> tuple[Expr, Expr]:
 def _precise_cubic_term(m: Arithmetic, s: Expr, square: Expr, square_low: Expr) -> tuple[Expr, Expr]:
     """2 atanh(s) - 2s, as a sum."""
     cube, cube_low = m.two_product(square, s)
-    leading, leading_low = parts(Fraction(2, 3), 53, 53)
+    leading, leading_low = arithmetic.parts(Fraction(2, 3), 53, 53)
     rest = square * m.polynomial(square, coefficients.LOG_TAIL[DType.F64])
-    factor, factor_low = ordered_two_sum(constant(leading, s.dtype), rest)
+    factor, factor_low = arithmetic.ordered_two_sum(constant(leading, s.dtype), rest)
     term, low = m.two_product(cube, factor)
     low = m.fma(cube, factor_low + leading_low, low)
     return term, m.fma(m.fma(square_low, s, cube_low), factor, low)
@@ -211,7 +200,7 @@ def power(m: Arithmetic, x: Expr, y: Expr) -> Expr:
     whole = m.rounded(Prim.TRUNC, y).eq(y)
     odd = whole & m.rounded(Prim.TRUNC, y * 0.5).ne(y * 0.5)
     undefined = (x < 0.0) & (x > -math.inf) & ~whole
-    return select(undefined, nan(x.dtype), select(odd, with_sign_of(x, size), size))
+    return select(undefined, arithmetic.nan(x.dtype), select(odd, arithmetic.with_sign_of(x, size), size))
 
 
 def _positive_power(m: Arithmetic, x: Expr, y: Expr) -> Expr:
@@ -222,7 +211,7 @@ def _positive_power(m: Arithmetic, x: Expr, y: Expr) -> Expr:
     product, lost = m.two_product(y, logarithm)
     limit = LIMIT[x.dtype]
     tail = select(abs(product) < limit, m.fma(y, low, lost), 0.0)
-    return exp_of_sum(m, at_most(at_least(product, -limit), limit), tail)
+    return exp_of_sum(m, arithmetic.at_most(arithmetic.at_least(product, -limit), limit), tail)
 
 
 def rsqrt(m: Arithmetic, x: Expr) -> Expr:
@@ -247,7 +236,7 @@ def cbrt(m: Arithmetic, x: Expr) -> Expr:
     root = size * square
     root = m.fma(m.fma(-(root * root), root, size), square * (1 / 3), root)
     root = select(small, root * 2.0**-20, root * 2.0**20)
-    return select((size > 0.0) & (size < math.inf), with_sign_of(x, root), x)
+    return select((size > 0.0) & (size < math.inf), arithmetic.with_sign_of(x, root), x)
 
 
 def _estimate_inverse_cbrt(x: Expr) -> Expr:
@@ -256,7 +245,7 @@ def _estimate_inverse_cbrt(x: Expr) -> Expr:
     leading = (bits_of(x) >> dropped).cast(DType.I32).cast(DType.F32)
     origin = (4 / 3 * exponent_bias(x.dtype) - 0.0662) * 2.0 ** (mantissa_bits(x.dtype) - dropped)
     estimate = (origin - leading * (1 / 3)).cast(DType.I32)
-    return float_of(estimate.cast(bits_of(x).dtype) << dropped)
+    return arithmetic.float_of(estimate.cast(bits_of(x).dtype) << dropped)
 
 
 # tanh and erf: odd functions that level off at 1.
@@ -267,21 +256,21 @@ _ERF_LIMIT = {DType.F32: 4.0, DType.F64: 5.99}
 
 
 def tanh(m: Arithmetic, x: Expr) -> Expr:
-    size = at_most(abs(x), _TANH_LIMIT[x.dtype])
+    size = arithmetic.at_most(abs(x), _TANH_LIMIT[x.dtype])
     if m.has_avx512 and x.dtype in coefficients.TANH_PIECES:
-        return with_sign_of(x, _piecewise(m, size, *coefficients.TANH_PIECES[x.dtype]))
-    return with_sign_of(x, _tanh_by_addition(m, size))
+        return arithmetic.with_sign_of(x, _piecewise(m, size, *coefficients.TANH_PIECES[x.dtype]))
+    return arithmetic.with_sign_of(x, _tanh_by_addition(m, size))
 
 
 def _tanh_by_addition(m: Arithmetic, x: Expr) -> Expr:
     """tanh(a + r) = (t + tanh r) / (1 + t tanh r), where t = (2**n - 1)/(2**n + 1) at a = n ln(2)/2."""
-    offset = rounder(x.dtype) + exponent_bias(x.dtype)
+    offset = arithmetic.rounder(x.dtype) + exponent_bias(x.dtype)
     shifted = m.fma(x, float(2 / LN2), offset)
-    n, power = shifted - offset, power_of_two(bits_of(shifted))
+    n, power = shifted - offset, arithmetic.power_of_two(bits_of(shifted))
     if x.dtype in m.fused:  # tanh flattens faster than the error of a single constant grows.
         r = m.fma(n, float(-LN2 / 2), x)
     else:
-        high, low = parts(LN2 / 2, mantissa_bits(x.dtype) - 6, mantissa_bits(x.dtype))
+        high, low = arithmetic.parts(LN2 / 2, mantissa_bits(x.dtype) - 6, mantissa_bits(x.dtype))
         r = x - n * high - n * low
     square = r * r
     near = m.fma(r * square, m.polynomial(square, coefficients.TANH[x.dtype]), r)
@@ -290,12 +279,12 @@ def _tanh_by_addition(m: Arithmetic, x: Expr) -> Expr:
 
 
 def erf(m: Arithmetic, x: Expr) -> Expr:
-    size = at_most(abs(x), _ERF_LIMIT[x.dtype])
+    size = arithmetic.at_most(abs(x), _ERF_LIMIT[x.dtype])
     if m.has_avx512:
-        return with_sign_of(x, _piecewise(m, size, *coefficients.ERF_PIECES[x.dtype]))
+        return arithmetic.with_sign_of(x, _piecewise(m, size, *coefficients.ERF_PIECES[x.dtype]))
     # -log(erfc(x)) is close to a parabola, and needs less and less precision as it grows.
     exponent = m.fma(size, m.polynomial(size, coefficients.ERF[x.dtype]), size)
-    return with_sign_of(x, one_minus_exp(m, -exponent))
+    return arithmetic.with_sign_of(x, one_minus_exp(m, -exponent))
 
 
 def _piecewise(m: Arithmetic, x: Expr, offset: float, rows: Sequence[Sequence[float]]) -> Expr:

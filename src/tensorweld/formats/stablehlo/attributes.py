@@ -7,21 +7,9 @@ import numpy as np
 
 from tensorweld.errors import LimitError, ParseError, TensorweldError, UnsupportedError
 from tensorweld.formats.limits import check_shape
-from tensorweld.formats.stablehlo import literals
+from tensorweld.formats.stablehlo import literals, syntax
 from tensorweld.formats.stablehlo.lexer import Lexer
-from tensorweld.formats.stablehlo.syntax import (
-    DTYPES,
-    Attribute,
-    Attributes,
-    Dense,
-    Opaque,
-    OpenShape,
-    Quantization,
-    Signature,
-    Tensor,
-    Tuple,
-    Type,
-)
+from tensorweld.formats.stablehlo.syntax import Attribute, Attributes, Dense, Opaque, Type
 from tensorweld.ir.types import Array, Kind, TensorType
 
 _PLAIN_TENSOR = re.compile(r"tensor<\w*+>")
@@ -46,9 +34,13 @@ _TYPE = re.compile(
 _PARAMETER = re.compile(rf"(-?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?)(?::({_INTEGER}))?")
 
 
-def _tensor_type(element: str, sizes: list[str]) -> Tensor | None:
+def _tensor_type(element: str, sizes: list[str]) -> syntax.Tensor | None:
     shape = tuple(None if size == "?" else int(size) for size in sizes)
-    type = Tensor(DTYPES[element], shape) if element in DTYPES else quantized_tensor(element, shape)
+    type = (
+        syntax.Tensor(syntax.DTYPES[element], shape)
+        if element in syntax.DTYPES
+        else quantized_tensor(element, shape)
+    )
     if type:
         check_shape(shape, type.dtype.itemsize)
     return type
@@ -70,14 +62,14 @@ class AttributeParser:
             return self._cached_tensor()
         if lexer.accept("tuple"):
             with lexer.nested():
-                return Tuple(tuple(lexer.listed("<", self.type)))
+                return syntax.Tuple(tuple(lexer.listed("<", self.type)))
         if lexer.accept("!stablehlo.future"):
             with lexer.nested():
                 parts = lexer.listed("<", self.type)
-            return parts[0] if len(parts) == 1 else Tuple(tuple(parts))
+            return parts[0] if len(parts) == 1 else syntax.Tuple(tuple(parts))
         if lexer.token in _TOKEN_TYPES:
             lexer.advance()
-            return Tuple(())
+            return syntax.Tuple(())
         if lexer.token in self._type_aliases:
             return self._type_aliases[lexer.advance()]
         if not lexer.at_word() and not lexer.token.startswith("!"):
@@ -89,7 +81,7 @@ class AttributeParser:
         start = self.lexer.start
         type = self.type()
         # Aliases of tuples of aliases could describe an exponentially large type in a few lines.
-        if isinstance(type, Tuple) and any(isinstance(part, Tuple) for part in type.elements):
+        if isinstance(type, syntax.Tuple) and any(isinstance(part, syntax.Tuple) for part in type.elements):
             type = Opaque(self.lexer.text[start : self.lexer.previous_end])
         self._type_aliases[name] = type
 
@@ -142,10 +134,10 @@ class AttributeParser:
     def result_types(self) -> tuple[Type, ...]:
         return tuple(self.lexer.listed("(", self.type)) if self.lexer.token == "(" else (self.type(),)
 
-    def signature(self) -> Signature:
+    def signature(self) -> syntax.Signature:
         operands = tuple(self.lexer.listed("(", self.type))
         self.lexer.expect("->")
-        return Signature(operands, self.result_types())
+        return syntax.Signature(operands, self.result_types())
 
     def attribute(self) -> Attribute:
         """An attribute, with the type that may follow it. A typed float is read as a scalar tensor."""
@@ -155,13 +147,13 @@ class AttributeParser:
         end = lexer.previous_end
         if not isinstance(value, int | float | str | Opaque) or not lexer.accept(":"):
             return value
-        dtype = DTYPES.get("".join(str(self.type()).split()))
+        dtype = syntax.DTYPES.get("".join(str(self.type()).split()))
         if dtype is None or dtype.kind not in Kind.INEXACT:
             return value
         literal = lexer.text[start:end]
         if match := _COMPLEX_NUMBER.fullmatch(literal):
             literal = f"({match[1]})"
-        dense = Dense(Tensor(dtype, ()), None)
+        dense = Dense(syntax.Tensor(dtype, ()), None)
         self._fill(dense, start, lambda type: literals.decode_list(literal, type))
         return dense
 
@@ -308,7 +300,7 @@ class AttributeParser:
         return dense
 
     def _fill(self, dense: Dense, offset: int, decode: Callable[[TensorType], Array]) -> None:
-        if not isinstance(dense.type, Tensor):
+        if not isinstance(dense.type, syntax.Tensor):
             return
         shape = tuple(size for size in dense.type.shape if size is not None)
         if shape != dense.type.shape:
@@ -350,19 +342,19 @@ class AttributeParser:
 # Reads `!quant.uniform` element types.
 
 
-def quantized_tensor(element: str, shape: OpenShape) -> Tensor | None:
+def quantized_tensor(element: str, shape: syntax.OpenShape) -> syntax.Tensor | None:
     """`element` has no spaces. None if it is some other type, or a form that is not supported."""
     match = _TYPE.fullmatch(element)
     if match is None:
         return None
-    storage = DTYPES.get(re.sub(r"^u(?=[0-9])", "ui", match["storage"]))
-    expressed = DTYPES.get(match["expressed"])
+    storage = syntax.DTYPES.get(re.sub(r"^u(?=[0-9])", "ui", match["storage"]))
+    expressed = syntax.DTYPES.get(match["expressed"])
     entries = [_PARAMETER.fullmatch(entry) for entry in match["parameters"].strip("{}").split(",")]
     if not (storage and storage.is_integer and storage.bits <= 32 and expressed and all(entries)):
         return None
     if not expressed.is_float or expressed.bits < 16:
         return None
-    quantization = Quantization(
+    quantization = syntax.Quantization(
         expressed,
         tuple(float(entry[1]) for entry in entries if entry),
         tuple(int(entry[2] or 0) for entry in entries if entry),
@@ -371,10 +363,10 @@ def quantized_tensor(element: str, shape: OpenShape) -> Tensor | None:
     )
     if problem := _problem(quantization, storage.limits, shape):
         raise ParseError(f"this quantized type {problem}")
-    return Tensor(storage, shape, quantization)
+    return syntax.Tensor(storage, shape, quantization)
 
 
-def _problem(type: Quantization, room: tuple[int, int], shape: OpenShape) -> str:
+def _problem(type: syntax.Quantization, room: tuple[int, int], shape: syntax.OpenShape) -> str:
     low, high = type.limits
     if not room[0] <= low < high <= room[1]:
         return f"has the range {low}:{high}, which is empty or beyond its storage type"

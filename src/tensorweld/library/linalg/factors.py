@@ -11,31 +11,8 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
-from tensorweld.library.linalg.matrices import (
-    COLUMN,
-    ROW,
-    Batch,
-    adjoint,
-    along,
-    combine_rows,
-    diagonal,
-    eye,
-    first_failure,
-    first_true,
-    index,
-    magnitude,
-    matmul,
-    nan_where,
-    outer,
-    powers_of_two,
-    real_part,
-    resize,
-    scaled,
-    spread,
-    squared,
-    take,
-    zeros,
-)
+from tensorweld.library.linalg import matrices
+from tensorweld.library.linalg.matrices import COLUMN, ROW, index, resize, spread
 from tensorweld.library.linalg.solves import solve_lower, solve_upper
 from tensorweld.library.loops import (
     block_size,
@@ -55,13 +32,15 @@ def cholesky(b: Builder, a: Value, *, lower: bool = True) -> tuple[Value, Value]
 
     If a leading minor is not positive definite, `info` is its order and the factor is all NaN.
     """
-    batch = Batch.of(b, a, "a Cholesky factorisation", square=True)
+    batch = matrices.Batch.of(b, a, "a Cholesky factorisation", square=True)
     if not a.type.size:
         return a, batch.zeros(DType.I32)
     matrix = batch.flatten(a)
-    upper = _upper_factor(adjoint(matrix) if lower else matrix)
-    info = first_failure(is_nan(real_part(diagonal(upper))))
-    return batch.restore(nan_where(info > 0, adjoint(upper) if lower else upper)), batch.restore(info)
+    upper = _upper_factor(matrices.adjoint(matrix) if lower else matrix)
+    info = matrices.first_failure(is_nan(matrices.real_part(matrices.diagonal(upper))))
+    return batch.restore(
+        matrices.nan_where(info > 0, matrices.adjoint(upper) if lower else upper)
+    ), batch.restore(info)
 
 
 def _upper_factor(a: Tensor) -> Tensor:
@@ -71,7 +50,7 @@ def _upper_factor(a: Tensor) -> Tensor:
         return _factor_rows(a, counter(a, 0))
 
     def step(start: Tensor, upper: Tensor, a: Tensor) -> list[Tensor]:
-        known = matmul(adjoint(read_span(upper, COLUMN, start, block)), upper)
+        known = matrices.matmul(matrices.adjoint(read_span(upper, COLUMN, start, block)), upper)
         return [write_span(upper, ROW, start, _factor_rows(read_span(a, ROW, start, block) - known, start))]
 
     # The padding fails, but it comes last, so no real row depends on it.
@@ -84,10 +63,10 @@ def _factor_rows(rows: Tensor, start: Tensor) -> Tensor:
 
     def step(i: Tensor, upper: Tensor, rows: Tensor, start: Tensor) -> list[Tensor]:
         j = start + i
-        row = read(rows, ROW, i) - combine_rows(conj(read(upper, COLUMN, j)), upper)
-        pivot = real_part(read(row, 1, j))
+        row = read(rows, ROW, i) - matrices.combine_rows(conj(read(upper, COLUMN, j)), upper)
+        pivot = matrices.real_part(read(row, 1, j))
         root = sqrt(where(pivot > 0, pivot, float("nan")))
-        beyond = where(index(row) > j, scaled(row, spread(1 / root, row)), 0)
+        beyond = where(index(row) > j, matrices.scaled(row, spread(1 / root, row)), 0)
         return [write(upper, ROW, i, where(index(row) == j, spread(root.astype(row.dtype), row), beyond))]
 
     return loop(range(rows.shape[ROW]), step, [rows.like(0)], [rows, start])[0]
@@ -101,13 +80,13 @@ class LU(NamedTuple):
 
 
 def lu(b: Builder, a: Value) -> LU:
-    batch = Batch.of(b, a, "an LU factorisation")
+    batch = matrices.Batch.of(b, a, "an LU factorisation")
     m, n = a.shape[-2:]
     if not a.type.size:
         unmoved = iota(b, DType.I32, (*batch.shape, m), -1).value
         return LU(a, batch.zeros(DType.I32, min(m, n)), unmoved, batch.zeros(DType.I32))
     factors, pivots, permutation = _lu_blocked(batch.flatten(a))
-    info = first_failure(diagonal(factors) == 0)
+    info = matrices.first_failure(matrices.diagonal(factors) == 0)
     return LU(*map(batch.restore, (factors, pivots, permutation, info)))
 
 
@@ -120,12 +99,12 @@ def _lu_blocked(a: Tensor) -> list[Tensor]:
 
     def step(start: Tensor, a: Tensor, pivots: Tensor, permutation: Tensor) -> list[Tensor]:
         panel, swaps, order = _lu_panel(read_span(a, COLUMN, start, block), start)
-        a = _eliminate(write_span(take(a, order), COLUMN, start, panel), panel, start)
-        return [a, write_span(pivots, 1, start, swaps), take(permutation, order)]
+        a = _eliminate(write_span(matrices.take(a, order), COLUMN, start, panel), panel, start)
+        return [a, write_span(pivots, 1, start, swaps), matrices.take(permutation, order)]
 
     # Ties go to the first row, so a row of padding never replaces a real one.
     a = resize(a, max(m, padded), max(n, padded))
-    state = [a, zeros(a, (count, padded), DType.I32), iota(a.b, DType.I32, a.shape[:2], 1)]
+    state = [a, matrices.zeros(a, (count, padded), DType.I32), iota(a.b, DType.I32, a.shape[:2], 1)]
     a, pivots, permutation = loop(range(0, padded, block), step, state)
     return [resize(a, m, n), resize(pivots, steps), resize(permutation, m)]
 
@@ -136,7 +115,7 @@ def _eliminate(a: Tensor, panel: Tensor, start: Tensor) -> Tensor:
     end = start + block
     rows = read_span(a, ROW, start, block)
     upper = solve_lower(read_span(panel, ROW, start, block), rows, unit_diagonal=True)
-    a = where((index(a, ROW) >= end) & (index(a, COLUMN) >= end), a - matmul(panel, upper), a)
+    a = where((index(a, ROW) >= end) & (index(a, COLUMN) >= end), a - matrices.matmul(panel, upper), a)
     return write_span(a, ROW, start, where(index(rows, COLUMN) >= end, upper, rows))
 
 
@@ -152,12 +131,20 @@ def _lu_panel(panel: Tensor, start: Tensor) -> list[Tensor]:
         multipliers = column / spread(where(divisor == 0, 1, divisor), column)
         reduced = _swap(a, i, pivot)
         below = index(a, ROW) > i
-        reduced = where(below & (index(a, COLUMN) > j), reduced - outer(multipliers, take(a, pivot)), reduced)
-        reduced = where(below & (index(a, COLUMN) == j), along(multipliers, ROW, a), reduced)
+        reduced = where(
+            below & (index(a, COLUMN) > j),
+            reduced - matrices.outer(multipliers, matrices.take(a, pivot)),
+            reduced,
+        )
+        reduced = where(below & (index(a, COLUMN) == j), matrices.along(multipliers, ROW, a), reduced)
         return [reduced, write(pivots, 1, j, pivot), _swap(order, i, pivot)]
 
     count, m, n = panel.shape
-    state = [panel, zeros(panel, (count, min(m, n)), DType.I32), iota(panel.b, DType.I32, (count, m), 1)]
+    state = [
+        panel,
+        matrices.zeros(panel, (count, min(m, n)), DType.I32),
+        iota(panel.b, DType.I32, (count, m), 1),
+    ]
     return loop(range(min(m, n)), step, state, [start])
 
 
@@ -165,19 +152,19 @@ def _choose_pivot(column: Tensor, first: Tensor) -> Tensor:
     """The row of the largest element from `first` on, by the measure that LAPACK uses."""
     size = abs(real(column)) + abs(imag(column)) if column.dtype.is_complex else abs(column)
     size = where(index(size) < first, -1, where(is_nan(size), 0, size))
-    return first_true(size == spread(size.reduce(Fn.MAXIMUM, (1,)), size))
+    return matrices.first_true(size == spread(size.reduce(Fn.MAXIMUM, (1,)), size))
 
 
 def _swap(x: Tensor, i: Tensor, others: Tensor) -> Tensor:
     """Swaps row or element `i` with another in each matrix or vector, as an elementwise update."""
     axes = (0, *range(2, x.rank))
-    mine, theirs = read(x, 1, i).broadcast(x.shape, axes), take(x, others).broadcast(x.shape, axes)
+    mine, theirs = read(x, 1, i).broadcast(x.shape, axes), matrices.take(x, others).broadcast(x.shape, axes)
     return where(index(x) == i, theirs, where(index(x) == spread(others, x), mine, x))
 
 
 def qr(b: Builder, a: Value) -> tuple[Value, Value]:
     """R with the reflectors' vectors below its diagonal, and their taus, as from LAPACK's geqrf."""
-    batch = Batch.of(b, a, "a QR factorisation")
+    batch = matrices.Batch.of(b, a, "a QR factorisation")
     if not a.type.size:
         return a, batch.zeros(a.dtype, min(a.shape[-2:]))
     packed, taus = _qr_blocked(batch.flatten(a))
@@ -186,7 +173,7 @@ def qr(b: Builder, a: Value) -> tuple[Value, Value]:
 
 def householder_product(b: Builder, packed: Value, taus: Value) -> Value:
     """The leading columns of Q, as many as `packed` has, as from LAPACK's orgqr."""
-    batch = Batch.of(b, packed, "a product of reflectors")
+    batch = matrices.Batch.of(b, packed, "a product of reflectors")
     m, n = packed.shape[-2:]
     count = taus.shape[-1] if taus.shape else 0
     if not batch.holds(taus, count) or not m >= n >= count:
@@ -196,9 +183,9 @@ def householder_product(b: Builder, packed: Value, taus: Value) -> Value:
         )
     a = batch.flatten(packed)
     if not taus.type.size:
-        return batch.restore(eye(a))
+        return batch.restore(matrices.eye(a))
     vectors = unpack(resize(a, m, count), counter(a, 0))
-    return batch.restore(apply_all(vectors, batch.flatten(taus), eye(a)))
+    return batch.restore(apply_all(vectors, batch.flatten(taus), matrices.eye(a)))
 
 
 def _qr_blocked(a: Tensor) -> list[Tensor]:
@@ -215,7 +202,7 @@ def _qr_blocked(a: Tensor) -> list[Tensor]:
         return [write_span(a, COLUMN, start, panel), write_span(taus, 1, start, new_taus)]
 
     a = resize(a, max(m, padded), max(n, padded))
-    a, taus = loop(range(0, padded, block), step, [a, zeros(a, (count, padded))])
+    a, taus = loop(range(0, padded, block), step, [a, matrices.zeros(a, (count, padded))])
     return [resize(a, m, n), resize(taus, steps)]
 
 
@@ -226,11 +213,11 @@ def _qr_panel(panel: Tensor, start: Tensor) -> list[Tensor]:
         i = start + j
         h = reflector(read(a, COLUMN, j), i)
         column = where(index(h.vector) == i, spread(h.beta.astype(a.dtype), h.vector), h.vector)
-        changed = where(index(a, COLUMN) == j, along(column, ROW, a), reflect_columns(a, h))
+        changed = where(index(a, COLUMN) == j, matrices.along(column, ROW, a), reflect_columns(a, h))
         return [where((index(a, ROW) >= i) & (index(a, COLUMN) >= j), changed, a), write(taus, 1, j, h.tau)]
 
     count, m, n = panel.shape
-    return loop(range(min(m, n)), step, [panel, zeros(panel, (count, min(m, n)))], [start])
+    return loop(range(min(m, n)), step, [panel, matrices.zeros(panel, (count, min(m, n)))], [start])
 
 
 class Reflector(NamedTuple):
@@ -242,22 +229,26 @@ class Reflector(NamedTuple):
 def reflector(x: Tensor, head: Tensor) -> Reflector:
     """The reflector whose adjoint zeroes `x` after index `head`, and leaves it alone before."""
     alpha, tail = read(x, 1, head), where(index(x) > head, x, 0)
-    tail_size = magnitude(tail).reduce(Fn.MAXIMUM, (1,))
+    tail_size = matrices.magnitude(tail).reduce(Fn.MAXIMUM, (1,))
     done = (tail_size == 0) & (imag(alpha) == 0) if x.dtype.is_complex else tail_size == 0
-    unit, inverse = powers_of_two(maximum(tail_size, magnitude(alpha)))
-    first, tail = scaled(alpha, inverse), scaled(tail, spread(inverse, tail))
+    unit, inverse = matrices.powers_of_two(maximum(tail_size, matrices.magnitude(alpha)))
+    first, tail = matrices.scaled(alpha, inverse), matrices.scaled(tail, spread(inverse, tail))
     # With the sign opposite to the head's, `gap` suffers no cancellation.
-    beta = -copysign(sqrt(squared(first) + squared(tail).sum((1,))), real_part(first))
+    beta = -copysign(
+        sqrt(matrices.squared(first) + matrices.squared(tail).sum((1,))), matrices.real_part(first)
+    )
     gap = first - beta.astype(x.dtype)
     rest = where(index(x) > head, tail * spread(where(done, 0, 1 / gap), tail), 0)
     tau = where(done, 0, -gap / beta.astype(x.dtype))
-    return Reflector(where(index(x) == head, 1, rest), tau, where(done, real_part(alpha), beta * unit))
+    return Reflector(
+        where(index(x) == head, 1, rest), tau, where(done, matrices.real_part(alpha), beta * unit)
+    )
 
 
 def reflect_columns(a: Tensor, h: Reflector) -> Tensor:
     """`H^H @ a`."""
     weights = conj(h.vector * spread(h.tau, h.vector))
-    return a - outer(h.vector, combine_rows(weights, a))
+    return a - matrices.outer(h.vector, matrices.combine_rows(weights, a))
 
 
 def unpack(packed: Tensor, start: Tensor) -> Tensor:
@@ -272,10 +263,12 @@ def apply_block(vectors: Tensor, taus: Tensor, c: Tensor, *, inverse: bool = Fal
     Applied one by one, reflector i subtracts `v[i] y[i]`, where `y[i]` is `tau[i] v[i]^H` times what
     those before it left. That is a triangular system for `y`, and the rest is matrix products.
     """
-    rows = adjoint(vectors)
-    rows = rows * along(conj(taus) if inverse else taus, ROW, rows)
+    rows = matrices.adjoint(vectors)
+    rows = rows * matrices.along(conj(taus) if inverse else taus, ROW, rows)
     solve = solve_lower if inverse else solve_upper
-    return c - matmul(vectors, solve(matmul(rows, vectors), matmul(rows, c), unit_diagonal=True))
+    return c - matrices.matmul(
+        vectors, solve(matrices.matmul(rows, vectors), matrices.matmul(rows, c), unit_diagonal=True)
+    )
 
 
 def apply_all(vectors: Tensor, taus: Tensor, c: Tensor) -> Tensor:

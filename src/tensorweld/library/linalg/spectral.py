@@ -11,32 +11,9 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
+from tensorweld.library.linalg import matrices
 from tensorweld.library.linalg.factors import apply_all, reflect_columns, reflector
-from tensorweld.library.linalg.matrices import (
-    COLUMN,
-    ROW,
-    Batch,
-    adjoint,
-    along,
-    combine_columns,
-    combine_rows,
-    descending,
-    diagonal,
-    eye,
-    index,
-    last_true,
-    nan_where,
-    normalise,
-    outer,
-    powers_of_two,
-    real_part,
-    resize,
-    roundoff,
-    spread,
-    take,
-    transposed,
-    zeros,
-)
+from tensorweld.library.linalg.matrices import ROW, index, spread, take, zeros
 from tensorweld.library.loops import counter, loop, loop_while, read, read_span, write, write_span
 from tensorweld.library.tensor import Tensor, conj, copysign, maximum, minimum, sqrt, where
 
@@ -80,61 +57,65 @@ def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tupl
     Without `sort`, each diagonal block of `a` keeps its eigenvalues in its own places. JAX's
     divide-and-conquer solver pads its subproblems, and relies on that.
     """
-    batch = Batch.of(b, a, "a Hermitian eigendecomposition", square=True)
+    batch = matrices.Batch.of(b, a, "a Hermitian eigendecomposition", square=True)
     if not a.type.size:
         return a, batch.zeros(a.dtype.real, a.shape[-1]), batch.zeros(DType.I32)
-    matrix, unit, finite = normalise(_hermitian(batch.flatten(a), lower))
+    matrix, unit, finite = matrices.normalise(_hermitian(batch.flatten(a), lower))
     d, e, vectors, taus = _tridiagonalise(matrix)
-    identity = eye(zeros(d, matrix.shape))
+    identity = matrices.eye(zeros(d, matrix.shape))
     d, (basis,), unconverged = diagonalise(d, e, [identity], _start_tridiagonal, _step_tridiagonal)
     if sort:
-        negated, order = descending(-d)
+        negated, order = matrices.descending(-d)
         d, basis = -negated, take(basis, order)
-    eigenvectors = apply_all(vectors, taus, transposed(basis).astype(matrix.dtype))
+    eigenvectors = apply_all(vectors, taus, matrices.transposed(basis).astype(matrix.dtype))
     info = where(finite, unconverged, 1)
     results = eigenvectors, d * spread(unit, d)
-    columns, values = (batch.restore(nan_where(info > 0, x)) for x in results)
+    columns, values = (batch.restore(matrices.nan_where(info > 0, x)) for x in results)
     return columns, values, batch.restore(info)
 
 
 def svd(b: Builder, a: Value, *, full_matrices: bool = True) -> SVD:
     """With `full_matrices`, `u` and `vh` are square. Otherwise they have a vector for each value."""
-    batch = Batch.of(b, a, "a singular value decomposition")
+    batch = matrices.Batch.of(b, a, "a singular value decomposition")
     m, n = a.shape[-2:]
     matrix = batch.flatten(a)
     if not a.type.size:
         count, k = matrix.shape[0], min(m, n)
         shapes = [(count, m, m), (count, n, n)] if full_matrices else [(count, m, k), (count, k, n)]
-        left, right = (batch.restore(eye(zeros(matrix, shape))) for shape in shapes)
+        left, right = (batch.restore(matrices.eye(zeros(matrix, shape))) for shape in shapes)
         return SVD(left, batch.zeros(a.dtype.real, k), right, batch.zeros(DType.I32))
-    tall, unit, finite = normalise(matrix if m >= n else adjoint(matrix))
+    tall, unit, finite = matrices.normalise(matrix if m >= n else matrices.adjoint(matrix))
     u, s, v, unconverged = _decompose(tall, max(m, n) if full_matrices else min(m, n))
     if m < n:
         u, v = v, u
     info = where(finite, unconverged, 1)
-    results = [nan_where(info > 0, x) for x in (u, s * spread(unit, s), adjoint(v))]
+    results = [matrices.nan_where(info > 0, x) for x in (u, s * spread(unit, s), matrices.adjoint(v))]
     return SVD(*map(batch.restore, (*results, info)))
 
 
 def singular_values(b: Builder, a: Value) -> tuple[Value, Value]:
     """The `s` and `info` of `svd`, for much less work."""
-    batch = Batch.of(b, a, "a singular value decomposition")
+    batch = matrices.Batch.of(b, a, "a singular value decomposition")
     m, n = a.shape[-2:]
     if not a.type.size:
         return batch.zeros(a.dtype.real, min(m, n)), batch.zeros(DType.I32)
     matrix = batch.flatten(a)
-    tall, unit, finite = normalise(matrix if m >= n else adjoint(matrix))
+    tall, unit, finite = matrices.normalise(matrix if m >= n else matrices.adjoint(matrix))
     d, e = _bidiagonalise(tall, keep_reflectors=False)
     d, _, unconverged = diagonalise(d, e, [], _start_bidiagonal, _step_bidiagonal)
     info = where(finite, unconverged, 1)
-    s = descending(abs(d))[0] * spread(unit, d)
-    return batch.restore(nan_where(info > 0, s)), batch.restore(info)
+    s = matrices.descending(abs(d))[0] * spread(unit, d)
+    return batch.restore(matrices.nan_where(info > 0, s)), batch.restore(info)
 
 
 def _hermitian(a: Tensor, lower: bool) -> Tensor:
-    row, column = index(a, ROW), index(a, COLUMN)
-    mirrored = where(row > column if lower else row < column, a, adjoint(a))
-    return where(row == column, real_part(a).astype(a.dtype), mirrored) if a.dtype.is_complex else mirrored
+    row, column = index(a, ROW), index(a, matrices.COLUMN)
+    mirrored = where(row > column if lower else row < column, a, matrices.adjoint(a))
+    return (
+        where(row == column, matrices.real_part(a).astype(a.dtype), mirrored)
+        if a.dtype.is_complex
+        else mirrored
+    )
 
 
 def _tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -143,15 +124,15 @@ def _tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     def step(j: Tensor, a: Tensor, e: Tensor, vectors: Tensor, taus: Tensor) -> list[Tensor]:
         # Rows lie along memory, and are the conjugates of the columns.
         v, tau, beta = reflector(conj(read(a, ROW, j)), j + 1)
-        p = spread(tau, v) * conj(combine_rows(conj(v), a))
+        p = spread(tau, v) * conj(matrices.combine_rows(conj(v), a))
         w = p - spread(0.5 * tau * (conj(p) * v).sum((1,)), v) * v
-        a = a - (outer(v, conj(w)) + outer(w, conj(v)))
+        a = a - (matrices.outer(v, conj(w)) + matrices.outer(w, conj(v)))
         return [a, write(e, 1, j, beta), write(vectors, ROW, j, v), write(taus, 1, j, tau)]
 
     count, n, _ = a.shape
     state = [a, zeros(a, (count, n), a.dtype.real), a.like(0), zeros(a, (count, n))]
     a, e, vectors, taus = loop(range(n - 1), step, state)
-    return real_part(diagonal(a)), e, transposed(vectors), taus
+    return matrices.real_part(matrices.diagonal(a)), e, matrices.transposed(vectors), taus
 
 
 def _start_tridiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
@@ -176,30 +157,30 @@ def _decompose(a: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For a matrix that is not wide: `width` columns of U, the values, V and the count of failures."""
     count, m, n = a.shape
     d, e, left_vectors, left_taus, right_vectors, right_taus = _bidiagonalise(a, keep_reflectors=True)
-    identity = eye(zeros(d, (count, n, n)))
+    identity = matrices.eye(zeros(d, (count, n, n)))
     d, (left, right), unconverged = diagonalise(
         d, e, [identity, identity], _start_bidiagonal, _step_bidiagonal
     )
-    s, order = descending(abs(d))
-    right = where(along(d < 0, ROW, right), -right, right)
-    u, v = (transposed(take(basis, order)).astype(a.dtype) for basis in (left, right))
-    u = resize(u, m, width)
-    u = where(index(u, COLUMN) < n, u, eye(u))
-    u = apply_all(transposed(left_vectors), left_taus, u)
-    return u, s, apply_all(transposed(right_vectors), right_taus, v), unconverged
+    s, order = matrices.descending(abs(d))
+    right = where(matrices.along(d < 0, ROW, right), -right, right)
+    u, v = (matrices.transposed(take(basis, order)).astype(a.dtype) for basis in (left, right))
+    u = matrices.resize(u, m, width)
+    u = where(index(u, matrices.COLUMN) < n, u, matrices.eye(u))
+    u = apply_all(matrices.transposed(left_vectors), left_taus, u)
+    return u, s, apply_all(matrices.transposed(right_vectors), right_taus, v), unconverged
 
 
 def _bidiagonalise(a: Tensor, *, keep_reflectors: bool) -> list[Tensor]:
     """The two diagonals of `Q^H a P`, then the vectors (as rows) and taus of Q, and those of P."""
 
     def step(j: Tensor, a: Tensor, *records: Tensor) -> list[Tensor]:
-        left = reflector(read(a, COLUMN, j), j)
+        left = reflector(read(a, matrices.COLUMN, j), j)
         a = reflect_columns(a, left)
         row = read(a, ROW, j)
         v, tau, beta = reflector(conj(row), j + 1)
         # The last row has nothing to the right of its diagonal.
         tau, beta = (where(j + 1 < n, x, 0) for x in (tau, beta))
-        a = a - outer(combine_columns(a, v * spread(tau, v)), conj(v))
+        a = a - matrices.outer(matrices.combine_columns(a, v * spread(tau, v)), conj(v))
         found = left.beta, beta, left.vector, left.tau, v, tau
         return [a, *(write(record, 1, j, x) for record, x in zip(records, found, strict=False))]
 
@@ -224,7 +205,7 @@ def _start_bidiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rota
     largest = where(inside, maximum(abs(d), abs(e)), 0).reduce(Fn.MAXIMUM, (1,))
     top = take(d, first)
     shifted = (abs(top) - shift) * (copysign(1, top) + shift / top)  # (top^2 - shift^2) / top.
-    return givens(where(least <= roundoff(d.dtype) * largest, top, shifted), take(e, first))[0]
+    return givens(where(least <= matrices.roundoff(d.dtype) * largest, top, shifted), take(e, first))[0]
 
 
 def _step_bidiagonal(entries: Entries, right: Rotation) -> tuple[Entries, Rotation, list[Rotation]]:
@@ -260,8 +241,8 @@ def diagonalise(
         return (sweeps < SWEEPS_PER_VALUE * n) & (e != 0).reduce(Fn.OR, (0, 1))
 
     def sweep(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> list[Tensor]:
-        last = last_true(e != 0) + 1
-        first = last_true((e == 0) & (index(e) < spread(last, e))) + 1
+        last = matrices.last_true(e != 0) + 1
+        first = matrices.last_true((e == 0) & (index(e) < spread(last, e))) + 1
         opening = start(d, e, first, last)
         d, e, *rotated = _chase([d, e, *bases], opening, where(last > 0, first, n), last, step)
         return [sweeps + 1, d, _deflate(d, e), *rotated]
@@ -276,7 +257,7 @@ def _remaining(e: Tensor) -> Tensor:
 
 def _deflate(d: Tensor, e: Tensor) -> Tensor:
     """Zeroes what is negligible beside its neighbours, or so small that a bulge could underflow."""
-    epsilon = roundoff(d.dtype)
+    epsilon = matrices.roundoff(d.dtype)
     neighbours = abs(d) + abs(d).slice(1, 1, d.shape[1]).pad(1, 0, 1)
     return where(abs(e) <= epsilon * (neighbours + epsilon), 0, e)
 
@@ -314,7 +295,7 @@ def _rotate_rows(basis: Tensor, i: Tensor, rotation: Rotation) -> Tensor:
 
 def givens(x: Tensor, y: Tensor) -> tuple[Rotation, Tensor]:
     """The rotation that takes (x, y) to (r, 0), and r. It is exactly the identity if y is zero."""
-    unit, inverse = powers_of_two(maximum(abs(x), abs(y)))
+    unit, inverse = matrices.powers_of_two(maximum(abs(x), abs(y)))
     near, far = x * inverse, y * inverse
     length = copysign(sqrt(near * near + far * far), x)
     idle = y == 0

@@ -12,14 +12,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.errors import (
-    BadIndexError,
-    BadIntegerError,
-    BadValueError,
-    ShapeError,
-    TensorweldError,
-    UnsupportedError,
-)
+from tensorweld import errors
 from tensorweld.numpy.context import CURRENT, current
 from tensorweld.numpy.functions import (  # noqa: F401 (each adds to TABLE)
     joining,
@@ -70,7 +63,7 @@ def lookup(function: Any) -> Implementation | None:
         return None
 
 
-def refusal(function: Any) -> UnsupportedError:
+def refusal(function: Any) -> errors.UnsupportedError:
     """The error for a function, or `(ufunc, method)`, that `lookup` does not know."""
     parts = function if isinstance(function, tuple) else (function,)
     name = ".".join(str(getattr(part, "__name__", part)) for part in parts)
@@ -80,9 +73,9 @@ def refusal(function: Any) -> UnsupportedError:
     where = trace.builder.where if trace else None
     if name in DATA_DEPENDENT:
         problem = f"what {title} gives has a shape that depends on the data, so it cannot be compiled"
-        return UnsupportedError(problem, where=where, fix=DATA_DEPENDENT[name])
+        return errors.UnsupportedError(problem, where=where, fix=DATA_DEPENDENT[name])
     fix = _INSTEAD.get(name, f"write it with the functions in docs/numpy-functions.md, or {_OUTSIDE}")
-    return UnsupportedError(f"{title} cannot be compiled", where=where, fix=fix)
+    return errors.UnsupportedError(f"{title} cannot be compiled", where=where, fix=fix)
 
 
 def resolve(name: str) -> Any:
@@ -107,28 +100,28 @@ def _located(name: str, implementation: Implementation) -> Implementation:
     def call(*arguments: Any, **named: Any) -> Any:
         where = current().builder.where
         if named.pop("out", None) is not None or (out_at < len(arguments) and arguments[out_at] is not None):
-            raise UnsupportedError(
+            raise errors.UnsupportedError(
                 f"{title} cannot write to `out` here", where=where, fix="assign its result"
             )
         try:
             return implementation(*arguments, **named)
-        except TensorweldError as error:
+        except errors.TensorweldError as error:
             error.where = error.where or where
             raise
         except np.exceptions.AxisError as error:
-            raise ShapeError(f"{title}: {error}", where=where) from error
+            raise errors.ShapeError(f"{title}: {error}", where=where) from error
         except IndexError as error:
-            raise BadIndexError(f"{title}: {error}", where=where) from error
+            raise errors.BadIndexError(f"{title}: {error}", where=where) from error
         except OverflowError as error:
-            raise BadIntegerError(f"{title}: {error}", where=where) from error
+            raise errors.BadIntegerError(f"{title}: {error}", where=where) from error
         except ValueError as error:
-            raise BadValueError(f"{title}: {error}", where=where) from error
+            raise errors.BadValueError(f"{title}: {error}", where=where) from error
         except TypeError as error:
             try:
                 signature.bind(*arguments, **named)
             except TypeError as mismatch:
                 fix = f"when compiled, it takes {', '.join(signature.parameters)}"
-                raise UnsupportedError(f"{title}: {mismatch}", where=where, fix=fix) from None
-            raise UnsupportedError(f"{title}: {error}", where=where) from error
+                raise errors.UnsupportedError(f"{title}: {mismatch}", where=where, fix=fix) from None
+            raise errors.UnsupportedError(f"{title}: {error}", where=where) from error
 
     return call

@@ -19,8 +19,6 @@ from tensorweld.ir.types import DType, Kind
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.index import Index, Indices, Var
 
-# A GPU kernel.
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Grid:

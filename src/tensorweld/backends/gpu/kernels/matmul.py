@@ -23,13 +23,11 @@ from tensorweld.ir.types import DType
 from tensorweld.schedule.index import Index, Var, flatten, unflatten
 from tensorweld.schedule.plan import Stage
 
-# One factor of a product, on its way through shared memory.
-
 _TRANSPOSED_BYTES = 32
 
 
 class Panel:
-    """Its `side` is the rows of the left factor, or the columns of the right.
+    """One factor on its way through shared memory. Its `side` is the left's rows, or the right's columns.
 
     `fetch` starts the loads of its elements, and `share` computes and stores those. In between, the block can
     use the panel before, so that it does not wait for memory. The two take turns in the halves of `buffer`.

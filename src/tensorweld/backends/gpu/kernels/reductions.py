@@ -21,11 +21,9 @@ from tensorweld.schedule.index import Index
 from tensorweld.schedule.nest import Nest
 from tensorweld.schedule.plan import Stage
 
-# Threads that share one reduction or scan.
-
 
 class Team:
-    """Along a row its members are neighbours. Down columns, neighbours are in neighbouring teams."""
+    """Threads that share one result. Along a row they are neighbours, and down columns the teams are."""
 
     def __init__(self, ctx: GpuContext, nest: Nest) -> None:
         self._ctx = ctx
@@ -67,9 +65,6 @@ class Team:
         theirs = [b.load(buffer, memory_dtype(dtype), place) for place in places]
         ctx.barrier()
         return [from_memory(x, dtype) for x in theirs]
-
-
-# Reductions and scans.
 
 
 def emit_reduction(ctx: GpuContext, stage: Stage) -> None:

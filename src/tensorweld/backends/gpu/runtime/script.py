@@ -4,8 +4,8 @@ Buffers are INPUT, OUTPUT, WEIGHT or ARENA. A result that is written over an arg
 OUTPUT is never named.
 """
 
-from dataclasses import astuple, dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Final, TypeAlias
 
 from tensorweld.schedule.buffer import Buffer, Space
 
@@ -75,59 +75,26 @@ class Script:
     arena_bytes: int
 
 
-def to_json(script: Script) -> Any:
-    """Lists, strings and integers, which `json` can write."""
-    numbers = {function: at for at, function in enumerate(script.functions)}
+_RECORDS: Final = {x.__name__: x for x in (Buffer, Function, Launch, Copy, Repeat, While, Case, Script)}
 
-    def buffer(x: Buffer) -> list[object]:
-        return [x.space.name, x.at, x.nbytes]
 
-    def block(steps: tuple[Step, ...]) -> list[object]:
-        return [step(x) for x in steps]
-
-    def step(x: Step) -> list[object]:
-        match x:
-            case Launch():
-                return ["launch", numbers[x.function], [buffer(each) for each in x.buffers]]
-            case Copy():
-                return ["copy", buffer(x.source), buffer(x.destination)]
-            case Repeat():
-                return ["repeat", x.count, block(x.body)]
-            case While():
-                return ["while", block(x.condition), buffer(x.flag), block(x.body)]
-            case Case():
-                return ["case", buffer(x.index), [block(each) for each in x.branches]]
-
-    return [[list(astuple(x)) for x in script.functions], block(script.steps), script.arena_bytes]
+def to_json(x: Any) -> Any:
+    """A script, or part of one, as what `json` can write."""
+    if isinstance(x, Space):
+        return {"Space": x.name}
+    if is_dataclass(x):
+        return {type(x).__name__: [to_json(getattr(x, field.name)) for field in fields(x)]}
+    return list(map(to_json, x)) if isinstance(x, tuple) else x
 
 
 def from_json(data: Any) -> Script:
-    """Raises ValueError if `data` is not what `to_json` gives."""
+    if not isinstance(script := _decoded(data), Script):
+        raise ValueError("not a script")
+    return script
 
-    def buffer(x: Any) -> Buffer:
-        space, at, nbytes = x
-        return Buffer(Space[space], int(at), int(nbytes))
 
-    def block(steps: Any) -> tuple[Step, ...]:
-        return tuple(map(step, steps))
-
-    def step(x: Any) -> Step:
-        match x:
-            case ["launch", int(number), buffers]:
-                return Launch(functions[number], tuple(map(buffer, buffers)))
-            case ["copy", source, destination]:
-                return Copy(buffer(source), buffer(destination))
-            case ["repeat", int(count), body]:
-                return Repeat(count, block(body))
-            case ["while", condition, flag, body]:
-                return While(block(condition), buffer(flag), block(body))
-            case ["case", index, branches]:
-                return Case(buffer(index), tuple(map(block, branches)))
-        raise ValueError("not a step of a script")
-
-    try:
-        listed, steps, arena_bytes = data
-        functions = tuple(Function(str(name), *map(int, sizes)) for name, *sizes in listed)
-        return Script(functions, block(steps), int(arena_bytes))
-    except (TypeError, LookupError) as error:
-        raise ValueError("not a script") from error
+def _decoded(data: Any) -> Any:
+    if isinstance(data, dict):
+        ((kind, parts),) = data.items()
+        return Space[parts] if kind == "Space" else _RECORDS[kind](*map(_decoded, parts))
+    return tuple(map(_decoded, data)) if isinstance(data, list) else data

@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_NOT_THE_USERS = "tensorweld", "contextlib"  # The second wraps those of our functions that it decorates.
+# The second wraps those of our functions that it decorates, and the third calls us when it compiles.
+_NOT_THE_USERS = "tensorweld", "contextlib", "jax"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,44 @@
-"""`jit`, which takes the place of `jax.jit`."""
+"""Compiles JAX's programs: all of them after `enable`, or those of one function with `jit`."""
 
 import functools
 import importlib.util
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Final, overload
 
 from tensorweld.driver.compile import check_option_names, compile_options
 from tensorweld.errors import ArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tensorweld.jax.bridge import Jitted
+    from tensorweld.jax.jitted import Jitted
 
-__all__ = ["jit"]
+__all__ = ["disable", "enable", "jit", "left_to_xla"]
+
+LEFT_TO_XLA: Final[dict[str, str]] = {}
+
+
+def enable(**options: Any) -> None:
+    """From now on, tensorweld compiles every program that JAX runs on the CPU, in every thread.
+
+    The options are those of `tensorweld.compile`, less `donate` and `pins`.
+    """
+    _check_options(options, without=("donate", "pins"))
+    _require_jax()
+    from tensorweld.jax.switch import turn
+
+    turn(options)
+
+
+def disable() -> None:
+    """Undoes `enable` or TENSORWELD_JAX=1."""
+    _require_jax()
+    from tensorweld.jax.switch import turn
+
+    turn(None)
+
+
+def left_to_xla() -> dict[str, str]:
+    """The programs that tensorweld has left to XLA so far in this process, each with the reason."""
+    return dict(LEFT_TO_XLA)
 
 
 @overload
@@ -33,6 +60,7 @@ def jit(
     """Compiles a JAX function at its first call with each kind of arguments.
 
     The named options are those of `jax.jit`. The rest are those of `tensorweld.compile`, less `donate`.
+    `inline` changes nothing, since tensorweld inlines every call.
     """
     jit_options = {
         "static_argnums": _kept(static_argnums),
@@ -40,19 +68,27 @@ def jit(
         "donate_argnums": _kept(donate_argnums),
         "donate_argnames": _kept(donate_argnames),
         "keep_unused": keep_unused,
-        "inline": inline,
     }
-    check_option_names(options, tuple(jit_options)[:4], without=("donate",))
-    compile_options(**options)  # A wrong value is an error now, not at the first call.
+    _check_options(options, tuple(jit_options)[:4], without=("donate",))
     if fun is None:
         return functools.partial(jit, **jit_options, **options)
     if not callable(fun):
         raise ArgumentError(f"jit takes a function, but got an object of type {type(fun).__name__}")
-    if importlib.util.find_spec("jax") is None:
-        raise UnsupportedError("tensorweld.jax needs JAX", fix="install it with `pip install jax`")
-    from tensorweld.jax.bridge import Jitted
+    _require_jax()
+    from tensorweld.jax.jitted import Jitted
 
     return Jitted(fun, jit_options, options)
+
+
+def _check_options(options: Mapping[str, Any], own: Sequence[str] = (), *, without: Sequence[str]) -> None:
+    """A wrong name or value is an error now, not at the first call."""
+    check_option_names(options, own, without)
+    compile_options(**options)
+
+
+def _require_jax() -> None:
+    if importlib.util.find_spec("jax") is None:
+        raise UnsupportedError("tensorweld.jax needs JAX", fix="install it with `pip install jax`")
 
 
 def _kept(given: object) -> object:

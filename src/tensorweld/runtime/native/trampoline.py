@@ -6,6 +6,7 @@ give a Python object follow CPython's convention: a new reference, or null with 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import BuiltinFunctionType
 from typing import Any, Final
 
 import numpy as np
@@ -35,6 +36,12 @@ def trampoline() -> Trampoline:
     cpython.require_known_layout()
     call_address, serial_address = TRAMPOLINE_CODE.load()
     return Trampoline(cpython.builtin_maker("compiled_program", call_address), serial_address)
+
+
+def program_of(call: Callable[..., Any]) -> int | None:
+    """The address of the Program that a function from `bind` runs. None for any other function."""
+    bound: Any = call.__self__ if isinstance(call, BuiltinFunctionType) else None
+    return bound and bound[0]
 
 
 def call_program(b: Builder, self: Word, arguments: Word, count: Word) -> Word:
@@ -174,8 +181,8 @@ def _allocation_failed(b: Builder, program: Word) -> int:
     return 0
 
 
-def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word) -> int:
-    """Run the entry, and say whether it succeeded. If not, an exception is set."""
+def new_context(b: Builder, program: Word) -> Word:
+    """For one call, by a thread that holds the GIL."""
     context = b.stack(len(Context))
     context[Context.PARALLEL_FOR] = program[Program.PARALLEL_FOR]
     context[Context.INTERRUPTED] = b.address(interrupted)
@@ -183,6 +190,12 @@ def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word
     context[Context.THREADS] = program[Program.THREADS]
     for field in Context.THREAD_STATE, Context.NEXT_CHECK, Context.RAISED, Context.IS_SHARING:
         context[field] = 0
+    return context
+
+
+def _enter(b: Builder, program: Word, inputs: Word, outputs: Word, scratch: Word) -> int:
+    """Run the entry, and say whether it succeeded. If not, an exception is set."""
+    context = new_context(b, program)
     with b.when(program[Program.RELEASE_GIL]):
         release_gil(b, context)
     status = b.call(program[Program.ENTRY], inputs, outputs, program[Program.WEIGHTS], scratch, context)

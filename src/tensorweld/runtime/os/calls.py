@@ -1,6 +1,7 @@
 """Every call that native code makes into the operating system. This is Linux on x86-64 and AArch64."""
 
 import ctypes
+import mmap
 import signal
 import time
 from typing import Final
@@ -39,6 +40,19 @@ def is_main_thread(b: Builder) -> Word:
 
 def yield_processor(b: Builder) -> None:
     b.call(_libc(b, "sched_yield"))
+
+
+def allocate(b: Builder, nbytes: Word) -> Word:
+    return b.call(_libc(b, "malloc"), nbytes)
+
+
+def free(b: Builder, address: Word) -> None:
+    b.call(_libc(b, "free"), address)
+
+
+def prefer_huge_pages(b: Builder, address: Word, nbytes: Word) -> None:
+    start = address & -mmap.PAGESIZE
+    b.call(_libc(b, "madvise"), start, address + nbytes - start, mmap.MADV_HUGEPAGE)
 
 
 def create_semaphore(b: Builder, semaphore: Word) -> None:

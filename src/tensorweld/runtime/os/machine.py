@@ -25,6 +25,9 @@ _LIMIT_FILES = "memory.limit_in_bytes", "memory.max"
 
 HUGE_PAGE: Final = 2 << 20
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # Settings of `mallopt`.
+_retained_call_bytes = 64 << 10  # `malloc` keeps twice this from the start.
+
 
 def default_threads() -> int:
     """TENSORWELD_THREADS if it is set, or else what this process's affinity and CPU quota allow.
@@ -134,6 +137,21 @@ def map_huge_pages(nbytes: int) -> Array:
         memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
     # Not a slice of a larger array: NumPy would make that one, and not the block, each result's base.
     return np.frombuffer(memory, np.uint8, length, start)
+
+
+def retain_freed_memory(call_bytes: int) -> None:
+    """Has `malloc` keep enough freed memory for a few calls of this size, so that they fault in no pages.
+
+    glibc adapts in this way by itself, but only to the largest single block, and only up to 32 MiB.
+    """
+    global _retained_call_bytes
+    is_set_by_user = any(name.startswith("MALLOC_") and name.endswith("_THRESHOLD_") for name in os.environ)
+    if call_bytes <= _retained_call_bytes or is_set_by_user or "malloc" in os.getenv("GLIBC_TUNABLES", ""):
+        return
+    _retained_call_bytes = call_bytes
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, min(max(call_bytes + HUGE_PAGE, 32 << 20), 1 << 30))
+        mallopt(_M_TRIM_THRESHOLD, min(max(4 * call_bytes, 128 << 20), (1 << 31) - 1))
 
 
 def cgroup_folders(process: Path, controller: str) -> Iterator[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from tensorweld.errors import ShapeError
-from tensorweld.formats.stablehlo.context import Handlers, ImportContext
+from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import Axes, TensorType, other_axes, pick
 from tensorweld.library import layers, linalg, random
@@ -88,12 +88,13 @@ def _triangular_solve(ctx: ImportContext) -> Value:
     )
 
 
+def _config(ctx: ImportContext) -> Fields:
+    return ctx.fields("mhlo.backend_config" if "mhlo.backend_config" in ctx.attributes else "backend_config")
+
+
 def _option(ctx: ImportContext, name: str, meanings: Mapping[str, T]) -> T:
     """What one of LAPACK's one-letter options means. It is written as the letter's code."""
-    config = ctx.fields(
-        "mhlo.backend_config" if "mhlo.backend_config" in ctx.attributes else "backend_config"
-    )
-    code = config.integer(name)
+    code = _config(ctx).integer(name)
     for letter, meaning in meanings.items():
         if ord(letter) == code:
             return meaning
@@ -133,6 +134,11 @@ def _qr(ctx: ImportContext) -> tuple[Value, ...]:
 
 def _householder_product(ctx: ImportContext) -> Value:
     return linalg.householder_product(ctx.b, *ctx.take(2))
+
+
+def _ormqr(ctx: ImportContext) -> Value:
+    left, inverse = map(_config(ctx).flag, ("left", "transpose"))
+    return linalg.apply_reflectors(ctx.b, *ctx.take(3), left=left, inverse=inverse)
 
 
 def _syevd(ctx: ImportContext) -> tuple[Value, ...]:
@@ -185,8 +191,8 @@ _FOR_EVERY_TYPE: Handlers = {
 
 CUSTOM_CALLS: Handlers = {
     **_lapack(_FOR_EVERY_TYPE),
-    **_lapack({"orgqr": _householder_product, "syevd": _syevd}, "sd"),
-    **_lapack({"ungqr": _householder_product, "heevd": _syevd}, "cz"),
+    **_lapack({"orgqr": _householder_product, "ormqr": _ormqr, "syevd": _syevd}, "sd"),
+    **_lapack({"ungqr": _householder_product, "unmqr": _ormqr, "heevd": _syevd}, "cz"),
     "Eigh": _eigh,
     "LuDecomposition": _lu_decomposition,
     "ProductOfElementaryHouseholderReflectors": _householder_product,

@@ -188,6 +188,23 @@ def householder_product(b: Builder, packed: Value, taus: Value) -> Value:
     return batch.restore(apply_all(vectors, batch.flatten(taus), matrices.eye(a)))
 
 
+def apply_reflectors(b: Builder, packed: Value, taus: Value, c: Value, *, left: bool, inverse: bool) -> Value:
+    """`Q @ c` or `c @ Q`, or the same with the inverse of Q, as from LAPACK's ormqr."""
+    batch = Batch.of(b, packed, "a product with reflectors")
+    m, n = packed.shape[-2:]
+    count = taus.shape[-1] if taus.shape else 0
+    fits = c.rank == packed.rank and batch.holds(c, *((m, c.shape[-1]) if left else (c.shape[-2], m)))
+    if not (fits and batch.holds(taus, count) and count <= min(m, n)):
+        raise ShapeError(f"the reflectors {packed.type} and taus {taus.type} cannot multiply {c.type}")
+    if not (taus.type.size and c.type.size):
+        return c
+    a, x = batch.flatten(packed), batch.flatten(c)
+    vectors = unpack(resize(a, m, count), counter(a, 0))
+    if left:
+        return batch.restore(apply_all(vectors, batch.flatten(taus), x, inverse=inverse))
+    return batch.restore(adjoint(apply_all(vectors, batch.flatten(taus), adjoint(x), inverse=not inverse)))
+
+
 def _qr_blocked(a: Tensor) -> list[Tensor]:
     count, m, n = a.shape
     steps = min(m, n)
@@ -271,13 +288,15 @@ def apply_block(vectors: Tensor, taus: Tensor, c: Tensor, *, inverse: bool = Fal
     )
 
 
-def apply_all(vectors: Tensor, taus: Tensor, c: Tensor) -> Tensor:
-    """`Q @ c`, for any number of reflectors."""
+def apply_all(vectors: Tensor, taus: Tensor, c: Tensor, *, inverse: bool = False) -> Tensor:
+    """`Q @ c`, or `Q^H @ c`, for any number of reflectors."""
     _, m, count = vectors.shape
     block, padded = block_size(count), whole_blocks(count)
 
     def step(start: Tensor, c: Tensor, vectors: Tensor, taus: Tensor) -> list[Tensor]:
-        return [apply_block(read_span(vectors, COLUMN, start, block), read_span(taus, 1, start, block), c)]
+        vectors, taus = read_span(vectors, COLUMN, start, block), read_span(taus, 1, start, block)
+        return [apply_block(vectors, taus, c, inverse=inverse)]
 
     fixed = [resize(vectors, m, padded), resize(taus, padded)]
-    return loop(range(padded - block, -1, -block), step, [c], fixed)[0]
+    starts = range(0, padded, block)
+    return loop(starts if inverse else starts[::-1], step, [c], fixed)[0]

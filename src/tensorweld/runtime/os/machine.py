@@ -142,16 +142,18 @@ def map_huge_pages(nbytes: int) -> Array:
 def retain_freed_memory(call_bytes: int) -> None:
     """Has `malloc` keep enough freed memory for a few calls of this size, so that they fault in no pages.
 
-    glibc adapts in this way by itself, but only to the largest single block, and only up to 32 MiB.
+    glibc adapts in this way by itself, but only to the largest single block, and only up to 32 MiB. Aligned
+    blocks fragment its heap, which may grow to several calls' worth. So the largest calls are left out.
     """
     global _retained_call_bytes
     is_set_by_user = any(name.startswith("MALLOC_") and name.endswith("_THRESHOLD_") for name in os.environ)
     if call_bytes <= _retained_call_bytes or is_set_by_user or "malloc" in os.getenv("GLIBC_TUNABLES", ""):
         return
-    _retained_call_bytes = call_bytes
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, min(max(call_bytes + HUGE_PAGE, 32 << 20), 1 << 30))
-        mallopt(_M_TRIM_THRESHOLD, min(max(4 * call_bytes, 128 << 20), (1 << 31) - 1))
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and call_bytes <= min(memory_bytes() // 32, 256 << 20):
+        _retained_call_bytes = call_bytes
+        mallopt(_M_MMAP_THRESHOLD, max(call_bytes + HUGE_PAGE, 32 << 20))
+        mallopt(_M_TRIM_THRESHOLD, max(4 * call_bytes, 128 << 20))
 
 
 def cgroup_folders(process: Path, controller: str) -> Iterator[Path]:

@@ -1,9 +1,9 @@
 """Times programs on JAX's libraries with XLA, and then unchanged with TENSORWELD_JAX=1.
 
-It needs diffrax, optimistix, lineax, equinox, flax, optax, numpyro and blackjax. Each program follows its
-library's README or first tutorial, with default options, and the library calls `jax.jit` where it does so there.
-Each engine runs in a process of its own, in alternating rounds. The figure is the median call of the best round,
-once all is compiled. A program scores only if it gives XLA's results and leaves nothing to XLA.
+It needs diffrax, optimistix, lineax, equinox, flax, optax, numpyro and blackjax. Each program is of the kind
+in its library's README or first tutorial, with default options. Each engine runs in a process of its own, in
+alternating rounds. The figure is the median call of the best round, after the first call. A program scores
+only if it gives XLA's results and leaves nothing to XLA.
 """
 
 import argparse

@@ -88,9 +88,10 @@ def test_static_arguments_are_traced_once_for_each_value_and_type():
     assert seen == [2, 3, 2.0]
     assert_same(f(k=5, x=x), x * 5)
     assert_same(jit(lambda *a: a[0][: a[1]], static_argnums=-1, backend="reference")(x, 2), x[:2])
-    for wrong in (x, [1]), ("text", 1):
-        with pytest.raises(tw.TensorweldError, match="f cannot take these arguments"):
-            f(*wrong)
+    with pytest.raises(ValueError, match="Non-hashable static arguments"):
+        f(x, [1])
+    with pytest.raises(TypeError, match="Error interpreting argument"):
+        f("text", 1)
 
 
 def test_keys_grad_and_vmap():
@@ -146,7 +147,7 @@ def test_clearing_jaxs_caches_traces_again():
 
 def test_a_reused_key_is_caught_if_jax_is_told_to():
     f = jit(jax.random.bits, backend="reference")
-    with jax.debug_key_reuse(True), pytest.warns(RuntimeWarning, match="XLA runs bits"):
+    with jax.debug_key_reuse(True):
         f(key := jax.random.key(0))
         with pytest.raises(jax.errors.KeyReuseError):
             f(key)
@@ -214,9 +215,9 @@ def test_donation_is_in_place(increment):
         assert old.is_deleted()
         assert x.unsafe_buffer_pointer() == address
     np.testing.assert_array_equal(x, np.arange(N) + 3)
-    with pytest.raises(RuntimeError, match="deleted"):
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
         increment(old, one)
-    with pytest.raises(RuntimeError, match="deleted"):
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
         increment(one, old)
     assert not one.is_deleted()
 
@@ -230,7 +231,7 @@ def test_donation_spares_memory_that_is_shared(increment, ours):
 
     view = np.asarray(x := fresh())
     np.testing.assert_array_equal([increment(x, one) - 1, view], [np.arange(N)] * 2)
-    with pytest.raises(tw.TensorweldError, match="x is donated, and is also passed"):
+    with pytest.raises((RuntimeError, ValueError), match="donated in the same call"):
         increment(x := fresh(), x)
     assert not x.is_deleted()
     slow = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, y: jnp.maximum(jnp.sin(y) - 1, x), x))
@@ -258,11 +259,32 @@ def test_donating_small_arrays_keys_and_what_no_result_can_use():
 
 
 @pytest.mark.parametrize("transform", [jax.grad, jax.jit, lambda f: lambda x: jax.vmap(f)(x[None])])
-def test_under_a_transformation_xla_runs_it_and_says_so_once(transform):
-    f = jit(jnp.sin)
-    with pytest.warns(RuntimeWarning, match="XLA runs sin"):
-        assert_same(transform(f)(jnp.float32(1)), transform(jnp.sin)(jnp.float32(1)))
-    transform(f)(jnp.float32(2))
+def test_under_a_transformation_it_is_still_ours(transform, tmp_path):
+    assert_same(transform(jit(jnp.sin, dump=tmp_path))(jnp.float32(1)), transform(jnp.sin)(jnp.float32(1)))
+    assert any("sin" in file.read_text() for file in tmp_path.rglob("*") if file.is_file())
+
+
+def test_other_functions_stay_with_xla():
+    assert 'target="tensorweld"' not in jax.jit(jnp.sin).lower(jit(jnp.sin)(1.0)).compile().as_text()
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "reference"}, {"backend": "pjrt"}, {"autotune": 0.2}])
+def test_every_way_to_run_takes_donation_and_empty_arrays(options):
+    f = jit(lambda x, none: (x[::-1] + 1, none * 2, x.sum()), donate_argnums=0, **options)
+    x, none = ramp(64) + 0, jnp.ones((0, 3))
+    for _ in range(2):
+        x, none, total = f(x, none)
+    assert_same((x, none, total), (ramp(64) + 2, jnp.ones((0, 3)), ramp(64).sum() + 64))
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "reference"}, {"autotune": 0.2}])
+def test_callbacks_run_once_for_each_call(options):
+    seen = []
+    f = jit(lambda x: jax.debug.callback(seen.append, x + 1, ordered=True), **options)
+    f(1), f(2)
+    assert seen == [2, 3]
+    with pytest.raises(tw.TensorweldError, match="calls back into Python"):
+        f.lower(1)
 
 
 def test_one_inside_another_is_inlined_quietly():
@@ -271,27 +293,26 @@ def test_one_inside_another_is_inlined_quietly():
         assert_same(jit(jax.grad(inner), backend="reference")(1.0), jax.grad(jnp.sin)(1.0))
 
 
-@pytest.mark.parametrize(
-    ("f", "message"),
-    [
-        (lambda x: jax.debug.print("{}", x), "calls back into Python"),
-        (lambda x: jax.debug.print("{}", x, ordered=True), "calls back into Python"),
-        (lambda x: jax.pure_callback(np.sin, x, x), "calls back into Python"),
-        (lambda x: jnp.linalg.eigvals(x), "eig and eigvals"),
-    ],
-)
-def test_what_cannot_be_compiled_is_refused_at_the_users_line(f, message):
-    with pytest.raises(tw.TensorweldError, match=message) as caught:
+def test_what_cannot_be_compiled_is_refused_at_the_users_line():
+    f = lambda x: jnp.linalg.eigvals(x)  # noqa: E731
+    with pytest.raises(tw.TensorweldError, match="eig and eigvals") as caught:
         jit(f)(jnp.eye(2))
     assert (caught.value.where.file, caught.value.where.line) == (__file__, f.__code__.co_firstlineno)
 
 
-def test_references_and_wrong_options_are_refused():
+def test_references_work_but_not_in_a_program():
     ref = jax.new_ref(jnp.zeros(2))
+
+    def bump(r):
+        r[...] += 1
+
+    jit(bump)(ref)
+    assert jit(lambda: ref[...])().tolist() == [1, 1]
     with pytest.raises(tw.TensorweldError, match=r"jax\.Ref"):
-        jit(lambda: ref[...])()
-    with pytest.raises(tw.TensorweldError, match=r"jax\.Ref"):
-        jit(lambda r: r[...])(ref)
+        jit(lambda: ref[...]).lower()
+
+
+def test_wrong_options_are_refused():
     with pytest.raises(tw.TensorweldError, match="no option 'out_shardings'"):
         jit(out_shardings=None)
     with pytest.raises(tw.TensorweldError, match="threads must be"):

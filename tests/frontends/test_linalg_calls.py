@@ -108,6 +108,22 @@ def test_gradients_agree_with_jax(name: str, platform: str) -> None:
     assert_agrees(gradient, export(gradient, platform, a), a)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+@pytest.mark.parametrize("shape", [(2, 5, 3), (2, 3, 5), (90, 70)])
+def test_products_with_reflectors(shape: Shape, dtype: Any) -> None:
+    def function(a: Any) -> Any:
+        packed, taus = la.qr(a, mode="raw")
+        return [
+            lax_la.ormqr(packed.mT, taus, a if left else a.mT, left=left, transpose=transpose)
+            for left, transpose in itertools.product([False, True], repeat=2)
+        ]
+
+    a = random(shape, dtype)
+    text = jax.jit(function).lower(a).as_text()
+    assert "mqr_ffi" in text
+    assert_agrees(function, text, a)
+
+
 def test_the_qr_algorithm_for_the_svd() -> None:
     def function(a: Any) -> Any:
         return svd(a, algorithm=lax_la.SvdAlgorithm.QR)

@@ -5,7 +5,9 @@ b.effect(callback("log", [x.type], []), x)
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -17,12 +19,23 @@ from tensorweld.ir.types import Array, DType, TensorType
 
 _DTYPES: Final = list(DType)
 _FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {}
+_provided = ContextVar[Mapping[str, Callable[..., Any]]]("provided")
 
 
 def register(name: str, function: Callable[..., Any]) -> None:
     """The function takes an array for each operand, which it may keep, and returns a sequence of results."""
     if _FUNCTIONS.setdefault(name, function) is not function:  # Compiled code is shared by digest.
         raise ArgumentError(f"another function is registered as {name!r}", fix="choose another name")
+
+
+@contextmanager
+def provided(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Names functions only for the programs that this thread loads or evaluates meanwhile."""
+    token = _provided.set(functions)
+    try:
+        yield
+    finally:
+        _provided.reset(token)
 
 
 def callback(name: str, operands: Types, results: Types) -> CustomCall:
@@ -40,12 +53,13 @@ class Callback(NamedTuple):
     @staticmethod
     def find(target: str, attributes: Sequence[int]) -> "Callback":
         """Takes those of an op that `callback` made."""
-        if (name := target.removeprefix(PYTHON)) not in _FUNCTIONS:
+        name = target.removeprefix(PYTHON)
+        if (function := _provided.get({}).get(name, _FUNCTIONS.get(name))) is None:
             problem = f"the program calls the Python function {name!r}, which this process has not registered"
             raise ArgumentError(problem, fix="register it before the program is compiled")
         count, *spelt = attributes
         types = list(_read_types(iter(spelt)))
-        return Callback(name, _FUNCTIONS[name], types[:count], types[count:])
+        return Callback(name, function, types[:count], types[count:])
 
     def call(self, arrays: Sequence[Array]) -> list[Array]:
         returned = self.function(*(x.copy() for x in arrays))

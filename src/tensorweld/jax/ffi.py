@@ -231,6 +231,6 @@ def _raise(b: Builder, exception: Word) -> int:
 
 def _error(b: Builder, frame: Word, message: Word) -> Word:
     arguments = b.stack(4)
-    for at, value in enumerate((_Xla.ERROR_ARGUMENT_BYTES, 0, message, _Xla.ERROR_INTERNAL)):
-        arguments[at * WORD] = value
+    arguments[0], arguments[WORD] = _Xla.ERROR_ARGUMENT_BYTES, 0
+    arguments[2 * WORD], arguments[3 * WORD] = message, _Xla.ERROR_INTERNAL
     return b.call(frame[_Xla.FRAME_API][_Xla.API_CREATE_ERROR], arguments)

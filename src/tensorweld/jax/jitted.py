@@ -17,6 +17,7 @@ from tensorweld.jax import private
 from tensorweld.jax.ffi import TARGET
 from tensorweld.jax.program import Interface, LoadedProgram
 from tensorweld.jax.switch import device_count, marked, source_of
+from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.launcher import may_have_peers
 
 _is_inside = contextvars.ContextVar("is_inside", default=False)
@@ -51,10 +52,17 @@ class Jitted(Picklable):
         """As a property, it hands the arguments straight to JAX's native dispatch."""
         return self._plain if _is_inside.get() else self._jitted
 
+    @ieee_mode()
     def lower(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for these arguments. It takes the leaves that are used, and gives the result's."""
         with _inside():
-            lowered = _lower(self._plain.trace(*args, **kwargs))
+            lowered = self._plain.trace(*args, **kwargs).lower(lowering_platforms=("cpu",))
+        _refuse_references(lowered, self._name)
+        if private.callbacks_of(lowered):
+            raise UnsupportedError(
+                f"{self._name} calls back into Python (jax.debug.print or a callback), and a Program cannot",
+                fix="return the values, and print or use them outside the function",
+            )
         return Program(source_of(lowered.compiler_ir(), self._name, with_lines=True))
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,29 +108,30 @@ def _facts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Facts:
     return facts
 
 
-def _lower(traced: Any) -> Any:
-    lowered = traced.lower(lowering_platforms=("cpu",))
+def _refuse_references(lowered: Any, name: str) -> None:
     if private.has_references(lowered):
         raise UnsupportedError(
-            f"{traced.fun_name} uses a jax.Ref from outside it",
-            fix="pass the array, return its new value and donate it",
+            f"{name} uses a jax.Ref from outside it", fix="pass the array, return its new value and donate it"
         )
-    return lowered
 
 
+@ieee_mode()
 def _on_ranks(
     plain: Any, args: Any, kwargs: Any, options: Mapping[str, Any], kept: list[LoadedProgram]
 ) -> Any:
     """A program for several devices runs on the ranks of this job. JAX sees only a call on one device."""
     traced = plain.trace(*args, **kwargs)
-    if device_count(module := (lowered := _lower(traced)).compiler_ir()) == 1:
+    lowered = traced.lower(lowering_platforms=("cpu",))
+    if device_count(module := lowered.compiler_ir()) == 1:
         return plain(*args, **kwargs)
+    _refuse_references(lowered, traced.fun_name)
     if Interface(module).has_packed_types:
         raise UnsupportedError(
             f"{traced.fun_name} runs on several ranks, so it cannot take or give elements of under a byte",
             fix="convert them inside the function",
         )
-    kept.append(program := LoadedProgram(source_of(module, traced.fun_name, with_lines=True), options))
+    source = source_of(module, traced.fun_name, with_lines=True)
+    kept.append(program := LoadedProgram(source, options, (), private.callbacks_of(lowered)))
     leaves = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, jax.core.Tracer)]
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in traced.jaxpr.out_avals]
     call = jax.ffi.ffi_call(TARGET, types, has_side_effect=True)

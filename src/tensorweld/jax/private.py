@@ -62,3 +62,7 @@ def kept_leaves(lowered: Any, leaves: Sequence[Any]) -> list[Any]:
 
 def has_references(lowered: Any) -> bool:
     return lowered._lowering.compile_args["mut"] is not None
+
+
+def callbacks_of(lowered: Any) -> Sequence[Any]:
+    return list(lowered._lowering.compile_args["host_callbacks"])

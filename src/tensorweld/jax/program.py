@@ -5,27 +5,31 @@ The stub has the same signature and attributes, so JAX cannot tell. Its body is 
     %r:1 = stablehlo.custom_call @tensorweld(%a0, %a1) {backend_config = {key = 4711 : i64}, ...}
 """
 
-import ctypes
+import functools
 import itertools
 import re
+import threading
+import traceback
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
 import jaxlib
-import numpy as np
 from jax.extend.mlir import ir
 
 from tensorweld.driver.cache import signature_of, text_source
 from tensorweld.driver.compile import compile_options, compile_source
+from tensorweld.errors import TensorweldError
 from tensorweld.formats.source import Source
 from tensorweld.formats.stablehlo import for_xla
+from tensorweld.formats.stablehlo.callbacks import callback_name
+from tensorweld.ir.callbacks import provided
 from tensorweld.ir.graph import Aliases
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array
 from tensorweld.jax.ffi import TARGET, Target
+from tensorweld.runtime.native.callbacks import arrays_at
 from tensorweld.runtime.native.trampoline import program_of
-from tensorweld.runtime.os.float_mode import ieee_mode
 
 _TOKEN: Final = "!stablehlo.token"
 # XLA packs these, where we give each element a byte. The group that matches is the number of bits.
@@ -45,25 +49,39 @@ class LoadedProgram:
     need Python, and their results are copied.
     """
 
-    @ieee_mode()
-    def __init__(self, source: Source, options: Mapping[str, Any], aliases: Aliases = ()) -> None:
+    def __init__(
+        self,
+        source: Source,
+        options: Mapping[str, Any],
+        aliases: Aliases = (),
+        callbacks: Sequence[Callable[..., Any]] = (),
+    ) -> None:
         self._source, self._options = source, replace(compile_options(**options), aliases=aliases)
+        if callbacks:  # Timing the program would call them again and again.
+            self._options = replace(self._options, autotune=0.0)
+        self._functions = {
+            callback_name(index, takes_token=ordered): functools.partial(_call_back, function, ordered)
+            for index, function in enumerate(callbacks)
+            for ordered in (False, True)
+        }
         self._inputs, self._outputs, _ = signature_of(source)
-        self._code = compile_source(source, self._options, None)
+        with provided(self._functions):
+            self._code = compile_source(source, self._options, None)
         # A cycle would keep the code until Python next collects garbage.
         self._target = Target(weakref.proxy(self), [x.nbytes for x in self._outputs])
-        self.key = self._target.key
+        self.key, self._tuning = self._target.key, threading.Lock()
         self._go_native()
 
     def __call__(self, buffers: int) -> None:
-        types, count = (*self._inputs, *self._outputs), len(self._inputs)
-        arrays = list(map(_array_at, (ctypes.c_size_t * len(types)).from_address(buffers), types))
-        if self._code.awaits_tuning:
-            tuned = compile_source(self._source, self._options, arrays[:count])
-            if self._code.awaits_tuning:  # Or else another thread's code may be running already.
-                self._code = tuned
+        arrays, count = arrays_at(buffers, (*self._inputs, *self._outputs)), len(self._inputs)
+        with self._tuning:
+            if self._code.awaits_tuning:
+                tuned = compile_source(self._source, self._options, arrays[:count])
+                self._code = replace(tuned, awaits_tuning=False)
                 self._go_native()
-        for place, result in zip(arrays[count:], self._code.call(*arrays[:count]), strict=True):
+        with provided(self._functions):
+            results = self._code.call(*arrays[:count])
+        for place, result in zip(arrays[count:], results, strict=True):
             place[...] = result
 
     def _go_native(self) -> None:
@@ -72,9 +90,14 @@ class LoadedProgram:
             self._target.run_natively(program, code.scratch_bytes)
 
 
-def _array_at(address: int, type: TensorType) -> Array:
-    memory = (ctypes.c_char * type.nbytes).from_address(address) if type.nbytes else None
-    return np.ndarray(type.shape, type.dtype.numpy, memory)
+def _call_back(function: Callable[..., Any], takes_token: bool, *arrays: Array) -> Any:
+    """An exception becomes the error that it does under XLA, whose text Equinox reads."""
+    try:
+        return function(None, *arrays)[1:] if takes_token else function(*arrays)
+    except Exception:
+        raise TensorweldError(
+            f"CpuCallback error calling callback: {traceback.format_exc().rstrip()}"
+        ) from None
 
 
 class Interface:

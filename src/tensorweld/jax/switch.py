@@ -21,6 +21,7 @@ from tensorweld.jax.ffi import TARGET
 from tensorweld.jax.private import Request, intercept
 from tensorweld.jax.program import Interface, LoadedProgram, read
 from tensorweld.runtime.loader import once
+from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.launcher import may_have_peers
 
 _MARK: Final = re.compile(r"\.tensorweld_([0-9a-f]{8})")
@@ -120,10 +121,11 @@ def device_count(module: Any) -> int:
     return count
 
 
+@ieee_mode()  # A callback of a program that XLA runs may be what compiles.
 def _compile_ours(request: Request, name: str, options: Mapping[str, Any]) -> Any:
     interface = Interface(request.module)
     source = source_of(request.module, name, with_lines=bool(options.get("dump")))
-    program = LoadedProgram(source, options, interface.aliases)
+    program = LoadedProgram(source, options, interface.aliases, request.callbacks)
     # As a callback of the executable, the program lives exactly as long, and Ctrl-C reaches its calls.
     return request.compile_with_xla(interface.stub(program.key), [program])
 

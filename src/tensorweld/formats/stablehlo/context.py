@@ -10,7 +10,7 @@ from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.stablehlo.module import Module
 from tensorweld.formats.stablehlo.syntax import Attribute, Attributes, Dense, Region, Tensor, Type, leaves
-from tensorweld.ir.builder import Builder
+from tensorweld.ir.builder import Block, Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops.checks import check_at_least
 from tensorweld.ir.types import Array, DType, Shape, TensorType
@@ -35,10 +35,10 @@ class Scope(Protocol):
     def captured(self, regions: Sequence[Region]) -> list[Value]:
         """The values from here that the regions use, less the scalar constants, which are copied."""
 
-    def graph(
+    def block(
         self, region: Region, arguments: Sequence[Item], captured: Sequence[Value] = ()
-    ) -> tuple[Graph, list[Item]]:
-        """A graph that takes the types of `arguments` and then `captured`, and its results as items."""
+    ) -> tuple[Block, list[Item]]:
+        """A block that takes the types of `arguments` and then `captured`, and its results as items."""
 
     def inline(self, region: Region, arguments: Sequence[Item]) -> list[Item]:
         """Adds the region's ops here."""
@@ -205,7 +205,10 @@ class ImportContext(Fields):
             if not isinstance(argument.type, Tensor) or argument.type.shape:
                 raise ShapeError(f"the region of {self.name} must take scalars, not {argument.type}")
             arguments.append(Value(TensorType(argument.type.dtype)))
-        return self.scope.graph(region, arguments)[0]
+        block, _ = self.scope.block(region, arguments)
+        if block.tokens:
+            raise UnsupportedError(f"the region of {self.name} calls back into Python")
+        return block.graph
 
 
 def flatten(items: Sequence[Item]) -> list[Value]:

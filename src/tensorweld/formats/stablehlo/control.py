@@ -31,14 +31,16 @@ _ANNOTATIONS = (
 def _while(ctx: ImportContext) -> Sequence[Item]:
     regions, carried = ctx.take_regions(2), flatten(ctx.items)
     captured = ctx.scope.captured(regions)
-    graphs = [ctx.scope.graph(region, ctx.items, captured)[0] for region in regions]
-    return regroup(ctx.items, ctx.b.node(ops.While(len(carried)), carried + captured, graphs))
+    blocks = [ctx.scope.block(region, ctx.items, captured)[0] for region in regions]
+    # Callbacks are the only effects, and one that raises leaves the program at once.
+    loop = ctx.b.control(ops.While(len(carried)), carried + captured, blocks, stops_at_failure=False)
+    return regroup(ctx.items, loop)
 
 
 def _branch(ctx: ImportContext, index: Value, regions: Sequence[Region]) -> Sequence[Item]:
     captured = ctx.scope.captured(regions)
-    branches = [ctx.scope.graph(region, [], captured) for region in regions]
-    results = ctx.b.node(ops.Case(), [index, *captured], [graph for graph, _ in branches])
+    branches = [ctx.scope.block(region, [], captured) for region in regions]
+    results = ctx.b.control(ops.Case(), [index, *captured], [block for block, _ in branches])
     return regroup(branches[0][1], results)
 
 

@@ -12,6 +12,7 @@ from tensorweld.formats import limits
 from tensorweld.formats.importing import Constants
 from tensorweld.formats.source import Parameter
 from tensorweld.formats.stablehlo import (
+    callbacks,
     collectives,
     composites,
     control,
@@ -27,7 +28,7 @@ from tensorweld.formats.stablehlo.module import Function, Module
 from tensorweld.formats.stablehlo.quantized import with_quantized
 from tensorweld.formats.stablehlo.syntax import Operation, Region, Tensor, Tuple, Type
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Builder
+from tensorweld.ir.builder import Block, Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import Array, DType, TensorType
@@ -46,7 +47,7 @@ OPS: Handlers = {
     **movement.OPS,
     **quantized.OPS,
 }
-CUSTOM_CALLS: Handlers = {**control.CUSTOM_CALLS, **composites.CUSTOM_CALLS}
+CUSTOM_CALLS: Handlers = {**control.CUSTOM_CALLS, **composites.CUSTOM_CALLS, **callbacks.CUSTOM_CALLS}
 
 _LINES_SHOWN = 8
 
@@ -100,7 +101,7 @@ def _grouped(type: Type, values: Iterator[Value]) -> Item:
 class _Instance:
     """A function imported for some argument types, and for the values of those its shapes depend on."""
 
-    graph: Graph
+    block: Block
     results: list[Item]
     assumed: dict[int, bytes | None]
     operations: int
@@ -220,10 +221,10 @@ class _Scope:
         values = flatten([self._items[name] for region in regions for name in region.captures])
         return [value for value in dict.fromkeys(values) if splat(value) is None]
 
-    def graph(
+    def block(
         self, region: Region, arguments: Sequence[Item], captured: Sequence[Value] = ()
-    ) -> tuple[Graph, list[Item]]:
-        inner = _Scope(self._shared, Builder(self.b.where), self._depth + 1)
+    ) -> tuple[Block, list[Item]]:
+        inner = _Scope(self._shared, self.b.nested(), self._depth + 1)
         parameters = regroup(arguments, [inner.b.parameter(value.type) for value in flatten(arguments)])
         copies = dict(zip(captured, inner._bound(captured), strict=True))
         for name in region.captures:
@@ -232,7 +233,7 @@ class _Scope:
             inner._items[name] = regroup([self._items[name]], [copies[value] for value in values])[0]
             inner._types[name] = self._types[name]
         results = inner._run(region, parameters)
-        return inner.b.finish(flatten(results)), results
+        return inner.b.block(flatten(results)), results
 
     def _bound(self, sources: Sequence[Value]) -> list[Value]:
         """New parameters that always hold these values from outside."""
@@ -272,19 +273,22 @@ class _Scope:
         else:
             instance = self._instantiate(function, arguments)
             instances.append(instance)
-        return regroup(instance.results, self.b.node(ops.Call(name), values, [instance.graph]))
+        if instance.block.tokens:
+            return regroup(instance.results, self.b.run(instance.block, values))
+        return regroup(instance.results, self.b.node(ops.Call(name), values, [instance.block.graph]))
 
     def _instantiate(self, function: Function, arguments: Sequence[Item]) -> _Instance:
         shared = self._shared
         operations, deepest, shared.deepest = shared.operations, shared.deepest, 0
-        inner = _Scope(shared, Builder(function.where), self._depth + 1)
+        inner = _Scope(shared, self.b.nested(), self._depth + 1)
+        inner.b.where = function.where
         parameters = inner._bound(flatten(arguments))
         results = inner.run_function(function, regroup(arguments, parameters))
         asked = [index for index, value in enumerate(parameters) if shared.constants.was_asked(value)]
         assumed = {index: shared.bits(parameters[index]) for index in asked}
         depth, shared.deepest = shared.deepest - self._depth, max(deepest, shared.deepest)
         return _Instance(
-            inner.b.finish(flatten(results)), results, assumed, shared.operations - operations, depth
+            inner.b.block(flatten(results)), results, assumed, shared.operations - operations, depth
         )
 
 

@@ -23,10 +23,14 @@ def resolve(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int
 
 
 def call_on_buffers(callback: Callback, buffers: int) -> None:
-    types, count = [*callback.operands, *callback.results], len(callback.operands)
-    arrays = list(map(_array_at, (ctypes.c_size_t * len(types)).from_address(buffers), types))
+    arrays, count = arrays_at(buffers, [*callback.operands, *callback.results]), len(callback.operands)
     for place, result in zip(arrays[count:], callback.call(arrays[:count]), strict=True):
         place[...] = result
+
+
+def arrays_at(buffers: int, types: Sequence[TensorType]) -> list[Array]:
+    """Views of the data that a table of pointers points to."""
+    return list(map(_array_at, (ctypes.c_size_t * len(types)).from_address(buffers), types))
 
 
 def _array_at(address: int, type: TensorType) -> Array:

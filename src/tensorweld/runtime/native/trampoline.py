@@ -40,8 +40,8 @@ def trampoline() -> Trampoline:
 
 def program_of(call: Callable[..., Any]) -> int | None:
     """The address of the Program that a function from `bind` runs. None for any other function."""
-    bound: Any = call.__self__ if isinstance(call, BuiltinFunctionType) else None
-    return bound and bound[0]
+    bound: Any = getattr(call, "__self__", None)
+    return int(bound[0]) if isinstance(call, BuiltinFunctionType) else None
 
 
 def call_program(b: Builder, self: Word, arguments: Word, count: Word) -> Word:

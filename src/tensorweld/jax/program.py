@@ -11,7 +11,7 @@ import re
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final
 
@@ -20,7 +20,7 @@ from jax.extend.mlir import ir
 
 from tensorweld.driver.cache import signature_of, text_source
 from tensorweld.driver.compile import compile_options, compile_source
-from tensorweld.errors import TensorweldError
+from tensorweld.errors import TensorweldError, UnsupportedError
 from tensorweld.formats.source import Source
 from tensorweld.formats.stablehlo import for_xla
 from tensorweld.formats.stablehlo.callbacks import callback_name
@@ -110,7 +110,9 @@ class Interface:
         self._inputs, self._outputs = list(map(str, signature.inputs)), list(map(str, signature.results))
         self._input_attributes = _attributes(main, "arg_attrs", len(self._inputs))
         self._output_attributes = _attributes(main, "res_attrs", len(self._outputs))
-        # Tokens only order whole programs, so the call has none.
+        # Tokens only order whole programs, so the stub passes them through, and the call has none.
+        if self._outputs.count(_TOKEN) > self._inputs.count(_TOKEN):
+            raise UnsupportedError("the program returns a token that it has made", fix="pass the token in")
         self._arguments = [at for at, type in enumerate(self._inputs) if type != _TOKEN]
         self._results = [at for at, type in enumerate(self._outputs) if type != _TOKEN]
 
@@ -140,18 +142,17 @@ class Interface:
             stub.operation.attributes[attributes[at].name] = attributes[at].attr
         return stub
 
-    def _body(self, key: int) -> Iterator[str]:
+    def _body(self, key: int) -> list[str]:
         lines: list[str] = []
         operands = [_converted(lines, f"%a{at}", _unpacking(self._inputs[at])) for at in self._arguments]
         lines.append(self._call(key, operands))
-        returned = ["%token"] * len(self._outputs)
-        for result, at in enumerate(self._results):
-            returned[at] = _converted(lines, f"%r#{result}", _unpacking(self._outputs[at])[::-1])
-        yield from lines
-        if _TOKEN in self._outputs:
-            tokens = [f"%a{at}" for at, type in enumerate(self._inputs) if type == _TOKEN]
-            yield f"%token = stablehlo.after_all {', '.join(tokens)} : {_TOKEN}"
-        yield f'"func.return"({", ".join(returned)}) : ({", ".join(self._outputs)}) -> ()'
+        tokens = (f"%a{at}" for at, type in enumerate(self._inputs) if type == _TOKEN)
+        results = (f"%r#{result}" for result in itertools.count())
+        returned = [
+            next(tokens) if type == _TOKEN else _converted(lines, next(results), _unpacking(type)[::-1])
+            for type in self._outputs
+        ]
+        return [*lines, f'"func.return"({", ".join(returned)}) : ({", ".join(self._outputs)}) -> ()']
 
     def _call(self, key: int, operands: Sequence[str]) -> str:
         inputs = [_unpacking(self._inputs[at])[-1] for at in self._arguments]

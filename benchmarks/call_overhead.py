@@ -1,19 +1,30 @@
-"""Times one call of a tiny program, beside a NumPy function and `jax.jit` if JAX is installed."""
+"""Times one call of a tiny program, beside a NumPy function and `jax.jit` if JAX is installed.
+
+With TENSORWELD_JAX=1, the rows for `jax.jit` time the switch.
+"""
 
 import argparse
+import functools
 import importlib.util
 import os
 import timeit
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import tensorweld as tw
+import tensorweld.jax
 
 DOUBLE = """func.func @main(%x: tensor<3xf32> loc("x")) -> tensor<3xf32> {
   %0 = stablehlo.add %x, %x : tensor<3xf32>
   return %0 : tensor<3xf32>
 }"""
+
+
+def call_and_wait(function: Callable[[Any], Any], argument: object) -> None:
+    result = function(argument)
+    (result[-1] if isinstance(result, list) else result).block_until_ready()
 
 
 def candidates() -> dict[str, Callable[[], object]]:
@@ -33,8 +44,11 @@ def candidates() -> dict[str, Callable[[], object]]:
         import jax
 
         jax.config.update("jax_cpu_enable_async_dispatch", False)  # The faster mode for call-and-wait.
-        jitted, placed = jax.jit(lambda x: x + x), jax.device_put(x)
-        calls["jax.jit, on a JAX array"] = lambda: jitted(placed).block_until_ready()
+        placed = jax.device_put(x)
+        for name, jit in ("jax.jit", jax.jit), ("tensorweld.jax.jit", tensorweld.jax.jit):
+            for what, given in ("a JAX array", placed), ("100 leaves", [placed + n for n in range(100)]):
+                jitted = jit(lambda tree: jax.tree.map(lambda x: x + 1, tree))
+                calls[f"{name}, on {what}"] = functools.partial(call_and_wait, jitted, given)
     return calls
 
 
@@ -46,7 +60,7 @@ def main() -> None:
     for name, call in candidates().items():
         call()
         best = min(timeit.repeat(call, repeat=options.rounds, number=options.calls))
-        print(f"{name:32}{best / options.calls * 1e6:6.2f} us")
+        print(f"{name:36}{best / options.calls * 1e6:6.2f} us")
 
 
 if __name__ == "__main__":

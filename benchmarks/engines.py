@@ -36,7 +36,7 @@ def _tensorweld(threads: int | None = None) -> Callable[[str], Compiled]:
     return build
 
 
-def _xla() -> Callable[[str], Compiled]:
+def _xla(through_tensorweld: bool = False) -> Callable[[str], Compiled]:
     import jax
     from jax.extend.backend import get_backend, get_compile_options
 
@@ -45,7 +45,8 @@ def _xla() -> Callable[[str], Compiled]:
     client = get_backend()
 
     def build(text: str) -> Compiled:
-        loaded = client.compile_and_load(text, client.devices()[:1], get_compile_options(1, 1))
+        module, callbacks = _stub(text) if through_tensorweld else (text, [])
+        loaded = client.compile_and_load(module, client.devices()[:1], get_compile_options(1, 1), callbacks)
 
         def call(*arguments: Any) -> Sequence[Any]:
             results = loaded.execute(arguments)
@@ -58,6 +59,17 @@ def _xla() -> Callable[[str], Compiled]:
     return build
 
 
+def _stub(text: str) -> tuple[Any, list[Any]]:
+    """What TENSORWELD_JAX=1 hands to XLA in place of a module."""
+    from jax.interpreters import mlir
+
+    from tensorweld.jax.program import Interface, LoadedProgram, read
+
+    module = mlir.ir.Module.parse(text, mlir.make_ir_context())
+    program = LoadedProgram(read(module, "main", with_lines=False), {})
+    return Interface(module).stub(program.key), [program]
+
+
 def _xla_with_whole_loops() -> Callable[[str], Compiled]:
     os.environ["XLA_FLAGS"] = XLA_WHOLE_LOOPS
     return _xla()
@@ -67,6 +79,7 @@ def _xla_with_whole_loops() -> Callable[[str], Compiled]:
 ENGINES: dict[str, Callable[[], Callable[[str], Compiled]]] = {
     "tensorweld": _tensorweld,
     "tensorweld-serial": lambda: _tensorweld(threads=1),
+    "tensorweld-jax": lambda: _xla(through_tensorweld=True),
     "xla": _xla,
     "xla-loops": _xla_with_whole_loops,
 }

@@ -86,7 +86,7 @@ In a few cases, XLA does not give the answer that StableHLO's specification requ
 depends on where the program came from:
 
 - StableHLO text and bytecode get the specification's answer, even on the `pjrt` back end.
-- A `tensorweld.jax.jit` function, the program that its `lower` returns, and a serialized `jax.export`
+- A program that comes through `tensorweld.jax`, even from `lower`, and a serialized `jax.export`
   artifact get the answer of the installed XLA. They still do after they are printed, saved or pickled.
 
 | Case | The specification | XLA |
@@ -109,7 +109,8 @@ It is also refused in the body of a reduction, scatter or sort. For numbers that
 
 ## Not supported
 
-- Ops that talk to a host or to a different program: `infeed`, `outfeed`, `send`, `recv` and host callbacks.
+- Ops that talk to a host or to a different program: `infeed`, `outfeed`, `send` and `recv`. JAX's callbacks
+  work only when [JAX calls the program](jax.md).
 - The `f6` and `tf32` types, and quantized types with scales for blocks.
 - The eigendecomposition of a general matrix (`eig`), and every custom call that is not listed above.
 - Shapes that depend on the data, recursive functions, and constants that the printer elided.

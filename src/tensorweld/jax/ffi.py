@@ -189,7 +189,10 @@ def _finish_in_python(b: Builder, frame: Word, binding: Word, state: Word, funct
     """Calls `function(n)`, if there is a function, and then reports the exception, if there is one."""
     cpython.call(b, "PyEval_RestoreThread", state)
     with b.when(function):
-        cpython.call(b, "Py_DecRef", cpython.call(b, "PyObject_CallFunction", function, b.text("n"), n))
+        argument = cpython.call(b, "PyLong_FromVoidPtr", n)
+        with b.when(argument):
+            cpython.call(b, "Py_DecRef", cpython.call(b, "PyObject_CallOneArg", function, argument))
+            cpython.call(b, "Py_DecRef", argument)
     error = b.variable(0)
     with b.when(cpython.call(b, "PyErr_Occurred")):
         error.set(b.call(_report, frame, binding))

@@ -10,7 +10,7 @@ from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.stablehlo.module import Module
 from tensorweld.formats.stablehlo.syntax import Attribute, Attributes, Dense, Region, Tensor, Type, leaves
-from tensorweld.ir.builder import Block, Builder
+from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops.checks import check_at_least
 from tensorweld.ir.types import Array, DType, Shape, TensorType
@@ -37,7 +37,7 @@ class Scope(Protocol):
 
     def block(
         self, region: Region, arguments: Sequence[Item], captured: Sequence[Value] = ()
-    ) -> tuple[Block, list[Item]]:
+    ) -> tuple[OpenRegion, list[Item]]:
         """A block that takes the types of `arguments` and then `captured`, and its results as items."""
 
     def inline(self, region: Region, arguments: Sequence[Item]) -> list[Item]:

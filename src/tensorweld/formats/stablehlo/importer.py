@@ -28,7 +28,7 @@ from tensorweld.formats.stablehlo.module import Function, Module
 from tensorweld.formats.stablehlo.quantized import with_quantized
 from tensorweld.formats.stablehlo.syntax import Operation, Region, Tensor, Tuple, Type
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Block, Builder
+from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import Array, DType, TensorType
@@ -101,7 +101,7 @@ def _grouped(type: Type, values: Iterator[Value]) -> Item:
 class _Instance:
     """A function imported for some argument types, and for the values of those its shapes depend on."""
 
-    block: Block
+    block: OpenRegion
     results: list[Item]
     assumed: dict[int, bytes | None]
     operations: int
@@ -223,7 +223,7 @@ class _Scope:
 
     def block(
         self, region: Region, arguments: Sequence[Item], captured: Sequence[Value] = ()
-    ) -> tuple[Block, list[Item]]:
+    ) -> tuple[OpenRegion, list[Item]]:
         inner = _Scope(self._shared, self.b.nested(), self._depth + 1)
         parameters = regroup(arguments, [inner.b.parameter(value.type) for value in flatten(arguments)])
         copies = dict(zip(captured, inner._bound(captured), strict=True))

@@ -4,6 +4,9 @@ It needs diffrax, optimistix, lineax, equinox, flax, optax, numpyro and blackjax
 in its library's README or first tutorial, with default options. Each engine runs in a process of its own, in
 alternating rounds. The figure is the median call of the best round, after the first call. A program scores
 only if it gives XLA's results and leaves nothing to XLA.
+
+The disk caches are as they are by default: tensorweld's is on, and starts empty, and JAX's is off. That
+matters only to NumPyro, which has JAX compile its loop again in every run.
 """
 
 import argparse
@@ -245,9 +248,13 @@ def measure(name: str) -> tuple[Any, ...]:
 
 
 def measure_apart(name: str, switch: str) -> Figures:
-    environment = os.environ | {"TENSORWELD_JAX": switch, "TENSORWELD_CACHE": "off", "JAX_PLATFORMS": "cpu"}
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "figures")
+        file, cache = Path(folder, "figures"), str(Path(folder, "cache"))
+        environment = os.environ | {
+            "TENSORWELD_JAX": switch,
+            "TENSORWELD_CACHE": cache,
+            "JAX_PLATFORMS": "cpu",
+        }
         subprocess.run([sys.executable, __file__, "--measure", name, file], env=environment, check=True)
         return Figures(*pickle.loads(file.read_bytes()))
 

@@ -30,6 +30,7 @@ from tensorweld.ir.types import Array
 from tensorweld.jax.ffi import TARGET, Target
 from tensorweld.runtime.native.callbacks import arrays_at
 from tensorweld.runtime.native.trampoline import program_of
+from tensorweld.runtime.options import Options
 
 _TOKEN: Final = "!stablehlo.token"
 # XLA packs these, where we give each element a byte. The group that matches is the number of bits.
@@ -56,37 +57,37 @@ class LoadedProgram:
         aliases: Aliases = (),
         callbacks: Sequence[Callable[..., Any]] = (),
     ) -> None:
-        self._source, self._options = source, replace(compile_options(**options), aliases=aliases)
+        checked = replace(compile_options(**options), aliases=aliases)
         if callbacks:  # Timing the program would call them again and again.
-            self._options = replace(self._options, autotune=0.0)
+            checked = replace(checked, autotune=0.0)
         self._functions = {
             callback_name(index, takes_token=ordered): functools.partial(_call_back, function, ordered)
             for index, function in enumerate(callbacks)
             for ordered in (False, True)
         }
         self._inputs, self._outputs, _ = signature_of(source)
-        with provided(self._functions):
-            self._code = compile_source(source, self._options, None)
         # A cycle would keep the code until Python next collects garbage.
         self._target = Target(weakref.proxy(self), [x.nbytes for x in self._outputs])
         self.key, self._tuning = self._target.key, threading.Lock()
-        self._go_native()
+        self._compile(source, checked, None)
 
     def __call__(self, buffers: int) -> None:
         arrays, count = arrays_at(buffers, (*self._inputs, *self._outputs)), len(self._inputs)
         with self._tuning:
-            if self._code.awaits_tuning:
-                tuned = compile_source(self._source, self._options, arrays[:count])
-                self._code = replace(tuned, awaits_tuning=False)
-                self._go_native()
+            if self._untuned:
+                self._compile(*self._untuned, arrays[:count])
         with provided(self._functions):
-            results = self._code.call(*arrays[:count])
+            results = self._call(*arrays[:count])
         for place, result in zip(arrays[count:], results, strict=True):
             place[...] = result
 
-    def _go_native(self) -> None:
-        code = self._code
-        if code.options.backend == "cpu" and not code.awaits_tuning and (program := program_of(code.call)):
+    def _compile(self, source: Source, options: Options, arguments: Sequence[Array] | None) -> None:
+        """It lets go of the source as soon as it can, since that may hold a model's weights as text."""
+        with provided(self._functions):
+            code = compile_source(source, options, arguments)
+        self._call = code.call
+        self._untuned = (source, options) if code.awaits_tuning and arguments is None else None
+        if options.backend == "cpu" and not self._untuned and (program := program_of(code.call)):
             self._target.run_natively(program, code.scratch_bytes)
 
 

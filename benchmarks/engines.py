@@ -12,6 +12,7 @@ os.environ["TENSORWELD_CACHE"] = "off"  # Compiling is timed too.
 
 # What JAX users set to get their loops compiled whole instead of run op by op.
 XLA_WHOLE_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000000"
+_STUBBED: list[object] = []  # The code that stubs call.
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ def _xla(through_tensorweld: bool = False) -> Callable[[str], Compiled]:
     client = get_backend()
 
     def build(text: str) -> Compiled:
-        module, callbacks = _stub(text) if through_tensorweld else (text, [])
-        loaded = client.compile_and_load(module, client.devices()[:1], get_compile_options(1, 1), callbacks)
+        text = _stub(text) if through_tensorweld else text
+        loaded = client.compile_and_load(text, client.devices()[:1], get_compile_options(1, 1))
 
         def call(*arguments: Any) -> Sequence[Any]:
             results = loaded.execute(arguments)
@@ -59,15 +60,15 @@ def _xla(through_tensorweld: bool = False) -> Callable[[str], Compiled]:
     return build
 
 
-def _stub(text: str) -> tuple[Any, list[Any]]:
+def _stub(text: str) -> str:
     """What TENSORWELD_JAX=1 hands to XLA in place of a module."""
     from jax.interpreters import mlir
 
     from tensorweld.jax.program import Interface, LoadedProgram, read
 
     module = mlir.ir.Module.parse(text, mlir.make_ir_context())
-    program = LoadedProgram(read(module, "main", with_lines=False), {})
-    return Interface(module).stub(program.key), [program]
+    _STUBBED.append(program := LoadedProgram(read(module, "main", with_lines=False), {}))
+    return str(Interface(module).stub(program.key))
 
 
 def _xla_with_whole_loops() -> Callable[[str], Compiled]:

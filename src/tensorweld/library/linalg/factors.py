@@ -190,7 +190,7 @@ def householder_product(b: Builder, packed: Value, taus: Value) -> Value:
 
 def apply_reflectors(b: Builder, packed: Value, taus: Value, c: Value, *, left: bool, inverse: bool) -> Value:
     """`Q @ c` or `c @ Q`, or the same with the inverse of Q, as from LAPACK's ormqr."""
-    batch = Batch.of(b, packed, "a product with reflectors")
+    batch = matrices.Batch.of(b, packed, "a product with reflectors")
     m, n = packed.shape[-2:]
     count = taus.shape[-1] if taus.shape else 0
     fits = c.rank == packed.rank and batch.holds(c, *((m, c.shape[-1]) if left else (c.shape[-2], m)))
@@ -202,7 +202,8 @@ def apply_reflectors(b: Builder, packed: Value, taus: Value, c: Value, *, left: 
     vectors = unpack(resize(a, m, count), counter(a, 0))
     if left:
         return batch.restore(apply_all(vectors, batch.flatten(taus), x, inverse=inverse))
-    return batch.restore(adjoint(apply_all(vectors, batch.flatten(taus), adjoint(x), inverse=not inverse)))
+    product = apply_all(vectors, batch.flatten(taus), matrices.adjoint(x), inverse=not inverse)
+    return batch.restore(matrices.adjoint(product))
 
 
 def _qr_blocked(a: Tensor) -> list[Tensor]:

@@ -182,7 +182,11 @@ def test_a_failed_check_raises():
         f(2.0)
 
 
-def test_ctrl_c_ends_a_call():
+def test_ctrl_c_ends_a_call(request):
+    before = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A background job starts by ignoring it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     f = jax.jit(lambda x: lax.while_loop(lambda x: x > 0, lambda x: jnp.sin(x) + 1, x))
     for _ in range(2):
         assert f(-1.0) == -1

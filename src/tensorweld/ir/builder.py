@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.errors import Location, ShapeError
+from tensorweld.errors import Location, ShapeError, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Op, Regions, Types, Value
+from tensorweld.ir.guards import Guards
 from tensorweld.ir.ops.effects import TOKEN
+from tensorweld.ir.sizes import Size, same
 from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType
 
 
@@ -167,7 +169,22 @@ class Builder:
     def constant(self, array: Array) -> Value:
         return self.add(ops.Constant.of(array))
 
+    def define_size(self, count: Value, high: int | None, low: int = 0, is_local: bool = False) -> int:
+        """A size that is this integer scalar, which must be from `low` to `high`. None is no bound.
+
+        In a loop or a branch it `is_local`, and then needs a bound. Elsewhere, guards may be about it.
+        """
+        if (guards := Guards.current()) is None:
+            problem = "a size here depends on the data, which this use of the program does not allow"
+            raise UnsupportedError(problem, where=self.where, fix="compile it for the cpu back end")
+        count = self.convert(count, DType.I64)
+        size = guards.computed(self, count, low, high, is_local)
+        self.add(ops.DefineSize(guards.symbols[-1]), count)
+        return size
+
     def full(self, number: complex | Array, dtype: DType, shape: Shape = ()) -> Value:
+        if isinstance(number, Size):
+            return self.broadcast(self.convert(self.add(ops.SizeValue(number)), dtype), shape, ())
         with np.errstate(over="ignore"):
             return self.broadcast(self.constant(np.array(number, dtype.numpy)), shape, ())
 
@@ -178,17 +195,17 @@ class Builder:
         return x if x.dtype is dtype else self.add(ops.Convert(dtype), x)
 
     def broadcast(self, x: Value, shape: Shape, axes: Axes) -> Value:
-        unchanged = x.shape == shape and axes == tuple(range(x.rank))
+        unchanged = same(x.shape, shape) and axes == tuple(range(x.rank))
         return x if unchanged else self.add(ops.Broadcast(shape, axes), x)
 
     def reshape(self, x: Value, shape: Shape) -> Value:
-        return x if x.shape == shape else self.add(ops.Reshape(shape), x)
+        return x if same(x.shape, shape) else self.add(ops.Reshape(shape), x)
 
     def transpose(self, x: Value, axes: Axes) -> Value:
         return x if axes == tuple(range(x.rank)) else self.add(ops.Transpose(axes), x)
 
     def slice_axis(self, x: Value, axis: int, start: int, limit: int, stride: int = 1) -> Value:
-        if (start, limit, stride) == (0, x.shape[axis], 1):
+        if same((start, limit, stride), (0, x.shape[axis], 1)):
             return x
         starts, limits, strides = [0] * x.rank, list(x.shape), [1] * x.rank
         starts[axis], limits[axis], strides[axis] = start, limit, stride

@@ -10,6 +10,7 @@ import xxhash
 
 from tensorweld.errors import InternalError
 from tensorweld.ir.graph import Graph, Op
+from tensorweld.ir.sizes import Size, Symbol, structure
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -32,7 +33,9 @@ def graph_digest(graph: Graph, with_elements: bool = True) -> str:
             (attributes(node.op), [numbers[x] for x in node.operands], [parts[x] for x in node.regions])
             for node in part.nodes
         ]
-        digest.update(ascii((part.parameter_types, nodes, [numbers[x] for x in part.results])).encode())
+        digest.update(
+            ascii((plain(part.parameter_types), nodes, [numbers[x] for x in part.results])).encode()
+        )
     return digest.hexdigest()
 
 
@@ -43,6 +46,11 @@ def plain(value: Any) -> object:
         return value
     if isinstance(value, tuple | list):
         return [item if type(item) is int else plain(item) for item in value]
+    if isinstance(value, Size):
+        return structure(value), [plain(x) for x in sorted(value.symbols, key=lambda x: x.number)]
+    if isinstance(value, Symbol):
+        facts = [structure(fact) for fact in value.facts]
+        return value.number, value.role.name, value.least, plain(value.high), value.typical, facts
     if isinstance(value, Enum):
         return kind.__name__, value.name
     if is_dataclass(kind):

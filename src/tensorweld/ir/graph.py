@@ -1,12 +1,14 @@
 """Graphs of ops in SSA form. Nothing here changes once it is built, and all compare by identity."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar, cast
 
 from tensorweld.errors import Location
+from tensorweld.ir.sizes import Size, Symbol, substitute
 from tensorweld.ir.types import DType, Shape, TensorType
 
+T = TypeVar("T")
 Types: TypeAlias = Sequence[TensorType]
 Regions: TypeAlias = Sequence["Graph"]
 # Pairs of a result's position and that of the parameter, of the same type, whose memory it is written to.
@@ -119,3 +121,27 @@ def _rebuilt(
         nodes.append(Node(op, [values[number] for number in operands], regions, where))
         values += nodes[-1].results
     return Graph(tuple(values[: len(types)]), tuple(nodes), tuple(values[number] for number in results))
+
+
+def substituted(thing: T, values: Mapping[Symbol, int]) -> T:
+    """An op, a type or a shape, with these in place of the symbols in its sizes."""
+    result: Any = thing
+    if isinstance(thing, Size):
+        result = substitute(thing, values)
+    elif isinstance(thing, tuple):
+        result = tuple([x if type(x) is int else substituted(x, values) for x in thing])
+    elif mentioned(thing):
+        result = replace(result, **{name: substituted(x, values) for name, x in _attributes(thing)})
+    return cast(T, result)
+
+
+def mentioned(thing: object) -> set[Symbol]:
+    """The symbols in the sizes of an op, a type or a shape."""
+    if isinstance(thing, Size):
+        return set(thing.symbols)
+    parts = thing if isinstance(thing, tuple) else [x for _, x in _attributes(thing)]
+    return set().union(*[mentioned(x) for x in parts if type(x) is not int])
+
+
+def _attributes(thing: object) -> list[tuple[str, object]]:
+    return [(name, getattr(thing, name)) for name in getattr(thing, "__dataclass_fields__", ())]

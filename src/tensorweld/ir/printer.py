@@ -74,7 +74,8 @@ def pretty_form(node: Node, operands: str, full_precision: bool = False) -> str:
         _elementwise(node, operands) or _movement(node, operands) or _product(node, operands, full_precision)
     )
     products = ops.Matmul, ops.SparseMatmul, ops.GpuMatmul
-    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Partition, *products
+    sizes = ops.SizeValue, ops.DefineSize
+    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Partition, *products, *sizes
     if not text and isinstance(node.op, lowered):
         text = _custom_call(node, operands)
     return text and f"stablehlo.{text} : {print_signature(node.operands, node.results)}"
@@ -158,6 +159,8 @@ def generic_form(node: Node) -> tuple[str, dict[str, str]]:
     match node.op:
         case ops.While():
             return "while", {}
+        case ops.WithSize(symbol):
+            return "case", {"tensorweld.defines": _quoted(symbol.name)}
         case ops.Case():
             return "case", {}
         case ops.Reduce(axes):

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorweld.ir.sizes import estimate, is_symbolic
+
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
@@ -141,7 +143,7 @@ _BY_SIZE = {(dtype.kind, dtype.bits): dtype for dtype in DType}
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """Every size is known: programs with open dimensions are specialised before they become graphs."""
+    """A dimension may be a `Size`, which is known only at run time."""
 
     dtype: DType
     shape: Shape = ()
@@ -161,6 +163,15 @@ class TensorType:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def is_static(self) -> bool:
+        return not is_symbolic(self.shape)
+
+    @property
+    def typical(self) -> "TensorType":
+        """The type that plans are made for. It may guide a choice, but no result may depend on it."""
+        return TensorType(self.dtype, tuple(map(estimate, self.shape))) if is_symbolic(self.shape) else self
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"

@@ -23,7 +23,8 @@ def used_nodes(nodes: Sequence[Node], results: Sequence[Value]) -> tuple[Node, .
     """The nodes that the results depend on, without looking into regions."""
     used = {result.node for result in results}
     for node in reversed(nodes):
-        if node in used:
+        if node in used or type(node.op) is ops.DefineSize:  # What needs a size has no edge to it.
+            used.add(node)
             for operand in node.operands:
                 used.add(operand.node)
     return tuple(node for node in nodes if node in used)

@@ -19,6 +19,7 @@ from tensorweld.passes.loops import count_loops, unroll_loops
 from tensorweld.passes.merge import merge_parallel
 from tensorweld.passes.quantized import compute_with_integers
 from tensorweld.passes.simplify import simplify
+from tensorweld.passes.sizes import scope_sizes
 from tensorweld.passes.status import final_check, status_as_result
 
 Transform: TypeAlias = Callable[[Graph], Graph]
@@ -104,6 +105,7 @@ def prepare_with(
         )
     observe("input", graph)
     has_status, graph = final_check(graph) is not None, status_as_result(graph, branches_out)
+    graph = scope_sizes(graph)
     if ranks_of(graph) > 1:
         observe("lower_collectives", graph := lower_collectives(graph, has_status))
     graph = optimize(graph, observe, exact)

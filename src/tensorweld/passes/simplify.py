@@ -70,7 +70,7 @@ class _Simplifier(Builder):
             if isinstance(op, ops.Loop):
                 return self._without_empties(self._loop(op, operands, regions))
             if isinstance(op, ops.Case):
-                return self._without_empties(self._case(operands, regions))
+                return self._without_empties(self._case(op, operands, regions))
             regions = [self.nested().rebuild(region) for region in regions]
         elif isinstance(op, ops.CustomCall):
             return self._without_empties(super().node(op, operands))
@@ -161,17 +161,17 @@ class _Simplifier(Builder):
             results[slot] = final
         return results
 
-    def _case(self, operands: Sequence[Value], branches: Regions) -> Sequence[Value]:
+    def _case(self, op: ops.Case, operands: Sequence[Value], branches: Regions) -> Sequence[Value]:
         index, *arguments = operands
         constant = splat_constant(index)
-        if constant or len(branches) == 1:
+        if (constant or len(branches) == 1) and not isinstance(op, ops.WithSize):
             chosen = int(constant.array) if constant else 0
             return self.inline(branches[chosen if 0 <= chosen < len(branches) else -1], arguments)
         specialised = []
         for branch in branches:
             inner = self.nested()
             specialised.append(inner.finish(inner.inline(branch, inner._arguments(arguments, ()))))
-        return self._as_is(ops.Case(), [index, *_passed(arguments)], specialised)
+        return self._as_is(op, [index, *_passed(arguments)], specialised)
 
     def _arguments(self, operands: Sequence[Value], kept: Sequence[int]) -> list[Value]:
         """The operands inside this region, whose parameters become those `kept`, then those still passed."""

@@ -5,17 +5,19 @@ and rounded once. Every other op is exact. Where StableHLO leaves a value open, 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from inspect import isfunction
 from typing import Final, TypeAlias, get_args
 
 import numpy as np
 
-from tensorweld.errors import ArgumentError, UnsupportedError
+from tensorweld.errors import ArgumentError, InternalError, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.callbacks import Callback
-from tensorweld.ir.graph import Graph, Node, Op
+from tensorweld.ir.graph import Graph, Node, Op, substituted
 from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.ops.effects import calls_python
+from tensorweld.ir.sizes import Role, Symbol, substitute, symbols_in
 from tensorweld.ir.types import Array
 from tensorweld.reference import elementwise, indexing, movement, reduction
 from tensorweld.reference.numbers import Region
@@ -24,47 +26,79 @@ from tensorweld.reference.numbers import Region
 _Meaning: TypeAlias = Callable[..., Array | Sequence[Array]]
 
 
-def evaluate(graph: Graph, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """The graph's results, as row-major arrays that share memory with nothing."""
-    arrays = [np.asarray(array) for array in arrays]
+class OtherSizesError(InternalError):
+    """The data has given a size that the graph is not for."""
+
+
+def evaluate(
+    graph: Graph, arrays: Sequence[Array], sizes: Mapping[Symbol, int] | None = None
+) -> tuple[Array, ...]:
+    """The graph's results, as row-major arrays that share memory with nothing.
+
+    `sizes` are the values of the symbols that the graph does not define itself.
+    """
+    arrays, known = [np.asarray(array) for array in arrays], dict(sizes or {})
     given = [(array.dtype, array.shape) for array in arrays]
-    if given != [(value.dtype.numpy, value.shape) for value in graph.parameters]:
+    if given != [(value.dtype.numpy, substituted(value.shape, known)) for value in graph.parameters]:
         shown = ", ".join(f"{dtype}{list(shape)}" for dtype, shape in given)
         raise ArgumentError(f"the program takes {list(graph.parameter_types)}, but was given [{shown}]")
     with np.errstate(all="ignore"):
-        return tuple(np.array(result, order="C") for result in _run(graph, arrays))
+        return tuple(np.array(result, order="C") for result in _run(graph, arrays, known))
 
 
 def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
     """The node's results for these operands. They may be views of the operands."""
     with np.errstate(all="ignore"):
-        return _run_node(node, [np.asarray(array) for array in arrays])
+        return _run_node(node, [np.asarray(array) for array in arrays], {})
 
 
-def _run(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+def _run(graph: Graph, arrays: Sequence[Array], sizes: dict[Symbol, int]) -> list[Array]:
     last_reader: dict[object, Node | None] = {x: node for node in graph.nodes for x in node.operands}
     last_reader.update(dict.fromkeys(graph.results))
     live = dict(zip(graph.parameters, arrays, strict=True))
     for node in graph.nodes:
-        live.update(zip(node.results, _run_node(node, [live[x] for x in node.operands]), strict=True))
+        live.update(zip(node.results, _run_node(node, [live[x] for x in node.operands], sizes), strict=True))
         for value in node.operands + node.results:
             if last_reader.get(value, node) is node:
                 live.pop(value, None)
     return [live[result] for result in graph.results]
 
 
-def _run_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
+def _run_node(node: Node, arrays: Sequence[Array], sizes: dict[Symbol, int]) -> tuple[Array, ...]:
     if isinstance(node.op, ops.Collective):
         refuse_collectives(Graph((), (node,), ()), "the reference evaluator")
     if isinstance(node.op, ops.Seed):
         raise UnsupportedError("this value must be a constant, but it is random", where=node.where)
-    meaning = MEANINGS[type(node.op)]
+    if isinstance(node.op, ops.DefineSize | ops.WithSize):
+        _define(node.op, int(arrays[0]), sizes)
+    meaning, op = MEANINGS[type(node.op)], substituted(node.op, sizes) if sizes else node.op
     if node.regions:
-        results = meaning(node.op, [Region(region, _run) for region in node.regions], *arrays)
+        results = meaning(
+            op, [Region(region, partial(_run, sizes=sizes)) for region in node.regions], *arrays
+        )
     else:
-        results = meaning(node.op, *arrays)
+        results = meaning(op, *arrays)
     # NumPy often turns an array of rank 0 into a scalar.
     return tuple(map(np.asarray, results)) if isinstance(results, list | tuple) else (np.asarray(results),)
+
+
+def _define(op: ops.DefineSize | ops.WithSize, size: int, sizes: dict[Symbol, int]) -> None:
+    """A room is as large as it need be."""
+    symbol, sizes[op.symbol] = op.symbol, size
+    sizes.update(
+        (x, size) for x in symbols_in(symbol.high) if x.role is Role.ROOM and sizes.get(x, -1) < size
+    )
+    is_in_range = symbol.least <= size <= substitute(symbol.high, sizes)
+    if not is_in_range or not all(x.relation.holds(substitute(x.size, sizes)) for x in op.guards):
+        raise OtherSizesError(f"the graph is not for {symbol} = {size}")
+
+
+def size_value(op: ops.SizeValue) -> Array:
+    return np.array(op.size, np.int64)
+
+
+def define_size(op: ops.DefineSize, size: Array) -> Array:
+    return size
 
 
 def while_loop(op: ops.While, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
@@ -84,7 +118,9 @@ def for_loop(op: ops.For, regions: Sequence[Region], *operands: Array) -> Sequen
     return carried
 
 
-def case(op: ops.Case, regions: Sequence[Region], index: Array, *operands: Array) -> Sequence[Array]:
+def case(
+    op: ops.Case | ops.WithSize, regions: Sequence[Region], index: Array, *operands: Array
+) -> Sequence[Array]:
     return regions[int(index) if 0 <= int(index) < len(regions) else -1](operands)
 
 

@@ -8,7 +8,7 @@ A compiled program is one function:
 naturally aligned data; a complex number is aligned like one of its parts. On x86-64 and AArch64, an input
 that is only read may be at any address. `scratch` is private to the call and holds nothing in particular on
 entry. An output that is written over an input has that input's pointer; nothing else that is written overlaps
-anything. `context` starts with the three pointers below, and the rest of it belongs to the runtime.
+anything. `context` starts with the four pointers below, and the rest of it belongs to the runtime.
 
 The contract is the same on every target, and `i64` is C's `int64_t` there too. Only the offsets differ:
 those given here are for 64-bit pointers, and `context_offset` scales them.
@@ -43,6 +43,14 @@ each result, without the tokens. A target is called on the calling thread, betwe
 If it gives anything else it has raised an exception, and the entry must return STATUS_INTERRUPTED.
 """
 
+CONTEXT_SIZES: Final = 24
+"""The byte offset of a table that only programs with symbolic sizes use. It has an i64 for each symbol.
+
+The caller sets those of the arguments, and the rooms. The program sets those that the data decides. Arrays
+are dense at their actual sizes, and one whose size the data decides has memory for its bound. The pointer of
+an array with no elements is never followed.
+"""
+
 CallSite: TypeAlias = tuple[str, Sequence[int]]
 """The target and the attributes of an `ops.CustomCall`."""
 
@@ -50,6 +58,9 @@ CallSite: TypeAlias = tuple[str, Sequence[int]]
 def context_offset(offset: int, pointer_bytes: int) -> int:
     return offset * pointer_bytes // 8
 
+
+STATUS_OTHER_SIZES: Final = -1
+"""The data has given a size that the code is not for. The table of sizes holds it."""
 
 STATUS_OK: Final = 0
 STATUS_INTERRUPTED: Final = 1

@@ -36,6 +36,16 @@ class Compiled:
 
 
 @dataclass(frozen=True, slots=True)
+class Needs:
+    """Formulas for a call of code with symbolic sizes. They have no symbol that the program itself sets."""
+
+    arena_bytes: int
+    local_bytes: int  # For each thread. The call's scratch is the arena and then all of these.
+    largest: tuple[int, ...]  # Element counts. The code is right only if none is above `sizes.MOST`.
+    cycles: int | None  # An estimate. None if the program has a loop.
+
+
+@dataclass(frozen=True, slots=True)
 class CompiledModule:
     """Machine code as plain data. Nothing in it but `packed` depends on the process that made it."""
 
@@ -48,6 +58,7 @@ class CompiledModule:
     packed: tuple[Array, ...] = ()  # Keeps weights resident that were made ahead of loading. Never stored.
     ranks: int = 1  # How many the job must have.
     calls: Sequence[CallSite] = ()  # Its custom calls, whose targets are found when it is loaded.
+    needs: Needs | None = None  # If it has symbolic sizes. `scratch_bytes` is then for the typical ones.
 
 
 def load_module(

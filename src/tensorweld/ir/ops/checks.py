@@ -4,6 +4,7 @@ from collections.abc import Sized
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Graph, Regions, Types
+from tensorweld.ir.sizes import fits
 from tensorweld.ir.types import Axes, TensorType
 
 
@@ -26,7 +27,7 @@ def check_lengths(count: int, **lists: Sized) -> None:
 
 def check_at_least(least: int, **lists: tuple[int, ...]) -> None:
     for name, entries in lists.items():
-        if any(entry < least for entry in entries):
+        if not all(fits(least, entry) for entry in entries):
             raise ShapeError(f"{name} {list(entries)} must be at least {least}")
 
 

@@ -1,14 +1,17 @@
-"""Loops, branches, calls and random seeds."""
+"""Loops, branches, calls, sizes and random seeds."""
 
 from dataclasses import dataclass
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Graph, Op, Regions, Types
+from tensorweld.ir.guards import Guard
 from tensorweld.ir.ops.checks import check_region, exactly, only_region
+from tensorweld.ir.sizes import Symbol
 from tensorweld.ir.types import DType, TensorType
 
 COUNTER_TYPES = DType.I32, DType.I64
 SEED = TensorType(DType.U64)
+COUNT = TensorType(DType.I64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +72,48 @@ class Case(Op):
         for branch in regions:
             check_region("branch", branch, operands[1:], regions[0].result_types)
         return regions[0].result_types
+
+
+@dataclass(frozen=True, slots=True)
+class SizeValue(Op):
+    """A size as an i64 scalar."""
+
+    size: int
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        exactly(0, operands)
+        return [COUNT]
+
+
+@dataclass(frozen=True, slots=True)
+class DefineSize(Op):
+    """From here on, the symbol is the i64 operand, which is also the result.
+
+    If that is outside the symbol's range, or fails a guard, the program ends with STATUS_OTHER_SIZES. This op
+    is for front ends. `passes/sizes.py` turns it into a WithSize before any pass could move it.
+    """
+
+    symbol: Symbol
+    guards: tuple[Guard, ...] = ()
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        if list(operands) != [COUNT]:
+            raise ShapeError("a size must be a scalar i64")
+        return operands
+
+
+@dataclass(frozen=True, slots=True)
+class WithSize(Case):
+    """As DefineSize, for the one branch that it runs. Only the program's own results outlive the symbol."""
+
+    symbol: Symbol
+    guards: tuple[Guard, ...] = ()
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        if list(operands[:1]) != [COUNT]:
+            raise ShapeError("a size must be a scalar i64")
+        check_region("body", body := only_region(regions), operands[1:], body.result_types)
+        return body.result_types
 
 
 @dataclass(frozen=True, slots=True)

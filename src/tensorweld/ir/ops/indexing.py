@@ -6,12 +6,13 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
 from tensorweld.ir.ops import checks
 from tensorweld.ir.ops.checks import check_axes, exactly
+from tensorweld.ir.sizes import fits, same
 from tensorweld.ir.types import Axes, Shape, TensorType, other_axes, pick
 
 
 def _check_window(x: TensorType, sizes: Shape) -> None:
     checks.check_lengths(x.rank, sizes=sizes)
-    if not all(0 <= size <= whole for size, whole in zip(sizes, x.shape, strict=True)):
+    if not all(fits(0, size) and fits(size, whole) for size, whole in zip(sizes, x.shape, strict=True)):
         raise ShapeError(f"a slice of {list(sizes)} does not fit in {x}")
 
 
@@ -98,7 +99,7 @@ class Gather(Op):
         for axis, source in zip(self.axes.window, self.axes.operand_window(x.rank), strict=True):
             shape.insert(axis, self.sizes[source])
         dropped = pick(self.sizes, self.axes.collapsed + self.axes.operand_batch)
-        if any(size > 1 or (size == 0 and 0 not in shape) for size in dropped):
+        if any(not fits(size, 1) or (same(size, 0) and 0 not in shape) for size in dropped):
             raise ShapeError(f"slice sizes {list(self.sizes)} must be 1 in collapsed and batching dimensions")
         return [TensorType(x.dtype, tuple(shape))]
 
@@ -127,7 +128,7 @@ class Scatter(Op):
         if (
             update.rank != len(positions) + len(window)
             or pick(update.shape, other_axes(update.rank, window)) != positions
-            or any(size > most for size, most in zip(pick(update.shape, window), room, strict=True))
+            or not all(map(fits, pick(update.shape, window), room))
         ):
             raise ShapeError(f"the updates {update} do not fit {x} and the indices {indices}")
         return targets

@@ -11,6 +11,7 @@ from tensorweld.ir.ops.elementwise import MONOIDS, Fn
 from tensorweld.ir.ops.indexing import Scatter
 from tensorweld.ir.ops.movement import View
 from tensorweld.ir.ops.reduction import Sort
+from tensorweld.ir.sizes import fits
 from tensorweld.ir.types import DType, Shape, TensorType
 
 Ties: TypeAlias = tuple[tuple[int, int], ...]  # The first and last key of each range.
@@ -53,7 +54,8 @@ class Windows(View):
         last = [0] * x.rank
         for size, axis, step in zip(self.shape, self.axes, self.steps, strict=True):
             last[axis] += (size - 1) * step
-        if 0 not in self.shape and not all(0 <= end < size for end, size in zip(last, x.shape, strict=True)):
+        inside = (fits(0, end) and fits(end + 1, size) for end, size in zip(last, x.shape, strict=True))
+        if 0 not in self.shape and not all(inside):
             raise ShapeError(f"windows of {list(self.shape)} reach outside {x}")
         return [TensorType(x.dtype, self.shape)]
 
@@ -162,7 +164,7 @@ class LowestK(Op):
         (keys,) = exactly(1, operands)
         check_axes((self.axis,), keys.rank)
         length = keys.shape[self.axis]
-        if keys.dtype not in _KEYS or self.count > length or (self.ties and self.count < length):
+        if keys.dtype not in _KEYS or not fits(self.count, length) or (self.ties and self.count != length):
             raise ShapeError(f"cannot take the least {self.count} of the keys {keys}")
         return [TensorType(keys.dtype, (*keys.shape[: self.axis], self.count, *keys.shape[self.axis + 1 :]))]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
 from tensorweld.ir.ops.checks import check_at_least, check_axes, check_lengths, check_same_dtype, exactly
+from tensorweld.ir.sizes import fits, larger, same
 from tensorweld.ir.types import Axes, DType, Shape, TensorType, other_axes, pick
 
 
@@ -39,7 +40,8 @@ class Broadcast(View):
         check_lengths(x.rank, dimensions=self.axes)
         check_axes(self.axes, len(self.shape))
         check_at_least(0, sizes=self.shape)
-        if any(size not in (1, self.shape[axis]) for size, axis in zip(x.shape, self.axes, strict=True)):
+        pairs = zip(x.shape, pick(self.shape, self.axes), strict=True)
+        if not all(same(size, 1) or size == whole or size == 1 for size, whole in pairs):
             raise ShapeError(f"cannot broadcast {x} to {list(self.shape)} along {list(self.axes)}")
         return [TensorType(x.dtype, self.shape)]
 
@@ -91,7 +93,7 @@ class Slice(View):
         check_at_least(1, strides=self.strides)
         shape = []
         for size, start, limit, stride in zip(x.shape, self.starts, self.limits, self.strides, strict=True):
-            if not 0 <= start <= limit <= size:
+            if not (fits(0, start) and fits(start, limit) and fits(limit, size)):
                 raise ShapeError(f"the range {start}:{limit} is outside a dimension of {size} in {x}")
             shape.append(-((start - limit) // stride))
         return [TensorType(x.dtype, tuple(shape))]
@@ -112,7 +114,7 @@ class Pad(Op):
         check_lengths(x.rank, low=self.low, high=self.high, interior=self.interior)
         check_at_least(0, interior=self.interior)
         shape = tuple(
-            low + size + max(size - 1, 0) * gap + high
+            low + size + (larger(size - 1, 0) * gap if gap else 0) + high
             for size, low, high, gap in zip(x.shape, self.low, self.high, self.interior, strict=True)
         )
         check_at_least(0, sizes=shape)

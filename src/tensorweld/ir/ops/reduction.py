@@ -6,6 +6,7 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
 from tensorweld.ir.ops import checks
 from tensorweld.ir.ops.checks import check_axes, scalars
+from tensorweld.ir.sizes import fits
 from tensorweld.ir.types import Axes, DType, Shape, TensorType, other_axes, pick
 
 
@@ -60,12 +61,14 @@ class Sliding:
         for axis, size in enumerate(shape):
             padded = self.low[axis] + _dilated(size, self.input_dilation[axis]) + self.high[axis]
             span = _dilated(window[axis], self.window_dilation[axis])
-            counts.append(0 if padded <= 0 or span > padded else (padded - span) // self.strides[axis] + 1)
+            count = (padded - span) // self.strides[axis] + 1
+            is_empty = not (fits(span, padded) and fits(1, padded))
+            counts.append(0 if is_empty else count)
         return tuple(counts)
 
 
 def _dilated(size: int, dilation: int) -> int:
-    return (size - 1) * dilation + 1 if size else 0
+    return size if dilation == 1 else (size - 1) * dilation + 1 if size else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +170,7 @@ class TopK(Op):
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         (x,) = checks.exactly(1, operands)
-        if not x.rank or not 0 <= self.k <= x.shape[-1] or x.dtype.is_complex:
+        if not x.rank or not (fits(0, self.k) and fits(self.k, x.shape[-1])) or x.dtype.is_complex:
             raise ShapeError(f"cannot take the {self.k} largest along the last dimension of {x}")
         shape = (*x.shape[:-1], self.k)
         return [TensorType(x.dtype, shape), TensorType(DType.I32, shape)]

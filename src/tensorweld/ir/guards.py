@@ -1,0 +1,113 @@
+"""Makes the symbols of one import, and records what the import assumes about them.
+
+    with Guards() as guards:
+        n = guards.symbol("n", 40)
+        n > 8          # True, with the guard n - 9 >= 0
+
+`passes/sizes.py` then closes the graph, which turns these guards into ranges and substitutions.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Final, Self
+
+from tensorweld.ir.sizes import MOST, Relation, Role, Size, Symbol, UndecidedError, estimate
+
+if TYPE_CHECKING:
+    from tensorweld.ir.builder import Builder
+    from tensorweld.ir.graph import Value
+
+_GUESS: Final = 64  # For a size that the data decides, when there is no data.
+_LEAST_ROOM: Final = 1024
+_current = ContextVar["Guards | None"]("guards", default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    size: int
+    relation: Relation
+    asker: str = field(default="", compare=False)  # The function that needed it, as `module.name`.
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.relation.value} 0"
+
+
+class Guards:
+    """Inside its `with` block, a front end may also define sizes that the data decides.
+
+    Args:
+        observe: Gives a scalar's value in the call at hand, from the builder that holds all it depends on.
+    """
+
+    def __init__(self, observe: Callable[["Builder", "Value"], int] | None = None) -> None:
+        self.symbols: list[Symbol] = []
+        self.observe = observe
+        self._guards: dict[tuple[int, Relation], Guard] = {}
+
+    def __enter__(self) -> Self:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _current.reset(self._token)
+        self.observe = None  # It holds the call's arguments.
+
+    @staticmethod
+    def current() -> "Guards | None":
+        return _current.get()
+
+    @property
+    def recorded(self) -> list[Guard]:
+        return list(self._guards.values())
+
+    def symbol(
+        self, name: str, example: int, low: int = 0, high: int = MOST, role: Role = Role.ARGUMENT
+    ) -> int:
+        self.symbols.append(Symbol(len(self.symbols), name, role, low, high, example, self))
+        return self.symbols[-1].size
+
+    def computed(self, b: "Builder", count: "Value", low: int, high: int | None, is_local: bool) -> int:
+        """The symbol for `Builder.define_size`."""
+        name = f"size{len(self.symbols)}"
+        if is_local:
+            assert high is not None
+            return self.symbol(name, max(low, (estimate(high) + 1) // 2), low, high, Role.LOCAL)
+        if self.observe:
+            example = self.observe(b, count)
+        else:
+            example = max(low, _GUESS if high is None else min(_GUESS, estimate(high)))
+        if high is None:
+            high = self.symbol(f"room_for_{name}", max(_LEAST_ROOM, example), role=Role.ROOM)
+        return self.symbol(name, example, low, high, Role.DATA)
+
+    def decide(self, size: Size, relation: Relation) -> bool:
+        holds = relation.holds(self._example(size))
+        if holds:
+            self._record(size, relation)
+        elif relation is Relation.NOT_NEGATIVE:
+            self._record(-size - 1, relation)
+        else:
+            self._record(size, Relation.NOT_ZERO)
+        return holds
+
+    def fix(self, size: Size) -> int:
+        self._record(size - (example := self._example(size)), Relation.ZERO)
+        return example
+
+    def _example(self, size: Size) -> int:
+        if any(symbol.role is Role.LOCAL for symbol in size.symbols):
+            raise UndecidedError(size)
+        return estimate(size)
+
+    def _record(self, size: int, relation: Relation) -> None:
+        if (size, relation) not in self._guards:
+            self._guards[size, relation] = Guard(size, relation, _asker())
+
+
+def _asker() -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, Size.__module__):
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}" if frame else ""

@@ -1,6 +1,6 @@
 """What array libraries have in common: broadcasting, products, ordering, padding and indexing, as in NumPy.
 
-Operands already have one element type, and axes are not negative.
+Operands already have one element type, and axes are not negative. Sizes may be symbolic.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity
+from tensorweld.ir.sizes import MOST, Size, most, same, smaller, surely_le
 from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType, other_axes
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
@@ -43,22 +44,47 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def is_empty(shape: Shape) -> bool:
+    """Whether it has no elements, whatever the sizes at run time."""
+    return any(same(size, 0) for size in shape)
+
+
+def longest(size: int) -> int:
+    """An int that a tensor's dimension never exceeds."""
+    return min(most(size), MOST) if isinstance(size, Size) else size
+
+
+def index_dtype(size: int) -> DType:
+    """For the positions along a dimension: i32, which is quicker, if that holds them."""
+    return DType.I32 if longest(size) < 1 << 31 else DType.I64
+
+
 def counting(b: Builder, shape: Shape, axis: int = 0) -> Tensor:
-    """Each element's position along the axis: in i32, which is quicker, if that holds them."""
-    return t.iota(b, DType.I32 if shape[axis] < 1 << 31 else DType.I64, shape, axis)
+    """Each element's position along the axis."""
+    return t.iota(b, index_dtype(shape[axis]), shape, axis)
 
 
 def clip(x: Tensor, least: t.Operand, most: t.Operand) -> Tensor:
     return t.minimum(t.maximum(x, least), most)
 
 
+def broadcast_size(x: int, y: int) -> int | None:
+    """None if they do not fit. Two symbols are asked whether they are equal before either is taken for 1."""
+    if same(x, 1) or same(y, 1):
+        return y if same(x, 1) else x
+    if x == y:
+        return y if isinstance(x, Size) and not isinstance(y, Size) else x
+    return y if x == 1 else x if y == 1 else None
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(
-            f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together"
-        ) from None
+    whole = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(whole) - len(shape)):
+            if (common := broadcast_size(whole[axis], size)) is None:
+                raise ShapeError(f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast together")
+            whole[axis] = common
+    return tuple(whole)
 
 
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
@@ -90,7 +116,7 @@ def spread(reduced: Tensor, like: Tensor, axes: Axes) -> Tensor:
 
 def repeat(x: Tensor, axis: int, count: int) -> Tensor:
     """Each element `count` times in a row."""
-    if count == 1:
+    if same(count, 1):
         return x
     shape = (*x.shape[: axis + 1], count, *x.shape[axis + 1 :])
     copies = x.broadcast(shape, other_axes(x.rank + 1, (axis + 1,)))
@@ -100,7 +126,7 @@ def repeat(x: Tensor, axis: int, count: int) -> Tensor:
 def tile(x: Tensor, counts: Sequence[int]) -> Tensor:
     """The whole tensor over and over, with a count for each axis."""
     for axis, count in enumerate(counts):
-        if count != 1:
+        if not same(count, 1):
             shape = (*x.shape[:axis], count, *x.shape[axis:])
             copies = x.broadcast(shape, other_axes(x.rank + 1, (axis,)))
             x = copies.reshape(resized(x.shape, axis, x.shape[axis] * count))
@@ -166,7 +192,7 @@ def reduce_window(fn: Fn, x: Tensor, op: ops.ReduceWindow, start: complex | Arra
 
 def cumulative(fn: Fn, x: Tensor, axis: int) -> Tensor:
     """The running `fn`, one of MONOIDS, of the elements up to and including each one."""
-    if 0 in x.shape:
+    if is_empty(x.shape):
         return x
     ones, zeros, length = (1,) * x.rank, (0,) * x.rank, x.shape[axis]
     sliding = ops.Sliding(ones, resized(zeros, axis, length - 1), zeros, ones, ones)
@@ -211,30 +237,31 @@ def sort_with_positions(keys: Tensor, axis: int, descending: bool = False) -> tu
 
 def pad(x: Tensor, lows: Sequence[int], highs: Sequence[int], fill: Tensor) -> Tensor:
     """With a scalar. Negative widths crop."""
-    if not any(lows) and not any(highs):
+    if all(same(width, 0) for width in (*lows, *highs)):
         return x
     return x.wrap(x.b.add(ops.Pad(tuple(lows), tuple(highs), (0,) * x.rank), x.value, fill.value))
 
 
 def extend(x: Tensor, axis: int, low: int, high: int, border: Border) -> Tensor:
     """Pads one axis with its own elements, as `np.pad` does in the mode `border`."""
-    if not low and not high:
+    if same((low, high), (0, 0)):
         return x
-    if not x.shape[axis]:
+    if not (size := x.shape[axis]):
         raise ShapeError(f"an empty axis has no elements for {border} padding")
-    sources = np.pad(np.arange(x.shape[axis]), (low, high), border)
-    pieces = [part for part in np.split(sources, [low, low + x.shape[axis]]) if part.size]
-    if any(np.unique(np.diff(part)).size > 1 for part in pieces):
-        return take(x, constant(x.b, sources), axis)
-    return t.concatenate([_run(x, axis, int(part[0]), int(part[-1]), part.size) for part in pieces], axis)
+    skipped = int(border == "reflect")
+    if border != "edge" and not (low <= size - skipped and high <= size - skipped):
+        return take(x, constant(x.b, np.pad(np.arange(int(size)), (int(low), int(high)), border)), axis)
 
+    def margin(width: int, is_low: bool) -> Tensor:
+        if border == "edge":
+            end = x.slice(axis, 0, 1) if is_low else x.slice(axis, size - 1, size)
+            return end.broadcast(resized(x.shape, axis, width), tuple(range(x.rank)))
+        start = skipped if is_low != (border == "wrap") else size - skipped - width
+        part = x.slice(axis, start, start + width)
+        return part if border == "wrap" or same(width, 1) else part.reverse(axis)
 
-def _run(x: Tensor, axis: int, first: int, last: int, length: int) -> Tensor:
-    """The elements from `first` to `last`, in either direction, or one of them repeated."""
-    part = x.slice(axis, min(first, last), max(first, last) + 1)
-    if first == last:
-        return part.broadcast(resized(x.shape, axis, length), tuple(range(x.rank)))
-    return part.reverse(axis) if first > last else part
+    before, after = ([] if same(n, 0) else [margin(n, is_low)] for n, is_low in ((low, True), (high, False)))
+    return t.concatenate([*before, x, *after], axis)
 
 
 # Reading and writing at computed indices, as NumPy's integer-array indexing does.
@@ -244,7 +271,7 @@ def _run(x: Tensor, axis: int, first: int, last: int, length: int) -> Tensor:
 
 
 def _holding(index: Tensor, size: int) -> Tensor:
-    return index if index.dtype.limits[1] >= size else index.astype(DType.I64)
+    return index if index.dtype.limits[1] >= longest(size) else index.astype(DType.I64)
 
 
 def from_end(index: Tensor, size: int) -> Tensor:
@@ -268,18 +295,24 @@ def _index_axes(x: Tensor, axes: Axes, rank: int, place: int) -> ops.IndexAxes:
     return ops.IndexAxes(tuple(window), tuple(sorted(axes)), axes, rank)
 
 
+def _taken_width(size: int, positions: Shape) -> int:
+    """1, or 0 if the axis is empty. That needs no guard if there are then no positions to read."""
+    return smaller(size, 1) if any(surely_le(each, size) for each in positions) else int(size > 0)
+
+
 def gather(x: Tensor, indices: Sequence[Tensor], axes: Axes, place: int = 0) -> Tensor:
     """`indices` have one shape, and each runs along one of `axes`.
 
     The result has the other axes of `x` in order, with the indices' own inserted at `place`.
     """
     shape = indices[0].shape
-    if any(not x.shape[axis] for axis in axes):
+    widths = {axis: _taken_width(x.shape[axis], shape) for axis in axes}
+    if is_empty(tuple(widths.values())):
         rest = [x.shape[axis] for axis in other_axes(x.rank, axes)]
-        if 0 not in (*shape, *rest):
+        if not is_empty((*shape, *rest)) and 0 not in (*shape, *rest):
             raise ShapeError("cannot take an element from an empty axis")
         return x.wrap(x.b.full(0, x.dtype, (*rest[:place], *shape, *rest[place:])))
-    sizes = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    sizes = tuple(widths.get(axis, size) for axis, size in enumerate(x.shape))
     op = ops.Gather(_index_axes(x, axes, len(shape), place), sizes)
     return x.wrap(x.b.add(op, x.value, _vectors(indices).value))
 
@@ -299,7 +332,7 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def _along(indices: Tensor, axis: int) -> list[Tensor]:
-    indices = _holding(indices, max(indices.shape))
+    indices = _holding(indices, max(map(longest, indices.shape)))
     counts = (t.iota(indices.b, indices.dtype, indices.shape, each) for each in range(indices.rank))
     return [indices if each == axis else count for each, count in enumerate(counts)]
 

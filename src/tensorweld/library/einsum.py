@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
+from tensorweld.ir.sizes import estimate, same
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import dot, gather
+from tensorweld.library.arrays import broadcast_size, dot, gather
 from tensorweld.library.tensor import Tensor
 
 Label: TypeAlias = str | int  # A letter, or an axis of the ellipsis counted back from its end.
@@ -56,10 +57,10 @@ def _sizes(factors: Sequence[_Factor]) -> dict[Label, int]:
         own: dict[Label, int] = {}
         for label, size in zip(labels, x.shape, strict=True):
             known = sizes.get(label, 1)
-            if own.setdefault(label, size) != size or (known != size and 1 not in (known, size)):
+            if own.setdefault(label, size) != size or (common := broadcast_size(known, size)) is None:
                 name = repr(label) if isinstance(label, str) else "the ellipsis"
                 raise ShapeError(f"{name} stands for an axis of {known} and for one of {size}")
-            sizes[label] = known if size == 1 else size
+            sizes[label] = common
     return sizes
 
 
@@ -75,7 +76,8 @@ def _output(term: str | None, factors: Sequence[_Factor]) -> tuple[Label, ...]:
 
 
 def _squeezed(factor: _Factor, sizes: Mapping[Label, int]) -> _Factor:
-    labels = tuple(x for x, size in zip(factor.labels, factor.x.shape, strict=True) if size == sizes[x])
+    pairs = zip(factor.labels, factor.x.shape, strict=True)
+    labels = tuple(x for x, size in pairs if same(size, sizes[x]) or not (same(size, 1) or size != sizes[x]))
     return _Factor(factor.x.reshape(tuple(sizes[label] for label in labels)), labels)
 
 
@@ -102,7 +104,7 @@ def _smallest_product(
 ) -> tuple[int, int]:
     def size(pair: tuple[int, int]) -> int:
         labels = {*factors[pair[0]].labels, *factors[pair[1]].labels} & _needed(factors, output, *pair)
-        return math.prod(sizes[label] for label in labels)
+        return estimate(math.prod(sizes[label] for label in labels))
 
     return min(itertools.combinations(range(len(factors)), 2), key=size)
 

@@ -9,6 +9,7 @@ from typing import Final, TypeAlias
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import DType
 from tensorweld.library.tensor import Tensor
 
@@ -64,14 +65,14 @@ def _starts(x: Tensor, axis: int, start: Tensor) -> list[Value]:
 
 
 def read_span(x: Tensor, axis: int, start: Tensor, size: int) -> Tensor:
-    if size == x.shape[axis]:
+    if same(size, x.shape[axis]):
         return x
     sizes = (*x.shape[:axis], size, *x.shape[axis + 1 :])
     return x.wrap(x.b.add(ops.DynamicSlice(sizes), x.value, *_starts(x, axis, start)))
 
 
 def write_span(x: Tensor, axis: int, start: Tensor, span: Tensor) -> Tensor:
-    if span.shape == x.shape:
+    if same(span.shape, x.shape):
         return span
     return x.wrap(x.b.add(ops.DynamicUpdateSlice(), x.value, span.value, *_starts(x, axis, start)))
 

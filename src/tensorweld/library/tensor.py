@@ -15,6 +15,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import identity
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import Axes, DType, Kind, Shape, TensorType
 
 Operand: TypeAlias = "Tensor | complex"
@@ -115,7 +116,7 @@ class Tensor:
         return self.wrap(self.b.add(ops.Reverse((axis % self.rank,)), self.value))
 
     def pad(self, axis: int, low: int, high: int, fill: complex = 0) -> "Tensor":
-        if low == high == 0:
+        if same((low, high), (0, 0)):
             return self
         lows, highs = [0] * self.rank, [0] * self.rank
         lows[axis], highs[axis] = low, high

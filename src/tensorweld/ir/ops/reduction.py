@@ -6,7 +6,7 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
 from tensorweld.ir.ops import checks
 from tensorweld.ir.ops.checks import check_axes, scalars
-from tensorweld.ir.sizes import fits
+from tensorweld.ir.sizes import fits, same
 from tensorweld.ir.types import Axes, DType, Shape, TensorType, other_axes, pick
 
 
@@ -48,6 +48,10 @@ class Sliding:
         """Whether there is an axis, and the window moves along each a step at a time, with no dilation."""
         return {*self.strides, *self.input_dilation, *self.window_dilation} == {1}
 
+    def is_running(self, axis: int, size: int, window: Shape) -> bool:
+        """Whether it is that of a running total along the axis, which may then be empty."""
+        return self.is_plain and same((window[axis], self.low[axis] + self.high[axis] + 1), (size, size))
+
     def positions(self, shape: Shape, window: Shape) -> Shape:
         """How many places the window takes along each axis."""
         steps = {
@@ -62,7 +66,7 @@ class Sliding:
             padded = self.low[axis] + _dilated(size, self.input_dilation[axis]) + self.high[axis]
             span = _dilated(window[axis], self.window_dilation[axis])
             count = (padded - span) // self.strides[axis] + 1
-            is_empty = not (fits(span, padded) and fits(1, padded))
+            is_empty = not (self.is_running(axis, size, window) or (fits(span, padded) and fits(1, padded)))
             counts.append(0 if is_empty else count)
         return tuple(counts)
 
@@ -80,8 +84,11 @@ class ReduceWindow(Op):
 
     def infer(self, operands: Types, regions: Regions) -> Types:
         tensors = _reduced_operands(operands, regions)
-        checks.check_at_least(1, window=self.window)
         shape = self.sliding.positions(tensors[0].shape, self.window)
+        moving = (
+            at for at, n in enumerate(tensors[0].shape) if not self.sliding.is_running(at, n, self.window)
+        )
+        checks.check_at_least(1, window=pick(self.window, tuple(moving)))
         return [TensorType(x.dtype, shape) for x in tensors]
 
 

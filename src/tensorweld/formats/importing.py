@@ -1,7 +1,8 @@
 """Computes the values that shapes depend on, while a program is being imported."""
 
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.graph import Node, Value, mentioned
+from tensorweld.ir.sizes import Symbol, estimate
 from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate_node
 
@@ -11,15 +12,22 @@ _UNBOUNDED = (ops.Loop, ops.ReduceWindow, ops.Convolution, ops.Collective, ops.C
 
 
 class Constants:
-    """Evaluates a value only when it is asked for, so a program with fixed shapes pays nothing."""
+    """Evaluates a value only when it is asked for, so a program with fixed shapes pays nothing.
 
-    def __init__(self) -> None:
+    A value that depends on a symbolic size is unknown, unless `fixes_sizes` lets it specialise the program.
+    """
+
+    def __init__(self, fixes_sizes: bool = False) -> None:
+        self._fixes_sizes = fixes_sizes
         self._known: dict[Value, Array | None] = {}
         self._sources: dict[Value, Value] = {}
 
     def bind(self, parameter: Value, source: Value) -> None:
-        """Records that a region's parameter always holds a value from outside it."""
+        """Records that a region's parameter, or a loop's result, always holds a value from outside."""
         self._sources[parameter] = source
+
+    def inputs(self, value: Value) -> tuple[Value, ...]:
+        return (self._sources[value],) if value in self._sources else value.operands
 
     def was_asked(self, value: Value) -> bool:
         return value in self._known
@@ -29,10 +37,10 @@ class Constants:
         pending = [root]
         while pending:
             value = pending[-1]
-            inputs = (self._sources[value],) if value in self._sources else value.operands
+            inputs = self.inputs(value)
             if value in self._known:
                 pending.pop()
-            elif value.type.size > _LARGEST:
+            elif estimate(value.type.size) > _LARGEST:
                 self._known[value] = None
             elif missing := [source for source in inputs if source not in self._known]:
                 pending += missing
@@ -42,18 +50,28 @@ class Constants:
 
     def _compute(self, value: Value, inputs: list[Array | None]) -> None:
         arrays = [array for array in inputs if array is not None]
-        if value.node is None:
+        if value.node is None or value in self._sources:
             self._known[value] = arrays[0] if arrays else None
-        elif len(arrays) < len(inputs) or _is_costly(value.node):
+        elif (
+            len(arrays) < len(inputs)
+            or _is_costly(value.node)
+            or ((symbols := _symbols(value.node)) and not self._fixes_sizes)
+        ):
             self._known[value] = None
         else:
-            self._known.update(zip(value.node.results, evaluate_node(value.node, arrays), strict=True))
+            results = evaluate_node(value.node, arrays, {x: int(x.size) for x in symbols})
+            self._known.update(zip(value.node.results, results, strict=True))
+
+
+def _symbols(node: Node) -> set[Symbol]:
+    nodes = (node, *(inner for region in node.regions for inner in region.all_nodes()))
+    return {y for x in nodes if not isinstance(x.op, ops.Constant | ops.Elementwise) for y in mentioned(x.op)}
 
 
 def _is_costly(node: Node) -> bool:
     """Whether running the node could take long, which reading a program must never do."""
     nested = (inner for region in node.regions for inner in region.all_nodes())
     return any(
-        isinstance(each.op, _UNBOUNDED) or any(result.type.size > _LARGEST for result in each.results)
+        isinstance(each.op, _UNBOUNDED) or any(estimate(x.type.size) > _LARGEST for x in each.results)
         for each in (node, *nested)
     )

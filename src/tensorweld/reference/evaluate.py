@@ -46,10 +46,12 @@ def evaluate(
         return tuple(np.array(result, order="C") for result in _run(graph, arrays, known))
 
 
-def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
+def evaluate_node(
+    node: Node, arrays: Sequence[Array], sizes: Mapping[Symbol, int] | None = None
+) -> tuple[Array, ...]:
     """The node's results for these operands. They may be views of the operands."""
     with np.errstate(all="ignore"):
-        return _run_node(node, [np.asarray(array) for array in arrays], {})
+        return _run_node(node, [np.asarray(array) for array in arrays], dict(sizes or {}))
 
 
 def _run(graph: Graph, arrays: Sequence[Array], sizes: dict[Symbol, int]) -> list[Array]:

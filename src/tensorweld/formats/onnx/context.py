@@ -21,13 +21,17 @@ from typing import Any, Final, TypeAlias, TypeVar
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.formats.formulas import Element, Formulas
 from tensorweld.formats.importing import Constants
 from tensorweld.formats.limits import MAX_RANK
 from tensorweld.formats.onnx.model import dtype_of
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.graph import Value
+from tensorweld.ir.guards import Guards
+from tensorweld.ir.sizes import MOST, estimate
 from tensorweld.ir.types import Array, Axes, DType, TensorType
+from tensorweld.library.arrays import flat
 from tensorweld.library.tensor import Tensor
 
 T = TypeVar("T")
@@ -91,9 +95,9 @@ class ImportContext:
         return output < len(self.outputs) and bool(self.outputs[output])
 
     def known(self, index: int) -> Array:
-        """The input's value, for a shape to depend on.
+        """The input's value, where a formula will not do.
 
-        If it comes from small arguments, the program is compiled for each value of those.
+        If it comes from small arguments or from sizes, the program is compiled for each value of those.
         """
         return self.context.known(self.input(index), f"input {index}")
 
@@ -103,9 +107,25 @@ class ImportContext:
 
     def known_vector(self, index: int) -> tuple[int, ...] | None:
         """As `known_integers`, for an input that must have rank 1."""
+        self._check_vector(index)
+        return self.known_integers(index)
+
+    def sizes(self, index: int) -> tuple[int, ...] | None:
+        """As `known_integers`, but each may be a formula, or a size that the data decides."""
+        return None if (x := self.optional(index)) is None else self.context.sizes(x, f"input {index}")
+
+    def size_vector(self, index: int) -> tuple[int, ...] | None:
+        """As `sizes`, for an input that must have rank 1."""
+        self._check_vector(index)
+        return self.sizes(index)
+
+    def size(self, index: int) -> int:
+        """The one element of `sizes`."""
+        return self.context.sizes(self.scalar(index), f"input {index}")[0]
+
+    def _check_vector(self, index: int) -> None:
         if (x := self.optional(index)) is not None and x.rank != 1:
             raise ShapeError(f"input {index} must have rank 1, but is {x.value.type}")
-        return self.known_integers(index)
 
     def known_number(self, index: int) -> Any:
         """The one element of `known`, as a Python number."""
@@ -220,21 +240,31 @@ class ValuesNeeded(Exception):
 
 
 class Facts:
-    """What the regions of one program share."""
+    """What the regions of one program share.
 
-    def __init__(self) -> None:
-        self.constants = Constants()
-        self.sources: dict[Value, Value] = {}  # Of the parameters that regions capture.
+    Args:
+        prefers_values: Whether to compile for an argument's value where a size could be read from it.
+    """
+
+    def __init__(self, prefers_values: bool) -> None:
+        self.prefers_values = prefers_values
+        self.constants, self.specialised = Constants(), Constants(fixes_sizes=True)
+        self.formulas = Formulas(self.constants)
+        self.defined: dict[Element, int] = {}  # The sizes that the data decides.
         self.fixable: dict[Value, int] = {}  # The positions of the arguments whose values may be asked for.
+
+    def bind(self, parameter: Value, source: Value) -> None:
+        self.constants.bind(parameter, source)
+        self.specialised.bind(parameter, source)
 
     def deciding(self, root: Value) -> list[int]:
         """The arguments whose values would make `root` known, if there are such."""
         positions, seen, pending = [], {root}, [root]
         while pending:
             value = pending.pop()
-            if self.constants.evaluate(value) is not None:
+            if self.constants.evaluate(value) is not None or isinstance(value.op, ops.SizeValue):
                 continue
-            inputs = {self.sources[value]} if value in self.sources else set(value.operands)
+            inputs = set(self.constants.inputs(value))
             if value in self.fixable:
                 positions.append(self.fixable[value])
             elif not inputs:
@@ -261,10 +291,12 @@ class Region:
 
     def argument(self, position: int, type: TensorType, values: Mapping[int, Array]) -> Tensor:
         """One whose value is given stays a parameter, so that the work on it is still compiled."""
-        x = self.parameter(type)
+        x = self.parameter(
+            TensorType(type.dtype, tuple(map(int, type.shape))) if position in values else type
+        )
         if position in values:
-            self._facts.constants.bind(x.value, Builder().constant(values[position].copy()))
-        elif type.size <= MAX_FIXED_ELEMENTS:
+            self._facts.bind(x.value, Builder().constant(values[position].copy()))
+        elif estimate(type.size) <= MAX_FIXED_ELEMENTS:
             self._facts.fixable[x.value] = position
         return x
 
@@ -274,8 +306,7 @@ class Region:
         outer = self._parent.capture(x).value
         if outer not in self.captured:
             inner = self.captured[outer] = self.b.parameter(outer.type)
-            self._facts.sources[inner] = outer
-            self._facts.constants.bind(inner, outer)
+            self._facts.bind(inner, outer)
         return Tensor(self.b, self.captured[outer])
 
     def capture_item(self, x: Item) -> Item:
@@ -286,16 +317,53 @@ class Region:
     def if_known(self, x: Tensor) -> Array | None:
         return self._facts.constants.evaluate(x.value)
 
+    def formulas(self, x: Tensor) -> tuple[int, ...] | None:
+        """The flattened elements, if they are integers that depend only on sizes."""
+        elements = self._elements(x)
+        sizes = tuple(each for each in elements if not isinstance(each, Element))
+        return sizes if len(sizes) == len(elements) else None
+
+    def _elements(self, x: Tensor) -> Sequence[int | Element]:
+        if (array := self.if_known(x)) is not None and not x.dtype.is_float:
+            return list(map(int, array.flat))
+        return self._facts.formulas.integers(x.reshape(tuple(map(int, x.shape))).value)
+
     def known(self, x: Tensor, what: str) -> Array:
-        array = self.if_known(x)
-        if array is not None:
+        if (array := self.if_known(x)) is not None:
             return array
+        if not x.dtype.is_float and (sizes := self.formulas(x)) is not None:
+            return np.array(list(map(int, sizes)), x.dtype.numpy).reshape(tuple(map(int, x.shape)))
         if positions := self._facts.deciding(x.value):
             raise ValuesNeeded(positions)
+        if (array := self._facts.specialised.evaluate(x.value)) is not None:
+            return array
         raise NotKnownError(
             f"{what} decides a shape, but is not known until the program runs",
             fix=f"compute it from shapes, constants and inputs of at most {MAX_FIXED_ELEMENTS} elements",
         )
+
+    @property
+    def defines_sizes(self) -> bool:
+        """Whether the data may decide a size here."""
+        return self._parent is None and Guards.current() is not None
+
+    def reads_at_run_time(self, x: Tensor) -> bool:
+        """Whether sizes that depend on this tensor, which has no formula, are left to the running program."""
+        return self.defines_sizes and not (self._facts.prefers_values and self._facts.deciding(x.value))
+
+    def sizes(self, x: Tensor, what: str, low: int = -MOST, high: int | None = None) -> tuple[int, ...]:
+        """The flattened elements of integers. Each that the data decides is from `low` to `high`."""
+        if (sizes := self.formulas(x)) is not None:
+            return sizes
+        if not self.reads_at_run_time(x):
+            return tuple(map(int, self.known(x, what).flat))
+        return tuple(self._defined(y, low, high) if isinstance(y, Element) else y for y in self._elements(x))
+
+    def _defined(self, element: Element, low: int, high: int | None) -> int:
+        if element not in self._facts.defined:
+            count = flat(Tensor(self.b, element.tensor)).at(0, element.index)
+            self._facts.defined[element] = self.b.define_size(count.value, high, low)
+        return self._facts.defined[element]
 
     def require(self, holds: Tensor, failure: ops.Failure) -> None:
         array = self.if_known(holds)

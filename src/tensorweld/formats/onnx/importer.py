@@ -178,9 +178,11 @@ def _static_graph(model: Model, parameters: Sequence[Parameter]) -> Graph | None
 # Importing a model, for one set of argument types.
 
 
-def import_model(model: Model, types: Sequence[TensorType], values: Mapping[int, Array]) -> Graph:
+def import_model(
+    model: Model, types: Sequence[TensorType], values: Mapping[int, Array], prefers_values: bool = True
+) -> Graph:
     """`values` are those of some arguments, by position. Raises ValuesNeeded to ask for more."""
-    facts = Facts()
+    facts = Facts(prefers_values)
     region = Region(facts)
     arguments = [region.argument(position, type, values) for position, type in enumerate(types)]
     scope = _Scope(ChainMap(), model.main.opsets, {}, 0)
@@ -254,7 +256,7 @@ class _Importer:
             raise ShapeError(f"the node has {len(node.outputs)} outputs, but {node.op} gives {len(results)}")
         for name, x in zip(node.outputs, results, strict=False):
             if isinstance(x, Tensor):
-                check_shape(x.shape, x.dtype.itemsize)
+                check_shape(x.value.type.typical.shape, x.dtype.itemsize)
             scope.names[name] = x
 
     def _results(self, node: Node, scope: _Scope, region: Region) -> Sequence[Item | None]:

@@ -6,7 +6,10 @@ from typing import Final
 
 from tensorweld.errors import BadIndexError, BadValueError, LimitError, ShapeError
 from tensorweld.formats.onnx.context import ImportContext, Item, Nothing, Table, TensorList, normal_axes
+from tensorweld.formats.onnx.layers import ranked
+from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import MOST, most, same, surely_le
 from tensorweld.ir.types import DType, Shape, other_axes
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
@@ -43,30 +46,83 @@ def _concat(ctx: ImportContext) -> Tensor:
 
 
 def _slice(ctx: ImportContext) -> Tensor:
-    x = ctx.input(0)
-    starts, ends = (
-        ctx.known_vector(at) or ctx.integers(name, ()) for at, name in ((1, "starts"), (2, "ends"))
-    )
-    axes = ctx.known_vector(3) or ctx.integers("axes", range(len(starts)))
-    steps = ctx.known_vector(4) or (1,) * len(starts)
-    if len({len(starts), len(ends), len(axes), len(steps)}) > 1 or 0 in steps:
+    x, count = ctx.input(0), len(ctx.integers("starts")) if ctx.opset < 10 else _length(ctx, 1)
+    axes = ctx.known_vector(3) or ctx.integers("axes", range(count))
+    steps = ctx.known_vector(4) or (1,) * count
+    ends = len(ctx.integers("ends")) if ctx.opset < 10 else _length(ctx, 2)
+    if len({count, ends, len(axes), len(steps)}) > 1 or 0 in steps:
         raise ShapeError("the starts, ends, axes and steps must have one length, and no step may be 0")
-    for axis, start, end, step in zip(normal_axes(axes, x.rank), starts, ends, steps, strict=True):
-        if step < 0 and end in _ENDLESS:
-            end = -x.shape[axis] - 1
-        # Python would give nothing when going backwards from before the first element. ONNX gives that one.
-        taken = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        if not taken:
-            x = x.slice(axis, 0, 0)
-            continue
-        first, last = sorted((taken[0], taken[-1]))
-        x = x.slice(axis, first, last + 1, abs(step) if last > first else 1)
-        x = x.reverse(axis) if step < 0 else x
+    for at, (axis, step) in enumerate(zip(normal_axes(axes, x.rank), steps, strict=True)):
+        if bounds := _bounds(ctx, at):
+            x = _sliced(x, axis, *bounds, step)
+        else:
+            start, end = (ctx.input(index).at(0, at).astype(DType.I64) for index in (1, 2))
+            x = _sliced_at_run_time(ctx, x, axis, start, end, step)
     return x
 
 
+def _length(ctx: ImportContext, index: int) -> int:
+    return int(ranked(ctx.input(index), (1,), f"input {index}").shape[0])
+
+
+def _bounds(ctx: ImportContext, at: int) -> tuple[int, int] | None:
+    """One start and end of a Slice. None if they are read at run time."""
+    if ctx.opset < 10:
+        return ctx.integers("starts")[at], ctx.integers("ends")[at]
+    bounds = []
+    for index in (1, 2):
+        if (array := ctx.if_known(index)) is not None:
+            bounds.append(int(array[at]))
+            continue
+        bound = ctx.input(index).at(0, at)
+        if ctx.context.formulas(bound) is None and ctx.context.reads_at_run_time(bound):
+            return None
+        bounds += ctx.context.sizes(bound, f"input {index}")
+    return bounds[0], bounds[1]
+
+
+def _clamped(position: int, size: int, high: int) -> int:
+    """Counted from the start. Guards decide it, since an equation with `smaller` in it cannot be solved."""
+    if position < 0:
+        return position + size if position + size >= 0 else 0
+    return position if position <= high else high
+
+
+def _sliced(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    size = x.shape[axis]
+    if step > 0:
+        first, limit = _clamped(start, size, size), _clamped(end, size, size)
+    else:
+        # Python would give nothing when going backwards from before the first element. ONNX gives that one.
+        limit = size if start == -1 or start >= size - 1 or not size else _clamped(start, size, size) + 1
+        first = 0 if end in _ENDLESS or end + size < 0 else _clamped(end, size, size - 1) + 1
+    if limit < first:
+        return x.slice(axis, 0, 0)
+    stride = 1 if surely_le(limit - first, 1) else min(abs(step), most(limit - first))
+    if step > 0:
+        return x.slice(axis, first, limit, stride)
+    return x.slice(axis, first, limit).reverse(axis).slice(axis, 0, limit - first, stride)
+
+
+def _sliced_at_run_time(
+    ctx: ImportContext, x: Tensor, axis: int, start: Tensor, end: Tensor, step: int
+) -> Tensor:
+    size, stride = x.shape[axis], min(abs(step), MOST)
+    is_endless = (end == _ENDLESS[0]) | (end == _ENDLESS[1])
+    start, end = (arrays.from_end(bound, size) for bound in (start, end))
+    if step > 0:
+        first, limit = arrays.clip(start, 0, size), arrays.clip(end, 0, size)
+    else:
+        first = t.where(is_endless, 0, arrays.clip(end, -1, size - 1) + 1)
+        limit = arrays.clip(start, 0, size - 1) + 1
+    (length,) = ctx.context.sizes(t.maximum(limit - first, 0), "the slice's length", 0, size)
+    starts = [(first if each == axis else first.like(0)).value for each in range(x.rank)]
+    x = x.wrap(x.b.add(ops.DynamicSlice(arrays.resized(x.shape, axis, length)), x.value, *starts))
+    return (x if step > 0 else x.reverse(axis)).slice(axis, 0, length, stride)
+
+
 def split(x: Tensor, axis: int, sizes: Sequence[int]) -> list[Tensor]:
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+    if sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
         raise ShapeError(f"cannot split the {x.shape[axis]} elements along axis {axis} into {list(sizes)}")
     return [x.slice(axis, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
@@ -75,26 +131,26 @@ def _split(ctx: ImportContext) -> list[Tensor]:
     x, count = ctx.input(0), len(ctx.outputs)
     axis = ctx.axis(x.rank, 0)
     length = x.shape[axis]
-    sizes = ctx.known_vector(1) or ctx.integers("split", ())
+    sizes = ctx.size_vector(1) or ctx.integers("split", ())
     if ctx.opset >= 18 and bool(sizes) == ctx.has("num_outputs"):
         raise ShapeError("one of split and num_outputs must be given, and only one")
     if not sizes:
         chunk = -(-length // count) if ctx.opset >= 18 else length // count
-        sizes = tuple(min(chunk, length - at * chunk) for at in range(count))
+        sizes = (*[chunk] * (count - 1), length - (count - 1) * chunk if ctx.opset >= 18 else chunk)
     if len(sizes) != count or ctx.integer("num_outputs", count) != count:
         raise ShapeError(f"the node has {count} outputs, which is not the number of parts")
     return split(x, axis, sizes)
 
 
 def _tile(ctx: ImportContext) -> Tensor:
-    x, repeats = ctx.input(0), ctx.known_vector(1) or ()
+    x, repeats = ctx.input(0), ctx.size_vector(1) or ()
     if len(repeats) != x.rank:
         raise ShapeError(f"{x.value.type} needs {x.rank} repeats, not {list(repeats)}")
     return arrays.tile(x, repeats)
 
 
 def _pad(ctx: ImportContext) -> Tensor:
-    x, pads = ctx.input(0), ctx.known_integers(1) or ctx.integers("pads", ())
+    x, pads = ctx.input(0), ctx.sizes(1) or ctx.integers("pads", ())
     given = ctx.known_integers(3)
     axes = normal_axes(range(x.rank) if given is None else given, x.rank)
     if len(pads) != 2 * len(axes):
@@ -198,7 +254,7 @@ def _concat_sequence(ctx: ImportContext) -> Tensor:
         raise ShapeError("the sequence is empty")
     if not ctx.flag("new_axis"):
         return t.concatenate(tensors, ctx.axis(tensors[0].rank))
-    if len({x.shape for x in tensors}) > 1:
+    if any(x.shape != tensors[0].shape for x in tensors):
         raise ShapeError("tensors that are joined along a new axis must have one shape")
     return t.stack(tensors, ctx.axis(tensors[0].rank + 1))
 
@@ -220,7 +276,7 @@ def _get_element(ctx: ImportContext) -> Item:
 
 def _checked(ctx: ImportContext, index: Tensor, size: int) -> Tensor:
     known = ctx.context.if_known(index)
-    if known is not None and ((known >= 0) & (known < size)).all():
+    if known is not None and (not known.size or (known.min() >= 0 and int(known.max()) < size)):
         return index
     index = arrays.from_end(index, size)
     ctx.require(arrays.in_range(index, size), f"an index is out of range for an axis of size {size}")
@@ -230,9 +286,9 @@ def _checked(ctx: ImportContext, index: Tensor, size: int) -> Tensor:
 def _gather(ctx: ImportContext) -> Tensor:
     x, indices = ctx.inputs
     axis = ctx.axis(x.rank, 0)
-    known = ctx.if_known(1) if indices.value.type.size == 1 else None
+    known = ctx.if_known(1) if same(indices.value.type.size, 1) else None
     if known is not None and -x.shape[axis] <= known.item() < x.shape[axis]:
-        at = known.item() % x.shape[axis]
+        at = known.item() + (x.shape[axis] if known.item() < 0 else 0)
         return x.slice(axis, at, at + 1).reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     return arrays.take(x, _checked(ctx, indices, x.shape[axis]), axis)
 
@@ -309,8 +365,12 @@ def _tensor_scatter(ctx: ImportContext) -> Tensor:
     return arrays.scatter(cache, [t.iota(ctx.b, DType.I64, shape, 0), places], (0, axis), rows)
 
 
+def _depth(ctx: ImportContext) -> int:
+    return ctx.context.sizes(ctx.scalar(1).astype(DType.I64), "the depth")[0]
+
+
 def _one_hot(ctx: ImportContext) -> Tensor:
-    indices, depth, values = ctx.input(0).astype(DType.I64), int(ctx.known_number(1)), ctx.input(2)
+    indices, depth, values = ctx.input(0).astype(DType.I64), _depth(ctx), ctx.input(2)
     axis = ctx.axis(indices.rank + 1, -1)
     shape = (*indices.shape[:axis], depth, *indices.shape[axis:])
     if depth < 1 or values.shape != (2,):

@@ -4,12 +4,14 @@ import itertools
 from collections import Counter, defaultdict
 
 import hypothesis
-from fuzz.case import save
-from fuzz.grow.programs import cases
+from fuzz.check import UNDECIDED
+from fuzz.grow.programs import cases, symbolic_case
+from fuzz.saved import save
 from fuzz.shrink import shrink
 from fuzz.worker import Worker
 
 _BATCH = 100  # Hypothesis remembers every example of a run, so a long campaign is many short runs.
+_SHRUNK = 3  # Cases of one kind of failure.
 
 
 def draw_cases(seed):
@@ -22,6 +24,10 @@ def draw_cases(seed):
             if 2 * len(outline - seen) > len(outline):
                 seen |= outline
                 yield case
+
+
+def draw_symbolic_cases(seed):
+    return (symbolic_case(f"{seed}-{number}") for number in itertools.count())
 
 
 def _outline(graph):
@@ -51,22 +57,27 @@ def _draw_batch(seed):
 
 
 class Campaign:
-    """`faults` maps each kind of failure to the folders of its cases."""
+    """`faults` maps each kind of failure to the folders of its cases.
 
-    def __init__(self, folder, shrinks=False, backend="cpu"):
-        self.folder, self.shrinks, self.backend = folder, shrinks, backend
+    A program that the compiler would specialise is only counted, unless `must_decide`.
+    """
+
+    def __init__(self, folder, shrinks=False, backend="cpu", must_decide=False):
+        self.folder, self.shrinks, self.backend, self.must_decide = folder, shrinks, backend, must_decide
         self.counts = Counter()
         self.faults = defaultdict(list)
 
-    def run(self, seed, programs, keep_going=False, progress=lambda: None):
+    def run(self, seed, programs, keep_going=False, progress=lambda: None, draw=draw_cases):
         with Worker(self.backend) as worker:
-            for number, case in zip(range(programs), draw_cases(seed), strict=False):
+            for number, case in zip(range(programs), draw(seed), strict=False):
                 verdict = worker.check(case)
                 self.counts.update(verdict.counts, programs=1)
-                if verdict.fault:
+                if verdict.fault.startswith(UNDECIDED) and not self.must_decide:
+                    self.counts[verdict.fault] += 1
+                elif verdict.fault:
                     self._keep(case, verdict, worker, f"{seed}-{number}")
                 progress()
-                if verdict.fault and not keep_going:
+                if self.faults and not keep_going:
                     break
         return self
 
@@ -74,7 +85,7 @@ class Campaign:
         folder = self.folder / verdict.fault.replace(" ", "-") / name
         self.faults[verdict.fault].append(folder)
         record(case, verdict, folder)
-        if self.shrinks and verdict.fault != "timeout":
+        if self.shrinks and verdict.fault != "timeout" and len(self.faults[verdict.fault]) <= _SHRUNK:
             case = shrink(case, verdict.fault, worker)
             record(case, worker.check(case), folder)
 

@@ -1,14 +1,12 @@
-"""One program with all that is needed to run it again, and its form on disk."""
+"""One program with all that is needed to run it."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from fuzz.schedule import Schedule
 
-from tensorweld.formats.stablehlo import import_module, read_module
-from tensorweld.ir.graph import Graph
-from tensorweld.ir.printer import print_graph
+from tensorweld.ir.graph import Graph, substituted
+from tensorweld.ir.sizes import Symbol
 from tensorweld.ir.types import Array
 from tensorweld.target import Target
 
@@ -20,29 +18,21 @@ class Case:
     target: Target
     guard_start: bool  # Buffers begin right after a guard page, instead of ending right before one.
     schedule: Schedule = field(default_factory=Schedule)
+    # The rest are for a graph with symbolic sizes.
+    symbols: tuple[Symbol, ...] = ()
+    calls: tuple[tuple[int, ...], ...] = ()  # For each, a value for each symbol.
+    seed: str = ""
+    edits: tuple[int, ...] = ()  # Which of the shrinker's offers were taken since it was drawn.
 
+    @property
+    def sizes(self):
+        """Those of the first call."""
+        pairs = zip(self.symbols, self.calls[0] if self.calls else (), strict=True)
+        return {symbol: size for symbol, size in pairs if not symbol.is_computed}
 
-def save(case, folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "program.mlir").write_text(print_graph(case.graph))
-    # As bytes, because NumPy's format does not know the narrow types.
-    np.savez(folder / "inputs.npz", *(np.frombuffer(x.tobytes(), np.uint8) for x in case.inputs))
-    settings = {
-        "target": asdict(case.target),
-        "guard_start": case.guard_start,
-        "schedule": asdict(case.schedule),
-    }
-    (folder / "settings.json").write_text(json.dumps(settings, indent=1))
-
-
-def load(folder):
-    graph = import_module(read_module(folder / "program.mlir"))
-    with np.load(folder / "inputs.npz") as stored:
-        inputs = tuple(
-            stored[f"arr_{index}"].view(x.dtype.numpy).reshape(x.shape)
-            for index, x in enumerate(graph.parameters)
-        )
-    settings = json.loads((folder / "settings.json").read_text())
-    return Case(
-        graph, inputs, Target(**settings["target"]), settings["guard_start"], Schedule(**settings["schedule"])
-    )
+    def each_call(self):
+        """A case for each call, with the inputs cropped or repeated to fit."""
+        for call in self.calls:
+            case = replace(self, calls=(call,))
+            shapes = (substituted(x.shape, case.sizes) for x in self.graph.parameters)
+            yield replace(case, inputs=tuple(map(np.resize, self.inputs, shapes)))

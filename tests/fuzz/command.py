@@ -4,8 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from fuzz.campaign import Campaign, record
-from fuzz.case import load
+from fuzz.campaign import Campaign, draw_cases, draw_symbolic_cases, record
+from fuzz.saved import load
 from fuzz.shrink import shrink
 from fuzz.worker import Worker
 
@@ -17,6 +17,8 @@ def main():
     parser.add_argument(
         "--backend", choices=("cpu", "opencl", "cuda"), default="cpu", help="with no GPU, cuda is simulated"
     )
+    parser.add_argument("--symbolic", action="store_true", help="draw sizes that are known only at run time")
+    parser.add_argument("--must-decide", action="store_true", help="with those, specialising is a failure")
     parser.add_argument("--keep-going", action="store_true", help="do not stop at the first failure")
     parser.add_argument("--shrink", action="store_true", help="make each failing case smaller")
     parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir(), "tensorweld-faults"))
@@ -30,14 +32,15 @@ def main():
 
 
 def _fuzz(options):
-    campaign = Campaign(options.out, options.shrink, options.backend)
+    campaign = Campaign(options.out, options.shrink, options.backend, options.must_decide)
 
     def progress():
         if campaign.counts["programs"] % 100 == 0 and campaign.counts["programs"] < options.programs:
             failed = sum(map(len, campaign.faults.values()))
             print(f"{campaign.counts['programs']} programs, {failed} failed", flush=True)
 
-    campaign.run(options.seed, options.programs, options.keep_going, progress)
+    draw = draw_symbolic_cases if options.symbolic else draw_cases
+    campaign.run(options.seed, options.programs, options.keep_going, progress, draw)
     print(campaign.summary())
     return int(bool(campaign.faults))
 

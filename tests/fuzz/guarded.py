@@ -4,18 +4,19 @@ import ctypes
 import mmap
 
 import numpy as np
+from fuzz.schedule import THREADS
 
-from tensorweld.backends.cpu.llvm.objects import object_code
-from tensorweld.backends.cpu.llvm.render import ENTRY
 from tensorweld.ir.callbacks import Callback
+from tensorweld.ir.graph import substituted
+from tensorweld.ir.sizes import before_call, substitute
 from tensorweld.passes.status import final_check
+from tensorweld.reference.evaluate import OtherSizesError
 from tensorweld.runtime import abi
 from tensorweld.runtime.loader import load_object
 from tensorweld.runtime.native.callbacks import call_on_buffers
 
 _GARBAGE = 0x7B  # Huge as a float or an integer, and not a boolean.
 _GUARD_BYTES = 16 * mmap.PAGESIZE
-_WORKERS = 3
 _NO_ACCESS = 0
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
@@ -54,7 +55,7 @@ def _protect(address, nbytes, access):
 def _parallel_for(context, task, closure, count):
     """Backwards and as changing workers, so that a tile which depends on another goes wrong every time."""
     for index in reversed(range(count)):
-        task(closure, index, index + 1, index % _WORKERS)
+        task(closure, index, index + 1, index % THREADS)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER)
@@ -68,38 +69,61 @@ def _call_python(callback, context, buffers):
     return 0
 
 
-def _context(callbacks):
+def _context(callbacks, sizes):
     target = ctypes.cast(_call_python, _POINTER)
     calls = (_POINTER * (2 * len(callbacks)))(*(word for each in callbacks for word in (target, id(each))))
     services = {
         abi.CONTEXT_PARALLEL_FOR: _parallel_for,
         abi.CONTEXT_INTERRUPTED: _interrupted,
         abi.CONTEXT_CALLS: calls,
+        abi.CONTEXT_SIZES: sizes,
     }
-    context = (_POINTER * 3)(*(ctypes.cast(services[offset], _POINTER) for offset in sorted(services)))
+    context = (_POINTER * 4)(*(ctypes.cast(services[offset], _POINTER) for offset in sorted(services)))
     context.keeps = calls, callbacks
     return context
 
 
-def run_guarded(case, generated):
+class Guarded:
     """Inputs and weights are read-only, and outputs and scratch start as garbage."""
-    code, types = load_object(object_code(generated.llvm, case.target)), case.graph.result_types
-    inputs, weights = (
-        [_Fenced(x.nbytes, case.guard_start, x) for x in arrays]
-        for arrays in (case.inputs, [weight.array for weight in generated.layout.weights])
-    )
-    outputs = [_Fenced(type.nbytes, case.guard_start) for type in types]
-    workers = _WORKERS if generated.code.parallel else 1
-    nbytes = generated.layout.arena_bytes + workers * generated.code.local_bytes
-    scratch = _Fenced(-(-nbytes // abi.ALIGNMENT) * abi.ALIGNMENT, case.guard_start)
-    tables = [(_POINTER * len(group))(*(x.address for x in group)) for group in (inputs, outputs, weights)]
-    status = _Entry(code.address(ENTRY))(
-        *tables, scratch.address, _context([Callback.find(*site) for site in generated.code.calls])
-    )
-    if status > abi.STATUS_INTERRUPTED and (check := final_check(case.graph)):
+
+    def __init__(self, module):
+        self._module, self._code = module, load_object(*module.objects)
+
+    def run(self, case):
+        module, sizes = self._module, case.sizes
+        inputs, weights = (
+            [_Fenced(x.nbytes, case.guard_start, x) for x in arrays]
+            for arrays in (case.inputs, [weight.array for weight in module.weights])
+        )
+        types = case.graph.result_types
+        outputs = [_Fenced(substitute(before_call(x.nbytes), sizes), case.guard_start) for x in types]
+        scratch = _Fenced(self._scratch_bytes(sizes), case.guard_start)
+        table = _Fenced(8 * len(case.symbols), case.guard_start)
+        table.bytes.view(np.int64)[[symbol.number for symbol in sizes]] = list(sizes.values())
+        tables = [
+            (_POINTER * len(group))(*(x.address for x in group)) for group in (inputs, outputs, weights)
+        ]
+        context = _context([Callback.find(*site) for site in module.calls], table.address)
+        _check_status(_Entry(self._code.address(module.entry))(*tables, scratch.address, context), case.graph)
+        if any((margin != _GARBAGE).any() for buffer in (*outputs, scratch) for margin in buffer.margins):
+            raise StrayWrite
+        types = substituted(
+            tuple(types), dict(zip(case.symbols, table.bytes.view(np.int64).tolist(), strict=True))
+        )
+        pairs = zip(outputs, types, strict=True)
+        return [x.bytes[: type.nbytes].view(type.dtype.numpy).reshape(type.shape) for x, type in pairs]
+
+    def _scratch_bytes(self, sizes):
+        nbytes = self._module.scratch_bytes
+        if needs := self._module.needs:
+            nbytes = max(substitute(needs.arena_bytes + self._module.threads * needs.local_bytes, sizes), 1)
+        return -(-nbytes // abi.ALIGNMENT) * abi.ALIGNMENT
+
+
+def _check_status(status, graph):
+    if status == abi.STATUS_OTHER_SIZES:
+        raise OtherSizesError("the program is not for the sizes that the data gives")
+    if status > abi.STATUS_INTERRUPTED and (check := final_check(graph)):
         raise check.failure(status - abi.STATUS_INTERRUPTED).error()
     if status != abi.STATUS_OK:
         raise RuntimeError(f"the program returned status {status}")
-    if any((margin != _GARBAGE).any() for buffer in (*outputs, scratch) for margin in buffer.margins):
-        raise StrayWrite
-    return [x.bytes.view(t.dtype.numpy).reshape(t.shape) for x, t in zip(outputs, types, strict=True)]

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fuzz.campaign import Campaign, draw_cases
-from fuzz.case import Case, load, save
+from fuzz.campaign import Campaign, draw_cases, draw_symbolic_cases
+from fuzz.case import Case
 from fuzz.effects import with_effects
+from fuzz.saved import load, save
 from fuzz.shrink import shrink
 from fuzz.worker import Worker
 
@@ -38,12 +39,11 @@ def test_generated_code_agrees_with_the_reference(tmp_path):
 
 
 def test_every_op_and_type_is_drawn():
-    graphs = [
-        part for case in itertools.islice(draw_cases(0), 500) for part in with_effects(case).graph.walk()
-    ]
+    drawn = *itertools.islice(draw_cases(0), 500), *itertools.islice(draw_symbolic_cases(0), 40)
+    graphs = [part for case in drawn for part in with_effects(case, not case.symbols).graph.walk()]
     nodes = [node for graph in graphs for node in graph.nodes]
     lowered = {op for op in MEANINGS if op.__module__ == ops.lowered.__name__}
-    assert {type(node.op) for node in nodes} == set(MEANINGS) - lowered
+    assert {type(node.op) for node in nodes} == set(MEANINGS) - lowered - {ops.WithSize}
     assert {x.dtype for node in nodes for x in node.results} == set(DType)
 
 

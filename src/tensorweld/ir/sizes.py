@@ -109,6 +109,11 @@ class Symbol:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Its facts mention it, so they come after the rest."""
+        made = self.number, self.name, self.role, self.least, self.high, self.typical
+        return Symbol, made, (None, {"facts": self.facts})
+
 
 class _Compound:
     """`operand // divisor`, or `max(operand, 0)` if there is no divisor. A divisor below 1 counts as 1."""
@@ -218,8 +223,8 @@ class Size(_Integer):
         self.terms = terms
         self.symbols: frozenset[Symbol] = frozenset().union(*[x.symbols for atoms in terms for x in atoms])
         self.judge = next(iter(self.symbols)).judge
-        # Python gives -1 and -2 one hash, and keys that collide are compared, which might record a guard.
-        self._hash = hash(frozenset([(atoms, 2 * scale) for atoms, scale in terms.items()]))
+        # Ints such as -1 and -2 share a hash, and keys that collide are compared, which might record a guard.
+        self._hash = hash(frozenset([(atoms, hex(scale)) for atoms, scale in terms.items()]))
 
     __add__, __radd__ = _arithmetic(_add, operator.add)
     __sub__, __rsub__ = _arithmetic(lambda x, y: _add(x, y, -1), operator.sub)

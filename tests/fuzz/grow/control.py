@@ -2,9 +2,12 @@
 
 import numpy as np
 from fuzz.grow import elementwise, indexing, movement, reductions
+from fuzz.grow.scope import of_type
 
 from tensorweld.ir import ops
+from tensorweld.ir.guards import Guards
 from tensorweld.ir.ops import Direction, Fn
+from tensorweld.ir.sizes import estimate
 from tensorweld.ir.types import DType
 
 _DEEPEST = 2
@@ -31,7 +34,7 @@ def _operands(s, least):
 def _successor(inner, old):
     """A value of the type of `old` for a region to return."""
     dice = inner.dice
-    same = [x for x in inner.pool if x.type == old.type]
+    same = of_type(inner.pool, old.dtype, old.shape)
     way = dice.between(0, 5)
     if way < 3 and same:
         return dice.pick(_UPDATES)(inner, old if old in same and way else dice.pick(same))
@@ -223,6 +226,24 @@ def _position(s, counters):
             )
         index = moved
     return index
+
+
+def sized_by_data(s):
+    """x[:k] or x[k:], for a k that the data or a loop's counter decides."""
+    b, dice, x = s.b, s.dice, s.any(rank=1)
+    axis = dice.between(0, x.rank - 1)
+    length = x.shape[axis]
+    if dice.one_in(2):
+        count = b.convert(s.indices(DType.I32, (), length), DType.I64)
+    else:
+        chosen = b.convert(s.like(DType.BOOL, (length,), exact=True), DType.I64)
+        count = b.reduce(Fn.ADD, chosen, b.full(0, DType.I64), (0,))
+    count = b.apply(Fn.MINIMUM, b.apply(Fn.MAXIMUM, count, b.full(0, DType.I64)), b.full(length, DType.I64))
+    Guards.current().observe = lambda *_: estimate(length)  # Tensors are budgeted for the most it can be.
+    size = b.define_size(count, length if s.depth or not dice.one_in(4) else None, is_local=s.depth > 0)
+    s.pool.append(b.slice_axis(x, axis, *dice.pick(((0, size), (0, size), (size, length)))))
+    if x in s.rough:
+        s.rough.add(s.pool[-1])
 
 
 STEPS = (

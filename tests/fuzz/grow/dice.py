@@ -1,11 +1,11 @@
-"""Random choices, all drawn through Hypothesis. The first option of each is the simplest."""
+"""Random choices. The first option of each is the simplest."""
 
 import math
 
 import ml_dtypes
 import numpy as np
-from hypothesis import strategies as st
 
+from tensorweld.ir.sizes import estimate, is_symbolic, larger, smaller
 from tensorweld.ir.types import DType, Kind
 
 # Both sides of the compiler's thresholds: lanes, register tiles, unrolling, inlined reductions (4, 27),
@@ -17,11 +17,20 @@ _COMMON = (DType.F32,) * 16 + (DType.I32,) * 5 + (DType.F64,) * 3 + (DType.BOOL,
 
 
 class Dice:
-    def __init__(self, draw):
-        self._draw = draw
+    """`up_to(n)` draws from 0 to n. Once there are `symbols`, a size may be a formula of them."""
+
+    def __init__(self, up_to):
+        self._up_to = up_to
+        self.symbols = []
 
     def between(self, low, high):
-        return low + self._draw(st.integers(0, high - low)) if high > low else low
+        if is_symbolic((low, high)):
+            step = self.pick((1, 2, 5, 16))
+            inside = smaller(low + step, high), larger(high - step, low), (low + high) // 2
+            # The last two are in range only under a guard.
+            guarded = (low + step, high - step) if estimate(high - low) >= step else ()
+            return self.pick((low, high, *inside, low, high, *guarded))
+        return low + self._up_to(high - low) if high > low else low
 
     def one_in(self, count):
         return self.between(1, count) == count
@@ -41,6 +50,15 @@ class Dice:
         return self.pick(dtype for dtype in (*_COMMON, *DType) if dtype.kind in kinds)
 
     def size(self, most):
+        most = estimate(most)
+        if self.symbols and self.one_in(2):
+            n, m = self.pick(self.symbols), self.pick(self.symbols)
+            formulas = n, n, n, n, n, m, m, m, n + m, n * m, n + 1, 3 * n, 16 * n, (n + 1) // 2
+            if fitting := [size for size in formulas if estimate(size) <= 2 * most]:
+                return self.pick(fitting)
+        return self.fixed_size(most)
+
+    def fixed_size(self, most):
         if self.one_in(150):
             return 0
         fitting = sorted(size for size in _SIZES if size <= max(most, 1))
@@ -65,7 +83,7 @@ class Dice:
 
 def bulk(shape):
     """The elements, were the empty axes dropped. A reduction can drop them, so this is what must be small."""
-    return math.prod(max(size, 1) for size in shape)
+    return math.prod(max(estimate(size), 1) for size in shape)
 
 
 def random_array(rng, type, numbers):
@@ -85,7 +103,7 @@ def random_array(rng, type, numbers):
 def random_indices(rng, type, extent):
     """Mostly near the range [0, extent], with some from the far ends of the type."""
     least, greatest = type.dtype.limits
-    near = rng.integers(max(least, -2), min(greatest, extent + 1), type.shape, endpoint=True)
+    near = rng.integers(max(least, -2), min(greatest, estimate(extent) + 1), type.shape, endpoint=True)
     far = _integers(rng, type.dtype, type.shape, "wild")
     return np.where(rng.random(type.shape) < 0.1, far, np.asarray(near).astype(type.dtype.numpy))
 

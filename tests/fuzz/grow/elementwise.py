@@ -63,6 +63,12 @@ def iota(s):
     s.emit(ops.Apply(Fn.ADD), x, counts)
 
 
+def size_value(s):
+    x = s.any(Kind.SIGNED | Kind.FLOAT, rank=1)
+    size = s.b.full(s.dice.pick((*x.shape, x.type.size)), DType.I64, x.shape)
+    s.emit(ops.Apply(Fn.ADD), x, s.b.convert(size, x.dtype))
+
+
 STEPS = (
     (arithmetic,) * 5
     + (function,) * 12

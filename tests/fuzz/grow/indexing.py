@@ -5,11 +5,13 @@ from fuzz.grow.regions import pairwise, some_monoid
 
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import estimate, smaller
 from tensorweld.ir.types import other_axes, pick
 
 
 def _part(dice, size):
-    return dice.pick((size, min(size, 1), dice.between(min(size, 1), size), min(size, dice.size(size))))
+    one = smaller(size, 1)
+    return dice.pick((size, one, dice.between(one, size), smaller(size, dice.size(size))))
 
 
 def _starts(s, x):
@@ -41,7 +43,7 @@ def update_from_itself(s, x=None):
 
 def _indexing(s, x):
     """The axes, slice sizes and indices of a gather from `x`, which also suit a scatter into it."""
-    dice, filled = s.dice, [axis for axis, size in enumerate(x.shape) if size]
+    dice, filled = s.dice, [axis for axis, size in enumerate(x.shape) if estimate(size)]
     batch = dice.shuffled(axis for axis in filled if dice.one_in(5))
     free = other_axes(x.rank, batch)
     indexed = dice.shuffled(free)[: dice.pick((1, 1, 1, 2, 2, 3, 0))]
@@ -59,7 +61,7 @@ def _indexing(s, x):
     axes = ops.IndexAxes(
         window, collapsed, indexed, vector, batch, tuple(map(labels.index, range(len(batch))))
     )
-    return axes, sizes, s.indices(s.index_dtype(), shape, max(pick(x.shape, indexed), default=0))
+    return axes, sizes, s.indices(s.index_dtype(), shape, max(pick(x.type.typical.shape, indexed), default=0))
 
 
 def gather(s):

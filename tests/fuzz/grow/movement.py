@@ -7,6 +7,7 @@ from fuzz.grow.elementwise import arithmetic
 
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import estimate, exact_quotient, is_symbolic, larger, multiple_of, same, symbols_in
 
 
 def transpose(s, x=None):
@@ -21,6 +22,8 @@ def reverse(s, x=None):
 
 def reshape(s, x=None):
     x = x or s.any()
+    if not x.type.is_static:
+        return s.emit(ops.Reshape(_regrouped(s.dice, x.shape)), x)
     sizes, rest = [], x.type.size
     for _ in range(s.dice.between(0, 3)):
         small = [n for n in range(1, math.isqrt(rest) + 1) if rest % n == 0] or [1, 3]
@@ -30,10 +33,28 @@ def reshape(s, x=None):
     return s.emit(ops.Reshape(shape), x)
 
 
+def _regrouped(dice, shape):
+    """Splits the sizes into factors, and merges neighbours again."""
+    factors, sizes = [factor for size in shape for factor in _factors(dice, size)], []
+    for factor in dice.shuffled(factors) if dice.one_in(4) else factors:
+        sizes.append(sizes.pop() * factor if sizes and (len(sizes) > 3 or dice.one_in(2)) else factor)
+    return tuple(sizes)
+
+
+def _factors(dice, size):
+    divisors = [symbol.size for symbol in sorted(symbols_in(size), key=lambda symbol: symbol.number)]
+    divisors += [k for k in (2, 3, 4, 16) if multiple_of(size) % k == 0]
+    for divisor in dice.shuffled(divisors):
+        if (rest := exact_quotient(size, divisor)) is not None and not same(rest, 1):
+            return dice.shuffled((rest, divisor))
+    is_even = estimate(size) % 2 == 0  # Under a guard.
+    return (size // 2, 2) if is_even and dice.one_in(8) else (size,)
+
+
 def broadcast(s, x=None):
     x = x or s.any()
     spare = s.room // bulk(x.shape)
-    sizes = [s.dice.size(min(spare, 3)) if size == 1 else size for size in x.shape]
+    sizes = [s.dice.size(min(spare, 3)) if same(size, 1) else size for size in x.shape]
     sizes += s.dice.shape(s.room // bulk(sizes), s.dice.between(0, 2) if x.rank < 4 else 0)
     order = s.dice.shuffled(range(len(sizes)))
     return s.emit(ops.Broadcast(tuple(sizes[k] for k in order), tuple(map(order.index, range(x.rank)))), x)
@@ -48,6 +69,9 @@ def strided_slice(s, x=None):
 def _range(dice, size):
     if dice.one_in(3):
         return 0, size, 1
+    if is_symbolic([size]):
+        start = dice.between(0, size)
+        return start, dice.pick((size, dice.between(start, size))), dice.pick((1, 1, 1, 1, 2, 3))
     start = dice.between(0, min(size // 2, dice.pick((2, size))))
     cut = dice.between(0, min(max(0, size - start - 1), dice.pick((2, size))))
     return start, size - cut, dice.pick((1, 1, 1, 2, 3, 4, 5))
@@ -63,7 +87,9 @@ def pad(s, x=None):
 def _edges(dice, size):
     gap = dice.pick((0, 0, 0, 1, 2))
     low, high = (dice.pick((1, 0, 2, 3, -1, -2, 8, 17, -9)) for _ in range(2))
-    return low, max(high, -(low + size + max(size - 1, 0) * gap)), gap
+    if dice.symbols and dice.one_in(4):
+        low, high = dice.shuffled((low, dice.size(size)))
+    return low, larger(high, -(low + size + larger(size - 1, 0) * gap)), gap
 
 
 def _columns(triples):

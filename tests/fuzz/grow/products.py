@@ -7,6 +7,7 @@ from fuzz.grow.sparse import sparse_product
 
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import estimate, is_symbolic
 from tensorweld.ir.types import DType, Kind, other_axes, pick
 
 
@@ -46,11 +47,11 @@ def _quantized(s):
         return b.broadcast(b.convert(make(pick(shape, along)), wide), shape, along)
 
     def scales(shape):
-        return s.given(np.array(2.0 ** dice.generator().integers(-3, 2, shape)))
+        return s.given(np.array(2.0 ** dice.generator().integers(-3, 2, tuple(map(estimate, shape)))), shape)
 
     def operand(shape, axes):
         dtype = dice.pick((DType.U8, DType.I8, DType.I8, DType.I16, DType.I4, DType.U16, DType.I2))
-        if dice.one_in(2):  # Weights, which may be small enough to be multiplied as bytes.
+        if dice.one_in(2) and not is_symbolic(shape):  # Weights, perhaps small enough to multiply as bytes.
             low, high = (end // dice.pick((1, 2)) for end in dtype.limits)
             x = b.constant(dice.generator().integers(low, high + 1, shape).astype(dtype.numpy))
         else:
@@ -72,7 +73,7 @@ def matrix_product(s):
     """Sizes of its own, so that register tiles, their edges and blocks of depth are met often."""
     (operand, is_large), dice = _operands(s), s.dice
     depth = dice.size(s.room // 4)
-    rows, columns = (dice.size(min(max(s.room // max(depth, 1), 20), 300)) for _ in range(2))
+    rows, columns = (dice.size(min(max(s.room // bulk([depth]), 20), 300)) for _ in range(2))
     left, right = dice.between(0, 1), dice.between(0, 1)
     x = operand((depth, rows) if left else (rows, depth), (left,))
     y = operand((columns, depth) if right else (depth, columns), (1 - right,))
@@ -83,7 +84,8 @@ def convolution(s):
     dice = s.dice
     groups, by_batch = dice.pick((1, 1, 1, 2, 3, 8, 17)), dice.one_in(4)
     feature_groups, batch_groups = (1, groups) if by_batch else (groups, 1)
-    inputs, outputs = (dice.pick((1, dice.size(40 // groups), dice.size(40 // groups))) for _ in range(2))
+    most = 40 // groups
+    inputs, outputs = (dice.pick((1, dice.fixed_size(most), dice.fixed_size(most))) for _ in range(2))
     batch = dice.size(3) * batch_groups
     room = s.room // bulk((batch, max(inputs, outputs), feature_groups))
     space = dice.shape(max(room, 12), dice.pick((2, 1, 2, 1, 3, 0)))

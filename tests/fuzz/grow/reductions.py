@@ -5,6 +5,7 @@ from fuzz.grow.regions import arg_extreme, comparator, pairwise, some_monoid
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import identity
+from tensorweld.ir.sizes import estimate, larger, smaller
 from tensorweld.ir.types import DType, Kind, TensorType, other_axes
 
 _ORDERED = Kind.BITS | Kind.FLOAT
@@ -45,7 +46,7 @@ def sliding(dice, shape):
     """A window, and how it slides over `shape`."""
     rows = []
     for size in shape:
-        window = min(dice.pick((1, 2, 3, 3, 5)), size + 1)
+        window = min(dice.pick((1, 2, 3, 3, 5)), estimate(size) + 1)
         edges = [dice.pick((0, 0, 1, 1, 2, 4, -1)) for _ in range(2)]
         dilations = [dice.pick((1, 1, 1, 1, 1, 2, 3)) for _ in range(2)]
         rows.append((window, dice.pick((1, 1, 1, 2, 2, 3, 5)), *edges, *dilations))
@@ -73,10 +74,10 @@ def reduce_window(s):
 def cumulative(s):
     x = s.any(rank=1)
     axis, ones = s.dice.between(0, x.rank - 1), (1,) * x.rank
-    window = tuple(max(size, 1) if k == axis else 1 for k, size in enumerate(x.shape))
+    window = tuple(larger(size, 1) if k == axis else 1 for k, size in enumerate(x.shape))
     edges = s.dice.shuffled([tuple(size - 1 for size in window), (0,) * x.rank])
     op = ops.ReduceWindow(window, ops.Sliding(ones, *edges, ones, ones))
-    if x.type.size * window[axis] < 1 << 20:
+    if estimate(x.type.size * window[axis]) < 1 << 20:
         _fold(s, op, x)
     elif x.dtype is not DType.F8E8M0FNU:  # It has no zero, and any other initial value is quadratic.
         rough = x.dtype.kind in Kind.INEXACT and s.numbers != "whole"
@@ -100,7 +101,7 @@ def reduce_together(s):
 
 def sort(s):
     x, dice = s.any(exact=True, rank=1), s.dice
-    if x.type.size > _LONGEST_SORT:
+    if x.type.typical.size > _LONGEST_SORT:
         return
     axis = dice.between(0, x.rank - 1)
     tensors = [x, *(s.like(dice.dtype(), x.shape, True) for _ in range(dice.pick((0, 0, 1, 2))))]
@@ -114,7 +115,7 @@ def sort(s):
 def top_k(s):
     x = s.any(_ORDERED, exact=True, rank=1)
     length = x.shape[-1]
-    s.emit(ops.TopK(min(length, s.dice.pick((1, 3, length, length // 4, length // 4 + 1, 64, 65, 0)))), x)
+    s.emit(ops.TopK(smaller(length, s.dice.pick((1, 3, length, length // 4, length // 4 + 1, 64, 65, 0)))), x)
 
 
 STEPS = (reduce,) * 4 + (normalize, reduce_window, cumulative, reduce_together, sort) * 2 + (top_k,)

@@ -11,8 +11,8 @@ def sparse_product(s):
     dice, b, random = s.dice, s.b, s.dice.generator()
     rows, depth, outputs = (
         dice.pick((dice.size(8), 8 + dice.size(99), 32 + dice.size(40), 64)),
-        24 + dice.size(300),
-        24 + dice.size(300),
+        24 + dice.fixed_size(300),
+        24 + dice.fixed_size(300),
     )
     dtype, block = dice.pick((DType.F32, DType.F32, DType.F64, DType.I32)), dice.pick((1, 1, 4, 16))
     kept = np.repeat(random.random((depth, -(-outputs // block))) < dice.pick((0.01, 0.05)), block, 1)

@@ -14,44 +14,54 @@ from fuzz.oracle.bounded import Bounded, settled, uniform
 from fuzz.oracle.elementwise import elementwise_slack, is_exact_product
 
 from tensorweld.ir import ops
+from tensorweld.ir.graph import Node, Value, substituted
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import Kind
+from tensorweld.ir.types import Kind, TensorType
 from tensorweld.reference.evaluate import evaluate_node
 
 _MOVES = ops.View | ops.Pad | ops.Concatenate | ops.DynamicSlice | ops.DynamicUpdateSlice | ops.Gather
 
 
 class UnsureOfEffects(Exception):
-    """Rounding may decide whether a check fails, or whether Python is called."""
+    """Rounding may decide whether a check fails, whether Python is called, or a size."""
 
 
-def expect(graph, inputs):
+def expect(graph, inputs, sizes=()):
     """Raises the error of a check that must fail."""
     with np.errstate(all="ignore"):
-        return _run(graph, [Bounded(x, uniform(x, 0), nan_bits=True) for x in inputs])
+        return _run(graph, [Bounded(x, uniform(x, 0), nan_bits=True) for x in inputs], dict(sizes))
 
 
-def _run(graph, arguments):
+def _run(graph, arguments, sizes):
     known = dict(zip(graph.parameters, arguments, strict=True))
     for node in graph.nodes:
-        known.update(zip(node.results, _run_node(node, [known[x] for x in node.operands]), strict=True))
+        results = _run_node(node, [known[x] for x in node.operands], sizes)
+        known.update(zip(node.results, results, strict=True))
     return [known[x] for x in graph.results]
 
 
-def _run_node(node, operands):
+def _run_node(node, operands, sizes):
     match node.op:
         case ops.While(carried):
-            return _loop(node, operands[:carried], operands[carried:])
+            return _loop(node, sizes, operands[:carried], operands[carried:])
         case ops.For(carried):
-            return _counted(node, operands[:carried], *operands[carried:])
+            return _counted(node, sizes, operands[:carried], *operands[carried:])
         case ops.Case():
             index = int(operands[0].array)
-            results = _run(node.regions[index if 0 <= index < len(node.regions) else -1], operands[1:])
+            results = _run(node.regions[index if 0 <= index < len(node.regions) else -1], operands[1:], sizes)
             return _unknown(results) if operands[0].slack else results
         case ops.Check() | ops.Effect():
             return _effect(node, operands)
         case ops.Call():
-            return _run(node.regions[0], operands)
+            return _run(node.regions[0], operands, sizes)
+        case ops.DefineSize(symbol):
+            if operands[0].slack:
+                raise UnsureOfEffects
+            sizes[symbol] = int(operands[0].array)
+            return operands
+    if sizes:
+        typed = [Value(TensorType.of(x.array)) for x in operands]
+        node = Node(substituted(node.op, sizes), typed, node.regions, node.where)
     arrays = evaluate_node(node, [x.array for x in operands])
     slack = _slack(node, operands, arrays[0]) if arrays[0].size else 0
     moved = isinstance(node.op, _MOVES | ops.Constant) and all(x.nan_bits for x in operands)
@@ -69,22 +79,23 @@ def _effect(node, operands):
     return [replace(token, array=arrays[0]), *rest[1:]]  # The one custom call gives back its last operand.
 
 
-def _loop(node, carried, fixed):
+def _loop(node, sizes, carried, fixed):
     condition, body = node.regions
     while True:
-        (goes_on,) = _run(condition, [*carried, *fixed])
+        (goes_on,) = _run(condition, [*carried, *fixed], sizes)
         if goes_on.slack:
             return _unknown(carried)
         if not goes_on.array:
             return carried
-        carried = _run(body, [*carried, *fixed])
+        carried = _run(body, [*carried, *fixed], sizes)
 
 
-def _counted(node, carried, start, stop, *fixed):
+def _counted(node, sizes, carried, start, stop, *fixed):
     for counter in range(start.array, stop.array):
         carried = _run(
             node.regions[0],
             [*carried, replace(start, array=np.array(counter, start.array.dtype)), stop, *fixed],
+            sizes,
         )
     return _unknown(carried) if start.slack or stop.slack else carried
 
@@ -100,7 +111,7 @@ def _rounds_product(op, operands):
 
 def _slack(node, operands, result):
     match op := node.op:
-        case ops.Constant() | ops.Iota():
+        case ops.Constant() | ops.Iota() | ops.SizeValue():
             return 0
         case ops.Elementwise():
             return elementwise_slack(op, operands, result)

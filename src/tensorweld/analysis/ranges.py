@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final, TypeAlias
 
-from tensorweld.ir import ops
+from tensorweld.ir import ops, sizes
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import alike, passed_unchanged, splat
@@ -81,7 +81,9 @@ def _derived(x: Value, sources: Sequence[Range]) -> Range | None:
     if isinstance(op, ops.Constant):
         return _of_constant(op)
     if not sources:
-        return (0, x.shape[op.axis] - 1) if isinstance(op, ops.Iota) else None
+        if isinstance(op, ops.SizeValue):
+            return sizes.least(op.size), sizes.most(op.size)
+        return (0, max(sizes.most(x.shape[op.axis]) - 1, 0)) if isinstance(op, ops.Iota) else None
     if isinstance(op, ops.Apply):
         return applied(op.fn, *sources)
     if isinstance(op, ops.Compare):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.expr import Expr, Prim, any_lane, constant, load, symbol
 from tensorweld.errors import InternalError
+from tensorweld.ir.sizes import Size
 from tensorweld.ir.types import DType
 from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space, aligned
 
@@ -83,7 +84,7 @@ class LoopBuilder:
 
     def allocate(self, nbytes: int) -> Buffer:
         """Memory for this thread alone, uninitialised, until the task ends."""
-        if nbytes <= PRIVATE_BYTES:
+        if not isinstance(nbytes, Size) and nbytes <= PRIVATE_BYTES:
             self._privates += 1
             return Buffer(Space.PRIVATE, self._privates, nbytes)
         self.local_bytes += aligned(nbytes)

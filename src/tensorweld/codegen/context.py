@@ -8,15 +8,29 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.expr import INDEX, Expr, constant, from_bits, load, select, shuffle, vector
+from tensorweld.codegen.expr import (
+    INDEX,
+    Expr,
+    constant,
+    floor_divide,
+    from_bits,
+    load,
+    maximum,
+    select,
+    shuffle,
+    size_of,
+    vector,
+)
 from tensorweld.codegen.storage import from_memory, memory_dtype, register_dtype, to_memory
 from tensorweld.ir.graph import Value
+from tensorweld.ir.sizes import MOST, Size, is_symbolic, larger, least, surely_le
 from tensorweld.ir.types import DType, Kind, Shape
 from tensorweld.schedule.buffer import Buffer
 from tensorweld.schedule.index import Atom, Division, Index, Indices, Var, flatten
 from tensorweld.target import Target
 
 MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is moved whole and shuffled instead of gathered.
+_MOST_LIFT = 1 << 20
 BLOCK = 4  # A transpose reads this many neighbours at once.
 
 
@@ -61,6 +75,8 @@ class CodegenContext:
         self.epoch = self.b.epoch()
         self.part: dict[Var, set[int]] = {}  # If it makes only some pieces of a concatenation, their bounds.
         self._bound: dict[Var, Expr] = {}
+        self._sizes: dict[int, Expr] = {}
+        self._start = self.epoch
 
     @contextmanager
     def only_if(self, condition: Expr) -> Iterator[None]:
@@ -88,24 +104,35 @@ class CodegenContext:
     def define(self, var: Var, expr: Expr) -> None:
         self._bound[var] = expr
 
+    def size(self, size: int) -> Expr:
+        if not isinstance(size, Size):
+            return constant(size)
+        if size not in self._sizes:
+            self._sizes[size] = size_of(size, self._start, self.target.pointer_bytes < 8)
+        return self._sizes[size]
+
     def scalar(self, index: Index) -> Expr:
         return self.number(index, _SCALAR)
 
     def number(self, index: Index, point: Point) -> Expr:
         """An i64 scalar, or a vector if lanes differ: of i32 where that is wide enough."""
         uniform = varying = None
-        narrow = DType.I32 if max(-index.low, index.high) < 1 << 30 else INDEX
+        narrow = DType.I32 if is_narrow(index.low) and is_narrow(index.high) else INDEX
         for atom, scale in index.terms.items():
             part = self._atom(atom, point)
             part = part.cast(narrow if part.lanes > 1 else INDEX)
-            part = part if scale == 1 else part * scale
+            part = (
+                part
+                if scale == 1
+                else part * (self.size(scale).cast(part.dtype) if type(scale) is Size else scale)
+            )
             if part.lanes > 1:
                 varying = part if varying is None else varying + part
             else:
                 uniform = part if uniform is None else uniform + part
         # The offset comes last, so that the addresses in an unrolled loop share all but one addition.
         if index.offset or not index.terms:
-            uniform = constant(index.offset) if uniform is None else uniform + index.offset
+            uniform = self.size(index.offset) if uniform is None else uniform + self.size(index.offset)
         if varying is None:
             assert uniform is not None
             return uniform
@@ -113,7 +140,10 @@ class CodegenContext:
 
     def _atom(self, atom: Atom, point: Point) -> Expr:
         if isinstance(atom, Division):
-            lift = max(0, -(atom.dividend.low // atom.divisor))  # Unsigned division is floor division.
+            low = least(atom.dividend.low)
+            if isinstance(atom.divisor, Size) or (low < -_MOST_LIFT and isinstance(atom.dividend.low, Size)):
+                return self._floor_division(atom, point)
+            lift = max(0, -(low // atom.divisor))  # Unsigned division is floor division.
             dividend = self.number(atom.dividend + lift * atom.divisor, point)
             unsigned = _unsigned(dividend)
             if atom.is_remainder:
@@ -123,11 +153,23 @@ class CodegenContext:
             return constant(point.column)
         return vector(range(point.lanes), DType.I32) if atom is point.lane else self._bound[atom]
 
+    def _floor_division(self, atom: Division, point: Point) -> Expr:
+        dividend = self.number(atom.dividend, point)
+        dividend = dividend.cast(DType.I32) if self.target.pointer_bytes < 8 else dividend
+        divisor = self.size(atom.divisor).cast(dividend.dtype)
+        whole = floor_divide(dividend, maximum(divisor, 1))
+        if least(atom.divisor) < 1:  # Only padding reaches into an empty tensor. It must be out of range.
+            whole = select(divisor > 0, whole, -1)
+        return dividend - whole * divisor if atom.is_remainder else whole
+
     def inside(self, index: Index, size: int, point: Point) -> Expr | None:
         """Whether 0 <= index < size; None if it always is."""
         if index.within(size):
             return None
-        return _unsigned(self.number(index, point)) < max(0, min(size, index.high + 1))
+        number = _unsigned(self.number(index, point))
+        if is_symbolic((size, index.high)):
+            return number < self.size(larger(size, 0)).cast(number.dtype)
+        return number < max(0, min(size, index.high + 1))
 
     def inside_all(self, at: Indices, shape: Shape, point: Point) -> Expr | None:
         condition = None
@@ -137,7 +179,7 @@ class CodegenContext:
 
     def load(self, value: Value, at: Indices, point: Point, epoch: Expr | None = None) -> Expr:
         """Reads elements. Those out of range are not touched, and give anything."""
-        if any(index.high < 0 or index.low >= size for index, size in zip(at, value.shape, strict=True)):
+        if any(index.outside(size) for index, size in zip(at, value.shape, strict=True)):
             return from_bits(0, register_dtype(value.dtype))
         window, dtype = self.windows[value], memory_dtype(value.dtype)
         epoch = self.epoch if epoch is None else epoch
@@ -158,13 +200,14 @@ class CodegenContext:
         elif stride == 1 and valid is not None and self._is_all_or_nothing(valid, point, window, dtype):
             first = self.number(address - Index.of(point.lane), point)
             loaded = load(window.buffer, dtype, select(valid, first, 0), epoch, point.lanes)
-        elif stride and abs(stride) <= MAX_SHUFFLED_STRIDE:
+        elif stride and is_near(stride):
             first = self.number(address - Index.of(point.lane) * stride, point)
             loaded = strided_load(window.buffer, dtype, first, stride, point.lanes, mask, epoch)
         elif stride and mask is None and point.across and address.stride(point.across) == 1:
             first = self.scalar(address - Index.of(point.lane) * stride - Index.of(point.across))
             block_load = transposed_load if point.across.extent == BLOCK else square_load
-            loaded = block_load(window.buffer, dtype, first, stride, point.lanes, point.column, epoch)
+            step = self.size(stride) if isinstance(stride, Size) else stride
+            loaded = block_load(window.buffer, dtype, first, step, point.lanes, point.column, epoch)
         else:
             each = self.number(address, point).splat(point.lanes)
             loaded = load(window.buffer, dtype, each, epoch, mask=mask)
@@ -185,12 +228,22 @@ class CodegenContext:
     def _is_all_or_nothing(self, valid: Expr, point: Point, window: Window, dtype: DType) -> bool:
         """Whether to spare a load an emulated mask: when out of range, it reads the first vector."""
         is_whole = valid.lanes == 1 and point.mask is None
-        has_room = window.buffer.nbytes >= point.lanes * dtype.itemsize
+        has_room = surely_le(point.lanes * dtype.itemsize, window.buffer.nbytes)
         return is_whole and has_room and not self.target.has_masked_moves
 
     def _exact_lanes(self, point: Point) -> int:
         """The length of a partial vector, if it is known and better moved as a short vector than masked."""
         return point.lane.extent if self._avoid_masks and point.lane.extent < point.lanes else 0
+
+
+def is_near(stride: int) -> bool:
+    """Whether a vector with this stride is moved whole and shuffled."""
+    return not isinstance(stride, Size) and abs(stride) <= MAX_SHUFFLED_STRIDE
+
+
+def is_narrow(end: int) -> bool:
+    """Whether i32 is wide enough for an index with this bound. No tensor of symbolic size is beyond that."""
+    return isinstance(end, Size) or abs(end) < MOST
 
 
 def strided_load(
@@ -210,7 +263,7 @@ def strided_load(
 
 
 def transposed_load(
-    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, column: int, epoch: Expr
+    buffer: Buffer, dtype: DType, first: Expr, stride: Expr | int, lanes: int, column: int, epoch: Expr
 ) -> Expr:
     """Element `first + column + lane * stride` in each lane. All BLOCK columns share loads and shuffles."""
     rows = [load(buffer, dtype, first + lane * stride, epoch, BLOCK) for lane in range(lanes)]
@@ -243,7 +296,7 @@ def transposed(vectors: Sequence[Expr]) -> list[Expr]:
 
 
 def square_load(
-    buffer: Buffer, dtype: DType, first: Expr, stride: int, lanes: int, column: int, epoch: Expr
+    buffer: Buffer, dtype: DType, first: Expr, stride: Expr | int, lanes: int, column: int, epoch: Expr
 ) -> Expr:
     """As `transposed_load`, for a block of as many columns as lanes. Each cache line is read only once."""
     rows = [load(buffer, dtype, first + lane * stride, epoch, lanes) for lane in range(lanes)]

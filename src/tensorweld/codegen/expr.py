@@ -12,8 +12,9 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from tensorweld.errors import InternalError
-from tensorweld.ir.types import DType
-from tensorweld.schedule.buffer import Buffer
+from tensorweld.ir.sizes import Symbol, compute
+from tensorweld.ir.types import DType, Kind
+from tensorweld.schedule.buffer import SIZES, Buffer
 
 INDEX = DType.I64
 
@@ -233,6 +234,29 @@ def minimum(x: Operand, y: Operand) -> Expr:
 
 def maximum(x: Operand, y: Operand) -> Expr:
     return apply(Prim.MAX, x, y)
+
+
+def floor_divide(x: Expr, y: Expr) -> Expr:
+    """Of a signed integer by a positive one. A negative one is complemented before and after."""
+    sign, unsigned = x >> x.dtype.bits - 1, DType.sized(Kind.UNSIGNED, x.dtype.bits)
+    return ((x ^ sign).cast(unsigned) / y.cast(unsigned)).cast(x.dtype) ^ sign
+
+
+def size_of(size: int, epoch: Expr, is_narrow: bool = False) -> Expr:
+    """A size as an i64, from the call's table. If `is_narrow`, it takes no 64-bit division."""
+
+    def read(each: Symbol) -> Expr:
+        value = load(SIZES, INDEX, constant(each.number), epoch)
+        return minimum(maximum(value, each.least), each.most) if is_narrow else value  # Shows its range.
+
+    def divide(x: Expr, y: Expr) -> Expr:
+        return (
+            floor_divide(x.cast(DType.I32), y.cast(DType.I32)).cast(INDEX)
+            if is_narrow
+            else floor_divide(x, y)
+        )
+
+    return compute(size, constant, read, divide, maximum)
 
 
 def select(condition: Expr, x: Operand, y: Operand) -> Expr:

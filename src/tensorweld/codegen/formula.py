@@ -4,11 +4,11 @@ import bisect
 from collections.abc import Generator, Sequence
 from typing import TypeAlias
 
-from tensorweld.codegen.context import CodegenContext, Point
+from tensorweld.codegen.context import CodegenContext, Point, is_narrow
 from tensorweld.codegen.elements import compute
 from tensorweld.codegen.expr import INDEX, Expr, Prim, apply, maximum, minimum, select
 from tensorweld.codegen.storage import scalar
-from tensorweld.ir import ops
+from tensorweld.ir import ops, sizes
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import DType
 from tensorweld.schedule.index import Division, Index, Indices, Var
@@ -59,13 +59,15 @@ class Formula:
     def _variable(self, var: Var) -> Index:
         if isinstance(var, Lookup) and var not in self._indices:
             number = self._values[var.source]
-            least, greatest = number.dtype.limits
-            if var.needs_clamp and var.high < greatest:
-                number = minimum(number, var.high)
-            if var.needs_clamp and var.low > least:
-                number = maximum(number, var.low)
-            wide = number.lanes == 1 or var.high >= 1 << 30
-            clamped = number.cast(INDEX if wide else DType.I32)
+            (least, greatest), low, high = number.dtype.limits, *_outer_bounds(var)
+            if var.needs_clamp and high < greatest:
+                number = minimum(number, high)
+            if var.needs_clamp and low > least:
+                number = maximum(number, low)
+            clamped = number.cast(DType.I32 if number.lanes > 1 and is_narrow(var.high) else INDEX)
+            for clamp, end in (minimum, var.high), (maximum, var.low):
+                if var.needs_clamp and isinstance(end, sizes.Size):
+                    clamped = clamp(clamped, self._ctx.size(end).cast(clamped.dtype))
             self._indices[var] = self._ctx.bind(clamped, var.low, var.high, self._point)
         return self._indices[var]
 
@@ -98,17 +100,32 @@ class Formula:
         """Evaluates only the operands that the position can reach from this point."""
         yield from (lookup.source for lookup in _lookups([choice.position]))
         position, bounds = self._index(choice.position), choice.bounds
-        first, last = bisect.bisect(bounds, position.low), bisect.bisect(bounds, position.high)
+        first, last = _reached(position, bounds)
         yield from choice.operands[first : last + 1]
         chosen = self._values[choice.operands[last]]
         for piece in reversed(range(first, last)):
             if piece == first and choice.operands[piece] is choice.operands[last]:
                 break  # Padding: the test of the middle piece has ruled out both sides.
-            start = bounds[piece - 1] if piece else min(0, position.low)
+            start = bounds[piece - 1] if piece else sizes.smaller(0, position.low)
             here = self._ctx.inside(position - start, bounds[piece] - start, self._point)
-            assert here is not None
-            chosen = select(here, self._values[choice.operands[piece]], chosen)
+            value = self._values[choice.operands[piece]]
+            chosen = value if here is None else select(here, value, chosen)
         return chosen
+
+
+def _outer_bounds(var: Var) -> tuple[int, int]:
+    """Ints that hold its range. A symbolic bound is a tensor's length, give or take its sign."""
+    low = max(sizes.least(var.low), -sizes.MOST) if isinstance(var.low, sizes.Size) else var.low
+    return low, min(sizes.most(var.high), sizes.MOST) if isinstance(var.high, sizes.Size) else var.high
+
+
+def _reached(position: Index, bounds: Sequence[int]) -> tuple[int, int]:
+    """The first and the last piece that the position may be in."""
+    if not sizes.is_symbolic((position.low, position.high, *bounds)):
+        return bisect.bisect(bounds, position.low), bisect.bisect(bounds, position.high)
+    first = max((k + 1 for k, bound in enumerate(bounds) if sizes.surely_le(bound, position.low)), default=0)
+    later = (k for k in range(first, len(bounds)) if sizes.surely_lt(position.high, bounds[k]))
+    return first, next(later, len(bounds))
 
 
 def _lookups(indices: Sequence[Index]) -> list[Lookup]:

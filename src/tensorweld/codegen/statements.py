@@ -34,6 +34,12 @@ class Kernel:
     local_bytes: int
     body: Block
     polls: bool = False  # Whether there is a `Poll` in it, or in a kernel that it launches.
+    is_sized: bool = False  # Whether it reads the table of sizes. `tasks` and `local_bytes` may be symbolic.
+    shares_if: int = 0  # A parallel kernel stays on the calling thread when this size is negative.
+
+    @property
+    def takes_context(self) -> bool:
+        return self.polls or self.is_sized
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -11,13 +11,9 @@ import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Final, Self
+from typing import Any, Final, Self
 
 from tensorweld.ir.sizes import MOST, Relation, Role, Size, Symbol, UndecidedError, estimate
-
-if TYPE_CHECKING:
-    from tensorweld.ir.builder import Builder
-    from tensorweld.ir.graph import Value
 
 _GUESS: Final = 64  # For a size that the data decides, when there is no data.
 _LEAST_ROOM: Final = 1024
@@ -41,7 +37,7 @@ class Guards:
         observe: Gives a scalar's value in the call at hand, from the builder that holds all it depends on.
     """
 
-    def __init__(self, observe: Callable[["Builder", "Value"], int] | None = None) -> None:
+    def __init__(self, observe: Callable[[Any, Any], int] | None = None) -> None:
         self.symbols: list[Symbol] = []
         self.observe = observe
         self._guards: dict[tuple[int, Relation], Guard] = {}
@@ -68,7 +64,7 @@ class Guards:
         self.symbols.append(Symbol(len(self.symbols), name, role, low, high, example, self))
         return self.symbols[-1].size
 
-    def computed(self, b: "Builder", count: "Value", low: int, high: int | None, is_local: bool) -> int:
+    def computed(self, b: object, count: object, low: int, high: int | None, is_local: bool) -> int:
         """The symbol for `Builder.define_size`."""
         name = f"size{len(self.symbols)}"
         if is_local:

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Graph, Value
+from tensorweld.ir.graph import Graph, Node, Value, mentioned
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Array, DType
 
@@ -21,6 +21,11 @@ def splat(value: Value) -> Array | None:
     """The scalar that every element equals, if `value` is a constant of one element or a view of one."""
     op = unviewed(value).op
     return op.array.reshape(()) if isinstance(op, ops.Constant) and op.type.size == 1 else None
+
+
+def is_static(node: Node) -> bool:
+    """Whether no symbolic size is in its op, or in the types of its operands and results."""
+    return all(x.type.is_static for x in (*node.operands, *node.results)) and not mentioned(node.op)
 
 
 def monoid(body: Graph) -> Fn | None:

@@ -340,6 +340,16 @@ def smaller(x: int, y: int) -> int:
     return min(x, y)
 
 
+def envelope(sizes: Iterable[int]) -> int:
+    """A size that is no less than any of these. It is a far shorter formula than their maximum."""
+    terms: _Terms = {}
+    for x in sizes:
+        if any(atom.least < 0 for atoms in _terms(x) for atom in atoms):
+            x = _of(_Compound(x, None))
+        terms |= {atoms: scale for atoms, scale in _terms(x).items() if scale > terms.get(atoms, 0)}
+    return _made(terms)
+
+
 def _positive_part(x: int) -> int:
     if least(x) >= 0 or most(x) <= 0:
         return x if least(x) >= 0 else 0
@@ -383,6 +393,8 @@ def _without(atoms: tuple[Atom, ...], others: tuple[Atom, ...]) -> tuple[Atom, .
 
 def exact_quotient(x: int, divisor: int) -> int | None:
     """None unless the divisor evidently divides `x`."""
+    if type(x) is int and type(divisor) is int:
+        return None if x % divisor else x // divisor
     whole, rest = split(x, divisor)
     return whole if same(rest, 0) else None
 

@@ -17,7 +17,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Op, Value
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import Axes, TensorType, other_axes, pick
+from tensorweld.ir.sizes import is_symbolic
+from tensorweld.ir.types import Axes, Shape, TensorType, other_axes, pick
 from tensorweld.library.complex import FUNCTIONS, Complex, compare
 from tensorweld.library.tensor import Tensor, stack
 from tensorweld.passes.dead_code import used_nodes
@@ -128,7 +129,7 @@ def _split_plain(b: Builder, op: Op, operands: Sequence[Parts]) -> Parts:
             return [result.value] if isinstance(result, Tensor) else [part.value for part in result]
         case ops.Compare(direction=direction):
             return [compare(direction, *(_complex(b, parts) for parts in operands)).value]
-        case ops.Dot() if 0 < math.prod(pick(operands[0][0].shape, op.lhs_contract)) <= SHALLOW:
+        case ops.Dot() if _is_shallow(pick(operands[0][0].shape, op.lhs_contract)):
             return [part.value for part in _shallow_dot(op, *(_complex(b, parts) for parts in operands))]
         case ops.Dot() | ops.Convolution():
             (xx, xy), (yx, yy) = ([b.add(op, left, right) for right in operands[1]] for left in operands[0])
@@ -198,3 +199,7 @@ def _combine_separately(b: Builder, op: Op, operands: Sequence[Value], combiners
         b.node(op, [first, *indices, second], [combiner])[0]
         for first, second, combiner in zip(operands[:count], operands[-count:], combiners, strict=True)
     ]
+
+
+def _is_shallow(depth: Shape) -> bool:
+    return not is_symbolic(depth) and 0 < math.prod(depth) <= SHALLOW

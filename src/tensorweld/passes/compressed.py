@@ -9,6 +9,7 @@ from typing import Final
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.patterns import is_static
 from tensorweld.ir.types import Array, Kind
 from tensorweld.reference.evaluate import evaluate_node
 
@@ -44,6 +45,8 @@ def is_compressed(x: Value) -> bool:
 def known(x: Value) -> Array | None:
     """The elements of a short formula over integer constants, unless it is much larger than they are."""
     nodes = _formula(x) or []
+    if not all(map(is_static, nodes)):
+        return None
     stored = sum(node.op.type.size for node in nodes if isinstance(node.op, ops.Constant))
     for result in (node.results[0] for node in nodes):
         if result.dtype.kind not in Kind.BITS or result.type.size > _GROWTH * stored + _LARGE:

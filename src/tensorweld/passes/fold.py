@@ -63,7 +63,7 @@ class Folder:
         """The node's results, if they can and should be computed at compile time."""
         if isinstance(node.op, ops.Reduce) and _is_exact(node) and _is_widened(node.operands[0]):
             return _reduced_weights(node)
-        if not node.operands or not all(map(_source, node.operands)):
+        if not node.operands or not all(map(_source, node.operands)) or not patterns.is_static(node):
             return None
         if widens(node) or _enlarges_by_broadcast(node) or not _is_exact(node) or _work(node) > _SMALL_WORK:
             return None

@@ -97,7 +97,9 @@ def _is_computed(x: Value) -> bool:
 
 def _invariant_costs(region: Graph, varying: int) -> dict[Value, _Cost]:
     costs = dict.fromkeys(region.parameters[varying:], _Cost.FREE)
-    footprints = {value: value.type.size for value in costs}  # How many stored elements each one reads.
+    footprints = {
+        value: value.type.typical.size for value in costs
+    }  # How many stored elements each one reads.
     for node in region.nodes:
         if not all(operand in costs for operand in node.operands) or _loops(node):
             continue
@@ -107,7 +109,9 @@ def _invariant_costs(region: Graph, varying: int) -> dict[Value, _Cost]:
         is_stored = cost is _Cost.WORTH_STORING or isinstance(node.op, ops.Constant)
         for result in node.results:
             costs[result] = cost
-            footprints[result] = result.type.size if is_stored else min(inputs, result.type.size)
+            footprints[result] = (
+                result.type.typical.size if is_stored else min(inputs, result.type.typical.size)
+            )
     return costs
 
 
@@ -121,9 +125,9 @@ def _cost(node: Node, inputs: int, costs: dict[Value, _Cost]) -> _Cost:
         return _Cost.FREE
     if not isinstance(node.op, _CHEAP):
         return _Cost.WORTH_STORING
-    x, size = node.operands[0], node.results[0].type.size
+    x, size = node.operands[0], node.results[0].type.typical.size
     if isinstance(node.op, ops.Pin):
         return _Cost.FREE
-    if isinstance(node.op, ops.View) and (costs[x] is _Cost.FREE or size > x.type.size):
+    if isinstance(node.op, ops.View) and (costs[x] is _Cost.FREE or size > x.type.typical.size):
         return _Cost.FREE  # If a transpose is worth storing, layout assignment pins it.
     return _Cost.WORTH_STORING if size <= max(_SMALL, _GROWTH * inputs) else _Cost.BULKY

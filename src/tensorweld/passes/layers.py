@@ -158,7 +158,7 @@ def _extended(chain: _Scaled, fn: Fn, operand: Value) -> _Scaled | None:
 def _along_last_axis(x: Value) -> Array | None:
     """The entries, in double precision, of a constant that varies along no other axis."""
     source, axes = (x.operands[0], x.op.axes) if isinstance(x.op, ops.Broadcast) else (x, range(x.rank))
-    varying = [axis for axis, size in zip(axes, source.shape, strict=True) if size > 1]
+    varying = [axis for axis, size in zip(axes, source.shape, strict=True) if size != 1]
     if not isinstance(source.op, ops.Constant) or varying not in ([], [x.rank - 1]):
         return None
     return source.op.array.astype(np.float64).reshape(-1)

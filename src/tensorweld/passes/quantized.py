@@ -9,7 +9,6 @@ quantizing what was just dequantized by the same scale gives them back. So only 
 It runs before constants are folded, which would turn small weights into floats.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +22,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity, monoid, unviewed
+from tensorweld.ir.sizes import larger, surely_le, surely_lt
 from tensorweld.ir.types import Array, Axes, DType, Shape, pick
 from tensorweld.library.pooling import spans
 from tensorweld.library.quantization import integer_convolve, integer_dot, onto_product
@@ -178,15 +178,19 @@ def varying(x: Value, depth: int = _DEEPEST) -> set[int]:
             axes = _reshaped(varying(x.operands[0], depth - 1), x.operands[0].shape, x.shape)
         case ops.Slice() | ops.Reverse() | ops.Convert() | ops.Apply(Fn.MULTIPLY | Fn.DIVIDE):
             axes = set().union(*(varying(operand, depth - 1) for operand in x.operands))
-    return {axis for axis in axes if x.shape[axis] > 1}
+    return {axis for axis in axes if not surely_le(x.shape[axis], 1)}
 
 
 def _reshaped(axes: set[int], old: Shape, new: Shape) -> set[int]:
     """An index along a new axis has no bearing on an old one if a boundary of both shapes lies between."""
     olds, news = ([math.prod(shape[:k]) for k in range(len(shape) + 1)] for shape in (old, new))
-    groups = itertools.pairwise(sorted({*olds} & {*news}))
-    mixed = [(low, high) for low, high in groups if any(low <= olds[axis] < high for axis in axes)]
-    return {axis for axis in range(len(new)) if any(low <= news[axis] < high for low, high in mixed)}
+    shared = [count for count in dict.fromkeys(olds) if count in news]
+
+    def group(counts: list[int], axis: int) -> int:
+        return max(shared.index(count) for count in counts[: axis + 1] if count in shared)
+
+    mixed = {group(olds, axis) for axis in axes}
+    return {axis for axis in range(len(new)) if group(news, axis) in mixed}
 
 
 def shrunk(x: Tensor) -> Tensor:
@@ -289,7 +293,7 @@ def _has_integer_product(
         if scale is not None and varying(scale.value) & set(summed):
             return False
     left, right, limit = x.centred().value, y.centred().value, DType.I32.limits[1]
-    if _largest(left) * _largest(right) * math.prod(pick(right.shape, y_summed)) <= limit:
+    if surely_le(_largest(left) * _largest(right) * math.prod(pick(right.shape, y_summed)), limit):
         return True
     for weights, summed, other in [(right, y_summed, left), (left, x_summed, right)][: 2 - is_sliding]:
         if (array := known(weights)) is not None:
@@ -316,7 +320,8 @@ def _max_pool(op: ops.ReduceWindow, x: Dequantized, dtype: DType) -> Tensor | No
     window, b = op.sliding, x.integers.b
     reach = spans(op.window, window.window_dilation)
     sees_input = all(
-        max(low, high) < span for low, high, span in zip(window.low, window.high, reach, strict=True)
+        surely_lt(larger(low, high), span)
+        for low, high, span in zip(window.low, window.high, reach, strict=True)
     )
     if not sees_input or max(window.input_dilation + window.window_dilation, default=1) > 1:
         return None

@@ -188,13 +188,13 @@ def _others(operands: Sequence[Value], slots: Sequence[int]) -> list[Value]:
 
 
 def _is_rebuilt(x: Value) -> bool:
-    return splat_constant(x) is not None or isinstance(x.op, ops.Iota) or 0 in x.shape
+    return splat_constant(x) is not None or isinstance(x.op, ops.Iota | ops.SizeValue) or 0 in x.shape
 
 
 def _rebuild(b: Builder, x: Value) -> Value:
     if constant := splat_constant(x):
         return fill(b, b.add(constant), x)
-    return b.add(x.op) if isinstance(x.op, ops.Iota) else b.full(0, x.dtype, x.shape)
+    return b.add(x.op) if isinstance(x.op, ops.Iota | ops.SizeValue) else b.full(0, x.dtype, x.shape)
 
 
 def _passed(operands: Sequence[Value]) -> list[Value]:

@@ -213,15 +213,21 @@ def _element_counts(graph: Graph) -> Iterator[int]:
     )
 
 
-def largest_tensors(graph: Graph) -> list[int]:
-    """Element counts, of which no tensor with a symbolic shape exceeds the greatest."""
+def has_symbols(graph: Graph) -> bool:
+    """Takes a graph whose symbols are those of its parameters, and those that it defines."""
+    defines = any(isinstance(node.op, ops.DefineSize | ops.WithSize) for node in graph.all_nodes())
+    return defines or not all(x.is_static for x in graph.parameter_types)
+
+
+def largest_tensors(graph: Graph) -> tuple[int, ...]:
+    """Element counts, of which one is above `sizes.MOST` if that of any tensor is."""
     values = (*graph.parameters, *(x for node in graph.all_nodes() for x in node.results))
     counts = dict.fromkeys(sizes.before_call(math.prod(shape)) for shape in {x.shape: 0 for x in values})
     kept: list[int] = []
-    for count in sorted((x for x in counts if isinstance(x, Size)), key=sizes.estimate, reverse=True):
+    for count in sorted((x for x in counts if sizes.most(x) > sizes.MOST), key=sizes.estimate, reverse=True):
         if not any(sizes.surely_le(count, other) for other in kept):
             kept.append(count)
-    return kept
+    return tuple(kept)
 
 
 def scope_sizes(graph: Graph) -> Graph:

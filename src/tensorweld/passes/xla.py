@@ -16,6 +16,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Op, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import identity, monoid, splat, unviewed
+from tensorweld.ir.sizes import same, smaller, surely_le
 from tensorweld.ir.types import DType, Kind, Shape, TensorType
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor, where
@@ -123,7 +124,7 @@ def _is_mask(x: Value) -> bool:
 
 
 def _repeats(x: Value) -> bool:
-    return isinstance(x.op, ops.Broadcast) and x.type.size != x.operands[0].type.size
+    return isinstance(x.op, ops.Broadcast) and not same(x.type.size, x.operands[0].type.size)
 
 
 def _flags(mask: Tensor) -> Tensor:
@@ -180,12 +181,12 @@ def _drop_partial_windows(
     b: Builder, op: ops.Scatter, operands: list[Value], regions: list[Graph]
 ) -> Results:
     windows, count = _window_sizes(op, operands), len(operands) // 2
-    if max(windows, default=1) <= 1:
+    if all(surely_le(window, 1) for window in windows):
         return None
     starts = _starts(op, Tensor(b, operands[count]))
     for at, (axis, window) in enumerate(zip(op.axes.indexed, windows, strict=True)):
-        if window > 1:
-            last = min(operands[0].shape[axis] - window, starts[at].dtype.limits[1])
+        if not surely_le(window, 1):
+            last = smaller(operands[0].shape[axis] - window, starts[at].dtype.limits[1])
             starts[at] = where((starts[at] >= 0) & (starts[at] <= last), starts[at], -window)
     indices = t.concatenate(starts, op.axes.vector).value
     return b.node(op, [*operands[:count], indices, *operands[count + 1 :]], regions)
@@ -196,7 +197,7 @@ def _keep_partial_windows(
 ) -> Results:
     """Scatters into a margin, which is then cut off."""
     windows, count = _window_sizes(op, operands), len(operands) // 2
-    if max(windows, default=1) <= 1:
+    if all(surely_le(window, 1) for window in windows):
         return None
     targets, starts = [Tensor(b, x) for x in operands[:count]], _starts(op, Tensor(b, operands[count]))
     margins = [(axis, max(window - 1, 0)) for axis, window in zip(op.axes.indexed, windows, strict=True)]
@@ -217,7 +218,7 @@ def _keep_partial_windows(
 def _padding_counts(op: ops.ReduceWindow, operands: list[Value], body: Graph) -> bool:
     """It does not if the initial values, combined with themselves, stay as they are."""
     sliding = op.sliding
-    if max((0, *sliding.low, *sliding.high)) == 0 and set(sliding.input_dilation) <= {1}:
+    if all(surely_le(edge, 0) for edge in sliding.low + sliding.high) and set(sliding.input_dilation) <= {1}:
         return False
     if monoid(body) in (Fn.MAXIMUM, Fn.MINIMUM, Fn.AND, Fn.OR):
         return False

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.sizes import estimate
 from tensorweld.ir.types import DType
 from tensorweld.schedule.buffer import Buffer
 from tensorweld.schedule.plan import Fusion
@@ -124,7 +125,7 @@ def alternated(loop: Loop, began: int, ends: int) -> Loop:
             break
         source, carry = move.source.root, move.destination.root
         made_here = source.first > began and source.place is None and source not in partner
-        if made_here and source.nbytes >= _WORTH_SAVING and carry in loop.carries:
+        if made_here and estimate(source.nbytes) >= _WORTH_SAVING and carry in loop.carries:
             partner |= {source: carry, carry: source}
             saved.append(move)
             source.first, source.last = began, ends

@@ -1,9 +1,11 @@
 """Gives every slot of a plan its place: an argument, a result, a private buffer or part of the arena.
 
-Two slots share bytes of the arena only if their lifetimes have no tick in common.
+Two slots share bytes of the arena only if their lifetimes have no tick in common. Slots whose sizes are
+symbolic follow the others, in bins. A bin holds one slot at a time, and its size is worked out for each call.
 """
 
 import bisect
+import functools
 import heapq
 import itertools
 from collections import Counter
@@ -14,6 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorweld.ir import ops
+from tensorweld.ir.sizes import Size, before_call, envelope, estimate
 from tensorweld.schedule.actions import Action, Slot
 from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space, aligned
 from tensorweld.schedule.plan import Plan
@@ -41,11 +44,13 @@ def assign_memory(plan: Plan) -> Layout:
         outputs[result] = inputs[parameter]
     table = SlotTable()
     actions = SlotAssigner(table, plan, inputs, [parameter for _, parameter in plan.aliases]).deliver(outputs)
-    shared, stack = [], 0
+    shared, sized, stack = [], [], 0
     for slot in table.slots:
         if slot.root is not slot:
             continue
-        if slot.nbytes <= PRIVATE_BYTES and stack + slot.nbytes <= plan.stack_bytes:
+        if isinstance(slot.nbytes, Size):
+            sized.append(slot)
+        elif slot.nbytes <= PRIVATE_BYTES and stack + slot.nbytes <= plan.stack_bytes:
             slot.place = Buffer(Space.PRIVATE, stack, slot.nbytes)
             stack += max(slot.nbytes, 8)
         else:
@@ -53,7 +58,40 @@ def assign_memory(plan: Plan) -> Layout:
     offsets = pack(shared)
     for slot, offset in offsets.items():
         slot.place = Buffer(Space.ARENA, offset, slot.nbytes)
-    return Layout(actions, height(offsets), list(table.weights))
+    top = height(offsets)
+    for each in _bins(sized):
+        for slot in each.slots:
+            slot.place = Buffer(Space.ARENA, top, slot.nbytes)
+        top += aligned(each.nbytes) if isinstance(each.nbytes, Size) else aligned(max(each.nbytes, 1))
+    return Layout(actions, top, list(table.weights))
+
+
+@dataclass(slots=True)
+class _Bin:
+    nbytes: int
+    slots: list[Slot]  # By their first ticks.
+
+    def place_for(self, slot: Slot) -> int | None:
+        at = bisect.bisect(self.slots, slot.first, key=lambda other: other.first)
+        neighbours = self.slots[max(at - 1, 0) : at + 1]
+        return None if any(x.first <= slot.last and slot.first <= x.last for x in neighbours) else at
+
+
+def _bins(slots: Sequence[Slot]) -> list[_Bin]:
+    """From the largest down, each slot joins the free bin that it enlarges least."""
+    bins: list[_Bin] = []
+    bounds = {nbytes: envelope([before_call(nbytes)]) for nbytes in {slot.nbytes for slot in slots}}
+    grown = functools.cache(lambda *sizes: envelope(sizes))
+    for slot in sorted(slots, key=lambda slot: -estimate(bounds[slot.nbytes])):
+        nbytes = bounds[slot.nbytes]
+        free = [(each, at) for each in bins if (at := each.place_for(slot)) is not None]
+        if free:
+            each, at = min(free, key=lambda x: estimate(grown(x[0].nbytes, nbytes)) - estimate(x[0].nbytes))
+            each.nbytes = grown(each.nbytes, nbytes)
+            each.slots.insert(at, slot)
+        else:
+            bins.append(_Bin(nbytes, [slot]))
+    return bins
 
 
 def pack(slots: Sequence[Slot]) -> Offsets:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.graph import Value
-from tensorweld.schedule.index import ZERO, Division, Index, Var, variables_of
+from tensorweld.ir.sizes import Size, estimate, is_symbolic, larger, quotient, smaller, surely_le
+from tensorweld.schedule.index import ZERO, Division, Index, Var, ends, variables_of
 from tensorweld.schedule.nest import Nest
 
 
@@ -104,7 +105,7 @@ def swept(index: Index, loops: Mapping[Var, Span]) -> Span:
             span = _divided(swept(atom.dividend, loops), atom.divisor, atom.is_remainder)
         else:
             span = loops.get(atom) or Span(Index(atom.low), atom.extent)
-        part = span.start if scale == 1 else span.start * scale + min(0, scale * (span.extent - 1))
+        part = span.start if scale == 1 else span.start * scale + ends(scale, 0, span.extent - 1)[0]
         start = part if start is ZERO else start + part
         extent += abs(scale) * (span.extent - 1)
     return Span(start + index.offset, extent)
@@ -113,7 +114,11 @@ def swept(index: Index, loops: Mapping[Var, Span]) -> Span:
 @functools.lru_cache(maxsize=1 << 12)
 def _divided(span: Span, divisor: int, is_remainder: bool) -> Span:
     phase = span.start % divisor
-    crossed = (phase.high + span.extent - 1) // divisor
+    if is_symbolic([divisor, span.extent]) and is_remainder:
+        return (
+            Span(phase, span.extent) if surely_le(phase.high + span.extent, divisor) else Span(ZERO, divisor)
+        )
+    crossed = quotient(phase.high + span.extent - 1, divisor)
     if not is_remainder:
         return Span(span.start // divisor, crossed + 1)
     return Span(ZERO, divisor) if crossed else Span(phase, span.extent)
@@ -122,11 +127,14 @@ def _divided(span: Span, divisor: int, is_remainder: bool) -> Span:
 def _hull(a: Span, b: Span, size: int) -> Span:
     if a.start.terms != b.start.terms:
         return Span(ZERO, size)
-    first = a if a.start.offset <= b.start.offset else b
-    return Span(first.start, max(a.start.offset + a.extent, b.start.offset + b.extent) - first.start.offset)
+    low = smaller(a.start.offset, b.start.offset)
+    high = larger(a.start.offset + a.extent, b.start.offset + b.extent)
+    return Span(a.start + (low - a.start.offset), high - low)
 
 
 def _trimmed(span: Span, size: int) -> Span:
+    if type(size) is Size or type(span.extent) is Size or type(span.start.offset) is Size:
+        return span if estimate(span.extent) < estimate(size) else Span(ZERO, size)  # Either holds all.
     if span.start.terms:
         return span if span.extent < size else Span(ZERO, size)
     if 0 <= span.start.offset <= size - span.extent:

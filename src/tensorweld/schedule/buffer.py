@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from tensorweld.ir.sizes import Size, before_call, is_symbolic, larger
+
 ALIGNMENT = 64
 PRIVATE_BYTES = 128  # The largest buffer that is worth trying to keep in registers.
 
@@ -15,6 +17,7 @@ class Space(Enum):
     ARENA = auto()  # `at` is a byte offset in the scratch memory that all threads share,
     LOCAL = auto()  # or in one thread's part of it.
     SHARED = auto()  # On a GPU, `at` is a byte offset in the memory that a block's threads share.
+    SIZES = auto()  # The call's table of symbolic sizes.
     PRIVATE = auto()  # `at` tells apart a function's small buffers, which may live in registers.
 
 
@@ -28,10 +31,17 @@ class Buffer:
 
     def overlaps(self, other: "Buffer") -> bool:
         """Two inputs may share memory all the same, if neither is written."""
-        if self.space is Space.ARENA and other.space is Space.ARENA:
+        # Slots of symbolic size share a bin of the arena, or else nothing.
+        if self.space is other.space is Space.ARENA and not is_symbolic((self.nbytes, other.nbytes)):
             return self.at < other.at + other.nbytes and other.at < self.at + self.nbytes
         return self.space is other.space and self.at == other.at
 
 
+SIZES = Buffer(Space.SIZES, 0, 0)
+
+
 def aligned(nbytes: int) -> int:
+    """A symbolic size gets room for its bound, and some at least: a load out of range reads the start."""
+    if isinstance(nbytes, Size):
+        return (larger(before_call(nbytes), 0) // ALIGNMENT + 1) * ALIGNMENT
     return -(-nbytes // ALIGNMENT) * ALIGNMENT

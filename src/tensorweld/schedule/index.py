@@ -2,25 +2,41 @@
 
 Every expression knows its least and greatest value, and the arithmetic simplifies with that: if
 0 <= j < 16, then (16*i + j) // 32 is i // 2, and 32 * (k // 32) + k % 32 is k for any k.
+
+Coefficients, divisors and bounds may be symbolic sizes. A variable's range holds if its loop runs at all.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from tensorweld.ir.sizes import (
+    Size,
+    estimate,
+    exact_quotient,
+    larger,
+    least,
+    multiple_of,
+    quotient,
+    smaller,
+    split,
+    surely_le,
+    surely_lt,
+)
 from tensorweld.ir.types import Shape
 
 
 class Var:
     """An integer from `low` to `high` inclusive. Compares by identity."""
 
-    __slots__ = ("extent", "high", "low", "variables")
+    __slots__ = ("extent", "high", "low", "typical", "variables")
     weight = 1
 
     def __init__(self, low: int, high: int) -> None:
         self.low = low
         self.high = high
-        self.extent = high - low + 1
+        self.extent = extent = high - low + 1
+        self.typical = max(estimate(extent), 1) if isinstance(extent, Size) else extent  # For costs.
         self.variables: frozenset[Var] = frozenset((self,))  # What it changes with.
 
     def __repr__(self) -> str:
@@ -28,7 +44,7 @@ class Var:
 
 
 class Division:
-    """The floor quotient, or the remainder, of an index and a positive constant."""
+    """The floor quotient, or the remainder, of an index and a positive size."""
 
     __slots__ = ("dividend", "divisor", "high", "is_remainder", "low", "variables", "weight")
 
@@ -36,8 +52,8 @@ class Division:
         self.dividend = dividend
         self.divisor = divisor
         self.is_remainder = is_remainder
-        self.low: int = 0 if is_remainder else dividend.low // divisor
-        self.high: int = divisor - 1 if is_remainder else dividend.high // divisor
+        self.low: int = 0 if is_remainder else _least_quotient(dividend.low, divisor)
+        self.high: int = divisor - 1 if is_remainder else quotient(dividend.high, divisor)
         self.variables: frozenset[Var] = dividend.variables
         self.weight: int = dividend.weight + 1
 
@@ -55,6 +71,10 @@ class Division:
         return f"({self.dividend}) {'%' if self.is_remainder else '//'} {self.divisor}"
 
 
+def _least_quotient(low: int, divisor: int) -> int:
+    return min(least(low), 0) if isinstance(divisor, Size) else quotient(low, divisor)
+
+
 Atom: TypeAlias = Var | Division
 
 
@@ -70,8 +90,13 @@ class Index:
         self._variables: frozenset[Var] | None = None
         low = high = offset
         for atom, scale in self.terms.items():
-            low += scale * (atom.low if scale > 0 else atom.high)
-            high += scale * (atom.high if scale > 0 else atom.low)
+            if type(scale) is Size:
+                first, last = ends(scale, atom.low, atom.high)
+                low, high = low + first, high + last
+            elif scale > 0:
+                low, high = low + scale * atom.low, high + scale * atom.high
+            else:
+                low, high = low + scale * atom.high, high + scale * atom.low
         self.low: int = low
         self.high: int = high
 
@@ -93,10 +118,13 @@ class Index:
     @property
     def alignment(self) -> int:
         """A number that always divides it; 0 if it is 0."""
-        return math.gcd(self.offset, *self.terms.values())
+        return math.gcd(multiple_of(self.offset), *map(multiple_of, self.terms.values()))
 
     def within(self, size: int) -> bool:
-        return self.low >= 0 and self.high < size
+        return surely_le(0, self.low) and surely_lt(self.high, size)
+
+    def outside(self, size: int) -> bool:
+        return surely_lt(self.high, 0) or surely_le(size, self.low)
 
     def stride(self, var: Var) -> int | None:
         """How far a step of `var` moves it, or None if that varies."""
@@ -119,12 +147,12 @@ class Index:
         return weighted_sum(parts, self.offset)
 
     def __add__(self, other: "Index | int") -> "Index":
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.offset + other, self.terms) if other else self
         return weighted_sum(((self, 1), (other, 1))) if other.terms else self + other.offset
 
     def __sub__(self, other: "Index | int") -> "Index":
-        return self + -other if isinstance(other, int) else weighted_sum(((self, 1), (other, -1)))
+        return weighted_sum(((self, 1), (other, -1))) if isinstance(other, Index) else self + -other
 
     def __mul__(self, scale: int) -> "Index":
         return self if scale == 1 else weighted_sum(((self, scale),))
@@ -137,20 +165,24 @@ class Index:
 
     def _split(self, factor: int) -> tuple["Index", "Index"]:
         """(a, b) with self = factor * a + b, and as much as is evidently possible in a."""
-        multiples = {atom: scale // factor for atom, scale in self.terms.items() if scale % factor == 0}
-        rest = Index(self.offset, {atom: scale for atom, scale in self.terms.items() if scale % factor})
-        carry = rest.low // factor
+        parts = {atom: exact_quotient(scale, factor) for atom, scale in self.terms.items()}
+        multiples = {atom: part for atom, part in parts.items() if part is not None}
+        rest = Index(self.offset, {atom: scale for atom, scale in self.terms.items() if parts[atom] is None})
+        carry = split(rest.low, factor)[0]
         return Index(carry, multiples), rest - carry * factor
 
     def _divide(self, divisor: int) -> tuple["Index", "Index"]:
+        if not self.terms and not isinstance(divisor, Size):
+            return Index(self.offset // divisor), Index(self.offset % divisor)
         whole, rest = self._split(divisor)
-        if rest.high < divisor:
+        if rest.within(divisor):
             return whole, rest
-        for factor in sorted({math.gcd(scale, divisor) for scale in rest.terms.values()} - {1}, reverse=True):
+        factors = dict.fromkeys(_common_factor(scale, divisor) for scale in rest.terms.values())
+        for factor in sorted((x for x in factors if x != 1), key=estimate, reverse=True):
             coarse, fine = rest._split(factor)
-            if fine.high < factor:
-                quotient, remainder = coarse._divide(divisor // factor)
-                return whole + quotient, remainder * factor + fine
+            if fine.within(factor):
+                upper, lower = coarse._divide(divisor // factor)
+                return whole + upper, lower * factor + fine
         return whole + Index.of(Division(rest, divisor, False)), Index.of(Division(rest, divisor, True))
 
     def __hash__(self) -> int:
@@ -163,6 +195,20 @@ class Index:
 
     def __repr__(self) -> str:
         return " + ".join([*(f"{scale}*{atom}" for atom, scale in self.terms.items()), str(self.offset)])
+
+
+def ends(scale: int, low: int, high: int) -> tuple[int, int]:
+    """The least and the greatest of `scale * x`, for x from `low` to `high`."""
+    first, last = scale * low, scale * high
+    if surely_le(0, scale) or surely_le(scale, 0):
+        return (first, last) if surely_le(0, scale) else (last, first)
+    return smaller(first, last), larger(first, last)
+
+
+def _common_factor(scale: int, divisor: int) -> int:
+    if isinstance(scale, Size) and surely_le(0, scale) and exact_quotient(divisor, scale) is not None:
+        return scale
+    return math.gcd(multiple_of(scale), multiple_of(divisor))
 
 
 Indices: TypeAlias = tuple[Index, ...]
@@ -181,9 +227,9 @@ def weighted_sum(parts: Sequence[tuple[Index, int]], offset: int = 0) -> Index:
         terms = {atom: scale for atom, scale in terms.items() if scale}
     for atom, scale in terms.items():
         if isinstance(atom, Division) and atom.is_remainder:
-            quotient = Division(atom.dividend, atom.divisor, False)
-            if terms.get(quotient) == scale * atom.divisor:
-                del terms[atom], terms[quotient]
+            whole = Division(atom.dividend, atom.divisor, False)
+            if terms.get(whole) == scale * atom.divisor:
+                del terms[atom], terms[whole]
                 return weighted_sum(((Index(offset, terms), 1), (atom.dividend, scale)))
     return Index(offset, terms)
 

@@ -36,14 +36,18 @@ def kept_in_memory(graph: Graph) -> dict[Value, int]:
 
 def saved_from_updates(graph: Graph, carries: Iterable[Value]) -> set[Value]:
     """Small parts of a tensor that is updated. Read later than the update, they would force a copy of it."""
-    exposed = {x: x.type.size for node in graph.nodes for x in updated(node)}
-    exposed |= {x: x.type.size // 4 for x in carries if x.type.size >= _LARGE_CARRY and x not in exposed}
+    exposed = {x: x.type.typical.size for node in graph.nodes for x in updated(node)}
+    exposed |= {
+        x: x.type.typical.size // 4
+        for x in carries
+        if x.type.typical.size >= _LARGE_CARRY and x not in exposed
+    }
     saved = set()
     for node in graph.nodes if exposed else ():
         size = max((exposed.get(x, 0) for x in node.operands), default=0)
         if size and can_inline(node):
             (result,) = node.results
-            if 2 * result.type.size <= size:
+            if 2 * result.type.typical.size <= size:
                 saved.add(result)
             else:
                 exposed.setdefault(result, size)
@@ -72,7 +76,7 @@ def choose_nests(
         if not any(result in kept or writer.uses.get(result) for result in node.results):
             continue
         why = stored.get(value, "") if can_inline(node) else "it has loops of its own"
-        if not why and value not in pins and not isinstance(node.op, ops.Iota):
+        if not why and value not in pins and not isinstance(node.op, ops.Iota | ops.SizeValue):
             why = _against_inlining(value, writer.uses[value], cost[value], value in long, tuning)
         if why:
             nests.append(writer.nest(node))
@@ -86,17 +90,16 @@ def choose_nests(
 def _against_inlining(
     value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float, long: bool, tuning: Tuning
 ) -> str:
-    evaluations, size = sum(term.evaluations for term in uses.values()), value.type.size
+    evaluations, size = sum(term.evaluations for term in uses.values()), value.type.typical.size
     code = max(long * 2, len(uses) / _MAX_COPIES, *(len(nest.terms) / _most_terms(nest) for nest, _ in uses))
     # A large value of which little is used gets more room, and a huge one is never stored for this.
     mostly_unused = size >= 64 * max(evaluations, 1 << 10)
-    if code > (1 if not mostly_unused else 4 if value.type.nbytes < _HUGE_BYTES else math.inf):
+    if code > (1 if not mostly_unused else 4 if value.type.typical.nbytes < _HUGE_BYTES else math.inf):
         return "inlined, it would make too much code"
     storing = size * _STORE_COST + evaluations + _NEST_COST
     if (evaluations - size) * cost > storing * tuning.recompute:
-        return (
-            f"inlined, its {cost:.0f} instructions would run {evaluations / size:.1f} times for each element"
-        )
+        times = evaluations / max(size, 1)
+        return f"inlined, its {cost:.0f} instructions would run {times:.1f} times for each element"
     return ""
 
 
@@ -143,12 +146,12 @@ def _formula_costs(graph: Graph, users: Counter[Value]) -> dict[Value, float]:
     cost: dict[Value, float] = {}
     for node in graph.nodes:
         if isinstance(node.op, ops.Constant):
-            cost[node.results[0]] = int(node.op.type.size > 1)
+            cost[node.results[0]] = int(node.op.type.typical.size > 1)
         if not can_inline(node):
             continue
         (result,) = node.results
         # A shared or broadcast operand is weighed when its own turn comes.
-        alone = [users[x] == 1 and x.type.size >= result.type.size for x in node.operands]
+        alone = [users[x] == 1 and x.type.typical.size >= result.type.typical.size for x in node.operands]
         parts = {
             x: cost.get(x, 1) if own else min(cost.get(x, 1), 1)
             for x, own in zip(node.operands, alone, strict=True)

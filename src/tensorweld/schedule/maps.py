@@ -11,6 +11,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import splat
+from tensorweld.ir.sizes import estimate, surely_le, surely_lt
 from tensorweld.ir.types import Shape, other_axes
 from tensorweld.schedule.index import ZERO, Index, Indices, flatten, unflatten
 
@@ -47,8 +48,8 @@ def _through_reshape(shape: Shape, result: Shape, at: Indices) -> Indices:
     new = [axis for axis, size in enumerate(result) if size != 1]
     while old:
         split, merged = [old.pop(0)], [new.pop(0)]
-        while excess := math.prod(shape[a] for a in split) - math.prod(result[a] for a in merged):
-            if excess > 0:
+        while (old or new) and (counts := _counts(shape, split, result, merged))[0] != counts[1]:
+            if new and (not old or estimate(counts[0]) > estimate(counts[1])):
                 merged.append(new.pop(0))
             else:
                 split.append(old.pop(0))
@@ -56,6 +57,10 @@ def _through_reshape(shape: Shape, result: Shape, at: Indices) -> Indices:
         for axis, index in zip(split, unflatten(position, tuple(shape[a] for a in split)), strict=True):
             source[axis] = index
     return tuple(source)
+
+
+def _counts(shape: Shape, axes: list[int], other: Shape, others: list[int]) -> tuple[int, int]:
+    return math.prod([shape[axis] for axis in axes]), math.prod([other[axis] for axis in others])
 
 
 def through_slices(
@@ -87,7 +92,11 @@ def affine_index(value: Value, at: Indices) -> Index | None:
         inside = all(index.within(size) for index, size in zip(at, x.shape, strict=True))
         found = formula(x, at) if inside and x.dtype.is_integer and next(budget, None) is not None else None
         least, greatest = x.dtype.limits
-        return found if found is not None and least <= found.low and found.high <= greatest else None
+        return (
+            found
+            if found is not None and surely_le(least, found.low) and surely_le(found.high, greatest)
+            else None
+        )
 
     def formula(x: Value, at: Indices) -> Index | None:
         if (number := splat(x)) is not None:
@@ -95,6 +104,8 @@ def affine_index(value: Value, at: Indices) -> Index | None:
         match x.op:
             case ops.Iota(_, axis):
                 return at[axis]
+            case ops.SizeValue(size):
+                return Index(size)
             case ops.View() as op:
                 return element(x.operands[0], through_view(op, x.operands[0].shape, at))
             case ops.Convert():
@@ -109,8 +120,10 @@ def affine_index(value: Value, at: Indices) -> Index | None:
     def piece(x: Value, at: Indices, axis: int) -> Index | None:
         position = at[axis].offset
         for part in x.operands:
-            if position < part.shape[axis]:
+            if surely_lt(position, part.shape[axis]):
                 return element(part, (*at[:axis], Index(position), *at[axis + 1 :]))
+            if not surely_le(part.shape[axis], position):
+                return None
             position -= part.shape[axis]
         return None
 

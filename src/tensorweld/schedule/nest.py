@@ -4,6 +4,7 @@ Whatever is inlined into a nest appears as terms. A term is one element of a val
 written in the nest's loop variables; the leaves read values that other nests have stored.
 """
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,6 +13,7 @@ from typing import TypeAlias
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.sizes import is_symbolic, surely_le
 from tensorweld.ir.types import Array
 from tensorweld.schedule.index import Index, Indices, Var
 
@@ -105,12 +107,13 @@ class Pattern(Enum):
 class Signature:
     """Equal for nests that differ only in `stored`, the values that they read and write."""
 
-    __slots__ = ("_hash", "_structure", "stored")
+    __slots__ = ("_hash", "_structure", "is_sized", "stored")
 
-    def __init__(self, structure: Hashable, stored: tuple[Value, ...]) -> None:
+    def __init__(self, structure: Hashable, stored: tuple[Value, ...], is_sized: bool) -> None:
         self._structure = structure
         self._hash = hash(structure)
         self.stored = stored
+        self.is_sized = is_sized  # Whether there is a symbolic size anywhere in it.
 
     def __hash__(self) -> int:
         return self._hash
@@ -158,6 +161,10 @@ class Nest:
         return tuple(var for var in self.variables if var not in self.inner)
 
     @property
+    def points(self) -> int:
+        return math.prod([var.extent for var in self.variables])
+
+    @property
     def targets(self) -> tuple[Value, ...]:
         """The tensors that the results start out as."""
         return updated(self.node)
@@ -182,12 +189,15 @@ def storage(value: Value) -> Value:
 
 def is_long_join(nest: Nest) -> bool:
     """Whether it concatenates so many pieces that its code should be several functions."""
-    return isinstance(nest.node.op, ops.Concatenate) and len(nest.node.operands) > _MOST_JOINED
+    op, pieces = nest.node.op, nest.node.operands
+    if not isinstance(op, ops.Concatenate) or len(pieces) <= _MOST_JOINED:
+        return False
+    return not is_symbolic(x.shape[op.axis] for x in pieces)
 
 
 def joins_small_pieces(nest: Nest) -> bool:
     """Such a nest is shared out by pieces. Cutting each of them to a tile would cost more than copying it."""
-    return is_long_join(nest) and all(x.type.size <= _SMALL_PIECE for x in nest.node.operands)
+    return is_long_join(nest) and all(surely_le(x.type.size, _SMALL_PIECE) for x in nest.node.operands)
 
 
 def stacked_loop(nest: Nest) -> Var | None:

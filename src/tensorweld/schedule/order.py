@@ -46,7 +46,7 @@ def arena_sizes(plan: Plan) -> dict[Value, int]:
     for step in reversed(plan.steps):
         outside.update([old for new, old in taken_over(step).items() if new in outside])
         for value in step.results:
-            nbytes = value.type.nbytes
+            nbytes = value.type.typical.nbytes
             sizes[value] = 0 if value in outside or nbytes <= PRIVATE_BYTES else aligned(nbytes)
     return sizes
 

@@ -6,9 +6,24 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorweld.ir.graph import Aliases, Graph, Node, Value
+from tensorweld.ir.sizes import ceiling
 from tensorweld.schedule.bounds import Box, Span
 from tensorweld.schedule.index import Var
 from tensorweld.schedule.nest import Nest, storage
+
+
+class Strip(Var):
+    """Where a tile starts, along a loop whose tiles are sized at run time. Each takes `steps` of it."""
+
+    __slots__ = ("steps",)
+
+    def __init__(self, extent: int, steps: int) -> None:
+        super().__init__(0, extent - 1)
+        self.steps = steps
+
+
+def tile_count(tile: Var) -> int:
+    return ceiling(tile.extent, tile.steps) if isinstance(tile, Strip) else tile.extent
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,7 +48,12 @@ class Fusion:
 
     @property
     def tasks(self) -> int:
-        return math.prod(tile.extent for tile in self.tiles)
+        return math.prod(map(tile_count, self.tiles))
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether it has symbolic sizes. Its cycles are then those of the typical ones."""
+        return any(stage.nest.signature.is_sized for stage in self.stages)
 
     @property
     def results(self) -> tuple[Value, ...]:

@@ -12,11 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Op, Value
+from tensorweld.ir.sizes import estimate
 from tensorweld.schedule.actions import Action, Advance, Branch, Loop, Move, Perform, Run, Slot
 from tensorweld.schedule.arena import Layout
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.nest import Combine, Compute, Pattern
-from tensorweld.schedule.plan import Control, Fusion, Plan, Stage
+from tensorweld.schedule.plan import Control, Fusion, Plan, Stage, tile_count
 
 
 def print_plan(plan: Plan, *, notes: bool = True) -> str:
@@ -43,14 +44,14 @@ def op_name(op: Op | None) -> str:
 
 
 def tile_text(stage: Stage) -> str:
-    """The lengths of the stage's loops in one tile, and in all if that differs."""
+    """The lengths of the stage's loops in one tile, and in all if that differs. At typical sizes."""
     nest = stage.nest
     # A product's last loop only picks the column within a panel.
     loops = nest.variables[:-1] if nest.pattern is Pattern.MATMUL else nest.variables
     if nest.pattern is Pattern.SPARSE:
         loops = (*nest.outer, nest.inner[0])
-    part = "x".join(str(stage.loops[var].extent) for var in loops) or "1"
-    whole = "x".join(str(var.extent) for var in loops) or "1"
+    part = "x".join(str(estimate(stage.loops[var].extent)) for var in loops) or "1"
+    whole = "x".join(str(var.typical) for var in loops) or "1"
     return whole if part == whole else f"{part} of {whole}"
 
 
@@ -85,7 +86,7 @@ class _PlanPrinter:
             yield from self.plan(region, indent + "    ")
 
     def _fusion(self, fusion: Fusion, indent: str) -> Iterator[str]:
-        tiles = "x".join(str(tile.extent) for tile in fusion.tiles)
+        tiles = "x".join(str(estimate(tile_count(tile))) for tile in fusion.tiles)
         facts = [f"{tiles} tiles" if tiles else "one tile", "on threads" if fusion.parallel else "serial"]
         if self._notes:
             facts.append(f"about {fusion.cycles:,.0f} cycles")

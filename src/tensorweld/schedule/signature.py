@@ -17,9 +17,10 @@ import numpy as np
 from tensorweld.errors import InternalError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Op, Value
+from tensorweld.ir.sizes import Size, is_symbolic
 from tensorweld.schedule.index import Division, Index, Var
 from tensorweld.schedule.nest import Combine, Lookup, Nest, Signature, Term
-from tensorweld.schedule.plan import Fusion
+from tensorweld.schedule.plan import Fusion, Strip
 
 _NOTES = "why_stored", "why_cut", "signature"
 _FORMULA = "node", "writes", "inputs", "terms"  # The large fields of a nest. They are read only once.
@@ -31,7 +32,8 @@ def nest_signature(nest: Nest) -> Signature:
     copier.numbers.update((term, number) for number, term in enumerate(nest.terms))
     fields = [copier.copy(getattr(nest, name)) for name in _fields(Nest, _NOTES)]
     stored = dict.fromkeys([*(term.value for term in nest.reads), *nest.results, *nest.targets])
-    return Signature((*fields, *map(copier.term, nest.terms), copier.copy(list(stored))), tuple(stored))
+    structure = (*fields, *map(copier.term, nest.terms), copier.copy(list(stored)))
+    return Signature(structure, tuple(stored), copier.is_sized)
 
 
 def group_signature(nests: Sequence[Nest], staged: Collection[Nest]) -> Hashable:
@@ -55,6 +57,7 @@ def kernel_signature(fusion: Fusion) -> Hashable:
 class _Copier:
     def __init__(self) -> None:
         self.numbers: dict[Value | Var | Term, Hashable] = {}
+        self.is_sized = False
 
     def copy(self, thing: object) -> Hashable:
         kind: type = type(thing)
@@ -76,19 +79,27 @@ class _Copier:
         if value in self.numbers:
             return self.numbers[value]
         self.numbers[value] = len(self.numbers)
+        self.is_sized |= is_symbolic(value.shape)
         return value.dtype, value.shape, isinstance(value.op, ops.Constant)
 
     def var(self, var: Var) -> Hashable:
         if var in self.numbers:
             return self.numbers[var]
         self.numbers[var] = len(self.numbers)
+        self.is_sized |= type(var.high) is Size
         return (
             var.low,
+            var.steps if isinstance(var, Strip) else None,
             var.high,
             (self.numbers[var.source], var.needs_clamp) if isinstance(var, Lookup) else None,
         )
 
+    def size(self, size: Size) -> Hashable:
+        self.is_sized = True
+        return size
+
     def index(self, index: Index) -> Hashable:
+        self.is_sized |= type(index.high) is Size or type(index.low) is Size
         return index.offset, *[(self.copy(atom), scale) for atom, scale in index.terms.items()]
 
     def node(self, node: Node) -> Hashable:
@@ -105,10 +116,15 @@ _METHODS: dict[type | tuple[type, ...], Callable[[_Copier, Any], Hashable]] = {
     dict: lambda copier, items: copier.sequence(list(items.items())),
     (set, frozenset): lambda copier, seen: frozenset([copier.numbers[var] for var in seen]),
     np.ndarray: lambda copier, array: (array.dtype, array.shape, array.tobytes()),
+    Size: _Copier.size,
     Value: _Copier.value,
     Var: _Copier.var,
     Index: _Copier.index,
-    Division: lambda copier, atom: (copier.index(atom.dividend), atom.divisor, atom.is_remainder),
+    Division: lambda copier, atom: (
+        copier.index(atom.dividend),
+        copier.copy(atom.divisor),
+        atom.is_remainder,
+    ),
     Term: lambda copier, term: copier.numbers[term],
     Node: _Copier.node,
     Graph: lambda copier, graph: _Copier().record(graph),

@@ -10,6 +10,7 @@ from tensorweld.errors import InternalError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.patterns import monoid, splat
+from tensorweld.ir.sizes import estimate, is_symbolic, larger, smaller, surely_le
 from tensorweld.ir.types import Shape, other_axes, pick
 from tensorweld.schedule.index import Division, Index, Indices, Var, variables_of
 from tensorweld.schedule.maps import affine_index, through_slices, through_view
@@ -39,8 +40,9 @@ def can_inline(node: Node) -> bool:
         x, axes = node.operands[0], node.op.axes
         # Along the last axis a longer reduction has lanes of its own to fill.
         limit = 4 if x.rank - 1 in axes else 27
-        return monoid(node.regions[0]) is not None and math.prod(pick(x.shape, axes)) <= limit
-    moves = ops.View, ops.Pad, ops.Concatenate, ops.DynamicSlice, ops.Gather, ops.Iota
+        is_short = not is_symbolic(lengths := pick(x.shape, axes)) and math.prod(lengths) <= limit
+        return monoid(node.regions[0]) is not None and is_short
+    moves = ops.View, ops.Pad, ops.Concatenate, ops.DynamicSlice, ops.Gather, ops.Iota, ops.SizeValue
     return isinstance(node.op, (ops.Elementwise, *moves))
 
 
@@ -95,7 +97,7 @@ class TermWriter:
         if isinstance(op, ops.Gather):
 
             def start(where: Indices, axis: int) -> Index:
-                high = x.shape[axis] - max(op.sizes[axis], 1)
+                high = x.shape[axis] - (op.sizes[axis] or 1)
                 if (index := affine_index(indices[0], where)) is not None and index.within(high + 1):
                     return index
                 return self._lookup(nest, indices[0], where, 0, high, evaluations)
@@ -110,7 +112,7 @@ class TermWriter:
     def _lookup(self, nest: Nest, value: Value, at: Indices, low: int, high: int, count: float) -> Index:
         known = splat(value)
         if known is not None or low == high:
-            return Index(low if known is None else min(max(int(known), low), high))
+            return Index(low if known is None else smaller(larger(int(known), low), high))
         if self._lookup_depth >= _MAX_LOOKUP_DEPTH:
             self.stored.setdefault(value, "it is an index in a long chain of indices")
         self._lookup_depth += 1
@@ -119,7 +121,9 @@ class TermWriter:
         if key not in self._lookups:
             # Only a scalar is trusted: under padding, or in a lane that is off, an element reads as anything.
             least, greatest = value.dtype.limits if value.shape else value_range(value, self._ranges)
-            self._lookups[key] = Lookup(*key, needs_clamp=least < low or greatest > high)
+            self._lookups[key] = Lookup(
+                *key, needs_clamp=not (surely_le(low, least) and surely_le(greatest, high))
+            )
         return Index.of(self._lookups[key])
 
     def _shifted(self, nest: Nest, x: Value, sizes: Shape, starts: Sequence[Value], at: Indices) -> Indices:
@@ -136,6 +140,8 @@ class TermWriter:
                 term.form = Compute(op, tuple(self.term(nest, x, at, count) for x in node.operands))
             case ops.Iota(_, axis):
                 term.form = Count(at[axis])
+            case ops.SizeValue(size):
+                term.form = Count(Index(size))
             case ops.Reduce(axes):
                 term.form = self._short_reduction(nest, term, node, axes)
             case ops.Pad() as op:
@@ -164,9 +170,9 @@ class TermWriter:
         for index, size, low, gap in zip(term.at, x.shape, op.low, op.interior, strict=True):
             at.append((index - low) // (gap + 1))
             inside += [(index - low, (size - 1) * (gap + 1) + 1), ((index - low) % (gap + 1), 1)]
-        if any(position.high < 0 or position.low >= size for position, size in inside):
+        if any(position.outside(size) for position, size in inside):
             return Choose(Index(), (), (fill,))
-        share = min(1, x.type.size / term.value.type.size)
+        share = min(1, x.type.typical.size / max(term.value.type.typical.size, 1))
         form = Choose(Index(), (), (self.term(nest, x, tuple(at), term.evaluations * share),))
         for position, size in inside:
             if not position.within(size):
@@ -178,22 +184,26 @@ class TermWriter:
     def _concatenation(self, nest: Nest, term: Term, axis: int) -> Choose:
         position, operands = term.at[axis], term.value.operands
         ends = list(itertools.accumulate(x.shape[axis] for x in operands))
+        pieces = list(zip(operands, [0, *ends], ends, strict=False))
         # Under padding, the position can be wholly out of range.
-        low, high = (min(max(end, 0), ends[-1] - 1) for end in (position.low, position.high))
-        bounds, pieces = [], []
-        for x, start, end in zip(operands, [0, *ends], ends, strict=False):
-            if overlap := max(0, min(end, high + 1) - max(start, low)):
-                at = (*term.at[:axis], position - start, *term.at[axis + 1 :])
-                pieces.append(self.term(nest, x, at, term.evaluations * overlap / (high - low + 1)))
-                bounds.append(start)
-        return Choose(position, tuple(bounds[1:]), tuple(pieces))
+        met = [piece for piece in pieces if not (position - piece[1]).outside(piece[0].shape[axis])]
+        met = met or [pieces[0 if surely_le(position.high, 0) else -1]]
+        low, high = (
+            min(max(estimate(end), 0), estimate(ends[-1]) - 1) for end in (position.low, position.high)
+        )
+        terms = []
+        for x, start, end in met:
+            overlap = max(1, min(estimate(end), high + 1) - max(estimate(start), low))
+            at = (*term.at[:axis], position - start, *term.at[axis + 1 :])
+            terms.append(self.term(nest, x, at, term.evaluations * overlap / max(high - low + 1, 1)))
+        return Choose(position, tuple(start for _, start, _ in met[1:]), tuple(terms))
 
     def nest(self, node: Node) -> Nest:
         """The nest that stores the node's results."""
         if can_inline(node):
             variables, at = _loops(node.results[0].shape)
             nest = Nest(Pattern.MAP, node, node.results, variables, at)
-            nest.inputs = (Term(node.results[0], at, variables_of(at), node.results[0].type.size),)
+            nest.inputs = (Term(node.results[0], at, variables_of(at), node.results[0].type.typical.size),)
             nest.terms.append(nest.inputs[0])
             self.inline(nest, nest.inputs[0])
             return nest
@@ -229,7 +239,7 @@ class TermWriter:
             Pattern.REDUCE, node, node.results, outer + inner, tuple(at[axis] for axis in kept), inner
         )
         nest.inputs = tuple(
-            self.term(nest, operand, at if index < len(node.results) else (), operand.type.size)
+            self.term(nest, operand, at if index < len(node.results) else (), operand.type.typical.size)
             for index, operand in enumerate(node.operands)
         )
         return nest
@@ -243,8 +253,10 @@ class TermWriter:
             depth, width = (*within[:-3], within[-3] * op.group + within[-1]), inner[-2].extent
             inner = (*inner[:-2], inner[-1], inner[-2])
         nest = Nest(Pattern.MATMUL, node, node.results, outer + inner, writes, inner)
-        left_count = lhs.type.size * rhs.shape[op.batch_rank] * _SCALAR_PENALTY
-        right_count = rhs.type.size * math.prod(result.shape[op.batch_rank : -1]) / op.height
+        left_count = lhs.type.typical.size * estimate(rhs.shape[op.batch_rank]) * _SCALAR_PENALTY
+        right_count = (
+            rhs.type.typical.size * estimate(math.prod(result.shape[op.batch_rank : -1])) / op.height
+        )
         nest.inputs = (
             self.term(nest, lhs, writes[:-1] + depth, left_count),
             self.term(nest, rhs, (*writes[: op.batch_rank], writes[-1] // width, *within), right_count),
@@ -259,8 +271,8 @@ class TermWriter:
         rows, columns = math.prod(result.shape[op.batch_rank : kept]), math.prod(result.shape[kept:])
         right = writes[: op.batch_rank] + depth + writes[kept:]
         nest.inputs = (
-            self.term(nest, lhs, writes[:kept] + depth, lhs.type.size * -(-columns // _USUAL_BLOCK)),
-            self.term(nest, rhs, right, rhs.type.size * -(-rows // _USUAL_BLOCK)),
+            self.term(nest, lhs, writes[:kept] + depth, lhs.type.typical.size * -(-columns // _USUAL_BLOCK)),
+            self.term(nest, rhs, right, rhs.type.typical.size * -(-rows // _USUAL_BLOCK)),
         )
         return nest
 
@@ -279,7 +291,9 @@ class TermWriter:
         ]
         # Each of the tiles that share out the outputs reads all of the dense factor.
         times = min(_USUAL_TILES, -(-op.outputs // (op.chunk * weights.shape[-1])))
-        nest.inputs = tuple(self.term(nest, y, at, y.type.size * (times if y is x else 1)) for y, at in reads)
+        nest.inputs = tuple(
+            self.term(nest, y, at, y.type.typical.size * (times if y is x else 1)) for y, at in reads
+        )
         return nest
 
     def _along(self, pattern: Pattern, node: Node, axis: int) -> Nest:
@@ -290,14 +304,14 @@ class TermWriter:
             writes[axis] = Index.of(Var(0, node.results[0].shape[axis] - 1))
         order = variables[:axis] + variables[axis + 1 :] + inner
         nest = Nest(pattern, node, node.results, order, tuple(writes), inner)
-        nest.inputs = tuple(self.term(nest, x, at, x.type.size) for x in node.operands)
+        nest.inputs = tuple(self.term(nest, x, at, x.type.typical.size) for x in node.operands)
         return nest
 
     def _partition(self, node: Node) -> Nest:
         (keys,), (result,) = node.operands, node.results
         (variables, writes), (inner, along) = _loops(result.shape), _loops(keys.shape[-1:])
         nest = Nest(Pattern.PARTITION, node, node.results, variables[:-1] + inner, writes, inner)
-        nest.inputs = (self.term(nest, keys, writes[:-2] + along, keys.type.size),)
+        nest.inputs = (self.term(nest, keys, writes[:-2] + along, keys.type.typical.size),)
         return nest
 
     def _update(self, node: Node) -> Nest:
@@ -305,14 +319,14 @@ class TermWriter:
         variables, at = _loops(update.shape)
         nest = Nest(Pattern.UPDATE, node, node.results, variables, ())
         nest.writes = self._shifted(nest, target, update.shape, starts, at)
-        nest.inputs = (self.term(nest, update, at, update.type.size),)
+        nest.inputs = (self.term(nest, update, at, update.type.typical.size),)
         return nest
 
     def _scatter(self, node: Node, axes: ops.IndexAxes) -> Nest:
         target, (indices, *updates) = node.operands[0], node.operands[len(node.results) :]
         variables, at = _loops(updates[0].shape)
         nest = Nest(Pattern.SCATTER, node, node.results, variables, ())
-        count = updates[0].type.size
+        count = updates[0].type.typical.size
 
         def start(where: Indices, axis: int) -> Index:
             # Clamped only so far that a window which is outside stays outside.
@@ -337,12 +351,14 @@ def _most_evaluations(nest: Nest, term: Term) -> int:
     total = trips = 1
     stacked = stacked_loop(nest)
     for var in nest.variables:
-        total *= 1 if var is stacked and var not in term.variables else var.extent
+        total *= 1 if var is stacked and var not in term.variables else var.typical
         if var in term.variables:
             trips = total
     if nest.pattern is Pattern.MATMUL:
         return trips * _SCALAR_PENALTY
-    return min(total, trips * min(_USUAL_LANES, term.value.type.size)) if total < 64 * trips else trips
+    return (
+        min(total, trips * min(_USUAL_LANES, term.value.type.typical.size)) if total < 64 * trips else trips
+    )
 
 
 def _divides_lanes(nest: Nest, at: Indices) -> bool:

@@ -8,14 +8,16 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorweld.ir.graph import Value
+from tensorweld.ir.sizes import Size, ceiling, estimate, larger, quotient, surely_le
 from tensorweld.schedule.bounds import Box, Reach, Span, box_read, union
 from tensorweld.schedule.index import ZERO, Index, Var
 from tensorweld.schedule.nest import Nest
-from tensorweld.schedule.plan import Fusion, Stage
+from tensorweld.schedule.plan import Fusion, Stage, Strip
 from tensorweld.schedule.signature import group_signature
 
 _Choice: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
 _Sizes: TypeAlias = tuple[tuple[int, int], ...]  # Each root loop that is cut: its position and its tile size.
+_SLACK = 1.25  # How much larger than was planned a tile may be, when sizes are symbolic.
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
 
@@ -77,17 +79,23 @@ class Tiler:
         self._reach = estimator.reach
         self._estimator = estimator
         self._whole = [{var: Span(ZERO, var.extent) for var in nest.variables} for nest in nests]
+        self._is_sized = any(nest.signature.is_sized for nest in nests)
 
     def fusion(self, tiling: Tiling) -> Fusion:
         fusion = self._tiled({self._nests[0].variables[at]: size for at, size in tiling.sizes})
         assert fusion is not None
-        return fusion
+        if not self._is_sized:
+            return fusion
+        found = self._stages_at_any_size(tiling.sizes)
+        assert found is not None
+        return replace(fusion, tiles=found[0], stages=tuple(found[1]))
 
     def search(self) -> Tiling | None:
         """None if the kernel would compute only part of a value that it has to materialise."""
-        root = self._nests[0]
-        loops = [var for var in root.outer if var not in root.whole and var.extent > 1]
-        loops = [var for var in loops if var in sorted(loops, key=lambda var: -var.extent)[: self.most_tiled]]
+        root, loops = self._nests[0], self._free_loops()
+        loops = [
+            var for var in loops if var in sorted(loops, key=lambda var: -var.typical)[: self.most_tiled]
+        ]
 
         @functools.cache
         def cost(sizes: _Sizes) -> float:
@@ -118,11 +126,17 @@ class Tiler:
         starts += [min(path, key=cycles) for path in self.other_paths(list(candidates.values()))]
         chosen = sizes(min((_climb(start, cycles) for start in starts), key=cycles))
         best = min(chosen, chosen[::-1], key=cost)
+        if self._is_sized and self._stages_at_any_size(best) is None:
+            best = ()
         return Tiling(best, cost(best))
+
+    def _free_loops(self) -> list[Var]:
+        root = self._nests[0]
+        return [var for var in root.outer if var not in root.whole and var.extent != 1]
 
     def sizes_along(self, var: Var) -> list[int]:
         """The tile sizes to try along a root loop, from the whole of it down."""
-        return _candidate_sizes(var.extent, self._granule(var))
+        return _candidate_sizes(var.typical, self._granule(var))
 
     def other_paths(self, candidates: Sequence[list[int]]) -> list[list[_Choice]]:
         """Ways through the tile sizes to try besides the greedy one."""
@@ -130,7 +144,7 @@ class Tiler:
 
     def _granule(self, var: Var) -> int:
         """What tile sizes along a root loop should be multiples of, for the stages that follow it."""
-        tile = _tile_number(0, var.extent)
+        tile = _tile_number(0, max(var.typical, 2))
         wishes = []
         for stage in self._stages({var: _tile_span(tile, 1)})[0]:
             steps = self._estimator.granules(stage.nest)
@@ -153,17 +167,83 @@ class Tiler:
 
     def _tiled(self, sizes: Mapping[Var, int]) -> Fusion | None:
         """None if tiles would not divide a materialised value exactly between them."""
-        cut = [var for var, size in sizes.items() if size < var.extent]
-        tiled = {var: _tile_number(place, -(-var.extent // sizes[var])) for place, var in enumerate(cut)}
+        cut = [var for var, size in sizes.items() if size < var.typical]
+        tiled = {var: _tile_number(place, -(-var.typical // sizes[var])) for place, var in enumerate(cut)}
         tiles = tuple(tiled.values())
-        stages, read = self._stages({var: _tile_span(tile, sizes[var]) for var, tile in tiled.items()})
-        for number, stage in enumerate(stages):
-            if stage.staged is not None and stage.nest not in self._staged:
-                if not _partitions(stage.staged, stage.nest.results[0], tiles):
-                    return None
-                stages[number] = replace(stage, staged=None)
+        stages, read = self._placed({var: _tile_span(tile, sizes[var]) for var, tile in tiled.items()})
+        if not stages:
+            return None
+        if self._is_sized:
+            stages, read = (
+                list(map(_typical_stage, stages)),
+                {x: _typical_box(box) for x, box in read.items()},
+            )
         serial, shared = self._estimator.cycles(stages, read, tiles)
         return Fusion(tiles, tuple(stages), shared < serial, min(serial, shared), max(0, serial - shared))
+
+    def _placed(self, spans: Mapping[Var, Span]) -> tuple[list[Stage], dict[Value, Box]]:
+        """As `_stages`, with those that are not staged materialised. No stages if tiles cannot do that."""
+        stages, read = self._stages(spans)
+        for number, stage in enumerate(stages):
+            if stage.staged is not None and stage.nest not in self._staged:
+                if not _partitions(stage.staged, stage.nest.results[0], spans):
+                    return [], read
+                stages[number] = replace(stage, staged=None)
+        return stages, read
+
+    def _stages_at_any_size(self, sizes: _Sizes) -> tuple[tuple[Var, ...], list[Stage]] | None:
+        """The search cut the typical loops. These tiles suit loops of any length.
+
+        A loop that it left whole is cut too once it is far longer, unless that changes what can be stored.
+        """
+        planned = {self._nests[0].variables[at]: size for at, size in sizes}
+        growing = [var for var in self._free_loops() if isinstance(var.extent, Size) and self._may_grow(var)]
+        for cut in {var: var.typical for var in growing if var not in planned} | planned, planned:
+            counts = {var: -(-var.typical // size) for var, size in cut.items()}
+            tiles, spans = [], {}
+            for var, size in cut.items():
+                # Two threads need an even number of tiles, which the other loops may already give.
+                is_paired = counts[var] > 1 and math.prod(counts.values()) // counts[var] % 2 == 1
+                pieces = 1 + is_paired if var in growing else counts[var]
+                tile, spans[var] = _cut(var, size, self._granule(var), pieces, var in growing)
+                tiles.append(tile)
+            if stages := self._placed(spans)[0]:
+                return tuple(tiles), stages
+        return None
+
+    def _may_grow(self, var: Var) -> bool:
+        """Whether a longer loop may get more tiles. Not if what each repeats would then outgrow the rest."""
+        tile = _tile_number(0, max(var.typical, 2))
+        degrees: dict[bool, list[int]] = {True: [], False: [0]}
+        for stage in self._stages({var: _tile_span(tile, 1)})[0]:
+            follows = any(tile in span.start.variables for span in stage.loops.values())
+            degrees[follows].append(sum(isinstance(loop.extent, Size) for loop in stage.nest.variables))
+        return max(degrees[False]) < max(degrees[True])
+
+
+def _cut(var: Var, size: int, granule: int, pieces: int, grows: bool) -> tuple[Var, Span]:
+    """A tile's variable and span. A symbolic loop is cut into `pieces`, or a multiple if it `grows`."""
+    if not isinstance(var.extent, Size) or (grows and size <= granule):
+        tile = Var(0, ceiling(var.extent, size) - 1)
+        return tile, Span(Index.of(tile) * size, size)
+    last = larger(var.extent - 1, 0)
+    if grows:
+        pieces *= last // int(pieces * size * _SLACK) + 1
+    strip = Strip(ceiling(var.extent, granule), quotient(last // granule, pieces) + 1)
+    return strip, Span(Index.of(strip) * granule, strip.steps * granule)
+
+
+def _typical_box(box: Box) -> Box:
+    return tuple([_typical_span(span) for span in box])
+
+
+def _typical_span(span: Span) -> Span:
+    return Span(span.start, max(estimate(span.extent), 1)) if isinstance(span.extent, Size) else span
+
+
+def _typical_stage(stage: Stage) -> Stage:
+    loops = {var: _typical_span(span) for var, span in stage.loops.items()}
+    return Stage(stage.nest, loops, stage.staged and _typical_box(stage.staged))
 
 
 @functools.lru_cache(maxsize=1 << 10)
@@ -227,13 +307,17 @@ def _produce(nest: Nest, loops: dict[Var, Span], boxes: dict[Value, Box]) -> Box
     return tuple(box)
 
 
-def _partitions(box: Box, value: Value, tiles: Sequence[Var]) -> bool:
-    unused = set(tiles)
-    for (start, extent), size in zip(box, value.shape, strict=True):
-        if extent == size:
+def _partitions(box: Box, value: Value, spans: Mapping[Var, Span]) -> bool:
+    """`spans` are those of the root's loops that are cut."""
+    unused = dict(spans)
+    for span, size in zip(box, value.shape, strict=True):
+        if span.extent == size:
             continue
-        tile = next((tile for tile in unused if start == Index.of(tile) * extent), None)
-        if tile is None or tile.extent * extent < size:
+        var = next((var for var, tile in unused.items() if tile == span), None)
+        if var is None:
             return False
-        unused.remove(tile)
+        is_even = not isinstance(var.extent, Size)
+        if not surely_le(size, ceiling(var.extent, span.extent) * span.extent if is_even else var.extent):
+            return False
+        del unused[var]
     return not unused

@@ -1,11 +1,13 @@
 """Runs the stages from a graph to machine code, and loads it."""
 
 import gc
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tensorweld.backends.cpu.costs import CYCLE_SCALE
 from tensorweld.backends.cpu.kernels.program import Code, build_program
 from tensorweld.backends.cpu.llvm.objects import Background, object_parts
 from tensorweld.backends.cpu.llvm.render import ENTRY, render
@@ -15,15 +17,17 @@ from tensorweld.backends.cpu.planner import assign_layouts, finish_plan, vectori
 from tensorweld.errors import LimitError
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.ops.collective import ranks_of
+from tensorweld.ir.sizes import Size, estimate, most
 from tensorweld.ir.types import DType
 from tensorweld.passes.pipeline import prepare_with, tidy
+from tensorweld.passes.sizes import has_symbols, largest_tensors
 from tensorweld.passes.status import final_check, should_branch_out
-from tensorweld.runtime.backend import CompiledModule
+from tensorweld.runtime.backend import CompiledModule, Needs
 from tensorweld.runtime.options import Observer, Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.weights import all_resident
 from tensorweld.schedule.arena import Layout, assign_memory
-from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space
 from tensorweld.schedule.order import reorder
 from tensorweld.schedule.plan import Plan
 from tensorweld.target import Target
@@ -58,12 +62,21 @@ def build_module(graph: Graph, target: Target, options: Options) -> CompiledModu
         machine_code,
         ENTRY,
         tuple(layout.weights),
-        scratch_bytes=layout.arena_bytes + threads * code.local_bytes,
+        scratch_bytes=estimate(layout.arena_bytes + threads * code.local_bytes),
         threads=threads,
         is_brief=code.cycles <= _BRIEF_CYCLES,
         packed=tuple(packed),
         ranks=ranks_of(graph),
         calls=code.calls,
+        needs=needs_of(generated) if has_symbols(graph) else None,
+    )
+
+
+def needs_of(generated: Generated) -> Needs:
+    code = generated.code
+    cycles = None if math.isinf(code.cycles) else code.scaled_cycles // CYCLE_SCALE
+    return Needs(
+        generated.layout.arena_bytes, code.local_bytes, largest_tensors(generated.plan.graph), cycles
     )
 
 
@@ -112,6 +125,8 @@ def _from_prepared(
     may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
     code = build_program(layout.actions, target, options.bundles and may_add_threads, polls)
     observe("loops", code)
+    if has_symbols(graph) or isinstance(code.local_bytes, Size):  # `render` says why.
+        layout = replace(layout, arena_bytes=layout.arena_bytes + ALIGNMENT)
     check_addressable(graph, layout, code.local_bytes * (threads if code.parallel else 1), target)
     llvm = render(code.body, target, layout.arena_bytes, code.local_bytes, status)
     observe("llvm", llvm)
@@ -126,7 +141,7 @@ def check_addressable(graph: Graph, layout: Layout, local_bytes: int, target: Ta
     if target.pointer_bytes == 8:
         return
     types = *graph.parameter_types, *graph.result_types, *(weight.type for weight in layout.weights)
-    sizes = [layout.arena_bytes + local_bytes, *(type.nbytes for type in types)]
+    sizes = list(map(most, [layout.arena_bytes + local_bytes, *(type.nbytes for type in types)]))
     if max(sizes) >= 1 << 31 or sum(sizes) >= 1 << 32:
         raise LimitError(
             f"the program's arrays, weights and scratch take {sum(sizes):,} bytes, {max(sizes):,} of them in "

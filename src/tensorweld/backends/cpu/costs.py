@@ -8,15 +8,17 @@ from tensorweld.backends.cpu.lanes import block_steps
 from tensorweld.codegen.context import BLOCK
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
+from tensorweld.ir.sizes import estimate
 from tensorweld.schedule.bounds import Box, Reach, Span
 from tensorweld.schedule.index import ZERO, Var
 from tensorweld.schedule.nest import Nest, Pattern
-from tensorweld.schedule.plan import Stage
+from tensorweld.schedule.plan import Fusion, Stage
 from tensorweld.schedule.tuning import Tuning
 from tensorweld.target import Target
 
 # All in cycles.
 HAND_OFF = 4000  # Sharing a kernel between threads, and moving its data between their caches.
+CYCLE_SCALE = 1024  # Formulas have no fractions.
 _STAGE = 40  # Starting one stage of one tile.
 _ROW = 4  # Starting an innermost loop.
 _NEAR_BYTE = 1 / 40  # From the second-level cache.
@@ -62,8 +64,8 @@ class Estimator:
         for value, box in read.items():
             # A tile finds in cache what the tile before it read, unless its own work has pushed that out.
             repeats = _repeats(box, tiles)
-            if value.type.nbytes <= self._l2 / 4:
-                repeats = max(repeats, count * footprint[value] / value.type.nbytes / 2)
+            if value.type.typical.nbytes <= self._l2 / 4:
+                repeats = max(repeats, count * footprint[value] / max(value.type.typical.nbytes, 1) / 2)
             fetches = count / repeats * (1 + (repeats - 1) * lost)
             if value in prefetched:
                 busy += fetches * _unhidden(footprint[value], _arithmetic(prefetched[value]))
@@ -83,7 +85,7 @@ class Estimator:
 
     def burden(self, value: Value) -> float:
         """What a large materialised value costs beyond its own traffic: it pushes all else out of cache."""
-        nbytes = value.type.nbytes
+        nbytes = value.type.typical.nbytes
         return (
             nbytes
             * _FAR_BYTE
@@ -98,13 +100,13 @@ class Estimator:
             nest = stage.nest
             points = math.prod([span.extent for span in stage.loops.values()])
             if nest.pattern is Pattern.PARTITION:  # A part searches the whole row, but reads only its share.
-                points //= nest.outer[-1].extent
+                points //= nest.outer[-1].typical
             for value, reach in self.reach[nest].items():
                 # Sparse tables are read once for each panel however tiles are cut, as `cycles` has it.
                 is_table = nest.pattern is Pattern.SPARSE and value in nest.node.operands[1:]
                 reachable[value] += 0 if is_table else points * reach.reads
             if nest.pattern in (Pattern.REDUCE, Pattern.MATMUL, Pattern.SPARSE):
-                points //= math.prod([var.extent for var in nest.inner])
+                points //= math.prod([var.typical for var in nest.inner])
             elif nest.pattern is Pattern.RANK:
                 points = math.prod([span.extent for span in _written(stage)])
             footprint.update((value, points * value.dtype.itemsize) for value in nest.results)
@@ -150,15 +152,15 @@ class Estimator:
 
     def _transfer(self, value: Value, box: Box, nbytes: int) -> float:
         """Cycles to move one box of a tensor that other kernels share."""
-        if value.type.nbytes <= self._l1:
+        if value.type.typical.nbytes <= self._l1:
             return nbytes * _NEAR_BYTE
         run = value.dtype.itemsize
-        for span, size in zip(reversed(box), reversed(value.shape), strict=False):
+        for span, size in zip(reversed(box), reversed(value.type.typical.shape), strict=False):
             run *= span.extent
             if span.extent < size:
                 break
-        rate = _NEAR_BYTE + (_FAR_BYTE - _NEAR_BYTE) * _ramp(value.type.nbytes, 0, self._l2 / 2)
-        rate += _FAR_BYTE * _ramp(value.type.nbytes, *_MAIN_MEMORY)
+        rate = _NEAR_BYTE + (_FAR_BYTE - _NEAR_BYTE) * _ramp(value.type.typical.nbytes, 0, self._l2 / 2)
+        rate += _FAR_BYTE * _ramp(value.type.typical.nbytes, *_MAIN_MEMORY)
         return nbytes * (1 + _RUN_BYTES / run) * rate
 
     def _imbalance(self, tiles: int, cycles: float) -> float:
@@ -168,21 +170,41 @@ class Estimator:
         return sum(weight * -(-tiles // cores) * cores / tiles for cores, weight in shares)
 
 
+def scaled_cycles(fusion: Fusion) -> int:
+    """A formula for a kernel's cycles on one thread, times CYCLE_SCALE.
+
+    Fetching the tensors of fixed size takes as long at any size. The rest follows the heaviest stage.
+    """
+    serial = fusion.cycles + fusion.saved
+    fetching = sum(x.type.nbytes for x in fusion.reads if x.type.is_static) * _FAR_BYTE
+    fixed = min(fetching, serial / 2)
+    points = max((stage.nest for stage in fusion.stages), key=lambda nest: nest.cycles).points
+    rate = math.ceil((serial - fixed) * CYCLE_SCALE / max(estimate(points), 1))
+    return int(fixed * CYCLE_SCALE) + rate * points
+
+
+def beyond_hand_off(fusion: Fusion) -> int:
+    """A size that is negative when a kernel with symbolic sizes is too short to share between threads."""
+    typical = fusion.cycles + fusion.saved
+    least = min(2 * HAND_OFF, typical / 2) if fusion.parallel else max(2 * HAND_OFF, 1.5 * typical)
+    return scaled_cycles(fusion) - int(least * CYCLE_SCALE)
+
+
 def granules(nest: Nest) -> dict[Var, int]:
     """Loop lengths whose multiples waste no lanes and no part of a register tile."""
     if isinstance(op := nest.node.op, ops.Matmul):
-        rows = [var for var in nest.outer[op.batch_rank : -1] if var.extent > 1]
+        rows = [var for var in nest.outer[op.batch_rank : -1] if var.extent != 1]
         # Rows along several axes are counted as one run, which `_arithmetic` rounds up.
         return dict.fromkeys(rows if len(rows) == 1 else (), op.height) | {
-            nest.outer[-1]: nest.inner[-1].extent
+            nest.outer[-1]: nest.inner[-1].typical
         }
     if isinstance(op, ops.SparseMatmul):
         row, output = nest.outer[:: -1 if op.rows_last else 1]
-        return {row: op.width, output: op.chunk * nest.inner[-1].extent}
+        return {row: op.width, output: op.chunk * nest.inner[-1].typical}
     if not nest.vector:
         return {}
     squares = {nest.across: nest.lanes} if nest.across and block_steps(nest) > BLOCK else {}
-    whole = nest.lanes // math.gcd(nest.lanes, math.prod(var.extent for var in nest.vector[1:]))
+    whole = nest.lanes // math.gcd(nest.lanes, math.prod(var.typical for var in nest.vector[1:]))
     return nest.jammed | squares | {nest.vector[0]: whole}
 
 
@@ -191,7 +213,7 @@ def _written(stage: Stage) -> Box:
     box = [stage.loops[var] for var in nest.outer]
     if isinstance(op := nest.node.op, ops.Cumulative | ops.Sort | ops.LowestK | ops.Partition):
         axis = len(box) if isinstance(op, ops.Partition) else op.axis
-        box.insert(axis, Span(ZERO, nest.results[0].shape[axis]))
+        box.insert(axis, Span(ZERO, estimate(nest.results[0].shape[axis])))
     return tuple(box)
 
 
@@ -216,7 +238,7 @@ def _arithmetic(stage: Stage) -> float:
     steps = granules(nest) if len(nest.vector) <= 1 else {}
     share = 1.0
     if isinstance(op := nest.node.op, ops.Matmul):
-        columns, width = loops[nest.outer[-1]], nest.inner[-1].extent
+        columns, width = loops[nest.outer[-1]], nest.inner[-1].typical
         share += width / columns.extent if columns.start.alignment % width else 0
         if len(steps) == 1:
             run = _run_of_rows(stage, op)
@@ -227,7 +249,7 @@ def _arithmetic(stage: Stage) -> float:
         share = 2
     for var, span in loops.items():
         step = steps.get(var, 1)
-        share *= -(-span.extent // step) / -(-var.extent // step)
+        share *= -(-span.extent // step) / -(-var.typical // step)
     rows = math.prod([span.extent for var, span in loops.items() if var not in nest.vector])
     innermost = nest.variables and nest.variables[-1] in nest.vector
     return _STAGE + nest.cycles * share + (_ROW * rows if innermost else 0)
@@ -238,9 +260,9 @@ def _sparse_arithmetic(stage: Stage, op: ops.SparseMatmul) -> float:
     nest = stage.nest
     (row, width), (output, chunk) = granules(nest).items()
     panels, (start, extent) = -(-stage.loops[row].extent // width), stage.loops[output]
-    chunks = -(-(extent + (start % chunk).high) // chunk)
-    share = panels / -(-row.extent // width) * chunks / -(-output.extent // chunk)
-    copied = panels * width * nest.inner[0].extent * nest.results[0].dtype.itemsize
+    chunks = -(-(extent + estimate((start % chunk).high)) // chunk)
+    share = panels / -(-row.typical // width) * chunks / -(-output.typical // chunk)
+    copied = panels * width * nest.inner[0].typical * nest.results[0].dtype.itemsize
     return nest.cycles * share + copied * (_NEAR_BYTE if op.rows_last else _SLAB_BYTE)
 
 
@@ -250,7 +272,7 @@ def _run_of_rows(stage: Stage, op: ops.Matmul) -> int:
     for var in reversed(stage.nest.outer[op.batch_rank : -1]):
         start, extent = stage.loops[var]
         run *= extent
-        if start.terms and (start.low < 0 or start.high + extent > var.extent):
+        if start.terms and not (start.within(var.extent - extent + 1)):
             break
     return run
 
@@ -266,7 +288,7 @@ def _unhidden(nbytes: int, cycles: float) -> float:
 
 
 def _panel_count(stage: Stage) -> int:
-    return -(-stage.loops[stage.nest.outer[-1]].extent // stage.nest.inner[-1].extent)
+    return -(-stage.loops[stage.nest.outer[-1]].extent // stage.nest.inner[-1].typical)
 
 
 def _panel_values(nest: Nest) -> set[Value]:

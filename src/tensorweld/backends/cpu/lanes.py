@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
-from tensorweld.codegen.context import BLOCK, MAX_SHUFFLED_STRIDE
+from tensorweld.codegen.context import BLOCK, MAX_SHUFFLED_STRIDE, is_near
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.patterns import monoid
+from tensorweld.ir.sizes import Size, estimate, most
 from tensorweld.schedule.index import Index, Var, flatten
 from tensorweld.schedule.nest import (
     INSTRUCTIONS_PER_CYCLE,
@@ -41,18 +42,18 @@ _SORTED_ROW = 1000  # Instructions: the least that it takes to sort a row with l
 
 
 def choose_lanes(nest: Nest, target: Target) -> None:
-    elements = math.prod(var.extent for var in nest.variables)
+    elements = math.prod(var.typical for var in nest.variables)
     if isinstance(op := nest.node.op, ops.Matmul):
-        width = nest.inner[-1].extent
+        width = nest.inner[-1].typical
         nest.lanes = min(width, target.lanes(nest.results[0].dtype))
-        padded = elements / nest.outer[-1].extent * -(-nest.outer[-1].extent // width)
+        padded = elements / nest.outer[-1].typical * -(-nest.outer[-1].typical // width)
         each = dot_step(target, op.group).instructions / op.group if op.group else 1
         nest.cycles = padded * each / nest.lanes / INSTRUCTIONS_PER_CYCLE
         return
     if isinstance(op, ops.SparseMatmul):
         _, _, step, _, in_block = nest.inner
-        nest.lanes = min(op.width if op.along_rows else in_block.extent, target.lanes(nest.results[0].dtype))
-        nest.cycles = op.cycles * step.extent * -(-nest.outer[op.rows_last].extent // op.width)
+        nest.lanes = min(op.width if op.along_rows else in_block.typical, target.lanes(nest.results[0].dtype))
+        nest.cycles = op.cycles * step.typical * -(-nest.outer[op.rows_last].typical // op.width)
         return
     model = LaneModel(nest, target)
     nest.vector, nest.lanes = min(model.options(), key=lambda option: model.cycles(*option))
@@ -70,13 +71,17 @@ def block_steps(nest: Nest) -> int:
 
     A whole vector's, if the lanes read lines that compete for one set of the cache and would not stay there.
     """
-    if not nest.across or len(nest.terms) > _SQUARE_TERMS or nest.results[0].type.size < _SQUARE_ELEMENTS:
+    if (
+        not nest.across
+        or len(nest.terms) > _SQUARE_TERMS
+        or nest.results[0].type.typical.size < _SQUARE_ELEMENTS
+    ):
         return BLOCK
     var = nest.vector[0]
-    if nest.across.extent % nest.lanes or var.extent % nest.lanes:
+    if nest.across.typical % nest.lanes or var.typical % nest.lanes:
         return BLOCK
     wide = [term for term in nest.reads if term.value.dtype.itemsize >= 4]
-    jumps = [(flatten(x.at, x.value.shape).stride(var) or 0) * x.value.dtype.itemsize for x in wide]
+    jumps = [estimate(flatten(x.at, x.value.shape).stride(var) or 0) * x.value.dtype.itemsize for x in wide]
     return nest.lanes if any(jump and jump % _CROWDED_BYTES == 0 for jump in jumps) else BLOCK
 
 
@@ -88,7 +93,7 @@ class LaneModel:
         self._registers = target.registers
         self._may_unroll = not target.small_code
         self._widest = _widest_vector(nest, target)
-        self._loops = [var for var in nest.variables if var.extent > 1]
+        self._loops = [var for var in nest.variables if var.extent != 1]
         self._store = flatten(nest.writes, nest.results[0].shape)
         self.loads = [(term, flatten(term.at, term.value.shape)) for term in nest.reads]
         self._positions: list[Index] = []  # Indices that are used as numbers.
@@ -106,9 +111,12 @@ class LaneModel:
 
     def options(self) -> Iterator[tuple[Run, int]]:
         yield (), 1
-        if math.prod(var.extent for var in self._loops) >= _SCALAR_ELEMENTS:
+        if math.prod(var.typical for var in self._loops) >= _SCALAR_ELEMENTS:
             for run in self._runs():
-                yield run, min(self._widest, 1 << (math.prod(var.extent for var in run) - 1).bit_length())
+                yield (
+                    run,
+                    min(self._widest, 1 << (math.prod(most(var.extent) for var in run) - 1).bit_length()),
+                )
 
     def _runs(self) -> Iterator[Run]:
         """Each loop that can be vectorised, and runs of short ones that walk memory as one."""
@@ -116,9 +124,9 @@ class LaneModel:
         reorders = nest.pattern is Pattern.REDUCE and monoid(nest.node.regions[0])
         groups = [nest.outer, nest.inner] if reorders or nest.pattern is Pattern.SCAN else [nest.outer]
         if nest.pattern is Pattern.RANK:
-            groups = [nest.inner, nest.outer] if nest.inner[0].extent <= _SIDE_BY_SIDE else [nest.inner]
+            groups = [nest.inner, nest.outer] if nest.inner[0].typical <= _SIDE_BY_SIDE else [nest.inner]
         for group in [nest.inner] if nest.pattern in _SORT_CYCLES else groups:
-            loops = [var for var in group if var.extent > 1]
+            loops = [var for var in group if var.extent != 1]
             if nest.pattern is Pattern.SCATTER:
                 # Lanes must hit distinct elements, without changing the order of those that collide.
                 loops = [
@@ -129,7 +137,8 @@ class LaneModel:
             for var in reversed(loops[:-1]):
                 extent = math.prod(inner.extent for inner in run)
                 if (
-                    extent % self._widest == 0
+                    isinstance(extent, Size)
+                    or extent % self._widest == 0
                     or extent > 8 * self._widest
                     or not self._continues(var, run[0])
                 ):
@@ -153,10 +162,12 @@ class LaneModel:
             return None
         if not self._may_unroll:
             return None
-        if len(run) != 1 or run[0] is not self._loops[-1] or not BLOCK <= lanes <= run[0].extent:
+        if len(run) != 1 or run[0] is not self._loops[-1] or not BLOCK <= lanes <= run[0].typical:
             return None
-        far = [address for _, address in self.loads if abs(address.stride(run[0]) or 0) > MAX_SHUFFLED_STRIDE]
-        fitting = (var for var in self._loops if var.extent >= BLOCK and any(a.stride(var) == 1 for a in far))
+        far = [address for _, address in self.loads if not is_near(address.stride(run[0]) or 0)]
+        fitting = (
+            var for var in self._loops if var.typical >= BLOCK and any(a.stride(var) == 1 for a in far)
+        )
         return next(fitting, None)
 
     def jammed(self, run: Run) -> dict[Var, int]:
@@ -164,7 +175,7 @@ class LaneModel:
         nest = self._nest
         jammed: dict[Var, int] = {}
         if stacked := self._stacked(run):
-            return {stacked: stacked.extent}
+            return {stacked: stacked.typical}
         if nest.pattern is not Pattern.REDUCE or not run or run[0] not in nest.inner or not self._may_unroll:
             return jammed
         room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
@@ -173,9 +184,11 @@ class LaneModel:
         def shared_bytes(var: Var | None) -> int:
             return sum(term.value.dtype.itemsize for term in streamed if var not in term.variables)
 
-        sharing = [var for var in nest.outer if var.extent > 1 and 3 * shared_bytes(var) > shared_bytes(None)]
-        for var in sorted(sharing, key=lambda var: var.extent)[:2]:
-            size = var.extent if var.extent <= min(room, 8) else min(room, 4)
+        sharing = [
+            var for var in nest.outer if var.extent != 1 and 3 * shared_bytes(var) > shared_bytes(None)
+        ]
+        for var in sorted(sharing, key=lambda var: var.typical)[:2]:
+            size = var.typical if var.extent in range(min(room, 8) + 1) else min(room, 4)
             if size > 1:
                 jammed[var], room = size, room // size
         return jammed
@@ -187,13 +200,13 @@ class LaneModel:
             return None
         uses = Counter(x for term in nest.terms if isinstance(term.form, Compute) for x in term.form.operands)
         shared = [term for term, count in uses.items() if run[-1] in term.variables for _ in range(count - 1)]
-        return var if len(shared) >= var.extent or any(isinstance(x.form, Compute) for x in shared) else None
+        return var if len(shared) >= var.typical or any(isinstance(x.form, Compute) for x in shared) else None
 
     def interleaved(self, run: Run) -> Var | None:
         """A short last loop inside the vector loop. Its vectors are woven together and stored as one."""
         if self._nest.pattern is not Pattern.MAP or len(run) != 1 or self._loops[-2:-1] != [run[0]]:
             return None
-        return self._loops[-1] if self._loops[-1].extent <= MAX_SHUFFLED_STRIDE and self._widest > 1 else None
+        return self._loops[-1] if is_near(self._loops[-1].extent) and self._widest > 1 else None
 
     def cycles(self, run: Run, lanes: int, plain: Collection[Value] = ()) -> float:
         """As if the values in `plain` were laid out to suit the lanes."""
@@ -208,22 +221,24 @@ class LaneModel:
         steps = self._trips(frozenset(self._loops), run, lanes)
         if isinstance(op := nest.node.op, ops.Concatenate):  # Its loops are cut, so a step meets few pieces.
             spanned = lanes if nest.variables[op.axis] in run else 1
-            total *= min(1, 1 / len(nest.node.operands) + (spanned - 1) / nest.variables[op.axis].extent)
+            total *= min(1, 1 / len(nest.node.operands) + (spanned - 1) / nest.variables[op.axis].typical)
         writing = _access(self._store, run, lanes, MAX_SHUFFLED_STRIDE if self.interleaved(run) else 1)
         along_inner = bool(run) and run[0] in nest.inner
         if nest.pattern is Pattern.SCAN:
             total = max(total + steps * (writing + along_inner * 3 * math.log2(lanes)), steps * 8)
         elif nest.pattern is Pattern.RANK:
-            length, kept = nest.inner[0].extent, nest.results[0].type.size
-            rows = math.prod(var.extent for var in nest.outer)
-            comparisons = math.log2(2 * kept / rows) ** 2 / 2
+            length, kept = nest.inner[0].typical, nest.results[0].type.typical.size
+            rows = math.prod(var.typical for var in nest.outer)
+            comparisons = math.log2(max(2 * kept / rows, 1)) ** 2 / 2
             total += steps * (comparisons + writing * kept / rows / length) + along_inner * rows * _SORTED_ROW
         elif nest.pattern is not Pattern.REDUCE:
             total += steps * writing * len(nest.results)
         elif along_inner:
-            total += nest.results[0].type.size * (2 + 3 * math.log2(lanes))
+            total += nest.results[0].type.typical.size * (2 + 3 * math.log2(lanes))
         else:  # Each step waits for the one before.
-            total = max(total, steps * (2 if run else 8)) + nest.results[0].type.size / lanes * writing
+            total = (
+                max(total, steps * (2 if run else 8)) + nest.results[0].type.typical.size / lanes * writing
+            )
         return total / INSTRUCTIONS_PER_CYCLE
 
     def _trips(self, variables: frozenset[Var], run: Run, lanes: int) -> int:
@@ -231,9 +246,9 @@ class LaneModel:
         total = trips = 1
         for var in self._loops:
             if var not in run:
-                total *= var.extent
+                total *= var.typical
             elif var is run[0]:
-                total *= -(-math.prod([inner.extent for inner in run]) // lanes)
+                total *= -(-math.prod([inner.typical for inner in run]) // lanes)
             if var in variables:
                 trips = total
         return trips
@@ -264,4 +279,4 @@ def _access(index: Index, run: Run, lanes: int, shuffled: int) -> float:
         return 1
     if lanes == 1:  # Nothing is gathered, but neighbours are still kinder to the cache.
         return 1.25
-    return 2 * abs(stride) if stride is not None and abs(stride) <= shuffled else 8 + 1.5 * lanes
+    return 2 * abs(stride) if type(stride) is int and abs(stride) <= shuffled else 8 + 1.5 * lanes

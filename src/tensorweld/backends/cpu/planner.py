@@ -11,6 +11,7 @@ from tensorweld.backends.cpu.lanes import LaneModel, Run, choose_lanes
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Aliases, Graph, Node, Value
+from tensorweld.ir.sizes import estimate
 from tensorweld.ir.types import other_axes
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.schedule.bounds import Reaches
@@ -76,7 +77,9 @@ def _users(plan: Plan, cache_bytes: int) -> _Users:
     """The kernels that use each tensor which is written here and stays in cache."""
     kernels = [step for step in plan.steps if isinstance(step, Fusion)]
     successor = {parameter: result for result, parameter in plan.replaces.items()}
-    written = {value for kernel in kernels for value in kernel.results if value.type.nbytes <= cache_bytes}
+    written = {
+        value for kernel in kernels for value in kernel.results if value.type.typical.nbytes <= cache_bytes
+    }
     users: dict[Value, list[Fusion]] = defaultdict(list)
     for kernel in kernels:
         for value in dict.fromkeys(successor.get(x, x) for x in kernel.parameters):
@@ -107,12 +110,14 @@ def _groups(users: _Users) -> Iterator[tuple[set[Fusion], set[Value]]]:
 def _bytes_between_cores(value: Value, kernels: list[Fusion]) -> int:
     """A kernel with few points uses only part of a large tensor."""
     points = max((_points(kernel) for kernel in kernels if not kernel.parallel), default=0)
-    return min(value.type.size, points) * value.dtype.itemsize
+    return min(value.type.typical.size, points) * value.dtype.itemsize
 
 
 def _points(kernel: Fusion) -> int:
-    in_tile = max(math.prod(span.extent for span in stage.loops.values()) for stage in kernel.stages)
-    return in_tile * kernel.tasks
+    in_tile = max(
+        math.prod(estimate(span.extent) for span in stage.loops.values()) for stage in kernel.stages
+    )
+    return in_tile * estimate(kernel.tasks)
 
 
 def assign_layouts(untiled: UntiledSchedule, target: Target) -> Graph:
@@ -188,7 +193,7 @@ def _wishes(
         if wishes:
             copied = (x for x in wishes if x not in invariant and not isinstance(x.op, ops.Constant))
             cycles = model.cycles(run, lanes, wishes) + sum(
-                _KERNEL_CYCLES + x.type.size * _COPY_CYCLES for x in copied
+                _KERNEL_CYCLES + x.type.typical.size * _COPY_CYCLES for x in copied
             )
             if cycles < least:
                 least, best = cycles, (run, wishes)

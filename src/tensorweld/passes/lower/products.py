@@ -13,6 +13,7 @@ from tensorweld.ir.axes import with_entry
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import estimate, is_symbolic
 from tensorweld.ir.types import DType, Kind, Shape, other_axes
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.passes.lower.windows import padded, windows_view
@@ -38,13 +39,19 @@ class Factor:
 
     @property
     def count(self) -> int:
-        return self.value.shape[-2]
+        """Its typical number of rows."""
+        return estimate(self.value.shape[-2])
+
+    @property
+    def depth(self) -> int:
+        """Likewise."""
+        return estimate(self.value.shape[-1])
 
 
 def last_in_memory(x: Value) -> int:
     """The axis along which neighbours are adjacent, looking through a transpose."""
     order = x.op.axes if isinstance(x.op, ops.Transpose) else range(x.rank)
-    return max((axis for axis in range(x.rank) if x.shape[axis] > 1), key=order.__getitem__, default=0)
+    return max((axis for axis in range(x.rank) if x.shape[axis] != 1), key=order.__getitem__, default=0)
 
 
 def factor_of(b: Builder, x: Value, batch: tuple[int, ...], contract: tuple[int, ...], fixed: bool) -> Factor:
@@ -132,7 +139,13 @@ def convolve(b: Builder, op: ops.Convolution, x: Value, kernel: Value, multiply:
     """The result is in the working type."""
     sliding, shape = op.sliding, op.infer([x.type, kernel.type], ())[0].shape
     phases = sliding.input_dilation
-    if math.prod(phases) <= _MAX_PHASES and math.prod(shape[:-1]) * kernel.type.size >= _WORTH_PHASES:
+    work = estimate(math.prod(shape[:-1]) * kernel.type.size)
+    if (
+        math.prod(phases) <= _MAX_PHASES
+        and work >= _WORTH_PHASES
+        and kernel.type.is_static
+        and not is_symbolic(sliding.low)
+    ):
         for axis, dilation in enumerate(phases):
             if dilation > 1 and sliding.strides[axis] == sliding.window_dilation[axis] == 1:
                 return _by_phases(b, op, x, kernel, axis, shape, multiply)
@@ -146,7 +159,7 @@ def _unfold(b: Builder, op: ops.Convolution, x: Value, kernel: Value, shape: Sha
     group = (groups, 0, shape[0]) if op.batch_groups > 1 else (groups, features, inputs)
     rows = [(shape[0], 0, 1), *((shape[k + 1], k + 1, step) for k, step in enumerate(sliding.strides))]
     depth = [(size, k + 1, sliding.window_dilation[k]) for k, size in enumerate(window)]
-    depth = [part for part in [*depth, (inputs, features, 1)] if part[0] > 1] or [(1, features, 1)]
+    depth = [part for part in [*depth, (inputs, features, 1)] if part[0] != 1] or [(1, features, 1)]
     kernel = b.reshape(kernel, (*(size for size, _, _ in depth), groups, outputs // groups))
     return Unfolded(x, kernel, group, rows, depth, inputs)
 

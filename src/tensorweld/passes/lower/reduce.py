@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorweld.errors import UnsupportedError
-from tensorweld.ir import ops
+from tensorweld.ir import ops, sizes
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
@@ -36,18 +36,19 @@ def reduce_monoid(b: Builder, fn: Fn, x: Value, initial: Value, axes: Axes) -> V
 
 
 def _in_blocks(b: Builder, fn: Fn, x: Value, initial: Value, axes: Axes) -> Value:
-    last = max((axis for axis, size in enumerate(x.shape) if size > 1), default=0)
+    last = max((axis for axis, size in enumerate(x.shape) if size != 1), default=0)
     limit = _ALONG_ROWS if last in axes else _ALONG_COLUMNS
-    count = math.prod(pick(x.shape, axes))
-    if count == x.type.size and count <= 2 * _ALONG_ROWS:
+    typical = x.type.typical  # A kernel takes any other length in blocks too, but on one thread.
+    count = math.prod(pick(typical.shape, axes))
+    if count == typical.size and count <= 2 * _ALONG_ROWS:
         limit = _TO_ONE_RESULT
     if count <= 2 * limit:
         return b.reduce(fn, x, initial, axes)
     # Cut the innermost axis at which the count passes the limit.
-    cut = max(k for k in range(len(axes)) if math.prod(pick(x.shape, axes[k:])) > limit)
+    cut = max(k for k in range(len(axes)) if math.prod(pick(typical.shape, axes[k:])) > limit)
     axis, size = axes[cut], x.shape[axes[cut]]
-    most = limit // math.prod(pick(x.shape, axes[cut + 1 :]))
-    block = next((n for n in range(most, most // 4, -1) if size % n == 0), most)
+    most = limit // math.prod(pick(typical.shape, axes[cut + 1 :]))
+    block = next((n for n in range(most, most // 4, -1) if sizes.multiple_of(size) % n == 0), most)
     if size % block:
         whole_blocks = b.slice_axis(x, axis, 0, size - size % block)
         rest = _in_blocks(b, fn, b.slice_axis(x, axis, size - size % block, size), initial, axes)
@@ -75,7 +76,7 @@ def lower_argmax(
         return None
     x, positions, initial, initial_position = operands
     counts = positions.op == ops.Iota(positions.type, axes[0]) and positions.dtype.is_integer
-    if not counts or positions.dtype.limits[1] < x.shape[axes[0]] or splat(initial_position) != 0:
+    if not counts or positions.dtype.limits[1] < sizes.most(x.shape[axes[0]]) or splat(initial_position) != 0:
         return None
     if x.dtype.bits < 8 or (x.dtype.is_float and (value_is_used or x.dtype.bits == 8)):
         return None  # Which of two tied zeros the body keeps is not known.
@@ -89,7 +90,10 @@ def lower_argmax(
         found = b.apply(Fn.OR, found, b.add(ops.Compare(Direction.NE), x, x))
     never = b.constant(identity(Fn.MINIMUM, positions.dtype))
     candidates = b.add(ops.Select(), found, positions, b.broadcast(never, x.shape, ()))
-    return extreme, reduce_monoid(b, Fn.MINIMUM, candidates, never, axes)
+    first = reduce_monoid(b, Fn.MINIMUM, candidates, never, axes)
+    if not sizes.least(length := x.shape[axes[0]]):  # Of no elements, it is the initial position.
+        first = b.apply(Fn.MINIMUM, first, b.full(length, first.dtype, first.shape))
+    return extreme, first
 
 
 def _keeps_first_extreme(body: Graph, fn: Fn) -> bool:

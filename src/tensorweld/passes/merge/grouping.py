@@ -54,7 +54,7 @@ def candidates(graph: Graph) -> set[Node]:
 
 def can_stack(x: Value) -> bool:
     """Complex numbers wait until they are split into their parts."""
-    return 0 < x.type.size <= LARGEST_MEMBER and not x.dtype.is_complex
+    return x.type.is_static and 0 < x.type.size <= LARGEST_MEMBER and not x.dtype.is_complex
 
 
 def can_batch(node: Node) -> bool:

@@ -9,6 +9,7 @@ from typing import Final, TypeAlias
 from tensorweld.ir import ops
 from tensorweld.ir.axes import Order
 from tensorweld.ir.graph import Graph, Value
+from tensorweld.ir.sizes import is_symbolic
 from tensorweld.ir.types import Axes, Shape
 from tensorweld.passes.merge.grouping import FEWEST_MEMBERS, Column, Group, can_stack
 
@@ -128,7 +129,7 @@ def needs_gather(runs: Sequence[MemberRun]) -> bool:
 
 def _row(x: Value) -> tuple[Blocks, int] | None:
     op = x.op
-    if not isinstance(op, ops.Slice) or not x.rank or op.strides[0] != 1:
+    if not isinstance(op, ops.Slice) or not x.rank or op.strides[0] != 1 or is_symbolic(op.starts):
         return None
     (whole,), height = x.operands, x.shape[0]
     if whole.shape[1:] != x.shape[1:] or whole.shape[0] % height or op.starts[0] % height:

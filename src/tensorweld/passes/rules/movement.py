@@ -7,6 +7,7 @@ import numpy as np
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Op, Value
+from tensorweld.ir.sizes import Size, larger, smaller, surely_le, surely_lt
 from tensorweld.ir.types import Axes, Shape, pick
 from tensorweld.passes.rewrite import fill, full_like, splat_constant
 from tensorweld.passes.rules import Rules
@@ -50,6 +51,11 @@ def find_splat(b: Builder, op: ops.Constant, node: Node) -> Value | None:
         return None
     words = flat.view(f"u{min(flat.itemsize, 8)}").reshape(flat.size, -1)
     return full_like(b, flat[0], node.results[0]) if np.all(words == words[0]) else None
+
+
+@RULES.on(ops.SizeValue)
+def know_size(b: Builder, op: ops.SizeValue, node: Node) -> Value | None:
+    return None if isinstance(op.size, Size) else full_like(b, op.size, node.results[0])
 
 
 @RULES.on(ops.Iota)
@@ -203,7 +209,7 @@ def slice_one_part(b: Builder, op: ops.Slice, node: Node) -> Value | None:
     axis = x.op.axis
     first, reach = op.starts[axis], (shape[axis] - 1) * op.strides[axis]
     for part in x.operands:
-        if first >= 0 and first + reach < part.shape[axis]:
+        if surely_le(0, first) and surely_lt(first + reach, part.shape[axis]):
             return _slice(b, part, (*op.starts[:axis], first, *op.starts[axis + 1 :]), shape, op.strides)
         first -= part.shape[axis]
     return None
@@ -213,8 +219,8 @@ def slice_one_part(b: Builder, op: ops.Slice, node: Node) -> Value | None:
 def crop(b: Builder, op: ops.Pad, node: Node) -> Value | None:
     """A pad that adds no element is a slice."""
     x = node.operands[0]
-    has_gaps = any(gap and size > 1 for gap, size in zip(op.interior, x.shape, strict=True))
-    if has_gaps or any(edge > 0 for edge in op.low + op.high):
+    has_gaps = any(gap and size != 1 for gap, size in zip(op.interior, x.shape, strict=True))
+    if has_gaps or not all(surely_le(edge, 0) for edge in op.low + op.high):
         return None
     return _slice(b, x, tuple(-edge for edge in op.low), node.results[0].shape, (1,) * x.rank)
 
@@ -227,7 +233,7 @@ def slice_at_known_starts(b: Builder, op: ops.DynamicSlice, node: Node) -> Value
         constant = splat_constant(start)
         if constant is None and size != whole:
             return None
-        starts.append(0 if constant is None else max(0, min(int(constant.array), whole - size)))
+        starts.append(0 if constant is None else larger(0, smaller(int(constant.array), whole - size)))
     return _slice(b, x, tuple(starts), op.sizes, (1,) * x.rank)
 
 

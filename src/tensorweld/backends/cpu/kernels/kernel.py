@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
+from tensorweld.backends.cpu.costs import beyond_hand_off
 from tensorweld.backends.cpu.kernels.bitonic import emit_lowest_k
 from tensorweld.backends.cpu.kernels.matmul import emit_matmul
 from tensorweld.backends.cpu.kernels.nests import emit_map, emit_reduction, emit_scan, emit_scatter
@@ -16,11 +17,13 @@ from tensorweld.codegen.expr import INDEX, Expr
 from tensorweld.codegen.statements import Kernel, Launch
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
+from tensorweld.ir.sizes import Size, estimate, is_symbolic, larger, surely_le
+from tensorweld.ir.types import DType
 from tensorweld.schedule.bounds import Span
 from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space
 from tensorweld.schedule.index import ZERO, Division, Var
 from tensorweld.schedule.nest import Nest, Pattern, is_long_join, joins_small_pieces
-from tensorweld.schedule.plan import Fusion, Stage
+from tensorweld.schedule.plan import Fusion, Stage, Strip, tile_count
 from tensorweld.schedule.signature import kernel_signature
 from tensorweld.target import Target
 
@@ -64,8 +67,8 @@ class Kernels:
 
 def _build(fusion: Fusion, target: Target) -> Kernel:
     parameters = fusion.parameters
-    points = max(math.prod(var.extent for var in stage.nest.variables) for stage in fusion.stages)
-    ctx = CodegenContext(target, tiny=points <= _TINY)
+    is_tiny = all(surely_le(stage.nest.points, _TINY) for stage in fusion.stages)
+    ctx = CodegenContext(target, tiny=is_tiny)
     for at, value in enumerate(parameters):
         buffer = Buffer(Space.PARAMETER, at, value.type.nbytes)
         ctx.windows[value] = Window(buffer, (ZERO,) * value.rank, value.shape)
@@ -74,13 +77,17 @@ def _build(fusion: Fusion, target: Target) -> Kernel:
         whole = Stage(first.nest, {var: Span(ZERO, var.extent) for var in first.nest.variables}, None)
         for number, bounds in enumerate(parts):
             with ctx.b.when(task.eq(number)):
-                _launch_part(ctx, whole, bounds, (), task)
+                _launch_part(ctx, whole, bounds, (), task, fusion.is_sized)
         tasks = len(parts)
     else:
         _emit_tile(ctx, fusion, task)
         tasks = fusion.tasks
-    inline = points <= _TINY and not fusion.parallel
-    return Kernel(task, tasks, fusion.parallel, inline, len(parameters), ctx.b.local_bytes, ctx.b.body)
+    inline = is_tiny and not fusion.parallel
+    kernel = Kernel(task, tasks, fusion.parallel, inline, len(parameters), ctx.b.local_bytes, ctx.b.body)
+    if not fusion.is_sized:
+        return kernel
+    may_share = not (is_tiny or surely_le(tasks, 1))
+    return replace(kernel, parallel=may_share, is_sized=True, shares_if=beyond_hand_off(fusion))
 
 
 def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr) -> None:
@@ -92,7 +99,7 @@ def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr) -> None:
             ctx.windows[value] = _staging_window(ctx, value, stage, fusion, spare)
         ctx.epoch = ctx.b.epoch()
         for bounds in (parts := _parts(stage.nest)):
-            _launch_part(ctx, stage, bounds, fusion.tiles, task)
+            _launch_part(ctx, stage, bounds, fusion.tiles, task, fusion.is_sized)
         if not parts:
             _EMITTERS[stage.nest.pattern](ctx, stage)
         finished = (ctx.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
@@ -101,9 +108,17 @@ def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr) -> None:
 
 def _define_tiles(ctx: CodegenContext, tiles: Sequence[Var], task: Expr) -> None:
     stride = 1
+    is_narrow = ctx.target.pointer_bytes < 8 and is_symbolic(map(tile_count, tiles))
+    dtype = DType.I32 if is_narrow else INDEX  # There a 64-bit division would need a library.
     for tile in reversed(tiles):
-        ctx.define(tile, task / stride % tile.extent)
-        stride *= tile.extent
+        count = tile_count(tile)
+        number = task.cast(dtype) / ctx.size(stride).cast(dtype)
+        if tile is not tiles[0] or not isinstance(count, Size):
+            number %= ctx.size(count).cast(dtype)
+        ctx.define(
+            tile, number.cast(INDEX) * ctx.size(tile.steps) if isinstance(tile, Strip) else number.cast(INDEX)
+        )
+        stride *= count
 
 
 def _parts(nest: Nest) -> list[dict[Var, set[int]]]:
@@ -119,7 +134,12 @@ def _parts(nest: Nest) -> list[dict[Var, set[int]]]:
 
 
 def _launch_part(
-    ctx: CodegenContext, stage: Stage, bounds: dict[Var, set[int]], tiles: Sequence[Var], task: Expr
+    ctx: CodegenContext,
+    stage: Stage,
+    bounds: dict[Var, set[int]],
+    tiles: Sequence[Var],
+    task: Expr,
+    is_sized: bool,
 ) -> None:
     inner, number = CodegenContext(ctx.target), ctx.b.allocate(INDEX.itemsize)
     ctx.b.store(number, 0, task)
@@ -127,7 +147,9 @@ def _launch_part(
     inner.windows, inner.part = passed, bounds
     _define_tiles(inner, tiles, inner.b.load(Buffer(Space.PARAMETER, 0, number.nbytes), INDEX, 0))
     emit_map(inner, stage)
-    kernel = Kernel(inner.b.symbol(INDEX), 1, False, False, len(passed.buffers), 0, inner.b.body)
+    kernel = Kernel(
+        inner.b.symbol(INDEX), 1, False, False, len(passed.buffers), 0, inner.b.body, is_sized=is_sized
+    )
     ctx.b.emit(Launch(kernel, tuple(passed.buffers)))
 
 
@@ -150,12 +172,16 @@ def _staging_window(
 ) -> Window:
     """Takes over a buffer that earlier stages have finished with, if one is large enough."""
     assert stage.staged is not None
-    shape = [span.extent for span in stage.staged]
+    shape = [larger(span.extent, 0) for span in stage.staged]
     lanes = ctx.target.lanes(value.dtype)
-    if shape and shape[-1] > 2 * lanes and not _is_read_flat(value, fusion):
+    if shape and estimate(shape[-1]) > 2 * lanes and not _is_read_flat(value, fusion):
         shape[-1] += -shape[-1] % lanes  # So that each row starts a cache line.
     nbytes = math.prod(shape) * value.dtype.itemsize
-    fitting = [buffer for buffer in spare if buffer.nbytes >= nbytes > PRIVATE_BYTES]
+    fitting = [
+        buffer
+        for buffer in spare
+        if surely_le(nbytes, buffer.nbytes) and not surely_le(nbytes, PRIVATE_BYTES)
+    ]
     if fitting:
         spare.remove(fitting[-1])
     buffer = fitting[-1] if fitting else ctx.b.allocate(nbytes)

@@ -3,7 +3,7 @@
 Each generator here yields from inside the loops that it opens, once for each copy of their body.
 """
 
-import itertools
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,13 +14,29 @@ from tensorweld.backends.cpu.lanes import block_steps
 from tensorweld.codegen.context import BLOCK, CodegenContext, Point
 from tensorweld.codegen.expr import maximum, minimum, vector
 from tensorweld.ir import ops
+from tensorweld.ir.sizes import (
+    Size,
+    ceiling,
+    estimate,
+    is_symbolic,
+    larger,
+    least,
+    most,
+    multiple_of,
+    smaller,
+    surely_le,
+    surely_lt,
+)
 from tensorweld.ir.types import DType
-from tensorweld.schedule.index import Index, Var, unflatten
+from tensorweld.schedule.bounds import Span
+from tensorweld.schedule.index import ZERO, Index, Var, unflatten
 from tensorweld.schedule.nest import Choose, Nest, Pattern
 from tensorweld.schedule.plan import Stage
 
 _CODE_BUDGET = 400  # Terms, summed over the copies that cutting or unrolling makes.
 _SMALL_CODE_BUDGET = 12
+_WHOLE_VECTORS = Pattern.SCAN, Pattern.RANK, Pattern.PARTITION, Pattern.SORT  # Only the last may be masked.
+_BLOCK_GRANULE = 64
 _WORTH_CUTTING = 500  # Cycles.
 
 
@@ -34,21 +50,23 @@ class Range:
 
     @property
     def length(self) -> int | None:
-        """None if it differs from tile to tile."""
+        """None if it differs from tile to tile, or from call to call."""
         difference = self.stop - self.start
-        return None if difference.terms else difference.offset
+        return None if difference.terms or isinstance(difference.offset, Size) else difference.offset
 
 
 def clipped(ctx: CodegenContext, start: Index, extent: int, low: int, high: int) -> Range | None:
     """The part of a span that lies in [low, high); None if there never is any."""
     stop, alignment = start + extent, start.alignment
-    if stop.high <= low or start.low >= high:
+    if surely_le(stop.high, low) or surely_le(high, start.low) or surely_le(high, low):
         return None
-    if start.low < low:
-        start = ctx.bind(maximum(ctx.scalar(start), low), low, max(low, start.high))
-        alignment = math.gcd(alignment, low) if start.terms else low
-    if stop.high > high:
-        stop = ctx.bind(minimum(ctx.scalar(stop), high), min(high, stop.low), high)
+    if not surely_le(low, start.low):
+        alignment = math.gcd(alignment, multiple_of(low))
+        start = ctx.bind(maximum(ctx.scalar(start), ctx.size(low)), low, larger(low, start.high))
+        alignment = alignment if start.terms else start.alignment
+    if not surely_le(stop.high, high):
+        highest = high if stop.terms else smaller(high, stop.high)
+        stop = ctx.bind(minimum(ctx.scalar(stop), ctx.size(high)), min(least(high), least(stop.low)), highest)
     return Range(start, stop, alignment)
 
 
@@ -57,7 +75,7 @@ def steps(ctx: CodegenContext, over: Range, width: int, unrolled: bool = False) 
     length = over.length
     if length is not None and (unrolled or length < 2 * width):
         yield from (over.start + offset for offset in range(0, length - width + 1, width))
-    elif over.stop.high - over.start.low >= width:
+    elif not surely_lt(over.stop.high - over.start.low, width):
         yield from _counted(ctx, over, width, width)
 
 
@@ -65,15 +83,15 @@ def _counted(ctx: CodegenContext, over: Range, step: int, room: int) -> Iterator
     """Steps through the range while `room` indices are left. Counting in units keeps alignment evident."""
     unit = math.gcd(over.alignment, step)
     last = (over.stop - room) // unit
-    start, stop, least = ctx.scalar(over.start // unit), ctx.scalar(last + 1), -(-over.start.low // unit)
-    most = max(0, (over.stop - over.start).high) // step + 1
+    start, stop, first = ctx.scalar(over.start // unit), ctx.scalar(last + 1), ceiling(over.start.low, unit)
+    most_steps = max(0, most((over.stop - over.start).high)) // step + 1
     # The counter's range, which keeps loads in bounds, holds only if the loop runs at all.
-    runs = (over.stop - over.start).low >= room
+    runs = surely_le(room, (over.stop - over.start).low)
     with (
         nullcontext() if runs else ctx.only_if(start < stop),
-        ctx.b.loop(start, stop, step // unit, most) as counter,
+        ctx.b.loop(start, stop, step // unit, most_steps) as counter,
     ):
-        yield ctx.bind(counter, least, max(last.high, least)) * unit
+        yield ctx.bind(counter, first, first if surely_le(last.high, first) else last.high) * unit
 
 
 def leftover(ctx: CodegenContext, over: Range, width: int) -> Range | None:
@@ -82,7 +100,9 @@ def leftover(ctx: CodegenContext, over: Range, width: int) -> Range | None:
     if length is not None:
         return Range(over.stop - length % width, over.stop, alignment) if length % width else None
     covered = maximum(ctx.scalar(over.stop - over.start), 0) / width * width
-    start = ctx.bind(ctx.scalar(over.start) + covered, over.start.low, max(over.stop.high, over.start.high))
+    start = ctx.bind(
+        ctx.scalar(over.start) + covered, over.start.low, larger(over.stop.high, over.start.high)
+    )
     return Range(start, over.stop, alignment)
 
 
@@ -116,12 +136,32 @@ class LoopEmitter:
             for group in groups:
                 yield from self.over(variables[1:], group, unroll)
 
+    def blocks(self, limit: int) -> Iterator["LoopEmitter"]:
+        """Takes the inner loops in blocks of about `limit` steps, whatever their symbolic lengths are."""
+        inner = self._nest.inner
+        *others, last = [var for var in inner if isinstance(var.extent, Size)]
+        fixed = math.prod(var.extent for var in inner if var is not last and var not in others)
+        size = -(-max(1, limit // fixed) // _BLOCK_GRANULE) * _BLOCK_GRANULE
+        return self._blocks_along([*((var, 1) for var in others), (last, size)])
+
+    def _blocks_along(self, sizes: Sequence[tuple[Var, int]]) -> Iterator["LoopEmitter"]:
+        if not sizes:
+            yield self
+            return
+        var, size = sizes[0]
+        for block in steps(self._ctx, Range(ZERO, Index(ceiling(var.extent, size)), 0), 1):
+            narrowed = copy.copy(self)
+            narrowed._loops = {**self._loops, var: Span(block * size, size)}
+            yield from narrowed._blocks_along(sizes[1:])
+
     def _is_short(self, variables: Sequence[Var]) -> bool:
         """Whether to write these loops out. Constant addresses let small tensors stay in registers."""
         nest = self._nest
         if nest.pattern is Pattern.RANK:
             return False  # Each copy would hold a whole sorting network.
         inside = set(variables) | (set(nest.inner) if variables[0] in nest.outer else set())
+        if is_symbolic(self._loops[var].extent for var in inside):
+            return False
         trips = math.prod(self._loops[var].extent for var in inside if var not in nest.vector)
         trips *= -(-math.prod(self._loops[var].extent for var in inside if var in nest.vector) // nest.lanes)
         if self._ctx.target.small_code:
@@ -134,16 +174,17 @@ class LoopEmitter:
         if var in run:
             scale = math.prod(inner.extent for inner in run[1:])
             cuts = {cut * scale for cut in cuts}
-            if not start.terms:  # Keep vectors whole: the one that a cut falls in becomes a piece.
-                lanes, origin = self._nest.lanes, start.offset * scale
+            if not start.terms and not isinstance(start.offset, Size):
                 cuts = {
-                    cut + move for cut in cuts for move in (-((cut - origin) % lanes), (origin - cut) % lanes)
+                    end for cut in cuts for end in _whole_vectors(cut, start.offset * scale, self._nest.lanes)
                 }
-        ends = self._ctx.part.get(var, {0, var.extent})
-        first, last = min(ends) * scale, max(ends) * scale
-        for low, high in itertools.pairwise([first, *sorted(x for x in cuts if first < x < last), last]):
-            if piece := clipped(self._ctx, start * scale, extent * scale, low, high):
+        ends = sorted(self._ctx.part[var]) if var in self._ctx.part else [0, var.extent]
+        low, last = ends[0] * scale, ends[-1] * scale
+        inside = (cut for cut in cuts if not (surely_le(cut, low) or surely_le(last, cut)))
+        for cut in [*sorted(inside, key=lambda cut: (estimate(cut), str(cut))), last]:
+            if piece := clipped(self._ctx, start * scale, extent * scale, low, smaller(cut, last)):
                 yield piece
+            low = larger(low, cut)  # At other sizes the cuts may come in another order.
 
     def _jammed(self, var: Var, over: Range, points: list[Point]) -> Iterator[list[Point]]:
         size = self._nest.jammed[var]
@@ -167,7 +208,11 @@ class LoopEmitter:
         self, over: Range, points: list[Point], unroll: int, unrolled: bool
     ) -> Iterator[list[Point]]:
         ctx, lanes = self._ctx, self._nest.lanes
-        if over.length is None and unroll > 1 and over.stop.high - over.start.low < 2 * unroll * lanes:
+        if (
+            over.length is None
+            and unroll > 1
+            and surely_lt(over.stop.high - over.start.low, 2 * unroll * lanes)
+        ):
             unroll = 1
         for first in steps(ctx, over, lanes * unroll, unrolled):
             yield [self._vector(p, first + k * lanes, lanes) for k in range(unroll) for p in points]
@@ -192,16 +237,22 @@ class LoopEmitter:
         return replace(point.at(dict(zip(run, at, strict=True))), lanes=lanes, lane=lane, mask=mask)
 
 
+def _whole_vectors(cut: int, origin: int, lanes: int) -> tuple[int, ...]:
+    """The vector that a cut falls in becomes a piece. At a symbolic cut, a masked vector ends the piece."""
+    return (cut,) if isinstance(cut, Size) else (cut - (cut - origin) % lanes, cut + (origin - cut) % lanes)
+
+
 def _cuts(nest: Nest, budget: int) -> dict[Var, set[int]]:
     """Where to split loops so that padding and concatenation need no test inside each piece."""
     found: dict[Var, set[int]] = defaultdict(set)
     for term in nest.terms:
         if isinstance(choice := term.form, Choose) and len(choice.position.terms) == 1:
             ((var, scale),) = choice.position.terms.items()
-            if isinstance(var, Var) and var in nest.variables and var not in nest.vector[1:]:
+            is_loop = var in nest.variables and var not in nest.vector[1:]
+            if isinstance(var, Var) and is_loop and not isinstance(scale, Size):
                 distances = (bound - choice.position.offset for bound in choice.bounds)
                 cuts = (-(-d // scale) if scale > 0 else d // scale + 1 for d in distances)
-                found[var].update(cut for cut in cuts if 0 < cut < var.extent)
+                found[var].update(cut for cut in cuts if _is_usable(cut, var, nest))
     op, size = nest.node.op, len(nest.terms)
     chosen: dict[Var, set[int]] = {}
     if isinstance(op, ops.Concatenate):  # Its pieces have no code in common, so these cuts are free.
@@ -213,3 +264,9 @@ def _cuts(nest: Nest, budget: int) -> dict[Var, set[int]]:
             chosen[var] = found[var]
             size *= len(found[var]) + 1
     return chosen
+
+
+def _is_usable(cut: int, var: Var, nest: Nest) -> bool:
+    if isinstance(cut, Size) and nest.pattern in _WHOLE_VECTORS and var in nest.vector:
+        return False
+    return not (surely_le(cut, 0) or surely_le(var.extent, cut))

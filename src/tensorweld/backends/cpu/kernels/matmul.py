@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from tensorweld.backends.cpu.kernels.loops import LoopEmitter, Range, clipped, leftover, steps
-from tensorweld.codegen.context import CodegenContext, Point
+from tensorweld.codegen.context import CodegenContext, Point, is_narrow
 from tensorweld.codegen.expr import Expr, constant, dot, minimum, vector
 from tensorweld.codegen.formula import Formula, multiply_add
 from tensorweld.codegen.statements import Prefetch, Variable
 from tensorweld.ir import ops
+from tensorweld.ir.sizes import Size, ceiling, estimate, larger, surely_le
 from tensorweld.ir.types import DType
 from tensorweld.schedule.buffer import Space
 from tensorweld.schedule.index import ZERO, Index, Var, unflatten
@@ -90,7 +91,7 @@ class _Product:
             for term in nest.reads
             if self.in_panel in term.variables and self.depth[-1] in term.variables
         )
-        self.panels = max(along, key=lambda term: term.value.type.nbytes, default=None)
+        self.panels = max(along, key=lambda term: term.value.type.typical.nbytes, default=None)
 
     def emit(self) -> None:
         ctx, spans = self.ctx, (*self.rows, self.column)
@@ -113,12 +114,14 @@ class _Product:
 
     def _depth_blocks(self) -> Iterator[Range]:
         """Cuts the outermost depth loop so that a block of the panel stays in the second-level cache."""
-        extent, inner = self.depth[0].extent, math.prod(var.extent for var in self.depth[1:])
+        extent, inner = self.depth[0].extent, math.prod(var.typical for var in self.depth[1:])
         room = self.ctx.target.l2_bytes * (3 if self.streamed else 4) // 10
         fitting = room // (self.width * self.result.dtype.itemsize)
-        count = -(-extent // max(1, min(fitting, _MAX_BLOCK_DEPTH) // inner))
-        size = -(-extent // count)
-        for block in steps(self.ctx, Range(ZERO, Index(-(-extent // size)), 1), 1):
+        size = max(1, min(fitting, _MAX_BLOCK_DEPTH) // inner)
+        if not isinstance(extent, Size):
+            size = ceiling(extent, ceiling(extent, size))
+        count = larger(ceiling(extent, size), 1)  # With no depth, there are still zeros to store.
+        for block in steps(self.ctx, Range(ZERO, Index(count), 1), 1):
             piece = clipped(self.ctx, block * size, size, 0, extent)
             assert piece is not None
             yield piece
@@ -126,13 +129,16 @@ class _Product:
     def _pace(self, rows: Rows) -> float:
         """Bytes to prefetch at each step of depth, so that all the groups of rows together fetch a panel."""
         groups = math.prod(self.loops[var].extent for var in rows.outer)
-        groups *= -(-math.prod(self.loops[var].extent for var in rows.joined) // self.height)
+        groups = max(
+            1,
+            estimate(groups * ceiling(math.prod(self.loops[var].extent for var in rows.joined), self.height)),
+        )
         if not (self.streamed and self.panels and groups <= _MANY_GROUPS):
             return 0
         window = self.ctx.windows[self.panels.value]
         stride = window.address(self.panels.at).stride(self.depth[-1])
         is_whole = window.buffer.space is Space.PARAMETER
-        return stride * self.panels.value.dtype.itemsize / groups if is_whole and stride else 0
+        return estimate(stride) * self.panels.value.dtype.itemsize / groups if is_whole and stride else 0
 
     def _aim_ahead(self, corner: Point, block: Range) -> None:
         """Starts the prefetches where this block of the panel ends, which is where the next one begins."""
@@ -169,7 +175,7 @@ class _Product:
             unroll = (
                 self.ctx.copies(_UNROLL) if has_room and over.length and over.length % _UNROLL == 0 else 1
             )
-            is_short = math.prod(var.extent for var in run) <= self.ctx.copies(2 * _UNROLL)
+            is_short = surely_le(math.prod(var.extent for var in run), self.ctx.copies(2 * _UNROLL))
             for index in steps(self.ctx, over, unroll, unrolled=is_short):
                 self._prefetch(unroll)
                 yield from (at(point, run, index + k) for k in range(unroll))
@@ -192,7 +198,9 @@ class _Product:
         """Whether these two loops walk through both factors' memory as one."""
         addresses = [self.ctx.windows[term.value].address(term.at) for term in self.nest.reads]
         strides = [(address.stride(outer), address.stride(inner)) for address in addresses]
-        is_plain = all(isinstance(term.form, Read) for term in self.nest.inputs)
+        is_plain = all(isinstance(term.form, Read) for term in self.nest.inputs) and not isinstance(
+            inner.extent, Size
+        )
         return is_plain and all(step is not None and jump == step * inner.extent for jump, step in strides)
 
     def _multiply(self, corner: Point, rows: list[Row], block: Range) -> list[list[Variable]]:
@@ -243,7 +251,7 @@ class _Product:
                 indices = row | {self.column: first + Index.of(self.lane)}
                 point = Point(corner.indices | indices, lanes, self.lane, mask)
                 places.append((Formula(ctx, point).indices(self.nest.writes), point, row_totals[k]))
-        if block.start.high > 0:
+        if not surely_le(block.start.high, 0):
             with b.when(ctx.scalar(block.start) > 0):
                 now = b.epoch()
                 for at, point, total in places:
@@ -257,9 +265,9 @@ class _Product:
         if start.alignment % self.width == extent % self.width == self.column.extent % self.width == 0:
             return None
         lanes = self.nest.lanes
-        if (first - columns.start).low >= 0 and (columns.stop - first).low >= lanes:
+        if surely_le(0, (first - columns.start).low) and surely_le(lanes, (columns.stop - first).low):
             return None
-        narrow = DType.I32 if self.column.extent < 1 << 30 else DType.I64
+        narrow = DType.I32 if is_narrow(self.column.extent) else DType.I64
         low, high = (self.ctx.scalar(end - first).cast(narrow) for end in (columns.start, columns.stop))
         lane = vector(range(lanes), narrow)
         return (lane >= low) & (lane < high)

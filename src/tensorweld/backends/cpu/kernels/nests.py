@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 from tensorweld.backends.cpu.kernels.loops import LoopEmitter
 from tensorweld.codegen.context import CodegenContext, Point, woven
-from tensorweld.codegen.expr import Expr, select, shuffle
+from tensorweld.codegen.expr import Expr, constant, select, shuffle
 from tensorweld.codegen.formula import Formula, call_region, combine
 from tensorweld.codegen.statements import Variable
 from tensorweld.codegen.storage import register_dtype, scalar, to_memory
 from tensorweld.ir import ops
 from tensorweld.ir.patterns import identity, monoid
+from tensorweld.ir.sizes import Size, surely_le, surely_lt
 from tensorweld.ir.types import DType
 from tensorweld.schedule.index import Index, Var
-from tensorweld.schedule.nest import Term
+from tensorweld.schedule.nest import Nest, Term
 from tensorweld.schedule.plan import Stage
 from tensorweld.target import Target
 
@@ -86,16 +87,15 @@ def _in_order(ctx: CodegenContext, stage: Stage, fn: ops.Fn | None) -> None:
     elements, initial = nest.inputs[: len(nest.results)], nest.inputs[len(nest.results) :]
     unroll = 2 * _CHAINS if fn and len(nest.terms) < _LONG_FORMULA // 2 else 2 if fn else 1
     # Lowering left a sum this long in one piece, expecting lanes to share it.
-    long = fn is ops.Fn.ADD and math.prod(var.extent for var in nest.inner) > _LONG_SUM
-    widen = long and nest.results[0].dtype is DType.F32
+    in_blocks = _takes_blocks(nest, fn, _LONG_SUM)
+    widen = _is_f32_sum(nest, fn) and not in_blocks and not surely_le(_length(nest), _LONG_SUM)
 
-    def start(point: Point, term: Term) -> Variable:
+    def start(point: Point, term: Term, is_wide: bool) -> Variable:
         value = Formula(ctx, point).value(term).splat(point.lanes)
-        return b.variable(value.cast(DType.F64) if widen else value)
+        return b.variable(value.cast(DType.F64) if is_wide else value)
 
-    for points in emitter.over(nest.outer, [Point()], ctx.copies(unroll)):
-        totals = [[start(point, term) for term in initial] for point in points]
-        for inner_points in emitter.over(nest.inner, points):
+    def take(part: LoopEmitter, points: list[Point], totals: list[list[Variable]]) -> None:
+        for inner_points in part.over(nest.inner, points):
             for point, variables in zip(inner_points, totals, strict=True):
                 formula, old = Formula(ctx, point), [b.get(variable) for variable in variables]
                 if widen:
@@ -106,10 +106,33 @@ def _in_order(ctx: CodegenContext, stage: Stage, fn: ops.Fn | None) -> None:
                     new = call_region(nest.node.regions[0], [*old, *map(formula.value, elements)], ctx.target)
                 for variable, value in zip(variables, new, strict=True):
                     b.set(variable, value)
+
+    for points in emitter.over(nest.outer, [Point()], ctx.copies(unroll)):
+        totals = [[start(point, term, widen or in_blocks) for term in initial] for point in points]
+        for part in emitter.blocks(_LONG_SUM // 2) if in_blocks else ():
+            sums = [[b.variable(constant(-0.0, DType.F32).splat(point.lanes))] for point in points]
+            take(part, points, sums)
+            for (total,), (own,) in zip(totals, sums, strict=True):
+                b.set(total, b.get(total) + b.get(own).cast(DType.F64))
+        if not in_blocks:
+            take(emitter, points, totals)
         for point, variables in zip(points, totals, strict=True):
             at = Formula(ctx, point).indices(nest.writes)
             for result, variable in zip(nest.results, variables, strict=True):
                 ctx.store(result, at, b.get(variable).cast(register_dtype(result.dtype)), point)
+
+
+def _length(nest: Nest) -> int:
+    return math.prod(var.extent for var in nest.inner)
+
+
+def _is_f32_sum(nest: Nest, fn: ops.Fn | None) -> bool:
+    return fn is ops.Fn.ADD and nest.results[0].dtype is DType.F32
+
+
+def _takes_blocks(nest: Nest, fn: ops.Fn | None, limit: int) -> bool:
+    """A sum of symbolic length may be far longer than lowering expected. Its blocks are added up in f64."""
+    return _is_f32_sum(nest, fn) and isinstance(_length(nest), Size) and not surely_le(_length(nest), limit)
 
 
 def _across_lanes(ctx: CodegenContext, stage: Stage, fn: ops.Fn) -> None:
@@ -117,30 +140,39 @@ def _across_lanes(ctx: CodegenContext, stage: Stage, fn: ops.Fn) -> None:
     b, nest, emitter = ctx.b, stage.nest, LoopEmitter(ctx, stage)
     (result,), (element, initial) = nest.results, nest.inputs
     chains = max(1, _CHAINS // math.prod(nest.jammed.values())) if len(nest.terms) < _LONG_FORMULA else 1
-    is_long = math.prod(var.extent for var in nest.inner) > _LONG_SUM
-    if is_long and fn is ops.Fn.ADD and result.dtype is DType.F32:
+    if _is_f32_sum(nest, fn) and not surely_le(_length(nest), _LONG_SUM):
         # Lowering has relied on several running sums for accuracy.
         chains = max(chains, _CHAINS // nest.lanes)
     else:
         chains = ctx.copies(chains)
-    neutral = scalar(identity(fn, result.dtype)).splat(nest.lanes)
+    neutral, block = scalar(identity(fn, result.dtype)).splat(nest.lanes), _LONG_SUM * nest.lanes
 
     def pair(x: Expr, y: Expr) -> Expr:
         return combine(fn, x, y, result.dtype, ctx.target)
 
-    for points in emitter.over(nest.outer, [Point()]):
+    def folded(part: LoopEmitter, points: list[Point]) -> list[Expr]:
         totals = [b.variable(neutral) for _ in range(chains * len(points))]
-        used = 0
-        for inner_points in emitter.over(nest.inner, points, chains):
+        used = len(points)
+        for inner_points in part.over(nest.inner, points, chains):
             used = max(used, len(inner_points))
             for inner, total in zip(inner_points, totals, strict=False):
                 old = b.get(total)
                 new = Formula(ctx, inner).combine(fn, old, element)
                 b.set(total, new if inner.mask is None else select(inner.mask, new, old))
-        for number, point in enumerate(points):
-            folded = _tree(pair, [b.get(total) for total in totals[number : used : len(points)]])
+        return [_tree(pair, [b.get(x) for x in totals[k : used : len(points)]]) for k in range(len(points))]
+
+    def in_blocks(points: list[Point]) -> list[Expr]:
+        totals = [b.variable(constant(-0.0, DType.F64)) for _ in points]
+        for part in emitter.blocks(block):
+            for total, own in zip(totals, folded(part, points), strict=True):
+                b.set(total, b.get(total) + own.cast(DType.F64))
+        return [b.get(total).cast(DType.F32) for total in totals]
+
+    for points in emitter.over(nest.outer, [Point()]):
+        totals = in_blocks(points) if _takes_blocks(nest, fn, block) else folded(emitter, points)
+        for point, total in zip(points, totals, strict=True):
             formula = Formula(ctx, point)
-            ctx.store(result, formula.indices(nest.writes), pair(formula.value(initial), folded), point)
+            ctx.store(result, formula.indices(nest.writes), pair(formula.value(initial), total), point)
 
 
 def _tree(pair: Callable[[Expr, Expr], Expr], parts: list[Expr]) -> Expr:
@@ -158,7 +190,7 @@ def emit_scan(ctx: CodegenContext, stage: Stage) -> None:
     b, nest, emitter, target = ctx.b, stage.nest, LoopEmitter(ctx, stage), ctx.target
     (result,), op = nest.results, nest.node.op
     assert isinstance(op, ops.Cumulative)
-    widen = op.fn is ops.Fn.ADD and result.dtype is DType.F32 and nest.inner[0].extent >= _LONG_SUM
+    widen = _is_f32_sum(nest, op.fn) and not surely_lt(_length(nest), _LONG_SUM)
     carried = DType.F64 if widen else result.dtype
     for starts in emitter.over(nest.outer, [Point()], ctx.copies(_SIDE_BY_SIDE)):
         carries = [b.variable(scalar(identity(op.fn, carried)).splat(start.lanes)) for start in starts]

@@ -10,11 +10,13 @@ from typing import Final
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.expr import INDEX, Expr, Prim, constant, maximum, minimum
+from tensorweld.ir.sizes import Size, estimate
 
 # Estimated cycles. The real time can be a hundred times as long, as with subnormals or random reads.
 LONG_CYCLES: Final = 20_000_000
 _LONG_TASK_CYCLES: Final = 50_000_000
 
+FEW_TASKS: Final = 64
 # Statements.
 _BETWEEN_POLLS: Final = 1 << 22
 _WORTH_COUNTING: Final = 1 << 12
@@ -23,14 +25,17 @@ _ROUTINE: Final = 100
 
 def polled(kernel: s.Kernel, cycles: float) -> s.Kernel:
     """If the result `polls`, it may return early, so a poll must follow its launch."""
-    if cycles < LONG_CYCLES:
-        return kernel
-    if cycles / kernel.tasks >= _LONG_TASK_CYCLES:
+    tasks = max(estimate(kernel.tasks), 1)
+    if cycles / tasks >= _LONG_TASK_CYCLES:
         return _counting(kernel)
+    if cycles < LONG_CYCLES and not isinstance(kernel.tasks, Size):
+        return kernel
     b = LoopBuilder()
     b.adopt(kernel.task)
-    tasks_between = 1 << int(kernel.tasks * LONG_CYCLES / cycles / 2).bit_length()
-    with b.when((kernel.task & tasks_between - 1).eq(0)):
+    tasks_between, due = 1 << int(tasks * LONG_CYCLES / cycles / 2).bit_length(), 0
+    if cycles < LONG_CYCLES:  # It is long only at larger sizes, at which its tasks may be longer too.
+        tasks_between, due = FEW_TASKS, FEW_TASKS - 1
+    with b.when((kernel.task & tasks_between - 1).eq(due)):
         b.emit(s.Poll())
     return replace(kernel, polls=True, body=b.body + kernel.body)
 

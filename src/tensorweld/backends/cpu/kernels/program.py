@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from tensorweld.backends.cpu.costs import HAND_OFF
+from tensorweld.backends.cpu.costs import CYCLE_SCALE, HAND_OFF, scaled_cycles
 from tensorweld.backends.cpu.kernels.kernel import Kernels
-from tensorweld.backends.cpu.kernels.polls import LONG_CYCLES
+from tensorweld.backends.cpu.kernels.polls import FEW_TASKS, LONG_CYCLES
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.expr import INDEX, Expr, constant, minimum
+from tensorweld.codegen.expr import INDEX, Expr, constant, minimum, size_of
 from tensorweld.ir import ops
 from tensorweld.ir.patterns import splat
+from tensorweld.ir.sizes import Relation, before_call, envelope, estimate, surely_le
 from tensorweld.ir.types import DType, Kind
-from tensorweld.runtime.abi import CallSite
+from tensorweld.runtime.abi import STATUS_INTERRUPTED, STATUS_OTHER_SIZES, CallSite
 from tensorweld.schedule.actions import (
     Action,
     Advance,
@@ -25,7 +27,7 @@ from tensorweld.schedule.actions import (
     every_action,
     halves,
 )
-from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space
+from tensorweld.schedule.buffer import PRIVATE_BYTES, SIZES, Buffer, Space
 from tensorweld.target import Target
 
 _MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge function.
@@ -42,6 +44,7 @@ class Code:
     local_bytes: int  # What each thread needs.
     parallel: bool
     cycles: float  # An estimate; infinite if there is a loop.
+    scaled_cycles: int  # For symbolic sizes, a formula, as `costs.scaled_cycles` gives.
     calls: tuple[CallSite, ...]  # By the numbers that the body gives them.
 
 
@@ -52,9 +55,10 @@ def build_program(
     cycles = writer.write(actions)
     return Code(
         writer.b.body,
-        writer.local_bytes,
+        envelope(writer.local_bytes),
         writer.parallel,
         math.inf if writer.loops else cycles,
+        before_call(writer.scaled_cycles),
         tuple(writer.calls),
     )
 
@@ -65,7 +69,8 @@ class _Writer:
         self._bundles = bundles
         self._polls = polls
         self.b = LoopBuilder()
-        self.local_bytes = 0
+        self.local_bytes: set[int] = set()
+        self.scaled_cycles = 0
         self.calls: dict[CallSite, int] = {}
         self.parallel = self.loops = self._in_nest = False
         self._kernels = Kernels(target, polls)
@@ -79,20 +84,24 @@ class _Writer:
         for action in _bundled(actions) if self._bundles else actions:
             match action:
                 case Run(fusion):
-                    self._launch(self._kernel(action))
+                    self._launch(self._kernel(action), fusion.cycles < LONG_CYCLES)
                     cycles += fusion.cycles
                 case list():
                     self._launch(_bundle([self._kernel(run) for run in action]))
                     cycles += sum(run.fusion.cycles for run in action)
                 case Move(source, destination) if source.nbytes:
                     self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls))
-                    cycles += source.nbytes / 8
+                    cycles += estimate(source.nbytes) / 8
+                    self.scaled_cycles += source.nbytes * (CYCLE_SCALE // 8)
                 case Perform():
                     cycles += self._perform(action)
                 case Advance():
                     self._advance(action)
                 case Loop():
                     cycles += self._loop(action)
+                case Branch(node) if isinstance(node.op, ops.WithSize):
+                    self._define(node.op, action.index.buffer)
+                    cycles += self.write(action.branches[0])
                 case Branch():
                     cycles += self._branch(action)
             if self._polls and cycles - polled_at >= LONG_CYCLES:
@@ -101,20 +110,26 @@ class _Writer:
         return cycles
 
     def _kernel(self, run: Run) -> s.Launch:
+        fusion = run.fusion
+        self.scaled_cycles += scaled_cycles(fusion) if fusion.is_sized else int(fusion.cycles * CYCLE_SCALE)
         buffers = tuple(run.slots[value].buffer for value in run.fusion.parameters)
         return s.Launch(self._kernels.of(run.fusion), buffers)
 
-    def _launch(self, launch: s.Launch) -> None:
+    def _launch(self, launch: s.Launch, is_short: bool = False) -> None:
         kernel = launch.kernel
         if kernel.inline and self._depth and (self._in_nest or self._inlined < _MAX_INLINED):
             self._inlined += not self._in_nest
         elif kernel.inline:
             kernel = self._outlined.setdefault(kernel, replace(kernel, inline=False))
-        self.local_bytes = max(self.local_bytes, kernel.local_bytes)
+        self.local_bytes.add(kernel.local_bytes)
         self.parallel |= kernel.parallel
         self.b.emit(s.Launch(kernel, launch.buffers))
-        if kernel.polls:
-            self.b.emit(s.Poll())
+        if kernel.polls:  # One that is typically short has polled only if it had many tasks.
+            with self.b.when(self._size(kernel.tasks) >= FEW_TASKS) if is_short else nullcontext():
+                self.b.emit(s.Poll())
+
+    def _size(self, size: int) -> Expr:
+        return size_of(size, self.b.epoch(), self._target.pointer_bytes < 8)
 
     def _perform(self, effect: Perform) -> float:
         b, op = self.b, effect.node.op
@@ -124,7 +139,7 @@ class _Writer:
             return 1
         assert isinstance(op, ops.CustomCall)
         b.emit(s.CallOut(self.calls.setdefault((op.target, op.attributes), len(self.calls)), buffers))
-        return _CALL_CYCLES + sum(slot.nbytes for slot in effect.results)
+        return _CALL_CYCLES + sum(estimate(slot.nbytes) for slot in effect.results)
 
     def _loop(self, loop: Loop) -> float:
         """Returns the cycles that it has not counted towards the next poll."""
@@ -192,6 +207,20 @@ class _Writer:
                 b.emit(s.Poll())
                 b.set(self._until_poll, constant(_POLL_CYCLES))
 
+    def _define(self, op: ops.WithSize, count: Buffer) -> None:
+        b, symbol = self.b, op.symbol
+        b.store(SIZES, symbol.number, size := b.load(count, INDEX, 0))
+        misses = [(size < symbol.least) | (size > self._size(symbol.high))]
+        for guard in op.guards:
+            x = self._size(guard.size)
+            misses.append(
+                {Relation.NOT_NEGATIVE: x < 0, Relation.ZERO: x.ne(0), Relation.NOT_ZERO: x.eq(0)}[
+                    guard.relation
+                ]
+            )
+        for miss in misses:
+            b.emit(s.Fail(b.place(miss), STATUS_OTHER_SIZES - STATUS_INTERRUPTED))
+
     def _branch(self, branch: Branch) -> float:
         # Read as unsigned, a negative index is past the end too.
         dtype = DType.sized(Kind.UNSIGNED, 8 * branch.index.nbytes)
@@ -235,7 +264,7 @@ def _is_scalar(action: Action) -> bool:
         case Run(fusion):
             return all(var.extent == 1 for stage in fusion.stages for var in stage.nest.variables)
         case Move(source):
-            return source.nbytes <= PRIVATE_BYTES
+            return surely_le(source.nbytes, PRIVATE_BYTES)
         case Perform(node):
             return isinstance(node.op, ops.Assert)
     return True
@@ -248,7 +277,9 @@ def _bundled(actions: Sequence[Action]) -> Iterator[Action | list[Run]]:
     """
     stretch: list[Run] = []
     for action in actions:
-        small = isinstance(action, Run) and not (action.fusion.parallel or action.fusion.at_home)
+        small = isinstance(action, Run) and not (
+            action.fusion.parallel or action.fusion.at_home or action.fusion.is_sized
+        )
         if isinstance(action, Run) and small and len(stretch) < _MAX_BUNDLED and _joins(action, stretch):
             stretch.append(action)
             continue

@@ -8,11 +8,13 @@ from tensorweld.analysis.ranges import Range, applied, counter_range, hull, unle
 from tensorweld.backends.cpu.llvm.instructions import write_expr, write_store
 from tensorweld.backends.cpu.llvm.writer import FunctionWriter, ModuleWriter, type_of
 from tensorweld.codegen import statements as s
-from tensorweld.codegen.expr import Expr, Prim, symbol
+from tensorweld.codegen.builder import LoopBuilder
+from tensorweld.codegen.expr import Expr, Prim, size_of, symbol
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import Size, least, most
 from tensorweld.ir.types import DType
 from tensorweld.runtime import abi
-from tensorweld.schedule.buffer import Buffer, Space
+from tensorweld.schedule.buffer import SIZES, Buffer, Space
 from tensorweld.target import Target
 
 ENTRY = "run"
@@ -44,11 +46,15 @@ def render(
 ) -> str:
     """In scratch memory, `local_bytes` for each thread follow the arena.
 
+    If those are symbolic, the arena must end with a spare word, where kernels find their number.
+
     `status` is the output that holds a check's status. The caller has no place for it: it is returned.
     """
     module = ModuleWriter(target)
     w = _Statements(module, local_bytes)
-    w.prologue.append(f"%local = getelementptr i8, ptr %scratch, i64 {arena_bytes}")
+    w.prologue.append(f"%local = getelementptr i8, ptr %scratch, i64 {w.size_at_start(arena_bytes)}")
+    if isinstance(local_bytes, Size):
+        w.prologue.append(f"store i64 {w.size_at_start(local_bytes)}, ptr {_stride_place(w, '%local')}")
     if status:
         w.place(status, w.at_start("alloca i32"))
     w.write(body)
@@ -57,6 +63,10 @@ def render(
     entry = f"define i32 @{ENTRY}({parameters}) #0 {w.text()}"
     triple = f'target triple = "{target.triple}"'
     return "\n".join([triple, module.text(), entry, _attributes(target), _UNLIKELY])
+
+
+def _stride_place(w: FunctionWriter, locals: str) -> str:
+    return w.at_start(f"getelementptr i64, ptr {locals}, i64 -1")
 
 
 def _attributes(target: Target) -> str:
@@ -83,6 +93,7 @@ class _Statements(FunctionWriter):
         self._local_bytes = local_bytes
         self._exits: list[str] = []
         self._launches = 0
+        self._sizes: dict[int, str] = {}
         self._narrowing = _Narrowing(self) if module.target.pointer_bytes < 8 else None
 
     def write(self, block: s.Block) -> None:
@@ -122,12 +133,30 @@ class _Statements(FunctionWriter):
                 case s.Poll():
                     self._poll()
 
+    def size(self, size: int) -> str:
+        """Works out a size here."""
+        if not isinstance(size, Size):
+            return str(size)
+        b = LoopBuilder()
+        result = b.place(size_of(size, b.epoch(), self._narrowing is not None))
+        self.write(b.body)
+        return self.names[result]
+
+    def size_at_start(self, size: int) -> str:
+        if size not in self._sizes:
+            lines, self.lines = self.lines, self.prologue
+            self._sizes[size], self.lines = self.size(size), lines
+        return self._sizes[size]
+
     def _poll(self) -> None:
-        status = self.value(f"call i32 {_service(self, abi.CONTEXT_INTERRUPTED)}(ptr %context)")
+        status = self.value(f"call i32 {self.service(abi.CONTEXT_INTERRUPTED)}(ptr %context)")
         self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
 
     def _copy(self, copy: s.Copy) -> None:
         nbytes, places = copy.source.nbytes, [self.address(copy.destination), self.address(copy.source)]
+        if isinstance(nbytes, Size):
+            self._move(places[0], places[1], nbytes)
+            return
         piece = max(_COPIED_AT_ONCE, nbytes // _MOST_PIECES) if copy.polls else nbytes + 1
         for start in range(0, nbytes, piece):
             if start:
@@ -136,7 +165,7 @@ class _Statements(FunctionWriter):
             self._move(places[0], places[1], min(piece, nbytes - start))
 
     def _move(self, destination: str, source: str, nbytes: int) -> None:
-        arguments = ("ptr", destination), ("ptr", source), ("i64", str(nbytes)), ("i1", "0")
+        arguments = ("ptr", destination), ("ptr", source), ("i64", self.size(nbytes)), ("i1", "0")
         self.intrinsic("void", "memcpy.p0.p0.i64", *arguments)
 
     def let(self, symbol: Expr, value: int) -> None:
@@ -236,7 +265,7 @@ class _Statements(FunctionWriter):
             # Found at the start, all addresses would be live at once, which LLVM is slow on.
             locate = self.address if self._exits else self.address_here
             pointers = [
-                *["%context"] * (kernel.parallel or kernel.polls),
+                *["%context"] * (kernel.parallel or kernel.takes_context),
                 "%local",
                 *map(locate, launch.buffers),
             ]
@@ -246,22 +275,37 @@ class _Statements(FunctionWriter):
             self._end_block()
 
     def run_tasks(self, kernel: s.Kernel, function: str, pointers: Iterable[str]) -> None:
-        """Calls a kernel that takes its pointers in a closure. The context is the last, if it polls."""
-        closure = self.at_start(f"alloca ptr, i64 {1 + kernel.parameters + kernel.polls}")
-        for index, pointer in enumerate(chain(pointers, ["%context"] * kernel.polls)):
+        """Calls a kernel that takes its pointers in a closure. The context is the last, if it takes one."""
+        closure = self.at_start(f"alloca ptr, i64 {1 + kernel.parameters + kernel.takes_context}")
+        for index, pointer in enumerate(chain(pointers, ["%context"] * kernel.takes_context)):
             self.lines.append(f"store ptr {pointer}, ptr {self._entry(closure, index)}")
             if (index + 1) % _BLOCK_LAUNCHES == 0:
                 self._end_block()
-        if kernel.parallel:
-            arguments = f"ptr %context, ptr {function}, ptr {closure}, i64 {kernel.tasks}"
-            self.lines.append(f"call void {_service(self, abi.CONTEXT_PARALLEL_FOR)}({arguments})")
-        else:
-            self.lines.append(f"call void {function}(ptr {closure}, i64 0, i64 {kernel.tasks}, i64 0)")
+        tasks = self.size(kernel.tasks)
+        alone = f"call void {function}(ptr {closure}, i64 0, i64 {tasks}, i64 0)"
+        if not kernel.parallel:
+            self.lines.append(alone)
+            return
+        done = self._run_if_short(kernel, tasks, alone) if kernel.is_sized else None
+        arguments = f"ptr %context, ptr {function}, ptr {closure}, i64 {tasks}"
+        self.lines.append(f"call void {self.service(abi.CONTEXT_PARALLEL_FOR)}({arguments})")
+        if done:
+            self._fall_into(done)
+
+    def _run_if_short(self, kernel: s.Kernel, tasks: str, call: str) -> str:
+        """Makes the call if threads would not pay, and then skips to the label that it gives."""
+        is_long = self.value(f"icmp sge i64 {self.size(kernel.shares_if)}, 0")
+        pays = self.value(f"and i1 {is_long}, {self.value(f'icmp sgt i64 {tasks}, 1')}")
+        shared, done = self.fresh("shared"), self.fresh("end")
+        self._leave_if(pays, shared)
+        self.lines += [call, f"br label %{done}"]
+        self.label(shared)
+        return done
 
     def _call_out(self, call: s.CallOut) -> None:
         buffers, table = (
             self.at_start(f"alloca ptr, i64 {len(call.buffers)}"),
-            _service(self, abi.CONTEXT_CALLS),
+            self.service(abi.CONTEXT_CALLS),
         )
         for index, address in enumerate(map(self.address, call.buffers)):
             self.lines.append(f"store ptr {address}, ptr {self._entry(buffers, index)}")
@@ -314,13 +358,15 @@ class _NestStatements(_Statements):
     def _declared(self, place: Buffer | s.Variable) -> str:
         others = (x for x in self.passed if isinstance(x, Buffer) and x is not place)
         is_apart = isinstance(place, s.Variable) or not any(map(place.overlaps, others))
-        extent = f"dereferenceable({_nbytes(place)}) " if _nbytes(place) else ""
+        extent = f"dereferenceable({nbytes}) " if (nbytes := least(_nbytes(place))) > 0 else ""
         return f"ptr {'noalias ' * is_apart}{extent}{self.passed[place]}"
 
     def address_here(self, buffer: Buffer) -> str:
         return self.address(buffer)
 
     def _locate(self, place: Buffer | s.Variable) -> str:
+        if place is SIZES:
+            return super()._locate(place)
         self.passed[place] = parameter = f"%p{len(self.passed)}"
         is_copied = isinstance(place, s.Variable) or place.space is Space.PRIVATE
         return super()._locate(place) if is_copied else parameter
@@ -332,11 +378,6 @@ def _nbytes(place: Buffer | s.Variable) -> int:
 
 def _pointers(names: list[str]) -> str:
     return ", ".join(f"ptr {name}" for name in names)
-
-
-def _service(w: FunctionWriter, offset: int) -> str:
-    offset = abi.context_offset(offset, w.module.target.pointer_bytes)
-    return w.value(f"load ptr, ptr {w.value(f'getelementptr i8, ptr %context, i64 {offset}')}")
 
 
 def _sharer(module: ModuleWriter, kernel: s.Kernel, function: str) -> str:
@@ -358,20 +399,22 @@ def _kernel(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
         w.tables[Space.PARAMETER] = w.at_start("getelementptr ptr, ptr %closure, i64 1")
     if kernel.parallel or is_wide:
         parameters = "ptr %closure, i64 %begin, i64 %end, i64 %worker"
-        context = [(1 + kernel.parameters, "%context")] * kernel.polls
+        context = [(1 + kernel.parameters, "%context")] * kernel.takes_context
         for index, name in [*enumerate(["%locals", *buffers]), *context]:
             slot = w.at_start(f"getelementptr ptr, ptr %closure, i64 {index}")
             w.prologue.append(f"{name} = load ptr, ptr {slot}")
-        offset = w.at_start(f"mul i64 %worker, {local_bytes}")
+        is_stored = isinstance(local_bytes, Size)
+        stride = w.at_start(f"load i64, ptr {_stride_place(w, '%locals')}") if is_stored else local_bytes
+        offset = w.at_start(f"mul i64 %worker, {stride}")
         w.prologue.append(f"%local = getelementptr i8, ptr %locals, i64 {offset}")
-        w.counted(kernel.task, "%begin", "%end", 1, kernel.body, [(0, kernel.tasks)] * 2)
+        w.counted(kernel.task, "%begin", "%end", 1, kernel.body, [(0, most(kernel.tasks))] * 2)
     else:
-        parameters = _pointers([*["%context"] * kernel.polls, "%local", *buffers])
+        parameters = _pointers([*["%context"] * kernel.takes_context, "%local", *buffers])
         if kernel.tasks == 1:
             w.let(kernel.task, 0)
             w.write(kernel.body)
         else:
-            w.counted(kernel.task, "0", str(kernel.tasks), 1, kernel.body, [(0, kernel.tasks)] * 2)
+            w.counted(kernel.task, "0", w.size(kernel.tasks), 1, kernel.body, [(0, most(kernel.tasks))] * 2)
     w.lines += ["ret void", *["interrupted:", "ret void"] * kernel.polls]
     inlining = "alwaysinline" if kernel.inline else "noinline"
     return module.define("define internal void ", f"({parameters}) {inlining} #0 {w.text()}")

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tensorweld.codegen.expr import Expr
 from tensorweld.codegen.statements import Kernel, Routine, Variable
+from tensorweld.ir.sizes import Size, before_call, least
 from tensorweld.ir.types import DType
+from tensorweld.runtime.abi import CONTEXT_SIZES, context_offset
 from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space
 from tensorweld.target import Target
 
@@ -135,9 +137,23 @@ class FunctionWriter:
 
     def _find(self, buffer: Buffer, write: Callable[[str], str]) -> str:
         if buffer.space is Space.ARENA:
-            return write(f"getelementptr i8, ptr %scratch, i64 {buffer.at}")
+            return write(f"getelementptr i8, ptr %scratch, i64 {self.size_at_start(buffer.at)}")
         entry = write(f"getelementptr ptr, ptr {self.tables[buffer.space]}, i64 {buffer.at}")
-        return write(f"load ptr, ptr {entry}")
+        pointer, room = write(f"load ptr, ptr {entry}"), before_call(buffer.nbytes)
+        if buffer.space is Space.PARAMETER or not isinstance(buffer.nbytes, Size) or least(room) > 0:
+            return pointer
+        # A load that is out of range reads the first element, which an empty array lacks.
+        is_empty = write(f"icmp sle i64 {self.size_at_start(room)}, 0")
+        return write(f"select i1 {is_empty}, ptr %scratch, ptr {pointer}")
+
+    def size_at_start(self, size: int) -> str:
+        """Takes a size that is the same throughout the function."""
+        raise NotImplementedError
+
+    def service(self, offset: int, write: Callable[[str], str] | None = None) -> str:
+        """A pointer of the context."""
+        write, offset = write or self.value, context_offset(offset, self.module.target.pointer_bytes)
+        return write(f"load ptr, ptr {write(f'getelementptr i8, ptr %context, i64 {offset}')}")
 
     def _locate(self, place: Buffer | Variable) -> str:
         if isinstance(place, Variable):
@@ -149,7 +165,9 @@ class FunctionWriter:
                 alignment = min(ALIGNMENT, 1 << max(place.nbytes, 8).bit_length() - 1)
                 return self.at_start(f"alloca [{place.nbytes} x i8], align {alignment}")
             case Space.LOCAL:
-                return self.at_start(f"getelementptr i8, ptr %local, i64 {place.at}")
+                return self.at_start(f"getelementptr i8, ptr %local, i64 {self.size_at_start(place.at)}")
+            case Space.SIZES:
+                return self.service(CONTEXT_SIZES, self.at_start)
         return self._find(place, self.at_start)
 
     def element(self, base: str, dtype: DType, index: Expr) -> tuple[str, str]:

@@ -26,6 +26,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import estimate, least
 from tensorweld.ir.types import Array, DType, Shape, TensorType, other_axes
 from tensorweld.library.tensor import Tensor, stack
 from tensorweld.passes.lower.integers import is_narrow
@@ -48,7 +49,7 @@ def lower_convolution(
     b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine, exact: bool
 ) -> Value:
     shape = op.infer([x.type, kernel.type], ())[0].shape
-    if exact or not (block := winograd_block(op, kernel, shape, machine)):
+    if exact or not (block := winograd_block(op, kernel, tuple(map(estimate, shape)), machine)):
         return _direct(b, op, x, kernel, machine)
     weights = kernel.op
     assert isinstance(weights, ops.Constant)
@@ -64,22 +65,23 @@ def _direct(b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: M
     wide = working_dtype(x.dtype)
     image, taps = Tensor(b, b.convert(x, wide)), Tensor(b, b.convert(kernel, wide))
     channels = x.shape[-1]
-    if op.feature_groups == 1 and channels > 2 and is_narrow(image.value) and is_narrow(taps.value):
+    if op.feature_groups == 1 and estimate(channels) > 2 and is_narrow(image.value) and is_narrow(taps.value):
         # Narrow integers are multiplied in groups of up to four.
         image, taps = image.pad(-1, 0, -channels % 4), taps.pad(-2, 0, -channels % 4)
     return b.convert(convolve(b, op, image.value, taps.value, partial(_in_panels, machine)), x.dtype)
 
 
 def _in_panels(machine: Machine, b: Builder, unfolded: Unfolded) -> Value:
-    x, rows, groups, outputs = unfolded.x, unfolded.rows, unfolded.groups, unfolded.outputs
-    lanes, inputs = machine.target.lanes(x.dtype), unfolded.inputs
+    x, rows, groups, outputs = unfolded.x, unfolded.rows, unfolded.groups, estimate(unfolded.outputs)
+    lanes, inputs = machine.target.lanes(x.dtype), estimate(unfolded.inputs)
     if outputs == 1 or (inputs == 1 and groups > 1) or 4 * outputs <= lanes <= inputs:
         # Too few outputs share an input to fill a panel, so the lanes run along the groups or the inputs.
         return unfolded.summed(b)
     # A register tile's rows should be near each other. In a kernel's gradient, the last axis is tiny.
-    costs = [register_tile(size, outputs, x.dtype, machine.target).cycles / size for size, _, _ in rows]
+    lengths = [max(estimate(size), 1) for size, _, _ in rows]
+    costs = [register_tile(size, outputs, x.dtype, machine.target).cycles / size for size in lengths]
     costs[-1] *= _KEEP_ROW_ORDER
-    best = costs.index(min(costs)) if rows[-1][0] < _SHORT_ROW else len(rows) - 1
+    best = costs.index(min(costs)) if lengths[-1] < _SHORT_ROW else len(rows) - 1
     order = (*other_axes(len(rows), (best,)), best)
     windows = b.add(windows_view([unfolded.group, *(rows[k] for k in order), *unfolded.depth]), x)
     weights = unfolded.weights(b)
@@ -163,7 +165,7 @@ def winograd(
     batch, height, width, outputs = shape
     down, across, points = -(-height // block), -(-width // block), block + 2
     low = (0, *op.sliding.low, 0)
-    if min(op.sliding.high) < 0:  # What is cropped must not be read to fill the last blocks.
+    if min(map(least, op.sliding.high)) < 0:  # What is cropped must not be read to fill the last blocks.
         x = b.add(ops.Pad(low, (0, *op.sliding.high, 0), (0,) * 4), x, b.full(0, x.dtype))
         low = (0,) * 4
     needed = (batch, down * block + 2, across * block + 2, x.shape[3])

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from tensorweld.backends.cpu.lowering.panels import Machine, is_large_weight, panel_product, register_tile
+from tensorweld.backends.cpu.lowering.panels import (
+    MANY_ROWS,
+    Machine,
+    is_large_weight,
+    panel_product,
+    register_tile,
+)
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
@@ -10,7 +16,6 @@ from tensorweld.passes.lower.products import Factor, factor_of, summed_factors
 from tensorweld.target import Target
 
 _FEW_PRODUCTS = 256  # In one matrix of a batch.
-_MANY_ROWS = 5040  # Most heights of a register tile divide it.
 _THIN = 8  # Rows or columns.
 _TRANSPOSING = 1.0  # Cycles for each element that is moved across the grain,
 _COPYING = 0.2  # and along it.
@@ -46,12 +51,12 @@ def lower_dot(
 
 
 def _suits_shared_panels(factor: Factor, target: Target) -> bool:
-    *_, count, depth = factor.value.shape
+    count, depth = factor.count, factor.depth
     return is_large_weight(factor.value) and count >= 4 * target.lanes(factor.value.dtype) and depth > 2
 
 
 def _suits_plain_sums(left: Factor, right: Factor, target: Target) -> bool:
-    depth, lanes = left.value.shape[-1], target.lanes(left.value.dtype)
+    depth, lanes = left.depth, target.lanes(left.value.dtype)
     small, large = sorted((left, right), key=lambda factor: factor.count)
     if small.count == 1 or depth <= 2 or small.count * large.count * depth <= _FEW_PRODUCTS:
         return True
@@ -66,7 +71,7 @@ def _swap_last(b: Builder, x: Value) -> Value:
 
 def _cycles(left: Factor, right: Factor, transposed: bool, target: Target) -> float:
     """With `right` as the panels. `transposed` says that the result is then wanted the other way round."""
-    depth = left.value.shape[-1]
+    depth = left.depth
     packing = 0 if right.fixed else _TRANSPOSING if right.depth_is_last else _COPYING
     multiplying = register_tile(left.count, right.count, left.value.dtype, target).cycles
     return (
@@ -79,9 +84,13 @@ def _tiled(b: Builder, left: Factor, right: Factor, machine: Machine) -> Value:
     tile = register_tile(left.count, right.count, left.value.dtype, target)
     packed = right.fixed or right.depth_is_last or left.count > 2 * tile.height
     rows = left.value
-    if not left.depth_is_last and right.count >= 4 * tile.width and rows.type.nbytes > target.l2_bytes // 2:
+    if (
+        not left.depth_is_last
+        and right.count >= 4 * tile.width
+        and rows.type.typical.nbytes > target.l2_bytes // 2
+    ):
         rows = b.add(ops.Pin(ops.Placement.STORE), rows)  # Or each panel would go across the grain again.
-    usual_rows = _MANY_ROWS if _suits_shared_panels(right, target) else 0
+    usual_rows = MANY_ROWS if _suits_shared_panels(right, target) else 0
     return panel_product(
         b, rows, _swap_last(b, right.value), rows.rank - 2, packed or usual_rows > 0, machine, usual_rows
     )

@@ -12,6 +12,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import Size, estimate, multiple_of
 from tensorweld.ir.types import DType, other_axes
 from tensorweld.library.tensor import Tensor, concatenate
 from tensorweld.passes.compressed import is_compressed, rearranged
@@ -19,6 +20,7 @@ from tensorweld.passes.lower.integers import corrected, narrowed
 from tensorweld.passes.lower.reduce import reduce_monoid
 from tensorweld.target import DotStep, Target
 
+MANY_ROWS = 5040  # Most heights of a register tile divide it.
 _MAX_HEIGHT = 14
 _SMALL_HEIGHT, _SMALL_REGISTERS = 4, 11  # For small code. That leaves tiles of up to two vectors.
 _FMA_LATENCY = 4
@@ -53,14 +55,17 @@ def panel_product(
 
     Given `usual_rows`, the panels are made for that many whatever the batch, so specialisations share them.
     """
-    depth, columns = rhs.shape[batch_rank:-1], rhs.shape[-1]
-    results = math.prod(lhs.shape[: -len(depth)]) * columns
+    *depth, columns = rhs.type.typical.shape[batch_rank:]
+    results = math.prod(lhs.type.typical.shape[: -len(depth)]) * columns
     block = max(1, _DEPTH_BLOCK // math.prod(depth[1:]))
     is_deep = depth[0] >= 4 * block and math.prod(depth[1:]) <= 4 * _DEPTH_BLOCK
     is_wide = is_large_weight(rhs) and columns >= 8 * machine.target.lanes(lhs.dtype)
     if results <= _FEW_RESULTS and is_deep and not is_wide:
         # Too few results to share out: the threads take parts of the depth instead.
-        block = next((size for size in range(block, block // 2, -1) if depth[0] % size == 0), block)
+        block = next(
+            (size for size in range(block, block // 2, -1) if multiple_of(rhs.shape[batch_rank]) % size == 0),
+            block,
+        )
         parts = _depth_first(b, lhs, lhs.rank - len(depth), block), _depth_first(b, rhs, batch_rank, block)
         partial = panel_product(b, *parts, batch_rank + 1, packed, machine)
         return reduce_monoid(b, Fn.ADD, partial, b.full(0, lhs.dtype), (0,))
@@ -82,15 +87,20 @@ def _product(
 ) -> Value:
     target, last, columns = machine.target, rhs.rank - 1, rhs.shape[-1]
     rows = math.prod(lhs.shape[batch_rank : lhs.rank - last + batch_rank])
+    rows = MANY_ROWS if isinstance(rows, Size) else rows  # No height would suit every remainder.
     dtype, instructions = (DType.I32, step.instructions) if step else (lhs.dtype, 1)
     is_widened = step is None and is_compressed(rhs)
-    row_bytes = lhs.shape[-1] * lhs.dtype.itemsize if last == batch_rank + 1 else 1
+    row_bytes = multiple_of(lhs.shape[-1]) * lhs.dtype.itemsize if last == batch_rank + 1 else 1
 
     def tile_for(rows: int, width: int | None) -> Tile:
-        return register_tile(rows, columns, dtype, target, width, instructions, is_widened, row_bytes)
+        return register_tile(
+            rows, estimate(columns), dtype, target, width, instructions, is_widened, row_bytes
+        )
 
-    tile = tile_for(rows, tile_for(max(usual_rows, _FEWEST_ROWS), None).width if usual_rows else None)
-    streamed = packed and machine.is_cold and rhs.type.nbytes >= target.l1_bytes
+    tile = tile_for(
+        rows, tile_for(max(estimate(usual_rows), _FEWEST_ROWS), None).width if usual_rows else None
+    )
+    streamed = packed and machine.is_cold and rhs.type.typical.nbytes >= target.l1_bytes
     order = (*range(batch_rank), last, *range(batch_rank, last), last + 1)
 
     def arrange(x: Value) -> Value:
@@ -153,7 +163,7 @@ def is_large_weight(x: Value) -> bool:
     source = x
     while isinstance(source.op, ops.Reshape | ops.Transpose | ops.Convert):
         source = source.operands[0]
-    return is_compressed(x) or (isinstance(source.op, ops.Constant) and x.type.size >= _LARGE_WEIGHTS)
+    return is_compressed(x) or (isinstance(source.op, ops.Constant) and x.type.typical.size >= _LARGE_WEIGHTS)
 
 
 def _widened(panels: Tensor, dtype: DType) -> Value:

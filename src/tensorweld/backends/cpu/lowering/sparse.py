@@ -177,7 +177,7 @@ class SparseLowering:
         dtype = working_dtype(x.dtype)
         if dtype not in _DTYPES or x.dtype is DType.BOOL or (self._exact and dtype.is_float):
             return None
-        if not x.type.size or not (found := self._finder.weights(weights)):
+        if not x.type.size or not weights.type.is_static or not (found := self._finder.weights(weights)):
             return None
         matrix = _arranged(found, summed, dtype)
         if not np.isfinite(matrix.elements).all():

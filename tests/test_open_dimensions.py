@@ -1,4 +1,4 @@
-"""A program with open dimensions is compiled once for each shape."""
+"""A back end that takes only exact sizes compiles a program with open dimensions once for each shape."""
 
 import functools
 import threading
@@ -50,7 +50,7 @@ def exported(function, *shapes: str) -> tw.Program:
 
 
 def test_each_shape_is_compiled_once(compiled: list[int]) -> None:
-    executable = subtractor("cpu")
+    executable = subtractor()
     for size in 3, 40, 3, 0, 40:
         check(executable, size)
     assert compiled == [3, 40, 0]
@@ -78,7 +78,7 @@ def test_one_warning_names_the_dimension() -> None:
 
 
 def test_threads_that_race_compile_each_shape_once(compiled: list[int]) -> None:
-    executable, start = subtractor("cpu"), threading.Barrier(6)
+    executable, start = subtractor(), threading.Barrier(6)
 
     def work(index: int) -> None:
         start.wait()

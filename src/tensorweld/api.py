@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, final
 
 from tensorweld.driver.cache import text_source
 from tensorweld.driver.compile import compile_options
-from tensorweld.driver.dispatch import Dispatcher, bind_names
+from tensorweld.driver.dispatch import bind_names
+from tensorweld.driver.dispatcher import Dispatcher, dispatcher
 from tensorweld.driver.loading import file_source
 from tensorweld.driver.saving import picklable, save
 from tensorweld.errors import ArgumentError
@@ -87,6 +88,11 @@ class Executable:
         """
         return self._code.scratch_bytes
 
+    @property
+    def compilations(self) -> int:
+        """How many programs it has compiled, or loaded from the disk cache."""
+        return self._code.compilations
+
     def explain(self, /, *arrays: object, **named: object) -> "Report":
         """Calls the program several times with these arguments, and reports on each of its kernels."""
         from tensorweld.explain.report import Report
@@ -159,7 +165,7 @@ def compile(
     source = _source_of(given.pop("program"), "compile")
     options = compile_options(source.names, **given)
     given |= {"donate": options.donate, "pins": dict(options.pins)}  # A pickle needs plain copies.
-    return Executable(Dispatcher(source, options), given)
+    return Executable(dispatcher(source, options), given)
 
 
 @ieee_mode()

@@ -68,10 +68,12 @@ class CompressedSource(Source):
     def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
         return self._static or self._compressed(self.original.graph(types))
 
-    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
+    def specialise(
+        self, arguments: Sequence[Array], types: Sequence[TensorType] | None = None
+    ) -> tuple[Graph, tuple[int, ...]]:
         if self._static:
             return self._static, ()
-        graph, fixed = self.original.specialise(arguments)
+        graph, fixed = self.original.specialise(arguments, types)
         return self._compressed(graph), fixed
 
     def text(self) -> str:

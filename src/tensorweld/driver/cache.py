@@ -8,6 +8,7 @@ which alone would be a quarter of the time to import the package. Hence the impo
 """
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -23,8 +24,9 @@ from tensorweld.errors import Location
 from tensorweld.formats.source import Origin, Parameter, Source
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Graph, Types
+from tensorweld.ir.sizes import Symbol, larger, quotient, structure
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.runtime.backend import Backend, Compiled, CompiledModule
+from tensorweld.runtime.backend import Backend, Compiled, CompiledModule, Needs
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.options import Options
 from tensorweld.runtime.weights import Weight, resident
@@ -35,7 +37,9 @@ if TYPE_CHECKING:
 
 LARGE_BYTES: Final = 64 << 10
 _FACTS = [
-    field.name for field in fields(CompiledModule) if field.name not in ("objects", "weights", "packed")
+    field.name
+    for field in fields(CompiledModule)
+    if field.name not in ("objects", "weights", "packed", "needs")
 ]
 _CHUNK = 1 << 20
 
@@ -80,7 +84,7 @@ def compile_cached(
         check = _final_check(source.graph()) if has_check else None
         return backend.load(module, inputs, outputs, options.aliases, check)
 
-    if entry := _read_entry(store, key, source):
+    if entry := _read_entry(store, key, source, options):
         with suppress(MissingWeightError):
             compiled = load(entry[0])
             notices += entry[1]
@@ -149,6 +153,7 @@ def _write_entry(
             return
     record = {
         "facts": {name: getattr(module, name) for name in _FACTS},
+        "needs": module.needs and _needs_as_json(module.needs),
         "code_bytes": [len(code) for code in module.objects],
         "weights": [(_type_as_json(x.type), x.digest.hex(), place) for x, place in placed],
         "notices": notices,
@@ -157,7 +162,9 @@ def _write_entry(
     store.write(key, json.dumps(record, default=np.generic.item).encode(), b"\n", *module.objects, *small)
 
 
-def _read_entry(store: Store, key: str, source: Source) -> tuple[CompiledModule, list[str]] | None:
+def _read_entry(
+    store: Store, key: str, source: Source, options: Options
+) -> tuple[CompiledModule, list[str]] | None:
     """The module and its notices. Loading the module may raise MissingWeightError."""
     if (contents := store.read(key)) is None:
         return None
@@ -176,7 +183,26 @@ def _read_entry(store: Store, key: str, source: Source) -> tuple[CompiledModule,
     weights = [
         weight(_type_from_json(x), bytes.fromhex(digest), place) for x, digest, place in record["weights"]
     ]
-    return CompiledModule(objects=objects, weights=tuple(weights), **record["facts"]), record["notices"]
+    needs = _needs_from_json(record["needs"], options.binding.symbols) if options.binding else None
+    return CompiledModule(objects, weights=tuple(weights), needs=needs, **record["facts"]), record["notices"]
+
+
+def _needs_as_json(needs: Needs) -> list[object]:
+    cycles = None if needs.cycles is None else structure(needs.cycles)
+    return [cycles, *map(structure, (needs.arena_bytes, needs.local_bytes, *needs.largest))]
+
+
+def _needs_from_json(record: list[Any], symbols: Sequence[Symbol]) -> Needs:
+    def size(terms: list[Any]) -> int:
+        return sum(scale * math.prod(map(atom, atoms)) for atoms, scale in terms)
+
+    def atom(key: list[Any]) -> int:
+        if not key[0]:
+            return symbols[int(key[1])].size
+        return quotient(size(key[1]), size(key[2])) if key[2] else larger(size(key[1]), 0)
+
+    arena_bytes, local_bytes, *largest = map(size, record[1:])
+    return Needs(arena_bytes, local_bytes, tuple(largest), None if record[0] is None else size(record[0]))
 
 
 def _constants(graph: Graph) -> dict[tuple[TensorType, bytes], Weight]:

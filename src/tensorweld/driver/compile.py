@@ -20,7 +20,7 @@ from tensorweld.formats.source import GraphSource, Source
 from tensorweld.ir.graph import Aliases, Graph, Types
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.arguments import check_count
-from tensorweld.runtime.backend import Compiled
+from tensorweld.runtime.backend import Backend, Compiled, load_sized
 from tensorweld.runtime.options import OPTIONS, Observer, Options, parse_options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.machine import memory_bytes
@@ -30,12 +30,18 @@ _SMALLER: Final = "use smaller shapes, such as a smaller batch"
 
 @dataclass(frozen=True, slots=True)
 class Specialisation(Compiled):
-    """The code for one set of shapes. Compiling `graph` with `options` again gives the same code."""
+    """The code for some shapes. Compiling `graph` with `options` again gives the same code."""
 
     source: Source
     options: Options
     awaits_tuning: bool  # Autotuning was asked for, but needs the arguments of a call.
     pure: "Specialisation | None" = None  # For a program that draws random numbers: what takes the seed too.
+    notes: tuple[str, ...] = ()  # Which dimensions are symbols, and why others that change are not.
+
+    @property
+    def is_static(self) -> bool:
+        """Whether `call` raises an error for other shapes, and never gives None."""
+        return self.accepts is None
 
     @property
     def graph(self) -> Graph:
@@ -60,7 +66,7 @@ def check_option_names(
 
 
 def compile_source(source: Source, options: Options, arguments: Sequence[object] | None) -> Specialisation:
-    """`source` is static. Autotuning calls it with `arguments`, if there are any yet."""
+    """`source` has one graph. Autotuning calls it with `arguments`, if there are any yet."""
     source = imported(source)
     if _has_seed(source):
         return _compile_with_seeds(source, options, arguments)
@@ -77,7 +83,8 @@ def compile_source(source: Source, options: Options, arguments: Sequence[object]
         tuning = autotune(source.graph(), options, arguments, compile_uncached)
         options, awaits_tuning = replace(options, tuning=tuning or options.tuning), tuning is None
     compiled = _load_or_compile(source, options)
-    return Specialisation(compiled.call, compiled.scratch_bytes, source, options, awaits_tuning)
+    made = Specialisation(compiled.call, compiled.scratch_bytes, source, options, awaits_tuning)
+    return replace(made, accepts=compiled.accepts, used_scratch=compiled.used_scratch)
 
 
 def imported(source: Source) -> Source:
@@ -96,13 +103,18 @@ def compile_uncached(graph: Graph, options: Options) -> Compiled:
 
         pure = compile_uncached(seed_as_parameter(graph), options)
         return replace(pure, call=_seeded(pure, graph.parameter_types, lambda: 0))
-    return _within_memory(graph.result_types, partial(find_backend(options.backend).compile, graph, options))
+    return _within_memory(graph.result_types, partial(_backend(options).compile, graph, options))
+
+
+def _backend(options: Options) -> Backend:
+    backend = find_backend(options.backend)
+    return replace(backend, load=partial(load_sized, options.binding)) if options.binding else backend
 
 
 def _load_or_compile(source: Source, options: Options) -> Compiled:
     notices: list[str] = []
     options = replace(options, observe=_observer(options, notices))
-    backend = find_backend(options.backend)
+    backend = _backend(options)
     if backend.target and not options.dump and (store := open_store()):
         compile = partial(compile_cached, store, backend, source, options, notices)
         compiled = _within_memory(signature_of(source).result_types, compile)
@@ -162,7 +174,10 @@ def _compile_with_seeds(
     with_seed = GraphSource(seed_as_parameter(graph), (*source.names, "seed"), source.origins)
     pure = compile_source(with_seed, options, arguments)
     call = _seeded(pure, graph.parameter_types, lambda: int.from_bytes(os.urandom(8)))
-    return replace(pure, call=call, source=source, pure=pure)
+    accepts = pure.accepts
+    return replace(
+        pure, call=call, source=source, pure=pure, accepts=accepts and (lambda x: accepts([*x, ()]))
+    )
 
 
 def _seeded(pure: Compiled, types: Types, seed: Callable[[], int]) -> Callable[..., tuple[Array, ...]]:
@@ -180,7 +195,7 @@ def _seeded(pure: Compiled, types: Types, seed: Callable[[], int]) -> Callable[.
 def _within_memory(result_types: Types, compile: Callable[[], Compiled]) -> Compiled:
     """Linux grants memory that it does not have, and kills the process that touches it. So check first."""
     available = memory_bytes()
-    result_bytes = sum(type.nbytes for type in result_types)
+    result_bytes = sum(type.typical.nbytes for type in result_types)
     if result_bytes > available:
         raise _too_large(f"{result_bytes:,} bytes for its results", available)
     try:

@@ -1,20 +1,14 @@
-"""Finds the code for a call: matches its arguments with a program's inputs, and keeps the specialisations."""
+"""Matches a call's arguments with a program's inputs, and keeps the code that was made for earlier calls."""
 
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Final, Generic, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Final, Generic, TypeAlias, TypeVar
 
-import numpy as np
-
-from tensorweld.driver.compile import Specialisation, compile_source, imported
 from tensorweld.errors import ArgumentError, listed, unknown_input, warn
-from tensorweld.formats.source import GraphSource, Parameter, Source
-from tensorweld.ir.types import Array, Shape, TensorType
-from tensorweld.runtime.arguments import check_argument, check_arguments
-from tensorweld.runtime.options import Options
-from tensorweld.runtime.os.float_mode import ieee_mode
+from tensorweld.formats.source import Parameter, Source
+from tensorweld.ir.types import Shape, TensorType
 from tensorweld.runtime.os.forks import ProcessLock
 
 MAX_SPECIALISATIONS: Final = 32
@@ -25,8 +19,6 @@ _CLOCK: Final = itertools.count()
 
 T = TypeVar("T")
 Facts: TypeAlias = Mapping[str, object]  # What a specialisation is for, such as {"dimension 0 of 'x'": 8}.
-_Shapes: TypeAlias = tuple[Shape | None, ...]
-_Key: TypeAlias = tuple[Any, ...]  # The shapes, then the position, dtype and bytes of each fixed argument.
 
 
 @dataclass(slots=True)
@@ -81,10 +73,15 @@ class SpecialisationCache(Generic[T]):
         self._entries[key] = _Entry(key, value, next(_CLOCK))
         for entry in self._by_use()[MAX_SPECIALISATIONS:]:
             self._entries.pop(entry.key, None)
-        if facts is not None and len(self._seen) < WARN_AT_COMPILATION and facts not in self._seen:
+        if facts is not None:
+            self.count(facts)
+
+    def count(self, facts: Facts, advice: str = "") -> None:
+        """Counts code towards the warning. `advice` replaces the usual one."""
+        if len(self._seen) < WARN_AT_COMPILATION and facts not in self._seen:
             self._seen.append(facts)
             if len(self._seen) == WARN_AT_COMPILATION:
-                warn(self._warning())
+                warn(f"{self._warning()}; {advice or self._advice}")
 
     def values(self) -> list[T]:
         """The most recently used come first."""
@@ -106,111 +103,8 @@ class SpecialisationCache(Generic[T]):
         shown = (text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..." for text in in_order)
         return (
             f"tensorweld has {self._work} {len(self._seen)} times, because {what} keeps changing "
-            f"({', '.join(shown)}); {self._advice}"
+            f"({', '.join(shown)})"
         )
-
-
-class Dispatcher:
-    """The code of an Executable. A static program is compiled at once, and autotuned at its first call.
-
-    One with open dimensions is compiled for each set of shapes that it is called with. Where a shape depends
-    on the values in an argument, those are part of what it is compiled for.
-    """
-
-    def __init__(self, source: Source, options: Options) -> None:
-        self.source = source = imported(source) if source.is_static else source
-        self.scratch_bytes = 0
-        self._options = options
-        self._cache: SpecialisationCache[Specialisation] = SpecialisationCache()
-        self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
-        self._lock = ProcessLock()
-        if source.is_static:
-            if not (first := self._compile_static(None)).awaits_tuning:
-                self._cache.add((), first)
-        elif options.pins:
-            from tensorweld.driver.pins import resolve_pins
-
-            resolve_pins(options.pins, source.origins)  # A wrong name is an error now, not at the first call.
-
-    @property
-    def call(self) -> Callable[..., tuple[Array, ...]]:
-        if not self.source.is_static:
-            return self._call_open
-        return ready.call if (ready := self._cache.find(())) else self._call_once_tuned
-
-    def specialisation(self, arguments: Sequence[object]) -> Specialisation:
-        if self.source.is_static:
-            return self._cache.find(()) or self._cache.make((), lambda: self._compile_static(arguments))
-        return self._specialise(tuple(map(_shape, arguments)), arguments)
-
-    def _compile_static(self, arguments: Sequence[object] | None) -> Specialisation:
-        made = compile_source(self.source, self._options, arguments)
-        self.scratch_bytes = made.scratch_bytes
-        return made
-
-    def _call_once_tuned(self, *arguments: object) -> tuple[Array, ...]:
-        return (self._cache.find(()) or self.specialisation(arguments)).call(*arguments)
-
-    def _call_open(self, *arguments: object) -> tuple[Array, ...]:
-        found_shapes = []
-        for x in arguments:  # Until Python 3.12, a comprehension costs a call.
-            found_shapes.append(x.shape if type(x) is np.ndarray else _shape(x))
-        shapes = tuple(found_shapes)
-        found = self._cache.find(self._key(shapes, arguments) if self._fixed else shapes)
-        return (found or self._specialise(shapes, arguments)).call(*arguments)
-
-    @ieee_mode()
-    def _specialise(self, shapes: _Shapes, arguments: Sequence[object]) -> Specialisation:
-        types = argument_types(self.source, shapes)
-        arguments = self._readable(arguments)
-        arrays = check_arguments(types, arguments)  # A wrong dtype should not cost a compilation.
-        if found := self._cache.find(self._key(shapes, arrays)):
-            return found
-        with self._lock.own():  # The key is known only once the graph is made, so `make` will not do.
-            if found := self._cache.find(self._key(shapes, arrays)):
-                return found
-            graph, fixed = self.source.specialise(arrays)
-            self._fixed = tuple(sorted({*self._fixed, *fixed}))
-            static = GraphSource(graph, self.source.names, self.source.origins)
-            made = compile_source(static, self._options_for(arrays), arguments)
-            self.scratch_bytes = max(self.scratch_bytes, made.scratch_bytes)
-            self._cache.add(self._key(shapes, arrays), made, self._facts(arrays))
-            return made
-
-    def _facts(self, arrays: Sequence[Array]) -> Facts:
-        names = self.source.names
-        values = {f"a shape depends on {names[at]!r}, whose value": arrays[at].tolist() for at in self._fixed}
-        return {**shape_facts(names, [x.shape for x in arrays]), **values}
-
-    def _key(self, shapes: _Shapes, arguments: Sequence[Any]) -> _Key:
-        fixed = self._fixed
-        if len(arguments) != len(self.source.names) or not all(_is_plain(arguments[at]) for at in fixed):
-            arguments = list(arguments)
-            types = argument_types(self.source, shapes)
-            for at, x in zip(fixed, self._readable([arguments[at] for at in fixed]), strict=True):
-                arguments[at] = check_argument(at, types[at], x)
-        return (*shapes, *[(at, arguments[at].dtype, arguments[at].tobytes()) for at in fixed])
-
-    def _readable(self, arguments: Sequence[object]) -> Sequence[object]:
-        """NumPy cannot read another library's array on a GPU, but it can read ours."""
-        if self._options.backend != "cuda":
-            return arguments
-        from tensorweld.backends.gpu.runtime.arrays import cuda_ordinal, to_device
-
-        return [x if cuda_ordinal(x) is None else to_device(x) for x in arguments]
-
-    def _options_for(self, arrays: Sequence[Array]) -> Options:
-        """Each specialisation is dumped to a folder named after its open sizes and fixed values."""
-        if self._options.dump is None:
-            return self._options
-        sizes = [
-            size
-            for each, array in zip(self.source.parameters, arrays, strict=True)
-            for at, size in enumerate(array.shape)
-            if not each.has_rank or each.shape[at] is None
-        ]
-        parts = ["x".join(map(str, sizes)), *(",".join(map(str, arrays[at].flat)) for at in self._fixed)]
-        return replace(self._options, dump=self._options.dump / "_".join(filter(None, parts))[:200])
 
 
 def shape_facts(names: Sequence[str], shapes: Sequence[Shape]) -> Facts:
@@ -219,22 +113,6 @@ def shape_facts(names: Sequence[str], shapes: Sequence[Shape]) -> Facts:
         facts |= {f"dimension {axis} of {name!r}": size for axis, size in enumerate(shape)}
         facts[f"the rank of {name!r}"] = len(shape)
     return facts
-
-
-def _is_plain(argument: object) -> bool:
-    return type(argument) is np.ndarray and argument.dtype.isnative
-
-
-def _shape(argument: Any) -> Shape | None:
-    """None if it has no shape. `check_arguments` then says what is wrong with it."""
-    if not isinstance(argument, int | float | complex | list | tuple) and not any(
-        hasattr(argument, protocol) for protocol in ("__array__", "__array_interface__")
-    ):
-        return None
-    try:
-        return tuple(np.shape(argument))
-    except (TypeError, ValueError, RuntimeError):
-        return None
 
 
 def argument_types(source: Source, shapes: Sequence[Shape | None]) -> list[TensorType]:

@@ -100,9 +100,14 @@ class Source(ABC):
     def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
         """`types` are the actual arguments'. They matter only where a dimension is open."""
 
-    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
-        """The graph for these arguments, and the positions of those whose values it is right for only."""
-        return self.graph([TensorType.of(array) for array in arguments]), ()
+    def specialise(
+        self, arguments: Sequence[Array], types: Sequence[TensorType] | None = None
+    ) -> tuple[Graph, tuple[int, ...]]:
+        """The graph for these arguments, and the positions of those whose values it is right for only.
+
+        `types` are theirs, with open symbols for some dimensions.
+        """
+        return self.graph(types or [TensorType.of(array) for array in arguments]), ()
 
     @abstractmethod
     def text(self) -> str:

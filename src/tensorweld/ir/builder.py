@@ -176,7 +176,8 @@ class Builder:
         """
         if (guards := Guards.current()) is None:
             problem = "a size here depends on the data, which this use of the program does not allow"
-            raise UnsupportedError(problem, where=self.where, fix="compile it for the cpu back end")
+            fix = "compile it for the cpu back end, without memory_limit or autotune"
+            raise UnsupportedError(problem, where=self.where, fix=fix)
         count = self.convert(count, DType.I64)
         size = guards.computed(self, count, low, high, is_local)
         self.add(ops.DefineSize(guards.symbols[-1]), count)

@@ -57,6 +57,16 @@ def plain_array(argument: object) -> Array:
         ) from None
 
 
+def shape_of(argument: Any) -> Shape | None:
+    """None if it has no shape. `check_arguments` then says what is wrong with it."""
+    if not isinstance(argument, _PYTHON_VALUES) and not any(hasattr(argument, x) for x in _ARRAY_PROTOCOLS):
+        return None
+    try:
+        return tuple(np.shape(argument))
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
 def dense(array: Array) -> Array:
     """`array` itself if it is C-contiguous and aligned, or else a copy that is."""
     flags = array.flags

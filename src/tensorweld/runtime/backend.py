@@ -7,20 +7,27 @@ is called. A missing package or device is a `TensorweldError` from any of them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Final, Literal
 
+from tensorweld.errors import InternalError
 from tensorweld.ir.graph import Aliases, Graph, Types
-from tensorweld.ir.types import Array
+from tensorweld.ir.types import Array, Shape
 from tensorweld.runtime.abi import CallSite
-from tensorweld.runtime.call import native_function
+from tensorweld.runtime.call import entry_fields, native_function
 from tensorweld.runtime.loader import load_object
+from tensorweld.runtime.native.records import Tables
 from tensorweld.runtime.options import Options
+from tensorweld.runtime.sizing import Binding
+from tensorweld.runtime.sizing import Needs as Needs
 from tensorweld.runtime.weights import Weight, all_resident
 
 if TYPE_CHECKING:
     from tensorweld.ir import ops
     from tensorweld.runtime.native.linking import Permanent
+
+BRIEF_CYCLES: Final = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,16 +40,13 @@ class Compiled:
 
     call: Callable[..., tuple[Array, ...]]
     scratch_bytes: int
+    # For code with symbols, whether it is for arguments of some shapes. If it is not, `call` gives None.
+    accepts: Callable[[Sequence[Shape]], bool] | None = field(default=None, kw_only=True)
+    used_scratch: Callable[[], int] | None = field(default=None, kw_only=True)
 
-
-@dataclass(frozen=True, slots=True)
-class Needs:
-    """Formulas for a call of code with symbolic sizes. They have no symbol that the program itself sets."""
-
-    arena_bytes: int
-    local_bytes: int  # For each thread. The call's scratch is the arena and then all of these.
-    largest: tuple[int, ...]  # Element counts. The code is right only if none is above `sizes.MOST`.
-    cycles: int | None  # An estimate. None if the program has a loop.
+    def most_scratch(self) -> int:
+        """With symbols, it is the most bytes that a call has needed so far."""
+        return self.used_scratch() if self.used_scratch else self.scratch_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +88,34 @@ def load_module(
         calls=module.calls,
     )
     return Compiled(job.in_turn(call) if job else call, module.scratch_bytes)
+
+
+def load_sized(
+    binding: Binding,
+    module: CompiledModule,
+    inputs: Types,
+    outputs: Types,
+    aliases: Aliases,
+    check: "ops.Check | None",
+) -> Compiled:
+    """The same, for a module with symbols."""
+    from tensorweld.runtime.sized_call import most_scratch, sized_function
+
+    if (needs := module.needs) is None:
+        raise InternalError("the back end did not say how much memory the symbolic sizes need")
+    tables, code, weights = Tables(), load_object(*module.objects), all_resident(module.weights)
+    call = sized_function(
+        tables,
+        entry_fields(tables, code, module.entry, weights, module.threads, check, module.calls),
+        binding=binding,
+        needs=needs,
+        inputs=inputs,
+        outputs=outputs,
+        aliases=aliases,
+        brief_work=-1 if needs.cycles is None and not module.is_brief else BRIEF_CYCLES,
+    )
+    accepts = partial(binding.accepts, inputs, outputs, needs, module.threads)
+    return Compiled(call, module.scratch_bytes, accepts=accepts, used_scratch=partial(most_scratch, call))
 
 
 @dataclass(frozen=True, slots=True)

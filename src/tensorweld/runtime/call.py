@@ -21,6 +21,7 @@ from tensorweld.runtime.os.machine import MAX_THREADS
 if TYPE_CHECKING:
     from tensorweld.ir import ops
 
+USE_LESS = "use smaller inputs, or drop arrays that are no longer needed"
 _ADDRESSABLE_BYTES = 1 << 62
 
 
@@ -44,36 +45,50 @@ def native_function(
     threads may call it at once. Without `release_gil`, a call holds the GIL unless a loop in it runs long.
     A result in `aliases` is its argument, or a copy of that if it cannot safely be written.
     """
-    _check_threads(threads)
     result_bytes = sum(output.nbytes for output in outputs)
     out_of_memory = _out_of_memory(scratch_bytes, result_bytes)
     if scratch_bytes + result_bytes >= _ADDRESSABLE_BYTES:
         raise LimitError(out_of_memory)
     tables = Tables()
-    tables.keep(code)
-    weights = [dense(weight) for weight in weights]
-    tables.keep(weights)
     written, pools = dict(aliases), BufferPools(tables, scratch_bytes, [x.nbytes for x in outputs])
     donated = frozenset(written.values())
     arguments = (_tensor(tables, x, 0, at if at in donated else -1) for at, x in enumerate(inputs))
     results = (_result(tables, x, pools, written.get(at, -1)) for at, x in enumerate(outputs))
-    fields = {
-        Program.ENTRY: code.address(symbol),
+    fields = entry_fields(tables, code, symbol, weights, threads, check, calls) | {
         Program.INPUT_COUNT: len(inputs),
         Program.INPUTS: tables.words(arguments),
         Program.OUTPUT_COUNT: len(outputs),
         Program.OUTPUTS: tables.words(results),
-        Program.WEIGHTS: tables.words(weight.ctypes.data for weight in weights),
         Program.SCRATCH: pools.scratch,
-        Program.THREADS: threads,
-        Program.PARALLEL_FOR: pooled_for() if threads > 1 else trampoline().serial_for,
         Program.RELEASE_GIL: release_gil,
-        Program.CALLS: tables.words(word for site in calls for word in _resolved(tables, *site)),
-        Program.CONVERT: tables.keep(functools.partial(_convert, tuple(inputs), donated)),
-        Program.FAIL: tables.keep(functools.partial(_fail, check)),
+        Program.CONVERT: tables.keep(functools.partial(convert, tuple(inputs), donated)),
         Program.OUT_OF_MEMORY: tables.keep(out_of_memory),
     }
     return trampoline().bind((tables.record(Program, fields), tables))
+
+
+def entry_fields(
+    tables: Tables,
+    code: LoadedCode,
+    symbol: str,
+    weights: Sequence[Array],
+    threads: int,
+    check: "ops.Check | None" = None,
+    calls: Sequence[CallSite] = (),
+) -> dict[Program, int]:
+    """Those of a Program that do not depend on its arguments and results."""
+    _check_threads(threads)
+    tables.keep(code)
+    weights = [dense(weight) for weight in weights]
+    tables.keep(weights)
+    return {
+        Program.ENTRY: code.address(symbol),
+        Program.WEIGHTS: tables.words(weight.ctypes.data for weight in weights),
+        Program.THREADS: threads,
+        Program.PARALLEL_FOR: pooled_for() if threads > 1 else trampoline().serial_for,
+        Program.CALLS: tables.words(word for site in calls for word in _resolved(tables, *site)),
+        Program.FAIL: tables.keep(functools.partial(_fail, check)),
+    }
 
 
 def _resolved(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
@@ -98,7 +113,7 @@ def _out_of_memory(scratch_bytes: int, result_bytes: int) -> str:
         f"out of memory: a call needs {scratch_bytes:,} bytes of scratch "
         f"and {result_bytes:,} bytes for its results"
     )
-    return str(LimitError(problem, fix="use smaller inputs, or drop arrays that are no longer needed"))
+    return str(LimitError(problem, fix=USE_LESS))
 
 
 def _result(tables: Tables, tensor: TensorType, pools: BufferPools, alias: int) -> int:
@@ -107,18 +122,22 @@ def _result(tables: Tables, tensor: TensorType, pools: BufferPools, alias: int) 
 
 
 def _tensor(tables: Tables, tensor: TensorType, pool: int, alias: int) -> int:
+    return tensor_record(tables, tensor, tables.words(tensor.shape), tensor.nbytes, pool, alias)
+
+
+def tensor_record(tables: Tables, tensor: TensorType, shape: int, nbytes: int, pool: int, alias: int) -> int:
     fields = {
         Tensor.DTYPE: tables.keep(tensor.dtype.numpy),
         Tensor.RANK: tensor.rank,
-        Tensor.SHAPE: tables.words(tensor.shape),
+        Tensor.SHAPE: shape,
         Tensor.BUFFER_POOL: pool,
-        Tensor.NBYTES: tensor.nbytes,
+        Tensor.NBYTES: nbytes,
         Tensor.ALIAS: alias,
     }
     return tables.record(Tensor, fields)
 
 
-def _convert(types: Sequence[TensorType], donated: frozenset[int], *arguments: object) -> tuple[Array, ...]:
+def convert(types: Sequence[TensorType], donated: frozenset[int], *arguments: object) -> tuple[Array, ...]:
     arrays = check_arguments(types, arguments)
     for at in donated:
         array, others = arrays[at], arrays[:at] + arrays[at + 1 :]

@@ -15,6 +15,7 @@ from tensorweld.errors import ArgumentError, UnsupportedError, unknown_input
 from tensorweld.ir.graph import Aliases
 from tensorweld.runtime.os.files import as_path
 from tensorweld.runtime.os.machine import MAX_THREADS, default_threads
+from tensorweld.runtime.sizing import Binding
 from tensorweld.schedule.tuning import Tuning
 
 AUTOTUNE_SECONDS: Final = 10.0
@@ -205,6 +206,7 @@ class Options:
 
     tuning: Tuning = field(default_factory=Tuning)
     aliases: Aliases = ()  # Results that may be written over arguments.
+    binding: Binding | None = None  # For a graph with symbols.
     bundles: bool = True  # Whether small kernels may share a launch.
     progress: Callable[[str], None] = lambda stage: None  # Told each stage as it begins.
     observe: Observer = lambda stage, made: None
@@ -218,7 +220,12 @@ _FIELDS: Final = {each.name: each for each in fields(Options)}
 OPTIONS: Final[Mapping[str, Option]] = {
     name: get_args(each.type)[1] for name, each in _FIELDS.items() if get_origin(each.type) is Annotated
 }
-NOT_IN_KEY: Final = {"progress", "observe", *(name for name in OPTIONS if not OPTIONS[name].is_in_key)}
+NOT_IN_KEY: Final = {
+    "binding",
+    "progress",
+    "observe",
+    *(name for name in OPTIONS if not OPTIONS[name].is_in_key),
+}
 
 
 def parse_options(given: Mapping[str, object], kind: str, inputs: Sequence[str]) -> Options:

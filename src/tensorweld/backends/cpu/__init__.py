@@ -16,7 +16,12 @@ def _build(graph: Graph, options: Options) -> CompiledModule:
 
 
 def _runtime(module: CompiledModule) -> tuple[Permanent, ...]:
-    return (TRAMPOLINE_CODE, POOL_CODE) if module.threads > 1 else (TRAMPOLINE_CODE,)
+    parts = (TRAMPOLINE_CODE, POOL_CODE) if module.threads > 1 else (TRAMPOLINE_CODE,)
+    if module.needs is None:
+        return parts
+    from tensorweld.runtime.native.sized import SIZED_CODE
+
+    return *parts, SIZED_CODE
 
 
 CPU = Backend(_build, "cpu", host_target, runtime=_runtime)

@@ -148,8 +148,10 @@ class _OnnxSource(Source):
             name = self.names[need.positions[0]]
             raise UnsupportedError(f"a shape depends on the value of the input {name!r}") from None
 
-    def specialise(self, arguments: Sequence[Array]) -> tuple[Graph, tuple[int, ...]]:
-        types, values = list(map(TensorType.of, arguments)), dict[int, Array]()
+    def specialise(
+        self, arguments: Sequence[Array], types: Sequence[TensorType] | None = None
+    ) -> tuple[Graph, tuple[int, ...]]:
+        types, values = types or list(map(TensorType.of, arguments)), dict[int, Array]()
         while True:
             try:
                 return self._static or import_model(self._model, types, values), tuple(values)

@@ -13,7 +13,7 @@ needing one. None of that takes a lock: a race can only lose a block or miscount
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 import numpy as np
@@ -34,6 +34,7 @@ RETAINED_BYTES: Final = 1 << 30
 SHARED_CALLS: Final = 3
 SHARED_BYTES: Final = 128 << 20
 _UNCOUNTED_BYTES: Final = 128 << 10  # Of each call's blocks. Counting them would cost more than making them.
+_SMALL_BLOCKS: Final = 8  # In a pool whose blocks differ in length.
 
 _BYTE: Final = np.dtype(np.uint8)
 _counted: dict[int, "weakref.ref[BufferPools]"] = {}  # By `id`, in the order in which they last took a block.
@@ -59,9 +60,7 @@ class BufferPools:
         if is_counted := nbytes > self._least_counted:
             self._counted_pools.append(pool)
         refill = functools.partial(self._refill if is_counted else _refill_small, pool, nbytes, count)
-        return tables.record(
-            BufferPool, {BufferPool.BLOCKS: tables.keep(pool), BufferPool.REFILL: tables.keep(refill)}
-        )
+        return _pool_record(tables, pool, refill)
 
     def _refill(self, pool: list[Array], nbytes: int, count: int) -> Array:
         # The oldest block is the likeliest to be one that the user is keeping for good.
@@ -102,6 +101,40 @@ class BufferPools:
         self.held_bytes = 0
 
 
+class SizedPools(BufferPools):
+    """The pools of a function with symbolic sizes, whose blocks are of any length.
+
+    A new block is half as long again as was asked for, so an array that grows at each call seldom needs
+    another. What is never touched takes no memory.
+    """
+
+    def __init__(self, tables: Tables) -> None:
+        super().__init__(tables, 0, ())
+        self._asked: dict[int, int] = {}  # The bytes that each pool was last asked for, by its `id`.
+        self.scratch = self.new(tables)
+
+    def new(self, tables: Tables) -> int:
+        pool: list[Array] = []
+        self._counted_pools.append(pool)
+        return _pool_record(tables, pool, functools.partial(self._refill_sized, pool))
+
+    def _refill_sized(self, pool: list[Array], nbytes: int) -> Array:
+        self.call_bytes += nbytes - self._asked.get(id(pool), 0)
+        self._asked[id(pool)], length = nbytes, nbytes + nbytes // 2 + ALIGNMENT
+        if all(len(block) < nbytes for block in pool):  # The sizes are growing, so these will not be wanted.
+            self._replace(pool, [])
+        if length > _UNCOUNTED_BYTES:
+            return self._refill(pool, length, max(1, _retained(nbytes)))
+        block = np.empty(length + ALIGNMENT, _BYTE)
+        self._replace(pool, [*pool, block][-_SMALL_BLOCKS:])
+        return block
+
+
+def _pool_record(tables: Tables, pool: list[Array], refill: Callable[..., Array]) -> int:
+    fields = {BufferPool.BLOCKS: tables.keep(pool), BufferPool.REFILL: tables.keep(refill)}
+    return tables.record(BufferPool, fields)
+
+
 def _retained(nbytes: int) -> int:
     return min(RETAINED_CALLS, RETAINED_BYTES // max(1, nbytes))
 
@@ -139,6 +172,22 @@ def take_block(b: Builder, pool: Word) -> Word:
         with b.when(block.load_int(Object.REFERENCES).equals(1)):
             b.give(cpython.call(b, "Py_NewRef", block))
     return cpython.call(b, "PyObject_CallNoArgs", pool[BufferPool.REFILL])
+
+
+def take_sized_block(b: Builder, pool: Word, least: Word, most: Word) -> Word:
+    """The same, for a block with room for `least` bytes, and for little more than `most`."""
+    blocks = pool[BufferPool.BLOCKS]
+    with b.loop(blocks[List.LENGTH]) as index:
+        block = blocks[List.ITEMS][index * WORD]
+        room = block[Ndarray.SHAPE][0] - ALIGNMENT
+        with b.when(block.load_int(Object.REFERENCES).equals(1) & (room >= least) & (room <= most)):
+            b.give(cpython.call(b, "Py_NewRef", block))
+    nbytes = cpython.call(b, "PyLong_FromLong", least)
+    with b.when(nbytes.equals(0)):
+        b.give(0)
+    block = cpython.call(b, "PyObject_CallOneArg", pool[BufferPool.REFILL], nbytes)
+    cpython.call(b, "Py_DecRef", nbytes)
+    return block
 
 
 def aligned_data(block: Word) -> Word:

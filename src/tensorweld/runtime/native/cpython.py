@@ -41,6 +41,7 @@ class Ndarray(IntEnum):
     DATA = 16
     RANK = 24  # An int.
     SHAPE = 32
+    BASE = 48
     DTYPE = 56
     FLAGS = 64  # An int.
 

@@ -26,6 +26,7 @@ class Context(Record):
     PARALLEL_FOR = abi.CONTEXT_PARALLEL_FOR
     INTERRUPTED = abi.CONTEXT_INTERRUPTED
     CALLS = abi.CONTEXT_CALLS
+    SIZES = abi.CONTEXT_SIZES
     THREADS = auto()
     THREAD_STATE = auto()  # Python's, while the GIL is released; null while it is held.
     NEXT_CHECK = auto()  # When to look for signals next, or zero before the first poll.

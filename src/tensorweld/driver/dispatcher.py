@@ -1,0 +1,143 @@
+"""The code of an Executable."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorweld.driver.compile import Specialisation, compile_source, imported
+from tensorweld.driver.dispatch import Facts, SpecialisationCache, argument_types
+from tensorweld.driver.variants import Imported, Variant, Variants, observe_with
+from tensorweld.formats.source import GraphSource, Source
+from tensorweld.ir.types import Array, Shape, TensorType
+from tensorweld.runtime.arguments import check_argument, shape_of
+from tensorweld.runtime.options import Options
+
+
+class StaticDispatcher:
+    """The program is compiled at once, and autotuned at its first call."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source, self._options = imported(source), options
+        self.scratch_bytes = self.compilations = 0
+        self._cache = SpecialisationCache[Specialisation]()
+        if not (first := self._compile(None)).awaits_tuning:
+            self._cache.add((), first)
+
+    @property
+    def call(self) -> Callable[..., tuple[Array, ...]]:
+        return ready.call if (ready := self._cache.find(())) else self._call_once_tuned
+
+    def specialisation(self, arguments: Sequence[object]) -> Specialisation:
+        return self._cache.find(()) or self._cache.make((), lambda: self._compile(arguments))
+
+    def _compile(self, arguments: Sequence[object] | None) -> Specialisation:
+        made = compile_source(self.source, self._options, arguments)
+        self.scratch_bytes, self.compilations = made.scratch_bytes, self.compilations + 1
+        return made
+
+    def _call_once_tuned(self, *arguments: object) -> tuple[Array, ...]:
+        return self.specialisation(arguments).call(*arguments)
+
+
+class OpenDispatcher:
+    """For a program with open dimensions, or with sizes that depend on the data.
+
+    Where the importer must know the values in an argument, those are part of what a variant is compiled for.
+    """
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source, self._options = source, options
+        self._variants = Variants[None](options)
+        self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
+        self._evicted_scratch = 0
+        if options.pins:
+            from tensorweld.driver.pins import resolve_pins
+
+            resolve_pins(options.pins, source.origins)  # A wrong name is an error now, not at the first call.
+
+    @property
+    def compilations(self) -> int:
+        return self._variants.compilations
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max([self._evicted_scratch, *(x.code.most_scratch() for x in self._variants.values())])
+
+    def call(self, *arguments: Any) -> tuple[Array, ...]:
+        for x in arguments:
+            if type(x) is not np.ndarray:
+                return self._call_checked(arguments)[1]
+        found = None if self._fixed else self._variants.run(arguments)
+        return (found or self._call_checked(arguments))[1]
+
+    def specialisation(self, arguments: Sequence[object]) -> Specialisation:
+        """Only running it tells which variant serves a call."""
+        copies = [np.array(x) if at in self._options.donate else x for at, x in enumerate(arguments)]
+        return self._call_checked(copies)[0].code
+
+    def _call_checked(self, arguments: Sequence[object]) -> tuple[Variant[None], tuple[Array, ...]]:
+        """An argument that is on a device is copied to the host only if a variant needs its values."""
+        types = argument_types(self.source, list(map(shape_of, arguments)))
+        passed = [
+            x if isinstance(getattr(x, "shape", None), tuple) else check_argument(at, types[at], x)
+            for at, x in enumerate(arguments)
+        ]
+
+        def on_host(at: int) -> Array:
+            return check_argument(at, types[at], self._readable(passed[at]))
+
+        if found := self._variants.run(passed, self._key(on_host)):
+            return found
+        arrays = list(map(on_host, range(len(types))))  # A wrong dtype should not cost a compilation.
+        key = partial(self._key, arrays.__getitem__)
+        return self._variants.call(passed, partial(self._import, arrays), self.source.names, key)
+
+    def _readable(self, argument: object) -> object:
+        """NumPy cannot read another library's array on a GPU, but it can read ours."""
+        if self._options.backend != "cuda":
+            return argument
+        from tensorweld.backends.gpu.runtime.arrays import cuda_ordinal, to_device
+
+        return argument if cuda_ordinal(argument) is None else to_device(argument)
+
+    def _import(self, arrays: Sequence[Array], shapes: Sequence[Shape]) -> Imported[None]:
+        self._evicted_scratch = self.scratch_bytes
+        observe_with(arrays)
+        types = [TensorType(x.dtype, shape) for x, shape in zip(self.source.parameters, shapes, strict=True)]
+        graph, fixed = self.source.specialise(arrays, types)
+        self._fixed = tuple(sorted({*self._fixed, *fixed}))
+        source, key = (
+            GraphSource(graph, self.source.names, self.source.origins),
+            self._key(arrays.__getitem__),
+        )
+        return Imported(source, self._options_for(arrays), None, key, arrays, self._facts(arrays))
+
+    def _facts(self, arrays: Sequence[Array]) -> Facts:
+        names = self.source.names
+        return {f"a shape depends on {names[at]!r}, whose value": arrays[at].tolist() for at in self._fixed}
+
+    def _key(self, argument: Callable[[int], Array]) -> Hashable:
+        return tuple([(at, (x := argument(at)).shape, x.tobytes()) for at in self._fixed])
+
+    def _options_for(self, arrays: Sequence[Array]) -> Options:
+        """A variant is dumped to a folder named after its first call's open sizes and fixed values."""
+        if self._options.dump is None:
+            return self._options
+        sizes = [
+            size
+            for each, array in zip(self.source.parameters, arrays, strict=True)
+            for at, size in enumerate(array.shape)
+            if not each.has_rank or each.shape[at] is None
+        ]
+        parts = ["x".join(map(str, sizes)), *(",".join(map(str, arrays[at].flat)) for at in self._fixed)]
+        return replace(self._options, dump=self._options.dump / "_".join(filter(None, parts))[:200])
+
+
+Dispatcher = StaticDispatcher | OpenDispatcher
+
+
+def dispatcher(source: Source, options: Options) -> Dispatcher:
+    return (StaticDispatcher if source.is_static else OpenDispatcher)(source, options)

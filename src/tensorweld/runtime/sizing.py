@@ -1,0 +1,110 @@
+"""How a call finds the values of a program's symbols, and whether the code is for those values."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+
+from tensorweld.ir.graph import Types
+from tensorweld.ir.sizes import MOST, Relation, Role, Symbol, before_call, larger, substitute, symbols_in
+from tensorweld.ir.types import Shape, TensorType
+from tensorweld.runtime.os.machine import memory_bytes
+
+if TYPE_CHECKING:
+    from tensorweld.ir.guards import Guard
+
+Dimension: TypeAlias = tuple[int, int]  # An argument's position, and one of its axes.
+Values: TypeAlias = Mapping[Symbol, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """Formulas for a call of code with symbolic sizes. They have no symbol that the program itself sets."""
+
+    arena_bytes: int
+    local_bytes: int  # For each thread. The call's scratch is the arena and then all of these.
+    largest: tuple[int, ...]  # Element counts. The code is right only if none is above `sizes.MOST`.
+    cycles: int | None  # An estimate. None if the program has a loop.
+
+    @property
+    def work(self) -> int:
+        """The cycles, or a formula that grows as they do."""
+        return sum(self.largest) if self.cycles is None else self.cycles
+
+    def scratch_bytes(self, threads: int) -> int:
+        return self.arena_bytes + threads * self.local_bytes
+
+
+class Replanner(Protocol):
+    interval: int  # The work between samples.
+    calls: list[Callable[..., object]]  # Code that is planned for other sizes. A call tries it first.
+
+    def sample(self, values: Values, work: int, planned_work: int) -> None:
+        """Is shown a call that is about to run."""
+
+
+class Condition(NamedTuple):
+    size: int
+    relation: Relation = Relation.NOT_NEGATIVE
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """What the call path must know of a closed graph's symbols. The machine code does not depend on it."""
+
+    symbols: tuple[Symbol, ...]  # By number.
+    places: Mapping[Symbol, Dimension]  # Where each is read from the arguments.
+    guards: Sequence["Guard"]
+    rooms: dict[Symbol, int]  # The values of the ROOM symbols, which calls raise.
+    least_work: int = 0  # Smaller calls are left to other code.
+    replanner: Replanner | None = None
+    missed: Callable[[Values], None] = lambda values: None  # Told the sizes at which the data failed a guard.
+
+    def values(self, shapes: Sequence[Shape]) -> dict[Symbol, int]:
+        """Those that are known before a call."""
+        return {x: shapes[at][axis] for x, (at, axis) in self.places.items()} | self.rooms
+
+    def conditions(self, outputs: Types, needs: Needs, threads: int) -> Iterator[Condition]:
+        """What the symbols must meet, besides giving the arguments' shapes."""
+        for x in (*self.places, *self.rooms):
+            yield from (Condition(x.size - x.least), Condition(x.high - x.size))
+        yield from (Condition(guard.size, guard.relation) for guard in self.guards)
+        yield from (Condition(MOST - count) for count in needs.largest)
+        yield Condition(memory_bytes() - call_bytes(outputs, needs, threads))
+        yield Condition(needs.work - self.least_work if self.least_work else 0)
+
+    def accepts(
+        self, inputs: Types, outputs: Types, needs: Needs, threads: int, shapes: Sequence[Shape]
+    ) -> bool:
+        if [len(shape) for shape in shapes] != [x.rank for x in inputs]:
+            return False
+        values = self.values(shapes)
+        return all(
+            shape == tuple(substitute(size, values) for size in x.shape)
+            for shape, x in zip(shapes, inputs, strict=True)
+        ) and all(
+            x.relation.holds(substitute(x.size, values)) for x in self.conditions(outputs, needs, threads)
+        )
+
+    def grow(self, values: Values) -> bool:
+        """Takes the table of a call that stopped at a size from the data. Says whether to run it again."""
+        for x in (x for x in self.symbols if x.role is Role.DATA):
+            rooms = [room for room in self.rooms if room in symbols_in(x.high)]
+            if rooms and values[rooms[0]] < values[x] <= x.most:
+                self.rooms[rooms[0]] = min(max(self.rooms[rooms[0]], 2 * values[x]), rooms[0].most)
+                return self.rooms[rooms[0]] > values[rooms[0]]
+        self.missed(values)
+        return False
+
+
+def reserved_bytes(type: TensorType) -> int:
+    """For a result whose size the data may decide."""
+    return larger(before_call(type.nbytes), 0) if is_late(type) else type.nbytes
+
+
+def is_late(type: TensorType) -> bool:
+    """Whether its shape is known only after the call."""
+    return any(x.is_computed for size in type.shape for x in symbols_in(size))
+
+
+def call_bytes(outputs: Types, needs: Needs, threads: int) -> int:
+    return needs.scratch_bytes(threads) + sum(map(reserved_bytes, outputs))

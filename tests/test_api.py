@@ -42,7 +42,11 @@ def test_the_public_surface() -> None:
     functions += ["rank", "ranks", "reduce_scatter", "to_device"]
     assert dir(tw) == ["DeviceArray", "Executable", "Program", "TensorweldError", *sorted(functions)]
     assert [name for name in dir(tw.Program) if name[0] != "_"] == ["layers", "save"]
-    assert [name for name in dir(tw.Executable) if name[0] != "_"] == ["explain", "scratch_bytes"]
+    assert [name for name in dir(tw.Executable) if name[0] != "_"] == [
+        "compilations",
+        "explain",
+        "scratch_bytes",
+    ]
     defaults = {name: each.default for name, each in inspect.signature(tw.compile).parameters.items()}
     del defaults["program"]
     assert defaults == {

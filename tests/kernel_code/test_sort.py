@@ -6,13 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiling import compile_graph
+from fuzz.by_hand import sized_case
+from fuzz.case import Case
+from fuzz.guarded import Guarded
 
 from tensorweld.backends.cpu import lowering
+from tensorweld.backends.cpu.compiler import build_module
 from tensorweld.backends.cpu.lowering import lower
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
+from tensorweld.ir.sizes import MOST, smaller
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.passes.pipeline import optimize, tidy
 from tensorweld.reference.evaluate import evaluate
@@ -273,3 +278,93 @@ class TestSmallParts:
     @pytest.mark.parametrize("k", [3, 500])
     def test_top_k(self, k: int) -> None:
         check_top_k(DType.F32, (2, 2003), k, None)
+
+    def test_a_symbolic_length_takes_either_way(self) -> None:
+        check_sort_once(DType.F32, [(2, n) for n in (3001, 0, 1, 1250, 1251, 20_011)], before=descending)
+
+    def test_top_k_of_a_symbolic_length(self) -> None:
+        check_top_k_once(DType.F32, [(2, n, 5) for n in (2003, 0, 3, 625, 626, 9001)])
+
+
+# One compilation for every size.
+
+LENGTHS = 1025, 0, 1, 2, 15, 16, 17, 32, 255, 256, 257, 513, 4096, 8193, 41_000
+
+
+def compiled_once(case: Case) -> Callable[..., Sequence[Array]]:
+    code = Guarded(build_module(case.graph, case.target, Options(threads=3)))
+    return lambda sizes, *inputs: code.run(replace(case, calls=(sizes,), inputs=inputs))
+
+
+def check_sort_once(
+    dtype: DType,
+    shapes: Sequence[Shape],
+    target: Target | None = None,
+    *,
+    before: Comparator = ascending,
+    carry: bool = False,
+    high: int = MOST,
+) -> None:
+    def body(b: Builder, x: Value) -> Sequence[Value]:
+        operands = [x, *[b.add(ops.Iota(TensorType(DType.I32, x.shape), 1))] * carry]
+        pairs = [TensorType(y.dtype) for y in operands for _ in range(2)]
+        return b.node(ops.Sort(1), operands, [b.region(pairs, lambda *given: [before(*given)])])
+
+    run = compiled_once(sized_case(lambda *shape: [TensorType(dtype, shape)], body, shapes, target, high))
+    for shape in shapes:
+        for x in samples(dtype, shape):
+            order = np.argsort(-ranks(x) if before is descending else ranks(x), kind="stable")
+            values, *positions = run(shape, x)
+            assert_taken([values], [x], order)
+            assert all(np.array_equal(found, order) for found in positions)
+
+
+def check_top_k_once(dtype: DType, calls: Sequence[tuple[int, int, int]], k: int | None = None) -> None:
+    """Each call has the rows, their length, and how many are wanted, unless that is fixed as `k`."""
+
+    def types(rows: int, length: int, wanted: int) -> list[TensorType]:
+        return [TensorType(dtype, (rows, length)), TensorType(DType.I32, (wanted,))]
+
+    def body(b: Builder, x: Value, wanted: Value) -> Sequence[Value]:
+        return b.node(ops.TopK(smaller(k or wanted.shape[0], x.shape[1])), [x])
+
+    run = compiled_once(sized_case(types, body, calls))
+    for call in calls:
+        for x in samples(dtype, call[:2]):
+            order = np.argsort(-total_ranks(x), kind="stable")[..., : call[2]]
+            values, positions = run(call, x, np.zeros(call[2], np.int32))
+            assert_taken([values], [x], order)
+            np.testing.assert_array_equal(positions, order)
+
+
+@on_each_target
+def test_one_compilation_sorts_every_length(target: Target) -> None:
+    check_sort_once(DType.F32, [(8, n) for n in (5000, *LENGTHS)], replace(target, l1_bytes=4096))
+
+
+@pytest.mark.parametrize(("usual", "high"), [((20, 9), 20), ((2000, 9), MOST)])
+def test_one_compilation_sorts_any_number_of_short_rows(usual: Shape, high: int) -> None:
+    shapes = [usual, (0, 5), (1, 1), (3, 0), (17, 20), (16, 2), (5, min(high, 300))]
+    check_sort_once(DType.F32, shapes, high=high)
+
+
+def test_positions_of_wide_keys_of_every_length() -> None:
+    check_sort_once(DType.I64, [(8, n) for n in (5000, *LENGTHS[:-2])], carry=True)
+
+
+def test_a_merge_sort_of_every_length() -> None:
+    def before(b: Builder, x: Value, y: Value) -> Value:
+        return b.apply(Fn.NOT, b.add(ops.Compare(Direction.GE), x, y))
+
+    check_sort_once(DType.I32, [(2, n) for n in LENGTHS[:-2]], before=before)
+
+
+@pytest.mark.parametrize("dtype", [DType.F32, DType.F64], ids=str)
+def test_top_k_of_every_length_and_count(dtype: DType) -> None:
+    check_top_k_once(
+        dtype, [(8, 5000, 10), *((2, n, k) for n in (*LENGTHS, 127, 128, 129) for k in (0, 1, 42, 300))]
+    )
+
+
+def test_a_few_winners_of_short_rows() -> None:
+    check_top_k_once(DType.F32, [(rows, n, 3) for rows in (4000, 1, 0) for n in (20, 0, 2, 3, 100)], k=3)

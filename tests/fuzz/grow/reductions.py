@@ -5,7 +5,7 @@ from fuzz.grow.regions import arg_extreme, comparator, pairwise, some_monoid
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import identity
-from tensorweld.ir.sizes import estimate, larger, smaller
+from tensorweld.ir.sizes import estimate, same, smaller
 from tensorweld.ir.types import DType, Kind, TensorType, other_axes
 
 _ORDERED = Kind.BITS | Kind.FLOAT
@@ -74,7 +74,7 @@ def reduce_window(s):
 def cumulative(s):
     x = s.any(rank=1)
     axis, ones = s.dice.between(0, x.rank - 1), (1,) * x.rank
-    window = tuple(larger(size, 1) if k == axis else 1 for k, size in enumerate(x.shape))
+    window = tuple((1 if same(size, 0) else size) if k == axis else 1 for k, size in enumerate(x.shape))
     edges = s.dice.shuffled([tuple(size - 1 for size in window), (0,) * x.rank])
     op = ops.ReduceWindow(window, ops.Sliding(ones, *edges, ones, ones))
     if estimate(x.type.size * window[axis]) < 1 << 20:

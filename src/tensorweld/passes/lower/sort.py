@@ -15,8 +15,10 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import splat
+from tensorweld.ir.sizes import estimate, least, most
 from tensorweld.ir.types import DType, Kind, TensorType, other_axes
 from tensorweld.passes.lower.reduce import over_tensors
+from tensorweld.passes.lower.windows import padded_along
 
 # The narrow floats with several NaNs of each sign, which widening would merge.
 _WITH_PAYLOADS = DType.F8E3M4, DType.F8E4M3, DType.F8E5M2
@@ -102,7 +104,7 @@ def lower_top_k(b: Builder, x: Value, k: int, needs_indices: bool) -> Sequence[V
 def lower_sort(b: Builder, axis: int, operands: Sequence[Value], comparator: Graph) -> Sequence[Value] | None:
     x, length = operands[0], operands[0].shape[axis]
     _check_length(b, length)
-    if length < 2:
+    if most(length) < 2:
         return operands
     keys = compared_keys(comparator)
     if keys is None:
@@ -119,7 +121,7 @@ def stable_order(b: Builder, keys: Value, limit: int) -> Value:
     """The positions that sort a row of unsigned keys, all below `limit`."""
     (length,) = keys.shape
     _check_length(b, length)
-    bits = (limit - 1).bit_length() + (length - 1).bit_length()
+    bits = (limit - 1).bit_length() + _position_bits(length)
     if bits > _PACKED_BITS:
         return _order(b, [keys], 0, length)
     return _rank(b, b.convert(keys, DType.U32 if bits < 32 else DType.U64), 0, length)
@@ -217,9 +219,14 @@ def _mirrored(b: Builder, bits: Value) -> Value:
 
 
 def _check_length(b: Builder, length: int) -> None:
-    if length >= MAX_SORTED:
+    if least(length) >= MAX_SORTED:
         problem = f"cannot sort {length} elements along one dimension: the limit is {MAX_SORTED - 1}"
         raise LimitError(problem, where=b.where, fix="sort the array in parts")
+
+
+def _position_bits(length: int) -> int:
+    """No call is made with a tensor whose symbolic size is beyond the limit."""
+    return (min(most(length), MAX_SORTED) - 1).bit_length()
 
 
 def _encoding(key: Key, comparator: Graph) -> Encoding | None:
@@ -244,7 +251,7 @@ def _order(b: Builder, keys: Sequence[Value], axis: int, count: int) -> Value:
     Bits that do not fit beside a position are sorted in rounds, from the least significant.
     """
     length = keys[0].shape[axis]
-    position_bits, key_bits = (length - 1).bit_length(), sum(key.dtype.bits for key in keys)
+    position_bits, key_bits = _position_bits(length), sum(key.dtype.bits for key in keys)
     order, step = None, _PACKED_BITS - position_bits
     for low in range(0, key_bits, step):
         narrow = min(step, key_bits - low) + position_bits < 32
@@ -270,23 +277,25 @@ def _digits(b: Builder, keys: Sequence[Value], low: int, width: int) -> Value:
 
 def _rank(b: Builder, digits: Value, axis: int, count: int) -> Value:
     """The positions of the least digits, which leave room for a position in 31 or 62 bits."""
-    shift, wide = (digits.shape[axis] - 1).bit_length(), digits.dtype.bits == 64
+    shift, wide = _position_bits(digits.shape[axis]), digits.dtype.bits == 64
     positions = b.convert(b.add(ops.Iota(TensorType(DType.U32, digits.shape), axis)), digits.dtype)
     packed = b.apply(Fn.OR, with_number(b, Fn.SHIFT_LEFT, digits, shift), positions)
     packed = with_number(b, Fn.ADD, packed, _LEAST_NORMAL) if wide else packed
-    least = b.add(ops.LowestK(axis, count), b.add(ops.Bitcast(DType.F64 if wide else DType.I32), packed))
+    lowest = b.add(ops.LowestK(axis, count), b.add(ops.Bitcast(DType.F64 if wide else DType.I32), packed))
     return with_number(
-        b, Fn.AND, b.convert(b.add(ops.Bitcast(digits.dtype), least), DType.I32), (1 << shift) - 1
+        b, Fn.AND, b.convert(b.add(ops.Bitcast(digits.dtype), lowest), DType.I32), (1 << shift) - 1
     )
 
 
 def _order_of_wide(b: Builder, keys: Value, count: int) -> Value:
     """Rounds would sort the whole row. So this finds the last winner, then the others, and sorts those."""
     axis = keys.rank - 1
-    if 4 * count > keys.shape[axis]:
+    if estimate(4 * count - keys.shape[axis]) > 0:
         return _order(b, [keys], axis, count)
     winners = _sort_values(b, keys, Encoding(keys.dtype, canonical=False, descending=False), axis, count)
-    last = b.reshape(b.slice_axis(winners, axis, count - 1, count), keys.shape[:-1])
+    spare = int(least(count) < 1)  # If there may be no winner.
+    winners = padded_along(b, winners, b.full(0, keys.dtype), axis, spare, 0)
+    last = b.reshape(b.slice_axis(winners, axis, count + spare - 1, count + spare), keys.shape[:-1])
     bar = b.broadcast(last, keys.shape, tuple(range(axis)))
     behind = (b.add(ops.Compare(way), keys, bar) for way in (ops.Direction.GE, ops.Direction.GT))
     chosen = _order(b, [b.apply(Fn.ADD, *(b.convert(x, DType.U8) for x in behind))], axis, count)

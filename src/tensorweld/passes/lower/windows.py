@@ -1,13 +1,16 @@
 """A windowed reduction is a reduction over a view of the padded input, or else a running fold."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity, monoid, splat
-from tensorweld.ir.types import Shape
+from tensorweld.ir.sizes import Size, larger, least, most
+from tensorweld.ir.types import DType, Shape
+from tensorweld.library.tensor import Tensor
 from tensorweld.passes.lower.integers import stored_activation
 from tensorweld.passes.lower.reduce import over_tensors, reduce_monoid
 
@@ -40,13 +43,14 @@ def lower_reduce_window(
     fn = monoid(body)
     if fn and (running := _running(b, op, fn, tensors[0], initial[0])):
         return [running]
-    if (axis := _sliding_axis(op)) is not None and op.window[axis] > _WIDE:
+    op = _never_empty(op)
+    if (axis := _sliding_axis(op)) is not None and _is_worth_doubling(op.window[axis], shape[axis]):
         return _by_doubling(b, op, axis, operands, body)
     # Each window axis goes just before its position axis, so that the last axis still gives the lanes.
     parts: list[tuple[int, int, int]] = []
     reduced = []
     for axis, size in enumerate(op.window):
-        if size > 1:
+        if size != 1:
             reduced.append(len(parts))
             parts.append((size, axis, op.sliding.window_dilation[axis]))
         parts.append((shape[axis], axis, op.sliding.strides[axis]))
@@ -57,9 +61,24 @@ def lower_reduce_window(
     return b.node(ops.Reduce(tuple(reduced)), [*windows, *initial], [body])
 
 
+def _never_empty(op: ops.ReduceWindow) -> ops.ReduceWindow:
+    """The window of a running total is empty if its axis is, and its padding is then negative."""
+    missing = (larger(1 - size, 0) if least(size) < 1 else 0 for size in op.window)
+    ends = [
+        (size + more, high + more)
+        for size, high, more in zip(op.window, op.sliding.high, missing, strict=True)
+    ]
+    window, high = (tuple(pair[k] for pair in ends) for k in range(2))
+    return ops.ReduceWindow(window, replace(op.sliding, high=high))
+
+
+def _is_worth_doubling(width: int, positions: int) -> bool:
+    return most(width) > _WIDE and (not isinstance(width, Size) or most(positions) > _WIDE)
+
+
 def _sliding_axis(op: ops.ReduceWindow) -> int | None:
     """The one axis along which the window is wide, if it moves a step at a time with no dilation."""
-    wide = [axis for axis, size in enumerate(op.window) if size > 1]
+    wide = [axis for axis, size in enumerate(op.window) if size != 1]
     return wide[0] if op.sliding.is_plain and len(wide) == 1 else None
 
 
@@ -70,26 +89,58 @@ def _by_doubling(
     tensors, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     runs = [padded(b, x, fill, op.sliding) for x, fill in zip(tensors, initial, strict=True)]
     width, count = op.window[axis], runs[0].shape[axis] - op.window[axis] + 1
-    fn = monoid(body)
-    if fn:
+    if monoid(body):
         runs, initial = ([b.convert(x, x.dtype.accumulator) for x in group] for group in (runs, initial))
-
-    def joined(first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
-        if fn:
-            return [b.apply(fn, *first, *second)]
-        values = over_tensors(b, body, [*first, *second])
-        return [values[result] for result in body.results]
 
     def part(start: int, length: int) -> list[Value]:
         return [b.slice_axis(x, axis, start, start + length) for x in runs]
 
     totals = [b.broadcast(fill, x.shape, ()) for fill, x in zip(initial, part(0, count), strict=True)]
-    for run in (1 << k for k in range(width.bit_length())):
-        if width & run:
-            totals = joined(totals, part(width % run, count))
-        if 2 * run <= width:
-            runs = joined(part(0, runs[0].shape[axis] - run), part(run, runs[0].shape[axis] - run))
+    if isinstance(width, Size):
+        totals = _doubled_in_a_loop(b, body, axis, width, totals, runs)
+    else:
+        for run in (1 << k for k in range(width.bit_length())):
+            if width & run:
+                totals = _joined(b, body, totals, part(width % run, count))
+            if 2 * run <= width:
+                rest = runs[0].shape[axis] - run
+                runs = _joined(b, body, part(0, rest), part(run, rest))
     return [b.convert(total, x.dtype) for total, x in zip(totals, tensors, strict=True)]
+
+
+def _doubled_in_a_loop(
+    b: Builder, body: Graph, axis: int, width: int, totals: list[Value], runs: list[Value]
+) -> list[Value]:
+    """A step for each bit of the width. The runs keep their number, and those at the end go unused."""
+
+    def part(b: Builder, x: Value, start: Value, shape: Shape) -> Value:
+        starts = (start if k == axis else b.full(0, DType.I64) for k in range(x.rank))
+        return b.add(ops.DynamicSlice(shape), x, *starts)
+
+    def step(b: Builder, *parameters: Value) -> list[Value]:
+        sums, halves, bit = parameters[: len(runs)], parameters[len(runs) : -2], Tensor(b, parameters[-2])
+        run, whole = 1 << bit, bit.like(width)
+        parts = [part(b, x, (whole & run - 1).value, sums[0].shape) for x in halves]
+        is_taken = ((whole & run) != 0).broadcast(sums[0].shape, ()).value
+        pairs = zip(_joined(b, body, sums, parts), sums, strict=True)
+        extended = (padded_along(b, x, b.full(0, x.dtype), axis, 0, width) for x in halves)
+        following = [part(b, x, run.value, halves[0].shape) for x in extended]
+        return [
+            *(b.add(ops.Select(), is_taken, *pair) for pair in pairs),
+            *_joined(b, body, halves, following),
+        ]
+
+    zeros = b.apply(Fn.LEADING_ZEROS, b.full(width, DType.I64))
+    operands = [*totals, *runs, b.full(0, DType.I64), b.apply(Fn.SUBTRACT, b.full(64, DType.I64), zeros)]
+    region = b.region([x.type for x in operands], step)
+    return list(b.node(ops.For(2 * len(runs)), operands, [region])[: len(runs)])
+
+
+def _joined(b: Builder, body: Graph, first: Sequence[Value], second: Sequence[Value]) -> list[Value]:
+    if fn := monoid(body):
+        return [b.apply(fn, *first, *second)]
+    values = over_tensors(b, body, [*first, *second])
+    return [values[result] for result in body.results]
 
 
 def _running(b: Builder, op: ops.ReduceWindow, fn: Fn, x: Value, initial: Value) -> Value | None:

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorweld.backends.cpu.kernels.loops import LoopEmitter
 from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.context import CodegenContext, Point, facing
-from tensorweld.codegen.expr import INDEX, Expr, Prim, constant, maximum, minimum, select, shuffle
+from tensorweld.codegen.expr import INDEX, Expr, Prim, apply, constant, maximum, minimum, select, shuffle
 from tensorweld.codegen.formula import Formula, call_region
 from tensorweld.ir import ops
+from tensorweld.ir.sizes import Size, least, most
 from tensorweld.ir.types import DType, Kind
 from tensorweld.schedule.buffer import Buffer
 from tensorweld.schedule.index import Index, Var
@@ -52,7 +53,7 @@ class Keys:
     def after(self, vectors: Expr | int) -> "Keys":
         return replace(self, origin=self.origin + vectors * self.lanes)
 
-    def pad(self, start: Expr | int, stop: int) -> None:
+    def pad(self, start: Expr | int, stop: Expr | int) -> None:
         """Fills these vectors with a key that sorts last."""
         with self.b.loop(start, stop) as index:
             self[index] = greatest(self.dtype)
@@ -60,6 +61,10 @@ class Keys:
 
 def greatest(dtype: DType) -> Expr:
     return constant(math.inf if dtype.is_float else dtype.limits[1], dtype)
+
+
+def bit_length(number: Expr) -> Expr:
+    return number.dtype.bits - apply(Prim.CLZ, number)
 
 
 def in_order(x: Expr, y: Expr, target: Target) -> tuple[Expr, Expr]:
@@ -155,12 +160,21 @@ class Row:
         at = (*others[: self.axis], along, *others[self.axis :])
         self.ctx.store(self.nest.results[result], at, elements, point)
 
-    @contextmanager
+    def number(self, size: int) -> Expr | int:
+        """A fixed size stays an int, by which a loop knows how many steps it takes."""
+        return self.ctx.size(size) if isinstance(size, Size) else size
+
+    def unless_negative(self, size: int) -> AbstractContextManager[None]:
+        return nullcontext() if least(size) >= 0 else self.ctx.only_if(self.ctx.size(size) >= 0)
+
     def runs(self, length: int, lanes: int) -> Iterator[tuple[Expr, int]]:
-        """A loop over the start and size of runs that cover `length`. The last is moved back to fit."""
-        run = min(lanes, 1 << length.bit_length() - 1)
-        with self.ctx.b.loop(0, length, run) as first:
-            yield minimum(first, length - run) if length % run else first, run
+        """Loops over the start and size of runs that cover `length`. The last is moved back to fit."""
+        run, stop = min(lanes, 1 << max(most(length), 1).bit_length() - 1), self.number(length)
+        with self.unless_negative(length - run), self.ctx.b.loop(0, stop, run) as first:
+            yield minimum(first, stop - run) if length % run else first, run
+        if run > 1 and least(length) < run:
+            with self.unless_negative(run - 1 - length), self.ctx.b.loop(0, stop, most_steps=run) as first:
+                yield first, 1
 
     def _at(self, first: Expr, run: int, length: int) -> Point:
         start, var = self.ctx.bind(first, 0, length - run), self.nest.inner[-1]
@@ -170,15 +184,22 @@ class Row:
         return replace(self.point.at({var: start + Index.of(lane)}), lanes=run, lane=lane)
 
 
+def each_row(ctx: CodegenContext, stage: Stage, axis: int) -> Iterator[Row]:
+    """Loops over the rows, unless nothing is wanted of them."""
+    for (point,) in LoopEmitter(ctx, stage).over(stage.nest.outer, [Point()]):
+        row = Row(ctx, stage.nest, point, axis)
+        with row.unless_negative(row.count - 1):
+            yield row
+
+
 def emit_sort(ctx: CodegenContext, stage: Stage) -> None:
     """A stable merge sort of positions, for a comparator that is not a comparison of keys."""
     b, nest, op = ctx.b, stage.nest, stage.nest.node.op
     assert isinstance(op, ops.Sort)
     order = Keys.allocate(b, DType.I32, 2 * nest.inner[0].extent)
-    for (point,) in LoopEmitter(ctx, stage).over(nest.outer, [Point()]):
-        row = Row(ctx, nest, point, op.axis)
-        start = _merge_sort(order, row.length, partial(_goes_before, row))
-        with b.loop(0, row.length) as place:
+    for row in each_row(ctx, stage, op.axis):
+        start = _merge_sort(order, ctx.size(row.length), partial(_goes_before, row))
+        with b.loop(0, row.number(row.length)) as place:
             source = order[start + place].cast(INDEX)
             for index in range(len(nest.results)):
                 row.write(place, row.read(source, operand=index), index)
@@ -190,15 +211,15 @@ def _goes_before(row: Row, first: Expr, second: Expr) -> Expr:
     return call_region(row.nest.node.regions[0], elements, row.ctx.target)[0]
 
 
-def _merge_sort(order: Keys, length: int, before: Callable[[Expr, Expr], Expr]) -> int:
+def _merge_sort(order: Keys, length: Expr, before: Callable[[Expr, Expr], Expr]) -> Expr:
     """Merges runs back and forth between the halves of `order`, and returns where the result starts."""
     b = order.b
     with b.loop(0, length) as place:
         order[place] = place.cast(order.dtype)
-    rounds = (length - 1).bit_length()
+    rounds = bit_length(length - 1)
     with b.loop(0, rounds) as doubling:
         run, source = constant(1) << doubling, (doubling & 1) * length
-        with b.loop(0, (constant(length - 1) >> doubling + 1) + 1) as pair:
+        with b.loop(0, (length - 1 >> doubling + 1) + 1) as pair:
             start = pair * 2 * run
             middle, end = minimum(start + run, length), minimum(start + 2 * run, length)
             lefts, rights = b.variable(start), b.variable(middle)
@@ -209,24 +230,27 @@ def _merge_sort(order: Keys, length: int, before: Callable[[Expr, Expr], Expr]) 
                 order[length - source + place] = select(take_right, y, x)
                 b.set(lefts, left + (~take_right).cast(INDEX))
                 b.set(rights, right + take_right.cast(INDEX))
-    return rounds % 2 * length
+    return (rounds & 1) * length
 
 
 def emit_partition(ctx: CodegenContext, stage: Stage) -> None:
     """Deals sorted runs out into parts. Each finds its own share of every run, so threads can split them."""
     b, nest, op = ctx.b, stage.nest, stage.nest.node.op
     assert isinstance(op, ops.Partition)
-    cuts = Keys.allocate(b, INDEX, 2 * op.parts)
-    for (point,) in LoopEmitter(ctx, stage).over(nest.outer, [Point()]):
-        row = Row(ctx, nest, point, len(nest.outer))
-        part = ctx.scalar(point.indices[nest.outer[-1]])
+    cuts = Keys.allocate(b, INDEX, 2 * most(op.parts))
+    for row in each_row(ctx, stage, len(nest.outer)):
+        part, parts, count = (
+            ctx.scalar(row.point.indices[nest.outer[-1]]),
+            row.number(op.parts),
+            ctx.size(row.count),
+        )
         with b.loop(0, 2) as end:
-            below = _cut(row, op, (part + end) * row.count)
-            with b.loop(0, op.parts) as run:
-                cuts[end * op.parts + run] = run * row.count + below[run]
+            below = _cut(row, op, (part + end) * count)
+            with b.loop(0, parts) as run:
+                cuts[end * parts + run] = run * count + below[run]
         filled = b.variable(constant(0))
-        with b.loop(0, op.parts) as run:
-            start, size = cuts[run], cuts[op.parts + run] - cuts[run]
+        with b.loop(0, parts) as run:
+            start, size = cuts[run], cuts[parts + run] - cuts[run]
             _copy(row, start, b.get(filled), size)
             b.set(filled, b.get(filled) + size)
 
@@ -234,27 +258,28 @@ def emit_partition(ctx: CodegenContext, stage: Stage) -> None:
 def _cut(row: Row, op: ops.Partition, rank: Expr) -> Keys:
     """How many of the `rank` least keys each run holds. Bisects on the value of the last of them."""
     b, dtype = row.ctx.b, DType.sized(Kind.SIGNED, row.nest.results[0].dtype.bits)
+    parts, count = row.number(op.parts), row.ctx.size(row.count)
     # Each run's answer lies between its low and its high.
-    lows, highs, guesses = (Keys.allocate(b, INDEX, op.parts) for _ in range(3))
-    with b.loop(0, op.parts) as run:
-        lows[run], highs[run] = constant(0), constant(row.count)
-    least, greatest = (b.variable(constant(limit, dtype)) for limit in dtype.limits)
+    lows, highs, guesses = (Keys.allocate(b, INDEX, most(op.parts)) for _ in range(3))
+    with b.loop(0, parts) as run:
+        lows[run], highs[run] = constant(0), count
+    bottom, top = (b.variable(constant(limit, dtype)) for limit in dtype.limits)
     with b.loop(0, dtype.bits):
-        low, high = b.get(least), b.get(greatest)
+        low, high = b.get(bottom), b.get(top)
         middle, total = (low & high) + ((low ^ high) >> 1), b.variable(constant(0))
         bar = _end_of_ties(middle, op)
-        with b.loop(0, op.parts) as run:
+        with b.loop(0, parts) as run:
             guesses[run] = _search(
-                row, lows[run], highs[run], lambda at: row.read(run * row.count + at).bitcast(dtype) <= bar
+                row, lows[run], highs[run], lambda at: row.read(run * count + at).bitcast(dtype) <= bar
             )
             b.set(total, b.get(total) + guesses[run])
         enough = b.get(total) >= rank
-        with b.loop(0, op.parts) as run:
+        with b.loop(0, parts) as run:
             lows[run] = select(enough, lows[run], guesses[run])
             highs[run] = select(enough, guesses[run], highs[run])
-        b.set(least, select(enough, low, middle + 1))
-        b.set(greatest, select(enough, middle, high))
-    _share_equals(lows, highs, op.parts, rank)
+        b.set(bottom, select(enough, low, middle + 1))
+        b.set(top, select(enough, middle, high))
+    _share_equals(lows, highs, parts, rank)
     return lows
 
 
@@ -278,7 +303,7 @@ def _search(row: Row, start: Expr, stop: Expr, holds: Callable[[Expr], Expr]) ->
     return b.get(lows)
 
 
-def _share_equals(lows: Keys, highs: Keys, runs: int, rank: Expr) -> None:
+def _share_equals(lows: Keys, highs: Keys, runs: Expr | int, rank: Expr) -> None:
     """What lies between the lows and highs is all equal. Raises the lows, earlier runs first, to `rank`."""
     b = lows.b
     missing = b.variable(rank)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from tensorweld.backends.cpu.lowering.convolution import lower_convolution
 from tensorweld.backends.cpu.lowering.matmul import DotContext, lower_dot
@@ -10,6 +11,8 @@ from tensorweld.backends.cpu.lowering.sparse import Finder, SparseLowering
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.sizes import Size, ceiling, estimate, larger, least, most, smaller
+from tensorweld.ir.types import DType
 from tensorweld.passes.compressed import is_compressed
 from tensorweld.passes.lower import common_rule
 from tensorweld.passes.lower.windows import padded_along
@@ -59,21 +62,34 @@ def sort_in_parts(
     """On a CPU, a long row is sorted in parts that fit the cache and can be shared between threads."""
     if not isinstance(node.op, ops.LowestK):
         return None
-    (keys,), axis, count, ties = operands, node.op.axis, node.op.count, node.op.ties
-    length = keys.shape[axis]
-    parts = min(_MAX_PARTS, -(-length * keys.dtype.itemsize // _PART_BYTES))
-    if parts < _MIN_PARTS or axis != keys.rank - 1:
+    (keys,), op = operands, node.op
+    # The length from which there are enough parts.
+    length, threshold = keys.shape[op.axis], (_MIN_PARTS - 1) * _PART_BYTES // keys.dtype.itemsize + 1
+    if op.axis != keys.rank - 1 or most(length) < threshold:
         return None
-    size, rows = -(-length // parts), keys.shape[:-1]
+    if least(length) >= threshold:
+        return [_sorted_in_parts(op, b, keys)]
+    if estimate(length) < threshold and estimate(math.prod(keys.shape[:-1])) >= _MIN_PARTS:
+        return None  # Threads can share the rows, and the branch would take long to compile.
+    is_long = b.add(ops.Compare(ops.Direction.GE), b.full(length, DType.I64), b.full(threshold, DType.I64))
+    return [b.branch(is_long, partial(_sorted_in_parts, op), lambda b, keys: b.add(op, keys), keys)]
+
+
+def _sorted_in_parts(op: ops.LowestK, b: Builder, keys: Value) -> Value:
+    axis, count, ties, (*rows, length) = op.axis, op.count, op.ties, keys.shape
+    parts = larger(_MIN_PARTS, smaller(_MAX_PARTS, ceiling(length * keys.dtype.itemsize, _PART_BYTES)))
+    size = ceiling(length, parts)
     fill = b.full(math.inf if keys.dtype.is_float else keys.dtype.limits[1], keys.dtype)
     padded = padded_along(b, keys, fill, axis, 0, parts * size - length)
-    kept = count if 4 * count <= size else size
+    usual = max(estimate(size), _PART_BYTES // keys.dtype.itemsize) if isinstance(size, Size) else size
+    keeps_few = count != length and 4 * estimate(count) <= usual
+    kept = smaller(count, size) if keeps_few else size
     runs = b.add(ops.LowestK(axis + 1, kept, ties), b.reshape(padded, (*rows, parts, size)))
     runs = b.reshape(b.add(ops.Pin(ops.Placement.MATERIALISE), runs), (*rows, parts * kept))
-    if kept < size:
-        return [b.add(ops.LowestK(axis, count, ties), runs)]
+    if keeps_few:
+        return b.add(op, runs)
     ordered = b.add(ops.LowestK(axis + 1, size, ties), b.add(ops.Partition(parts, ties), runs))
-    return [b.slice_axis(b.reshape(ordered, runs.shape), axis, 0, count)]
+    return b.slice_axis(b.reshape(ordered, runs.shape), axis, 0, count)
 
 
 def _viewed(x: Value) -> Value:

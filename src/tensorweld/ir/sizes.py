@@ -167,9 +167,9 @@ def _arithmetic(exact: Callable[[int, int], int], plain: Callable[[Any, Any], An
 
     def method(is_reflected: bool) -> Callable[["Size", object], Any]:
         def apply(self: "Size", other: object) -> Any:
-            if isinstance(other, int | Size | np.integer):
-                whole = other if isinstance(other, Size) else int(other)
-                return exact(whole, self) if is_reflected else exact(self, whole)
+            other = int(other) if isinstance(other, _OTHER_INTEGERS) else other
+            if isinstance(other, _INTEGERS):
+                return exact(other, self) if is_reflected else exact(self, other)
             if isinstance(other, float | complex | np.generic):
                 return plain(other, int(self)) if is_reflected else plain(int(self), other)
             return NotImplemented
@@ -188,6 +188,7 @@ def _cached(function: Callable[..., int], *operands: Any) -> int:
     return function(*operands)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _add(x: int, y: int, sign: int = 1) -> int:
     terms = dict(_terms(x))
     for atoms, scale in _terms(y).items():
@@ -195,6 +196,7 @@ def _add(x: int, y: int, sign: int = 1) -> int:
     return _made(terms)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def _multiply(x: int, y: int) -> int:
     terms: _Terms = {}
     for atoms, scale in _terms(x).items():
@@ -294,6 +296,10 @@ class Size(_Integer):
         return " ".join(parts).removeprefix("+ ")
 
 
+_INTEGERS: Final = int, Size
+_OTHER_INTEGERS: Final = bool, np.integer
+
+
 def _unpickled(terms: Iterable[tuple[tuple[Atom, ...], int]]) -> int:
     return Size(dict(terms))
 
@@ -330,13 +336,13 @@ def _is_not_negative(x: int) -> bool:
 
 def larger(x: int, y: int) -> int:
     if isinstance(x, Size) or isinstance(y, Size):
-        return y + _positive_part(x - y)
+        return y + _cached(_positive_part, x - y)
     return max(x, y)
 
 
 def smaller(x: int, y: int) -> int:
     if isinstance(x, Size) or isinstance(y, Size):
-        return x - _positive_part(x - y)
+        return x - _cached(_positive_part, x - y)
     return min(x, y)
 
 
@@ -401,6 +407,12 @@ def exact_quotient(x: int, divisor: int) -> int | None:
 
 def quotient(x: int, divisor: int) -> int:
     """The floor quotient. Where a symbolic divisor is not positive, it may be anything."""
+    return (
+        _cached(_quotient, x, divisor) if isinstance(x, Size) or isinstance(divisor, Size) else x // divisor
+    )
+
+
+def _quotient(x: int, divisor: int) -> int:
     whole, rest = split(x, divisor)
     if not isinstance(divisor, Size):
         return whole + _by_constant(rest, divisor) if isinstance(rest, Size) else whole

@@ -26,6 +26,26 @@ class Tiling(NamedTuple):
 
     sizes: _Sizes
     cycles: float
+    cuts: tuple["_Cut", ...] = ()  # With symbolic sizes, what `sizes` become at any length.
+
+
+class _Cut(NamedTuple):
+    """A symbolic loop is cut evenly into `pieces`. If it `grows`, a longer one gets a multiple of those."""
+
+    position: int
+    size: int
+    granule: int
+    pieces: int
+    grows: bool
+
+    def tile(self, loop: Var) -> tuple[Var, Span]:
+        if not isinstance(loop.extent, Size) or (self.grows and self.size <= self.granule):
+            tile = Var(0, ceiling(loop.extent, self.size) - 1)
+            return tile, Span(Index.of(tile) * self.size, self.size)
+        last, granule = larger(loop.extent - 1, 0), self.granule
+        pieces = self.pieces * (last // int(self.pieces * self.size * _SLACK) + 1 if self.grows else 1)
+        strip = Strip(ceiling(loop.extent, granule), quotient(last // granule, pieces) + 1)
+        return strip, Span(Index.of(strip) * granule, strip.steps * granule)
 
 
 class Costs(Protocol):
@@ -86,9 +106,8 @@ class Tiler:
         assert fusion is not None
         if not self._is_sized:
             return fusion
-        found = self._stages_at_any_size(tiling.sizes)
-        assert found is not None
-        return replace(fusion, tiles=found[0], stages=tuple(found[1]))
+        tiles, stages = self._with_cuts(tiling.cuts)
+        return replace(fusion, tiles=tiles, stages=tuple(stages))
 
     def search(self) -> Tiling | None:
         """None if the kernel would compute only part of a value that it has to materialise."""
@@ -105,7 +124,7 @@ class Tiler:
         if cost(()) == math.inf:
             return None
         if cost(()) < 2 * self._estimator.hand_off:
-            return Tiling((), cost(()))
+            return self._at_any_size((), cost)
         candidates = {root.variables.index(var): self.sizes_along(var) for var in loops}
 
         def sizes(choice: _Choice) -> _Sizes:
@@ -125,10 +144,7 @@ class Tiler:
         starts = [_descend((0,) * len(loops), cycles)]
         starts += [min(path, key=cycles) for path in self.other_paths(list(candidates.values()))]
         chosen = sizes(min((_climb(start, cycles) for start in starts), key=cycles))
-        best = min(chosen, chosen[::-1], key=cost)
-        if self._is_sized and self._stages_at_any_size(best) is None:
-            best = ()
-        return Tiling(best, cost(best))
+        return self._at_any_size(min(chosen, chosen[::-1], key=cost), cost)
 
     def _free_loops(self) -> list[Var]:
         root = self._nests[0]
@@ -191,25 +207,33 @@ class Tiler:
                 stages[number] = replace(stage, staged=None)
         return stages, read
 
-    def _stages_at_any_size(self, sizes: _Sizes) -> tuple[tuple[Var, ...], list[Stage]] | None:
-        """The search cut the typical loops. These tiles suit loops of any length.
+    def _at_any_size(self, sizes: _Sizes, cost: Callable[[_Sizes], float]) -> Tiling:
+        """The search has cut the typical loops. This finds tiles that suit loops of any length.
 
         A loop that it left whole is cut too once it is far longer, unless that changes what can be stored.
         """
-        planned = {self._nests[0].variables[at]: size for at, size in sizes}
+        if not self._is_sized:
+            return Tiling(sizes, cost(sizes))
+        loops = self._nests[0].variables
+        planned = {loops[at]: size for at, size in sizes}
         growing = [var for var in self._free_loops() if isinstance(var.extent, Size) and self._may_grow(var)]
-        for cut in {var: var.typical for var in growing if var not in planned} | planned, planned:
-            counts = {var: -(-var.typical // size) for var, size in cut.items()}
-            tiles, spans = [], {}
-            for var, size in cut.items():
+        for chosen in {var: var.typical for var in growing if var not in planned} | planned, planned:
+            counts = {var: -(-var.typical // size) for var, size in chosen.items()}
+            cuts = []
+            for var, size in chosen.items():
                 # Two threads need an even number of tiles, which the other loops may already give.
                 is_paired = counts[var] > 1 and math.prod(counts.values()) // counts[var] % 2 == 1
                 pieces = 1 + is_paired if var in growing else counts[var]
-                tile, spans[var] = _cut(var, size, self._granule(var), pieces, var in growing)
-                tiles.append(tile)
-            if stages := self._placed(spans)[0]:
-                return tuple(tiles), stages
-        return None
+                cuts.append(_Cut(loops.index(var), size, self._granule(var), pieces, var in growing))
+            if self._with_cuts(cuts)[1]:
+                return Tiling(sizes, cost(sizes), tuple(cuts))
+        return Tiling((), cost(()))
+
+    def _with_cuts(self, cuts: Sequence[_Cut]) -> tuple[tuple[Var, ...], list[Stage]]:
+        loops = self._nests[0].variables
+        tiles = {loops[cut.position]: cut.tile(loops[cut.position]) for cut in cuts}
+        stages, _ = self._placed({var: span for var, (_, span) in tiles.items()})
+        return tuple(tile for tile, _ in tiles.values()), stages
 
     def _may_grow(self, var: Var) -> bool:
         """Whether a longer loop may get more tiles. Not if what each repeats would then outgrow the rest."""
@@ -219,18 +243,6 @@ class Tiler:
             follows = any(tile in span.start.variables for span in stage.loops.values())
             degrees[follows].append(sum(isinstance(loop.extent, Size) for loop in stage.nest.variables))
         return max(degrees[False]) < max(degrees[True])
-
-
-def _cut(var: Var, size: int, granule: int, pieces: int, grows: bool) -> tuple[Var, Span]:
-    """A tile's variable and span. A symbolic loop is cut into `pieces`, or a multiple if it `grows`."""
-    if not isinstance(var.extent, Size) or (grows and size <= granule):
-        tile = Var(0, ceiling(var.extent, size) - 1)
-        return tile, Span(Index.of(tile) * size, size)
-    last = larger(var.extent - 1, 0)
-    if grows:
-        pieces *= last // int(pieces * size * _SLACK) + 1
-    strip = Strip(ceiling(var.extent, granule), quotient(last // granule, pieces) + 1)
-    return strip, Span(Index.of(strip) * granule, strip.steps * granule)
 
 
 def _typical_box(box: Box) -> Box:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiling import compile_graph
+from fuzz.by_hand import assert_passes, sized_case
 from passes.checking import nodes_of
 
 from tensorweld.backends.cpu.compiler import generate, prepare
@@ -245,3 +246,26 @@ def test_rows_that_share_a_cache_set_are_transposed_in_squares(target):
     graph = p.graph(*(Tensor(p.b, p.b.transpose(z.value, (1, 0))) for z in (x, y)))
     for got, given in zip(compile_graph(graph, Options(2), target).call(*p.inputs), p.inputs, strict=True):
         np.testing.assert_array_equal(got, given.T)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize(("usual", "target"), [(3, AVX2), (70, host_target())])
+def test_one_compilation_takes_any_number_of_rows(always_sparse, usual, target):
+    def types(rows):
+        return [TensorType(F32, shape) for shape in ((rows, 70), (60, rows), (rows, 16, 40), (rows, 4, 3, 3))]
+
+    def body(b, *inputs):
+        p, window = Layers(), layers.sliding([1, 1], [1, 1], [1, 1], [1, 1])
+        p.b, (x, turned, packed, image) = b, (Tensor(b, x) for x in inputs)
+        results = (
+            matmul(x, p.weights(70, 150)),
+            matmul(p.weights(50, 60), turned),
+            matmul(packed, p.weights(40, 64, block=4)),
+            layers.convolution(image, p.weights(64, 4, 3, 3), window),
+        )
+        return [y.value for y in results]
+
+    calls = [(rows,) for rows in (usual, 0, 1, 2, 15, 16, 17, 64, 129)]
+    case = sized_case(types, body, calls, target if can_run(target) else None)
+    assert not nodes_of(prepare(case.graph, case.target), ops.Matmul)
+    assert_passes(case)

@@ -13,6 +13,7 @@ Each kind of pass over memory is generated once, and a table says in which order
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -238,7 +239,7 @@ class Bitonic:
 
 
 def _block_cost(block: int) -> int:
-    return round(_COST_SCALE * block ** (1 - _SHUFFLING))
+    return round(_COST_SCALE * math.pow(block, 1 - _SHUFFLING))
 
 
 def _best_block_bits(vectors: Expr, blocks: Sequence[int]) -> Expr:

@@ -15,6 +15,7 @@ from tensorweld.codegen.formula import Formula, multiply_add
 from tensorweld.codegen.statements import Variable
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
+from tensorweld.ir.sizes import smaller, surely_le
 from tensorweld.ir.types import DType, Kind
 from tensorweld.schedule.buffer import Buffer
 from tensorweld.schedule.index import ZERO, Index, Indices, Var
@@ -29,9 +30,9 @@ def emit_sparse(ctx: CodegenContext, stage: Stage) -> None:
 
 
 def least(ctx: CodegenContext, x: Index, y: Index) -> Index:
-    if (y - x).low >= 0 or (x - y).low >= 0:
-        return x if (y - x).low >= 0 else y
-    return ctx.bind(minimum(ctx.scalar(x), ctx.scalar(y)), min(x.low, y.low), min(x.high, y.high))
+    if (is_first := surely_le(0, (y - x).low)) or surely_le(0, (x - y).low):
+        return x if is_first else y
+    return ctx.bind(minimum(ctx.scalar(x), ctx.scalar(y)), smaller(x.low, y.low), smaller(x.high, y.high))
 
 
 @dataclass(frozen=True, slots=True)

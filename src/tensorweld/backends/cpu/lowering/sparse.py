@@ -23,6 +23,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import passed_unchanged
+from tensorweld.ir.sizes import estimate, multiple_of
 from tensorweld.ir.types import Array, Axes, DType, other_axes, pick
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
@@ -143,7 +144,7 @@ class SparseLowering:
             if matrix := self._matrix(node.operands[side], contract[side], x):
                 free = other_axes(x.rank, summed)
                 rows = math.prod(pick(x.shape, free))
-                is_turned = last_in_memory(x) in free and rows > 1
+                is_turned = last_in_memory(x) in free and estimate(rows) > 1
                 if product := self._product(matrix, x, rows, is_turned, may_pack=True):
                     y = _multiplied(b, product, x, free, summed)
                     return b.reshape(y if side else b.transpose(y, (1, 0)), node.results[0].shape)
@@ -157,9 +158,9 @@ class SparseLowering:
             return None
         if not (matrix := self._matrix(node.operands[1], tuple(range(last)), x)):
             return None
-        share = 1.0
+        share, usual = 1.0, [max(estimate(size), 1) for size in shape]
         if not self._exact and (block := winograd_block(op, kernel, shape, self._machine)):
-            growth, waste = (block + 2) ** 2 / 9, math.prod(1 + -size % block / size for size in shape[1:3])
+            growth, waste = (block + 2) ** 2 / 9, math.prod(1 + -size % block / size for size in usual[1:3])
             share = (growth / block**2 + _TRANSFORMS) * waste
             matrix = replace(matrix, stored_bytes=int(matrix.stored_bytes * growth))
         if not (product := self._product(matrix, x, math.prod(shape[:-1]), share=share)):
@@ -198,7 +199,9 @@ class SparseLowering:
     ) -> _Product | None:
         """None if a dense product, which does this `share` of a plain one's work, is about as fast."""
         (outputs, depth), stored = matrix.elements.shape, DType.of(matrix.elements.dtype)
-        problem = sparse_tables.Problem(rows, depth, outputs, matrix.dtype, stored, may_pack, self._machine)
+        packs = may_pack and multiple_of(rows) % self._machine.target.lanes(matrix.dtype) == 0
+        rows = max(estimate(rows), 1)
+        problem = sparse_tables.Problem(rows, depth, outputs, matrix.dtype, stored, packs, self._machine)
         used = {1: matrix.elements != 0}
         for block in sparse_tables.BLOCKS[1:]:
             pairs = in_blocks(used[block // 2], 0, 2)
@@ -219,7 +222,7 @@ class SparseLowering:
         tables = make_tables(matrix.elements, used[form.block], form)
         cycles = sparse_tables.product_cycles(problem, form, len(tables.weights))
         each = cycles / len(tables.weights) / -(-rows // form.width)
-        packed = form.along_rows and problem.packs and not is_turned
+        packed = form.along_rows and packs and not is_turned
         rows_last = packed or (form.along_rows and is_turned)
         op = ops.SparseMatmul(
             outputs, rows_last, form.along_rows, form.width, form.slab, form.chunk, packed, round(each)

@@ -57,17 +57,14 @@ class Problem:
     outputs: int
     dtype: DType  # Of the sums.
     weight_dtype: DType  # In the tables.
-    may_pack: bool  # Whether the operand can be transposed before the kernel, if its rows fill vectors.
+    # Whether the operand is transposed before the kernel, which needs rows that fill vectors. That is done
+    # once for all the kernel's tiles, and cancels between layers.
+    packs: bool
     machine: Machine
 
     @property
     def lanes(self) -> int:
         return self.machine.target.lanes(self.dtype)
-
-    @property
-    def packs(self) -> bool:
-        """Transposing before the kernel is done once for all its tiles, and cancels between layers."""
-        return self.may_pack and self.rows % self.lanes == 0
 
 
 def in_blocks(x: Array, axis: int, size: int) -> Array:

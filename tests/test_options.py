@@ -17,6 +17,7 @@ SOME |= {"recompute": 2, "pins": {"%0": "stage"}, "dump": "folder", "tf32": True
 def test_the_signature_of_compile_has_every_option_with_its_default_and_help():
     _, *parameters = inspect.signature(tw.compile).parameters.values()
     defaults = {each.name: each.default for each in parameters}
+    assert defaults.pop("shapes") is None  # It says when to compile, and so is no part of `Options`.
     assert defaults.keys() == OPTIONS.keys()
     assert compile_options(**defaults) == Options()
     for name, option in OPTIONS.items():

@@ -1,10 +1,11 @@
 """The public interface. Everything else in the package may change without notice."""
 
+import copy
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 from tensorweld.driver.cache import text_source
 from tensorweld.driver.compile import compile_options
@@ -20,6 +21,8 @@ from tensorweld.runtime.os.float_mode import ieee_mode
 if TYPE_CHECKING:
     from tensorweld.compress.report import Comparison
     from tensorweld.explain.report import Report
+
+_Shapes: TypeAlias = Mapping[str, Sequence[int | tuple[int, int]]]
 
 
 @final
@@ -84,7 +87,7 @@ class Executable:
     def scratch_bytes(self) -> int:
         """All the temporary memory of one call, every thread's included.
 
-        With open dimensions, it is the most that any shape so far has needed.
+        With open dimensions, it is the most that any call so far has needed.
         """
         return self._code.scratch_bytes
 
@@ -135,6 +138,7 @@ def compile(
     program: Program,
     backend: str = "cpu",
     *,
+    shapes: _Shapes | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
     autotune: bool | float = False,
@@ -145,11 +149,12 @@ def compile(
     dump: str | os.PathLike[str] | None = None,
     tf32: bool = False,
 ) -> Executable:
-    """Compiles a program. One with open dimensions is compiled at the first call with each shape.
+    """Compiles a program. One with open dimensions is compiled at its first calls, unless it has `shapes`.
 
     Args:
         backend: "cpu", "cuda", "opencl", "pjrt", "reference" or the name of a plug-in. An option that the
             back end cannot honour is an error.
+        shapes: Those of the open inputs, by name, to compile for now. A size may be a pair (least, most).
         threads: The most that a call uses. By default TENSORWELD_THREADS, or else every available CPU.
         memory_limit: The most bytes of scratch that a call may use. Values are recomputed to keep to it.
         autotune: Times several schedules at the first call, on its arguments, and keeps the fastest.
@@ -163,9 +168,11 @@ def compile(
     """
     given = dict(locals())
     source = _source_of(given.pop("program"), "compile")
+    del given["shapes"]
     options = compile_options(source.names, **given)
     given |= {"donate": options.donate, "pins": dict(options.pins)}  # A pickle needs plain copies.
-    return Executable(dispatcher(source, options), given)
+    code = dispatcher(source, options, shapes)
+    return Executable(code, given | {"shapes": shapes and copy.deepcopy(dict(shapes))})
 
 
 @ieee_mode()
@@ -270,7 +277,7 @@ def build(
     name: str = "net",
     target: str | None = None,
     cpu: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | Mapping[str, Mapping[str, Sequence[int]]] | None = None,
+    shapes: _Shapes | Mapping[str, _Shapes] | None = None,
     inputs: Sequence[object] | Mapping[str, object] | None = None,
     weights: str = "embed",
     optimize: str = "speed",
@@ -287,6 +294,7 @@ def build(
         target: A triple that `tensorweld targets` lists. By default, this machine's.
         cpu: By default the target's baseline, which runs on all its machines. "native" is this processor.
         shapes: Those of inputs with open dimensions, by name. Or several such sets, by label.
+            A size may be a pair (least, most), which gives one function for the whole range.
         inputs: Arrays for the self-test, in order or by name. They also supply shapes that are not given.
         weights: "embed" puts them in the object, and "file" in a file of their own.
         optimize: "speed", or "size" for less code.

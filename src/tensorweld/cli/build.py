@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from tensorweld.cli import display
-from tensorweld.cli.inputs import archive_inputs
+from tensorweld.cli.inputs import SHAPE, archive_inputs, parse_shape
 from tensorweld.cli.request import PATH
 from tensorweld.driver.loading import read_source
+from tensorweld.driver.ranges import RangedShape
 from tensorweld.errors import ArgumentError
-from tensorweld.ir.types import Shape
 
 
 @click.command()
@@ -26,7 +26,7 @@ from tensorweld.ir.types import Shape
     "shapes",
     multiple=True,
     metavar="NAME=1x128[@LABEL]",
-    help="The shape of an input. Each label gets its own functions.",
+    help="The shape of an input, in which 1..64 is a range. Each label gets its own functions.",
 )
 @click.option("--inputs", "archive", type=PATH, metavar="DATA.npz", help="For the self-test and shapes.")
 @click.option(
@@ -66,11 +66,11 @@ def targets() -> None:
     display.say(listing())
 
 
-def _shape_sets(entries: Sequence[str]) -> dict[str, Shape] | dict[str, dict[str, Shape]]:
+def _shape_sets(entries: Sequence[str]) -> dict[str, RangedShape] | dict[str, dict[str, RangedShape]]:
     """A shape without a label is for every set that does not give its own."""
-    sets: dict[str, dict[str, Shape]] = {"": {}}
+    sets: dict[str, dict[str, RangedShape]] = {"": {}}
     for entry in entries:
-        if not (match := re.fullmatch(r"(.*)=((?:[0-9]{1,18}(?:[x,][0-9]{1,18})*)?)(?:@(.+))?", entry, re.S)):
+        if not (match := re.fullmatch(rf"(.*)=({SHAPE})(?:@(.+))?", entry, re.S)):
             raise ArgumentError(f"--shape takes NAME=1x128 or NAME=1x128@LABEL, but got {entry!r}")
         name, sizes, label = match.groups("")
         if name in sets.setdefault(label, {}):
@@ -78,6 +78,6 @@ def _shape_sets(entries: Sequence[str]) -> dict[str, Shape] | dict[str, dict[str
                 f"--shape is given twice for {name!r}",
                 fix=f"to build for both, give each its own label, as in --shape {name}={sizes}@large",
             )
-        sets[label][name] = tuple(map(int, re.findall(r"[0-9]+", sizes)))
+        sets[label][name] = parse_shape(sizes)
     common = sets.pop("")
     return {label: common | shapes for label, shapes in sets.items()} or common

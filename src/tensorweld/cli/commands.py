@@ -14,15 +14,16 @@ import click
 import numpy as np
 
 from tensorweld.cli import display
-from tensorweld.cli.inputs import check_destination, check_spared, gather_inputs, write_archive
+from tensorweld.cli.inputs import check_destination, check_spared, gather_inputs, given_ranges, write_archive
 from tensorweld.cli.request import PATH, Request, with_request
-from tensorweld.driver.compile import Specialisation, compile_options, compile_source, compile_uncached
+from tensorweld.driver.compile import Specialisation, compile_options, compile_source
+from tensorweld.driver.dispatcher import dispatcher
 from tensorweld.driver.loading import read_source
 from tensorweld.errors import ArgumentError
-from tensorweld.formats.source import GraphSource, Source
-from tensorweld.ir.graph import Graph
+from tensorweld.formats.source import Source
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.backend import Compiled
+from tensorweld.runtime.options import Options
 
 MISMATCH: Final = 1  # An exit status.
 _VALUES_SHOWN = 6
@@ -42,7 +43,6 @@ class _Range(click.FloatRange):
 @dataclass(frozen=True, slots=True)
 class _Ready:
     source: Source
-    graph: Graph  # As the front end made it.
     inputs: list[Array]
     compiled: Specialisation
     read_seconds: float
@@ -98,7 +98,7 @@ def bench(request: Request, seconds: float) -> None:
             ("fastest call", display.duration(min(samples))),
             ("calls", f"{len(samples) * batch:,}"),
             ("threads", f"up to {ready.compiled.options.threads}"),
-            ("scratch", f"{ready.compiled.scratch_bytes:,} bytes"),
+            ("scratch", f"{ready.compiled.most_scratch():,} bytes"),
         ]
     )
 
@@ -117,14 +117,10 @@ def verify(request: Request, tolerance: float | None) -> int:
     from tensorweld.reference.compare import compare, default_tolerance
 
     ready = _prepare(request)
-    # This fixes the seed, so that a program that draws random numbers gets the same ones in both.
-    compiled = (
-        compile_uncached(ready.graph, ready.compiled.options) if ready.compiled.pure else ready.compiled
-    )
-    actual = _call(compiled, ready, "running")
-    reference = compile_uncached(ready.graph, compile_options(backend="reference", threads=1))
-    expected = _call(reference, ready, "running the reference evaluator")
-    tolerance = default_tolerance(ready.graph) if tolerance is None else tolerance
+    actual = _call(_with_fixed_seed(ready.compiled), ready, "running")
+    reference = _compile(ready.source, compile_options(backend="reference", threads=1), ready.inputs)
+    expected = _call(_with_fixed_seed(reference), ready, "running the reference evaluator")
+    tolerance = default_tolerance(ready.compiled.graph) if tolerance is None else tolerance
     verdicts = {name: compare(actual[name], array, tolerance) for name, array in expected.items()}
     display.table(
         [
@@ -139,6 +135,13 @@ def verify(request: Request, tolerance: float | None) -> int:
     summary = f"{agreeing} of {len(verdicts)} results agree with the reference (tolerance {tolerance:.1e})"
     display.say(summary, "green" if agreeing == len(verdicts) else "bold red")
     return 0 if agreeing == len(verdicts) else MISMATCH
+
+
+def _with_fixed_seed(compiled: Specialisation) -> Compiled:
+    """So that a program that draws random numbers gets the same ones from each back end."""
+    if (pure := compiled.pure) is None:
+        return compiled
+    return replace(pure, call=lambda *arrays: pure.call(*arrays, np.zeros((), np.uint64)))
 
 
 @click.command()
@@ -198,9 +201,16 @@ def _prepare(request: Request, output: Path | None = None) -> _Ready:
         options = replace(compile_options(**request.options), progress=stage)
         inputs = gather_inputs(source, request)
         start = time.perf_counter()
-        static = GraphSource(source.specialise(inputs)[0], source.names, source.origins)
-        compiled = compile_source(static, options, inputs)
-    return _Ready(source, static.graph(), inputs, compiled, read_seconds, time.perf_counter() - start)
+        compiled = _compile(source, options, inputs, given_ranges(source, request.shapes))
+    return _Ready(source, inputs, compiled, read_seconds, time.perf_counter() - start)
+
+
+def _compile(
+    source: Source, options: Options, inputs: Sequence[Array], shapes: object = None
+) -> Specialisation:
+    if source.is_static and shapes is None:
+        return compile_source(source, options, inputs)
+    return dispatcher(source, options, shapes).specialisation(inputs)
 
 
 def _call(compiled: Compiled, ready: _Ready, title: str) -> dict[str, Array]:

@@ -21,6 +21,7 @@ from tensorweld.cli import display
 from tensorweld.cli.request import Request
 from tensorweld.driver.dispatch import argument_types, bind_names
 from tensorweld.driver.loading import weight_files
+from tensorweld.driver.ranges import RangedShape
 from tensorweld.errors import ArgumentError, LimitError, listed, unknown_input
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.source import Source
@@ -28,6 +29,8 @@ from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.runtime.os.files import replacing, temporary_beside, writing
 from tensorweld.runtime.os.machine import memory_bytes
 
+_SIZE = r"[0-9]{1,18}(?:\.\.[0-9]{1,18})?"
+SHAPE = rf"(?:{_SIZE}(?:[x,]{_SIZE})*)?"
 _RANDOM_INTEGERS = 8  # They are often indices or counts. Only the 2-bit types wrap below this.
 _EXTENSIONS = {dtype.numpy_name: dtype for dtype in DType if dtype.is_extension}
 _NPY = b"\x93NUMPY"
@@ -45,7 +48,7 @@ _DAMAGE = (
 def gather_inputs(source: Source, request: Request) -> list[Array]:
     if request.archive and request.files:
         raise ArgumentError("--inputs and --input cannot be used together")
-    if request.shapes and (request.archive or request.files):
+    if request.shapes and (request.archive or request.files) and not given_ranges(source, request.shapes):
         raise ArgumentError("--shape is for random inputs: arrays in files have their own shapes")
     if request.archive:
         return archive_inputs(source, request.archive)
@@ -58,7 +61,7 @@ def gather_inputs(source: Source, request: Request) -> list[Array]:
 def random_inputs(source: Source, entries: Sequence[str], seed: int) -> list[Array]:
     shapes = _assignments("--shape", "1x128", entries, source)
     sizes = [
-        _shape(shapes[x.name]) if x.name in shapes else x.fixed_shape(8, ", or pass inputs")
+        _largest(parse_shape(shapes[x.name])) if x.name in shapes else x.fixed_shape(8, ", or pass inputs")
         for x in source.parameters
     ]
     types = argument_types(source, sizes)
@@ -119,10 +122,23 @@ def _summary(source: Source, types: Sequence[TensorType], shown: int = 8) -> str
     return ", ".join(parts[:shown]) + (f" and {len(parts) - shown} more" if len(parts) > shown else "")
 
 
-def _shape(text: str) -> Shape:
-    if not re.fullmatch(r"([0-9]{1,18}([x,][0-9]{1,18})*)?", text):
-        raise ArgumentError(f"{text!r} is not a shape", fix="join the sizes with x, as in 1x128")
-    return tuple(map(int, re.findall(r"[0-9]+", text)))
+def parse_shape(text: str) -> RangedShape:
+    if not re.fullmatch(SHAPE, text):
+        raise ArgumentError(f"{text!r} is not a shape", fix="join the sizes with x, as in 1x128 or 1..64x128")
+    sizes = re.findall(r"([0-9]+)(?:\.\.([0-9]+))?", text)
+    return tuple((int(low), int(high)) if high else int(low) for low, high in sizes)
+
+
+def given_ranges(source: Source, entries: Sequence[str]) -> dict[str, RangedShape] | None:
+    """The shapes to compile for, if any of them has a range."""
+    shapes = {
+        name: parse_shape(text) for name, text in _assignments("--shape", "1x128", entries, source).items()
+    }
+    return shapes if any(isinstance(size, tuple) for shape in shapes.values() for size in shape) else None
+
+
+def _largest(shape: RangedShape) -> Shape:
+    return tuple(size[1] if isinstance(size, tuple) else size for size in shape)
 
 
 def _draw(generator: np.random.Generator, type: TensorType) -> Array:

@@ -25,7 +25,11 @@ _INPUTS: Final = (
         "--input", "files", multiple=True, metavar="NAME=FILE.npy", help="One input. Repeat for each."
     ),
     click.option(
-        "--shape", "shapes", multiple=True, metavar="NAME=1x128", help="The shape of a random input."
+        "--shape",
+        "shapes",
+        multiple=True,
+        metavar="NAME=1x128",
+        help="The shape of a random input. A range, as in 1..64x128, is compiled for whole.",
     ),
     click.option(
         "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="For random inputs."

@@ -18,7 +18,7 @@ from tensorweld.driver.store import open_store
 from tensorweld.errors import ArgumentError, LimitError, listed, warn
 from tensorweld.formats.source import GraphSource, Source
 from tensorweld.ir.graph import Aliases, Graph, Types
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime.arguments import check_count
 from tensorweld.runtime.backend import Backend, Compiled, load_sized
 from tensorweld.runtime.options import OPTIONS, Observer, Options, parse_options
@@ -42,6 +42,14 @@ class Specialisation(Compiled):
     def is_static(self) -> bool:
         """Whether `call` raises an error for other shapes, and never gives None."""
         return self.accepts is None
+
+    def serving(self, shapes: Sequence[Shape]) -> "Specialisation | None":
+        """The code that a call runs: some that was planned again for such sizes, or else this, or none."""
+        replanner = self.options.binding and self.options.binding.replanner
+        for code in *(replanner.made if replanner else ()), self:
+            if code.accepts(shapes) if code.accepts else [x.shape for x in code.graph.parameters] == shapes:
+                return code
+        return None
 
     @property
     def graph(self) -> Graph:

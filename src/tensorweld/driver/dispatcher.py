@@ -3,17 +3,22 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from tensorweld.driver.compile import Specialisation, compile_source, imported
 from tensorweld.driver.dispatch import Facts, SpecialisationCache, argument_types
 from tensorweld.driver.variants import Imported, Variant, Variants, observe_with
+from tensorweld.errors import ArgumentError, UnsupportedError
 from tensorweld.formats.source import GraphSource, Source
 from tensorweld.ir.types import Array, Shape, TensorType
-from tensorweld.runtime.arguments import check_argument, shape_of
+from tensorweld.runtime.arguments import check_argument, check_arguments, shape_of
 from tensorweld.runtime.options import Options
+
+if TYPE_CHECKING:
+    from tensorweld.driver.covering import Cover
+    from tensorweld.driver.ranges import ShapeRanges
 
 
 class StaticDispatcher:
@@ -74,9 +79,31 @@ class OpenDispatcher:
         return (found or self._call_checked(arguments))[1]
 
     def specialisation(self, arguments: Sequence[object]) -> Specialisation:
-        """Only running it tells which variant serves a call."""
-        copies = [np.array(x) if at in self._options.donate else x for at, x in enumerate(arguments)]
-        return self._call_checked(copies)[0].code
+        types = argument_types(self.source, list(map(shape_of, arguments)))
+        arrays = check_arguments(types, list(map(self._readable, arguments)))
+        found = self._variants.find(arrays, self._key(arrays.__getitem__))
+        return found or self._variants.make(arrays, partial(self._import, arrays), self.source.names).code
+
+    def cover(self, wanted: "ShapeRanges") -> "Cover[None]":
+        """Compiles now for all of these shapes."""
+        from tensorweld.driver.covering import Cover
+
+        def without_values(arrays: Sequence[Array], shapes: list[Shape]) -> Imported[None]:
+            imported = self._import(arrays, shapes)
+            return imported._replace(arguments=None) if not self._fixed else self._refuse_values()
+
+        if self._options.autotune:
+            raise ArgumentError("autotune needs the arguments of a call, so it cannot be used with `shapes`")
+        cover = Cover(self._variants, without_values, self.source.names, wanted)
+        cover.complete()
+        return cover
+
+    def _refuse_values(self) -> NoReturn:
+        raise UnsupportedError(
+            f"a shape depends on the value of the input {self.source.names[self._fixed[0]]!r}, so the program "
+            "cannot be compiled before it is called",
+            fix="export the model with that input as a constant",
+        )
 
     def _call_checked(self, arguments: Sequence[object]) -> tuple[Variant[None], tuple[Array, ...]]:
         """An argument that is on a device is copied to the host only if a variant needs its values."""
@@ -139,5 +166,13 @@ class OpenDispatcher:
 Dispatcher = StaticDispatcher | OpenDispatcher
 
 
-def dispatcher(source: Source, options: Options) -> Dispatcher:
-    return (StaticDispatcher if source.is_static else OpenDispatcher)(source, options)
+def dispatcher(source: Source, options: Options, shapes: object = None) -> Dispatcher:
+    """`shapes` is the argument of `tensorweld.compile`, unchecked."""
+    if shapes is None:
+        return (StaticDispatcher if source.is_static else OpenDispatcher)(source, options)
+    from tensorweld.driver.ranges import read_ranges
+
+    wanted, made = read_ranges(source, shapes), dispatcher(source, options)
+    if isinstance(made, OpenDispatcher):
+        made.cover(wanted)
+    return made

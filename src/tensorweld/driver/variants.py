@@ -14,6 +14,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 from tensorweld.driver import dispatch
 from tensorweld.driver.compile import Specialisation, compile_source
 from tensorweld.driver.dispatch import Facts, SpecialisationCache, shape_facts
@@ -122,6 +124,18 @@ class Variants(Generic[T]):
                 return variant, results
         return None
 
+    def find(self, arrays: Sequence[Any], key: Hashable = ()) -> Specialisation | None:
+        """The code that `run` would call. Only if the data can decide that does it run any, on copies."""
+        shapes = [tuple(x.shape) for x in arrays]
+        if exact := self._exact.find((key, *shapes)):
+            return exact.code
+        for code in (x.code for x in self._sized if x.key == key):
+            if (chosen := code.serving(shapes)) and (
+                not _has_data_sizes(chosen) or chosen.call(*map(np.array, arrays)) is not None
+            ):
+                return chosen
+        return None
+
     def call(
         self,
         arrays: Sequence[Any],
@@ -143,12 +157,17 @@ class Variants(Generic[T]):
         raise InternalError("the code that was compiled for a call does not serve it")
 
     def make(
-        self, arrays: Sequence[Any], importer: Importer[T], names: Sequence[str], ranges: Ranges | None = None
+        self,
+        arrays: Sequence[Any],
+        importer: Importer[T],
+        names: Sequence[str],
+        ranges: Ranges | None = None,
+        may_replan: bool = True,
     ) -> Variant[T]:
         """Imports, compiles and keeps a variant. With `ranges`, just those dimensions are symbols."""
         with self._lock.own():
             opening, imported = self.imported(arrays, importer, names, ranges)
-            code = self.compile(opening, imported.source, imported.options, imported.arguments)
+            code = self.compile(opening, imported.source, imported.options, imported.arguments, may_replan)
             variant, shapes = Variant(code, imported.data, imported.key), [tuple(x.shape) for x in arrays]
             if code.is_static:
                 self._exact.add((imported.key, *shapes), variant)
@@ -263,6 +282,10 @@ def why_fixed(code: Specialisation) -> str:
     """For the warning that a program keeps being compiled."""
     fixed = [note for note in code.notes if " is fixed at " in note or " is required by " in note]
     return fixed[0] if fixed else ""
+
+
+def _has_data_sizes(code: Specialisation) -> bool:
+    return bool(code.options.binding and any(x.role is Role.DATA for x in code.options.binding.symbols))
 
 
 def _obstacle(options: Options) -> str:

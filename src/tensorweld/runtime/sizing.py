@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from tensorweld.ir.graph import Types
 from tensorweld.ir.sizes import MOST, Relation, Role, Symbol, before_call, larger, substitute, symbols_in
@@ -37,6 +37,7 @@ class Needs:
 class Replanner(Protocol):
     interval: int  # The work between samples.
     calls: list[Callable[..., object]]  # Code that is planned for other sizes. A call tries it first.
+    made: list[Any]  # The driver's record of each.
 
     def sample(self, values: Values, work: int, planned_work: int) -> None:
         """Is shown a call that is about to run."""

@@ -2,6 +2,10 @@
 
 from pathlib import Path
 
+from tensorweld.formats.source import Parameter, Source, TracedOrigins
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.types import DType
+
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "attention.mlir"
 
@@ -45,3 +49,19 @@ func.func @main(%x: tensor<f32> loc("x")) -> tensor<f32> {
   }
   return %0 : tensor<f32>
 }"""
+
+
+class OpenSource(Source):
+    """The program `function(builder, x0, x1, ...)`, for int32 arrays of these ranks and of any sizes."""
+
+    def __init__(self, function, *ranks: int) -> None:
+        parameters = [Parameter(f"x{at}", DType.I32, (None,) * rank) for at, rank in enumerate(ranks)]
+        super().__init__(parameters, TracedOrigins(Builder().finish([])), is_static=False)
+        self._function = function
+
+    def graph(self, types=None):
+        b = Builder()
+        return b.finish([self._function(b, *map(b.parameter, types))])
+
+    def text(self) -> str:
+        return self.usual_text()

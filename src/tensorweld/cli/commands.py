@@ -17,7 +17,7 @@ from tensorweld.cli import display
 from tensorweld.cli.inputs import check_destination, check_spared, gather_inputs, given_ranges, write_archive
 from tensorweld.cli.request import PATH, Request, with_request
 from tensorweld.driver.compile import Specialisation, compile_options, compile_source
-from tensorweld.driver.dispatcher import dispatcher
+from tensorweld.driver.dispatcher import OpenDispatcher, dispatcher
 from tensorweld.driver.loading import read_source
 from tensorweld.errors import ArgumentError
 from tensorweld.formats.source import Source
@@ -208,9 +208,11 @@ def _prepare(request: Request, output: Path | None = None) -> _Ready:
 def _compile(
     source: Source, options: Options, inputs: Sequence[Array], shapes: object = None
 ) -> Specialisation:
-    if source.is_static and shapes is None:
+    if shapes is not None:
+        return dispatcher(source, options, shapes).specialisation(inputs)
+    if source.is_static:
         return compile_source(source, options, inputs)
-    return dispatcher(source, options, shapes).specialisation(inputs)
+    return OpenDispatcher(source, options, dumps_apart=False).specialisation(inputs)
 
 
 def _call(compiled: Compiled, ready: _Ready, title: str) -> dict[str, Array]:

@@ -1,8 +1,8 @@
 """Compiles variants until they serve every size in some ranges.
 
-An import takes one path through the front end, and its guards say which sizes would take the same path. So for
-each guard, sizes are sought that meet the earlier ones and fail that one, and those are imported in turn. An
-import that raises an error is a path too, for sizes that the program does not take.
+An import takes one path through the front end, and its guards say which sizes would take the same path. Those
+are taken away from the ranges, and some size that is left is imported next. An import that raises an error is
+a path too, for sizes that the program does not take.
 
 Dimensions that the program wants equal, as in `x + y`, are kept so, though one of them might be 1 instead.
 Otherwise three inputs of two dimensions each would need dozens of variants.
@@ -33,8 +33,8 @@ _NEARBY: Final = 64  # How far from a size it looks, for one that meets a guard 
 _MOST_STEPS: Final = 2000  # Of one search.
 
 
-class _Search(NamedTuple):
-    start: Point
+class _Region(NamedTuple):
+    near: Point  # Where a search in it starts.
     conditions: Sequence[Condition]
 
 
@@ -65,31 +65,32 @@ class Cover(Generic[T]):
         unlike = {
             x: x.least + (size + x.number - x.least) % (x.most - x.least + 1) for x, size in alike.items()
         }
-        pending = self._follow(unlike)
+        self._follow(start := unlike)
         if not self.made and unlike != alike:
             self._paths.clear()
-            pending = self._follow(alike)
+            self._follow(start := alike)
+        pending = [_Region(start, [])]
         while pending and len(self._errors) < _MOST_FAILURES:
-            start, conditions = pending.pop()
-            point = _meeting(start, [*self._equations, *conditions])
-            if point is not None and not any(_holds(path, point) for path in self._paths):
-                pending += self._follow(point)
+            near, conditions = pending.pop()
+            if (point := _meeting(near, [*self._equations, *conditions])) is not None:
+                path = next((x for x in self._paths if _holds(x, point)), None)
+                path = self._follow(point) if path is None else path
+                known = [*self._equations, *conditions]
+                pending += _without(_Region(point, conditions), [x for x in path if x not in known])
         if not self.made:
             raise self._errors[min(1, len(self._errors) - 1)]
 
     def ends(self) -> list[list[Shape]]:
-        """For each variant, the shapes of a call near the low end of what it serves, and of one near the high."""
+        """The shapes of two calls for each variant, near the two ends of what it serves."""
         starts = {x: x.least for x in self.symbols}, {x: x.most for x in self.symbols}
         points = (_meeting(start, path) for path in self._served for start in starts)
         sizes = dict.fromkeys(tuple(point.values()) for point in points if point is not None)
         return list(map(self._wanted.shapes, sizes))
 
-    def _follow(self, point: Point) -> list[_Search]:
-        """Imports and compiles for these sizes. Gives the turnings of that path, with the likeliest last."""
-        path = self._path(point)
-        self._paths.append(path)
-        turns = [_Search(point, [*path[:at], _negated(x)]) for at, x in enumerate(path)]
-        return sorted(turns, key=lambda turn: len(symbols_in(turn.conditions[-1].size)) > 1)
+    def _follow(self, point: Point) -> list[Condition]:
+        """Imports and compiles for these sizes."""
+        self._paths.append(self._path(point))
+        return self._paths[-1]
 
     def _path(self, point: Point) -> list[Condition]:
         shapes, path, is_imported = self._wanted.shapes(list(point.values())), list[Condition](), False
@@ -107,9 +108,7 @@ class Cover(Generic[T]):
         if len(self.made) == dispatch.MAX_SPECIALISATIONS:
             raise _too_many(self.made[-1])
         try:
-            variant = self._variants.make(
-                arrays, importer, self._names, self._wanted.ranges, may_replan=False
-            )
+            variant = self._variants.make(arrays, importer, self._names, self._wanted.ranges, is_ahead=True)
         except TensorweldError as error:
             if is_imported:
                 raise
@@ -150,6 +149,14 @@ def _too_many(variant: Variant[T]) -> UnsupportedError:
         f"{why_fixed(variant.code)}",
         fix="narrow them, or give that dimension one size",
     )
+
+
+def _without(region: _Region, path: Sequence[Condition]) -> list[_Region]:
+    """The parts that are off the path. The likeliest to be valid are last: those that relate sizes anew."""
+    parts = [
+        region._replace(conditions=[*region.conditions, *path[:at], _negated(x)]) for at, x in enumerate(path)
+    ]
+    return sorted(parts, key=lambda part: len(symbols_in(part.conditions[-1].size)) > 1)
 
 
 def _negated(condition: Condition) -> Condition:

@@ -51,10 +51,13 @@ class OpenDispatcher:
     """For a program with open dimensions, or with sizes that depend on the data.
 
     Where the importer must know the values in an argument, those are part of what a variant is compiled for.
+
+    Args:
+        dumps_apart: Whether each variant is dumped to a folder of its own.
     """
 
-    def __init__(self, source: Source, options: Options) -> None:
-        self.source, self._options = source, options
+    def __init__(self, source: Source, options: Options, dumps_apart: bool = True) -> None:
+        self.source, self._options, self._dumps_apart = source, options, dumps_apart
         self._variants = Variants[None](options)
         self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
         self._evicted_scratch = 0
@@ -100,8 +103,8 @@ class OpenDispatcher:
 
     def _refuse_values(self) -> NoReturn:
         raise UnsupportedError(
-            f"a shape depends on the value of the input {self.source.names[self._fixed[0]]!r}, so the program "
-            "cannot be compiled before it is called",
+            f"a shape depends on the value of the input {self.source.names[self._fixed[0]]!r}, so the "
+            "program cannot be compiled before it is called",
             fix="export the model with that input as a constant",
         )
 
@@ -151,7 +154,7 @@ class OpenDispatcher:
 
     def _options_for(self, arrays: Sequence[Array]) -> Options:
         """A variant is dumped to a folder named after its first call's open sizes and fixed values."""
-        if self._options.dump is None:
+        if self._options.dump is None or not self._dumps_apart:
             return self._options
         sizes = [
             size

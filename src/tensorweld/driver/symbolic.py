@@ -26,7 +26,7 @@ from tensorweld.ir.sizes import (
     symbols_in,
 )
 from tensorweld.ir.types import Shape
-from tensorweld.passes.sizes import Closed, close, largest_tensors
+from tensorweld.passes.sizes import Closed, close, has_symbols, largest_tensors
 from tensorweld.runtime.options import Options
 from tensorweld.runtime.os.machine import memory_bytes
 from tensorweld.runtime.sizing import Binding, Dimension, Replanner, Values, reserved_bytes
@@ -106,7 +106,7 @@ def compile_closed(program: OpenProgram, arguments: Sequence[object] | None) -> 
     """None if the call at hand is too large for symbols."""
     source, options = program.source, program.options
     closed = close(source.graph(), program.guards, program.fixed, program.planned)
-    if _has_symbols(closed.graph):
+    if has_symbols(closed.graph):
         binding = _binding(program, closed)
         if _is_too_large(closed.graph, _example(program, closed)):
             return None
@@ -170,12 +170,6 @@ def _check_places(program: OpenProgram) -> None:
         used = [*(x.op for x in program.source.graph().all_nodes()), *program.source.graph().parameter_types]
         if unread & mentioned((*used, *(x.size for x in guards.recorded))):
             raise InternalError(f"the program uses the sizes {unread}, but no parameter has them")
-
-
-def _has_symbols(graph: Graph) -> bool:
-    return not all(x.type.is_static for x in graph.parameters) or any(
-        isinstance(node.op, ops.DefineSize) for node in graph.all_nodes()
-    )
 
 
 def _binding(program: OpenProgram, closed: Closed) -> Binding:
@@ -242,7 +236,8 @@ def _notes(program: OpenProgram, closed: Closed) -> Iterator[str]:
             )
             yield f"{x} is fixed at {made.least}, because {reason}"
         else:
-            high = "up" if made.most == MOST else f"to {made.high}"
+            is_roomy = any(room.role is Role.ROOM for room in symbols_in(made.high))
+            high = "up" if same(top := made.most if is_roomy else made.high, MOST) else f"to {top}"
             source = ", and the data decides it" if x.is_computed else ""
             yield f"{x} is symbolic, from {made.least} {high}, with plans made for {made.typical}{source}"
     for guard in program.guards.recorded:

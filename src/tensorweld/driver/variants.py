@@ -162,18 +162,22 @@ class Variants(Generic[T]):
         importer: Importer[T],
         names: Sequence[str],
         ranges: Ranges | None = None,
-        may_replan: bool = True,
+        is_ahead: bool = False,
     ) -> Variant[T]:
-        """Imports, compiles and keeps a variant. With `ranges`, just those dimensions are symbols."""
+        """Imports, compiles and keeps a variant. With `ranges`, just those dimensions are symbols.
+
+        One that `is_ahead` of the calls is never planned again, and does not count towards the warning.
+        """
         with self._lock.own():
             opening, imported = self.imported(arrays, importer, names, ranges)
-            code = self.compile(opening, imported.source, imported.options, imported.arguments, may_replan)
+            code = self.compile(opening, imported.source, imported.options, imported.arguments, not is_ahead)
             variant, shapes = Variant(code, imported.data, imported.key), [tuple(x.shape) for x in arrays]
             if code.is_static:
                 self._exact.add((imported.key, *shapes), variant)
             else:
                 self._sized = variant, *self._sized[: dispatch.MAX_SPECIALISATIONS - 1]
-            self._exact.count({**shape_facts(names, shapes), **(imported.facts or {})}, why_fixed(code))
+            if not is_ahead:
+                self._exact.count({**shape_facts(names, shapes), **(imported.facts or {})}, why_fixed(code))
             return variant
 
     @ieee_mode()

@@ -101,6 +101,7 @@ class Findings:
     arena_bytes: int
     steps: tuple[Step, ...]
     lifetimes: tuple[Lifetime, ...]
+    notes: tuple[str, ...] = ()  # Which dimensions are symbolic, and what fixed others.
 
     @property
     def kernels(self) -> list[Step]:

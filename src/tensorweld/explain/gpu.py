@@ -91,6 +91,7 @@ def survey(compiled: Specialisation, code: GpuCode, origins: Origins, arrays: Se
         processor=f"{device.name} ({device.gpu.dialect})",
         threads=0,
         schedule=schedule_text(compiled.options),
+        notes=compiled.notes,
         peak=peak_flops(device),
         serial_peak=peak_flops(device),
         seconds=min(_time(program, arrays) for _ in range(_ROUNDS)),
@@ -132,7 +133,7 @@ def _steps(
             threads=function.blocks * function.threads if function else 1,
             calls=-(-len(spent[-1][0]) // spent[-1][1]) if spent else 0,
             seconds=sum(sum(seconds) / count for seconds, count in spent),
-            roof=Roof(*work_of(entry.action), *rates),
+            roof=Roof(*work_of(entry.action, {}), *rates),
         )
 
 

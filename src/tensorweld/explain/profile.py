@@ -11,18 +11,22 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorweld.backends.cpu.compiler import Generated
+from tensorweld.backends.cpu.compiler import Generated, needs_of
 from tensorweld.backends.cpu.llvm.objects import object_code
 from tensorweld.backends.cpu.llvm.render import ENTRY, render
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.expr import INDEX, Expr, constant
+from tensorweld.driver.compile import Specialisation
 from tensorweld.ir.graph import Graph
+from tensorweld.ir.sizes import Role, most
 from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.runtime.backend import CompiledModule, load_sized
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
+from tensorweld.runtime.sizing import Binding, Values
 from tensorweld.runtime.weights import resident
-from tensorweld.schedule.buffer import PRIVATE_BYTES, Buffer, Space
+from tensorweld.schedule.buffer import PRIVATE_BYTES, SIZES, Buffer, Space
 from tensorweld.target import host_target
 
 _SECONDS = 0.4
@@ -45,14 +49,13 @@ class Profile:
     rest_seconds: float  # In the program, but in no timed event.
     seconds: float  # A call of the real build.
     rounds: int
+    sizes: Values  # Those of the symbols in this call. One that changes in a loop has its typical size.
 
 
-def measure(
-    graph: Graph, generated: Generated, call: Callable[..., object], arrays: Sequence[Array]
-) -> Profile:
-    """`call` is the real build. The two take turns."""
-    listed = list(events(generated.code.body))
-    instrumented = _load(graph, generated, len(listed))
+def measure(compiled: Specialisation, generated: Generated, arrays: Sequence[Array]) -> Profile:
+    """The real build and the instrumented one take turns."""
+    listed, call, binding = list(events(generated.code.body)), compiled.call, compiled.options.binding
+    instrumented = _load(compiled.graph, generated, len(listed), binding)
     donated = {at: np.empty_like(arrays[at]) for _, at in generated.plan.aliases}
 
     def fresh() -> list[Array]:
@@ -63,7 +66,8 @@ def measure(
 
     # The first calls map memory, and wake the threads. Only the real build can raise a failed check's error.
     first = _time(call, fresh(), 1)
-    instrumented(*fresh())
+    symbols = zip(binding.symbols if binding else (), instrumented(*fresh())[-2].tolist(), strict=True)
+    sizes = {x: x.typical if x.role is Role.LOCAL else size for x, size in symbols}
     batch = 1 if donated else max(1, int(_SAMPLE_SECONDS / first))
     tables: list[Array] = []
     ends: list[float] = []
@@ -75,7 +79,7 @@ def measure(
     tick = (ends[-1] - ends[0]) / max(1, int(tables[-1][-1, 1] - tables[0][-1, 1]))
     timings, rest = _timings(listed, np.array(tables), tick)
     seconds = float(_typical(whole))
-    return Profile(timings, min(rest, seconds), seconds, len(tables))
+    return Profile(timings, min(rest, seconds), seconds, len(tables), sizes)
 
 
 def events(block: s.Block) -> Iterator[Event]:
@@ -89,7 +93,9 @@ def events(block: s.Block) -> Iterator[Event]:
 
 
 def is_timed(event: Event) -> bool:
-    return not event.kernel.inline if isinstance(event, s.Launch) else event.source.nbytes > PRIVATE_BYTES
+    return (
+        not event.kernel.inline if isinstance(event, s.Launch) else most(event.source.nbytes) > PRIVATE_BYTES
+    )
 
 
 def _timings(listed: Sequence[Event], tables: Array, tick: float) -> tuple[list[Timing], float]:
@@ -117,24 +123,40 @@ def _time(call: Callable[..., object], arrays: Sequence[Array], count: int) -> f
     return max(time.perf_counter() - start, 1e-9) / count
 
 
-def _load(graph: Graph, generated: Generated, count: int) -> Callable[..., tuple[Array, ...]]:
-    """The program with one more result: a row of ticks and calls for each event, then two more rows.
+def _load(
+    graph: Graph, generated: Generated, count: int, binding: Binding | None
+) -> Callable[..., tuple[Array, ...]]:
+    """The program with two more results: the table of sizes, and one with a row for each event.
 
-    One is for timing nothing, to learn what reading the clock costs. The last has the clock at both ends.
+    A row has ticks and calls. Two more follow. One is for timing nothing, to learn what reading the clock
+    costs. The last has the clock at both ends.
     """
-    table = TensorType(DType.I64, (count + 2, 2))
-    results = generated.plan.graph.result_types  # A check's status is among these.
-    probes = _Probes(Buffer(Space.OUTPUT, len(results), table.nbytes), table.size)
-    probes.instrument(generated.code.body)
-    return load_probe(
-        probes.b.body,
-        graph.parameter_types,
-        [*results, table],
-        generated.threads,
-        weights=[resident(weight) for weight in generated.layout.weights],
-        arena_bytes=generated.layout.arena_bytes,
-        local_bytes=generated.code.local_bytes,
+    sizes, table = (
+        TensorType(DType.I64, (len(binding.symbols) if binding else 0,)),
+        TensorType(DType.I64, (count + 2, 2)),
     )
+    results = generated.plan.graph.result_types  # A check's status is among these.
+    probes = _Probes(Buffer(Space.OUTPUT, len(results) + 1, table.nbytes), table.size)
+    probes.instrument(generated.code.body)
+    b, inputs, outputs = probes.b, graph.parameter_types, [*results, sizes, table]
+    for at in range(sizes.size):
+        b.store(Buffer(Space.OUTPUT, len(results), sizes.nbytes), at, b.load(SIZES, INDEX, at))
+    arena_bytes, local_bytes = generated.layout.arena_bytes, generated.code.local_bytes
+    weights = tuple(generated.layout.weights)
+    if binding is None:
+        arrays = list(map(resident, weights))
+        return load_probe(
+            b.body,
+            inputs,
+            outputs,
+            generated.threads,
+            weights=arrays,
+            arena_bytes=arena_bytes,
+            local_bytes=local_bytes,
+        )
+    code = object_code(render(b.body, host_target(), arena_bytes, local_bytes), host_target())
+    module = CompiledModule((code,), ENTRY, weights, 0, generated.threads, False, needs=needs_of(generated))
+    return load_sized(replace(binding, replanner=None, least_work=0), module, inputs, outputs, (), None).call
 
 
 class _Probes:

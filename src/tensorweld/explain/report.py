@@ -28,9 +28,10 @@ from tensorweld.explain.page import page
 from tensorweld.explain.profile import events
 from tensorweld.explain.survey import survey
 from tensorweld.formats.source import Origins
+from tensorweld.ir.graph import Types, substituted
 from tensorweld.ir.ops.effects import refuse_custom_calls
 from tensorweld.ir.types import Array
-from tensorweld.runtime.arguments import check_arguments
+from tensorweld.runtime.arguments import check_arguments, shape_of
 from tensorweld.runtime.os.files import as_path, write_atomically, writing
 from tensorweld.target import host_target
 
@@ -44,6 +45,7 @@ _BOOKKEEPING = re.compile(
 _ROWS = 20
 _DETAILED = 3
 _NAMES = 16
+_NOTES = 8
 _NEGLIGIBLE = 5e-4
 _HEADINGS = ("", "time", "share", "calls", "of roof", "stages", "computes")
 _RIGHT_ALIGNED = range(1, 6)
@@ -59,9 +61,12 @@ class Report:
         if (kind := find_backend(compiled.options.backend).kind) in ("reference", "plugin"):
             raise UnsupportedError(f"the {compiled.options.backend} back end has no kernels to explain")
         refuse_custom_calls(compiled.graph, "explain")
-        arrays = check_arguments(compiled.graph.parameter_types, arguments)
+        arrays = check_arguments(_actual_types(compiled, arguments), arguments)
         if compiled.pure:
-            compiled, arrays = compiled.pure, [*arrays, np.zeros((), np.uint64)]
+            compiled, arrays = (
+                replace(compiled.pure, notes=compiled.notes),
+                [*arrays, np.zeros((), np.uint64)],
+            )
         # Generating again is cheaper than having every executable keep its plan and its loops.
         self._findings, self._listing = (_on_cpu if kind == "cpu" else _on_gpu)(compiled, origins, arrays)
 
@@ -92,6 +97,12 @@ class Report:
             fix = f"pass a number from 0 to {count - 1}" if count else "the program has no kernels"
             raise ArgumentError(f"there is no kernel {kernel!r}", fix=fix)
         return kernel
+
+
+def _actual_types(compiled: Specialisation, arguments: Sequence[object]) -> Types:
+    """The arguments have been seen to suit the code."""
+    types, binding = compiled.graph.parameter_types, compiled.options.binding
+    return substituted(types, binding.values([shape_of(x) or () for x in arguments])) if binding else types
 
 
 def _on_cpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
@@ -134,6 +145,9 @@ def summary_text(findings: Findings, width: int, everything: bool = False) -> st
     detailed = findings.kernels if everything or len(kernels) <= _DETAILED else kernels[:_DETAILED]
     head = [f"{findings.title}: {w.headline(findings)}", w.machine(findings), w.caution(findings)]
     head += [f"schedule: {findings.schedule}"] if findings.schedule else []
+    notes = findings.notes if everything else findings.notes[:_NOTES]
+    head += [f"sizes: {note}" for note in notes]
+    head += [f"sizes: and {len(findings.notes) - len(notes)} more"] * (notes != findings.notes)
     parts = ["\n".join(line for text in head for line in _wrapped(text, width))]
     parts.append("\n".join(_table(findings, shown, width)))
     parts += [step_text(findings, step, width) for step in detailed]

@@ -20,16 +20,19 @@ from tensorweld.codegen.math.arithmetic import Arithmetic
 from tensorweld.errors import InternalError
 from tensorweld.explain.profile import load_probe
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Value
+from tensorweld.ir.graph import Value, substituted
 from tensorweld.ir.ops.elementwise import instructions
+from tensorweld.ir.sizes import substitute
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.runtime.os.machine import memory_bytes
+from tensorweld.runtime.sizing import Values
 from tensorweld.runtime.weights import aligned_empty
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.nest import Combine, Compute, Nest, Pattern
 from tensorweld.schedule.plan import Fusion
 from tensorweld.target import dot_step, host_target
 
+_NO_SIZES: Values = {}
 _RUNS = 12
 _PATIENCE = 0.4  # Seconds.
 _FMA_STEPS = 4000
@@ -41,7 +44,7 @@ _TRAFFIC = 1 << 25  # The least that one run moves.
 SINK, DATA = Buffer(Space.PARAMETER, 0, 0), Buffer(Space.PARAMETER, 1, 0)  # What a measuring loop uses.
 
 
-def operations(fusion: Fusion) -> float:
+def operations(fusion: Fusion, sizes: Values = _NO_SIZES) -> float:
     """In float32 operations: one on 8 bytes counts twice, and `exp` as the instructions that it takes."""
     needed: dict[Value, float] = defaultdict(float)
     cost: dict[Value, float] = {}
@@ -51,16 +54,22 @@ def operations(fusion: Fusion) -> float:
                 each = instructions(form.op, term.value.dtype) if isinstance(form, Compute) else None
                 cost[term.value] = (each or len(form.operands) - 1) * _width(term.value)
                 needed[term.value] += term.evaluations
-    formulas = sum(min(count, value.type.size) * cost[value] for value, count in needed.items())
-    return formulas + sum(_own_operations(stage.nest) for stage in fusion.stages)
+    formulas = sum(_elements(x, count, sizes) * cost[x] for x, count in needed.items())
+    return formulas + sum(_own_operations(stage.nest, sizes) for stage in fusion.stages)
+
+
+def _elements(value: Value, evaluations: float, sizes: Values) -> float:
+    """How many are needed. `evaluations` were counted at the sizes that the plan was made for."""
+    planned = value.type.typical.size
+    return min(evaluations, planned) * (substitute(value.type.size, sizes) / max(planned, 1))
 
 
 def _width(value: Value) -> float:
     return (value.dtype.accumulator if value.dtype.is_float else value.dtype).itemsize / 4
 
 
-def _points(nest: Nest) -> int:
-    return math.prod(var.extent for var in nest.variables)
+def _points(nest: Nest, sizes: Values) -> int:
+    return substitute(math.prod(var.extent for var in nest.variables), sizes)
 
 
 def _multiply_adds(nest: Nest) -> float:
@@ -70,27 +79,28 @@ def _multiply_adds(nest: Nest) -> float:
     return dot_step(host_target(), group).instructions / group if group else 1
 
 
-def _own_operations(nest: Nest) -> float:
+def _own_operations(nest: Nest, sizes: Values) -> float:
     """What the nest's loops do with the elements that its formulas give."""
-    points = _points(nest) * _width(nest.results[0])
+    points = _points(nest, sizes) * _width(nest.results[0])
     match nest.pattern:
         case Pattern.MAP | Pattern.UPDATE:
             return 0
         case Pattern.MATMUL:
             # The innermost loop only picks the column within a panel.
-            return 2 * points / nest.inner[-1].extent * _multiply_adds(nest)
+            return 2 * points / max(1, substitute(nest.inner[-1].extent, sizes)) * _multiply_adds(nest)
         case Pattern.GPU_MATMUL:
             return 2 * points
         case Pattern.SPARSE:
             assert isinstance(nest.node.op, ops.SparseMatmul)
             rows = nest.outer[nest.node.op.rows_last].extent
-            return 2 * rows * nest.node.operands[1].type.size * _width(nest.results[0])
+            return 2 * substitute(rows, sizes) * nest.node.operands[1].type.size * _width(nest.results[0])
         case Pattern.SORT | Pattern.RANK:
-            return points * math.log2(max(2, min(nest.inner[0].extent, max(nest.results[0].shape))))
+            extent, *shape = substituted((nest.inner[0].extent, *nest.results[0].shape), sizes)
+            return points * math.log2(max(2, min(extent, max(shape))))
     return points
 
 
-def traffic(fusion: Fusion) -> int:
+def traffic(fusion: Fusion, sizes: Values = _NO_SIZES) -> int:
     """Bytes read from and written to memory that other kernels share, each counted once."""
     reads: dict[Value, float] = dict.fromkeys(fusion.reads, 0)
     written = 0
@@ -100,8 +110,9 @@ def traffic(fusion: Fusion) -> int:
             if term.value in reads:
                 reads[term.value] += term.evaluations
         for value in nest.results if stage.staged is None else ():
-            written += min(value.type.size, _points(nest)) * value.dtype.itemsize
-    return written + int(sum(min(count, x.type.size) * x.dtype.itemsize for x, count in reads.items()))
+            written += min(substitute(value.type.size, sizes), _points(nest, sizes)) * value.dtype.itemsize
+    read = (_elements(x, count, sizes) * x.dtype.itemsize for x, count in reads.items())
+    return written + int(sum(read))
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from tensorweld.backends.cpu.compiler import Generated
+from tensorweld.backends.cpu.compiler import Generated, needs_of
 from tensorweld.codegen import statements as s
 from tensorweld.driver.compile import Specialisation
 from tensorweld.errors import Location
@@ -14,10 +14,12 @@ from tensorweld.explain.findings import Findings, Lifetime, Line, Roof, StageFac
 from tensorweld.explain.profile import Event, Profile, events, measure
 from tensorweld.formats.source import Origin, Origins
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.graph import Graph, Node, Value, substituted
+from tensorweld.ir.sizes import substitute
 from tensorweld.ir.types import Array
 from tensorweld.passes.rewrite import innermost_first
 from tensorweld.runtime.options import Options
+from tensorweld.runtime.sizing import Values
 from tensorweld.schedule.actions import Action, Branch, Loop, Move, Run, Slot
 from tensorweld.schedule.buffer import Space
 from tensorweld.schedule.nest import Literal, Nest, Read, storage
@@ -65,7 +67,7 @@ class Timeline:
                     updated = fusion.stages[-1].nest.results if fusion.stages[-1].nest.targets else ()
                     written = {slots[value].root: self._describe(value) for value in fusion.results}
                     self._add(action, inside, [slots[x].root for x in fusion.reads + updated], written)
-                case Move(source, destination) if source.nbytes:
+                case Move(source, destination) if source.nbytes != 0:
                     held = self._holds.get(source.root) or _outside(source)
                     self._add(action, inside, [source.root], {destination.root: held})
                 case Loop():
@@ -191,7 +193,7 @@ def survey(
 ) -> Findings:
     options, namer = compiled.options, Namer(generated.plan, origins)
     options.progress("timing the kernels")
-    profile = measure(compiled.graph, generated, compiled.call, arrays)
+    profile = measure(compiled, generated, arrays)
     options.progress("measuring this machine")
     timeline = Timeline(generated.layout.actions, namer.describe)
     listed = list(events(generated.code.body))
@@ -206,29 +208,34 @@ def survey(
         seconds=profile.seconds,
         rest_seconds=profile.rest_seconds,
         rounds=profile.rounds,
-        scratch_bytes=compiled.scratch_bytes,
-        arena_bytes=generated.layout.arena_bytes,
+        scratch_bytes=substitute(needs_of(generated).scratch_bytes(generated.threads), profile.sizes)
+        if options.binding
+        else compiled.scratch_bytes,
+        arena_bytes=substitute(generated.layout.arena_bytes, profile.sizes),
         steps=tuple(_steps(timeline, listed, profile, namer, generated.threads)),
-        lifetimes=timeline.lifetimes,
+        lifetimes=substituted(timeline.lifetimes, profile.sizes),
+        notes=compiled.notes,
     )
 
 
 def _steps(
     timeline: Timeline, listed: Sequence[Event], profile: Profile, namer: Namer, most_threads: int
 ) -> Iterator[Step]:
-    steps = untimed_steps(timeline, namer)
+    steps, sizes = untimed_steps(timeline, namer), profile.sizes
     for step, entry, event, timing in zip(steps, timeline.entries, listed, profile.timings, strict=True):
         kernel = event.kernel if isinstance(event, s.Launch) else None
-        threads = min(most_threads, kernel.tasks) if kernel and kernel.parallel else 1
+        is_shared = kernel and kernel.parallel and substitute(kernel.shares_if, sizes) >= 0
+        threads = min(most_threads, max(1, substitute(kernel.tasks, sizes))) if kernel and is_shared else 1
         yield replace(
             step,
             threads=threads,
-            local_bytes=threads * kernel.local_bytes if kernel else 0,
+            tiles=substitute(step.tiles, sizes),
+            local_bytes=threads * substitute(kernel.local_bytes, sizes) if kernel else 0,
             calls=timing.calls,
             seconds=timing.seconds,
             roof=None
             if timing.seconds is None
-            else _roof(*work_of(entry.action), most_threads if threads > 1 else 1),
+            else _roof(*work_of(entry.action, sizes), most_threads if threads > 1 else 1),
         )
 
 
@@ -248,11 +255,11 @@ def untimed_steps(timeline: Timeline, namer: Namer) -> Iterator[Step]:
         )
 
 
-def work_of(action: Run | Move) -> tuple[float, int]:
+def work_of(action: Run | Move, sizes: Values) -> tuple[float, int]:
     """Its operations, and the bytes that it reads and writes."""
     if isinstance(action, Run):
-        return roofline.operations(action.fusion), roofline.traffic(action.fusion)
-    return 0.0, 2 * action.source.nbytes
+        return roofline.operations(action.fusion, sizes), roofline.traffic(action.fusion, sizes)
+    return 0.0, 2 * substitute(action.source.nbytes, sizes)
 
 
 def _roof(operations: float, traffic: int, threads: int) -> Roof:

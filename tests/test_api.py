@@ -51,6 +51,7 @@ def test_the_public_surface() -> None:
     del defaults["program"]
     assert defaults == {
         "backend": "cpu",
+        "shapes": None,
         "threads": None,
         "memory_limit": None,
         "autotune": False,

@@ -57,9 +57,9 @@ def test_only_an_earlier_dump_is_replaced(tmp_path: Path) -> None:
 
 def test_each_shape_has_a_folder(tmp_path: Path) -> None:
     executable = tw.compile(tw.parse(softmax("?")), dump=tmp_path)
-    for rows in 3, 5:
+    for rows, size in (3, 3), (5, "x.shape[0]"):
         executable(inputs(rows))
-        assert f"f32[{rows},256]" in dumped(tmp_path / str(rows))["plan"]
+        assert f"f32[{size},256]" in dumped(tmp_path / str(rows))["plan"]
 
 
 def test_mistakes(tmp_path: Path) -> None:

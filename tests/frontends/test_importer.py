@@ -242,9 +242,7 @@ def test_a_function_is_specialised_to_each_size_that_it_is_passed() -> None:
 
 
 def test_a_shape_that_depends_on_data_is_refused() -> None:
-    with pytest.raises(
-        UnsupportedError, match=r"3:9: the shape of this stablehlo.dynamic_iota depends on the data"
-    ):
+    with pytest.raises(UnsupportedError, match=r"3:9: a size here depends on the data"):
         graph_of(COUNT_UP)
 
 

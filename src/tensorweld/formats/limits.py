@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tensorweld.errors import LimitError, Location
+from tensorweld.ir.sizes import Size
 
 MAX_NESTING = 100  # Of regions and calls together; of types and attributes likewise.
 MAX_RANK = 32  # NumPy stops at 64 axes, and lowering a windowed op doubles the rank.
@@ -21,6 +22,6 @@ def check_shape(shape: Sequence[int | None], itemsize: int) -> None:
         raise LimitError(f"a tensor of rank {len(shape)} is past the limit of {MAX_RANK}")
     size = itemsize
     for length in shape:
-        size *= length or 1
+        size *= 1 if isinstance(length, Size) else length or 1
     if size > MAX_BYTES:
         raise LimitError(f"a tensor of shape {list(shape)} is past the limit of {MAX_BYTES:,} bytes")

@@ -13,7 +13,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Final, Self
 
-from tensorweld.ir.sizes import MOST, Relation, Role, Size, Symbol, UndecidedError, estimate
+from tensorweld.ir.sizes import (
+    MOST,
+    Relation,
+    Role,
+    Size,
+    Symbol,
+    UndecidedError,
+    estimate,
+    forget_proofs,
+    symbols_in,
+)
 
 _GUESS: Final = 64  # For a size that the data decides, when there is no data.
 _LEAST_ROOM: Final = 1024
@@ -77,6 +87,14 @@ class Guards:
         if high is None:
             high = self.symbol(f"room_for_{name}", max(_LEAST_ROOM, example), role=Role.ROOM)
         return self.symbol(name, example, low, high, Role.DATA)
+
+    def narrow(self) -> None:
+        """Starts each range at the bound that guards have given it, so that later formulas are simpler."""
+        for guard in self.recorded:
+            for x in symbols_in(guard.size) if guard.relation is Relation.NOT_NEGATIVE else ():
+                if not isinstance(low := x.size - guard.size, Size):
+                    x.least = max(x.least, low)
+        forget_proofs()
 
     def decide(self, size: Size, relation: Relation) -> bool:
         holds = relation.holds(self._example(size))

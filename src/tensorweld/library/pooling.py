@@ -17,6 +17,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.ops.checks import check_at_least, check_region
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
@@ -126,7 +127,7 @@ class _Windows:
     def steps(self) -> Shape:
         """The strides, but that the stride of a lone window is its size."""
         axes = zip(self.sizes, self.sliding.strides, self.counts, strict=True)
-        return tuple(size if count == 1 else stride for size, stride, count in axes)
+        return tuple(size if same(count, 1) else stride for size, stride, count in axes)
 
     @property
     def overlaps(self) -> Shape:

@@ -103,7 +103,9 @@ def _solution(zero: int) -> dict[Symbol, int]:
     for dividend, divisor in sizes.moduli(zero):  # n % 4 == 0 makes n the formula 4 * (n // 4).
         symbol, *others = symbols_in(dividend)
         if not others and not isinstance(dividend - symbol.size, Size) and len(symbols) < 4:
-            return {symbol: symbol.size // divisor * divisor + symbol.typical % divisor}
+            step = {symbol: symbol.size // divisor * divisor + symbol.typical % divisor}
+            if not sizes.same(substitute(zero, step), zero):
+                return step
     return {}
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
 from tensorweld.formats.source import GraphSource, Source
-from tensorweld.formats.stablehlo.importer import check_supported, import_module
+from tensorweld.formats.stablehlo.importer import check_supported, import_module, import_static
 from tensorweld.formats.stablehlo.module import Module, TextOrigins, build_module
 from tensorweld.formats.stablehlo.pretty import parse_source
 from tensorweld.ir.graph import Graph
@@ -79,11 +79,11 @@ def _read_text(path: Path) -> tuple[str, str]:
 
 
 def module_source(module: Module) -> Source:
-    if not module.is_static:
-        return _OpenSource(module)
     # Importing at once reports mistakes early, and lets go of the text and its syntax tree.
+    if (graph := import_static(module)) is None:
+        return _OpenSource(module)
     names = [parameter.name for parameter in module.parameters]
-    return GraphSource(import_module(module), names, TextOrigins(module))
+    return GraphSource(graph, names, TextOrigins(module))
 
 
 class _OpenSource(Source):

@@ -13,7 +13,8 @@ from tensorweld.formats.stablehlo.syntax import Attribute, Attributes, Dense, Re
 from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops.checks import check_at_least
-from tensorweld.ir.types import Array, DType, Shape, TensorType
+from tensorweld.ir.sizes import Size
+from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType
 
 # What a name in the text stands for: a tensor, or a tuple of items. A token is the empty tuple.
 Item: TypeAlias = "Value | tuple[Item, ...]"
@@ -28,17 +29,30 @@ class Scope(Protocol):
 
     b: Builder
     module: Module
+    has_symbols: bool  # Whether any size in the program may be a formula.
 
     def constant(self, value: Value) -> Array | None:
         """The elements of `value`, if they are the same in every run."""
+
+    def sizes(self, value: Value, high: int | None = None) -> tuple[int, ...]:
+        """The elements of a short tensor, as formulas. One that the data decides is from 0 to `high`."""
+
+    def formulas(self, value: Value) -> tuple[int, ...] | None:
+        """As `sizes`, or None if the data decides any."""
+
+    def keep(self, result: Value, source: Value) -> None:
+        """Notes that a loop's result is a value which it only hands on."""
 
     def captured(self, regions: Sequence[Region]) -> list[Value]:
         """The values from here that the regions use, less the scalar constants, which are copied."""
 
     def block(
-        self, region: Region, arguments: Sequence[Item], captured: Sequence[Value] = ()
+        self, region: Region, arguments: Sequence[Item], captured: Sequence[Value] = (), kept: Axes = ()
     ) -> tuple[OpenRegion, list[Item]]:
-        """A block that takes the types of `arguments` and then `captured`, and its results as items."""
+        """A block that takes the types of `arguments` and then `captured`, and its results as items.
+
+        The arguments at `kept` have these very values whenever it runs.
+        """
 
     def inline(self, region: Region, arguments: Sequence[Item]) -> list[Item]:
         """Adds the region's ops here."""
@@ -98,7 +112,7 @@ class Fields:
             value = _elements(value)
         rows = value if isinstance(value, list) else [value]
         entries = [entry for row in rows for entry in (row if isinstance(row, list) else [row])]
-        integers = tuple(int(entry) for entry in entries if isinstance(entry, int))
+        integers = tuple(x + 0 for x in entries if isinstance(x, int | Size))  # A bool becomes an int.
         if len(integers) != len(entries):
             raise ShapeError(f"the attribute {name} must be a list of integers")
         return integers
@@ -171,26 +185,20 @@ class ImportContext(Fields):
         """The declared type of a result, for an op whose shape follows from nothing else."""
         type = self._declared_tensor(index)
         shape = tuple(size for size in type.shape if size is not None)
-        if shape != type.shape:
+        if len(shape) != len(type.shape):
             raise ShapeError(f"the result of {self.name} cannot have open dimensions")
         return TensorType(type.dtype, shape)
 
-    def known(self, value: Value) -> tuple[int, ...]:
-        """The elements of an operand that gives sizes, which must follow from the arguments' shapes."""
-        if not value.dtype.is_integer or value.type.size > _LONGEST_LIST:
+    def known(self, value: Value, high: int | None = None) -> tuple[int, ...]:
+        """The elements of an operand that gives sizes. `high` bounds those that the data decides."""
+        if not value.dtype.is_integer or not value.type.is_static or value.type.size > _LONGEST_LIST:
             raise ShapeError(f"{self.name} needs a few integers as sizes, not {value.type}")
-        array = self.scope.constant(value)
-        if array is None:
-            raise UnsupportedError(
-                f"the shape of this {self.name} depends on the data, not just on the arguments' shapes",
-                fix="give the result a fixed size, for example by padding it and passing a mask",
-            )
-        return tuple(map(int, array.ravel()))
+        return self.scope.sizes(value, high)
 
-    def known_size(self, value: Value) -> int:
+    def known_size(self, value: Value, high: int | None = None) -> int:
         if value.shape:
             raise ShapeError(f"{self.name} needs a scalar size, not {value.type}")
-        return self.known(value)[0]
+        return self.known(value, high)[0]
 
     def known_shape(self, value: Value) -> Shape:
         shape = self.known(value)

@@ -14,8 +14,10 @@ from tensorweld.formats.stablehlo.context import Handler, Handlers, ImportContex
 from tensorweld.formats.stablehlo.syntax import Attributes, Region, Tensor, Type, leaves
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
+from tensorweld.ir.guards import Guards
 from tensorweld.ir.ops.checks import check_axes
-from tensorweld.ir.types import DType, TensorType
+from tensorweld.ir.sizes import estimate
+from tensorweld.ir.types import Axes, DType, TensorType
 from tensorweld.library import tensor
 from tensorweld.library.special import SPECIAL
 
@@ -31,10 +33,21 @@ _ANNOTATIONS = (
 def _while(ctx: ImportContext) -> Sequence[Item]:
     regions, carried = ctx.take_regions(2), flatten(ctx.items)
     captured = ctx.scope.captured(regions)
-    blocks = [ctx.scope.block(region, ctx.items, captured)[0] for region in regions]
+    kept = _handed_on(regions[1])
+    blocks = [ctx.scope.block(region, ctx.items, captured, kept)[0] for region in regions]
     # Callbacks are the only effects, and one that raises leaves the program at once.
     loop = ctx.b.control(ops.While(len(carried)), carried + captured, blocks, stops_at_failure=False)
-    return regroup(ctx.items, loop)
+    results = regroup(ctx.items, loop)
+    for at in kept:
+        for result, source in zip(flatten([results[at]]), flatten([ctx.items[at]]), strict=True):
+            ctx.scope.keep(result, source)
+    return results
+
+
+def _handed_on(body: Region) -> Axes:
+    """The positions of what a loop's body returns unchanged. TensorFlow carries its sizes so."""
+    returned = body.operations[-1].operands if body.operations else []
+    return tuple(at for at, (x, y) in enumerate(zip(body.arguments, returned, strict=False)) if x.name == y)
 
 
 def _branch(ctx: ImportContext, index: Value, regions: Sequence[Region]) -> Sequence[Item]:
@@ -137,12 +150,15 @@ def _shape_assertion(ctx: ImportContext) -> Sequence[Value]:
     operands = ctx.operands
     if not operands or operands[0].type != TensorType(DType.BOOL):
         raise ShapeError("a shape assertion needs a boolean scalar")
-    holds = ctx.scope.constant(operands[0])
+    holds = ctx.scope.formulas(operands[0])
     if holds is None:
         raise UnsupportedError("this shape assertion depends on the data, not just on the arguments' shapes")
-    if holds:
+    if holds[0]:
+        if ctx.scope.has_symbols and (guards := Guards.current()):
+            guards.narrow()
         return []
-    sizes = {f"{{{index}}}": " ".join(map(str, ctx.known(x))) for index, x in enumerate(operands[1:])}
+    shown = (" ".join(str(estimate(size)) for size in ctx.known(x)) for x in operands[1:])
+    sizes = {f"{{{index}}}": text for index, text in enumerate(shown)}
     message = ctx.text("error_message", "the arguments' shapes do not fit the program")
     raise ArgumentError(re.sub(r"\{[0-9]+\}", lambda match: sizes.get(match[0], match[0]), message))
 
@@ -171,7 +187,7 @@ def _dynamic_rng_bit_generator(ctx: ImportContext) -> Value | Sequence[Item]:
 
 def _dynamic_top_k(ctx: ImportContext) -> Sequence[Value]:
     x, k = ctx.take(2)
-    return ctx.b.node(ops.TopK(ctx.known_size(k)), [x])
+    return ctx.b.node(ops.TopK(ctx.known_size(k, (0, *x.shape)[-1])), [x])
 
 
 def _top_k(ctx: ImportContext) -> Sequence[Value]:

@@ -6,11 +6,13 @@ from functools import partial
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.stablehlo.context import Handler, Handlers, ImportContext, Item
+from tensorweld.formats.stablehlo.movement import stretched
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.ops.checks import check_region, check_same_shape, scalars
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import Shape, TensorType
 from tensorweld.library import bits
 from tensorweld.library.arrays import flat, is_elementwise, map_elements
@@ -102,8 +104,9 @@ def _broadcasting(handler: Handler, ctx: ImportContext) -> Value | Sequence[Item
             raise ShapeError(f"cannot broadcast {x.type} along {list(axes)}")
         placed.append((x, axes))
         for axis, size in zip(axes, x.shape, strict=True):
-            shape[axis] = shape[axis] if size == 1 else size
-    return handler(replace(ctx, items=[ctx.b.broadcast(x, tuple(shape), axes) for x, axes in placed]))
+            if same(shape[axis], 1) or not (same(size, 1) or size == shape[axis] or size == 1):
+                shape[axis] = size
+    return handler(replace(ctx, items=[stretched(ctx.b, x, tuple(shape), axes) for x, axes in placed]))
 
 
 OPS: Handlers = {

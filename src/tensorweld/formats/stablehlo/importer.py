@@ -9,6 +9,7 @@ import numpy as np
 from tensorweld import errors
 from tensorweld.errors import Location, ShapeError, UnsupportedError
 from tensorweld.formats import limits
+from tensorweld.formats.formulas import Element
 from tensorweld.formats.importing import Constants
 from tensorweld.formats.source import Parameter
 from tensorweld.formats.stablehlo import (
@@ -24,6 +25,7 @@ from tensorweld.formats.stablehlo import (
     syntax,
 )
 from tensorweld.formats.stablehlo.context import Handler, Handlers, ImportContext, Item, flatten, regroup
+from tensorweld.formats.stablehlo.formulas import ExportedFormulas
 from tensorweld.formats.stablehlo.module import Function, Module
 from tensorweld.formats.stablehlo.quantized import with_quantized
 from tensorweld.formats.stablehlo.syntax import Operation, Region, Tensor, Tuple, Type
@@ -31,7 +33,9 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.patterns import splat
-from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.ir.sizes import estimate
+from tensorweld.ir.types import Array, Axes, DType, TensorType
+from tensorweld.library import tensor
 from tensorweld.passes.seeds import share_seed
 from tensorweld.passes.xla import DEPARTING, as_xla_runs_it
 
@@ -54,10 +58,33 @@ _LINES_SHOWN = 8
 
 def import_module(module: Module, types: Sequence[TensorType] | None = None) -> Graph:
     """The graph of the entry function. `types` are the actual arguments', needed if any size is open."""
-    entry = module.entry
-    shared = _Import(module)
+    types = _argument_types(module.parameters, types)
+    try:
+        return _imported(_Import(module, has_symbols=not all(type.is_static for type in types)), types)
+    except _FirstSymbolError:
+        return _imported(_Import(module, has_symbols=True), types)
+
+
+def import_static(module: Module) -> Graph | None:
+    """The one graph of a module that has no open dimension, and no size that the data decides."""
+    try:
+        return (
+            _imported(_Import(module, False), _argument_types(module.parameters, None))
+            if module.is_static
+            else None
+        )
+    except _FirstSymbolError:
+        return None
+
+
+class _FirstSymbolError(Exception):
+    """The data decides a size, in an import that began with no symbol."""
+
+
+def _imported(shared: "_Import", types: Sequence[TensorType]) -> Graph:
+    module, entry = shared.module, shared.module.entry
     scope = _Scope(shared, Builder(entry.where), depth=0)
-    values = iter([scope.b.parameter(type) for type in _argument_types(module.parameters, types)])
+    values = iter([scope.b.parameter(type) for type in types])
     declared = entry.body.arguments[module.takes_platform :]
     arguments = [_grouped(argument.type, values) for argument in declared]
     if module.takes_platform:
@@ -110,15 +137,24 @@ class _Instance:
 
 @dataclass(slots=True)
 class _Import:
-    """What all the scopes of one import share."""
+    """What all the scopes of one import share.
+
+    If it `has_symbols`, calls are inlined, so that a formula or a size from the data can leave a function.
+    """
 
     module: Module
+    has_symbols: bool
     constants: Constants = field(default_factory=Constants)
+    formulas: ExportedFormulas = field(init=False)
     instances: dict[tuple[str, tuple[TensorType, ...]], list[_Instance]] = field(default_factory=dict)
+    local_sizes: dict[tuple[Element, Builder], int] = field(default_factory=dict)
     active: list[str] = field(default_factory=list)
     departing: set[Location] = field(default_factory=set)
     operations: int = 0
     deepest: int = 0
+
+    def __post_init__(self) -> None:
+        self.formulas = ExportedFormulas(self.constants)
 
     def count(self, operations: int, depth: int, where: Location | None) -> None:
         self.operations += operations
@@ -136,9 +172,11 @@ class _Import:
 class _Scope:
     """Imports one region. `context.Scope` documents the methods that handlers use."""
 
-    def __init__(self, shared: _Import, b: Builder, depth: int) -> None:
+    def __init__(self, shared: _Import, b: Builder, depth: int, is_nested: bool = False) -> None:
         self.b = b
+        self._is_nested = is_nested  # In a loop or a branch.
         self.module = shared.module
+        self.has_symbols = shared.has_symbols
         self._shared = shared
         self._depth = depth
         self._items: dict[str, Item] = {}
@@ -217,15 +255,54 @@ class _Scope:
     def constant(self, value: Value) -> Array | None:
         return self._shared.constants.evaluate(value)
 
+    def formulas(self, value: Value) -> tuple[int, ...] | None:
+        elements = self._elements(value)
+        known = tuple(x for x in elements if not isinstance(x, Element))
+        return known if len(known) == len(elements) else None
+
+    def sizes(self, value: Value, high: int | None = None) -> tuple[int, ...]:
+        elements = enumerate(self._elements(value))
+        return tuple(
+            self._from_data(x, value, at, high) if isinstance(x, Element) else x for at, x in elements
+        )
+
+    def _elements(self, value: Value) -> list[int | Element]:
+        if (array := self.constant(value)) is not None:
+            return list(map(int, array.flat))
+        if not self.has_symbols:
+            raise _FirstSymbolError
+        return self._shared.formulas.integers(value)
+
+    def _from_data(self, element: Element, value: Value, at: int, high: int | None) -> int:
+        """The symbol for an element of `value`."""
+        b, local, defined = self.b, self._shared.local_sizes, self._shared.formulas.defined
+        if (size := local.get((element, b), defined.get(element))) is not None:
+            return size
+        count = tensor.Tensor(b, b.reshape(value, (value.type.size,))).at(0, at).astype(DType.I64)
+        if self._is_nested:
+            local[element, b] = _local_size(count, high)
+            return local[element, b]
+        defined[element] = size = b.define_size(count.value, high)
+        if estimate(size) < 0 or (high is not None and estimate(size) > estimate(high)):
+            limit = "" if high is None else f" and at most {estimate(high)}"
+            raise ShapeError(f"the data gives a size of {estimate(size)}, which must be at least 0{limit}")
+        return size
+
+    def keep(self, result: Value, source: Value) -> None:
+        self._shared.constants.bind(result, source)
+
     def captured(self, regions: Sequence[Region]) -> list[Value]:
         values = flatten([self._items[name] for region in regions for name in region.captures])
         return [value for value in dict.fromkeys(values) if splat(value) is None]
 
     def block(
-        self, region: Region, arguments: Sequence[Item], captured: Sequence[Value] = ()
+        self, region: Region, arguments: Sequence[Item], captured: Sequence[Value] = (), kept: Axes = ()
     ) -> tuple[OpenRegion, list[Item]]:
-        inner = _Scope(self._shared, self.b.nested(), self._depth + 1)
+        inner = _Scope(self._shared, self.b.nested(), self._depth + 1, is_nested=True)
         parameters = regroup(arguments, [inner.b.parameter(value.type) for value in flatten(arguments)])
+        for at in (at for at in kept if at < len(arguments)):
+            for parameter, source in zip(flatten([parameters[at]]), flatten([arguments[at]]), strict=True):
+                self.keep(parameter, source)
         copies = dict(zip(captured, inner._bound(captured), strict=True))
         for name in region.captures:
             values = flatten([self._items[name]])
@@ -264,6 +341,10 @@ class _Scope:
         if function is None:
             raise ShapeError(f"the function @{name} is not defined")
         _check(f"@{name} is given", arguments, [argument.type for argument in function.body.arguments], None)
+        if self.has_symbols:
+            return _Scope(self._shared, self.b, self._depth + 1, self._is_nested).run_function(
+                function, arguments
+            )
         values = flatten(arguments)
         instances = self._shared.instances.setdefault((name, tuple(value.type for value in values)), [])
         for instance in instances:
@@ -280,7 +361,7 @@ class _Scope:
     def _instantiate(self, function: Function, arguments: Sequence[Item]) -> _Instance:
         shared = self._shared
         operations, deepest, shared.deepest = shared.operations, shared.deepest, 0
-        inner = _Scope(shared, self.b.nested(), self._depth + 1)
+        inner = _Scope(shared, self.b.nested(), self._depth + 1, self._is_nested)
         inner.b.where = function.where
         parameters = inner._bound(flatten(arguments))
         results = inner.run_function(function, regroup(arguments, parameters))
@@ -290,6 +371,18 @@ class _Scope:
         return _Instance(
             inner.b.block(flatten(results)), results, assumed, shared.operations - operations, depth
         )
+
+
+def _local_size(count: tensor.Tensor, high: int | None) -> int:
+    if high is None:
+        raise UnsupportedError(
+            "a size in this loop or branch depends on the data, and has no bound",
+            fix="give the result a fixed size, for example by padding it and passing a mask",
+        )
+    b, within = count.b, tensor.minimum(tensor.maximum(count, 0), high)
+    problem = "the data gives a size that is negative, or is past its bound"
+    b.require((within == count).value, ops.Failure(ops.Fault.VALUE, problem, b.where))
+    return b.define_size(within.value, high, is_local=True)
 
 
 def _check(subject: str, items: Sequence[Item], declared: Sequence[Type], where: Location | None) -> None:

@@ -5,9 +5,11 @@ from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
 from tensorweld.formats.stablehlo.literals import decode_list
 from tensorweld.formats.stablehlo.syntax import Dense, Tensor
 from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops.checks import check_axes
-from tensorweld.ir.types import DType, Kind, Shape, TensorType
+from tensorweld.ir.sizes import larger, smaller
+from tensorweld.ir.types import Axes, DType, Kind, Shape, TensorType, pick
 
 
 def _constant(ctx: ImportContext) -> Value:
@@ -45,12 +47,20 @@ def _broadcast(ctx: ImportContext) -> Value:
 
 
 def _broadcast_in_dim(ctx: ImportContext) -> Value:
-    return ctx.b.broadcast(ctx.operand, ctx.result_type().shape, ctx.integers("broadcast_dimensions"))
+    return stretched(ctx.b, ctx.operand, ctx.result_type().shape, ctx.integers("broadcast_dimensions"))
 
 
 def _dynamic_broadcast_in_dim(ctx: ImportContext) -> Value:
     x, shape = ctx.take(2)
-    return ctx.b.broadcast(x, ctx.known(shape), ctx.integers("broadcast_dimensions"))
+    return stretched(ctx.b, x, ctx.known(shape), ctx.integers("broadcast_dimensions"))
+
+
+def stretched(b: Builder, x: Value, shape: Shape, axes: Axes) -> Value:
+    """A broadcast in which an open dimension may turn out to be 1. The IR stretches only a literal 1."""
+    if not x.type.is_static and len(axes) == x.rank and all(0 <= axis < len(shape) for axis in axes):
+        pairs = zip(x.shape, pick(shape, axes), strict=True)
+        x = b.reshape(x, tuple(1 if size != whole and size == 1 else size for size, whole in pairs))
+    return b.broadcast(x, shape, axes)
 
 
 def _dynamic_reshape(ctx: ImportContext) -> Value:
@@ -69,7 +79,7 @@ def _real_dynamic_slice(ctx: ImportContext) -> Value:
     # JAX writes a dynamic_slice of open size as a run-time start, and that start plus the size.
     if limits.op == ops.Apply(ops.Fn.ADD) and starts in limits.operands and starts.shape == (x.rank,):
         sizes = limits.operands[limits.operands[0] is starts]
-        if ctx.scope.constant(starts) is None and set(ctx.known(strides)) <= {1}:
+        if ctx.scope.constant(starts) is None and all(step == 1 for step in ctx.known(strides)):
             each = [b.reshape(b.slice_axis(starts, 0, axis, axis + 1), ()) for axis in range(x.rank)]
             return b.add(ops.DynamicSlice(ctx.known(sizes)), x, *each)
     return b.add(ops.Slice(*map(ctx.known, (starts, limits, strides))), x)
@@ -96,7 +106,7 @@ def _get_dimension_size(ctx: ImportContext) -> Value:
 def _set_dimension_size(ctx: ImportContext) -> Value:
     (x, size), axis = ctx.take(2), ctx.integer("dimension")
     check_axes((axis,), x.rank)
-    return ctx.b.slice_axis(x, axis, 0, ctx.known_size(size))
+    return ctx.b.slice_axis(x, axis, 0, ctx.known_size(size, x.shape[axis]))
 
 
 def _dynamic_slice(ctx: ImportContext) -> Value:
@@ -124,7 +134,24 @@ def _gather(ctx: ImportContext) -> Value:
 
 def _dynamic_gather(ctx: ImportContext) -> Value:
     x, indices, sizes = ctx.take(3)
-    return _gather_slices(ctx, x, indices, ctx.known(sizes))
+    gathered = _gather_slices(ctx, x, indices, ctx.known(sizes))
+    return _as_slice(ctx, gathered) or gathered
+
+
+def _as_slice(ctx: ImportContext, gathered: Value) -> Value | None:
+    """JAX writes `x[1:-1]` as a gather of one window, if the size is open."""
+    op, (x, indices) = gathered.op, gathered.operands
+    assert isinstance(op, ops.Gather)
+    if indices.rank != 1 or op.axes.vector != 0 or not ctx.scope.has_symbols:
+        return None
+    if (given := ctx.scope.formulas(indices)) is None:
+        return None
+    starts = [0] * x.rank
+    for axis, start in zip(op.axes.indexed, given, strict=True):
+        starts[axis] = smaller(larger(start, 0), x.shape[axis] - op.sizes[axis])
+    limits = tuple(start + size for start, size in zip(starts, op.sizes, strict=True))
+    window = ctx.b.add(ops.Slice(tuple(starts), limits, (1,) * x.rank), x)
+    return ctx.b.reshape(window, gathered.shape)
 
 
 OPS: Handlers = {

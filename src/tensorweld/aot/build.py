@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tensorweld.aot import objects
 from tensorweld.aot.folder import check_replaceable, staged
 from tensorweld.aot.header import cmake_file, header, javascript_loader
 from tensorweld.aot.interface import (
+    Body,
     Entry,
     Interface,
     Port,
@@ -22,18 +21,22 @@ from tensorweld.aot.interface import (
     support_file,
 )
 from tensorweld.aot.objects import write_object
-from tensorweld.aot.self_test import make_sample
+from tensorweld.aot.self_test import Sample, make_sample
 from tensorweld.aot.self_test import self_test as self_test_text
+from tensorweld.aot.sized import Covered, check_limits, covered, open_ports
 from tensorweld.aot.targets import find_platform, find_target
 from tensorweld.backends.cpu.compiler import Generated, generate
-from tensorweld.driver.compile import compile_options
+from tensorweld.driver.compile import compile_options, compile_uncached
 from tensorweld.driver.dispatch import argument_types, bind_names
-from tensorweld.errors import ArgumentError, LimitError, UnsupportedError, unknown_input, warn
-from tensorweld.formats.limits import check_shape
-from tensorweld.formats.source import Parameter, Source
+from tensorweld.driver.ranges import ShapeRanges, read_ranges
+from tensorweld.errors import ArgumentError, LimitError, UnsupportedError, warn
+from tensorweld.formats.source import Source
 from tensorweld.ir.graph import Graph, Types
+from tensorweld.ir.guards import Guards
 from tensorweld.ir.ops.effects import refuse_custom_calls
-from tensorweld.ir.types import Array, Shape, TensorType
+from tensorweld.ir.sizes import most
+from tensorweld.ir.types import Array, TensorType
+from tensorweld.passes.sizes import has_symbols
 from tensorweld.passes.status import final_check
 from tensorweld.reference.compare import default_tolerance
 from tensorweld.runtime.arguments import check_arguments
@@ -42,6 +45,7 @@ from tensorweld.runtime.os.files import as_path
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.os.machine import MAX_THREADS
 from tensorweld.schedule.buffer import ALIGNMENT, aligned
+from tensorweld.target import Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +58,9 @@ class Built:
 @dataclass(frozen=True, slots=True)
 class ShapeSet:
     label: str
-    graph: Graph
+    graphs: Sequence[Graph]
     inputs: Sequence[Array] | None  # The user's, if they have these shapes.
+    covered: Covered | None = None  # If it takes a table of sizes.
 
 
 @ieee_mode()
@@ -89,9 +94,9 @@ def build(
     with staged(folder) as stage:
         check_replaceable(folder, [f"{name}.h", f"{name}.o"], name)  # The likeliest, before the work.
         progress("importing")
-        sets = _shape_sets(source, shapes, inputs)
-        refuse_custom_calls(sets[0].graph, "building ahead of time")
-        programs = [generate(each.graph, machine, options, polls=False) for each in sets]
+        sets = _shape_sets(source, shapes, inputs, options.exact)
+        refuse_custom_calls(sets[0].graphs[0], "building ahead of time")
+        programs = [_generate(graph, machine, options) for each in sets for graph in each.graphs]
         image = WeightImage(weight for program in programs for weight in program.layout.weights)
         entries = _entries(name, source, sets, programs)
         interface = Interface(name, machine, entries, image.nbytes, has_weights_file)
@@ -101,8 +106,8 @@ def build(
         texts = _texts(interface, description, has_test)
         if has_test:
             progress("running the program, for the self-test")
-            samples = [make_sample(each.graph, each.inputs, options.exact) for each in sets]
-            tolerance = max(default_tolerance(each.graph) for each in sets)
+            samples = [_samples(each, options.exact) for each in sets]
+            tolerance = max(default_tolerance(each.graphs[0]) for each in sets)
             texts[f"{name}_test.c"] = self_test_text(interface, samples, tolerance)
         for file, text in texts.items():
             (stage / file).write_bytes(text.encode("ascii"))
@@ -132,18 +137,55 @@ def _options(
     return replace(options, progress=progress)
 
 
-def _shape_sets(source: Source, shapes: object, inputs: object) -> list[ShapeSet]:
+def _shape_sets(source: Source, shapes: object, inputs: object, exact: bool) -> list[ShapeSet]:
     """`shapes` maps inputs to shapes, or labels to such mappings. `inputs` supply those that are left out."""
     arrays = None if inputs is None else _arrays(source, inputs)
     known = {} if arrays is None else {n: x.shape for n, x in zip(source.names, arrays, strict=True)}
-    types = {label: _types(source, known | given, label) for label, given in _labelled(shapes).items()}
-    given_types = None if arrays is None else list(map(TensorType.of, arrays))
-    if arrays is not None and given_types not in types.values():
-        raise ArgumentError(f"the inputs are {given_types}, but the program is not built for those shapes")
-    return [
-        ShapeSet(label, _graph(source, each), arrays if each == given_types else None)
-        for label, each in types.items()
-    ]
+    wanted = {label: read_ranges(source, known | given, label) for label, given in _labelled(shapes).items()}
+    suited = {
+        label: arrays for label, each in wanted.items() if arrays is not None and each.has([*known.values()])
+    }
+    if arrays is not None and not suited:
+        types = list(map(TensorType.of, arrays))
+        raise ArgumentError(f"the inputs are {types}, but the program is not built for those shapes")
+    return [_shape_set(source, label, each, suited.get(label), exact) for label, each in wanted.items()]
+
+
+def _shape_set(
+    source: Source, label: str, wanted: ShapeRanges, inputs: Sequence[Array] | None, exact: bool
+) -> ShapeSet:
+    if not wanted.ranges:
+        with Guards() as guards:
+            graph = _graph(source, wanted.smallest)
+        if not guards.symbols:
+            return ShapeSet(label, [graph], inputs)
+    made = covered(source, wanted, exact)
+    return ShapeSet(label, [code.graph for code in made.variants], inputs, made)
+
+
+def _generate(graph: Graph, target: Target, options: Options) -> Generated:
+    if not has_symbols(graph):
+        return generate(graph, target, options, polls=False)
+    program = generate(graph, target, replace(options, memory_limit=None), polls=False)
+    check_limits(program, options.memory_limit)
+    return program
+
+
+def _samples(shapes: ShapeSet, exact: bool) -> list[Sample]:
+    """A set with ranges is tried at their ends, as well as on the user's inputs."""
+    graph, given = shapes.graphs[0], shapes.inputs
+    if shapes.covered:
+        call, ends = shapes.covered.dispatcher.call, shapes.covered.ends
+        ends = [types for types in ends if given is None or list(map(TensorType.of, given)) != types]
+    else:
+        call = compile_uncached(graph, compile_options(exact=exact)).call
+        ends = [graph.parameter_types] if given is None else []
+    made = [make_sample(call, types, default_tolerance(graph)) for types in ends]
+    return (
+        made
+        if given is None
+        else [Sample(list(map(TensorType.of, given)), given, False, call(*given)), *made]
+    )
 
 
 def _labelled(shapes: object) -> dict[str, dict[str, Any]]:
@@ -169,32 +211,12 @@ def _arrays(source: Source, inputs: object) -> list[Array]:
     return check_arguments(argument_types(source, [tuple(x.shape) for x in inputs]), inputs)
 
 
-def _types(source: Source, given: Mapping[str, object], label: str) -> list[TensorType]:
-    for name in given:
-        if name not in source.names:
-            raise unknown_input(str(name), source.names)
-    return argument_types(source, [_shape(x, given.get(x.name), label) for x in source.parameters])
-
-
-def _shape(parameter: Parameter, given: object, label: str) -> Shape:
-    if given is None:
-        return parameter.fixed_shape(1, (f"@{label}" if label else "") + ", or in `shapes` from Python")
-    if not isinstance(given, list | tuple) or not all(map(_is_size, given)):
-        raise ArgumentError(f"the shape of {parameter.name!r} must be a tuple of sizes, but is {given!r}")
-    check_shape(tuple(map(int, given)), parameter.dtype.itemsize)
-    return tuple(map(int, given))
-
-
-def _is_size(size: object) -> bool:
-    return isinstance(size, int | np.integer) and not isinstance(size, bool) and int(size) >= 0
-
-
 def _graph(source: Source, types: Sequence[TensorType]) -> Graph:
     try:
         return source.graph(types)
     except UnsupportedError as error:
         if "depends on the value" in error.problem and not error.fix:
-            error.fix = "a build fixes every shape, so export the model with that input as a constant"
+            error.fix = "export the model with that input as a constant"
         raise
 
 
@@ -202,22 +224,46 @@ def _entries(
     name: str, source: Source, sets: Sequence[ShapeSet], programs: Sequence[Generated]
 ) -> tuple[Entry, ...]:
     entries: list[Entry] = []
-    for shapes, program in zip(sets, programs, strict=True):
-        graph, check = shapes.graph, final_check(shapes.graph)
-        result_names = source.result_names or [f"result{at}" for at in range(len(graph.results))]
-        entry = Entry(
-            shapes.label,
+    remaining, first_failure = iter(programs), 1
+    for shapes in sets:
+        prefix, own = (
             f"{name}_{shapes.label}" if shapes.label else name,
-            _ports("in", source.names, graph.parameter_types),
-            _ports("out", result_names, graph.result_types),
-            shared_bytes=aligned(program.layout.arena_bytes),
-            thread_bytes=aligned(program.code.local_bytes),
-            max_threads=program.threads,
-            failures=check.failures if check else (),
-            first_failure=1 + sum(len(each.failures) for each in entries),
+            [next(remaining) for _ in shapes.graphs],
         )
-        entries.append(entry)
+        bodies = []
+        for at, (graph, program) in enumerate(zip(shapes.graphs, own, strict=True)):
+            failures = check.failures if (check := final_check(graph)) else ()
+            binding = shapes.covered.variants[at].options.binding if shapes.covered else None
+            types = *graph.parameter_types, *graph.result_types
+            bodies.append(
+                Body(f"{prefix}.program{at or ''}", types, binding, program.threads, failures, first_failure)
+            )
+            first_failure += len(failures)
+        entries.append(_entry(source, shapes, prefix, bodies, own))
     return tuple(entries)
+
+
+def _entry(
+    source: Source, shapes: ShapeSet, prefix: str, bodies: Sequence[Body], programs: Sequence[Generated]
+) -> Entry:
+    graph, count, sizes = shapes.graphs[0], len(source.names), None
+    result_names = source.result_names or [f"result{at}" for at in range(len(graph.results))]
+    ports = [
+        *_ports("in", source.names, graph.parameter_types),
+        *_ports("out", result_names, graph.result_types),
+    ]
+    if shapes.covered:
+        ports, sizes = open_ports(ports, [body.types for body in bodies], shapes.covered.wanted)
+    return Entry(
+        shapes.label,
+        prefix,
+        tuple(ports[:count]),
+        tuple(ports[count:]),
+        shared_bytes=aligned(max(most(x.layout.arena_bytes) for x in programs)),
+        thread_bytes=aligned(max(most(x.code.local_bytes) for x in programs)),
+        bodies=tuple(bodies),
+        sizes=None if sizes is None else tuple(sizes),
+    )
 
 
 def _ports(prefix: str, names: Sequence[str], types: Types) -> tuple[Port, ...]:

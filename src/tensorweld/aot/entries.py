@@ -4,18 +4,24 @@ The tables that entry takes are filled on the stack. A static table of pointers 
 so writable memory.
 """
 
+import functools
+import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Final
+from typing import Final, NamedTuple
 
-from tensorweld.aot.interface import CHECKSUM_AT, HEADER, VERSION_AT, Entry, Interface, Status
+from tensorweld.aot.interface import CHECKSUM_AT, HEADER, VERSION_AT, Body, Entry, Interface, OpenSize, Status
+from tensorweld.ir.sizes import Relation, compute
 from tensorweld.runtime import abi
 from tensorweld.runtime.builder import Builder, Module, Word
+from tensorweld.runtime.sizing import Binding
 
-# The words of a context: the two functions that `abi` asks for, the host's parallel-for, and its arguments.
-_PARALLEL_FOR, _INTERRUPTED, _HOST, _POOL, _THREADS = _CONTEXT = range(5)
+# The words of a context: those of `abi`, with the host's parallel-for in place of the custom calls, and then
+# that function's arguments.
+_PARALLEL_FOR, _INTERRUPTED, _HOST, _SIZES, _POOL, _THREADS = _CONTEXT = range(6)
+_SIZE_BYTES: Final = 8
 _ENTRY: Final = "i32 ptr ptr ptr ptr ptr"
 _TASK: Final = "void ptr i64 i64 i64"
 _POLYNOMIAL: Final = 0xEDB88320
@@ -25,7 +31,7 @@ _LARGE: Final = 1 << 20  # An image of this size repays 3 KB more of tables, to 
 def entry_functions(
     interface: Interface, offsets: Sequence[Sequence[int]], header: bytes, layout: str
 ) -> str:
-    """As LLVM text. `offsets` are those of each entry's weights in the image.
+    """As LLVM text. `offsets` are those of each body's weights in the image.
 
     `header` is that of the object's own weights file. With none, the image is the symbol `aot.weights`.
     """
@@ -40,26 +46,25 @@ def entry_functions(
         module.define(partial(_check_file, interface.weights_bytes), interface.checker, "i32 ptr word")
     else:
         module.define(_check_embedded, interface.checker, "i32")
-    for entry, table in zip(interface.entries, offsets, strict=True):
-        run_parallel = partial(_run_parallel, entry, table, bool(header))
-        module.define(run_parallel, f"{entry.prefix}_run_parallel", "i32 ptr ptr ptr i32 ptr ptr")
-        module.define(partial(_run, entry), f"{entry.prefix}_run", "i32 ptr ptr ptr")
+    tables = dict(zip((body.symbol for body in interface.bodies), offsets, strict=True))
+    for entry in interface.entries:
+        arrays = "i32 ptr ptr ptr" + " ptr" * (entry.sizes is not None)
+        run_parallel = partial(_run_parallel, entry, tables, bool(header))
+        module.define(run_parallel, f"{entry.run}_parallel", f"{arrays} i32 ptr ptr")
+        module.define(partial(_run, entry), entry.run, arrays)
     # Apple's ABI demands frame pointers, which llvmlite.ir cannot ask for.
     frames = ' "frame-pointer"="non-leaf"' if target.object_format == "macho" else ""
     return str(module.ir).replace(" nounwind", " nounwind" + frames)
 
 
-def inner_name(entry: Entry) -> str:
-    """What the JIT's entry is renamed to."""
-    return f"{entry.prefix}.program"
+def _run(entry: Entry, b: Builder, *arguments: Word) -> Word:
+    return b.call(f"{entry.run}_parallel", *arguments, 1, 0, 0)
 
 
-def _run(entry: Entry, b: Builder, inputs: Word, outputs: Word, scratch: Word) -> Word:
-    return b.call(f"{entry.prefix}_run_parallel", inputs, outputs, scratch, 1, 0, 0)
-
-
-def _run_parallel(entry: Entry, offsets: Sequence[int], has_file: bool, b: Builder, *arguments: Word) -> Word:
-    inputs, outputs, scratch, threads, host, pool = arguments
+def _run_parallel(
+    entry: Entry, offsets: Mapping[str, Sequence[int]], has_file: bool, b: Builder, *arguments: Word
+) -> Word | Status:
+    inputs, outputs, scratch, *sizes, threads, host, pool = arguments
     word = b.module.word_bytes
     if entry.scratch_bytes:
         _refuse(b, _is_unusable(scratch, abi.ALIGNMENT), Status.BAD_SCRATCH)
@@ -67,24 +72,100 @@ def _run_parallel(entry: Entry, offsets: Sequence[int], has_file: bool, b: Build
     image = inputs[len(entry.inputs) * word] if has_file else b.external("aot", "weights")
     if has_file:
         _require_header(b, image)
-    weights, context = b.stack(max(1, len(offsets))), b.stack(len(_CONTEXT))
-    if offsets:
-        table = b.data(b"".join(offset.to_bytes(word, "little") for offset in offsets), word)
-        with _steps(b, len(offsets)) as index:
-            weights[index * word] = image + table[index * word]
+    context = b.stack(len(_CONTEXT))
     context[_PARALLEL_FOR * word] = b.address("aot.parallel_for")
     context[_INTERRUPTED * word] = 0  # Nothing polls.
     context[_HOST * word], context[_POOL * word] = host, pool
-    context[_THREADS * word] = b.minimum(threads, entry.max_threads).as_int()
-    mode = b.enter_ieee_mode()
-    status = b.call(inner_name(entry), inputs, outputs, weights, scratch, context, signature=_ENTRY)
-    b.leave_ieee_mode(mode)
-    if not entry.failures:
+    weights = b.stack(max(1, *(len(offsets[body.symbol]) for body in entry.bodies)))
+
+    def enter(body: Body) -> Word:
+        _point_to_weights(b, weights, image, offsets[body.symbol])
+        context[_THREADS * word] = b.minimum(threads, body.max_threads).as_int()
+        mode = b.enter_ieee_mode()
+        status = b.call(body.symbol, inputs, outputs, weights, scratch, context, signature=_ENTRY)
+        b.leave_ieee_mode(mode)
+        return status
+
+    if entry.sizes is None:
+        return _verdict(b, entry.bodies[0], enter(entry.bodies[0]))
+    given = _given_sizes(b, entry.sizes, sizes[0])
+    for body in entry.bodies:
+        _try_sized(b, entry, body, _Sizes(sizes[0], given), context, enter)
+    return Status.BAD_SIZE
+
+
+def _point_to_weights(b: Builder, pointers: Word, image: Word, offsets: Sequence[int]) -> None:
+    if offsets:
+        word = b.module.word_bytes
+        table = b.data(b"".join(offset.to_bytes(word, "little") for offset in offsets), word)
+        with _steps(b, len(offsets)) as index:
+            pointers[index * word] = image + table[index * word]
+
+
+def _verdict(b: Builder, body: Body, status: Word) -> Word:
+    if not body.failures:
         return b.word(Status.OK)
     # As in `ops.Check`, a number out of range picks the last failure.
-    number, count = status - (abi.STATUS_INTERRUPTED + 1), len(entry.failures)
-    failure = b.select(number.below(count), number, count - 1) + entry.first_failure
+    number, count = status - (abi.STATUS_INTERRUPTED + 1), len(body.failures)
+    failure = b.select(number.below(count), number, count - 1) + body.first_failure
     return b.select(status.equals(abi.STATUS_OK), Status.OK, failure)
+
+
+class _Sizes(NamedTuple):
+    """The caller's table. The program has another, with an entry for each of its symbols."""
+
+    address: Word
+    given: Mapping[int, Word]  # Those of the inputs, by index.
+
+
+def _given_sizes(b: Builder, sizes: Sequence[OpenSize], address: Word) -> dict[int, Word]:
+    """Once they are in their ranges, no formula of them can overflow."""
+    if sizes:
+        _refuse(b, address.equals(0), Status.BAD_SIZE)
+    given = {index: address.load(_SIZE_BYTES * index, 64) for index, x in enumerate(sizes) if x.is_input}
+    for index, size in given.items():
+        _refuse(b, (size < sizes[index].least) | (size > sizes[index].most), Status.BAD_SIZE)
+    return given
+
+
+def _try_sized(
+    b: Builder, entry: Entry, body: Body, sizes: _Sizes, context: Word, enter: Callable[[Body], Word]
+) -> None:
+    """Returns from the function if this body serves the call."""
+    binding = body.binding or Binding((), {}, (), {})
+    table = context[_SIZES * b.module.word_bytes] = b.stack(max(1, len(binding.symbols)), 64)
+
+    def value(size: int) -> Word:
+        return compute(
+            size,
+            lambda x: b.word(x, 64),
+            lambda x: table.load(_SIZE_BYTES * x.number, 64),
+            b.floor_divide,
+            b.maximum,
+        )
+
+    def dimension(at: int, axis: int) -> Word:
+        index = entry.inputs[at].indices[axis]
+        return b.word(entry.inputs[at].type.shape[axis], 64) if index is None else sizes.given[index]
+
+    for symbol, place in binding.places.items():
+        table.store(_SIZE_BYTES * symbol.number, dimension(*place))
+    tests = [_holds(value(x.size), x.relation) for x in binding.requirements()]
+    formulas = [body.types[x.port].shape[x.axis] for x in entry.sizes or ()]
+    tests += [value(formulas[index]).equals(size) for index, size in sizes.given.items()]
+    with b.when(functools.reduce(operator.and_, tests, b.word(1, 1))):
+        status = enter(body)
+        with b.when(status.equals(abi.STATUS_OK)):
+            for index in range(len(sizes.given), len(formulas)):
+                sizes.address.store(_SIZE_BYTES * index, value(formulas[index]))
+        with b.when(status.differs(abi.STATUS_OTHER_SIZES)):
+            b.give(_verdict(b, body, status))
+
+
+def _holds(size: Word, relation: Relation) -> Word:
+    if relation is Relation.NOT_NEGATIVE:
+        return size >= 0
+    return size.equals(0) if relation is Relation.ZERO else size.differs(0)
 
 
 def _refuse(b: Builder, condition: Word, status: Status | Word) -> None:

@@ -87,9 +87,10 @@ int {interface.checker}(const void *weights, size_t bytes);
 
 
 def _entry(interface: Interface, entry: Entry) -> str:
-    prefix, macro = entry.prefix, entry.prefix.upper()
+    macro, arrays = entry.prefix.upper(), "const void *const *inputs, void *const *outputs, void *scratch"
+    arrays += "" if entry.sizes is None else ", int64_t *sizes"
     ports = "\n".join(
-        _port(macro, index, port)
+        _port(macro, index, port, entry)
         for ports in (entry.inputs, entry.outputs)
         for index, port in enumerate(ports)
     )
@@ -100,12 +101,12 @@ def _entry(interface: Interface, entry: Entry) -> str:
 #define {macro}_OUTPUT_COUNT {len(entry.outputs)}
 
 {ports}
-{_scratch(entry)}
+{_table(entry)}{_scratch(entry)}
 /* Runs the program on the calling thread. */
-int {prefix}_run(const void *const *inputs, void *const *outputs, void *scratch);
+int {entry.run}({arrays});
 
 /* Gives the same bits on up to `threads` threads. `pool` is only handed on to `parallel_for`. */
-int {prefix}_run_parallel(const void *const *inputs, void *const *outputs, void *scratch,
+int {entry.run}_parallel({arrays},
     int threads, tensorweld_parallel_for parallel_for, void *pool);
 
 /* The same two, with an argument for each array. */
@@ -113,12 +114,34 @@ int {prefix}_run_parallel(const void *const *inputs, void *const *outputs, void 
 {_typed_call(interface, entry, parallel=True)}"""
 
 
-def _port(macro: str, index: int, port: Port) -> str:
-    macro, shape = f"{macro}_{port.identifier.upper()}", port.type.shape
+def _port(macro: str, index: int, port: Port, entry: Entry) -> str:
+    macro, shape = f"{macro}_{port.identifier.upper()}", list(map(str, port.type.shape))
     defines = {"INDEX": index, "LENGTH": port.length, "BYTES": port.type.nbytes}
-    defines |= {f"DIM{axis}": size for axis, size in enumerate(shape)}
+    defines |= {f"DIM{axis}": size for axis, size in enumerate(port.type.shape)}
+    for axis, at in enumerate(port.indices):
+        if entry.sizes and at is not None:
+            defines |= {f"DIM{axis}_INDEX": at, f"DIM{axis}_MIN": entry.sizes[at].least}
+            shape[axis] = f"sizes[{at}]"
     lines = [f"#define {macro}_{suffix} {value}\n" for suffix, value in defines.items()]
-    return f"/* {quoted(port.name)}: {port.type}{_storage(port.type.dtype)} */\n" + "".join(lines)
+    type = f"{port.type.dtype}[{','.join(shape)}]"
+    return f"/* {quoted(port.name)}: {type}{_storage(port.type.dtype)} */\n" + "".join(lines)
+
+
+def _table(entry: Entry) -> str:
+    if entry.sizes is None:
+        return ""
+    rows = "".join(
+        f" *     sizes[{at}], from {x.least} to {x.most}, is set by the call{'er' * x.is_input}.\n"
+        for at, x in enumerate(entry.sizes)
+    )
+    return f"""\
+/* `sizes` has an entry for each open dimension, at its _INDEX. Dimensions that are always equal share one.
+{rows}\
+ * Each array is dense at its actual sizes. LENGTH, BYTES and DIM above are for the largest, and so is the
+ * scratch. An output whose size depends on the data needs memory for its LENGTH. */
+#define {entry.prefix.upper()}_SIZE_COUNT {max(1, len(entry.sizes))}
+
+"""
 
 
 def _storage(dtype: DType) -> str:
@@ -149,11 +172,11 @@ def _typed_call(interface: Interface, entry: Entry, parallel: bool) -> str:
     if interface.has_weights_file:
         inputs["weights"] = "const void *"
     outputs = {port.identifier: f"{port.element} *" for port in entry.outputs}
-    rest = {"scratch": "void *"}
+    rest = {"scratch": "void *"} | ({} if entry.sizes is None else {"sizes": "int64_t *"})
     if parallel:
         rest |= {"threads": "int ", "parallel_for": "tensorweld_parallel_for ", "pool": "void *"}
     parameters = ",".join(f"\n    {type}{name}" for name, type in (inputs | outputs | rest).items())
-    suffix = "_parallel" * parallel
+    suffix = entry.run.removeprefix(f"{entry.prefix}_run") + "_parallel" * parallel
     return f"""\
 static inline int {entry.prefix}_call{suffix}({parameters}) {{
     const void *const inputs[] = {{{", ".join(inputs) or "NULL"}}};
@@ -191,7 +214,8 @@ def javascript_loader(interface: Interface) -> str:
     entries = [
         {
             "label": entry.label,
-            "run": f"{entry.prefix}_run",
+            "run": entry.run,
+            "sizes": None if entry.sizes is None else len(entry.sizes),
             "scratch": entry.scratch_bytes,
             "inputs": list(map(_javascript_port, entry.inputs)),
             "outputs": list(map(_javascript_port, entry.outputs)),
@@ -215,6 +239,7 @@ def _javascript_port(port: Port) -> dict[str, object]:
         "name": port.name,
         "dtype": port.type.dtype.numpy_name,
         "shape": port.type.shape,
+        "indices": port.indices,
         "array": f"{array}Array",
         "length": port.length,
     }

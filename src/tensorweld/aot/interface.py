@@ -12,15 +12,17 @@ from dataclasses import dataclass
 from enum import IntEnum
 from importlib import resources
 from pathlib import PurePath
-from typing import IO, Final
+from typing import IO, Final, NamedTuple
 
 import numpy as np
 import xxhash
 
 from tensorweld.errors import ArgumentError
 from tensorweld.ir import ops
+from tensorweld.ir.graph import Types
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.runtime.abi import ALIGNMENT
+from tensorweld.runtime.sizing import Binding
 from tensorweld.schedule.buffer import aligned
 from tensorweld.target import Target
 
@@ -51,6 +53,7 @@ class Status(IntEnum):
     OTHER_WEIGHTS = -5
     WEIGHTS_SIZE = -6
     DAMAGED_WEIGHTS = -7
+    BAD_SIZE = -8
 
 
 MESSAGES: Final = {
@@ -62,6 +65,7 @@ MESSAGES: Final = {
     Status.OTHER_WEIGHTS: "the weights file belongs to another build",
     Status.WEIGHTS_SIZE: "the weights file has the wrong size",
     Status.DAMAGED_WEIGHTS: "the weights are damaged",
+    Status.BAD_SIZE: "sizes is null, a size is outside its range, or the sizes do not suit each other",
 }
 
 
@@ -71,7 +75,10 @@ class Port:
 
     name: str  # The model's.
     identifier: str  # C's.
-    type: TensorType
+    type: TensorType  # With the largest size of each open dimension.
+    indices: tuple[
+        int | None, ...
+    ] = ()  # In the table of sizes, if there is one, of each dimension that is open.
 
     @property
     def element(self) -> str:
@@ -87,9 +94,31 @@ class Port:
         return self.type.size * (1 + self.type.dtype.is_complex)
 
 
+class OpenSize(NamedTuple):
+    """An entry of the table of sizes, and the first dimension that has it."""
+
+    port: int  # Outputs are counted after the inputs.
+    axis: int
+    least: int
+    most: int
+    is_input: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """One generated program."""
+
+    symbol: str
+    types: Types  # Of the inputs, and then the outputs.
+    binding: Binding | None
+    max_threads: int
+    failures: tuple[ops.Failure, ...]
+    first_failure: int  # Its status.
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """The program for one set of shapes."""
+    """The functions for one set of shapes."""
 
     label: str  # Empty if there is only this set.
     prefix: str  # Of its symbols.
@@ -97,9 +126,17 @@ class Entry:
     outputs: tuple[Port, ...]
     shared_bytes: int  # Of scratch.
     thread_bytes: int
-    max_threads: int
-    failures: tuple[ops.Failure, ...]
-    first_failure: int  # Its status.
+    bodies: tuple[Body, ...]  # Only a set with a table of sizes may have several.
+    sizes: tuple[OpenSize, ...] | None = None
+
+    @property
+    def run(self) -> str:
+        """The function that runs it on the calling thread."""
+        return f"{self.prefix}_run{'' if self.sizes is None else '_sized'}"
+
+    @property
+    def max_threads(self) -> int:
+        return max(body.max_threads for body in self.bodies)
 
     @property
     def scratch_bytes(self) -> int:
@@ -124,15 +161,19 @@ class Interface:
         return f"{self.name}_check_weights{'_file' * self.has_weights_file}"
 
     @property
+    def bodies(self) -> list[Body]:
+        return [body for entry in self.entries for body in entry.bodies]
+
+    @property
     def symbols(self) -> list[str]:
-        runs = [f"{entry.prefix}_{kind}" for entry in self.entries for kind in ("run", "run_parallel")]
+        runs = [f"{entry.run}{suffix}" for entry in self.entries for suffix in ("", "_parallel")]
         return [*runs, self.checker]
 
     @property
     def messages(self) -> dict[int, str]:
         messages = {int(status): message for status, message in MESSAGES.items()}
-        for entry in self.entries:
-            messages.update(enumerate(map(_message, entry.failures), entry.first_failure))
+        for body in self.bodies:
+            messages.update(enumerate(map(_message, body.failures), body.first_failure))
         return messages
 
 

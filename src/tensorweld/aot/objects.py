@@ -15,7 +15,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tensorweld.aot.entries import entry_functions, inner_name
+from tensorweld.aot.entries import entry_functions
 from tensorweld.aot.interface import Interface, WeightImage
 from tensorweld.aot.targets import Platform, find_platform
 from tensorweld.backends.cpu.compiler import Generated
@@ -101,9 +101,9 @@ def _compile(
     # The array is the most aligned, so it needs no padding if it comes first.
     module = parsed(f'target triple = "{target.triple}"\n{array}')
     module.link_in(parsed(entry_functions(interface, offsets, header, layout)))
-    for entry, program in zip(interface.entries, programs, strict=True):
+    for body, program in zip(interface.bodies, programs, strict=True):
         part = parsed(program.llvm)
-        part.get_function(ENTRY).name = inner_name(entry)
+        part.get_function(ENTRY).name = body.symbol
         module.link_in(part)
     for x in *module.functions, *module.global_variables:
         if x.linkage is llvm.Linkage.external and not x.is_declaration and x.name not in interface.symbols:

@@ -1,19 +1,18 @@
 """Writes the self-test: tables that describe the program, between the two halves of a fixed C file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorweld.aot.interface import Entry, Interface, Port, quoted, support_file
-from tensorweld.driver.compile import compile_options, compile_uncached
+from tensorweld.aot.interface import Entry, Interface, Port, Status, quoted, support_file
 from tensorweld.errors import LimitError, warn
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Graph
+from tensorweld.ir.graph import Types
 from tensorweld.ir.types import Array, DType, Kind, TensorType
-from tensorweld.reference.compare import compare, default_tolerance
+from tensorweld.reference.compare import compare
 from tensorweld.runtime.os.machine import memory_bytes
 
 _CHOICES = 101
@@ -38,15 +37,18 @@ _RANGES = _Range(8, 1, True), _Range(2, 1 / 16, True), _Range(2, 1 / 4, False), 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    types: Types  # Of the inputs.
     values: Sequence[Array]  # For each input, its elements or what they are picked from.
     is_picked: bool
     results: Sequence[Array] | None  # None if a check fails.
 
 
-def self_test(interface: Interface, samples: Sequence[Sample], tolerance: float) -> str:
+def self_test(interface: Interface, samples: Sequence[Sequence[Sample]], tolerance: float) -> str:
     name = interface.name
     blobs: dict[bytes, str] = {}
-    pairs = list(enumerate(zip(interface.entries, samples, strict=True)))
+    pairs = list(
+        enumerate((entry, x) for entry, own in zip(interface.entries, samples, strict=True) for x in own)
+    )
     tensors = [_tensors(index, entry, sample, blobs) for index, (entry, sample) in pairs]
     check = f"{interface.checker}({'data, bytes' * interface.has_weights_file})"
     lines = [
@@ -61,6 +63,7 @@ def self_test(interface: Interface, samples: Sequence[Sample], tolerance: float)
         "",
         *(_blob(identifier, data) for data, identifier in blobs.items()),
         *tensors,
+        *(_sized_runs(index, entry, sample) for index, (entry, sample) in pairs if entry.sizes is not None),
         "static const program programs[] = {",
         *(_program(index, entry, sample) for index, (entry, sample) in pairs),
         "};",
@@ -69,10 +72,38 @@ def self_test(interface: Interface, samples: Sequence[Sample], tolerance: float)
 
 
 def _program(index: int, entry: Entry, sample: Sample) -> str:
-    prefix = entry.prefix
+    title, run = entry.prefix, entry.run
+    if entry.sizes is not None:
+        given = (size for size, x in zip(_sizes(entry, sample), entry.sizes, strict=True) if x.is_input)
+        title, run = f"{title} at {', '.join(map(str, given))}".removesuffix(" at "), f"run{index}"
     counts = f"{len(entry.inputs)}, {len(entry.outputs)}, {sample.is_picked:d}, {sample.results is None:d}"
-    functions = f"{prefix}_run, {prefix}_run_parallel, scratch_bytes{index}"
-    return f'    {{"{prefix}", {functions}, tensors{index}, {counts}}},'
+    functions = f"{run}, {run}_parallel, scratch_bytes{index}"
+    return f'    {{"{title}", {functions}, tensors{index}, {counts}}},'
+
+
+def _sizes(entry: Entry, sample: Sample) -> list[int]:
+    """The table, as a call leaves it. After a failed check, the outputs' entries are not set."""
+    shapes = [*(x.shape for x in sample.types), *(x.shape for x in sample.results or ())]
+    return [shapes[x.port][x.axis] if x.port < len(shapes) else -1 for x in entry.sizes or ()]
+
+
+def _sized_runs(index: int, entry: Entry, sample: Sample) -> str:
+    """Functions like those of fixed shapes, which pass the sample's sizes and check those of the outputs."""
+    wanted = _sizes(entry, sample)
+    given = [size if x.is_input else -1 for size, x in zip(wanted, entry.sizes or (), strict=True)]
+    arrays = "const void *const *inputs, void *const *outputs, void *scratch"
+    return f"""\
+static int run{index}_parallel({arrays},
+    int threads, parallel_for share, void *pool) {{
+    static const int64_t wanted[] = {{{", ".join(map(str, [*wanted, 0]))}}};
+    int64_t sizes[] = {{{", ".join(map(str, [*given, 0]))}}};
+    int status = {entry.run}_parallel(inputs, outputs, scratch, sizes, threads, share, pool);
+    return status == 0 && memcmp(sizes, wanted, sizeof sizes) != 0 ? {Status.BAD_SIZE} : status;
+}}
+static int run{index}({arrays}) {{
+    return run{index}_parallel(inputs, outputs, scratch, 1, 0, 0);
+}}
+"""
 
 
 def _tensors(index: int, entry: Entry, sample: Sample, blobs: dict[bytes, str]) -> str:
@@ -81,8 +112,8 @@ def _tensors(index: int, entry: Entry, sample: Sample, blobs: dict[bytes, str]) 
         return f"    {{{quoted(port.name)}, {length}, {values.itemsize}, {blob}, {values.size}, {rest}}},\n"
 
     rows = [
-        row(x, x.type.size, values, "0, 0, 0, 0, 0")
-        for x, values in zip(entry.inputs, sample.values, strict=True)
+        row(x, type.size, values, "0, 0, 0, 0, 0, 0")
+        for x, type, values in zip(entry.inputs, sample.types, sample.values, strict=True)
     ]
     for at, port in enumerate(entry.outputs):
         dtype = port.type.dtype.real
@@ -91,9 +122,9 @@ def _tensors(index: int, entry: Entry, sample: Sample, blobs: dict[bytes, str]) 
         )
         count = min(result.size, _MOST_COMPARED)
         compared = result[np.arange(count) * (result.size - 1) // max(1, count - 1)]
-        rows.append(row(port, port.length, compared, _format(dtype, result)))
+        rows.append(row(port, result.size, compared, f"{_format(dtype, result)}, {port.length}"))
     size = f"{entry.prefix.upper()}_PARALLEL_SCRATCH_BYTES(threads)"
-    rows.append("    {0, 0, 0, 0, 0, 0, 0, 0, 0, 0} /* C has no empty arrays. */\n")
+    rows.append("    {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0} /* C has no empty arrays. */\n")
     return (
         f"static const tensor tensors{index}[] = {{\n{''.join(rows)}}};\n"
         f"static size_t scratch_bytes{index}(int threads) {{ return {size}; }}\n"
@@ -101,7 +132,7 @@ def _tensors(index: int, entry: Entry, sample: Sample, blobs: dict[bytes, str]) 
 
 
 def _format(dtype: DType, result: Array) -> str:
-    """The last fields of an output's `tensor`."""
+    """The fields of an output's `tensor` that say how to compare it."""
     if not dtype.is_float or dtype is DType.F8E8M0FNU:
         return f"0, 0, {(1 << max(dtype.bits, 4)) - 1:#x}u, 0, 0"
     info = dtype.finfo
@@ -123,30 +154,27 @@ def _blob(identifier: str, data: bytes) -> str:
     return f"static const unsigned char {identifier}[] = {{\n    " + ",\n    ".join(lines) + "\n};"
 
 
-def make_sample(graph: Graph, given: Sequence[Array] | None, exact: bool) -> Sample:
+def make_sample(call: Callable[..., Sequence[Array]], types: Types, tolerance: float) -> Sample:
     """Chooses the inputs, and computes their results with this machine's JIT.
 
-    Unless the user has given them, each element is picked from a short list by a hash of its index, which C
-    repeats on the device. So the test stays small however large the inputs are.
+    Each element is picked from a short list by a hash of its index, which C repeats on the device. So the
+    test stays small however large the inputs are.
     """
-    call = compile_uncached(graph, compile_options(exact=exact)).call
-    if given is not None:
-        return Sample(given, False, call(*given))
-    if sum(x.nbytes + _PICKING_BYTES * x.size for x in graph.parameter_types) > memory_bytes():
+    if sum(x.nbytes + _PICKING_BYTES * x.size for x in types) > memory_bytes():
         raise LimitError("there is not enough memory for the self-test's inputs", fix="pass --no-self-test")
 
     def run(choices: Sequence[Array]) -> Sample:
         try:
-            inputs = map(_picked, choices, graph.parameter_types, range(len(choices)))
-            return Sample(choices, True, call(*inputs))
+            inputs = map(_picked, choices, types, range(len(choices)))
+            return Sample(types, choices, True, call(*inputs))
         except _REFUSALS:
-            return Sample(choices, True, None)
+            return Sample(types, choices, True, None)
 
-    tried, tolerance = [], default_tolerance(graph) / _ROOM
+    tried = []
     for each in _RANGES:
-        sample = run([_choices(type.dtype, each) for type in graph.parameter_types])
+        sample = run([_choices(type.dtype, each) for type in types])
         nudged = run(list(map(_nudged, sample.values)))
-        tried.append(((_finite_share(sample), _agree(sample, nudged, tolerance)), sample))
+        tried.append(((_finite_share(sample), _agree(sample, nudged, tolerance / _ROOM)), sample))
         if tried[-1][0] == (1, True):
             break
     (finite_share, is_stable), best = max(tried, key=lambda pair: pair[0])

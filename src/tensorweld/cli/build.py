@@ -54,7 +54,7 @@ def build(model: Path, folder: Path, shapes: Sequence[str], archive: Path | None
     display.note(f"built for {built.machine}")
     display.table([(str(path), f"{path.stat().st_size:>13,} bytes") for path in built.files])
     for entry in built.interface.entries:
-        display.say(f"\n{entry.prefix}_run needs {entry.scratch_bytes:,} bytes of scratch")
+        display.say(f"\n{entry.run} needs {entry.scratch_bytes:,} bytes of scratch")
         display.table([(f"  {x.identifier}", str(x.type)) for x in (*entry.inputs, *entry.outputs)])
 
 

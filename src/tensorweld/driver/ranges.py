@@ -23,6 +23,12 @@ class ShapeRanges:
     smallest: Sequence[TensorType]  # The arguments, with the low end of each range.
     ranges: Ranges
 
+    def has(self, shapes: Sequence[Shape]) -> bool:
+        if [len(shape) for shape in shapes] != [x.rank for x in self.smallest]:
+            return False
+        clamped = [min(max(shapes[at][axis], low), high) for (at, axis), (low, high) in self.ranges.items()]
+        return self.shapes(clamped) == list(shapes)
+
     def shapes(self, sizes: Sequence[int]) -> list[Shape]:
         """With these in place of the ranges, in order."""
         chosen = dict(zip(self.ranges, sizes, strict=True))

@@ -111,7 +111,7 @@ def compile_closed(program: OpenProgram, arguments: Sequence[object] | None) -> 
         if _is_too_large(closed.graph, _example(program, closed)):
             return None
         options = replace(options, binding=binding)
-        if _may_run_twice(program, closed):
+        if binding.may_stop:
             options = replace(options, aliases=(), donate=())
     made = compile_source(GraphSource(closed.graph, source.names, source.origins), options, arguments)
     if made.accepts and not program.least_work and not made.accepts(_example_shapes(program)):
@@ -179,6 +179,7 @@ def _binding(program: OpenProgram, closed: Closed) -> Binding:
         {symbols[number]: place for number, place in program.places.items()},
         closed.guards,
         {x: examples[x.number].typical for x in symbols if x.role is Role.ROOM},
+        _may_stop(program, closed),
         program.least_work,
         program.replanner,
         program.missed,
@@ -199,7 +200,7 @@ def _is_too_large(graph: Graph, values: Values) -> bool:
     return result_bytes > memory_bytes() or any(substitute(x, values) > MOST for x in largest_tensors(graph))
 
 
-def _may_run_twice(program: OpenProgram, closed: Closed) -> bool:
+def _may_stop(program: OpenProgram, closed: Closed) -> bool:
     """Whether a call may stop at a size from the data. It refuses a program for which that would show."""
     guarded = {x.number for guard in program.guards.recorded for x in symbols_in(guard.size)} | {
         *program.fixed

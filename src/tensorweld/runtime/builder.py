@@ -100,6 +100,10 @@ class Word:
         """An integer of this width, which arithmetic on it keeps."""
         return Word(self.builder, self.builder.ir.load(self._pointer(offset, ir.IntType(bits))))
 
+    def store(self, offset: Operand, value: "Word") -> None:
+        """An integer of any width."""
+        self.builder.ir.store(value.value, self._pointer(offset, value.value.type))
+
     def load_int(self, offset: Operand) -> "Word":
         """Load a 32-bit C int."""
         return self.load(offset, 32).as_int()
@@ -177,10 +181,10 @@ class Builder:
         variable.set(initial)
         return variable
 
-    def stack(self, words: Operand) -> Word:
+    def stack(self, words: Operand, bits: int | None = None) -> Word:
         """The address of memory that lasts until the function returns."""
         place = self.ir if isinstance(words, Word) else self._entry
-        return self.as_word(place.alloca(self.module.word, self.value(words)))
+        return self.as_word(place.alloca(ir.IntType(bits) if bits else self.module.word, self.value(words)))
 
     def data(self, data: bytes, alignment: int = 1) -> Word:
         """The address of constant bytes."""
@@ -203,6 +207,10 @@ class Builder:
 
     def maximum(self, x: Word, y: Operand) -> Word:
         return self.select(x > y, x, y)
+
+    def floor_divide(self, x: Word, positive: Word) -> Word:
+        flip = self.select(x < 0, self.word(-1, x.value.type.width), 0)  # Then x // y is ~(~x // y).
+        return ((x ^ flip) // positive) ^ flip
 
     def call(self, function: Operand | Body | str, *arguments: Operand, signature: str = "") -> Word:
         """Call the C function at an address, a body, which is compiled once as a function, or a symbol."""

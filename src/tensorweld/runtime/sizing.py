@@ -56,6 +56,7 @@ class Binding:
     places: Mapping[Symbol, Dimension]  # Where each is read from the arguments.
     guards: Sequence["Guard"]
     rooms: dict[Symbol, int]  # The values of the ROOM symbols, which calls raise.
+    may_stop: bool = False  # Whether the data may give a size that the code is not for.
     least_work: int = 0  # Smaller calls are left to other code.
     replanner: Replanner | None = None
     missed: Callable[[Values], None] = lambda values: None  # Told the sizes at which the data failed a guard.
@@ -64,11 +65,15 @@ class Binding:
         """Those that are known before a call."""
         return {x: shapes[at][axis] for x, (at, axis) in self.places.items()} | self.rooms
 
-    def conditions(self, outputs: Types, needs: Needs, threads: int) -> Iterator[Condition]:
+    def requirements(self) -> Iterator[Condition]:
         """What the symbols must meet, besides giving the arguments' shapes."""
         for x in (*self.places, *self.rooms):
             yield from (Condition(x.size - x.least), Condition(x.high - x.size))
         yield from (Condition(guard.size, guard.relation) for guard in self.guards)
+
+    def conditions(self, outputs: Types, needs: Needs, threads: int) -> Iterator[Condition]:
+        """Those, and that the call is neither too large nor too small."""
+        yield from self.requirements()
         yield from (Condition(MOST - count) for count in needs.largest)
         yield Condition(memory_bytes() - call_bytes(outputs, needs, threads))
         yield Condition(needs.work - self.least_work if self.least_work else 0)

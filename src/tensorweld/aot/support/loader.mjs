@@ -32,36 +32,66 @@ export async function load({ wasm, weights } = {}) {
   const free = top;
 
   // Takes typed arrays, by name or in order, and gives new ones by name. `label` picks a set of shapes.
-  function run(inputs = [], label = "") {
+  // If that set has ranges, `shapes` gives those of its open inputs by name, and is given the outputs'.
+  function run(inputs = [], label = "", shapes = {}) {
     const entry = MODEL.entries.find((each) => each.label === label);
     if (!entry) {
       throw new RangeError(`the label must be one of ${JSON.stringify(MODEL.entries.map((x) => x.label))}`);
     }
-    const arrays = checked(entry.inputs, inputs);
+    const given = sizesOf(entry, shapes);
+    const arrays = checked(entry.inputs, inputs, given);
     top = free;
     const ports = [...entry.inputs, ...entry.outputs];
     const places = ports.map((port) => allocate(port.length * globalThis[port.array].BYTES_PER_ELEMENT));
     const pointers = [...places.slice(0, arrays.length), ...extra, ...places.slice(arrays.length)];
     const table = allocate(4 * pointers.length);
+    const sizesAt = allocate(8 * given.length);
     const scratch = allocate(entry.scratch);
     const view = (at) => new globalThis[ports[at].array](memory.buffer, places[at], ports[at].length);
     new Uint32Array(memory.buffer, table, pointers.length).set(pointers);
+    const sizes = new BigInt64Array(memory.buffer, sizesAt, given.length);
+    sizes.set(given.map(BigInt));
     arrays.forEach((array, at) => view(at).set(array));
-    check(exports[entry.run](table, table + 4 * (arrays.length + extra.length), scratch));
-    return Object.fromEntries(entry.outputs.map((port, at) => [port.name, view(arrays.length + at).slice()]));
+    check(exports[entry.run](table, table + 4 * (arrays.length + extra.length), scratch, sizesAt));
+    const found = Array.from(sizes, Number);
+    if (entry.sizes !== null) entry.outputs.forEach((port) => (shapes[port.name] = shapeOf(port, found)));
+    const output = (port, at) => [port.name, view(arrays.length + at).slice(0, lengthOf(port, found))];
+    return Object.fromEntries(entry.outputs.map(output));
   }
 
   return { run, entries: MODEL.entries };
 }
 
-function checked(ports, inputs) {
+const shapeOf = (port, sizes) => port.shape.map((most, axis) => sizes[port.indices[axis]] ?? most);
+const product = (shape) => shape.reduce((x, y) => x * y, 1);
+const lengthOf = (port, sizes) => port.length && (port.length / product(port.shape)) * product(shapeOf(port, sizes));
+
+// The table of sizes, with those of the inputs.
+function sizesOf(entry, shapes) {
+  const sizes = new Array(entry.sizes ?? 0).fill(0);
+  const open = entry.inputs.filter((port) => port.indices.some((index) => index !== null));
+  for (const port of open) {
+    port.indices.forEach((index, axis) => index !== null && (sizes[index] = shapes[port.name]?.[axis]));
+  }
+  for (const port of open) {
+    const shape = shapes[port.name] ?? [];
+    const fits = shape.every((size, axis) => Number.isInteger(size) && size <= port.shape[axis]);
+    if (!fits || String(shape) !== String(shapeOf(port, sizes))) {
+      throw new RangeError(`give a shape for ${JSON.stringify(port.name)} that suits its range and the others`);
+    }
+  }
+  return sizes;
+}
+
+function checked(ports, inputs, sizes) {
   const given = Object.keys(inputs).length;
   if (ArrayBuffer.isView(inputs)) throw new TypeError("pass the inputs in an array, or in an object by name");
   if (given !== ports.length) throw new TypeError(`the model takes ${ports.length} inputs, but got ${given}`);
   return ports.map((port, at) => {
     const array = Array.isArray(inputs) ? inputs[at] : inputs[port.name];
-    if (array?.[Symbol.toStringTag] !== port.array || array.length !== port.length) {
-      throw new TypeError(`the input ${JSON.stringify(port.name)} must be a ${port.array} of ${port.length}`);
+    const length = lengthOf(port, sizes);
+    if (array?.[Symbol.toStringTag] !== port.array || array.length !== length) {
+      throw new TypeError(`the input ${JSON.stringify(port.name)} must be a ${port.array} of ${length}`);
     }
     return array;
   });

@@ -41,6 +41,7 @@ typedef struct {
     int fraction_bits, least_exponent; /* Zero for integers. */
     uint64_t largest, infinity; /* As bits. For an integer, `largest` has those that count. */
     double typical;
+    size_t reserved; /* The length of an output's memory. It is the most that the output can have. */
 } tensor;
 
 typedef void (*task)(void *, int64_t, int64_t, int64_t);
@@ -211,7 +212,7 @@ static int test(const program *p) {
     }
     inputs[p->inputs] = weights;
     for (size_t at = 0; at < p->outputs; at++)
-        outputs[at] = allocate(results[at].length * results[at].item_bytes);
+        outputs[at] = allocate(results[at].reserved * results[at].item_bytes);
     int status = call(p, inputs, outputs, scratch), passed = p->fails_a_check ? status > 0 : status == 0;
     if (!passed) printf("FAILED: the status is %d: %s\n", status, MESSAGE(status));
     for (size_t at = 0; status == 0 && at < p->outputs; at++) passed &= compare(&results[at], outputs[at]);

@@ -154,7 +154,6 @@ def _follow(b: Builder, step: Word, table: Word, arrays: Word) -> None:
             table[result] = b.maximum(left, right)
         with b.when(code.equals(_Code.DIVIDE)):
             refuse_if(right <= 0)
-            flip = b.select(left < 0, -1, 0)  # For a negative number, x // y is ~(~x // y).
-            table[result] = ((left ^ flip) // right) ^ flip
+            table[result] = b.floor_divide(left, right)
         with b.when(code.equals(_Code.DIFFERENT)):
             refuse_if(left.equals(right))

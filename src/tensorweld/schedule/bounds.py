@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.graph import Value
-from tensorweld.ir.sizes import Size, estimate, is_symbolic, larger, quotient, smaller, surely_le
+from tensorweld.ir.sizes import Size, is_symbolic, larger, quotient, smaller, surely_le
 from tensorweld.schedule.index import ZERO, Division, Index, Var, ends, variables_of
 from tensorweld.schedule.nest import Nest
 
@@ -134,7 +134,7 @@ def _hull(a: Span, b: Span, size: int) -> Span:
 
 def _trimmed(span: Span, size: int) -> Span:
     if type(size) is Size or type(span.extent) is Size or type(span.start.offset) is Size:
-        return span if estimate(span.extent) < estimate(size) else Span(ZERO, size)  # Either holds all.
+        return Span(ZERO, size) if surely_le(size, span.extent) else span  # Loops over it will be clipped.
     if span.start.terms:
         return span if span.extent < size else Span(ZERO, size)
     if 0 <= span.start.offset <= size - span.extent:

@@ -8,16 +8,18 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorweld.ir.graph import Value
-from tensorweld.ir.sizes import Size, ceiling, estimate, larger, quotient, surely_le
+from tensorweld.ir.sizes import Size, ceiling, estimate, larger, quotient, substitute, surely_le, symbols_in
 from tensorweld.schedule.bounds import Box, Reach, Span, box_read, union
 from tensorweld.schedule.index import ZERO, Index, Var
 from tensorweld.schedule.nest import Nest
-from tensorweld.schedule.plan import Fusion, Stage, Strip
+from tensorweld.schedule.plan import Fusion, Stage, Strip, tile_count
 from tensorweld.schedule.signature import group_signature
 
 _Choice: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles are halved.
 _Sizes: TypeAlias = tuple[tuple[int, int], ...]  # Each root loop that is cut: its position and its tile size.
 _SLACK = 1.25  # How much larger than was planned a tile may be, when sizes are symbolic.
+_UNCUT_GROWTH = 4  # The same, along a loop that was planned whole.
+_FAR_LONGER = 32
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
 
@@ -210,24 +212,26 @@ class Tiler:
     def _at_any_size(self, sizes: _Sizes, cost: Callable[[_Sizes], float]) -> Tiling:
         """The search has cut the typical loops. This finds tiles that suit loops of any length.
 
-        A loop that it left whole is cut too once it is far longer, unless that changes what can be stored.
+        A loop that it left whole is cut too once it is far longer, unless tiles would then repeat work.
         """
         if not self._is_sized:
             return Tiling(sizes, cost(sizes))
         loops = self._nests[0].variables
-        planned = {loops[at]: size for at, size in sizes}
-        growing = [var for var in self._free_loops() if isinstance(var.extent, Size) and self._may_grow(var)]
-        for chosen in {var: var.typical for var in growing if var not in planned} | planned, planned:
-            counts = {var: -(-var.typical // size) for var, size in chosen.items()}
-            cuts = []
-            for var, size in chosen.items():
+        counts = {at: -(-loops[at].typical // size) for at, size in sizes}
+        cuts = {at: _Cut(at, size, self._granule(loops[at]), counts[at], False) for at, size in sizes}
+        least = self._work_when_long(list(cuts.values()))
+        if least == math.inf:
+            return Tiling((), cost(()))
+        for var in (var for var in self._free_loops() if isinstance(var.extent, Size)):
+            if (at := loops.index(var)) in cuts:
                 # Two threads need an even number of tiles, which the other loops may already give.
-                is_paired = counts[var] > 1 and math.prod(counts.values()) // counts[var] % 2 == 1
-                pieces = 1 + is_paired if var in growing else counts[var]
-                cuts.append(_Cut(loops.index(var), size, self._granule(var), pieces, var in growing))
-            if self._with_cuts(cuts)[1]:
-                return Tiling(sizes, cost(sizes), tuple(cuts))
-        return Tiling((), cost(()))
+                pieces = 1 + math.prod(counts.values()) // counts[at] % 2
+                grown = cuts | {at: cuts[at]._replace(pieces=pieces, grows=True)}
+            else:
+                grown = {at: _Cut(at, _UNCUT_GROWTH * var.typical, self._granule(var), 1, True)} | cuts
+            if self._work_when_long(list(grown.values())) <= _SLACK * least:
+                cuts = grown
+        return Tiling(sizes, cost(sizes), tuple(cuts.values()))
 
     def _with_cuts(self, cuts: Sequence[_Cut]) -> tuple[tuple[Var, ...], list[Stage]]:
         loops = self._nests[0].variables
@@ -235,14 +239,20 @@ class Tiler:
         stages, _ = self._placed({var: span for var, (_, span) in tiles.items()})
         return tuple(tile for tile, _ in tiles.values()), stages
 
-    def _may_grow(self, var: Var) -> bool:
-        """Whether a longer loop may get more tiles. Not if what each repeats would then outgrow the rest."""
-        tile = _tile_number(0, max(var.typical, 2))
-        degrees: dict[bool, list[int]] = {True: [], False: [0]}
-        for stage in self._stages({var: _tile_span(tile, 1)})[0]:
-            follows = any(tile in span.start.variables for span in stage.loops.values())
-            degrees[follows].append(sum(isinstance(loop.extent, Size) for loop in stage.nest.variables))
-        return max(degrees[False]) < max(degrees[True])
+    def _work_when_long(self, cuts: Sequence[_Cut]) -> float:
+        """Cycles of arithmetic at far larger sizes, with all that the tiles repeat."""
+        tiles, stages = self._with_cuts(cuts)
+
+        def when_long(size: int) -> int:
+            return substitute(size, {x: min(_FAR_LONGER * x.typical, x.most) for x in symbols_in(size)})
+
+        total = 0.0
+        for stage in stages:
+            points = math.prod(
+                min(when_long(x.extent), when_long(var.extent)) for var, x in stage.loops.items()
+            )
+            total += stage.nest.cycles * points / math.prod(var.typical for var in stage.loops)
+        return total * math.prod(when_long(tile_count(tile)) for tile in tiles) if stages else math.inf
 
 
 def _typical_box(box: Box) -> Box:

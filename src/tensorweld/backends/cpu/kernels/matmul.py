@@ -1,12 +1,12 @@
 """Matrix products: a register tile of a few rows, run down one panel of columns at a time."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from tensorweld.backends.cpu.kernels.loops import LoopEmitter, Range, clipped, leftover, steps
 from tensorweld.codegen.context import CodegenContext, Point, is_narrow
-from tensorweld.codegen.expr import Expr, constant, dot, minimum, vector
+from tensorweld.codegen.expr import INDEX, Expr, constant, dot, floor_divide, maximum, minimum, vector
 from tensorweld.codegen.formula import Formula, multiply_add
 from tensorweld.codegen.statements import Prefetch, Variable
 from tensorweld.ir import ops
@@ -44,6 +44,7 @@ class Rows:
             self._inner.insert(0, (first, ranges[first].start, length))
             first = self.outer.pop()
         self.joined = [first, *(var for var, _, _ in self._inner)]
+        self.is_sized = isinstance(first.extent, Size)
         over, stride = ranges[first], self._stride
         self._range = Range(over.start * stride, over.stop * stride, over.alignment * stride)
 
@@ -60,9 +61,23 @@ class Rows:
             yield [self._row(rest.start + k) for k in range(length)]
         elif rest:  # How many are left depends on the tile: take them in half groups, repeating the last.
             half, last = -(-height // 2), ctx.scalar(rest.stop - 1)
-            most = self.joined[0].extent * self._stride - 1
-            with ctx.b.loop(ctx.scalar(rest.start), last + 1, half) as start:
-                yield [self._row(ctx.bind(minimum(start + k, last), 0, most)) for k in range(half)]
+            few = half // 2 if self.is_sized and not ctx.target.small_code else 0
+            with ctx.b.loop(ctx.scalar(rest.start), last + (1 - few), half) as start:
+                yield self._clamped(ctx, start, half, last)
+            if few:  # Any remainder may come, and one row alone often does.
+                start = ctx.scalar(rest.start)
+                start += floor_divide(maximum(last - start + (half - few), 0), constant(half)) * half
+                with ctx.only_if(start <= last):
+                    yield self._clamped(ctx, start, few, last)
+
+    def count(self, ctx: CodegenContext) -> Expr:
+        """About how many groups there are."""
+        length = maximum(ctx.scalar(self._range.stop - self._range.start), 1)
+        return (length + (self._height - 1)).cast(DType.I32) / self._height
+
+    def _clamped(self, ctx: CodegenContext, start: Expr, count: int, last: Expr) -> list[Row]:
+        most = self.joined[0].extent * self._stride - 1
+        return [self._row(ctx.bind(minimum(start + k, last), 0, most)) for k in range(count)]
 
     def _row(self, count: Index) -> Row:
         row = {}
@@ -101,6 +116,7 @@ class _Product:
         columns = ranges.pop(self.column)
         rows = Rows(ranges, self.height)
         self.pace = self._pace(rows)
+        self.groups = rows.count(ctx) if rows.is_sized and not rows.outer else None
         panels = Range(columns.start // self.width, (columns.stop - 1) // self.width + 1, 1)
         for (point,) in self.emitter.over(self.batch, [Point()]):
             for panel in steps(ctx, panels, 1):
@@ -128,11 +144,11 @@ class _Product:
 
     def _pace(self, rows: Rows) -> float:
         """Bytes to prefetch at each step of depth, so that all the groups of rows together fetch a panel."""
-        groups = math.prod(self.loops[var].extent for var in rows.outer)
-        groups = max(
-            1,
-            estimate(groups * ceiling(math.prod(self.loops[var].extent for var in rows.joined), self.height)),
-        )
+        groups = estimate(math.prod(self.loops[var].extent for var in rows.outer))
+        if rows.outer or not rows.is_sized:  # Or else `_prefetch` divides by their number at run time.
+            groups *= max(
+                1, ceiling(estimate(math.prod(self.loops[x].extent for x in rows.joined)), self.height)
+            )
         if not (self.streamed and self.panels and groups <= _MANY_GROUPS):
             return 0
         window = self.ctx.windows[self.panels.value]
@@ -147,13 +163,20 @@ class _Product:
             address = self.ctx.windows[read.value].address(Formula(self.ctx, end).indices(read.at))
             self.ahead = self.ctx.b.variable(self.ctx.scalar(address * read.value.dtype.itemsize))
 
-    def _prefetch(self, steps: int) -> None:
-        if self.pace and self.panels:
-            b, buffer = self.ctx.b, self.ctx.windows[self.panels.value].buffer
-            ahead, nbytes = b.get(self.ahead), math.ceil(steps * self.pace)
-            for offset in range(0, nbytes, _LINE):
-                b.emit(Prefetch(buffer, b.place(ahead + offset)))
-            b.set(self.ahead, ahead + nbytes)
+    def _prefetch(self, steps: int, height: int) -> None:
+        if not (self.pace and self.panels):
+            return
+        b, buffer = self.ctx.b, self.ctx.windows[self.panels.value].buffer
+        ahead, nbytes = b.get(self.ahead), math.ceil(steps * self.pace)
+        offsets: Sequence[Expr | int] = range(0, nbytes, _LINE)
+        advance: Expr | int = nbytes
+        if self.groups is not None:  # A whole group has little time to spare, and is seldom the only one.
+            count = ceiling(len(offsets), 2 if height == self.height else 1)
+            step = minimum((self.groups + (nbytes // count - 1)) / self.groups, _LINE).cast(INDEX)
+            offsets, advance = [step * k for k in range(count)], step * count
+        for offset in offsets:
+            b.emit(Prefetch(buffer, b.place(ahead + offset)))
+        b.set(self.ahead, ahead + advance)
 
     def _depths(self, corner: Point, block: Range, height: int) -> Iterator[Point]:
         runs: list[tuple[Var, ...]] = [(var,) for var in self.depth]
@@ -177,7 +200,7 @@ class _Product:
             )
             is_short = surely_le(math.prod(var.extent for var in run), self.ctx.copies(2 * _UNROLL))
             for index in steps(self.ctx, over, unroll, unrolled=is_short):
-                self._prefetch(unroll)
+                self._prefetch(unroll, height)
                 yield from (at(point, run, index + k) for k in range(unroll))
 
         return walk(0, corner)

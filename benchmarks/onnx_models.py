@@ -23,12 +23,12 @@ import numpy as np
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TENSORWELD_CACHE": "off"}
 Feed = dict[str, np.ndarray]
-Source = Callable[[Path, Feed], None]
+Source = Callable[..., None]  # Takes a path, a feed and optionally an axis to leave open.
 random = np.random.default_rng(0)
 
 
 def published(file: str) -> Source:
-    def download(path: Path, _: Feed) -> None:
+    def download(path: Path, *_: object) -> None:
         from huggingface_hub import hf_hub_download
 
         shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), path)
@@ -37,7 +37,7 @@ def published(file: str) -> Source:
 
 
 def exported(kind: str, name: str, **settings: object) -> Source:
-    def export(path: Path, feed: Feed) -> None:
+    def export(path: Path, feed: Feed, open_axis: int | None = None) -> None:
         import torch
         import transformers
 
@@ -49,8 +49,11 @@ def exported(kind: str, name: str, **settings: object) -> Source:
             def forward(self, x: torch.Tensor) -> torch.Tensor:
                 return self.model(x)[0]
 
+        x, shapes = torch.from_numpy(feed["x"]), None
+        if open_axis is not None:  # The exporter fixes a dimension whose example is 1.
+            x, shapes = torch.cat([x, x], open_axis), [{open_axis: torch.export.Dim.DYNAMIC}]
         torch.onnx.export(
-            FirstOutput().eval(), (torch.from_numpy(feed["x"]),), path, input_names=["x"], verbose=False
+            FirstOutput().eval(), (x,), path, input_names=["x"], dynamic_shapes=shapes, verbose=False
         )
 
     return export

@@ -237,8 +237,8 @@ def transformer_block(n: Size = int) -> Workload:
     width, hidden = heads * n(32), n(1536)
 
     def block(x: Array, qkv: Array, out: Array, up: Array, down: Array) -> Array:
-        q, k, v = jnp.split((layer_norm(x) @ qkv).reshape(tokens, 3 * heads, -1), 3, 1)
-        x = x + attend(q, k, v).reshape(tokens, width) @ out
+        q, k, v = jnp.split((layer_norm(x) @ qkv).reshape(x.shape[0], 3 * heads, -1), 3, 1)
+        x = x + attend(q, k, v).reshape(x.shape) @ out
         return x + jax.nn.gelu(layer_norm(x) @ up) @ down
 
     shapes = (width, 3 * width), (width, width), (width, hidden), (hidden, width)
@@ -282,7 +282,7 @@ def mlp_training_step(n: Size = int) -> Workload:
 @workload("indexing")
 def graph_message_passing(n: Size = int) -> Workload:
     def layer(nodes: Array, senders: Array, receivers: Array, weight: Array) -> Array:
-        return jax.ops.segment_sum(nodes[senders] * weight[:, None], receivers, len(nodes))
+        return jax.ops.segment_sum(nodes[senders] * weight[:, None], receivers, nodes.shape[0])
 
     nodes, edges = n(10_000), n(100_000)
     return layer, (normal(nodes, n(64)), *random.integers(0, nodes, (2, edges), np.int32), normal(edges))

@@ -270,6 +270,17 @@ def indexing(a):
 
 
 @group
+def selecting(a):
+    x, cube, mask, index = a.x, a.cube, a.mask, a.index
+    yield from (x[mask], cube[:, mask], cube[cube[..., 0] > 0], cube[index[:1] - 1, mask], x[x > 9])
+    yield from (cube.masked_select(mask), (cube > 0).nonzero(), a.edges.nonzero(), a.empty.nonzero())
+    yield from (x.index_put((mask,), a.y[mask]), x.index_put((mask[:, 0],), a.row, True))
+    yield from (x.repeat_interleave(index, 0), x.repeat_interleave(index, 0, output_size=4))
+    yield from (*a.whole.unique(True, True, True), a.edges[1:].repeat(2).unique(), mask.unique())
+    yield from (*a.places.unique_consecutive(True, True), index.bincount(), a.bytes.bincount(minlength=300))
+
+
+@group
 def reductions(a):
     for x in (a.cube, a.whole, a.mask, a.scalar):
         yield from (

@@ -14,14 +14,15 @@ def fresh():
 
 @pytest.fixture
 def programs(monkeypatch):
-    """The number of inputs and the options of each program that the test compiles."""
-    from tensorweld.torch import segment
+    """The number of inputs, the options and the code of each program that the test compiles."""
+    from tensorweld.driver import variants
 
-    made, compile_source = [], segment.compile_source
+    made, compile = [], variants.Variants.compile
 
-    def recorded(source, options, arguments):
+    def recorded(self, opening, source, options, *rest):
         made.append(SimpleNamespace(inputs=len(source.parameters), options=options))
-        return compile_source(source, options, arguments)
+        made[-1].code = compile(self, opening, source, options, *rest)
+        return made[-1].code
 
-    monkeypatch.setattr(segment, "compile_source", recorded)
+    monkeypatch.setattr(variants.Variants, "compile", recorded)
     return made

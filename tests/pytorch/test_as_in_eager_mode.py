@@ -64,15 +64,15 @@ def test_a_bound_that_is_an_argument_is_checked_for_each_value(programs):
     assert run(x, 7).tolist() == [-5, 7]
     with pytest.raises(RuntimeError, match="without overflow"):
         run(x, 300)
-    assert run(x, 9).tolist() == [-5, 9] and len(programs) == 2
+    assert run(x, 9).tolist() == [-5, 9] and len(programs) == 1
 
 
 def test_a_call_that_fails_only_on_stand_ins_is_compiled_once_it_has_run(programs):
     run = compiled(lambda x, counts: x.repeat_interleave(counts, output_size=3) * 2)
     arguments = torch.tensor([1.0, 2.0]), torch.tensor([2, 1])
     assert run(*arguments).tolist() == [2, 2, 4]
-    with pytest.warns(RuntimeWarning, match="repeat_interleave"):
-        assert run(*arguments).tolist() == [2, 2, 4] and programs
+    assert not programs
+    assert run(*arguments).tolist() == [2, 2, 4] and programs
 
 
 def test_checking_calls_leaves_autocast_and_random_numbers_alone(programs):

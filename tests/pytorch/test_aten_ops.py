@@ -1,6 +1,9 @@
 """Every ATen handler gives eager mode's values, types, shapes and strides."""
 
 import functools
+import operator
+import os
+import random
 
 import pytest
 
@@ -9,9 +12,10 @@ torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
 from pytorch.aten_cases import GROUPS, as_function, inputs  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
 
 from tensorweld.torch.aten import op_name  # noqa: E402
-from tensorweld.torch.aten.context import HANDLERS  # noqa: E402
+from tensorweld.torch.aten.context import HANDLERS, Sizes  # noqa: E402
 from tensorweld.torch.aten.decompositions import (  # noqa: E402
     decompositions,
     early_rules,
@@ -90,6 +94,77 @@ def test_other_floats(name, dtype):
 @pytest.mark.parametrize("name", ["movement", "indexing", "convolutions"])
 def test_machine_code(name):
     check(name, torch.float32, "cpu")
+
+
+# Each op alone, traced with symbolic sizes. Set TENSORWELD_ALL_OPS to try them all, rather than a sample.
+
+
+class Calls(torch.fx.Interpreter):
+    """Finds one call for each op and each form of its arguments."""
+
+    def __init__(self, module):
+        super().__init__(module)
+        self.found = {}
+
+    def call_function(self, target, arguments, options):
+        if target is not operator.getitem and target.name() in HANDLERS:
+            form = tree_map_only(torch.Tensor, torch.Tensor.dim, (arguments, options))
+            self.found.setdefault(f"{target}{form}", (target, arguments, options))
+        return super().call_function(target, arguments, options)
+
+
+def at_other_sizes(module, tensors, draw):
+    """Larger tensors that the trace is right for, made of the same elements. None if there seem to be none."""
+    examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    shapes = examples[0].fake_mode.shape_env
+    for _ in range(30):
+        values = {x: value + draw.choice([0, 1, 2, 4, 19]) for x, value in shapes.backed_var_to_val.items()}
+        sizes, others = Sizes({x: int(value) for x, value in values.items()}), []
+        for x, example in zip(tensors, examples, strict=True):
+            shape = sizes.shape(example.shape)
+            for axis, size in enumerate(shape):
+                x = x.index_select(axis, torch.arange(size) % max(x.shape[axis], 1))
+            others.append(x.contiguous())
+        if shapes.evaluate_guards_for_args(examples, others) and any(map(torch.Tensor.numel, others)):
+            if [x.shape for x in others] != [x.shape for x in tensors]:
+                return others
+    return None
+
+
+def check_at_other_sizes(call, programs, draw):
+    target, *rest = call
+    tensors = [x.detach().contiguous().clone() for x in tree_leaves(rest) if torch.is_tensor(x)]
+
+    def function(*given):
+        given = iter(given)
+        arguments, options = tree_map_only(torch.Tensor, lambda _: next(given), rest)
+        return [x for x in tree_leaves(target(*arguments, **options)) if x is not None]
+
+    with early_rules(), torch._dispatch.python.enable_python_dispatcher():
+        module = make_fx(function, decompositions(), tracing_mode="symbolic")(*tensors)
+    if not tensors or (others := at_other_sizes(module, tensors, draw)) is None:
+        return
+    try:
+        wanted = function(*others)
+    except (RuntimeError, IndexError):  # Such as for an `output_size` that is no longer the right one.
+        return
+    compiled = CompiledGraph(module, check_options({"fallback": False}))
+    compiled(list(tensors))
+    count = len(programs)
+    for pair in zip(compiled(list(others)), wanted, strict=True):
+        if text := difference(*pair, True):
+            yield text
+    if len(programs) > count:
+        yield f"compiled again: {programs[-1].code.notes}"
+
+
+@pytest.mark.parametrize("name", GROUPS)
+def test_one_compilation_serves_other_sizes(name, programs):
+    calls, draw = Calls(traced(name, torch.float32)), random.Random(name)
+    calls.run(*inputs(torch.float32).values())
+    chosen = list(calls.found) if os.environ.get("TENSORWELD_ALL_OPS") else draw.sample(list(calls.found), 2)
+    wrong = [f"{x}: {text}" for x in chosen for text in check_at_other_sizes(calls.found[x], programs, draw)]
+    assert not wrong, "\n".join(wrong)
 
 
 def test_float16_is_summed_in_float32():

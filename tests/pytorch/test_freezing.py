@@ -11,11 +11,11 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
+from tensorweld.driver import variants  # noqa: E402
 from tensorweld.runtime import weights  # noqa: E402
 from tensorweld.torch import (  # noqa: E402
     backend,
     freezing,
-    segment,
 )
 
 
@@ -141,18 +141,18 @@ def test_another_view_of_the_same_memory_is_another_weight(freeze):
 @pytest.mark.parametrize("is_undone", [False, True])
 def test_a_write_during_compilation_reaches_no_other_model(is_undone, monkeypatch, tmp_path):
     monkeypatch.setenv("TENSORWELD_CACHE", str(tmp_path))
-    model, compile_source = net(192), segment.compile_source
+    model, compile_source = net(192), variants.compile_source
     twin = copy.deepcopy(model)
 
     def disturbed(*arguments):
-        monkeypatch.setattr(segment, "compile_source", compile_source)
+        monkeypatch.setattr(variants, "compile_source", compile_source)
         model[0].weight.data.neg_()
         try:
             return compile_source(*arguments)
         finally:
             model[0].weight.data.mul_(-1 if is_undone else 1)
 
-    monkeypatch.setattr(segment, "compile_source", disturbed)
+    monkeypatch.setattr(variants, "compile_source", disturbed)
     check = checker()
     with pytest.warns(RuntimeWarning, match="a weight changed while"):
         check(model)

@@ -13,11 +13,10 @@ from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 import tensorweld as tw  # noqa: E402
-from tensorweld.driver import dispatch  # noqa: E402
+from tensorweld.driver import variants  # noqa: E402
 from tensorweld.torch import (  # noqa: E402
     backend,
     left_to_pytorch,
-    segment,
 )
 
 
@@ -93,39 +92,6 @@ def test_training_matches_eager_mode(make, batch, programs):
     assert len(programs) == 2
 
 
-def test_each_size_is_compiled_once_and_few_are_kept(programs, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_SPECIALISATIONS", 3)
-    monkeypatch.setattr(dispatch, "WARN_AT_COMPILATION", 4)
-
-    def f(x, scale):
-        count = x.shape[0]
-        return (torch.cat([x, x]).view(count, -1)[: count // 2] * scale / count).t(), count + 1
-
-    def check(*counts):
-        for count in counts:
-            x, scale = torch.randn(count, 3), count / 7
-            assert_close(compiled(x, scale), f(x, scale), check_stride=True)
-
-    compiled = whole(f, dynamic=True, backend="reference")
-    check(4, 5, 6, 5, 4)
-    assert len(programs) == 3
-    with pytest.warns(
-        RuntimeWarning, match=r"this graph 4 times, because its set of sizes keeps changing \(4x3"
-    ):
-        check(7, 4, 5, 6)
-    assert len(programs) == 5
-
-
-def test_gradients_with_open_sizes():
-    def f(x, w):
-        return (x @ w).softmax(0)[1:].flatten().square().mean()
-
-    compiled, w = whole(f, dynamic=True, backend="reference"), torch.randn(3, 2, requires_grad=True)
-    for count in (4, 7):
-        x = torch.randn(count, 3, requires_grad=True)
-        assert_close(*(torch.autograd.grad(each(x, w), (x, w)) for each in (compiled, f)))
-
-
 @pytest.mark.parametrize("shape", [(1,), (5,), (4, 3)])
 def test_gradients_that_are_lazily_zero_or_negated(shape):
     def f(x):
@@ -145,7 +111,7 @@ def test_an_input_with_no_memory_is_zero():
 
 
 def test_tensors_go_in_and_out_with_no_copy(monkeypatch):
-    calls, compile_source = [], segment.compile_source
+    calls, compile_source = [], variants.compile_source
 
     def watched(*arguments):
         compiled = compile_source(*arguments)
@@ -158,7 +124,7 @@ def test_tensors_go_in_and_out_with_no_copy(monkeypatch):
         object.__setattr__(compiled, "call", call)
         return compiled
 
-    monkeypatch.setattr(segment, "compile_source", watched)
+    monkeypatch.setattr(variants, "compile_source", watched)
     x = torch.randn(4, 6, 5)
     given = (
         x,
@@ -268,19 +234,6 @@ def test_dropout_trains_as_in_eager_mode():
             torch.manual_seed(1)
             gradients.append(torch.autograd.grad(each(x).sum(), list(model.parameters())))
     assert_close(*gradients)
-
-
-def test_shapes_that_depend_on_the_data_stay_in_pytorch(programs):
-    def f(x):
-        return (x[x > 0] * 2).sum().exp() + x.argmax().item()
-
-    compiled = torch.compile(f, backend=backend, fullgraph=True, options={"backend": "reference"})
-    with pytest.warns(RuntimeWarning, match="depends on the data"):
-        compiled(torch.randn(9))
-    count = len(programs)
-    for x in torch.randn(4, 9):
-        assert_close(compiled(x), f(x))
-    assert len(programs) == count
 
 
 def test_other_devices_and_branches_stay_in_pytorch():

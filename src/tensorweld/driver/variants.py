@@ -93,7 +93,7 @@ class Variants(Generic[T]):
 
     def __init__(self, options: Options, work: str = "compiled this program") -> None:
         self._obstacle = _obstacle(options)
-        self._takes_data_sizes = not self._obstacle or options.backend == "reference"
+        self._takes_data_sizes = takes_data_sizes(options)
         self._exact = SpecialisationCache[Variant[T]](work, "give it fewer different values")
         self._sized: tuple[Variant[T], ...] = ()  # The latest first.
         self._histories: dict[tuple[int, ...], ShapeHistory] = {}  # By the arguments' ranks.
@@ -290,6 +290,11 @@ def why_fixed(code: Specialisation) -> str:
 
 def _has_data_sizes(code: Specialisation) -> bool:
     return bool(code.options.binding and any(x.role is Role.DATA for x in code.options.binding.symbols))
+
+
+def takes_data_sizes(options: Options) -> bool:
+    """Whether a program with these options may have a size that the data decides."""
+    return not _obstacle(options) or options.backend == "reference"
 
 
 def _obstacle(options: Options) -> str:

@@ -5,7 +5,7 @@ Otherwise the graph from Dynamo is run as it is, which is eager mode, errors inc
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, Final
 
 import torch
@@ -13,8 +13,9 @@ import torch
 from tensorweld.driver.dispatch import SpecialisationCache
 from tensorweld.torch import private
 from tensorweld.torch.aten import FxNode
-from tensorweld.torch.aten.context import SYMBOLIC, Sizes
+from tensorweld.torch.aten.context import Sizes
 from tensorweld.torch.aten.decompositions import decompositions, early_rules
+from tensorweld.torch.aten.formulas import SYMBOLIC, formulas_in
 from tensorweld.torch.graph import CompiledGraph
 from tensorweld.torch.options import Reporter, TorchOptions
 from tensorweld.torch.partition import WRITE
@@ -37,8 +38,13 @@ class _Captured:
         values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
         self._symbols = {at: x.node for at, x in enumerate(values) if isinstance(x, SYMBOLIC)}
         self._rehearsal, self._reporter = Rehearsal(module), Reporter(options)
-        self._plans = SpecialisationCache[tuple[Findings, Overlaps]]()
-        findings = self._rehearse([symbol.hint for symbol in self._symbols.values()])
+        self._varying = {at for at, x in enumerate(values) if torch.is_tensor(x) and formulas_in(x)}
+        hints = [symbol.hint for symbol in self._symbols.values()]
+        findings = self._rehearse(hints)
+        self._overlaps: Overlaps | None = None
+        self._is_accepted = not findings.is_rejected
+        self._classify = self._rehearsal.classifier([symbol.expr for symbol in self._symbols.values()])
+        self._findings = SpecialisationCache[Findings]()
         private.force_recompile(module)
         self._eager = module.forward
         _amend(module, self._rehearsal)
@@ -55,16 +61,19 @@ class _Captured:
             self._untraceable = {"a whole graph": f"PyTorch cannot trace it ({problem})"}
         self._arrangement = arrangement(examples) if self._written is None else None
 
-    def _rehearse(self, numbers: Sequence[Any]) -> Findings:
+    def _rehearse(self, numbers: Sequence[Any], only: Collection[FxNode] | None = None) -> Findings:
         known = zip(self._symbols.values(), numbers, strict=True)
-        return self._rehearsal.run(Sizes({symbol.expr: x for symbol, x in known if x is not None}))
+        return self._rehearsal.run(Sizes({symbol.expr: x for symbol, x in known if x is not None}), only)
 
     def __call__(self, *arguments: Any) -> Any:
         numbers = tuple([arguments[at] for at in self._symbols])
-        findings, overlaps = self._plans.find(numbers) or self._plan(numbers, arguments)
+        kind = self._classify(*numbers) if numbers else ()
+        findings = self._findings.find(kind) or self._find(kind, numbers)
+        overlaps = self._overlaps = self._overlaps or Overlaps(arguments, self._written or (), self._varying)
         if findings.is_rejected:
             results = self._eager(*arguments)
             findings.is_rejected = False  # It was only the stand-ins' values that eager mode rejected.
+            self._is_accepted = True
             return results
         if untraceable := self._untraceable or findings.untraceable:
             self._reporter.report(untraceable)
@@ -76,10 +85,10 @@ class _Captured:
             return self._compiled(*arguments)
         return self._eager(*arguments)
 
-    def _plan(self, numbers: tuple[float, ...], arguments: Sequence[Any]) -> tuple[Findings, Overlaps]:
-        plan = self._rehearse(numbers), Overlaps(arguments, self._written or ())
-        self._plans.add(numbers, plan)
-        return plan
+    def _find(self, kind: Hashable, numbers: Sequence[Any]) -> Findings:
+        findings = self._rehearse(numbers, self._rehearsal.changeable if self._is_accepted else None)
+        self._findings.add(kind, findings)
+        return findings
 
 
 def _amend(module: Any, rehearsal: Rehearsal) -> None:

@@ -10,7 +10,6 @@ from typing import Any, Final
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tensorweld.driver.dispatch import SpecialisationCache
 from tensorweld.errors import warn
 from tensorweld.torch.private import version_of
 from tensorweld.torch.tensors import TorchTensor, layout_of
@@ -29,7 +28,7 @@ class Snapshot:
 
     def __init__(self, arguments: Sequence[Any], positions: Sequence[int]) -> None:
         self.positions = positions
-        self.compiled = SpecialisationCache[Callable[..., Any]]("compiled this graph")
+        self.function: Callable[..., Any] | None = None
         self.expired = False
         tensors = [arguments[at] for at in positions]
         self._addresses = list(map(_ADDRESS, tensors))
@@ -47,7 +46,7 @@ class Snapshot:
 
     def _expire(self, _: object = None) -> None:
         self.expired = True
-        self.compiled.clear()
+        self.function = None
 
     def note_writes(self, addresses: Collection[int]) -> None:
         if addresses and (own := set(addresses).intersection(self._addresses)):

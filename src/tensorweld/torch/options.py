@@ -1,5 +1,6 @@
 """The `options` of torch.compile, and the reports of what its `fallback` leaves to PyTorch."""
 
+import functools
 import itertools
 import os
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any, Final
 import torch
 
 from tensorweld.driver.compile import check_option_names, compile_options
+from tensorweld.driver.variants import takes_data_sizes
 from tensorweld.errors import Location, UnsupportedError, warn
 from tensorweld.runtime.options import Options, check_flag
 
@@ -17,11 +19,16 @@ _DUMPS: Final = itertools.count()
 LEFT_TO_PYTORCH: Final[dict[str, str]] = {}  # The reason for each op, over the whole process.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TorchOptions:
     shared: Options
     freeze: bool = False
     fallback: bool = True
+
+    @functools.cached_property
+    def is_open(self) -> bool:
+        """Whether programs may be given their sizes at run time."""
+        return takes_data_sizes(self.shared)
 
     def for_next_program(self) -> Options:
         """Each program is dumped to a folder of its own."""

@@ -3,8 +3,9 @@
 ATen ops whose names start with an underscore are not listed: they are part of the graphs that we are given.
 """
 
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Final
 from unittest import mock
@@ -24,11 +25,13 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "OperatorBase",
+    "PythonPrinter",
     "TorchDynamoException",
     "aot_module_simplified",
     "default_partition",
@@ -69,12 +72,27 @@ def is_tracer(x: Any) -> bool:
     return type(x) in kinds and not torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
-def tensor_guards(tensors: Sequence[Any]) -> Callable[..., bool]:
-    """A test of whether other tensors have the same types, sizes and strides."""
-    check: Callable[..., bool] = TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
+def tensor_guards(tensors: Sequence[Any], varying: Collection[int]) -> Callable[..., bool]:
+    """A test of whether other tensors have the same types and, unless they are varying, sizes and strides."""
+    sizes, strides = (
+        [[None] * x.dim() if at in varying else list(get(x)) for at, x in enumerate(tensors)]
+        for get in (torch.Tensor.size, torch.Tensor.stride)
+    )
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    check: Callable[..., bool] = guards.check
     return check
+
+
+def range_of(example: Any, symbol: Any) -> tuple[Any, Any]:
+    """The least and greatest value of a symbol, in the graph of a fake tensor or a symbolic number."""
+    shapes = example.fake_mode.shape_env if torch.is_tensor(example) else example.node.shape_env
+    found = shapes.var_to_range.get(symbol)
+    return (found.lower, found.upper) if found else (-math.inf, math.inf)
+
+
+def unsimplified(number: Any) -> Any:
+    """A symbolic number's formula, before what the graph asserts about its symbols is applied to it."""
+    return number.node._expr
 
 
 def forward_metadata() -> Any:

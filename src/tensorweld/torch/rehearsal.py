@@ -4,9 +4,10 @@ PyTorch traces with kernels that compute only types and sizes. They accept much 
 such as a bound that does not fit the type, and some predict other types or strides.
 """
 
+import bisect
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -18,12 +19,24 @@ from tensorweld.errors import UnsupportedError
 from tensorweld.ir.types import Axes
 from tensorweld.torch import private
 from tensorweld.torch.aten import FxNode
-from tensorweld.torch.aten.context import SYMBOLIC, Layout, Sizes
+from tensorweld.torch.aten.context import Layout, Sizes
+from tensorweld.torch.aten.formulas import SYMBOLIC, Formula, evaluator, formulas_in
 from tensorweld.torch.tensors import TorchTensor, layout_of
 
 _SMALL: Final = 1 << 14  # Elements. A call with a larger tensor is tried with each size cut to `_CUT`,
 _CUT: Final = 8
 _LARGEST: Final = 1 << 22  # or, if its other arguments forbid that, at its own sizes, up to this many.
+# Between two of these, the numbers all fit the same types and have the same sign.
+_LIMITS: Final = sorted(
+    {0, 1, 2}
+    | {x for bits in (7, 8, 15, 31) for x in (-(1 << bits), 1 - (1 << bits), 1 << bits)}
+    | {
+        sign * torch.finfo(x).max + (sign > 0)
+        for x in (torch.half, torch.bfloat16, torch.float)
+        for sign in (1, -1)
+    }
+)
+_WINDOWS: Final = ("unfold", "as_strided")  # Whether their elements overlap depends on their arguments.
 _AUTOCAST: Final = (private.enter_autocast, private.exit_autocast)
 
 
@@ -53,20 +66,43 @@ class _Outcome(NamedTuple):
 
 
 class Rehearsal:
-    """Calls that differ only in their large sizes are tried once."""
+    """Calls that differ only in their large sizes are tried once.
+
+    Dynamo's guards see to it that a call which eager mode accepts at some sizes is accepted at all, unless
+    a symbolic number is one of its arguments, or it writes to memory that it also reads.
+    """
 
     def __init__(self, module: Any) -> None:
         graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
         nodes = [x for graph in graphs for x in graph.nodes if x.target in _AUTOCAST or _is_plain(x)]
         self._calls = {x: (_function(x), map_arg((x.args, x.kwargs), _example)) for x in nodes}
         self._outcomes: dict[str, _Outcome | None] = {}
+        calls = {x: call for x, (_, call) in self._calls.items()}
+        numbers = {x: _numbers_in(call) for x, call in calls.items()}
+        has_windows = any(name_of(function) in _WINDOWS for function, _ in self._calls.values())
+        shared = {x: _shared_layouts(call, has_windows) for x, call in calls.items() if _may_write(x)}
+        self._numbers = list(dict.fromkeys(x for each in numbers.values() for x in each))
+        self._layouts = list(dict.fromkeys(x for each in shared.values() for x in each))
+        self.changeable = {x for x in calls if numbers.get(x) or shared.get(x)}
+
+    def classifier(self, symbols: Sequence[Formula]) -> Callable[..., Hashable]:
+        """A function of the symbols' values. Where it is equal, so is the outcome of the changeable calls."""
+        known = set(symbols)
+        lists = (tuple(x for x in each if x.free_symbols <= known) for each in (self._numbers, self._layouts))
+        evaluate = evaluator(symbols, tuple(lists))
+
+        def classify(*values: Any) -> Hashable:
+            numbers, layouts = evaluate(*values)
+            return layouts, *[bisect.bisect(_LIMITS, x) for x in numbers]
+
+        return classify
 
     @property
     def functions(self) -> dict[FxNode, Callable[..., Any]]:
         """Those that can be tried, for the nodes that call them."""
         return {x: function for x, (function, _) in self._calls.items() if function not in _AUTOCAST}
 
-    def run(self, sizes: Sizes) -> Findings:
+    def run(self, sizes: Sizes, only: Collection[FxNode] | None = None) -> Findings:
         findings = Findings()
         with ExitStack() as stack:
             autocasts: list[ExitStack] = []
@@ -74,13 +110,14 @@ class Rehearsal:
                 if function is private.enter_autocast:
                     autocasts.append(stack.enter_context(ExitStack()))
                     autocasts[-1].enter_context(torch.autocast(*node.args))
-                elif function is not private.exit_autocast:
+                elif function is private.exit_autocast:
+                    if autocasts:
+                        autocasts.pop().close()
+                elif only is None or node in only:
                     outcome = self._outcome(function, call, sizes.number)
                     findings.is_rejected |= outcome.is_rejected
                     if problem := _problem(node, outcome):
                         findings.untraceable[name_of(function)] = problem
-                elif autocasts:
-                    autocasts.pop().close()
         return findings
 
     def laid_out(self, function: Callable[..., Any], call: Any, result: Any) -> Any:
@@ -109,6 +146,24 @@ class Rehearsal:
             if outcome.results:
                 break
         return outcome._replace(written=[at for at in outcome.written if stand_ins[at].layout.has_overlaps])
+
+
+def _numbers_in(call: Any) -> list[Formula]:
+    found: list[Any] = []
+    map_aggregate(call, found.append)
+    return formulas_in([x for x in found if isinstance(x, torch.SymInt | torch.SymFloat)])
+
+
+def _may_write(node: FxNode) -> bool:
+    return node.target is operator.setitem or is_alias(node)
+
+
+def _shared_layouts(call: Any, has_windows: bool) -> list[Formula]:
+    """All that is symbolic about the arguments, if they may reach one element in two ways."""
+    tensors = {id(x): x for x in private.tree_leaves(call) if _is_traced(x)}.values()
+    if not has_windows and len(set(map(private.storage_id, tensors))) == len(tensors):
+        return []
+    return formulas_in([*tensors, *(x.storage_offset() for x in tensors)]) + _numbers_in(call)
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -1,45 +1,26 @@
-"""Compiles a run of ops, and calls it on PyTorch's tensors with no copies."""
+"""Calls a run of ops on PyTorch's tensors with no copies, and has it compiled when no code serves a call."""
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from typing import Any, Final
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.fx.node import map_arg
 
-from tensorweld.driver.compile import compile_source
 from tensorweld.driver.dispatch import SpecialisationCache
+from tensorweld.driver.variants import Variants
 from tensorweld.errors import BadIndexError, BadValueError, warn
-from tensorweld.formats.source import GraphSource
-from tensorweld.ir import ops
 from tensorweld.ir.ops.constant import ChangedWeightError
-from tensorweld.ir.types import Array, TensorType
-from tensorweld.library.arrays import broadcast_to
-from tensorweld.library.tensor import Tensor, where
-from tensorweld.runtime.os.float_mode import ieee_mode
-from tensorweld.torch.aten import FxNode, Importer, is_number, op_name
-from tensorweld.torch.aten.context import Layout, Sizes, convert
+from tensorweld.torch import private
+from tensorweld.torch.aten import FxNode, is_number, op_name
+from tensorweld.torch.aten.context import Layout, Sizes
+from tensorweld.torch.aten.formulas import Formula, dense_order, evaluator, formula_of
 from tensorweld.torch.options import Reporter, TorchOptions
-from tensorweld.torch.partition import WRITE
-from tensorweld.torch.private import tensor_guards
-from tensorweld.torch.tensors import (
-    TorchTensor,
-    borrower,
-    from_device,
-    is_passed_flat,
-    layout_of,
-    materialized,
-    to_argument,
-    to_array,
-    to_tensor,
-)
+from tensorweld.torch.program import Delivery, RefusedError, Signature, import_program
+from tensorweld.torch.tensors import TorchTensor, copied, layout_of, materialized, reader, to_array
 
-_COPIED_BYTES: Final = 4096  # Smaller weights are copied at once. Larger ones are read when they are packed.
-
-_Call = Callable[[Sequence[TorchTensor]], list[TorchTensor]]
+_Numbers = tuple[Any, ...]  # The values of a signature's atoms, and then those of its scalars.
 
 
 class TorchIndexError(BadIndexError, RuntimeError):
@@ -50,169 +31,150 @@ class TorchValueError(BadValueError, RuntimeError):
     """Eager mode raises a RuntimeError."""
 
 
+class _Form:
+    """One set of strides for the tensors whose sizes are fixed. It is part of a variant's key."""
+
+    def __init__(self, read: Callable[[Sequence[TorchTensor]], list[Any]]) -> None:
+        self.read = read
+        self.exact: tuple[Callable[..., Any], Delivery] | None = None  # Code that needs no look-up.
+
+
+class _Last(NamedTuple):
+    matches: Callable[..., bool]
+    form: _Form
+
+
 class Segment:
-    """It is compiled at its first call with each set of strides."""
+    """`outputs` are added to its signature before its first call."""
 
     def __init__(
         self,
         nodes: Sequence[FxNode],
         inputs: Sequence[FxNode],
         frozen: Collection[FxNode],
-        outputs: Sequence[FxNode],
-        sizes: Sizes,
+        own: Collection[Formula],
         options: TorchOptions,
     ) -> None:
-        self.nodes, self.inputs, self.outputs = nodes, inputs, outputs
-        self.sizes, self.options = sizes, options
-        self.passed = [at for at, node in enumerate(inputs) if node not in frozen]
-        self._calls = SpecialisationCache[_Call]()
-        self._last: tuple[Callable[..., bool], _Call] | None = None
+        self.signature = signature = Signature.of(nodes, inputs, frozen, own, options)
+        self._options, self._reporter = options, Reporter(options)
+        self._variants = Variants[Delivery](options.shared, "compiled this graph")
+        self._forms = SpecialisationCache[_Form]()
+        self._refused = SpecialisationCache[bool]()  # By the numbers of the call.
+        self._last: _Last | None = None
+        layouts = tuple(_formulas(inputs[at].meta["val"]) for at in signature.varying)
+        self._traced_layouts = evaluator([*signature.atoms, *[None] * len(signature.scalars)], layouts)
 
-    def run(self, *tensors: TorchTensor) -> list[TorchTensor]:
+    def run(self, numbers: _Numbers, *tensors: TorchTensor) -> list[TorchTensor]:
         # A model passes hundreds of weights, and PyTorch's guards compare them far sooner than Python could.
-        if (last := self._last) and last[0](*tensors):
-            return last[1](tensors)
+        if (
+            (last := self._last)
+            and last.matches(*tensors)
+            and (not numbers or self._are_as_traced(numbers, tensors))
+        ):
+            return self._call(last.form, numbers, tensors)
         tensors = tuple(map(materialized, tensors))
-        key = tuple([(x.dtype, x.shape, x.stride()) for x in tensors])
-        call = self._calls.find(key) or self._calls.make(key, functools.partial(self._compile, tensors))
-        self._last = tensor_guards(tensors), call
-        return call(tensors)
+        if problem := self._surprise(numbers, tensors):
+            self._reporter.tell(problem)
+            return self._interpret(numbers, tensors)
+        tensors, varying = self._with_traced_strides(numbers, tensors), self.signature.varying
+        key = tuple([(x.shape, x.stride()) for at, x in enumerate(tensors) if at not in varying])
+        form = self._forms.find(key) or self._forms.make(key, lambda: _Form(self._reader(tensors)))
+        self._last = _Last(private.tensor_guards(tensors, varying), form)
+        return self._call(form, numbers, tensors)
 
-    @ieee_mode()
-    def _compile(self, tensors: Sequence[TorchTensor]) -> _Call:
-        traced = [(x.meta["val"].dtype, self.sizes.shape(x.meta["val"].shape)) for x in self.inputs]
-        for node, x, type in zip(self.inputs, tensors, traced, strict=True):
-            if (x.dtype, x.shape) != type:
+    def _are_as_traced(self, numbers: _Numbers, tensors: Sequence[TorchTensor]) -> bool:
+        found = tuple([((x := tensors[at]).shape, x.stride()) for at in self.signature.varying])
+        return bool(found == self._traced_layouts(*numbers))
+
+    def _surprise(self, numbers: _Numbers, tensors: Sequence[TorchTensor]) -> dict[str, str]:
+        """How an op in PyTorch gave something else than tracing predicted, if one did."""
+        sizes = self._sizes(numbers)
+        for at, (node, x) in enumerate(zip(self.signature.inputs, tensors, strict=True)):
+            dtype, shape = node.meta["val"].dtype, sizes.shape(node.meta["val"].shape)
+            problem = ""
+            if (x.dtype, x.shape) != (dtype, shape):
+                problem = f"it gives {x.dtype}{list(x.shape)} where PyTorch traced {dtype}{list(shape)}"
+            elif at in self.signature.varying:
+                traced = Layout(shape, sizes.shape(node.meta["val"].stride()))
+                if traced.has_overlaps and not traced.is_like(layout_of(x)):
+                    problem = "it gives other strides than PyTorch traced"
+            if problem:
                 source = op_name(node.args[0] if node.target is operator.getitem else node)
-                problem = f"it gives {x.dtype}{list(x.shape)} where PyTorch traced {type[0]}{list(type[1])}"
-                Reporter(self.options).tell({f"those after {source}": problem})
-                return self._interpret
+                return {f"those after {source}": problem}
+        return {}
+
+    def _with_traced_strides(
+        self, numbers: _Numbers, tensors: Sequence[TorchTensor]
+    ) -> tuple[TorchTensor, ...]:
+        """Dynamo sees to those of the graph's arguments, so only an op in PyTorch can cause a copy."""
+        fitted = list(tensors)
+        for at, traced in zip(self.signature.varying, self._traced_layouts(*numbers), strict=True):
+            if not Layout(*traced).is_like(layout_of(tensors[at])):
+                fitted[at] = copied(Layout(*traced), to_array(tensors[at]))
+        return tuple(fitted)
+
+    def _reader(self, tensors: Sequence[TorchTensor]) -> Callable[[Sequence[TorchTensor]], list[Any]]:
+        signature = self.signature
+        orders = {at: dense_order(signature.inputs[at].meta["val"]) for at in signature.varying}
+        return reader(tensors, signature.passed, orders, signature.is_on_gpu)
+
+    def _call(self, form: _Form, numbers: _Numbers, tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
+        arrays = form.read(tensors)
         try:
-            return _Compilation(self, tensors).finish()
+            if form.exact:
+                native, delivery = form.exact
+                return delivery.deliver(native(*arrays), arrays, numbers, tensors)
+            extra, mode = self.signature.arguments_for(numbers)
+            arrays += extra
+            if not (found := self._variants.run(arrays, (form, mode))):
+                return self._compile_and_call(form, numbers, tensors, arrays, (form, mode))
+            return found[0].data.deliver(found[1], arrays, numbers, tensors)
+        except (BadIndexError, BadValueError) as error:
+            kind = TorchIndexError if isinstance(error, IndexError) else TorchValueError
+            raise kind(error.problem, where=error.where, fix=error.fix) from None
+
+    def _compile_and_call(
+        self, form: _Form, numbers: _Numbers, tensors: Sequence[TorchTensor], arrays: list[Any], key: Hashable
+    ) -> list[TorchTensor]:
+        if self._refused.find(numbers):
+            return self._interpret(numbers, tensors)
+        signature, is_first = self.signature, not self._variants.compilations
+        importer = functools.partial(import_program, signature, numbers, tensors, arrays, key, is_first)
+        try:
+            variant, results = self._variants.call(
+                arrays, importer, signature.names(numbers), lambda: key, signature.ranges(numbers)
+            )
+        except RefusedError as error:
+            results = self._interpret(numbers, tensors)  # Mostly, this raises eager mode's own error.
+            self._reporter.report({error.op: error.problem}, error.where)
+            self._refused.add(numbers, True)
+            return results
         except ChangedWeightError:
             warn("a weight changed while tensorweld compiled it in, so for now it is read at each call")
-            self.passed = list(range(len(self.inputs)))
-            return _Compilation(self, tensors).finish()
+            signature.passed, self._last = list(range(len(tensors))), None
+            self._forms.clear()
+            return self.run(numbers, *tensors)
+        if not numbers and variant.code.is_static:
+            form.exact = variant.code.call, variant.data
+        return variant.data.deliver(results, arrays, numbers, tensors)
 
-    def _interpret(self, tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
-        values = dict(zip(self.inputs, tensors, strict=True))
+    def _sizes(self, numbers: _Numbers) -> Sizes:
+        scalars = (formula_of(x.meta["val"]) for x in self.signature.scalars)
+        return Sizes(dict(zip([*self.signature.atoms, *scalars], numbers, strict=True)))
+
+    def _interpret(self, numbers: _Numbers, tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
+        values, sizes = dict(zip(self.signature.inputs, tensors, strict=True)), self._sizes(numbers)
 
         def value(x: FxNode) -> Any:
-            return self.sizes.number(x.meta["val"]) if is_number(x) else values[x]
+            return sizes.number(x.meta["val"]) if is_number(x) else values[x]
 
-        for node in self.nodes:
+        for node in self.signature.nodes:
             arguments, options = map_arg((node.args, node.kwargs), value)
             values[node] = node.target(*arguments, **options)
-        return [values[node] for node in self.outputs]
+            if torch.is_tensor(values[node]):
+                sizes.learn(node.meta["val"], values[node].shape)
+        return [values[node] for node in self.signature.outputs]
 
 
-class _Compilation(Importer):
-    def __init__(self, segment: Segment, tensors: Sequence[TorchTensor]) -> None:
-        super().__init__(segment.sizes)
-        self._segment, self._tensors = segment, tensors
-        self._results: list[Tensor] = []
-        self._aliases: list[tuple[int, int]] = []
-        self._passed = segment.passed
-        passed = set(self._passed)
-        self._on_gpu = any(node.meta["val"].is_cuda for node in (*segment.inputs, *segment.outputs))
-        for at, node in enumerate(segment.inputs):
-            self.values[node] = self._input(tensors[at], self.sizes.type(node.meta["val"]), at in passed)
-        for node in segment.nodes:
-            if node.target is not WRITE:
-                self.add(node)
-
-    def _input(self, tensor: TorchTensor, type: TensorType, is_passed: bool) -> Tensor:
-        layout = layout_of(tensor)
-        is_flat = is_passed_flat(layout)
-        if is_passed:
-            x = self.parameter(TensorType(type.dtype, (layout.span,)) if is_flat else type)
-        else:
-            load = functools.partial(to_argument, tensor.detach())
-            is_small = type.nbytes <= _COPIED_BYTES
-            x = Tensor(
-                self.b,
-                self.b.add(ops.Constant.of(load().copy()) if is_small else ops.Constant.on_demand(load)),
-            )
-        return layout.read(x) if is_flat else x
-
-    def _output(self, node: FxNode) -> Callable[[Array], TorchTensor]:
-        """Adds a result, and returns what gives it the strides that it has in eager mode."""
-        x = self.values[node]
-        layout = Layout(x.shape, self.sizes.shape(node.meta["val"].stride()))
-        self._results.append(layout.memory(x) if layout.is_dense and not layout.is_row_major else x)
-        if self._on_gpu:
-            return functools.partial(from_device, node.meta["val"].device, layout)
-        if not layout.is_dense or not layout.span:
-            return functools.partial(_copied, layout)
-        is_plain = layout.strides == torch.empty(x.shape, device="meta").stride()
-        return to_tensor if is_plain else functools.partial(to_tensor, layout=layout)
-
-    def _write(self, node: FxNode) -> tuple[int, int, bool]:
-        """Adds a result for an input's new value. Returns the input, its parameter, and if they alias."""
-        at = self._segment.inputs.index(node.args[0])
-        parameter, layout, old = (
-            self._passed.index(at),
-            layout_of(self._tensors[at]),
-            self.values[node.args[0]],
-        )
-        new = self._unless_failed(broadcast_to(convert(self.values[node.args[1]], old.dtype), old.shape), old)
-        if layout.is_dense:
-            self._aliases.append((len(self._results), parameter))
-        self._results.append(layout.memory(new) if layout.is_dense and not layout.is_row_major else new)
-        return at, parameter, layout.is_dense
-
-    def _unless_failed(self, new: Tensor, old: Tensor) -> Tensor:
-        """A call that fails a check leaves its inputs as they were."""
-        if self.b.token is None:
-            return new
-        fine, node = Tensor(self.b, self.b.token) == 0, new.value.node
-        if node is None or not isinstance(node.op, ops.Scatter) or node.operands[0] is not old.value:
-            return where(fine, new, old)
-        dropped = where(fine, new.wrap(node.operands[1]), -1)  # So that a large cache is not written whole.
-        return new.wrap(self.b.node(node.op, [old.value, dropped.value, node.operands[2]], node.regions)[0])
-
-    def finish(self) -> _Call:
-        """What it returns holds neither the graph nor the weights."""
-        wrappers = [self._output(node) for node in self._segment.outputs]
-        writes = [self._write(node) for node in self._segment.nodes if node.target is WRITE]
-        graph = self.b.finish([x.value for x in self._results])
-        options = replace(self._segment.options.for_next_program(), aliases=tuple(self._aliases))
-        passed, on_gpu = self._passed, self._on_gpu
-        examples = [self._tensors[at].detach() for at in passed]
-        source = GraphSource(graph, [self._segment.inputs[at].name for at in passed])
-        native = compile_source(source, options, _to_arguments(examples)).call
-        read = _to_arguments if on_gpu else borrower(examples)
-
-        def call(tensors: Sequence[TorchTensor]) -> list[TorchTensor]:
-            arrays = read(tensors if len(passed) == len(tensors) else [tensors[at] for at in passed])
-            try:
-                results = native(*arrays)
-            except (BadIndexError, BadValueError) as error:
-                kind = TorchIndexError if isinstance(error, IndexError) else TorchValueError
-                raise kind(error.problem, where=error.where, fix=error.fix) from None
-            for (at, parameter, is_alias), result in zip(writes, results[len(wrappers) :], strict=True):
-                if on_gpu:
-                    _write_back(tensors[at], result)
-                elif result is not arrays[parameter]:
-                    np.copyto(arrays[parameter] if is_alias else to_array(tensors[at]), result)
-            return [wrap(result) for wrap, result in zip(wrappers, results, strict=False)]
-
-        return call
-
-
-def _to_arguments(tensors: Sequence[TorchTensor]) -> list[Any]:
-    return list(map(to_argument, tensors))
-
-
-def _write_back(tensor: TorchTensor, result: Any) -> None:
-    new = from_device(tensor.device, layout_of(tensor), result)
-    if new.data_ptr() != tensor.data_ptr():
-        tensor.detach().copy_(new)
-
-
-def _copied(layout: Layout, array: Array) -> TorchTensor:
-    """For the rare result that is empty, or has gaps without being a view."""
-    values = to_tensor(array)
-    result = torch.empty_strided(layout.shape, layout.strides, dtype=values.dtype, device="cpu")
-    np.copyto(to_array(result), array)
-    return result
+def _formulas(example: Any) -> tuple[tuple[Formula, ...], ...]:
+    return tuple(map(formula_of, example.shape)), tuple(map(formula_of, example.stride()))

@@ -2,15 +2,16 @@
 
 import ctypes
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from tensorweld.ir.types import Array, DType
+from tensorweld.ir.types import Array, Axes, DType
 from tensorweld.torch import private
 from tensorweld.torch.aten.context import DTYPES, Layout
 
@@ -49,18 +50,37 @@ def is_passed_flat(layout: Layout) -> bool:
 
 def to_argument(tensor: TorchTensor) -> Any:
     """As compiled code takes it. The array keeps the tensor alive."""
-    layout = layout_of(tensor)
-    return to_array(tensor.as_strided((layout.span,), (1,)) if is_passed_flat(layout) else tensor)
+    return _memory_of(tensor) if is_passed_flat(layout_of(tensor)) else to_array(tensor)
 
 
-def borrower(examples: Sequence[TorchTensor]) -> Callable[[Sequence[TorchTensor]], list[Array]]:
-    """A quick `to_argument` for CPU tensors with the types, shapes and strides of the examples.
+def reader(
+    examples: Sequence[TorchTensor], passed: Sequence[int], orders: Mapping[int, Axes | None], is_on_gpu: bool
+) -> Callable[[Sequence[TorchTensor]], list[Any]]:
+    """A quick `to_argument` for the tensors at the positions `passed`, if they are like the examples.
 
-    The arrays own no memory, so one is used again for as long as its tensor stays at the same address, as a
-    weight does. They may be touched only while the tensors are held.
+    Those that have `orders` may vary in size. The arrays for the others own no memory, so one is used again
+    for as long as its tensor stays at the same address, as a weight does. They may be touched only while the
+    tensors are held.
     """
-    viewers = [functools.lru_cache(maxsize=1)(_viewer(x)) for x in examples]
-    return lambda tensors: list(map(operator.call, viewers, map(torch.Tensor.data_ptr, tensors)))
+    if is_on_gpu:
+        return lambda tensors: [to_argument(tensors[at]) for at in passed]
+    viewers = [
+        int if at in orders else functools.lru_cache(maxsize=1)(_viewer(examples[at])) for at in passed
+    ]
+    varying = [(place, orders[at]) for place, at in enumerate(passed) if at in orders]
+
+    def read(tensors: Sequence[TorchTensor]) -> list[Any]:
+        tensors = tensors if len(passed) == len(tensors) else [tensors[at] for at in passed]
+        arrays: list[Any] = list(map(operator.call, viewers, map(torch.Tensor.data_ptr, tensors)))
+        for at, order in varying:
+            arrays[at] = _memory_of(tensors[at]) if order is None else to_array(tensors[at]).transpose(order)
+        return arrays
+
+    return read
+
+
+def _memory_of(tensor: TorchTensor) -> Any:
+    return to_array(tensor.as_strided((layout_of(tensor).span,), (1,)))
 
 
 def _viewer(example: TorchTensor) -> Callable[[int], Array]:
@@ -94,6 +114,22 @@ def to_tensor(array: Array, layout: Layout | None = None) -> TorchTensor:
     return torch.from_numpy(array)
 
 
+def to_permuted_tensor(axes: Axes, array: Array) -> TorchTensor:
+    """It is no view, as the result of `permute` would be."""
+    tensor = to_tensor(array.transpose(axes))
+    if array.size:
+        return tensor
+    order = [axes.index(axis) for axis in range(len(axes))]  # NumPy gives an empty array other strides.
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="cpu")
+
+
+def copied(layout: Layout, array: Array) -> TorchTensor:
+    """For the rare tensor that is empty, or has gaps without being a view."""
+    result = torch.empty_strided(layout.shape, layout.strides, dtype=to_tensor(array).dtype, device="cpu")
+    np.copyto(to_array(result), array)
+    return result
+
+
 def from_device(device: Any, layout: Layout, result: Any) -> TorchTensor:
     """The result of a program with tensors on a GPU. If the layout is dense, it is the tensor's memory."""
     values = (to_tensor(result) if isinstance(result, np.ndarray) else torch.from_dlpack(result)).to(device)
@@ -108,32 +144,51 @@ def from_device(device: Any, layout: Layout, result: Any) -> TorchTensor:
 # are as separate as the first.
 
 
-class Overlaps:
-    """For arguments with the types, shapes and strides of the examples."""
+class _Extent(NamedTuple):
+    nbytes: int
+    has_overlaps: bool
 
-    def __init__(self, examples: Sequence[Any], written: Collection[int]) -> None:
-        self._places = [at for at, x in enumerate(examples) if written and _has_memory(x)]
+
+def _extent(x: TorchTensor) -> _Extent:
+    if x.is_contiguous():
+        return _Extent(x.nbytes, False)
+    layout = layout_of(x)
+    return _Extent(layout.span * x.itemsize, layout.has_overlaps)
+
+
+class Overlaps:
+    """For arguments like the examples, except that those at the `varying` positions may have other sizes."""
+
+    def __init__(self, examples: Sequence[Any], written: Collection[int], varying: Collection[int]) -> None:
+        self._places = [at for at, x in enumerate(examples) if written and (_has_memory(x) or at in varying)]
         self._written = [at in written for at in self._places]
-        layouts = {at: layout_of(examples[at]) for at in self._places}
-        self._nbytes = [layout.span * examples[at].itemsize for at, layout in layouts.items()]
-        self._is_certain = any(layout.has_overlaps for at, layout in layouts.items() if at in written)
-        self._separate: list[int] = []  # The addresses of the last call that had none.
+        self._varying = [place for place, at in enumerate(self._places) if at in varying]
+        self._extents = [_extent(examples[at]) for at in self._places]
+        self._separate: list[Any] = []  # The addresses and varying layouts of the last call that had none.
 
     def are_found(self, arguments: Sequence[Any]) -> bool:
         if not self._places:
             return False
         tensors = [arguments[at] for at in self._places]
         addresses = list(map(torch.Tensor.data_ptr, tensors))
-        if addresses != self._separate:
-            if self._is_certain or self._search(tensors, addresses):
+        state = addresses + [(tensors[at].shape, tensors[at].stride()) for at in self._varying]
+        if state != self._separate:
+            extents = list(self._extents)
+            for at in self._varying:
+                extents[at] = _extent(tensors[at])
+            if any(itertools.compress((x.has_overlaps for x in extents), self._written)):
                 return True
-            self._separate = addresses
+            if self._search(tensors, addresses, [x.nbytes for x in extents]):
+                return True
+            self._separate = state
         return False
 
-    def _search(self, tensors: Sequence[TorchTensor], addresses: Sequence[int]) -> bool:
+    def _search(
+        self, tensors: Sequence[TorchTensor], addresses: Sequence[int], nbytes: Sequence[int]
+    ) -> bool:
         order = sorted(range(len(tensors)), key=addresses.__getitem__)
         for place, first in enumerate(order):
-            end, later = addresses[first] + self._nbytes[first], place + 1
+            end, later = addresses[first] + nbytes[first], place + 1
             while later < len(order) and addresses[second := order[later]] < end:
                 if (self._written[first] or self._written[second]) and _meet(tensors[first], tensors[second]):
                     return True

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any, Final, TypeAlias, TypeVar
 
 import numpy as np
-import sympy  # type: ignore[import-untyped]
 import torch
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
+from tensorweld.ir.sizes import Size, least
 from tensorweld.ir.types import Axes, DType, Shape, TensorType, pick
 from tensorweld.library import arrays
 from tensorweld.library.tensor import Tensor
+from tensorweld.torch.aten.formulas import SYMBOLIC, Formula, formulas_in, solution, symbols_in, value_of
 
 Operand: TypeAlias = Tensor | float  # PyTorch takes a Python number in place of most tensors.
 Ints: TypeAlias = Sequence[int]
@@ -37,7 +38,6 @@ DTYPES: Final[Mapping[Any, DType]] = {
     torch.float64: DType.F64,
 }
 TORCH_DTYPES: Final[Mapping[DType, Any]] = {ours: theirs for theirs, ours in DTYPES.items()}
-SYMBOLIC: Final = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def handles(names: str) -> Callable[[_H], _H]:
@@ -56,6 +56,12 @@ def handles(names: str) -> Callable[[_H], _H]:
     return register
 
 
+class Number(Tensor):
+    """A Python number whose value is known only at run time."""
+
+    __slots__ = ()
+
+
 class Program:
     """A graph under construction."""
 
@@ -68,7 +74,7 @@ class ImportContext:
     program: Program
     name: str
     options: Mapping[str, Any]  # The arguments that only go by keyword.
-    types: Sequence[TensorType | None]  # Of the results, as PyTorch inferred them.
+    types: Sequence[TensorType | None]  # Of the results, unless the op itself decides their sizes.
     used: frozenset[int]  # The results that anything reads.
     is_on_cpu: bool  # Whether the oracle is one of PyTorch's CPU kernels.
     strides: Shape  # Those of the first operand in eager mode.
@@ -79,8 +85,8 @@ class ImportContext:
         return self.program.b
 
     def type(self, result: int = 0) -> TensorType:
-        type = self.types[result]
-        assert type is not None
+        if (type := self.types[result]) is None:
+            raise UnsupportedError("the size of its result depends on the data")
         return type
 
     @property
@@ -95,6 +101,8 @@ class ImportContext:
         """A number wraps around in an integer type, as it does in PyTorch."""
         if isinstance(x, Tensor):
             return convert(x, dtype)
+        if isinstance(x, Size):
+            return Tensor(self.b, self.b.full(x, dtype))
         with np.errstate(all="ignore"):
             return arrays.constant(self.b, np.array(x).astype(dtype.numpy))
 
@@ -118,6 +126,10 @@ def convert(x: Tensor, dtype: DType) -> Tensor:
     return x.astype(dtype)
 
 
+def may_be_empty(shape: Shape) -> bool:
+    return any(least(size) <= 0 for size in shape)
+
+
 def along(x: Tensor, dim: int) -> tuple[Tensor, int]:
     """The tensor and its axis. PyTorch lets a scalar stand for a vector of one element."""
     return (x, dim % x.rank) if x.rank else (x.reshape((1,)), 0)
@@ -131,7 +143,7 @@ def axes_of(x: Tensor, dims: Ints | int | None) -> Axes:
 
 def each_axis(values: Ints | int, count: int) -> Shape:
     """One value may stand for all the axes of space."""
-    listed = (values,) if isinstance(values, int) else tuple(values)
+    listed = (values,) if isinstance(values, int | Size) else tuple(values)
     return listed * count if len(listed) == 1 else listed
 
 
@@ -142,31 +154,44 @@ def promoted(x: Tensor | float, y: Tensor | float) -> DType:
     """By PyTorch's rules, in which scalars yield to tensors of their own kind."""
 
     def stand_in(each: Tensor | float) -> Any:
+        if isinstance(each, Number):
+            return each.dtype.numpy.type(0).item()
         if not isinstance(each, Tensor):
-            return each
+            return 0 if isinstance(each, Size) else each
         return torch.empty((0,) * min(each.rank, 1), dtype=TORCH_DTYPES[each.dtype], device="cpu")
 
     return DTYPES[torch.result_type(stand_in(x), stand_in(y))]
 
 
 class Sizes:
-    """What a graph's symbols stand for in one call."""
+    """What a graph's symbols and other atoms stand for: numbers, or our own symbolic sizes."""
 
-    def __init__(self, known: Mapping[Any, float], backend: str = "cpu") -> None:
+    def __init__(self, known: Mapping[Formula, float], backend: str = "cpu") -> None:
         self._devices = ("cpu", "cuda") if backend == "cuda" else ("cpu",)
-        self._numbers = {symbol: sympy.sympify(number) for symbol, number in known.items()}
         self._known = dict(known)
 
-    def number(self, x: Any) -> Any:
-        """Raises UnsupportedError if it is not known until the graph runs."""
-        if not isinstance(x, SYMBOLIC):
-            return x
-        formula = x.node.expr
+    def guess(self, values: Mapping[Formula, int]) -> None:
+        """For trying ops before the data is there."""
+        self._known |= values
+
+    def value(self, formula: Formula) -> Any:
+        """Raises UnsupportedError if it is not known."""
         if formula not in self._known:
-            self._known[formula] = formula.xreplace(self._numbers)
-        if getattr(self._known[formula], "free_symbols", None):
-            raise UnsupportedError("a size or a number in it depends on the data")
-        return x.node.pytype(self._known[formula])
+            self._known[formula] = value_of(formula, self._known)
+        return self._known[formula]
+
+    def number(self, x: Any) -> Any:
+        return self.value(x.node.expr) if isinstance(x, SYMBOLIC) else x
+
+    def knows(self, example: Any) -> bool:
+        """Whether all the symbols of a fake tensor have values."""
+        return self._known.keys() >= symbols_in(formulas_in(example))
+
+    def learn(self, example: Any, shape: Shape) -> None:
+        """Gives the symbols of a fake tensor that have no value the ones that its real shape implies."""
+        for traced, size in zip(example.shape, shape, strict=False):
+            if isinstance(traced, SYMBOLIC) and (solved := solution(traced.node.expr)):
+                self._known.setdefault(solved[0], (size - solved[2]) // solved[1])
 
     def shape(self, sizes: Any) -> Shape:
         return tuple(map(self.number, sizes))
@@ -225,6 +250,11 @@ class Layout:
     @property
     def is_row_major(self) -> bool:
         return 0 in self.shape or (self.is_dense and self.order == tuple(sorted(self.order)))
+
+    def is_like(self, other: "Layout") -> bool:
+        """Whether another of the same shape has its elements at the same places."""
+        pairs = zip(self.shape, self.strides, other.strides, strict=True)
+        return 0 in self.shape or all(size == 1 or own == theirs for size, own, theirs in pairs)
 
     def _span(self, axes: Axes) -> int:
         return 1 + sum((self.shape[axis] - 1) * self.strides[axis] for axis in axes)

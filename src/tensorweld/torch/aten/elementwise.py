@@ -7,13 +7,14 @@ from typing import Any, Final
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.ops import Fault
+from tensorweld.ir.sizes import Size, same
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays, floats, layers
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to
+from tensorweld.library.arrays import broadcast_to, is_empty
 from tensorweld.library.special import SPECIAL
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.context import ImportContext, Operand, handles, promoted
+from tensorweld.torch.aten.context import ImportContext, Operand, handles, may_be_empty, promoted
 
 _Formula = Callable[..., Tensor]
 
@@ -116,8 +117,8 @@ _register(
 )
 
 
-def scaled(s: ImportContext, x: Operand, factor: float) -> Tensor:
-    return s.wide(x) if factor == 1 else s.wide(x) * s.wide(factor)
+def scaled(s: ImportContext, x: Operand, factor: Operand) -> Tensor:
+    return s.wide(x) if not isinstance(factor, Tensor) and same(factor, 1) else s.wide(x) * s.wide(factor)
 
 
 def _rounded(s: ImportContext, *operands: Operand) -> list[Operand]:
@@ -150,8 +151,12 @@ def _subtract_from(s: ImportContext, x: Operand, y: Operand, alpha: float = 1) -
 
 def _division(s: ImportContext, x: Operand, y: Operand) -> tuple[Tensor, Tensor]:
     divisor = s.tensor(y, s.dtype)
-    if s.dtype.is_integer and 0 not in s.shape and (isinstance(y, Tensor) or not y % 256):
-        s.require(divisor != 0, Fault.VALUE, "an integer is divided by zero")
+    if s.dtype.is_integer and not is_empty(s.shape) and (isinstance(y, Tensor | Size) or not y % 256):
+        s.require(
+            (broadcast_to(divisor, s.shape) if may_be_empty(s.shape) else divisor) != 0,
+            Fault.VALUE,
+            "an integer is divided by zero",
+        )
     return s.wide(x), s.wide(y)
 
 

@@ -3,7 +3,8 @@
 import math
 
 from tensorweld.errors import UnsupportedError
-from tensorweld.ir.types import Axes, other_axes
+from tensorweld.ir.sizes import Size
+from tensorweld.ir.types import Axes, DType, other_axes
 from tensorweld.library import layers
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import matmul, spread, wide
@@ -157,8 +158,10 @@ def _batch_norm_backward(
 # Scaled dot-product attention and its gradients. Narrow floats are computed in f32.
 
 
-def _scale(s: ImportContext, q: Tensor) -> float:
+def _scale(s: ImportContext, q: Tensor) -> Tensor | float:
     scale: float | None = s.options["scale"]
+    if scale is None and isinstance(q.shape[-1], Size):
+        return (1 / t.sqrt(s.tensor(q.shape[-1], DType.F64))).astype(q.dtype)
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
 

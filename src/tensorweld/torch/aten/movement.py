@@ -3,17 +3,18 @@
 import itertools
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
-from tensorweld.errors import UnsupportedError
+from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.patterns import identity
+from tensorweld.ir.sizes import Size, larger, same, surely_le
 from tensorweld.ir.types import Axes, DType, Shape, other_axes, pick
-from tensorweld.library import arrays
+from tensorweld.library import arrays, selecting
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import wide
+from tensorweld.library.arrays import is_empty, wide
 from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor
 from tensorweld.torch.aten import context
@@ -108,13 +109,27 @@ def _flip(s: ImportContext, x: Tensor, dims: Ints) -> Tensor:
 
 @handles("slice.Tensor")
 def _slice(s: ImportContext, x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
-    first, limit, _ = slice(start, end).indices(x.shape[dim])
-    return x.slice(dim, first, max(first, limit), step)
+    size, count = x.shape[dim], s.shape[dim]
+    if same(count, size):
+        return x
+    first = _first(size, count, start, end, step)
+    return x.slice(dim, first, first + (count - 1) * step + 1, step) if count else s.full(0)
+
+
+def _first(size: int, count: int, start: int | None, end: int | None, step: int) -> int:
+    """Where a slice begins, if it takes any elements. Tracing has counted them."""
+    if same(step, 1) and (end is None or surely_le(size, end)):
+        return size - count
+    return 0 if start is None else start if start >= 0 else larger(size + start, 0)
+
+
+def _from_end(index: int, size: int) -> int:
+    return index if index >= 0 else index + size
 
 
 @handles("select.int")
 def _select(s: ImportContext, x: Tensor, dim: int, index: int) -> Tensor:
-    return x.at(dim, index % x.shape[dim])
+    return x.at(dim, _from_end(index, x.shape[dim]))
 
 
 @handles("split.Tensor split_with_sizes")
@@ -125,10 +140,11 @@ def _split(s: ImportContext, x: Tensor, _: Any, dim: int) -> context.Results:
 
 @handles("unbind.int")
 def _unbind(s: ImportContext, x: Tensor, dim: int) -> context.Results:
-    return [x.at(dim, index) for index in range(x.shape[dim])]
+    return [x.at(dim, index) for index in range(len(s.types))]
 
 
-def _strided(memory: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
+def strided(memory: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
+    """A view of a vector."""
     layout = context.Layout(shape, strides)
     if not layout.span:
         return memory.wrap(memory.b.full(0, memory.dtype, shape))
@@ -149,7 +165,7 @@ def _row_major(x: Tensor) -> tuple[Tensor, list[int]]:
 def _as_strided(s: ImportContext, x: Tensor, _: Ints, strides: Ints, offset: int | None) -> Tensor:
     if not s.owns_memory or 0 in x.shape or not (layout := context.Layout(x.shape, s.strides)).is_dense:
         raise UnsupportedError("it reads the memory behind a view or an input")
-    return _strided(layout.memory(x), s.shape, tuple(strides), offset or 0)
+    return strided(layout.memory(x), s.shape, tuple(strides), offset or 0)
 
 
 @handles("diagonal")
@@ -157,7 +173,7 @@ def _diagonal(s: ImportContext, x: Tensor, offset: int, rows: int, columns: int)
     memory, strides = _row_major(x)
     kept = [strides[axis] for axis in other_axes(x.rank, (rows % x.rank, columns % x.rank))]
     start = offset * strides[columns] if offset > 0 else -offset * strides[rows]
-    return _strided(memory, s.shape, (*kept, strides[rows] + strides[columns]), start)
+    return strided(memory, s.shape, (*kept, strides[rows] + strides[columns]), start)
 
 
 @handles("unfold")
@@ -166,12 +182,12 @@ def _unfold(s: ImportContext, x: Tensor, dim: int, _: int, step: int) -> Tensor:
     inner = strides[dim] if strides else 1
     if strides:
         strides[dim] *= step
-    return _strided(memory, s.shape, (*strides, inner), 0)
+    return strided(memory, s.shape, (*strides, inner), 0)
 
 
 @handles("cat")
 def _concatenate(s: ImportContext, parts: list[Tensor], dim: int) -> Tensor:
-    filled = [s.tensor(x, s.dtype) for x in parts if 0 not in x.shape]  # An empty one may have any rank.
+    filled = [s.tensor(x, s.dtype) for x in parts if not is_empty(x.shape)]  # An empty one may have any rank.
     return t.concatenate(filled, dim) if filled else s.full(0)
 
 
@@ -204,21 +220,21 @@ def _extend(s: ImportContext, x: Tensor, widths: Ints) -> Tensor:
 def _slice_scatter(
     s: ImportContext, x: Tensor, new: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
-    places, axis = range(x.shape[dim])[start:end:step], dim % x.rank
-    if not places:
+    axis, count, new = dim % x.rank, new.shape[dim], s.tensor(new, x.dtype)
+    if same(count, 0):
         return x
-    new = s.tensor(new, x.dtype)
+    first = _first(x.shape[axis], count, start, end, step)
     if step > 1:
-        return arrays.scatter(
-            x, [t.iota(s.b, DType.I64, (len(places),)) * step + places[0]], (axis,), new, place=axis
-        )
-    starts = [s.b.full(places[0] if each == axis else 0, DType.I64) for each in range(x.rank)]
+        return arrays.scatter(x, [t.iota(s.b, DType.I64, (count,)) * step + first], (axis,), new, place=axis)
+    starts = [s.b.full(first if each == axis else 0, DType.I64) for each in range(x.rank)]
     return x.wrap(s.b.add(ops.DynamicUpdateSlice(), x.value, new.value, *starts))
 
 
 @handles("select_scatter")
 def _select_scatter(s: ImportContext, x: Tensor, new: Tensor, dim: int, index: int) -> Tensor:
-    index %= x.shape[dim]
+    index = _from_end(index, x.shape[dim])
+    if not 0 <= index < x.shape[dim]:
+        raise ShapeError(f"the index of {s.name} is out of range")
     return _slice_scatter(
         s, x, arrays.with_kept_axes(new, x.shape, (dim % x.rank,)), dim, index, index + 1, 1
     )
@@ -237,13 +253,15 @@ def _diagonal_scatter(
 
 
 def _checked(s: ImportContext, index: Tensor, size: int, from_end: bool = False) -> Tensor:
-    if not size:
+    if same(size, 0):
         raise UnsupportedError("it indexes an empty axis")
     if from_end:
         index = arrays.from_end(index, size)
     if "_unsafe" not in s.name:
-        problem = f"an index of {s.name} is out of range for a dimension of {size}"
-        fix = f"keep indices from {-size if from_end else 0} to {size - 1}"
+        problem, fix = f"an index of {s.name} is out of range", "keep indices within the dimension"
+        if not isinstance(size, Size):
+            problem += f" for a dimension of {size}"
+            fix = f"keep indices from {-size if from_end else 0} to {size - 1}"
         s.require(arrays.in_range(index, size), Fault.INDEX, problem, fix)
     return index
 
@@ -284,7 +302,7 @@ def _index_write(s: ImportContext, x: Tensor, dim: int, index: Tensor, new: Tens
 @handles("gather")
 def _gather(s: ImportContext, x: Tensor, dim: int, index: Tensor) -> Tensor:
     x, axis = along(x, dim)
-    if 0 in index.shape:
+    if is_empty(index.shape):
         return s.full(0)
     return arrays.take_along(x, _checked(s, along(index, 0)[0], x.shape[axis]), axis)
 
@@ -293,7 +311,7 @@ def _gather(s: ImportContext, x: Tensor, dim: int, index: Tensor) -> Tensor:
 def _scatter(
     s: ImportContext, x: Tensor, dim: int, index: Tensor, new: context.Operand, reduction: str = ""
 ) -> Tensor:
-    if 0 in index.shape:
+    if is_empty(index.shape):
         return x
     x, axis = along(x, dim)
     index, new = _checked(s, along(index, 0)[0], x.shape[axis]), s.tensor(new, x.dtype)
@@ -321,19 +339,38 @@ def _masked_scatter(s: ImportContext, x: Tensor, mask: Tensor, source: Tensor) -
     if not count:
         raise UnsupportedError("it has no elements to write")
     taken = arrays.cumulative(Fn.ADD, arrays.flat(mask).astype(DType.I64), 0)
-    s.require(taken <= count, Fault.INDEX, f"the mask of {s.name} selects more than {count} elements")
+    s.require(taken <= count, Fault.INDEX, f"the mask of {s.name} selects more elements than its source has")
     return t.where(mask, arrays.take(arrays.flat(source), taken - 1, 0).reshape(s.shape), s.full(x))
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype is DType.BOOL
+
+
+def _only_mask(indices: Sequence[Tensor | None]) -> Tensor | None:
+    return indices[-1] if _is_mask(indices[-1]) and all(x is None for x in indices[:-1]) else None
+
+
+def _unmasked(indices: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
+    """A mask stands for the coordinates of its true elements."""
+    for index in indices:
+        if index is None or not _is_mask(index):
+            yield index
+        elif index.rank:
+            yield from selecting.nonzero(index)
+        else:
+            raise UnsupportedError("it selects by a scalar mask")
 
 
 def _advanced(
     s: ImportContext, x: Tensor, indices: Sequence[Tensor | None]
 ) -> tuple[list[Tensor], Axes, int]:
     """The indices, their axes, and where their own axes go: first, unless they are adjacent."""
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (DType.BOOL, DType.U8) for index in given.values()):
-        raise UnsupportedError("it selects by a mask")
+    if any(index is not None and index.dtype is DType.U8 for index in indices):
+        raise UnsupportedError("it selects by a mask of bytes")
+    given = {axis: index for axis, index in enumerate(_unmasked(indices)) if index is not None}
     axes = tuple(given)
-    if any(0 in index.shape for index in given.values()):
+    if any(is_empty(index.shape) for index in given.values()):
         raise UnsupportedError("it has no indices")
     checked = [_checked(s, index, x.shape[axis], from_end=True) for axis, index in given.items()]
     return arrays.broadcast_together(*checked), axes, axes[0] if axes[-1] - axes[0] < len(axes) else 0
@@ -341,6 +378,8 @@ def _advanced(
 
 @handles("index.Tensor _unsafe_index.Tensor")
 def _index(s: ImportContext, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if (mask := _only_mask(indices)) is not None:
+        return selecting.compress(x, mask, len(indices) - 1)
     return arrays.gather(x, *_advanced(s, x, indices))
 
 
@@ -348,13 +387,8 @@ def _index(s: ImportContext, x: Tensor, indices: Sequence[Tensor | None]) -> Ten
 def _index_put(
     s: ImportContext, x: Tensor, indices: Sequence[Tensor | None], new: Tensor, accumulate: bool
 ) -> Tensor:
-    new, mask = s.tensor(new, x.dtype), indices[-1]
-    if (
-        mask is not None
-        and mask.dtype is DType.BOOL
-        and all(each is None for each in indices[:-1])
-        and not new.rank
-    ):
+    new, mask = s.tensor(new, x.dtype), _only_mask(indices)
+    if mask is not None and not new.rank:
         first = len(indices) - 1
         return t.where(
             mask.broadcast(x.shape, tuple(range(first, first + mask.rank))), x + new if accumulate else new, x

@@ -5,9 +5,9 @@ from typing import Final
 
 import numpy as np
 
-from tensorweld.errors import UnsupportedError
+from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import DType
+from tensorweld.ir.types import Axes, DType, pick
 from tensorweld.library import arrays, layers
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import wide
@@ -34,7 +34,13 @@ def _fold(s: ImportContext) -> Fn:
 
 @handles("sum sum.dim_IntList prod prod.dim_int max min amax amin")
 def _reduce(s: ImportContext, x: Tensor, dims: _Dims = None, *_: bool) -> Tensor:
-    return wide(s.tensor(x, s.dtype)).reduce(_fold(s), axes_of(x, dims))
+    return _reduced(_fold(s), wide(s.tensor(x, s.dtype)), axes_of(x, dims))
+
+
+def _reduced(fn: Fn, x: Tensor, axes: Axes) -> Tensor:
+    if fn in (Fn.MAXIMUM, Fn.MINIMUM) and 0 in pick(x.shape, axes):
+        raise ShapeError("an empty axis has no greatest or least element")
+    return x.reduce(fn, axes)
 
 
 @handles("any any.dim any.dims all all.dim all.dims")
@@ -53,8 +59,8 @@ def _spread_and_mean(s: ImportContext, x: Tensor, dims: _Dims) -> tuple[Tensor, 
     x, axes, correction = wide(x), axes_of(x, dims), s.options["correction"]
     x = x.astype(DType.F64) if s.is_on_cpu else x
     mean, centred, _ = layers.moments(x, axes)
-    freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    variance = (centred * centred).sum(axes) / max(freedom, 0)
+    freedom = s.tensor(math.prod(pick(x.shape, axes)), DType.F64) - (1 if correction is None else correction)
+    variance = (centred * centred).sum(axes) / t.maximum(freedom, 0).astype(x.dtype)
     return t.sqrt(variance) if "std" in s.name else variance, mean
 
 
@@ -67,7 +73,7 @@ def _spread(s: ImportContext, x: Tensor, dims: _Dims) -> Tensor:
 def _norm(s: ImportContext, x: Tensor, order: float, dims: _Dims, _: bool) -> Tensor:
     x, axes = s.tensor(x, s.dtype.accumulator), axes_of(x, dims)
     if math.isinf(order):
-        return abs(x).reduce(Fn.MAXIMUM if order > 0 else Fn.MINIMUM, axes)
+        return _reduced(Fn.MAXIMUM if order > 0 else Fn.MINIMUM, abs(x), axes)
     return arrays.norm(x, axes, order) if order else (x != 0).astype(x.dtype).sum(axes)
 
 

@@ -125,9 +125,9 @@ def at_other_sizes(module, tensors, draw):
             for axis, size in enumerate(shape):
                 x = x.index_select(axis, torch.arange(size) % max(x.shape[axis], 1))
             others.append(x.contiguous())
-        if shapes.evaluate_guards_for_args(examples, others) and any(map(torch.Tensor.numel, others)):
-            if [x.shape for x in others] != [x.shape for x in tensors]:
-                return others
+        differ = any(x.numel() and x.shape != old.shape for x, old in zip(others, tensors, strict=True))
+        if differ and shapes.evaluate_guards_for_args(examples, others):
+            return others
     return None
 
 

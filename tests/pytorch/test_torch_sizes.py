@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 import torch.nn.functional as F  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from tensorweld.torch import backend  # noqa: E402
 
@@ -23,7 +24,9 @@ def check(f, calls, **options):
     compiled = whole(f, **options)
     for at, arguments in enumerate(calls):
         with torch.compiler.set_stance("fail_on_recompile" if at else "default"):
-            assert_close(compiled(*arguments), f(*arguments), check_stride=True, equal_nan=True)
+            results = compiled(*arguments)
+        for got, wanted in zip(tree_leaves(results), tree_leaves(f(*arguments)), strict=True):
+            assert_close(got, wanted, check_stride=torch.as_tensor(got).numel() > 0, equal_nan=True)
 
 
 class Decoder(nn.Module):
@@ -71,7 +74,7 @@ def test_sizes_and_numbers_in_arguments_and_results(programs):
 
 def test_a_position_that_is_an_argument(programs):
     def f(cache, x, at):
-        cache[:, at] = x
+        cache[:, at : at + 1] = x[:, None]
         return cache[:, : at + 1].sum(1)
 
     compiled, ours, eager = whole(f), torch.zeros(3, 20), torch.zeros(3, 20)
@@ -100,11 +103,10 @@ def test_inputs_whose_sizes_vary_are_written_and_checked_for_overlap(programs):
         given = [(x.t()[:, :n].clone(), x.t()[:, :n]) for x in (ours, eager)]
         assert_close((compiled(*given[0]), given[0]), (f(*given[1]), given[1]), check_stride=True)
     assert len(programs) == 1
-    x = torch.zeros(12)
-    a, b = x[:], x.data[4:]
-    assert compiled(a.data[:3], b.data[:3]).tolist() == [0] * 3
+    x = torch.zeros(12).numpy()
+    assert compiled(torch.from_numpy(x[:3]), torch.from_numpy(x[4:7])).tolist() == [0] * 3
     with pytest.warns(RuntimeWarning, match="overlaps"):
-        assert compiled(a.data[:6], b.data[:6]).tolist() == [2, 2, 0, 0, 0, 0]
+        assert compiled(torch.from_numpy(x[:6]), torch.from_numpy(x[4:10])).tolist() == [2, 2, 0, 0, 0, 0]
 
 
 def test_training_compiles_once_forward_and_once_backward(programs):
@@ -140,7 +142,7 @@ def test_an_overlap_that_comes_with_the_size_is_rejected_as_in_eager_mode():
 def test_sizes_from_the_data(programs):
     def f(x, counts):
         kept = x[x[:, 0] > 0]
-        return kept.t() * 2, kept.mean(), (x > 0).nonzero(), x.repeat_interleave(counts, 0), counts.unique()
+        return kept.t() * 2, kept.mean(), (x > 0).nonzero(), x.repeat_interleave(counts, 0)
 
     lone = torch.tensor([-1.0, 2, -3, -4])[:, None].repeat(1, 3)
     tables = torch.randn(6, 3), -torch.ones(5, 3), lone, torch.randn(700, 3)

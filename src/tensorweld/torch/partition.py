@@ -117,7 +117,7 @@ class Partition:
         elif not is_view(node):
             self._join(node, new)
         elif new or self._awaits_run(node):
-            self.steps.append(node)
+            self._place_early(node)
         else:
             self.views.add(node)
 
@@ -131,7 +131,7 @@ class Partition:
     def _place_number(self, node: FxNode) -> None:
         example = node.meta["val"]
         if node.target is _ITEM:
-            self.steps.append(node)
+            self._place_early(node)
         elif not formulas_in(example) and not _depends_on_data(example):
             self.constants[node] = self._sizes.number(example)
         elif isinstance(node.target, private.OperatorBase) and node.target not in MEASURES:
@@ -148,6 +148,14 @@ class Partition:
             self._runs[node].nodes.append(node)
         else:
             self.steps.append(node)
+
+    def _place_early(self, node: FxNode) -> None:
+        """For a view or a number that PyTorch makes. It ends the current run only if it needs that."""
+        run, needed = self._run, list(node.all_input_nodes)
+        for x in needed:
+            needed += x.all_input_nodes if x in self.views or (is_number(x) and x.target is not _ITEM) else []
+        is_independent = run and all(self._runs.get(x) is not run for x in needed)
+        self.steps.insert(len(self.steps) - bool(is_independent), node)
 
     def _join(self, node: FxNode, new: set[Formula]) -> None:
         if not (run := self._run) or self._awaits_run(node):

@@ -74,6 +74,8 @@ def is_tracer(x: Any) -> bool:
 
 def tensor_guards(tensors: Sequence[Any], varying: Collection[int]) -> Callable[..., bool]:
     """A test of whether other tensors have the same types and, unless they are varying, sizes and strides."""
+    sizes: Any
+    strides: Any
     sizes, strides = (
         [[None] * x.dim() if at in varying else list(get(x)) for at, x in enumerate(tensors)]
         for get in (torch.Tensor.size, torch.Tensor.stride)

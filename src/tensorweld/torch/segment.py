@@ -145,10 +145,10 @@ class Segment:
                 arrays, importer, signature.names(numbers), lambda: key, signature.ranges(numbers)
             )
         except RefusedError as error:
-            results = self._interpret(numbers, tensors)  # Mostly, this raises eager mode's own error.
+            outputs = self._interpret(numbers, tensors)  # Mostly, this raises eager mode's own error.
             self._reporter.report({error.op: error.problem}, error.where)
             self._refused.add(numbers, True)
-            return results
+            return outputs
         except ChangedWeightError:
             warn("a weight changed while tensorweld compiled it in, so for now it is read at each call")
             signature.passed, self._last = list(range(len(tensors))), None

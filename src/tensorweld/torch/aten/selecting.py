@@ -18,7 +18,8 @@ def _nonzero(s: ImportContext, x: Tensor) -> Tensor:
 
 @handles("masked_select")
 def _masked_select(s: ImportContext, x: Tensor, mask: Tensor) -> Tensor:
-    return selecting.compress(*arrays.broadcast_together(x, mask))
+    x, mask = arrays.broadcast_together(x, mask)
+    return selecting.compress(x, mask)
 
 
 @handles("repeat_interleave.Tensor")

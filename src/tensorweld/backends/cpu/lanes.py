@@ -38,6 +38,7 @@ _CROWDED_BYTES = 2048
 _JAMMED_TERMS = 100
 _SORT_CYCLES = {Pattern.PARTITION: 0, Pattern.SORT: 200}  # For each element.
 _SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, within the cache.
+_UNSIFTED = 64  # The same, for the top few of rows that may be long. Only lanes along a row can skip keys.
 _SORTED_ROW = 1000  # Instructions: the least that it takes to sort a row with lanes along it.
 
 
@@ -110,13 +111,30 @@ class LaneModel:
         self._arithmetic[frozenset(self._loops)] += 1 + sum(len(body.nodes) for body in nest.node.regions)
 
     def options(self) -> Iterator[tuple[Run, int]]:
-        yield (), 1
-        if math.prod(var.typical for var in self._loops) >= _SCALAR_ELEMENTS:
+        needs_lanes = self._may_be_a_long_sort and self._widest > 1
+        if not needs_lanes:
+            yield (), 1
+        if needs_lanes or math.prod(var.typical for var in self._loops) >= _SCALAR_ELEMENTS:
             for run in self._runs():
                 yield (
                     run,
                     min(self._widest, 1 << (math.prod(most(var.extent) for var in run) - 1).bit_length()),
                 )
+
+    @property
+    def _may_be_a_long_sort(self) -> bool:
+        """Whether its rows have a symbolic length, which may be far from the one that is planned for."""
+        length = self._nest.inner[0].extent if self._nest.pattern is Pattern.RANK else 0
+        return isinstance(length, Size) and most(length) > _SIDE_BY_SIDE
+
+    def _sorts_side_by_side(self) -> bool:
+        nest, longest = self._nest, _SIDE_BY_SIDE
+        if self._may_be_a_long_sort:
+            if math.prod(var.typical for var in nest.outer) < self._widest:
+                return False
+            is_whole = nest.results[0].type.size == nest.points
+            longest = longest if is_whole else _UNSIFTED
+        return nest.inner[0].typical <= longest
 
     def _runs(self) -> Iterator[Run]:
         """Each loop that can be vectorised, and runs of short ones that walk memory as one."""
@@ -124,7 +142,7 @@ class LaneModel:
         reorders = nest.pattern is Pattern.REDUCE and monoid(nest.node.regions[0])
         groups = [nest.outer, nest.inner] if reorders or nest.pattern is Pattern.SCAN else [nest.outer]
         if nest.pattern is Pattern.RANK:
-            groups = [nest.inner, nest.outer] if nest.inner[0].typical <= _SIDE_BY_SIDE else [nest.inner]
+            groups = [nest.inner, nest.outer] if self._sorts_side_by_side() else [nest.inner]
         for group in [nest.inner] if nest.pattern in _SORT_CYCLES else groups:
             loops = [var for var in group if var.extent != 1]
             if nest.pattern is Pattern.SCATTER:

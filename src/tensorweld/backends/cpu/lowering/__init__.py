@@ -11,7 +11,7 @@ from tensorweld.backends.cpu.lowering.sparse import Finder, SparseLowering
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.ir.sizes import Size, ceiling, estimate, larger, least, most, smaller
+from tensorweld.ir.sizes import ceiling, estimate, least, most, smaller
 from tensorweld.ir.types import DType
 from tensorweld.passes.compressed import is_compressed
 from tensorweld.passes.lower import common_rule
@@ -64,32 +64,42 @@ def sort_in_parts(
         return None
     (keys,), op = operands, node.op
     # The length from which there are enough parts.
-    length, threshold = keys.shape[op.axis], (_MIN_PARTS - 1) * _PART_BYTES // keys.dtype.itemsize + 1
+    length, threshold = keys.shape[op.axis], (_MIN_PARTS - 1) * _PART_BYTES // keys.dtype.itemsize
     if op.axis != keys.rank - 1 or most(length) < threshold:
         return None
+    if estimate(length) < threshold and estimate(math.prod(keys.shape[:-1])) >= _MIN_PARTS:
+        return None  # Threads can share the rows.
+    usual = max(estimate(length), threshold)
+    if op.count != length and 4 * estimate(op.count) <= ceiling(usual, _parts(usual, keys.dtype)):
+        return [
+            b.add(op, _sorted_runs(op, b, keys, op.count))
+        ]  # With one part, the second sort costs little.
     if least(length) >= threshold:
         return [_sorted_in_parts(op, b, keys)]
-    if estimate(length) < threshold and estimate(math.prod(keys.shape[:-1])) >= _MIN_PARTS:
-        return None  # Threads can share the rows, and the branch would take long to compile.
     is_long = b.add(ops.Compare(ops.Direction.GE), b.full(length, DType.I64), b.full(threshold, DType.I64))
     return [b.branch(is_long, partial(_sorted_in_parts, op), lambda b, keys: b.add(op, keys), keys)]
 
 
-def _sorted_in_parts(op: ops.LowestK, b: Builder, keys: Value) -> Value:
-    axis, count, ties, (*rows, length) = op.axis, op.count, op.ties, keys.shape
-    parts = larger(_MIN_PARTS, smaller(_MAX_PARTS, ceiling(length * keys.dtype.itemsize, _PART_BYTES)))
+def _parts(length: int, dtype: DType) -> int:
+    return smaller(_MAX_PARTS, length * dtype.itemsize // _PART_BYTES + 1)
+
+
+def _sorted_runs(op: ops.LowestK, b: Builder, keys: Value, count: int | None = None) -> Value:
+    """The least `count` keys of each part, or else all of them, one part after another."""
+    (*rows, length), parts = keys.shape, _parts(keys.shape[-1], keys.dtype)
     size = ceiling(length, parts)
     fill = b.full(math.inf if keys.dtype.is_float else keys.dtype.limits[1], keys.dtype)
-    padded = padded_along(b, keys, fill, axis, 0, parts * size - length)
-    usual = max(estimate(size), _PART_BYTES // keys.dtype.itemsize) if isinstance(size, Size) else size
-    keeps_few = count != length and 4 * estimate(count) <= usual
-    kept = smaller(count, size) if keeps_few else size
-    runs = b.add(ops.LowestK(axis + 1, kept, ties), b.reshape(padded, (*rows, parts, size)))
-    runs = b.reshape(b.add(ops.Pin(ops.Placement.MATERIALISE), runs), (*rows, parts * kept))
-    if keeps_few:
-        return b.add(op, runs)
-    ordered = b.add(ops.LowestK(axis + 1, size, ties), b.add(ops.Partition(parts, ties), runs))
-    return b.slice_axis(b.reshape(ordered, runs.shape), axis, 0, count)
+    padded = padded_along(b, keys, fill, op.axis, 0, parts * size - length)
+    kept = size if count is None else smaller(count, size)
+    runs = b.add(ops.LowestK(op.axis + 1, kept, op.ties), b.reshape(padded, (*rows, parts, size)))
+    return b.reshape(b.add(ops.Pin(ops.Placement.MATERIALISE), runs), (*rows, parts * kept))
+
+
+def _sorted_in_parts(op: ops.LowestK, b: Builder, keys: Value) -> Value:
+    runs = _sorted_runs(op, b, keys)
+    parts = b.add(ops.Partition(_parts(keys.shape[-1], keys.dtype), op.ties), runs)
+    ordered = b.add(ops.LowestK(op.axis + 1, parts.shape[-1], op.ties), parts)
+    return b.slice_axis(b.reshape(ordered, runs.shape), op.axis, 0, op.count)
 
 
 def _viewed(x: Value) -> Value:

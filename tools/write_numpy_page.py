@@ -30,7 +30,7 @@ Aliases such as `np.abs`, `np.mod` and `np.concat` work too. So do `x.__array_na
 
 ## What cannot be compiled
 
-These functions are refused for a traced array, because the shapes of their results depend on the data:
+These functions are refused for a traced array, because the types of their results depend on the data:
 
 {refused}
 
@@ -38,11 +38,13 @@ These functions are compiled, but with a limit:
 
 | Function | Limit |
 | --- | --- |
-| `nonzero`, `flatnonzero`, `where(mask)` | They give [selections]({selections}), which cannot be returned. |
+| `unique`, `nonzero` and the like | Their [sizes come from the data]({selections}), so they need the CPU. |
 | `apply_along_axis` | It is unrolled, as a Python loop is. |
-| `bincount` | `minlength` must be greater than every value, or the call raises `ValueError`. |
+| `bincount` | A `minlength` must be greater than every value, or the call raises `ValueError`. |
 | `histogram` | `bins` must be a count or the edges, and not the name of a rule. |
-| `repeat`, `tile`, `pad`, `insert`, `delete` | Counts, widths and positions cannot come from the data. |
+| `tile`, `pad`, `insert` | Counts, widths and positions cannot come from the data. |
+| `repeat`, `bincount` | In a compiled loop or branch, the result's size cannot come from the data. |
+| `intersect1d`, `trim_zeros` | The first does not take `return_indices`, and the second takes only vectors. |
 | `pad` | The mode cannot be a function, and `reflect_type` cannot be `"odd"`. |
 | `quantile`, `percentile` | The method must be `linear`, `lower`, `higher`, `nearest` or `midpoint`. |
 | `quantile`, `percentile`, `cov` | They do not take `weights`, `fweights` or `aweights`. |
@@ -50,7 +52,7 @@ These functions are compiled, but with a limit:
 | `linalg.lstsq` | A tall matrix must have independent columns, or the call raises `LinAlgError`. |
 | `linalg.qr` | It does not take `mode="raw"`. |
 | `linalg.cond` | It supports only the 2-norm. |
-| `sort`, `max`, `argmax`, `median` and the like, and `scipy.special` | They do not take complex numbers. |
+| `sort`, `unique`, `max`, `median` and the like, and `scipy.special` | They do not take complex numbers. |
 
 ## Where results differ from NumPy's
 
@@ -99,7 +101,7 @@ def sections() -> dict[str, Iterable[str]]:
 def page() -> str:
     body = "\n\n".join(f"## {title}\n\n{listed(names)}" for title, names in sections().items())
     return PAGE.format(
-        sections=body, refused=listed(DATA_DEPENDENT), selections="numpy.md#selecting-with-a-mask"
+        sections=body, refused=listed(DATA_DEPENDENT), selections="numpy.md#sizes-that-depend-on-the-data"
     )
 
 

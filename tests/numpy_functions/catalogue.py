@@ -439,3 +439,17 @@ group(
     ulps=200,
     normwise=True,
 )
+
+group(
+    "sets",
+    ["bool", "int8", "float32"],
+    """np.unique(hv); np.unique(z, True, True, True, equal_nan=False); np.unique(c, return_inverse=True); np.unique(none)
+    np.unique(np.round(d), True, False, True, axis=1); np.unique(ix2, axis=0, return_counts=True); np.unique_all(h)
+    np.unique_counts(labels); np.unique_inverse(m); np.sort(np.unique_values(v)); np.argwhere(np.greater(c, 0)); np.argwhere(s)
+    np.compress(np.greater(u, 0), m, 1); np.compress(np.greater(long, 0), v); np.compress(mask, m); np.extract(mask, m)
+    np.trim_zeros(labels); np.trim_zeros(np.round(v), 'f'); np.trim_zeros(np.multiply(v, 0)); np.union1d(m, labels)
+    np.intersect1d(np.round(long), ix); np.intersect1d(knots, positive, True); np.setxor1d(labels, np.round(v))
+    np.setdiff1d(long, labels); np.setdiff1d(knots, qs, True); np.repeat(v, labels); np.repeat(m, k, 0); np.bincount(labels, v)
+    np.delete(v, k); np.delete(m, ix, 1); np.delete(v, np.greater(w, 0))""",
+    ulps=1,
+)

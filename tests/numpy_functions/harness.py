@@ -10,13 +10,17 @@ import numpy as np
 import scipy.special
 
 import tensorweld as tw
+from tensorweld.driver.observing import Observer
 from tensorweld.errors import Location
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
+from tensorweld.ir.guards import Guards
+from tensorweld.ir.sizes import Role
 from tensorweld.ir.types import TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import Weak, tracing
 from tensorweld.numpy.functions import lookup, refusal
+from tensorweld.passes.sizes import close
 from tensorweld.reference.evaluate import evaluate
 
 MODULES = {"np": np, "sp": scipy.special}
@@ -70,6 +74,8 @@ class Case:
 class Trace:
     """The least that the functions need of a tracer."""
 
+    is_nested = False
+
     def __init__(self):
         self.builder = Builder(Location("user.py", 7))
 
@@ -104,10 +110,13 @@ def traced(case):
     for name, x in case.arguments.items():
         kind = Weak if type(x) in (int, float, complex) else Tensor
         names[name] = kind(b, b.parameter(TensorType.of(np.asarray(x))))
-    with tracing(trace):
+    arrays = [np.asarray(x) for x in case.arguments.values()]
+    with tracing(trace), Guards(Observer(arrays)) as guards:
         result = eval(case.text, names)
     many = isinstance(result, tuple)
-    return b.finish([x.value for x in (result if many else [result])]), many
+    graph = b.finish([x.value for x in (result if many else [result])])
+    rooms = [x.number for x in guards.symbols if x.role is Role.ROOM]
+    return close(graph, guards, fixed=rooms).graph if guards.symbols else graph, many
 
 
 def run_directly(case):

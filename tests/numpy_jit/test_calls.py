@@ -16,7 +16,8 @@ from numpy import zeros
 from numpy_jit.twins import assert_same, check, counting_traces, floats
 
 import tensorweld as tw
-from tensorweld.numpy import decorator, trace
+from tensorweld.driver import variants
+from tensorweld.numpy import trace
 
 Pair = namedtuple("Pair", "first second")
 SETTINGS = types.SimpleNamespace(tables={"a": np.arange(4.0)})
@@ -282,14 +283,14 @@ def test_a_thread_that_compiles_holds_up_no_call_whose_code_is_ready(monkeypatch
     f, inside, released = tw.jit(lambda x: x + 1, backend="reference"), threading.Event(), threading.Event()
     for size in range(6):
         f(np.ones(size))
-    compile_source = decorator.compile_source
+    compile_source = variants.compile_source
 
     def paused(*arguments):
         inside.set()
         assert released.wait(60)
         return compile_source(*arguments)
 
-    monkeypatch.setattr(decorator, "compile_source", paused)
+    monkeypatch.setattr(variants, "compile_source", paused)
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(f, np.ones(9))
         assert inside.wait(60)

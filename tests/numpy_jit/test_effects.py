@@ -244,7 +244,7 @@ def advances_in_a_loop(x):
         (lambda x: print(x), "text made from an array"),
         (lambda x: print([x.sum()]), "text made from an array"),
         (lambda x: x if str(x[0]) == "0.0" else -x, "text made from an array"),
-        (lambda x: len(f"{x[x > 0]!r}"), "depends on the data"),
+        (lambda x: len(f"{x[x > 0]!r}"), "text made from an array"),
         (lambda x: KEPT.append((0, x + 1)), "lives outside"),
         (lambda x: tw.fori_loop(0, 3, lambda i, v: v + RNG.random(), x), "would happen once"),
         (lambda x: tw.fori_loop(0, 3, lambda i, v: v + next(COUNTER), x), "would happen once"),

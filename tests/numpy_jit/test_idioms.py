@@ -36,6 +36,9 @@ def run(text):
         "x[np.where(x > 0)] = 0",
         "k = np.where(x > 0)[0]; x[k] *= 2; m[:, k] = 1; r = len(k), k.max(), t[1, k, 0].sum()",
         "a, b = np.nonzero(m > 0); m[a, b] = a + b; r = t[a, b].sum(axis=0), a.mean()",
+        "k = np.where(x > 0)[0]; k -= 1; x[k] = 0",
+        "x[np.where(x[:5] > 0)] = 0",
+        "a, b = np.where(m[:, :4] > 0); m[:, :4][b, a] = 0",
         "m.ravel()[np.flatnonzero(m > 0)] = 3",
         "k = (x > 0).nonzero(); x *= -1; x[k] = 0",
         "r = np.where(np.eye(300))[0] + x[0]",
@@ -52,9 +55,6 @@ def test_idioms(text):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("k = np.where(x > 0)[0]; k -= 1; x[k] = 0", "depends on the data"),
-        ("x[np.where(x[:5] > 0)] = 0", "depends on the data"),
-        ("a, b = np.where(m[:, :4] > 0); m[:, :4][b, a] = 0", "depends on the data"),
         ("r = f'{x.sum():.2f}'", "text made from an array"),
         ("r = {1: x}.values()", "dict_values"),
         ("r = slice(x[0])", "slice"),
@@ -76,7 +76,7 @@ def test_a_handler_cannot_turn_a_refusal_into_another_answer():
 
     def shaping(x):
         with contextlib.suppress(Exception):
-            return np.unique(x)
+            return np.roots(x)
 
     def failing_in_numpy_too(x):
         try:

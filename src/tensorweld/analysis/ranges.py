@@ -76,7 +76,7 @@ def _sources(x: Value) -> Sequence[Value]:
 
 def _derived(x: Value, sources: Sequence[Range]) -> Range | None:
     op = x.op
-    if 0 in x.shape:
+    if any(sizes.same(size, 0) for size in x.shape):
         return None
     if isinstance(op, ops.Constant):
         return _of_constant(op)

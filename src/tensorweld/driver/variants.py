@@ -8,7 +8,7 @@ A static program needs none of the modules for symbols, hence the imports inside
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -187,12 +187,14 @@ class Variants(Generic[T]):
         importer: Callable[[list[Shape]], R],
         names: Sequence[str],
         ranges: Ranges | None = None,
+        fixed: Mapping[Dimension, str] | None = None,
     ) -> tuple[Opening, R]:
         """The first half of `make`. `importer` is given the arrays' shapes, with symbols for what changes.
 
-        If it fails with those, it is called again with the exact shapes.
+        If it fails with those, it is called again with the exact shapes. `fixed` says why some dimensions
+        are to have no symbol this time.
         """
-        opening = self._open(arrays, names, ranges, self._obstacle)
+        opening = self._open(arrays, names, ranges, self._obstacle, fixed or {})
         try:
             with opening.guards or nullcontext():
                 return opening, importer(opening.shapes)
@@ -202,7 +204,7 @@ class Variants(Generic[T]):
             failure = error
         from tensorweld.driver.symbolic import is_forbidden_fault, reason_for
 
-        opening = self._open(arrays, names, ranges, reason_for(failure))
+        opening = self._open(arrays, names, ranges, reason_for(failure), {})
         with opening.guards or nullcontext():
             result = importer(opening.shapes)
         if is_forbidden_fault(failure):
@@ -255,7 +257,12 @@ class Variants(Generic[T]):
         return made
 
     def _open(
-        self, arrays: Sequence[Any], names: Sequence[str], ranges: Ranges | None, obstacle: str
+        self,
+        arrays: Sequence[Any],
+        names: Sequence[str],
+        ranges: Ranges | None,
+        obstacle: str,
+        fixed: Mapping[Dimension, str],
     ) -> Opening:
         """With an `obstacle`, no dimension becomes a symbol."""
         exact = [tuple(x.shape) for x in arrays]
@@ -266,7 +273,9 @@ class Variants(Generic[T]):
         for places, (low, high) in history.groups(ranges):
             at, axis = places[0]
             name, size = f"{names[at]}.shape[{axis}]", exact[at][axis]
-            refusal = next((history.refused[x] for x in places if x in history.refused), "")
+            refusal = next(
+                (history.refused[x] for x in places if x in history.refused), fixed.get(places[0], "")
+            )
             if (
                 reason := obstacle
                 or refusal

@@ -13,17 +13,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Final, Self
 
-from tensorweld.ir.sizes import (
-    MOST,
-    Relation,
-    Role,
-    Size,
-    Symbol,
-    UndecidedError,
-    estimate,
-    forget_proofs,
-    symbols_in,
-)
+from tensorweld.ir import sizes
+from tensorweld.ir.sizes import MOST, Relation, Role, Size, Symbol, UndecidedError, estimate, symbols_in
 
 _GUESS: Final = 64  # For a size that the data decides, when there is no data.
 _LEAST_ROOM: Final = 1024
@@ -94,9 +85,27 @@ class Guards:
             for x in symbols_in(guard.size) if guard.relation is Relation.NOT_NEGATIVE else ():
                 if not isinstance(low := x.size - guard.size, Size):
                     x.least = max(x.least, low)
-        forget_proofs()
+        sizes.forget_proofs()
+
+    def implies(self, size: int) -> bool:
+        """Whether the ranges, with at most one guard, show that it is not negative."""
+        known = [0, *(x.size for x in self._guards.values() if x.relation is Relation.NOT_NEGATIVE)]
+        return any(sizes.surely_le(fact, x) for x in (size, _in_any_step(size)) for fact in known)
+
+    def assume(self, size: int) -> bool:
+        """Whether it is not negative in the call at hand, in any step of a loop. Only a yes is guarded."""
+        if sizes.least(size) >= 0 or sizes.least(size := _in_any_step(size)) >= 0:
+            return True
+        if holds := estimate(size) >= 0:
+            self._record(size, Relation.NOT_NEGATIVE)
+        return holds
 
     def decide(self, size: Size, relation: Relation) -> bool:
+        if _locals(size):
+            if self.assume(size if relation is Relation.NOT_NEGATIVE else size - 1):
+                return relation.holds(1)
+            if self.assume(-size - 1):
+                return relation.holds(-1)
         holds = relation.holds(self._example(size))
         if holds:
             self._record(size, relation)
@@ -111,13 +120,28 @@ class Guards:
         return example
 
     def _example(self, size: Size) -> int:
-        if any(symbol.role is Role.LOCAL for symbol in size.symbols):
+        if _locals(size):
             raise UndecidedError(size)
         return estimate(size)
 
     def _record(self, size: int, relation: Relation) -> None:
         if (size, relation) not in self._guards:
             self._guards[size, relation] = Guard(size, relation, _asker())
+
+
+def _locals(size: int) -> list[Symbol]:
+    return [symbol for symbol in symbols_in(size) if symbol.role is Role.LOCAL]
+
+
+def _in_any_step(size: int) -> int:
+    """A lower bound that has no local symbol."""
+    while symbol := max(_locals(size), key=lambda x: x.number, default=None):
+        factor, rest = sizes.split(size, symbol.size)
+        is_linear = symbol not in symbols_in(factor) | symbols_in(rest)
+        if not is_linear or sizes.least(factor) < 0 < sizes.most(factor):
+            return sizes.before_call(size, is_upper=False)
+        size = factor * (symbol.least if sizes.least(factor) >= 0 else symbol.high) + rest
+    return size
 
 
 def _asker() -> str:

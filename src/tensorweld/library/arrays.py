@@ -14,7 +14,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity
-from tensorweld.ir.sizes import MOST, Size, most, same, smaller, surely_le
+from tensorweld.ir.sizes import MOST, Role, Size, most, same, smaller, surely_le, symbols_in
 from tensorweld.ir.types import Array, Axes, DType, Shape, TensorType, other_axes
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
@@ -47,6 +47,11 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 def is_empty(shape: Shape) -> bool:
     """Whether it has no elements, whatever the sizes at run time."""
     return any(same(size, 0) for size in shape)
+
+
+def is_local(size: int) -> bool:
+    """Whether it changes inside a loop or a branch, so that no guard can be about it."""
+    return any(symbol.role is Role.LOCAL for symbol in symbols_in(size))
 
 
 def longest(size: int) -> int:
@@ -201,8 +206,11 @@ def cumulative(fn: Fn, x: Tensor, axis: int) -> Tensor:
 
 
 def arg_extreme(fn: Fn, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """The i64 position of the first, or last, real MAXIMUM or MINIMUM along an axis. NaN beats all."""
-    if not x.shape[axis]:
+    """The i64 position of the first, or last, real MAXIMUM or MINIMUM along an axis. NaN beats all.
+
+    An axis whose size changes in a loop is for the caller to test.
+    """
+    if not is_local(x.shape[axis]) and not x.shape[axis]:
         raise ShapeError("an empty axis has no greatest or least element")
     hit = x == spread(x.reduce(fn, (axis,)), x, (axis,))
     return find(hit | t.is_nan(x) if x.dtype.is_float else hit, axis, last)

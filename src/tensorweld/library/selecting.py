@@ -16,11 +16,14 @@ from tensorweld.library.tensor import Tensor
 class Mask:
     """The true elements of a boolean tensor, in row-major order. All that it selects has one `size`."""
 
-    def __init__(self, mask: Tensor, is_local: bool = False) -> None:
+    def __init__(self, mask: Tensor, is_local: bool = False, size: int | None = None) -> None:
+        """Give the `size` if an equal mask already has one."""
         self.shape: Shape = mask.shape
         length = math.prod(mask.shape)
         self._ones = arrays.flat(mask).astype(arrays.index_dtype(length))
-        self.size = mask.b.define_size(self._ones.sum((0,)).value, length, is_local=is_local)
+        if size is None:
+            size = mask.b.define_size(self._ones.sum((0,)).value, length, is_local=is_local)
+        self.size: int = size
 
     def ranks(self) -> Tensor:
         """For each element of the flattened mask, how many before it are true."""

@@ -6,7 +6,8 @@ from typing import Any, Final, NoReturn
 import numpy as np
 
 from tensorweld.errors import ArgumentError
-from tensorweld.ir.types import Resident, TensorType
+from tensorweld.ir.sizes import symbols_in
+from tensorweld.ir.types import Resident, Shape
 from tensorweld.numpy import trees
 from tensorweld.numpy.array import Traced, is_supported, scalar
 from tensorweld.numpy.errors import is_users, leaked, uncatchable, users_line
@@ -70,7 +71,8 @@ for _name in _USES.split() + [side + name for side in ("", "r") for name in BINA
     setattr(Unusable, f"__{_name}__", Unusable.refuse)
 
 
-def parameter(x: Any, position: int, path: str) -> Traced | Unusable:
+def parameter(x: Any, position: int, path: str, shape: Shape | None) -> Traced | Unusable:
+    """`shape` is an array's, with symbols for the sizes that change."""
     if isinstance(x, Operators):
         raise leaked()
     trace, kind = active(), role(x)
@@ -78,11 +80,12 @@ def parameter(x: Any, position: int, path: str) -> Traced | Unusable:
         return Unusable(path, x)
     if kind is not Role.ARRAY:
         return number_input(trace, x, position)
-    return Traced(
-        Buffer(trace.parameter(TensorType.of(x), position), trace.top, x.flags.c_contiguous, leaf=position)
-    )
+    for axis, size in enumerate(shape or ()):
+        for symbol in symbols_in(size):
+            trace.guards.places[symbol], trace.is_tentative = (position, axis), True
+    return Traced(Buffer(trace.parameter(x, position, shape), trace.top, x.flags.c_contiguous, leaf=position))
 
 
 def number_input(trace: Trace, x: Any, position: int) -> Traced:
-    value = trace.parameter(TensorType.of(np.asarray(x)), position)
+    value = trace.parameter(np.asarray(x), position)
     return scalar(value, role(x) is Role.PYTHON, trace.guards.argument(position, x))

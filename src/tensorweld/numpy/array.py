@@ -10,16 +10,18 @@ import numpy as np
 
 from tensorweld.errors import BadValueError
 from tensorweld.ir.ops import Fault
+from tensorweld.ir.sizes import Size, estimate, is_symbolic
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import errors
 from tensorweld.numpy import layout as layouts
-from tensorweld.numpy.context import Weak, as_tensor, element_type
-from tensorweld.numpy.errors import is_asked_by_user, users_line
+from tensorweld.numpy.context import Length, Weak, as_tensor, element_type
+from tensorweld.numpy.errors import is_asked_by_user, is_asked_from_outside, users_line
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators, call
 from tensorweld.numpy.purity import Effect
+from tensorweld.numpy.sizes import decided, long_axes
 from tensorweld.numpy.trace import Buffer, Step, active, running
 
 # How a view sees each element: whole, one part of a complex number, or its bits as another type.
@@ -32,7 +34,17 @@ _OUTSIDE = (
 
 
 class Traced(Operators):
-    __slots__ = ("buffer", "is_scalar", "is_weak", "is_writable", "layout", "step", "view_as", "wrapped")
+    __slots__ = (
+        "buffer",
+        "formula",
+        "is_scalar",
+        "is_weak",
+        "is_writable",
+        "layout",
+        "step",
+        "view_as",
+        "wrapped",
+    )
 
     def __init__(self, buffer: Buffer, layout: Layout | None = None) -> None:
         self.buffer = buffer
@@ -42,6 +54,9 @@ class Traced(Operators):
         self.is_scalar = False  # Like np.float64, and unlike an array of rank 0, it never changes.
         self.is_weak = False  # It is a Python number.
         self.step: Step | None = None  # Set if Python can compute it from the scalar arguments.
+        self.formula: Callable[[], int] | None = (
+            None  # Gives this int as a size, which it may have to define.
+        )
         self.wrapped: Tensor | None = None  # Whether this Python int has outgrown 64 bits, if it may have.
 
     def viewed(self, layout: Layout) -> "Traced":
@@ -56,7 +71,13 @@ class Traced(Operators):
 
     @property
     def _is_at_hand(self) -> bool:
-        return not (isinstance(self.buffer.contents, Tensor) or self.layout.moves or self.buffer.doubt)
+        is_computed = isinstance(self.buffer.contents, Tensor) or self.layout.moves or self.buffer.doubt
+        return not is_computed and self.layout.is_static
+
+    @property
+    def size_value(self) -> int | None:
+        """The size that it is, if that follows from the arguments' shapes."""
+        return self.formula() if self.formula and self.step else None
 
     @property
     def is_constant(self) -> bool:
@@ -69,9 +90,7 @@ class Traced(Operators):
 
     @property
     def is_row_major(self) -> bool:
-        return sum(size > 1 for size in self.shape) < 2 or (
-            self.buffer.is_ordered and self.layout.is_row_major
-        )
+        return len(long_axes(self.shape)) < 2 or (self.buffer.is_ordered and self.layout.is_row_major)
 
     @property
     def is_python_writable(self) -> bool:
@@ -101,11 +120,14 @@ class Traced(Operators):
             )
         if self.is_constant:
             return as_tensor(self.concrete())
+        if (size := self.size_value) is not None:
+            return Length(trace.builder, size)
         if self.is_scalar and isinstance(self.buffer.contents, Tensor):
             x = trace.local(self.buffer.contents)
             return Weak(x.b, x.value) if self.is_weak and x.dtype is not DType.BOOL else x
         if outside := self.buffer.outside:
-            outside.reads.add(Layout.dense(self.buffer.shape) if self.layout.moves else self.layout)
+            is_fixed = self.layout.is_static and not self.layout.moves
+            outside.reads.add(self.layout if is_fixed else Layout.dense(self.buffer.shape))
         x = layouts.read(trace.load(self.buffer), self._local_layout())
         if isinstance(self.view_as, DType):
             return x.view(self.view_as)
@@ -138,6 +160,8 @@ class Traced(Operators):
         if self.step:
             return active().guards.ask(self.step)
         array = active().evaluate(self.read().value)
+        if array is None and (formula := self.formula):
+            array = decided(lambda: np.array(int(formula()), self.dtype), None)
         if array is None:
             problem = f"{purpose} needs the value of {self!r}, which is not known until the function runs"
             raise errors.uncatchable(errors.NotKnownError(problem, where=users_line(), fix=fix))
@@ -146,7 +170,9 @@ class Traced(Operators):
 
     @property
     def shape(self) -> Shape:
-        return self.layout.shape
+        """Code other than ours gets a stand-in for each symbolic size."""
+        shape = self.layout.shape
+        return tuple(map(length, shape)) if is_symbolic(shape) and is_asked_from_outside() else shape
 
     @shape.setter
     def shape(self, shape: Any) -> None:
@@ -163,10 +189,14 @@ class Traced(Operators):
             self.view_as if isinstance(self.view_as, DType) else element_type(self.buffer.dtype).real
         ).numpy
 
+    @property
+    def size(self) -> Any:
+        size = math.prod(self.shape)
+        return length(size) if isinstance(size, Size) and is_asked_from_outside() else size
+
+    nbytes = property(lambda self: length(self.size * self.itemsize))
     ndim = property(lambda self: len(self.shape))
-    size = property(lambda self: math.prod(self.shape))
     itemsize = property(lambda self: self.dtype.itemsize)
-    nbytes = property(lambda self: self.size * self.itemsize)
     device = property(lambda self: "cpu")
     T = property(lambda self: call(np.transpose, self))
     mT = property(lambda self: call(np.matrix_transpose, self))
@@ -179,20 +209,28 @@ class Traced(Operators):
     )
 
     def example(self, fill: Callable[..., Any] = np.zeros) -> Any:
-        """Something concrete of the same type and shape."""
+        """Something concrete of the same type, and of the shape that it has in this call."""
         element = fill((), self.dtype)
         if self.is_weak:
             return element.item()
-        return element[()] if self.is_scalar else np.broadcast_to(element, self.shape)
+        return element[()] if self.is_scalar else np.broadcast_to(element, tuple(map(estimate, self.shape)))
 
     def dummy(self, purpose: str | None = None) -> Array:
         """Bytes with this layout, which are never touched: NumPy works out views on them."""
-        if purpose and not self.buffer.is_ordered:
-            problem = f"{purpose} depends on the order in which NumPy would store this array"
-            raise errors.refuse(problem, "fix the order first, with `x = x.copy()`")
-        dummy = self.layout.over(np.empty(self.buffer.shape, np.uint8))
+        layout = self.ordered(purpose) if purpose else self.layout
+        shape, strides = (tuple(map(int, each)) for each in (layout.shape, layout.strides))
+        reach = [max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True)]
+        memory = np.empty(sum(map(abs, reach)) + 1, np.uint8)
+        dummy = Layout(shape, strides, -sum(each for each in reach if each < 0)).over(memory)
         dummy.flags.writeable = self.is_writable
         return dummy
+
+    def ordered(self, purpose: str) -> Layout:
+        """The layout, if it is sure to be NumPy's."""
+        if not self.buffer.is_ordered:
+            problem = f"{purpose} depends on the order in which NumPy would store this array"
+            raise errors.refuse(problem, "fix the order first, with `x = x.copy()`")
+        return self.layout
 
     def __getattr__(self, name: str) -> Any:
         if name in ("tofile", "dump") and (trace := running()):
@@ -217,7 +255,7 @@ class Traced(Operators):
     def __len__(self) -> int:
         if not self.shape:
             raise errors.BadTypeError("len() of unsized object", where=users_line())
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return (self[at] for at in range(len(self)))
@@ -228,6 +266,9 @@ class Traced(Operators):
     def __bool__(self) -> bool:
         if self.step:
             return bool(call(bool, self))
+        formula = None if self.formula and self.is_knowable else self.formula
+        if formula and (answer := decided(lambda: bool(formula()), None)) is not None:
+            return answer
         fix = "choose with np.where or tw.cond, loop with tw.while_loop, and write `and`, `or` as `&`, `|`"
         return bool(self.known("a Python `if` or `while`", fix))
 
@@ -264,7 +305,7 @@ class Traced(Operators):
         return self.__copy__()
 
     def __repr__(self) -> str:
-        if self.is_concrete or (running() and errors.is_asked_from_outside()):
+        if self.is_concrete or (running() and is_asked_from_outside()):
             return self._text(repr, is_asked_by_user())
         return f"traced {self.dtype}[{','.join(map(str, self.shape))}]"
 
@@ -299,6 +340,8 @@ class _Flags:
         vars(self)["_x"] = x
 
     def __getitem__(self, name: str) -> Any:
+        if name in ("C", "C_CONTIGUOUS"):
+            return self._x.ordered("`.flags`").is_contiguous
         if name not in ("W", "WRITEABLE"):
             return self._x.dummy("`.flags`").flags[name]
         trace, leaf = running(), self._x.buffer.leaf
@@ -308,7 +351,11 @@ class _Flags:
         return trace.guards.ask(step) and self._x.is_writable
 
     def __getattr__(self, name: str) -> Any:
-        return self["W"] if name == "writeable" else getattr(self._x.dummy("`.flags`").flags, name)
+        return (
+            self[name.upper()]
+            if name in ("writeable", "c_contiguous")
+            else getattr(self._x.dummy("`.flags`").flags, name)
+        )
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.upper() in ("W", "WRITEABLE"):
@@ -331,12 +378,23 @@ def flat(x: Traced) -> Any:
 def fresh(x: Tensor | Array, is_ordered: bool = True) -> Traced:
     """A new array. A concrete one is C-contiguous, and is taken over."""
     contents = Tensor(x.b, x.value) if isinstance(x, Weak) else x
-    return Traced(Buffer(contents, active().scope, is_ordered or sum(size > 1 for size in x.shape) < 2))
+    return Traced(Buffer(contents, active().scope, is_ordered or len(long_axes(x.shape)) < 2))
 
 
 def scalar(x: Tensor, is_weak: bool = False, step: Step | None = None) -> Traced:
     made = fresh(x)
     made.is_scalar, made.is_weak, made.step = True, is_weak, step
+    return made
+
+
+def length(size: int) -> Any:
+    """What the traced code has for a size."""
+    if not isinstance(size, Size):
+        return size
+    trace = active()
+    step = None if any(symbol.is_computed for symbol in size.symbols) else trace.guards.size(size)
+    made = scalar(Length(trace.builder, size), True, step)
+    made.formula = lambda: size
     return made
 
 

@@ -10,7 +10,9 @@ def attempt(*args, **kwargs):
         if not (type(v1) is float): break
         results = run(v0, array(v1))
         return results[0]
-    return miss(args, kwargs)
+    return miss(*args, **kwargs)
+
+Code for symbolic sizes tests the shapes itself, and gives None if it is not for them.
 """
 
 import copy
@@ -26,7 +28,7 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError, BadValueError
 from tensorweld.ir import ops
-from tensorweld.ir.types import Array, Resident
+from tensorweld.ir.types import Array, Resident, Shape
 from tensorweld.numpy import floating, purity, trees
 from tensorweld.numpy.arguments import Role, role
 from tensorweld.numpy.layout import memory_order
@@ -38,25 +40,29 @@ from tensorweld.numpy.trees import ABSENT
 
 _LONGEST_SPELT: Final = 8  # More plain values than this are compared by one call.
 Run: TypeAlias = Callable[..., tuple[Array, ...]]
+Accepts: TypeAlias = Callable[[Sequence[Shape]], bool]
 MISS: Final = object()  # The call needs another trace.
 
 
-def make_attempt(recording: Recording, run: Run) -> types.FunctionType:
-    """It takes the arguments of the user's function, and gives its result or MISS."""
-    writer = _Writer(recording)
+def make_attempt(recording: Recording, run: Run, accepts: Accepts | None) -> types.FunctionType:
+    """It takes the arguments of the user's function, and gives its result or MISS.
+
+    `accepts` tells whether `run` is for some shapes, if it is for more than those of the recording.
+    """
+    writer = _Writer(recording, accepts)
     writer.match_call()
     writer.call(run)
     writer.give_results()
     body = "".join(f"        {line}\n" for line in writer.lines)
-    text = f"def attempt(*args, **kwargs):\n    while True:\n{body}    return miss(args, kwargs)"
-    scope: dict[str, Any] = writer.constants | {"miss": lambda args, kwargs: MISS}
+    text = f"def attempt(*args, **kwargs):\n    while True:\n{body}    return miss(*args, **kwargs)"
+    scope: dict[str, Any] = writer.constants | {"miss": lambda *args, **kwargs: MISS}
     exec(compile(text, "<tw.jit>", "exec"), scope)
     attempt: types.FunctionType = scope.pop("attempt")
     return attempt
 
 
 def with_fallback(attempt: types.FunctionType, miss: Callable[..., Any]) -> types.FunctionType:
-    """The same, but it gives `miss(args, kwargs)` in place of MISS."""
+    """The same, but it gives `miss(*args, **kwargs)` in place of MISS."""
     return types.FunctionType(attempt.__code__.replace(), attempt.__globals__ | {"miss": miss})
 
 
@@ -73,7 +79,9 @@ class Guards:
     Nothing of the user's is written into the text: it is all in `constants`.
     """
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, is_sized: bool) -> None:
+        pairs = zip(recording.inputs, recording.graph.parameter_types, strict=True)
+        self._open = {leaf for leaf, type in pairs if is_sized and not type.is_static}
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {"__name__": __name__}
         self.branches: dict[trees.Branch, str] = {}
@@ -124,9 +132,12 @@ class Guards:
         self._match_sharing()
         for condition in recording.guards.conditions(self.leaf, self.name):
             self._need(condition)
+        self._leaves |= {leaf: step.name for leaf, step in recording.guards.inputs.items()}
         # A part may be missing. A guard may fail: tracing again raises that at the user's line.
         self.lines[first:] = ["try:", *(f"    {line}" for line in self.lines[first:])]
-        self.lines.append("except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError): break")
+        self.lines.append(
+            "except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError): break"
+        )
 
     def _match_arguments(self) -> None:
         recording = self._recording
@@ -153,14 +164,14 @@ class Guards:
             if (
                 leaf != outside.leaf
                 and source in self._sources
-                and source.real.shape == self._samples[leaf].shape
+                and (leaf in self._open or source.real.shape == self._samples[leaf].shape)
             ):
                 self._need(f"{self.leaf(leaf)} is not {self.at(source)}")
 
     def _match(self, tree: trees.Tree, x: str) -> None:
         if isinstance(tree, trees.Leaf):
             self._leaves[tree.position] = x
-            self._need(self._leaf_test(self._samples[tree.position], x))
+            self._need(self._leaf_test(self._samples[tree.position], x, tree.position in self._open))
         elif isinstance(tree, trees.Static):
             self._need(f"{x} is {self.name(tree.value)} or {self._equals(x, tree.value)}")
         elif tree in self.branches:
@@ -179,16 +190,17 @@ class Guards:
             test if type(value) in (int, str, bytes) else f"{test} and repr({x}) == {self.name(repr(value))}"
         )
 
-    def _leaf_test(self, sample: Any, x: str) -> str:
+    def _leaf_test(self, sample: Any, x: str, is_open: bool = False) -> str:
         if role(sample) is not Role.ARRAY:
             return f"type({x}) is {self.name(type(sample))}"
         order = f"{'' if sample.flags.c_contiguous else 'not '}{x}.flags.c_contiguous"
-        return f"{self._array_test(sample, x)} and {order}"
+        return f"{self._array_test(sample, x, is_open)} and {order}"
 
-    def _array_test(self, sample: Any, x: str) -> str:
+    def _array_test(self, sample: Any, x: str, is_open: bool = False) -> str:
         kind, dtype = self.name(type(sample)), self.name(sample.dtype)
         same_dtype = f"({x}.dtype is {dtype} or {x}.dtype == {dtype})"
-        return f"type({x}) is {kind} and {x}.shape == {sample.shape} and {same_dtype}"
+        same_shape = "" if is_open else f"{x}.shape == {sample.shape} and "
+        return f"type({x}) is {kind} and {same_shape}{same_dtype}"
 
     def _parts(self, kind: type, keys: trees.Keys, factory: Any, x: str) -> list[str]:
         """Checks that it has just these keys, and gives an expression for each part."""
@@ -290,8 +302,9 @@ class Guards:
 
 
 class _Writer(Guards):
-    def __init__(self, recording: Recording) -> None:
-        super().__init__(recording)
+    def __init__(self, recording: Recording, accepts: Accepts | None) -> None:
+        super().__init__(recording, accepts is not None)
+        self._accepts = accepts
         self._outputs: dict[Output, str] = {}
         self._on_device = any(isinstance(self._samples[leaf], Resident) for leaf in recording.inputs)
 
@@ -309,8 +322,12 @@ class _Writer(Guards):
         # The native call declines to write to a dense array that overlaps another. It cannot see the rest.
         is_strided = any(role(x) is Role.ARRAY and not x.flags.c_contiguous for x in samples)
         if recording.written and (is_strided or constant):
+            if self._accepts:
+                self._need(f"{self.name(self._accepts)}([{', '.join(f'{x}.shape' for x in passed)}])")
             self.lines.append(f"{self.name(writes.check)}({everything})")
         self.lines.append(f"results = {self.name(run)}({', '.join(passed)})")
+        if self._accepts:
+            self._need("results is not None")
         if recording.written:
             copied = " or ".join(f"results[{result}] is not {names[at]}" for result, at in recording.written)
             self.lines.append(f"if {copied}: {self.name(writes.copy_back)}({everything}, results)")
@@ -359,18 +376,26 @@ class _Writer(Guards):
                 return x  # Making a scalar of it would wait for the device.
             return x + {Role.SCALAR: "[()]", Role.PYTHON: ".item()"}.get(output.role, "")
         if output not in self._outputs:
-            for view, shift in output.views:
+            for view, numbers in output.views:
                 made = self.name(partial(_copied_view, view) if self._on_device else view)
-                x = f"{made}({x})" if shift is None else f"{made}({x}, int(results[{shift}]))"
+                x = (
+                    f"{made}({x})"
+                    if numbers is None
+                    else f"{made}({x}, *{self.name(_ints)}(results[{numbers}]))"
+                )
             self._outputs[output] = self.let(x)
         return self._outputs[output]
 
 
-def _copied_view(over: Callable[..., Array], x: Any, *shift: int) -> object:
+def _ints(vector: Any) -> Any:
+    return np.asarray(vector).tolist()
+
+
+def _copied_view(over: Callable[..., Array], x: Any, *numbers: int) -> object:
     """A device array has no views."""
     from tensorweld.backends.gpu.runtime.arrays import DeviceArray, beside
 
-    return beside(x, over(np.asarray(x), *shift)) if isinstance(x, DeviceArray) else over(x, *shift)
+    return beside(x, over(np.asarray(x), *numbers)) if isinstance(x, DeviceArray) else over(x, *numbers)
 
 
 class _Writes:

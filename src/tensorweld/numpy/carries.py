@@ -16,6 +16,7 @@ from typing import Any, Final
 import numpy as np
 
 from tensorweld.errors import ShapeError
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import trees
@@ -68,7 +69,7 @@ def leaves_like(tree: trees.Tree, x: Any, problem: str) -> list[Any]:
 
 def traced(x: Any) -> Traced:
     if isinstance(x, Selection):
-        return traced(x.compacted("a loop or branch"))
+        return traced(x.compacted())
     if isinstance(x, Traced | np.ndarray):
         return x if isinstance(x, Traced) else as_array(x)
     return scalar(tensor(x), is_weak=type(x) in (bool, int, float, complex))
@@ -85,7 +86,7 @@ class Form:
 
     @staticmethod
     def of(x: Traced) -> "Form":
-        is_dense = x.buffer.is_ordered and x.layout.strides == Layout.dense(x.shape).strides
+        is_dense = x.buffer.is_ordered and same(x.layout.strides, Layout.dense(x.shape).strides)
         return Form(TensorType(element_type(x.dtype), x.shape), x.is_scalar, x.is_weak, is_dense)
 
     def holding(self, x: Tensor) -> Traced:

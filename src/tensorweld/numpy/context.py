@@ -11,6 +11,7 @@ import numpy as np
 from tensorweld.errors import BadIntegerError, BadValueError, ShapeError, UnsupportedError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fault
+from tensorweld.ir.sizes import Size
 from tensorweld.ir.types import Array, DType
 from tensorweld.library.floats import truncated
 from tensorweld.library.tensor import Tensor, ceil, real, stack, where
@@ -27,6 +28,10 @@ class BuildContext(Protocol):
     @property
     def builder(self) -> Builder:
         """Where new nodes go. Its `where` is the user's line."""
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether that is in a loop or a branch."""
 
     def require(self, holds: Tensor, fault: Fault, problem: str, fix: str = "") -> None:
         """Makes the call fail at run time unless every element of `holds` is true."""
@@ -68,6 +73,16 @@ class Weak(Tensor):
         return complex if self.dtype.is_complex else float if self.dtype.is_float else int
 
 
+class Length(Weak):
+    """A Python int that follows from the arguments' shapes."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, b: Builder, size: int) -> None:
+        super().__init__(b, b.full(size, DType.I64))
+        self.size = size
+
+
 def element_type(dtype: Any) -> DType:
     """The type for a DType, or for anything that `np.dtype` accepts."""
     if isinstance(dtype, DType):
@@ -90,10 +105,12 @@ def as_tensor(x: Any, dtype: Any = None) -> Tensor:
     wanted = None if dtype is None else element_type(dtype)
     if isinstance(x, Tensor):
         return _converted(x, wanted or x.dtype)
+    if isinstance(x, Size):
+        return _converted(Length(current().builder, x), wanted or DType.I64)
     if not holds_tensor(x):
         return _constant(_concrete(x, wanted))
     parts = [as_tensor(part, wanted) for part in x]
-    if len({part.shape for part in parts}) > 1:
+    if any(part.shape != parts[0].shape for part in parts):
         raise ShapeError(f"the rows of an array must have one shape, not {[part.shape for part in parts]}")
     common = DType.of(np.result_type(*{part.dtype.numpy for part in parts}))
     return stack([part.astype(common) for part in parts], 0)

@@ -15,14 +15,16 @@ from tensorweld.errors import ArgumentError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.digest import graph_digest
-from tensorweld.ir.graph import Value
-from tensorweld.ir.types import DType
+from tensorweld.ir.graph import Value, mentioned
+from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import trees
-from tensorweld.numpy.array import Traced, scalar
+from tensorweld.numpy.array import Traced
+from tensorweld.numpy.array import length as size_standin
 from tensorweld.numpy.carries import FIX, Form, flatten, leaves_like, traced, without_effects
-from tensorweld.numpy.conversion import as_array, is_symbolic, tensor
+from tensorweld.numpy.conversion import is_symbolic, tensor
 from tensorweld.numpy.errors import refuse, users_line
+from tensorweld.numpy.lengths import counter, size_of
 from tensorweld.numpy.trace import Buffer, Scope, active, running
 
 # Takes the loop's own state and the carry, and gives the next of each.
@@ -39,9 +41,11 @@ def fori_loop(
 ) -> Any:
     """`for i in range(lower, upper): val = body_fun(i, val)`. The compiler decides what to unroll."""
     trace, lower, upper = running(), _bound(lower), _bound(upper)
-    is_fixed = not is_symbolic((lower, upper))
-    if trace is None or (is_fixed and upper <= lower):
+    if trace is None:
         return functools.reduce(lambda carry, i: body_fun(i, carry), range(lower, upper), init_val)
+    low, high = (x.size_value if isinstance(x, Traced) else x for x in (lower, upper))
+    if (is_fixed := low is not None and high is not None) and high <= low:
+        return init_val
     trace.locate()
     first, limit = tensor(lower, np.int64), tensor(upper, np.int64)
     steps = counter_range(*(value_range(x.value, trace.ranges) for x in (first, limit)))
@@ -49,12 +53,12 @@ def fori_loop(
     def advance(state: list[Tensor], carry: Any) -> tuple[list[Tensor], Any]:
         active().ranges[state[0].value] = steps
         return [state[0] + 1, *state[1:]], without_effects(body_fun, is_sure=is_fixed)(
-            scalar(state[0], is_weak=True), carry
+            counter(state[0], first, lower, upper), carry
         )
 
-    if is_symbolic(upper):
+    if high is None:
         return loop([first, limit], operator.lt, advance, init_val, is_counted=False)
-    return loop([first], lambda i: i < upper, advance, init_val, is_counted=True)
+    return loop([first], lambda i: i < high, advance, init_val, is_counted=True)
 
 
 def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
@@ -84,13 +88,12 @@ def scan(
 ) -> tuple[Any, Any]:
     """`for x in xs: carry, y = f(carry, x)`. Gives the last carry, and the `y`s stacked."""
     tree, arrays = flatten(xs)
-    lengths = {np.shape(x)[0] if np.ndim(x) else 0 for x in arrays} | (
-        set() if length is None else {operator.index(length)}
-    )
-    if len(lengths) != 1 or (count := min(lengths)) < 1:
-        raise _wrong(f"scan needs one length of 1 or more, from `xs` or `length`, but has {sorted(lengths)}")
     trace = running()
-    outer, arrays = (trace.scope, [as_array(x) for x in arrays]) if trace else (None, arrays)
+    outer, arrays = (trace.scope, [traced(x) for x in arrays]) if trace else (None, arrays)
+    lengths = [x.shape[0] if np.ndim(x) else 0 for x in arrays]
+    lengths += [] if length is None else [size_of(length, problem=None) if trace else operator.index(length)]
+    if not lengths or any(each != lengths[0] for each in lengths) or (count := lengths[0]) < 1:
+        raise _wrong(f"scan needs one length of 1 or more, from `xs` or `length`, but has {lengths}")
     stacked: list[Any] = []  # The structure of the `y`s, then an array for each leaf.
 
     def step(i: Any, carry: Any) -> Any:
@@ -110,7 +113,7 @@ def scan(
             stacked[k][at] = y
         return pair[0]
 
-    last = fori_loop(0, count, step, init)
+    last = fori_loop(0, size_standin(count), step, init)
     return last, trees.build(stacked[0], stacked[1:])
 
 
@@ -153,6 +156,8 @@ class _Body:
             problem = "the body must return a carry of the structure that it takes"
             self.returned = [traced(x) for x in leaves_like(tree, carry, problem)]
             problem = "the body must return a carry of the type that it takes"
+            for x in self.returned:
+                _check_lasting(Form.of(x).type)
             self.forms = [
                 form.joined(Form.of(x), problem) for form, x in zip(forms, self.returned, strict=True)
             ]
@@ -169,11 +174,7 @@ class _Body:
     def keeps(self, at: int) -> bool:
         """Whether it returns the very array that it is given."""
         new, old = self.returned[at], self.given[at]
-        return (
-            new.buffer is old.buffer
-            and not new.layout.moves
-            and (new.layout, new.view_as) == (old.layout, None)
-        )
+        return new.buffer is old.buffer and new.view_as is None and new.layout.is_same(old.layout)
 
     def touched(self) -> set[int]:
         """The carries whose first array may be written to, in the first step or a later one."""
@@ -275,6 +276,16 @@ def _emit(body: _Body, starts: list[Tensor], test: Callable[..., Tensor], is_cou
     return finals[len(body.state) : len(starts)]
 
 
+def _check_lasting(type: TensorType) -> None:
+    """For an array that leaves the innermost loop body or branch."""
+    nodes = active().builder.nodes if not type.is_static else []
+    if mentioned(type) & {node.op.symbol for node in nodes if isinstance(node.op, ops.DefineSize)}:
+        raise refuse(
+            "an array whose size is decided inside a loop body or branch cannot be a result of it",
+            "write it into a part of a larger array, as in `out[:k] = ...`",
+        )
+
+
 def _wrong(problem: str, fix: str = "") -> ArgumentError:
     return ArgumentError(problem, where=users_line(), fix=fix)
 
@@ -298,6 +309,7 @@ def _room(count: int, y: Any, scope: Scope | None) -> Any:
     if scope is None:
         return np.empty((count, *np.shape(y)), np.result_type(y))
     type, b = Form.of(traced(y)).type, scope.builder
+    _check_lasting(type)
     return Traced(Buffer(Tensor(b, b.full(0, type.dtype, (count, *type.shape))), scope))
 
 
@@ -309,6 +321,8 @@ class _Branch:
             self.leaves = leaves_like(self.tree, result, "both branches must return the same structure")
             self.arrays = [traced(x) for x in self.leaves]
             self.values = [tensor(x) for x in self.arrays]
+            for x in self.values:
+                _check_lasting(x.value.type)
 
     @property
     def inputs(self) -> list[tuple[Value, Value]]:

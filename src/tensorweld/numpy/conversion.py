@@ -6,6 +6,7 @@ from typing import Any, Final, TypeAlias, TypeVar
 import numpy as np
 
 from tensorweld.errors import BadValueError
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import Shape
 from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor
@@ -68,12 +69,16 @@ def unchecked(x: Any) -> Any:
     return np.asarray(x) if type(x) in (float, complex) else x
 
 
+def broadcasts(shape: Shape, whole: Shape) -> bool:
+    """Along the last axes, which both have."""
+    pairs = zip(shape[::-1], whole[::-1], strict=False)
+    return all(same(size, 1) or size in (wanted, 1) for size, wanted in pairs)
+
+
 def fitted(value: Any, dtype: Any, shape: Shape) -> Tensor:
     """A value cast and broadcast as it is when it is assigned."""
     x = tensor(value, dtype)
     extra = max(0, x.rank - len(shape))
-    if any(size != 1 for size in x.shape[:extra]) or any(
-        size not in (1, wanted) for size, wanted in zip(x.shape[::-1], shape[::-1], strict=False)
-    ):
+    if any(size != 1 for size in x.shape[:extra]) or not broadcasts(x.shape, shape):
         raise BadValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
     return broadcast_to(x.reshape(x.shape[extra:]), shape)

@@ -8,15 +8,31 @@ from typing import Any
 
 import numpy as np
 
+from tensorweld.analysis.ranges import distance
 from tensorweld.errors import BadValueError
+from tensorweld.ir.sizes import Size, ceiling
+from tensorweld.ir.sizes import is_symbolic as has_symbols
 from tensorweld.ir.types import DType, Shape
 from tensorweld.library import tensor as t
+from tensorweld.library.arrays import resized
 from tensorweld.numpy.array import Traced, adopted, fresh, scalar
 from tensorweld.numpy.context import LARGEST_CONSTANT, element_type
-from tensorweld.numpy.conversion import as_array, fitted, handles, is_symbolic, known, tensor, unchecked
+from tensorweld.numpy.conversion import (
+    Arguments,
+    Named,
+    as_array,
+    fitted,
+    handles,
+    is_symbolic,
+    known,
+    tensor,
+    unchecked,
+)
 from tensorweld.numpy.errors import BadTypeError
+from tensorweld.numpy.lengths import shape_of, size_of
 from tensorweld.numpy.operators import call
 from tensorweld.numpy.scalars import as_stored
+from tensorweld.numpy.sizes import decided
 from tensorweld.numpy.trace import active
 
 # These decide for themselves whether NumPy should make the array.
@@ -26,12 +42,8 @@ MAKERS = frozenset(
 )
 
 
-def _shape(shape: Any) -> Shape:
-    return np.broadcast_shapes(known(shape, "an array's shape"))
-
-
 def _is_small(shape: Shape, *values: Any) -> bool:
-    return math.prod(shape) <= LARGEST_CONSTANT and not is_symbolic(values)
+    return not has_symbols(shape) and math.prod(shape) <= LARGEST_CONSTANT and not is_symbolic(values)
 
 
 def _order(given: Any) -> str:
@@ -48,12 +60,15 @@ def _stored(x: t.Tensor, order: Any, like: Traced | None = None) -> Traced:
         return fresh(x.transpose(tuple(reversed(range(x.rank))))).T  # type: ignore[no-any-return]
     if order == "C" or like is None:
         return fresh(x)
-    return fresh(x, like.is_row_major and (0 not in like.layout.strides or like.ndim < 2))
+    return fresh(x, like.is_row_major and (not like.layout.is_broadcast or like.ndim < 2))
 
 
 @handles(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
-    shape = _shape(shape)
+    return _full(shape_of(shape), fill_value, dtype, order)
+
+
+def _full(shape: Shape, fill_value: Any, dtype: Any, order: Any) -> Any:
     if _is_small(shape, fill_value):
         return adopted(np.full(shape, known(fill_value, ""), dtype, order))
     return _stored(fitted(unchecked(fill_value), dtype, shape), order)
@@ -61,7 +76,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, de
 
 def _filled(number: int, shape: Any, dtype: Any = None, order: Any = "C", *, device: Any = None) -> Any:
     if np.dtype(dtype).kind in "OSUV" and np.dtype(dtype).type.__module__ == "numpy":
-        return (np.ones if number else np.zeros)(_shape(shape), dtype, order)
+        return (np.ones if number else np.zeros)(shape_of(shape), dtype, order)
     return full(shape, number, np.dtype(dtype), order)
 
 
@@ -77,9 +92,9 @@ def full_like(
     device: Any = None,
 ) -> Any:
     like, order = as_array(a), _order(order)
-    shape, dtype = like.shape if shape is None else _shape(shape), like.dtype if dtype is None else dtype
-    made = full(shape, fill_value, dtype, "F" if order == "F" else "C")
-    if order not in ("C", "F") and not (like.is_row_major and 0 not in like.layout.strides):
+    shape, dtype = like.shape if shape is None else shape_of(shape), like.dtype if dtype is None else dtype
+    made = _full(shape, fill_value, dtype, "F" if order == "F" else "C")
+    if order not in ("C", "F") and not (like.is_row_major and not like.layout.is_broadcast):
         return fresh(made.read(), is_ordered=False)
     return made
 
@@ -99,7 +114,11 @@ def _has_order(x: Traced, order: Any) -> bool | None:
     """None if that is not certain."""
     if order not in ("C", "F"):
         return True
-    return x.dummy().flags[order] if x.buffer.is_ordered else None
+    return (
+        decided(lambda: (x if order == "C" else x.T).layout.is_contiguous, None)
+        if x.buffer.is_ordered
+        else None
+    )
 
 
 @handles(np.array)
@@ -117,9 +136,9 @@ def array(
             if fits is None and not copy:
                 made.buffer.entangle(object.buffer)
                 if _order(order) == "C":
-                    made.buffer.origin = object, np.ascontiguousarray
+                    made.buffer.origin = object, lambda x, *shape: np.ascontiguousarray(x)
                 else:
-                    made.buffer.origin = object, lambda x: np.asfortranarray(x).T
+                    made.buffer.origin = object, lambda x, *shape: np.asfortranarray(x).T
     else:
         made = _stored(
             tensor(as_stored(object, dtype) if isinstance(object, list | tuple) else object, dtype), order
@@ -163,14 +182,41 @@ def _counting(dtype: DType, shape: Shape, axis: int = 0) -> t.Tensor:
 
 @handles(np.arange)
 def arange(*arguments: Any, **named: Any) -> Any:
-    fix = "for `np.arange(i, i + n)`, write `i + np.arange(n)`"
-    arguments, named = known((arguments, named), "the length of np.arange", fix)
+    if is_symbolic((arguments, named)) and (made := _counted(arguments, named)) is not None:
+        return made
+    arguments, named = known(
+        (arguments, named), "the length of np.arange", "count in integers, and scale them"
+    )
     exact = np.arange(*arguments, **named)
     if exact.size > LARGEST_CONSTANT and exact.dtype.kind in "iuf" and exact.dtype.itemsize >= 4:
         first, step = exact[0], exact[1] - exact[0]
         if np.array_equal(np.arange(exact.size).astype(exact.dtype) * step + first, exact):
             return fresh(_counting(element_type(exact.dtype), exact.shape) * step + first)
     return adopted(exact)
+
+
+def _counted(arguments: Arguments, named: Named) -> Traced | None:
+    """A range of integers whose ends are traced."""
+    ends = arguments[:3]
+    start, stop, step = (0, ends[0], 1) if len(ends) == 1 else (*ends, 1, 1, 1)[:3]
+    if named.keys() - {"dtype", "device"} or any(np.result_type(_one(x)).kind not in "iu" for x in ends):
+        return None
+    dtype = np.arange(*(1 if type(x) is int else _one(x) for x in arguments), **named).dtype
+    if dtype.kind not in "iuf" or dtype.itemsize < 4 or not (step := operator.index(step)):
+        return None
+    span = decided(lambda: distance(*(tensor(x, np.int64).value for x in (start, stop))), None)
+    if span is None or not is_symbolic(start):
+        span = stop if type(start) is int and not start else call(int, stop) - call(int, start)
+    count = ceiling(size_of(span if step > 0 else -call(int, span), problem=None), abs(step))
+    if not isinstance(count, Size) and all(x.is_knowable for x in ends if isinstance(x, Traced)):
+        return None
+    steps = _counting(element_type(dtype), (count,))
+    steps = steps if step == 1 else steps * tensor(np.int64(step), dtype)
+    return fresh(steps if type(start) is int and not start else steps + tensor(start, dtype))
+
+
+def _one(x: Any) -> Any:
+    return x.example(np.ones) if isinstance(x, Traced) else x
 
 
 @handles(np.linspace)
@@ -185,11 +231,9 @@ def linspace(
     *,
     device: Any = None,
 ) -> Any:
-    num = operator.index(num)
+    num = size_of(num, "the number of samples must be non-negative")
     if _is_small((num,), start, stop):
         return NotImplemented
-    if num < 0:
-        raise BadValueError(f"Number of samples, {num}, must be non-negative.")
     wide = call(np.result_type, start, stop, 1.0)
     start, stop = fresh(tensor(start, wide)), fresh(tensor(stop, wide))
     span, parts = stop - start, num - 1 if endpoint else num
@@ -224,7 +268,7 @@ def _banded(
     order: Any = "C",
     **rest: Any,
 ) -> Any:
-    shape, k = _shape((N, N if M is None else M)), operator.index(k)
+    shape, k = shape_of((N, N if M is None else M)), operator.index(k)
     if _is_small(shape):
         return NotImplemented
     band = compare(_counting(DType.I64, shape, 0) + k, _counting(DType.I64, shape, 1))
@@ -258,9 +302,12 @@ def _copied(x: Traced) -> Any:
 
 @handles(np.indices)
 def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
-    shape = _shape(dimensions)
-    if sparse or _is_small(shape):
+    shape = shape_of(dimensions)
+    if _is_small(shape) or (sparse and not has_symbols(shape)):
         return NotImplemented
+    if sparse:
+        lines = (resized((1,) * len(shape), axis, size) for axis, size in enumerate(shape))
+        return tuple(fresh(_counting(element_type(dtype), line, axis)) for axis, line in enumerate(lines))
     return fresh(t.stack([_counting(element_type(dtype), shape, axis) for axis in range(len(shape))], 0))
 
 

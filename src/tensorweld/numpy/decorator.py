@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import operator
 import types
 import weakref
@@ -12,17 +13,20 @@ from typing import TYPE_CHECKING, Any, Final, Generic, ParamSpec, TypeVar, overl
 import numpy as np
 
 from tensorweld import api
-from tensorweld.driver.compile import Specialisation, check_option_names, compile_options, compile_source
+from tensorweld.driver.compile import Specialisation, check_option_names, compile_options
 from tensorweld.driver.dispatch import Facts, SpecialisationCache
+from tensorweld.driver.history import Ranges
 from tensorweld.driver.saving import Picklable, reduce_wrapper
+from tensorweld.driver.variants import Variants, why_fixed
 from tensorweld.errors import ArgumentError, warn
 from tensorweld.formats.source import GraphSource, TracedOrigins
 from tensorweld.ir import ops
-from tensorweld.ir.digest import graph_digest
+from tensorweld.ir.digest import graph_digest, plain
 from tensorweld.ir.graph import Aliases, Graph
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import Array
 from tensorweld.numpy.arguments import Role, role
-from tensorweld.numpy.caller import MISS, Run, make_attempt, with_fallback
+from tensorweld.numpy.caller import MISS, make_attempt, with_fallback
 from tensorweld.numpy.outer import History
 from tensorweld.numpy.rebinding import Compiled
 from tensorweld.numpy.recording import Output, Recording, parameter_names, record
@@ -40,10 +44,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _TRIED_FIRST: Final = 4
+_PATIENCE: Final = 8  # Calls that none of those serves, for each change of their order.
 _RETRIES: Final = 8  # Another thread may change what a function reads while it is being traced.
 _ADVICE: Final = (
-    "pad arrays to a few fixed sizes, and give a number that changes "
-    "as a float or a NumPy scalar that no shape, range or `if` depends on"
+    "give a number that changes as a float or a NumPy scalar, "
+    "and let no Python loop or `if` depend on it or on a size that changes"
 )
 
 
@@ -52,7 +57,7 @@ def jit(function: Callable[P, R], /, **options: Any) -> "Jitted[P, R]": ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[P, R]], "Jitted[P, R]"]: ...
 def jit(function: Any = None, /, **options: Any) -> Any:
-    """Compiles a function of NumPy arrays, at its first call with each set of shapes. See docs/numpy.md.
+    """Compiles a function of NumPy arrays, at its first call. See docs/numpy.md.
 
     It takes the options of `compile`. `f.lower(*args)` gives the Program, and `f.explain(*args)` a report.
     """
@@ -89,7 +94,7 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
     def __init__(self, function: Callable[P, R], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function)
         self._traces = traces = _Traces(function, options, self)
-        self.__call__ = lambda *args, **kwargs: traces.call(args, kwargs)
+        self.__call__ = traces.call
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -103,7 +108,7 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
     @property
     def compilations(self) -> int:
         """How many programs it has compiled, or loaded from the disk cache."""
-        return self._traces.programs.compilations
+        return self._traces.variants.compilations
 
     def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> api.Program:
         """The Program for these arguments. Its last results are the new contents of those that it writes."""
@@ -116,16 +121,19 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
         """Runs the program several times, and reports on each of its kernels. No argument is written."""
         from tensorweld.explain.report import Report
 
-        with ieee_mode():
-            recording = record(self.__wrapped__, args, kwargs, History(ProcessLock().own))
+        traces, own = self._traces, Variants[None](self._traces.parsed)
+        with ieee_mode():  # It has the symbols that a call would have, but is not the first call.
+            variants = traces.variants if self.compilations else own
+            recording = record(self.__wrapped__, args, kwargs, History(ProcessLock().own), variants)
         arrays = [np.asarray(recording.outer.leaves[leaf]) for leaf in recording.inputs]
-        return Report(
-            self._traces.compile(recording, recording.graph), TracedOrigins(recording.graph), arrays
-        )
+        return Report(traces.compile(own, recording, recording.graph), TracedOrigins(recording.graph), arrays)
 
 
 class _Traces:
-    """A trace has guards in place of a key, so a call tries each in turn, from the most recently used."""
+    """A trace has guards in place of a key, so a call tries each in turn, from the most recently used.
+
+    Exact code is tried before code for symbolic sizes, which would serve the same call more slowly.
+    """
 
     def __init__(self, function: Any, options: dict[str, Any], owner: Any) -> None:
         self.options, self.programs = options, Programs()
@@ -133,58 +141,85 @@ class _Traces:
         self._name = getattr(function, "__qualname__", "this function")
         self._cache = SpecialisationCache[types.FunctionType](f"traced {self._name}", _ADVICE)
         self._attempts: Sequence[types.FunctionType] = ()  # What the cache holds, ready to be tried.
+        self._sized = weakref.WeakSet[types.FunctionType]()  # Those that are for more than one shape.
+        self._late_hits = itertools.count()
         self._history = History(ProcessLock().own)
         self._effects = 0  # The latest traces in a row that were good for one call only.
         self._has_warned = False
         names = parameter_names(function, _positional_count(function))
-        self._donated = {names[at] for at in compile_options(names, **options).donate}
+        self.parsed = compile_options(names, **options)
+        self._donated = {names[at] for at in self.parsed.donate}
+        self.variants = Variants[None](self.parsed)
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call_after((), *args, **kwargs)
+
+    def _call_after(self, tried: Sequence[types.FunctionType], /, *args: Any, **kwargs: Any) -> Any:
         if running():
             return self._function(*args, **kwargs)
-        for at, attempt in enumerate(attempts := self._attempts):
-            if (result := attempt(*args, **kwargs)) is not MISS:
-                if at >= _TRIED_FIRST:
-                    self._cache.find(attempt)  # That counts as a use.
-                    self._try_in_order([attempt, *attempts[:at], *attempts[at + 1 :]])
+        for attempt in (attempts := self._attempts):
+            if attempt not in tried and (result := attempt(*args, **kwargs)) is not MISS:
+                self._cache.find(attempt)  # That counts as a use.
+                if next(self._late_hits) % _PATIENCE == 0:
+                    self._try_in_order([attempt, *(other for other in attempts if other is not attempt)])
                 return result
         for _ in range(_RETRIES):
             with ieee_mode():
-                recording = record(self._function, args, kwargs, self._history)
-            attempt = make_attempt(recording, self._run(recording))
+                ranges: Ranges | None = {} if self._effects else None  # It would only be traced twice.
+                recording = record(self._function, args, kwargs, self._history, self.variants, ranges)
             self._count_effects(recording)
-            if not recording.effect:
-                self._cache.add(attempt, attempt, _facts(recording))
-                self._try_in_order(self._cache.values())
-            recording.outer.release()
-            if (result := attempt(*args, **kwargs)) is not MISS:
-                return result
+            try:
+                if (result := self._first_call(recording, args, kwargs)) is not MISS:
+                    return result
+            finally:
+                recording.outer.release()
             if recording.effect:
                 break
         raise ArgumentError(
             "an argument, or something else that the function reads, changed while it was traced"
         )
 
+    def _first_call(self, recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Code from an earlier trace may have had a symbol fixed by the back end, and so may not serve."""
+        compile = functools.partial(self.compile, self.variants, recording)
+        may_vary, made = bool(recording.effect or self._history.changing), self.variants.compilations
+        for may_reuse in True, False:
+            code = self.programs.find(recording, self._aliases(recording), may_vary, may_reuse, compile)
+            attempt = make_attempt(recording, code.call, code.accepts)
+            if not recording.effect:
+                self._keep(attempt, recording, code)
+            result = attempt(*args, **kwargs)
+            if result is not MISS or code.is_static or self.variants.compilations > made:
+                break
+        return result
+
+    def _keep(self, attempt: types.FunctionType, recording: Recording, code: Specialisation) -> None:
+        self._cache.add(attempt, attempt)
+        if not code.is_static:
+            self._sized.add(attempt)
+        self._try_in_order(self._cache.values())
+        self._cache.count(_facts(recording), "; ".join(filter(None, (why_fixed(code), _ADVICE))))
+
     def _try_in_order(self, attempts: Sequence[types.FunctionType]) -> None:
         """It takes no lock. If threads race here, the worst is that a trace is lost and made again."""
-        self._attempts = attempts
+        self._attempts, first = attempts, attempts[:_TRIED_FIRST]
+        call: Callable[..., Any] = functools.partial(self._call_after, first)
+        for attempt in sorted(first, key=self._sized.__contains__)[::-1]:
+            call = with_fallback(attempt, call)
         if owner := self._owner():
-            owner.__call__ = with_fallback(attempts[0], self.call)
+            owner.__call__ = call
 
-    def _run(self, recording: Recording) -> Run:
-        def compile(graph: Graph, added: list[Array]) -> Run:
-            return self.compile(recording, graph, added).call
-
-        may_vary = bool(recording.effect or self._history.changing)
-        return self.programs.find(recording.graph, self._aliases(recording), may_vary, compile)
-
-    def compile(self, recording: Recording, graph: Graph, added: Sequence[Array] = ()) -> Specialisation:
+    def compile(
+        self, variants: Variants[None], recording: Recording, graph: Graph, added: Sequence[Array] = ()
+    ) -> Specialisation:
+        assert recording.opening is not None
         options = replace(compile_options(**{**self.options, "donate": ()}), aliases=self._aliases(recording))
-        if options.dump and self.programs.compilations:
-            options = replace(options, dump=options.dump / str(self.programs.compilations + 1))
+        if options.dump and self.variants.compilations:
+            options = replace(options, dump=options.dump / str(self.variants.compilations + 1))
         source = GraphSource(graph, [*recording.names, *(f"constant{at}" for at in range(len(added)))])
         inputs = [*(recording.outer.leaves[leaf] for leaf in recording.inputs), *added]
-        return compile_source(source, options, [np.array(x) for x in inputs] if options.autotune else None)
+        examples = [np.array(x) for x in inputs] if options.autotune else None
+        return variants.compile(recording.opening, source, options, examples)
 
     def _aliases(self, recording: Recording) -> Aliases:
         """Those of written inputs. A donated array that is no longer needed goes to a result of its type."""
@@ -193,8 +228,11 @@ class _Traces:
         for at, leaf in enumerate(recording.inputs):
             is_free = leaf not in kept and at not in pairs.values() and recording.outer.is_only_passed(leaf)
             if is_free and recording.paths[leaf].partition(".")[0] in self._donated:
+                own = graph.parameters[at]
                 fitting = (
-                    k for k, type in enumerate(graph.result_types) if type == graph.parameters[at].type
+                    k
+                    for k, x in enumerate(graph.results)
+                    if x.dtype is own.dtype and same(x.shape, own.shape)
                 )
                 if (result := next((k for k in fitting if k not in pairs), None)) is not None:
                     pairs[result] = at
@@ -245,18 +283,20 @@ class Programs:
 
     def __init__(self) -> None:
         self._families = SpecialisationCache[_Family]()
-        self._runs = SpecialisationCache[Run]()
-
-    @property
-    def compilations(self) -> int:
-        return self._runs.made
+        self._runs = SpecialisationCache[Specialisation]()
 
     def find(
-        self, graph: Graph, key: Hashable, may_vary: bool, compile: Callable[[Graph, list[Array]], Run]
-    ) -> Run:
+        self,
+        recording: Recording,
+        key: Hashable,
+        may_vary: bool,
+        may_reuse: bool,
+        compile: Callable[[Graph, list[Array]], Specialisation],
+    ) -> Specialisation:
         """`key` has what else decides the code. `compile` also gets the arrays for the added inputs."""
+        graph = recording.graph
         checks = [node.op for node in graph.nodes[-1:] if isinstance(node.op, ops.Check)]
-        key = graph_digest(graph, with_elements=False), key, *checks
+        key = _outline(recording), key, *checks
         constants = {node: node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant)}
         digests = [op.digest for op in constants.values()]
         family = self._families.find(key) or self._families.make(key, lambda: _Family(digests))
@@ -267,8 +307,37 @@ class Programs:
         varying = family.varying  # Another thread may replace it.
         lifted = {node: op.array for at, (node, op) in enumerate(constants.items()) if at in varying}
         key = key, *[None if at in varying else digest for at, digest in enumerate(digests)]
-        arrays = list(lifted.values())
-        run = self._runs.find(key) or self._runs.make(
-            key, lambda: compile(lift_constants(graph, {x: x for x in lifted}) if lifted else graph, arrays)
+        arrays, shapes = list(lifted.values()), [x.shape for x in lifted.values()]
+
+        def make() -> Specialisation:
+            return compile(lift_constants(graph, {x: x for x in lifted}) if lifted else graph, arrays)
+
+        code = self._runs.find(key) or self._runs.make(key, make)
+        if not may_reuse or (code.is_static and not _has_shapes(code.graph, graph)):
+            self._runs.add(key, code := make())
+        if not lifted:
+            return code
+        call, accepts = code.call, code.accepts
+        return replace(
+            code,
+            call=lambda *xs: call(*xs, *arrays),
+            accepts=accepts and (lambda xs: accepts([*xs, *shapes])),
         )
-        return (lambda *inputs: run(*inputs, *arrays)) if lifted else run
+
+
+def _has_shapes(exact: Graph, traced: Graph) -> bool:
+    pairs = zip(exact.parameter_types, traced.parameter_types, strict=False)
+    return all(x == y.typical for x, y in pairs)
+
+
+def _outline(recording: Recording) -> Hashable:
+    """The graph and its guards, but for the elements of constants and the sizes of the call at hand."""
+    graph, guards = recording.graph, recording.opening and recording.opening.guards
+    if not guards or not guards.symbols:
+        return graph_digest(graph, with_elements=False)
+    from tensorweld.passes.sizes import close
+
+    closed = close(graph, guards, planned=dict.fromkeys(range(len(guards.symbols)), 0))
+    return graph_digest(closed.graph, with_elements=False), ascii(
+        plain([(x.size, x.relation) for x in closed.guards])
+    )

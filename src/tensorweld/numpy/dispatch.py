@@ -3,27 +3,30 @@
 import array
 import functools
 import inspect
+import math
 import mmap
 import operator
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 import numpy as np
 from numpy.polynomial import polynomial
 
 from tensorweld.errors import BadValueError, TensorweldError, UnsupportedError
+from tensorweld.ir.sizes import Size
+from tensorweld.library.arrays import broadcast_shapes, longest
 from tensorweld.library.tensor import Tensor, stack
 from tensorweld.numpy import conversion, creation, floating, mutation, scalars, views
-from tensorweld.numpy.array import Traced, adopted, flat, fresh, scalar
+from tensorweld.numpy.array import Traced, adopted, flat, fresh, length, scalar
 from tensorweld.numpy.context import LARGEST_CONSTANT
 from tensorweld.numpy.conversion import Arguments, Named, as_array, operands, tensor
 from tensorweld.numpy.errors import BadTypeError, NotKnownError, located, refuse
-from tensorweld.numpy.functions import lookup, refusal
+from tensorweld.numpy.functions import lookup, refusal, sets
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import UFUNCS, call
-from tensorweld.numpy.selection import Selection, on_selections, refuse_assignment, with_masks
+from tensorweld.numpy.selection import Selection, on_selections, with_masks
 from tensorweld.numpy.standins import sample
 from tensorweld.numpy.trace import Trace, active
 from tensorweld.numpy.trees import mapped, within
@@ -53,7 +56,13 @@ class DispatchingTrace(Trace):
     def process(self, function: Any, arguments: Arguments, named: Named) -> Any:
         with located():
             self.locate()
-            return _dispatch(function, arguments, named)
+            return _dispatch(function, *mapped(_operand, (arguments, named)))
+
+
+def _operand(x: Any) -> Any:
+    if isinstance(x, Selection) and x.array is not None:
+        return x.array
+    return length(x) if isinstance(x, Size) else x
 
 
 def _dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
@@ -63,7 +72,7 @@ def _dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
         arguments = (arguments[0], with_masks(*arguments[:2]), *arguments[2:])
         found = [x for x in within(arguments) if isinstance(x, Traced | Selection)]
     if function is operator.setitem and isinstance(arguments[0], Selection):
-        refuse_assignment()
+        return call(function, arguments[0].compacted(), *arguments[1:])
     if function is not operator.setitem and any(isinstance(x, Selection) for x in found):
         return floating.checked(function, arguments, named, lambda: on_selections(function, arguments, named))
     arguments, named = _with_named_out(function, arguments, named)
@@ -77,15 +86,31 @@ def _dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
             "this writes a traced value to an array that is not traced",
             "pass the array as an argument, or take it through `np.array(...)` first",
         )
+    if settled := _all_settled(_deciding(function, arguments, named)):
+        return _dispatch(function, *mapped(lambda x: settled.get(id(x), x), (arguments, named)))
     try:
         trace_it = functools.partial(_traced, function, arguments, named, may_be_eager)
         return floating.checked(function, arguments, named, trace_it)
     except UnsupportedError:
-        # The function may need elements that the program could have done without, as np.repeat does.
-        settled = {id(x): _settled(x) for x in found if not any(x is each for each in targets)}
-        if all(settled.get(id(x), x) is x for x in found):
+        # The function may need elements that the program could have done without, as np.pad does.
+        if not (settled := _all_settled(x for x in found if not any(x is each for each in targets))):
             raise
     return _dispatch(function, *mapped(lambda x: settled.get(id(x), x), (arguments, named)))
+
+
+def _deciding(function: Any, arguments: Arguments, named: Named) -> list[Any]:
+    """The operands whose elements decide the size of the result. If Python can know them, it is an int."""
+    if function in (np.repeat, np.delete):
+        given = [*arguments[1:2], named.get("repeats"), named.get("obj")]
+    elif function is np.bincount:
+        given = [] if len(arguments) > 2 or "minlength" in named else [*arguments[:1]]
+    else:
+        given = [*arguments, *named.values()] if getattr(function, "__name__", "") in sets.NAMES else []
+    return [x for x in within(given) if isinstance(x, Traced) and not (x.step and x.step.symbols)]
+
+
+def _all_settled(operands: Iterable[Any]) -> dict[int, Any]:
+    return {id(x): made for x in operands if (made := _settled(x)) is not x}
 
 
 def _settled(x: Any) -> Any:
@@ -155,7 +180,9 @@ def _traced(function: Any, arguments: Arguments, named: Named, may_be_eager: boo
         return _eagerly(function, arguments, named)
     name, ufunc = getattr(function, "__name__", repr(function)), _ufunc_of(function)
     if function in _QUESTIONS:
-        return _eagerly(function, mapped(sample, arguments), mapped(sample, named))
+        return _eagerly(
+            function, *mapped(_exact_sample if name.endswith("_from") else sample, (arguments, named))
+        )
     if isinstance(function, type) and issubclass(function, np.generic):
         made = tensor(arguments[0], function)
         return _noted(function, arguments, named, fresh(made) if made.rank else scalar(made))
@@ -171,6 +198,12 @@ def _traced(function: Any, arguments: Arguments, named: Named, may_be_eager: boo
         return _when_known(function, arguments, named)
     except NotKnownError:
         raise refusal((ufunc, name) if ufunc else function) from None
+
+
+def _exact_sample(x: Any) -> Any:
+    if not isinstance(x, Traced):
+        return x
+    return x.known("an offset") if x.is_scalar else np.broadcast_to(x.dtype.type(0), tuple(map(int, x.shape)))
 
 
 def _method(name: str, arguments: Arguments, named: Named) -> Any:
@@ -234,7 +267,7 @@ def _traced_call(
         has_axis = len(arguments) > 1 and function is not np.argpartition
         axis = named.get("axis", arguments[1] if has_axis else None)
         count = source.shape[axis] if type(axis) is int and source.ndim else source.size
-        active().ranges[results.value] = 0, count - 1
+        active().ranges[results.value] = 0, longest(count) - 1
     results = mapped(functools.partial(_wrapped, function is np.where, is_ordered), results)
     if any(out is not None for out in outs):
         if not is_ufunc and function is not np.nan_to_num:
@@ -264,7 +297,7 @@ def _check_output(function: Any, arguments: Arguments, named: Named, out: Traced
             lambda x: x.concrete() if getattr(x, "is_constant", False) else sample(x), (arguments, named)
         )
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            function(*arguments, **named, out=np.zeros(out.shape, out.dtype))
+            function(*arguments, **named, out=np.array(out.example()))
 
 
 def _evaluated(implementation: Callable[..., Any], arguments: Arguments, named: Named) -> Any:
@@ -293,7 +326,7 @@ def _stored(results: Any, outs: Arguments, casting: Any, where: Any, broadcasts:
     for part, out in zip(parts, outs, strict=True):
         if out is None:
             continue
-        if (np.broadcast_shapes(part.shape, out.shape) if broadcasts else part.shape) != out.shape:
+        if (broadcast_shapes(part.shape, out.shape) if broadcasts else part.shape) != out.shape:
             raise BadValueError(f"a result of shape {part.shape} does not fit an output of shape {out.shape}")
         mutation.store(out, part, casting, where)
     given = tuple(part if out is None else out for part, out in zip(parts, outs, strict=True))
@@ -376,6 +409,18 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *arguments: Any, **named:
         results.append(conversion.fitted(result, first.dtype, first.shape))
     whole = fresh(stack(results, 0).reshape(lines.shape[:-1] + first.shape), is_ordered=False)
     return call(np.moveaxis, whole, range(-len(first.shape), 0), range(axis, axis + len(first.shape)))
+
+
+@conversion.handles(np.shape)
+def shape(a: Any) -> Any:
+    return tuple(map(length, as_array(a).shape))
+
+
+@conversion.handles(np.size)
+def size(a: Any, axis: Any = None) -> Any:
+    x = as_array(a)
+    axes = range(x.ndim) if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, x.ndim)
+    return length(math.prod(x.shape[at] for at in axes))
 
 
 @conversion.handles(np.ix_)

@@ -38,6 +38,10 @@ class NotKnownError(UnsupportedError):
     """Python needs a value that does not exist until the program runs."""
 
 
+class NoFormulaError(Exception):
+    """An integer cannot be written as a size."""
+
+
 _TRANSLATIONS: Final = (
     (np.linalg.LinAlgError, Fault.MATRIX.value),
     (np.exceptions.AxisError, BadAxisError),
@@ -73,7 +77,7 @@ def is_asked_by_user(or_by: str = "") -> bool:
 def is_asked_from_outside() -> bool:
     """Whether the function that calls this was called by or for the user, and not for an error of ours."""
     module = str(sys._getframe(2).f_globals.get("__name__"))
-    return not module.startswith("tensorweld.") or module.endswith(".proxies")
+    return not module.startswith("tensorweld.") or module.endswith((".proxies", ".standins"))
 
 
 def raised_at(error: Exception) -> Location | None:

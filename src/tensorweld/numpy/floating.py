@@ -17,7 +17,7 @@ from tensorweld.library.arrays import broadcast_to
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import scalars
 from tensorweld.numpy.array import Traced
-from tensorweld.numpy.conversion import HANDLERS, Arguments, Named, fitted, tensor
+from tensorweld.numpy.conversion import HANDLERS, Arguments, Named, broadcasts, fitted, tensor
 from tensorweld.numpy.operators import UFUNCS
 from tensorweld.numpy.purity import home
 from tensorweld.numpy.selection import Selection
@@ -136,11 +136,8 @@ class _Call:
         """Whether the test holds for all the operands of each element of `x`."""
         total = x.wrap(x.b.full(True, DType.BOOL, x.shape))
         for y in map(test, inputs):
-            fits = y.rank <= x.rank and all(
-                n in (1, m) for n, m in zip(y.shape[::-1], x.shape[::-1], strict=False)
-            )
-            is_aligned = self.is_elementwise and fits
-            total &= broadcast_to(y, x.shape) if is_aligned else y.reduce(Fn.AND, tuple(range(y.rank)))
+            fits = y.rank <= x.rank and self.is_elementwise and broadcasts(y.shape, x.shape)
+            total &= broadcast_to(y, x.shape) if fits else y.reduce(Fn.AND, tuple(range(y.rank)))
         return total
 
     def _by_zero(self, x: Tensor) -> Tensor:

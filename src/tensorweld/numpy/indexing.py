@@ -7,18 +7,29 @@ from typing import Any
 import numpy as np
 
 from tensorweld.analysis.ranges import distance, value_range
-from tensorweld.errors import BadIndexError
+from tensorweld.errors import BadIndexError, ShapeError
 from tensorweld.ir.ops import Fault, Fn
-from tensorweld.ir.types import DType, Shape
+from tensorweld.ir.sizes import Size, same, symbols_in
+from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, gather, scatter
+from tensorweld.library.arrays import (
+    broadcast_shapes,
+    broadcast_to,
+    clip,
+    from_end,
+    gather,
+    is_empty,
+    scatter,
+    with_rank,
+)
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.array import Traced, fresh, scalar
 from tensorweld.numpy.conversion import as_array, fitted, handles, is_symbolic, known, tensor
-from tensorweld.numpy.errors import NotKnownError, refuse
 from tensorweld.numpy.layout import Layout, Move
+from tensorweld.numpy.lengths import selecting, sliced
 from tensorweld.numpy.scalars import as_stored
 from tensorweld.numpy.selection import Selection, assign_selected
+from tensorweld.numpy.sizes import axis_text, decided, is_assumed, is_implied
 from tensorweld.numpy.trace import active
 
 
@@ -38,8 +49,8 @@ class Index:
 
     def positions(self) -> list[Tensor]:
         try:
-            shape = np.broadcast_shapes(*(x.shape for x in self.arrays.values()))
-        except ValueError:
+            shape = broadcast_shapes(*(x.shape for x in self.arrays.values()))
+        except ShapeError:
             shapes = " ".join(str(x.shape) for x in self.arrays.values())
             raise BadIndexError(
                 f"indexing arrays could not be broadcast together with shapes {shapes}"
@@ -53,23 +64,41 @@ class Index:
 
 def checked(index: Traced, size: int) -> Tensor:
     """Positions from 0 up. The call fails if one is out of range."""
-    if index.is_concrete:
-        values = index.concrete()
-        if (outside := values[(values < -size) | (values >= size)]).size:
-            raise BadIndexError(f"index {outside[0]} is out of bounds for an axis with size {size}")
-        return tensor(np.where(values < 0, values.astype(np.int64) + size, values.astype(np.int64)))
+    if index.is_concrete and decided(lambda: _are_inside(index.concrete(), size), False):
+        values = index.concrete().astype(np.int64)
+        if isinstance(size, Size):
+            return from_end(tensor(values), size) if (values < 0).any() else tensor(values)
+        return tensor(np.where(values < 0, values + size, values))
     trace, x = active(), tensor(index)
-    least, greatest = value_range(x.value, trace.ranges)
-    if not size and index.size:
+    if not is_empty(index.shape) and decided(lambda: not size and index.size > 0, False):
         raise BadIndexError("an index is out of bounds for an axis with size 0")
-    if least >= 0 and greatest < size:
+    if _is_inside(index, x, size):
         return x
+    least, greatest = value_range(x.value, trace.ranges)
     x = x.astype(DType.I64)
     x = t.where(x < 0, x + size, x) if least < 0 else x
-    if least < -size or greatest >= size:  # Checked last, so that LLVM can drop the clamps that follow.
-        problem = f"an index is out of bounds for an axis with size {size}"
-        trace.require((x >= 0) & (x < size), Fault.INDEX, problem)
+    # Checked last, so that LLVM can drop the clamps that follow.
+    if not (is_implied(size + least) and is_implied(size - 1 - greatest)):
+        trace.require((x >= 0) & (x < size), Fault.INDEX, f"an index is out of bounds for {axis_text(size)}")
     return x
+
+
+def _are_inside(values: Array, size: int) -> bool:
+    for at in (int(values.max()), int(values.min())) if values.size else ():
+        if not -size <= at < size:
+            raise BadIndexError(f"index {at} is out of bounds for an axis with size {size}")
+    return True
+
+
+def _is_inside(index: Traced, x: Tensor, size: int) -> bool:
+    """Whether it is sure to be from 0 to `size - 1`. A symbolic size is compared with a loop's bounds."""
+    least, greatest = value_range(x.value, active().ranges)
+    if least >= 0 and is_implied(size - 1 - greatest):
+        return True
+    if not (index.formula and active().is_nested and active().guards.places):
+        return False
+    at = decided(index.formula, None)
+    return at is not None and is_assumed(at) and is_assumed(size - 1 - at)
 
 
 def _item(item: Any) -> Any:
@@ -77,7 +106,7 @@ def _item(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
     if isinstance(item, Selection):
-        return _item(item.compacted("an index"))
+        return _item(item.compacted())
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return int(item)
     if isinstance(item, list | tuple) and not item:
@@ -127,14 +156,16 @@ class _Walk:
     def __init__(self, source: Layout, lazily: bool) -> None:
         self._axes = list(zip(source.shape, source.strides, strict=True))
         self._lazily = lazily
-        self._offset, self._moves = source.offset, list(source.moves)
+        self._origin = source  # With the view's offset, shifts and moves.
         self._strides: list[int] = []
         self.shape: list[int] = []
         self.arrays: dict[int, Traced] = {}
 
     def layout(self) -> Layout:
-        layout = Layout(tuple(self.shape), tuple(self._strides), self._offset, tuple(self._moves))
-        return replace(layout, offset=0, moves=()) if 0 in self.shape else layout
+        shape, strides = tuple(self.shape), tuple(self._strides)
+        return (
+            Layout(shape, strides) if is_empty(shape) else replace(self._origin, shape=shape, strides=strides)
+        )
 
     def _keep(self, size: int, stride: int) -> None:
         self.shape.append(size)
@@ -157,20 +188,19 @@ class _Walk:
             self._element(item, *self._axes.pop(0))
 
     def _element(self, item: Any, size: int, stride: int) -> None:
-        if is_symbolic(item):
-            self._move(checked(item, size), stride, size)
-            return
-        at = operator.index(item)
-        if not -size <= at < size:
+        at = item.size_value if is_symbolic(item) else operator.index(item)
+        if at is None or (is_inside := decided(lambda: 0 <= at < size or -size <= at < 0, None)) is None:
+            index = item if isinstance(item, Traced) else scalar(tensor(item))
+            self._move(index, checked(index, size), stride, size)
+        elif is_inside:
+            self._origin = self._origin.shifted(at + size if at < 0 else at, stride)
+        else:
             raise BadIndexError(f"index {at} is out of bounds for an axis with size {size}")
-        self._offset += at % size * stride
 
-    def _move(self, index: Tensor, stride: int, count: int) -> None:
-        index = index.astype(DType.I64)
-        least, greatest = value_range(index.value, active().ranges)
-        if least < 0 or greatest >= count:
-            index = t.minimum(t.maximum(index, 0), count - 1)
-        self._moves.append(Move(index, stride, count))
+    def _move(self, index: Traced, x: Tensor, stride: int, count: int) -> None:
+        x = Tensor(x.b, x.value).astype(DType.I64)
+        x = x if _is_inside(index, x, count) else clip(x, 0, count - 1)
+        self._origin = replace(self._origin, moves=(*self._origin.moves, Move(x, stride, count)))
 
     def _mask(self, mask: Traced) -> None:
         covered, self._axes = self._axes[: mask.ndim], self._axes[mask.ndim :]
@@ -179,54 +209,55 @@ class _Walk:
         if self._lazily and not mask.is_concrete:
             self.arrays[len(self.shape)] = mask
         else:
-            values = known(
-                mask, "a mask beside other index arrays", "apply the mask on its own, or use np.where"
-            )
-            for axis, positions in enumerate(np.nonzero(np.atleast_1d(values))):
-                self.arrays[len(self.shape) + axis] = as_array(positions)
+            if mask.is_knowable:
+                found = map(as_array, np.nonzero(np.atleast_1d(mask.known(""))))
+            else:
+                found = map(fresh, selecting(fresh(with_rank(mask.read(), 1))).coordinates())
+            self.arrays.update(enumerate(found, len(self.shape)))
             covered = covered or [(1, 0)]
         for size, stride in covered:
             self._keep(size, stride)
 
     def _slice(self, item: slice, size: int, stride: int) -> None:
-        moves = is_symbolic(item.start) and is_symbolic(item.stop)
-        if moves and (item.start.step or not item.start.is_knowable) and self._window(item, size, stride):
+        ends = item.start, item.stop
+        if any(isinstance(x, Traced) and (x.dtype.kind not in "iu" or x.ndim) for x in ends):
+            raise TypeError("slice indices must be integers")
+        step = 1 if item.step is None else operator.index(item.step)
+        moves = all(is_symbolic(x) and x.size_value is None for x in ends)
+        if (
+            moves
+            and (item.start.step or not item.start.is_knowable)
+            and self._window(item, step, size, stride)
+        ):
             return
-        try:
+        if isinstance(size, Size) or is_symbolic(ends):
+            start, count = sliced(*ends, step, size)
+        else:
             start, stop, step = known(item, "").indices(size)
-        except NotKnownError:
-            raise refuse(
-                "the length of this slice depends on traced values",
-                "give it a fixed length, as in `a[i:i + 3]`, or mask a whole axis with `np.arange(n) < i`",
-            ) from None
-        count = len(range(start, stop, step))
-        self._offset += start * stride if count else 0
+            count = len(range(start, stop, step))
+        self._origin = self._origin.shifted(0 if same(count, 0) else start, stride)
         self._keep(count, stride * step)
 
-    def _window(self, item: slice, size: int, stride: int) -> bool:
+    def _window(self, item: slice, step: int, size: int, stride: int) -> bool:
         """Takes a slice that starts anywhere, if its length is fixed."""
-        if any(x.dtype.kind not in "iu" or x.shape for x in (item.start, item.stop)):
-            raise TypeError("slice indices must be integers")
-        start, step = tensor(item.start), 1 if item.step is None else operator.index(item.step)
-        span = distance(start.value, tensor(item.stop).value)
-        if span is None or step <= 0 or not 0 < span <= size:
+        start, guards = tensor(item.start), active().guards
+        span = decided(lambda: distance(start.value, tensor(item.stop).value), None)
+        if span is None or step <= 0 or span <= 0 or not is_assumed(size - span):
             return False
         count = len(range(0, span, step))
         room = size - (count - 1) * step
-        least, greatest = value_range(start.value, active().ranges)
-        if (
-            item.start.step and item.stop.step
-        ):  # Python can tell, and a slice that is cut short is traced anew.
-            guards = active().guards
-            if not guards.ask(guards.apply(lambda at: 0 <= int(at) < room, [item.start.step])):
+        if item.start.step and item.stop.step and not symbols_in(room) - guards.places.keys():
+            # Python can tell, and a slice that is cut short is traced anew.
+            limit = guards.size(room) if isinstance(room, Size) else room
+            if not guards.ask(guards.apply(lambda at, room: 0 <= int(at) < room, [item.start.step, limit])):
                 return False
-        elif least < 0 or greatest >= room:
+        elif not _is_inside(item.start, start, room):
             start = start.astype(DType.I64)
             fits = ((start >= 0) & (start < room)) | ((start >= -size) & (start < -span))
-            fix = "NumPy would shorten it, but a compiled slice has one length; pad the array"
-            active().require(fits, Fault.INDEX, f"a slice leaves an axis with size {size}", fix)
+            fix = "NumPy would shorten it, but this slice is compiled for one length; pad the array"
+            active().require(fits, Fault.INDEX, f"a slice leaves {axis_text(size)}", fix)
             start = t.where(start < 0, start + size, start)
-        self._move(start, stride, room)
+        self._move(item.start, start, stride, room)
         self._keep(count, stride * step)
         return True
 
@@ -264,16 +295,10 @@ def assign(array: Traced, key: Any, value: Any) -> None:
     if (mask := index.mask) is not None:
         if assign_selected(view, mask, index.place, value):
             return
-        try:
-            index = parse(array, key, lazily=False)
-        except NotKnownError:
-            raise refuse(
-                "the value must have one element for each that the mask picks, and their number is not known",
-                "assign a scalar, or `y[mask]` with the same mask, or use np.where",
-            ) from None
+        index = parse(array, key, lazily=False)
         view = index.view
     if isinstance(value, Selection):
-        value = value.compacted("assigning it here")
+        value = value.compacted()
     if index.arrays:
         combine(index, value, None)
     elif not _is_same(view, value):
@@ -288,20 +313,12 @@ def _is_same(view: Traced, value: Any) -> bool:
     """As in the last step of `a[1:] += 1`."""
     if not isinstance(value, Traced) or value.buffer is not view.buffer or not view.is_writable:
         return False
-    a, b = view.layout, value.layout
-    moves = [[(move.index.value, move.stride) for move in each.moves] for each in (a, b)]
-    return (a.shape, a.strides, a.offset, view.view_as, moves[0]) == (
-        b.shape,
-        b.strides,
-        b.offset,
-        value.view_as,
-        moves[1],
-    )
+    return view.view_as == value.view_as and view.layout.is_same(value.layout)
 
 
 def combine(index: Index, value: Any, fn: Fn | None) -> None:
     """Writes at the index's arrays. With no `fn`, the last value for an element wins."""
     view, positions = index.view, index.positions()
     updates = fitted(value, view.dtype, index.result_shape(positions[0].shape))
-    if updates.value.type.size:
+    if not is_empty(updates.shape):
         view.write(scatter(view.read(), positions, tuple(index.arrays), updates, fn, index.place))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorweld.errors import BadValueError
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.numpy.array import Traced, flat, fresh
@@ -16,6 +17,7 @@ from tensorweld.numpy.errors import BadTypeError, refuse
 from tensorweld.numpy.indexing import assign, combine, parse
 from tensorweld.numpy.operators import call
 from tensorweld.numpy.scalars import as_stored
+from tensorweld.numpy.symbolic_views import rearranged
 from tensorweld.numpy.trace import active
 from tensorweld.numpy.views import view_by
 
@@ -58,9 +60,9 @@ def _repeated(values: Any, count: int, dtype: Any) -> Any:
     values = call(np.asarray, values, dtype).flatten()
     if not values.size:
         raise BadValueError("there are no values to write")
-    if values.size == 1:
+    if same(values.size, 1):
         return values[0]
-    return values[:count] if values.size >= count else values[np.arange(count) % values.size]
+    return values[:count] if values.size >= count else values[call(np.arange, count) % values.size]
 
 
 @handles(np.put, np.ndarray.put, writes=True)
@@ -96,22 +98,21 @@ def put_along_axis(arr: Traced, indices: Any, values: Any, axis: int | None) -> 
         return
     if as_array(indices).ndim != arr.ndim:
         raise BadValueError("`indices` and `arr` must have the same number of dimensions")
-    key: list[Any] = list(np.indices(arr.shape, sparse=True))
+    key: list[Any] = list(call(np.indices, arr.shape, sparse=True))
     key[axis] = indices
     assign(arr, tuple(key), values)
 
 
 @handles(np.fill_diagonal, writes=True)
 def fill_diagonal(a: Traced, val: Any, wrap: bool = False) -> None:
-    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+    if a.ndim < 2 or (a.ndim > 2 and any(size != a.shape[0] for size in a.shape)):
         raise BadValueError("the array must be a matrix, or have the same length along every axis")
     if wrap and a.ndim == 2:
         Flat(a)[:: a.shape[1] + 1] = val
+    elif a.ndim == 2 and not as_array(val).ndim:  # A choice fuses with what made the array.
+        store(a, val, "unsafe", _eye(a))
     elif count := min(a.shape):
-        if a.ndim == 2 and not as_array(val).ndim:  # A choice fuses with what made the array.
-            store(a, val, "unsafe", _eye(a))
-        else:
-            assign(a, (np.arange(count),) * a.ndim, _repeated(val, count, a.dtype))
+        assign(a, (call(np.arange, count),) * a.ndim, _repeated(val, count, a.dtype))
 
 
 def _eye(a: Traced) -> Traced:
@@ -208,4 +209,6 @@ def einsum_view(*arguments: Any, **named: Any) -> Any:
     sums = set(letters) != set(wanted.replace(".", "")) if arrow else len(set(letters)) < len(letters)
     if sums or not as_array(arguments[1]).ndim:
         return NotImplemented
-    return view_by(lambda dummy: np.einsum(arguments[0], dummy), arguments[1])
+    return (rearranged if len(set(letters)) == len(letters) else view_by)(
+        lambda dummy: np.einsum(arguments[0], dummy), as_array(arguments[1])
+    )

@@ -6,6 +6,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from tensorweld.ir.sizes import Size
 from tensorweld.numpy import purity
 from tensorweld.numpy.errors import leaked, refuse
 from tensorweld.numpy.purity import Effect
@@ -123,7 +124,7 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
 def _is_foreign(x: object) -> bool:
     """Such an object, of a class of the user's for one, gets its turn at the operator."""
     return not isinstance(
-        x, Operators | np.ndarray | np.generic | int | float | complex | list | tuple | range
+        x, Operators | np.ndarray | np.generic | int | float | complex | list | tuple | range | Size
     )
 
 

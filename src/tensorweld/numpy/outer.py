@@ -5,6 +5,7 @@ good for every call in which the parts that were read are alike. Arrays are inpu
 """
 
 import enum
+import operator
 import reprlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -34,6 +35,10 @@ FEW: Final = 64  # The numbers in a longer list or dict are compared all at once
 
 def is_same(old: Any, new: Any) -> bool:
     return old is new or (is_immutable(old) and same(old, new))
+
+
+def _is_int(x: Any) -> bool:
+    return type(x.example() if isinstance(x, Traced) else x) is int
 
 
 class Form(enum.Enum):
@@ -298,6 +303,8 @@ class Outer:
             is_truth = isinstance(x, Traced) and x.is_scalar and x.dtype.kind == "b"
             if is_truth and type(other) is (bool if x.is_weak else np.bool_):
                 return bool(x) == bool(other)
+        if any(isinstance(x, Traced) and x.formula for x in (a, b)) and all(map(_is_int, (a, b))):
+            return operator.index(a) is operator.index(b)
         x, y = self.real(a), self.real(b)
         if type(x) is not type(y) or isinstance(x, Operators):
             return False
@@ -361,8 +368,10 @@ class Outer:
             source.real = source.real if source.form is Form.NAMESPACE else None
             source.standin = source.ends = None
             source.before, source.given = {}, {}
-        for held in self.leaves, self.sources, self.roots, self.arrays, self._places, self._trace.outside:
+        for held in self.leaves, self.sources, self.roots, self.arrays, self._places:
             held.clear()
+        self._trace.outside.clear()
+        self._trace.examples.clear()
 
 
 def outer_of(trace: Trace) -> Outer:

@@ -3,22 +3,29 @@
 import contextlib
 import functools
 import inspect
+import operator
 import re
 import reprlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, MappingView, Sequence
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, Final, NamedTuple, TypeGuard
 
 import numpy as np
 
+from tensorweld.driver.history import Ranges
+from tensorweld.driver.variants import Opening, Variants, observe_with
 from tensorweld.errors import LimitError, Location, TensorweldError, UnsupportedError
 from tensorweld.ir.graph import Aliases, Graph, Value
-from tensorweld.ir.types import Array
+from tensorweld.ir.guards import Guards
+from tensorweld.ir.sizes import Relation, UndecidedError, moduli, same, symbols_in
+from tensorweld.ir.sizes import Role as SymbolRole
+from tensorweld.ir.types import Array, DType, Shape
+from tensorweld.library.tensor import Tensor, stack
 from tensorweld.numpy import purity, trees
 from tensorweld.numpy.arguments import Role, Unusable, parameter, role
 from tensorweld.numpy.array import Reinterpretation, Traced, reinterpreted
-from tensorweld.numpy.context import tracing
+from tensorweld.numpy.context import as_tensor, tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
 from tensorweld.numpy.dispatch import DispatchingTrace
 from tensorweld.numpy.errors import BadTypeError, raised_at, raising_caught_refusals, refuse
@@ -27,13 +34,17 @@ from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.outer import History, Outer, Source, outer_of
 from tensorweld.numpy.rebinding import Rebinder
 from tensorweld.numpy.selection import Selection
-from tensorweld.numpy.trace import Buffer, ScalarGuards, active
+from tensorweld.numpy.trace import Buffer, ScalarGuards, Trace, active
 from tensorweld.numpy.watched import realised, write_back
+from tensorweld.runtime.sizing import Dimension
+
+# They never change, but may hold a symbolic size where it cannot be seen.
+_HOLDERS: Final = (BaseException, operator.itemgetter, operator.methodcaller)
 
 
 class View(NamedTuple):
     make: Callable[..., Array]
-    shift: int | None = None  # The result that says how far traced indices move it, which `make` also takes.
+    numbers: int | None = None  # The result with what else `make` takes, if only the program knows that.
 
 
 class Output(NamedTuple):
@@ -63,6 +74,7 @@ class Recording:
     result: trees.Tree  # Its leaves are in `outputs`. It may hold branches of the arguments.
     outputs: tuple[Output | Source, ...]
     changes: dict[trees.Branch, trees.Branch]  # New parts for lists, dicts and objects in the arguments.
+    opening: Opening | None = None  # Its symbols. None for a Program.
 
     @property
     def names(self) -> list[str]:
@@ -79,14 +91,19 @@ def parameter_names(function: Any, count: int) -> list[str]:
 
 
 def record(
-    function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
+    function: Any,
+    arguments: Sequence[Any],
+    named: dict[str, Any],
+    history: History | None,
+    variants: Variants[Any] | None = None,
+    ranges: Ranges | None = None,
 ) -> Recording:
-    """With no `history`, what the function reads from outside is constant."""
+    """With no `history`, what the function reads from outside is constant. `variants` decides the symbols."""
     try:
-        if history is None:
-            return _recorded(function, arguments, named, None)
+        if history is None or variants is None:
+            return _recorded(function, arguments, named, None, {})
         with history.lock():
-            return _recorded(function, arguments, named, history)
+            return _with_symbols(function, arguments, named, history, variants, ranges)
     except TensorweldError as error:
         error.where = error.where or _definition(function)
         raise
@@ -94,7 +111,100 @@ def record(
         raise LimitError(
             "the function, or one of its arguments, is nested too deeply", where=_definition(function)
         ) from None
+
+
+class _SizesNeeded(Exception):
+    """Python needed the values of some symbols. It holds why, by their numbers."""
+
+
+def _with_symbols(
+    function: Any,
+    arguments: Sequence[Any],
+    named: dict[str, Any],
+    history: History,
+    variants: Variants[Any],
+    ranges: Ranges | None,
+) -> Recording:
+    """A symbol that turns out to have one value is traced again as an int, so that constants fold as ever."""
+    inputs = _flattened(function, arguments, named)[0]
+    leaves = [at for at, x in enumerate(inputs.leaves) if role(x) is Role.ARRAY]
+    arrays, names = ([each[at] for at in leaves] for each in (inputs.leaves, inputs.paths))
+    fixed: dict[Dimension, str] = {}
+
+    def importer(shapes: list[Shape]) -> Recording | dict[int, str]:
+        try:
+            return _recorded(function, arguments, named, history, dict(zip(leaves, shapes, strict=True)))
+        except _SizesNeeded as needed:
+            return dict(needed.args[0])
+
+    while True:
+        opening, made = variants.imported(arrays, importer, names, ranges, fixed)
+        if isinstance(made, Recording):
+            return replace(made, opening=opening)
+        fixed |= {opening.places[number][0]: reason for number, reason in made.items()}
+
+
+def _check_symbols(trace: Trace) -> None:
+    reasons = {x: f"Python needs it at {where}" for x, where in trace.guards.fixed.items()}
+    for guard in guards.recorded if trace.guards.places and (guards := Guards.current()) else ():
+        symbol, *others = symbols_in(guard.size)
+        if guard.relation is Relation.ZERO and not others and not moduli(guard.size):
+            reasons.setdefault(symbol, f"{guard.asker} must know it")
+    if reasons := {x: why for x, why in reasons.items() if x in trace.guards.places}:
+        raise _SizesNeeded({x.number: why for x, why in reasons.items()})
+
+
+def _recorded(
+    function: Any,
+    arguments: Sequence[Any],
+    named: dict[str, Any],
+    history: History | None,
+    shapes: Mapping[int, Shape],
+) -> Recording:
+    with tracing(trace := DispatchingTrace()):
+        observe_with(trace.examples)
+        recorder = _Recorder(function, arguments, named, history, shapes)
+        try:
+            with _naming_untraced_code():
+                recording = recorder.record()
+        except Exception as error:
+            _check_symbols(trace)
+            may_help = trace.is_tentative or isinstance(error, TypeError | UnsupportedError)
+            may_help &= outer_of(trace).has_number_inputs and not trace.guards.places
+            if history is None or trace.effect or not may_help:
+                _explain_sizes(error)
+                raise
+        else:
+            _check_symbols(trace)
+            return recording
+    history.is_literal = True  # Some code needs a real number where one that changes had become an input.
+    try:
+        return _recorded(function, arguments, named, history, shapes)
+    except Exception:
+        history.is_literal = False
+        raise
+
+
+def _explain_sizes(error: Exception) -> None:
+    """The names of symbols mean nothing to the user."""
+    if not isinstance(error, TensorweldError) or not (guards := Guards.current()):
+        return
+    if isinstance(error, UndecidedError) and any(x.role is SymbolRole.LOCAL for x in error.symbols):
+        error.problem = "this needs to know more of a size that changes inside a loop or a branch"
+        error.fix = (
+            "slice all the operands alike, or work on whole arrays and mask them with `np.arange(n) < i`"
+        )
+    values = {x.name: str(x.typical) for x in guards.symbols if x.role is SymbolRole.DATA}
+    error.problem = re.sub(r"\bsize\d+\b", lambda name: values.get(name[0], name[0]), error.problem)
+
+
+@contextlib.contextmanager
+def _naming_untraced_code() -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError) as error:
+        if isinstance(error, TensorweldError):
+            raise
         if isinstance(error.__cause__, TensorweldError):  # NumPy wraps what `float(x)` raises.
             raise error.__cause__ from None
         if re.search(r"\bTraced\b", str(error)):
@@ -104,18 +214,12 @@ def record(
         raise
 
 
-def _recorded(
-    function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
-) -> Recording:
-    with tracing(trace := DispatchingTrace()):
-        recorder = _Recorder(function, arguments, named, history)
-        try:
-            return recorder.record()
-        except (TypeError, UnsupportedError):
-            if history is None or trace.effect or not outer_of(trace).has_number_inputs:
-                raise
-    history.is_literal = True  # Some code needs a real number where an outer one had become an input.
-    return _recorded(function, arguments, named, history)
+def _flattened(
+    function: Any, arguments: Sequence[Any], named: dict[str, Any]
+) -> tuple[trees.Flattener, tuple[trees.Tree, ...], dict[str, trees.Tree]]:
+    inputs = trees.Flattener(lambda x: role(x) is not None)
+    positional = tuple(map(inputs.flatten, arguments, parameter_names(function, len(arguments))))
+    return inputs, positional, {name: inputs.flatten(x, name) for name, x in named.items()}
 
 
 def _definition(function: Any) -> Location | None:
@@ -125,13 +229,19 @@ def _definition(function: Any) -> Location | None:
 
 class _Recorder:
     def __init__(
-        self, function: Any, arguments: Sequence[Any], named: dict[str, Any], history: History | None
+        self,
+        function: Any,
+        arguments: Sequence[Any],
+        named: dict[str, Any],
+        history: History | None,
+        shapes: Mapping[int, Shape],
     ) -> None:
         self._function, self._trace = function, active()
-        self._inputs = inputs = trees.Flattener(lambda x: role(x) is not None)
-        self._positional = tuple(map(inputs.flatten, arguments, parameter_names(function, len(arguments))))
-        self._named = {name: inputs.flatten(x, name) for name, x in named.items()}
-        self._given = [parameter(x, at, inputs.paths[at]) for at, x in enumerate(inputs.leaves)]
+        inputs, self._positional, self._named = _flattened(function, arguments, named)
+        self._inputs = inputs
+        self._given = [
+            parameter(x, at, inputs.paths[at], shapes.get(at)) for at, x in enumerate(inputs.leaves)
+        ]
         self._made: dict[trees.Branch, Any] = {}
         self._outer = self._trace.outer = Outer(self._trace, list(inputs.leaves), history)
         self._rebinder = self._outer.adapter = Rebinder(self._outer, self._argument)
@@ -176,7 +286,8 @@ class _Recorder:
             with raising_caught_refusals():
                 return self._rebinder.adapt(self._function)(*arguments, **named)
         except Exception as error:
-            if not isinstance(error, UnsupportedError):  # Python would have got this far too.
+            # Python would have got this far too.
+            if not isinstance(error, UnsupportedError) and not self._trace.is_tentative:
                 with contextlib.suppress(UnsupportedError):
                     write_back()
                     self._assign_to_arguments(before)
@@ -202,7 +313,10 @@ class _Recorder:
             if trees.has_changed(self._made[branch], parts)
         }
         for x in map(outer.real, outputs.statics.values()):
-            if not purity.is_shareable(x) or (inspect.isfunction(x) and x.__closure__):
+            is_own = not purity.is_shareable(x) or (inspect.isfunction(x) and x.__closure__)
+            if is_own or isinstance(x, _HOLDERS):
+                trace.commit(f"{purity.describe(x)} as a result")
+            if is_own:
                 trace.effect = trace.effect or (f"{purity.describe(x)} as a result", trace.builder.where)
         arrays = {at: x for at, x in enumerate(self._given) if isinstance(x, Traced)}
         arrays |= {outside.leaf: source.standin for source, outside in outer.arrays}
@@ -253,13 +367,18 @@ def _refilled(outputs: trees.Flattener, x: Any) -> trees.Branch:
 # Where each returned array comes from. Those that share memory in NumPy do so after a compiled call too.
 
 
-def _view(
-    layout: Layout, view_as: Reinterpretation, is_writable: bool, array: Array, shift: int = 0
-) -> Array:
-    view = (replace(layout, offset=layout.offset + shift) if shift else layout).within(array)
-    view = reinterpreted(view, view_as)
+def _view(view_as: Reinterpretation, is_writable: bool, array: Array, offset: int, *sizes: int) -> Array:
+    """`sizes` are the shape and then the strides."""
+    layout = Layout(sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :], offset)
+    view = reinterpreted(layout.within(array), view_as)
     if not is_writable:
         view.flags.writeable = False
+    return view
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
     return view
 
 
@@ -272,7 +391,7 @@ class Results:
         self._inputs = inputs
         self._found = {id(x): found for x in leaves if (found := place(x))}
         self._bases = {x.buffer: Output(True, at) for at, x in inputs.items() if _is_array(x)}
-        leaves = [x.compacted("returning it").copy() if isinstance(x, Selection) else x for x in leaves]
+        leaves = [x.compacted() if isinstance(x, Selection) else x for x in leaves]
         leaves = [as_array(x) if isinstance(x, np.ndarray) else x for x in leaves]
         self._sharers = Counter(x.buffer for x in {id(x): x for x in leaves}.values() if _is_array(x))
         self.outputs = tuple(map(self._output, leaves))
@@ -292,8 +411,7 @@ class Results:
         if self._is_shared(x.buffer):
             return self._viewed(x)
         made = self._add(x.read().value)
-        read_only = View(functools.partial(_view, Layout.dense(x.shape), None, False))
-        return made if x.is_writable else made.viewed(read_only)
+        return made if x.is_writable else made.viewed(View(_read_only))
 
     def _is_shared(self, buffer: Buffer) -> bool:
         """Whether the caller can also reach its memory by another array."""
@@ -310,17 +428,23 @@ class Results:
         )
 
     def _viewed(self, x: Traced) -> Output:
-        trace, buffer, shift = active(), x.buffer, None
+        trace, buffer, layout = active(), x.buffer, x.layout
         if buffer.origin and self._is_remade(buffer):
-            base = self._viewed(buffer.origin[0]).viewed(View(buffer.origin[1]))
+            base = self._viewed(buffer.origin[0]).viewed(self._view(buffer.origin[1], buffer.shape))
         else:
             base = self._bases.get(buffer) or self._bases.setdefault(
                 buffer, self._add(trace.load(buffer).value)
             )
-        if steps := [trace.local(move.index) * move.stride for move in x.layout.moves]:
-            shift = self._add(sum(steps[1:], steps[0]).value).position
-        layout = replace(x.layout, moves=())
-        return base.viewed(View(functools.partial(_view, layout, x.view_as, x.is_writable), shift))
+        start = sum((trace.local(move.index) * move.stride for move in layout.moves), layout.start)
+        make = functools.partial(_view, x.view_as, x.is_writable)
+        return base.viewed(self._view(make, (start, *layout.shape, *layout.strides)))
+
+    def _view(self, make: Callable[..., Array], numbers: Sequence[int | Tensor]) -> View:
+        if all(type(each) is int for each in numbers):
+            return View(lambda array: make(array, *numbers))
+        return View(
+            make, self._add(stack([as_tensor(each, DType.I64) for each in numbers], 0).value).position
+        )
 
     def add_written(self) -> Aliases:
         trace, aliases = active(), []
@@ -328,7 +452,7 @@ class Results:
             x = self._inputs.get(leaf)
             if x is None or x.is_scalar:
                 continue
-            if x.shape != outer_of(trace).real(x).shape:
+            if not same(x.shape, outer_of(trace).real(x).shape if first.type.is_static else first.shape):
                 raise refuse("the function sets the shape of an argument", "use `x = x.reshape(...)`")
             if (last := trace.load(x.buffer).value) is not first:
                 aliases.append((self._add(last).position, at))

@@ -11,15 +11,17 @@ import numpy as np
 
 from tensorweld.analysis.ranges import value_range
 from tensorweld.ir.ops import Fault
+from tensorweld.ir.sizes import MOST, Size, least, most
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.special import functions
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.array import Traced, scalar
+from tensorweld.numpy.array import Traced, length, scalar
 from tensorweld.numpy.conversion import as_array, handles, tensor
 from tensorweld.numpy.errors import BadTypeError
 from tensorweld.numpy.operators import UFUNCS, call
-from tensorweld.numpy.trace import active
+from tensorweld.numpy.sizes import bounded, not_negative
+from tensorweld.numpy.trace import Step, active
 from tensorweld.numpy.trees import mapped
 
 _SAME_NAME: Final = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs fmod copysign
@@ -53,6 +55,19 @@ _GROWING: Final[dict[Any, Callable[..., Tensor]]] = {
     np.absolute: abs, np.floor_divide: operator.truediv, np.power: operator.pow,
     np.left_shift: lambda x, count: x * x.like(2) ** count,
 }  # fmt: skip
+_HIGHEST_POWER: Final = 4  # Of a size, that is still a size.
+_SIZE_OPERATORS: Final = "add sub mul neg floordiv mod"
+_OF_SIZES: Final[dict[Any, Callable[..., Any]]] = {
+    **{each: each for each in _COMPARING},
+    **{each: each for each in (getattr(operator, name) for name in _SIZE_OPERATORS.split())},
+    bool: bool,
+    **dict.fromkeys((*_ROUNDINGS, operator.pos), operator.pos),
+    operator.abs: lambda x: x if x >= 0 else -x,
+    min: lambda *xs: functools.reduce(bounded, sorted(xs, key=lambda x: isinstance(x, Size))),
+    max: lambda *xs: functools.reduce(
+        lambda x, y: y + not_negative(x - y), sorted(xs, key=lambda x: not isinstance(x, Size))
+    ),
+}
 _WIDEST: Final = {"b": DType.BOOL, "i": DType.I64, "u": DType.I64, "f": DType.F64, "c": DType.C128}
 
 
@@ -95,7 +110,12 @@ def _computed(function: Any, trace_it: Any, *inputs: Any) -> Any:
     if not _is_recorded(inputs):
         with contextlib.suppress(ArithmeticError, ValueError):  # Python itself refuses the wrong types.
             function(*(x.example(np.ones) if isinstance(x, Traced) else x for x in inputs))
-        return as_python(trace_it(*inputs))
+        made = as_python(trace_it(*inputs))
+        if _has_formula(function, inputs):
+            made.formula = functools.cache(lambda: _formula(function, inputs))
+        return made
+    if _has_formula(function, inputs):
+        return _sized(_formula(function, inputs))
     guards = active().guards
     steps = [x.step if isinstance(x, Traced) else x for x in inputs]
     step = guards.apply(function, steps, fallible=function not in _INFALLIBLE)
@@ -104,7 +124,45 @@ def _computed(function: Any, trace_it: Any, *inputs: Any) -> Any:
         if made.dtype == type(step.value):
             made.step = step
             return made
+    if type(step.value) is int and step.symbols and _is_narrow_in_every_call(step):
+        return _passed(step)
     return guards.ask(step)
+
+
+def _is_narrow_in_every_call(step: Step) -> bool:
+    guards = active().guards
+    return bool(guards.ask(guards.apply(_is_narrow, [step])))
+
+
+def _passed(step: Step) -> Traced:
+    """An int such as `int(0.8 * len(x))` is an input, since the program might round otherwise than Python."""
+    trace = active()
+    leaves = trace.outer.leaves
+    leaves.append(np.int64(step.value))
+    trace.guards.inputs[len(leaves) - 1] = step
+    return scalar(trace.parameter(leaves[-1], len(leaves) - 1), True, step)
+
+
+def _has_formula(function: Any, inputs: Sequence[Any]) -> bool:
+    if function is operator.pow:
+        return type(inputs[1]) is int and 0 <= inputs[1] <= _HIGHEST_POWER and bool(inputs[0].formula)
+    return function in _OF_SIZES and all(
+        x.formula and x.dtype.kind == "i" if isinstance(x, Traced) else type(x) is int and abs(x) <= MOST
+        for x in inputs
+    )
+
+
+def _formula(function: Any, inputs: Sequence[Any]) -> Any:
+    sizes = [x.formula() if isinstance(x, Traced) and x.formula else x for x in inputs]
+    return math.prod(sizes[:1] * sizes[1]) if function is operator.pow else _OF_SIZES[function](*sizes)
+
+
+def _sized(size: Any) -> Any:
+    """The traced code's number for a formula of the arguments' sizes."""
+    made = length(size)
+    if isinstance(size, Size) and not all(map(_is_narrow, (least(size), most(size)))):
+        return made if _is_narrow_in_every_call(made.step) else made.known("")
+    return made
 
 
 def _kind(x: Any) -> str:
@@ -319,6 +377,16 @@ def _extreme(function: Any, *candidates: Any) -> Any:
     if not all(map(is_python, candidates)):
         return trace_it(*candidates)
     return _computed(function, trace_it, *candidates)
+
+
+@handles(np.prod)
+def product_of_sizes(a: Any, *others: Any, **named: Any) -> Any:
+    """`np.prod(x.shape)` is still a size."""
+    if others or named or not isinstance(a, tuple | list) or not _has_formula(operator.mul, a):
+        return NotImplemented
+    made = scalar(functools.reduce(operator.mul, (tensor(x, np.int64) for x in a)))
+    made.formula = lambda: functools.reduce(operator.mul, (_formula(int, [x]) for x in a))
+    return made
 
 
 handles(min)(functools.partial(_extreme, min))

@@ -1,30 +1,32 @@
-"""`x[mask]`, whose length is not known. It stays a whole array and a mask until it is stored or reduced."""
+"""`x[mask]`. It stays a whole array and a mask while it is computed on, reduced or stored by the same mask.
+
+That is quicker than moving the elements together, which any other use of it does.
+"""
 
 import math
 import operator
-from contextlib import suppress
 from typing import Any, Final, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tensorweld.ir.guards import Guards
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.patterns import alike, identity
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import iota
-from tensorweld.numpy.array import Traced, adopted, fresh, scalar
+from tensorweld.numpy.array import Traced, adopted, fresh, length, scalar
 from tensorweld.numpy.context import element_type
 from tensorweld.numpy.conversion import as_array, fitted, handles, tensor
-from tensorweld.numpy.errors import NotKnownError, is_asked_by_user, is_asked_from_outside, refuse
+from tensorweld.numpy.errors import is_asked_by_user, is_asked_from_outside
+from tensorweld.numpy.lengths import selecting
 from tensorweld.numpy.operators import UFUNCS, Operators, call
+from tensorweld.numpy.sizes import decided
 from tensorweld.numpy.trace import active, running
 from tensorweld.numpy.trees import mapped, within
 
-_FIX: Final = (
-    "keep the shape with `np.where(mask, x, fill)`; a selection can only be computed on element by element, "
-    "reduced, or assigned through the same mask"
-)
 _ELEMENTWISE: Final = frozenset(
     {"astype", "clip", "conj", "conjugate", "copy", "imag", "isclose", "nan_to_num", "real", "round", "where"}
     | {"angle", "around", "sinc", "zeros_like", "ones_like", "full_like"}
@@ -37,10 +39,11 @@ _MOMENTS: Final = ("mean", "var", "std")
 class Selection(Operators):
     """The mask covers the axes of `whole` from `axis` on. To the traced code those are a single axis."""
 
-    __slots__ = ("axis", "mask", "whole")
+    __slots__ = ("array", "axis", "mask", "whole")
 
     def __init__(self, whole: Traced, mask: Traced, axis: int) -> None:
         self.whole, self.mask, self.axis = whole, mask, axis
+        self.array: Traced | None = None  # Once it has been compacted, this takes its place.
 
     @property
     def trailing(self) -> int:
@@ -48,15 +51,14 @@ class Selection(Operators):
 
     @property
     def count(self) -> Traced:
-        return scalar(call(np.count_nonzero, self.mask).read(), is_weak=True)
+        count = scalar(call(np.count_nonzero, self.mask).read(), is_weak=True)
+        count.formula = (lambda: selecting(self.mask).size) if Guards.current() else None
+        return count
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return (
-            *self.whole.shape[: self.axis],
-            self.count,
-            *self.whole.shape[self.whole.ndim - self.trailing :],
-        )
+        sizes = tuple(map(length, self.whole.shape))
+        return *sizes[: self.axis], self.count, *sizes[len(sizes) - self.trailing :]
 
     dtype = property(lambda self: self.whole.dtype)
     ndim = property(lambda self: self.axis + 1 + self.trailing)
@@ -69,37 +71,43 @@ class Selection(Operators):
         return self.mask[(..., *(None,) * self.trailing)]
 
     def matches(self, other: "Selection") -> bool:
-        return self.trailing == other.trailing and alike(self.mask.read().value, other.mask.read().value)
+        masks = self.mask.read().value, other.mask.read().value
+        return self.trailing == other.trailing and decided(lambda: alike(*masks), False)
 
-    def compacted(self, purpose: str) -> Any:
-        """A plain array, which there is only if the mask does not depend on the arguments."""
-        try:
-            mask = self.mask.known(purpose)
-        except NotKnownError:
-            problem = f"the length of `x[mask]` depends on the data, and {purpose} needs it"
-            raise refuse(problem, _FIX) from None
-        made = self.whole[(*(slice(None),) * self.axis, np.asarray(mask))]
-        made.is_writable = False  # A write would not reach the selection.
+    def compacted(self) -> Traced:
+        """The plain array."""
+        if self.array is not None:
+            return self.array
+        if self.mask.is_knowable:
+            made: Traced = self.whole[(*(slice(None),) * self.axis, np.asarray(self.mask.known("")))]
+        else:
+            picked = selecting(self.mask).select(self.whole.read(), self.axis)
+            made = fresh(picked, self.axis == 0 and self.whole.is_row_major)
+        if self.whole.buffer.scope is active().scope:
+            self.array = made
+            made.buffer.entangle(self.whole.buffer)  # Another selection may be a view of this one.
+        else:
+            made.is_writable = False  # It is gone after the loop or branch, so a write would be lost.
         return made
 
     def __len__(self) -> int:
-        return len(self.compacted("len()"))
+        return len(self.compacted())
 
     def __iter__(self) -> Any:
-        return iter(self.compacted("a Python loop"))
+        return iter(self.compacted())
 
     def __bool__(self) -> bool:
-        return bool(self.compacted("a Python `if`"))
+        return bool(self.compacted())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(self.compacted("code that is not traced"), dtype)
+        return np.array(self.compacted(), dtype)
 
     def __hash__(self) -> NoReturn:
         raise TypeError("unhashable type: 'numpy.ndarray'")
 
     def __repr__(self) -> str:
         if running() and is_asked_from_outside():
-            return repr(self.compacted("text made from it"))
+            return repr(self.compacted())
         return f"a selection from {self.whole!r}"
 
     @property  # type: ignore[misc]
@@ -120,7 +128,7 @@ def _aligned(x: Any, model: Selection) -> Any:
     if not isinstance(x, Traced | np.ndarray | list | tuple) or (array := as_array(x)).ndim <= model.trailing:
         return x
     at = array.ndim - model.trailing - 1
-    if array.shape[at] != 1 or at > model.axis:
+    if not same(array.shape[at], 1) or at > model.axis:
         raise _Unfit
     return array.reshape((*array.shape[:at], *(1,) * model.mask.ndim, *array.shape[at + 1 :]))
 
@@ -134,12 +142,6 @@ def assign_selected(view: Traced, mask: Traced, axis: int, value: Any) -> bool:
         return False
     view.write(t.where(fitted(target.spread_mask(), bool, view.shape), new, view.read()))
     return True
-
-
-def refuse_assignment() -> NoReturn:
-    raise refuse(
-        "`x[mask]` is a copy whose length depends on the data, so its items cannot be assigned", _FIX
-    )
 
 
 def on_selections(function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -163,10 +165,7 @@ def on_selections(function: Any, arguments: tuple[Any, ...], named: dict[str, An
             return getattr(first, name)
     except _Unfit:
         pass
-    purpose = "indexing" if name in ("getitem", "setitem") else f"`{name}` with these operands"
-    arguments, named = mapped(
-        lambda x: x.compacted(purpose) if isinstance(x, Selection) else x, (arguments, named)
-    )
+    arguments, named = mapped(lambda x: x.compacted() if isinstance(x, Selection) else x, (arguments, named))
     return call(function, *arguments, **named)
 
 
@@ -276,7 +275,7 @@ class _Positions(Selection):
 
     @property
     def is_unwritten(self) -> bool:
-        return self.whole.buffer.contents is self._coordinates
+        return self.array is None and self.whole.buffer.contents is self._coordinates
 
 
 @handles(np.nonzero, np.ndarray.nonzero)
@@ -285,7 +284,7 @@ def nonzero(a: Any) -> Any:
     if not x.ndim:
         return np.nonzero(np.zeros(()))  # For NumPy's error.
     mask = fresh(tensor(x, bool))
-    with suppress(NotKnownError):
+    if mask.is_knowable:
         return tuple(adopted(each.copy()) for each in np.nonzero(mask.known("np.nonzero")))
     return tuple(_Positions(mask, dimension) for dimension in range(x.ndim))
 

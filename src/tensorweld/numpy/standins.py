@@ -139,7 +139,7 @@ def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) ->
     if len(candidates) == 1:
         candidates = (list(candidates[0]),)
     items = candidates[0] if len(candidates) == 1 else candidates
-    numbers = all(x.shape == () if isinstance(x, Traced) else np.isscalar(x) for x in items)
+    numbers = all(not x.ndim if isinstance(x, Traced) else np.isscalar(x) for x in items)
     if numbers and len(items) > 1 and is_symbolic(items) and named.get("key") is None:
         return call(function, *items)
     return function(*candidates, **named)
@@ -194,7 +194,7 @@ def traced_builtins(adapt: Callable[[Any], Any], look_up: Callable[[Any, str], N
         "getattr": traced_getattr,
         "super": _super,
         "id": _id,
-        "len": lambda x: x.shape[0] if isinstance(x, Selection) else len(x),
+        "len": lambda x: x.shape[0] if isinstance(x, Traced | Selection) and x.ndim else len(x),
         "min": functools.partial(_extreme, min),
         "max": functools.partial(_extreme, max),
         "eval": functools.partial(_evaluate, eval),

@@ -12,14 +12,19 @@ from tensorweld.analysis.ranges import Range, value_range
 from tensorweld.errors import LimitError, Location, TensorweldError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Node, Value
-from tensorweld.ir.types import Array, Shape, TensorType
+from tensorweld.ir.graph import Node, Value, mentioned
+from tensorweld.ir.guards import Guards
+from tensorweld.ir.patterns import alike, is_static
+from tensorweld.ir.sizes import Role, Symbol, compute, estimate, symbols_in
+from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import CURRENT, as_tensor
 from tensorweld.numpy.errors import leaked, refuse, uncatchable, users_line
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.purity import Effect, describe
+from tensorweld.numpy.sizes import decided
 from tensorweld.reference.evaluate import evaluate
+from tensorweld.runtime.sizing import Dimension
 
 MAX_OPS: Final = 50_000
 _TWINS: Final = (
@@ -32,8 +37,24 @@ _TWINS: Final = (
 class Step:
     number: int
     value: Any  # In the call that is being traced.
-    function: Callable[..., Any] | None  # None for an argument.
+    function: Callable[..., Any] | None  # None for an argument, or for a size, which is its operand.
     operands: tuple[Any, ...]  # Steps and constants. For an argument, its position among the leaves.
+    symbols: frozenset[Symbol] = frozenset()  # The arguments' sizes that it depends on.
+
+    @property
+    def name(self) -> str:
+        """Of its variable, once the conditions have been tested."""
+        return f"step{self.number}"
+
+
+class _Text(str):
+    """A Python expression."""
+
+    def __add__(self, other: str) -> "_Text":
+        return _Text(f"({self} + {other})")
+
+    def __mul__(self, other: Any) -> "_Text":
+        return _Text(f"{self} * {other}")
 
 
 def same(a: Any, b: Any) -> bool:
@@ -46,13 +67,16 @@ class ScalarGuards:
 
     Scalars that come from scalar arguments alone are also computed in Python, and the steps are noted. If the
     function asks for one, as in `if dt > 0` or `range(int(t / dt))`, it gets it, and the trace is good for
-    every call that gives the same answer.
+    every call that gives the same answer. The same goes for the sizes of array arguments.
     """
 
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._asked: set[Step] = set()
         self._fallible: set[Step] = set()
+        self.places: dict[Symbol, Dimension] = {}  # A leaf and an axis that has each of the arguments' sizes.
+        self.fixed: dict[Symbol, Location | None] = {}  # Where Python needed the value of each.
+        self.inputs: dict[int, Step] = {}  # Those that the program is passed, by leaf.
 
     @property
     def was_asked(self) -> bool:
@@ -61,25 +85,38 @@ class ScalarGuards:
     def argument(self, position: int, value: Any) -> Step:
         return self._add(value, None, (position,))
 
+    def size(self, size: int) -> Step:
+        return self._add(estimate(size), None, (size,), symbols_in(size))
+
     def apply(self, function: Callable[..., Any], operands: Sequence[Any], fallible: bool = False) -> Step:
         """A fallible step runs in every call, so that Python's own error is raised when it fails."""
         value = function(*(x.value if isinstance(x, Step) else x for x in operands))
-        step = self._add(value, function, tuple(operands))
+        symbols = frozenset[Symbol]().union(*(x.symbols for x in operands if isinstance(x, Step)))
+        step = self._add(value, function, tuple(operands), symbols)
         if fallible:
             self._fallible.add(step)
         return step
 
     def ask(self, step: Step) -> Any:
+        """A number that changes with a size is good for few calls, which may as well have exact code."""
+        for symbol in () if isinstance(step.value, bool | np.bool_) else step.symbols:
+            self.fixed.setdefault(symbol, users_line())
         self._asked.add(step)
         return step.value
 
-    def _add(self, value: Any, function: Callable[..., Any] | None, operands: tuple[Any, ...]) -> Step:
-        self._steps.append(Step(len(self._steps), value, function, operands))
+    def _add(
+        self,
+        value: Any,
+        function: Callable[..., Any] | None,
+        operands: tuple[Any, ...],
+        symbols: frozenset[Symbol] = frozenset(),
+    ) -> Step:
+        self._steps.append(Step(len(self._steps), value, function, operands, symbols))
         return self._steps[-1]
 
     def conditions(self, leaf: Callable[[int], str], name: Callable[[object], str]) -> list[str]:
         """Python expressions that, in order, are all true of a call that the trace is good for."""
-        needed = self._asked | self._fallible
+        needed = {*self._asked, *self._fallible, *self.inputs.values()}
         for step in reversed(self._steps):
             if step in needed:
                 needed.update(x for x in step.operands if isinstance(x, Step))
@@ -87,15 +124,24 @@ class ScalarGuards:
         found = []
         for step in filter(needed.__contains__, self._steps):
             if step.function is None:
-                names[step] = leaf(step.operands[0])
+                names[step] = self._text(step.operands[0], leaf) if step.symbols else leaf(step.operands[0])
             else:
-                names[step] = f"step{step.number}"
+                names[step] = step.name
                 operands = ", ".join(names[x] if isinstance(x, Step) else name(x) for x in step.operands)
                 computed = f"{names[step]} := {name(step.function)}({operands})"
                 found.append(f"type({computed}) is {name(type(step.value))}")
             if step in self._asked:
                 found.append(f"{name(same)}({names[step]}, {name(step.value)})")
         return found
+
+    def _text(self, size: int, leaf: Callable[[int], str]) -> str:
+        return compute(
+            size,
+            _Text,
+            lambda x: _Text(f"{leaf(self.places[x][0])}.shape[{self.places[x][1]}]"),
+            lambda x, y: _Text(f"({x} // ({y}))"),
+            lambda x, y: _Text(f"max({x}, {y})"),
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -128,7 +174,7 @@ class Buffer:
     doubt: tuple[str, str] | None = None  # Why the contents might not be NumPy's, and the fix.
     outside: Outside | None = None
     leaf: int | None = None  # Set if it is the caller's memory.
-    origin: tuple[Any, Callable[[Array], Array]] | None = None  # A twin, and how NumPy makes this of it.
+    origin: tuple[Any, Callable[..., Array]] | None = None  # A twin, and how NumPy makes of it this shape.
 
     @property
     def shape(self) -> Shape:
@@ -157,6 +203,7 @@ class Scope:
     is_stale: bool = False  # It changed something that it may already have read as a constant.
     is_suspect: bool = False  # It ran code that might do otherwise in the next step.
     change: str | None = None  # What it has set up in Python's own state, which the next step must not.
+    sizes: list[tuple[Value, tuple[Any, ...], int]] = field(default_factory=list)  # For `Trace.size`.
     trusted: set[Value] = field(default_factory=set)  # Borrowed parameters whose elements Python has seen.
 
     def outwards(self) -> Iterator["Scope"]:
@@ -183,10 +230,12 @@ class Trace(ABC):
         self.guards = ScalarGuards()
         self.ranges: dict[Value, Range] = {}  # Of loop counters, and of positions such as argmax gives.
         self.inputs: list[int] = []  # The leaf that each of the program's parameters is.
+        self.examples: list[Any] = []  # And its value in this call.
         self.outside: dict[Value, Outside] = {}  # By parameter.
         self.effect: tuple[str, Location | None] | None = None  # The first that forbids reusing the trace.
         self.is_seeded = False  # Whether it has seeded NumPy's global generator.
         self.texts: dict[str, TensorweldError] = {}  # What stands for the text of each array, and why.
+        self.is_tentative = False  # It has symbols that it could do without, and is made again if it fails.
         self.outer: Surroundings
         self.numpy: Any = np  # What the traced code has for the module.
 
@@ -198,11 +247,16 @@ class Trace(ABC):
     def builder(self) -> Builder:
         return self.scope.builder
 
+    @property
+    def is_nested(self) -> bool:
+        return self.scope is not self.top
+
     def require(self, holds: Tensor, fault: ops.Fault, problem: str, fix: str = "") -> None:
         self.builder.require(holds.value, ops.Failure(fault, problem, self.builder.where, fix))
 
     def note(self, effect: Effect, what: str) -> None:
         """Called before the traced code does what only running it again can repeat."""
+        self.commit(what)
         if effect > Effect.READ:
             self.refuse_texts()
         for scope in self.scope.outwards():
@@ -219,6 +273,11 @@ class Trace(ABC):
             )
         self.effect = self.effect or (what, users_line())
 
+    def commit(self, what: str) -> None:
+        """Called before what must not happen twice. So no other code ever meets a symbolic size."""
+        if self.is_tentative:
+            raise refuse(f"the function's Python must run at every call, because of {what}")
+
     def discard_texts(self, message: Sequence[Any]) -> None:
         """The text of an array is not needed after all if it goes into a message that nobody sees."""
         for text in [text for text in self.texts if any(type(x) is str and text in x for x in message)]:
@@ -228,13 +287,16 @@ class Trace(ABC):
         for error in self.texts.values():
             raise uncatchable(error)
 
-    def parameter(self, type: TensorType, leaf: int) -> Tensor:
+    def parameter(self, x: Any, leaf: int, shape: Shape | None = None) -> Tensor:
+        """For this array or number. `shape` may have symbols for its sizes."""
         self.inputs.append(leaf)
+        self.examples.append(x)
+        type = TensorType(DType.of(x.dtype), shape or x.shape)
         return Tensor(self.top.builder, self.top.builder.parameter(type))
 
     def _input(self, outside: Outside) -> Tensor:
         if outside.parameter is None:
-            outside.parameter = self.parameter(TensorType.of(outside.contents), outside.leaf)
+            outside.parameter = self.parameter(outside.contents, outside.leaf)
             self.outside[outside.parameter.value] = outside
         return outside.parameter
 
@@ -262,6 +324,37 @@ class Trace(ABC):
                 buffer.contents = before
         if any(scope.borrowed[buffer][1].value in scope.trusted for buffer in scope.written):
             raise refuse("Python needs the elements of an array that the same loop body writes to")
+
+    @contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        """Adds nodes to an enclosing graph, before the loop or branch that is being traced."""
+        if scope not in self.scope.outwards():
+            raise leaked()
+        inner, self.scope = self.scope, scope
+        scope.builder.where = scope.builder.where or inner.builder.where
+        try:
+            yield
+        finally:
+            self.scope = inner
+
+    def size(self, source: Tensor, key: tuple[Any, ...], define: Callable[[Tensor], int]) -> int:
+        """One that the data decides: `define(source)`, unless an equal key and a like source have one.
+
+        It belongs to the graph of `source`, or to the innermost if the key has a size from a loop or branch.
+        """
+        if Guards.current() is None:
+            fix = "keep the shape fixed, with `np.where(mask, x, fill)` or a slice such as `x[i : i + 3]`"
+            raise refuse("a size here depends on the data, which only calls on the CPU allow", fix)
+        for scope in self.scope.outwards():
+            for value, other, size in scope.sizes:
+                if decided(lambda: alike(value, source.value) and other == key, False):  # noqa: B023
+                    return size
+        is_local = any(symbol.role is Role.LOCAL for symbol in mentioned(key))
+        home = next((x for x in self.scope.outwards() if x.builder is source.b and not is_local), self.scope)
+        with self.within(home):
+            size = define(self.local(source))
+        home.sizes.append((source.value, key, size))
+        return size
 
     def local(self, x: Tensor, scope: Scope | None = None) -> Tensor:
         """The same value, in the innermost graph."""
@@ -302,11 +395,8 @@ class Trace(ABC):
         if buffer.scope not in self.scope.outwards():
             raise leaked()
         if not isinstance(buffer.contents, Tensor):
-            inner, self.scope = self.scope, buffer.scope
-            try:
+            with self.within(buffer.scope):
                 buffer.contents = self.load(buffer)
-            finally:
-                self.scope = inner
             self._outdate(buffer)
         for twin in (buffer.twins or set()) - {buffer}:
             self.distrust(twin, _TWINS)
@@ -328,15 +418,17 @@ class Trace(ABC):
 
     def origins(self, value: Value) -> dict[Node | Value, Value | None] | None:
         """The nodes that compute it, in order, and the parameters that they read, each with the value that it
-        is in the enclosing graph. None if it depends on an argument, or on a loop's step.
+        is in the enclosing graph. None if it depends on an argument, a symbolic size or a loop's step.
         """
         outer = {inner: x for scope in self.scope.outwards() for x, inner in scope.captured.items()}
         outer |= {p.value: x.value for scope in self.scope.outwards() for x, p in scope.borrowed.values()}
         found: dict[Node | Value, Value | None] = {}
-        pending = [value]
+        pending, has_symbols = [value], bool((guards := Guards.current()) and guards.symbols)
         while pending:
             x = pending[-1]
             if x.node is None and x not in outer and x not in self.outside:
+                return None
+            if has_symbols and not (is_static(x.node) if x.node else x.type.is_static):
                 return None
             needs = () if (x.node or x) in found else (outer[x],) if x in outer else x.operands
             if missing := [each for each in needs if (each.node or each) not in found]:

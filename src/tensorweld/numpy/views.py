@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final
@@ -10,14 +11,19 @@ import numpy as np
 from numpy.lib import stride_tricks
 
 from tensorweld.errors import BadValueError
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import Array, Shape
 from tensorweld.library import tensor as t
+from tensorweld.library.arrays import broadcast_shapes
 from tensorweld.numpy.array import Traced, fresh, scalar
 from tensorweld.numpy.context import element_type
-from tensorweld.numpy.conversion import as_array, handles, known
+from tensorweld.numpy.conversion import as_array, handles, is_symbolic, known
 from tensorweld.numpy.errors import refuse
 from tensorweld.numpy.layout import Layout
+from tensorweld.numpy.lengths import formula_of, sequence, size_of
 from tensorweld.numpy.operators import call
+from tensorweld.numpy.sizes import decided, long_axes, reshaped
+from tensorweld.numpy.symbolic_views import SYMBOLIC_VIEWS
 from tensorweld.numpy.trees import mapped
 
 _FUNCTIONS = """transpose permute_dims matrix_transpose swapaxes moveaxis rollaxis squeeze expand_dims flip
@@ -39,6 +45,10 @@ VIEWING: Final = frozenset(
 def view_by(function: Callable[..., Any], x: Any, /, *arguments: Any, **named: Any) -> Any:
     """`function` must give views and nothing else."""
     array = as_array(x)
+    if function in SYMBOLIC_VIEWS and not (array.layout.is_static and not is_symbolic((arguments, named))):
+        made = SYMBOLIC_VIEWS[function](array, *arguments, **named)
+        if made is not NotImplemented:
+            return made
     dummy = array.dummy()
     arguments, named = known((arguments, named), "the shape of a view")
 
@@ -51,8 +61,8 @@ def view_by(function: Callable[..., Any], x: Any, /, *arguments: Any, **named: A
 
 
 def _view(x: Traced, dummy: Array, result: Array) -> Traced:
-    offset = x.layout.offset + result.ctypes.data - dummy.ctypes.data if result.size else 0
-    view = x.viewed(Layout(result.shape, result.strides, offset, x.layout.moves))
+    layout = x.layout.shifted(result.ctypes.data - dummy.ctypes.data, 1) if result.size else Layout((), ())
+    view = x.viewed(replace(layout, shape=result.shape, strides=result.strides))
     view.is_writable = result.flags.writeable
     return view
 
@@ -106,8 +116,8 @@ for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
 @handles(np.broadcast_arrays)
 def broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Traced, ...]:
     wrapped = [as_array(x) for x in arrays]
-    shape = np.broadcast_shapes(*(x.shape for x in wrapped))
-    return tuple(x if x.shape == shape else view_by(np.broadcast_to, x, shape) for x in wrapped)
+    shape = broadcast_shapes(*(x.shape for x in wrapped))
+    return tuple(x if x.shape == shape else call(np.broadcast_to, x, shape) for x in wrapped)
 
 
 @handles(stride_tricks.as_strided)
@@ -123,7 +133,7 @@ def as_strided(
     layout = replace(x.layout, shape=tuple(map(int, shape)), strides=tuple(int(s) // size for s in strides))
     reach = [(n - 1) * stride for n, stride in zip(layout.shape, layout.strides, strict=True)]
     reach += [(move.count - 1) * move.stride for move in layout.moves]
-    low, high = (layout.offset + sum(pick(0, each) for each in reach) for pick in (min, max))
+    low, high = (layout.start + sum(pick(0, each) for each in reach) for pick in (min, max))
     outside = 0 not in layout.shape and (low < 0 or high >= math.prod(x.buffer.shape))
     if outside or any(stride % size for stride in strides) or min(layout.shape, default=0) < 0:
         raise BadValueError("as_strided reaches outside the array, or between its elements")
@@ -145,7 +155,7 @@ def _copy_as(x: Traced, shape: Shape) -> Traced:
     )
 
 
-def _maybe_view(x: Traced, shape: Shape, remake: Callable[[Array], Array]) -> Traced:
+def _maybe_view(x: Traced, shape: Shape, remake: Callable[..., Array]) -> Traced:
     """NumPy's result may be a view or a copy. It makes no difference until one of the two is written."""
     made = _copy_as(x, shape)
     made.buffer.entangle(x.buffer)
@@ -155,26 +165,27 @@ def _maybe_view(x: Traced, shape: Shape, remake: Callable[[Array], Array]) -> Tr
 
 @handles(np.reshape)
 def reshape(a: Any, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None) -> Any:
-    x, shape = as_array(a), known(newshape if shape is None else shape, "reshape")
-    shape = np.broadcast_to(np.uint8(0), x.shape).reshape(shape).shape
+    x, given = as_array(a), newshape if shape is None else shape
+    sizes = (size_of(each) if (size := formula_of(each)) is None else size for each in sequence(given))
+    return _reshaped(x, reshaped(x.size, tuple(sizes)), order, copy)
+
+
+def _reshaped(x: Traced, shape: Shape, order: Any, copy: Any) -> Any:
     if _is_fortran(x, order):
-        return reshape(x.T, shape[::-1], copy=copy).T
+        return _reshaped(x.T, shape[::-1], "C", copy).T
     if copy:
         return _copy_as(x, shape)
-    merges = sum(size > 1 for size in x.shape) > 1 and _long_axes(x.shape) != _long_axes(shape)
-    if merges and not x.buffer.is_ordered:
-        return _maybe_view(x, shape, lambda real: real.reshape(shape))
-    dummy = x.dummy()
-    result = dummy.reshape(shape)
-    if np.may_share_memory(result, dummy) or not result.size:
-        return _view(x, dummy, result)
+    merges = len(long_axes(x.shape)) > 1 and not same(long_axes(x.shape), long_axes(shape))
+    layout: Layout | bool | None = False  # It is not known whether NumPy would copy.
+    if x.buffer.is_ordered or not merges:
+        layout = x.layout.reshaped(shape) or decided(lambda: x.layout.reshaped(shape, operator.eq), False)
+    if layout is False:
+        return _maybe_view(x, shape, lambda real, *shape: real.reshape(shape))
+    if isinstance(layout, Layout):
+        return x.viewed(layout)
     if copy is not None:
         raise BadValueError("Unable to avoid creating a copy while reshaping.")
     return _copy_as(x, shape)
-
-
-def _long_axes(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 @handles(np.ndarray.reshape)
@@ -188,6 +199,8 @@ def _in_order(x: Traced, order: Any) -> Traced:
         return x.T if _is_fortran(x, order) else x
     if x.is_row_major:
         return x
+    if x.buffer.is_ordered and x.T.is_row_major and not x.layout.is_broadcast:
+        return x.T  # type: ignore[no-any-return]
     strides = x.dummy("order='K'").strides
     if 0 in strides:
         raise refuse("order='K' of a broadcast array cannot be compiled", "use order='C'")
@@ -198,8 +211,11 @@ def _in_order(x: Traced, order: Any) -> Traced:
 def ravel(a: Any, order: Any = "C") -> Any:
     x = _in_order(as_array(a), order)
     if not x.buffer.is_ordered:
-        return _maybe_view(x, (x.size,), np.ravel)
-    return reshape(x, -1) if x.dummy().flags.c_contiguous else _copy_as(x, (x.size,))
+        return _maybe_view(x, (x.size,), lambda real, size: real.ravel())
+    is_view = decided(lambda: x.layout.is_contiguous, None)
+    if is_view is None:
+        return _maybe_view(x, (x.size,), lambda real, size: real.ravel())
+    return x.viewed(replace(x.layout, shape=(x.size,), strides=(1,))) if is_view else _copy_as(x, (x.size,))
 
 
 @handles(np.ndarray.flatten)
@@ -247,5 +263,5 @@ def view_as(x: Traced, dtype: Any = None, type: Any = None) -> Any:
             f"a view of {x.dtype} as {new.numpy} cannot be compiled", "use `.real`, `.imag` or shifts"
         )
     view.buffer.entangle(x.buffer)
-    view.buffer.origin = x, lambda real: real.view(dtype)
+    view.buffer.origin = x, lambda real, *shape: real.view(dtype)
     return view

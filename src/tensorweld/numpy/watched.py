@@ -176,6 +176,7 @@ def write_back(is_last: bool = True) -> None:
     with outer.unheard():
         for source, writes in outer.writes().items():
             path = source.path if type(source.real) in (list, set) else source.path_of(next(iter(writes)))
+            trace.commit(f"an assignment to `{path}`")
             try:
                 real = {key: x if x is ABSENT else realised(x, f"`{path}`") for key, x in writes.items()}
             except UnsupportedError:

@@ -23,6 +23,7 @@ from tensorweld.numpy.functions import (  # noqa: F401 (each adds to TABLE)
     reductions,
     scans,
     selection,
+    sets,
     signals,
     statistics,
     ufuncs,
@@ -31,21 +32,10 @@ from tensorweld.numpy.functions.operands import TABLE, Implementation
 
 __all__ = ["lookup", "refusal"]
 
-_MASK: Final = "keep the shape, and choose with a mask: `np.where(mask, x, 0)` or `x.sum(where=mask)`"
 _OUTSIDE: Final = "call it outside the compiled function"
 
-# The shapes of these results depend on the values in an array.
-DATA_DEPENDENT: Final = {
-    **dict.fromkeys(("argwhere", "extract", "compress"), _MASK),
-    **dict.fromkeys(
-        ("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
-        f"use `np.sort` or `np.bincount(x, minlength=n)`, or {_OUTSIDE}",
-    ),
-    **dict.fromkeys(
-        ("intersect1d", "union1d", "setdiff1d", "setxor1d"), f"use `np.isin` for a mask, or {_OUTSIDE}"
-    ),
-    **dict.fromkeys(("trim_zeros", "roots", "real_if_close"), _OUTSIDE),
-}
+# The types of these results depend on the values in an array.
+DATA_DEPENDENT: Final = ("roots", "real_if_close")
 
 _INSTEAD: Final = {
     "eig": f"for a symmetric matrix use `np.linalg.eigh`; otherwise {_OUTSIDE}",
@@ -72,8 +62,8 @@ def refusal(function: Any) -> errors.UnsupportedError:
     trace = CURRENT.get()
     where = trace.builder.where if trace else None
     if name in DATA_DEPENDENT:
-        problem = f"what {title} gives has a shape that depends on the data, so it cannot be compiled"
-        return errors.UnsupportedError(problem, where=where, fix=DATA_DEPENDENT[name])
+        problem = f"what {title} gives has a type that depends on the data, so it cannot be compiled"
+        return errors.UnsupportedError(problem, where=where, fix=_OUTSIDE)
     fix = _INSTEAD.get(name, f"write it with the functions in docs/numpy-functions.md, or {_OUTSIDE}")
     return errors.UnsupportedError(f"{title} cannot be compiled", where=where, fix=fix)
 

@@ -7,15 +7,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensorweld.errors import ShapeError
+from tensorweld.ir.sizes import Size, same
 from tensorweld.ir.types import Array, DType, Kind
-from tensorweld.library import arrays
+from tensorweld.library import arrays, selecting
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, flat, move_axis, resized, with_rank
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.context import as_tensor, holds_tensor
+from tensorweld.numpy.context import Length, as_tensor, current, holds_tensor
 from tensorweld.numpy.functions import operands
 from tensorweld.numpy.functions.operands import implements, part
+from tensorweld.numpy.functions.selection import checked
 from tensorweld.numpy.functions.ufuncs import call
+from tensorweld.numpy.sizes import is_assumed, not_negative
 
 _MOST_RUNS: Final = 8  # Beyond this, a table of positions is simpler than slices.
 
@@ -109,32 +112,34 @@ def append(arr: Any, values: Any, axis: Any = None) -> Tensor:
 
 @implements("tile")
 def tile(A: Any, reps: Any) -> Tensor:
-    counts = _counts(reps, "reps").reshape(-1).tolist()
+    counts = operands.counts(reps, "reps")
     x = with_rank(as_tensor(A), len(counts))
     return arrays.tile(x, [1] * (x.rank - len(counts)) + counts)
 
 
 @implements("resize")
 def resize(a: Any, new_shape: Any) -> Tensor:
-    x, shape = flat(as_tensor(a)), tuple(_counts(new_shape, "new_shape").reshape(-1).tolist())
+    x, shape = flat(as_tensor(a)), tuple(operands.counts(new_shape, "new_shape"))
     size = math.prod(shape)
     x = x if x.shape[0] else x.pad(0, 0, 1)
-    return tile(x, -(-size // x.shape[0])).slice(0, 0, size).reshape(shape)
-
-
-def _counts(given: Any, name: str) -> Array:
-    counts = operands.integers(given, name)
-    if counts.ndim > 1 or (counts < 0).any():
-        raise ValueError(f"`{name}` must be a count or a sequence of counts, none of them negative")
-    return counts
+    return arrays.tile(x, [-(-size // x.shape[0])]).slice(0, 0, size).reshape(shape)
 
 
 @implements("repeat")
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
-    (x, at), counts = operands.along(a, axis), _counts(repeats, "repeats")
-    if counts.size != 1:
+    x, at = operands.along(a, axis)
+    if holds_tensor(repeats) and not isinstance(repeats, Length):
+        return _repeated(x, operands.cast(repeats, DType.I64, "same_kind"), at)
+    if len(counts := operands.counts(repeats, "repeats")) != 1:
         return _rearranged(x, np.repeat(np.arange(x.shape[at]), counts), at)
-    return arrays.repeat(x, at, counts.item())
+    return arrays.repeat(x, at, counts[0])
+
+
+def _repeated(x: Tensor, counts: Tensor, axis: int) -> Tensor:
+    if current().is_nested:
+        operands.static(counts, "repeats")  # In a loop or a branch, a size must have a bound.
+    operands.require(counts >= 0, "`repeats` must not be negative")
+    return selecting.repeat(x, broadcast_to(counts, (x.shape[axis],)), axis)
 
 
 @implements("roll")
@@ -143,7 +148,10 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return roll(flat(x), shift, 0).reshape(x.shape)
     axes = normalize_axis_tuple(operands.static(axis, "axis"), x.rank, allow_duplicate=True)
-    shifts = _pieces(with_rank(as_tensor(shift), 1)) if holds_tensor(shift) else np.ravel(shift).tolist()
+    if isinstance(shift, Length | Size):
+        shifts: list[Any] = [shift.size if isinstance(shift, Length) else shift]
+    else:
+        shifts = _pieces(with_rank(as_tensor(shift), 1)) if holds_tensor(shift) else np.ravel(shift).tolist()
     for which, at in np.broadcast(range(len(shifts)), axes):
         x = _rotated(x, shifts[int(which)], int(at))
     return x
@@ -158,8 +166,11 @@ def _rotated(x: Tensor, shift: Any, axis: int) -> Tensor:
             "remainder", operands.cast(shift, DType.I64, "same_kind"), size
         )
         return arrays.take(x, arrays.from_end(sources, size), axis)
-    cut = -int(shift) % size
-    return t.concatenate([x.slice(axis, cut, size), x.slice(axis, 0, cut)], axis) if cut else x
+    shift = shift if isinstance(shift, Size) else int(shift)
+    if isinstance(size - shift, Size) and not is_assumed(size - (shift if shift >= 0 else -shift)):
+        return _rotated(x, as_tensor(shift), axis)
+    cut = (size - shift if shift > 0 else -shift) if isinstance(size - shift, Size) else -shift % size
+    return x if same(cut, 0) else t.concatenate([x.slice(axis, cut, size), x.slice(axis, 0, cut)], axis)
 
 
 def _rearranged(x: Tensor, sources: Array, axis: int) -> Tensor:
@@ -174,7 +185,28 @@ def _rearranged(x: Tensor, sources: Array, axis: int) -> Tensor:
 @implements("delete")
 def delete(arr: Any, obj: Any, axis: Any = None) -> Tensor:
     x, at = operands.along(arr, axis)
+    size = x.shape[at]
+    if isinstance(size, Size) and type(obj) is int and -size <= obj < size:
+        return t.concatenate([part(x, at, None, obj), part(x, at, obj + 1 or size, None)], at)
+    if not isinstance(obj, slice) and (holds_tensor(obj) or isinstance(size, Size)):
+        return _without(x, as_tensor(obj), at)
     return _rearranged(x, np.delete(np.arange(x.shape[at]), operands.static(obj, "obj")), at)
+
+
+def _without(x: Tensor, given: Tensor, axis: int) -> Tensor:
+    size = x.shape[axis]
+    if given.dtype is DType.BOOL:
+        if given.shape != (size,):
+            raise ValueError(f"a mask of shape {given.shape} does not fit an axis of size {size}")
+        return selecting.compress(x, ~given, axis, current().is_nested)
+    gone = checked(given, size)
+    if not gone.rank:
+        places = operands.positions((size - 1,))
+        return arrays.take(x, places + (places >= gone).astype(DType.I64), axis)
+    kept = arrays.scatter(
+        operands.full(True, DType.BOOL, (size,)), [gone], (0,), operands.full(False, DType.BOOL, gone.shape)
+    )
+    return selecting.compress(x, kept, axis, current().is_nested)
 
 
 @implements("insert")
@@ -190,6 +222,10 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
         new = move_axis(new, 0, at)
     count = new.shape[at] if places.size == 1 else places.size
     joined = t.concatenate([x, broadcast_to(new, resized(x.shape, at, count))], at)
+    if isinstance(size, Size) and places.size == 1 and -size <= (cut := places.item()) <= size:
+        return t.concatenate(
+            [part(x, at, None, cut), joined.slice(at, size, size + count), part(x, at, cut, None)], at
+        )
     return _rearranged(joined, np.insert(np.arange(size), places, size + np.arange(count)), at)
 
 
@@ -206,7 +242,7 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Te
     widths = _sizes(pad_width, x.rank, "pad_width")
     if mode in _STATISTICS:
         given = kwargs.get("stat_length")
-        lengths = _sizes(max(x.shape, default=0) if given is None else given, x.rank, "stat_length")
+        lengths = [[n, n] for n in x.shape] if given is None else _sizes(given, x.rank, "stat_length")
         for axis, width in enumerate(widths):
             x = _with_statistics(x, axis, width, lengths[axis], _STATISTICS[mode])
     elif mode in ("constant", "empty", "linear_ramp"):
@@ -230,7 +266,7 @@ def _sizes(given: Any, rank: int, name: str) -> list[list[int]]:
 
 def _with_values(x: Tensor, widths: list[list[int]], given: Any, ramp: bool) -> Tensor:
     values = as_tensor(given) if ramp else as_tensor(as_tensor(given), x.dtype)
-    if flat(values).shape == (1,) and not ramp:
+    if same(flat(values).shape, (1,)) and not ramp:
         return arrays.pad(x, [low for low, _ in widths], [high for _, high in widths], values.reshape(()))
     values = broadcast_to(values, (x.rank, 2))
     for axis, width in enumerate(widths):
@@ -258,7 +294,9 @@ def _with_statistics(x: Tensor, axis: int, width: list[int], lengths: list[int],
     size = x.shape[axis]
     sides = []
     for count, near in zip(
-        width, (part(x, axis, 0, lengths[0]), part(x, axis, max(size - lengths[1], 0), size)), strict=True
+        width,
+        (part(x, axis, 0, lengths[0]), part(x, axis, not_negative(size - lengths[1]), size)),
+        strict=True,
     ):
         value = operands.TABLE[name](near, axis, keepdims=True)
         value = t.round_even(value) if x.dtype.kind in Kind.INTEGER and value.dtype.is_float else value

@@ -1,5 +1,6 @@
 """Reading NumPy's arguments: their types, their axes, and those that must be known when tracing."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, Final, TypeAlias, TypeVar
 
@@ -9,17 +10,21 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.patterns import splat
+from tensorweld.ir.sizes import Size
 from tensorweld.ir.types import Array, Axes, DType, Kind, Shape
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_together, flat, with_rank
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.context import Weak, as_tensor, current, element_type, holds_tensor
+from tensorweld.numpy.context import Length, Weak, as_tensor, current, element_type, holds_tensor
+from tensorweld.numpy.sizes import decided, not_negative, position
 
 _PYTHON: Final = (int, float, complex)
 
 
 def operand(x: Any) -> Any:
     """A tensor, or else a Python number, which has no element type until it meets an array."""
+    if isinstance(x, Size):
+        return Length(current().builder, x)
     return x if isinstance(x, Weak) or type(x) in _PYTHON else as_tensor(x)
 
 
@@ -97,6 +102,28 @@ def static(x: Any, name: str) -> Any:
     return x
 
 
+def counts(given: Any, name: str) -> list[int]:
+    """One or several, which may follow from the arguments' shapes."""
+    items = given if isinstance(given, list | tuple) else [given]
+    if any(isinstance(x, Length) for x in items):
+        found = [x.size if isinstance(x, Length) else operator.index(static(x, name)) for x in items]
+    elif (array := integers(given, name)).ndim < 2:
+        found = array.reshape(-1).tolist()
+    else:
+        raise ValueError(f"`{name}` must be a count or a sequence of counts")
+    if any(count < 0 for count in found):
+        raise ValueError(f"`{name}` must not be negative")
+    return found
+
+
+def require_elements(size: int, problem: str) -> None:
+    """In a loop, an axis may be empty in some steps only."""
+    if (is_empty := decided(lambda: size < 1, None)) is None:
+        require(full(size, DType.I64) > 0, problem)
+    elif is_empty:
+        raise ValueError(problem)
+
+
 def only(name: str, given: Any, *supported: Any) -> None:
     if isinstance(given, Tensor | np.ndarray) or holds_tensor(given) or given not in supported:
         shown = repr(given) if isinstance(given, str | int) else "..."
@@ -139,8 +166,11 @@ def rows_of(arrays: Any) -> list[Any]:
 
 def part(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
     """`x[start:stop]` along an axis."""
-    first, last, _ = slice(start, stop).indices(x.shape[axis])
-    return x.slice(axis, first, max(first, last))
+    size = x.shape[axis]
+    first, last = (
+        default if end is None else position(end, size) for end, default in ((start, 0), (stop, size))
+    )
+    return x.slice(axis, first, first + not_negative(last - first))
 
 
 def scaled(x: Tensor, factor: Tensor | float, divide: bool = False) -> Tensor:

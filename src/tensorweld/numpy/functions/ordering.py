@@ -7,12 +7,14 @@ from typing import Any, Final
 import numpy as np
 
 from tensorweld.errors import ShapeError
+from tensorweld.ir.sizes import Size
 from tensorweld.ir.types import Axes, DType, other_axes, pick
 from tensorweld.library import arrays as library
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, flat
+from tensorweld.library.loops import loop_while
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.context import as_tensor
+from tensorweld.numpy.context import Length, as_tensor
 from tensorweld.numpy.functions import operands
 from tensorweld.numpy.functions.operands import full, implements, inexact, only, ordered
 from tensorweld.numpy.functions.reductions import all_, any_, count_nonzero, kept
@@ -45,8 +47,8 @@ def _partitioned(a: Any, kth: Any, axis: Any, kind: Any, order: Any) -> tuple[Te
     """A sorted array is partitioned about every element."""
     only("kind", kind, "introselect")
     x, at = _keys(a, axis, None, order)
-    places = operands.integers(kth, "kth")
-    if 0 not in x.shape and ((places < -x.shape[at]) | (places >= x.shape[at])).any():
+    places = [kth.size] if isinstance(kth, Length) else operands.integers(kth, "kth").reshape(-1).tolist()
+    if not all(-x.shape[at] <= place < x.shape[at] for place in places) and 0 not in x.shape:
         raise ValueError(f"kth={kth} is out of bounds for an axis of size {x.shape[at]}")
     return x, at
 
@@ -64,7 +66,7 @@ def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", or
 @implements("lexsort")
 def lexsort(keys: Any, axis: int = -1) -> Tensor:
     xs = [ordered(as_tensor(row)) for row in operands.rows_of(keys)]
-    if len({x.shape for x in xs}) != 1:
+    if not xs or any(x.shape != xs[0].shape for x in xs):
         raise ShapeError("there must be at least one key, and all must have one shape")
     at = operands.one_axis(axis, xs[0].rank)
     order = argsort(xs[0], at)
@@ -95,14 +97,23 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tens
         return _before(entry, x) if side == "left" else ~_before(x, entry)
 
     size = table.shape[0]
-    counter = DType.I32 if size < 1 << 31 else DType.I64
-    if size <= _FEW:
+    counter = library.index_dtype(size)
+    if library.longest(size) <= _FEW or (isinstance(size, Size) and not size):
         return passes(*_pairs(x, table)).astype(counter).sum((0,)).astype(DType.I64)
     start = full(0, counter, x.shape)
-    while size:  # The answer is between start and start + size.
-        half = (size + 1) // 2
-        start = t.where(passes(x, library.take(table, start + (half - 1), 0)), start + half, start)
-        size //= 2
+
+    def halved(size: Any, start: Tensor, x: Tensor, table: Tensor) -> list[Any]:
+        """The answer is between start and start + size."""
+        half = (size + 1) >> 1
+        return [
+            size >> 1,
+            t.where(passes(x, library.take(table, start + (half - 1), 0)), start + half, start),
+        ]
+
+    if isinstance(size, Size):
+        _, start = loop_while(lambda size, *_: size > 0, halved, [full(size, counter), start], [x, table])
+    while not isinstance(size, Size) and size:
+        size, start = halved(size, start, x, table)
     return start.astype(DType.I64)
 
 
@@ -128,7 +139,8 @@ def isin(
     x, table = as_tensor(element), flat(as_tensor(test_elements))
     common = operands.arrays(x, table)[0].dtype
     rounds = x.dtype.is_integer and table.dtype.is_integer and common.is_float
-    if min(table.shape[0], math.prod(x.shape)) <= _FEW or common.is_complex or rounds:
+    is_few = min(map(library.longest, (table.shape[0], math.prod(x.shape)))) <= _FEW
+    if is_few or common.is_complex or rounds or not table.shape[0]:
         found = any_(call("equal", *_pairs(x, table)), 0)
     else:
         table = sort(table)
@@ -196,7 +208,7 @@ def _quantile(
     only("method", method, "linear", "midpoint", *_PICKS)
     x, given = ordered(as_tensor(a)), operands.operand(q)
     axes, whole = operands.all_axes(axis, x.rank), 100 if name.endswith("percentile") else 1
-    if not math.prod(pick(x.shape, axes)):
+    if 0 in pick(x.shape, axes):
         raise ValueError("an empty array has no quantiles")
     dtype = getattr(np, name)(np.ones(2, x.dtype.numpy), operands.stand_in(given), method=method).dtype
     fraction = inexact(given) / whole

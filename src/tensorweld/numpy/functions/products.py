@@ -187,6 +187,6 @@ def multi_dot(arrays: Any, *, out: None = None) -> Tensor:
     if any(x.rank != 2 for x in xs[1:-1]) or (len(xs) > 2 and not {xs[0].rank, xs[-1].rank} <= {1, 2}):
         raise ShapeError("all but the first and the last array must be matrices, and those may be vectors")
     while len(xs) > 1:  # The longest shared axis goes first, which keeps what lies between small.
-        at = max(range(len(xs) - 1), key=lambda i: xs[i].shape[-1:])
+        at = max(range(len(xs) - 1), key=lambda i: xs[i].value.type.typical.shape[-1:])
         xs[at : at + 2] = [dot(xs[at], xs[at + 1])]
     return xs[0]

@@ -62,9 +62,11 @@ def reduce(
 ) -> Tensor:
     x = terms(name, a, dtype)
     axes, fn, chosen = operands.all_axes(axis, x.rank), monoid(name, x.dtype), mask(where, x)
-    may_be_empty = chosen is not None or any(not x.shape[each] for each in axes)
-    if may_be_empty and initial is None and name in ("maximum", "minimum"):
-        raise ValueError(f"the {name} of no elements is undefined, so `initial` must be given")
+    if initial is None and name in ("maximum", "minimum"):
+        for size in [x.shape[each] for each in axes] if chosen is None else [0]:
+            operands.require_elements(
+                size, f"the {name} of no elements is undefined, so `initial` must be given"
+            )
     if chosen is not None:
         neutral: Any = int(fn is Fn.MULTIPLY) if x.dtype.is_complex else identity(fn, x.dtype)
         x = t.where(chosen, x, neutral)
@@ -120,8 +122,7 @@ def _position(
 ) -> Tensor:
     whole = operands.ordered(as_tensor(a))
     x, at = operands.along(whole, axis)
-    if not x.shape[at]:
-        raise ValueError("an empty sequence has no greatest or least element")
+    operands.require_elements(x.shape[at], "an empty sequence has no greatest or least element")
     if for_nan is not None and x.dtype.is_float:
         operands.require(any_(x == x, at), "a slice holds nothing but NaN")
         x = without_nan(x, for_nan)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tensorweld.errors import ShapeError
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, cumulative, flat, resized
+from tensorweld.library.arrays import broadcast_to, cumulative, flat, longest, resized
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor
 from tensorweld.numpy.functions import operands, reductions
@@ -18,6 +18,7 @@ from tensorweld.numpy.functions.joining import concatenate
 from tensorweld.numpy.functions.operands import TABLE, implements, one_axis, part
 from tensorweld.numpy.functions.reductions import monoid, reduce, terms, without_nan
 from tensorweld.numpy.functions.ufuncs import FORMULAS, add, call, divide, multiply, subtract
+from tensorweld.numpy.sizes import bounded, not_negative
 
 
 def accumulate(name: str, x: Tensor, axis: int, dtype: Any) -> Tensor:
@@ -72,7 +73,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     x = concatenate(
         [each if each.rank else broadcast_to(each, resized(x.shape, at, 1)) for each in pieces], at
     )
-    for _ in range(min(n, x.shape[at])):
+    for _ in range(min(n, longest(x.shape[at]))):
         later, earlier = part(x, at, 1, None), part(x, at, None, -1)
         x = later != earlier if x.dtype is DType.BOOL else later - earlier
     return x
@@ -95,7 +96,7 @@ def unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = math.ta
     wrapped = call("remainder", steps + half, span) - half
     wrapped = t.where((wrapped == -half) & (steps > 0), half, wrapped)
     jumps = t.where(call("less", abs(steps), half if discont is None else discont), 0, wrapped - steps)
-    return x + accumulate("add", jumps, at, None).pad(at, min(x.shape[at], 1), 0)
+    return x + accumulate("add", jumps, at, None).pad(at, bounded(1, x.shape[at]), 0)
 
 
 @implements("trapezoid")
@@ -103,7 +104,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     heights = as_tensor(y)
     at = one_axis(axis, heights.rank)
     if x is not None and (points := as_tensor(x)).rank == 1:
-        dx = diff(points).reshape(resized((1,) * heights.rank, at, max(points.shape[0] - 1, 0)))
+        dx = diff(points).reshape(resized((1,) * heights.rank, at, not_negative(points.shape[0] - 1)))
     elif x is not None:
         dx = diff(x, axis=axis)
     areas = divide(multiply(dx, add(part(heights, at, 1, None), part(heights, at, None, -1))), 2.0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorweld.errors import BadIndexError, ShapeError
 from tensorweld.ir.ops import Fault, Fn
+from tensorweld.ir.sizes import Size
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
@@ -15,17 +16,22 @@ from tensorweld.numpy.context import as_tensor, current, holds_tensor
 from tensorweld.numpy.functions import operands
 from tensorweld.numpy.functions.operands import implements, only, positions
 from tensorweld.numpy.functions.ufuncs import call
+from tensorweld.numpy.sizes import axis_text, bounded, not_negative
 
 
 def _indices(given: Any) -> Tensor:
     index = as_tensor(given)
-    return index.astype(DType.I64) if 0 in index.shape else operands.cast(index, DType.I64, "same_kind")
+    return (
+        index.astype(DType.I64)
+        if arrays.is_empty(index.shape)
+        else operands.cast(index, DType.I64, "same_kind")
+    )
 
 
-def _checked(given: Any, size: int) -> Tensor:
+def checked(given: Any, size: int) -> Tensor:
     """Indices into an axis, counted from its start. One that is out of range is an IndexError."""
-    problem = f"an index is out of bounds for an axis of size {size}"
-    if not holds_tensor(given):
+    problem = f"an index is out of bounds for {axis_text(size)}"
+    if not holds_tensor(given) and not isinstance(size, Size):
         fixed = operands.integers(given, "indices")
         if ((fixed < -size) | (fixed >= size)).any():
             raise BadIndexError(problem)
@@ -44,14 +50,14 @@ def _confined(given: Any, size: int, mode: str) -> Tensor:
 def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Tensor:
     only("mode", mode, "raise", "wrap", "clip")
     x, at = operands.along(a, axis)
-    index = _checked(indices, x.shape[at]) if mode == "raise" else _confined(indices, x.shape[at], mode)
+    index = checked(indices, x.shape[at]) if mode == "raise" else _confined(indices, x.shape[at], mode)
     return arrays.take(x, index, at)
 
 
 @implements("take_along_axis")
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
     x, at = operands.along(arr, axis)
-    index = _checked(indices, x.shape[at])
+    index = checked(indices, x.shape[at])
     if index.rank != x.rank:
         raise ShapeError(f"indices of shape {index.shape} must have the rank of the array, {x.shape}")
     shape = arrays.broadcast_shapes(arrays.resized(x.shape, at, 1), index.shape)
@@ -77,10 +83,8 @@ def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Tenso
 @implements("unravel_index")
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Tensor, ...]:
     only("order", order, "C")
-    index, sizes = _indices(indices), operands.integers(shape, "shape").reshape(-1).tolist()
-    operands.require(
-        arrays.in_range(index, math.prod(sizes)), f"an index is out of bounds for the shape {shape}"
-    )
+    index, sizes = _indices(indices), operands.counts(shape, "shape")
+    operands.require(arrays.in_range(index, math.prod(sizes)), "an index is out of bounds for the shape")
     return tuple(index / math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
 
 
@@ -89,12 +93,10 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: str = "raise", order: s
     only("mode", mode, "raise", "wrap", "clip")
     only("order", order, "C")
     total = as_tensor(0)
-    for given, size in zip(
-        operands.rows_of(multi_index), operands.integers(dims, "dims").reshape(-1).tolist(), strict=True
-    ):
+    for given, size in zip(operands.rows_of(multi_index), operands.counts(dims, "dims"), strict=True):
         if mode == "raise":
             operands.require(
-                arrays.in_range(_indices(given), size), f"a coordinate is out of bounds for {dims}"
+                arrays.in_range(_indices(given), size), "a coordinate is out of bounds for the shape"
             )
         total = call("add", total * size, _confined(given, size, mode))
     return total
@@ -127,7 +129,7 @@ def diagonal(x: Tensor, offset: int = 0, axis1: int = -2, axis2: int = -1) -> Te
     if axes[0] == axes[1]:
         raise ValueError("axis1 and axis2 cannot be the same")
     row, column = max(-operands.static(offset, "offset"), 0), max(offset, 0)
-    steps = positions((max(min(x.shape[axes[0]] - row, x.shape[axes[1]] - column), 0),))
+    steps = positions((not_negative(bounded(x.shape[axes[0]] - row, x.shape[axes[1]] - column)),))
     return arrays.gather(x, [steps + row, steps + column], axes, x.rank - 2)
 
 

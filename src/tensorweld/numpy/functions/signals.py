@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays as library
 from tensorweld.library import layers
@@ -17,7 +18,7 @@ from tensorweld.library import tensor as t
 from tensorweld.library.arrays import move_axis, sort, with_rank
 from tensorweld.library.fft import fft
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.context import as_tensor, element_type
+from tensorweld.numpy.context import Length, as_tensor, element_type
 from tensorweld.numpy.functions import operands
 from tensorweld.numpy.functions.joining import roll
 from tensorweld.numpy.functions.operands import implements, static
@@ -115,7 +116,8 @@ operands.TABLE.update({"fft.fftshift": partial(_shift, 1), "fft.ifftshift": part
 
 def _frequencies(real: bool, n: int, d: Any = 1.0, device: Any = None) -> Tensor:
     operands.only("device", device, None, "cpu")
-    if operator.index(static(n, "n")) < 1:
+    n = n.size if isinstance(n, Length) else operator.index(static(n, "n"))
+    if n < 1:
         raise ValueError(f"a transform needs at least one point, not {n}")
     steps = operands.positions((n // 2 + 1 if real else n,))
     cycles = steps if real else t.where(steps < (n + 1) // 2, steps, steps - n)
@@ -140,14 +142,15 @@ def _vectors(a: Any, v: Any, mode: str) -> list[Tensor]:
 
 @implements("convolve")
 def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
-    long, short = sorted(_vectors(a, v, mode), key=lambda x: -x.shape[0])
+    x, y = _vectors(a, v, mode)
+    long, short = (x, y) if x.shape[0] >= y.shape[0] else (y, x)
     return product(partial(_slide, mode), (long, short.reverse(0)))
 
 
 @implements("correlate")
 def correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
     x, y = _vectors(a, v, mode)
-    if x.shape >= y.shape:
+    if x.shape[0] >= y.shape[0]:
         return product(partial(_slide, mode), (x, t.conj(y)))
     return product(partial(_slide, mode), (t.conj(y), x)).reverse(0)
 
@@ -156,7 +159,7 @@ def _slide(mode: str, signal: Tensor, kernel: Tensor) -> Tensor:
     x, taps = (each.astype(each.dtype.accumulator) for each in (signal, kernel))
     n, m = x.shape[0], taps.shape[0]
     inside = n - m + 1
-    if m <= _FEW_TAPS:
+    if library.longest(m) <= _FEW_TAPS:
         middle = reduce(operator.add, (x.slice(0, k, k + inside) * taps.at(0, k) for k in range(m)))
     else:
         op = ops.Convolution(layers.sliding([1], [0], [0], [1]))
@@ -165,7 +168,7 @@ def _slide(mode: str, signal: Tensor, kernel: Tensor) -> Tensor:
         )
     before, after = {"valid": (0, 0), "same": (m // 2, (m - 1) // 2), "full": (m - 1, m - 1)}[mode]
     pieces = [_overhanging(x, taps, -before, before), middle, _overhanging(x, taps, inside, after)]
-    return t.concatenate([piece for piece in pieces if piece.shape[0]], 0).astype(signal.dtype)
+    return t.concatenate([piece for piece in pieces if not same(piece.shape[0], 0)], 0).astype(signal.dtype)
 
 
 def _overhanging(x: Tensor, taps: Tensor, start: int, count: int) -> Tensor:

@@ -9,13 +9,14 @@ import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import Size, same
 from tensorweld.ir.types import Axes, DType, Kind
 from tensorweld.library import arrays as library
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, clip, flat, matmul, spread, with_rank
 from tensorweld.library.linalg.matrices import squared
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.context import as_tensor, element_type, holds_tensor
+from tensorweld.numpy.context import as_tensor, current, element_type, holds_tensor
 from tensorweld.numpy.functions import operands
 from tensorweld.numpy.functions.joining import concatenate
 from tensorweld.numpy.functions.operands import full, implements, inexact, require
@@ -153,8 +154,8 @@ def cov(
     if not x.shape[0]:
         return full(0, DType.F64, (0, 0))
     centred = x - broadcast_to(mean(x, 1, keepdims=True), x.shape)
-    freedom = max(x.shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    result = operands.scaled(matmul(centred, t.conj(centred).transpose((1, 0))), float(freedom), divide=True)
+    freedom = t.maximum(full(x.shape[1], DType.F64) - float(not bias if ddof is None else ddof), 0)
+    result = operands.scaled(matmul(centred, t.conj(centred).transpose((1, 0))), freedom, divide=True)
     return result.reshape(()) if x.shape[0] == 1 else result
 
 
@@ -170,7 +171,7 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     return t.make_complex(real, imag) if c.dtype.is_complex else real
 
 
-# Counts of values in a number of bins that is known when tracing.
+# Counts of values in bins.
 
 
 def _tally(index: Tensor, weights: Tensor | None, length: int) -> Tensor:
@@ -183,16 +184,24 @@ def _tally(index: Tensor, weights: Tensor | None, length: int) -> Tensor:
 
 @implements("bincount")
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
-    length = operator.index(operands.static(minlength, "minlength"))
+    (length,) = operands.counts(minlength, "minlength")
     fix = "give a `minlength` that is greater than every value"
     if not holds_tensor(x):
         length = np.bincount(x, minlength=length).size
-    elif length <= 0:
+    elif same(length, 0) and current().is_nested:
         raise UnsupportedError("the length of what np.bincount gives depends on the data", fix=fix)
     index = operands.cast(x, DType.I64, "same_kind")
     if index.rank != 1:
         raise ShapeError(f"np.bincount needs a vector, not the shape {index.shape}")
-    require(library.in_range(index, length), f"a value to count is negative, or is not below {length}", fix)
+    if same(length, 0):
+        require(index >= 0, "a value to count is negative")
+        greatest = t.minimum(reduce("maximum", index, initial=-1), DType.I64.limits[1] - 1)
+        length = index.b.define_size((greatest + 1).value, None)
+    else:
+        limit = "`minlength`" if isinstance(length, Size) else length
+        require(
+            library.in_range(index, length), f"a value to count is negative, or is not below {limit}", fix
+        )
     return _tally(index, None if weights is None else operands.cast(weights, DType.F64, "safe"), length)
 
 

@@ -107,8 +107,11 @@ class Selection(Operators):
 
     def __repr__(self) -> str:
         if running() and is_asked_from_outside():
-            return repr(self.compacted())
+            return repr(self.compacted().known("text made from an array"))
         return f"a selection from {self.whole!r}"
+
+    def __str__(self) -> str:
+        return str(self.compacted().known("text made from an array")) if running() else repr(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -19,6 +19,7 @@ _Choice: TypeAlias = tuple[int, ...]  # For each loop, how many times its tiles 
 _Sizes: TypeAlias = tuple[tuple[int, int], ...]  # Each root loop that is cut: its position and its tile size.
 _SLACK = 1.25  # How much larger than was planned a tile may be, when sizes are symbolic.
 _UNCUT_GROWTH = 4  # The same, along a loop that was planned whole.
+_MANY_TILES = 16  # With so many along a loop, they need not be even, and keep their size.
 _FAR_LONGER = 32
 _HOPELESS = 1.3  # Times the best cost so far: smaller tiles are not tried.
 
@@ -41,7 +42,8 @@ class _Cut(NamedTuple):
     grows: bool
 
     def tile(self, loop: Var) -> tuple[Var, Span]:
-        if not isinstance(loop.extent, Size) or (self.grows and self.size <= self.granule):
+        is_small = self.size <= self.granule or self.size * _MANY_TILES <= loop.typical
+        if not isinstance(loop.extent, Size) or (self.grows and is_small):
             tile = Var(0, ceiling(loop.extent, self.size) - 1)
             return tile, Span(Index.of(tile) * self.size, self.size)
         last, granule = larger(loop.extent - 1, 0), self.granule

@@ -12,6 +12,7 @@ from tensorweld.backends.cpu.lowering.panels import (
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
+from tensorweld.ir.sizes import Size, surely_le
 from tensorweld.passes.lower.products import Factor, factor_of, summed_factors
 from tensorweld.target import Target
 
@@ -65,6 +66,13 @@ def _suits_plain_sums(left: Factor, right: Factor, target: Target) -> bool:
     return thin and large.depth_is_last and not large.fixed
 
 
+def _is_handy(left: Factor, right: Factor, target: Target) -> bool:
+    """Whether the right factor is about as quick to read where it is. Packing would not repay a few rows."""
+    rows, columns = left.value.shape[-2], right.value.shape[-2]
+    is_small = surely_le(right.value.type.nbytes, target.l1_bytes // 2)
+    return isinstance(rows, Size) and is_small and columns % target.lanes(right.value.dtype) == 0
+
+
 def _swap_last(b: Builder, x: Value) -> Value:
     return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
@@ -82,7 +90,8 @@ def _cycles(left: Factor, right: Factor, transposed: bool, target: Target) -> fl
 def _tiled(b: Builder, left: Factor, right: Factor, machine: Machine) -> Value:
     target = machine.target
     tile = register_tile(left.count, right.count, left.value.dtype, target)
-    packed = right.fixed or right.depth_is_last or left.count > 2 * tile.height
+    is_reused = left.count > 2 * tile.height and not _is_handy(left, right, target)
+    packed = right.fixed or right.depth_is_last or is_reused
     rows = left.value
     if (
         not left.depth_is_last

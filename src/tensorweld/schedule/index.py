@@ -121,7 +121,14 @@ class Index:
         return math.gcd(multiple_of(self.offset), *map(multiple_of, self.terms.values()))
 
     def within(self, size: int) -> bool:
-        return surely_le(0, self.low) and surely_lt(self.high, size)
+        if surely_le(0, self.low) and surely_lt(self.high, size):
+            return True
+        if not (isinstance(self.high, Size) and len(self.terms) == 1):
+            return False
+        ((atom, scale),) = self.terms.items()  # Little can be proved about a quotient by a symbol.
+        if not isinstance(atom, Division) or atom.is_remainder or scale != 1:
+            return False
+        return (atom.dividend + self.offset * atom.divisor).within(size * atom.divisor)
 
     def outside(self, size: int) -> bool:
         return surely_lt(self.high, 0) or surely_le(size, self.low)

@@ -17,6 +17,8 @@ def sized_case(types, body, calls, target=None, high=MOST):
     with Guards() as guards:
         symbols = [guards.symbol(name, size, high=high) for name, size in zip("nmp", calls[0], strict=False)]
         graph = Builder().region(types(*symbols), body)
+    others = tuple(x.typical for x in guards.symbols[len(symbols) :])  # Rooms, and what the program defines.
+    calls = [call + others for call in calls]
     closed, rng = close(graph, guards), np.random.default_rng(0)
     inputs = tuple(random_array(rng, type.typical, "whole") for type in graph.parameter_types)
     return Case(

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from fuzz.by_hand import assert_passes, sized_case
 from fuzz.case import Case
-from fuzz.worker import Worker
 
 from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
@@ -19,10 +19,7 @@ def assert_agrees(body, *inputs):
 
 
 def assert_graph_agrees(graph, inputs, target):
-    with Worker() as worker:
-        for guard_start in False, True:
-            verdict = worker.check(Case(graph, inputs, target, guard_start))
-            assert not verdict.fault, f"{verdict.fault}: {verdict.detail}"
+    assert_passes(*(Case(graph, inputs, target, guard_start) for guard_start in (False, True)))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32, np.uint64])
@@ -74,3 +71,34 @@ def test_a_register_with_every_lane_off_is_not_read(target, length):
       }}""")
     inputs = np.arange(length), np.array([0, 3], np.int32), np.arange(2 * length).reshape(2, length)
     assert_graph_agrees(import_module(module), inputs, target or host_target())
+
+
+# With symbolic sizes.
+
+
+def vector(length):
+    return [TensorType(DType.I32, (length,))]
+
+
+def positives(b, x):
+    is_positive = b.add(ops.Compare(ops.Direction.GT), x, b.full(0, x.dtype, x.shape))
+    return b.reduce(ops.Fn.ADD, b.convert(is_positive, DType.I64), b.full(0, DType.I64), (0,))
+
+
+def test_an_empty_result_still_has_the_size_that_the_data_decides():
+    def body(b, x):
+        return [b.full(1, x.dtype, (0, b.define_size(positives(b, x), x.shape[0])))]
+
+    def with_a_copy(b, x):
+        return [b.apply(ops.Fn.NEGATE, *body(b, x))]
+
+    assert_passes(*(sized_case(vector, each, [(40,), (0,), (7,)]) for each in (body, with_a_copy)))
+
+
+def test_no_plan_is_made_for_a_size_that_a_guard_rules_out():
+    def body(b, x):
+        size = b.define_size(positives(b, x), None)
+        assert size <= x.shape[0]
+        return [b.reduce(ops.Fn.ADD, b.full(1, x.dtype, (3, size, 27)), b.full(0, x.dtype), (0, 1, 2))]
+
+    assert_passes(sized_case(vector, body, [(90,), (0,)], high=90))

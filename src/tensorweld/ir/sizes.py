@@ -637,4 +637,5 @@ def estimate(x: int) -> int:
 
 
 def _typical(x: Size) -> int:
-    return substitute(x, {symbol: symbol.typical for symbol in x.symbols})
+    value = substitute(x, {symbol: symbol.typical for symbol in x.symbols})
+    return value if x.judge else min(max(value, least(x)), most(x))  # Planned values may contradict facts.

@@ -29,6 +29,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Op, Regions, Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import Role
 from tensorweld.passes.dead_code import used_nodes
 from tensorweld.passes.fold import Folder
 from tensorweld.passes.rewrite import fill, full_like, splat_constant
@@ -69,6 +70,9 @@ class _Simplifier(Builder):
         if regions:
             if isinstance(op, ops.Loop):
                 return self._without_empties(self._loop(op, operands, regions))
+            if isinstance(op, ops.WithSize) and op.symbol.role is Role.DATA:
+                # Even an empty result keeps it alive, to test the guards and to give the results' shapes.
+                return tuple(self._case(op, operands, regions))
             if isinstance(op, ops.Case):
                 return self._without_empties(self._case(op, operands, regions))
             regions = [self.nested().rebuild(region) for region in regions]
@@ -96,7 +100,9 @@ class _Simplifier(Builder):
         return tuple(self._empty(x) if 0 in x.shape else x for x in values)
 
     def _empty(self, like: Value) -> Value:
-        return self._as_is(ops.Constant.of(np.empty(like.shape, like.dtype.numpy)), (), ())[0]
+        shape = like.shape if like.type.is_static else (0,)
+        nothing = self._as_is(ops.Constant.of(np.empty(shape, like.dtype.numpy)), (), ())
+        return (nothing if like.type.is_static else self._as_is(ops.Reshape(like.shape), nothing, ()))[0]
 
     def _replacement(self, node: Node) -> tuple[Value, ...] | None:
         if isinstance(node.op, ops.Call):

@@ -178,7 +178,7 @@ def _strided(s, carried, fixed, trips, step):
 def scalar_nest(s):
     """Loops that read and write single elements, at indices that ranges may or may not prove to fit."""
     dice = s.dice
-    if s.depth:
+    if s.depth or dice.symbols:  # It has no symbolic size, and the oracle is slow on it.
         return
     dtype = dice.pick((DType.I64, DType.I32, DType.U8, DType.F32, DType.F64))
     arrays = [s.like(dtype, (dice.pick((80, 70, 12, 200)),), exact=True) for _ in range(dice.between(1, 3))]

@@ -303,6 +303,8 @@ def _order_of_wide(b: Builder, keys: Value, count: int) -> Value:
 
 
 def take(b: Builder, x: Value, order: Value, axis: int) -> Value:
+    if min(map(most, x.shape)) < 1:  # Facts about its symbols may show that it is empty.
+        return b.full(0, x.dtype, order.shape)
     others = other_axes(x.rank, (axis,))
     return b.add(
         ops.Gather(ops.IndexAxes((), (axis,), (axis,), x.rank, others, others), (1,) * x.rank), x, order

@@ -64,6 +64,9 @@ def alike(x: Value, y: Value) -> bool:
         if a is b or pair in seen:
             continue
         seen.add(pair)
+        is_sized = not (a.type.is_static and b.type.is_static) or isinstance(a.op, ops.SizeValue)
+        if is_sized and hash(a.op) != hash(b.op):  # To compare open sizes would record a guard.
+            return False
         if not a.node or not b.node or (a.op, a.index, len(a.operands)) != (b.op, b.index, len(b.operands)):
             return False
         if a.node.regions:

@@ -16,6 +16,7 @@ import numpy as np
 from tensorweld.driver.history import Ranges
 from tensorweld.driver.variants import Opening, Variants, observe_with
 from tensorweld.errors import LimitError, Location, TensorweldError, UnsupportedError
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph, Value
 from tensorweld.ir.guards import Guards
 from tensorweld.ir.sizes import Relation, UndecidedError, moduli, same, symbols_in
@@ -322,7 +323,9 @@ class _Recorder:
         arrays |= {outside.leaf: source.standin for source, outside in outer.arrays}
         results = Results(arrays, outputs.leaves, self._place)
         written = results.add_written()
-        graph = trace.builder.finish(results.values)
+        # A size from the data is tested only if something comes after it.
+        tested = [x.results[0] for x in trace.builder.nodes if isinstance(x.op, ops.DefineSize)]
+        graph = trace.builder.finish(results.values or tested[-1:])
         paths = {outside.leaf: source.path for source, outside in outer.arrays}
         paths |= {s.tree.position: s.path for s in outer.sources if isinstance(s.tree, trees.Leaf)}
         paths |= enumerate(self._inputs.paths)

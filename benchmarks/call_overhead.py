@@ -31,11 +31,15 @@ def candidates() -> dict[str, Callable[[], object]]:
     x = np.ones(3, np.float32)
     fixed, open_ended = (tw.compile(tw.parse(text)) for text in (DOUBLE, DOUBLE.replace("<3x", "<?x")))
     doubled, scaled = tw.jit(lambda x: x + x), tw.jit(lambda x, factor: x * factor)
+    any_length = tw.jit(lambda x: x + x)
+    for length in 1, 2:
+        any_length(np.ones(length, np.float32))
     calls = {
         "executable(x)": lambda: fixed(x),
         "executable(x=x)": lambda: fixed(x=x),
         "executable(x), open dimension": lambda: open_ended(x),
         "tw.jit": lambda: doubled(x),
+        "tw.jit, with a length that changes": lambda: any_length(x),
         "tw.jit, with a float": lambda: scaled(x, 0.5),
         "np.add(x, x)": lambda: np.add(x, x),
     }

@@ -6,16 +6,18 @@ A loop's body means what it would in a Python loop, writes included, or is refus
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import numpy as np
 
 from tensorweld.analysis.ranges import counter_range, value_range
-from tensorweld.errors import ArgumentError
+from tensorweld.errors import ArgumentError, BadIndexError, BadValueError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Value, mentioned
+from tensorweld.ir.guards import Guards
+from tensorweld.ir.sizes import Role
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import trees
@@ -26,6 +28,8 @@ from tensorweld.numpy.conversion import is_symbolic, tensor
 from tensorweld.numpy.errors import refuse, users_line
 from tensorweld.numpy.lengths import counter, size_of
 from tensorweld.numpy.trace import Buffer, Scope, active, running
+
+T = TypeVar("T")
 
 # Takes the loop's own state and the carry, and gives the next of each.
 Advance = Callable[[list[Tensor], Any], tuple[list[Tensor], Any]]
@@ -124,8 +128,10 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
         return true_fun(*operands) if pred else false_fun(*operands)
     trace.locate()
     b, index = trace.builder, _truth(pred).astype(DType.I32)
-    yes = _Branch(true_fun, operands, None)
-    no = _Branch(false_fun, operands, yes)
+    if not (yes := _unless_it_fails(lambda: _Branch(true_fun, operands, None), lambda: index != 0)):
+        return false_fun(*operands)
+    if not (no := _unless_it_fails(lambda: _Branch(false_fun, operands, yes), lambda: index == 0)):
+        return true_fun(*operands)
     problem = "both branches must return the same types"
     forms = [Form.of(x).joined(Form.of(y), problem) for x, y in zip(yes.arrays, no.arrays, strict=True)]
     written = {
@@ -190,6 +196,21 @@ class _Body:
         return found
 
 
+def _unless_it_fails(trace_it: Callable[[], T], runs: Callable[[], Tensor]) -> T | None:
+    """A body may be wrong for the sizes that the data has given, as `found[0]` is if nothing was found.
+
+    That is an error only if it runs.
+    """
+    try:
+        return trace_it()
+    except (BadIndexError, BadValueError) as error:
+        if not (guards := Guards.current()) or not any(x.role is Role.DATA for x in guards.symbols):
+            raise
+        fault = ops.Fault.INDEX if isinstance(error, IndexError) else ops.Fault.VALUE
+        active().builder.require((~runs()).value, ops.Failure(fault, error.problem, error.where, error.fix))
+        return None
+
+
 def _steady_body(trace_body: Callable[[], _Body]) -> _Body:
     """One that ran unknown code, or set something up, is traced again to see that a second step is alike."""
     first = trace_body()
@@ -213,7 +234,9 @@ def loop(
     starts = [traced(x) for x in leaves]
     forms = [Form.of(x) for x in starts]
     while True:
-        body = _steady_body(functools.partial(_Body, state, tree, forms, advance))
+        trace_body = functools.partial(_steady_body, functools.partial(_Body, state, tree, forms, advance))
+        if not (body := _unless_it_fails(trace_body, lambda: test(*state))):
+            return init
         touched = body.touched()
         unseen = [starts[at].buffer for at in touched if starts[at].is_concrete]
         for buffer in unseen:  # Only then does it show if the body also reads it by another name.

@@ -163,9 +163,10 @@ class _Traces:
                 if next(self._late_hits) % _PATIENCE == 0:
                     self._try_in_order([attempt, *(other for other in attempts if other is not attempt)])
                 return result
-        for _ in range(_RETRIES):
+        for misses in range(_RETRIES):
+            # Symbols would only cost a function with effects a second trace.
+            ranges: Ranges | None = {} if self._effects or misses > 1 else None
             with ieee_mode():
-                ranges: Ranges | None = {} if self._effects else None  # It would only be traced twice.
                 recording = record(self._function, args, kwargs, self._history, self.variants, ranges)
             self._count_effects(recording)
             try:

@@ -240,6 +240,9 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Te
     operands.only("reflect_type", kwargs.get("reflect_type", "even"), "even")
     x = as_tensor(array)
     widths = _sizes(pad_width, x.rank, "pad_width")
+    for size, width in zip(x.shape, widths, strict=True):
+        if any(width) and mode not in ("constant", "empty"):
+            operands.require_elements(size, f"an empty axis has no elements for {mode} padding")
     if mode in _STATISTICS:
         given = kwargs.get("stat_length")
         lengths = [[n, n] for n in x.shape] if given is None else _sizes(given, x.rank, "stat_length")

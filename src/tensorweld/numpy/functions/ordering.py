@@ -208,6 +208,8 @@ def _quantile(
     only("method", method, "linear", "midpoint", *_PICKS)
     x, given = ordered(as_tensor(a)), operands.operand(q)
     axes, whole = operands.all_axes(axis, x.rank), 100 if name.endswith("percentile") else 1
+    if name.startswith("nan") and 0 in x.shape:
+        return as_tensor(operands.TABLE["nanmean"](x, axis, keepdims=keepdims))  # As in NumPy, whatever q is.
     if 0 in pick(x.shape, axes):
         raise ValueError("an empty array has no quantiles")
     dtype = getattr(np, name)(np.ones(2, x.dtype.numpy), operands.stand_in(given), method=method).dtype

@@ -82,7 +82,10 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    values, *others = _unique(ar, axis, equal_nan)
+    if axis is None and not (return_index or return_inverse):  # Keys alone sort faster.
+        values, *others = selecting.runs(sort(ar, None), 0, equal_nan, current().is_nested)
+    else:
+        values, *others = _unique(ar, axis, equal_nan)
     wanted = zip(others, (return_index, return_inverse, return_counts), strict=True)
     return (values, *extra) if (extra := [x for x, is_wanted in wanted if is_wanted]) else values
 

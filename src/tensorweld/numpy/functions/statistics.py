@@ -24,6 +24,7 @@ from tensorweld.numpy.functions.ordering import searchsorted
 from tensorweld.numpy.functions.reductions import kept, mask, reduce
 from tensorweld.numpy.functions.scans import diff
 from tensorweld.numpy.functions.ufuncs import divide, subtract
+from tensorweld.numpy.sizes import decided
 
 
 def _counted(x: Tensor, axes: Axes, where: Any, skip_nan: bool) -> tuple[Tensor | None, Tensor]:
@@ -202,7 +203,9 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
         require(
             library.in_range(index, length), f"a value to count is negative, or is not below {limit}", fix
         )
-    return _tally(index, None if weights is None else operands.cast(weights, DType.F64, "safe"), length)
+    counts = _tally(index, None if weights is None else operands.cast(weights, DType.F64, "safe"), length)
+    is_unweighted = weights is None or decided(lambda: not index.shape[0], False)
+    return counts.astype(DType.I64) if is_unweighted else counts
 
 
 @implements("histogram_bin_edges")

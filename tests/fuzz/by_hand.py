@@ -20,6 +20,7 @@ def sized_case(types, body, calls, target=None, high=MOST):
     others = tuple(x.typical for x in guards.symbols[len(symbols) :])  # Rooms, and what the program defines.
     calls = [call + others for call in calls]
     closed, rng = close(graph, guards), np.random.default_rng(0)
+    assert all(x.least <= size for call in calls for x, size in zip(closed.symbols, call, strict=True))
     inputs = tuple(random_array(rng, type.typical, "whole") for type in graph.parameter_types)
     return Case(
         closed.graph, inputs, target or host_target(), False, symbols=closed.symbols, calls=tuple(calls)

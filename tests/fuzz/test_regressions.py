@@ -9,6 +9,7 @@ from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
+from tensorweld.passes.lower.windows import padded_along
 from tensorweld.target import AVX2, can_run, host_target
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -102,3 +103,17 @@ def test_no_plan_is_made_for_a_size_that_a_guard_rules_out():
         return [b.reduce(ops.Fn.ADD, b.full(1, x.dtype, (3, size, 27)), b.full(0, x.dtype), (0, 1, 2))]
 
     assert_passes(sized_case(vector, body, [(90,), (0,)], high=90))
+
+
+def test_padding_does_not_read_an_empty_tensor():
+    def types(length):
+        shapes = (12, 30, length), (length, 40)
+        return [TensorType(DType.I32, shape) for shape in shapes]
+
+    def body(b, x, table):
+        flat, fill = b.reshape(b.apply(ops.Fn.NEGATE, x), (x.type.size,)), b.full(1, x.dtype)
+        by_key = b.region([fill.type] * 4, lambda b, *xs: [b.add(ops.Compare(ops.Direction.LT), *xs[:2])])
+        _, rows = b.node(ops.Sort(0), [table, table], [by_key])
+        return [b.slice_axis(padded_along(b, y, fill, 0, 0, 200), 0, 0, 200) for y in (flat, rows)]
+
+    assert_passes(sized_case(types, body, [(5,), (0,), (1,)]))

@@ -158,8 +158,6 @@ class CodegenContext:
         dividend = dividend.cast(DType.I32) if self.target.pointer_bytes < 8 else dividend
         divisor = self.size(atom.divisor).cast(dividend.dtype)
         whole = floor_divide(dividend, maximum(divisor, 1))
-        if least(atom.divisor) < 1:  # Only padding reaches into an empty tensor. It must be out of range.
-            whole = select(divisor > 0, whole, -1)
         return dividend - whole * divisor if atom.is_remainder else whole
 
     def inside(self, index: Index, size: int, point: Point) -> Expr | None:

@@ -74,6 +74,8 @@ class TermWriter:
         while isinstance(op := value.op, ops.View | ops.DynamicSlice | ops.Gather):
             if sum([index.weight for index in at]) > _MAX_INDEX_WEIGHT and splat(value) is None:
                 self.stored.setdefault(value, "inlined, its index would be too long")
+            if not value.type.is_static and _may_lose_emptiness(value, at):
+                self.stored.setdefault(value, "it may be empty, and is read under padding")
             if value in self.stored and splat(value) is None:
                 break
             value, at = self._source(nest, value, at, evaluations)
@@ -359,6 +361,24 @@ def _most_evaluations(nest: Nest, term: Term) -> int:
     return (
         min(total, trips * min(_USUAL_LANES, term.value.type.typical.size)) if total < 64 * trips else trips
     )
+
+
+def _may_lose_emptiness(value: Value, at: Indices) -> bool:
+    """Whether an index that is out of range, because the tensor is empty, could seem in range in its operand.
+
+    A remainder and a clamped index are taken to be below their bound, which is false if that is 0.
+    """
+    op, x = value.op, value.operands[0]
+    if not isinstance(op, ops.Reshape | ops.Gather) or all(map(Index.within, at, value.shape)):
+        return False
+    if isinstance(op, ops.Gather):
+        return not all(surely_le(1, size) for size in pick(x.shape, op.axes.collapsed))
+    return any(map(_may_divide_by_zero, through_view(op, x.shape, at)))
+
+
+def _may_divide_by_zero(index: Index) -> bool:
+    divisions = (atom for atom in index.terms if isinstance(atom, Division))
+    return any(not surely_le(1, x.divisor) or _may_divide_by_zero(x.dividend) for x in divisions)
 
 
 def _divides_lanes(nest: Nest, at: Indices) -> bool:

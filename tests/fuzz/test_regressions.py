@@ -117,3 +117,15 @@ def test_padding_does_not_read_an_empty_tensor():
         return [b.slice_axis(padded_along(b, y, fill, 0, 0, 200), 0, 0, 200) for y in (flat, rows)]
 
     assert_passes(sized_case(types, body, [(5,), (0,), (1,)]))
+
+
+def test_a_shifted_index_is_divided_within_32_bits():
+    def types(length, other):
+        return [TensorType(DType.I32, (15, 3, length + 2)), *vector(other)]
+
+    def body(b, x, like):
+        y = b.reshape(x, (9, x.shape[2], 5))
+        resized = padded_along(b, y, b.full(1, x.dtype), 1, 0, like.shape[0] - y.shape[1])
+        return [b.add(ops.Concatenate(1), resized, y)]
+
+    assert_passes(sized_case(types, body, [(17, 200), (0, 1), (3, 2)]))

@@ -15,7 +15,6 @@ from tensorweld.ir.sizes import (
     estimate,
     exact_quotient,
     larger,
-    least,
     multiple_of,
     quotient,
     smaller,
@@ -72,7 +71,8 @@ class Division:
 
 
 def _least_quotient(low: int, divisor: int) -> int:
-    return min(least(low), 0) if isinstance(divisor, Size) else quotient(low, divisor)
+    """A formula, not its far lower bound: a dividend is shifted by that, and must still fit in 32 bits."""
+    return smaller(low, 0) if isinstance(divisor, Size) else quotient(low, divisor)
 
 
 Atom: TypeAlias = Var | Division

@@ -10,6 +10,7 @@ Otherwise three inputs of two dimensions each would need dozens of variants.
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Final, Generic, NamedTuple, TypeAlias, TypeVar
@@ -28,7 +29,7 @@ from tensorweld.runtime.sizing import Condition
 T = TypeVar("T")
 Point: TypeAlias = dict[Symbol, int]
 
-_MOST_FAILURES: Final = 64  # Imports that raise an error.
+_MOST_FAILURES: Final = 64  # Imports that raise an error, besides two for each range.
 _NEARBY: Final = 64  # How far from a size it looks, for one that meets a guard which is not linear.
 _MOST_STEPS: Final = 2000  # Of one search.
 
@@ -70,7 +71,7 @@ class Cover(Generic[T]):
             self._paths.clear()
             self._follow(start := alike)
         pending = [_Region(start, [])]
-        while pending and len(self._errors) < _MOST_FAILURES:
+        while pending and len(self._errors) < _MOST_FAILURES + 2 * len(self.symbols):
             near, conditions = pending.pop()
             if (point := _meeting(near, [*self._equations, *conditions])) is not None:
                 path = next((x for x in self._paths if _holds(x, point)), None)
@@ -152,11 +153,11 @@ def _too_many(variant: Variant[T]) -> UnsupportedError:
 
 
 def _without(region: _Region, path: Sequence[Condition]) -> list[_Region]:
-    """The parts that are off the path. The likeliest to be valid are last: those that relate sizes anew."""
+    """The parts that are off the path. Those that relate the most sizes are the likeliest, and come last."""
     parts = [
         region._replace(conditions=[*region.conditions, *path[:at], _negated(x)]) for at, x in enumerate(path)
     ]
-    return sorted(parts, key=lambda part: len(symbols_in(part.conditions[-1].size)) > 1)
+    return sorted(parts, key=lambda part: len(symbols_in(part.conditions[-1].size)))
 
 
 def _negated(condition: Condition) -> Condition:
@@ -171,7 +172,11 @@ def _holds(conditions: Sequence[Condition], point: Point) -> bool:
 
 
 def _meeting(start: Point, conditions: Sequence[Condition]) -> Point | None:
-    """Sizes near `start` that meet the conditions, if it finds any. It mends one condition at a time."""
+    """Sizes near `start` that meet the conditions, if it finds any. It mends one condition at a time.
+
+    Sizes that many dimensions share are the last to be moved, since those probably have to stay equal.
+    """
+    peers = Counter((x.least, x.most, size) for x, size in start.items())
     pending: list[tuple[Point, frozenset[Symbol]]] = [(start, frozenset())]
     for _ in range(_MOST_STEPS):
         if not pending:
@@ -179,7 +184,9 @@ def _meeting(start: Point, conditions: Sequence[Condition]) -> Point | None:
         point, moved = pending.pop()
         if (broken := next((x for x in conditions if not _holds([x], point)), None)) is None:
             return point
-        for x in sorted(symbols_in(broken.size) - moved, key=lambda x: x.number):
+        for x in sorted(
+            symbols_in(broken.size) - moved, key=lambda x: (-peers[x.least, x.most, start[x]], x.number)
+        ):
             own = [each for each in conditions if each is broken or symbols_in(each.size) == {x}]
             sizes = (size for size in _candidates(x, point, own) if _holds(own, point | {x: size}))
             pending += [(point | {x: size}, moved | {x}) for size in reversed([*islice(sizes, 2)])]

@@ -20,7 +20,9 @@ from tensorweld.ir.sizes import (
     Size,
     Symbol,
     UndecidedError,
+    least,
     moduli,
+    most,
     same,
     substitute,
     symbols_in,
@@ -210,7 +212,7 @@ def _may_stop(program: OpenProgram, closed: Closed) -> bool:
         caller = caller or (node if runs_python(node) else None)
         if not isinstance(op := node.op, ops.DefineSize):
             continue
-        has_room = any(x.role is Role.ROOM for x in symbols_in(program.guards.symbols[op.symbol.number].high))
+        has_room = _has_room(program.guards.symbols[op.symbol.number])
         is_guarded = op.symbol.number in guarded
         may_stop |= has_room or is_guarded
         if ((has_room or is_guarded) and caller) or (
@@ -226,21 +228,29 @@ def _may_stop(program: OpenProgram, closed: Closed) -> bool:
 
 
 def _notes(program: OpenProgram, closed: Closed) -> Iterator[str]:
+    """One for each symbol, and then one for each guard that those do not state."""
+    places, recorded = program.places, program.guards.recorded
+    equations = [x for x in recorded if x.relation is Relation.ZERO]
     for x, made in zip(program.guards.symbols, closed.symbols, strict=True):
-        about = [guard for guard in program.guards.recorded if x in symbols_in(guard.size)]
-        if x.role in (Role.ROOM, Role.LOCAL):
+        if x.role is not Role.DATA and x.number not in places:
             continue
-        if made.least == made.most:
-            asker = next((guard.asker for guard in about if guard.relation is Relation.ZERO), "")
-            reason = program.fixed.get(x.number) or (
-                f"{asker} must know it" if asker else "its range has no other"
-            )
-            yield f"{x} is fixed at {made.least}, because {reason}"
-        else:
-            is_roomy = any(room.role is Role.ROOM for room in symbols_in(made.high))
-            high = "up" if same(top := made.most if is_roomy else made.high, MOST) else f"to {top}"
+        at, axis = places.get(x.number, (-1, -1))
+        size = made.size if x.is_computed else closed.graph.parameters[at].shape[axis]
+        asker = next((guard.asker for guard in equations if x in symbols_in(guard.size)), "")
+        if least(size) == most(size):
+            reason = f"{asker} must know it" if asker else "the guards leave it no other size"
+            yield f"{x} is fixed at {least(size)}, because {program.fixed.get(x.number, reason)}"
+        elif same(size, made.size):
+            top = made.most if _has_room(made) else made.high
+            span = f"from {made.least} {'up' if same(top, MOST) else f'to {top}'}"
             source = ", and the data decides it" if x.is_computed else ""
-            yield f"{x} is symbolic, from {made.least} {high}, with plans made for {made.typical}{source}"
-    for guard in program.guards.recorded:
-        if len(symbols_in(guard.size)) > 1 or guard.relation is not Relation.ZERO or moduli(guard.size):
-            yield f"{guard} is required by {guard.asker}"
+            yield f"{x} is symbolic, {span}, with plans made for {made.typical}{source}"
+        else:
+            yield f"{x} is {size}, as {asker} requires"
+    yield from (
+        f"{x} is required by {x.asker}" for x in recorded if x.relation is not Relation.ZERO or moduli(x.size)
+    )
+
+
+def _has_room(symbol: Symbol) -> bool:
+    return any(x.role is Role.ROOM for x in symbols_in(symbol.high))

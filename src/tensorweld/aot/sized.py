@@ -12,7 +12,7 @@ from typing import Final
 from tensorweld.aot.interface import OpenSize, Port
 from tensorweld.backends.cpu.compiler import Generated, needs_of
 from tensorweld.driver.compile import Specialisation, compile_options
-from tensorweld.driver.dispatcher import OpenDispatcher
+from tensorweld.driver.open_dispatcher import OpenDispatcher
 from tensorweld.driver.ranges import ShapeRanges
 from tensorweld.errors import LimitError, UnsupportedError, warn
 from tensorweld.formats.source import Source

@@ -17,8 +17,9 @@ from tensorweld.cli import display
 from tensorweld.cli.inputs import check_destination, check_spared, gather_inputs, given_ranges, write_archive
 from tensorweld.cli.request import PATH, Request, with_request
 from tensorweld.driver.compile import Specialisation, compile_options, compile_source
-from tensorweld.driver.dispatcher import OpenDispatcher, dispatcher
+from tensorweld.driver.dispatcher import dispatcher
 from tensorweld.driver.loading import read_source
+from tensorweld.driver.open_dispatcher import OpenDispatcher
 from tensorweld.errors import ArgumentError
 from tensorweld.formats.source import Source
 from tensorweld.ir.types import Array, TensorType

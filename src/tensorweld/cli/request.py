@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Any, Final, NamedTuple, TypeAlias, get_args, get_type_hints
+from typing import Any, Final, NamedTuple, TypeAlias, get_args
 
 import click
 
@@ -82,7 +82,7 @@ def with_options(command: _Command, options: Sequence[Callable[[_Command], _Comm
 
 def _compile_flags() -> Iterator[Callable[[_Command], _Command]]:
     """One for each option of `tensorweld.compile`."""
-    hints = get_type_hints(Options)
+    hints = {each.name: get_args(each.type)[0] for each in fields(Options) if each.name in OPTIONS}
     defaults = {each.name: each.default for each in fields(Options) if each.default is not MISSING}
     for name, option in OPTIONS.items():
         kind, *_ = get_args(hints[name]) or [hints[name]]  # Without its `| None`.

@@ -8,7 +8,6 @@ which alone would be a quarter of the time to import the package. Hence the impo
 """
 
 import json
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -24,9 +23,8 @@ from tensorweld.errors import Location
 from tensorweld.formats.source import Origin, Parameter, Source
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Graph, Types
-from tensorweld.ir.sizes import Symbol, larger, quotient, structure
 from tensorweld.ir.types import Array, DType, TensorType
-from tensorweld.runtime.backend import Backend, Compiled, CompiledModule, Needs
+from tensorweld.runtime.backend import Backend, Compiled, CompiledModule
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.options import Options
 from tensorweld.runtime.weights import Weight, resident
@@ -153,7 +151,7 @@ def _write_entry(
             return
     record = {
         "facts": {name: getattr(module, name) for name in _FACTS},
-        "needs": module.needs and _needs_as_json(module.needs),
+        "needs": module.needs and module.needs.as_json(),
         "code_bytes": [len(code) for code in module.objects],
         "weights": [(_type_as_json(x.type), x.digest.hex(), place) for x, place in placed],
         "notices": notices,
@@ -183,26 +181,8 @@ def _read_entry(
     weights = [
         weight(_type_from_json(x), bytes.fromhex(digest), place) for x, digest, place in record["weights"]
     ]
-    needs = _needs_from_json(record["needs"], options.binding.symbols) if options.binding else None
+    needs = options.binding.needs_from_json(record["needs"]) if options.binding else None
     return CompiledModule(objects, weights=tuple(weights), needs=needs, **record["facts"]), record["notices"]
-
-
-def _needs_as_json(needs: Needs) -> list[object]:
-    cycles = None if needs.cycles is None else structure(needs.cycles)
-    return [cycles, *map(structure, (needs.arena_bytes, needs.local_bytes, *needs.largest))]
-
-
-def _needs_from_json(record: list[Any], symbols: Sequence[Symbol]) -> Needs:
-    def size(terms: list[Any]) -> int:
-        return sum(scale * math.prod(map(atom, atoms)) for atoms, scale in terms)
-
-    def atom(key: list[Any]) -> int:
-        if not key[0]:
-            return symbols[int(key[1])].size
-        return quotient(size(key[1]), size(key[2])) if key[2] else larger(size(key[1]), 0)
-
-    arena_bytes, local_bytes, *largest = map(size, record[1:])
-    return Needs(arena_bytes, local_bytes, tuple(largest), None if record[0] is None else size(record[0]))
 
 
 def _constants(graph: Graph) -> dict[tuple[TensorType, bytes], Weight]:

@@ -19,13 +19,12 @@ from tensorweld.runtime.call import entry_fields, native_function
 from tensorweld.runtime.loader import load_object
 from tensorweld.runtime.native.records import Tables
 from tensorweld.runtime.options import Options
-from tensorweld.runtime.sizing import Binding
-from tensorweld.runtime.sizing import Needs as Needs
 from tensorweld.runtime.weights import Weight, all_resident
 
 if TYPE_CHECKING:
     from tensorweld.ir import ops
     from tensorweld.runtime.native.linking import Permanent
+    from tensorweld.runtime.sizing import Binding, Needs
 
 BRIEF_CYCLES: Final = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
 
@@ -62,7 +61,7 @@ class CompiledModule:
     packed: tuple[Array, ...] = ()  # Keeps weights resident that were made ahead of loading. Never stored.
     ranks: int = 1  # How many the job must have.
     calls: Sequence[CallSite] = ()  # Its custom calls, whose targets are found when it is loaded.
-    needs: Needs | None = None  # If it has symbolic sizes. `scratch_bytes` is then for the typical ones.
+    needs: "Needs | None" = None  # If it has symbolic sizes. `scratch_bytes` is then for the typical ones.
 
 
 def load_module(
@@ -91,7 +90,7 @@ def load_module(
 
 
 def load_sized(
-    binding: Binding,
+    binding: "Binding",
     module: CompiledModule,
     inputs: Types,
     outputs: Types,

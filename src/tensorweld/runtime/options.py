@@ -7,7 +7,7 @@ Only the signature of `tensorweld.compile` repeats them, for editors, and a test
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, Final, NamedTuple, TypeAlias, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Final, NamedTuple, TypeAlias, get_args, get_origin
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from tensorweld.errors import ArgumentError, UnsupportedError, unknown_input
 from tensorweld.ir.graph import Aliases
 from tensorweld.runtime.os.files import as_path
 from tensorweld.runtime.os.machine import MAX_THREADS, default_threads
-from tensorweld.runtime.sizing import Binding
 from tensorweld.schedule.tuning import Tuning
+
+if TYPE_CHECKING:
+    from tensorweld.runtime.sizing import Binding
 
 AUTOTUNE_SECONDS: Final = 10.0
 
@@ -206,7 +208,7 @@ class Options:
 
     tuning: Tuning = field(default_factory=Tuning)
     aliases: Aliases = ()  # Results that may be written over arguments.
-    binding: Binding | None = None  # For a graph with symbols.
+    binding: "Binding | None" = None  # For a graph with symbols.
     bundles: bool = True  # Whether small kernels may share a launch.
     progress: Callable[[str], None] = lambda stage: None  # Told each stage as it begins.
     observe: Observer = lambda stage, made: None

@@ -1,11 +1,23 @@
 """How a call finds the values of a program's symbols, and whether the code is for those values."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from tensorweld.ir.graph import Types
-from tensorweld.ir.sizes import MOST, Relation, Role, Symbol, before_call, larger, substitute, symbols_in
+from tensorweld.ir.sizes import (
+    MOST,
+    Relation,
+    Role,
+    Symbol,
+    before_call,
+    larger,
+    quotient,
+    structure,
+    substitute,
+    symbols_in,
+)
 from tensorweld.ir.types import Shape, TensorType
 from tensorweld.runtime.os.machine import memory_bytes
 
@@ -32,6 +44,10 @@ class Needs:
 
     def scratch_bytes(self, threads: int) -> int:
         return self.arena_bytes + threads * self.local_bytes
+
+    def as_json(self) -> list[object]:
+        cycles = None if self.cycles is None else structure(self.cycles)
+        return [cycles, *map(structure, (self.arena_bytes, self.local_bytes, *self.largest))]
 
 
 class Replanner(Protocol):
@@ -64,6 +80,18 @@ class Binding:
     def values(self, shapes: Sequence[Shape]) -> dict[Symbol, int]:
         """Those that are known before a call."""
         return {x: shapes[at][axis] for x, (at, axis) in self.places.items()} | self.rooms
+
+    def needs_from_json(self, record: list[Any]) -> Needs:
+        def size(terms: list[Any]) -> int:
+            return sum(scale * math.prod(map(atom, atoms)) for atoms, scale in terms)
+
+        def atom(key: list[Any]) -> int:
+            if not key[0]:
+                return self.symbols[int(key[1])].size
+            return quotient(size(key[1]), size(key[2])) if key[2] else larger(size(key[1]), 0)
+
+        arena_bytes, local_bytes, *largest = map(size, record[1:])
+        return Needs(arena_bytes, local_bytes, tuple(largest), None if record[0] is None else size(record[0]))
 
     def requirements(self) -> Iterator[Condition]:
         """What the symbols must meet, besides giving the arguments' shapes."""

@@ -22,9 +22,10 @@ from tensorweld.ir.types import DType
 from tensorweld.passes.pipeline import prepare_with, tidy
 from tensorweld.passes.sizes import has_symbols, largest_tensors
 from tensorweld.passes.status import final_check, should_branch_out
-from tensorweld.runtime.backend import CompiledModule, Needs
+from tensorweld.runtime.backend import CompiledModule
 from tensorweld.runtime.options import Observer, Options
 from tensorweld.runtime.os.float_mode import ieee_mode
+from tensorweld.runtime.sizing import Needs
 from tensorweld.runtime.weights import all_resident
 from tensorweld.schedule.arena import Layout, assign_memory
 from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space

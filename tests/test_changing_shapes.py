@@ -1,9 +1,11 @@
 """Which dimensions become symbols, and when a program whose shapes change is compiled."""
 
 import copy
+import gc
 import pickle
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -306,3 +308,34 @@ def test_a_copy_is_ready_for_the_same_ranges() -> None:
     executable = tw.compile(program(doubled, 1), shapes={"x0": ((1, 9),)})
     for other in copy.copy(executable), pickle.loads(pickle.dumps(executable)):
         assert (other.compilations, other(numbers(3))[0].tolist(), other.compilations) == (1, [0, 2, 4], 1)
+
+
+# With the rest of the driver.
+
+
+def test_a_dropped_executable_frees_its_code_at_once() -> None:
+    executable = tw.compile(program(doubled, 1))
+    for length in 1, 2:
+        executable(numbers(length))
+    tables = weakref.ref(executable._code.specialisation([numbers(2)]).call.__self__[1])
+    gc.disable()
+    try:
+        del executable
+        assert tables() is None
+    finally:
+        gc.enable()
+
+
+def test_checks_seeds_and_donation_work_at_any_size() -> None:
+    def noisy(b: Builder, x: Value) -> Value:
+        b.require(b.convert(x, DType.BOOL), ops.Failure(ops.Fault.VALUE, "a zero"))
+        seed = b.add(ops.Seed())
+        return added(b, x, b.broadcast(b.convert(seed, x.dtype), x.shape, ()))
+
+    executable = tw.compile(program(noisy, 1), shapes={"x0": ((1, 99),)}, donate=(0,))
+    given = [np.ones(length, np.int32) for length in (3, 50, 50)]
+    assert [executable(x)[0] is x for x in given] == [True] * 3
+    assert len({int(x[-1]) for x in given}) == 3
+    with pytest.raises(BadValueError, match="a zero"):
+        executable(numbers(7))
+    assert executable.compilations == 1

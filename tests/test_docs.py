@@ -19,7 +19,7 @@ import tensorweld as tw
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The examples of the other pages are run beside the tests of their subjects.
-SELF_CONTAINED = "api", "jax", "numpy", "onnx", "quantization", "ranks", "stablehlo", "tuning"
+SELF_CONTAINED = "api", "jax", "numpy", "onnx", "quantization", "ranks", "sizes", "stablehlo", "tuning"
 
 
 def blocks(page: str, language: str) -> list[str]:

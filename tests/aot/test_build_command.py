@@ -43,7 +43,7 @@ def test_the_manuals_commands_work(tmp_path):
             shell(tmp_path, sys.executable, "-c", block)
     (y,) = tw.compile(tw.load(tmp_path / "model.onnx"), "reference")(np.full((1, 784), 0.5, np.float32))
     rows = re.findall(r"^scores: (.*)", printed, re.M)
-    assert len(rows) == 3
+    assert len(rows) == 4
     for row in rows:
         np.testing.assert_allclose(np.array(row.split(), float), y[0], atol=1e-3)
     assert printed.count("net: passed") == 2

@@ -203,7 +203,7 @@ def _seeded(pure: Compiled, types: Types, seed: Callable[[], int]) -> Callable[.
 def _within_memory(result_types: Types, compile: Callable[[], Compiled]) -> Compiled:
     """Linux grants memory that it does not have, and kills the process that touches it. So check first."""
     available = memory_bytes()
-    result_bytes = sum(type.typical.nbytes for type in result_types)
+    result_bytes = sum(type.nbytes for type in result_types if type.is_static)
     if result_bytes > available:
         raise _too_large(f"{result_bytes:,} bytes for its results", available)
     try:
@@ -211,7 +211,7 @@ def _within_memory(result_types: Types, compile: Callable[[], Compiled]) -> Comp
     except MemoryError:
         raise LimitError("there is not enough memory to compile the program", fix=_SMALLER) from None
     scratch_bytes = compiled.scratch_bytes
-    if scratch_bytes + result_bytes > available:
+    if compiled.accepts is None and scratch_bytes + result_bytes > available:  # Or else each call checks.
         raise _too_large(
             f"{scratch_bytes:,} bytes of scratch and {result_bytes:,} for its results", available
         )

@@ -22,7 +22,7 @@ from tensorweld.driver.ranges import ShapeRanges
 from tensorweld.driver.variants import Imported, Variant, Variants, why_fixed
 from tensorweld.errors import TensorweldError, UnsupportedError
 from tensorweld.ir.guards import Guards
-from tensorweld.ir.sizes import Relation, Role, Size, Symbol, substitute, symbols_in
+from tensorweld.ir.sizes import Relation, Role, Size, Symbol, structure, substitute, symbols_in
 from tensorweld.ir.types import Array, Shape
 from tensorweld.runtime.sizing import Condition
 
@@ -123,7 +123,9 @@ class Cover(Generic[T]):
         renamed = {opened: x.size for (at, axis), x in places for opened in symbols_in(shapes[at][axis])}
         for guard in guards.recorded if (guards := Guards.current()) else ():
             if symbols_in(guard.size) <= renamed.keys():
-                yield Condition(substitute(guard.size, renamed), guard.relation)
+                size = substitute(guard.size, renamed)
+                is_flipped = guard.relation is not Relation.NOT_NEGATIVE and structure(size)[-1][1] < 0
+                yield Condition(-size if is_flipped else size, guard.relation)  # An equation has one form.
 
     def _add(self, variant: Variant[T], path: list[Condition], point: Point) -> list[Condition]:
         """Gives the whole path, with a condition for each size that was fixed."""
@@ -176,6 +178,8 @@ def _meeting(start: Point, conditions: Sequence[Condition]) -> Point | None:
 
     Sizes that many dimensions share are the last to be moved, since those probably have to stay equal.
     """
+    if not set(conditions).isdisjoint(map(_negated, conditions)):
+        return None
     peers = Counter((x.least, x.most, size) for x, size in start.items())
     pending: list[tuple[Point, frozenset[Symbol]]] = [(start, frozenset())]
     for _ in range(_MOST_STEPS):

@@ -18,7 +18,7 @@ import tensorweld as tw
 from tensorweld.backends import FOUND, find_backend
 from tensorweld.driver import dispatch, replanning, symbolic
 from tensorweld.errors import ArgumentError, BadValueError, ShapeError, UnsupportedError
-from tensorweld.ir import ops
+from tensorweld.ir import callbacks, ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import DType, TensorType
@@ -339,3 +339,17 @@ def test_checks_seeds_and_donation_work_at_any_size() -> None:
     with pytest.raises(BadValueError, match="a zero"):
         executable(numbers(7))
     assert executable.compilations == 1
+
+
+def test_python_is_called_once_with_the_actual_sizes_or_the_program_is_refused() -> None:
+    def logged(b: Builder, x: Value) -> Value:
+        b.effect(callbacks.callback("log", [x.type], []), x)
+        return x
+
+    seen = []
+    with callbacks.provided({"log": lambda x: seen.append(x.tolist())}):
+        after = tw.compile(program(lambda b, x: logged(b, counted(b, x)), 1))
+        assert [len(after(np.int32(x))[0]) for x in ([2], [1, 2], [1, 0, 0])] == [2, 3, 1]
+        with pytest.raises(UnsupportedError, match="would call Python twice"):
+            tw.compile(program(lambda b, x: counted(b, logged(b, x)), 1))(numbers(3))
+    assert seen == [[0, 1], [0, 1, 2], [0]]

@@ -144,3 +144,11 @@ def test_a_long_run_shows_progress_and_stops_at_ctrl_c(tmp_path: Path) -> None:
         finally:
             process.kill()
     assert sorted(os.listdir(tmp_path)) == ["model.mlir", "x.npy"]
+
+
+def test_a_range_is_compiled_whole_and_tried_at_its_largest(cli) -> None:
+    shapes = "--shape x=1..64x3 --shape y=1..64x3"
+    assert "f32[64,3]  agrees" in cli(f"verify model.mlir {shapes}", difference("?x3x")).out
+    np.savez("few.npz", x=np.ones((2, 3), np.float32), y=np.ones((2, 3), np.float32))
+    assert "f32[2,3]" in cli(f"run model.mlir {shapes} --inputs few.npz").out
+    assert "is not a shape" in cli("run model.mlir --shape x=1..x3").err

@@ -238,6 +238,7 @@ class Variants(Generic[T]):
         arguments: Sequence[object] | None,
         may_replan: bool,
     ) -> Specialisation:
+        from tensorweld.driver.observing import runs_python
         from tensorweld.driver.replanning import Replanner
         from tensorweld.driver.symbolic import OpenProgram, compile_open
 
@@ -247,7 +248,8 @@ class Variants(Generic[T]):
         program = OpenProgram(
             source, guards, options, planned, missed=partial(_note_miss, self._corrections, examples)
         )
-        if may_replan and opening.places:
+        # The functions that a program calls by name may be known only while it is first loaded.
+        if may_replan and opening.places and not any(map(runs_python, source.graph().nodes)):
             program.replanner = Replanner(program, self._count.allow_another)
         made = compile_open(program, arguments)
         for number, places in enumerate(opening.places):

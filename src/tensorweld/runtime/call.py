@@ -93,6 +93,7 @@ def entry_fields(
 
 def _resolved(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
     """The function and the state of a custom call. Each family's code is loaded only if it is wanted."""
+    attributes = list(map(int, attributes))  # A symbolic size is refused now, and not during a call.
     match target.partition(".")[0]:
         case "python":
             from tensorweld.runtime.native.callbacks import resolve

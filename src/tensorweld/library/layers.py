@@ -11,10 +11,11 @@ from tensorweld.errors import ShapeError
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity
+from tensorweld.ir.sizes import Size
 from tensorweld.ir.types import Axes, DType, pick
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, dot, move_axis, reduce_window, repeat, spread, wide
-from tensorweld.library.loops import loop, read, write
+from tensorweld.library.loops import counter, loop, loop_while, read, write
 from tensorweld.library.tensor import Tensor
 
 
@@ -277,7 +278,15 @@ def recur(
         return [write(outputs, 0, index, output), *new]
 
     outputs = projected.wrap(projected.b.full(0, projected.dtype, (steps, *states[0].shape)))
-    order = range(steps - 1, -1, -1) if backward else range(steps)
     fixed = [projected, *weights, *([] if lengths is None else [lengths])]
-    outputs, *final = loop(order, step, [outputs, *states], fixed)
+    if isinstance(steps, Size) and steps > 0:
+        _, outputs, *final = loop_while(
+            lambda index, *_: index < steps,
+            lambda index, *rest: [index + 1, *step(steps - 1 - index if backward else index, *rest)],
+            [counter(projected, 0), outputs, *states],
+            fixed,
+        )
+    else:
+        order = range(steps - 1, -1, -1) if backward else range(steps)
+        outputs, *final = loop(order, step, [outputs, *states], fixed)
     return outputs, final

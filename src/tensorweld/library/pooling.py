@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.ops.checks import check_at_least, check_region
-from tensorweld.ir.sizes import same
+from tensorweld.ir.sizes import same, surely_le
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
@@ -50,8 +49,8 @@ def rounded_up(window: ops.Sliding, space: Shape, sizes: Sequence[int]) -> ops.S
 def sources(window: ops.Sliding, space: Shape, sizes: Sequence[int]) -> list[Array]:
     """For each axis, a table [place, tap] of the positions read. Those of padding are out of range."""
     return [
-        np.arange(count)[:, None] * window.strides[axis]
-        + (np.arange(sizes[axis]) * window.window_dilation[axis] - window.low[axis])
+        np.arange(int(count))[:, None] * window.strides[axis]
+        + (np.arange(int(sizes[axis])) * window.window_dilation[axis] - int(window.low[axis]))
         for axis, count in enumerate(window.positions(space, tuple(sizes)))
     ]
 
@@ -63,17 +62,19 @@ def average_pool(
     space = x.shape[2:]
     whole = rounded_up(window, space, sizes) if ceil else window
     totals = pool(Fn.ADD, arrays.wide(x), sizes, whole)
-    counts = []
-    for axis, places in enumerate(totals.shape[2:]):
+    divisors: Tensor | int = 1
+    for axis, size in enumerate(sizes):
         low, high = (window.low[axis], window.high[axis]) if count_padding else (0, 0)
-        starts = np.arange(places) * window.strides[axis] - window.low[axis]
-        ends = np.array([[-low], [space[axis] + high]])
-        taps_before = np.clip(-((starts - ends) // window.window_dilation[axis]), 0, sizes[axis])
-        counts.append(taps_before[1] - taps_before[0])
-    divisors = reduce(np.multiply.outer, counts).astype(totals.dtype.numpy)
-    if np.unique(divisors).size == 1:
-        return (totals / float(divisors.flat[0])).astype(x.dtype)
-    return (totals / arrays.broadcast_to(arrays.constant(x.b, divisors), totals.shape)).astype(x.dtype)
+        if surely_le(whole.low[axis], low) and surely_le(whole.high[axis], high):
+            divisors *= size
+            continue
+        step, places = window.window_dilation[axis], totals.shape[2:]
+        starts = t.iota(x.b, DType.I64, places, axis) * window.strides[axis] - window.low[axis]
+        first, limit = (arrays.clip((end + step - 1 - starts) / step, 0, size) for end in (-low, space[axis] + high))
+        divisors *= limit - first
+    if isinstance(divisors, Tensor):
+        divisors = arrays.broadcast_to(divisors.astype(totals.dtype), totals.shape)
+    return (totals / divisors).astype(x.dtype)
 
 
 def max_positions(x: Tensor, sizes: Sequence[int], window: ops.Sliding) -> Tensor:
@@ -154,7 +155,7 @@ def select_and_scatter(
     dtype = _check(x, source, initial, select, scatter, windows)
     values = Tensor(b, source).astype(dtype)
     result = Tensor(b, initial).astype(dtype).broadcast(x.shape, ())
-    if not x.type.size or not source.type.size:
+    if arrays.is_empty(x.shape) or arrays.is_empty(source.shape):
         return result.value
     positions = arrays.counting(b, (x.type.size,)).reshape(x.shape)
     choose = _choose_unrolled if _can_unroll(select, window) else _choose_by_reduction

@@ -38,6 +38,7 @@ T = TypeVar("T")
 _REQUIRED: Any = object()
 
 MAX_FIXED_ELEMENTS: Final = 256  # Of an argument whose value a program is compiled for.
+_NEEDS_SIZES: Final = "compile it for the cpu back end, without `memory_limit` or `autotune`"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -131,6 +132,12 @@ class ImportContext:
         """The one element of `known`, as a Python number."""
         self.scalar(index)
         return self.known(index).item()
+
+    def defines_local_size(self) -> bool:
+        """For an op whose result's size the data decides: whether it is in a loop or a branch."""
+        if Guards.current() is None:
+            raise NotKnownError(f"the size of the result of {self.op} depends on the data", fix=_NEEDS_SIZES)
+        return self.context.is_nested
 
     def if_known(self, index: int) -> Array | None:
         """The input's value, if it is small and depends on no argument but those that `known` has fixed."""
@@ -337,33 +344,37 @@ class Region:
             raise ValuesNeeded(positions)
         if (array := self._facts.specialised.evaluate(x.value)) is not None:
             return array
-        raise NotKnownError(
-            f"{what} decides a shape, but is not known until the program runs",
-            fix=f"compute it from shapes, constants and inputs of at most {MAX_FIXED_ELEMENTS} elements",
-        )
+        fix = f"compute it from shapes, constants and inputs of at most {MAX_FIXED_ELEMENTS} elements"
+        raise NotKnownError(f"{what} decides a shape, but is not known until the program runs", fix=fix)
 
     @property
-    def defines_sizes(self) -> bool:
-        """Whether the data may decide a size here."""
-        return self._parent is None and Guards.current() is not None
+    def is_nested(self) -> bool:
+        return self._parent is not None
 
-    def reads_at_run_time(self, x: Tensor) -> bool:
+    def reads_at_run_time(self, x: Tensor, is_bounded: bool = False) -> bool:
         """Whether sizes that depend on this tensor, which has no formula, are left to the running program."""
-        return self.defines_sizes and not (self._facts.prefers_values and self._facts.deciding(x.value))
+        may_define = Guards.current() is not None and (is_bounded or not self.is_nested)
+        return may_define and not (self._facts.prefers_values and self._facts.deciding(x.value))
 
     def sizes(self, x: Tensor, what: str, low: int = -MOST, high: int | None = None) -> tuple[int, ...]:
-        """The flattened elements of integers. Each that the data decides is from `low` to `high`."""
+        """The flattened elements of integers. Each that the data decides must be from `low` to `high`."""
         if (sizes := self.formulas(x)) is not None:
             return sizes
-        if not self.reads_at_run_time(x):
+        if not self.reads_at_run_time(x, high is not None):
             return tuple(map(int, self.known(x, what).flat))
         return tuple(self._defined(y, low, high) if isinstance(y, Element) else y for y in self._elements(x))
 
     def _defined(self, element: Element, low: int, high: int | None) -> int:
         if element not in self._facts.defined:
             count = flat(Tensor(self.b, element.tensor)).at(0, element.index)
-            self._facts.defined[element] = self.b.define_size(count.value, high, low)
+            self._facts.defined[element] = self.b.define_size(count.value, high, low, self.is_nested)
         return self._facts.defined[element]
+
+    def decided(self, condition: Tensor, what: str) -> bool:
+        """If the data decides it, the program is compiled for each outcome that it meets."""
+        if self.is_nested:
+            return bool(self.known(condition, what))
+        return self.sizes(condition.astype(DType.I64), what, 0, 1)[0] != 0
 
     def require(self, holds: Tensor, failure: ops.Failure) -> None:
         array = self.if_known(holds)

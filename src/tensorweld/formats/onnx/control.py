@@ -9,7 +9,8 @@ from tensorweld.formats.onnx.context import ImportContext, Item, NotKnownError, 
 from tensorweld.formats.onnx.model import Body
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, OpenRegion
-from tensorweld.ir.graph import Value
+from tensorweld.ir.graph import Value, mentioned
+from tensorweld.ir.sizes import Role, UndecidedError
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.arrays import move_axis
 from tensorweld.library.tensor import Tensor, stack
@@ -51,16 +52,16 @@ def _if(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
     bodies = [ctx.attributes["else_branch"], ctx.attributes["then_branch"]]
     if any(len(body.outputs) != len(ctx.outputs) for body in bodies):
         raise ShapeError(f"each branch must have {len(ctx.outputs)} outputs, as the node does")
-    known = region.if_known(condition)
-    if known is None:
+    if known := region.formulas(condition):
+        return run(bodies[known[0]], region, [])
+    try:
+        return _case(region, condition, bodies, run)
+    except (ShapeError, NotKnownError, UndecidedError) as error:
         try:
-            return _case(region, condition, bodies, run)
-        except (ShapeError, NotKnownError) as error:
-            try:
-                known = region.known(condition, "the condition")
-            except NotKnownError:
-                raise NotKnownError(error.problem, where=error.where, fix=error.fix) from None
-    return run(bodies[bool(known)], region, [])
+            holds = region.decided(condition, "the condition")
+        except NotKnownError:
+            raise NotKnownError(error.problem, where=error.where, fix=error.fix) from None
+    return run(bodies[holds], region, [])
 
 
 def _case(region: Region, condition: Tensor, bodies: Sequence[Body], run: Run) -> list[Tensor]:
@@ -134,7 +135,7 @@ def _scan(ctx: ImportContext, region: Region, run: Run) -> Sequence[Item]:
     for x, axis, backwards in _scanning(ctx, "input", ctx.inputs[-scanned:]):
         x = move_axis(x, axis, 0)
         inputs.append(x.reverse(0) if backwards else x)
-    if len({x.shape[0] for x in inputs}) > 1:
+    if any(x.shape[0] != inputs[0].shape[0] for x in inputs):
         raise ShapeError(f"the scanned inputs differ in length: {[x.shape[0] for x in inputs]}")
 
     def step(inner: Region, number: Tensor, current: Sequence[Item]) -> _Step:
@@ -184,7 +185,7 @@ def _iterate(region: Region, loop: _Loop) -> Sequence[Item]:
     """The last carries, then the scan outputs."""
     try:
         return _rolled(region, loop)
-    except NotKnownError as error:
+    except (NotKnownError, UndecidedError) as error:
         cause = error.problem
     return _unrolled(region, loop, f"the loop must be unrolled ({cause})")
 
@@ -202,6 +203,8 @@ def _rolled(region: Region, loop: _Loop) -> list[Tensor]:
     slots += [
         (x.value, y.value, z.value) for x, y, z in zip(initial, carries, _tensors(step.carries), strict=True)
     ]
+    if any(x.role is Role.LOCAL for row in step.rows for x in mentioned(row.shape)):
+        raise NotKnownError("the shape of a scan output changes")
     length = _trip_count(region, inner, loop, step) if step.rows else 0
     for row in step.rows:
         rows = inner.parameter(TensorType(row.dtype, (length, *row.shape)))
@@ -240,8 +243,9 @@ def _trip_count(region: Region, inner: Region, loop: _Loop, step: _Step) -> int:
         return 0
     if loop.trips is None or not (step.goes_on is None or inner.known(step.goes_on, "the condition")):
         raise NotKnownError("the loop's condition decides the length of its scan outputs")
-    starts = loop.starts is None or region.known(loop.starts, "the condition")
-    return max(0, int(region.known(loop.trips, "the trip count"))) if starts else 0
+    if loop.starts is not None and not region.decided(loop.starts, "the condition"):
+        return 0
+    return max(region.sizes(loop.trips, "the trip count")[0], 0)
 
 
 def _unrolled(region: Region, loop: _Loop, why: str) -> Sequence[Item]:

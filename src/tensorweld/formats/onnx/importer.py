@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from tensorweld.errors import LimitError, Location, ParseError, ShapeError, TensorweldError, UnsupportedError
 from tensorweld.formats.files import ModelFiles
 from tensorweld.formats.limits import check_nesting, check_shape
-from tensorweld.formats.onnx import elementwise, movement, reductions, schemas, shapes
-from tensorweld.formats.onnx.context import Facts, ImportContext, Item, Region, Table, ValuesNeeded
+from tensorweld.formats.onnx import elementwise, movement, reductions, schemas, selection, shapes
+from tensorweld.formats.onnx.context import Facts, ImportContext, Item, NotKnownError, Region, Table, ValuesNeeded
 from tensorweld.formats.onnx.control import CONTROL
 from tensorweld.formats.onnx.layers import (
     activations,
@@ -51,14 +51,13 @@ MAX_NODES: Final = 1_000_000  # With functions expanded and loops unrolled.
 
 OLDEST_OPSET: Final = 7  # An older one will do for an op that is the same in this one.
 NEWEST_OPSETS: Final = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, schemas.DOMAIN: 1}
-_BASIC: Final = elementwise, movement, reductions, shapes
+_BASIC: Final = elementwise, movement, reductions, selection, shapes
 _LAYERS: Final = activations, classical, pooling, products, recurrent, resampling
 _QUANTIZED: Final = packed, quantization, runtime_quantization
 HANDLERS: Final[Table] = {op: x for file in (*_BASIC, *_LAYERS, *_QUANTIZED) for op, x in file.OPS.items()}
 _REASONS: Final = {
     op: reason
     for reason, names in {
-        "the shape of its result depends on the data": "Compress NonMaxSuppression Unique",
         "it is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
         "it works on text": "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
         "it decodes files": "ImageDecoder",
@@ -173,7 +172,7 @@ def _static_graph(model: Model, parameters: Sequence[Parameter]) -> Graph | None
         return None
     try:
         return import_model(model, [x.smallest_type for x in parameters], {})
-    except ValuesNeeded:
+    except (ValuesNeeded, NotKnownError):  # A call may give a value, or let the data decide a size.
         return None
 
 

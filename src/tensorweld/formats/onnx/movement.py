@@ -75,7 +75,7 @@ def _bounds(ctx: ImportContext, at: int) -> tuple[int, int] | None:
             bounds.append(int(array[at]))
             continue
         bound = ctx.input(index).at(0, at)
-        if ctx.context.formulas(bound) is None and ctx.context.reads_at_run_time(bound):
+        if ctx.context.formulas(bound) is None and ctx.context.reads_at_run_time(bound, is_bounded=True):
             return None
         bounds += ctx.context.sizes(bound, f"input {index}")
     return bounds[0], bounds[1]
@@ -115,7 +115,7 @@ def _sliced_at_run_time(
     else:
         first = t.where(is_endless, 0, arrays.clip(end, -1, size - 1) + 1)
         limit = arrays.clip(start, 0, size - 1) + 1
-    (length,) = ctx.context.sizes(t.maximum(limit - first, 0), "the slice's length", 0, size)
+    length = x.b.define_size(t.maximum(limit - first, 0).value, size, is_local=ctx.context.is_nested)
     starts = [(first if each == axis else first.like(0)).value for each in range(x.rank)]
     x = x.wrap(x.b.add(ops.DynamicSlice(arrays.resized(x.shape, axis, length)), x.value, *starts))
     return (x if step > 0 else x.reverse(axis)).slice(axis, 0, length, stride)

@@ -8,6 +8,7 @@ from tensorweld.errors import ShapeError
 from tensorweld.formats.onnx.context import Handler, ImportContext, Table, normal_axes, normal_axis
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import larger
 from tensorweld.ir.types import Axes, DType, Kind, pick
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
@@ -48,7 +49,7 @@ def _sum(x: Tensor, axes: Axes) -> Tensor:
 def _mean(x: Tensor, axes: Axes) -> Tensor:
     if x.dtype.is_integer and x.dtype.bits < 64:
         x = x.astype(DType.I64)
-    return _sum(x, axes) / max(math.prod(pick(x.shape, axes)), 1)  # ONNX Runtime's mean of nothing is 0.
+    return _sum(x, axes) / larger(math.prod(pick(x.shape, axes)), 1)  # ONNX Runtime's mean of nothing is 0.
 
 
 def _log_sum(x: Tensor, axes: Axes) -> Tensor:
@@ -87,8 +88,8 @@ def _running(fn: Fn) -> Handler:
         x = ctx.input(0)
         (axis,) = normal_axes([ctx.known_number(1)], x.rank)
         y = x.reverse(axis) if ctx.flag("reverse") else x
-        if ctx.flag("exclusive") and x.shape[axis]:
-            y = y.slice(axis, 0, x.shape[axis] - 1).pad(axis, 1, 0, int(fn is Fn.MULTIPLY))
+        if ctx.flag("exclusive"):
+            y = y.pad(axis, 1, -1, int(fn is Fn.MULTIPLY))
         y = arrays.cumulative(fn, y.astype(x.dtype.accumulator), axis).astype(x.dtype)
         return y.reverse(axis) if ctx.flag("reverse") else y
 
@@ -98,7 +99,7 @@ def _running(fn: Fn) -> Handler:
 def _top_k(ctx: ImportContext) -> Sequence[Tensor]:
     """Of equal elements the first wins, and NaN is the greatest."""
     x = ctx.input(0)
-    axis, (k,) = ctx.axis(x.rank, -1), ctx.known_vector(1) or [ctx.integer("k")]
+    axis, (k,) = ctx.axis(x.rank, -1), ctx.size_vector(1) or [ctx.integer("k")]
     if not 0 <= k <= x.shape[axis]:
         raise ShapeError(f"cannot take {k} of the {x.shape[axis]} elements along axis {axis}")
     rows = arrays.move_axis(x, axis, x.rank - 1)

@@ -8,6 +8,7 @@ from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.onnx.context import Item
 from tensorweld.formats.onnx.model import CODES, DTYPES, Attribute, Function, Node, Reader
 from tensorweld.formats.onnx.protobuf import native, protos
+from tensorweld.ir.sizes import Size
 from tensorweld.ir.types import DType
 from tensorweld.library.tensor import Tensor
 
@@ -159,7 +160,8 @@ def _node_bytes(node: Node, attributes: Mapping[str, Attribute]) -> bytes:
 def _type_bytes(x: Item | None) -> bytes:
     if not isinstance(x, Tensor):
         return b""
-    type = {"elem_type": CODES[x.dtype], "shape": {"dim": [{"dim_value": size} for size in x.shape]}}
+    sizes = [{"dim_param": str(size)} if isinstance(size, Size) else {"dim_value": size} for size in x.shape]
+    type = {"elem_type": CODES[x.dtype], "shape": {"dim": sizes}}
     return bytes(protos.TypeProto(tensor_type=type).SerializeToString())
 
 

@@ -115,7 +115,7 @@ def _open_range(ctx: ImportContext) -> Tensor | None:
     ends, dtype = t.stack(operands, 0), start.dtype
     if (whole := ctx.context.formulas(ends)) is not None and not dtype.is_narrow_float:
         first, end, step = whole
-        if step == 0 or (dtype.is_float and not all(-_EXACT <= x <= _EXACT for x in whole)):
+        if step == 0 or not is_symbolic(whole) or (dtype.is_float and any(abs(x) > _EXACT for x in whole)):
             return None
         span = end - first if step > 0 else first - end
         length = ceiling(span, step if step > 0 else -step) if span >= 0 else 0
@@ -123,7 +123,8 @@ def _open_range(ctx: ImportContext) -> Tensor | None:
         (length,) = ctx.context.sizes(_range_length(ctx, start, limit, delta), "the range's length", low=0)
     else:
         return None
-    return t.iota(ctx.b, dtype, (length,)) * delta + start
+    steps = t.iota(ctx.b, dtype, (length,))
+    return steps if whole and same((whole[0], whole[2]), (0, 1)) else steps * delta + start
 
 
 def _has_whole_steps(ctx: ImportContext) -> bool:
@@ -133,23 +134,14 @@ def _has_whole_steps(ctx: ImportContext) -> bool:
 
 
 def _range_length(ctx: ImportContext, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    fits = (
-        (delta != 0) & (abs(limit) <= _EXACT) & (abs(start) <= _EXACT) if start.dtype.is_float else delta != 0
-    )
-    ctx.require(fits, "a range has a step of 0, or an end that is too far for its floats", ops.Fault.VALUE)
+    fits = delta != 0
     if start.dtype.is_float:
+        fits &= (abs(limit) <= _EXACT) & (abs(start) <= _EXACT)
         count = t.ceil((limit.astype(DType.F64) - start.astype(DType.F64)) / delta.astype(DType.F64))
     else:
         count = -floor_divide(start.astype(DType.I64) - limit.astype(DType.I64), delta.astype(DType.I64))
+    ctx.require(fits, "a range has a step of 0, or an end that is too far for its floats", ops.Fault.VALUE)
     return t.where(fits, t.maximum(count, 0), 0).astype(DType.I64)
-
-
-def _non_zero(ctx: ImportContext) -> Tensor:
-    """Old versions of PyTorch export `arange` as the positions in a constant."""
-    array = ctx.if_known(0)
-    if array is None:
-        raise UnsupportedError("NonZero is supported only for constants: its shape depends on the data")
-    return ctx.constant(np.argwhere(np.atleast_1d(array)).T.astype(np.int64))
 
 
 def _diagonals(x: Tensor) -> Tensor:
@@ -185,7 +177,6 @@ OPS: Final[Table] = {
     "Unsqueeze": _unsqueeze,
     "Expand": _expand,
     "Range": _range,
-    "NonZero": _non_zero,
     "EyeLike": _eye_like,
     "Trilu": _triangle,
 }

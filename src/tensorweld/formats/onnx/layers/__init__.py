@@ -3,7 +3,6 @@
 Here is what they share: checks of their operands, and the reading of a sliding window.
 """
 
-import math
 from collections.abc import Sequence
 
 from tensorweld.errors import ShapeError
@@ -80,13 +79,13 @@ def _same_padding(ctx: ImportContext, window: ops.Sliding, space: Shape, sizes: 
     if not is_pool:
         is_dilated = max(window.window_dilation, default=1) > 1  # Then ONNX Runtime has no answer.
         totals = [total if total >= 0 else 0 if is_dilated else total + 1 for total in totals]
-    low = [math.trunc((total + is_lower) / 2) for total in totals]
+    low = [(total + is_lower + (total + is_lower < 0)) // 2 for total in totals]  # Halves go towards zero.
     high = [total - before for total, before in zip(totals, low, strict=True)]
     return sliding(window.strides, low, high, window.window_dilation)
 
 
 def check_fits(window: ops.Sliding, space: Shape, sizes: Shape) -> None:
-    if any(size and not count for size, count in zip(space, window.positions(space, sizes), strict=True)):
+    if any(not count and size for size, count in zip(space, window.positions(space, sizes), strict=True)):
         raise ShapeError(
             f"a window of {list(sizes)} does not fit in an image of {list(space)} and its padding"
         )

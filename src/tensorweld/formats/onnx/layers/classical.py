@@ -112,7 +112,7 @@ def _dft(ctx: ImportContext) -> Tensor:
     if axis == given.rank - 1:
         raise ShapeError("the last axis holds the parts of a number, and cannot be transformed")
     usual = 2 * (given.shape[axis] - 1) if inverse and onesided else given.shape[axis]
-    length, last = usual if ctx.optional(1) is None else ctx.known_number(1), given.rank - 2
+    length, last = int(usual) if ctx.optional(1) is None else ctx.known_number(1), given.rank - 2
     bins, given_bins = length // 2 + 1, given.shape[axis]
     if inverse and onesided and (given_bins > bins or (given_bins < bins and length % 2 == 0)):
         raise UnsupportedError(
@@ -125,7 +125,7 @@ def _dft(ctx: ImportContext) -> Tensor:
 def _stft(ctx: ImportContext) -> Tensor:
     signal, step, window = ranked(ctx.input(0), (3,), "the signal"), ctx.known_number(1), ctx.optional(2)
     length = signal.shape[1] if window is None else ranked(window, (1,), "the window").shape[0]
-    length = length if ctx.optional(3) is None else ctx.known_number(3)
+    length = int(length) if ctx.optional(3) is None else ctx.known_number(3)
     if step < 1 or not 1 <= length <= signal.shape[1]:
         raise ShapeError(f"frames of {length}, {step} apart, do not fit a signal of {signal.shape[1]}")
     shape = ((signal.shape[1] - length) // step + 1, length)

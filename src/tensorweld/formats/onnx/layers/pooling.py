@@ -10,6 +10,7 @@ from tensorweld.formats.onnx.layers import check_fits, images, read_window, shap
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
+from tensorweld.ir.sizes import larger, smaller
 from tensorweld.ir.types import Axes, DType, Shape
 from tensorweld.library import layers, pooling
 from tensorweld.library import tensor as t
@@ -56,8 +57,8 @@ def _average_pool(ctx: ImportContext) -> Tensor:
     ceil, count_padding = ctx.flag("ceil_mode"), ctx.flag("count_include_pad")
     x = ctx.input(0)
     for axis, high in enumerate(window.high, 2):  # Nor is what negative padding cuts off.
-        x = x.pad(axis, 0, min(high, 0))
-    window = replace(window, high=tuple(max(high, 0) for high in window.high))
+        x = x.pad(axis, 0, smaller(high, 0))
+    window = replace(window, high=tuple(larger(high, 0) for high in window.high))
     return pooling.average_pool(x, sizes, window, ceil=ceil, count_padding=count_padding)
 
 
@@ -81,7 +82,7 @@ def _lp_pool(ctx: ImportContext) -> Tensor:
 
 def _global_pool(ctx: ImportContext) -> Tensor:
     x = images(ctx)
-    if x.shape[0] and 0 in x.shape[2:]:
+    if 0 in x.shape[2:] and x.shape[0]:
         raise ShapeError(f"there is nothing to pool in {x.value.type}")
     axes: Axes = tuple(range(2, x.rank))
     if ctx.op == "GlobalAveragePool":
@@ -101,7 +102,7 @@ def _max_unpool(ctx: ImportContext) -> Tensor:
         (size - 1) * window.strides[axis] + sizes[axis] - window.low[axis] - window.high[axis]
         for axis, size in enumerate(x.shape[2:])
     ]
-    shape = ctx.known_integers(2) or (*x.shape[:2], *space)
+    shape = ctx.sizes(2) or (*x.shape[:2], *space)
     check_lengths(x.rank, output_shape=shape)
     check_at_least(0, output_shape=shape)
     ctx.require(in_range(indices, math.prod(shape)), "an index is outside the result")

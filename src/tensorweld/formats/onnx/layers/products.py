@@ -19,6 +19,7 @@ from tensorweld.formats.onnx.layers import (
 )
 from tensorweld.ir import ops
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
+from tensorweld.ir.sizes import most, same
 from tensorweld.ir.types import DType, Shape
 from tensorweld.library import layers, pooling, resampling
 from tensorweld.library import tensor as t
@@ -184,7 +185,7 @@ def _attention(ctx: ImportContext) -> list[Tensor]:
     batch, heads, _, width = queries.shape
     shaped(keys, (batch, *keys.shape[1:3], width), "the keys")
     shaped(values, (*keys.shape[:3], values.shape[3]), "the values")
-    scale, cap = ctx.number("scale", max(width, 1) ** -0.5), ctx.number("softcap", 0.0)
+    scale, cap = ctx.number("scale") if ctx.has("scale") else int(width or 1) ** -0.5, ctx.number("softcap", 0.0)
     raw = layers.scores(wide(queries), layers.shared_heads(wide(keys), heads)) * scale
     capped = t.tanh(raw / cap) * cap if cap > 0 else raw
     masked = _within_reach(ctx, _with_mask(ctx, capped), past)
@@ -254,8 +255,10 @@ def _within_reach(ctx: ImportContext, scores: Tensor, past: int) -> Tensor:
     if min(left, right) < -1:
         raise ShapeError("a window's size must be -1, for no limit, or more")
     # ONNX Runtime lets a lone query that follows a past see all the new keys.
-    is_causal = ctx.flag("is_causal") and not (past and scores.shape[2] == 1)
-    right, farthest = 0 if is_causal else right, sum(scores.shape[2:]) + past
+    queries, keys = scores.shape[2:]
+    is_causal = ctx.flag("is_causal") and (keys == past + queries or not (past and queries == 1))
+    is_lone = same(queries, 1) and same(keys, past + 1) and lengths is None  # No key is in its future.
+    right, farthest = 0 if is_causal and not is_lone else right, min(most(queries + keys + past), 1 << 31)
     if 0 <= right < farthest:
         scores = layers.masked(scores, lead <= right)
     if 0 <= left < farthest:

@@ -12,8 +12,8 @@ from collections import Counter
 import numpy as np
 from onnx_models.node_cases import load_cases, load_model
 
-import tensorweld as tw
 from tensorweld.driver.observing import Observer
+from tensorweld.errors import BadIndexError, BadValueError, UnsupportedError
 from tensorweld.ir.guards import Guards
 from tensorweld.ir.sizes import Relation, Role, substitute, symbols_in
 from tensorweld.ir.types import TensorType
@@ -33,7 +33,9 @@ def open_source(model):
 def imported(source, arrays, is_symbolic):
     with Guards(Observer(arrays)) as guards:
         shapes = [[guards.symbol("n", size) if is_symbolic else size for size in x.shape] for x in arrays]
-        types = [TensorType(x.dtype, tuple(shape)) for x, shape in zip(source.parameters, shapes, strict=True)]
+        types = [
+            TensorType(x.dtype, tuple(shape)) for x, shape in zip(source.parameters, shapes, strict=True)
+        ]
         graph, fixed = source.specialise(arrays, types, values_change=is_symbolic)
     return close(graph, guards), guards, fixed
 
@@ -43,11 +45,12 @@ def other_sizes(closed, examples, draw):
     shapes = [size for x in closed.graph.parameters for size in x.shape]
     symbols = [x for x in closed.symbols if x.role is Role.ARGUMENT]
     values = dict(zip(symbols, examples, strict=True))
+    rooms = {x: x.most for x in closed.symbols if x.role is Role.ROOM}
     for symbol in draw.sample(symbols, len(symbols)):
         tried = values | {symbol: draw.choice([0, 1, 2, values[symbol] + 1, 2 * values[symbol], 7])}
         tried = dict(zip(symbols, (substitute(size, tried) for size in shapes), strict=True))
         if all(x.least <= size <= x.most for x, size in tried.items()) and all(
-            x.relation.holds(substitute(x.size, tried)) for x in closed.guards
+            x.relation.holds(substitute(x.size, tried | rooms)) for x in closed.guards
         ):
             values = tried
     return values
@@ -56,7 +59,7 @@ def other_sizes(closed, examples, draw):
 def outcome(graph, arrays, sizes=None):
     try:
         return evaluate(graph, arrays, sizes)
-    except (tw.BadIndexError, tw.BadValueError):
+    except (BadIndexError, BadValueError):
         return ()
 
 
@@ -66,7 +69,11 @@ def check_open(model, arrays, tries=3):
     closed, guards, _ = imported(source, arrays, is_symbolic=True)
     examples = [size for x in arrays for size in x.shape]
     for attempt in range(tries):
-        values = other_sizes(closed, examples, draw) if attempt else dict(zip(closed.symbols, examples, strict=False))
+        values = (
+            other_sizes(closed, examples, draw)
+            if attempt
+            else dict(zip(closed.symbols, examples, strict=False))
+        )
         shapes = [[substitute(size, values) for size in x.shape] for x in closed.graph.parameters]
         resized = [np.resize(x, shape) for x, shape in zip(arrays, shapes, strict=True)]
         try:
@@ -74,7 +81,9 @@ def check_open(model, arrays, tries=3):
         except OtherSizesError:
             assert attempt, "the graph is not for the call that it was imported for"
             continue
-        for got, want in zip(results, outcome(imported(source, resized, False)[0].graph, resized), strict=True):
+        for got, want in zip(
+            results, outcome(imported(source, resized, False)[0].graph, resized), strict=True
+        ):
             assert (got.dtype, got.shape) == (want.dtype, want.shape), shapes
             if want.dtype.kind == "f":
                 np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5, err_msg=str(shapes))
@@ -90,7 +99,7 @@ def main():
         try:
             askers.update(check_open(case.model, case.inputs))
         except Exception as error:
-            failed |= not isinstance(error, tw.UnsupportedError)
+            failed |= not isinstance(error, UnsupportedError)
             print(case.name, type(error).__name__, " ".join(str(error).split())[:200])
     print(*(f"{count} {asker}" for asker, count in askers.most_common()), sep="\n")
     return int(failed)

@@ -69,11 +69,14 @@ class CompressedSource(Source):
         return self._static or self._compressed(self.original.graph(types))
 
     def specialise(
-        self, arguments: Sequence[Array], types: Sequence[TensorType] | None = None
+        self,
+        arguments: Sequence[Array],
+        types: Sequence[TensorType] | None = None,
+        values_change: bool = False,
     ) -> tuple[Graph, tuple[int, ...]]:
         if self._static:
             return self._static, ()
-        graph, fixed = self.original.specialise(arguments, types)
+        graph, fixed = self.original.specialise(arguments, types, values_change)
         return self._compressed(graph), fixed
 
     def text(self) -> str:

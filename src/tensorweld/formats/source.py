@@ -101,11 +101,15 @@ class Source(ABC):
         """`types` are the actual arguments'. They matter only where a dimension is open."""
 
     def specialise(
-        self, arguments: Sequence[Array], types: Sequence[TensorType] | None = None
+        self,
+        arguments: Sequence[Array],
+        types: Sequence[TensorType] | None = None,
+        values_change: bool = False,
     ) -> tuple[Graph, tuple[int, ...]]:
         """The graph for these arguments, and the positions of those whose values it is right for only.
 
-        `types` are theirs, with open symbols for some dimensions.
+        `types` are theirs, with open symbols for some dimensions. With `values_change`, a size that is in
+        an argument is read at run time where it can be.
         """
         return self.graph(types or [TensorType.of(array) for array in arguments]), ()
 

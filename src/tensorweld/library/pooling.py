@@ -70,7 +70,9 @@ def average_pool(
             continue
         step, places = window.window_dilation[axis], totals.shape[2:]
         starts = t.iota(x.b, DType.I64, places, axis) * window.strides[axis] - window.low[axis]
-        first, limit = (arrays.clip((end + step - 1 - starts) / step, 0, size) for end in (-low, space[axis] + high))
+        first, limit = (
+            arrays.clip((end + step - 1 - starts) / step, 0, size) for end in (-low, space[axis] + high)
+        )
         divisors *= limit - first
     if isinstance(divisors, Tensor):
         divisors = arrays.broadcast_to(divisors.astype(totals.dtype), totals.shape)

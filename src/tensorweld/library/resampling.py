@@ -61,7 +61,7 @@ def tap_weights(past: _Real, is_cubic: bool) -> list[_Real]:
 
 def nearest(x: Tensor, axis: int, positions: Array) -> Tensor:
     """The elements at these whole positions, clamped. Even repeats and even steps are only views."""
-    size, count = x.shape[axis], len(positions)
+    size, count = int(x.shape[axis]), len(positions)
     positions = np.clip(positions, 0, size - 1).astype(np.int64)
     if size and count and count % size == 0 and (positions == np.arange(count) // (count // size)).all():
         return repeat(x, axis, count // size)
@@ -102,6 +102,15 @@ def weighted(x: Tensor, axis: int, positions: Array, weights: Array) -> Tensor:
         tap = nearest(x, axis, column)
         terms.append(tap * constant(x.b, factors).broadcast(tap.shape, (axis,)))
     return sum(terms[1:], terms[0])
+
+
+def interpolated(x: Tensor, axis: int, coordinates: Tensor) -> Tensor:
+    """Linearly, at a vector of coordinates that is computed at run time. Past the ends lies the edge."""
+    terms = []
+    for position, weight in taps(coordinates, "linear"):
+        tap = take(x, position.astype(DType.I32), axis)
+        terms.append(tap * weight.astype(x.dtype).broadcast(tap.shape, (axis,)))
+    return terms[0] + terms[1]
 
 
 # Reading [batch, channels, *space] between its elements, at places known only at run time.

@@ -352,7 +352,10 @@ class Region:
         return self._parent is not None
 
     def reads_at_run_time(self, x: Tensor, is_bounded: bool = False) -> bool:
-        """Whether sizes that depend on this tensor, which has no formula, are left to the running program."""
+        """Whether sizes that depend on this tensor, which has no formula, are left to the running program.
+
+        In a loop or a branch, that takes a bound.
+        """
         may_define = Guards.current() is not None and (is_bounded or not self.is_nested)
         return may_define and not (self._facts.prefers_values and self._facts.deciding(x.value))
 
@@ -360,14 +363,14 @@ class Region:
         """The flattened elements of integers. Each that the data decides must be from `low` to `high`."""
         if (sizes := self.formulas(x)) is not None:
             return sizes
-        if not self.reads_at_run_time(x, high is not None):
+        if not self.reads_at_run_time(x):
             return tuple(map(int, self.known(x, what).flat))
         return tuple(self._defined(y, low, high) if isinstance(y, Element) else y for y in self._elements(x))
 
     def _defined(self, element: Element, low: int, high: int | None) -> int:
         if element not in self._facts.defined:
             count = flat(Tensor(self.b, element.tensor)).at(0, element.index)
-            self._facts.defined[element] = self.b.define_size(count.value, high, low, self.is_nested)
+            self._facts.defined[element] = self.b.define_size(count.value, high, low)
         return self._facts.defined[element]
 
     def decided(self, condition: Tensor, what: str) -> bool:

@@ -15,7 +15,15 @@ from tensorweld.errors import LimitError, Location, ParseError, ShapeError, Tens
 from tensorweld.formats.files import ModelFiles
 from tensorweld.formats.limits import check_nesting, check_shape
 from tensorweld.formats.onnx import elementwise, movement, reductions, schemas, selection, shapes
-from tensorweld.formats.onnx.context import Facts, ImportContext, Item, NotKnownError, Region, Table, ValuesNeeded
+from tensorweld.formats.onnx.context import (
+    Facts,
+    ImportContext,
+    Item,
+    NotKnownError,
+    Region,
+    Table,
+    ValuesNeeded,
+)
 from tensorweld.formats.onnx.control import CONTROL
 from tensorweld.formats.onnx.layers import (
     activations,
@@ -148,12 +156,17 @@ class _OnnxSource(Source):
             raise UnsupportedError(f"a shape depends on the value of the input {name!r}") from None
 
     def specialise(
-        self, arguments: Sequence[Array], types: Sequence[TensorType] | None = None
+        self,
+        arguments: Sequence[Array],
+        types: Sequence[TensorType] | None = None,
+        values_change: bool = False,
     ) -> tuple[Graph, tuple[int, ...]]:
         types, values = types or list(map(TensorType.of, arguments)), dict[int, Array]()
         while True:
             try:
-                return self._static or import_model(self._model, types, values), tuple(values)
+                return self._static or import_model(self._model, types, values, not values_change), tuple(
+                    values
+                )
             except ValuesNeeded as need:
                 values |= {position: arguments[position] for position in need.positions}
 
@@ -180,7 +193,7 @@ def _static_graph(model: Model, parameters: Sequence[Parameter]) -> Graph | None
 
 
 def import_model(
-    model: Model, types: Sequence[TensorType], values: Mapping[int, Array], prefers_values: bool = True
+    model: Model, types: Sequence[TensorType], values: Mapping[int, Array], prefers_values: bool = False
 ) -> Graph:
     """`values` are those of some arguments, by position. Raises ValuesNeeded to ask for more."""
     facts = Facts(prefers_values)

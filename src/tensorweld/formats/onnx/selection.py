@@ -6,7 +6,6 @@ from typing import Final
 
 import numpy as np
 
-from tensorweld.errors import ShapeError
 from tensorweld.formats.onnx.context import ImportContext, Table
 from tensorweld.formats.onnx.layers import ranked, shaped
 from tensorweld.ir.ops import Fault, Fn

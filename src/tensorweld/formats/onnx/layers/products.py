@@ -185,7 +185,10 @@ def _attention(ctx: ImportContext) -> list[Tensor]:
     batch, heads, _, width = queries.shape
     shaped(keys, (batch, *keys.shape[1:3], width), "the keys")
     shaped(values, (*keys.shape[:3], values.shape[3]), "the values")
-    scale, cap = ctx.number("scale") if ctx.has("scale") else int(width or 1) ** -0.5, ctx.number("softcap", 0.0)
+    scale, cap = (
+        ctx.number("scale") if ctx.has("scale") else int(width or 1) ** -0.5,
+        ctx.number("softcap", 0.0),
+    )
     raw = layers.scores(wide(queries), layers.shared_heads(wide(keys), heads)) * scale
     capped = t.tanh(raw / cap) * cap if cap > 0 else raw
     masked = _within_reach(ctx, _with_mask(ctx, capped), past)

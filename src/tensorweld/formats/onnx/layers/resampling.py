@@ -14,10 +14,11 @@ from tensorweld.formats.onnx.context import ImportContext, Table, normal_axes
 from tensorweld.formats.onnx.layers import images, ranked, shaped
 from tensorweld.ir import ops
 from tensorweld.ir.ops.checks import check_at_least, check_lengths
+from tensorweld.ir.sizes import Size, estimate, exact_quotient, is_symbolic
 from tensorweld.ir.types import Array, Axes, DType
 from tensorweld.library import resampling
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import clip, in_range, wide
+from tensorweld.library.arrays import clip, in_range, repeat, take, wide
 from tensorweld.library.floats import truncated
 from tensorweld.library.loops import counter, loop_while
 from tensorweld.library.tensor import Tensor
@@ -28,6 +29,7 @@ from tensorweld.library.tensor import Tensor
 # element is the nearest.
 
 _LONGEST = 1 << 24  # Results along one axis, each of which has an entry in a table.
+_SIMPLEST = 1 << 8  # The numerator of a scale.
 _CROP = "tf_crop_and_resize"
 _F32 = np.float32
 _TIE = 1e-6  # A coordinate this near to a half counts as one.
@@ -49,7 +51,7 @@ _MOST_SAMPLES = 4096  # Along each axis of one bin.
 
 
 class _Axis(NamedTuple):
-    """One axis goes from `size` elements to `length`."""
+    """One axis goes from `size` elements to `length`. If either is symbolic, a NaN scale is their ratio."""
 
     axis: int
     size: int
@@ -57,6 +59,15 @@ class _Axis(NamedTuple):
     scale: np.float32
     start: np.float32 = _F32(0)
     end: np.float32 = _F32(1)
+
+    @property
+    def is_open(self) -> bool:
+        return is_symbolic((self.size, self.length))
+
+    def specialised(self) -> "_Axis":
+        size, length = int(self.size), int(self.length)
+        scale = _F32(length) / (size or 1) if np.isnan(self.scale) else self.scale
+        return self._replace(size=size, length=length, scale=scale)
 
     @property
     def steps(self) -> Array:
@@ -83,6 +94,12 @@ _COORDINATES: Final[dict[str, Callable[[_Axis], Array]]] = {
     "tf_half_pixel_for_nn": lambda a: (a.steps + 0.5) / a.scale,
     _CROP: _Axis.across,
 }
+_OPEN_MAPPINGS: Final = "half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"
+# With these roundings and a scale that is a power of two, each element is simply repeated.
+_REPEATING: Final = {
+    ("asymmetric", "floor"),
+    *itertools.product(_OPEN_MAPPINGS[:2], ("round_prefer_floor", "round_prefer_ceil")),
+}
 
 
 def _rounded(x: Array, prefer: Callable[[Array], Array]) -> Array:
@@ -103,12 +120,20 @@ def _listed(ctx: ImportContext, index: int) -> list[float]:
     return [] if x is None or 0 in x.shape else list(ctx.known(index).reshape(-1).tolist())
 
 
+def _scaled(size: int, scale: float) -> int:
+    """The product is rounded to f32 first. So it has a formula only while that is exact."""
+    above, below = scale.as_integer_ratio()
+    if isinstance(size, Size) and above <= _SIMPLEST and (scale == 1 or size * above <= _LONGEST):
+        return size * above // below
+    return math.floor(_F32(int(size) * scale))
+
+
 def _by_scales(x: Tensor, axes: Axes, scales: list[float]) -> list[_Axis]:
     check_lengths(len(axes), scales=scales)
     if not all(0 < scale < _LONGEST for scale in scales):
         raise ShapeError(f"the scales {scales} must be above 0, and below {_LONGEST}")
     return [
-        _Axis(axis, x.shape[axis], math.floor(_F32(x.shape[axis] * scale)), _F32(scale))
+        _Axis(axis, x.shape[axis], _scaled(x.shape[axis], scale), _F32(scale))
         for axis, scale in zip(axes, scales, strict=True)
     ]
 
@@ -117,12 +142,10 @@ def _by_sizes(ctx: ImportContext, axes: Axes, counts: tuple[int, ...]) -> list[_
     check_lengths(len(axes), sizes=counts)
     check_at_least(0, sizes=counts)
     shape = ctx.input(0).shape
-    plans = [
-        _Axis(k, shape[k], count, _F32(count) / (shape[k] or 1))
-        for k, count in zip(axes, counts, strict=True)
-    ]
+    plans = [_Axis(k, shape[k], count, _F32(np.nan)) for k, count in zip(axes, counts, strict=True)]
     policies = {"stretch": None, "not_larger": min, "not_smaller": max}
     pick = ctx.choice("keep_aspect_ratio_policy", "stretch", policies)
+    plans = [_with_scale(plan) if plan.is_open and pick is None else plan.specialised() for plan in plans]
     if pick is None or not all(plan.size for plan in plans):
         return plans
     if min(ctx.integers("axes", ()), default=0) < 0:
@@ -134,6 +157,12 @@ def _by_sizes(ctx: ImportContext, axes: Axes, counts: tuple[int, ...]) -> list[_
     return [plan._replace(length=int(float(scale * plan.size) + 0.5), scale=scale) for plan in plans]
 
 
+def _with_scale(plan: _Axis) -> _Axis:
+    """A whole ratio is known, though the sizes are not."""
+    ratio = exact_quotient(plan.length, plan.size) if isinstance(plan.size, Size) else None
+    return plan._replace(scale=_F32(ratio)) if ratio is not None and not isinstance(ratio, Size) else plan
+
+
 def _plans(ctx: ImportContext) -> list[_Axis]:
     x = ctx.input(0)
     axes = normal_axes(ctx.integers("axes", ()) or range(x.rank), x.rank)
@@ -142,7 +171,7 @@ def _plans(ctx: ImportContext) -> list[_Axis]:
         if ctx.op == "Upsample" and min(scales, default=1) < 1:
             raise ShapeError(f"the scales {scales} must be at least 1")
         return _by_scales(x, axes, scales)
-    scales, counts = _listed(ctx, 2), tuple(map(int, _listed(ctx, 3)))
+    scales, counts = _listed(ctx, 2), ctx.sizes(3) or ()
     if bool(scales) == bool(counts):
         raise ShapeError("one of scales and sizes must be given, and only one")
     plans = _by_scales(x, axes, scales) if scales else _by_sizes(ctx, axes, counts)
@@ -158,8 +187,10 @@ def _plans(ctx: ImportContext) -> list[_Axis]:
 def _resize(ctx: ImportContext) -> Tensor:
     given, plans = ctx.input(0), _plans(ctx)
     # If no length changes, ONNX Runtime ignores scales and roi.
-    is_resized = any(plan.length != plan.size for plan in plans)
-    plans = [plan for plan in plans if is_resized and plan.scale != 1]
+    plans = [plan for plan in plans if plan.scale != 1]
+    plans = plans if any(plan.length != plan.size for plan in plans) else []
+    if not _works_at_run_time(ctx):
+        plans = [each for plan in plans if (each := plan.specialised()).scale != 1]
     if any(plan.length > _LONGEST for plan in plans):
         raise LimitError(f"an axis cannot be resized to more than {_LONGEST} elements")
     if any(plan.length and not plan.size for plan in plans):
@@ -174,9 +205,40 @@ def _resize(ctx: ImportContext) -> Tensor:
     return x
 
 
+def _mapping(ctx: ImportContext) -> str:
+    return ctx.text("coordinate_transformation_mode", "asymmetric" if ctx.opset < 11 else "half_pixel")
+
+
+def _works_at_run_time(ctx: ImportContext) -> bool:
+    """The rarer forms need tables, which are made for exact sizes."""
+    is_plain = ctx.input(0).dtype.is_float and not ctx.flag("antialias") and not ctx.flag("exclude_outside")
+    mode, is_usual = ctx.text("mode", "nearest"), _mapping(ctx) in _OPEN_MAPPINGS
+    return is_usual and (mode == "nearest" or (mode == "linear" and is_plain))
+
+
+def _open_along(ctx: ImportContext, x: Tensor, plan: _Axis, rounding: str | None) -> Tensor:
+    """As `_along`, for the nearest element or else linear interpolation."""
+    mapping, steps = _mapping(ctx), t.iota(ctx.b, DType.F32, (plan.length,))
+    size, length = ctx.full(plan.size, DType.F32), ctx.full(plan.length, DType.F32)
+    if plan.scale in (2, 4, 8) and (mapping, rounding) in _REPEATING:
+        return repeat(x, plan.axis, int(plan.scale))
+    scale = length / size if np.isnan(plan.scale) else ctx.full(float(plan.scale), DType.F32)
+    if mapping == "align_corners":
+        at = steps * (size - 1) / (length - 1)
+    else:
+        at = steps / scale if mapping == "asymmetric" else (steps + 0.5) / scale - 0.5
+    is_kept = (scale == 1) | ((length == 1) & (mapping in ("align_corners", "pytorch_half_pixel")))
+    at = t.where(is_kept, steps, at)
+    if rounding is None:
+        return resampling.interpolated(x, plan.axis, at)
+    whole = t.floor(at) if rounding.endswith("floor") else t.ceil(at)
+    if rounding.startswith("round"):
+        whole = t.where(abs(at - t.floor(at) - 0.5) <= _TIE, whole, t.round_even(at))
+    return take(x, whole.astype(DType.I32), plan.axis)
+
+
 def _coordinates(ctx: ImportContext, plan: _Axis) -> Array:
-    usual = "asymmetric" if ctx.opset < 11 else "half_pixel"
-    locate = ctx.choice("coordinate_transformation_mode", usual, _COORDINATES)
+    locate = ctx.choice("coordinate_transformation_mode", _mapping(ctx), _COORDINATES)
     return plan.steps if plan.scale == 1 else locate(plan)
 
 
@@ -202,18 +264,20 @@ def _interpolated(ctx: ImportContext, given: Tensor, plans: list[_Axis]) -> Tens
         return _linear_integers(ctx, given, plans)
     x = given if filter is None else wide(given) if given.dtype.is_float else given.astype(DType.F64)
     # What shrinks goes first. Of what grows, the last axis does, since its reads are the slowest.
-    for plan in sorted(
-        plans, key=lambda plan: (plan.length > plan.size, -plan.axis * (plan.length > plan.size))
-    ):
+    grows = {plan.axis: estimate(plan.length) > estimate(plan.size) for plan in plans}
+    for plan in sorted(plans, key=lambda plan: (grows[plan.axis], -plan.axis * grows[plan.axis])):
         x = _along(ctx, x, plan, filter)
     return (x if x.dtype is given.dtype or given.dtype.is_float else t.round_even(x)).astype(given.dtype)
 
 
 def _along(ctx: ImportContext, x: Tensor, plan: _Axis, filter: resampling.Filter | None) -> Tensor:
+    usual = "round_prefer_floor" if ctx.opset >= 11 else "ceil" if plan.scale < 1 else "floor"
+    rounding = None if filter else ctx.choice("nearest_mode", usual, {name: name for name in _ROUNDING})
+    if plan.is_open:
+        return _open_along(ctx, x, plan, rounding)
     coordinates = _coordinates(ctx, plan)
     if filter is None:
-        usual = "round_prefer_floor" if ctx.opset >= 11 else "ceil" if plan.scale < 1 else "floor"
-        return resampling.nearest(x, plan.axis, ctx.choice("nearest_mode", usual, _ROUNDING)(coordinates))
+        return resampling.nearest(x, plan.axis, _ROUNDING[rounding or usual](coordinates))
     stretch = max(1.0, float(1 / plan.scale)) if ctx.flag("antialias") else 1.0
     exact, inside_only = coordinates.astype(float), ctx.flag("exclude_outside")
     tables = resampling.filter_taps(exact, plan.size, filter, stretch=stretch, inside_only=inside_only)
@@ -228,6 +292,7 @@ def _linear_integers(ctx: ImportContext, x: Tensor, plans: list[_Axis]) -> Tenso
     resized, channels_last = {plan.axis: plan for plan in plans}, _has_channels_last(x, plans)
     usual = (1, 2) if channels_last else range(max(x.rank - 2 - x.rank % 2, 0), x.rank)
     plans = [resized.get(k, _Axis(k, x.shape[k], x.shape[k], _F32(1))) for k in sorted({*usual, *resized})]
+    plans = [plan.specialised() for plan in plans]
     if len(plans) > 4:
         raise UnsupportedError("integers are interpolated along at most 4 axes")
     is_fixed = channels_last and x.dtype.bits == 8
@@ -313,8 +378,8 @@ def _grid_sample(ctx: ImportContext) -> Tensor:
 
 
 def _affine_grid(ctx: ImportContext) -> Tensor:
-    size, aligned = ctx.known_integers(1) or (), ctx.flag("align_corners")
-    if len(size) not in (4, 5) or min(size) < 0:
+    size, aligned = ctx.sizes(1) or (), ctx.flag("align_corners")
+    if len(size) not in (4, 5) or any(each < 0 for each in size):
         raise ShapeError(f"the size must be [N, C, H, W] or [N, C, D, H, W], but is {list(size)}")
     space, rank = size[2:], len(size) - 2
     theta = wide(shaped(ctx.input(0), (size[0], rank, rank + 1), "theta"))

@@ -4,7 +4,6 @@ import re
 
 # Each pattern has a part of the error's message.
 REFUSED = {
-    r"compress_|nonmaxsuppression_|nonzero_|unique_": "depends on the data",
     r"bernoulli|training_dropout(_default)?(_mask)?$": "is random",
     r"image_decoder_": "it decodes files",
     r"tfidfvectorizer_": "it works on text",

@@ -108,8 +108,11 @@ class ImportContext:
 
     def known_vector(self, index: int) -> tuple[int, ...] | None:
         """As `known_integers`, for an input that must have rank 1."""
-        self._check_vector(index)
-        return self.known_integers(index)
+        return (
+            None
+            if self.optional(index) is None
+            else tuple(map(int, self.context.known(self.vector(index), f"input {index}")))
+        )
 
     def sizes(self, index: int) -> tuple[int, ...] | None:
         """As `known_integers`, but each may be a formula, or a size that the data decides."""
@@ -117,16 +120,9 @@ class ImportContext:
 
     def size_vector(self, index: int) -> tuple[int, ...] | None:
         """As `sizes`, for an input that must have rank 1."""
-        self._check_vector(index)
-        return self.sizes(index)
-
-    def size(self, index: int) -> int:
-        """The one element of `sizes`."""
-        return self.context.sizes(self.scalar(index), f"input {index}")[0]
-
-    def _check_vector(self, index: int) -> None:
-        if (x := self.optional(index)) is not None and x.rank != 1:
-            raise ShapeError(f"input {index} must have rank 1, but is {x.value.type}")
+        return (
+            None if self.optional(index) is None else self.context.sizes(self.vector(index), f"input {index}")
+        )
 
     def known_number(self, index: int) -> Any:
         """The one element of `known`, as a Python number."""
@@ -142,6 +138,11 @@ class ImportContext:
     def if_known(self, index: int) -> Array | None:
         """The input's value, if it is small and depends on no argument but those that `known` has fixed."""
         return self.context.if_known(self.input(index))
+
+    def vector(self, index: int) -> Tensor:
+        if (x := self.input(index)).rank != 1:
+            raise ShapeError(f"input {index} must have rank 1, but is {x.value.type}")
+        return x
 
     def scalar(self, index: int, most_axes: int = MAX_RANK) -> Tensor:
         """An input of one element, with rank 0."""

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from tensorweld.errors import LimitError, Location, ParseError, ShapeError, TensorweldError, UnsupportedError
 from tensorweld.formats.files import ModelFiles
 from tensorweld.formats.limits import check_nesting, check_shape
-from tensorweld.formats.onnx import elementwise, movement, reductions, schemas, selection, shapes
+from tensorweld.formats.onnx import elementwise, movement, reductions, schemas, shapes
 from tensorweld.formats.onnx.context import (
     Facts,
     ImportContext,
@@ -35,6 +35,7 @@ from tensorweld.formats.onnx.layers import (
     recurrent,
     resampling,
     runtime_quantization,
+    selection,
 )
 from tensorweld.formats.onnx.model import (
     CODES,
@@ -59,8 +60,8 @@ MAX_NODES: Final = 1_000_000  # With functions expanded and loops unrolled.
 
 OLDEST_OPSET: Final = 7  # An older one will do for an op that is the same in this one.
 NEWEST_OPSETS: Final = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, schemas.DOMAIN: 1}
-_BASIC: Final = elementwise, movement, reductions, selection, shapes
-_LAYERS: Final = activations, classical, pooling, products, recurrent, resampling
+_BASIC: Final = elementwise, movement, reductions, shapes
+_LAYERS: Final = activations, classical, pooling, products, recurrent, resampling, selection
 _QUANTIZED: Final = packed, quantization, runtime_quantization
 HANDLERS: Final[Table] = {op: x for file in (*_BASIC, *_LAYERS, *_QUANTIZED) for op, x in file.OPS.items()}
 _REASONS: Final = {

@@ -6,7 +6,6 @@ from typing import Final
 
 from tensorweld.errors import BadIndexError, BadValueError, LimitError, ShapeError
 from tensorweld.formats.onnx.context import ImportContext, Item, Nothing, Table, TensorList, normal_axes
-from tensorweld.formats.onnx.layers import ranked
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.sizes import MOST, most, same, surely_le
@@ -46,10 +45,9 @@ def _concat(ctx: ImportContext) -> Tensor:
 
 
 def _slice(ctx: ImportContext) -> Tensor:
-    x, count = ctx.input(0), len(ctx.integers("starts")) if ctx.opset < 10 else _length(ctx, 1)
+    x, (count, ends) = ctx.input(0), (_length(ctx, *pair) for pair in ((1, "starts"), (2, "ends")))
     axes = ctx.known_vector(3) or ctx.integers("axes", range(count))
     steps = ctx.known_vector(4) or (1,) * count
-    ends = len(ctx.integers("ends")) if ctx.opset < 10 else _length(ctx, 2)
     if len({count, ends, len(axes), len(steps)}) > 1 or 0 in steps:
         raise ShapeError("the starts, ends, axes and steps must have one length, and no step may be 0")
     for at, (axis, step) in enumerate(zip(normal_axes(axes, x.rank), steps, strict=True)):
@@ -61,8 +59,8 @@ def _slice(ctx: ImportContext) -> Tensor:
     return x
 
 
-def _length(ctx: ImportContext, index: int) -> int:
-    return int(ranked(ctx.input(index), (1,), f"input {index}").shape[0])
+def _length(ctx: ImportContext, index: int, name: str) -> int:
+    return len(ctx.integers(name)) if ctx.opset < 10 else int(ctx.vector(index).shape[0])
 
 
 def _bounds(ctx: ImportContext, at: int) -> tuple[int, int] | None:

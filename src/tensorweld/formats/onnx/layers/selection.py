@@ -30,7 +30,7 @@ def _along_axis(ctx: ImportContext) -> tuple[Tensor, int]:
 
 def _compress(ctx: ImportContext) -> Tensor:
     """Whichever of the condition and the axis is longer is cut."""
-    (x, axis), condition = _along_axis(ctx), ranked(ctx.input(1), (1,), "the condition")
+    (x, axis), condition = _along_axis(ctx), ctx.vector(1)
     length = min(x.shape[axis], condition.shape[0])
     x, condition = x.slice(axis, 0, length), condition.slice(0, 0, length)
     if (known := ctx.context.if_known(condition)) is not None:

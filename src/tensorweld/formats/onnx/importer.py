@@ -290,7 +290,8 @@ class _Importer:
             results = HANDLERS[node.key](ctx)
             return results if isinstance(results, Sequence) else [results]
         inputs = tuple("" if x is None else name for name, x in zip(node.inputs, items, strict=True))
-        function = schema.body(replace(node, inputs=inputs), items, attributes)
+        types = [x.value.type if isinstance(x, Tensor) else None for x in items]
+        function = schema.body(replace(node, inputs=inputs), types, attributes)
         return self._call(function, node, items, attributes, scope, region)
 
     def _call(

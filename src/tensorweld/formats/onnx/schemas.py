@@ -9,7 +9,7 @@ from tensorweld.formats.onnx.context import Item
 from tensorweld.formats.onnx.model import CODES, DTYPES, Attribute, Function, Node, Reader
 from tensorweld.formats.onnx.protobuf import native, protos
 from tensorweld.ir.sizes import Size
-from tensorweld.ir.types import DType
+from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor
 
 _NAMED: Final = {
@@ -108,7 +108,10 @@ class Schema:
             if is_homogeneous and "(" not in variable and bound.setdefault(variable, x.dtype) is not x.dtype:
                 raise ShapeError(f"the input {name} is {x.dtype}, but an earlier one is {bound[variable]}")
 
-    def body(self, node: Node, items: Sequence[Item | None], attributes: Mapping[str, Attribute]) -> Function:
+    def body(
+        self, node: Node, types: Sequence[TensorType | None], attributes: Mapping[str, Attribute]
+    ) -> Function:
+        """Symbolic sizes are fixed only if the op has no body without them."""
         schema, reader = self._schema, Reader()
         defaults = {
             name: reader.attribute(x.default_value)
@@ -119,9 +122,9 @@ class Schema:
             data = schema.get_function_with_opset_version(self._nearest(schema.function_opset_versions))
         else:
             version = self._nearest(schema.context_dependent_function_opset_versions)
-            call, types = _node_bytes(node, {**defaults, **attributes}), list(map(_type_bytes, items))
+            call, given = _node_bytes(node, {**defaults, **attributes}), list(map(_type_bytes, types))
             try:
-                data = schema.get_context_dependent_function_with_opset_version(version, call, types)
+                data = schema.get_context_dependent_function_with_opset_version(version, call, given)
             except (
                 RuntimeError,
                 native.shape_inference.InferenceError,
@@ -129,6 +132,10 @@ class Schema:
             ) as error:
                 raise ShapeError(str(error)) from None
         function = reader.function(protos.FunctionProto.FromString(data))
+        if not function.body.nodes and not all(x is None or x.is_static for x in types):
+            return self.body(
+                node, [x and TensorType(x.dtype, tuple(map(int, x.shape))) for x in types], attributes
+            )
         if not function.body.nodes:
             raise UnsupportedError(f"{node.op} is not supported with these inputs and attributes")
         return Function(function.body, function.opsets, defaults)
@@ -157,8 +164,8 @@ def _node_bytes(node: Node, attributes: Mapping[str, Attribute]) -> bytes:
     return bytes(proto.SerializeToString())
 
 
-def _type_bytes(x: Item | None) -> bytes:
-    if not isinstance(x, Tensor):
+def _type_bytes(x: TensorType | None) -> bytes:
+    if x is None:
         return b""
     sizes = [{"dim_param": str(size)} if isinstance(size, Size) else {"dim_value": size} for size in x.shape]
     type = {"elem_type": CODES[x.dtype], "shape": {"dim": sizes}}

@@ -125,8 +125,18 @@ def prepare(graph: Graph) -> Graph:
 
 def find_layers(graph: Graph) -> list[Layer]:
     """Those of a prepared graph: its own in order, and then the nested ones."""
-    found = (_layer(node, part is not graph) for part in graph.walk() for node in part.nodes)
+    found = (_layer(node, part is not graph) for part in graph.walk() for node in working_nodes(part))
     return [layer for layer in found if layer]
+
+
+def working_nodes(graph: Graph) -> list[Node]:
+    """Those that depend on a parameter. For exact sizes the others fold, so they are never compressed."""
+    varying, nodes = set(graph.parameters), []
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Seed) or not varying.isdisjoint(node.operands):
+            varying.update(node.results)
+            nodes.append(node)
+    return nodes
 
 
 def name_of(node: Node, origins: Origins) -> str:

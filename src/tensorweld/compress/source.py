@@ -1,6 +1,6 @@
 """A compressed program, and the calibration data that it is made with.
 
-What to do to each layer is decided once, and done to each specialisation.
+What to do to each layer is decided once, and done to each graph of the program, exact or symbolic.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -16,8 +16,10 @@ from tensorweld.errors import ArgumentError, BadValueError
 from tensorweld.formats.source import Parameter, Source
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.guards import Guards
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, Kind, TensorType
+from tensorweld.passes.sizes import close, resized
 from tensorweld.passes.status import final_check
 
 Batch: TypeAlias = tuple[Array, ...]
@@ -66,7 +68,11 @@ class CompressedSource(Source):
         self._static = self._compressed(original.graph()) if original.is_static else None
 
     def graph(self, types: Sequence[TensorType] | None = None) -> Graph:
-        return self._static or self._compressed(self.original.graph(types))
+        if self._static:
+            return self._static
+        with Guards.suspended():
+            graph = self.original.graph(types)
+        return self._compressed(graph)
 
     def specialise(
         self,
@@ -76,7 +82,8 @@ class CompressedSource(Source):
     ) -> tuple[Graph, tuple[int, ...]]:
         if self._static:
             return self._static, ()
-        graph, fixed = self.original.specialise(arguments, types, values_change)
+        with Guards.suspended():  # Layers are not found past a size that the data decides.
+            graph, fixed = self.original.specialise(arguments, types, values_change)
         return self._compressed(graph), fixed
 
     def text(self) -> str:
@@ -85,7 +92,15 @@ class CompressedSource(Source):
         return self.usual_text()
 
     def _compressed(self, graph: Graph) -> Graph:
-        return self.transform(prepare(graph)).graph
+        """Passes take only closed symbols. So a symbolic graph is closed, and afterwards opened again."""
+        if not (guards := Guards.current()) or not guards.symbols:
+            return self.transform(prepare(graph)).graph
+        closed = close(graph, guards)
+        opened = {x: symbol.size for x, symbol in zip(closed.symbols, guards.symbols, strict=True)}
+        result, b = resized(self.transform(prepare(closed.graph)).graph, opened), Builder()
+        parameters = [b.parameter(type) for type in graph.parameter_types]
+        arguments = [b.reshape(x, own.shape) for x, own in zip(parameters, result.parameters, strict=True)]
+        return b.finish(b.inline(result, arguments))
 
 
 def read_batches(source: Source, data: object, what: str = "calibration") -> list[Batch]:

@@ -5,12 +5,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 from tensorweld.errors import ArgumentError, Location, UnsupportedError
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.runtime.arguments import check_argument
+
+# For open dimensions: the first axis, the second and any other. The last suits a decoder with an empty cache.
+_GUESSES: Final = (2, 32, 32), (2, 256, 256), (2, 32, 0)
 
 
 class Origin(NamedTuple):
@@ -48,6 +51,7 @@ class Parameter:
     dtype: DType
     shape: tuple[int | None, ...]
     has_rank: bool = True
+    usual_shape: Shape | None = None  # For a command that is given none.
 
     @property
     def declared_type(self) -> str:
@@ -62,6 +66,8 @@ class Parameter:
 
     def fixed_shape(self, example_size: int, advice: str) -> Shape:
         """For a command that was given none. If it is open, `advice` follows an example of `--shape`."""
+        if self.usual_shape is not None:
+            return self.usual_shape
         shape = tuple(example_size if size is None else size for size in self.shape)
         if shape != self.shape or not self.has_rank:
             example = "x".join(map(str, shape)) or "1x128"
@@ -116,6 +122,17 @@ class Source(ABC):
     @abstractmethod
     def text(self) -> str:
         """StableHLO."""
+
+    def example_types(self) -> list[tuple[TensorType, ...]]:
+        """Arguments to import an open program for when there is no call. Guesses, if it has no usual ones."""
+
+        def guessed(x: Parameter, guess: Shape) -> TensorType:
+            sizes = (guess[min(axis, 2)] if size is None else size for axis, size in enumerate(x.shape))
+            return TensorType(x.dtype, tuple(sizes))
+
+        return [*self.usual_types] or [
+            tuple(guessed(x, guess) for x in self.parameters) for guess in _GUESSES
+        ]
 
     def usual_text(self) -> str:
         """That of an open program which has no text of its own, for the first of its usual arguments."""

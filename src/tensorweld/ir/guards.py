@@ -8,7 +8,8 @@
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Final, Self
@@ -54,6 +55,16 @@ class Guards:
     @staticmethod
     def current() -> "Guards | None":
         return _current.get()
+
+    @staticmethod
+    @contextmanager
+    def suspended() -> Iterator[None]:
+        """Meanwhile the data may decide no size. Open symbols still record their guards."""
+        token = _current.set(None)
+        try:
+            yield
+        finally:
+            _current.reset(token)
 
     @property
     def recorded(self) -> list[Guard]:

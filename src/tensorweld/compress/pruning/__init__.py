@@ -18,11 +18,8 @@ from tensorweld.errors import ArgumentError, BadValueError, TensorweldError, Uns
 from tensorweld.formats.source import Origins, Source
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Value
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array
 from tensorweld.passes.compressed import is_compressed
-
-_OPEN_BATCH: Final = 2  # Stand-ins for open dimensions, when no data gives their sizes.
-_OPEN_SIZE: Final = 32
 
 STRUCTURES: Final = ("unstructured", "blocks", "channels")
 _BLOCK: Final = 4
@@ -114,18 +111,15 @@ def weights_and_biases(source: Source) -> list[tuple[Array, Array]]:
 def typical_graph(source: Source) -> Graph:
     if source.is_static or source.usual_types:
         return source.graph(None if source.is_static else source.usual_types[0])
-    types = []
-    for parameter in source.parameters:
-        stand_ins = (_OPEN_SIZE if axis else _OPEN_BATCH for axis in range(len(parameter.shape)))
-        shape = tuple(y if x is None else x for x, y in zip(parameter.shape, stand_ins, strict=True))
-        types.append(TensorType(parameter.dtype, shape))
-    try:
-        return source.graph(types)
-    except TensorweldError as error:
-        raise ArgumentError(
-            f"the open inputs ({source.signature}) cannot be guessed. With {types}, {error.problem}",
-            fix="give calibration data",
-        ) from None
+    problems = []
+    for types in source.example_types():
+        try:
+            return source.graph(types)
+        except TensorweldError as error:
+            problems.append(f"With {list(types)}, {error.problem}")
+    raise ArgumentError(
+        f"the open inputs ({source.signature}) cannot be guessed. {problems[0]}", fix="give calibration data"
+    )
 
 
 def checked_layers(graph: Graph, origins: Origins) -> list[Layer]:

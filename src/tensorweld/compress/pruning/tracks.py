@@ -17,6 +17,7 @@ from tensorweld.formats.importing import Constants
 from tensorweld.ir import ops
 from tensorweld.ir.axes import operand_axes, result_axis
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.sizes import Size, is_symbolic, multiple_of, same
 from tensorweld.ir.types import Array
 
 _UNMADE: Final = "they are combined with values that no layer makes"
@@ -141,17 +142,25 @@ class Tracks:
 
     def _reshape(self, x: Value, op: ops.Reshape, track: Track) -> Track | None:
         """Finds the new axis that holds the old one's outermost part. Steps and spans are in elements."""
-        step = math.prod(x.shape[track.axis + 1 :])
-        span = step * len(track.labels)
+        old_step = math.prod(x.shape[track.axis + 1 :])
         for axis, size in enumerate(op.shape):
-            new_step = math.prod(op.shape[axis + 1 :])
-            coarser, finer = max(step, new_step), min(step, new_step)
+            step, new_step = _without_symbols(old_step, math.prod(op.shape[axis + 1 :]))
+            if is_symbolic((step, new_step, size)):
+                continue
+            span, coarser, finer = step * len(track.labels), max(step, new_step), min(step, new_step)
             if new_step < span and not (new_step * size % span or span % coarser or coarser % finer):
                 slices = track.labels.reshape(-1, coarser // step)
                 if coarser > step:
                     self.coupled.append((track.labels, slices[:, 0].repeat(coarser // step)))
                 return Track(axis, np.tile(slices[:, 0].repeat(coarser // new_step), new_step * size // span))
         return self._hold([x], "a reshape cuts across them")
+
+
+def _without_symbols(x: int, y: int) -> tuple[int, int]:
+    """Two ints in the same ratio, if there are such."""
+    if isinstance(x, Size) and same(x * multiple_of(y), y * multiple_of(x)):
+        return multiple_of(x), multiple_of(y)
+    return x, y
 
 
 class Units:

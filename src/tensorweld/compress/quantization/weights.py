@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensorweld.compress.layers import working_nodes
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.types import Array, DType
@@ -98,7 +99,7 @@ class QuantizedTable:
 def find_tables(graph: Graph) -> list[Table]:
     tables = []
     for part in graph.walk():
-        for node in part.nodes:
+        for node in working_nodes(part):
             if isinstance(op := node.op, ops.Gather) and isinstance(x := node.operands[0].op, ops.Constant):
                 dtype, shape = x.type.dtype, x.type.shape
                 is_table = len(shape) == 2 and min(shape) >= _FEWEST and dtype.is_float and dtype.bits >= 16

@@ -11,7 +11,7 @@ from tensorweld.errors import ParseError, UnsupportedError
 from tensorweld.formats.files import DataFile, Extent
 
 MAGIC: Final = b"\x89TWELD\r\n"
-VERSION: Final = 1
+VERSION: Final = 2  # A file that holds no symbolic graph is still written as version 1.
 
 Block: TypeAlias = list[int]  # Its offset, length and CRC-32.
 
@@ -42,10 +42,10 @@ class Writer:
         self._file.write(data)
         return block
 
-    def finish(self, index: dict[str, Any]) -> None:
+    def finish(self, index: dict[str, Any], version: int) -> None:
         block = self.add(json.dumps(index, separators=(",", ":")).encode())
         self._file.seek(0)
-        self._file.write(_HEADER.pack(MAGIC, VERSION, *block))
+        self._file.write(_HEADER.pack(MAGIC, version, *block))
 
 
 class Reader:
@@ -55,8 +55,10 @@ class Reader:
         if self._file.size < _HEADER.size:
             raise damaged(path, "it is cut short")
         _, version, *self._index = _HEADER.unpack(self._file.read(0, _HEADER.size))
-        if version != VERSION:
-            problem = f"{path} is in version {version} of the format, but this tensorweld reads {VERSION}"
+        if not 1 <= version <= VERSION:
+            problem = (
+                f"{path} is in version {version} of the format, but this tensorweld reads up to {VERSION}"
+            )
             raise UnsupportedError(problem, fix="upgrade tensorweld")
 
     def index(self) -> Any:

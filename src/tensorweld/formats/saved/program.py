@@ -1,5 +1,6 @@
 """Writes a program to a `.tw` file, and reads it back."""
 
+import json
 import sys
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,8 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError, Location, UnsupportedError
 from tensorweld.formats.files import Extent, elements_of, pack, packed_bytes
-from tensorweld.formats.saved.container import Reader, Writer, damaged
+from tensorweld.formats.saved.container import VERSION, Reader, Writer, damaged
+from tensorweld.formats.saved.symbolic import NotCoveredError, read_graph, write_graph
 from tensorweld.formats.source import Origin, Parameter, Source
 from tensorweld.formats.stablehlo import module_source, parse_module
 from tensorweld.ir import ops
@@ -22,6 +24,7 @@ from tensorweld.ir.ops.effects import refuse_python
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.passes.rewrite import rewrite
+from tensorweld.passes.sizes import Closed
 
 _LARGE = 64  # Elements of a constant that is written as a call of a function that stands for it.
 
@@ -30,8 +33,17 @@ _DTYPES = {dtype.spelling: dtype for dtype in DType}
 _SPARSE_SHARE = 0.75  # Of the plain size. A smaller saving is not worth decoding for.
 
 
-def write_program(file: IO[bytes], source: Source, signatures: Sequence[Types]) -> None:
-    """An open program is saved for each of `signatures`. Without any, it is saved as its text."""
+class Symbolic(NamedTuple):
+    """A graph in which each open dimension of the arguments has a symbol of its own."""
+
+    closed: Closed
+    shapes: Sequence[Sequence[int | None]]
+
+
+def write_program(
+    file: IO[bytes], source: Source, signatures: Sequence[Types], symbolic: Symbolic | None = None
+) -> None:
+    """An open program is saved for each of `signatures`, and as `symbolic`. With neither, as its text."""
     writer = Writer(file)
     constants: dict[ops.Constant, str] = {}
     programs = []
@@ -40,7 +52,7 @@ def write_program(file: IO[bytes], source: Source, signatures: Sequence[Types]) 
         shapes = None if types is None else [[int(size) for size in type.shape] for type in types]
         programs.append({"shapes": shapes, "text": writer.add(zlib.compress(text.encode(errors="replace")))})
 
-    if source.is_static or signatures:
+    if source.is_static or signatures or symbolic:
         for graph in [source.graph()] if source.is_static else map(source.graph, signatures):
             add(print_graph(_by_reference(graph, constants), source.names), graph.parameter_types)
     elif source.has_open_text:
@@ -51,14 +63,22 @@ def write_program(file: IO[bytes], source: Source, signatures: Sequence[Types]) 
             f"this program is saved for given shapes, but its inputs are open: {source.signature}",
             fix=f"name the shapes that you will use, as in shapes=[{{{example}}}]",
         )
+    index: dict[str, Any] = {"results": source.result_names, "programs": programs}
+    if symbolic:
+        saved = json.dumps(
+            write_graph(symbolic.closed, partial(_weight_name, constants)), separators=(",", ":")
+        )
+        index["open"] = {"shapes": symbolic.shapes, "graph": writer.add(zlib.compress(saved.encode()))}
     weights = {}
     for constant, name in constants.items():
         is_sparse, data = encode(constant.array)
         weights[name] = {"sparse": is_sparse, "data": writer.add(data)}
     inputs = [[name, x.dtype.spelling] for name, x in zip(source.names, source.parameters, strict=True)]
-    writer.finish(
-        {"inputs": inputs, "results": source.result_names, "programs": programs, "weights": weights}
-    )
+    writer.finish({"inputs": inputs, **index, "weights": weights}, VERSION if symbolic else 1)
+
+
+def _weight_name(constants: dict[ops.Constant, str], constant: ops.Constant) -> str:
+    return constants.setdefault(constant, f"weights_{len(constants)}")
 
 
 def _by_reference(graph: Graph, constants: dict[ops.Constant, str]) -> Graph:
@@ -74,7 +94,7 @@ def _by_reference(graph: Graph, constants: dict[ops.Constant, str]) -> Graph:
         if op not in stand_ins:
             one = np.ones((), op.type.dtype.numpy)
             stand_ins[op] = b.region([], lambda inner: [inner.full(one, op.type.dtype, op.type.shape)])
-        return b.node(ops.Call(constants.setdefault(op, f"weights_{len(constants)}")), [], [stand_ins[op]])
+        return b.node(ops.Call(_weight_name(constants, op)), [], [stand_ins[op]])
 
     return rewrite(graph, rule)
 
@@ -87,6 +107,8 @@ class _Weight(NamedTuple):
     is_sparse: bool
 
     def constant(self, type: TensorType) -> ops.Constant:
+        if type.size < _LARGE:
+            return ops.Constant.of(self.array(type).copy())
         load = partial(self.array, type)
         if self.is_sparse or self.data.length != packed_bytes(type.size, type.dtype):
             return ops.Constant.on_demand(load)  # Decoding it once reports damage now.
@@ -102,13 +124,16 @@ class _Contents(NamedTuple):
     result_names: tuple[str, ...]
     texts: Mapping[tuple[TensorType, ...], Extent]
     weights: Mapping[str, _Weight]
+    dtypes: Sequence[DType]
+    open_shapes: Sequence[tuple[int | None, ...]]  # Those of the symbolic graph.
+    symbolic: Extent | None
 
 
 def read_saved(path: Path) -> Source:
     reader = Reader(path)
     with _decoding(path):
         index = reader.index()
-        if index["programs"][0]["shapes"] is None:
+        if "open" not in index and index["programs"][0]["shapes"] is None:
             return _parsed(reader.checked(index["programs"][0]["text"]), f"{path} (as text)")
         return _SavedSource(_contents(reader, index))
 
@@ -121,7 +146,13 @@ def _contents(reader: Reader, index: Any) -> _Contents:
 
     texts = {types(each["shapes"]): reader.checked(each["text"]) for each in index["programs"]}
     weights = {name: _Weight(reader.checked(x["data"]), x["sparse"]) for name, x in index["weights"].items()}
-    return _Contents(reader.path, names, tuple(map(str, index["results"])), texts, weights)
+    shapes, graph = [], None
+    if "open" in index:
+        shapes = [tuple(size and int(size) for size in shape) for shape in index["open"]["shapes"]]
+        graph = reader.checked(index["open"]["graph"])
+    return _Contents(
+        reader.path, names, tuple(map(str, index["results"])), texts, weights, dtypes, shapes, graph
+    )
 
 
 @contextmanager
@@ -152,9 +183,11 @@ class _SavedSource(Source):
         self._graphs: dict[tuple[TensorType, ...], Graph] = {}
         self._constants: dict[tuple[str, TensorType], ops.Constant] = {}
         self.usual_types, self.result_names = tuple(contents.texts), contents.result_names
-        parameters = map(_parameter, contents.names, zip(*self.usual_types, strict=True))
-        super().__init__([*parameters], self._origins, is_static=len(self.usual_types) == 1)
-        self.graph(self.usual_types[0])  # Importing at once reports mistakes early.
+        parameters = [_parameter(contents, at) for at in range(len(contents.names))]
+        is_static = len(self.usual_types) == 1 and contents.symbolic is None
+        super().__init__(parameters, self._origins, is_static)
+        if self.usual_types:
+            self.graph(self.usual_types[0])  # Importing at once reports mistakes early.
 
     def __reduce__(self) -> tuple[object, ...]:
         return _SavedSource, (self._contents,)
@@ -163,11 +196,8 @@ class _SavedSource(Source):
         if types is None and not self.is_static:
             raise UnsupportedError(f"the program has no single graph: it was saved for {self._saved()}")
         key = self.usual_types[0] if types is None or self.is_static else tuple(types)
-        if key not in self._contents.texts:
-            raise ArgumentError(
-                f"{self._contents.path} was saved for {self._saved()}, but not for {_listed(key)}",
-                fix="pad the inputs to one of those, or save the program again with this among its shapes",
-            )
+        if not all(x.is_static for x in key) or key not in self._contents.texts:
+            return self._from_symbolic(key)
         if key not in self._graphs:
             with _decoding(self._contents.path):
                 self._graphs[key] = self._import(key)
@@ -177,7 +207,24 @@ class _SavedSource(Source):
         return print_graph(self.graph(), self.names) if self.is_static else self.usual_text()
 
     def _saved(self) -> str:
-        return " and ".join(map(_listed, self.usual_types))
+        is_open = self._contents.symbolic is not None
+        return f"({self.signature})" if is_open else " and ".join(map(_listed, self.usual_types))
+
+    def _from_symbolic(self, types: tuple[TensorType, ...]) -> Graph:
+        path, shapes, block = self._contents.path, self._contents.open_shapes, self._contents.symbolic
+        problem = f"{path} was saved for {self._saved()}, but not for {_listed(types)}"
+        fix = "pad the inputs to one of those, or save the program again with this among its shapes"
+        if block is None or [x.rank for x in types] != list(map(len, shapes)):
+            raise ArgumentError(problem, fix=fix)
+        sizes = [x.shape[at] for x, shape in zip(types, shapes, strict=True) for at in _open_axes(shape)]
+        try:
+            with _decoding(path):
+                saved = json.loads(zlib.decompress(block.read().data))
+                return read_graph(saved, sizes, types, self._constant, Location(str(path), 0))
+        except NotCoveredError as error:
+            raise ArgumentError(
+                f"{problem}: {error}", fix="save the program again for these shapes"
+            ) from None
 
     def _import(self, types: tuple[TensorType, ...]) -> Graph:
         name = f"{self._contents.path} (text {self.usual_types.index(types)})"
@@ -192,21 +239,27 @@ class _SavedSource(Source):
     ) -> Sequence[Value] | None:
         if not isinstance(node.op, ops.Call) or not node.op.name.startswith("weights_"):
             return None
-        (result,) = node.results
-        key = node.op.name, result.type
-        if key not in self._constants:
-            self._constants[key] = self._contents.weights[node.op.name].constant(result.type)
-        return [b.add(self._constants[key])]
+        return [b.add(self._constant(node.op.name, node.results[0].type))]
+
+    def _constant(self, name: str, type: TensorType) -> ops.Constant:
+        if (name, type) not in self._constants:
+            self._constants[name, type] = self._contents.weights[name].constant(type)
+        return self._constants[name, type]
 
 
-def _parameter(name: str, types: Sequence[TensorType]) -> Parameter:
-    """A dimension is open if it was saved at several sizes."""
-    dtype, shapes = types[0].dtype, [type.shape for type in types]
+def _open_axes(shape: Sequence[int | None]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size is None]
+
+
+def _parameter(contents: _Contents, at: int) -> Parameter:
+    """A dimension is also open if it was saved at several sizes."""
+    exact = [types[at].shape for types in contents.texts]
+    shapes, usual = [*exact, *contents.open_shapes[at : at + 1]], exact[0] if len(set(exact)) == 1 else None
+    name, dtype = contents.names[at], contents.dtypes[at]
     if len(set(map(len, shapes))) > 1:
         return Parameter(name, dtype, (), has_rank=False)
-    return Parameter(
-        name, dtype, tuple(x[0] if len(set(x)) == 1 else None for x in zip(*shapes, strict=True))
-    )
+    shape = tuple(x[0] if len(set(x)) == 1 else None for x in zip(*shapes, strict=True))
+    return Parameter(name, dtype, shape, usual_shape=usual)
 
 
 def _listed(types: Sequence[TensorType]) -> str:

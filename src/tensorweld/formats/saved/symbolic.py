@@ -1,0 +1,218 @@
+"""A graph with symbolic sizes as JSON, since StableHLO's text has no way to say how sizes are related.
+
+Reading builds the graph anew for given argument types, which may have symbols of their own. So each shape
+rule is checked again, and the saved guards become guards of that import.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any, Final
+
+from tensorweld.errors import Location, UnsupportedError
+from tensorweld.formats.limits import check_nesting
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Graph, Op, Types, Value
+from tensorweld.ir.guards import Guard
+from tensorweld.ir.sizes import Relation, Role, Size, Symbol, compute, larger, quotient, symbols_in
+from tensorweld.ir.types import DType, TensorType
+from tensorweld.passes.sizes import Closed
+
+# The names of these classes, and the order of their fields, are part of the format.
+_OPS: Final = [
+    "Apply",
+    "Assert",
+    "Bitcast",
+    "Broadcast",
+    "Call",
+    "Case",
+    "Check",
+    "Compare",
+    "Concatenate",
+    "Convert",
+    "Convolution",
+    "Dot",
+    "DynamicSlice",
+    "DynamicUpdateSlice",
+    "For",
+    "Gather",
+    "Iota",
+    "Pad",
+    "Reduce",
+    "ReduceWindow",
+    "Reshape",
+    "Reverse",
+    "Scatter",
+    "Seed",
+    "Select",
+    "SizeValue",
+    "Slice",
+    "Sort",
+    "TopK",
+    "Transpose",
+    "While",
+]
+_PARTS: Final = TensorType, Location, ops.Failure, ops.IndexAxes, ops.Sliding
+_CLASSES: Final[Mapping[str, Any]] = {
+    x.__name__: x for x in (*(getattr(ops, name) for name in _OPS), *_PARTS)
+}
+_ENUMS: Final[Mapping[str, Any]] = {
+    x.__name__: x for x in (DType, ops.Fn, ops.Direction, ops.Fault, Relation)
+}
+_ARITHMETIC: Final[Mapping[str, Callable[[int, int], int]]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": quotient,
+    "max": larger,
+}
+
+
+class NotCoveredError(Exception):
+    """The saved graph is not for these sizes. The argument says what it needs."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Formula:
+    tree: Any
+
+    def join(self, name: str, other: "_Formula") -> "_Formula":
+        return _Formula([name, self.tree, other.tree])
+
+    def __add__(self, other: "_Formula") -> "_Formula":
+        return self.join("+", other)
+
+    def __mul__(self, other: "_Formula") -> "_Formula":
+        return self.join("*", other)
+
+
+def write_graph(closed: Closed, weight: Callable[[ops.Constant], str]) -> dict[str, Any]:
+    """The arguments' symbols must be numbered in the order of their dimensions. `weight` names a constant."""
+    writer = _Writer(weight)
+    symbols = [x for x in closed.symbols if x.role is Role.ARGUMENT]
+    ranges = [[x.name, x.least, x.most] for x in symbols]
+    return {"symbols": ranges, "guards": writer.guards(closed.guards), "graph": writer.graph(closed.graph)}
+
+
+class _Writer:
+    def __init__(self, weight: Callable[[ops.Constant], str]) -> None:
+        self._weight = weight
+
+    def graph(self, graph: Graph) -> Any:
+        values = (*graph.parameters, *(x for node in graph.nodes for x in node.results))
+        numbers = {x: number for number, x in enumerate(values)}
+        nodes = [
+            [self.item(x.op), [numbers[y] for y in x.operands], *map(self.graph, x.regions)]
+            for x in graph.nodes
+        ]
+        return [self.item(graph.parameter_types), nodes, [numbers[x] for x in graph.results]]
+
+    def guards(self, guards: tuple[Guard, ...]) -> Any:
+        """Rooms are left out, since the reader supplies its own."""
+        return [self.item((x.size, x.relation, str(x))) for x in guards if not _has_room(x.size)]
+
+    def item(self, x: Any) -> Any:
+        name = type(x).__name__
+        if isinstance(x, Size):
+            return {"Size": compute(x, _Formula, _named, lambda a, b: a.join("//", b), _maximum).tree}
+        if isinstance(x, tuple):
+            return list(map(self.item, x))
+        if isinstance(x, Enum):
+            return {name: x.name}
+        if isinstance(x, ops.Constant):
+            return {name: [self._weight(x), self.item(x.type)]}
+        if isinstance(x, ops.DefineSize):
+            symbol = x.symbol
+            high = None if _has_room(symbol.high) else self.item(symbol.high)
+            return {
+                name: [symbol.number, symbol.least, high, symbol.role is Role.LOCAL, self.guards(x.guards)]
+            }
+        if name in _CLASSES:
+            return {name: [self.item(getattr(x, field.name)) for field in dataclasses.fields(x)]}
+        if isinstance(x, Op):
+            raise UnsupportedError(f"{name} cannot be saved with open dimensions")
+        return x if x is None or isinstance(x, bool | str) else int(x)
+
+
+def _named(symbol: Symbol) -> _Formula:
+    return _Formula(["symbol", symbol.number])
+
+
+def _maximum(x: _Formula, y: _Formula) -> _Formula:
+    return x.join("max", y)
+
+
+def _has_room(size: int) -> bool:
+    return any(x.role is Role.ROOM for x in symbols_in(size))
+
+
+def read_graph(
+    saved: Any,
+    sizes: list[int],
+    types: Types,
+    weight: Callable[[str, TensorType], ops.Constant],
+    where: Location,
+) -> Graph:
+    """`sizes` are the open dimensions of `types`, in order."""
+    reader = _Reader(dict(enumerate(sizes)), weight, where)
+    for size, (name, low, high) in zip(sizes, saved["symbols"], strict=True):
+        if not low <= size <= high:
+            raise NotCoveredError(f"{name} must be from {low} to {high}")
+    reader.check(saved["guards"])
+    return reader.graph(saved["graph"], 0, types)
+
+
+class _Reader:
+    def __init__(
+        self, sizes: dict[int, int], weight: Callable[[str, TensorType], ops.Constant], where: Location
+    ) -> None:
+        self._sizes, self._weight, self._where = sizes, weight, where
+
+    def check(self, guards: Any) -> None:
+        for size, relation, text in map(self._item, guards):
+            if not relation.holds(size):
+                raise NotCoveredError(f"it needs {text}")
+
+    def graph(self, saved: Any, depth: int, given: Types | None = None) -> Graph:
+        check_nesting(depth, self._where)
+        (types, nodes, results), b = saved, Builder(self._where)
+        types = self._item(types)
+        if given is not None and tuple(given) != types:
+            raise NotCoveredError(f"with these sizes it takes {list(types)}")
+        parameters = [b.parameter(x) for x in given or types]
+        values = [b.reshape(x, type.shape) for x, type in zip(parameters, types, strict=True)]
+        for op, numbers, *regions in nodes:
+            operands = [values[number] for number in numbers]
+            if "DefineSize" in op:
+                values.append(self._define(b, *operands, *op["DefineSize"]))
+            else:
+                values += b.node(self._item(op), operands, [self.graph(x, depth + 1) for x in regions])
+        return b.finish([values[number] for number in results])
+
+    def _define(
+        self, b: Builder, count: Value, number: int, low: int, high: Any, is_local: bool, guards: Any
+    ) -> Value:
+        self._sizes[number] = b.define_size(count, self._item(high), low, is_local)
+        self.check(guards)
+        return count
+
+    def _item(self, x: Any) -> Any:
+        if isinstance(x, list):
+            return tuple(map(self._item, x))
+        if isinstance(x, float):
+            raise TypeError("an attribute is a float")
+        if not isinstance(x, dict):
+            return x
+        ((name, fields),) = x.items()
+        if name == "Size":
+            return self._size(fields)
+        if name in _ENUMS:
+            return _ENUMS[name][fields]
+        return (self._weight if name == "Constant" else _CLASSES[name])(*self._item(fields))
+
+    def _size(self, tree: Any) -> int:
+        if isinstance(tree, int):
+            return tree
+        name, *operands = tree
+        return self._sizes[operands[0]] if name == "symbol" else _ARITHMETIC[name](*map(self._size, operands))

@@ -141,7 +141,7 @@ def test_the_data_decides_sizes_in_a_saved_model_too(tmp_path):
 
 
 def test_sizes_from_the_data_need_the_plain_cpu_back_end():
-    with pytest.raises(tw.TensorweldError, match="(?s)NonZero depends on the data.*memory_limit"):
+    with pytest.raises(tw.TensorweldError, match=r"(?s)NonZero depends on the data.*memory_limit"):
         tw.compile(load_model(model(SELECTING)), memory_limit=1 << 20)(normal(2, 3))
 
 

@@ -6,24 +6,19 @@ A pickle holds no code: the other process compiles it again, or finds it on disk
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import numpy as np
 
 from tensorweld.driver.dispatch import argument_types
-from tensorweld.errors import ArgumentError, Location, TensorweldError, listed, unknown_input
+from tensorweld.errors import ArgumentError, Location, listed, unknown_input
 from tensorweld.formats.limits import check_shape
 from tensorweld.formats.source import GraphSource, Origin, Source
-from tensorweld.ir.guards import Guards
-from tensorweld.ir.sizes import Role
 from tensorweld.ir.types import Shape, TensorType
 from tensorweld.runtime.os.files import as_path, replacing, writing
-
-if TYPE_CHECKING:
-    from tensorweld.formats.saved.program import Symbolic
 
 _OTHER_FORMATS = (".onnx", ".mlir", ".mlirbc")
 _SHAPES = "pass a list of dicts from input names to shapes, as in [{'x': (1, 16)}, {'x': (1, 128)}]"
@@ -32,43 +27,17 @@ _NAMED: Final = "_tensorweld_function"
 
 def save(source: Source, path: object, shapes: object = None) -> None:
     from tensorweld.formats.saved.program import write_program  # It imports the parser.
+    from tensorweld.formats.saved.symbolic import Symbolic, import_symbolic
 
     destination = check_path(path)
     signatures = source.usual_types if shapes is None else check_shapes(source, shapes)
-    is_open = shapes is None and not source.is_static and not source.has_open_text
-    symbolic = (
-        next(filter(None, (_symbolic(source, x) for x in source.example_types())), None) if is_open else None
-    )
+    symbolic: list[Symbolic] = []
+    if shapes is None and not source.is_static and not source.has_open_text:
+        for example in source.example_types():
+            if not any(x.serves(example) for x in symbolic) and (found := import_symbolic(source, example)):
+                symbolic.append(found)
     with writing(destination), replacing(destination) as file:
         write_program(file, source, signatures, symbolic)
-
-
-def _symbolic(source: Source, example: Sequence[TensorType]) -> "Symbolic | None":
-    """None if no graph for these arguments would serve other sizes too."""
-    from tensorweld.formats.saved.program import Symbolic
-    from tensorweld.passes.sizes import close
-
-    shapes = [
-        x.shape if x.has_rank else (None,) * y.rank for x, y in zip(source.parameters, example, strict=True)
-    ]
-    with Guards() as guards:
-        types = [_with_symbols(guards, *each) for each in zip(source.names, shapes, example, strict=True)]
-        try:
-            closed = close(source.graph(types), guards)
-        except TensorweldError:
-            return None
-    # A size that the data decides was only guessed, so the graph must not depend on its value.
-    is_guessed = any(x.role is Role.DATA and x.least == x.most for x in closed.symbols)
-    is_exact = all(x.least == x.most for x in closed.symbols)
-    return None if is_guessed or is_exact else Symbolic(closed, shapes)
-
-
-def _with_symbols(guards: Guards, name: str, shape: Sequence[int | None], example: TensorType) -> TensorType:
-    sizes = (
-        guards.symbol(f"{name}.shape[{axis}]", example.shape[axis]) if size is None else size
-        for axis, size in enumerate(shape)
-    )
-    return TensorType(example.dtype, tuple(sizes))
 
 
 def check_path(path: object) -> Path:

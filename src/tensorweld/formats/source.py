@@ -12,8 +12,8 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.runtime.arguments import check_argument
 
-# For open dimensions: the first axis, the second and any other. The last suits a decoder with an empty cache.
-_GUESSES: Final = (2, 32, 32), (2, 256, 256), (2, 32, 0)
+# For open dimensions: the first axis, the second and any other. The 0 is for a decoder's cache.
+_GUESSES: Final = (2, 32, 32), (2, 256, 256), (2, 32, 0), (2, 2, 2)
 
 
 class Origin(NamedTuple):

@@ -1,6 +1,5 @@
 """Writes a program to a `.tw` file, and reads it back."""
 
-import json
 import sys
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from tensorweld.errors import ArgumentError, Location, UnsupportedError
 from tensorweld.formats.files import Extent, elements_of, pack, packed_bytes
 from tensorweld.formats.saved.container import VERSION, Reader, Writer, damaged
-from tensorweld.formats.saved.symbolic import NotCoveredError, read_graph, write_graph
+from tensorweld.formats.saved.symbolic import NotCoveredError, OpenShapes, Symbolic, read_graph, write_graph
 from tensorweld.formats.source import Origin, Parameter, Source
 from tensorweld.formats.stablehlo import module_source, parse_module
 from tensorweld.ir import ops
@@ -24,7 +23,6 @@ from tensorweld.ir.ops.effects import refuse_python
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.passes.rewrite import rewrite
-from tensorweld.passes.sizes import Closed
 
 _LARGE = 64  # Elements of a constant that is written as a call of a function that stands for it.
 
@@ -33,15 +31,8 @@ _DTYPES = {dtype.spelling: dtype for dtype in DType}
 _SPARSE_SHARE = 0.75  # Of the plain size. A smaller saving is not worth decoding for.
 
 
-class Symbolic(NamedTuple):
-    """A graph in which each open dimension of the arguments has a symbol of its own."""
-
-    closed: Closed
-    shapes: Sequence[Sequence[int | None]]
-
-
 def write_program(
-    file: IO[bytes], source: Source, signatures: Sequence[Types], symbolic: Symbolic | None = None
+    file: IO[bytes], source: Source, signatures: Sequence[Types], symbolic: Sequence[Symbolic] = ()
 ) -> None:
     """An open program is saved for each of `signatures`, and as `symbolic`. With neither, as its text."""
     writer = Writer(file)
@@ -64,11 +55,9 @@ def write_program(
             fix=f"name the shapes that you will use, as in shapes=[{{{example}}}]",
         )
     index: dict[str, Any] = {"results": source.result_names, "programs": programs}
-    if symbolic:
-        saved = json.dumps(
-            write_graph(symbolic.closed, partial(_weight_name, constants)), separators=(",", ":")
-        )
-        index["open"] = {"shapes": symbolic.shapes, "graph": writer.add(zlib.compress(saved.encode()))}
+    for closed, shapes in symbolic:
+        block = writer.add(zlib.compress(write_graph(closed, partial(_weight_name, constants))))
+        index.setdefault("open", []).append({"shapes": shapes, "graph": block})
     weights = {}
     for constant, name in constants.items():
         is_sparse, data = encode(constant.array)
@@ -121,12 +110,11 @@ class _Weight(NamedTuple):
 class _Contents(NamedTuple):
     path: Path
     names: Sequence[str]
+    dtypes: Sequence[DType]
     result_names: tuple[str, ...]
     texts: Mapping[tuple[TensorType, ...], Extent]
+    symbolic: Sequence[tuple[OpenShapes, Extent]]
     weights: Mapping[str, _Weight]
-    dtypes: Sequence[DType]
-    open_shapes: Sequence[tuple[int | None, ...]]  # Those of the symbolic graph.
-    symbolic: Extent | None
 
 
 def read_saved(path: Path) -> Source:
@@ -146,13 +134,14 @@ def _contents(reader: Reader, index: Any) -> _Contents:
 
     texts = {types(each["shapes"]): reader.checked(each["text"]) for each in index["programs"]}
     weights = {name: _Weight(reader.checked(x["data"]), x["sparse"]) for name, x in index["weights"].items()}
-    shapes, graph = [], None
-    if "open" in index:
-        shapes = [tuple(size and int(size) for size in shape) for shape in index["open"]["shapes"]]
-        graph = reader.checked(index["open"]["graph"])
-    return _Contents(
-        reader.path, names, tuple(map(str, index["results"])), texts, weights, dtypes, shapes, graph
-    )
+    symbolic = [
+        (
+            [tuple(size and int(size) for size in shape) for shape in each["shapes"]],
+            reader.checked(each["graph"]),
+        )
+        for each in index.get("open", [])
+    ]
+    return _Contents(reader.path, names, dtypes, tuple(map(str, index["results"])), texts, symbolic, weights)
 
 
 @contextmanager
@@ -184,7 +173,7 @@ class _SavedSource(Source):
         self._constants: dict[tuple[str, TensorType], ops.Constant] = {}
         self.usual_types, self.result_names = tuple(contents.texts), contents.result_names
         parameters = [_parameter(contents, at) for at in range(len(contents.names))]
-        is_static = len(self.usual_types) == 1 and contents.symbolic is None
+        is_static = len(self.usual_types) == 1 and not contents.symbolic
         super().__init__(parameters, self._origins, is_static)
         if self.usual_types:
             self.graph(self.usual_types[0])  # Importing at once reports mistakes early.
@@ -207,24 +196,23 @@ class _SavedSource(Source):
         return print_graph(self.graph(), self.names) if self.is_static else self.usual_text()
 
     def _saved(self) -> str:
-        is_open = self._contents.symbolic is not None
-        return f"({self.signature})" if is_open else " and ".join(map(_listed, self.usual_types))
+        return (
+            f"({self.signature})" if self._contents.symbolic else " and ".join(map(_listed, self.usual_types))
+        )
 
     def _from_symbolic(self, types: tuple[TensorType, ...]) -> Graph:
-        path, shapes, block = self._contents.path, self._contents.open_shapes, self._contents.symbolic
-        problem = f"{path} was saved for {self._saved()}, but not for {_listed(types)}"
-        fix = "pad the inputs to one of those, or save the program again with this among its shapes"
-        if block is None or [x.rank for x in types] != list(map(len, shapes)):
-            raise ArgumentError(problem, fix=fix)
-        sizes = [x.shape[at] for x, shape in zip(types, shapes, strict=True) for at in _open_axes(shape)]
-        try:
-            with _decoding(path):
-                saved = json.loads(zlib.decompress(block.read().data))
-                return read_graph(saved, sizes, types, self._constant, Location(str(path), 0))
-        except NotCoveredError as error:
-            raise ArgumentError(
-                f"{problem}: {error}", fix="save the program again for these shapes"
-            ) from None
+        path, needs = self._contents.path, []
+        for shapes, block in self._contents.symbolic:
+            try:
+                with _decoding(path):
+                    text = zlib.decompress(block.read().data)
+                    return read_graph(text, shapes, types, self._constant, Location(str(path), 0))
+            except NotCoveredError as error:
+                needs.append(f": {error}")
+        raise ArgumentError(
+            f"{path} was saved for {self._saved()}, but not for {_listed(types)}{''.join(needs[:1])}",
+            fix="pad the inputs to fit, or save the program again with this among its shapes",
+        )
 
     def _import(self, types: tuple[TensorType, ...]) -> Graph:
         name = f"{self._contents.path} (text {self.usual_types.index(types)})"
@@ -247,14 +235,11 @@ class _SavedSource(Source):
         return self._constants[name, type]
 
 
-def _open_axes(shape: Sequence[int | None]) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size is None]
-
-
 def _parameter(contents: _Contents, at: int) -> Parameter:
     """A dimension is also open if it was saved at several sizes."""
     exact = [types[at].shape for types in contents.texts]
-    shapes, usual = [*exact, *contents.open_shapes[at : at + 1]], exact[0] if len(set(exact)) == 1 else None
+    shapes = [*exact, *(each[at] for each, _ in contents.symbolic)]
+    usual = exact[0] if len(set(exact)) == 1 else None
     name, dtype = contents.names[at], contents.dtypes[at]
     if len(set(map(len, shapes))) > 1:
         return Parameter(name, dtype, (), has_rank=False)

@@ -5,20 +5,34 @@ rule is checked again, and the saved guards become guards of that import.
 """
 
 import dataclasses
+import json
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from typing import Any, Final
+from typing import Any, Final, NamedTuple, TypeAlias
 
-from tensorweld.errors import Location, UnsupportedError
+from tensorweld.errors import Location, TensorweldError
 from tensorweld.formats.limits import check_nesting
+from tensorweld.formats.source import Source
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Graph, Op, Types, Value
-from tensorweld.ir.guards import Guard
-from tensorweld.ir.sizes import Relation, Role, Size, Symbol, compute, larger, quotient, symbols_in
+from tensorweld.ir.graph import Graph, Types, Value
+from tensorweld.ir.guards import Guard, Guards
+from tensorweld.ir.sizes import (
+    Relation,
+    Role,
+    Size,
+    Symbol,
+    compute,
+    larger,
+    quotient,
+    substitute,
+    symbols_in,
+)
 from tensorweld.ir.types import DType, TensorType
-from tensorweld.passes.sizes import Closed
+from tensorweld.passes.sizes import Closed, close
+
+OpenShapes: TypeAlias = Sequence[tuple[int | None, ...]]
 
 # The names of these classes, and the order of their fields, are part of the format.
 _OPS: Final = [
@@ -87,12 +101,62 @@ class _Formula:
         return self.join("*", other)
 
 
-def write_graph(closed: Closed, weight: Callable[[ops.Constant], str]) -> dict[str, Any]:
-    """The arguments' symbols must be numbered in the order of their dimensions. `weight` names a constant."""
+class Symbolic(NamedTuple):
+    """A graph with a symbol for each open dimension of its arguments, in order."""
+
+    closed: Closed
+    shapes: OpenShapes
+
+    def serves(self, types: Types) -> bool:
+        if (sizes := _open_sizes(self.shapes, types)) is None:
+            return False
+        values = dict(zip(self.closed.symbols, sizes, strict=False))
+        guards = (x for x in self.closed.guards if not _has_room(x.size))
+        is_in_range = all(x.least <= size <= x.most for x, size in values.items())
+        return is_in_range and all(x.relation.holds(substitute(x.size, values)) for x in guards)
+
+
+def _open_sizes(shapes: OpenShapes, types: Types) -> list[int] | None:
+    """None if the ranks differ."""
+    if [x.rank for x in types] != list(map(len, shapes)):
+        return None
+    pairs = (
+        pair for x, shape in zip(types, shapes, strict=True) for pair in zip(x.shape, shape, strict=True)
+    )
+    return [size for size, declared in pairs if declared is None]
+
+
+def import_symbolic(source: Source, example: Types) -> Symbolic | None:
+    """None if the program has no graph for these arguments that would serve other sizes too."""
+    pairs = zip(source.parameters, example, strict=True)
+    shapes = [x.shape if x.has_rank else (None,) * type.rank for x, type in pairs]
+    with Guards() as guards:
+        types = [_with_symbols(guards, *each) for each in zip(source.names, shapes, example, strict=True)]
+        try:
+            closed = close(source.graph(types), guards)
+        except TensorweldError:
+            return None
+    # A size that the data decides was only guessed, so the graph must not depend on its value.
+    is_guessed = any(x.role is Role.DATA and x.least == x.most for x in closed.symbols)
+    is_exact = all(x.least == x.most for x in closed.symbols)
+    is_known = all(type(x.op).__name__ in (*_OPS, "Constant", "DefineSize") for x in closed.graph.all_nodes())
+    return Symbolic(closed, shapes) if is_known and not is_guessed and not is_exact else None
+
+
+def _with_symbols(guards: Guards, name: str, shape: Sequence[int | None], example: TensorType) -> TensorType:
+    sizes = (
+        guards.symbol(f"{name}.shape[{axis}]", example.shape[axis]) if size is None else size
+        for axis, size in enumerate(shape)
+    )
+    return TensorType(example.dtype, tuple(sizes))
+
+
+def write_graph(closed: Closed, weight: Callable[[ops.Constant], str]) -> bytes:
+    """`weight` names a constant."""
     writer = _Writer(weight)
-    symbols = [x for x in closed.symbols if x.role is Role.ARGUMENT]
-    ranges = [[x.name, x.least, x.most] for x in symbols]
-    return {"symbols": ranges, "guards": writer.guards(closed.guards), "graph": writer.graph(closed.graph)}
+    ranges = [[x.name, x.least, x.most] for x in closed.symbols if x.role is Role.ARGUMENT]
+    saved = {"symbols": ranges, "guards": writer.guards(closed.guards), "graph": writer.graph(closed.graph)}
+    return json.dumps(saved, separators=(",", ":")).encode()
 
 
 class _Writer:
@@ -130,8 +194,6 @@ class _Writer:
             }
         if name in _CLASSES:
             return {name: [self.item(getattr(x, field.name)) for field in dataclasses.fields(x)]}
-        if isinstance(x, Op):
-            raise UnsupportedError(f"{name} cannot be saved with open dimensions")
         return x if x is None or isinstance(x, bool | str) else int(x)
 
 
@@ -148,14 +210,15 @@ def _has_room(size: int) -> bool:
 
 
 def read_graph(
-    saved: Any,
-    sizes: list[int],
+    text: bytes,
+    shapes: OpenShapes,
     types: Types,
     weight: Callable[[str, TensorType], ops.Constant],
     where: Location,
 ) -> Graph:
-    """`sizes` are the open dimensions of `types`, in order."""
-    reader = _Reader(dict(enumerate(sizes)), weight, where)
+    if (sizes := _open_sizes(shapes, types)) is None:
+        raise NotCoveredError("the ranks differ")
+    saved, reader = json.loads(text), _Reader(dict(enumerate(sizes)), weight, where)
     for size, (name, low, high) in zip(sizes, saved["symbols"], strict=True):
         if not low <= size <= high:
             raise NotCoveredError(f"{name} must be from {low} to {high}")

@@ -125,7 +125,7 @@ def _scaled(size: int, scale: float) -> int:
     above, below = scale.as_integer_ratio()
     if isinstance(size, Size) and above <= _SIMPLEST and (scale == 1 or size * above <= _LONGEST):
         return size * above // below
-    return math.floor(_F32(int(size) * scale))
+    return int(_F32(int(size) * scale))
 
 
 def _by_scales(x: Tensor, axes: Axes, scales: list[float]) -> list[_Axis]:

@@ -279,7 +279,7 @@ def open_perceptron():
     return tw.parse(jax.export.export(jax.jit(lambda x: jax.nn.relu(x @ first) @ second))(spec).mlir_module())
 
 
-def test_an_open_program_stays_open_and_saves_the_shapes_it_saw(tmp_path):
+def test_an_open_program_stays_open_when_it_is_saved(tmp_path):
     program, rows = open_perceptron(), np.random.default_rng(1).standard_normal((100, 32)).astype(np.float32)
     small = tw.quantize(program, ((x,) for x in (rows[:70], rows[70:])), mode="static")
     run = tw.compile(small, "reference")
@@ -289,11 +289,14 @@ def test_an_open_program_stays_open_and_saves_the_shapes_it_saw(tmp_path):
     assert "tensor<70x32xui8>" in str(small)
     small.save(tmp_path / "small.tw")
     loaded = tw.load(tmp_path / "small.tw")
-    assert error(small, loaded, [(rows[:30],), (rows[30:],)]) == 0
-    with pytest.raises(ArgumentError, match=r"but not for \(f32\[100,32\]\)"):
-        tw.compile(loaded)(rows)
-    with pytest.raises(ArgumentError, match="name the shapes"):
-        tw.quantize(program).save(tmp_path / "dynamic.tw")
+    assert error(small, loaded, [(rows[:30],), (rows[30:],), (rows,)]) == 0
+    for each in small, loaded:
+        executable = tw.compile(each, threads=1)
+        for count in 3, 100, 1, 17:
+            np.testing.assert_allclose(
+                executable(rows[:count])[0], run(rows[:count])[0], rtol=1e-5, atol=1e-4
+            )
+        assert executable.compilations == 2
 
 
 def test_batches_with_no_rows_are_refused():

@@ -136,8 +136,8 @@ def test_a_wrong_index_is_refused(saved, change):
 
 
 def test_a_later_version_is_refused(saved):
-    saved.write_bytes(saved.read_bytes().replace(b"\r\n\x01", b"\r\n\x02", 1))
-    with pytest.raises(UnsupportedError, match="version 2"):
+    saved.write_bytes(saved.read_bytes().replace(b"\r\n\x01", b"\r\n\x03", 1))
+    with pytest.raises(UnsupportedError, match="version 3"):
         tw.load(saved)
 
 

@@ -79,15 +79,15 @@ g (float[b, n, 8] x) => (y, mask, last)
     last = Slice(moved, minus, end, one)
 }
 """
-ENCODED = [(1, 1), (2, 3), (1, 16), (8, 1), (0, 5), (3, 9)]
+ENCODED = [(1, 1), (2, 3), (1, 16), (8, 1), (3, 9)]
 
 
 def test_shapes_that_are_computed_from_shapes_stay_symbolic():
-    check_calls(ENCODER, [[normal(*shape, 8)] for shape in ENCODED if shape[0]], compilations=2)
+    check_calls(ENCODER, [[normal(*shape, 8)] for shape in ENCODED], compilations=2)
 
 
 def test_a_saved_model_stays_open_within_its_guards(tmp_path):
-    check_calls(ENCODER, [[normal(*shape, 8)] for shape in ENCODED if shape[0]], 2, saved=tmp_path / "m.tw")
+    check_calls(ENCODER, [[normal(*shape, 8)] for shape in ENCODED], 2, saved=tmp_path / "m.tw")
     with pytest.raises(tw.ArgumentError, match=r"x.shape\[1\] must be from 1 to 16"):
         tw.compile(tw.load(tmp_path / "m.tw"))(normal(1, 17, 8))
 

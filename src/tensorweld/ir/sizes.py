@@ -542,9 +542,13 @@ def before_call(x: int, is_upper: bool = True) -> int:
     total = 0
     for atoms, scale in _terms(x).items():
         rises = is_upper == (scale > 0)
-        if len(atoms) == 1 or all(atom.least >= 0 for atom in atoms):
+        signed = [atom for atom in atoms if atom.least < 0]
+        if len(atoms) == 1 or len(signed) <= rises:
             ends = [_atom_before_call(atom, rises) for atom in atoms]
             total += scale * math.prod(larger(end, 0) if len(ends) > 1 else end for end in ends)
+        elif len(signed) == 1:
+            others = (larger(_atom_before_call(atom, True), 0) for atom in atoms if atom is not signed[0])
+            total += scale * signed[0].least * math.prod(others)
         else:
             total += scale * _corners(atoms)[rises]
     return total

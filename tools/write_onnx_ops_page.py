@@ -38,7 +38,8 @@ The [ONNX guide](onnx.md) says how to run a model.
 | --- | --- |
 {ops}
 
-The input of `NonZero` must be a constant, and `Dropout` is supported only for inference.
+`Dropout` is supported only for inference. `Compress`, `NonMaxSuppression`, `NonZero` and `Unique` give
+[sizes that the data decides](onnx.md#sizes-that-the-data-decides).
 
 ## ONNX's own tests
 

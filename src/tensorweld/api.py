@@ -53,8 +53,8 @@ class Program:
         """Writes one file that `load` reads, with the weights in binary. Its name usually ends with .tw.
 
         Args:
-            shapes: For a program with open dimensions, the sets of input shapes to save it for. By default
-                they are those of its calibration data. A program that is StableHLO text stays open.
+            shapes: For a program with open dimensions, the only sets of input shapes to save it for. By
+                default it stays open.
         """
         save(self._source, path, shapes)
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import struct
 import zlib
@@ -9,6 +10,7 @@ from passes.networks import Net
 
 import tensorweld as tw
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
+from tensorweld.formats.saved.symbolic import CLASSES
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -139,6 +141,27 @@ def test_a_later_version_is_refused(saved):
     saved.write_bytes(saved.read_bytes().replace(b"\r\n\x01", b"\r\n\x03", 1))
     with pytest.raises(UnsupportedError, match="version 3"):
         tw.load(saved)
+
+
+def test_version_2_opens_for_ever():
+    """Never write this file again. It gives `x[x > 0]`, and the running sums of `x` from its second element."""
+    executable = tw.compile(tw.load(Path(__file__).with_name("version_2.tw")), "reference")
+    assert [y.tolist() for y in executable(np.float32([3, -1, 2, 5]))] == [[3, 2, 5], [-1, 1, 6]]
+
+
+def test_the_fields_of_saved_ops_do_not_change():
+    """Files list them in order. A change needs a new version of the format, and a reader for the old one."""
+    fields = {name: [x.name for x in dataclasses.fields(kind)] for name, kind in CLASSES.items()}
+    assert "; ".join(" ".join([name, *own]) for name, own in fields.items() if own) == (
+        "Apply fn; Assert number; Bitcast dtype; Broadcast shape axes; Call name; Check failures; Compare"
+        " direction total; Concatenate axis; Convert dtype; Convolution sliding feature_groups "
+        "batch_groups; Dot lhs_contract rhs_contract lhs_batch rhs_batch; DynamicSlice sizes; For carried"
+        " most_steps; Gather axes sizes; Iota type axis; Pad low high interior; Reduce axes; ReduceWindow"
+        " window sliding; Reshape shape; Reverse axes; Scatter axes; SizeValue size; Slice starts limits "
+        "strides; Sort axis; TopK k; Transpose axes; While carried; TensorType dtype shape; Location file"
+        " line column text; Failure fault problem where fix; IndexAxes window collapsed indexed vector "
+        "operand_batch indices_batch; Sliding strides low high input_dilation window_dilation"
+    )
 
 
 def test_version_1_opens_for_ever():

@@ -28,7 +28,7 @@ def test_a_branch_is_native_and_only_the_one_taken_can_fail():
         run(True, x, 7)
 
 
-def test_branches_may_differ_in_shape_if_the_condition_follows_from_shapes_or_a_small_input():
+def test_branches_may_differ_in_shape_unless_every_size_must_be_exact():
     branches = """y = If (c) <then_branch = a () => (r) { r = Squeeze(x) },
                               else_branch = b () => (r) { r = Concat <axis = 0> (x, x) }>"""
     by_shape = compiled(
@@ -39,8 +39,9 @@ def test_branches_may_differ_in_shape_if_the_condition_follows_from_shapes_or_a_
     assert lists(by_shape(floats(5, 6))) == [[5, 6, 5, 6]]
     by_value = compiled(f"g (bool c, float[1] x) => (y) {{ {branches} }}", "reference")
     assert [lists(by_value(c, floats(5))) for c in (True, False, True)] == [[5], [[5, 5]], [5]]
+    by_data = f"g (bool[999] all, float[1] x) => (y) {{ c = ReduceMax <keepdims = 0> (all) {branches} }}"
     with pytest.raises(UnsupportedError, match=r"one branch gives \[f32\[\]\] and the other \[f32\[2\]\]"):
-        compiled(f"g (bool[999] all, float[1] x) => (y) {{ c = ReduceMax <keepdims = 0> (all) {branches} }}")
+        compiled(by_data, memory_limit=1 << 20)(np.ones(999, bool), floats(5))
 
 
 def test_a_loop_runs_to_its_count_or_condition_with_one_compilation():

@@ -38,13 +38,13 @@ def test_an_input_may_have_any_rank():
     assert [lists(run(np.zeros(shape, np.float32))) for shape in [(), (2, 3)]] == [[[]], [[2, 3]]]
 
 
-def test_a_program_is_compiled_for_each_value_that_fixes_a_shape(tmp_path):
+def test_a_program_is_compiled_for_the_first_value_that_fixes_a_shape(tmp_path):
     run, shape = compiled(RESHAPE, dump=tmp_path), integers(2, 3)
     assert run(SIX, shape)[0].shape == (2, 3)
     shape[:] = 3, -1
     for same in shape, [3, -1], shape.astype(">i8"):
         assert lists(run(SIX + 1, same)) == [[[-1, -2], [-3, -4], [-5, -6]]]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["2,3", "3,-1"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["2,3", "variant2"]
     for wrong, message in (
         ([4, 4], r"cannot reshape f32\[6\] to \[4, 4\]"),
         (shape.view(float), "must be i64"),
@@ -56,14 +56,27 @@ def test_a_program_is_compiled_for_each_value_that_fixes_a_shape(tmp_path):
 
 
 def test_a_value_that_keeps_changing_is_named():
-    run = compiled("g (int64 n) => (y) <int64 one = {1}> { y = Range(one, n, one) }", "reference")
+    run = compiled(
+        "g (int64[1] n, float[9, 1] x) => (y) <int64[1] a = {0}, int64[1] b = {9}> { y = Slice(x, a, b, a, n) }",
+        "reference",
+    )
     with pytest.warns(RuntimeWarning, match="depends on 'n', whose value keeps changing"):
-        assert [run(n)[0].size for n in range(1, 10)] == list(range(9))
+        assert [run([n], np.ones((9, 1), np.float32))[0].size for n in range(1, 10)] == [
+            9,
+            5,
+            3,
+            3,
+            2,
+            2,
+            2,
+            2,
+            1,
+        ]
 
 
-def test_a_shape_cannot_depend_on_large_data():
-    with pytest.raises(UnsupportedError, match="input 0 decides a shape, but is not known"):
-        compiled("g (int64[1000] x) => (y) { n = ReduceMax(x)  y = ConstantOfShape(n) }")
+def test_an_axis_cannot_depend_on_large_data():
+    with pytest.raises(UnsupportedError, match="input 1 decides a shape, but is not known"):
+        compiled("g (int64[1000] x) => (y) { n = ReduceMax(x)  y = Unsqueeze(x, n) }")(np.zeros(1000, int))
 
 
 def test_a_model_under_another_name_gets_a_hint(tmp_path):
@@ -81,12 +94,12 @@ def test_only_a_static_model_has_stablehlo():
 def test_every_unsupported_op_is_listed():
     with pytest.raises(UnsupportedError) as raised:
         compiled("""g (float[2] x, bool c) => (y) {
-            [first] a = Unique(x)  b = Unique(a)  d = local.Secret(b)
+            [first] a = ImageDecoder(x)  b = ImageDecoder(a)  d = local.Secret(b)
             y = If (c) <then_branch = t () => (r) { r = Bernoulli(d) }, else_branch = e () => (r) { r = Foo(d) }> }""")
     parts = [
         "node 'first'",
         "4 unsupported ops",
-        "Unique (2 nodes)",
+        "ImageDecoder (2 nodes)",
         "local.Secret",
         "is random",
         "no such op",

@@ -88,7 +88,7 @@ def test_shapes_that_are_computed_from_shapes_stay_symbolic():
 
 def test_a_saved_model_stays_open_within_its_guards(tmp_path):
     check_calls(ENCODER, [[normal(*shape, 8)] for shape in ENCODED], 2, saved=tmp_path / "m.tw")
-    with pytest.raises(tw.ArgumentError, match=r"x.shape\[1\] must be from 1 to 16"):
+    with pytest.raises(tw.TensorweldError, match=r"x.shape\[1\] must be from 1 to 16"):
         tw.compile(tw.load(tmp_path / "m.tw"))(normal(1, 17, 8))
 
 

@@ -46,13 +46,18 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("structure", ["channels", "blocks"])
-def test_open_dimensions_stay_open(model, structure):
+def test_open_dimensions_stay_open(model, structure, tmp_path):
     original, (x,) = tw.load(model), *data(1, 9, 3, 4, 4, seed=2)
     calibration = [*data(2, 100, 3, 4, 4), {"x": data(1, 1, 3, 4, 4)[0][0]}]
     plain, fitted = (tw.prune(original, 0.6, each, structure=structure) for each in (None, calibration))
     assert error(original, fitted, (x,)) < 0.6 * error(original, plain, (x,))
     for pruned in (plain, fitted):
         np.testing.assert_allclose(run(pruned, x[:1]), run(pruned, x)[:1], atol=1e-5)
+    fitted.save(tmp_path / "pruned.tw")
+    executable = tw.compile(tw.load(tmp_path / "pruned.tw"), threads=1)
+    for count in 9, 2, 1, 5:
+        np.testing.assert_allclose(executable(x[:count])[0], run(fitted, x)[:count], atol=1e-5)
+    assert executable.compilations == 2
     if structure == "channels":
         assert [weights.shape for weights, _ in plain.layers()] == [(3, 3, 3, 16), (3, 3, 16, 16), (64, 10)]
 

@@ -118,7 +118,8 @@ def _compress(request: Compression, compress: Compress) -> None:
         if output:
             stage(f"writing {output}")
             used = (*calibration, *measured)
-            save(result, output, [{x: y.shape for x, y in zip(source.names, z, strict=True)} for z in used])
+            shapes = [{x: y.shape for x, y in zip(source.names, z, strict=True)} for z in used]
+            save(result, output, shapes, stays_open=True)
         report = compare(source, result, measured, request.threads, stage)
     display.say(str(report))
     if calibration and not test:

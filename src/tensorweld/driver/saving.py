@@ -25,15 +25,16 @@ _SHAPES = "pass a list of dicts from input names to shapes, as in [{'x': (1, 16)
 _NAMED: Final = "_tensorweld_function"
 
 
-def save(source: Source, path: object, shapes: object = None) -> None:
+def save(source: Source, path: object, shapes: object = None, stays_open: bool = False) -> None:
+    """With `shapes`, an open program is saved for only those, unless it `stays_open`."""
     from tensorweld.formats.saved.program import write_program  # It imports the parser.
     from tensorweld.formats.saved.symbolic import Symbolic, import_symbolic
 
     destination = check_path(path)
     signatures = source.usual_types if shapes is None else check_shapes(source, shapes)
     symbolic: list[Symbolic] = []
-    if shapes is None and not source.is_static and not source.has_open_text:
-        for example in source.example_types():
+    if (shapes is None or stays_open) and not source.is_static and not source.has_open_text:
+        for example in signatures or source.example_types():
             if not any(x.serves(example) for x in symbolic) and (found := import_symbolic(source, example)):
                 symbolic.append(found)
     with writing(destination), replacing(destination) as file:

@@ -38,7 +38,9 @@ T = TypeVar("T")
 _REQUIRED: Any = object()
 
 MAX_FIXED_ELEMENTS: Final = 256  # Of an argument whose value a program is compiled for.
-_NEEDS_SIZES: Final = "compile it for the cpu back end, without `memory_limit` or `autotune`"
+_NEEDS_SIZES: Final = (
+    "compile it for the cpu back end, without memory_limit or autotune, and do not quantize or prune it"
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -162,14 +162,18 @@ class _OnnxSource(Source):
         types: Sequence[TensorType] | None = None,
         values_change: bool = False,
     ) -> tuple[Graph, tuple[int, ...]]:
+        if self._static:
+            return self._static, ()
         types, values = types or list(map(TensorType.of, arguments)), dict[int, Array]()
         while True:
             try:
-                return self._static or import_model(self._model, types, values, not values_change), tuple(
-                    values
-                )
+                return import_model(self._model, types, values, not values_change), tuple(values)
             except ValuesNeeded as need:
                 values |= {position: arguments[position] for position in need.positions}
+            except ShapeError:
+                if not values_change:
+                    raise
+                values_change = False  # So that the error shows the values.
 
     def text(self) -> str:
         if self._static:

@@ -69,9 +69,7 @@ _OPS: Final = [
     "While",
 ]
 _PARTS: Final = TensorType, Location, ops.Failure, ops.IndexAxes, ops.Sliding
-_CLASSES: Final[Mapping[str, Any]] = {
-    x.__name__: x for x in (*(getattr(ops, name) for name in _OPS), *_PARTS)
-}
+CLASSES: Final[Mapping[str, Any]] = {x.__name__: x for x in (*(getattr(ops, name) for name in _OPS), *_PARTS)}
 _ENUMS: Final[Mapping[str, Any]] = {
     x.__name__: x for x in (DType, ops.Fn, ops.Direction, ops.Fault, Relation)
 }
@@ -192,7 +190,7 @@ class _Writer:
             return {
                 name: [symbol.number, symbol.least, high, symbol.role is Role.LOCAL, self.guards(x.guards)]
             }
-        if name in _CLASSES:
+        if name in CLASSES:
             return {name: [self.item(getattr(x, field.name)) for field in dataclasses.fields(x)]}
         return x if x is None or isinstance(x, bool | str) else int(x)
 
@@ -272,7 +270,7 @@ class _Reader:
             return self._size(fields)
         if name in _ENUMS:
             return _ENUMS[name][fields]
-        return (self._weight if name == "Constant" else _CLASSES[name])(*self._item(fields))
+        return (self._weight if name == "Constant" else CLASSES[name])(*self._item(fields))
 
     def _size(self, tree: Any) -> int:
         if isinstance(tree, int):

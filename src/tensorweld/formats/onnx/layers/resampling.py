@@ -123,7 +123,7 @@ def _listed(ctx: ImportContext, index: int) -> list[float]:
 def _scaled(size: int, scale: float) -> int:
     """The product is rounded to f32 first. So it has a formula only while that is exact."""
     above, below = scale.as_integer_ratio()
-    if isinstance(size, Size) and above <= _SIMPLEST and (scale == 1 or size * above <= _LONGEST):
+    if is_symbolic([size]) and above <= _SIMPLEST and (scale == 1 or size * above <= _LONGEST):
         return size * above // below
     return int(_F32(int(size) * scale))
 

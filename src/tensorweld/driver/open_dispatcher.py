@@ -32,6 +32,8 @@ class OpenDispatcher:
         self.source, self._options, self._dumps_apart = source, options, dumps_apart
         self._variants = Variants[None](options)
         self._fixed: tuple[int, ...] = ()  # The arguments whose values some graph has depended on.
+        self._latest_key: Hashable = ()
+        self._values_change = False
         self._evicted_scratch = 0
         if options.pins:
             from tensorweld.driver.pins import resolve_pins
@@ -109,12 +111,12 @@ class OpenDispatcher:
         self._evicted_scratch = self.scratch_bytes
         observe_with(arrays)
         types = [TensorType(x.dtype, shape) for x, shape in zip(self.source.parameters, shapes, strict=True)]
-        graph, fixed = self.source.specialise(arrays, types)
+        if not self._values_change and self._key(arrays.__getitem__) != self._latest_key:
+            self._values_change, self._fixed = True, ()  # From now on, only what cannot be read at run time.
+        graph, fixed = self.source.specialise(arrays, types, self._values_change)
         self._fixed = tuple(sorted({*self._fixed, *fixed}))
-        source, key = (
-            GraphSource(graph, self.source.names, self.source.origins),
-            self._key(arrays.__getitem__),
-        )
+        source = GraphSource(graph, self.source.names, self.source.origins)
+        key = self._latest_key = self._key(arrays.__getitem__)
         return Imported(source, self._options_for(arrays), None, key, arrays, self._facts(arrays))
 
     def _facts(self, arrays: Sequence[Array]) -> Facts:
@@ -135,4 +137,5 @@ class OpenDispatcher:
             if not each.has_rank or each.shape[at] is None
         ]
         parts = ["x".join(map(str, sizes)), *(",".join(map(str, arrays[at].flat)) for at in self._fixed)]
+        parts += [f"variant{self.compilations + 1}"] * (self._values_change and not any(parts))
         return replace(self._options, dump=self._options.dump / "_".join(filter(None, parts))[:200])

@@ -49,7 +49,7 @@ def lower_convolution(
     b: Builder, op: ops.Convolution, x: Value, kernel: Value, machine: Machine, exact: bool
 ) -> Value:
     shape = op.infer([x.type, kernel.type], ())[0].shape
-    if exact or not (block := winograd_block(op, kernel, tuple(map(estimate, shape)), machine)):
+    if exact or not (block := winograd_block(op, kernel, shape, machine)):
         return _direct(b, op, x, kernel, machine)
     weights = kernel.op
     assert isinstance(weights, ops.Constant)
@@ -94,7 +94,7 @@ def _in_panels(machine: Machine, b: Builder, unfolded: Unfolded) -> Value:
 
 def winograd_block(op: ops.Convolution, kernel: Value, shape: Shape, machine: Machine) -> int | None:
     """The best size of block for a result of this shape, or None if a direct convolution is as good."""
-    lanes = machine.target.lanes(kernel.dtype)
+    lanes, shape = machine.target.lanes(kernel.dtype), tuple(map(estimate, shape))
     if not (
         op.sliding.is_plain and op.feature_groups == op.batch_groups == 1 and kernel.shape[:-2] == (3, 3)
     ):

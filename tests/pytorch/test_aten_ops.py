@@ -4,6 +4,7 @@ import functools
 import operator
 import os
 import random
+import re
 
 import pytest
 
@@ -49,7 +50,7 @@ def difference(got, wanted, cancels):
         return f"strides {got.stride()}, not {wanted.stride()}"
     tolerance = TOLERANCES.get(wanted.dtype, 0)
     sizes = wanted[wanted.isfinite()].double().abs()
-    typical = (sizes.max() if cancels else sizes.mean().nan_to_num().clamp(max=10)).item()
+    typical = (sizes.max() if cancels and len(sizes) else sizes.mean().nan_to_num().clamp(max=10)).item()
     close = torch.isclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
     if not close.all():
         wrong = ~close
@@ -98,6 +99,9 @@ def test_machine_code(name):
 
 # Each op alone, traced with symbolic sizes. Set TENSORWELD_ALL_OPS to try them all, rather than a sample.
 
+# Their results are not decided, they read the memory behind an input, or they may need exact sizes.
+UNTRIED = re.compile("empty|sort.default|as_strided|_pdist|nearest.*d.default")
+
 
 class Calls(torch.fx.Interpreter):
     """Finds one call for each op and each form of its arguments."""
@@ -107,14 +111,14 @@ class Calls(torch.fx.Interpreter):
         self.found = {}
 
     def call_function(self, target, arguments, options):
-        if target is not operator.getitem and target.name() in HANDLERS:
+        if target is not operator.getitem and target.name() in HANDLERS and not UNTRIED.search(str(target)):
             form = tree_map_only(torch.Tensor, torch.Tensor.dim, (arguments, options))
             self.found.setdefault(f"{target}{form}", (target, arguments, options))
         return super().call_function(target, arguments, options)
 
 
 def at_other_sizes(module, tensors, draw):
-    """Larger tensors that the trace is right for, made of the same elements. None if there seem to be none."""
+    """Larger tensors that the trace is right for, made of like elements. None if there seem to be none."""
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     shapes = examples[0].fake_mode.shape_env
     for _ in range(30):
@@ -124,7 +128,9 @@ def at_other_sizes(module, tensors, draw):
             shape = sizes.shape(example.shape)
             for axis, size in enumerate(shape):
                 x = x.index_select(axis, torch.arange(size) % max(x.shape[axis], 1))
-            others.append(x.contiguous())
+            others.append(
+                x * (1 - torch.rand(shape) / 9).to(x.dtype) if x.is_floating_point() else x
+            )  # No ties.
         differ = any(x.numel() and x.shape != old.shape for x, old in zip(others, tensors, strict=True))
         if differ and shapes.evaluate_guards_for_args(examples, others):
             return others

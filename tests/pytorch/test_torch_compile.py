@@ -37,19 +37,6 @@ def test_the_manuals_example_runs():
     assert_close(names["scores"], names["model"](names["x"]))
 
 
-@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-def test_upsampling_with_symbolic_sizes_is_compiled_whole(mode):
-    def double(x):
-        return F.interpolate(x, scale_factor=2.0, mode=mode)
-
-    compiled = whole(double, dynamic=True, backend="reference")
-    for side, stance in (3, "default"), (6, "fail_on_recompile"):
-        x = torch.randn(2, 4, side, 5, requires_grad=True)
-        with torch.compiler.set_stance(stance):
-            results = compiled(x), double(x)
-        assert_close(*((y, torch.autograd.grad(y, x, y.detach())) for y in results))
-
-
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()

@@ -120,6 +120,20 @@ def test_training_compiles_once_forward_and_once_backward(programs):
     assert len(programs) == 2
 
 
+def test_images_of_any_size_are_resampled(programs):
+    def f(x):
+        large = F.interpolate(x, scale_factor=(2.0, 3.0))
+        return F.interpolate(large, (9, 13)).sum() * F.interpolate(x, scale_factor=1.5, mode="bilinear")
+
+    compiled = whole(f)
+    for side in 4, 7:
+        x = torch.rand(2, 3, side, side + 1, requires_grad=True)
+        assert_close(
+            *((y, torch.autograd.grad(y, x, y.detach())) for y in (compiled(x), f(x))), rtol=1e-5, atol=0
+        )
+    assert len(programs) == 2
+
+
 def test_each_part_around_an_op_in_pytorch_is_compiled_once(programs):
     with pytest.warns(RuntimeWarning, match="cummax"):
         calls = [(torch.randn(n, 3),) for n in (4, 9, 5)]

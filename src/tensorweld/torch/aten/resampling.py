@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from tensorweld.errors import UnsupportedError
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import is_symbolic, larger, same
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import arrays, resampling
 from tensorweld.library import tensor as t
@@ -24,6 +26,7 @@ NEAREST: Final = [
 ]
 SMOOTH: Final = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
 _MODES: Final[Sequence[Mode]] = "linear", "nearest", "cubic"  # Those of `grid_sample`, by number.
+_FACTORS: Final = (1, 2, 4, 8, 16, 32)
 _ZEROS, _REFLECTION = 0, 2  # Its paddings, with border between.
 
 
@@ -37,9 +40,39 @@ class _Taps(NamedTuple):
 @handles(" ".join(NEAREST))
 def _nearest(s: ImportContext, x: Tensor, _: Ints, *scales: float | None) -> Tensor:
     _refuse_if_devices_differ(s, x.shape, s.shape, scales)
+    axes = list(zip(x.shape[2:], s.shape[2:], scales, strict=True))
+    if is_symbolic(x.shape[2:] + s.shape[2:]) and all(_kernels_agree(s, *each) for each in axes):
+        for axis, each in enumerate(axes, start=2):
+            factor = _factor(*each)
+            x = arrays.repeat(x, axis, factor) if factor else arrays.take(x, _nearest_places(s, *each), axis)
+        return x
     for axis, sources in enumerate(_nearest_sources(s, x, scales), start=2):
         x = resampling.nearest(x, axis, sources)
     return x
+
+
+def _factor(size: int, count: int, scale: float | None) -> int | None:
+    """The power of two by which an axis is enlarged in every call, if any. Nothing is then rounded."""
+    return next((x for x in _FACTORS if same(size * x, count) and scale in (None, x)), None)
+
+
+def _kernels_agree(s: ImportContext, size: int, count: int, scale: float | None) -> bool:
+    """Whether all of PyTorch's take the sources of `_nearest_places`."""
+    is_plain = "exact" not in s.name and s.dtype is not DType.F64
+    return bool(_factor(size, count, scale)) or (is_plain and (not scale or count not in (size, 2 * size)))
+
+
+def _step(s: ImportContext, size: int, count: int, scale: float | None, dtype: DType) -> Tensor:
+    """From one result to the next, in elements of the source: an f64 that `dtype` holds."""
+    step = s.tensor(1 / scale, DType.F64) if scale else s.tensor(size, DType.F64) / count
+    return step.astype(dtype).astype(DType.F64)
+
+
+def _nearest_places(s: ImportContext, size: int, count: int, scale: float | None) -> Tensor:
+    points = (t.iota(s.b, DType.F64, (count,)) + ("exact" in s.name) / 2) * _step(
+        s, size, count, scale, DType.F32
+    )
+    return t.minimum(points.astype(DType.F32).astype(DType.I64), size - 1)
 
 
 def _refuse_if_devices_differ(
@@ -57,13 +90,13 @@ def _nearest_sources(s: ImportContext, x: Tensor, scales: Sequence[float | None]
     layout, last = Layout(x.shape, s.strides), (0, *range(2, x.rank), 1)
     is_channels_last = layout.is_dense and layout.order == tuple(axis for axis in last if x.shape[axis] > 1)
     # It picks one by the layout, the size of the result, and whether there are four channels or more.
-    shape = (1, 4 if is_channels_last and x.shape[1] >= 4 else 1, *x.shape[2:])
+    shape = (1, 4 if is_channels_last and x.shape[1] >= 4 else 1, *map(int, x.shape[2:]))
     dtype = torch.float64 if x.dtype is DType.F64 or max(shape) > 1 << 24 else torch.float32
     tables = []
     for axis in range(2, x.rank):
         image = torch.empty_permuted(shape, last, dtype=dtype, device="cpu")
         image.movedim(axis, -1).copy_(torch.arange(shape[axis], device="cpu"))
-        line = op(image, s.shape[2:], *scales).movedim(axis, -1)[(0,) * (x.rank - 1)]
+        line = op(image, list(map(int, s.shape[2:])), *scales).movedim(axis, -1)[(0,) * (x.rank - 1)]
         tables.append(np.array(line.tolist(), np.int64))
     return tables
 
@@ -74,8 +107,11 @@ def _nearest_backward(s: ImportContext, grad: Tensor, _: Ints, __: Ints, *scales
     grad, is_exact = wide(grad), "exact" in s.name
     for axis, scale in enumerate(scales, start=2):
         size, count = s.shape[axis], grad.shape[axis]
-        if not is_exact and count in (size, 2 * size):
+        if scale and not is_exact and count in (size, 2 * size):
             scale = None
+        if is_symbolic((size, count)):
+            grad = _added_at(grad, axis, _nearest_places(s, size, count, scale), size)
+            continue
         step = np.float32(1 / scale if scale else size / count)
         points = ((np.arange(count) + is_exact / 2) * step).astype(np.float32)
         sources = np.minimum(points.astype(np.int64), size - 1)[:, None]
@@ -90,8 +126,13 @@ def _smooth(s: ImportContext, x: Tensor, _: Ints, corners: bool, *scales: float 
         raise UnsupportedError("it interpolates integers")
     x = wide(x)
     for axis, scale in reversed(list(enumerate(scales, start=2))):
-        sources, weights = _taps(s, x.shape[axis], s.shape[axis], corners, scale)
-        terms = [_term(x, axis, *tap) for tap in zip(sources.T, weights.T, strict=True)]
+        size, count = x.shape[axis], s.shape[axis]
+        if is_symbolic((size, count)):
+            taps = _computed_taps(s, size, count, corners, scale)
+            terms = [_weighted(arrays.take(x, place, axis), axis, weight) for place, weight in taps]
+        else:
+            sources, weights = _taps(s, size, count, corners, scale)
+            terms = [_term(x, axis, *tap) for tap in zip(sources.T, weights.T, strict=True)]
         x = sum(terms[1:], terms[0])
     return x
 
@@ -105,7 +146,13 @@ def _smooth_backward(
         return grad
     grad = wide(grad)
     for axis, scale in enumerate(scales, start=2):
-        grad = _spread(grad, axis, _taps(s, s.shape[axis], grad.shape[axis], corners, scale), s.shape[axis])
+        size, count = s.shape[axis], grad.shape[axis]
+        if is_symbolic((size, count)):
+            taps = _computed_taps(s, size, count, corners, scale)
+            terms = [_added_at(_weighted(grad, axis, weight), axis, place, size) for place, weight in taps]
+            grad = sum(terms[1:], terms[0])
+        else:
+            grad = _spread(grad, axis, _taps(s, size, count, corners, scale), size)
     return grad
 
 
@@ -123,6 +170,38 @@ def _taps(s: ImportContext, size: int, count: int, corners: bool, scale: float |
     offsets = np.arange(-1, 3) if is_cubic else np.arange(2)
     weights = np.stack(resampling.tap_weights(np.clip(points - below, 0, 1), is_cubic), 1)
     return _Taps(np.clip(below[:, None] + offsets, 0, size - 1), weights)
+
+
+def _computed_taps(s: ImportContext, size: int, count: int, corners: bool, scale: float | None) -> list[Tap]:
+    """As `_taps`, for sizes that are known only at run time."""
+    real, places, is_cubic = s.dtype.accumulator, t.iota(s.b, DType.F64, (count,)), "cubic" in s.name
+    if corners:
+        points = places * _step(s, size - 1, larger(count - 1, 1), None, real)
+    else:
+        points = (places + 0.5) * _step(s, size, count, scale, real) - 0.5
+    offsets: Sequence[t.Operand] = -1, 0, 1, 2
+    if is_cubic:
+        points = points.astype(real)
+    else:
+        is_kept = s.tensor(size, DType.I64) == count
+        points, offsets = (
+            t.where(is_kept, places, t.maximum(points, 0)).astype(real),
+            [0, (~is_kept).astype(DType.I64)],
+        )
+    below = t.minimum(t.floor(points.astype(DType.F32)).astype(DType.I64), size - 1)
+    weights = resampling.tap_weights(arrays.clip(points - below.astype(real), 0, 1), is_cubic)
+    return [
+        Tap(arrays.clip(below + x, 0, size - 1), weight) for x, weight in zip(offsets, weights, strict=True)
+    ]
+
+
+def _weighted(x: Tensor, axis: int, weights: Tensor) -> Tensor:
+    return x * weights.broadcast(x.shape, (axis,))
+
+
+def _added_at(x: Tensor, axis: int, places: Tensor, size: int) -> Tensor:
+    zeros = x.wrap(x.b.full(0, x.dtype, arrays.resized(x.shape, axis, size)))
+    return arrays.scatter(zeros, [places], (axis,), x, Fn.ADD, axis)
 
 
 def _along(x: Tensor, axis: int, values: Array) -> Tensor:
@@ -168,7 +247,8 @@ def _grid_sample(s: ImportContext, x: Tensor, grid: Tensor, mode: int, padding: 
 
 def _grid_taps(grid: Tensor, size: int, mode: int, padding: int, corners: bool) -> list[Tap]:
     """The position and weight of each source along one axis. The grid spans the image from -1 to 1."""
-    point = (grid + 1) * ((size - 1) / 2) if corners else (grid + 1) * (size / 2) - 0.5
+    half = grid.like(size - corners) * 0.5
+    point = (grid + 1) * half if corners else (grid + 1) * half - 0.5
     if _MODES[mode] != "cubic":
         return resampling.taps(_padded(point, size, padding, corners), _MODES[mode])
     taps = resampling.taps(point, "cubic")

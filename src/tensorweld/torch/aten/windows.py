@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-
-import numpy as np
+from typing import NamedTuple
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fn
-from tensorweld.ir.types import Array, Shape, other_axes
+from tensorweld.ir.sizes import ceiling, is_symbolic
+from tensorweld.ir.types import DType, Shape, other_axes
 from tensorweld.library import arrays, layers, pooling
 from tensorweld.library import tensor as t
-from tensorweld.library.arrays import broadcast_to, constant, move_axis, wide
+from tensorweld.library.arrays import broadcast_to, move_axis, wide
 from tensorweld.library.tensor import Tensor
 from tensorweld.torch.aten.context import ImportContext, Ints, Results, each_axis, handles
 
@@ -161,34 +161,49 @@ def _average_pool_backward(
     sizes: Ints,
     strides: Ints,
     padding: Ints,
-    ceil: bool,
+    __: bool,
     count_padding: bool,
     divisor: int | None,
 ) -> Tensor:
-    space, (sizes, window) = s.shape[-_space_rank(s) :], _pool_window(s, sizes, strides, padding)
-    tables = pooling.sources(pooling.rounded_up(window, space, sizes) if ceil else window, space, sizes)
-    shares = []
-    for size, edge, table in zip(space, window.low, tables, strict=True):
-        reach = edge if count_padding else 0
-        counts = 1 if divisor else ((table >= -reach) & (table < size + reach)).sum(axis=1)
-        shares.append(_covers(table[:, 0], table[:, -1] + 1, size).T / counts)
-    return _mixed(grad, shares) / (divisor or 1)
+    rank, (sizes, window) = _space_rank(s), _pool_window(s, sizes, strides, padding)
+    grad = wide(grad)
+    for axis, width, stride, edge in zip(range(-rank, 0), sizes, window.strides, window.low, strict=True):
+        size, count, reach = s.shape[axis], grad.shape[axis], edge if count_padding else 0
+        if not divisor:
+            starts = _places(s, count) * stride - edge
+            grad = _divided(grad, axis, t.minimum(starts + width, size + reach) - t.maximum(starts, -reach))
+        places = _places(s, size) + (edge + stride)
+        covering = _Spans(
+            t.maximum(places - width, 0) / stride, t.minimum(places / stride, count), ceiling(width, stride)
+        )
+        grad = _sums(grad, axis, covering)
+    return grad / (divisor or 1)
 
 
 @handles("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_pool(s: ImportContext, x: Tensor, counts: Ints) -> Tensor:
     pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
-    if all(count and size % count == 0 for size, count in pairs):
+    if not any(map(is_symbolic, pairs)) and all(count and size % count == 0 for size, count in pairs):
         sizes = [size // count for size, count in pairs]
         return _average_pool(s, x, sizes, sizes, (0,), False, False, None)
-    return _mixed(x, [_adaptive_shares(size, count) for size, count in pairs])
+    x = wide(x)
+    for axis, (size, count) in enumerate(pairs, -len(pairs)):
+        windows = _adaptive_windows(s, size, count)
+        x = _divided(_sums(x, axis, windows), axis, windows.limits - windows.starts)
+    return x
 
 
 @handles("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
 def _adaptive_pool_backward(s: ImportContext, grad: Tensor, x: Tensor) -> Tensor:
-    return _mixed(
-        grad, [_adaptive_shares(x.shape[axis], grad.shape[axis]).T for axis in range(-_space_rank(s), 0)]
-    )
+    """The windows that cover each element are those of the pool from the other size."""
+    grad = wide(grad)
+    for axis in range(-_space_rank(s), 0):
+        size, count = x.shape[axis], grad.shape[axis]
+        windows = _adaptive_windows(s, size, count)
+        grad = _sums(
+            _divided(grad, axis, windows.limits - windows.starts), axis, _adaptive_windows(s, count, size)
+        )
+    return grad
 
 
 @handles("adaptive_max_pool2d adaptive_max_pool3d")
@@ -198,12 +213,13 @@ def _adaptive_max_pool(s: ImportContext, x: Tensor, counts: Ints) -> Results:
     lead, space, counts = x.shape[:-rank], x.shape[-rank:], s.shape[-rank:]
     if 0 in x.shape + counts:
         raise UnsupportedError("it pools an empty tensor")
-    table = np.zeros((1, 1), np.int64)
-    for size, count in zip(space, counts, strict=True):
-        starts, limits = _adaptive_windows(size, count)
-        taps = np.minimum(starts[:, None] + np.arange((limits - starts).max()), limits[:, None] - 1)
-        table = (table[:, None, :, None] * size + taps[:, None, :]).reshape(len(table) * count, -1)
-    places, last = constant(s.b, table), len(lead) + 1
+    spans = [_adaptive_windows(s, size, count) for size, count in zip(space, counts, strict=True)]
+    widths, last = tuple(each.width for each in spans), len(lead) + 1
+    table = x.wrap(s.b.full(0, DType.I64, counts + widths))
+    for axis, (size, each) in enumerate(zip(space, spans, strict=True)):
+        taps, limits = _taps(each)
+        table = table * size + t.minimum(taps, limits - 1).broadcast(table.shape, (axis, rank + axis))
+    places = table.reshape((math.prod(counts), math.prod(widths)))
     windows = arrays.take(x.reshape((*lead, math.prod(space))), places, len(lead))
     peaks = windows.reduce(Fn.MAXIMUM, (last,))
     places = broadcast_to(places, windows.shape)
@@ -213,30 +229,39 @@ def _adaptive_max_pool(s: ImportContext, x: Tensor, counts: Ints) -> Results:
     return peaks.reshape(s.shape), positions.reshape(s.shape)
 
 
-def _covers(starts: Array, limits: Array, size: int) -> Array:
-    """Whether each window holds each position."""
-    return (starts[:, None] <= np.arange(size)) & (np.arange(size) < limits[:, None])
+class _Spans(NamedTuple):
+    """A range of positions along one axis for each result. None is longer than `width`."""
+
+    starts: Tensor
+    limits: Tensor
+    width: int
 
 
-def _adaptive_windows(size: int, count: int) -> tuple[Array, Array]:
-    """Their starts and limits."""
-    return np.arange(count) * size // count, -(np.arange(1, count + 1) * -size // count)
+def _places(s: ImportContext, count: int) -> Tensor:
+    return t.iota(s.b, DType.I64, (count,))
 
 
-def _adaptive_shares(size: int, count: int) -> Array:
-    starts, limits = _adaptive_windows(size, count)
-    shares: Array = _covers(starts, limits, size) / (limits - starts)[:, None]
-    return shares
+def _adaptive_windows(s: ImportContext, size: int, count: int) -> _Spans:
+    if not size or not count:
+        raise UnsupportedError("it pools an empty tensor")
+    scaled = _places(s, count) * size
+    # A window starts at most this far into its first element, in units of 1 / count.
+    lead = count - (1 if is_symbolic((size, count)) else math.gcd(size, count))
+    return _Spans(scaled / count, (scaled + (size + count - 1)) / count, ceiling(size + lead, count))
 
 
-def _mixed(x: Tensor, matrices: Sequence[Array]) -> Tensor:
-    """Multiplies each of the last axes by a banded matrix. Zeros are skipped, lest a NaN spread."""
-    x = wide(x)
-    for axis, matrix in enumerate(matrices, start=x.rank - len(matrices)):
-        most = np.count_nonzero(matrix, axis=1).max(initial=1)
-        sources = np.argsort(matrix == 0, axis=1, kind="stable")[:, :most]
-        taps = arrays.take(x, constant(x.b, sources.copy()), axis)
-        shares = constant(x.b, np.take_along_axis(matrix, sources, 1).astype(x.dtype.numpy))
-        shares = shares.broadcast(taps.shape, (axis, axis + 1))
-        x = t.where(shares == 0, 0, taps * shares).sum((axis + 1,))
-    return x
+def _taps(spans: _Spans) -> tuple[Tensor, Tensor]:
+    """The positions from each start on, and the limits. Both are [results, width]."""
+    shape = (*spans.starts.shape, spans.width)
+    starts, limits = (each.broadcast(shape, (0,)) for each in spans[:2])
+    return starts + t.iota(starts.b, DType.I64, shape, 1), limits
+
+
+def _sums(x: Tensor, axis: int, spans: _Spans) -> Tensor:
+    axis, (places, limits) = axis % x.rank, _taps(spans)
+    taps = arrays.take(x, places, axis)
+    return t.where((places < limits).broadcast(taps.shape, (axis, axis + 1)), taps, 0).sum((axis + 1,))
+
+
+def _divided(x: Tensor, axis: int, counts: Tensor) -> Tensor:
+    return x * (1 / counts.astype(x.dtype)).broadcast(x.shape, (axis % x.rank,))

@@ -353,3 +353,12 @@ def test_python_is_called_once_with_the_actual_sizes_or_the_program_is_refused()
         with pytest.raises(UnsupportedError, match="would call Python twice"):
             tw.compile(program(lambda b, x: counted(b, logged(b, x)), 1))(numbers(3))
     assert seen == [[0, 1], [0, 1, 2], [0]]
+
+
+def test_a_size_that_follows_a_long_loop_is_found_by_compiled_code() -> None:
+    @tw.jit
+    def survivors(x):
+        x = tw.fori_loop(0, 3_000_000, lambda step, x: (x * 5 + 1) % 7, x)
+        return x[x > 2] + np.arange(4)  # The import must know the size.
+
+    assert survivors(np.arange(7)).tolist() == [3, 5, 7, 9]

@@ -15,6 +15,7 @@ from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir import ops
 from tensorweld.ir.digest import graph_digest
 from tensorweld.ir.graph import Op
+from tensorweld.ir.sizes import Symbol
 from tensorweld.runtime.options import NOT_IN_KEY, Options
 from tensorweld.schedule.tuning import Tuning
 from tensorweld.target import AVX2
@@ -78,7 +79,7 @@ def can_be_keyed(hint):
         return all(map(can_be_keyed, typing.get_args(hint)))
     if is_dataclass(hint) or hasattr(hint, "_fields"):
         return all(map(can_be_keyed, typing.get_type_hints(hint).values()))
-    return hint in (bool, int, float, str, bytes, type(None), ...) or issubclass(hint, Enum)
+    return hint in (bool, int, float, str, bytes, type(None), ..., Symbol) or issubclass(hint, Enum)
 
 
 def test_the_attributes_of_every_op_can_be_keyed():

@@ -3,18 +3,24 @@
 They only settle which guards the import records. The compiled code then computes each size again.
 """
 
-from collections.abc import Container, Sequence
+import contextvars
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from tensorweld.driver.repeating import is_unrepeatable, nested, used_nodes
+from tensorweld.driver.symbolic import TOO_LARGE, OpenProgram, compile_closed
+from tensorweld.errors import LimitError, TensorweldError
+from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Node, Value
+from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.guards import Guards
-from tensorweld.ir.ops.effects import calls_python
 from tensorweld.ir.sizes import Role
 from tensorweld.ir.types import Array
 from tensorweld.reference.evaluate import evaluate_node
+from tensorweld.runtime.options import Options
 
 
 class Observer:
@@ -33,33 +39,25 @@ class Observer:
         nodes = used_nodes(count, known)
         if any(map(is_unrepeatable, nodes)):
             return 1  # Any value will do, for the driver allows no guard about this size.
+        if any(isinstance(x.op, ops.Loop) for node in nodes for x in nested(node)):
+            with suppress(TensorweldError):  # Outside the import's context, so that it can add no symbol.
+                known[count] = contextvars.Context().run(self._run_compiled, guards, nodes, count)
+                return int(known[count])
         sizes = {x: x.typical for x in guards.symbols if x.role is not Role.LOCAL}
         for node in nodes:
             results = evaluate_node(node, [known[x] for x in node.operands], sizes)
             known.update(zip(node.results, results, strict=True))
         return int(known[count])
 
-
-def used_nodes(value: Value, known: Container[Value] = ()) -> list[Node]:
-    """Those that compute it from the parameters and the known values, in an order in which they can run."""
-    ordered: dict[Node, None] = {}
-    pending = [value]
-    while pending:
-        x = pending[-1]
-        if x.node is None or x in known or x.node in ordered:
-            pending.pop()
-        elif needed := [y for y in x.operands if y.node and y not in known and y.node not in ordered]:
-            pending += needed
-        else:
-            ordered[x.node] = None
-    return list(ordered)
-
-
-def runs_python(node: Node) -> bool:
-    return any(
-        calls_python(x.op) for x in (node, *(y for region in node.regions for y in region.all_nodes()))
-    )
-
-
-def is_unrepeatable(node: Node) -> bool:
-    return isinstance(node.op, ops.Seed) or runs_python(node)
+    def _run_compiled(self, guards: Guards, nodes: Sequence[Node], count: Value) -> Array:
+        """The evaluator would take minutes over a long loop."""
+        read = list(dict.fromkeys(x for node in nodes for x in node.operands if x in self._known))
+        b = Builder()
+        parameters = [b.parameter(x.type) for x in read]
+        graph = b.finish(b.inline(Graph(tuple(read), tuple(nodes), (count,)), parameters))
+        program = OpenProgram(GraphSource(graph, [""] * len(read)), guards, Options(), {})
+        program.fix(guards.symbols, "")
+        made = compile_closed(program, None)
+        if made is None or (results := made.call(*(self._known[x] for x in read))) is None:
+            raise LimitError(TOO_LARGE)
+        return results[0]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorweld.driver.compile import Specialisation, compile_source
-from tensorweld.driver.observing import is_unrepeatable, runs_python, used_nodes
+from tensorweld.driver.repeating import is_unrepeatable, runs_python, used_nodes
 from tensorweld.errors import InternalError, LimitError, TensorweldError, UnsupportedError
 from tensorweld.formats.source import GraphSource, Source
 from tensorweld.ir import ops

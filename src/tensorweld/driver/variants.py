@@ -238,7 +238,7 @@ class Variants(Generic[T]):
         arguments: Sequence[object] | None,
         may_replan: bool,
     ) -> Specialisation:
-        from tensorweld.driver.observing import runs_python
+        from tensorweld.driver.repeating import runs_python
         from tensorweld.driver.replanning import Replanner
         from tensorweld.driver.symbolic import OpenProgram, compile_open
 

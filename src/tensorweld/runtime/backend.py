@@ -98,7 +98,7 @@ def load_sized(
     check: "ops.Check | None",
 ) -> Compiled:
     """The same, for a module with symbols."""
-    from tensorweld.runtime.sized_call import most_scratch, sized_function
+    from tensorweld.runtime.sized_call import accepts, most_scratch, sized_function
 
     if (needs := module.needs) is None:
         raise InternalError("the back end did not say how much memory the symbolic sizes need")
@@ -113,8 +113,8 @@ def load_sized(
         aliases=aliases,
         brief_work=-1 if needs.cycles is None and not module.is_brief else BRIEF_CYCLES,
     )
-    accepts = partial(binding.accepts, inputs, outputs, needs, module.threads)
-    return Compiled(call, module.scratch_bytes, accepts=accepts, used_scratch=partial(most_scratch, call))
+    is_for, used = partial(accepts, call, inputs), partial(most_scratch, call)
+    return Compiled(call, module.scratch_bytes, accepts=is_for, used_scratch=used)
 
 
 @dataclass(frozen=True, slots=True)

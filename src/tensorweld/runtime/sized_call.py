@@ -3,20 +3,22 @@
 import array
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
+
+import numpy as np
 
 from tensorweld.errors import LimitError
 from tensorweld.ir.graph import Aliases, Types
 from tensorweld.ir.sizes import Symbol, estimate, substitute
-from tensorweld.ir.types import Array, TensorType
+from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.runtime import call
 from tensorweld.runtime.arguments import shape_of
 from tensorweld.runtime.builder import WORD
 from tensorweld.runtime.native.buffers import SizedPools
 from tensorweld.runtime.native.formulas import Formulas
 from tensorweld.runtime.native.records import Program, Tables
-from tensorweld.runtime.native.sized import Sized, bind_sized
+from tensorweld.runtime.native.sized import Sized, sized_builtins
 from tensorweld.runtime.sizing import Binding, Needs, call_bytes, is_late, reserved_bytes
 
 _NEVER: Final = 1 << 62
@@ -91,7 +93,15 @@ def sized_function(
     }
     for field, value in fields.items():
         record[field // WORD] = value
-    return bind_sized()((record.buffer_info()[0], tables))
+    return sized_builtins().call((record.buffer_info()[0], tables))
+
+
+def accepts(function: Any, inputs: Types, shapes: Sequence[Shape]) -> bool:
+    """Whether a function from `sized_function` is for arguments of these shapes."""
+    if [len(shape) for shape in shapes] != [x.rank for x in inputs]:
+        return False
+    arrays = [np.broadcast_to(False, shape) for shape in shapes]
+    return bool(sized_builtins().accepts(function.__self__)(*arrays))
 
 
 def most_scratch(function: Any) -> int:

@@ -15,7 +15,6 @@ from tensorweld.ir.sizes import (
     larger,
     quotient,
     structure,
-    substitute,
     symbols_in,
 )
 from tensorweld.ir.types import Shape, TensorType
@@ -105,19 +104,6 @@ class Binding:
         yield from (Condition(MOST - count) for count in needs.largest)
         yield Condition(memory_bytes() - call_bytes(outputs, needs, threads))
         yield Condition(needs.work - self.least_work if self.least_work else 0)
-
-    def accepts(
-        self, inputs: Types, outputs: Types, needs: Needs, threads: int, shapes: Sequence[Shape]
-    ) -> bool:
-        if [len(shape) for shape in shapes] != [x.rank for x in inputs]:
-            return False
-        values = self.values(shapes)
-        return all(
-            shape == tuple(substitute(size, values) for size in x.shape)
-            for shape, x in zip(shapes, inputs, strict=True)
-        ) and all(
-            x.relation.holds(substitute(x.size, values)) for x in self.conditions(outputs, needs, threads)
-        )
 
     def grow(self, values: Values) -> bool:
         """Takes the table of a call that stopped at a size from the data. Says whether to run it again."""

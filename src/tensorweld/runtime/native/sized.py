@@ -6,7 +6,7 @@ without symbols never load it.
 
 from collections.abc import Callable
 from enum import auto
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_OK, STATUS_OTHER_SIZES
 from tensorweld.runtime.builder import WORD, Builder, Word
@@ -46,10 +46,16 @@ class Sized(Record):
     EMPTY_POOLS = auto()  # A Python function.
 
 
+class SizedBuiltins(NamedTuple):
+    """Each takes the address of a Sized and its owner, and gives a builtin function."""
+
+    call: Callable[[tuple[int, object]], Callable[..., Any]]
+    accepts: Callable[[tuple[int, object]], Callable[..., Any]]
+
+
 @once
-def bind_sized() -> Callable[[tuple[int, object]], Callable[..., Any]]:
-    """What it gives takes the address of a Sized, and its owner."""
-    return cpython.builtin_maker("sized_program", *SIZED_CODE.load())
+def sized_builtins() -> SizedBuiltins:
+    return SizedBuiltins(*map(cpython.builtin_maker, ("sized_program", "accepts"), SIZED_CODE.load()))
 
 
 def call_sized(b: Builder, self: Word, arguments: Word, count: Word) -> Word:
@@ -68,7 +74,15 @@ def call_sized(b: Builder, self: Word, arguments: Word, count: Word) -> Word:
     return results
 
 
-SIZED_CODE: Final = Permanent(call_sized)
+def accepts_sizes(b: Builder, self: Word, arguments: Word, count: Word) -> Word:
+    """Whether the code is for the shapes of these arrays, which must have the right ranks."""
+    sized = cpython.call(b, "PyLong_AsVoidPtr", self[TUPLE_ITEMS])
+    return cpython.call(
+        b, "PyBool_FromLong", b.call(_bind, sized, arguments, b.stack(sized[Sized.TABLE_WORDS]))
+    )
+
+
+SIZED_CODE: Final = Permanent(call_sized, accepts_sizes)
 
 
 def _none(b: Builder) -> Word:
@@ -111,10 +125,7 @@ def _are_readable(b: Builder, program: Word, arguments: Word, count: Word) -> in
 def _bind_and_run(b: Builder, sized: Word, arrays: Word, is_converted: Word) -> Word:
     program, table = sized[Sized.PROGRAM], b.stack(sized[Sized.TABLE_WORDS])
     with b.forever():
-        _copy(b, table, sized[Sized.TABLE], sized[Sized.TABLE_WORDS] * WORD)
-        with b.when(b.call(follow_steps, sized[Sized.BEFORE], table, arrays).equals(0)):
-            b.give(_miss(b))
-        with b.when(b.call(_shapes_fit, program, arrays, table).equals(0)):
+        with b.when(b.call(_bind, sized, arrays, table).equals(0)):
             b.give(_miss(b))
         with (
             b.when(is_converted.equals(0)),
@@ -132,7 +143,12 @@ def _bind_and_run(b: Builder, sized: Word, arrays: Word, is_converted: Word) -> 
     return results
 
 
-def _shapes_fit(b: Builder, program: Word, arrays: Word, table: Word) -> int:
+def _bind(b: Builder, sized: Word, arrays: Word, table: Word) -> int:
+    """Fills the table, and says whether the code is for these sizes."""
+    program = sized[Sized.PROGRAM]
+    _copy(b, table, sized[Sized.TABLE], sized[Sized.TABLE_WORDS] * WORD)
+    with b.when(b.call(follow_steps, sized[Sized.BEFORE], table, arrays).equals(0)):
+        b.give(False)
     with b.loop(program[Program.INPUT_COUNT]) as index:
         tensor = program[Program.INPUTS][index * WORD]
         trampoline.refuse_other_shape(b, arrays[index * WORD], tensor, table + tensor[Tensor.SHAPE])

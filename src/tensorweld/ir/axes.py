@@ -13,6 +13,7 @@ from typing import TypeAlias
 from tensorweld.errors import InternalError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Op
+from tensorweld.ir.sizes import most
 from tensorweld.ir.types import Shape, other_axes
 
 # For each operand, one of its axes. None if it is the same for every index.
@@ -26,7 +27,7 @@ def operand_axes(node: Node, axis: int) -> OperandAxes | None:
     shape = node.results[0].shape
     match op := node.op:
         case ops.Broadcast(axes=axes):
-            varies = axis in axes and node.operands[0].shape[axes.index(axis)] > 1
+            varies = axis in axes and most(node.operands[0].shape[axes.index(axis)]) > 1
             return (axes.index(axis) if varies else None,)
         case ops.Transpose(axes):
             return (axes[axis],)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fuzz import check
 from fuzz.campaign import Campaign, draw_cases, draw_symbolic_cases
 from fuzz.case import Case
 from fuzz.effects import with_effects
 from fuzz.saved import load, save
-from fuzz.shrink import shrink
+from fuzz.shrink import shrink, smaller_cases
 from fuzz.worker import Worker
 
 from tensorweld.backends.cpu import compiler
@@ -36,6 +37,14 @@ def test_generated_code_agrees_with_the_reference(tmp_path):
     assert min(counts["called Python"], counts["checks failed"], counts["branched out"]) > 0
     assert counts["results bounded"] > 20
     assert counts["results exact"] > 5 * counts["results mostly unchecked"]
+
+
+def test_one_compilation_is_right_at_every_size(tmp_path):
+    campaign = Campaign(tmp_path, must_decide=True)
+    campaign.run(seed=4, programs=12, keep_going=True, draw=draw_symbolic_cases)
+    assert not campaign.faults, campaign.summary()
+    assert campaign.counts["calls"] > 40
+    assert min(campaign.counts["calls with a size of 0"], campaign.counts["threaded"]) > 4
 
 
 def test_every_op_and_type_is_drawn():
@@ -117,6 +126,21 @@ def _too_little_scratch(monkeypatch):
 def test_a_planted_bug_is_found_and_saved(plant, monkeypatch, tmp_path):
     plant(monkeypatch)
     ((folder,),) = Campaign(tmp_path).run(seed=0, programs=400).faults.values()
+    assert _fault(load(folder))
+    monkeypatch.undo()
+    assert not _fault(load(folder))
+
+
+def test_a_planted_bug_in_symbolic_scratch_is_found_and_saved(monkeypatch, tmp_path):
+    def starved(*arguments):
+        module = compiler.build_module(*arguments)
+        return replace(module, needs=replace(module.needs, arena_bytes=module.needs.arena_bytes // 128 * 64))
+
+    monkeypatch.setattr(check, "build_module", starved)
+    ((folder,),) = Campaign(tmp_path).run(seed=4, programs=12, draw=draw_symbolic_cases).faults.values()
+    case = load(folder)
+    save(next(smaller_cases(case)), folder)
+    assert load(folder).calls == case.calls[:1]
     assert _fault(load(folder))
     monkeypatch.undo()
     assert not _fault(load(folder))

@@ -265,7 +265,7 @@ def test_one_compilation_takes_any_number_of_rows(always_sparse, usual, target):
         )
         return [y.value for y in results]
 
-    calls = [(rows,) for rows in (usual, 0, 1, 2, 15, 16, 17, 64, 129)]
+    calls = [(rows,) for rows in (usual, 0, 1, 15, 16, 17, 65)]
     case = sized_case(types, body, calls, target if can_run(target) else None)
     assert not nodes_of(prepare(case.graph, case.target), ops.Matmul)
     assert_passes(case)

@@ -60,9 +60,9 @@ class DispatchingTrace(Trace):
 
 
 def _operand(x: Any) -> Any:
-    if isinstance(x, Selection) and x.array is not None:
+    if issubclass(type(x), Selection) and x.array is not None:
         return x.array
-    return length(x) if isinstance(x, Size) else x
+    return length(x) if type(x) is Size else x
 
 
 def _dispatch(function: Any, arguments: Arguments, named: Named) -> Any:

@@ -12,7 +12,16 @@ from numpy.lib.stride_tricks import as_strided
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
-from tensorweld.ir.sizes import Size, estimate, exact_quotient, is_symbolic, multiple_of, same, structure
+from tensorweld.ir.sizes import (
+    Size,
+    estimate,
+    exact_quotient,
+    is_symbolic,
+    multiple_of,
+    quotient,
+    same,
+    structure,
+)
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import counting, gather, is_empty, repeat, scatter
@@ -67,6 +76,9 @@ class Layout:
     def is_same(self, other: "Layout") -> bool:
         """Evidently, at every size."""
         return same(self._numbers, other._numbers) and self._moves == other._moves
+
+    def is_whole(self, shape: Shape) -> bool:
+        return same(self.shape, shape) and self.is_same(Layout.dense(shape))
 
     _numbers = property(lambda self: (self.shape, self.strides, self.start))
     _moves = property(lambda self: [(move.index.value, structure(move.stride)) for move in self.moves])
@@ -231,7 +243,7 @@ def _frames(layout: Layout, shape: Shape) -> Iterator[tuple[Layout, int, Shape]]
         frame = []
         for stride in [*(stride for _, stride in lengths), 1]:
             inner = _common_factor(size, stride)
-            frame.append(size // inner if same(inner, 1) else exact_quotient(size, inner) or 0)
+            frame.append(quotient(size, inner))
             size = inner
         yield inside, layout.start - inside.start, long_axes(tuple(frame))
 
@@ -315,7 +327,7 @@ def _addresses(x: Tensor, layout: Layout) -> Tensor:
 def read(x: Tensor, layout: Layout) -> Tensor:
     if is_empty(layout.shape):
         return x.wrap(x.b.full(0, x.dtype, layout.shape))
-    if layout.is_same(Layout.dense(x.shape)):
+    if layout.is_whole(x.shape):
         return x
     box = _box(layout, x.shape)
     if box is None:
@@ -335,7 +347,7 @@ def write(x: Tensor, layout: Layout, update: Tensor) -> Tensor:
     """The buffer's new contents."""
     if is_empty(layout.shape):
         return x
-    if layout.is_same(Layout.dense(x.shape)):
+    if layout.is_whole(x.shape):
         return update
     box, flat = _box(layout, x.shape), (x.value.type.size,)
     if box is None or not same(math.prod(box.counts), math.prod(layout.shape)) or box.is_sparse:

@@ -39,7 +39,7 @@ def call(function: Any, /, *arguments: Any, **named: Any) -> Any:
 
 def unwrapped(x: Any, even_functions: bool = False) -> Any:
     """The real thing, for a library that is about to use it. A function that may be impure stays a proxy."""
-    if not isinstance(x, Proxy):
+    if not issubclass(type(x), Proxy):
         return original(x)
     real = original(x)
     if isinstance(x, NumpyProxy) and (not callable(real) or purity.effect_of(real, (), {}) is None):

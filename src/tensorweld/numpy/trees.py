@@ -16,6 +16,7 @@ Keys: TypeAlias = tuple[Any, ...]
 ORIGINAL: Final = "_tensorweld_original"  # The attribute that holds what a stand-in stands for.
 ABSENT: Final = object()
 _IMMUTABLE_TYPE: Final = 1 << 8  # A flag of classes that are written in C.
+_NESTS: Final = (tuple, list, dict, slice)
 _DICTS: Final = (dict, OrderedDict, defaultdict)
 # By name, so that their modules need not be imported.
 _PLAIN_BASES: Final = re.compile(
@@ -46,11 +47,14 @@ def original(x: Any) -> Any:
 
 def kind_of(x: Any) -> type:
     """Its type, which is `dict` for the stand-in for one."""
-    return dict if isinstance(x, dict) and ORIGINAL in vars(type(x)) else type(x)
+    kind = type(x)  # Unlike `isinstance`, this asks a stand-in nothing, which is quicker.
+    return dict if issubclass(kind, dict) and ORIGINAL in vars(kind) else kind
 
 
 def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     """Applies the function to all that is in nested arguments or results."""
+    if not issubclass(type(x), _NESTS):
+        return function(x)
     if kind_of(x) is dict:
         return {key: mapped(function, each) for key, each in x.items()}
     if type(x) is slice:
@@ -64,7 +68,9 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
 
 
 def within(x: Any) -> Iterator[Any]:
-    if type(x) is slice:
+    if not issubclass(type(x), _NESTS):
+        yield x
+    elif type(x) is slice:
         yield from (x.start, x.stop, x.step)
     elif kind_of(x) is dict or isinstance(x, list | tuple):
         for each in x.values() if isinstance(x, dict) else x:

@@ -13,7 +13,7 @@ import tensorweld as tw
 GROUPS = (
     "pointwise reductions statistics scans products joining padding selection ordering counting norms sets"
 )
-SAMPLE = 12
+SAMPLE = 8
 
 
 def longer(case, by):

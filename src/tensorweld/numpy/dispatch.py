@@ -426,8 +426,9 @@ def size(a: Any, axis: Any = None) -> Any:
 @conversion.handles(np.ix_)
 def ix(*sequences: Any) -> Any:
     arrays = [as_array(x) for x in sequences]
-    if any(x.ndim != 1 or x.dtype.kind not in "iu" for x in arrays):
+    if any(x.ndim != 1 or x.dtype.kind not in "biu" for x in arrays):
         return NotImplemented
+    arrays = [call(np.flatnonzero, x) if x.dtype.kind == "b" else x for x in arrays]
     count = len(arrays)
     return tuple(x.reshape((1,) * at + x.shape + (1,) * (count - at - 1)) for at, x in enumerate(arrays))
 

@@ -90,7 +90,12 @@ class ScalarGuards:
 
     def apply(self, function: Callable[..., Any], operands: Sequence[Any], fallible: bool = False) -> Step:
         """A fallible step runs in every call, so that Python's own error is raised when it fails."""
-        value = function(*(x.value if isinstance(x, Step) else x for x in operands))
+        try:
+            value = function(*(x.value if isinstance(x, Step) else x for x in operands))
+        except Exception:  # The function may catch it, and go on in a way that is right only for these.
+            for x in (x for x in operands if isinstance(x, Step)):
+                self.ask(x)
+            raise
         symbols = frozenset[Symbol]().union(*(x.symbols for x in operands if isinstance(x, Step)))
         step = self._add(value, function, tuple(operands), symbols)
         if fallible:

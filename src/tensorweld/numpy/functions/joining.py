@@ -261,10 +261,8 @@ def _sizes(given: Any, rank: int, name: str) -> list[list[int]]:
     if isinstance(given, dict):
         by_axis = {operands.one_axis(axis, rank): sizes for axis, sizes in given.items()}
         given = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(rank)]
-    sizes = np.broadcast_to(operands.integers(given, name), (rank, 2))
-    if (sizes < 0).any():
-        raise ValueError(f"`{name}` must not be negative")
-    return [[int(low), int(high)] for low, high in sizes]
+    pairs = np.broadcast_to(np.array(given, object), (rank, 2))
+    return [operands.counts(list(pair), name) for pair in pairs]
 
 
 def _with_values(x: Tensor, widths: list[list[int]], given: Any, ramp: bool) -> Tensor:

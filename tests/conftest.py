@@ -9,6 +9,7 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"  # Before JAX is imported: the tests compare with XLA on the CPU.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TENSORWELD_CACHE"] = "off"  # No test reads or fills the user's own cache.
+os.environ["TENSORWELD_STRICT_SIZES"] = "1"  # A fault with symbolic sizes fails, and does not specialise.
 os.environ.pop("TENSORWELD_THREADS", None)
 
 

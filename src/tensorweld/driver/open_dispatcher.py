@@ -49,6 +49,8 @@ class OpenDispatcher:
         return max([self._evicted_scratch, *(x.code.most_scratch() for x in self._variants.values())])
 
     def call(self, *arguments: Any) -> tuple[Array, ...]:
+        if (latest := self._variants.latest) and (results := latest(*arguments)) is not None:
+            return results
         for x in arguments:
             if type(x) is not np.ndarray:
                 return self._call_checked(arguments)[1]

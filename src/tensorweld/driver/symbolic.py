@@ -54,6 +54,7 @@ class OpenProgram:
     fixed: dict[int, str] = field(default_factory=dict)
     refused: dict[int, str] = field(default_factory=dict)
     least_work: int = 0
+    excluded: Sequence[Mapping[int, int]] = ()  # Sizes that have code of their own.
     replanner: Replanner | None = None
     missed: Callable[[Values], None] = lambda values: None
 
@@ -185,6 +186,7 @@ def _binding(program: OpenProgram, closed: Closed) -> Binding:
         {x: examples[x.number].typical for x in symbols if x.role is Role.ROOM},
         _may_stop(program, closed),
         program.least_work,
+        [{symbols[number]: size for number, size in each.items()} for each in program.excluded],
         program.replanner,
         program.missed,
     )

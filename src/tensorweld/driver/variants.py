@@ -17,11 +17,13 @@ from typing import TYPE_CHECKING, Any, Final, Generic, NamedTuple, TypeAlias, Ty
 import numpy as np
 
 from tensorweld.driver import dispatch
+from tensorweld.driver.cache import signature_of
 from tensorweld.driver.compile import Specialisation, compile_source
 from tensorweld.driver.dispatch import Facts, SpecialisationCache, shape_facts
 from tensorweld.driver.history import Ranges, ShapeHistory
 from tensorweld.errors import InternalError
 from tensorweld.formats.source import Source
+from tensorweld.ir.graph import substituted
 from tensorweld.ir.guards import Guards
 from tensorweld.ir.sizes import Role
 from tensorweld.ir.types import Array, Shape
@@ -69,6 +71,7 @@ class Opening:
     guards: Guards | None
     history: ShapeHistory
     places: list[list[Dimension]] = field(default_factory=list)  # Of each symbol in `shapes`, by its number.
+    excluded: list[dict[int, int]] = field(default_factory=list)  # As in `OpenProgram`.
     notes: list[str] = field(default_factory=list)  # Why each other dimension that changes has none.
 
 
@@ -96,6 +99,7 @@ class Variants(Generic[T]):
         self._takes_data_sizes = takes_data_sizes(options)
         self._exact = SpecialisationCache[Variant[T]](work, "give it fewer different values")
         self._sized: tuple[Variant[T], ...] = ()  # The latest first.
+        self.latest: Callable[..., tuple[Array, ...] | None] | None = None  # It may be tried before `run`.
         self._histories: dict[tuple[int, ...], ShapeHistory] = {}  # By the arguments' ranks.
         self._corrections: dict[tuple[int, int], int] = {}
         self._count = _Count()
@@ -170,15 +174,30 @@ class Variants(Generic[T]):
         """
         with self._lock.own():
             opening, imported = self.imported(arrays, importer, names, ranges)
+            opening.excluded = self._exact_sizes(opening, imported.key)
             code = self.compile(opening, imported.source, imported.options, imported.arguments, not is_ahead)
             variant, shapes = Variant(code, imported.data, imported.key), [tuple(x.shape) for x in arrays]
             if code.is_static:
                 self._exact.add((imported.key, *shapes), variant)
             else:
                 self._sized = variant, *self._sized[: dispatch.MAX_SPECIALISATIONS - 1]
+                self.latest = code.call if imported.key == () else None
             if not is_ahead:
                 self._exact.count({**shape_facts(names, shapes), **(imported.facts or {})}, why_fixed(code))
             return variant
+
+    def _exact_sizes(self, opening: Opening, key: Hashable) -> list[dict[int, int]]:
+        """Symbolic code declines these, so it can be tried first and a shape still has only one code."""
+        found = []
+        for variant in (x for x in self._exact.values() if x.key == key == ()):
+            shapes = [x.shape for x in signature_of(variant.code.source).parameter_types]
+            if list(map(len, shapes)) == list(map(len, opening.shapes)) and opening.guards:
+                sizes = {number: shapes[at][axis] for number, ((at, axis), *_) in enumerate(opening.places)}
+                values = {opening.guards.symbols[number]: size for number, size in sizes.items()}
+                found += (
+                    [sizes] if sizes and substituted(tuple(opening.shapes), values) == tuple(shapes) else []
+                )
+        return found
 
     @ieee_mode()
     def imported(
@@ -248,6 +267,7 @@ class Variants(Generic[T]):
         program = OpenProgram(
             source, guards, options, planned, missed=partial(_note_miss, self._corrections, examples)
         )
+        program.excluded = opening.excluded
         # The functions that a program calls by name may be known only while it is first loaded.
         if may_replan and opening.places and not any(map(runs_python, source.graph().nodes)):
             program.replanner = Replanner(program, self._count.allow_another)

@@ -73,6 +73,7 @@ class Binding:
     rooms: dict[Symbol, int]  # The values of the ROOM symbols, which calls raise.
     may_stop: bool = False  # Whether the data may give a size that the code is not for.
     least_work: int = 0  # Smaller calls are left to other code.
+    excluded: Sequence[Values] = ()  # So are calls of just these sizes.
     replanner: Replanner | None = None
     missed: Callable[[Values], None] = lambda values: None  # Told the sizes at which the data failed a guard.
 
@@ -104,6 +105,8 @@ class Binding:
         yield from (Condition(MOST - count) for count in needs.largest)
         yield Condition(memory_bytes() - call_bytes(outputs, needs, threads))
         yield Condition(needs.work - self.least_work if self.least_work else 0)
+        for values in self.excluded:
+            yield Condition(sum(abs(x.size - value) for x, value in values.items()) - 1)
 
     def grow(self, values: Values) -> bool:
         """Takes the table of a call that stopped at a size from the data. Says whether to run it again."""

@@ -74,7 +74,8 @@ The columns say which kinds of element an op takes.
 - `fma` rounds only once. On a processor that has no FMA instruction, that takes several instructions, or
   dozens for `f64`.
 - `complex` and `fft` take no floats narrower than `f32`.
-- The shape operands of the `dynamic_*` ops must be computable from constants and the arguments' shapes.
+- The shape operands of the `dynamic_*` ops may come from the arguments' shapes, or
+  [from the data](stablehlo.md#sizes-that-the-data-decides).
 - The body of a reduction, scatter or sort must be elementwise ops on scalars, except on the reference
   back end.
 - A program for several devices runs on that many [MPI ranks](ranks.md) if it has any of these ops:
@@ -113,7 +114,7 @@ It is also refused in the body of a reduction, scatter or sort. For numbers that
   work only when [JAX calls the program](jax.md).
 - The `f6` and `tf32` types, and quantized types with scales for blocks.
 - The eigendecomposition of a general matrix (`eig`), and every custom call that is not listed above.
-- Shapes that depend on the data, recursive functions, and constants that the printer elided.
+- Recursive functions, and constants that the printer elided.
 
 ## StableHLO's own tests
 

@@ -56,6 +56,13 @@ def run_apart(code, **environment):
     return done
 
 
+def test_an_export_with_symbolic_shapes_is_called_at_any_size():
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    call = jax.jit(jax.export.export(jax.jit(lambda x: x[1:] * x.shape[0]))(spec).call)
+    for x in np.ones(2, np.float32), np.ones(5, np.float32):
+        assert is_ours(call, x) and call(x).tolist() == [len(x)] * (len(x) - 1)
+
+
 def test_the_switch_reaches_functions_that_are_compiled_already():
     f = jax.jit(jnp.sin)
     assert is_ours(f, 1.0)

@@ -186,7 +186,6 @@ def test_shapes_from_arguments_and_variables_are_never_stale():
         args = ramp(12), tf.constant(n), tf.constant(other)
         assert_same(f(*args), f.python_function(*args))
     assert layout(f) == [True]
-    assert repr(f.clusters[0].program).count("f32") == 2  # Only the two sizes are built in.
 
 
 @partly_compiled
@@ -275,17 +274,17 @@ def test_strings_lookups_prints_and_changing_shapes_stay_in_tensorflow(capfd):
 
     def f(words, x):
         y = table.lookup(tf.strings.lower(words)) * x
-        kept = tf.boolean_mask(y, y > 0) * 2
+        kept = tf.dynamic_partition(y, tf.cast(y > 0, tf.int32), 2)[1] * 2
         total = tf.reduce_sum(kept) + 1
         tf.print("total", total)
-        return kept, tf.strings.as_string(total), tf.unique(x)[0]
+        return kept, tf.strings.as_string(total)
 
     ours = quick(f)
     for words in ["A", "b", "c"], ["c", "c", "B"]:
         args = tf.constant(words), ramp(3) + 1
         assert_same(ours(*args), f(*args))
     assert capfd.readouterr().err.count("total 11") == 2
-    assert {"StringLower", "LookupTableFindV2", "Where", "Unique", "PrintV2", "Sum"} <= left(ours).keys()
+    assert {"StringLower", "LookupTableFindV2", "DynamicPartition", "PrintV2", "Sum"} <= left(ours).keys()
     assert layout(ours) == [False, True, False, True, False]
 
 
@@ -425,7 +424,7 @@ def test_a_damaged_saved_model(saved, tmp_path, damage):
         (lambda x, v: tf.strings.length(x), "string", ["a"], "the input 'x' has the dtype string"),
         (lambda x, v: v.assign_add(x), "float32", ["a"], "it updates a variable"),
         (lambda x, v: x + tf.random.normal([]), "float32", ["a"], "RandomStandardNormal.*random state"),
-        (lambda x, v: tf.ensure_shape(tf.range(x), [None]), "int32", ["a"], "depends on the data"),
+        (lambda x, v: tf.dynamic_partition([v], [x], 2)[0], "int32", ["a"], "depends on the data"),
     ],
 )
 def test_saved_models_that_are_refused(tmp_path, body, dtype, names, message):
@@ -575,18 +574,18 @@ def test_functions_and_methods_pickle_before_and_after_a_call(module):
 
 
 def test_a_thread_that_compiles_holds_up_no_update_of_a_variable(monkeypatch):
-    cluster = importlib.import_module("tensorweld.tensorflow.cluster")
+    variants = importlib.import_module("tensorweld.driver.variants")
     total, inside, released = tf.Variable(0.0), threading.Event(), threading.Event()
     f = quick(lambda x: total.assign_add(tf.reduce_sum(x)))
     f(tf.ones(2))
-    compile_source = cluster.compile_source
+    compile_source = variants.compile_source
 
     def paused(*arguments):
         inside.set()
         assert released.wait(60)
         return compile_source(*arguments)
 
-    monkeypatch.setattr(cluster, "compile_source", paused)
+    monkeypatch.setattr(variants, "compile_source", paused)
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(f, tf.ones(3))
         assert inside.wait(60)

@@ -550,7 +550,8 @@ def before_call(x: int, is_upper: bool = True) -> int:
             others = (larger(_atom_before_call(atom, True), 0) for atom in atoms if atom is not signed[0])
             total += scale * signed[0].least * math.prod(others)
         else:
-            total += scale * _corners(atoms)[rises]
+            reaches = [larger(_atom_before_call(x, True), -_atom_before_call(x, False)) for x in atoms]
+            total += (scale if rises else -scale) * math.prod(reaches)
     return total
 
 

@@ -75,7 +75,8 @@ def _threefry_bits(key: Tensor, counter: Sequence[Tensor], type: TensorType) -> 
         return advanced, _joined(*words)
     # The two words of a block are neighbours along the first even axis, or else the longest.
     shape = type.shape or (1,)
-    axis = next((axis for axis, size in enumerate(shape) if size % 2 == 0), shape.index(max(shape)))
+    even = next((axis for axis, size in enumerate(shape) if size % 2 == 0), None)
+    axis = shape.index(max(shape)) if even is None else even
     before, pairs, after = shape[:axis], (shape[axis] + 1) // 2, shape[axis + 1 :]
     advanced, words = blocks((*before, pairs, *after))
     bits = stack(words, axis + 1).reshape((*before, 2 * pairs, *after))

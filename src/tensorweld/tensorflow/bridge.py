@@ -13,6 +13,7 @@ from tensorweld.driver.saving import Picklable, reduce_wrapper
 from tensorweld.errors import warn
 from tensorweld.tensorflow import private
 from tensorweld.tensorflow.cluster import to_tensor
+from tensorweld.tensorflow.code import Codes
 from tensorweld.tensorflow.stages import ClusterReport, Schedule
 from tensorweld.tensorflow.support import live
 from tensorweld.tensorflow.trace import Trace, trace
@@ -46,7 +47,7 @@ class Function(Picklable):
         self._plain, self._traced, self._settings = plain, traced, settings
         self._name: str = getattr(func, "__name__", type(func).__name__)
         self._dispatch = _ConcreteFunctions(traced)
-        self._state = _State()
+        self._state = _State(Codes(self._name, settings.options))
         self._methods: weakref.WeakKeyDictionary[Any, Function] = weakref.WeakKeyDictionary()
         self._instance: object = None
 
@@ -62,7 +63,7 @@ class Function(Picklable):
         state, key = self._state, (id(function), _same_variables(inputs))
         if key not in state.plans:
             traced = trace(function, key[1], plain=not self._settings.jit_compile)
-            state.plans[key] = _Plan(function, traced, self._name, self._settings.options)
+            state.plans[key] = _Plan(function, traced, state.codes)
         state.latest = plan = state.plans[key]
         result = plan(inputs)
         if not plan.schedule.is_compiled and "remainder" not in state.warned:
@@ -73,6 +74,11 @@ class Function(Picklable):
     def clusters(self) -> tuple[ClusterReport, ...]:
         """What the latest call ran, in order."""
         return tuple(self._state.latest.schedule.reports()) if self._state.latest else ()
+
+    @property
+    def compilations(self) -> int:
+        """How many programs it has compiled or loaded, in all its clusters."""
+        return self._state.codes.compilations
 
     def report(self) -> str:
         """`clusters` as text."""
@@ -127,13 +133,13 @@ class Function(Picklable):
 class _Plan:
     """How one concrete function is run."""
 
-    def __init__(self, function: Any, traced: Trace, name: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, function: Any, traced: Trace, codes: Codes) -> None:
         self._inputs, self._outputs = traced.inputs, traced.outputs
         self._pack = function.function_type.pack_output
         self._function = function  # It owns the bodies of the loops and branches, and the Python callbacks.
         constants = (edge for edge in traced.outputs if edge.is_constant)
         self._constants = {x: tf.constant(tf.get_static_value(x.tensor), x.dtype) for x in constants}
-        self.schedule = Schedule(live(traced.ops, traced.outputs), traced.outputs, name, options)
+        self.schedule = Schedule(live(traced.ops, traced.outputs), traced.outputs, codes)
 
     def __call__(self, inputs: list[Any]) -> Any:
         values = dict(zip(self._inputs, inputs, strict=True)) | self._constants
@@ -143,6 +149,7 @@ class _Plan:
 
 @dataclass(slots=True)
 class _State:
+    codes: Codes
     plans: dict[tuple[int, tuple[int, ...]], _Plan] = field(default_factory=dict)
     latest: _Plan | None = None
     warned: set[str] = field(default_factory=set)

@@ -1,28 +1,25 @@
-"""A cluster of ops, compiled for each set of shapes and of values that shapes are made from.
+"""A cluster of ops that runs as one compiled program, with the reads and writes of its variables.
 
 Tensors pass between it and TensorFlow without being copied.
 """
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tensorweld.driver.compile import compile_options, compile_source
-from tensorweld.driver.dispatch import SpecialisationCache, shape_facts
 from tensorweld.errors import TensorweldError
-from tensorweld.formats.source import GraphSource, Source
-from tensorweld.ir.types import Array, Shape, TensorType
+from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNMENT
-from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.weights import aligned_empty
-from tensorweld.tensorflow.lowering import SHAPE_ELEMENTS, Piece, lower, stablehlo
+from tensorweld.tensorflow.code import Codes
+from tensorweld.tensorflow.lowering import Piece
 from tensorweld.tensorflow.private import context, execute, shared_numpy
-from tensorweld.tensorflow.rules.context import Check, Untranslatable
+from tensorweld.tensorflow.rules.context import Check
 from tensorweld.tensorflow.support import written_variables
 from tensorweld.tensorflow.trace import Edge
 
@@ -31,8 +28,6 @@ _INLINE = ("executor_type", "SINGLE_THREADED_EXECUTOR")
 _from_dlpack = tf.experimental.dlpack.from_dlpack
 _updating = threading.RLock()  # So that threads do not lose each other's updates to a variable.
 
-_Call: TypeAlias = Callable[..., tuple[Array, ...]]
-
 
 class CheckFailed(Exception):
     def __init__(self, check: Check) -> None:
@@ -40,29 +35,28 @@ class CheckFailed(Exception):
 
 
 class Cluster:
-    def __init__(self, piece: Piece, title: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, piece: Piece, codes: Codes) -> None:
         self.piece = piece
-        self.source: Source | None = None  # The latest.
-        self._title, self._options = title, options
         self._read = [edge for edge in piece.inputs if edge.variable]
         self._written = list({edge: None for op in piece.ops for edge in written_variables(op)})
         self._pure = replace(piece, outputs=[*piece.outputs, *self._written])
+        self.code = codes.of(self._pure)
         self._reader = reader([edge.variable for edge in self._read]) if self._read else None
         self._writer = writer([edge.variable for edge in self._written]) if self._written else None
         self._lock = _updating if self._written else contextlib.nullcontext()
-        self._calls = SpecialisationCache[_Call](f"compiled a part of {title}")
-        # For each set of shapes, the inputs whose values are in the code.
-        self._built_in: dict[tuple[Shape, ...], tuple[int, ...]] = {}
-        self._checks: dict[str, Check] = {}  # By the problem that each one's error states.
 
     def run(self, values: dict[Edge, Any]) -> None:
         """If it raises Untranslatable or CheckFailed, it has changed nothing."""
+        code = self.code
         try:
+            seen = code.attempts
             while (arrays := self._run_if_compiled(values)) is not None:
-                self._specialise(arrays)  # Outside the lock, which the clusters of every function share.
+                # Outside the lock, which the clusters of every function share.
+                seen = code.specialise(self._pure, arrays, seen)
         except TensorweldError as error:
-            if error.problem in self._checks:
-                raise CheckFailed(self._checks[error.problem]) from None
+            if error.problem in code.checks:
+                at, check = code.checks[error.problem]
+                raise CheckFailed(check._replace(op=self.piece.ops[at])) from None
             raise
 
     def _run_if_compiled(self, values: dict[Edge, Any]) -> list[Array] | None:
@@ -70,71 +64,13 @@ class Cluster:
         with self._lock:
             state = iter(self._reader([values[edge] for edge in self._read]) if self._reader else ())
             arrays = [to_array(next(state) if x.variable else values[x]) for x in self.piece.inputs]
-            key, built_in = self._key(arrays)
-            if (call := self._calls.find(key)) is None:
+            if (results := self.code.run(arrays)) is None:
                 return arrays
-            results = call(*(_without(arrays, built_in) if built_in else arrays))
             values.update(zip(self.piece.outputs, results, strict=False))
             if self._writer:
                 updates = map(to_tensor, results[len(self.piece.outputs) :])
                 self._writer([*(values[edge] for edge in self._written), *updates])
         return None
-
-    def _key(self, arrays: list[Array]) -> tuple[Hashable, tuple[int, ...]]:
-        """Also gives the inputs that are built in."""
-        shapes = tuple([x.shape for x in arrays])
-        built_in = self._built_in.get(shapes, ())
-        return ((shapes, *[arrays[at].tobytes() for at in built_in]) if built_in else shapes), built_in
-
-    def _specialise(self, arrays: list[Array]) -> None:
-        """Compiles for these inputs, or else finds which of them must be built in."""
-        (key, built_in), shapes = self._key(arrays), tuple(x.shape for x in arrays)
-        names = [edge.tensor.name for edge in self.piece.inputs]
-        values = {f"the value of {names[at]!r}": arrays[at].tolist() for at in built_in}
-        try:
-            self._calls.make(
-                key, lambda: self._compile(arrays, built_in), {**shape_facts(names, shapes), **values}
-            )
-        except Untranslatable as error:
-            if built_in or not error.needs_values or not (needed := _shape_inputs(self._pure, arrays)):
-                raise
-            self._built_in[shapes] = needed
-
-    @ieee_mode()
-    def _compile(self, arrays: list[Array], built_in: Sequence[int]) -> _Call:
-        if self._calls.is_full:  # TensorFlow is quicker than compiling for ever.
-            raise Untranslatable(f"its shapes have changed {self._calls.made} times", None)
-        types = [TensorType.of(x) for x in arrays]
-        lowered = lower(self._pure, types, {at: arrays[at] for at in built_in}, self._title)
-        self._checks |= {check.failure.problem: check for check in lowered.checks}
-        names = [f"arg{at}" for at in range(len(arrays)) if at not in built_in]
-        self.source = source = GraphSource(lowered.checked(lowered.graph), names, lowered.origins)
-        return compile_source(source, compile_options(**self._options), _without(arrays, built_in)).call
-
-
-def _without(arrays: Sequence[Array], positions: Sequence[int]) -> list[Array]:
-    return [x for at, x in enumerate(arrays) if at not in positions]
-
-
-def _shape_inputs(piece: Piece, arrays: Sequence[Array]) -> tuple[int, ...]:
-    """The inputs that must be built in. It builds in all the small ones, then frees as many as it can."""
-    types = [TensorType.of(x) for x in arrays]
-    known = {at: x for at, x in enumerate(arrays) if x.size <= SHAPE_ELEMENTS}
-    stablehlo(piece, types, known)
-    # Shapes are usually integers, so the others are tried first and together.
-    integers = [at for at, x in known.items() if x.dtype.kind == "i"]
-    pending = [integers, [at for at in known if at not in integers]]
-    while pending:
-        if not (freed := pending.pop()):
-            continue
-        fewer = {at: x for at, x in known.items() if at not in freed}
-        try:
-            stablehlo(piece, types, fewer)
-            known = fewer
-        except Untranslatable:
-            if half := len(freed) // 2:
-                pending += [freed[:half], freed[half:]]
-    return tuple(known)
 
 
 def to_array(x: Any) -> Array:

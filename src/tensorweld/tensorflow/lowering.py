@@ -6,7 +6,7 @@ anything reads it. An input is built in only when the caller says so.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, NamedTuple
@@ -15,7 +15,8 @@ import tensorflow as tf
 
 from tensorweld.errors import UnsupportedError
 from tensorweld.formats.importing import Constants
-from tensorweld.formats.stablehlo import import_module, parse_module
+from tensorweld.formats.source import Origins
+from tensorweld.formats.stablehlo import Module, import_module, parse_module
 from tensorweld.formats.stablehlo.module import TextOrigins
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node
@@ -24,7 +25,7 @@ from tensorweld.tensorflow import private
 from tensorweld.tensorflow.rules import RULES, context
 from tensorweld.tensorflow.rules.context import Check, Untranslatable
 from tensorweld.tensorflow.support import live
-from tensorweld.tensorflow.trace import CALLS, LOOPS, Edge, Op, Trace, copy, replay, tensor_of
+from tensorweld.tensorflow.trace import CALLS, LOOPS, Edge, Op, Trace, copy, replay, structure, tensor_of
 
 PROBE: Final = "tensorweld_probe"
 SHAPE_ELEMENTS: Final = 32  # No larger tensor is taken to be a shape, a permutation or a padding.
@@ -47,12 +48,17 @@ class Piece:
     inputs: Sequence[Edge]
     outputs: Sequence[Edge]
 
+    @property
+    def meaning(self) -> Hashable:
+        """It is equal for pieces that compute the same, even if they were traced for other shapes."""
+        return structure(self.ops, self.inputs, self.outputs)
+
 
 class Lowered(NamedTuple):
     """The graph's last result is the status, which `checked` turns into an error."""
 
     graph: Graph
-    origins: TextOrigins
+    origins: Origins
     checks: Sequence[Check]
 
     def checked(self, graph: Graph) -> Graph:
@@ -66,25 +72,42 @@ class Lowered(NamedTuple):
 
 def lower(piece: Piece, types: Sequence[TensorType], known: Mapping[int, Array], title: str) -> Lowered:
     """The graph takes the inputs whose positions are not in `known`."""
+    module, checks = translated(piece, types, known, title)
+    return Lowered(graph_of(piece, module, types, known), TextOrigins(module), checks)
+
+
+def translated(
+    piece: Piece, types: Sequence[TensorType], known: Mapping[int, Array], title: str
+) -> tuple[Module, list[Check]]:
     text, checks = stablehlo(piece, types, known)
     try:
-        module = parse_module(text, f"<StableHLO of {title}>")
+        return parse_module(text, f"<StableHLO of {title}>"), checks
+    except UnsupportedError as error:
+        raise _blamed(error, text, piece) from None
+
+
+def graph_of(piece: Piece, module: Module, types: Sequence[TensorType], known: Container[int]) -> Graph:
+    taken = tuple(x for at, x in enumerate(types) if at not in known)
+    try:
         graph = import_module(module)
     except UnsupportedError as error:
-        line = text.splitlines()[error.where.line - 1] if error.where else ""
-        reason = re.sub(r": lines? [0-9].*", "", error.problem).replace("\n ", "")
-        raise Untranslatable(reason, _op_at(line, text, piece)) from None
-    taken = [at for at in range(len(types)) if at not in known]
+        raise _blamed(error, module.text, piece) from None
     # The stand-ins are the last parameters and the last results.
     unused = set(graph.parameters[len(taken) :])
     graph = Graph(graph.parameters[: len(taken)], graph.nodes, graph.results[: len(piece.outputs) + 1])
     used = (*graph.results, *(x for node in graph.nodes for x in node.operands))
-    if graph.parameter_types != tuple(types[at] for at in taken) or not unused.isdisjoint(used):
+    if graph.parameter_types != taken or not unused.isdisjoint(used):
         raise Untranslatable("TensorFlow changed the arguments in translating it", None)
     for edge, x in zip(piece.outputs, graph.results, strict=False):
         if x.dtype.numpy != (edge.variable or edge.dtype).as_numpy_dtype:
             raise Untranslatable("XLA gives its result another type", edge.producer)
-    return Lowered(graph, TextOrigins(module), checks)
+    return graph
+
+
+def _blamed(error: UnsupportedError, text: str, piece: Piece) -> Untranslatable:
+    line = text.splitlines()[error.where.line - 1] if error.where else ""
+    reason = re.sub(r": lines? [0-9].*", "", error.problem).replace("\n ", "")
+    return Untranslatable(reason, _op_at(line, text, piece))
 
 
 def stablehlo(

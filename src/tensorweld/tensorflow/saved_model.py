@@ -17,7 +17,8 @@ from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.tensorflow import private
 from tensorweld.tensorflow.lowering import SHAPE_ELEMENTS, Piece, lower
 from tensorweld.tensorflow.rules.context import Untranslatable
-from tensorweld.tensorflow.support import live, obstacle, written_variables
+from tensorweld.tensorflow.support import SELECTING, live, obstacle, written_variables
+from tensorweld.tensorflow.symbolic import Bridge, import_piece
 from tensorweld.tensorflow.trace import Edge, Op, trace
 
 DEFAULT_SIGNATURE: Final = "serving_default"
@@ -84,8 +85,11 @@ class _SavedModel(Source):
         self._piece = Piece(ops, [*arguments, *frozen], traced.outputs)
         self._function = function  # It owns the bodies of the loops and branches.
         self._origins = _Origins()
-        super().__init__(parameters, self._origins, all(None not in each.shape for each in parameters))
-        self._graph = self._import([x.smallest_type for x in self.parameters]) if self.is_static else None
+        self._bridge, self._graph = Bridge(str(folder)), None
+        self._has_sizes_in_data = any(op.type in SELECTING for op in ops)
+        if all(None not in each.shape for each in parameters) and not self._has_sizes_in_data:
+            self._graph = self._import_whole([x.smallest_type for x in parameters])
+        super().__init__(parameters, self._origins, is_static=self._graph is not None)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickled, (self._folder, self._files, self._weights)
@@ -103,7 +107,7 @@ class _SavedModel(Source):
 
     def _check(self, ops: Sequence[Op], outputs: Sequence[Edge]) -> None:
         for op in ops:
-            if reason := obstacle(op) or (written_variables(op) and "it updates a variable"):
+            if reason := obstacle(op, may_select=True) or (written_variables(op) and "it updates a variable"):
                 raise self._refusal(op, reason)
         if any(edge.dtype in (tf.string, tf.variant, tf.resource) for edge in outputs):
             raise self._refusal(None, "one of its results is not made of numbers")
@@ -121,16 +125,33 @@ class _SavedModel(Source):
             raise ArgumentError(
                 f"the model has open dimensions: {self.signature}", fix="give each input's shape"
             )
-        return self._import(types)
+        is_exact = all(type.is_static for type in types) and not self._has_sizes_in_data
+        return (self._import_whole(types) if is_exact else None) or self._import_by_op(types)
 
-    def _import(self, types: Sequence[TensorType]) -> Graph:
-        """Small weights may be shapes, so TensorFlow sees them. The rest never pass through text."""
+    def _import_by_op(self, types: Sequence[TensorType]) -> Graph:
+        b = Builder()
+        inputs = [*map(b.parameter, types), *map(b.constant, self._weights)]
+        try:
+            lowered = import_piece(self._piece, b, inputs, self._bridge)
+        except Untranslatable as error:
+            raise self._refusal(error.op, error.problem) from None
+        self._origins.by_location.update(lowered.origins.by_location)
+        return lowered.checked(lowered.graph)
+
+    def _import_whole(self, types: Sequence[TensorType]) -> Graph | None:
+        """None if the data decides a size.
+
+        Small weights may be shapes, so TensorFlow sees them. The rest never pass through text.
+        """
         weights = dict(enumerate(self._weights, start=len(types)))
         known = {at: x for at, x in weights.items() if x.size <= SHAPE_ELEMENTS}
         title = f"{self._where} for {', '.join(map(str, types))}"
         try:
             lowered = lower(self._piece, [*types, *map(TensorType.of, self._weights)], known, title)
         except Untranslatable as error:
+            if error.needs_values:
+                self._has_sizes_in_data = True
+                return None
             raise self._refusal(error.op, error.problem) from None
         self._origins.by_location.update(lowered.origins.by_location)
         b = Builder()

@@ -15,6 +15,7 @@ from tensorweld.api import Program
 from tensorweld.errors import Location, TensorweldError
 from tensorweld.tensorflow import private
 from tensorweld.tensorflow.cluster import CheckFailed, Cluster, GraphCall, to_tensor
+from tensorweld.tensorflow.code import Codes
 from tensorweld.tensorflow.lowering import Piece
 from tensorweld.tensorflow.rules.context import Untranslatable
 from tensorweld.tensorflow.support import RANDOM, chooses_signs, is_stateful, obstacle
@@ -26,10 +27,12 @@ class Stage(NamedTuple):
     reasons: dict[Op, str]  # Why each op stays in TensorFlow. A cluster has none.
 
 
-def partition(ops: Sequence[Op], outputs: Sequence[Edge], blamed: Mapping[Op, str]) -> list[Stage]:
+def partition(
+    ops: Sequence[Op], outputs: Sequence[Edge], blamed: Mapping[Op, str], may_select: bool
+) -> list[Stage]:
     """`blamed` are ops that have turned out not to compile."""
     reasons = {op: "its vectors might get other signs" for op in ops if chooses_signs(op)}
-    reasons |= {op: reason for op in ops if (reason := blamed.get(op) or obstacle(op))}
+    reasons |= {op: reason for op in ops if (reason := blamed.get(op) or obstacle(op, may_select))}
     while True:
         _spread(ops, reasons)
         numbers = _number(ops, reasons)
@@ -117,18 +120,23 @@ class OpReport(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ClusterReport:
-    """Ops that run together: as one compiled `program`, or in TensorFlow."""
+    """Ops that run together: compiled, or in TensorFlow.
+
+    `program` is the latest that was made for exact sizes. `sizes` says what is symbolic or fixed.
+    """
 
     compiled: bool
     ops: tuple[OpReport, ...]
     program: Program | None = None
+    sizes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         count = f"{len(self.ops)} op{'s' * (len(self.ops) != 1)}"
         if not self.compiled:
             return "\n  ".join([f"TensorFlow: {count}", *dict.fromkeys(map(str, self.ops))])
         kinds = Counter(op.type for op in self.ops).most_common()
-        return f"tensorweld: {count} ({', '.join(kind for kind, _ in kinds[:8])}{', ...' * (len(kinds) > 8)})"
+        shown = f"{', '.join(kind for kind, _ in kinds[:8])}{', ...' * (len(kinds) > 8)}"
+        return "\n  ".join([f"tensorweld: {count} ({shown})", *self.sizes])
 
 
 class InvalidArgumentError(tf.errors.InvalidArgumentError, TensorweldError):  # type: ignore[misc]
@@ -188,18 +196,16 @@ _Step: TypeAlias = Cluster | _Remainder
 class Schedule:
     """If an op turns out not to compile, or to need TensorFlow's kernel, its cluster is divided around it."""
 
-    def __init__(
-        self, ops: Sequence[Op], outputs: Sequence[Edge], title: str, options: Mapping[str, Any]
-    ) -> None:
-        self._ops, self._outputs, self._title, self._options = ops, outputs, title, options
+    def __init__(self, ops: Sequence[Op], outputs: Sequence[Edge], codes: Codes) -> None:
+        self._ops, self._outputs, self._codes = ops, outputs, codes
         self._steps = self._divided(ops, outputs, {})
         self._rests: dict[Cluster, _Remainder] = {}
         self.is_compiled = all(isinstance(step, Cluster) for step in self._steps)
 
     def _divided(self, ops: Sequence[Op], outputs: Sequence[Edge], blamed: Mapping[Op, str]) -> list[_Step]:
         return [
-            _Remainder(stage) if stage.reasons else Cluster(stage.piece, self._title, self._options)
-            for stage in partition(ops, outputs, blamed)
+            _Remainder(stage) if stage.reasons else Cluster(stage.piece, self._codes)
+            for stage in partition(ops, outputs, blamed, self._codes.may_select)
         ]
 
     def run(self, values: dict[Edge, Any]) -> None:
@@ -252,8 +258,8 @@ class Schedule:
     def reports(self) -> Iterator[ClusterReport]:
         for step in self._steps:
             if isinstance(step, Cluster):
-                program = Program(step.source) if step.source else None
-                yield ClusterReport(True, _described(step.piece.ops, {}), program)
+                program = Program(step.code.source) if step.code.source else None
+                yield ClusterReport(True, _described(step.piece.ops, {}), program, step.code.notes)
             else:
                 yield ClusterReport(False, _described(step.piece.ops, step.reasons))
 

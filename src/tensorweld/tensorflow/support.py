@@ -16,9 +16,9 @@ _DRAWS: Final = frozenset(
     """Multinomial ParameterizedTruncatedNormal RandomGamma RandomPoissonV2 RandomShuffle RandomStandardNormal
     RandomUniform RandomUniformInt TruncatedNormal""".split()  # noqa: SIM905
 )
-_SHAPED_BY_DATA: Final = frozenset(
-    """DynamicPartition ListDiff NonMaxSuppressionV3 NonMaxSuppressionV4 Unique UniqueV2
-    Where""".split()  # noqa: SIM905
+SELECTING: Final = frozenset({"Unique", "UniqueWithCounts", "Where"})
+_SHAPED_BY_DATA: Final = SELECTING | frozenset(
+    {"DynamicPartition", "ListDiff", "NonMaxSuppressionV3", "NonMaxSuppressionV4", "UniqueV2"}
 )
 _HOLD_OPS: Final = frozenset({*BRANCHES, *CALLS, *LOOPS, "XlaCallModule"})
 _PUSH_AND_POP: Final = ("TensorListPushBack", "TensorListPopBack")
@@ -34,14 +34,14 @@ _READS: Final = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd
 _PURE: Final = frozenset({"Empty", "StatelessRandomGetAlg"})
 
 
-def obstacle(op: Op) -> str | None:
-    """Why the op must stay in TensorFlow.
+def obstacle(op: Op, may_select: bool = False) -> str | None:
+    """Why the op must stay in TensorFlow. If it `may_select`, the data may decide its shape.
 
     XLA accepts asserts and drops them, and its random ops ignore seeds. So it is not just asked.
     """
     if op.type in _DRAWS:
         return RANDOM
-    if op.type in _SHAPED_BY_DATA:
+    if op.type in _SHAPED_BY_DATA and not (may_select and op.type in SELECTING):
         return "its shape depends on the data"
     if op.type in ("Assert", "CheckNumerics"):
         return "it checks values"
@@ -55,6 +55,8 @@ def obstacle(op: Op) -> str | None:
             return f"it works on {dtype.name} values"
     if any(edge.dtype == tf.resource and not edge.variable for edge in op.inputs):
         return "it uses a resource that is not a variable"
+    if op.type in SELECTING:
+        return None if _has_kernel(op) else "TensorFlow has no kernel for these types"
     if op.type not in _translated():
         return "TensorFlow cannot write it as StableHLO"
     return _difference(op) if op.plain else None

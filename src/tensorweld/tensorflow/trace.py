@@ -6,11 +6,12 @@ it, gives it to XLA.
 
 import linecache
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
 import tensorflow as tf
+import xxhash
 
 from tensorweld.errors import Location
 from tensorweld.tensorflow import private
@@ -151,6 +152,24 @@ def _in_order(operations: Iterable[Any]) -> Iterator[Any]:
         elif pending.pop() not in done:
             done.add(operation)
             yield operation
+
+
+def meaning(op: Op) -> Hashable:
+    """It is equal for ops that compute the same function of their inputs."""
+    attributes = op.operation.node_def.attr
+    stated = sorted(key for key in attributes if not key.startswith("_"))
+    values = (attributes[key].SerializeToString(deterministic=True) for key in stated)  # A body is its name.
+    return op.type, op.plain, *stated, *map(xxhash.xxh3_128_digest, values)
+
+
+def structure(ops: Sequence[Op], inputs: Sequence[Edge], outputs: Sequence[Edge]) -> Hashable:
+    numbers = {edge: at for at, edge in enumerate((*inputs, *(x for op in ops for x in op.outputs)))}
+
+    def sources(edges: Sequence[Edge]) -> Hashable:
+        return tuple(meaning(x.producer) if x.producer and x not in numbers else numbers[x] for x in edges)
+
+    steps = tuple((op.name, meaning(op), sources(op.inputs)) for op in ops)
+    return tuple((x.dtype, x.variable) for x in inputs), steps, sources(outputs)
 
 
 def replay(

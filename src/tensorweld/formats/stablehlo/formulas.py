@@ -9,13 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorweld.errors import ShapeError
 from tensorweld.formats.formulas import Element, Formulas
 from tensorweld.formats.importing import Constants
 from tensorweld.ir import ops, sizes
+from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.guards import Guard
 from tensorweld.ir.ops import Direction, Fn
-from tensorweld.ir.sizes import Relation, Role, Size, larger, same, smaller, symbols_in
+from tensorweld.ir.sizes import Relation, Role, Size, estimate, larger, same, smaller, symbols_in
 from tensorweld.ir.types import Array, DType
 
 Condition: TypeAlias = frozenset[Guard]  # It is true if they all hold. None has been asked yet.
@@ -31,6 +33,15 @@ class ExportedFormulas(Formulas):
     def integers(self, root: Value) -> list[int | Element]:
         elements: list[Any] = super().integers(root)
         return [self.defined.get(x, x) if isinstance(x, Element) else _asked(x) + 0 for x in elements]
+
+    def define(self, b: Builder, element: Element, count: Value, high: int | None) -> int:
+        """The symbol for an element that the data decides, outside any loop or branch. `count` holds it."""
+        if element not in self.defined:
+            self.defined[element] = size = b.define_size(count, high)
+            if (seen := estimate(size)) < 0 or (high is not None and seen > estimate(high)):
+                limit = "" if high is None else f" and at most {estimate(high)}"
+                raise ShapeError(f"the data gives a size of {seen}, which must be at least 0{limit}")
+        return self.defined[element]
 
     def _inputs(self, value: Value) -> Sequence[Value]:
         if value.node and isinstance(value.op, ops.Case):
@@ -98,7 +109,7 @@ class ExportedFormulas(Formulas):
                     self._roundings[both] = whole - x // divisor
         return whole
 
-    def _selected(self, condition: Condition, x: int, y: int) -> int:
+    def _selected(self, condition: Condition, x: int, y: int) -> int | None:
         (first, *others), rise = condition, x - y
         if same(rise, 0) or condition in self._roundings:
             return y + rise * self._roundings.get(condition, 0)
@@ -106,6 +117,8 @@ class ExportedFormulas(Formulas):
             for extreme, side in (larger, 1), (smaller, -1):
                 if any(same(side * rise, first.size + tie) for tie in (0, 1)):
                     return extreme(x, y)
+        if any(symbol.is_computed for guard in condition for symbol in symbols_in(guard.size)):
+            return None  # It depends on the data anyway.
         return x if _asked(condition) else y
 
 

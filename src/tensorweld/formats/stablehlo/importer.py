@@ -33,7 +33,6 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.patterns import splat
-from tensorweld.ir.sizes import estimate
 from tensorweld.ir.types import Array, Axes, DType, TensorType
 from tensorweld.library import tensor
 from tensorweld.passes.seeds import share_seed
@@ -275,18 +274,13 @@ class _Scope:
 
     def _from_data(self, element: Element, value: Value, at: int, high: int | None) -> int:
         """The symbol for an element of `value`."""
-        b, local, defined = self.b, self._shared.local_sizes, self._shared.formulas.defined
-        if (size := local.get((element, b), defined.get(element))) is not None:
-            return size
+        b, local = self.b, self._shared.local_sizes
         count = tensor.Tensor(b, b.reshape(value, (value.type.size,))).at(0, at).astype(DType.I64)
-        if self._is_nested:
+        if not self._is_nested:
+            return self._shared.formulas.define(b, element, count.value, high)
+        if (element, b) not in local:
             local[element, b] = _local_size(count, high)
-            return local[element, b]
-        defined[element] = size = b.define_size(count.value, high)
-        if estimate(size) < 0 or (high is not None and estimate(size) > estimate(high)):
-            limit = "" if high is None else f" and at most {estimate(high)}"
-            raise ShapeError(f"the data gives a size of {estimate(size)}, which must be at least 0{limit}")
-        return size
+        return local[element, b]
 
     def keep(self, result: Value, source: Value) -> None:
         self._shared.constants.bind(result, source)

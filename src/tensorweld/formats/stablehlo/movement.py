@@ -17,7 +17,11 @@ def _constant(ctx: ImportContext) -> Value:
     dense = ctx.get("value")
     if not isinstance(dense, Dense) or dense.array is None or not isinstance(dense.type, Tensor):
         raise ShapeError("the value of a constant must be a tensor literal")
-    value = ctx.b.constant(dense.array)
+    if dense.array.dtype == object:  # Of formulas, as tensorflow/symbolic/bridged.py makes.
+        parts = [ctx.b.full(size, dense.type.dtype, (1,)) for size in dense.array.flat]
+        value = ctx.b.reshape(ctx.b.add(ops.Concatenate(0), *parts), dense.array.shape)
+    else:
+        value = ctx.b.constant(dense.array)
     return value if value.shape else ctx.b.broadcast(value, tuple(size or 0 for size in dense.type.shape), ())
 
 

@@ -52,18 +52,21 @@ class ImportContext:
 
     def require(self, holds: Any, problem: str, fault: Fault = Fault.VALUE) -> None:
         """TensorFlow raises an error unless every element of `holds` is true."""
-        failure = Failure(fault, f"{self._subject} failed: {problem}", self.op.where)
-        self.add_check(holds, Check(failure, self.outermost, True))
+        self.add_check(holds, raising_check(self.op, self.outermost, problem, fault))
 
     def assume(self, holds: Any, problem: str) -> None:
         """Unless every element of `holds` is true, only TensorFlow's kernel gives TensorFlow's result."""
         fix = "call the model in tensorweld.tensorflow.function, which leaves such an op to TensorFlow"
-        failure = Failure(Fault.VALUE, f"{self._subject} needs TensorFlow: {problem}", self.op.where, fix)
+        failure = Failure(Fault.VALUE, f"{_subject(self.op)} needs TensorFlow: {problem}", self.op.where, fix)
         self.add_check(holds, Check(failure, self.outermost, False))
 
-    @property
-    def _subject(self) -> str:
-        return f"the {self.op.type} op {self.op.name!r}"
+
+def raising_check(op: Op, outermost: Op, problem: str, fault: Fault) -> Check:
+    return Check(Failure(fault, f"{_subject(op)} failed: {problem}", op.where), outermost, True)
+
+
+def _subject(op: Op) -> str:
+    return f"the {op.type} op {op.name!r}"
 
 
 def as_xla(ctx: ImportContext, *inputs: Any) -> Any:

@@ -127,7 +127,9 @@ def _closed(
             if high == x.most
             else sizes.smaller(substitute(x.high, renamed), high)
         )
-        made.append(Symbol(x.number, x.name, x.role, low, high, min(max(typical[x], low), sizes.most(high))))
+        # In a loop, both `i` and `n - i` must be worth planning for.
+        middle = (low + sizes.estimate(high)) // 2 if x.role is Role.LOCAL else typical[x]
+        made.append(Symbol(x.number, x.name, x.role, low, high, min(max(middle, low), sizes.most(high))))
         renamed[x] = made[-1].size
     known = renamed | {x: y.least for x, y in zip(symbols, made, strict=True) if y.least == y.most}
     values = {x: substitute(solved.get(x, x.size), known) for x in symbols}

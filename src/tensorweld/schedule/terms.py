@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tensorweld.analysis.ranges import Ranges, value_range
+from tensorweld.analysis.ranges import Bounds
 from tensorweld.errors import InternalError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
@@ -60,9 +60,9 @@ class TermWriter:
     """
 
     def __init__(
-        self, stored: dict[Value, str], rearranged: set[Value], ranges: Ranges, hoists: bool
+        self, stored: dict[Value, str], rearranged: set[Value], bounds: Bounds, hoists: bool
     ) -> None:
-        self._ranges = ranges
+        self._bounds = bounds
         self._hoists = hoists
         self.stored = stored  # Values that must not be inlined, and why. Grows as awkward indices are found.
         self.uses: dict[Value, dict[tuple[Nest, Indices], Term]] = defaultdict(dict)
@@ -122,10 +122,10 @@ class TermWriter:
         self._lookup_depth -= 1
         if key not in self._lookups:
             # Only a scalar is trusted: under padding, or in a lane that is off, an element reads as anything.
-            least, greatest = value.dtype.limits if value.shape else value_range(value, self._ranges)
-            self._lookups[key] = Lookup(
-                *key, needs_clamp=not (surely_le(low, least) and surely_le(greatest, high))
-            )
+            least, greatest = value.dtype.limits
+            is_inside = surely_le(low, least) and surely_le(greatest, high)
+            is_inside = is_inside or (not value.shape and self._bounds.contain(value, low, high))
+            self._lookups[key] = Lookup(*key, needs_clamp=not is_inside)
         return Index.of(self._lookups[key])
 
     def _shifted(self, nest: Nest, x: Value, sizes: Shape, starts: Sequence[Value], at: Indices) -> Indices:

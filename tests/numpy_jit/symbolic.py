@@ -7,9 +7,9 @@ import numpy as np
 
 from tensorweld.driver import symbolic, variants
 from tensorweld.driver.compile import Specialisation
+from tensorweld.ir.graph import substituted
 from tensorweld.ir.sizes import MOST
 from tensorweld.reference.evaluate import OtherSizesError, evaluate
-from tensorweld.runtime.sizing import Needs
 
 
 def evaluated(source, options, arguments):
@@ -19,7 +19,12 @@ def evaluated(source, options, arguments):
         return Specialisation(lambda *arrays: evaluate(graph, arrays), 0, source, options, False)
 
     def accepts(shapes):
-        return binding.accepts(graph.parameter_types, (), Needs(0, 0, (), 0), 1, shapes)
+        if list(map(len, shapes)) != [x.rank for x in graph.parameters]:
+            return False
+        values = binding.values(shapes)
+        return list(shapes) == [substituted(x.shape, values) for x in graph.parameters] and all(
+            x.relation.holds(substituted(x.size, values)) for x in binding.requirements()
+        )
 
     def call(*arrays):
         if accepts(shapes := list(map(np.shape, arrays))):

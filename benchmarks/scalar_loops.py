@@ -235,7 +235,7 @@ def main(names):
         function, theirs, arguments = KERNELS[name]
         ours = tw.jit(function, threads=1)
         compiling = seconds(ours, arguments)
-        np.testing.assert_array_equal(*(f(*(x.copy() for x in arguments)) for f in (ours, theirs)))
+        np.testing.assert_allclose(*(f(*(x.copy() for x in arguments)) for f in (ours, theirs)), 1e-12)
         mine, other = np.min([[seconds(f, arguments) for f in (ours, theirs)] for _ in range(30)], axis=0)
         ratios.append(mine / other)
         print(f"{name:22}{mine * 1e3:10.3f}{other * 1e3:11.3f}{ratios[-1]:7.2f}{compiling * 1e3:15.0f}")

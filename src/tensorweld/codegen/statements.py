@@ -123,6 +123,24 @@ class ScalarNest:
 
 
 @dataclass(frozen=True, slots=True)
+class Shared:
+    """Runs `body` for ranges from `begin` to `end` that together cover the tasks: on threads, if that `pays`.
+
+    The body is a function of its own, and uses no other expression from outside. Of the tasks that fail,
+    the first decides how the program ends.
+    """
+
+    tasks: Expr
+    pays: Expr
+    begin: Expr
+    end: Expr
+    body: Block
+    own: frozenset[Buffer]  # Each thread has its own. Those that are not private start its scratch,
+    own_bytes: int  # and its kernels' scratch follows.
+    symbols: int  # How much of the table of sizes it may use.
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     kernel: Kernel
     buffers: tuple[Buffer, ...]
@@ -211,7 +229,7 @@ class TileProduct:
 
 Statement: TypeAlias = (
     Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
-) | (ScalarNest | CallOut | Fail | Barrier | Exchange | TileLoad | TileProduct)
+) | (ScalarNest | Shared | CallOut | Fail | Barrier | Exchange | TileLoad | TileProduct)
 
 
 def print_loops(body: Block) -> str:
@@ -268,6 +286,10 @@ class _Printer:
                     yield from self.block(body, indent + "  ")
                 case Repeat(body) | ScalarNest(body):
                     yield f"{indent}{'repeat' if isinstance(statement, Repeat) else 'scalar nest'}:"
+                    yield from self.block(body, indent + "  ")
+                case Shared(tasks, pays, begin, end, body):
+                    part = f"{self.name(begin)} to {self.name(end)} of {self.name(tasks)}"
+                    yield f"{indent}tasks {part}, on threads if {self.name(pays)}:"
                     yield from self.block(body, indent + "  ")
                 case If(condition, body):
                     yield f"{indent}if {self.name(condition)}:"

@@ -209,7 +209,7 @@ class Options:
     tuning: Tuning = field(default_factory=Tuning)
     aliases: Aliases = ()  # Results that may be written over arguments.
     binding: "Binding | None" = None  # For a graph with symbols.
-    bundles: bool = True  # Whether small kernels may share a launch.
+    bundles: bool = True  # Whether small kernels may share a launch, and threads the steps of a loop.
     progress: Callable[[str], None] = lambda stage: None  # Told each stage as it begins.
     observe: Observer = lambda stage, made: None
 

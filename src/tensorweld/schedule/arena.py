@@ -44,26 +44,28 @@ def assign_memory(plan: Plan) -> Layout:
         outputs[result] = inputs[parameter]
     table = SlotTable()
     actions = SlotAssigner(table, plan, inputs, [parameter for _, parameter in plan.aliases]).deliver(outputs)
-    shared, sized, stack = [], [], 0
-    for slot in table.slots:
-        if slot.root is not slot:
-            continue
-        if isinstance(slot.nbytes, Size):
-            sized.append(slot)
-        elif slot.nbytes <= PRIVATE_BYTES and stack + slot.nbytes <= plan.stack_bytes:
+    shared, stack = [], 0
+    for slot in (slot for slot in table.slots if slot.root is slot):
+        is_small = not isinstance(slot.nbytes, Size) and slot.nbytes <= PRIVATE_BYTES
+        if is_small and stack + slot.nbytes <= plan.stack_bytes:
             slot.place = Buffer(Space.PRIVATE, stack, slot.nbytes)
             stack += max(slot.nbytes, 8)
         else:
             shared.append(slot)
-    offsets = pack(shared)
+    return Layout(actions, place_together(shared, Space.ARENA), list(table.weights))
+
+
+def place_together(slots: Sequence[Slot], space: Space) -> int:
+    """Gives the slots places from the start of a space, and returns the bytes that they take."""
+    offsets = pack([slot for slot in slots if not isinstance(slot.nbytes, Size)])
     for slot, offset in offsets.items():
-        slot.place = Buffer(Space.ARENA, offset, slot.nbytes)
+        slot.place = Buffer(space, offset, slot.nbytes)
     top = height(offsets)
-    for each in _bins(sized):
+    for each in _bins([slot for slot in slots if isinstance(slot.nbytes, Size)]):
         for slot in each.slots:
-            slot.place = Buffer(Space.ARENA, top, slot.nbytes)
+            slot.place = Buffer(space, top, slot.nbytes)
         top += aligned(each.nbytes) if isinstance(each.nbytes, Size) else aligned(max(each.nbytes, 1))
-    return Layout(actions, top, list(table.weights))
+    return top
 
 
 @dataclass(slots=True)

@@ -32,7 +32,8 @@ class Buffer:
     def overlaps(self, other: "Buffer") -> bool:
         """Two inputs may share memory all the same, if neither is written."""
         # Slots of symbolic size share a bin of the arena, or else nothing.
-        if self.space is other.space is Space.ARENA and not is_symbolic((self.nbytes, other.nbytes)):
+        is_packed = self.space is other.space and self.space in (Space.ARENA, Space.LOCAL)
+        if is_packed and not is_symbolic((self.nbytes, other.nbytes)):
             return self.at < other.at + other.nbytes and other.at < self.at + self.nbytes
         return self.space is other.space and self.at == other.at
 

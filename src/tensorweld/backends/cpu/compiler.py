@@ -20,6 +20,7 @@ from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.sizes import Size, estimate, most
 from tensorweld.ir.types import DType
 from tensorweld.passes.pipeline import prepare_with, tidy
+from tensorweld.passes.raising import raise_loops
 from tensorweld.passes.sizes import has_symbols, largest_tensors
 from tensorweld.passes.status import final_check, should_branch_out
 from tensorweld.runtime.backend import CompiledModule
@@ -101,9 +102,14 @@ def prepare(
     aliases: Aliases = (),
 ) -> Graph:
     """The graph that the planner takes. It does not depend on the tuning."""
-    return prepare_with(
-        graph, lambda graph: lower(graph, target, exact), observe, exact, should_branch_out(graph, aliases)
-    )
+
+    def lowered(graph: Graph) -> Graph:
+        if (raised := raise_loops(graph, exact)) is not graph:
+            observe("raise_loops", raised)
+            graph = tidy(raised, observe)
+        return lower(graph, target, exact)
+
+    return prepare_with(graph, lowered, observe, exact, should_branch_out(graph, aliases))
 
 
 def _from_prepared(
@@ -124,7 +130,8 @@ def _from_prepared(
     progress("generating loops")
     # A limit was fitted to as many threads as the plan's own kernels use.
     may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
-    code = build_program(layout.actions, target, options.bundles and may_add_threads, polls)
+    shares = options.bundles and options.memory_limit is None and target.pointer_bytes == 8
+    code = build_program(layout.actions, target, options.bundles and may_add_threads, polls, shares)
     observe("loops", code)
     if has_symbols(graph) or isinstance(code.local_bytes, Size):  # `render` says why.
         layout = replace(layout, arena_bytes=layout.arena_bytes + ALIGNMENT)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from tensorweld.backends.cpu.costs import CYCLE_SCALE, HAND_OFF, scaled_cycles
 from tensorweld.backends.cpu.kernels.kernel import Kernels
 from tensorweld.backends.cpu.kernels.polls import FEW_TASKS, LONG_CYCLES
+from tensorweld.backends.cpu.sharing import LEAST_SHARED, Choices, Sharing, choose_shared, give_own_memory
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.expr import INDEX, Expr, constant, minimum, size_of
+from tensorweld.codegen.expr import INDEX, Expr, constant, maximum, minimum, size_of
 from tensorweld.ir import ops
+from tensorweld.ir.graph import mentioned
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.sizes import Relation, before_call, envelope, estimate, surely_le
 from tensorweld.ir.types import DType, Kind
@@ -32,6 +34,7 @@ from tensorweld.target import Target
 
 _MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge function.
 _MAX_BUNDLED = 32
+_MOST_TASKS = 1 << 20  # Of a shared loop.
 _CALL_CYCLES = 50_000  # A custom call may wait, as for another rank, so the program must not keep the GIL.
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
 _STEP_CYCLES = 10  # The least that a step of a loop is taken to cost.
@@ -49,9 +52,10 @@ class Code:
 
 
 def build_program(
-    actions: Sequence[Action], target: Target, bundles: bool = True, polls: bool = True
+    actions: Sequence[Action], target: Target, bundles: bool = True, polls: bool = True, shares: bool = False
 ) -> Code:
-    writer = _Writer(target, bundles, polls)
+    """With `shares`, threads may share the steps of loops. That moves some of the actions' slots."""
+    writer = _Writer(target, bundles, polls, choose_shared(actions) if shares else None)
     cycles = writer.write(actions)
     return Code(
         writer.b.body,
@@ -64,8 +68,11 @@ def build_program(
 
 
 class _Writer:
-    def __init__(self, target: Target, bundles: bool, polls: bool = True) -> None:
+    def __init__(
+        self, target: Target, bundles: bool, polls: bool = True, shared: Choices | None = None
+    ) -> None:
         self._target = target
+        self._shared = shared or {}
         self._bundles = bundles
         self._polls = polls
         self.b = LoopBuilder()
@@ -97,6 +104,9 @@ class _Writer:
                     cycles += self._perform(action)
                 case Advance():
                     self._advance(action)
+                case Loop(node) if isinstance(sharing := self._shared.get(node), Sharing):
+                    self._share(action, sharing)
+                    cycles += LEAST_SHARED
                 case Loop():
                     cycles += self._loop(action)
                 case Branch(node) if isinstance(node.op, ops.WithSize):
@@ -141,14 +151,55 @@ class _Writer:
         b.emit(s.CallOut(self.calls.setdefault((op.target, op.attributes), len(self.calls)), buffers))
         return _CALL_CYCLES + sum(estimate(slot.nbytes) for slot in effect.results)
 
-    def _loop(self, loop: Loop) -> float:
-        """Returns the cycles that it has not counted towards the next poll."""
+    def _share(self, loop: Loop, sharing: Sharing) -> None:
+        """A task is one step, or as many as keep the number of tasks small. Each polls as a loop does."""
+        own, own_bytes = give_own_memory(sharing)
+        outer = self.b, self._until_poll, self.local_bytes, self._bundles
+        self.b, self.local_bytes, self._bundles = (b := LoopBuilder()), {0}, False
+        self._until_poll = b.variable(constant(_POLL_CYCLES))
+        start, count, each = self._steps_of(loop)
+        begin, end, bounds = b.symbol(INDEX), b.symbol(INDEX), Buffer(Space.PRIVATE, -1, 2 * INDEX.itemsize)
+        for at, task in enumerate((begin, end)):
+            b.store(bounds, at, start + minimum(task.cast(DType.U64) * each, count).cast(INDEX))
+        self._loop(loop, bounds)
+        local_bytes = own_bytes + envelope(self.local_bytes)
+        self.b, self._until_poll, self.local_bytes, self._bundles = outer
+        self.local_bytes.add(local_bytes)
+        self.parallel = True
+        _, count, each = self._steps_of(loop)
+        tasks = self.b.place((count / each + (count % each).ne(0).cast(DType.U64)).cast(INDEX))
+        pays = self.b.place(count > max(LEAST_SHARED // sharing.step_cycles, 1))
+        self.b.emit(s.Shared(tasks, pays, begin, end, b.body, own | {bounds}, own_bytes, _symbols(loop)))
+        self._poll_when_due(minimum(count, _POLL_CYCLES).cast(INDEX) * min(sharing.step_cycles, _POLL_CYCLES))
+
+    def _steps_of(self, loop: Loop) -> tuple[Expr, Expr, Expr]:
+        """A For's start, its number of steps, and how many of those a task takes. The last two are u64."""
+        start, stop = self._bounds(loop)
+        count = (maximum(start, stop) - start).cast(DType.U64)
+        return start, count, count / _MOST_TASKS + 1
+
+    def _bounds(self, loop: Loop) -> tuple[Expr, Expr]:
+        (advance,) = loop.condition
+        assert isinstance(advance, Advance)
+        bounds = zip(loop.node.operands[len(loop.carries) :], (advance.upcoming, advance.stop), strict=False)
+        start, stop = (
+            self.b.load(slot.buffer, x.dtype, 0).cast(INDEX)
+            if (known := splat(x)) is None
+            else constant(int(known))
+            for x, slot in bounds
+        )
+        return start, stop
+
+    def _loop(self, loop: Loop, bounds: Buffer | None = None) -> float:
+        """Returns the cycles that it has not counted towards the next poll. `bounds` replace a For's own."""
         outer, self.loops = self.b, True
-        if is_nest := not self._in_nest and _is_scalar_nest(loop, self._target):
+        inner = (x.node for x in every_action(loop.body) if isinstance(x, Loop))
+        shares = any(isinstance(self._shared.get(node), Sharing) for node in inner)
+        if is_nest := not (self._in_nest or shares) and _is_scalar_nest(loop, self._target):
             self.b, self._in_nest = LoopBuilder(), True
         self._depth += 1
         is_counted = isinstance(loop.node.op, ops.For) and not halves(loop)
-        cycles = self._counted(loop) if is_counted else self._repeated(loop)
+        cycles = self._counted(loop, bounds) if is_counted else self._repeated(loop)
         self._depth -= 1
         if is_nest:
             outer.emit(s.ScalarNest(self.b.body, frozenset(slot.buffer for slot in loop.carries)))
@@ -162,17 +213,11 @@ class _Writer:
             self._poll_when_due(constant(_step_cycles(testing + self.write(loop.body))))
         return testing
 
-    def _counted(self, loop: Loop) -> float:
+    def _counted(self, loop: Loop, bounds: Buffer | None) -> float:
         """A loop that is sure to be short leaves polling to those around it. Any other runs in parts."""
         b, op, (advance,) = self.b, loop.node.op, loop.condition
         assert isinstance(op, ops.For) and isinstance(advance, Advance)
-        bounds = zip(loop.node.operands[op.carried :], (advance.upcoming, advance.stop), strict=False)
-        start, stop = (
-            b.load(slot.buffer, x.dtype, 0).cast(INDEX)
-            if (known := splat(x)) is None
-            else constant(int(known))
-            for x, slot in bounds
-        )
+        start, stop = (b.load(bounds, INDEX, at) for at in (0, 1)) if bounds else self._bounds(loop)
         self.b = step = LoopBuilder()
         counter = step.symbol(INDEX)
         step.store(advance.counter.buffer, 0, counter.cast(advance.dtype))
@@ -230,6 +275,17 @@ class _Writer:
             with self.b.when(index.eq(number)):
                 cycles = max(cycles, self.write(actions))
         return cycles
+
+
+def _symbols(loop: Loop) -> int:
+    """How much of the table of sizes a loop may use. A symbol's bound has only earlier symbols."""
+    nodes = loop.node, *loop.node.regions[0].all_nodes()
+    things = (
+        thing for node in nodes for thing in (node.op, *(x.type for x in (*node.operands, *node.results)))
+    )
+    used = {symbol for thing in things for symbol in mentioned(thing)}
+    used |= {node.op.symbol for node in nodes if isinstance(node.op, ops.WithSize)}
+    return max((symbol.number + 1 for symbol in used), default=0)
 
 
 def _step_cycles(cycles: float) -> int:

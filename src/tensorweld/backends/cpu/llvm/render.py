@@ -6,6 +6,7 @@ from typing import cast
 
 from tensorweld.analysis.ranges import Range, applied, counter_range, hull, unless_wrapped
 from tensorweld.backends.cpu.llvm.instructions import write_expr, write_store
+from tensorweld.backends.cpu.llvm.tasks import NO_FAILURE, define_task, serial_for
 from tensorweld.backends.cpu.llvm.writer import FunctionWriter, ModuleWriter, type_of
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
@@ -119,6 +120,8 @@ class _Statements(FunctionWriter):
                     self._branch(statement)
                 case s.ScalarNest():
                     self._call_nest(statement)
+                case s.Shared():
+                    self._share(statement)
                 case s.Launch():
                     self._launch(statement)
                 case s.Copy():
@@ -233,6 +236,28 @@ class _Statements(FunctionWriter):
         function = inner.define(nest)
         pointers = _pointers(["%context", "%local", *map(self.address, inner.passed)])
         status = self.value(f"call i32 {function}({pointers})")
+        self._return_if(self.value(f"icmp ne i32 {status}, {abi.STATUS_OK}"), status)
+
+    def _share(self, shared: s.Shared) -> None:
+        inner, stride = _SharedStatements(self.module, self._local_bytes, shared), self._local_bytes
+        steps = inner.define()
+        task = define_task(
+            self.module,
+            steps,
+            len(inner.passed),
+            None if isinstance(stride, Size) else stride,
+            shared.symbols,
+        )
+        failure = self.at_start("alloca i64")
+        pointers = ["%context", "%local", failure, *map(self.address, inner.passed)]
+        closure, tasks = self.at_start(f"alloca ptr, i64 {len(pointers)}"), self.names[shared.tasks]
+        self.lines.append(f"store i64 {NO_FAILURE}, ptr {failure}")
+        for index, pointer in enumerate(pointers):
+            self.lines.append(f"store ptr {pointer}, ptr {self._entry(closure, index)}")
+        choices = f"ptr {self.service(abi.CONTEXT_PARALLEL_FOR)}, ptr {serial_for(self.module)}"
+        run = self.value(f"select i1 {self.names[shared.pays]}, {choices}")
+        self.lines.append(f"call void {run}(ptr %context, ptr {task}, ptr {closure}, i64 {tasks})")
+        status = self.value(f"trunc i64 {self.value(f'load i64, ptr {failure}')} to i32")
         self._return_if(self.value(f"icmp ne i32 {status}, {abi.STATUS_OK}"), status)
 
     def _return_if(self, condition: str, status: str) -> None:
@@ -370,6 +395,39 @@ class _NestStatements(_Statements):
         self.passed[place] = parameter = f"%p{len(self.passed)}"
         is_copied = isinstance(place, s.Variable) or place.space is Space.PRIVATE
         return super()._locate(place) if is_copied else parameter
+
+
+class _SharedStatements(_Statements):
+    """The steps that one task takes of a shared loop. It is passed each buffer that is not its own."""
+
+    def __init__(self, module: ModuleWriter, local_bytes: int, shared: s.Shared) -> None:
+        super().__init__(module, local_bytes)
+        self._shared = shared
+        self.passed: dict[Buffer, str] = {}
+
+    def define(self) -> str:
+        shared = self._shared
+        self.names |= {shared.begin: "%begin", shared.end: "%end"}
+        self.prologue.append(
+            f"%local = getelementptr i8, ptr %own, i64 {self.size_at_start(shared.own_bytes)}"
+        )
+        self.write(shared.body)
+        self.lines += [f"ret i32 {abi.STATUS_OK}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
+        parameters = ["ptr %context", "ptr %own", "i64 %begin", "i64 %end"]
+        parameters += [f"ptr {name}" for name in self.passed.values()]
+        return self.module.define("define internal i32 ", f"({', '.join(parameters)}) #0 {self.text()}")
+
+    def address_here(self, buffer: Buffer) -> str:
+        return self.address(buffer)
+
+    def _locate(self, place: Buffer | s.Variable) -> str:
+        if isinstance(place, s.Variable) or place is SIZES:
+            return super()._locate(place)
+        if place not in self._shared.own:
+            return self.passed.setdefault(place, f"%p{len(self.passed)}")
+        if place.space is Space.LOCAL:
+            return self.at_start(f"getelementptr i8, ptr %own, i64 {self.size_at_start(place.at)}")
+        return super()._locate(place)
 
 
 def _nbytes(place: Buffer | s.Variable) -> int:

@@ -1,0 +1,101 @@
+"""Scalar replacement: a part of an array that every step updates is carried on its own.
+
+    for k (c) { yield update c, c[i] + f(k), i }   ->   update c, (for k (s = c[i]) { yield s + f(k) }), i
+
+That turns an accumulation in memory into a plain reduction.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorweld.analysis.affine import Scope
+from tensorweld.analysis.dependence import Access, Footprint, SerialError, access_of, two_steps
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Node, Value
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """A box of a carried array, which is the same at every step and overlaps no other access."""
+
+    slot: int
+    access: Access
+    starts: Sequence[Value]  # Outside the loop.
+    shape: tuple[int, ...]
+
+    def read(self, b: Builder, array: Value) -> Value:
+        return b.add(ops.DynamicSlice(self.shape), b.reshape(array, self.access.frame), *self.starts)
+
+    def written(self, b: Builder, array: Value, contents: Value) -> Value:
+        framed = b.reshape(array, self.access.frame)
+        return b.reshape(b.add(ops.DynamicUpdateSlice(), framed, contents, *self.starts), array.shape)
+
+
+def with_cells(b: Builder, loop: Node, scope: Scope) -> tuple[Node, list[Cell]]:
+    """A For that carries its cells first. It is not added to the builder, but its operands are."""
+    (body,), (step, later) = loop.regions, two_steps(loop, scope)
+    cells = [cell for slot in range(len(loop.results)) for cell in _cells(b, loop, slot, step, later)]
+    if not cells:
+        return loop, []
+    inner = Builder(loop.where)
+    initial = [cell.read(b, loop.operands[cell.slot]) for cell in cells]
+    own = [inner.parameter(x.type) for x in initial]
+    copies = {x: inner.parameter(x.type) for x in body.parameters}
+    # What the cells hold in each version of their arrays.
+    held: dict[Value, dict[Access, Value]] = {}
+    for cell, parameter in zip(cells, own, strict=True):
+        held.setdefault(body.parameters[cell.slot], {})[cell.access] = parameter
+    for node in body.nodes:
+        inner.where = node.where
+        copies.update(zip(node.results, _copied(inner, node, copies, held, step), strict=True))
+    results = [*(held[body.results[x.slot]][x.access] for x in cells), *(copies[x] for x in body.results)]
+    op = ops.For(len(results))
+    return Node(op, [*initial, *loop.operands], [inner.finish(results)], loop.where), cells
+
+
+def _copied(
+    b: Builder, node: Node, copies: dict[Value, Value], held: dict[Value, dict[Access, Value]], step: Scope
+) -> Sequence[Value]:
+    operands = [copies[x] for x in node.operands]
+    if contents := held.get(node.operands[0]) if operands else None:
+        is_read = isinstance(node.op, ops.Slice | ops.DynamicSlice)
+        if not is_read:
+            held[node.results[0]] = contents
+        if not isinstance(node.op, ops.Reshape) and (access := access_of(node, step)) in contents:
+            if is_read:
+                return [contents[access]]
+            held[node.results[0]] = contents | {access: operands[1]}
+            return operands[:1]
+    return b.node(node.op, operands, node.regions)
+
+
+def _cells(b: Builder, loop: Node, slot: int, step: Scope, later: Scope) -> list[Cell]:
+    (body,) = loop.regions
+    try:
+        footprint, fixed = Footprint(body, slot, step), Footprint(body, slot, later).writes
+    except SerialError:
+        return []
+    updates, versions = {}, {body.parameters[slot]}
+    for node in (node for node in body.nodes if not versions.isdisjoint(node.operands)):
+        if node.regions or (isinstance(node.op, ops.Slice) and set(node.op.strides) != {1}):
+            return []
+        if isinstance(node.op, ops.DynamicUpdateSlice):
+            updates[access_of(node, step)] = node
+        versions.update(node.results if isinstance(node.op, ops.DynamicUpdateSlice | ops.Reshape) else ())
+    cells, accesses = [], footprint.reads | footprint.writes
+    for access, node in updates.items():
+        if access in fixed and all(other == access or access.misses(other) for other in accesses):
+            starts = [_before(b, loop, x) for x in node.operands[2:]]
+            if None not in starts:
+                cells.append(Cell(slot, access, [x for x in starts if x], node.operands[1].shape))
+    return cells
+
+
+def _before(b: Builder, loop: Node, x: Value) -> Value | None:
+    """A value of a loop's body as it is before the loop. Hoisting has left only constants inside."""
+    fixed = len(loop.results) + 1
+    if x.node:
+        return None if x.operands else b.add(x.node.op)
+    at = loop.regions[0].parameters.index(x)
+    return loop.operands[at] if at >= fixed else None

@@ -1,0 +1,259 @@
+"""Runs several independent steps of a loop at once, as array ops with one more axis. This is JAX's `vmap`.
+
+    %a = dynamic_slice %x, %i [1]                  %a = dynamic_slice %x, %first [count]
+    %b = multiply %a, %a                 ->        %b = multiply %a, %a
+    %y = update %y, %b, %i                         %y = update %y, %b, %first
+
+A value that differs between the steps is *batched*, and has them as its first axis. An array in which each
+step has elements of its own is not batched: there is one, and every step's update is made in it at once.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tensorweld.analysis.affine import Affine, Scope
+from tensorweld.analysis.dependence import SerialError, access_of
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder, expand
+from tensorweld.ir.graph import Graph, Node, Op, Value
+from tensorweld.ir.ops import Fn
+from tensorweld.ir.sizes import same
+from tensorweld.ir.types import Axes, DType, TensorType, other_axes, pick
+from tensorweld.passes.raising.branches import select
+
+
+@dataclass(slots=True)
+class Batch:
+    """Some consecutive steps of a loop, and what running them at once has been found to take."""
+
+    count: int
+    counter: Affine
+    shared: Collection[Value]  # The versions of the arrays in which each step has elements of its own.
+    gathers: int = 0  # Reads at places that the data decides.
+    strides: int = 0  # Other accesses in which neighbouring steps do not touch neighbouring elements.
+
+
+class Steps:
+    """Writes one region for a batch of steps. `values` starts with those of its parameters."""
+
+    def __init__(
+        self, b: Builder, batch: Batch, scope: Scope, values: dict[Value, Value], batched: set[Value]
+    ) -> None:
+        self._b = b
+        self._batch = batch
+        self._scope = scope
+        self.values = values
+        self.batched = batched
+        self._read_later: set[Value] = set()
+        self.firsts: dict[Value, Value] = {}  # What some batched values are at the first step.
+
+    def run(self, region: Graph) -> None:
+        self._read_later = {*region.results, *(x for node in region.nodes for x in node.operands)}
+        for node in region.nodes:
+            self._b.where, operands = node.where, [self.values[x] for x in node.operands]
+            if self.batched.isdisjoint(node.operands):
+                results = _plain(self._b, node, operands)
+            else:
+                results = self._batched(node, operands)
+                self.batched.update(x for x in node.results if x not in self._batch.shared)
+            self.values.update(zip(node.results, results, strict=True))
+
+    def each(self, x: Value) -> Value:
+        """With the steps as its first axis, even if it is the same for them all."""
+        if x in self.batched:
+            return self.values[x]
+        return self._b.broadcast(self.values[x], (self._batch.count, *x.shape), _shifted(range(x.rank)))
+
+    def _batched(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        b, op = self._b, node.op
+        match op:
+            case ops.DynamicSlice():
+                return [self._read(node, op)]
+            case ops.DynamicUpdateSlice():
+                return [self._write(node)]
+            case ops.Dot():
+                return [self._product(node, op)]
+            case ops.Assert(number):
+                token, holds = map(self.each, node.operands)
+                none, failure = (b.full(x, token.dtype, token.shape) for x in (0, number))
+                is_unset = b.add(ops.Compare(ops.Direction.EQ), token, none)
+                return [select(b, is_unset, select(b, holds, none, failure), token)]
+            case ops.Loop():
+                return self._loop(node, op)
+        tensors = len(node.results) if isinstance(op, ops.Reduce | ops.Pad) else len(operands)
+        wider = _with_axis(op, self._batch.count)
+        if wider is None or not self.batched.isdisjoint(node.operands[tensors:]):
+            raise SerialError(f"its steps use a {type(op).__name__}")
+        return b.node(wider, [*map(self.each, node.operands[:tensors]), *operands[tensors:]], node.regions)
+
+    def _product(self, node: Node, op: ops.Dot) -> Value:
+        b, (left, right) = self._b, (x in self.batched for x in node.operands)
+        if left:
+            op = replace(op, lhs_contract=_shifted(op.lhs_contract), lhs_batch=_shifted(op.lhs_batch))
+        if right:
+            op = replace(op, rhs_contract=_shifted(op.rhs_contract), rhs_batch=_shifted(op.rhs_batch))
+        at = len(op.lhs_batch) if left else node.operands[0].rank - len(op.lhs_contract)
+        if left and right:
+            op, at = replace(op, lhs_batch=(0, *op.lhs_batch), rhs_batch=(0, *op.rhs_batch)), 0
+        product = b.add(op, *(self.values[x] for x in node.operands))
+        return transposed(b, product, (at, *other_axes(product.rank, (at,))))
+
+    def _read(self, node: Node, op: ops.DynamicSlice) -> Value:
+        b, count, (x, *starts) = self._b, self._batch.count, node.operands
+        if self.batched.isdisjoint(starts):
+            corner = [b.full(0, starts[0].dtype), *(self.values[start] for start in starts)]
+            return b.add(ops.DynamicSlice((count, *op.sizes)), self.values[x], *corner)
+        if x in self.batched:
+            raise SerialError("a step indexes an array of its own by a value of its own")
+        if (run := self._run(node, starts, op.sizes)) is None:
+            return self._gathered(node, op)
+        axis, is_falling, corner = run
+        box = b.add(ops.DynamicSlice(_replaced(op.sizes, axis, count)), self.values[x], *corner)
+        box = b.add(ops.Reverse((axis,)), box) if is_falling else box
+        return b.reshape(transposed(b, box, (axis, *other_axes(x.rank, (axis,)))), (count, *op.sizes))
+
+    def _gathered(self, node: Node, op: ops.DynamicSlice) -> Value:
+        b, batch, (x, *starts) = self._b, self._batch, node.operands
+        moving = (start for start in starts if start in self.batched)
+        is_affine = all(self._scope.of(start).stride(batch.counter) is not None for start in moving)
+        batch.strides, batch.gathers = batch.strides + is_affine, batch.gathers + (not is_affine)
+        columns = [b.reshape(self.each(start), (batch.count, 1)) for start in starts]
+        axes = ops.IndexAxes(_shifted(range(x.rank)), (), tuple(range(x.rank)), 1)
+        return b.add(ops.Gather(axes, op.sizes), self.values[x], b.add(ops.Concatenate(1), *columns))
+
+    def _write(self, node: Node) -> Value:
+        b, count, (x, update, *starts) = self._b, self._batch.count, node.operands
+        if x not in self._batch.shared and self.batched.isdisjoint(starts):
+            corner = [b.full(0, starts[0].dtype), *(self.values[start] for start in starts)]
+            return b.add(node.op, self.each(x), self.each(update), *corner)
+        if x not in self._batch.shared or (run := self._run(node, starts, update.shape)) is None:
+            raise SerialError("its steps do not write neighbouring elements")
+        axis, is_falling, corner = run
+        box = b.reshape(self.each(update), (count, *update.shape[:axis], *update.shape[axis + 1 :]))
+        box = transposed(b, box, (*range(1, axis + 1), 0, *range(axis + 1, x.rank)))
+        return b.add(
+            node.op, self.values[x], b.add(ops.Reverse((axis,)), box) if is_falling else box, *corner
+        )
+
+    def _run(self, node: Node, starts: Sequence[Value], shape: Axes) -> tuple[int, bool, list[Value]] | None:
+        """If the steps' boxes lie side by side: along which axis, whether backwards, and their corner."""
+        moving = [axis for axis, start in enumerate(starts) if start in self.batched]
+        if len(moving) != 1 or not same(shape[axis := moving[0]], 1):
+            return None
+        access = access_of(node, self._scope)
+        stride = access.starts[axis].stride(self._batch.counter)
+        if stride not in (1, -1) or not access.is_inside[axis]:
+            return None
+        self._batch.strides += not same(math.prod(access.frame[axis + 1 :]), 1)
+        corner = [self.values[start] for start in starts]
+        corner[axis] = self._at_first_step(starts[axis])
+        if stride == -1:
+            back = self._b.full(self._batch.count - 1, corner[axis].dtype)
+            corner[axis] = self._b.apply(Fn.SUBTRACT, corner[axis], back)
+        return axis, stride == -1, corner
+
+    def _at_first_step(self, x: Value) -> Value:
+        """An affine index, worked out as a scalar so that the proofs for outer loops can follow it."""
+        if x not in self.batched:
+            return self.values[x]
+        if x not in self.firsts:
+            if x.node and isinstance(x.node.op, ops.Elementwise):
+                self.firsts[x] = self._b.add(x.node.op, *map(self._at_first_step, x.operands))
+            else:
+                self.firsts[x] = self._b.reshape(self._b.slice_axis(self.values[x], 0, 0, 1), x.shape)
+        return self.firsts[x]
+
+    def _loop(self, node: Node, op: ops.Loop) -> Sequence[Value]:
+        """The steps go through an inner loop together. Each keeps its results once it has left a While."""
+        b, carried = self._b, op.carried
+        is_uneven = isinstance(op, ops.For) and not self.batched.isdisjoint(
+            node.operands[carried : carried + 2]
+        )
+        # A step that has left a While goes on with values for which a While inside it might never end.
+        unfit = ops.Effect, ops.DynamicUpdateSlice, *[ops.While] * isinstance(op, ops.While)
+        if is_uneven or any(isinstance(x.op, unfit) for region in node.regions for x in region.all_nodes()):
+            raise SerialError("an inner loop writes, checks an index or has other bounds at each step")
+        operands = [
+            *map(self.each, node.operands[:carried]),
+            *(self.values[x] for x in node.operands[carried:]),
+        ]
+        types = [x.type for x in operands]
+
+        def run(b: Builder, region: Graph, given: Sequence[Value]) -> list[Value]:
+            pairs = enumerate(zip(region.parameters, node.operands, strict=True))
+            batched = {x for at, (x, outer) in pairs if at < carried or outer in self.batched}
+            values = dict(zip(region.parameters, given, strict=True))
+            steps = Steps(b, self._batch, self._scope.inside(node, region), values, batched)
+            steps.run(region)
+            return list(map(steps.each, region.results))
+
+        if isinstance(op, ops.For):
+            return b.node(op, operands, [b.region(types, lambda b, *xs: run(b, node.regions[0], xs))])
+        test, body = node.regions
+
+        def step(b: Builder, goes_on: Value, *given: Value) -> list[Value]:
+            made = run(b, body, given)
+            still = b.apply(Fn.AND, goes_on, *run(b, test, [*made, *given[carried:]]))
+            carries = zip(node.results, made, given, strict=False)
+            return [
+                still,
+                *(select(b, goes_on, new, old) if x in self._read_later else new for x, new, old in carries),
+            ]
+
+        def any_goes_on(b: Builder, goes_on: Value, *given: Value) -> list[Value]:
+            return [b.reduce(Fn.OR, goes_on, b.full(False, DType.BOOL), (0,))]
+
+        (goes_on,) = run(b, test, operands)
+        regions = [b.region([goes_on.type, *types], build) for build in (any_goes_on, step)]
+        return b.node(ops.While(carried + 1), [goes_on, *operands], regions)[1:]
+
+
+def counters(b: Builder, first: Value, count: int) -> Value:
+    iota = b.add(ops.Iota(TensorType(first.dtype, (count,)), 0))
+    return b.apply(Fn.ADD, b.broadcast(first, (count,), ()), iota)
+
+
+def transposed(b: Builder, x: Value, axes: Axes) -> Value:
+    """A reshape if only axes of length 1 move, since the analyses see through those."""
+    long = [axis for axis in axes if not same(x.shape[axis], 1)]
+    return b.reshape(x, pick(x.shape, axes)) if long == sorted(long) else b.transpose(x, axes)
+
+
+def _plain(b: Builder, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+    """What is the same for every step runs once. A token is always a status here."""
+    if isinstance(node.op, ops.Assert):
+        return expand(b, node.op, operands, ()) or ()
+    if isinstance(node.op, ops.Loop):
+        raise SerialError("an inner loop is the same at every step")
+    return b.node(node.op, operands, node.regions)
+
+
+def _with_axis(op: Op, count: int) -> Op | None:
+    """The op for operands with one more axis in front."""
+    match op:
+        case ops.Elementwise():
+            return op
+        case ops.Broadcast(shape, axes):
+            return ops.Broadcast((count, *shape), (0, *_shifted(axes)))
+        case ops.Reshape(shape):
+            return ops.Reshape((count, *shape))
+        case ops.Transpose(axes):
+            return ops.Transpose((0, *_shifted(axes)))
+        case ops.Reverse(axes) | ops.Reduce(axes):
+            return type(op)(_shifted(axes))
+        case ops.Slice(starts, limits, strides):
+            return ops.Slice((0, *starts), (count, *limits), (1, *strides))
+        case ops.Pad(low, high, interior):
+            return ops.Pad((0, *low), (0, *high), (0, *interior))
+        case ops.Concatenate(axis):
+            return ops.Concatenate(axis + 1)
+    return None
+
+
+def _shifted(axes: Sequence[int]) -> Axes:
+    return tuple(axis + 1 for axis in axes)
+
+
+def _replaced(shape: Axes, axis: int, size: int) -> Axes:
+    return *shape[:axis], size, *shape[axis + 1 :]

@@ -18,10 +18,11 @@ import numpy as np
 import tensorweld as tw
 from tensorweld.backends.cpu import sharing
 from tensorweld.backends.cpu.kernels import program
-from tensorweld.passes import raising
+from tensorweld.passes.raising import forms
 
 MARGIN = 3  # The arrays are this much longer than the loops.
 RANKS = {"a": 2, "b": 2, "x": 1, "u": 2, "v": 1, "w": 2}
+FORMS = "whole", "in_blocks", "expanded", "in_parts"
 READ_ONLY, WRITTEN = "abx", "uvw"
 
 
@@ -33,7 +34,7 @@ class Source:
         self.depth = self.chance.choice((1, 2, 2, 2, 3, 3))
         self.lines = ["def nest(a, b, x, p, u, v, w):", f"    n = len(x) - {MARGIN}"]
         self.lines += ["    u, v, w = u.copy(), v.copy(), w.copy()"] * self.chance.randrange(2)
-        self.loop([], 1)
+        self.pick(self.loop, 5, self.fold, 1)([], 1)
         self.text = "\n".join([*self.lines, "    return u, v, w", ""])
 
     def pick(self, *weighted):
@@ -56,6 +57,7 @@ class Source:
         return self.pick(i, 20, *odd)
 
     def element(self, array, counters):
+        counters = counters or ["0"]
         chosen = self.chance.sample(counters * RANKS[array] if len(counters) < 2 else counters, RANKS[array])
         chosen = sorted(chosen, key=counters.index) if self.chance.random() < 0.7 else chosen
         return f"{array}[{', '.join(map(self.index, chosen))}]"
@@ -185,20 +187,27 @@ def campaign(seeds):
 
         return mock.patch.object(owner, name, counting)
 
-    forms = [counted(raising._Independent, name) for name in ("whole", "in_blocks", "expanded")]
+    counters = [counted(forms.Independent, name) for name in FORMS]
     thresholds = (
         (sharing, "LEAST_SHARED"),
         (program, "LEAST_SHARED"),
-        (raising, "_LEAST_STEPS"),
-        (raising, "_GATHER"),
+        (forms, "_LEAST_STEPS"),
+        (forms, "_GATHER"),
     )
     with ExitStack() as patches:
-        for patch in *forms, counted(program, "give_own_memory"), counted(raising, "sum_of_products"):
+        for patch in *counters, counted(program, "give_own_memory"), counted(forms, "sum_of_products"):
             patches.enter_context(patch)
         for owner, name in thresholds:
             patches.enter_context(mock.patch.object(owner, name, 1))
         for seed in seeds:
-            check(seed, counts)
+            with mock.patch.multiple(
+                forms,
+                _LONG=8 if seed % 3 else 1 << 20,
+                _PARTS=3,
+                _GROWTH=2 * (seed % 7 > 1),
+                _SPARE_ELEMENTS=(seed % 7 > 0) * 200,
+            ):
+                check(seed, counts)
     return counts
 
 

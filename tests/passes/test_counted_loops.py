@@ -72,7 +72,7 @@ def test_a_range_is_lost_where_a_sum_might_wrap():
 
 
 def shifted_sum(x, shift):
-    return tw.fori_loop(0, len(x), lambda i, total: total + x[np.minimum(i + shift, len(x) - 1)], 0.0)
+    return tw.fori_loop(0, len(x), lambda i, total: total / 2 + x[np.minimum(i + shift, len(x) - 1)], 0.0)
 
 
 def generated(function, *arguments):

@@ -80,9 +80,10 @@ def _is_in_place(loop: Loop, arrays: set[Slot]) -> bool:
     for action in every_action(loop.body):
         if isinstance(action, Move) and not arrays.isdisjoint(slot.root for slot in _slots(action)):
             return False
-        for stage in action.fusion.stages if isinstance(action, Run) else ():
-            is_whole = stage.staged is None and stage.nest.pattern is not Pattern.UPDATE
-            if is_whole and any(action.slots[x].root in arrays for x in stage.nest.results):
+        if isinstance(action, Run):
+            nests = (stage.nest for stage in action.fusion.stages if stage.staged is None)
+            made = (x for nest in nests if nest.pattern is not Pattern.UPDATE for x in nest.results)
+            if any(action.slots[x].root in arrays for x in made):
                 return False
     return all(slot.buffer.space is not Space.PRIVATE for slot in arrays)
 

@@ -2,284 +2,92 @@
 
     for k in range(n) (s) { yield s + a[k] * b[k] }      ->      s + dot(a, b)
 
-The scheduler then fuses, vectorises and tiles those as it would the user's own. There are three forms:
-
-- *Whole*: all the steps at once, if their number is known before the call and little memory is needed.
-- *In blocks*: a loop over one vector of steps at a time, and then the steps that are left. That suits bounds
-  which change, and steps that have a While in them.
-- *Expanded*: the loop stays, but each step stores its term of a reduction, and they are combined afterwards.
-  Threads can then share the steps, and the order of the sum does not depend on how they do.
+The scheduler then fuses, vectorises and tiles those as it would the user's own. `forms.py` has the choices.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Final
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import TypeAlias
 
 from tensorweld.analysis.affine import Scope
-from tensorweld.analysis.dependence import Carry, Role, SerialError, roles, versions_of
-from tensorweld.ir import ops, sizes
+from tensorweld.analysis.dependence import SerialError
+from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.ir.ops import Fn
-from tensorweld.ir.sizes import estimate, same
-from tensorweld.ir.types import DType, TensorType
-from tensorweld.passes.dead_code import used_nodes
-from tensorweld.passes.raising.branches import arithmetic, without_branches
-from tensorweld.passes.raising.cells import with_cells
-from tensorweld.passes.raising.reductions import combined, neutral, sum_of_products
-from tensorweld.passes.raising.steps import Batch, Steps, counters
+from tensorweld.passes.raising.branches import without_branches
+from tensorweld.passes.raising.cells import Promoted, with_cells
+from tensorweld.passes.raising.forms import Independent
 from tensorweld.passes.simplify import simplify
 
-_BLOCK: Final = 16  # Steps. So many float64s can stay in registers, as more than one vector.
-_LEAST_STEPS: Final = 4 * _BLOCK  # For blocks to repay their setting up.
-_LEAST_ELEMENTS: Final = 16  # For a whole loop to.
-_GATHER: Final = 48  # Instructions that a step must have for each read at a place that the data decides.
-_HEAVY_STEP: Final = 512  # Instructions, beside which storing a term costs nothing.
-# No value may have more elements than this many times those of the loop's largest operand, and so many more.
-_GROWTH: Final = 2
-_SPARE_ELEMENTS: Final = 1 << 14
-_FAR_LARGER: Final = 1 << 10  # Symbolic sizes are tried at this many times their typical values too.
+_Form: TypeAlias = Callable[[Independent, Builder], Sequence[Value]]
 
 
 def raise_loops(graph: Graph, exact: bool = False) -> Graph:
     """Takes a tidy graph. With `exact`, floats are summed in the order of the steps."""
     has_for = any(isinstance(node.op, ops.For) for node in graph.all_nodes())
-    return _raised_in(graph, Scope(), exact) if has_for else graph
-
-
-def _raised_in(graph: Graph, scope: Scope, exact: bool) -> Graph:
-    """This goes from the outside in, unlike `rewrite`, since proofs need the bounds of the loops around."""
-    b, copies = Builder(), dict[Value, Value]()
-    b.parameters += graph.parameters
-    for old in graph.nodes:
-        node, operands = old, tuple(copies.get(x, x) for x in old.operands)
-        if operands != old.operands:
-            node = Node(old.op, operands, old.regions, old.where)
-        if isinstance(node.op, ops.Loop | ops.Case):
-            regions = tuple(_raised_in(x, scope.inside(node, x), exact) for x in node.regions)
-            node = node if regions == node.regions else Node(node.op, operands, regions, old.where)
-        results = _raised(b, node, scope, exact) if isinstance(node.op, ops.For) else None
-        if results is None:
-            b.nodes.append(node)
-        copies.update(zip(old.results, results or node.results, strict=True))
-    if tuple(b.nodes) == graph.nodes:
-        return graph
-    return simplify(b.finish([copies.get(x, x) for x in graph.results]))
-
-
-def _raised(b: Builder, loop: Node, scope: Scope, exact: bool) -> Sequence[Value] | None:
-    for form in _with_lanes, _expanded:
-        attempt = Builder(loop.where)
-        with suppress(SerialError):
-            results = form(attempt, loop, scope, exact)
-            b.nodes += attempt.nodes
-            return results
-    return None
-
-
-def _with_lanes(b: Builder, loop: Node, scope: Scope, exact: bool) -> Sequence[Value]:
-    op = loop.op
-    assert isinstance(op, ops.For)
-    straight = Node(op, loop.operands, [without_branches(loop.regions[0])], loop.where)
-    promoted, cells = with_cells(b, straight, scope)
-    independent = _Independent.of(promoted, scope, exact)
-    try:
-        attempt = Builder(loop.where)
-        results = independent.whole(attempt)
-        b.nodes += used_nodes(attempt.nodes, results)
-    except SerialError:
-        if (op.most_steps or 0) < _LEAST_STEPS and scope.steps(loop) is None:
-            raise
-        results = independent.in_blocks(b)
-    contents, results = results[: len(cells)], results[len(cells) :]
-    for cell, content in zip(cells, contents, strict=True):
-        results[cell.slot] = cell.written(b, results[cell.slot], content)
-    return results
-
-
-def _expanded(b: Builder, loop: Node, scope: Scope, exact: bool) -> Sequence[Value]:
-    return _Independent.of(loop, scope, exact).expanded(b)
+    return _Raiser(Scope(), exact).region(graph) if has_for else graph
 
 
 @dataclass(frozen=True, slots=True)
-class _Independent:
-    """A For whose steps may run in any order. Each form raises SerialError if it is unfit or slow."""
+class _Raiser:
+    """Unlike `rewrite` it goes from the outside in, since proofs need the bounds of the loops around."""
 
-    loop: Node
     scope: Scope
-    roles: Sequence[Role]
-    step: Graph  # The body, giving for each reduction only its own term.
+    exact: bool
+    is_in_loop: bool = False
 
-    @staticmethod
-    def of(loop: Node, scope: Scope, exact: bool) -> "_Independent":
-        found, (body,) = roles(loop, scope), loop.regions
-        if not all(may_reorder(role, x.dtype, exact) for role, x in zip(found, loop.results, strict=True)):
-            raise SerialError("its floats must be combined in order")
+    def region(self, graph: Graph) -> Graph:
+        b, copies = Builder(), dict[Value, Value]()
+        b.parameters += graph.parameters
+        for old in graph.nodes:
+            operands = tuple(copies.get(x, x) for x in old.operands)
+            node = old if operands == old.operands else Node(old.op, operands, old.regions, old.where)
+            copies.update(zip(old.results, self._node(b, node), strict=True))
+        if tuple(b.nodes) == graph.nodes:
+            return graph
+        return simplify(b.finish([copies.get(x, x) for x in graph.results]))
 
-        def step(b: Builder, *given: Value) -> list[Value]:
-            carries = (
-                neutral(b, role, x.type) if _reduces(role) else x
-                for role, x in zip(found, given, strict=False)
-            )
-            return b.inline(body, [*carries, *given[len(found) :]])
-
-        return _Independent(loop, scope, found, simplify(Builder().region(body.parameter_types, step)))
-
-    def whole(self, b: Builder) -> list[Value]:
-        count, carried = self.scope.steps(self.loop), len(self.roles)
-        if count is None or self._has_loops or (Carry.LAST in self.roles and sizes.least(count) < 1):
-            raise SerialError("its steps cannot all run at once")
-        steps, batch = self._batch(b, self.loop.operands, count)
-        results = [self._result(b, steps, slot, x) for slot, x in enumerate(self.loop.operands[:carried])]
-        made = [x for node in used_nodes(b.nodes, results) for x in node.results]
-        if max((x.type.typical.size for x in made), default=0) < _LEAST_ELEMENTS:
-            raise SerialError("it is too short")
-        if arithmetic(self.step) < _GATHER * batch.gathers:
-            raise SerialError("it does little but read at places that the data decides")
-        self._check_memory([x.type for x in made if not isinstance(x.op, ops.View)])
-        return results
-
-    def in_blocks(self, b: Builder) -> list[Value]:
-        """Each lane has a reduction of its own, and those are combined before the steps that are left."""
-        loop, carried, count = self.loop, len(self.roles), self.scope.steps(self.loop)
-        start, stop, *fixed = loop.operands[carried:]
-        is_short = count is not None and estimate(count) < (_BLOCK if self._has_loops else _LEAST_STEPS)
-        if is_short or Carry.LAST in self.roles or not self._is_scalar or not self._gains_from_blocks:
-            raise SerialError("blocks would not pay")
-        initial = [
-            neutral(b, role, _each(x.type, _BLOCK)) if isinstance(role, Fn) else x
-            for role, x in zip(self.roles, loop.operands, strict=False)
-        ]
-        blocks, rest = _whole_blocks(b, start, stop, count)
-        operands = [*initial, b.full(0, start.dtype), blocks, start, stop, *fixed]
-        body = b.region([x.type for x in operands], self._block)
-        results = list(b.node(ops.For(carried), operands, [body]))
-        for slot, role in enumerate(self.roles):
-            if isinstance(role, Fn):
-                results[slot] = combined(b, role, loop.operands[slot], results[slot], self.step)
-        return list(b.node(ops.For(carried), [*results, rest, stop, *fixed], loop.regions))
-
-    def _block(self, b: Builder, *given: Value) -> list[Value]:
-        carries, (number, _, start, *fixed) = given[: len(self.roles)], given[len(self.roles) :]
-        first = b.apply(Fn.ADD, start, b.apply(Fn.MULTIPLY, number, b.full(_BLOCK, number.dtype)))
-        steps, batch = self._batch(b, [*carries, first, *fixed], _BLOCK)
-        if batch.gathers or (batch.strides and not self._has_while):
-            raise SerialError("its lanes would be read one by one")
-        return [
-            b.apply(role, x, steps.each(term)) if isinstance(role, Fn) else self._result(b, steps, slot, x)
-            for slot, (role, x, term) in enumerate(zip(self.roles, carries, self.step.results, strict=True))
-        ]
-
-    def expanded(self, b: Builder) -> list[Value]:
-        loop, carried, count = self.loop, len(self.roles), self.scope.steps(self.loop)
-        slots = [at for at, role in enumerate(self.roles) if _reduces(role) and role is not Carry.TOKEN]
-        is_heavy = self._has_loops or arithmetic(self.step) >= _HEAVY_STEP
-        if count is None or not slots or Carry.LAST in self.roles or not is_heavy:
-            raise SerialError("threads could not share it")
-        operands = list(loop.operands)
-        for slot in slots:
-            operands[slot] = b.full(0, operands[slot].dtype, (count, *operands[slot].shape))
-        self._check_memory([operands[slot].type for slot in slots])
-
-        def step(b: Builder, *given: Value) -> list[Value]:
-            *arguments, start = given
-            for slot in slots:
-                arguments[slot] = neutral(b, self.roles[slot], loop.operands[slot].type)
-            results, row = b.inline(loop.regions[0], arguments), b.apply(Fn.SUBTRACT, given[carried], start)
-            for slot, term in ((slot, results[slot]) for slot in slots):
-                corner = row, *[b.full(0, row.dtype)] * term.rank
-                results[slot] = b.add(
-                    ops.DynamicUpdateSlice(), given[slot], b.reshape(term, (1, *term.shape)), *corner
-                )
+    def _node(self, b: Builder, node: Node) -> Sequence[Value]:
+        if isinstance(node.op, ops.Loop | ops.Case):
+            inside = replace(self, is_in_loop=self.is_in_loop or isinstance(node.op, ops.Loop))
+            regions = tuple(replace(inside, scope=self.scope.inside(node, x)).region(x) for x in node.regions)
+            node = node if regions == node.regions else Node(node.op, node.operands, regions, node.where)
+        if isinstance(node.op, ops.For) and (results := self._loop(b, node)) is not None:
             return results
+        b.nodes.append(node)
+        return node.results
 
-        operands.append(operands[carried])
-        results = list(b.node(loop.op, operands, [b.region([x.type for x in operands], step)]))
-        for slot in slots:
-            results[slot] = combined(b, self.roles[slot], loop.operands[slot], results[slot], self.step)
-        return results
+    def _loop(self, b: Builder, loop: Node) -> Sequence[Value] | None:
+        """Lanes need a body with no branches. Threads do not, so a loop that gets no lanes keeps them."""
+        straight = None
+        with suppress(SerialError):
+            straight = without_branches(loop.regions[0])
+        (body,), analysed = loop.regions, cache(partial(self._analysed, loop))
+        choices: list[tuple[_Form, Graph | None]] = [
+            (Independent.whole, straight),
+            (self._in_parts, None if self.is_in_loop else body),
+            (Independent.in_blocks, straight),
+            (Independent.expanded, body),
+        ]
+        for form, region in choices:
+            promoted, independent = analysed(region) if region else (None, None)
+            if promoted and independent:
+                attempt = Builder(loop.where)
+                with suppress(SerialError):
+                    return promoted.finish(b, form(independent, attempt), attempt.nodes)
+        kept, _ = analysed(body)  # Carrying its cells still lets an outer loop have lanes.
+        return kept.finish(b, kept.loop.results, [kept.loop]) if kept.cells else None
 
-    def _batch(self, b: Builder, arguments: Sequence[Value], count: int) -> tuple[Steps, Batch]:
-        """Runs so many steps, from the one that the arguments are for."""
-        body, scope = self.step, self.scope.inside(self.loop, self.step)
-        counter, first = body.parameters[len(self.roles)], arguments[len(self.roles)]
-        shared = versions_of(body, (at for at, role in enumerate(self.roles) if role is Carry.ELEMENTS))
-        batch = Batch(count, scope.of(counter), shared)
-        values = dict(zip(body.parameters, arguments, strict=True)) | {counter: counters(b, first, count)}
-        steps = Steps(b, batch, scope, values, {counter})
-        steps.firsts[counter] = first
-        steps.run(body)
-        return steps, batch
+    def _analysed(self, loop: Node, body: Graph) -> tuple[Promoted, Independent | None]:
+        promoted = with_cells(Node(loop.op, loop.operands, [body], loop.where), self.scope)
+        try:
+            return promoted, Independent.of(promoted.loop, self.scope, self.exact)
+        except SerialError:
+            return promoted, None
 
-    def _result(self, b: Builder, steps: Steps, slot: int, initial: Value) -> Value:
-        role, made, b.where = self.roles[slot], self.step.results[slot], self.loop.where
-        if role is Carry.ELEMENTS:
-            if made in steps.batched:
-                raise SerialError("an inner loop carries one of its arrays")
-            return steps.values[made]
-        if role is Fn.ADD and (total := sum_of_products(b, steps, initial, made)):
-            return total
-        terms = steps.each(made)
-        if role is Carry.LAST:
-            return b.reshape(b.slice_axis(terms, 0, terms.shape[0] - 1, terms.shape[0]), made.shape)
-        return combined(b, role, initial, terms, self.loop.regions[0])
-
-    def _check_memory(self, types: Sequence[TensorType]) -> None:
-        symbols = {symbol for type in types for symbol in sizes.symbols_in(type.size)}
-        operands = [x.type.size for x in self.loop.operands]
-        for scale in 1, _FAR_LARGER:
-            values = {symbol: min(symbol.typical * scale, symbol.most) for symbol in symbols}
-            needed, largest = (
-                max((estimate(sizes.substitute(size, values)) for size in group), default=0)
-                for group in ([type.size for type in types], operands)
-            )
-            if needed > _GROWTH * largest + _SPARE_ELEMENTS:
-                raise SerialError("it would take too much memory")
-
-    @property
-    def _has_loops(self) -> bool:
-        return any(isinstance(node.op, ops.Loop) for node in self.step.all_nodes())
-
-    @property
-    def _has_while(self) -> bool:
-        return any(isinstance(node.op, ops.While) for node in self.step.all_nodes())
-
-    @property
-    def _is_scalar(self) -> bool:
-        """Whether a step computes only single elements."""
-        nodes = (
-            x for x in self.step.all_nodes() if not isinstance(x.op, ops.DynamicUpdateSlice | ops.Reshape)
-        )
-        return all(same(x.type.size, 1) for node in nodes if node.operands for x in node.results)
-
-    @property
-    def _gains_from_blocks(self) -> bool:
-        """LLVM vectorises any other scalar loop itself. It keeps floats in order, and cannot mask a loop."""
-        pairs = zip(self.roles, self.loop.results, strict=True)
-        return self._has_loops or any(isinstance(role, Fn) and x.dtype.is_float for role, x in pairs)
-
-
-def may_reorder(role: Role, dtype: DType, exact: bool) -> bool:
-    """A product of floats might overflow in another order, and narrow floats round too coarsely."""
-    if not dtype.is_float or role not in (Fn.ADD, Fn.MULTIPLY):
-        return True
-    return role is Fn.ADD and dtype in (DType.F32, DType.F64) and not exact
-
-
-def _reduces(role: Role) -> bool:
-    return role not in (Carry.ELEMENTS, Carry.LAST)
-
-
-def _each(type: TensorType, count: int) -> TensorType:
-    return TensorType(type.dtype, (count, *type.shape))
-
-
-def _whole_blocks(b: Builder, start: Value, stop: Value, count: int | None) -> tuple[Value, Value]:
-    """How many there are, and the counter after them."""
-    if count is not None:
-        blocks = b.full(count // _BLOCK, start.dtype)
-    else:  # The difference may be too large for a signed type.
-        span = b.apply(Fn.SUBTRACT, b.apply(Fn.MAXIMUM, start, stop), start)
-        blocks = b.apply(Fn.SHIFT_RIGHT, span, b.full(_BLOCK.bit_length() - 1, start.dtype))
-    return blocks, b.apply(Fn.ADD, start, b.apply(Fn.MULTIPLY, blocks, b.full(_BLOCK, start.dtype)))
+    def _in_parts(self, independent: Independent, b: Builder) -> Sequence[Value]:
+        (outer, rest), loop = independent.in_parts(b), independent.loop
+        totals = replace(self, is_in_loop=True)._node(b, outer)
+        return b.node(ops.For(len(totals)), [*totals, *rest], loop.regions)

@@ -43,6 +43,7 @@ def _masked(b: Builder, graph: Graph, arguments: Sequence[Value], mask: Value | 
     copies = dict(zip(graph.parameters, arguments, strict=True))
     for node in graph.nodes:
         b.where, operands = node.where, [copies[x] for x in node.operands]
+        results: Sequence[Value]
         if isinstance(node.op, ops.Case):
             _check_cheap(node, graph)
             results = _all_branches(b, node, operands, mask)

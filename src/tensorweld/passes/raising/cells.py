@@ -6,7 +6,7 @@ That turns an accumulation in memory into a plain reduction.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorweld.analysis.affine import Scope
 from tensorweld.analysis.dependence import Access, Footprint, SerialError, access_of, two_steps
@@ -32,12 +32,28 @@ class Cell:
         return b.reshape(b.add(ops.DynamicUpdateSlice(), framed, contents, *self.starts), array.shape)
 
 
-def with_cells(b: Builder, loop: Node, scope: Scope) -> tuple[Node, list[Cell]]:
-    """A For that carries its cells first. It is not added to the builder, but its operands are."""
-    (body,), (step, later) = loop.regions, two_steps(loop, scope)
+@dataclass(frozen=True, slots=True)
+class Promoted:
+    """A For that carries its cells first, and the nodes that read them before it."""
+
+    loop: Node
+    cells: Sequence[Cell] = ()
+    prelude: Sequence[Node] = ()
+
+    def finish(self, b: Builder, results: Sequence[Value], nodes: Sequence[Node]) -> list[Value]:
+        """Adds the nodes that stand for the loop, and gives the results of the one that it was made from."""
+        b.nodes += [*self.prelude, *nodes]
+        b.where, finals = self.loop.where, list(results[len(self.cells) :])
+        for cell, contents in zip(self.cells, results, strict=False):
+            finals[cell.slot] = cell.written(b, finals[cell.slot], contents)
+        return finals
+
+
+def with_cells(loop: Node, scope: Scope) -> Promoted:
+    b, (body,), (step, later) = Builder(loop.where), loop.regions, two_steps(loop, scope)
     cells = [cell for slot in range(len(loop.results)) for cell in _cells(b, loop, slot, step, later)]
     if not cells:
-        return loop, []
+        return Promoted(loop)
     inner = Builder(loop.where)
     initial = [cell.read(b, loop.operands[cell.slot]) for cell in cells]
     own = [inner.parameter(x.type) for x in initial]
@@ -50,8 +66,9 @@ def with_cells(b: Builder, loop: Node, scope: Scope) -> tuple[Node, list[Cell]]:
         inner.where = node.where
         copies.update(zip(node.results, _copied(inner, node, copies, held, step), strict=True))
     results = [*(held[body.results[x.slot]][x.access] for x in cells), *(copies[x] for x in body.results)]
-    op = ops.For(len(results))
-    return Node(op, [*initial, *loop.operands], [inner.finish(results)], loop.where), cells
+    assert isinstance(loop.op, ops.For)
+    op = replace(loop.op, carried=len(results))
+    return Promoted(Node(op, [*initial, *loop.operands], [inner.finish(results)], loop.where), cells, b.nodes)
 
 
 def _copied(
@@ -85,7 +102,8 @@ def _cells(b: Builder, loop: Node, slot: int, step: Scope, later: Scope) -> list
         versions.update(node.results if isinstance(node.op, ops.DynamicUpdateSlice | ops.Reshape) else ())
     cells, accesses = [], footprint.reads | footprint.writes
     for access, node in updates.items():
-        if access in fixed and all(other == access or access.misses(other) for other in accesses):
+        exists = node.operands[0].type.is_static or all(access.is_inside)  # Even if the loop takes no step.
+        if exists and access in fixed and all(other == access or access.misses(other) for other in accesses):
             starts = [_before(b, loop, x) for x in node.operands[2:]]
             if None not in starts:
                 cells.append(Cell(slot, access, [x for x in starts if x], node.operands[1].shape))

@@ -22,7 +22,9 @@ def graph_digest(graph: Graph, with_elements: bool = True) -> str:
     def attributes(op: Op) -> object:
         if isinstance(op, ops.Constant):
             return "Constant", op.type, op.digest if with_elements else None
-        return ("Check", len(op.failures)) if isinstance(op, ops.Check) else plain(op)
+        if isinstance(op, ops.Check):  # The text of the user's own error is part of what a program does.
+            return "Check", len(op.failures), *(x.problem for x in op.failures if x.raised is not None)
+        return plain(op)
 
     digest = xxhash.xxh3_128()
     parts = {part: number for number, part in enumerate(graph.walk())}

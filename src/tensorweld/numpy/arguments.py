@@ -14,8 +14,9 @@ from tensorweld.numpy.errors import is_users, leaked, uncatchable, users_line
 from tensorweld.numpy.operators import BINARY, Operators
 from tensorweld.numpy.trace import Buffer, Trace, active
 
-_USES: Final = """getattr getitem setitem len iter bool contains call float index array
+_SPECIAL: Final = """getattr getitem setitem len iter bool contains call float index array
 array_ufunc array_function eq ne lt le gt ge neg abs invert"""
+USES: Final = _SPECIAL.split() + [side + name for side in ("", "r") for name in BINARY]
 
 
 class Role(enum.Enum):
@@ -67,7 +68,7 @@ class Unusable:
         raise uncatchable(ArgumentError(self._problem, where=users_line(), fix=fix))
 
 
-for _name in _USES.split() + [side + name for side in ("", "r") for name in BINARY]:
+for _name in USES:
     setattr(Unusable, f"__{_name}__", Unusable.refuse)
 
 

@@ -8,10 +8,11 @@ import contextlib
 import functools
 import inspect
 import random
+import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -124,12 +125,13 @@ def without_effects(
     def checked(*arguments: Any) -> Any:
         outer = outer_of(active())
         with outer.unheard():
-            before = _reachable((function, operands), outer)
+            before, opaque = reachable((function, operands), outer)
+        active().scope.is_suspect |= bool(opaque)
         written = outer.writes()
         result = function(*arguments)
         with outer.unheard():
-            for holder, parts in before:
-                _check(holder, describe(holder), parts, _parts(holder), is_sure)
+            for holder, parts, name in before:
+                _check(holder, name, parts, contents(holder), is_sure)
         for source, writes in outer.writes().items():
             parts = source.given | written.get(source, {})
             _check(
@@ -140,13 +142,12 @@ def without_effects(
     return checked
 
 
-def _parts(x: Any) -> dict[Any, Any]:
+def contents(x: Any) -> dict[Any, Any]:
     if inspect.isfunction(x):
-        cells = {}
-        for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # It is empty.
-                cells[name] = cell.cell_contents
+        cells = dict(zip(x.__code__.co_freevars, x.__closure__ or (), strict=True))
         return {**vars(x), **cells, "__defaults__": x.__defaults__, "__kwdefaults__": x.__kwdefaults__}
+    if type(x) is types.CellType:
+        return cell_parts(x)
     if isinstance(x, type):
         return dict(vars(x))
     if inspect.isbuiltin(x):
@@ -156,25 +157,42 @@ def _parts(x: Any) -> dict[Any, Any]:
     return dict(enumerate(x)) if isinstance(x, list | deque | bytearray) else trees.items(x)
 
 
-def _reachable(root: Any, outer: Outer) -> list[tuple[Any, dict[Any, Any]]]:
-    """Each object that the function made or was given, with its parts. `outer` watches the others."""
-    found: dict[int, tuple[Any, dict[Any, Any]]] = {}
-    pending = [(root, False)]
+def cell_parts(cell: types.CellType) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):  # It is empty.
+        return {"cell_contents": cell.cell_contents}
+    return {}
+
+
+class Held(NamedTuple):
+    holder: Any
+    parts: dict[Any, Any]
+    name: str
+
+
+def reachable(root: Any, outer: Outer) -> tuple[list[Held], list[Any]]:
+    """Each object that the function made or was given, and then those of them whose state cannot be seen.
+
+    `outer` watches the others.
+    """
+    found: dict[int, Held] = {}
+    pending, opaque = [(root, None, False)], []
     while pending:
-        x, is_attribute = pending.pop()
+        x, key, is_attribute = pending.pop()
         if id(x) in found or isinstance(x, Operators | trees.Proxy) or is_immutable(x) or _is_outer(x, outer):
             continue
         if isinstance(x, _STATEFUL) and not is_attribute:
             raise refuse(f"the loop body or branch uses {describe(x)}, which it would advance only once", FIX)
+        is_cell = type(x) is types.CellType
         if inspect.isfunction(x) and not is_users(x.__globals__.get("__name__")):
-            found[id(x)] = (), {}  # Such as the step of a scan, whose own state is ours to keep right.
-            pending += [(each, False) for each in _parts(x).values() if callable(each)]
+            found[id(x)] = Held((), {}, "")  # Such as the step of a scan, whose state is ours to keep right.
+            held = within([cell_parts(each) for each in x.__closure__ or ()] + [vars(x)])
+            pending += [(each, None, False) for each in held if callable(each)]
             continue
-        found[id(x)] = x, _parts(x)
-        pending += [(each, trees.is_record(type(x))) for each in found[id(x)][1].values()]
-        if not (is_routine(x) or isinstance(x, dict | list | deque | set) or trees.parts(x) is not None):
-            active().scope.is_suspect = True  # It has state that cannot be seen.
-    return list(found.values())
+        found[id(x)] = Held(x, contents(x), f"`{key}`" if is_cell else describe(x))
+        pending += [(each, key, trees.is_record(type(x))) for key, each in found[id(x)].parts.items()]
+        is_open = is_cell or isinstance(x, dict | list | deque | set) or trees.parts(x) is not None
+        opaque += [x] * (not is_open and not is_routine(x))
+    return list(found.values()), opaque
 
 
 def _is_outer(x: Any, outer: Outer) -> bool:
@@ -188,8 +206,7 @@ def _check(holder: Any, name: str, before: dict[Any, Any], after: dict[Any, Any]
         old, new = before.get(key, ABSENT), after.get(key, ABSENT)
         if is_same(old, new):
             continue
-        what = f"`{key}`" if inspect.isfunction(holder) else name
-        scope.change = f"the loop body or branch changes {what}, which it would do only once"
+        scope.change = f"the loop body or branch changes {name}, which it would do only once"
         is_set_up = (old is ABSENT or old is None) and not is_symbolic(new)
         if not (is_set_up and (is_sure or _is_table(holder, key, new))):
             raise refuse(scope.change, FIX)

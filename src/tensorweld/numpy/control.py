@@ -13,14 +13,13 @@ import numpy as np
 from tensorweld.analysis.ranges import counter_range, value_range
 from tensorweld.errors import ArgumentError, BadIndexError, BadValueError
 from tensorweld.ir import ops
-from tensorweld.ir.builder import Builder, OpenRegion
 from tensorweld.ir.digest import graph_digest
-from tensorweld.ir.graph import Value, mentioned
+from tensorweld.ir.graph import mentioned
 from tensorweld.ir.guards import Guards
 from tensorweld.ir.sizes import Role
-from tensorweld.ir.types import DType, TensorType
+from tensorweld.ir.types import TensorType
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy import trees
+from tensorweld.numpy import regions, trees
 from tensorweld.numpy.array import Traced
 from tensorweld.numpy.array import length as size_standin
 from tensorweld.numpy.carries import FIX, Form, flatten, leaves_like, traced, without_effects
@@ -127,23 +126,16 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     if trace is None or not is_symbolic(pred):
         return true_fun(*operands) if pred else false_fun(*operands)
     trace.locate()
-    b, index = trace.builder, _truth(pred).astype(DType.I32)
-    if not (yes := _unless_it_fails(lambda: _Branch(true_fun, operands, None), lambda: index != 0)):
+    test = _truth(pred)
+    if not (yes := _unless_it_fails(lambda: _Branch(true_fun, operands, None), lambda: test)):
         return false_fun(*operands)
-    if not (no := _unless_it_fails(lambda: _Branch(false_fun, operands, yes), lambda: index == 0)):
+    if not (no := _unless_it_fails(lambda: _Branch(false_fun, operands, yes), lambda: ~test)):
         return true_fun(*operands)
     problem = "both branches must return the same types"
     forms = [Form.of(x).joined(Form.of(y), problem) for x, y in zip(yes.arrays, no.arrays, strict=True)]
-    written = {
-        buffer: each.scope.borrowed[buffer][0].value for each in (yes, no) for buffer in each.scope.written
-    }
-    outer = list(dict.fromkeys(x for each in (yes, no) for x, _ in each.inputs))
-    blocks = [each.block(outer, forms, written) for each in (no, yes)]
-    finals = [Tensor(b, x) for x in b.control(ops.Case(), [index.value, *outer], blocks)]
-    for buffer, final in zip(written, finals[len(forms) :], strict=False):
-        buffer.contents = final
+    finals = regions.add_case(test, yes.arm(forms), no.arm(forms))
     return trees.build(
-        yes.tree, _merged(yes, no, [form.holding(x) for form, x in zip(forms, finals, strict=False)])
+        yes.tree, _merged(yes, no, [form.holding(x) for form, x in zip(forms, finals, strict=True)])
     )
 
 
@@ -247,7 +239,12 @@ def loop(
     trace.builder.where = place
     _check_sharing(body, starts, touched)
     values = [tensor(x, form.type.dtype) for x, form in zip(starts, forms, strict=True)]
-    finals = _emit(body, [*state, *values], test, is_counted)
+    carried = list(
+        zip(state + values, body.state + body.parameters, body.next_state + body.results, strict=True)
+    )
+    finals = regions.add_while(body.scope, carried, lambda *xs: test(*xs[: len(state)]), is_counted)[
+        len(state) :
+    ]
     results = []
     for at, (start, final) in enumerate(zip(starts, finals, strict=True)):
         if at in touched and body.keeps(at):
@@ -274,29 +271,6 @@ def _check_sharing(body: _Body, starts: Sequence[Traced], touched: set[int]) -> 
                 "the body writes to an array that it knows by two names, one of them a carry",
                 "carry a copy, as in `u.copy()`",
             )
-
-
-def _emit(body: _Body, starts: list[Tensor], test: Callable[..., Tensor], is_counted: bool) -> list[Tensor]:
-    """Adds the While, and gives the last carries. Written buffers go round with them."""
-    b, scope = active().builder, body.scope
-    pairs = [(x.value, p.value) for x, p in zip(starts, body.state + body.parameters, strict=True)]
-    pairs += [(scope.borrowed[buffer][0].value, scope.borrowed[buffer][1].value) for buffer in scope.written]
-    results = [x.value for x in (*body.next_state, *body.results, *scope.written.values())]
-    pairs += [(x.value, p.value) for buffer, (x, p) in scope.borrowed.items() if buffer not in scope.written]
-    pairs += scope.captured.items()
-
-    def condition(own: Builder, *values: Value) -> list[Value]:
-        return [test(*(Tensor(own, x) for x in values[: len(body.state)])).value]
-
-    outer, parameters = zip(*pairs, strict=True)
-    blocks = (
-        OpenRegion(b.region([x.type for x in outer], condition)),
-        scope.builder.block(results, parameters),
-    )
-    finals = [Tensor(b, x) for x in b.control(ops.While(len(results)), outer, blocks, not is_counted)]
-    for buffer, final in zip(scope.written, finals[len(starts) :], strict=False):
-        buffer.contents = final
-    return finals[len(body.state) : len(starts)]
 
 
 def _check_lasting(type: TensorType) -> None:
@@ -347,21 +321,8 @@ class _Branch:
             for x in self.values:
                 _check_lasting(x.value.type)
 
-    @property
-    def inputs(self) -> list[tuple[Value, Value]]:
-        """Each value from outside, with its parameter."""
-        return [*((x.value, p.value) for x, p in self.scope.borrowed.values()), *self.scope.captured.items()]
-
-    def block(self, outer: list[Value], forms: list[Form], written: dict[Buffer, Value]) -> OpenRegion:
-        """It takes what either branch needs, and gives the buffers that either writes."""
-        scope, inputs, b = self.scope, self.inputs, active().builder.nested()
-        own = [x.astype(form.type.dtype).value for x, form in zip(self.values, forms, strict=True)]
-        own += [x.value for x in scope.written.values()]
-        given = {x: b.parameter(x.type) for x in outer}
-        results = b.run(scope.builder.block(own, [p for _, p in inputs]), [given[x] for x, _ in inputs])
-        new = dict(zip(scope.written, results[len(forms) :], strict=True))
-        kept = [new.get(buffer) or given[before] for buffer, before in written.items()]
-        return b.block([*results[: len(forms)], *kept])
+    def arm(self, forms: list[Form]) -> regions.Arm:
+        return self.scope, [x.astype(form.type.dtype) for x, form in zip(self.values, forms, strict=True)]
 
 
 def _merged(yes: _Branch, no: _Branch, made: list[Traced]) -> list[Any]:

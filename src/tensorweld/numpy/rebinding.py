@@ -6,7 +6,6 @@ which of its parts are read.
 """
 
 import abc
-import contextlib
 import enum
 import functools
 import inspect
@@ -22,11 +21,14 @@ import numpy as np
 
 from tensorweld.numpy import proxies, purity, trees
 from tensorweld.numpy.array import Traced, is_supported
+from tensorweld.numpy.carries import cell_parts
 from tensorweld.numpy.conversion import HANDLERS
 from tensorweld.numpy.errors import is_asked_by_user, is_users, refuse
+from tensorweld.numpy.flow.conversion import converted
+from tensorweld.numpy.flow.hooks import NOT, identical
 from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.outer import FEW, Ends, Form, Outer, Source
-from tensorweld.numpy.standins import IDENTICAL, sample, traced_builtins, type_standin, with_identity_hook
+from tensorweld.numpy.standins import sample, traced_builtins, type_standin
 from tensorweld.numpy.trace import note
 from tensorweld.numpy.trees import ABSENT, ORIGINAL, original
 from tensorweld.numpy.watched import Member, WatchedDict, watching_base
@@ -35,8 +37,8 @@ _INDEXED: Final = (np.r_, np.c_, np.mgrid, np.ogrid)
 _SINGLE_DISPATCH: Final = vars(functools)["singledispatch"](id).__code__
 _LONGEST_LOG: Final = 1000  # A longer list that the function keeps adding to is not copied for each call.
 _IDENTITY: Final[dict[Any, Any]] = {
-    operator.is_: lambda *pair: pair in IDENTICAL,
-    operator.is_not: lambda *pair: pair not in IDENTICAL,
+    operator.is_: identical,
+    operator.is_not: lambda *pair: NOT[identical(*pair)],
 }
 # Python and its library keep these in a class, and some they read straight from its dict.
 _PYTHONS_OWN: Final = frozenset(
@@ -171,6 +173,8 @@ class Rebinder:
             return self.outer.array(source)
         if isinstance(x, types.ModuleType):
             return self._module(x)
+        if isinstance(x, type) and x.__name__ == "prange" and x.__module__.startswith("numba."):
+            return type_standin(range)
         if isinstance(x, type):
             return self._classes.standin(x, source)
         if isinstance(x, Compiled):
@@ -267,7 +271,7 @@ class Rebinder:
         return {name: x for name, x in {**source.given, **assigned}.items() if x is not ABSENT}
 
     def _function(self, function: types.FunctionType, source: Source) -> types.FunctionType:
-        code, scope = with_identity_hook(function.__code__), function.__globals__
+        code, scope = converted(function.__code__), function.__globals__
         cells = list(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # `super()` must find the class that the method was written in.
         own = {name: self._cell(cell, name) for name, cell in cells if name != "__class__"}
@@ -351,12 +355,6 @@ def _is_traced_into(function: types.FunctionType) -> bool:
 
 def _has_own_getattribute(kind: type) -> bool:
     return any(inspect.isfunction(vars(base).get("__getattribute__")) for base in kind.__mro__)
-
-
-def cell_parts(cell: types.CellType) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):  # It is empty.
-        return {"cell_contents": cell.cell_contents}
-    return {}
 
 
 def _set_cell(cell: types.CellType, new: Mapping[str, Any]) -> None:

@@ -28,8 +28,9 @@ from tensorweld.numpy.arguments import Role, Unusable, parameter, role
 from tensorweld.numpy.array import Reinterpretation, Traced, reinterpreted
 from tensorweld.numpy.context import as_tensor, tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
-from tensorweld.numpy.dispatch import DispatchingTrace
-from tensorweld.numpy.errors import BadTypeError, raised_at, raising_caught_refusals, refuse
+from tensorweld.numpy.errors import BadTypeError, NotKnownError, raised_at, raising_caught_refusals, refuse
+from tensorweld.numpy.flow.conversion import FlowTrace
+from tensorweld.numpy.flow.mixed import Mixed, typed
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.outer import History, Outer, Source, outer_of
@@ -161,8 +162,10 @@ def _recorded(
     named: dict[str, Any],
     history: History | None,
     shapes: Mapping[int, Shape],
+    unrolls: bool = False,
 ) -> Recording:
-    with tracing(trace := DispatchingTrace()):
+    with tracing(trace := FlowTrace()):
+        trace.unrolls = unrolls
         observe_with(trace.examples)
         recorder = _Recorder(function, arguments, named, history, shapes)
         try:
@@ -174,6 +177,9 @@ def _recorded(
             may_help &= outer_of(trace).has_number_inputs and not trace.guards.places
             if history is None or trace.effect or not may_help:
                 _explain_sizes(error)
+                if trace.has_loops and not unrolls and not trace.effect and isinstance(error, NotKnownError):
+                    with contextlib.suppress(UnsupportedError, LimitError):  # Python needs what a loop left.
+                        return _recorded(function, arguments, named, history, shapes, unrolls=True)
                 raise
         else:
             _check_symbols(trace)
@@ -409,6 +415,8 @@ class Results:
         return self._found[id(x)]
 
     def _new(self, x: Traced) -> Output:
+        if type(x) is Mixed and active().outer.history is not None:
+            return self._add(x.held().read().value).viewed(self._view(typed, [x.tag]))
         if x.is_scalar:
             return self._add(x.read().value, Role.PYTHON if x.is_weak else Role.SCALAR)
         if self._is_shared(x.buffer):

@@ -1,9 +1,7 @@
 """What traced code finds in place of types, of Python's builtins and of the `is` operator."""
 
 import builtins
-import dis
 import functools
-import math
 import sys
 import types
 from collections import ChainMap
@@ -17,6 +15,7 @@ from tensorweld.numpy import purity
 from tensorweld.numpy.arguments import Unusable
 from tensorweld.numpy.array import Traced
 from tensorweld.numpy.conversion import is_symbolic, known
+from tensorweld.numpy.flow.iteration import ITERABLES
 from tensorweld.numpy.operators import call, unwrapped
 from tensorweld.numpy.outer import outer_of
 from tensorweld.numpy.proxies import Remote, foreign
@@ -65,6 +64,13 @@ class _Type(type):
         return repr(original(cls))
 
 
+class _IterableType(_Type):
+    """Such as `range` or `zip`. It gives an object of ours where a loop over that could be compiled."""
+
+    def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
+        return ITERABLES[original(cls)](*arguments, **named)
+
+
 class _ImpureType(_Type):
     """A class whose calls may have effects. Testing an object against it has none."""
 
@@ -83,6 +89,8 @@ def type_standin(real: type) -> type:
     """For a class that cannot be copied. It is the class itself, unless calling it must be watched."""
     is_scalar = issubclass(real, np.generic) and real.__name__ in _SCALAR_NAMES
     members: dict[str, Any] = {ORIGINAL: real}
+    if real in ITERABLES:
+        return _IterableType(real.__name__, (), members)
     if is_scalar or real in (bool, int, float, complex, np.datetime64):
         members["dtype"] = np.dtype(real)
         if real in (int, float):
@@ -90,49 +98,6 @@ def type_standin(real: type) -> type:
         if real is not np.datetime64:
             return _Type(real.__name__, (), members)
     return real if purity.is_plain_class(real) else _ImpureType(real.__name__, (), members)
-
-
-class _Identity:
-    """`(a, b) in IDENTICAL` takes the place of `a is b`, which has no hook and would compare stand-ins."""
-
-    def __contains__(self, pair: tuple[Any, Any]) -> bool:
-        trace = running()
-        return outer_of(trace).identical(*pair) if trace else original(pair[0]) is original(pair[1])
-
-
-class _Membership:
-    """`a in b` tests identity first, which is the only way that it finds a NaN."""
-
-    def __contains__(self, pair: tuple[Any, Any]) -> bool:
-        x, items = pair
-        is_searched = isinstance(x, Traced) and x.is_weak and isinstance(items, tuple | list | set)
-        nans = (each for each in items if type(each) is float and math.isnan(each)) if is_searched else ()
-        return any((x, nan) in IDENTICAL for nan in nans) or x in items
-
-
-IDENTICAL: Final = _Identity()
-_HOOKS: Final = {"IS_OP": IDENTICAL, "CONTAINS_OP": _Membership()}
-
-
-def with_identity_hook(code: types.CodeType) -> types.CodeType:
-    return _rewritten(code, code.co_filename)  # Code objects from two files may be equal.
-
-
-@functools.lru_cache(maxsize=4096)
-def _rewritten(code: types.CodeType, file: str) -> types.CodeType:
-    inner = tuple(with_identity_hook(x) if isinstance(x, types.CodeType) else x for x in code.co_consts)
-    if any(new is not old for new, old in zip(inner, code.co_consts, strict=True)):
-        code = code.replace(co_consts=inner)
-    if not any(dis.opmap[name] in code.co_code[::2] for name in _HOOKS):
-        return code
-    from bytecode import Bytecode, Instr
-
-    listing = Bytecode.from_code(code)
-    for at, test in reversed(list(enumerate(listing))):
-        if isinstance(test, Instr) and (hook := _HOOKS.get(test.name)):
-            steps: list[Any] = [("BUILD_TUPLE", 2), ("LOAD_CONST", hook), ("CONTAINS_OP", test.arg)]
-            listing[at : at + 1] = [Instr(*step, location=test.location) for step in steps]
-    return listing.to_code()
 
 
 def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) -> Any:
@@ -151,6 +116,7 @@ def _super(*arguments: Any) -> Any:
     if not arguments and ("__class__" not in frame.f_locals or not frame.f_code.co_argcount):
         raise RuntimeError("super(): no arguments")
     kind, *rest = arguments or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+    rest = [x.cell_contents if type(x) is types.CellType else x for x in rest]  # As converted code holds it.
     return super(original(kind), *(unwrapped(x, True) if issubclass(type(x), Proxy) else x for x in rest))
 
 

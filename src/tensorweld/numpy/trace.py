@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, Protocol
 
@@ -29,7 +29,7 @@ from tensorweld.runtime.sizing import Dimension
 MAX_OPS: Final = 50_000
 _TWINS: Final = (
     "with NumPy this array may or may not share memory with another one, which has been written to",
-    "make it certain: call `.copy()` on the array before reshaping it, or on the result of tw.cond",
+    "make it certain: call `.copy()` on the array before reshaping it, or after the branch or loop that chose it",
 )
 
 
@@ -195,6 +195,14 @@ class Buffer:
         for buffer in group:
             buffer.twins = group
 
+    @property
+    def aliases(self) -> "set[Buffer]":
+        return self.twins or {self}
+
+    def may_be(self, other: "Buffer") -> None:
+        """Unlike `entangle`, this says nothing of the twins that either has."""
+        self.twins, other.twins = self.aliases | {other}, other.aliases | {self}
+
 
 @dataclass(eq=False, slots=True)
 class Scope:
@@ -202,6 +210,7 @@ class Scope:
 
     builder: Builder
     parent: "Scope | None" = None
+    is_converted: bool = False  # It is Python's own loop or branch, which promises more than ours do.
     captured: dict[Value, Value] = field(default_factory=dict)  # The parameter for each outer value.
     borrowed: dict[Buffer, tuple[Tensor, Tensor]] = field(default_factory=dict)  # Outer, and parameter.
     written: dict[Buffer, Tensor] = field(default_factory=dict)  # What the borrowed hold at the end.
@@ -241,6 +250,10 @@ class Trace(ABC):
         self.is_seeded = False  # Whether it has seeded NumPy's global generator.
         self.texts: dict[str, TensorweldError] = {}  # What stands for the text of each array, and why.
         self.is_tentative = False  # It has symbols that it could do without, and is made again if it fails.
+        self.journal: list[tuple[Buffer, Array | None]] = []  # Each that was opened, or with None doubted.
+        self.premise: Tensor | None = None  # Checks hold only where this does.
+        self.has_loops = False  # It has compiled loops of Python's that it could have unrolled.
+        self.unrolls = False
         self.outer: Surroundings
         self.numpy: Any = np  # What the traced code has for the module.
 
@@ -257,7 +270,20 @@ class Trace(ABC):
         return self.scope is not self.top
 
     def require(self, holds: Tensor, fault: ops.Fault, problem: str, fix: str = "") -> None:
-        self.builder.require(holds.value, ops.Failure(fault, problem, self.builder.where, fix))
+        self.check(holds, ops.Failure(fault, problem, self.builder.where, fix))
+
+    def check(self, holds: Tensor, failure: ops.Failure) -> None:
+        if self.premise is not None:
+            holds = holds | ~self.local(self.premise).broadcast(holds.shape, ())
+        self.builder.require(holds.value, failure)
+
+    @contextmanager
+    def assuming(self, premise: Tensor) -> Iterator[None]:
+        before, self.premise = self.premise, premise
+        try:
+            yield
+        finally:
+            self.premise = before
 
     def note(self, effect: Effect, what: str) -> None:
         """Called before the traced code does what only running it again can repeat."""
@@ -266,7 +292,8 @@ class Trace(ABC):
             self.refuse_texts()
         for scope in self.scope.outwards():
             scope.is_suspect = True
-        if effect > Effect.UNKNOWN and self.scope.parent:
+        is_converted = any(scope.is_converted for scope in self.scope.outwards())
+        if effect > (Effect.READ if is_converted else Effect.UNKNOWN) and self.scope.parent:
             raise refuse(
                 f"this uses {what}, which would happen once, however often the loop body or branch runs",
                 "do it before the loop or after it, and draw random numbers for all the steps at once",
@@ -312,13 +339,18 @@ class Trace(ABC):
             raise LimitError(
                 f"the function has unrolled to more than {MAX_OPS:,} operations",
                 where=self.builder.where,
-                fix="write its longest Python loop with tw.fori_loop or tw.scan, or on whole arrays",
+                fix="write its longest loop over a range or an array, or work on whole arrays",
             )
 
+    def nested(self, is_converted: bool = False) -> AbstractContextManager[Scope]:
+        return self.entered(Scope(self.builder.nested(), self.scope, is_converted))
+
     @contextmanager
-    def nested(self) -> Iterator[Scope]:
-        outer = self.scope
-        self.scope = scope = Scope(outer.builder.nested(), outer)
+    def entered(self, scope: Scope) -> Iterator[Scope]:
+        """A scope that has been left may be entered again, until it is added to the graph."""
+        outer, self.scope = self.scope, scope
+        for buffer, (_, parameter) in scope.borrowed.items():
+            buffer.contents = scope.written.get(buffer, parameter)
         try:
             yield scope
         finally:
@@ -390,6 +422,14 @@ class Trace(ABC):
         scope.borrowed[buffer] = outer, parameter
         return parameter
 
+    def borrow(self, buffer: Buffer, scope: Scope) -> Tensor:
+        """The parameter for a buffer in a scope that has been left, whether or not that read it."""
+        if buffer not in scope.borrowed:
+            outer = buffer.contents
+            assert isinstance(outer, Tensor)
+            scope.borrowed[buffer] = outer, Tensor(scope.builder, scope.builder.parameter(outer.value.type))
+        return scope.borrowed[buffer][1]
+
     def open(self, buffer: Buffer) -> Tensor:
         """Like `load`, for a buffer that is about to get new contents."""
         if buffer.scope is None:
@@ -400,6 +440,7 @@ class Trace(ABC):
         if buffer.scope not in self.scope.outwards():
             raise leaked()
         if not isinstance(buffer.contents, Tensor):
+            self.journal.append((buffer, buffer.contents))
             with self.within(buffer.scope):
                 buffer.contents = self.load(buffer)
             self._outdate(buffer)
@@ -413,12 +454,23 @@ class Trace(ABC):
             self.open(buffer)
         if not buffer.doubt:
             buffer.doubt = doubt
+            self.journal.append((buffer, None))
             self._outdate(buffer)
 
+    def undo(self, mark: int, only_doubts: bool = False) -> None:
+        """Takes back what a scope that is thrown away did, from this length of the journal on."""
+        entries, self.journal[mark:] = self.journal[mark:], []
+        for buffer, contents in entries:
+            if contents is None:
+                buffer.doubt = None
+            elif only_doubts or buffer.scope is not self.scope:
+                self.journal.append((buffer, contents))
+            else:
+                buffer.contents = contents
+
     def _outdate(self, buffer: Buffer) -> None:
-        for scope in self.scope.outwards():
-            if scope is buffer.scope:
-                break
+        scopes = list(self.scope.outwards())
+        for scope in scopes[: scopes.index(buffer.scope)] if buffer.scope in scopes else ():
             scope.is_stale = True
 
     def origins(self, value: Value) -> dict[Node | Value, Value | None] | None:

@@ -35,6 +35,14 @@ class Fault(Enum):
     FLOAT = errors.BadFloatError
 
 
+def copy_of(error: BaseException) -> BaseException:
+    """With no traceback. Its class is not called, as that may take other arguments than it keeps."""
+    made = type(error).__new__(type(error), *error.args)
+    made.args = error.args
+    vars(made).update(vars(error))
+    return made
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     """One way in which a call can go wrong."""
@@ -43,8 +51,11 @@ class Failure:
     problem: str
     where: errors.Location | None = None
     fix: str = ""
+    raised: BaseException | None = None  # What the user's own code raises, in the process that traced it.
 
-    def error(self) -> errors.TensorweldError:
+    def error(self) -> BaseException:
+        if self.raised is not None:
+            return copy_of(self.raised)
         error: errors.TensorweldError = self.fault.value(self.problem, where=self.where, fix=self.fix)
         return error
 

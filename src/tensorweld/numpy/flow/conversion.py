@@ -1,0 +1,92 @@
+"""Gives the code that a user's function is traced with, and the trace that understands mixed numbers."""
+
+import dis
+import functools
+import inspect
+import sys
+import types
+from typing import Any, Final
+
+from tensorweld.numpy.conversion import Arguments, Named
+from tensorweld.numpy.dispatch import DispatchingTrace
+from tensorweld.numpy.errors import located
+from tensorweld.numpy.flow import hooks, mixed
+from tensorweld.numpy.trees import within
+
+_TESTS: Final = frozenset(dis.opmap[name] for name in ("CONTAINS_OP", "IS_OP"))
+_FLOW: Final = _TESTS | {dis.opmap["UNARY_NOT"], *dis.hasjrel}
+_SUSPENDING: Final = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_REFLECTING: Final = frozenset({"eval", "exec", "locals"})  # They would see variables that are ours.
+
+
+class FlowTrace(DispatchingTrace):
+    def process(self, function: Any, arguments: Arguments, named: Named) -> Any:
+        if function is min or function is max:
+            kinds = {kind for x in arguments for kind in mixed.kinds_of(x)}
+            is_recorded = all(getattr(x, "step", True) for x in arguments)
+            if len(kinds) > 1 and not is_recorded and all(map(mixed.Number.of, arguments)):
+                return mixed.extreme(function, *arguments)
+        if not any(type(x) is mixed.Mixed for x in within((arguments, named))):
+            return super().process(function, arguments, named)
+        with located():
+            self.locate()
+            return mixed.applied(super().process, function, arguments, named)
+
+
+def converted(code: types.CodeType) -> types.CodeType:
+    return _converted(code, code.co_filename)  # Code objects from two files may be equal.
+
+
+@functools.lru_cache(maxsize=4096)
+def _converted(code: types.CodeType, file: str) -> types.CodeType:
+    inner = tuple(converted(x) if isinstance(x, types.CodeType) else x for x in code.co_consts)
+    if any(new is not old for new, old in zip(inner, code.co_consts, strict=True)):
+        code = code.replace(co_consts=inner)
+    used = set(code.co_code[::2])
+    if used.isdisjoint(_FLOW):
+        return code
+    is_plain = code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _SUSPENDING
+    if (
+        is_plain
+        and _REFLECTING.isdisjoint(code.co_names)
+        and set(code.co_freevars).isdisjoint(code.co_varnames)
+    ):
+        return _with_frames(code)
+    return code if used.isdisjoint(_TESTS) else _with_tests(code)
+
+
+def _with_frames(code: types.CodeType) -> types.CodeType:
+    from tensorweld.numpy.flow import assembly, frames, structure  # Only these need `bytecode`.
+
+    found = structure.Structure(code)
+    resumable = functools.cache(lambda: assembly.resumable_code(found))
+
+    def take_over(stopped: tuple[int, list[Any], tuple[types.CellType, ...]]) -> Any:
+        place, values, closure = stopped
+        resume = types.FunctionType(resumable(), sys._getframe(1).f_globals, None, None, closure)
+        return frames.Frame(found, resume, closure).finish(place, values)
+
+    return assembly.entry_code(found, hooks.Hook(take_over))
+
+
+class _Test:
+    """`(a, b) in test` takes the place of `a is b` or `a in b`."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __contains__(self, pair: tuple[Any, Any]) -> bool:
+        return bool(self._function(*pair))
+
+
+def _with_tests(code: types.CodeType) -> types.CodeType:
+    """For code that cannot be resumed, such as a generator's. Its tests need their values."""
+    from bytecode import Bytecode, Instr
+
+    listing, tests = Bytecode.from_code(code), {"IS_OP": hooks.identical, "CONTAINS_OP": hooks.contains}
+    for at, test in reversed(list(enumerate(listing))):
+        if isinstance(test, Instr) and test.name in tests:
+            hook = _Test(tests[test.name])
+            steps: list[Any] = [("BUILD_TUPLE", 2), ("LOAD_CONST", hook), ("CONTAINS_OP", test.arg)]
+            listing[at : at + 1] = [Instr(*step, location=test.location) for step in steps]
+    return listing.to_code()

@@ -1,0 +1,43 @@
+"""Errors that Python raises while a branch or a loop body is traced, and that a call raises only if it gets there."""
+
+import dis
+import traceback
+from typing import Final
+
+from tensorweld.errors import Location, TensorweldError
+from tensorweld.ir import ops
+from tensorweld.ir.ops import Fault
+from tensorweld.ir.ops.effects import copy_of
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy.conversion import is_symbolic
+from tensorweld.numpy.errors import is_users, raised_at, refuse
+from tensorweld.numpy.trace import active
+
+# These follow from values, and not from something that tracing lacks.
+_OF_VALUES: Final = (ArithmeticError, LookupError, NameError, ValueError)
+
+
+def is_programs(error: BaseException) -> bool:
+    """Whether plain Python would raise it too."""
+    steps = list(traceback.walk_tb(error.__traceback__))
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last and is_users(steps[-1][0].f_globals.get("__name__")):
+        if last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
+            return True
+    return isinstance(error, _OF_VALUES)
+
+
+def fail_unless(holds: Tensor, error: BaseException) -> None:
+    trace = active()
+    fault = next((x for x in Fault if type(error) is x.value), None)
+    if isinstance(error, TensorweldError) and fault:
+        failure = ops.Failure(fault, error.problem, error.where, error.fix)
+    else:
+        where: Location | None = raised_at(error) or trace.builder.where
+        if is_symbolic(error.args) or any(text in str(error.args) for text in trace.texts):
+            raise refuse("the message of this error has a traced value in it", "leave the value out")
+        problem = f"{type(error).__name__}: {error}"
+        failure = ops.Failure(Fault.VALUE, problem, where, raised=copy_of(error))
+    trace.check(holds, failure)

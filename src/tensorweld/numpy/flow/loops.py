@@ -1,0 +1,258 @@
+"""Traces the body of a loop until the forms of its variables are steady, and adds the loop to the graph."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Final
+
+import numpy as np
+
+from tensorweld.analysis.ranges import counter_range, value_range
+from tensorweld.ir import ops
+from tensorweld.ir.types import DType, TensorType
+from tensorweld.library.tensor import Tensor
+from tensorweld.numpy import regions
+from tensorweld.numpy.array import Traced
+from tensorweld.numpy.conversion import tensor
+from tensorweld.numpy.errors import refuse
+from tensorweld.numpy.flow import forms
+from tensorweld.numpy.flow.blocks import Block
+from tensorweld.numpy.flow.forms import DEAD, Array, Atom, Fixed, Form
+from tensorweld.numpy.flow.iteration import Steps
+from tensorweld.numpy.flow.mixed import Number
+from tensorweld.numpy.flow.sharing import Carry, Sharing
+from tensorweld.numpy.flow.states import Outcome, Site, Slot, State, Variables
+from tensorweld.numpy.flow.structure import Loop, stack_variable
+from tensorweld.numpy.lengths import counter
+from tensorweld.numpy.trace import active
+from tensorweld.numpy.trees import within
+
+_MOST_PASSES: Final = 16
+# An int that starts within this, and moves by no more than the drift in a step, would take years to overflow.
+_SMALL: Final = 1 << 61
+_DRIFT: Final = 1 << 10
+_FLAG: Final = TensorType(DType.BOOL)
+
+
+class Count:
+    """The bounds of a `for`."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+        self.low, self.high = (
+            x.size_value if isinstance(x, Traced) else x for x in (steps.start, steps.stop)
+        )
+
+    @property
+    def constant(self) -> int | None:
+        return max(self.high - self.low, 0) if type(self.low) is int and type(self.high) is int else None
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor]:
+        return [tensor(x, np.int64) for x in (self.steps.start, self.steps.stop)]
+
+    def has_steps(self) -> bool | None:
+        """None if only the program can tell."""
+        if self.low is not None and self.high is not None:
+            return bool(self.low < self.high)
+        start, stop = (value_range(x.value, active().ranges) for x in self.tensors)
+        return True if start[1] < stop[0] else None
+
+    def item(self, i: Tensor) -> Any:
+        trace = active()
+        trace.ranges[i.value] = counter_range(*(value_range(x.value, trace.ranges) for x in self.tensors))
+        return self.steps.item(counter(i, self.tensors[0], self.steps.start, self.steps.stop))
+
+
+def _widened(atom: Atom) -> Atom:
+    """So that it can hold in every step."""
+    if type(atom) is not Number:
+        return atom
+    is_small = atom.kinds == {int} and atom.range and max(map(abs, atom.range)) <= _SMALL + _DRIFT
+    return replace(atom, range=(-_SMALL, _SMALL) if is_small else None)
+
+
+@dataclass(slots=True)
+class _Passed:
+    """An atom that goes round the loop."""
+
+    atom: Atom
+    parameters: list[Tensor]
+    given: Any  # What the body got for it. DEAD if the body only sets it.
+
+
+class Body:
+    """Traces a loop. `run` traces one step from these variables."""
+
+    def __init__(
+        self, site: Site, loop: Loop, count: Count | None, run: Callable[[Variables], State]
+    ) -> None:
+        self._site, self._loop, self._count, self._run = site, loop, count, run
+        self._item = stack_variable(len(loop.header.stack))
+        self._forms: dict[Slot, Form] = {}  # Of what the body both reads and changes.
+        self._is_sure = not count or bool(count.has_steps())
+        self._bounds = count.tensors if count else []
+        trace = active()
+        for _ in range(_MOST_PASSES):
+            mark = len(trace.journal)
+            self._trace_step()
+            if not self._settle():
+                trace.undo(mark, only_doubts=True)
+            elif not self.outcome.scope.is_stale and self._prepare():
+                return
+        raise refuse("the variables of this loop change their types at every step", "keep each of one type")
+
+    def _trace_step(self) -> None:
+        with active().nested(is_converted=True) as scope:
+            self._state = [_parameter(x.value.type) for x in self._bounds]
+            self._passed = {slot: list(_parameters(form)) for slot, form in self._forms.items()}
+            self._given = {
+                slot: forms.assembled(form, (x.given for x in self._passed[slot]))
+                for slot, form in self._forms.items()
+            }
+            item = {self._item: self._count.item(self._state[0])} if self._count else {}
+            self.outcome = Outcome(
+                self._site, scope, lambda: self._run(self._site.assigned(self._given) | item)
+            )
+
+    def _is_read(self, slot: Slot) -> bool:
+        """Whether the next step may read what this one leaves."""
+        header = self._loop.header
+        live = self._site.structure.live[header.exits[0] if self._count else header]
+        is_live = not isinstance(slot, str) or (slot in live and slot != self._item)
+        return is_live and self._loop.latch in self.outcome.exits
+
+    def _settle(self) -> bool:
+        """Whether the forms that the body was traced with hold for the next step too."""
+        is_steady = True
+        for slot in filter(self._is_read, self._forms | self.outcome.changes):
+            old = self._forms[slot] if slot in self._forms else Fixed(self._site.first(slot))
+            new = forms.changed(
+                self._site.checked(slot, forms.joined(old, self.outcome.form(slot))), _widened
+            )
+            if not forms.is_steady(old, new):
+                self._forms[slot], is_steady = new, False
+        return is_steady
+
+    @property
+    def is_plain_python(self) -> bool:
+        """Whether it only computes numbers from constants, with no loop inside it."""
+        scope, firsts = self.outcome.scope, [self._site.first(slot) for slot in self._forms]
+        if scope.captured or scope.borrowed or any(map(_is_traced, firsts)):
+            return False
+        if any(
+            isinstance(atom, Array) for form in self._forms.values() for atom, _ in forms.split(form, DEAD)
+        ):
+            return False
+        nodes = scope.builder.block([]).graph.all_nodes()
+        return not any(isinstance(node.op, ops.Loop | ops.CustomCall) for node in nodes)
+
+    def _prepare(self) -> bool:
+        """Lists the atoms. False if the body must be traced again, since arrays are no longer constants."""
+        outcome, (starts, self._left) = self.outcome, self._starts()
+        with self._inside():
+            for slot in (x for x in self._left if x not in self._passed):
+                self._passed[slot] = list(_parameters(self._left[slot], is_read=False))
+            self._ends = [
+                x for slot, form in self._left.items() for _, x in forms.split(form, outcome.value(slot))
+            ]
+        self._firsts = [x for slot, form in self._left.items() for _, x in forms.split(form, starts[slot])]
+        self._atoms = [x for slot in self._left for x in self._passed[slot]]
+        carries = [
+            Carry(first, x.given, x.parameters[0], end)
+            for first, x, end in zip(self._firsts, self._atoms, self._ends, strict=True)
+            if type(x.atom) is Array
+        ]
+        self._sharing = Sharing(outcome.scope, carries, self._is_sure)
+        for buffer in (unseen := self._sharing.unseen()):
+            active().open(buffer)
+        return not unseen
+
+    def add(self) -> State:
+        """Adds the loop to the graph, and gives the state after it."""
+        site, outcome, all_forms = self._site, self.outcome, self._left
+        active().builder.where = site.where
+        finals, exits = self._add_while(self._atoms, self._firsts, self._ends, self._sharing)
+        made = [x.atom.holding([next(finals) for _ in x.parameters]) for x in self._atoms]
+        arrays = [x for x, each in zip(made, self._atoms, strict=True) if type(each.atom) is Array]
+        self._sharing.finish(arrays, list(finals))
+        atoms = iter(made)
+        values = {slot: forms.assembled(form, atoms) for slot, form in all_forms.items()}
+        if self._is_sure:
+            values = {slot: forms.narrowed(x, outcome.form(slot)) for slot, x in values.items()}
+        return State(site.assigned(values), exits)
+
+    def _starts(self) -> tuple[dict[Slot, Any], dict[Slot, Form]]:
+        """The first values and the forms of all that the loop leaves."""
+        site, outcome, all_forms = self._site, self.outcome, dict(self._forms)
+        starts = {slot: site.first(slot) for slot in self._forms}
+        is_left = site.structure.live[self._done] if self._count else frozenset()
+        for slot in (x for x in outcome.changes if x not in all_forms):
+            is_kept = not self._is_sure and (not isinstance(slot, str) or slot in is_left)
+            starts[slot] = site.first(slot) if is_kept else DEAD
+            all_forms[slot] = site.checked(slot, forms.joined(Fixed(starts[slot]), outcome.form(slot)))
+        return starts, all_forms
+
+    @property
+    def _done(self) -> Block:
+        """Where a `for` goes when it has no more items."""
+        return self._loop.header.exits[1].exits[0]
+
+    @contextlib.contextmanager
+    def _inside(self) -> Iterator[None]:
+        with active().entered(self.outcome.scope):
+            active().builder.where = self._site.where
+            yield
+
+    def _add_while(
+        self, passed: list[_Passed], firsts: list[Any], ends: list[Any], sharing: Sharing
+    ) -> tuple[Iterator[Tensor], dict[Block, Tensor | None]]:
+        """Gives the last values of the atoms and of what `sharing` carries, and the ways on."""
+        exits, latch, count = self.outcome.exits, self._loop.latch, self._count
+        ways = [] if count and list(exits) == [latch] else list(dict.fromkeys([latch, *exits]))
+        starts = [*self._bounds, *(tensor(block is latch) for block in ways)]
+        starts += [
+            part for x, first in zip(passed, firsts, strict=True) for part in forms.parts(x.atom, first)
+        ]
+        with self._inside():
+            parameters = [*self._state, *(_parameter(_FLAG) for _ in ways)]
+            parameters += [each for x in passed for each in x.parameters]
+            results = [self._state[0] + 1, self._state[1]] if count else []
+            results += [tensor(x in exits) if (flag := exits.get(x)) is None else flag for x in ways]
+            results += [
+                part for x, end in zip(passed, ends, strict=True) for part in forms.parts(x.atom, end)
+            ]
+            own, following = sharing.carried()
+        starts += sharing.starts()
+
+        def test(*state: Tensor) -> Tensor:
+            tests = [state[0] < state[1]] if count else []
+            return functools.reduce(operator.and_, [*tests, *state[len(self._bounds) :][: bool(ways)]])
+
+        carried = list(zip(starts, parameters + own, results + following, strict=True))
+        finals = iter(regions.add_while(self.outcome.scope, carried, test, not ways)[len(self._bounds) :])
+        flags = {block: next(finals) for block in ways}
+        after = {block: flag for block, flag in flags.items() if block is not latch}
+        if count and (latch in exits or not self._is_sure):
+            is_done = flags.get(latch)
+            after[self._done] = is_done | after[self._done] if self._done in after else is_done
+        if not after:
+            raise refuse("this loop never ends, except by an error", "leave it with `break` or `return`")
+        return finals, after if len(after) > 1 else dict.fromkeys(after)
+
+
+def _is_traced(x: Any) -> bool:
+    return any(isinstance(each, Traced) for each in within(x))
+
+
+def _parameter(type: TensorType) -> Tensor:
+    b = active().builder
+    return Tensor(b, b.parameter(type))
+
+
+def _parameters(form: Form, is_read: bool = True) -> Iterator[_Passed]:
+    for atom, _ in forms.split(form, DEAD):
+        parameters = list(map(_parameter, atom.types))
+        yield _Passed(atom, parameters, atom.holding(parameters) if is_read else DEAD)

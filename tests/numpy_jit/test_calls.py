@@ -273,9 +273,9 @@ def test_unusable_arguments(bad):
         tw.jit(lambda x: np.sin(x))(bad)
 
 
-def test_a_long_loop_points_to_fori_loop(monkeypatch):
+def test_a_long_unrolled_loop_is_refused(monkeypatch):
     monkeypatch.setattr(trace, "MAX_OPS", 100)
-    with pytest.raises(tw.TensorweldError, match="fori_loop"):
+    with pytest.raises(tw.TensorweldError, match="over a range or an array"):
         tw.jit(lambda x: [x + n for n in range(999)])(floats(2))
 
 

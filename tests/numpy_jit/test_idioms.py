@@ -70,7 +70,7 @@ def test_refused_idioms(text, words):
 def test_a_handler_cannot_turn_a_refusal_into_another_answer():
     def branching(x):
         try:
-            return x if x[0] > 0 else -x
+            return x if x[0] > 0 else x[1:]
         except Exception:
             return None
 
@@ -84,7 +84,7 @@ def test_a_handler_cannot_turn_a_refusal_into_another_answer():
         except IndexError:
             return x[0]
 
-    for function, words in (branching, "a Python `if`"), (shaping, "depends on the data"):
+    for function, words in (branching, "on one path"), (shaping, "depends on the data"):
         with pytest.raises(tw.TensorweldError, match=words):
             quick(function)(floats(3))
     check(failing_in_numpy_too, floats(3))

@@ -126,9 +126,9 @@ def test_a_class_pattern_matches_an_array():
     """)
 
 
-def test_a_bool_from_the_data_is_not_compared_by_identity():
-    with pytest.raises(tw.TensorweldError, match="not known until"):
-        tw.jit(lambda x: x if np.allclose(x, 0) is True else -x)(np.zeros(2))
+def test_a_bool_from_the_data_is_compared_by_identity():
+    flip = tw.jit(lambda x: x if np.allclose(x, 1) is True else -x)
+    assert [flip(np.full(2, v))[0] for v in (1.0, 2.0)] == [1.0, -2.0]
 
 
 FLOATING = """

@@ -269,11 +269,11 @@ class Traced(Operators):
         formula = None if self.formula and self.is_knowable else self.formula
         if formula and (answer := decided(lambda: bool(formula()), None)) is not None:
             return answer
-        fix = "choose with np.where or tw.cond, loop with tw.while_loop, and write `and`, `or` as `&`, `|`"
-        return bool(self.known("a Python `if` or `while`", fix))
+        fix = "test it in a plain function, not a generator or a library's code, or use np.any, np.all or np.where"
+        return bool(self.known("a test of truth", fix))
 
     def __index__(self) -> int:
-        fix = "pass sizes as Python ints, loop with tw.fori_loop, and index np.asarray(table), not a list"
+        fix = "pass sizes as Python ints, and index np.asarray(table), not a list"
         if not self.is_concrete and (self.dtype.kind not in "iu" or self.shape):
             raise errors.BadTypeError(f"{self!r} cannot be interpreted as an integer", where=users_line())
         return operator.index(self.known("a size, a range or a list's index", fix))

@@ -29,7 +29,7 @@ from tensorweld.runtime.sizing import Dimension
 MAX_OPS: Final = 50_000
 _TWINS: Final = (
     "with NumPy this array may or may not share memory with another one, which has been written to",
-    "make it certain: call `.copy()` on the array before reshaping it, or after the branch or loop that chose it",
+    "call `.copy()` on the array before reshaping it, or after the branch or loop that chose it",
 )
 
 

@@ -89,7 +89,8 @@ class _Writer:
             self._items.append(self._insides[block])
             self._add_code(block, set(assigned.get(block, ())))
             self._add_exits(block)
-        for label, place, stack, self._location in self._stops:
+        for label, place, stack, location in self._stops:
+            self._location = location
             self._items.append(label)
             for depth, item in reversed(list(enumerate(stack))):  # A NULL can be stored, but not popped.
                 self.add(("STORE_FAST", ".null" if item == "null" else stack_variable(depth)))

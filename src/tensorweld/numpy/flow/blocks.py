@@ -1,7 +1,7 @@
 """Reads a code object into basic blocks, in a form that is the same for every version of Python.
 
-Each test becomes a store to one variable, and so does the result. A cell is an object in an ordinary variable,
-and a variable with no value holds UNBOUND. So all the state of a frame can be read and set.
+Each test becomes a store to one variable, and so does the result. A cell is an object in an ordinary
+variable, and one with no value holds UNBOUND. So all the state of a frame can be read and set.
 """
 
 import dis

@@ -1,7 +1,6 @@
-"""Errors that Python raises while a branch or a loop body is traced, and that a call raises only if it gets there."""
+"""Errors met while a branch or a loop body is traced, which a call raises only if it gets there."""
 
 import dis
-import traceback
 from typing import Final
 
 from tensorweld.errors import Location, TensorweldError
@@ -19,13 +18,12 @@ _OF_VALUES: Final = (ArithmeticError, LookupError, NameError, ValueError)
 
 def is_programs(error: BaseException) -> bool:
     """Whether plain Python would raise it too."""
-    steps = list(traceback.walk_tb(error.__traceback__))
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    if last and is_users(steps[-1][0].f_globals.get("__name__")):
-        if last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
-            return True
+    is_users_own = last is not None and is_users(last.tb_frame.f_globals.get("__name__"))
+    if last and is_users_own and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
+        return True
     return isinstance(error, _OF_VALUES)
 
 

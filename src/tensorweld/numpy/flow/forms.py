@@ -1,4 +1,4 @@
-"""What is known of a variable where two paths meet, and how its value is passed out of a branch or round a loop.
+"""What is known of a variable where two paths meet, and how it leaves a branch or goes round a loop.
 
 A *form* takes a value apart into *atoms*, each of which is a few tensors, and puts it together again.
 """

@@ -1,8 +1,8 @@
 """Runs one call of a converted function, from the first loop or traced test to its end.
 
-Blocks are run by Python wherever the next one is known. A *region* is the blocks that one arm of a branch or one
-step of a loop may run. When several blocks may come next, as after a `break`, the earliest is traced under a
-branch on whether it is the one.
+Blocks are run by Python wherever the next one is known. A *region* is the blocks that one arm of a branch or
+one step of a loop may run. When several blocks may come next, as after a `break`, the earliest is traced
+under a branch on whether it is the one.
 """
 
 import contextlib

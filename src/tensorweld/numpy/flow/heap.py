@@ -1,7 +1,7 @@
 """Watches the Python objects that a branch or a loop body can reach, and undoes what it does to them.
 
-An item or attribute that is given another value is treated like a variable. Any other change is refused, since
-the code is traced a few times, however often it runs.
+An item or attribute that is given another value is treated like a variable. Any other change is refused,
+since the code is traced a few times, however often it runs.
 """
 
 import contextlib
@@ -67,10 +67,8 @@ class Heap:
     def changes(self) -> dict[Part, Any]:
         found = {}
         for source, writes in self._outer_changes():
-            raise refuse(
-                f"the loop body or branch changes `{source.path_of(next(iter(writes)))}`, which is outside the function",
-                _FIX,
-            )
+            path = source.path_of(next(iter(writes)))
+            raise refuse(f"the loop body or branch changes `{path}`, which is outside the function", _FIX)
         for holder, before, name, now in self._changed():
             is_cell = type(holder) is types.CellType
             is_plain = trees.parts(holder) is not None and list(before) == list(now)

@@ -94,9 +94,9 @@ def contains(x: Any, items: Any) -> Any:
         return truth(call(np.any, items == x))
     if not is_number or not isinstance(items, tuple | list | set | frozenset | range):
         return x in items
-    if x.is_weak and not isinstance(items, range):
-        if any(identical(x, each) for each in items if type(each) is float and math.isnan(each)):
-            return True
+    nans = [] if isinstance(items, range) else [y for y in items if type(y) is float and math.isnan(y)]
+    if x.is_weak and any(identical(x, each) for each in nans):
+        return True
     if not running() or not _is_traced(x):
         return x in items
     if isinstance(items, range):

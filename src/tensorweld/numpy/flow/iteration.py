@@ -1,6 +1,4 @@
-"""The iterables whose items can be computed from a counter: ranges, arrays, and `enumerate`, `zip` and `reversed`
-of those.
-"""
+"""What a counter can index: ranges, arrays, and `enumerate`, `zip` or `reversed` of them."""
 
 import builtins
 import itertools

@@ -35,7 +35,7 @@ Kinds: TypeAlias = frozenset[type]
 NONE: Final = types.NoneType
 _PYTHON: Final = {NONE: DType.BOOL, bool: DType.BOOL, int: DType.I64, float: DType.F64, complex: DType.C128}
 _WEAK: Final = {dtype: kind for kind, dtype in _PYTHON.items()}
-_TAGS: Final[list[type]] = [*_PYTHON, *dict.fromkeys(each.numpy.type for each in DType)]
+_TAGS: Final[list[Any]] = [*_PYTHON, *DType]
 _TAG: Final = TensorType(DType.I32)
 _MOST_CASES: Final = 16
 _EXACT_IN_FLOAT: Final = 1 << 53
@@ -45,6 +45,10 @@ FIX: Final = "give the variable one type on all paths, as with `np.float64(0)` o
 
 def _dtype(kind: type) -> DType:
     return _PYTHON.get(kind) or DType.of(np.dtype(kind))
+
+
+def _tag(kind: type) -> int:
+    return _TAGS.index(kind if kind in _PYTHON else _dtype(kind))
 
 
 def _converted(x: Tensor, dtype: DType) -> Tensor:
@@ -68,7 +72,7 @@ class Mixed(Traced):
         self.is_weak = value.dtype.numpy.type not in kinds and _WEAK.get(value.dtype) in kinds
 
     def is_kind(self, kind: type) -> Tensor:
-        return active().local(self.tag) == _TAGS.index(kind)
+        return active().local(self.tag) == _tag(kind)
 
     def held(self) -> Traced:
         """As a number of the type that holds it. None is 0."""
@@ -100,7 +104,7 @@ class Mixed(Traced):
 
 def typed(value: Array, tag: int) -> Any:
     """The number that a call gives."""
-    kind, number = _TAGS[tag], np.asarray(value)[()]
+    kind, number = _TAGS[tag] if tag < len(_PYTHON) else _TAGS[tag].numpy.type, np.asarray(value)[()]
     return None if kind is NONE else kind(number if _dtype(kind).is_complex else number.real)
 
 
@@ -172,9 +176,7 @@ class Number:
     def parts(self, x: Any) -> list[Tensor]:
         trace, found = active(), [self._value(x)]
         if len(self.kinds) > 1:
-            found.append(
-                trace.local(x.tag) if type(x) is Mixed else tensor(_TAGS.index(*kinds_of(x)), np.int32)
-            )
+            found.append(trace.local(x.tag) if type(x) is Mixed else tensor(_tag(*kinds_of(x)), np.int32))
         if self.may_wrap:
             is_flagged = isinstance(x, Traced) and x.wrapped is not None
             found.append(trace.local(x.wrapped) if is_flagged else tensor(False))
@@ -222,10 +224,10 @@ def chosen(test: Tensor, yes: Any, no: Any) -> Any:
         pairs = zip(form.parts(yes), form.parts(no), strict=True)
         picked = [x if alike(x.value, y.value) else t.where(test, x, y) for x, y in pairs]
         return replace(form, range=None).holding(picked)
-    if isinstance(yes, Traced) and isinstance(no, Traced) and not a and not b:
-        if yes.dtype == no.dtype and decided(lambda: yes.shape == no.shape, False):
-            is_ordered = yes.is_row_major and no.is_row_major
-            return fresh(t.where(test.broadcast(yes.shape, ()), yes.read(), no.read()), is_ordered)
+    are_arrays = isinstance(yes, Traced) and isinstance(no, Traced) and not a and not b
+    if are_arrays and yes.dtype == no.dtype and decided(lambda: yes.shape == no.shape, False):
+        is_ordered = yes.is_row_major and no.is_row_major
+        return fresh(t.where(test.broadcast(yes.shape, ()), yes.read(), no.read()), is_ordered)
     if type(yes) is tuple and type(no) is tuple and len(yes) == len(no):
         return tuple(chosen(test, x, y) for x, y in zip(yes, no, strict=True))
     if type(yes) is type(no) and not isinstance(yes, Operators) and yes == no:
@@ -254,7 +256,7 @@ def applied(process: Callable[..., Any], function: Any, arguments: Arguments, ke
         return process(
             function, *mapped(lambda x: x.held() if type(x) is Mixed else x, (arguments, keywords))
         )
-    cases = list(itertools.product(*(sorted(x.kinds, key=_TAGS.index) for x in mixed)))
+    cases = list(itertools.product(*(sorted(x.kinds, key=_tag) for x in mixed)))
     if len(cases) > _MOST_CASES:
         raise refuse("too many of these numbers have a type that depends on the path taken", FIX)
     trace, results, first = active(), [], len(active().builder.nodes)

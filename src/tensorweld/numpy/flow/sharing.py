@@ -1,8 +1,8 @@
 """Keeps Python's meaning for arrays that a loop rebinds, although the program gives each its own memory.
 
-An array that is only read may have any number of names. One that is written to must have one name in the body.
-If the body only exchanges such arrays, as in `u, v = v, u`, each is followed by a number, and is written back
-to where it came from when the loop ends.
+An array that is only read may have any number of names. One that is written to must have one name in the
+body. If the body only exchanges such arrays, as in `u, v = v, u`, each is followed by a number, and is
+written back to where it came from when the loop ends.
 """
 
 import itertools

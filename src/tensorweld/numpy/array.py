@@ -269,7 +269,7 @@ class Traced(Operators):
         formula = None if self.formula and self.is_knowable else self.formula
         if formula and (answer := decided(lambda: bool(formula()), None)) is not None:
             return answer
-        fix = "test it in a plain function, not a generator or a library's code, or use np.any, np.all or np.where"
+        fix = "move it out of the generator or the library's code, or use np.any, np.all or np.where"
         return bool(self.known("a test of truth", fix))
 
     def __index__(self) -> int:

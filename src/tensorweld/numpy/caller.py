@@ -31,9 +31,9 @@ from tensorweld.ir import ops
 from tensorweld.ir.types import Array, Resident, Shape
 from tensorweld.numpy import floating, purity, trees
 from tensorweld.numpy.arguments import Role, role
+from tensorweld.numpy.carries import cell_parts
 from tensorweld.numpy.layout import memory_order
 from tensorweld.numpy.outer import Form, Place, Source, fingerprint
-from tensorweld.numpy.rebinding import cell_parts
 from tensorweld.numpy.recording import Output, Recording
 from tensorweld.numpy.trace import Outside, same
 from tensorweld.numpy.trees import ABSENT

@@ -23,6 +23,7 @@ from tensorweld.numpy.array import Traced, adopted, flat, fresh, length, scalar
 from tensorweld.numpy.context import LARGEST_CONSTANT
 from tensorweld.numpy.conversion import Arguments, Named, as_array, operands, tensor
 from tensorweld.numpy.errors import BadTypeError, NotKnownError, located, refuse
+from tensorweld.numpy.flow import mixed
 from tensorweld.numpy.functions import lookup, refusal, sets
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import UFUNCS, call
@@ -56,7 +57,7 @@ class DispatchingTrace(Trace):
     def process(self, function: Any, arguments: Arguments, named: Named) -> Any:
         with located():
             self.locate()
-            return _dispatch(function, *mapped(_operand, (arguments, named)))
+            return mixed.applied(_dispatch, function, *mapped(_operand, (arguments, named)))
 
 
 def _operand(x: Any) -> Any:

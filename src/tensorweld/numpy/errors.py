@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Final, TypeVar
 
 import numpy as np
@@ -116,6 +116,13 @@ def raising_caught_refusals() -> Iterator[None]:
         catcher = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
         if catcher and (is_users(catcher) or catcher == "logging"):
             raise error
+
+
+def caught_by_user(error: Exception) -> None:
+    """For an error that is handed straight to a handler in the user's innermost function."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if is_users(frame.f_globals.get("__name__")))
+    if frame := next(frames, None):
+        error.__traceback__ = TracebackType(error.__traceback__, frame, frame.f_lasti, frame.f_lineno)
 
 
 def leaked() -> UnsupportedError:

@@ -28,8 +28,8 @@ from tensorweld.numpy.arguments import Role, Unusable, parameter, role
 from tensorweld.numpy.array import Reinterpretation, Traced, reinterpreted
 from tensorweld.numpy.context import as_tensor, tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
+from tensorweld.numpy.dispatch import DispatchingTrace
 from tensorweld.numpy.errors import BadTypeError, NotKnownError, raised_at, raising_caught_refusals, refuse
-from tensorweld.numpy.flow.conversion import FlowTrace
 from tensorweld.numpy.flow.mixed import Mixed, typed
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators
@@ -164,7 +164,7 @@ def _recorded(
     shapes: Mapping[int, Shape],
     unrolls: bool = False,
 ) -> Recording:
-    with tracing(trace := FlowTrace()):
+    with tracing(trace := DispatchingTrace()):
         trace.unrolls = unrolls
         observe_with(trace.examples)
         recorder = _Recorder(function, arguments, named, history, shapes)

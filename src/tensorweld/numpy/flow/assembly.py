@@ -12,7 +12,8 @@ import types
 from collections.abc import Iterator
 from typing import Any, Final
 
-from bytecode import Bytecode, FreeVar, Instr, Label, TryBegin, TryEnd
+from bytecode import Bytecode
+from bytecode.instr import FreeVar, Instr, Label, TryBegin, TryEnd
 
 from tensorweld.numpy.flow import hooks
 from tensorweld.numpy.flow.blocks import RESULT, TEST, Block, Step, calling, instructions

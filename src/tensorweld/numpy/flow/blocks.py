@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
-from bytecode import Bytecode, CellVar, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
+from bytecode import Bytecode
+from bytecode.instr import CellVar, Compare, FreeVar, Instr, Label, TryBegin, TryEnd
 
 from tensorweld.numpy.flow import hooks
 from tensorweld.numpy.flow.forms import UNBOUND
@@ -149,7 +150,8 @@ class Reader:
             block = pending.pop()
             stacks = dict.fromkeys(block.exits, block.final_stack)
             if handler := block.handler:
-                stacks[handler.block] = block.stack[: handler.depth] + ("object",) * (1 + handler.has_offset)
+                pushed: tuple[Item, ...] = ("object", "object") if handler.has_offset else ("object",)
+                stacks[handler.block] = block.stack[: handler.depth] + pushed
             for following in stacks.keys() - seen:
                 following.stack = stacks[following]
                 seen.add(following)
@@ -210,7 +212,7 @@ def _on_variables(name: str, argument: Any) -> Iterator[Step]:
         return
     load, store = ("LOAD_FAST", _name(argument)), ("STORE_FAST", _name(argument))
     clear = ("LOAD_CONST", UNBOUND), store
-    yield from {
+    steps: dict[str, list[Step]] = {
         "STORE_FAST": [store],
         "DELETE_FAST": [load, ("POP_TOP",), *clear],
         "LOAD_FAST_AND_CLEAR": [("LOAD_CONST", hooks.Unchecked(_name(argument))), *clear],
@@ -218,4 +220,5 @@ def _on_variables(name: str, argument: Any) -> Iterator[Step]:
         "LOAD_DEREF": [load, *calling(hooks.CONTENTS)],
         "STORE_DEREF": [load, ("STORE_ATTR", "cell_contents")],
         "DELETE_DEREF": [load, ("DELETE_ATTR", "cell_contents")],
-    }.get(name, [load])
+    }
+    yield from steps.get(name, [load])

@@ -1,4 +1,4 @@
-"""Gives the code that a user's function is traced with, and the trace that understands mixed numbers."""
+"""Gives the code that a user's function is traced with."""
 
 import dis
 import functools
@@ -7,30 +7,12 @@ import sys
 import types
 from typing import Any, Final
 
-from tensorweld.numpy.conversion import Arguments, Named
-from tensorweld.numpy.dispatch import DispatchingTrace
-from tensorweld.numpy.errors import located
-from tensorweld.numpy.flow import hooks, mixed
-from tensorweld.numpy.trees import within
+from tensorweld.numpy.flow import hooks
 
 _TESTS: Final = frozenset(dis.opmap[name] for name in ("CONTAINS_OP", "IS_OP"))
 _FLOW: Final = _TESTS | {dis.opmap["UNARY_NOT"], *dis.hasjrel}
 _SUSPENDING: Final = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _REFLECTING: Final = frozenset({"eval", "exec", "locals"})  # They would see variables that are ours.
-
-
-class FlowTrace(DispatchingTrace):
-    def process(self, function: Any, arguments: Arguments, named: Named) -> Any:
-        if function is min or function is max:
-            kinds = {kind for x in arguments for kind in mixed.kinds_of(x)}
-            is_recorded = all(getattr(x, "step", True) for x in arguments)
-            if len(kinds) > 1 and not is_recorded and all(map(mixed.Number.of, arguments)):
-                return mixed.extreme(function, *arguments)
-        if not any(type(x) is mixed.Mixed for x in within((arguments, named))):
-            return super().process(function, arguments, named)
-        with located():
-            self.locate()
-            return mixed.applied(super().process, function, arguments, named)
 
 
 def converted(code: types.CodeType) -> types.CodeType:

@@ -27,7 +27,7 @@ def is_programs(error: BaseException) -> bool:
     return isinstance(error, _OF_VALUES)
 
 
-def fail_unless(holds: Tensor, error: BaseException) -> None:
+def fail_unless(holds: Tensor, error: Exception) -> None:
     trace = active()
     fault = next((x for x in Fault if type(error) is x.value), None)
     if isinstance(error, TensorweldError) and fault:

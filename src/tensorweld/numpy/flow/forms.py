@@ -100,7 +100,7 @@ NOTHING: Final = Fixed(DEAD)
 
 
 class Describer:
-    """Gives the forms of values at the end of a scope. `is_old` tells the objects that were made before it."""
+    """Gives the forms of values at the end of a scope. `is_old` tells the objects from before it."""
 
     def __init__(self, scope: Scope, is_old: Callable[[Any], bool]) -> None:
         self._scope, self._is_old = scope, is_old

@@ -16,7 +16,13 @@ from typing import Any, Final
 from tensorweld.errors import LimitError, Location, TensorweldError, UnsupportedError
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.conversion import tensor
-from tensorweld.numpy.errors import NotKnownError, raising_caught_refusals, refuse, uncatchable
+from tensorweld.numpy.errors import (
+    NotKnownError,
+    caught_by_user,
+    raising_caught_refusals,
+    refuse,
+    uncatchable,
+)
 from tensorweld.numpy.flow.blocks import RESULT, TEST, Block
 from tensorweld.numpy.flow.branches import Arm, branch
 from tensorweld.numpy.flow.failures import fail_unless, is_programs
@@ -84,7 +90,8 @@ class Frame:
             return self._handling(loop.header, variables, region, lambda _, region: enter(region))
         trying = {loop.latch for loop, attempts in self._attempts.items() if attempts.left}
         stops = (structure.all - region) | structure.entries | trying
-        return self._stopped(*self._resume(*variables.values(), block, stops), region)
+        place, values = self._resume(*variables.values(), block, stops)
+        return self._stopped(place, values, region)
 
     def _stopped(self, place: int, values: list[Any], region: Blocks) -> State:
         structure = self._structure
@@ -104,6 +111,7 @@ class Frame:
         except Exception as error:
             if not (handler := block.handler) or handler.block not in region:
                 raise
+            caught_by_user(error)
             names = map(stack_variable, range(handler.depth, len(handler.block.stack)))
             return State.at(
                 handler.block,
@@ -122,7 +130,7 @@ class Frame:
         arms.sort(key=lambda arm: structure.doomed.isdisjoint(arm[1].exits))
         try:
             with _undone_if_it_fails():
-                return self._branch(structure.where(block), *arms)
+                return self._branch(structure.where(block), arms[0], arms[1])
         except UnsupportedError as error:
             with contextlib.suppress(NotKnownError):  # It may follow from constants, or from sizes.
                 return State.at(block.exits[not answer], variables)
@@ -162,7 +170,11 @@ class Frame:
         active().builder.where = where
         site = Site(self._structure, first[1].variables, first[2] | second[2], self._closure, where)
         arms = [
-            Arm(test, start, functools.partial(self._enclosed, own or (lambda start=start: start), region))
+            Arm(
+                test,
+                start,
+                functools.partial(self._enclosed, own or functools.partial(_itself, start), region),
+            )
             for (test, start, region), own in ((first, begin), (second, None))
         ]
         return branch(site, *arms)
@@ -275,6 +287,10 @@ class Frame:
         own = test, State.at(loop.latch, variables), self._step_region(loop, region)
         otherwise = ~test, State.at(header.exits[1].exits[0], variables), frozenset[Block]()
         return self._branch(self._structure.where_loop(loop), own, otherwise, begin)
+
+
+def _itself(state: State) -> State:
+    return state
 
 
 def _are_known(count: Count) -> bool:

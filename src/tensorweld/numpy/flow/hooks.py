@@ -51,10 +51,7 @@ def truth(x: Any) -> Any:
 
 
 def _python_bool(x: Traced) -> Traced:
-    made = scalar(tensor(x.held() if type(x) is Mixed else x, bool).reshape(()), is_weak=True)
-    if x.is_weak and x.dtype.kind == "i" and (formula := x.formula):
-        made.formula = lambda: formula() != 0
-    return made
+    return scalar(tensor(x.held() if type(x) is Mixed else x, bool).reshape(()), is_weak=True)
 
 
 def _is_traced(x: Traced) -> bool:

@@ -234,10 +234,11 @@ class Body:
         carried = list(zip(starts, parameters + own, results + following, strict=True))
         finals = iter(regions.add_while(self.outcome.scope, carried, test, not ways)[len(self._bounds) :])
         flags = {block: next(finals) for block in ways}
-        after = {block: flag for block, flag in flags.items() if block is not latch}
+        after: dict[Block, Tensor | None] = {
+            block: flag for block, flag in flags.items() if block is not latch
+        }
         if count and (latch in exits or not self._is_sure):
-            is_done = flags.get(latch)
-            after[self._done] = is_done | after[self._done] if self._done in after else is_done
+            after[self._done] = flags[latch] | flags[self._done] if self._done in flags else flags.get(latch)
         if not after:
             raise refuse("this loop never ends, except by an error", "leave it with `break` or `return`")
         return finals, after if len(after) > 1 else dict.fromkeys(after)

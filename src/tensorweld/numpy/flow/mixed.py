@@ -137,8 +137,12 @@ class Number:
             if not x.is_scalar:
                 return None
             contents, dtype = x.buffer.contents, DType.of(x.dtype)
-            is_ranged = dtype.is_integer and isinstance(contents, Tensor)
-            found = value_range(contents.value, active().ranges) if is_ranged else None
+            is_whole = dtype.is_integer or dtype is DType.BOOL
+            found = (
+                value_range(contents.value, active().ranges)
+                if is_whole and isinstance(contents, Tensor)
+                else None
+            )
             return Number(kinds_of(x), dtype, found, x.wrapped is not None)
         kind = type(x)
         if kind is int and not DType.I64.limits[0] <= x <= DType.I64.limits[1]:
@@ -235,7 +239,12 @@ def chosen(test: Tensor, yes: Any, no: Any) -> Any:
     raise refuse("the type of this result depends on the path that was taken to it", FIX)
 
 
-def extreme(function: Any, best: Any, *others: Any) -> Any:
+def _are_unlike(numbers: Arguments) -> bool:
+    is_recorded = all(x.step for x in numbers if isinstance(x, Traced))
+    return not is_recorded and all(map(Number.of, numbers)) and len(set().union(*map(kinds_of, numbers))) > 1
+
+
+def _extreme(function: Any, best: Any, *others: Any) -> Any:
     """`min` or `max`, which gives one of the numbers as it is."""
     for other in others:
         is_better = other < best if function is min else other > best
@@ -247,8 +256,12 @@ def extreme(function: Any, best: Any, *others: Any) -> Any:
 
 
 def applied(process: Callable[..., Any], function: Any, arguments: Arguments, keywords: Named) -> Any:
-    """A call that has mixed numbers among its operands."""
+    """Makes a call with `process`, once for each type that its operands may have if that matters."""
+    if (function is min or function is max) and _are_unlike(arguments):
+        return _extreme(function, *arguments)
     mixed = list({id(x): x for x in within((arguments, keywords)) if type(x) is Mixed}.values())
+    if not mixed:
+        return process(function, arguments, keywords)
     if _is_indifferent(function, arguments, keywords, mixed):
         for x in mixed:
             if NONE in x.kinds:
@@ -275,7 +288,7 @@ def applied(process: Callable[..., Any], function: Any, arguments: Arguments, ke
                 fail_unless(tensor(False), TypeError(getattr(error, "problem", str(error))))
     if any(isinstance(node.op, ops.CustomCall) for node in trace.builder.nodes[first:]):
         raise refuse(f"this is given a number that may be {named(mixed[0].kinds)}", FIX)
-    return functools.reduce(lambda no, yes: chosen(*yes, no), results[-2::-1], results[-1][1])
+    return functools.reduce(lambda no, yes: chosen(yes[0], yes[1], no), results[-2::-1], results[-1][1])
 
 
 def _is_indifferent(function: Any, arguments: Arguments, keywords: Named, mixed: list[Mixed]) -> bool:

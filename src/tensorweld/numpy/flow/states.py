@@ -86,7 +86,7 @@ class Outcome:
                 for name, x in state.variables.items()
                 if name in self.live and x is not site.first(name)
             }
-            self.changes.update(site.heap.changes())
+            self.changes.update(site.heap.changes().items())
             describer = Describer(scope, site.heap.is_old)
             self.forms = {slot: describer.form(x) for slot, x in self.changes.items()}
         finally:

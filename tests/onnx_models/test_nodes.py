@@ -14,6 +14,7 @@ onnx = pytest.importorskip("onnx")
 
 from onnx_models.node_cases import check, load_cases, runtime_results  # noqa: E402
 from onnx_models.node_outcomes import AS_RUNTIME, REFUSED, ROUNDED, matching  # noqa: E402
+from onnx_models.open_sizes import check_open  # noqa: E402
 from onnx_models.texts import needs_onnx  # noqa: E402
 
 pytestmark = needs_onnx(1, 24)
@@ -57,6 +58,13 @@ def test_node_cases(part):
         except (Exception, pytest.fail.Exception) as error:
             failures[case.name] = str(error)[:300]
     assert failures == {}
+
+
+def test_node_cases_with_every_dimension_symbolic():
+    """open_sizes.py runs them all."""
+    for case in cases()[::17]:
+        if not matching(REFUSED, case.name) and "_expanded" not in case.name:
+            check_open(case.model, case.inputs)
 
 
 def test_nine_in_ten_pass():

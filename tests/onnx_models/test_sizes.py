@@ -156,7 +156,7 @@ def test_non_max_suppression(centred):
     check_calls(text, [[normal(2, n, 4) + 1, normal(2, 3, n).round(1), integers(k)] for n, k in sizes], 2)
 
 
-def test_a_loop_slices_up_to_its_counter_and_takes_any_number_of_steps():
+def test_a_loop_slices_up_to_its_counter_and_takes_any_number_of_steps(tmp_path):
     text = """
     g (float[n] x) => (total, sums) <int64[1] zero = {0}, float start = {0}> {
         count = Size(x)
@@ -168,7 +168,7 @@ def test_a_loop_slices_up_to_its_counter_and_takes_any_number_of_steps():
             new = Max(old, sum)
         }>
     }"""
-    check_calls(text, [[normal(n)] for n in (3, 5, 1, 40)], 2)
+    check_calls(text, [[normal(n)] for n in (3, 5, 1, 40)], 2, saved=tmp_path / "m.tw")
 
 
 def test_branches_of_different_shapes_are_compiled_once_each():

@@ -39,7 +39,7 @@ _REQUIRED: Any = object()
 
 MAX_FIXED_ELEMENTS: Final = 256  # Of an argument whose value a program is compiled for.
 _NEEDS_SIZES: Final = (
-    "compile it for the cpu back end, without memory_limit or autotune, and do not quantize or prune it"
+    "use the cpu back end, and no memory_limit, autotune, quantize, prune or save with shapes"
 )
 
 

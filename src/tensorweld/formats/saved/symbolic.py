@@ -30,6 +30,8 @@ from tensorweld.ir.sizes import (
     symbols_in,
 )
 from tensorweld.ir.types import DType, TensorType
+from tensorweld.library.arrays import clip
+from tensorweld.library.tensor import Tensor
 from tensorweld.passes.sizes import Closed, close
 
 OpenShapes: TypeAlias = Sequence[tuple[int | None, ...]]
@@ -254,7 +256,10 @@ class _Reader:
     def _define(
         self, b: Builder, count: Value, number: int, low: int, high: Any, is_local: bool, guards: Any
     ) -> Value:
-        self._sizes[number] = b.define_size(count, self._item(high), low, is_local)
+        high = self._item(high)
+        if is_local:  # Generated code trusts such a size to be in its range, but a file cannot be trusted.
+            count = clip(Tensor(b, count), low, high).value
+        self._sizes[number] = b.define_size(count, high, low, is_local)
         self.check(guards)
         return count
 

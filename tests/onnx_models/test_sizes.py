@@ -10,7 +10,7 @@ pytest.importorskip("onnx")
 from onnx_models import layer_cases as cases
 from onnx_models.layer_cases import Dice
 from onnx_models.node_cases import load_model, runtime_results
-from onnx_models.open_sizes import check_open
+from onnx_models.open_sizes import check_open, imported, open_source
 from onnx_models.texts import integers, model
 
 RANDOM = np.random.default_rng(0)
@@ -56,6 +56,31 @@ def test_layers_with_symbolic_sizes_agree_with_exact_ones(draw):
     for seed in range(6):
         node = draw(Dice(seed))
         check_open(node.model(), list(node.feeds.values()))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Sub(n, five) b = Div(a, two) k = Abs(b)",
+        "a = Mod(n, two) b = Sub(two, a) k = Mod(b, two)",
+        "a = Min(n, five) k = Max(a, two)",
+        "a = Concat <axis = 0> (n, two, n) k = ReduceProd(a)",
+        "a = Less(n, five) k = Where(a, two, n)",
+        "a = Cast <to = 1> (n) b = Div(a, three) c = Ceil(b) k = Cast <to = 7> (c)",
+        "a = Cast <to = 1> (n) b = Mul(a, part) c = Add(b, three) k = Cast <to = 7> (c)",
+        "a = Neg(two) b = Neg(five) c = Slice(x, a, b, zero, a) k = Shape(c)",
+        "a = Neg(two) c = Slice(x, five, zero, zero, a) k = Shape(c)",
+    ],
+)
+@pytest.mark.parametrize("size", [3, 8])
+def test_arithmetic_on_sizes_gives_formulas(nodes, size):
+    constants = (
+        "int64[1] zero = {0}, int64[1] two = {2}, int64[1] five = {5}, float three = {3}, float part = {0.75}"
+    )
+    text = f"g (float[n] x) => (y) <{constants}> {{ n = Shape(x) {nodes} y = ConstantOfShape(k) }}"
+    assert not check_open(model(text), [normal(size)], tries=8)
+    closed, *_ = imported(open_source(model(text)), [normal(size)], is_symbolic=True)
+    assert len(closed.symbols) == 1
 
 
 ENCODER = """

@@ -21,6 +21,10 @@ MAX_UNROLLED: Final = 1024
 Run: TypeAlias = Callable[[Body, Region, Sequence[Item | None]], list[Item]]
 
 
+class UnrollingError(LimitError):
+    """A loop takes too many steps to be unrolled."""
+
+
 class _Step(NamedTuple):
     goes_on: Tensor | None
     carries: Sequence[Item]
@@ -255,7 +259,7 @@ def _unrolled(region: Region, loop: _Loop, why: str) -> Sequence[Item]:
         if step.goes_on is not None and not region.known(step.goes_on, f"{why}; its condition"):
             break
         if len(rows) == MAX_UNROLLED:
-            raise LimitError(f"{why}, but it takes more than {MAX_UNROLLED:,} steps")
+            raise UnrollingError(f"{why}, but it takes more than {MAX_UNROLLED:,} steps")
         step = loop.step(region, Tensor(region.b, region.b.full(len(rows), DType.I64)), step.carries)
         rows.append(step.rows)
     return [*step.carries, *(stack(column, 0) for column in zip(*rows, strict=True))]

@@ -9,8 +9,10 @@ from typing import Final
 import numpy as np
 
 from tensorweld.errors import ShapeError
+from tensorweld.formats.limits import MAX_RANK
 from tensorweld.formats.onnx.context import Handler, ImportContext, Table
 from tensorweld.ir import ops
+from tensorweld.ir.sizes import surely_le
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import arrays
 from tensorweld.library import tensor as t
@@ -83,7 +85,15 @@ def _modulo(ctx: ImportContext) -> Tensor:
     x, y = _operands_of_division(ctx)
     if x.dtype.is_float and not ctx.flag("fmod") and ctx.opset < 28:
         raise ShapeError("before opset 28, fmod must be 1 for floats")
-    return x % y if ctx.flag("fmod") else arrays.remainder(x, y)
+    return x % y if ctx.flag("fmod") or _are_sizes(ctx, x, y) else arrays.remainder(x, y)
+
+
+def _are_sizes(ctx: ImportContext, *operands: Tensor) -> bool:
+    """Then a remainder needs no correction for its sign, which would take a guard on whether it is 0."""
+    if not all(x.dtype.is_integer and surely_le(x.value.type.size, MAX_RANK) for x in operands):
+        return False
+    formulas = (ctx.context.formulas(x) if x.value.type.is_static else None for x in operands)
+    return all(sizes is not None and all(size >= 0 for size in sizes) for sizes in formulas)
 
 
 def _shift(ctx: ImportContext) -> Tensor:

@@ -24,7 +24,7 @@ from tensorweld.formats.onnx.context import (
     Table,
     ValuesNeeded,
 )
-from tensorweld.formats.onnx.control import CONTROL
+from tensorweld.formats.onnx.control import CONTROL, UnrollingError
 from tensorweld.formats.onnx.layers import (
     activations,
     classical,
@@ -190,8 +190,8 @@ def _static_graph(model: Model, parameters: Sequence[Parameter]) -> Graph | None
         return None
     try:
         return import_model(model, [x.smallest_type for x in parameters], {})
-    except (ValuesNeeded, NotKnownError):  # A call may give a value, or let the data decide a size.
-        return None
+    except (ValuesNeeded, NotKnownError, UnrollingError):
+        return None  # A call may give a value, or let the data decide a size.
 
 
 # Importing a model, for one set of argument types.

@@ -143,3 +143,32 @@ def test_ctrl_c_stops_a_scalar_nest_whichever_loop_is_long() -> None:
                 print("stopped")
     """)
     assert output.splitlines() == ["stopped"] * 4
+
+
+def test_ctrl_c_stops_a_shared_loop_and_so_does_an_earlier_failure() -> None:
+    output = run_alone("""
+        import tensorweld as tw
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        def orbits(x, order):
+            y = np.zeros(len(x))
+
+            def follow(i, _):
+                y[i] = tw.while_loop(lambda z: z < 2, lambda z: z * z, x[order[i]])
+
+            tw.fori_loop(0, len(x), follow, None)
+            return y
+
+        compiled, order = tw.jit(orbits, threads=2), np.arange(5000)
+        print(compiled(np.full(5000, 1.5), order).sum())
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            compiled(np.where(order < 4000, 1.5, 1), order)
+        except KeyboardInterrupt:
+            print("stopped")
+        try:
+            compiled(np.where(order < 2500, 1 + 1e-15, 1), np.where(order == 2400, 5000, order))
+        except IndexError:
+            print("failed")
+    """)
+    assert output.splitlines() == ["11250.0", "stopped", "failed"]

@@ -78,6 +78,7 @@ def _header(findings: Findings) -> Markup:
         tag("p", findings.signature, class_="code faint"),
         tag("p", "Schedule: ", tag("span", findings.schedule, class_="code")) if findings.schedule else "",
         *(tag("p", "Sizes: ", tag("span", note, class_="code")) for note in findings.notes),
+        *(tag("p", "Loops: ", note) for note in findings.loops),
         tag(
             "div", [tag("div", tag("b", value), title) for title, value in figures.items()], class_="figures"
         ),

@@ -106,7 +106,7 @@ def _actual_types(compiled: Specialisation, arguments: Sequence[object]) -> Type
 
 
 def _on_cpu(compiled: Specialisation, origins: Origins, arrays: Sequence[Array]) -> tuple[Findings, _Listing]:
-    # Kernels that share a launch are taken apart, so that each has a time of its own.
+    # Kernels that share a launch are taken apart, and no loop is shared, so that each has a time of its own.
     generated = generate(compiled.graph, host_target(), replace(compiled.options, bundles=False))
     launches = [each for each in events(generated.code.body) if isinstance(each, s.Launch)]
 
@@ -145,9 +145,10 @@ def summary_text(findings: Findings, width: int, everything: bool = False) -> st
     detailed = findings.kernels if everything or len(kernels) <= _DETAILED else kernels[:_DETAILED]
     head = [f"{findings.title}: {w.headline(findings)}", w.machine(findings), w.caution(findings)]
     head += [f"schedule: {findings.schedule}"] if findings.schedule else []
-    notes = findings.notes if everything else findings.notes[:_NOTES]
-    head += [f"sizes: {note}" for note in notes]
-    head += [f"sizes: and {len(findings.notes) - len(notes)} more"] * (notes != findings.notes)
+    for title, notes in ("sizes", findings.notes), ("loops", findings.loops):
+        listed = notes if everything else notes[:_NOTES]
+        head += [f"{title}: {note}" for note in listed]
+        head += [f"{title}: and {len(notes) - len(listed)} more"] * (listed != notes)
     parts = ["\n".join(line for text in head for line in _wrapped(text, width))]
     parts.append("\n".join(_table(findings, shown, width)))
     parts += [step_text(findings, step, width) for step in detailed]

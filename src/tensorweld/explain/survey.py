@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from tensorweld.backends.cpu.compiler import Generated, needs_of
+from tensorweld.backends.cpu.sharing import choose_shared
 from tensorweld.codegen import statements as s
 from tensorweld.driver.compile import Specialisation
 from tensorweld.errors import Location
@@ -215,7 +216,21 @@ def survey(
         steps=tuple(_steps(timeline, listed, profile, namer, generated.threads)),
         lifetimes=substituted(timeline.lifetimes, profile.sizes),
         notes=compiled.notes,
+        loops=tuple(dict.fromkeys(_loop_notes(generated, options))),
     )
+
+
+def _loop_notes(generated: Generated, options: Options) -> Iterator[str]:
+    for node, choice in choose_shared(generated.layout.actions).items():
+        name = (
+            f"the loop at {os.path.basename(node.where.file)}:{node.where.line}" if node.where else "a loop"
+        )
+        if isinstance(choice, str):
+            yield f"{name} stays on one thread, because {choice}"
+        elif options.memory_limit is not None:
+            yield f"{name} stays on one thread, because there is a memory limit"
+        else:
+            yield f"threads share the steps of {name}, but its kernels are timed on one"
 
 
 def _steps(

@@ -54,10 +54,10 @@ def _choices(actions: Sequence[Action], scope: Scope) -> Iterator[tuple[Node, Sh
 
 def _sharing(loop: Loop, scope: Scope) -> Sharing:
     if not isinstance(op := loop.node.op, ops.For):
-        raise SerialError("only its steps can tell when it ends")
+        raise SerialError("its number of steps is not known when it starts")
     found = roles(loop.node, scope)
     if not {Carry.ELEMENTS, Carry.TOKEN}.issuperset(found):
-        raise SerialError("its steps accumulate into one value, or replace it")
+        raise SerialError("its steps accumulate into one value in order, or replace it")
     if any(isinstance(x.op, ops.WithSize) and x.op.guards for x in loop.node.regions[0].all_nodes()):
         raise SerialError("a step may find that the code is not for these sizes")
     cycles, count = _cycles(loop.body, scope.inside(loop.node, loop.node.regions[0])), op.most_steps

@@ -115,6 +115,17 @@ def test_a_size_that_must_be_a_multiple_can_be_reshaped():
     assert result.shape == (5, 4)
 
 
+def test_a_remainder_that_closing_assumes_is_guarded():
+    with Guards() as guards:
+        n, b = guards.symbol("n", 20), Builder()
+        assert n // 5 == n // 10 * 2
+        graph = b.finish([b.parameter(TensorType(DType.F32, (n,)))])
+    closed = close(graph, guards)
+    for values in ({closed.symbols[0]: size} for size in range(40)):
+        if all(x.relation.holds(substitute(x.size, values)) for x in closed.guards):
+            assert substitute(closed.graph.parameters[0].shape[0], values) == values[closed.symbols[0]]
+
+
 def test_digests_and_pickles_do_not_depend_on_which_import_made_the_symbols():
     first, second = (close(*appended_and_masked()).graph for _ in range(2))
     assert graph_digest(first) == graph_digest(second) == graph_digest(pickle.loads(pickle.dumps(first)))

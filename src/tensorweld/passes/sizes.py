@@ -70,23 +70,28 @@ def close(
     """
     pins = [Guard(x.size - x.typical, Relation.ZERO) for x in guards.symbols if x.number in fixed]
     recorded = [*pins, *guards.recorded]
-    solved, unsolved = _solved(recorded)
+    solved, unsolved, assumed = _solved(recorded)
     try:
-        return _closed(graph, guards.symbols, recorded, solved, planned or {})
+        return _closed(graph, guards.symbols, [*recorded, *assumed], solved, planned or {})
     except ShapeError:  # Two sizes are equal by an equation that could not be solved.
         if not unsolved:
             raise
         return close(graph, guards, {*fixed, *(x.number for x in unsolved)}, planned)
 
 
-def _solved(guards: Sequence[Guard]) -> tuple[dict[Symbol, int], set[Symbol]]:
-    """What the equations make of each symbol that they decide, and the symbols of those that are left."""
+def _solved(guards: Sequence[Guard]) -> tuple[dict[Symbol, int], set[Symbol], list[Guard]]:
+    """What the equations make of each symbol that they decide, and the symbols of those that are left.
+
+    A solution may assume a symbol's remainder, which its equation need not imply. Those guards come last.
+    """
     solved: dict[Symbol, int] = {}
+    assumed = []
     equations = [guard.size for guard in guards if guard.relation is Relation.ZERO]
     while step := next(filter(None, map(_solution, equations)), None):
+        assumed += [Guard(x.size - y, Relation.ZERO) for x, y in step.items() if x in symbols_in(y)]
         solved = step | {symbol: substitute(size, step) for symbol, size in solved.items()}
         equations = [size for x in equations if isinstance(size := substitute(x, step), Size)]
-    return solved, {symbol for size in equations for symbol in symbols_in(size)}
+    return solved, {symbol for size in equations for symbol in symbols_in(size)}, assumed
 
 
 def _solution(zero: int) -> dict[Symbol, int]:

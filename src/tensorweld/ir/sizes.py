@@ -26,6 +26,8 @@ from tensorweld.errors import UnsupportedError
 MOST: Final = 1 << 30  # Elements of one tensor, in code with symbols. Its vectors index with 32 bits.
 _DEEPEST_PROOF: Final = 12  # Atoms that one bound may eliminate.
 
+_LONGEST_PROOF: Final = 24  # Terms.
+
 Number = TypeVar("Number")
 
 
@@ -504,7 +506,11 @@ def _least(x: int, depth: int) -> int:
     bound = sum(min(scale * end for end in _corners(atoms)) for atoms, scale in x.terms.items())
     atoms = [atom for atoms in x.terms for atom in atoms]
     is_plain = all(isinstance(atom, Symbol) for atom in atoms)
-    if not depth or (is_plain and all(scale > 0 for product, scale in x.terms.items() if product)):
+    if (
+        depth <= 0
+        or len(x.terms) > _LONGEST_PROOF
+        or (is_plain and all(scale > 0 for product, scale in x.terms.items() if product))
+    ):
         return bound
     return max(bound, _cached(_least_without, x, max(atoms, key=_KEY), depth - 1))
 
@@ -519,7 +525,8 @@ def _corners(atoms: Iterable[Atom]) -> tuple[int, int]:
 
 def _least_without(x: Size, atom: Atom, depth: int) -> int:
     factor, rest = split(x, Size({(atom,): 1}))
-    rises, falls = _least(factor, depth) >= 0, _least(-factor, depth) >= 0
+    rises, falls = _least(factor, depth // 2) >= 0, _least(-factor, depth // 2) >= 0
+    depth -= not (rises or falls)  # Each such atom doubles the work.
 
     def at(value: int, divisor: int = 1) -> int:
         return -(-_least(factor * value + rest * divisor, depth) // divisor)

@@ -18,10 +18,12 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Op, Value, mentioned, substituted
 from tensorweld.ir.guards import Guard, Guards
 from tensorweld.ir.sizes import Relation, Role, Size, Symbol, substitute, symbols_in
+from tensorweld.ir.types import pick
 from tensorweld.passes.rewrite import innermost_first
 
 # Any plan is quick on small tensors, so plans are made for sizes at which lanes, tiles and threads matter.
 _LEAST_TYPICAL: Final = 4
+_PRODUCTS_PER_ELEMENT: Final = 16
 _WORTH_PLANNING: Final = 1 << 18  # Elements, in all the tensors whose size is symbolic.
 
 
@@ -217,9 +219,11 @@ def _typical(
 
 def _element_counts(graph: Graph) -> Iterator[int]:
     yield from (x.type.size for x in graph.parameters)
-    yield from (
-        x.type.size for node in graph.all_nodes() if not isinstance(node.op, ops.View) for x in node.results
-    )
+    for node in graph.all_nodes():
+        if isinstance(node.op, ops.Dot):  # Planned for many rows, it would pack a large factor for each few.
+            depth = math.prod(pick(node.operands[0].shape, node.op.lhs_contract))
+            yield node.results[0].type.size * (depth // _PRODUCTS_PER_ELEMENT)
+        yield from (x.type.size for x in node.results if not isinstance(node.op, ops.View))
 
 
 def has_symbols(graph: Graph) -> bool:

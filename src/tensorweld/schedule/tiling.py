@@ -230,7 +230,8 @@ class Tiler:
                 pieces = 1 + math.prod(counts.values()) // counts[at] % 2
                 grown = cuts | {at: cuts[at]._replace(pieces=pieces, grows=True)}
             else:
-                grown = {at: _Cut(at, _UNCUT_GROWTH * var.typical, self._granule(var), 1, True)} | cuts
+                granule = self._granule(var)
+                grown = {at: _Cut(at, _UNCUT_GROWTH * max(var.typical, 2 * granule), granule, 1, True)} | cuts
             if self._work_when_long(list(grown.values())) <= _SLACK * least:
                 cuts = grown
         return Tiling(sizes, cost(sizes), tuple(cuts.values()))

@@ -69,7 +69,9 @@ class Source:
 
     def term(self, counters):
         one, other = self.factor(counters), self.factor(counters)
-        escape = f"escape({one}, {self.chance.choice(counters)} % 7)"
+        count = self.pick("z[1] + 1", 3, "z[1] + 6 // int(z[0] - 7)", 1)
+        test, step = f"z[0] < 9 + {self.chance.choice(counters)} % 7", f"abs(z[0]) * 2 + 1, {count}"
+        escape = f"repeat(lambda z: {test}, lambda z: ({step}), ({one}, x[0]))[1]"
         return self.pick(one, 2, f"{one} * {other}", 5, f"({one} - {other})", 2, counters[-1], 0.5, escape, 1)
 
     def loop(self, counters, indent):
@@ -130,10 +132,7 @@ def _plain_while(test, step, carry):
 
 
 def _function(text, fold, repeat, cond):
-    def escape(first, least):
-        return repeat(lambda z: z[0] < 9 + least, lambda z: (abs(z[0]) * 2 + 1, z[1] + 1), (first, first))[1]
-
-    names = {"np": np, "fold": fold, "escape": escape}
+    names = {"np": np, "fold": fold, "repeat": repeat}
     names["each"] = lambda start, stop, step: fold(start, stop, lambda i, _: step(i), None)
     names["when"] = lambda test, yes, no=lambda: None: cond(test, yes, no)
     exec(compile(text, "<nest>", "exec"), names)
@@ -148,10 +147,10 @@ def _arguments(chance, n, dtype):
 
 
 def _outcome(function, arguments):
-    """The results, or the line of a bad index."""
+    """The results, or the line that failed."""
     try:
         return function(*(x.copy() for x in arguments))
-    except IndexError as error:
+    except (IndexError, ZeroDivisionError) as error:
         if isinstance(error, tw.TensorweldError):
             return error.where.line
         return [

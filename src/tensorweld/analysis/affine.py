@@ -7,7 +7,7 @@ from the innermost outwards.
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -20,20 +20,21 @@ from tensorweld.ir.sizes import Role, Symbol
 
 _DEEPEST_FORM: Final = 24  # Ops that one form looks through.
 _LONGEST_PROOF: Final = 64  # Bounds that one proof may try.
+_WIDEST_SHIFT: Final = 8  # Any integer of 8 bits or more can be shifted by less.
 
 _NUMBERS: Final = itertools.count()
 
 
 class Unknown:
-    """An integer that is no less than each of `lows`, and no more than each of `highs`.
+    """An integer that, times `divisor`, is no less than each of `lows` and no more than each of `highs`.
 
     Those have only unknowns that were made earlier, which have lower numbers.
     """
 
-    __slots__ = ("highs", "lows", "number")
+    __slots__ = ("divisor", "highs", "lows", "number")
 
-    def __init__(self, lows: Sequence["Affine"], highs: Sequence["Affine"]) -> None:
-        self.lows, self.highs, self.number = lows, highs, next(_NUMBERS)
+    def __init__(self, lows: Sequence["Affine"], highs: Sequence["Affine"], divisor: int) -> None:
+        self.lows, self.highs, self.divisor, self.number = lows, highs, divisor, next(_NUMBERS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +45,8 @@ class Affine:
     terms: tuple[tuple[Unknown, int], ...] = ()
 
     @staticmethod
-    def between(lows: Sequence["Affine"], highs: Sequence["Affine"]) -> "Affine":
-        return Affine(0, ((Unknown(lows, highs), 1),))
+    def between(lows: Sequence["Affine"], highs: Sequence["Affine"], divisor: int = 1) -> "Affine":
+        return Affine(0, ((Unknown(lows, highs, divisor), 1),))
 
     def __add__(self, other: "Affine | int") -> "Affine":
         if not isinstance(other, Affine):
@@ -66,26 +67,33 @@ class Affine:
         """None unless it is known before the program runs."""
         return None if self.terms else self.constant
 
-    def stride(self, counter: "Affine") -> int | None:
-        """How far it moves at each step of a loop. None if it may also depend on what a step computes."""
-        ((unknown, _),) = counter.terms
-        if not self.terms or self.terms[-1][0].number < unknown.number:
-            return 0
-        return self.terms[-1][1] if self.terms[-1][0] is unknown else None
+    def stride(self, counter: "Affine", inner: Collection["Affine"] = ()) -> int | None:
+        """How far it moves at each step of a loop, while the `inner` counters stand still.
+
+        None if it may also depend on what a step computes.
+        """
+        ((unknown, _),), still = counter.terms, {x for each in inner for x, _ in each.terms}
+        if any(x.number > unknown.number and x not in still for x, _ in self.terms):
+            return None
+        return dict(self.terms).get(unknown, 0)
 
     def surely_le(self, other: "Affine | int") -> bool:
-        pending = [self * -1 + other]  # Each is a lower bound of the difference.
+        return any(bound >= 0 for bound in (self * -1 + other).lower_bounds())
+
+    def lower_bounds(self) -> Iterator[int]:
+        """Some ints that it is never below."""
+        pending = [(self, 1)]  # Each is a lower bound of this multiple of it.
         for _ in range(_LONGEST_PROOF):
             if not pending:
-                break
-            bound = pending.pop()
+                return
+            bound, times = pending.pop()
             if not bound.terms:
-                if sizes.least(bound.constant) >= 0:
-                    return True
+                yield -(-sizes.least(bound.constant) // times)
                 continue
-            rest, (unknown, scale) = Affine(bound.constant, bound.terms[:-1]), bound.terms[-1]
-            pending += [rest + end * scale for end in (unknown.lows if scale > 0 else unknown.highs)]
-        return False
+            unknown, scale = bound.terms[-1]
+            rest = Affine(bound.constant, bound.terms[:-1]) * unknown.divisor
+            ends = unknown.lows if scale > 0 else unknown.highs
+            pending += [(rest + end * scale, times * unknown.divisor) for end in ends]
 
     def is_within(self, low: int, high: "Affine | int") -> bool:
         return Affine(low).surely_le(self) and self.surely_le(high)
@@ -184,6 +192,8 @@ def _applied(fn: Fn, *operands: Affine) -> Affine | None:
             return x * -1 - 1
         case Fn.MULTIPLY if type(x.size) is int or type(y.size) is int:
             return y * x.constant if type(x.size) is int else x * y.constant
+        case Fn.SHIFT_RIGHT if type(y.size) is int and 0 <= y.size < _WIDEST_SHIFT and Affine().surely_le(x):
+            return Affine.between([Affine(), x - ((1 << y.size) - 1)], [x], 1 << y.size)
         case Fn.MINIMUM:
             return _minimum(x, y)
         case Fn.MAXIMUM:
@@ -198,13 +208,7 @@ def _minimum(x: Affine, y: Affine) -> Affine:
         return x
     if y.surely_le(x):
         return y
-    return Affine.between([Affine(min(_least(x), _least(y)))], [x, y])
-
-
-def _least(form: Affine) -> int:
-    while form.terms:
-        unknown, scale = form.terms[-1]
-        form = (
-            Affine(form.constant, form.terms[:-1]) + (unknown.lows if scale > 0 else unknown.highs)[0] * scale
-        )
-    return sizes.least(form.constant)
+    lows = [max(each.lower_bounds(), default=None) for each in (x, y)]
+    return Affine.between(
+        [] if lows[0] is None or lows[1] is None else [Affine(min(lows[0], lows[1]))], [x, y]
+    )

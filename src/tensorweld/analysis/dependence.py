@@ -5,7 +5,7 @@ that no other step touches. Nor does their order matter to a carry that they onl
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Final, TypeAlias
@@ -77,6 +77,7 @@ class Footprint:
     def __init__(self, body: Graph, slot: int, scope: Scope) -> None:
         self.reads: set[Access] = set()
         self.writes: set[Access] = set()
+        self.versions: set[Value] = set()  # What the array is at each point, in inner regions too.
         self._name = _named(body.parameters[slot])
         self._require(self._follow(body, {slot}, scope) == {slot})
 
@@ -99,6 +100,7 @@ class Footprint:
             if is_read or is_write:
                 (self.reads if is_read else self.writes).add(access_of(node, scope))
             versions.update(() if is_read else node.results)
+        self.versions |= versions
         return {at for at, x in enumerate(region.results) if x in versions}
 
     def _follow_control(self, node: Node, used: set[int], scope: Scope) -> set[int]:
@@ -210,12 +212,3 @@ def _link(node: Node, used: list[int], found: set[Role]) -> int | None:
             made, *others = (_accumulated(region, used[0] - 1, found) for region in node.regions)
             return made[0] if made and len(made) == 1 and all(other == made for other in others) else None
     return None
-
-
-def versions_of(body: Graph, slots: Iterable[int]) -> set[Value]:
-    """Those parameters, and what updates and reshapes outside any region make of them."""
-    versions = {body.parameters[slot] for slot in slots}
-    for node in body.nodes:
-        if isinstance(node.op, ops.DynamicUpdateSlice | ops.Reshape) and node.operands[0] in versions:
-            versions.update(node.results)
-    return versions

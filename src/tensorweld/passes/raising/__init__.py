@@ -5,7 +5,7 @@
 The scheduler then fuses, vectorises and tiles those as it would the user's own. `forms.py` has the choices.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -37,6 +37,7 @@ class _Raiser:
     scope: Scope
     exact: bool
     is_in_loop: bool = False
+    only_cells: bool = False
 
     def region(self, graph: Graph) -> Graph:
         b, copies = Builder(), dict[Value, Value]()
@@ -49,36 +50,42 @@ class _Raiser:
             return graph
         return simplify(b.finish([copies.get(x, x) for x in graph.results]))
 
-    def _node(self, b: Builder, node: Node) -> Sequence[Value]:
-        if isinstance(node.op, ops.Loop | ops.Case):
-            inside = replace(self, is_in_loop=self.is_in_loop or isinstance(node.op, ops.Loop))
-            regions = tuple(replace(inside, scope=self.scope.inside(node, x)).region(x) for x in node.regions)
-            node = node if regions == node.regions else Node(node.op, node.operands, regions, node.where)
-        if isinstance(node.op, ops.For) and (results := self._loop(b, node)) is not None:
+    def _node(self, b: Builder, old: Node) -> Sequence[Value]:
+        node = self._with_regions_raised(old) if isinstance(old.op, ops.Loop | ops.Case) else old
+        if isinstance(node.op, ops.For) and (results := self._loop(b, node, old)) is not None:
             return results
         b.nodes.append(node)
         return node.results
 
-    def _loop(self, b: Builder, loop: Node) -> Sequence[Value] | None:
-        """Lanes need a body with no branches. Threads do not, so a loop that gets no lanes keeps them."""
-        straight = None
-        with suppress(SerialError):
-            straight = without_branches(loop.regions[0])
-        (body,), analysed = loop.regions, cache(partial(self._analysed, loop))
-        choices: list[tuple[_Form, Graph | None]] = [
-            (Independent.whole, straight),
-            (self._in_parts, None if self.is_in_loop else body),
-            (Independent.in_blocks, straight),
-            (Independent.expanded, body),
-        ]
-        for form, region in choices:
-            promoted, independent = analysed(region) if region else (None, None)
-            if promoted and independent:
+    def _with_regions_raised(self, node: Node) -> Node:
+        inside = replace(self, is_in_loop=self.is_in_loop or isinstance(node.op, ops.Loop))
+        regions = tuple(replace(inside, scope=self.scope.inside(node, x)).region(x) for x in node.regions)
+        return node if regions == node.regions else Node(node.op, node.operands, regions, node.where)
+
+    def _loop(self, b: Builder, loop: Node, old: Node) -> Sequence[Value] | None:
+        """`old` is the loop before those inside it were raised."""
+        analysed = cache(partial(self._analysed, loop))
+        for form, body in () if self.only_cells else self._choices(loop, old):
+            promoted, independent = analysed(body)
+            if independent:
                 attempt = Builder(loop.where)
                 with suppress(SerialError):
                     return promoted.finish(b, form(independent, attempt), attempt.nodes)
-        kept, _ = analysed(body)  # Carrying its cells still lets an outer loop have lanes.
+        kept = with_cells(loop, self.scope)  # Carrying its cells still lets an outer loop have lanes.
         return kept.finish(b, kept.loop.results, [kept.loop]) if kept.cells else None
+
+    def _choices(self, loop: Node, old: Node) -> Iterator[tuple[_Form, Graph]]:
+        """The best first. Lanes need a body with no branches, but threads do not."""
+        (body,) = loop.regions
+        with suppress(SerialError):
+            yield Independent.whole, without_branches(body)
+        if not self.is_in_loop:
+            yield self._in_parts, body
+        # Lanes along this loop may replace those of the loops inside, which then need no sums across lanes.
+        scalar = loop if loop is old else replace(self, only_cells=True)._with_regions_raised(old)
+        with suppress(SerialError):
+            yield Independent.in_blocks, without_branches(scalar.regions[0])
+        yield Independent.expanded, body
 
     def _analysed(self, loop: Node, body: Graph) -> tuple[Promoted, Independent | None]:
         promoted = with_cells(Node(loop.op, loop.operands, [body], loop.where), self.scope)

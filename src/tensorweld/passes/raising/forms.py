@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from tensorweld.analysis.affine import Scope
-from tensorweld.analysis.dependence import Carry, Role, SerialError, roles, versions_of
+from tensorweld.analysis.dependence import Carry, Footprint, Role, SerialError, roles
 from tensorweld.ir import ops, sizes
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
@@ -103,7 +103,7 @@ class Independent:
         carries, (number, _, start, *fixed) = given[: len(self.roles)], given[len(self.roles) :]
         first = b.apply(Fn.ADD, start, b.apply(Fn.MULTIPLY, number, b.full(_BLOCK, number.dtype)))
         steps, batch = self._batch(b, [*carries, first, *fixed], _BLOCK)
-        if batch.gathers or (batch.strides and not self._has_while):
+        if batch.gathers or batch.inner_strides or (batch.strides and not self._has_loops):
             raise SerialError("its lanes would be read one by one")
         return [
             b.apply(role, x, steps.each(term)) if isinstance(role, Fn) else self._result(b, steps, slot, x)
@@ -173,7 +173,7 @@ class Independent:
         """Runs so many steps, from the one that the arguments are for."""
         body, scope = self.step, self.scope.inside(self.loop, self.step)
         counter, first = body.parameters[len(self.roles)], arguments[len(self.roles)]
-        shared = versions_of(body, (at for at, role in enumerate(self.roles) if role is Carry.ELEMENTS))
+        shared = {x for footprint in self._footprints for x in footprint.versions}
         batch = Batch(count, scope.of(counter), shared)
         values = dict(zip(body.parameters, arguments, strict=True)) | {counter: counters(b, first, count)}
         steps = Steps(b, batch, scope, values, {counter})
@@ -184,8 +184,6 @@ class Independent:
     def _result(self, b: Builder, steps: Steps, slot: int, initial: Value) -> Value:
         role, made, b.where = self.roles[slot], self.step.results[slot], self.loop.where
         if role is Carry.ELEMENTS:
-            if made in steps.batched:
-                raise SerialError("an inner loop carries one of its arrays")
             return steps.values[made]
         if role is Fn.ADD and (total := sum_of_products(b, steps, initial, made)):
             return total
@@ -207,26 +205,32 @@ class Independent:
                 raise SerialError("it would take too much memory")
 
     @property
+    def _footprints(self) -> list[Footprint]:
+        scope = self.scope.inside(self.loop, self.step)
+        return [
+            Footprint(self.step, at, scope) for at, role in enumerate(self.roles) if role is Carry.ELEMENTS
+        ]
+
+    @property
     def _has_loops(self) -> bool:
         return any(isinstance(node.op, ops.Loop) for node in self.step.all_nodes())
 
     @property
-    def _has_while(self) -> bool:
-        return any(isinstance(node.op, ops.While) for node in self.step.all_nodes())
-
-    @property
     def _is_scalar(self) -> bool:
         """Whether a step computes only single elements."""
-        nodes = (
-            x for x in self.step.all_nodes() if not isinstance(x.op, ops.DynamicUpdateSlice | ops.Reshape)
-        )
-        return all(same(x.type.size, 1) for node in nodes if node.operands for x in node.results)
+        arrays = {x for footprint in self._footprints for x in footprint.versions}
+        made = (x for node in self.step.all_nodes() if node.operands for x in node.results)
+        return all(same(x.type.size, 1) or x in arrays or isinstance(x.op, ops.Reshape) for x in made)
 
     @property
     def _gains_from_blocks(self) -> bool:
-        """LLVM vectorises any other scalar loop itself. It keeps floats in order, and cannot mask a loop."""
+        """LLVM vectorises any other scalar loop itself.
+
+        It keeps floats in order, takes only innermost loops, and cannot tell an array's parts apart.
+        """
         pairs = zip(self.roles, self.loop.results, strict=True)
-        return self._has_loops or any(isinstance(role, Fn) and x.dtype.is_float for role, x in pairs)
+        has_floats = any(isinstance(role, Fn) and x.dtype.is_float for role, x in pairs)
+        return has_floats or self._has_loops or any(x.writes and x.reads - x.writes for x in self._footprints)
 
 
 def _may_reorder(role: Role, dtype: DType, exact: bool) -> bool:

@@ -9,8 +9,8 @@ step has elements of its own is not batched: there is one, and every step's upda
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tensorweld.analysis.affine import Affine, Scope
 from tensorweld.analysis.dependence import SerialError, access_of
@@ -30,8 +30,13 @@ class Batch:
     count: int
     counter: Affine
     shared: Collection[Value]  # The versions of the arrays in which each step has elements of its own.
+    inner: list[Affine] = field(default_factory=list)  # The counters of the loops inside.
     gathers: int = 0  # Reads at places that the data decides.
     strides: int = 0  # Other accesses in which neighbouring steps do not touch neighbouring elements.
+    inner_strides: int = 0  # Those of them that are in inner loops.
+
+    def stride(self, index: Affine) -> int | None:
+        return index.stride(self.counter, self.inner)
 
 
 class Steps:
@@ -46,6 +51,7 @@ class Steps:
         self.values = values
         self.batched = batched
         self._read_later: set[Value] = set()
+        self._token: Value | None = None  # The latest, which for each step is 0 until it has failed.
         self.firsts: dict[Value, Value] = {}  # What some batched values are at the first step.
 
     def run(self, region: Graph) -> None:
@@ -58,6 +64,7 @@ class Steps:
                 results = self._batched(node, operands)
                 self.batched.update(x for x in node.results if x not in self._batch.shared)
             self.values.update(zip(node.results, results, strict=True))
+            self._token = _token_of(node) or self._token
 
     def each(self, x: Value) -> Value:
         """With the steps as its first axis, even if it is the same for them all."""
@@ -80,7 +87,10 @@ class Steps:
                 is_unset = b.add(ops.Compare(ops.Direction.EQ), token, none)
                 return [select(b, is_unset, select(b, holds, none, failure), token)]
             case ops.Loop():
-                return self._loop(node, op)
+                before = self._batch.strides
+                results = self._for(node, op) if isinstance(op, ops.For) else self._while(node, op)
+                self._batch.inner_strides += self._batch.strides - before
+                return results
         tensors = len(node.results) if isinstance(op, ops.Reduce | ops.Pad) else len(operands)
         wider = _with_axis(op, self._batch.count)
         if wider is None or not self.batched.isdisjoint(node.operands[tensors:]):
@@ -116,7 +126,7 @@ class Steps:
     def _gathered(self, node: Node, op: ops.DynamicSlice) -> Value:
         b, batch, (x, *starts) = self._b, self._batch, node.operands
         moving = (start for start in starts if start in self.batched)
-        is_affine = all(self._scope.of(start).stride(batch.counter) is not None for start in moving)
+        is_affine = all(batch.stride(self._scope.of(start)) is not None for start in moving)
         batch.strides, batch.gathers = batch.strides + is_affine, batch.gathers + (not is_affine)
         columns = [b.reshape(self.each(start), (batch.count, 1)) for start in starts]
         axes = ops.IndexAxes(_shifted(range(x.rank)), (), tuple(range(x.rank)), 1)
@@ -142,7 +152,7 @@ class Steps:
         if len(moving) != 1 or not same(shape[axis := moving[0]], 1):
             return None
         access = access_of(node, self._scope)
-        stride = access.starts[axis].stride(self._batch.counter)
+        stride = self._batch.stride(access.starts[axis])
         if stride not in (1, -1) or not access.is_inside[axis]:
             return None
         self._batch.strides += not same(math.prod(access.frame[axis + 1 :]), 1)
@@ -164,49 +174,91 @@ class Steps:
                 self.firsts[x] = self._b.reshape(self._b.slice_axis(self.values[x], 0, 0, 1), x.shape)
         return self.firsts[x]
 
-    def _loop(self, node: Node, op: ops.Loop) -> Sequence[Value]:
-        """The steps go through an inner loop together. Each keeps its results once it has left a While."""
-        b, carried = self._b, op.carried
-        is_uneven = isinstance(op, ops.For) and not self.batched.isdisjoint(
-            node.operands[carried : carried + 2]
-        )
-        # A step that has left a While goes on with values for which a While inside it might never end.
-        unfit = ops.Effect, ops.DynamicUpdateSlice, *[ops.While] * isinstance(op, ops.While)
-        if is_uneven or any(isinstance(x.op, unfit) for region in node.regions for x in region.all_nodes()):
-            raise SerialError("an inner loop writes, checks an index or has other bounds at each step")
-        operands = [
-            *map(self.each, node.operands[:carried]),
-            *(self.values[x] for x in node.operands[carried:]),
-        ]
-        types = [x.type for x in operands]
+    def _for(self, node: Node, op: ops.Loop) -> Sequence[Value]:
+        """The steps go through an inner loop together."""
+        bounds = node.operands[op.carried : op.carried + 2]
+        if not self.batched.isdisjoint(bounds) or _has(node, ops.Effect, *[ops.While] * bool(self._token)):
+            raise SerialError("an inner loop checks an index, or has other bounds at each step")
+        (body,), operands = node.regions, self._passed(node)
+        pairs = list(zip(body.parameters, node.operands, strict=True))[op.varying :]
+        firsts = {x: self._at_first_step(y) for x, y in pairs if y in self.batched and y.dtype.is_integer}
 
-        def run(b: Builder, region: Graph, given: Sequence[Value]) -> list[Value]:
-            pairs = enumerate(zip(region.parameters, node.operands, strict=True))
-            batched = {x for at, (x, outer) in pairs if at < carried or outer in self.batched}
-            values = dict(zip(region.parameters, given, strict=True))
-            steps = Steps(b, self._batch, self._scope.inside(node, region), values, batched)
-            steps.run(region)
-            return list(map(steps.each, region.results))
+        def step(b: Builder, *given: Value) -> list[Value]:
+            own = dict(zip(firsts, given[len(operands) :], strict=True))
+            return self._inside(b, node, body, given[: len(operands)], own)
 
-        if isinstance(op, ops.For):
-            return b.node(op, operands, [b.region(types, lambda b, *xs: run(b, node.regions[0], xs))])
-        test, body = node.regions
+        passed = [*operands, *firsts.values()]
+        return self._b.node(op, passed, [self._b.region([x.type for x in passed], step)])
+
+    def _while(self, node: Node, op: ops.Loop) -> Sequence[Value]:
+        """It goes on until every step has left it. Those that have left keep only what is read later.
+
+        So they go on with values for which a While inside this one might never end. For the same reason, a
+        step leaves once it has failed.
+        """
+        if _has(node, ops.DynamicUpdateSlice, ops.While):
+            raise SerialError("an inner While writes, or has a While in it")
+        b, (test, body), operands = self._b, node.regions, self._passed(node)
 
         def step(b: Builder, goes_on: Value, *given: Value) -> list[Value]:
-            made = run(b, body, given)
-            still = b.apply(Fn.AND, goes_on, *run(b, test, [*made, *given[carried:]]))
+            made = self._inside(b, node, body, given)
+            still = b.apply(Fn.AND, goes_on, *self._inside(b, node, test, [*made, *given[op.carried :]]))
+            still = _unless_failed(b, still, made[token.index]) if (token := _token_of(node)) else still
             carries = zip(node.results, made, given, strict=False)
-            return [
-                still,
-                *(select(b, goes_on, new, old) if x in self._read_later else new for x, new, old in carries),
-            ]
+            kept = (select(b, goes_on, new, old) if x in self._read_later else new for x, new, old in carries)
+            return [still, *kept]
 
         def any_goes_on(b: Builder, goes_on: Value, *given: Value) -> list[Value]:
             return [b.reduce(Fn.OR, goes_on, b.full(False, DType.BOOL), (0,))]
 
-        (goes_on,) = run(b, test, operands)
-        regions = [b.region([goes_on.type, *types], build) for build in (any_goes_on, step)]
-        return b.node(ops.While(carried + 1), [goes_on, *operands], regions)[1:]
+        (goes_on,) = self._inside(b, node, test, operands)
+        passed = [_unless_failed(b, goes_on, self.each(self._token)) if self._token else goes_on, *operands]
+        regions = [b.region([x.type for x in passed], build) for build in (any_goes_on, step)]
+        return b.node(ops.While(op.carried + 1), passed, regions)[1:]
+
+    def _passed(self, loop: Node) -> list[Value]:
+        carries, fixed = loop.operands[: len(loop.results)], loop.operands[len(loop.results) :]
+        return [*map(self._carried, carries), *(self.values[x] for x in fixed)]
+
+    def _carried(self, x: Value) -> Value:
+        return self.values[x] if x in self._batch.shared else self.each(x)
+
+    def _inside(
+        self,
+        b: Builder,
+        loop: Node,
+        region: Graph,
+        given: Sequence[Value],
+        firsts: Mapping[Value, Value] = {},
+    ) -> list[Value]:
+        carried, scope = len(loop.results), self._scope.inside(loop, region)
+        if isinstance(loop.op, ops.For):
+            self._batch.inner.append(scope.of(region.parameters[carried]))
+        batched = {x for x in region.parameters[:carried] if x not in self._batch.shared}
+        batched |= {
+            x for x, outer in zip(region.parameters, loop.operands, strict=True) if outer in self.batched
+        }
+        steps = Steps(b, self._batch, scope, dict(zip(region.parameters, given, strict=True)), batched)
+        steps.firsts |= firsts
+        steps.run(region)
+        return list(map(steps._carried, region.results))
+
+
+def _token_of(node: Node) -> Value | None:
+    """That of an Assert, or of a While whose own body has one."""
+    if isinstance(node.op, ops.While):
+        pairs = zip(node.results, node.regions[1].results, strict=True)
+        return next((x for x, made in pairs if isinstance(made.op, ops.Assert)), None)
+    return node.results[0] if isinstance(node.op, ops.Assert) else None
+
+
+def _unless_failed(b: Builder, goes_on: Value, status: Value) -> Value:
+    is_unset = b.add(ops.Compare(ops.Direction.EQ), status, b.full(0, status.dtype, status.shape))
+    return b.apply(Fn.AND, goes_on, is_unset)
+
+
+def _has(loop: Node, *kinds: type[Op]) -> bool:
+    return any(isinstance(node.op, kinds) for region in loop.regions for node in region.all_nodes())
 
 
 def counters(b: Builder, first: Value, count: int) -> Value:

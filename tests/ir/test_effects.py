@@ -173,9 +173,8 @@ def test_a_target_is_found_by_name_when_cached_code_is_loaded(tmp_path, monkeypa
         lambda program, path: tw.build(program, path / "out"),
         lambda program, path: program.save(path / "model.tw"),
         lambda program, path: pytest.importorskip("jax") and tw.compile(program, "pjrt"),
-        lambda program, path: tw.compile(program).explain(np.int32(0)),
     ],
-    ids=["build", "save", "pjrt", "explain"],
+    ids=["build", "save", "pjrt"],
 )
 def test_what_cannot_call_python_says_so(use, tmp_path):
     with pytest.raises(UnsupportedError, match="cannot take a program that calls Python"):

@@ -101,7 +101,7 @@ def test_one_trace_serves_every_ordinary_size(text):
         "r = f'{n} {x.shape} {n:04d}', str(m.shape), '%d' % n, hash(n), n.bit_length(), n is len(m)",
         "r = {n: 1}, [0] * n, '-' * n, list(range(n)), sum(v * 2 for v in x), 2**n * 3**50",
         "r = json.dumps(n), str(fractions.Fraction(n, 3)), pow(n, 2, 5), np.hanning(n), np.triu_indices(n)",
-        "r = np.zeros(n); np.random.default_rng(0).shuffle(y := np.arange(n)); r[:] = y",
+        "r = np.zeros(n); np.random.default_rng(0).shuffle(y := list(range(n))); r[:] = y",
         "r = 1 if (np.arange(n) ** 2).sum() > 200 else x.strides, slice(n), functools.cache(abs)(n)",
     ],
 )

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
-from tensorweld.ir.ops.effects import calls_python
+from tensorweld.ir.ops.effects import REPEATABLE, calls_python
 
 
 def used_nodes(value: Value, known: Container[Value] = ()) -> list[Node]:
@@ -27,7 +27,9 @@ def nested(node: Node) -> list[Node]:
 
 
 def runs_python(node: Node) -> bool:
-    return any(calls_python(x.op) for x in nested(node))
+    """In a way that cannot be taken back."""
+    calls = (x.op for x in nested(node) if isinstance(x.op, ops.CustomCall))
+    return any(calls_python(op) and not op.target.startswith(REPEATABLE) for op in calls)
 
 
 def is_unrepeatable(node: Node) -> bool:

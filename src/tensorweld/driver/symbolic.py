@@ -91,8 +91,8 @@ def compile_open(program: OpenProgram, arguments: Sequence[object] | None) -> Sp
     _check_places(program)
     if ranks_of(program.source.graph()) > 1:
         _fix_for_ranks(program)
-    for node in (x for x in program.source.graph().all_nodes() if isinstance(x.op, ops.CustomCall)):
-        program.fix(mentioned(node.op), "an array of that size is passed to Python")
+    for op in (x.op for x in program.source.graph().all_nodes() if isinstance(x.op, ops.CustomCall)):
+        program.fix(mentioned(op.attributes), "an array of that size is passed to Python")
     while True:
         try:
             if made := compile_closed(program, arguments):

@@ -21,6 +21,7 @@ from tensorweld.driver.compile import Specialisation
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.sizes import Role, most
 from tensorweld.ir.types import Array, DType, TensorType
+from tensorweld.runtime.abi import CallSite
 from tensorweld.runtime.backend import CompiledModule, load_sized
 from tensorweld.runtime.call import native_function
 from tensorweld.runtime.loader import load_object
@@ -142,7 +143,7 @@ def _load(
     for at in range(sizes.size):
         b.store(Buffer(Space.OUTPUT, len(results), sizes.nbytes), at, b.load(SIZES, INDEX, at))
     arena_bytes, local_bytes = generated.layout.arena_bytes, generated.code.local_bytes
-    weights = tuple(generated.layout.weights)
+    weights, calls = tuple(generated.layout.weights), generated.code.calls
     if binding is None:
         arrays = list(map(resident, weights))
         return load_probe(
@@ -153,9 +154,12 @@ def _load(
             weights=arrays,
             arena_bytes=arena_bytes,
             local_bytes=local_bytes,
+            calls=calls,
         )
     code = object_code(render(b.body, host_target(), arena_bytes, local_bytes), host_target())
-    module = CompiledModule((code,), ENTRY, weights, 0, generated.threads, False, needs=needs_of(generated))
+    module = CompiledModule(
+        (code,), ENTRY, weights, 0, generated.threads, False, calls=calls, needs=needs_of(generated)
+    )
     return load_sized(replace(binding, replanner=None, least_work=0), module, inputs, outputs, (), None).call
 
 
@@ -221,6 +225,7 @@ def load_probe(
     weights: Sequence[Array] = (),
     arena_bytes: int = 0,
     local_bytes: int = 0,
+    calls: Sequence[CallSite] = (),
 ) -> Callable[..., tuple[Array, ...]]:
     """Loads loop IR that was written for a measurement, through the same path as a compiled program."""
     target = host_target()
@@ -233,4 +238,5 @@ def load_probe(
         scratch_bytes=arena_bytes + threads * local_bytes,
         threads=threads,
         release_gil=True,
+        calls=calls,
     )

@@ -29,7 +29,7 @@ from tensorweld.explain.profile import events
 from tensorweld.explain.survey import survey
 from tensorweld.formats.source import Origins
 from tensorweld.ir.graph import Types, substituted
-from tensorweld.ir.ops.effects import refuse_custom_calls
+from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.types import Array
 from tensorweld.runtime.arguments import check_arguments, shape_of
 from tensorweld.runtime.os.files import as_path, write_atomically, writing
@@ -60,7 +60,7 @@ class Report:
     def __init__(self, compiled: Specialisation, origins: Origins, arguments: Sequence[object]) -> None:
         if (kind := find_backend(compiled.options.backend).kind) in ("reference", "plugin"):
             raise UnsupportedError(f"the {compiled.options.backend} back end has no kernels to explain")
-        refuse_custom_calls(compiled.graph, "explain")
+        refuse_collectives(compiled.graph, "explain")
         arrays = check_arguments(_actual_types(compiled, arguments), arguments)
         if compiled.pure:
             compiled, arrays = (

@@ -1,22 +1,27 @@
 """Python functions that programs call. A graph has only their names, so it can be cached on disk.
 
 register("log", print)
-b.effect(callback("log", [x.type], []), x)
+call_back(b, "log", [x], [])
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from tensorweld.errors import ArgumentError
-from tensorweld.ir.graph import Types
+from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
+from tensorweld.ir.graph import Types, Value
 from tensorweld.ir.ops.effects import PYTHON, CustomCall
+from tensorweld.ir.sizes import Size
 from tensorweld.ir.types import Array, DType, TensorType
 
+_OPEN: Final = 1 << 62  # No array is so long.
 _DTYPES: Final = list(DType)
 _FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {}
 _provided = ContextVar[Mapping[str, Callable[..., Any]]]("provided")
@@ -44,6 +49,22 @@ def callback(name: str, operands: Types, results: Types) -> CustomCall:
     return CustomCall(PYTHON + name, tuple(results), (len(operands), *spelt))
 
 
+def call_back(b: Builder, name: str, operands: Sequence[Value], results: Types) -> list[Value]:
+    """Adds such a call. Symbolic sizes are spelt as open, and their values follow as one more operand."""
+    sizes = [
+        size for x in (*(x.type for x in operands), *results) for size in x.shape if isinstance(size, Size)
+    ]
+    if sizes:
+        table = b.add(ops.Concatenate(0), *(b.full(size, DType.I64, (1,)) for size in sizes))
+        operands = [*operands, table]
+    op = callback(name, [x.type for x in operands], results)
+    return b.effect(replace(op, attributes=tuple(map(_spelt, op.attributes))), *operands)
+
+
+def _spelt(number: int) -> int:
+    return _OPEN if isinstance(number, Size) else number
+
+
 class Callback(NamedTuple):
     name: str
     function: Callable[..., Any]
@@ -61,7 +82,22 @@ class Callback(NamedTuple):
         types = list(_read_types(iter(spelt)))
         return Callback(name, function, types[:count], types[count:])
 
+    @property
+    def is_open(self) -> bool:
+        return any(_OPEN in x.shape for x in (*self.operands, *self.results))
+
+    def sized(self, table: Array) -> "Callback":
+        """For one call of an open one, given its last operand, which is then left out."""
+        sizes = iter(table.tolist())
+        operands, results = (
+            [TensorType(x.dtype, tuple(next(sizes) if n == _OPEN else n for n in x.shape)) for x in types]
+            for types in (self.operands[:-1], self.results)
+        )
+        return self._replace(operands=operands, results=results)
+
     def call(self, arrays: Sequence[Array]) -> list[Array]:
+        if self.is_open:
+            return self.sized(arrays[-1]).call(arrays[:-1])
         returned = self.function(*(x.copy() for x in arrays))
         listed = returned if isinstance(returned, tuple | list) else [] if returned is None else [returned]
         results = [np.asarray(x) for x in listed]

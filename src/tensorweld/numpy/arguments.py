@@ -12,6 +12,7 @@ from tensorweld.numpy import trees
 from tensorweld.numpy.array import Traced, is_supported, scalar
 from tensorweld.numpy.errors import is_users, leaked, uncatchable, users_line
 from tensorweld.numpy.operators import BINARY, Operators
+from tensorweld.numpy.purity import GENERATORS
 from tensorweld.numpy.trace import Buffer, Trace, active
 
 _SPECIAL: Final = """getattr getitem setitem len iter bool contains call float index array
@@ -23,6 +24,7 @@ class Role(enum.Enum):
     ARRAY = enum.auto()
     SCALAR = enum.auto()  # One of NumPy's.
     PYTHON = enum.auto()  # A float or complex.
+    GENERATOR = enum.auto()  # Of random numbers.
     UNUSABLE = enum.auto()  # It can neither be an input nor be compared, so the function must not use it.
 
 
@@ -37,6 +39,8 @@ def role(x: Any) -> Role | None:
         return Role.UNUSABLE
     if isinstance(x, np.generic):
         return Role.SCALAR if is_supported(x.dtype) else None
+    if kind in GENERATORS:
+        return Role.GENERATOR
     if kind is slice or trees.parts(x) is not None:
         return None
     return None if _is_fixed(x) else Role.UNUSABLE

@@ -305,27 +305,25 @@ class Traced(Operators):
         return self.__copy__()
 
     def __repr__(self) -> str:
-        if self.is_concrete or (running() and is_asked_from_outside()):
-            return self._text(repr, is_asked_by_user())
+        trace = running()
+        if self.is_concrete or (trace and (trace.formatter.is_showing or is_asked_from_outside())):
+            return self.text(repr, is_asked_by_user())
         return f"traced {self.dtype}[{','.join(map(str, self.shape))}]"
 
     def __str__(self) -> str:
-        return self._text(str, is_asked_by_user()) if self.is_concrete or running() else repr(self)
+        return self.text(str, is_asked_by_user()) if self.is_concrete or running() else repr(self)
 
     def __format__(self, spec: str) -> str:
         if not (self.is_concrete or running()):
             return repr(self)
-        return self._text(lambda x: format(x, spec), is_asked_by_user())
+        return self.text(lambda x: format(x, spec), is_asked_by_user())
 
-    def _text(self, show: Callable[[Any], str], may_wait: bool) -> str:
-        """Text that the user's own code makes is refused only if it is used."""
-        fix = "return the array, and format or print it outside"
-        if self.is_concrete or not may_wait or self.is_knowable:
-            return show(self.known("text made from an array", fix))
-        trace, problem = active(), "text made from an array is not known until the function runs"
-        text = f"<{self!r}, number {len(trace.builder.nodes)}>"
-        trace.texts[text] = errors.NotKnownError(problem, where=users_line(), fix=fix)
-        return text
+    def text(self, show: Callable[[Any], str], is_users: bool) -> str:
+        return trace.formatter.text(self, show, is_users) if (trace := running()) else show(self.concrete())
+
+    def snapshot(self) -> tuple[list[Tensor], Callable[..., Any]]:
+        """What it holds now, and how Python gets the real thing from the arrays of those at run time."""
+        return [self.read()], np.ndarray.item if self.is_weak else _element if self.is_scalar else np.asarray
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -362,6 +360,10 @@ class _Flags:
             self._x.setflags(write=value)
 
     __setattr__ = __setitem__
+
+
+def _element(array: Array) -> Any:
+    return array[()]
 
 
 def reinterpreted(array: Array, view_as: Reinterpretation) -> Array:

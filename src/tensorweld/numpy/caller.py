@@ -325,6 +325,9 @@ class _Writer(Guards):
             if self._accepts:
                 self._need(f"{self.name(self._accepts)}([{', '.join(f'{x}.shape' for x in passed)}])")
             self.lines.append(f"{self.name(writes.check)}({everything})")
+        if script := recording.script:
+            generators = f"({''.join(f'{self.leaf(slot.leaf)}, ' for slot in script.slots)})"
+            run, passed = partial(script.run, run), [generators, *passed]
         self.lines.append(f"results = {self.name(run)}({', '.join(passed)})")
         if self._accepts:
             self._need("results is not None")

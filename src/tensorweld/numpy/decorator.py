@@ -124,9 +124,11 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
         traces, own = self._traces, Variants[None](self._traces.parsed)
         with ieee_mode():  # It has the symbols that a call would have, but is not the first call.
             variants = traces.variants if self.compilations else own
-            recording = record(self.__wrapped__, args, kwargs, History(ProcessLock().own), variants)
+            recording = record(self.__wrapped__, args, kwargs, traces.new_history(), variants)
         arrays = [np.asarray(recording.outer.leaves[leaf]) for leaf in recording.inputs]
-        return Report(traces.compile(own, recording, recording.graph), TracedOrigins(recording.graph), arrays)
+        code = traces.compile(own, recording, recording.graph)
+        with recording.rehearsal.current():
+            return Report(code, TracedOrigins(recording.graph), arrays)
 
 
 class _Traces:
@@ -143,13 +145,17 @@ class _Traces:
         self._attempts: Sequence[types.FunctionType] = ()  # What the cache holds, ready to be tried.
         self._sized = weakref.WeakSet[types.FunctionType]()  # Those that are for more than one shape.
         self._late_hits = itertools.count()
-        self._history = History(ProcessLock().own)
         self._effects = 0  # The latest traces in a row that were good for one call only.
         self._has_warned = False
         names = parameter_names(function, _positional_count(function))
         self.parsed = compile_options(names, **options)
         self._donated = {names[at] for at in self.parsed.donate}
         self.variants = Variants[None](self.parsed)
+        self._history = self.new_history()
+
+    def new_history(self) -> History:
+        options = self.parsed
+        return History(ProcessLock().own, options.backend in ("cpu", "reference") and not options.autotune)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call_after((), *args, **kwargs)

@@ -23,6 +23,7 @@ from tensorweld.numpy import trees
 from tensorweld.numpy.arguments import Role, number_input, role
 from tensorweld.numpy.array import Traced, adopted
 from tensorweld.numpy.context import LARGEST_CONSTANT
+from tensorweld.numpy.effects import Deferral
 from tensorweld.numpy.layout import memory_order
 from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.purity import ATOMS, is_immutable
@@ -118,7 +119,8 @@ def fingerprint(array: Array) -> bytes:
 class History:
     """What earlier traces of one function read. It only decides what is worth making an input."""
 
-    def __init__(self, lock: Callable[[], "threading.RLock"]) -> None:
+    def __init__(self, lock: Callable[[], "threading.RLock"], may_call_back: bool) -> None:
+        self.deferral = Deferral(may_call_back)
         self.values: dict[str, Any] = {}  # By path. That of an array is its fingerprint.
         self.changing: set[str] = set()
         self.is_literal = False  # The function cannot do with a stand-in for one of its outer numbers.

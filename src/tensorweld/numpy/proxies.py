@@ -15,15 +15,16 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.numpy import purity
+from tensorweld.numpy import draws, purity
 from tensorweld.numpy.array import Traced
-from tensorweld.numpy.conversion import Arguments, Named
-from tensorweld.numpy.errors import is_asked_by_user, refuse
+from tensorweld.numpy.conversion import Arguments, Named, is_symbolic
+from tensorweld.numpy.effects import DRAWS, effects_of
+from tensorweld.numpy.errors import is_asked_by_user, located, refuse
 from tensorweld.numpy.operators import BINARY, OTHERS, Operators, call, unwrapped
 from tensorweld.numpy.outer import outer_of
 from tensorweld.numpy.purity import GENERATORS, Effect
-from tensorweld.numpy.trace import Scope, note, running
-from tensorweld.numpy.trees import ORIGINAL, NumpyProxy, Proxy, mapped, original, within
+from tensorweld.numpy.trace import Scope, Trace, note, running
+from tensorweld.numpy.trees import ORIGINAL, Leaf, NumpyProxy, Proxy, mapped, original, within
 from tensorweld.numpy.watched import realised, untraced_code, write_back
 
 # NumPy's objects whose calls are written in Python, and so can take stand-ins.
@@ -37,31 +38,65 @@ _KEEPERS: Final = frozenset(
     """__set__ __setattr__ __setitem__ add append appendleft extend extendleft insert put put_nowait send
     setdefault update""".split()  # noqa: SIM905
 )
+_GLOBAL: Final = purity.owner_of(np.random.rand)
+_RANDOM: Final = (*GENERATORS, np.random.BitGenerator)
 _LOG_LEVELS: Final = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 
 
 class Remote(NumpyProxy):
     """A function or object of NumPy or SciPy. Its calls, and those of its methods, are traced."""
 
-    def __init__(self, target: Any, seeded_in: Scope | None = None) -> None:
+    def __init__(self, target: Any, seeded_in: Scope | None = None, leaf: int | None = None) -> None:
         setattr(self, ORIGINAL, target)
         self._seeded_in = seeded_in  # For a generator that the function made, and that draws alike each time.
+        self._leaf = leaf  # For a method of a generator that is an argument.
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         function, trace = original(self), running()
+        if trace and (result := self._deferred(trace, arguments, named)) is not NotImplemented:
+            return result
         effect = self._effect(function, arguments, named)
         note(effect, function)
         result = call(function, *arguments, **named)
         given = list(within((arguments, named)))
-        if isinstance(result, GENERATORS) or purity.can_sample(result):
+        if isinstance(result, _RANDOM) or purity.can_sample(result):
             is_own = (
-                not effect and isinstance(result, GENERATORS) and not any(isinstance(x, Proxy) for x in given)
+                trace
+                and not effect
+                and isinstance(result, _RANDOM)
+                and all(_is_own(x, trace) for x in given if isinstance(x, Proxy))
             )
             return Remote(result, trace.scope if trace and is_own else None)
+        if purity.name_of(function) == "spawn" and self._seeded_in:
+            return [Remote(x, self._seeded_in) if isinstance(x, _RANDOM) else x for x in result]
         is_given = isinstance(result, Traced) and any(
             isinstance(x, Traced) and x.buffer is result.buffer for x in given
         )
         return outer_of(trace).drawn(result) if trace and effect and not is_given else result
+
+    def _deferred(self, trace: Trace, arguments: Arguments, named: Named) -> Any:
+        """NotImplemented unless this is a draw that is left to the program, or makes a generator for such."""
+        function, effects = original(self), effects_of(trace)
+        if function is np.random.default_rng:
+            return _default_rng(trace, *arguments, **named)
+        owner = _GLOBAL if function is np.random.seed else purity.owner_of(function)
+        if type(owner) not in GENERATORS or (name := purity.name_of(function)) not in draws.METHODS:
+            return NotImplemented
+        is_traced = any(isinstance(x, Operators) and not _is_knowable(x) for x in within((arguments, named)))
+        if self._seeded_in:  # Its numbers are constants, until the program has had to draw some.
+            is_constant = _is_own(self, trace) and not (
+                is_traced or (effects.defers_all and is_symbolic((arguments, named)))
+            )
+            if is_constant or self._seeded_in is not trace.top:
+                return NotImplemented
+        if not effects.defers(DRAWS, is_traced or trace.is_nested):
+            return NotImplemented
+        effects.rely()
+        with located():
+            trace.locate()
+            return draws.deferred(
+                draws.Drawer(owner, self._leaf, bool(self._seeded_in)), name, arguments, named
+            )
 
     def _effect(self, function: Any, arguments: Arguments, named: Named) -> Effect | None:
         trace, effect = running(), purity.effect_of(function, arguments, named)
@@ -70,11 +105,10 @@ class Remote(NumpyProxy):
         if purity.name_of(function) == "seed" and [*arguments, *named.values(), None][0] is None:
             trace.is_seeded = False
             return effect
-        owners = [self, *(x for x in named.values() if isinstance(x, Remote))]
-        if any(each._seeded_in is trace.scope for each in owners):
+        if any(_is_own(x, trace) for x in (self, *named.values())):
             return None
         trace.is_seeded |= function is np.random.seed
-        is_global = function is np.random.seed or purity.owner_of(function) is purity.owner_of(np.random.rand)
+        is_global = function is np.random.seed or purity.owner_of(function) is _GLOBAL
         return Effect.CALL if is_global and trace.is_seeded else effect
 
     def __getitem__(self, key: Any) -> Any:
@@ -82,7 +116,20 @@ class Remote(NumpyProxy):
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(original(self), name)
-        return Remote(found, self._seeded_in) if callable(found) and not name.startswith("_") else found
+        if (callable(found) or isinstance(found, _RANDOM)) and not name.startswith("_"):
+            return Remote(found, self._seeded_in)
+        self._note_state(Effect.READ)
+        return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or not isinstance(original(self), _RANDOM):
+            return super().__setattr__(name, value)
+        self._note_state(Effect.CALL)
+        return setattr(original(self), name, value)
+
+    def _note_state(self, effect: Effect) -> None:
+        if isinstance(original(self), _RANDOM) and (trace := running()) and not _is_own(self, trace):
+            note(effect, original(self))
 
     def __eq__(self, other: object) -> bool:
         return bool(original(self) == original(other))
@@ -92,6 +139,24 @@ class Remote(NumpyProxy):
 
     def __repr__(self) -> str:
         return repr(original(self))
+
+
+def _is_own(x: Any, trace: Trace) -> bool:
+    """Whether it is a generator whose state is the same whenever the traced code gets here."""
+    return isinstance(x, Remote) and x._seeded_in is trace.scope and not effects_of(trace).has_own_generators
+
+
+def _is_knowable(x: Any) -> bool:
+    return isinstance(x, Traced) and x.is_knowable
+
+
+def _default_rng(trace: Trace, seed: Any = None) -> Any:
+    if type(original(seed)) is np.random.Generator:
+        return seed
+    if seed is not None or trace.is_nested or not effects_of(trace).defers_all:
+        return NotImplemented
+    effects_of(trace).made_new(made := np.random.default_rng())
+    return special(made)
 
 
 class Foreign(Proxy):
@@ -175,6 +240,8 @@ def _invoke(function: Any, effect: Effect | None, arguments: Arguments, named: N
     target = function if owner is None else owner
     note(Effect.CALL if name in _KEEPERS else effect, target)
     given = mapped(unwrapped, (arguments, named))
+    if trace:
+        trace.formatter.refuse_within(within(given))
     if trace and name in _KEEPERS:
         given = realised(given, purity.describe(owner))
     elif all(
@@ -212,14 +279,17 @@ def _part(x: Any) -> Any:
 
 
 def special(x: Any) -> Any:
-    """The proxy for a cache or a part of `logging`, whose uses the guards can repeat. Otherwise None."""
+    """The proxy for a generator, a cache or a part of `logging`, whose uses a call can repeat, or None."""
     if x is logging.getLogger:
         return lambda name=None: _recall(logging.getLogger, name)
     if any(x is getattr(logging, name) for name in (*_LOG_LEVELS, "log")):
         return lambda *arguments, **named: getattr(special(logging.root), x.__name__)(*arguments, **named)
-    if not issubclass(type(x), functools._lru_cache_wrapper | logging.Logger):
+    if type(purity.owner_of(x)) in GENERATORS and purity.name_of(x) in draws.METHODS:
+        return Remote(x)
+    if type(x) not in GENERATORS and not issubclass(type(x), functools._lru_cache_wrapper | logging.Logger):
         return None
-    made = object.__new__(_Logger if isinstance(x, logging.Logger) else _Cached)
+    kind = _Generator if type(x) in GENERATORS else _Logger if isinstance(x, logging.Logger) else _Cached
+    made = object.__new__(kind)
     object.__setattr__(made, ORIGINAL, x)
     return made
 
@@ -227,6 +297,28 @@ def special(x: Any) -> Any:
 def _recall(function: Any, /, *arguments: Any, **named: Any) -> Any:
     ask = functools.partial(function, *arguments, **named)
     return outer_of(trace).adapter.recall(ask) if (trace := running()) else ask()
+
+
+class _Generator(Foreign):
+    """One of NumPy's, that the function did not seed itself."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in draws.METHODS or not (trace := running()):
+            return super().__getattr__(name)
+        place = trace.outer.place(self)
+        return Remote(getattr(original(self), name), leaf=place.position if isinstance(place, Leaf) else None)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            outer_of(trace).identical(self, other)
+            if (trace := running())
+            else original(self) is original(other)
+        )
+
+    def __hash__(self) -> int:
+        return outer_of(trace).hash(self) if (trace := running()) else hash(original(self))
 
 
 class _Cached(Foreign):

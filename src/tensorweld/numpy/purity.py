@@ -95,17 +95,17 @@ def owner_of(x: Any) -> Any:
     return None
 
 
-def _package(module: str) -> str:
+def package(module: str) -> str:
     return module.partition(".")[0].lstrip("_")  # `_functools` is the part of `functools` that is in C.
 
 
 def is_numeric(x: Any) -> bool:
-    return _package(home(x)) in ("numpy", "scipy")
+    return package(home(x)) in ("numpy", "scipy")
 
 
 def is_known_module(name: str) -> bool:
     """Whether it has no state of its own that its functions read."""
-    return not is_users(name) and _package(name) in _PURE_MODULES | {"numpy", "scipy"}
+    return not is_users(name) and package(name) in _PURE_MODULES | {"numpy", "scipy"}
 
 
 def is_immutable(x: Any) -> bool:
@@ -164,7 +164,7 @@ def is_pure(x: Any) -> bool:
     return (
         is_routine(x)
         and not is_users(module)
-        and _package(module) in _PURE_MODULES
+        and package(module) in _PURE_MODULES
         and name_of(x) not in _IMPURE_NAMES
     )
 
@@ -185,9 +185,9 @@ def effect_of(function: Any, arguments: Sequence[Any], named: Mapping[str, Any])
     if function is np.random.default_rng or (isinstance(function, type) and issubclass(function, _SEEDED)):
         seeds = [*arguments[:1], *(named.get(key) for key in ("seed", "entropy", "key", "bit_generator"))]
         return Effect.DRAW if all(x is None for x in seeds) else None
-    if module.startswith("numpy.random") or _package(module) in _DRAWING_MODULES:
+    if module.startswith("numpy.random") or package(module) in _DRAWING_MODULES:
         return Effect.DRAW
-    if _DRAWING_NAMES.fullmatch(name) or (_package(module) == "scipy" and _takes_seed(function)):
+    if _DRAWING_NAMES.fullmatch(name) or (package(module) == "scipy" and _takes_seed(function)):
         return (
             None if is_numeric(function) and any(type(named.get(x)) is int for x in _SEEDS) else Effect.DRAW
         )

@@ -25,6 +25,7 @@ from tensorweld.numpy.carries import cell_parts
 from tensorweld.numpy.conversion import HANDLERS
 from tensorweld.numpy.errors import is_asked_by_user, is_users, refuse
 from tensorweld.numpy.flow.conversion import converted
+from tensorweld.numpy.flow.formatting import with_text_hooks
 from tensorweld.numpy.flow.hooks import NOT, identical
 from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.outer import FEW, Ends, Form, Outer, Source
@@ -271,7 +272,7 @@ class Rebinder:
         return {name: x for name, x in {**source.given, **assigned}.items() if x is not ABSENT}
 
     def _function(self, function: types.FunctionType, source: Source) -> types.FunctionType:
-        code, scope = converted(function.__code__), function.__globals__
+        code, scope = converted(with_text_hooks(function.__code__)), function.__globals__
         cells = list(zip(code.co_freevars, function.__closure__ or (), strict=True))
         # `super()` must find the class that the method was written in.
         own = {name: self._cell(cell, name) for name, cell in cells if name != "__class__"}

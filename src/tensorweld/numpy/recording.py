@@ -29,13 +29,17 @@ from tensorweld.numpy.array import Reinterpretation, Traced, reinterpreted
 from tensorweld.numpy.context import as_tensor, tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
 from tensorweld.numpy.dispatch import DispatchingTrace
+from tensorweld.numpy.effects import Effects, effects_of
 from tensorweld.numpy.errors import BadTypeError, NotKnownError, raised_at, raising_caught_refusals, refuse
 from tensorweld.numpy.flow.mixed import Mixed, typed
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.outer import History, Outer, Source, outer_of
+from tensorweld.numpy.performing import Performance, Script
+from tensorweld.numpy.proxies import special
 from tensorweld.numpy.rebinding import Rebinder
 from tensorweld.numpy.selection import Selection
+from tensorweld.numpy.texts import Formatter
 from tensorweld.numpy.trace import Buffer, ScalarGuards, Trace, active
 from tensorweld.numpy.watched import realised, write_back
 from tensorweld.runtime.sizing import Dimension
@@ -76,6 +80,8 @@ class Recording:
     result: trees.Tree  # Its leaves are in `outputs`. It may hold branches of the arguments.
     outputs: tuple[Output | Source, ...]
     changes: dict[trees.Branch, trees.Branch]  # New parts for lists, dicts and objects in the arguments.
+    script: Script | None  # Set if the program draws or prints.
+    rehearsal: Performance
     opening: Opening | None = None  # Its symbols. None for a Program.
 
     @property
@@ -105,7 +111,9 @@ def record(
         if history is None or variants is None:
             return _recorded(function, arguments, named, None, {})
         with history.lock():
-            return _with_symbols(function, arguments, named, history, variants, ranges)
+            return history.deferral.tracing(
+                lambda: _with_symbols(function, arguments, named, history, variants, ranges)
+            )
     except TensorweldError as error:
         error.where = error.where or _definition(function)
         raise
@@ -169,7 +177,7 @@ def _recorded(
         observe_with(trace.examples)
         recorder = _Recorder(function, arguments, named, history, shapes)
         try:
-            with _naming_untraced_code():
+            with _naming_untraced_code(), effects_of(trace).rehearsal.current():
                 recording = recorder.record()
         except Exception as error:
             _check_symbols(trace)
@@ -247,11 +255,14 @@ class _Recorder:
         inputs, self._positional, self._named = _flattened(function, arguments, named)
         self._inputs = inputs
         self._given = [
-            parameter(x, at, inputs.paths[at], shapes.get(at)) for at, x in enumerate(inputs.leaves)
+            special(x) if role(x) is Role.GENERATOR else parameter(x, at, inputs.paths[at], shapes.get(at))
+            for at, x in enumerate(inputs.leaves)
         ]
         self._made: dict[trees.Branch, Any] = {}
         self._outer = self._trace.outer = Outer(self._trace, list(inputs.leaves), history)
         self._rebinder = self._outer.adapter = Rebinder(self._outer, self._argument)
+        self._effects = self._trace.effects = Effects(self._trace)
+        self._trace.formatter = Formatter(self._trace)
         self._passed: dict[int, trees.Tree] = {}
         if history is not None:  # A Program does not depend on which objects it was lowered with.
             arrays = ((at, x) for at, x in enumerate(inputs.leaves) if type(x) is np.ndarray)
@@ -311,7 +322,7 @@ class _Recorder:
 
     def _finish(self, returned: Any, before: dict[trees.Branch, dict[Any, Any]]) -> Recording:
         trace, outer = self._trace, self._outer
-        outputs = trees.Flattener(lambda x: self._outer_source(x) is not None or _is_output(x))
+        outputs = trees.Flattener(lambda x: self._is_at_hand(x) or _is_output(x))
         outputs.seen = {id(x): branch for branch, x in self._made.items()}
         result = outputs.flatten(returned)
         changes = {
@@ -319,6 +330,7 @@ class _Recorder:
             for branch, parts in before.items()
             if trees.has_changed(self._made[branch], parts)
         }
+        trace.formatter.refuse_within(outputs.statics.values())
         for x in map(outer.real, outputs.statics.values()):
             is_own = not purity.is_shareable(x) or (inspect.isfunction(x) and x.__closure__)
             if is_own or isinstance(x, _HOLDERS):
@@ -331,15 +343,18 @@ class _Recorder:
         written = results.add_written()
         # A size from the data is tested only if something comes after it.
         tested = [x.results[0] for x in trace.builder.nodes if isinstance(x.op, ops.DefineSize)]
-        graph = trace.builder.finish(results.values or tested[-1:])
+        graph, script = self._effects.finish(trace.builder.finish(results.values or tested[-1:]))
         paths = {outside.leaf: source.path for source, outside in outer.arrays}
         paths |= {s.tree.position: s.path for s in outer.sources if isinstance(s.tree, trees.Leaf)}
         paths |= enumerate(self._inputs.paths)
         shown = outer.close() | {path: reprlib.repr(x) for path, x in self._inputs.statics.items()}
         return Recording(
             graph, self._positional, self._named, paths, tuple(trace.inputs), trace.guards, outer,
-            trace.effect, shown, written, result, results.outputs, changes,
+            trace.effect, shown, written, result, results.outputs, changes, script, self._effects.rehearsal,
         )  # fmt: skip
+
+    def _is_at_hand(self, x: Any) -> bool:
+        return self._outer_source(x) is not None or isinstance(self._outer.place(x), trees.Leaf)
 
     def _outer_source(self, x: Any) -> Source | None:
         """For an object from outside, which a call then gives as it is."""

@@ -106,12 +106,12 @@ class Selection(Operators):
         raise TypeError("unhashable type: 'numpy.ndarray'")
 
     def __repr__(self) -> str:
-        if running() and is_asked_from_outside():
-            return repr(self.compacted().known("text made from an array"))
+        if (trace := running()) and (trace.formatter.is_showing or is_asked_from_outside()):
+            return self.compacted().text(repr, is_asked_by_user())
         return f"a selection from {self.whole!r}"
 
     def __str__(self) -> str:
-        return str(self.compacted().known("text made from an array")) if running() else repr(self)
+        return self.compacted().text(str, is_asked_by_user()) if running() else repr(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -21,6 +21,7 @@ from tensorweld.numpy.outer import outer_of
 from tensorweld.numpy.proxies import Remote, foreign
 from tensorweld.numpy.purity import Effect
 from tensorweld.numpy.selection import Selection
+from tensorweld.numpy.texts import traced_print
 from tensorweld.numpy.trace import note, running
 from tensorweld.numpy.trees import ORIGINAL, Proxy, kind_of, mapped, original
 
@@ -160,6 +161,7 @@ def traced_builtins(adapt: Callable[[Any], Any], look_up: Callable[[Any, str], N
         "getattr": traced_getattr,
         "super": _super,
         "id": _id,
+        "print": traced_print,
         "len": lambda x: x.shape[0] if isinstance(x, Traced | Selection) and x.ndim else len(x),
         "min": functools.partial(_extreme, min),
         "max": functools.partial(_extreme, max),

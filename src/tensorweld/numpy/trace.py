@@ -1,7 +1,7 @@
 """The state of a trace: the graphs being built, and the memory that the traced code thinks it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, Protocol
@@ -238,6 +238,22 @@ class Surroundings(Protocol):
     def place(self, standin: Any) -> object: ...
 
 
+class Deferred(Protocol):
+    """The effects that are left to the program. `effects.Effects` documents this."""
+
+    def before(self, x: Any, what: str) -> None: ...
+
+
+class Formatting(Protocol):
+    """Makes text of traced values. `texts.Formatter` documents these."""
+
+    is_showing: bool
+
+    def text(self, x: Any, show: Callable[[Any], str], is_users: bool) -> str: ...
+
+    def refuse_within(self, values: Iterable[Any]) -> None: ...
+
+
 class Trace(ABC):
     def __init__(self) -> None:
         self.scope = self.top = Scope(Builder())
@@ -249,12 +265,15 @@ class Trace(ABC):
         self.effect: tuple[str, Location | None] | None = None  # The first that forbids reusing the trace.
         self.is_seeded = False  # Whether it has seeded NumPy's global generator.
         self.texts: dict[str, TensorweldError] = {}  # What stands for the text of each array, and why.
-        self.is_tentative = False  # It has symbols that it could do without, and is made again if it fails.
+        self.is_tentative = False  # It has symbols or defers effects, and is made again without if it fails.
         self.journal: list[tuple[Buffer, Array | None]] = []  # Each that was opened, or with None doubted.
         self.premise: Tensor | None = None  # Checks hold only where this does.
         self.has_loops = False  # It has compiled loops of Python's that it could have unrolled.
         self.unrolls = False
+        self.was_held_back = False  # It wanted to do something that a tentative trace must not.
         self.outer: Surroundings
+        self.effects: Deferred
+        self.formatter: Formatting
         self.numpy: Any = np  # What the traced code has for the module.
 
     @abstractmethod
@@ -285,9 +304,10 @@ class Trace(ABC):
         finally:
             self.premise = before
 
-    def note(self, effect: Effect, what: str) -> None:
+    def note(self, effect: Effect, what: str, x: Any = None) -> None:
         """Called before the traced code does what only running it again can repeat."""
         self.commit(what)
+        self.effects.before(x, what)
         if effect > Effect.READ:
             self.refuse_texts()
         for scope in self.scope.outwards():
@@ -296,7 +316,7 @@ class Trace(ABC):
         if effect > (Effect.READ if is_converted else Effect.UNKNOWN) and self.scope.parent:
             raise refuse(
                 f"this uses {what}, which would happen once, however often the loop body or branch runs",
-                "do it before the loop or after it, and draw random numbers for all the steps at once",
+                "do it before the loop or after it, and draw random numbers with np.random",
             )
         if effect is Effect.DRAW and self.outer.history is None:
             raise refuse(
@@ -308,11 +328,12 @@ class Trace(ABC):
     def commit(self, what: str) -> None:
         """Called before what must not happen twice. So no other code ever meets a symbolic size."""
         if self.is_tentative:
+            self.was_held_back = True
             raise refuse(f"the function's Python must run at every call, because of {what}")
 
     def discard_texts(self, message: Sequence[Any]) -> None:
         """The text of an array is not needed after all if it goes into a message that nobody sees."""
-        for text in [text for text in self.texts if any(type(x) is str and text in x for x in message)]:
+        for text in [text for text in self.texts if any(isinstance(x, str) and text in x for x in message)]:
             del self.texts[text]
 
     def refuse_texts(self) -> None:
@@ -528,4 +549,4 @@ def active() -> Trace:
 
 def note(effect: Effect | None, x: Any) -> None:
     if effect and (trace := running()):
-        trace.note(effect, describe(x))
+        trace.note(effect, describe(x), x)

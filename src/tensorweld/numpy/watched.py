@@ -159,6 +159,7 @@ def realised(x: Any, place: str) -> Any:
 
     flattener = trees.Flattener(lambda each: isinstance(each, Operators) or outer.place(each) is not None)
     tree = flattener.flatten(x)
+    active().formatter.refuse_within(flattener.statics.values())
     made: dict[trees.Branch, Any] = {}
     result = trees.build(tree, [leaf(each) for each in flattener.leaves], outer.real, made)
     for branch, real in made.items():  # The traced code may go on changing what it has stored.

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError, InternalError, LimitError, UnsupportedError
 from tensorweld.ir.graph import Aliases
+from tensorweld.ir.ops.effects import DRAW
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_INTERRUPTED, CallSite
 from tensorweld.runtime.arguments import check_arguments, dense
@@ -95,6 +96,8 @@ def _resolved(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[i
     """The function and the state of a custom call. Each family's code is loaded only if it is wanted."""
     attributes = list(map(int, attributes))  # A symbolic size is refused now, and not during a call.
     match target.partition(".")[0]:
+        case "python" if target.startswith(DRAW):
+            from tensorweld.runtime.native.draws import resolve
         case "python":
             from tensorweld.runtime.native.callbacks import resolve
         case "mpi":

@@ -20,6 +20,8 @@ from tensorweld.ir.types import DType, TensorType
 
 TOKEN = TensorType(DType.I32)
 PYTHON = "python."  # How the target of a call to Python begins.
+REPEATABLE = PYTHON + "repeatable."  # The front end takes such a call back if the program must start again.
+DRAW = REPEATABLE + "draw."  # Random numbers, for which a CPU has native code.
 
 
 class BadMatrixError(errors.TensorweldError, np.linalg.LinAlgError):
@@ -116,6 +118,10 @@ class Check(Op):
 
 def calls_python(op: Op) -> bool:
     return isinstance(op, CustomCall) and op.target.startswith(PYTHON)
+
+
+def draws(op: Op) -> bool:
+    return isinstance(op, CustomCall) and op.target.startswith(DRAW)
 
 
 def refuse_python(graph: Graph, who: str) -> None:

@@ -13,6 +13,7 @@ from tensorweld.numpy.flow.blocks import Block
 from tensorweld.numpy.flow.failures import fail_unless, is_programs
 from tensorweld.numpy.flow.forms import DEAD, Array, Atom
 from tensorweld.numpy.flow.states import Outcome, Site, State
+from tensorweld.numpy.texts import holds_traced, raise_later
 from tensorweld.numpy.trace import Buffer, Scope, active
 
 
@@ -48,6 +49,9 @@ def _traced(site: Site, arm: Arm) -> Outcome | None:
 def fail_if(test: Tensor, scope: Scope, error: Exception) -> None:
     """Adds a scope that ended in an error. Only its effects are of any use."""
     trace = active()
+    if holds_traced(error):
+        with trace.entered(scope):
+            error = raise_later(error)
     if scope.builder.token is None:
         fail_unless(~test, error)
         return

@@ -8,8 +8,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.ops.effects import copy_of
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.conversion import is_symbolic
 from tensorweld.numpy.errors import is_users, raised_at, refuse
+from tensorweld.numpy.texts import holds_traced
 from tensorweld.numpy.trace import active
 
 # These follow from values, and not from something that tracing lacks.
@@ -34,7 +34,7 @@ def fail_unless(holds: Tensor, error: Exception) -> None:
         failure = ops.Failure(fault, error.problem, error.where, error.fix)
     else:
         where: Location | None = raised_at(error) or trace.builder.where
-        if is_symbolic(error.args) or any(text in str(error.args) for text in trace.texts):
+        if holds_traced(error):
             raise refuse("the message of this error has a traced value in it", "leave the value out")
         problem = f"{type(error).__name__}: {error}"
         failure = ops.Failure(Fault.VALUE, problem, where, raised=copy_of(error))

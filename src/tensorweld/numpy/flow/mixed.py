@@ -95,6 +95,9 @@ class Mixed(Traced):
     def known(self, purpose: str, fix: str = "") -> Any:
         return typed(self.held().known(purpose, fix), scalar(self.tag).known(purpose, fix))
 
+    def snapshot(self) -> tuple[list[Tensor], Callable[..., Any]]:
+        return [self.held().read(), self.tag], typed
+
     def __eq__(self, other: object) -> Any:
         return scalar(self.is_kind(NONE), True) if other is None else super().__eq__(other)
 

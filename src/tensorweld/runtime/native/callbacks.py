@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorweld.ir.callbacks import Callback
 from tensorweld.ir.types import Array, TensorType
-from tensorweld.runtime.builder import Builder, Word
+from tensorweld.runtime.builder import WORD, Builder, Word
 from tensorweld.runtime.loader import once
 from tensorweld.runtime.native import cpython
 from tensorweld.runtime.native.linking import Permanent
@@ -23,8 +23,11 @@ def resolve(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int
 
 
 def call_on_buffers(callback: Callback, buffers: int) -> None:
-    arrays, count = arrays_at(buffers, [*callback.operands, *callback.results]), len(callback.operands)
-    for place, result in zip(arrays[count:], callback.call(arrays[:count]), strict=True):
+    outputs = buffers + len(callback.operands) * WORD
+    if callback.is_open:
+        callback = callback.sized(*arrays_at(outputs - WORD, callback.operands[-1:]))
+    results = callback.call(arrays_at(buffers, callback.operands))
+    for place, result in zip(arrays_at(outputs, callback.results), results, strict=True):
         place[...] = result
 
 

@@ -12,14 +12,21 @@ from tensorweld.runtime.os import calls
 _FINDERS: Mapping[str, Callable[[str], int]] = {"python": cpython.address_of, "system": calls.address_of}
 
 
-def emit_object(triple: str, *bodies: Body) -> bytes:
-    """Compile these functions and all that they call, for a host."""
+def emit_object(triple: str, *bodies: Body, is_hot: bool = False) -> bytes:
+    """Compile these functions and all that they call, for a host. Only hot code is worth optimising."""
     module = Module(triple)
     for body in bodies:
         module.function(body)
     with llvm.parse_assembly(str(module.ir)) as parsed:
         parsed.verify()
-        return bytes(baseline_machine(triple, opt=0).emit_object(parsed))
+        machine = baseline_machine(triple, opt=2 * is_hot)
+        if is_hot:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(parsed))
 
 
 def link(object_code: bytes, **finders: Callable[[str], int]) -> LoadedCode:
@@ -36,15 +43,15 @@ def link(object_code: bytes, **finders: Callable[[str], int]) -> LoadedCode:
 class Permanent:
     """Functions that stay loaded: threads may be in them as the process ends."""
 
-    def __init__(self, *bodies: Body, **finders: Callable[[str], int]) -> None:
+    def __init__(self, *bodies: Body, is_hot: bool = False, **finders: Callable[[str], int]) -> None:
         self.name = bodies[0].__name__
         self.object_code: bytes | None = None  # It may be set to what another process emitted.
-        self._bodies = bodies
+        self._bodies, self._is_hot = bodies, is_hot
         self._finders = finders
 
     def emit(self) -> bytes:
         if self.object_code is None:
-            self.object_code = emit_object(llvm.get_process_triple(), *self._bodies)
+            self.object_code = emit_object(llvm.get_process_triple(), *self._bodies, is_hot=self._is_hot)
         return self.object_code
 
     def load(self) -> list[int]:

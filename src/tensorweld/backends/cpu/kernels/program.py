@@ -14,6 +14,7 @@ from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.expr import INDEX, Expr, constant, maximum, minimum, size_of
 from tensorweld.ir import ops
 from tensorweld.ir.graph import mentioned
+from tensorweld.ir.ops.effects import draws
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.sizes import Relation, before_call, envelope, estimate, surely_le
 from tensorweld.ir.types import DType, Kind
@@ -36,6 +37,7 @@ _MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge functi
 _MAX_BUNDLED = 32
 _MOST_TASKS = 1 << 20  # Of a shared loop.
 _CALL_CYCLES = 50_000  # A custom call may wait, as for another rank, so the program must not keep the GIL.
+_DRAW_CYCLES = 10
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
 _STEP_CYCLES = 10  # The least that a step of a loop is taken to cost.
 _WORTH_LOOP_PASSES = 1000  # Steps of the innermost loops of a nest. Those passes take some 30 ms.
@@ -149,7 +151,9 @@ class _Writer:
             return 1
         assert isinstance(op, ops.CustomCall)
         b.emit(s.CallOut(self.calls.setdefault((op.target, op.attributes), len(self.calls)), buffers))
-        return _CALL_CYCLES + sum(estimate(slot.nbytes) for slot in effect.results)
+        return (_DRAW_CYCLES if draws(op) else _CALL_CYCLES) + sum(
+            estimate(slot.nbytes) for slot in effect.results
+        )
 
     def _share(self, loop: Loop, sharing: Sharing) -> None:
         """A task is one step, or as many as keep the number of tasks small. Each polls as a loop does."""
@@ -322,7 +326,7 @@ def _is_scalar(action: Action) -> bool:
         case Move(source):
             return surely_le(source.nbytes, PRIVATE_BYTES)
         case Perform(node):
-            return isinstance(node.op, ops.Assert)
+            return isinstance(node.op, ops.Assert) or (draws(node.op) and not node.results[-1].rank)
     return True
 
 

@@ -1,0 +1,344 @@
+"""Native code for the commonest random draws. It gives NumPy's numbers, and advances NumPy's own state.
+
+Each takes the place of a Python function that `numpy/draws.py` registers. The operands are a `Stream`, two
+numbers and, for an array, its length. Floats are `first + second * x`, and integers run from `first` to
+`second`, with both included.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Final, TypeAlias
+
+from llvmlite import ir
+
+from tensorweld.ir.callbacks import Callback
+from tensorweld.ir.ops.effects import DRAW
+from tensorweld.runtime.builder import WORD, Builder, Operand, Word
+from tensorweld.runtime.native import callbacks
+from tensorweld.runtime.native.generators import (
+    TWISTER_WORDS,
+    Engine,
+    Interface,
+    Pcg,
+    Spare,
+    Stream,
+    Twister,
+    numpys_function,
+    spare_offset,
+)
+from tensorweld.runtime.native.linking import Permanent
+from tensorweld.runtime.native.records import Tables
+
+Real: TypeAlias = ir.Value
+_REAL: Final = ir.DoubleType()
+_LOW_HALF: Final = 0xFFFF_FFFF
+_TWISTER_LAG: Final = 397
+_LANES: Final = 4
+_PCG_MULTIPLIER: Final = 0x2360_ED05_1FC6_5DA4_4385_DF64_9FCC_F645
+
+
+def resolve(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
+    """The state is the offset of the result's pointer. NumPy is called if it lacks what the code needs."""
+    kind, callback = target.removeprefix(DRAW), Callback.find(target, attributes)
+    is_lacking = kind == "polar" and spare_offset() is None
+    if is_lacking or (kind in _NEEDS and not numpys_function(_NEEDS[kind])):
+        return callbacks.resolve(tables, target, attributes)
+    return _address(kind, callback.results[0].rank > 0), len(callback.operands) * WORD
+
+
+@functools.cache
+def _address(kind: str, is_array: bool) -> int:
+    def draw(b: Builder, result_offset: Word, context: Word, buffers: Word) -> None:
+        stream, first, second = buffers[0], buffers[WORD][0], buffers[2 * WORD][0]
+        out = _Results(buffers[result_offset], buffers[3 * WORD][0] if is_array else None)
+        for engine, bits in _ENGINES.items():
+            with b.when(stream[Stream.ENGINE].equals(engine)):
+                _KINDS[kind](bits(stream), first, second, out)
+                b.give(0)
+
+    return Permanent(draw, is_hot=True, numpy=numpys_function).load()[0]
+
+
+class _Results:
+    def __init__(self, address: Word, count: Word | None) -> None:
+        self.address, self.count = address, count
+
+    @contextmanager
+    def each(self) -> Iterator[Word]:
+        """Gives the address of each."""
+        if self.count is None:
+            yield self.address
+        else:
+            with self.address.builder.loop(self.count) as at:
+                yield self.address + at * WORD
+
+
+def _widened(x: Word, bits: int = 64) -> Word:
+    return Word(x.builder, x.builder.ir.zext(x.value, ir.IntType(bits)))
+
+
+def _real(x: Word) -> Real:
+    return x.builder.ir.bitcast(x.value, _REAL)
+
+
+def _word(b: Builder, x: Real) -> Word:
+    return Word(b, b.ir.bitcast(x, ir.IntType(64)))
+
+
+def _call_for_real(function: Word, argument: ir.Value) -> Real:
+    emit = function.builder.ir
+    pointer = ir.FunctionType(_REAL, [argument.type]).as_pointer()
+    return emit.call(emit.inttoptr(function.value, pointer), [argument])
+
+
+def _fraction(x: Word) -> Real:
+    """Of 53 random bits."""
+    return x.builder.ir.fmul(x.builder.ir.sitofp(x.value, _REAL), _REAL(2.0**-53))
+
+
+# Bit generators.
+
+
+class _Bits(ABC):
+    """Emits the steps of one. Integers are whole words, whatever their width."""
+
+    def __init__(self, stream: Word) -> None:
+        self.b, self.stream, self.state = stream.builder, stream, stream[Stream.STATE]
+
+    @abstractmethod
+    def next32(self) -> Word: ...
+
+    @abstractmethod
+    def next64(self) -> Word: ...
+
+    @abstractmethod
+    def uniform(self) -> Real: ...
+
+
+class _Other(_Bits):
+    def _function(self, field: Interface) -> Word:
+        return self.stream[Stream.INTERFACE][field]
+
+    def next32(self) -> Word:
+        return self.b.call(self._function(Interface.NEXT_UINT32), self.state) & _LOW_HALF
+
+    def next64(self) -> Word:
+        return self.b.call(self._function(Interface.NEXT_UINT64), self.state)
+
+    def uniform(self) -> Real:
+        return _call_for_real(self._function(Interface.NEXT_DOUBLE), self.state.value)
+
+
+class _MersenneTwister(_Bits):
+    def next32(self) -> Word:
+        b, state = self.b, self.state
+        position = b.variable(state.load_int(Twister.POSITION))
+        with b.ir.if_then((position.get() >= TWISTER_WORDS).value, likely=False):
+            b.call(twist, state)
+            position.set(0)
+        state.store(Twister.POSITION, (position.get() + 1).resized(32))
+        x = state.load(position.get() * 4, 32)
+        x ^= x >> 11
+        x ^= (x << 7) & 0x9D2C_5680
+        x ^= (x << 15) & 0xEFC6_0000
+        return _widened(x ^ (x >> 18))
+
+    def next64(self) -> Word:
+        return self.next32() << 32 | self.next32()
+
+    def uniform(self) -> Real:
+        return _fraction(self.next32() >> 5 << 26 | self.next32() >> 6)
+
+
+def twist(b: Builder, state: Word) -> None:
+    """Makes the next block of words. Each needs the one after it, and one a lag ahead, round the block."""
+    b.ir.function.attributes.add("noinline")
+
+    def renew(at: Word, following: int, lagged: int, lanes: int) -> None:
+        type = ir.VectorType(ir.IntType(32), lanes)
+        places = [
+            b.ir.inttoptr((state + (at + k) * 4).value, type.as_pointer()) for k in (0, following, lagged)
+        ]
+        own, after, far = (Word(b, b.ir.load(place, align=4)) for place in places)
+        joined = (own & 0x8000_0000) | (after & 0x7FFF_FFFF)
+        b.ir.store((far ^ (joined >> 1) ^ ((joined & 1) * -1 & 0x9908_B0DF)).value, places[0], align=4)
+
+    turn, last = TWISTER_WORDS - _TWISTER_LAG, TWISTER_WORDS - 1
+    for start, stop, lagged in (0, turn, _TWISTER_LAG), (turn, last, -turn):
+        vectors, rest = divmod(stop - start, _LANES)
+        with b.loop(vectors) as at:
+            renew(at * _LANES + start, 1, lagged, _LANES)
+        for k in range(stop - rest, stop):
+            renew(b.word(k), 1, lagged, 1)
+    renew(b.word(last), -last, -turn, 1)
+
+
+class _Pcg64(_Bits):
+    def next64(self) -> Word:
+        words = self.state[Pcg.WORDS]
+        state, increment = (
+            _widened(words[at], 128) | _widened(words[at + WORD], 128) << 64 for at in (0, 16)
+        )
+        state = state * _PCG_MULTIPLIER + increment
+        low, high = state.resized(64), (state >> 64).resized(64)
+        words[0], words[WORD] = low, high
+        folded, turn = high ^ low, high >> 58
+        return folded >> turn | folded << (turn * -1 & 63)
+
+    def next32(self) -> Word:
+        b, state = self.b, self.state
+        result, has_half = b.variable(state.load(Pcg.HALF, 32)), state.load(Pcg.HAS_HALF, 32)
+        with b.when(has_half.equals(0)):
+            both = self.next64()
+            result.set(both.resized(32))
+            state.store(Pcg.HALF, (both >> 32).resized(32))
+        state.store(Pcg.HAS_HALF, _widened(has_half.equals(0), 32))
+        return _widened(result.get())
+
+    def uniform(self) -> Real:
+        return _fraction(self.next64() >> 11)
+
+
+# Floats.
+
+
+def _moved(x: Real, shift: Word, scale: Word) -> Word:
+    b = shift.builder
+    return _word(b, b.ir.fadd(_real(shift), b.ir.fmul(_real(scale), x)))
+
+
+def _scaled(standard: Callable[[_Bits], Real], bits: _Bits, shift: Word, scale: Word, out: _Results) -> None:
+    with out.each() as place:
+        place[0] = _moved(standard(bits), shift, scale)
+
+
+def _log(b: Builder, x: Real) -> Real:
+    return _call_for_real(b.external("numpy", "log"), x)
+
+
+def _inverted_exponential(bits: _Bits) -> Real:
+    emit = bits.b.ir
+    return emit.fneg(_log(bits.b, emit.fsub(_REAL(1), bits.uniform())))
+
+
+def _ziggurat(kind: str, bits: _Bits) -> Real:
+    """NumPy's own function has the tables."""
+    return _call_for_real(bits.b.external("numpy", _NEEDS[kind]), bits.stream[Stream.INTERFACE].value)
+
+
+def _polar(bits: _Bits, shift: Word, scale: Word, out: _Results) -> None:
+    """Marsaglia's method gives Gaussians in pairs, and one that is left over is kept for the next draw."""
+    b, spare = bits.b, bits.stream[Stream.SPARE]
+    count = b.word(1) if out.count is None else out.count
+    done = b.variable(0)
+    with b.when((count > 0) & spare.load(Spare.IS_HELD, 32).differs(0)):
+        out.address[0] = _moved(_real(spare[Spare.VALUE]), shift, scale)
+        spare.store(Spare.IS_HELD, b.word(0, 32))
+        spare[Spare.VALUE] = 0
+        done.set(1)
+    left, start = count - done.get(), out.address + done.get() * WORD
+    if out.count is not None:
+        _points_in_circle(bits, start, left >> 1)
+        with b.loop(left >> 1) as at:
+            pair = start + at * (2 * WORD)
+            pair[0], pair[WORD] = (_moved(x, shift, scale) for x in _gaussians(pair))
+    with b.when(left & 1):
+        _points_in_circle(bits, pair := b.stack(2), 1)
+        first, second = _gaussians(pair)
+        start[(left - 1) * WORD] = _moved(first, shift, scale)
+        spare.store(Spare.IS_HELD, b.word(1, 32))
+        spare[Spare.VALUE] = _word(b, second)
+
+
+def _points_in_circle(bits: _Bits, start: Word, count: Operand) -> None:
+    """A point outside is simply written over by the next, so no branch is mispredicted."""
+    b, emit = bits.b, bits.b.ir
+    found = b.variable(0)
+    with b.forever():
+        b.break_if(found.get() >= count)
+        x, y = (emit.fsub(emit.fmul(_REAL(2), bits.uniform()), _REAL(1)) for _ in range(2))
+        pair, square = start + found.get() * (2 * WORD), _square(b, x, y)
+        pair[0], pair[WORD] = _word(b, y), _word(b, x)
+        is_inside = emit.and_(
+            *(emit.fcmp_ordered(test, square, _REAL(z)) for test, z in (("<", 1), (">", 0)))
+        )
+        found.set(found.get() + _widened(Word(b, is_inside)))
+
+
+def _square(b: Builder, x: Real, y: Real) -> Real:
+    return b.ir.fadd(b.ir.fmul(x, x), b.ir.fmul(y, y))
+
+
+def _gaussians(pair: Word) -> tuple[Real, Real]:
+    b, x, y = pair.builder, _real(pair[0]), _real(pair[WORD])
+    square, root = _square(b, x, y), b.module.ir.declare_intrinsic("llvm.sqrt", [_REAL])
+    factor = b.ir.call(root, [b.ir.fdiv(b.ir.fmul(_REAL(-2), _log(b, square)), square)])
+    return b.ir.fmul(factor, x), b.ir.fmul(factor, y)
+
+
+# Integers.
+
+_Method: TypeAlias = Callable[[Callable[[], Word], Word, int], Word]
+
+
+def _integers(method: _Method, bits: _Bits, least: Word, most: Word, out: _Results) -> None:
+    """NumPy takes 32 bits at a time if those are enough, and none if there is only one choice."""
+    b, span = bits.b, most - least
+    with out.each() as place:
+        found = b.variable(0)
+        with b.when((span - 1).below(_LOW_HALF)):
+            found.set(method(bits.next32, span, 32))
+        with b.when(span >> 32):
+            found.set(method(bits.next64, span, 64))
+        place[0] = least + found.get()
+
+
+def _masked(following: Callable[[], Word], span: Word, width: int) -> Word:
+    """Keeps as many bits as the span has, until they are within it."""
+    b = span.builder
+    mask, found = b.word(-1) >> Word(b, b.ir.ctlz(span.value, ir.IntType(1)(1))), b.variable(0)
+    with b.forever():
+        found.set(following() & mask)
+        b.break_if(span.below(found.get()) ^ 1)
+    return found.get()
+
+
+def _multiplied(following: Callable[[], Word], span: Word, width: int) -> Word:
+    """Lemire's method: the upper half of a product, unless the lower half shows that it would be biased."""
+    b = span.builder
+    choices, found = _widened(span, 2 * width) + 1, b.variable(0)
+    with b.forever():
+        product = _widened(following(), 2 * width) * choices
+        low = product & (1 << width) - 1
+        found.set((product >> width).resized(64))
+        is_fair = b.variable(span.below(low.resized(64)) | (choices >> width).differs(0))
+        with b.when(is_fair.get() ^ 1):
+            narrow = choices.resized(width)
+            biased = Word(b, b.ir.urem((narrow * -1).value, narrow.value))
+            is_fair.set(low.resized(width).below(biased) ^ 1)
+        b.break_if(is_fair.get())
+    return found.get()
+
+
+_ENGINES: Final[Mapping[Engine, Callable[[Word], _Bits]]] = {
+    Engine.MT19937: _MersenneTwister,
+    Engine.PCG64: _Pcg64,
+    Engine.OTHER: _Other,
+}
+_KINDS: Final[Mapping[str, Callable[[_Bits, Word, Word, _Results], None]]] = {
+    "uniform": functools.partial(_scaled, lambda bits: bits.uniform()),
+    "polar": _polar,
+    "inverted_exponential": functools.partial(_scaled, _inverted_exponential),
+    "normal": functools.partial(_scaled, functools.partial(_ziggurat, "normal")),
+    "exponential": functools.partial(_scaled, functools.partial(_ziggurat, "exponential")),
+    "masked": functools.partial(_integers, _masked),
+    "multiplied": functools.partial(_integers, _multiplied),
+}
+_NEEDS: Final = {
+    "polar": "log",
+    "inverted_exponential": "log",
+    "normal": "random_standard_normal",
+    "exponential": "random_standard_exponential",
+}

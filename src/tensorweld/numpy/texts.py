@@ -156,7 +156,7 @@ def formatter_of(trace: Trace) -> Formatter:
 
 
 class Text(str):
-    """A string with placeholders. What is made of it is one too, and a question about it needs their values."""
+    """A string with placeholders. What is made of it is one too, and a question needs their values."""
 
     __slots__ = ()
     __hash__ = str.__hash__

@@ -9,9 +9,10 @@ import types
 
 import numpy as np
 import pytest
+from numpy_jit.twins import assert_same, floats
 
 import tensorweld as tw
-from numpy_jit.twins import assert_same, floats
+from tensorweld.errors import LimitError, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.numpy import decorator, trace
 
@@ -36,7 +37,13 @@ def root(v):
 
 def defined(text):
     scope = {"np": np, "tw": tw, "math": math, "itertools": itertools, "contextlib": contextlib}
-    scope |= {"__name__": __name__, "Box": types.SimpleNamespace, "Negative": Negative, "sign": sign, "root": root}
+    scope |= {
+        "__name__": __name__,
+        "Box": types.SimpleNamespace,
+        "Negative": Negative,
+        "sign": sign,
+        "root": root,
+    }
     exec("def f(x, y, k):\n" + textwrap.indent(textwrap.dedent(text), "    "), scope)
     return scope["f"]
 
@@ -50,7 +57,7 @@ def calls():
 def outcome(function, arguments):
     try:
         return function(*arguments)
-    except tw.UnsupportedError:
+    except UnsupportedError:
         raise
     except Exception as error:
         return error
@@ -184,6 +191,18 @@ return [v if v > 0 else 0 for v in x[:3]], {j: sign(y[j]) for j in range(2)}
 # min and max give one of their operands
 return max(0, x[0]), min(k[0], 2.5, 4), max(x[0], 0.0) * np.float32(2)
 
+# tests of type
+v = x[0] if k[0] else 0
+return isinstance(v, int), isinstance(v, (int, float)), isinstance(v, str)
+
+# unlike values that are used up before the end
+if k[0]: name, z = "long", x
+else: name, z = "short", x[:3]
+y[0] = len(name) * z.sum()
+
+# a loop whose first step fails
+for i in range(k[0]): raise OverflowError("a step")
+
 # a view that is chosen
 a = x.reshape(3, 4)
 row = a[0] if k[0] else a[2]
@@ -301,7 +320,7 @@ return -1, -1
 for i in range(k[0]):
     for j in range(k[1]): x[j] += 1
     break
-for v in x[: k[0]]: return v
+for i in range(k[0], 3): return i
 
 # while True
 n = int(k[1]) + 1
@@ -323,9 +342,6 @@ for i in range(1, len(x)):
 for i in range(12):
     assert k[i] != 11 or i > 3, "too soon"
     y[i] = root(x[i] + 1)
-
-# a loop whose every step fails
-for i in range(k[0]): raise OverflowError("a step")
 
 # in place against rebinding
 a, b = x, y
@@ -487,7 +503,7 @@ def test_a_branch_means_what_it_does_in_python(text, monkeypatch):
 
 @pytest.mark.parametrize("text", cases(LOOPS))
 def test_a_loop_is_compiled_and_means_what_it_does_in_python(text, monkeypatch):
-    backend = "cpu" if "[:i]" in text or ": k[0]]" in text else "reference"
+    backend = "cpu" if "[:i]" in text else "reference"
     assert any(isinstance(node.op, ops.While) for node in compare(text, monkeypatch, backend).all_nodes())
 
 
@@ -498,14 +514,14 @@ def test_a_loop_that_needs_python_is_unrolled(text, monkeypatch):
 
 REFUSED = [
     ("found = []\nfor v in x:\n if v > 0: found.append(v)", "changes an object of type list", 4),
-    ("z = x if k[0] else x[1:]", r"an array of f64\[12\] on one path and an array of f64\[11\]", 2),
-    ("s = 'a'\nif k[0]: s = 'b'\nreturn s", "`s` is an object of type str", 3),
+    ("return x if k[0] else x[1:]", r"an array of f64\[12\] on one path and an array of f64\[11\]", 2),
+    ("s = 'a'\nif k[0]: s = 'b'\nreturn s", "the result is an object of type str", 3),
     ("s = 0\nfor i in range(k[0]): s = s + x\nreturn s", "`s` is .* on one path", 3),
     ("while x[0] > 0: x = x[1:]", "`x` is an array", 2),
     ("for i in range(k[0]): x[0] += [1, 2, 3][i]", "a list's index", 2),
-    ("s = x[0] if k[0] else 0\nreturn isinstance(s, int)", "int or np.float64", 3),
+    ("s = x[0] if k[0] else 0\nreturn type(s)", "int or np.float64", 3),
     ("s = x[0] if k[0] else 0\nreturn k * s", "depends on the path", 3),
-    ("with np.errstate(all='ignore'):\n if k[0]: return 1\n x[0] = 2", "leaves a `with`", 3),
+    ("with np.errstate(all='ignore'):\n if k[0]: return 1\n x[0] = 2", "leaves a `with`", 2),
     ("try: return root(x[0])\nexcept Negative: return 0.0", "cannot catch", None),
     ("global count\nif k[0]: count = 1", "changes `count`", 3),
 ]
@@ -513,7 +529,7 @@ REFUSED = [
 
 @pytest.mark.parametrize(("text", "words", "line"), REFUSED)
 def test_what_cannot_be_exact_is_refused_at_its_line(text, words, line):
-    with pytest.raises(tw.UnsupportedError, match=words) as caught:
+    with pytest.raises(UnsupportedError, match=words) as caught:
         tw.jit(defined(text))(*calls()[0])
     assert caught.value.fix
     assert line is None or caught.value.where.line == line
@@ -556,7 +572,7 @@ def test_a_failed_attempt_repeats_no_side_effect():
             x = x + state.count
         return x
 
-    with pytest.warns(UserWarning, match="every call"):
+    with pytest.warns(RuntimeWarning, match="every call"):
         compiled = tw.jit(logged, backend="reference")
         results = [compiled(np.zeros(1))[0] for _ in range(2)]
     assert (results, log, state.count) == ([55, 155], [*range(10)] * 2, 20)
@@ -564,7 +580,7 @@ def test_a_failed_attempt_repeats_no_side_effect():
 
 def test_a_loop_that_unrolls_too_far_says_why(monkeypatch):
     monkeypatch.setattr(trace, "MAX_OPS", 100)
-    with pytest.raises(tw.LimitError, match="because .* a list's index"):
+    with pytest.raises(LimitError, match=r"because .* a list's index"):
         tw.jit(defined("for i in range(999): x = x + [1, 2][i % 2]"))(*calls()[0])
 
 

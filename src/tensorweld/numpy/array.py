@@ -128,7 +128,7 @@ class Traced(Operators):
         if outside := self.buffer.outside:
             is_fixed = self.layout.is_static and not self.layout.moves
             outside.reads.add(self.layout if is_fixed else Layout.dense(self.buffer.shape))
-        x = layouts.read(trace.load(self.buffer), self._local_layout())
+        x = layouts.read(trace.load(self.buffer), self.local_layout())
         if isinstance(self.view_as, DType):
             return x.view(self.view_as)
         return t.real(x) if self.view_as == "real" else t.imag(x) if self.view_as else x
@@ -139,7 +139,7 @@ class Traced(Operators):
             raise errors.BadTypeError("a scalar cannot be written to")
         if not self.is_writable:
             raise BadValueError("assignment destination is read-only")
-        old, layout = active().open(self.buffer), self._local_layout()
+        old, layout = active().open(self.buffer), self.local_layout()
         if isinstance(self.view_as, DType):
             x = x.view(old.dtype)
         elif self.view_as:
@@ -147,7 +147,7 @@ class Traced(Operators):
             x = t.make_complex(*((x, t.imag(whole)) if self.view_as == "real" else (t.real(whole), x)))
         self.buffer.contents = layouts.write(old, layout, Tensor(x.b, x.value))
 
-    def _local_layout(self) -> Layout:
+    def local_layout(self) -> Layout:
         if not self.layout.moves:
             return self.layout
         moves = tuple(replace(move, index=active().local(move.index)) for move in self.layout.moves)

@@ -300,6 +300,12 @@ def _fit(layout: Layout, base: int, frame: Shape) -> tuple[_Box, list[int]] | No
     return box, [*margins, *lows, *(size - 1 - high for high, size in zip(highs, frame, strict=True))]
 
 
+def enclosing(layout: Layout, shape: Shape) -> _Box | None:
+    """For a view that runs forwards along the buffer's own axes."""
+    fit = None if is_empty(shape) or is_empty(layout.shape) else _fit(layout, 0, shape)
+    return fit[0] if fit and min(fit[0].steps, default=1) > 0 and all(map(is_implied, fit[1])) else None
+
+
 def _box(layout: Layout, shape: Shape) -> _Box | None:
     """A frame that is sure to hold it is preferred to one that happens to in this call."""
     if is_empty(shape):

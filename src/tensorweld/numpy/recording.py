@@ -30,7 +30,7 @@ from tensorweld.numpy.context import as_tensor, tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
 from tensorweld.numpy.dispatch import DispatchingTrace
 from tensorweld.numpy.effects import Effects, effects_of
-from tensorweld.numpy.errors import BadTypeError, NotKnownError, raised_at, raising_caught_refusals, refuse
+from tensorweld.numpy.errors import BadTypeError, raised_at, raising_caught_refusals, refuse
 from tensorweld.numpy.flow.mixed import Mixed, typed
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators
@@ -40,7 +40,7 @@ from tensorweld.numpy.proxies import special
 from tensorweld.numpy.rebinding import Rebinder
 from tensorweld.numpy.selection import Selection
 from tensorweld.numpy.texts import Formatter
-from tensorweld.numpy.trace import Buffer, ScalarGuards, Trace, active
+from tensorweld.numpy.trace import TWINS, Buffer, ScalarGuards, Trace, active
 from tensorweld.numpy.watched import realised, write_back
 from tensorweld.runtime.sizing import Dimension
 
@@ -170,10 +170,11 @@ def _recorded(
     named: dict[str, Any],
     history: History | None,
     shapes: Mapping[int, Shape],
+    splits: bool = False,
     unrolls: bool = False,
 ) -> Recording:
     with tracing(trace := DispatchingTrace()):
-        trace.unrolls = unrolls
+        trace.splits, trace.unrolls = splits, unrolls
         observe_with(trace.examples)
         recorder = _Recorder(function, arguments, named, history, shapes)
         try:
@@ -185,9 +186,9 @@ def _recorded(
             may_help &= outer_of(trace).has_number_inputs and not trace.guards.places
             if history is None or trace.effect or not may_help:
                 _explain_sizes(error)
-                if trace.has_loops and not unrolls and not trace.effect and isinstance(error, NotKnownError):
-                    with contextlib.suppress(UnsupportedError, LimitError):  # Python needs what a loop left.
-                        return _recorded(function, arguments, named, history, shapes, unrolls=True)
+                for remedy in _remedies(trace, error):
+                    with contextlib.suppress(UnsupportedError, LimitError):
+                        return _recorded(function, arguments, named, history, shapes, **remedy)
                 raise
         else:
             _check_symbols(trace)
@@ -198,6 +199,15 @@ def _recorded(
     except Exception:
         history.is_literal = False
         raise
+
+
+def _remedies(trace: Trace, error: Exception) -> Iterator[dict[str, bool]]:
+    """Other ways to trace Python's own control flow, where what it left was found wanting later on."""
+    if isinstance(error, UnsupportedError) and not (trace.effect or trace.splits or trace.unrolls):
+        if is_shared := error.problem == TWINS[0]:
+            yield {"splits": True}
+        if trace.has_loops:
+            yield {"splits": is_shared, "unrolls": True}
 
 
 def _explain_sizes(error: Exception) -> None:

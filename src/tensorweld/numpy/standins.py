@@ -13,9 +13,12 @@ import numpy as np
 from tensorweld.ir.types import DType
 from tensorweld.numpy import purity
 from tensorweld.numpy.arguments import Unusable
-from tensorweld.numpy.array import Traced
+from tensorweld.numpy.array import Traced, scalar
 from tensorweld.numpy.conversion import is_symbolic, known
+from tensorweld.numpy.errors import refuse
+from tensorweld.numpy.flow import folds
 from tensorweld.numpy.flow.iteration import ITERABLES
+from tensorweld.numpy.flow.mixed import FIX, Mixed, listed
 from tensorweld.numpy.operators import call, unwrapped
 from tensorweld.numpy.outer import outer_of
 from tensorweld.numpy.proxies import Remote, foreign
@@ -102,6 +105,8 @@ def type_standin(real: type) -> type:
 
 
 def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) -> Any:
+    if len(candidates) == 1 and not named and folds.is_loop(candidates[0]):
+        return folds.extreme(functools.partial(_extreme, function), candidates[0])
     if len(candidates) == 1:
         candidates = (list(candidates[0]),)
     items = candidates[0] if len(candidates) == 1 else candidates
@@ -109,6 +114,20 @@ def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) ->
     if numbers and len(items) > 1 and is_symbolic(items) and named.get("key") is None:
         return call(function, *items)
     return function(*candidates, **named)
+
+
+def _isinstance(x: Any, kinds: Any) -> Any:
+    kinds = mapped(original, kinds)
+    if type(x) is Mixed:
+        found = [kind for kind in x.kinds if isinstance(kind(), kinds)]
+        return scalar(x.is_kind(*found), is_weak=True) if 0 < len(found) < len(x.kinds) else bool(found)
+    return isinstance(sample(original(x)), kinds)
+
+
+def _of_one_type(x: Any) -> Any:
+    if type(x) is Mixed:
+        raise refuse(f"this number may be {listed(x.kinds)}, depending on the path taken", FIX)
+    return x
 
 
 def _super(*arguments: Any) -> Any:
@@ -141,7 +160,7 @@ def traced_builtins(adapt: Callable[[Any], Any], look_up: Callable[[Any, str], N
         def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
             if len(arguments) != 1:
                 return type(*arguments, **named)
-            return adapt(original(kind_of(sample(original(arguments[0])))))
+            return adapt(original(kind_of(sample(original(_of_one_type(arguments[0]))))))
 
     def traced_getattr(x: Any, name: str, *default: Any) -> Any:
         """A traced number has an array's attributes, which a real one lacks."""
@@ -155,7 +174,10 @@ def traced_builtins(adapt: Callable[[Any], Any], look_up: Callable[[Any, str], N
 
     return {name: _builtin(x) for name, x in vars(builtins).items()} | {
         "type": Meta("type", (), {ORIGINAL: type}),
-        "isinstance": lambda x, kinds: isinstance(sample(original(x)), mapped(original, kinds)),
+        "isinstance": _isinstance,
+        "sum": folds.total,
+        "any": folds.is_any,
+        "all": folds.are_all,
         "issubclass": lambda kind, kinds: issubclass(original(kind), mapped(original, kinds)),
         "hasattr": traced_hasattr,
         "getattr": traced_getattr,

@@ -27,7 +27,7 @@ from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.sizing import Dimension
 
 MAX_OPS: Final = 50_000
-_TWINS: Final = (
+TWINS: Final = (
     "with NumPy this array may or may not share memory with another one, which has been written to",
     "call `.copy()` on the array before reshaping it, or after the branch or loop that chose it",
 )
@@ -269,8 +269,9 @@ class Trace(ABC):
         self.journal: list[tuple[Buffer, Array | None]] = []  # Each that was opened, or with None doubted.
         self.premise: Tensor | None = None  # Checks hold only where this does.
         self.has_loops = False  # It has compiled loops of Python's that it could have unrolled.
-        self.unrolls = False
         self.was_held_back = False  # It wanted to do something that a tentative trace must not.
+        self.unrolls = False  # It unrolls them.
+        self.splits = False  # It keeps the arms of a branch apart where they leave arrays that may be shared.
         self.outer: Surroundings
         self.effects: Deferred
         self.formatter: Formatting
@@ -466,7 +467,7 @@ class Trace(ABC):
                 buffer.contents = self.load(buffer)
             self._outdate(buffer)
         for twin in (buffer.twins or set()) - {buffer}:
-            self.distrust(twin, _TWINS)
+            self.distrust(twin, TWINS)
         return self.load(buffer)
 
     def distrust(self, buffer: Buffer, doubt: tuple[str, str]) -> None:

@@ -5,6 +5,7 @@ variable, and one with no value holds UNBOUND. So all the state of a frame can b
 """
 
 import dis
+import inspect
 import sys
 import types
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from tensorweld.numpy.flow.forms import UNBOUND
 
 TEST: Final = ".test"
 RESULT: Final = ".result"
+_TOTAL: Final = ".total"
+_STEP: Final = ".step"
 _NULL_IS_LAST: Final = sys.version_info >= (3, 13)  # Whether a call's NULL goes above its function.
 _CLEANUP: Final = (
     0 if sys.version_info < (3, 12) else 1 if sys.version_info < (3, 13) else 2
@@ -54,6 +57,11 @@ class Block:
         return [*self.exits, self.handler.block] if self.handler else self.exits
 
     @property
+    def withs(self) -> int:
+        """How many `with` statements it starts in."""
+        return self.stack.count("exit")
+
+    @property
     def final_stack(self) -> tuple[Item, ...]:
         stack = list(self.stack)
         for instr in self.code:
@@ -72,7 +80,11 @@ def instructions(steps: list[Step], location: Any) -> list[Instr]:
 
 
 class Reader:
-    """`first` is where the function starts, and `end` is where it goes to return RESULT."""
+    """`first` is where the function starts, and `end` is where it goes to return RESULT.
+
+    A generator expression becomes a function that also takes a total and a step. For each item it sets
+    `total, is_done = step(total, item)`, and it returns the last total.
+    """
 
     def __init__(self, code: types.CodeType) -> None:
         self.listing = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
@@ -80,8 +92,13 @@ class Reader:
         self.end = Block()
         self.hidden: set[str] = set()  # The variables of comprehensions, which are put back afterwards.
         self._labelled: dict[Label, Block] = {}
-        self._skipped: dict[Label, int] = {}
+        self._open: dict[Label, int] = {}  # The end of each `for` around here, and what to skip after it.
         self._skipping = 0
+        self._is_folding = bool(code.co_flags & inspect.CO_GENERATOR)
+        if self._is_folding:
+            self.listing.argnames += [_TOTAL, _STEP]
+            self.listing.argcount += 2
+            self.listing.flags = type(self.listing.flags)(self.listing.flags & ~inspect.CO_GENERATOR)
         for item in self.listing:
             self._read(item)
         self._find_stacks()
@@ -99,10 +116,12 @@ class Reader:
     def _read(self, item: Any) -> None:
         if isinstance(item, Label):
             self._go_on(self._at(item), self._at(item))
-            self._skipping = self._skipped.get(item, 0)
+            self._skipping = self._open.pop(item, 0)
         elif isinstance(item, TryBegin | TryEnd):
             self._go_on(following := Block(), following)
-            following.handler = self._handler(item) if isinstance(item, TryBegin) else None
+            following.handler = (
+                self._handler(item) if isinstance(item, TryBegin) and not self._is_folding else None
+            )
         elif self._skipping:
             self._skipping -= 1
         elif item.name not in _NOTHING:
@@ -113,8 +132,12 @@ class Reader:
         return Handler(self._at(start.target), start.stack_depth, start.push_lasti)
 
     def _plain(self, instr: Instr) -> None:
+        if instr.name in ("RETURN_GENERATOR", "YIELD_VALUE"):
+            self._fold(instr)
+            return
         if instr.name.startswith("RETURN_"):
-            given = [("LOAD_CONST", instr.arg)] if instr.name == "RETURN_CONST" else []
+            given: list[Step] = [("LOAD_CONST", instr.arg)] if instr.name == "RETURN_CONST" else []
+            given += [("POP_TOP",), ("LOAD_FAST", _TOTAL)] * self._is_folding
             self._add([*given, ("STORE_FAST", RESULT)], instr)
             self._go_on(Block(), self.end)
             return
@@ -125,13 +148,25 @@ class Reader:
         if instr.name in _LEAVING:
             self._go_on(Block())
 
+    def _fold(self, instr: Instr) -> None:
+        """Each of these instructions leaves what was sent to the generator."""
+        if instr.name == "YIELD_VALUE":
+            state = [("LOAD_FAST", _TOTAL), ("LOAD_FAST", _STEP), ("BUILD_TUPLE", 3)]
+            stores = [("UNPACK_SEQUENCE", 2), ("STORE_FAST", _TOTAL), ("STORE_FAST", TEST)]
+            self._add([*state, *calling(hooks.FOLD), *stores], instr)
+            leave = [*[("POP_TOP",)] * len(self._open), ("LOAD_FAST", _TOTAL), ("STORE_FAST", RESULT)]
+            self._go_on(
+                following := Block(), Block(instructions(leave, instr.location), [self.end]), following
+            )
+        self._add([("LOAD_CONST", None)], instr)
+
     def _jump(self, instr: Any) -> None:
         name, target, following = instr.name, self._at(instr.arg), Block()
         if instr.is_uncond_jump():
             self._go_on(following, target)
         elif name == "FOR_ITER":
-            self._skipped[instr.arg] = _CLEANUP
-            self._block.is_for = True
+            self._open[instr.arg] = _CLEANUP
+            self._go_on(header := Block(location=instr.location, is_for=True), header)
             is_more = [("COPY", 1), ("LOAD_CONST", hooks.DONE), ("IS_OP", 1), ("STORE_FAST", TEST)]
             self._add([("COPY", 1), *calling(hooks.NEXT), *is_more], instr)
             done = Block(instructions([("POP_TOP",)] * 2, instr.location), [target], self._block.handler)
@@ -169,6 +204,8 @@ def _simulate(instr: Instr, stack: list[Item]) -> None:
         stack[-1] = "null"
     elif name == "BEFORE_WITH":
         stack[-2] = "exit"
+    elif instr.arg is hooks.EXIT:
+        stack[-1] = "exit"
     elif name.startswith("CALL"):
         stack[-1] = "object"
 
@@ -192,6 +229,8 @@ def _rewritten(name: str, argument: Any) -> list[Step] | None:
             return _with_null(("LOAD_ATTR", argument))
         case (("LOAD_ATTR" | "LOAD_GLOBAL" | "LOAD_SUPER_ATTR"), (True, *rest)):
             return _with_null((name, (False, *rest)))
+        case "LOAD_SPECIAL", _:
+            return [*calling(hooks.EXIT if "EXIT" in argument.name else hooks.ENTER), ("PUSH_NULL",)]
         case "COMPARE_OP", _:  # It may be marked to give a bool.
             return [(name, Compare(argument & 15))]
         case (("IS_OP" | "CONTAINS_OP"), _):

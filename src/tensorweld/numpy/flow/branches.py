@@ -10,9 +10,9 @@ from tensorweld.numpy.array import Traced
 from tensorweld.numpy.conversion import tensor
 from tensorweld.numpy.flow import forms
 from tensorweld.numpy.flow.blocks import Block
-from tensorweld.numpy.flow.failures import fail_unless, is_programs
+from tensorweld.numpy.flow.failures import fail_unless, is_programs, refuse_if_caught
 from tensorweld.numpy.flow.forms import DEAD, Array, Atom
-from tensorweld.numpy.flow.states import Outcome, Site, State
+from tensorweld.numpy.flow.states import Outcome, Site, Slot, State
 from tensorweld.numpy.texts import holds_traced, raise_later
 from tensorweld.numpy.trace import Buffer, Scope, active
 
@@ -23,7 +23,11 @@ class Arm(NamedTuple):
     run: Callable[[], State]
 
 
-def branch(site: Site, first: Arm, second: Arm) -> State:
+class Unlike(BaseException):
+    """The arms leave values that cannot be merged, or arrays that then could not be written to."""
+
+
+def branch(site: Site, first: Arm, second: Arm, may_split: bool) -> State:
     """If one arm raises an error, that becomes a check, and what follows is not in a branch at all."""
     outcomes = []
     for arm, other in (first, second), (second, first):
@@ -31,7 +35,23 @@ def branch(site: Site, first: Arm, second: Arm) -> State:
             return other.start
         outcomes.append(outcome)
     active().builder.where = site.where
-    return _merged(site, first.test, *outcomes)
+    yes, no = outcomes
+    joined = {x: forms.joined(yes.form(x), no.form(x)) for x in yes.changes | no.changes}
+    if may_split and any(_is_unlike(site, slot, form, outcomes) for slot, form in joined.items()):
+        raise Unlike
+    return _merged(site, first.test, yes, no, {x: site.checked(x, form) for x, form in joined.items()})
+
+
+def _is_unlike(site: Site, slot: Slot, form: forms.Form, outcomes: list[Outcome]) -> bool:
+    if forms.conflict_in(form) is not None:
+        return not site.is_lazy(slot)
+    if not active().splits:
+        return False
+    scopes = [each.scope for each in outcomes]
+    arrays = (
+        x for each in outcomes for atom, x in forms.split(form, each.value(slot)) if type(atom) is Array
+    )
+    return any(x is not DEAD and (x.buffer.twins or x.buffer.scope not in scopes) for x in arrays)
 
 
 def _traced(site: Site, arm: Arm) -> Outcome | None:
@@ -42,11 +62,12 @@ def _traced(site: Site, arm: Arm) -> Outcome | None:
     except Exception as error:
         if not is_programs(error):
             raise
-        fail_if(arm.test, scope, error)
+        refuse_if_caught(error)
+        _fail_if(arm.test, scope, error)
         return None
 
 
-def fail_if(test: Tensor, scope: Scope, error: Exception) -> None:
+def _fail_if(test: Tensor, scope: Scope, error: Exception) -> None:
     """Adds a scope that ended in an error. Only its effects are of any use."""
     trace = active()
     if holds_traced(error):
@@ -66,12 +87,11 @@ class _Pair(NamedTuple):
     no: Any
 
 
-def _merged(site: Site, test: Tensor, yes: Outcome, no: Outcome) -> State:
+def _merged(site: Site, test: Tensor, yes: Outcome, no: Outcome, joined: dict[Slot, forms.Form]) -> State:
     trace = active()
-    joined = {x: site.checked(x, forms.joined(yes.form(x), no.form(x))) for x in yes.changes | no.changes}
     keys, pairs = [], dict[tuple[int, int], _Pair]()  # Two names for an object stay so.
     for slot, form in joined.items():
-        for (atom, x), (_, y) in zip(*_atoms(form, slot, yes, no), strict=True):
+        for (atom, x), (_, y) in zip(*(forms.split(form, x.value(slot)) for x in (yes, no)), strict=True):
             keys.append((id(x), id(y)))
             pairs.setdefault(keys[-1], _Pair(atom, x, y))
     targets = list(yes.exits | no.exits)
@@ -90,10 +110,6 @@ def _merged(site: Site, test: Tensor, yes: Outcome, no: Outcome) -> State:
         exits[block] = _either(test, yes, no, block) if len(targets) > 1 else None
     atoms = (made[key] for key in keys)
     return State(site.assigned({slot: forms.assembled(form, atoms) for slot, form in joined.items()}), exits)
-
-
-def _atoms(form: forms.Form, slot: Any, *outcomes: Outcome) -> list[list[tuple[Atom, Any]]]:
-    return [list(forms.split(form, each.value(slot))) for each in outcomes]
 
 
 def _is_inner(outcome: Outcome, block: Block) -> bool:

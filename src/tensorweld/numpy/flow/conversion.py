@@ -34,7 +34,30 @@ def _converted(code: types.CodeType, file: str) -> types.CodeType:
         and set(code.co_freevars).isdisjoint(code.co_varnames)
     ):
         return _with_frames(code)
-    return code if used.isdisjoint(_TESTS) else _with_tests(code)
+    made = code if used.isdisjoint(_TESTS) else _with_tests(code)
+    is_expression = code.co_name == "<genexpr>" and code.co_flags & inspect.CO_GENERATOR
+    if is_expression and not _assigns_outside(code):
+        return made.replace(co_consts=(*made.co_consts, _Folding(code)))
+    return made
+
+
+def _assigns_outside(code: types.CodeType) -> bool:
+    stores = (x for x in dis.get_instructions(code) if x.opname == "STORE_DEREF")
+    return any(x.argval in code.co_freevars for x in stores)
+
+
+class _Folding:
+    def __init__(self, generator: types.CodeType) -> None:
+        self._generator = generator
+
+    @functools.cached_property
+    def code(self) -> types.CodeType:
+        return _with_frames(self._generator)
+
+
+def folding(code: types.CodeType) -> types.CodeType | None:
+    """For a converted generator expression, the function that `blocks.Reader` describes."""
+    return last.code if code.co_consts and isinstance(last := code.co_consts[-1], _Folding) else None
 
 
 def _with_frames(code: types.CodeType) -> types.CodeType:

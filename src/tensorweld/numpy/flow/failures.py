@@ -1,7 +1,12 @@
 """Errors met while a branch or a loop body is traced, which a call raises only if it gets there."""
 
 import dis
-from typing import Final
+import itertools
+import traceback
+import types
+from typing import Any, Final
+
+import numpy as np
 
 from tensorweld.errors import Location, TensorweldError
 from tensorweld.ir import ops
@@ -25,6 +30,45 @@ def is_programs(error: BaseException) -> bool:
     if last and is_users_own and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
         return True
     return isinstance(error, _OF_VALUES)
+
+
+def passing(error: Exception, leave: Any) -> Exception:
+    """For an error on its way out of a `with`, whose `__exit__` cannot be run for one path only."""
+    is_harmless = isinstance(getattr(leave, "__self__", None), np.errstate)
+    return error if is_harmless or not is_programs(error) else _uncaught(error)
+
+
+def refuse_if_caught(error: Exception) -> None:
+    """By an `except` in a function that has called this one."""
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__")
+        if module == "tensorweld.numpy.recording":
+            return
+        if frame.f_code.co_exceptiontable and is_users(module) and _is_in_try(frame.f_code, frame.f_lasti):
+            raise _uncaught(error)
+
+
+def _uncaught(error: Exception) -> Exception:
+    problem = (
+        f"the data decides whether {type(error).__name__} is raised, so the code around it cannot catch it"
+    )
+    refusal = refuse(problem, "test the condition with `if`, or handle the error outside the function")
+    refusal.where = raised_at(error) or refusal.where
+    return refusal
+
+
+def _is_in_try(code: types.CodeType, offset: int) -> bool:
+    listing, seen = dis.Bytecode(code), set()
+    while entry := next((x for x in vars(listing)["exception_entries"] if x.start <= offset < x.end), None):
+        if entry in seen:
+            break
+        seen.add(entry)
+        rest = (x for x in listing if x.offset >= entry.target)
+        offset = next(x.offset for x in rest if x.opname in ("PUSH_EXC_INFO", "POP_EXCEPT", "RERAISE"))
+        names = [x.opname for x in itertools.takewhile(lambda x: x.opcode not in dis.hasjrel, rest)]
+        if names[:1] == ["POP_TOP"] or "CHECK_EXC_MATCH" in names:
+            return True
+    return False
 
 
 def fail_unless(holds: Tensor, error: Exception) -> None:

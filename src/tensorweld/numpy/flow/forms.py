@@ -11,15 +11,17 @@ from typing import Any, Final, NoReturn, TypeAlias
 from tensorweld.errors import Location, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import mentioned
-from tensorweld.ir.sizes import Symbol
+from tensorweld.ir.sizes import Symbol, same
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import trees
 from tensorweld.numpy.arguments import USES
 from tensorweld.numpy.array import Traced
 from tensorweld.numpy.carries import Form as Dense
+from tensorweld.numpy.conversion import tensor
 from tensorweld.numpy.errors import uncatchable, users_line
 from tensorweld.numpy.flow.mixed import Number
+from tensorweld.numpy.layout import Layout, Move, enclosing
 from tensorweld.numpy.outer import is_same
 from tensorweld.numpy.selection import Selection
 from tensorweld.numpy.sizes import decided
@@ -80,6 +82,45 @@ class Array:
         return self.dense.holding(parts[0])
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class View:
+    """Views of one array from outside that differ only in where they start, as its rows do."""
+
+    first: Traced  # One that starts where the array does.
+    rooms: tuple[tuple[int, int], ...]  # Each axis that it can move along, and the number of places there.
+
+    @staticmethod
+    def of(x: Traced) -> "View | None":
+        shape = x.buffer.shape
+        if not (box := enclosing(x.layout, shape)):
+            return None
+        rooms = enumerate(size - extent + 1 for size, extent in zip(shape, box.extents, strict=True))
+        return View(
+            x.viewed(Layout(x.shape, x.layout.strides)), tuple(each for each in rooms if not same(each[1], 1))
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, View) and are_same(self.first, other.first)
+
+    def __hash__(self) -> int:
+        return id(self.first.buffer)
+
+    @property
+    def types(self) -> list[TensorType]:
+        return [TensorType(DType.I64)] * len(self.rooms)
+
+    def parts(self, x: Traced) -> list[Tensor]:
+        box, zero = enclosing(x.local_layout(), x.buffer.shape), tensor(0)
+        assert box is not None
+        corner = box.corner(zero)
+        return [zero.wrap(corner[axis]) for axis, _ in self.rooms]
+
+    def holding(self, parts: Sequence[Tensor]) -> Traced:
+        strides = Layout.dense(self.first.buffer.shape).strides
+        moves = (Move(x, strides[axis], count) for x, (axis, count) in zip(parts, self.rooms, strict=True))
+        return self.first.viewed(replace(self.first.layout, moves=tuple(moves)))
+
+
 @dataclass(frozen=True, slots=True)
 class Nest:
     """A tuple, or a list, dict or object that is new on every path."""
@@ -94,7 +135,7 @@ class Partly:
     form: "Form"
 
 
-Atom: TypeAlias = Number | Array
+Atom: TypeAlias = Number | Array | View
 Form: TypeAlias = Fixed | Atom | Nest | Partly | Conflict
 NOTHING: Final = Fixed(DEAD)
 
@@ -144,6 +185,8 @@ class Describer:
 
     def _traced(self, x: Traced | Selection) -> Form:
         form = _loosened(Fixed(x))
+        if type(form) is View and not (form.first.buffer.scope in self._outside and self._lasts(form.first)):
+            form = _copied(form)
         if (
             isinstance(form, Array)
             and not form.dense.type.is_static
@@ -160,13 +203,17 @@ def _array(x: Any) -> Any:
     return x.compacted() if isinstance(x, Selection) else x
 
 
+def _copied(form: Form) -> Form:
+    return Array(Dense.of(form.first)) if type(form) is View else form
+
+
 def _loosened(form: Form) -> Form:
     """One that serves for other values too, if there is one."""
     if type(form) is not Fixed:
         return form
     x = _array(form.value)
     if isinstance(x, Traced) and not x.is_scalar:
-        return Array(Dense.of(x))
+        return View.of(x) or Array(Dense.of(x))
     if isinstance(x, tuple) and (found := trees.parts(x)):
         return Nest(type(x), found[0], tuple(map(Fixed, found[1])))
     return Number.of(x) or form
@@ -203,6 +250,9 @@ def joined(a: Form, b: Form) -> Form:
         inner = joined(a if x is None else x, b if y is None else y)
         return inner if type(inner) is Conflict else Partly(inner)
     a, b = _loosened(a), _loosened(b)
+    if type(a) is View and a == b:
+        return a
+    a, b = _copied(a), _copied(b)
     if type(a) is Number and type(b) is Number:
         return a.joined(b)
     if type(a) is Array and type(b) is Array and decided(lambda: a.dense.type == b.dense.type, False):
@@ -237,7 +287,7 @@ def changed(form: Form, change: Callable[[Atom], Atom]) -> Form:
         return Partly(changed(form.form, change))
     if type(form) is Nest:
         return replace(form, parts=tuple(changed(each, change) for each in form.parts))
-    return change(form) if type(form) is Number or type(form) is Array else form
+    return change(form) if isinstance(form, Atom) else form
 
 
 def is_steady(old: Form, new: Form) -> bool:
@@ -261,7 +311,7 @@ def split(form: Form, x: Any) -> Iterator[tuple[Atom, Any]]:
         values = [DEAD] * len(form.keys) if x is DEAD else trees.items(x).values()
         for each, value in zip(form.parts, values, strict=True):
             yield from split(each, value)
-    elif type(form) is Number or type(form) is Array:
+    elif isinstance(form, Atom):
         yield form, _array(x)
 
 

@@ -63,7 +63,8 @@ def _is_traced(x: Traced) -> bool:
         return True
     if (origins := trace.origins((x.held() if type(x) is Mixed else x).read().value)) is not None:
         return any(isinstance(each, Node) and isinstance(each.op, ops.Loop) for each in origins)
-    return not (formula := x.formula) or decided(lambda: bool(formula()), None) is None
+    formula = x.formula
+    return formula is None or decided(lambda: bool(formula()), None) is None
 
 
 def _negated(x: Any) -> Any:
@@ -131,6 +132,12 @@ def _contents(cell: types.CellType) -> Any:
     return _bound(x, functools.partial(UnboundLocalError, _UNBOUND_CELL))
 
 
+def _special(name: str, manager: Any) -> Any:
+    if not hasattr(type(manager), name):
+        raise TypeError(f"{type(manager).__name__!r} object does not support the context manager protocol")
+    return types.MethodType(getattr(type(manager), name), manager)
+
+
 def _iterator(x: Any) -> Any:
     return Steps.of(x) if is_counted(x) else iter(x)
 
@@ -142,6 +149,9 @@ IS_NONE: Final = Hook(lambda x: identical(x, None) if type(x) is Mixed else x is
 IN: Final = Hook(lambda pair: contains(*pair))
 ITER: Final = Hook(_iterator)
 NEXT: Final = Hook(lambda iterator: next(iterator, DONE))
+FOLD: Final = Hook(lambda given: given[2](given[1], given[0]))
+ENTER: Final = Hook(functools.partial(_special, "__enter__"))
+EXIT: Final = Hook(functools.partial(_special, "__exit__"))
 CELL: Final = Hook(lambda x: types.CellType() if x is UNBOUND else types.CellType(x))
 CONTENTS: Final = Hook(_contents)
 BOUND: Final = Hook(functools.partial(_bound, error=functools.partial(NameError, _UNBOUND_CELL)))

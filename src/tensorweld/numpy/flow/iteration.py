@@ -2,9 +2,12 @@
 
 import builtins
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Final
+
+import numpy as np
 
 from tensorweld.ir.ops import Fault
 from tensorweld.numpy.array import Traced, length
@@ -13,6 +16,8 @@ from tensorweld.numpy.errors import BadTypeError, refuse, users_line
 from tensorweld.numpy.operators import call
 from tensorweld.numpy.selection import Selection
 from tensorweld.numpy.trace import active, running
+
+_ENDLESS: Final = 1 << 48  # More steps than any loop will take.
 
 
 class Steps(Iterator[Any]):
@@ -34,7 +39,9 @@ class Steps(Iterator[Any]):
 
     def __next__(self) -> Any:
         if self.is_lost:
-            raise refuse("this iterator was left by a `break` in a compiled loop", "make a new one")
+            raise refuse(
+                "this iterator has been used by a compiled loop, or by another iterator", "make a new one"
+            )
         if type(self.stop) is not int or type(self.start) is not int:
             self.start, self.stop = operator.index(self.start), operator.index(self.stop)
         if self.start >= self.stop:
@@ -129,7 +136,9 @@ def _range(*bounds: Any) -> Any:
     if not is_symbolic(bounds):
         return range(*bounds)
     made = Range(*bounds)
-    return made if is_symbolic((made.start, made.stop, made.step)) else range(*bounds)
+    return (
+        made if is_symbolic((made.start, made.stop, made.step)) else range(made.start, made.stop, made.step)
+    )
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
@@ -172,9 +181,42 @@ def _reversed(sequence: Any) -> Any:
     return Steps(0, steps.stop - steps.start, lambda i: steps.item(last - i))
 
 
+def _count(*arguments: Any, **named: Any) -> Any:
+    given = {"start": 0, "step": 1} | dict(zip(("start", "step"), arguments, strict=False)) | named
+    is_whole = all(type(x.example() if isinstance(x, Traced) else x) is int for x in given.values())
+    if not is_whole or not running() or len(arguments) + len(named) > 2 or len(given) > 2:
+        return itertools.count(*arguments, **named)
+    return Steps(0, _ENDLESS, lambda i: given["start"] + i * given["step"])
+
+
+def _product(*iterables: Any, repeat: int = 1) -> Any:
+    if not running() or not iterables or repeat < 1 or any(type(x) not in (range, Range) for x in iterables):
+        return itertools.product(*iterables, repeat=repeat)
+    parts = [Steps.of(x).from_zero() for x in iterables * repeat]
+    counts = [call(max, x.stop, 0) if is_symbolic(x.stop) else max(x.stop, 0) for x in parts]
+
+    def item(i: Any) -> tuple[Any, ...]:
+        found = []
+        for steps, count in zip(parts[:0:-1], counts[:0:-1], strict=True):
+            found.append(steps.item(i % count))
+            i //= count
+        return parts[0].item(i), *found[::-1]
+
+    return Steps(0, math.prod(counts), item)
+
+
+def _ndindex(*shape: Any) -> Any:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    is_plain = running() and sizes and all(is_symbolic(x) or (type(x) is int and x >= 0) for x in sizes)
+    return _product(*map(_range, sizes)) if is_plain else np.ndindex(*shape)
+
+
 ITERABLES: Final[dict[type, Callable[..., Any]]] = {
     builtins.range: _range,
     builtins.enumerate: _enumerate,
     builtins.zip: _zip,
     builtins.reversed: _reversed,
+    itertools.count: _count,
+    itertools.product: _product,
+    np.ndindex: _ndindex,
 }

@@ -16,7 +16,7 @@ from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import regions
 from tensorweld.numpy.array import Traced
 from tensorweld.numpy.conversion import tensor
-from tensorweld.numpy.errors import refuse
+from tensorweld.numpy.errors import NotKnownError, refuse
 from tensorweld.numpy.flow import forms
 from tensorweld.numpy.flow.blocks import Block
 from tensorweld.numpy.flow.forms import DEAD, Array, Atom, Fixed, Form
@@ -59,6 +59,15 @@ class Count:
             return bool(self.low < self.high)
         start, stop = (value_range(x.value, active().ranges) for x in self.tensors)
         return True if start[1] < stop[0] else None
+
+    def is_known(self) -> bool:
+        """Whether Python can have the bounds, although that may fix the sizes of the arguments."""
+        try:
+            for x in self.steps.start, self.steps.stop:
+                operator.index(x)
+        except NotKnownError:
+            return False
+        return True
 
     def item(self, i: Tensor) -> Any:
         trace = active()
@@ -188,17 +197,12 @@ class Body:
         """The first values and the forms of all that the loop leaves."""
         site, outcome, all_forms = self._site, self.outcome, dict(self._forms)
         starts = {slot: site.first(slot) for slot in self._forms}
-        is_left = site.structure.live[self._done] if self._count else frozenset()
+        is_left = site.structure.live[self._loop.done] if self._count else frozenset()
         for slot in (x for x in outcome.changes if x not in all_forms):
             is_kept = not self._is_sure and (not isinstance(slot, str) or slot in is_left)
             starts[slot] = site.first(slot) if is_kept else DEAD
             all_forms[slot] = site.checked(slot, forms.joined(Fixed(starts[slot]), outcome.form(slot)))
         return starts, all_forms
-
-    @property
-    def _done(self) -> Block:
-        """Where a `for` goes when it has no more items."""
-        return self._loop.header.exits[1].exits[0]
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
@@ -238,7 +242,9 @@ class Body:
             block: flag for block, flag in flags.items() if block is not latch
         }
         if count and (latch in exits or not self._is_sure):
-            after[self._done] = flags[latch] | flags[self._done] if self._done in flags else flags.get(latch)
+            after[self._loop.done] = (
+                flags[latch] | flags[self._loop.done] if self._loop.done in flags else flags.get(latch)
+            )
         if not after:
             raise refuse("this loop never ends, except by an error", "leave it with `break` or `return`")
         return finals, after if len(after) > 1 else dict.fromkeys(after)

@@ -56,7 +56,7 @@ def _converted(x: Tensor, dtype: DType) -> Tensor:
     return (t.real(x) if x.dtype.is_complex and not dtype.is_complex else x).astype(dtype)
 
 
-def named(kinds: Iterable[type]) -> str:
+def listed(kinds: Iterable[type]) -> str:
     return " or ".join(sorted(x.__name__ if x in _PYTHON else f"np.{x.__name__}" for x in kinds))
 
 
@@ -71,8 +71,10 @@ class Mixed(Traced):
         self.kinds, self.tag, self.is_scalar = kinds, tag, True
         self.is_weak = value.dtype.numpy.type not in kinds and _WEAK.get(value.dtype) in kinds
 
-    def is_kind(self, kind: type) -> Tensor:
-        return active().local(self.tag) == _tag(kind)
+    def is_kind(self, *kinds: type) -> Tensor:
+        return functools.reduce(
+            operator.or_, (active().local(self.tag) == tag for tag in sorted(map(_tag, kinds)))
+        )
 
     def held(self) -> Traced:
         """As a number of the type that holds it. None is 0."""
@@ -290,7 +292,7 @@ def applied(process: Callable[..., Any], function: Any, arguments: Arguments, ke
                     raise
                 fail_unless(tensor(False), TypeError(getattr(error, "problem", str(error))))
     if any(isinstance(node.op, ops.CustomCall) for node in trace.builder.nodes[first:]):
-        raise refuse(f"this is given a number that may be {named(mixed[0].kinds)}", FIX)
+        raise refuse(f"this is given a number that may be {listed(mixed[0].kinds)}", FIX)
     return functools.reduce(lambda no, yes: chosen(yes[0], yes[1], no), results[-2::-1], results[-1][1])
 
 
@@ -299,7 +301,7 @@ def _is_indifferent(function: Any, arguments: Arguments, keywords: Named, mixed:
     if function in (operator.getitem, operator.setitem):
         keys = [x.kinds - {NONE} for x in within(arguments[1]) if type(x) is Mixed]
         if not all(_dtype(kind).is_integer for kinds in keys for kind in kinds):
-            raise refuse(f"this index may be {named(frozenset().union(*keys))}", FIX)
+            raise refuse(f"this index may be {listed(frozenset().union(*keys))}", FIX)
         return True
     if function in _CONVERSIONS or getattr(function, "__self__", None) is math or "out" in keywords:
         return True

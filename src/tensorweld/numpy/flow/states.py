@@ -1,6 +1,7 @@
 """The state of a frame between blocks, and the tracing of some blocks into a scope of their own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.flow.blocks import RESULT, Block
 from tensorweld.numpy.flow.forms import DEAD, Describer, Fixed, Form, conflict_in
 from tensorweld.numpy.flow.heap import Heap, Part
-from tensorweld.numpy.flow.structure import Structure, stack_variable
+from tensorweld.numpy.flow.structure import Blocks, Structure, stack_variable
 from tensorweld.numpy.trace import Scope
 
 Variables: TypeAlias = dict[str, Any]
@@ -32,20 +33,15 @@ class Site:
     """A loop or a branch in one call of a function, with the values that all the slots have before it."""
 
     def __init__(
-        self,
-        structure: Structure,
-        variables: Variables,
-        blocks: Iterable[Block],
-        closure: Any,
-        where: Location,
+        self, structure: Structure, start: State, blocks: Blocks, closure: Any, where: Location
     ) -> None:
-        self.structure, self.variables, self.where = structure, variables, where
-        blocks = list(blocks)
+        self.structure, self.variables, self.where = structure, start.variables, where
         read = {name for block in blocks for name, is_store in structure.accesses[block] if not is_store}
         live = {name for block in blocks for name in structure.live[block]}
-        stack = [variables[name] for name in live if name.startswith(stack_variable(0)[:-1])]
-        held = [x for x in stack if not isinstance(x, Iterator)]
-        self.heap = Heap([closure, *held, *(variables[name] for name in read & live)])
+        depth = len(next(iter(start.exits)).stack)
+        stack = [each for at in range(depth) for each in _held(start.variables[stack_variable(at)])]
+        roots = [closure, *stack, *(start.variables[name] for name in sorted(read & live))]
+        self.heap = Heap(roots)
 
     def first(self, slot: Slot) -> Any:
         return self.variables[slot] if isinstance(slot, str) else self.heap.first(slot)
@@ -57,13 +53,20 @@ class Site:
             variables.__setitem__(slot, x) if isinstance(slot, str) else self.heap.put(slot, x)
         return variables
 
+    def is_lazy(self, slot: Slot) -> bool:
+        """Whether its reads cannot be foreseen, so that a conflict in it is refused only when it is read."""
+        return slot in self.structure.hidden if isinstance(slot, str) else slot.is_cell
+
     def checked(self, slot: Slot, form: Form) -> Form:
-        """A variable whose uses cannot all be seen is refused only when it is read."""
-        if (conflict := conflict_in(form)) is None:
-            return form
-        if slot in self.structure.hidden if isinstance(slot, str) else slot.is_cell:
-            return conflict
+        if (conflict := conflict_in(form)) is None or self.is_lazy(slot):
+            return form if conflict is None else conflict
         raise conflict.error(_name(slot), self.where)
+
+
+def _held(x: Any) -> list[Any]:
+    """The iterator of a loop around the site is that loop's to advance, but a generator may change more."""
+    frame = x.gi_frame if inspect.isgenerator(x) else None
+    return [each for each in (frame.f_locals.values() if frame else [x]) if not isinstance(each, Iterator)]
 
 
 def _name(slot: Slot) -> str:

@@ -26,6 +26,16 @@ class Loop:
     blocks: Blocks
 
     @property
+    def done(self) -> Block:
+        """Where a `for` goes when it has no more items."""
+        return self.header.exits[1].exits[0]
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is a `for` that always leaves in its first step."""
+        return self.header not in self.blocks
+
+    @property
     def is_comprehension(self) -> bool:
         """One that builds a list, dict or set which lies on the stack below its iterator."""
         last = (block.code[-1].name for block in self.blocks if block.code)
@@ -56,6 +66,7 @@ class Structure:
         self.first, self.end = Block(exits=[reader.first]), reader.end
         for block in _ordered(self.first, lambda x: x.successors):
             block.exits = [_past_empty(each) for each in block.exits]
+            block.handler = block.handler and block.handler._replace(block=_past_empty(block.handler.block))
         self.loops = {loop.entry: loop for loop in self._find_loops()}
         self.latches = {loop.latch: loop for loop in self.loops.values()}
         self.blocks = _ordered(self.first, self._following)
@@ -66,6 +77,7 @@ class Structure:
         self.entries = frozenset(entry for entry, loop in self.loops.items() if not loop.is_comprehension)
         handlers = (x.handler.block for x in self.blocks if x.handler)
         self.with_handlers = {x for x in handlers if any(each.name == "WITH_EXCEPT_START" for each in x.code)}
+        self._leaving = {x: x.final_stack.count("exit") for x in self.blocks if x.withs}
         self.accesses = {block: accesses(block) for block in self.blocks}
         used = (name for each in self.accesses.values() for name, _ in each)
         stack = map(stack_variable, range(max(len(block.stack) for block in self.blocks)))
@@ -76,7 +88,7 @@ class Structure:
         order = {block: at for at, block in enumerate(_ordered(self.first, lambda x: x.successors))}
         added = []
         for header, before in _predecessors(order).items():
-            if any(order[x] >= order[header] for x in before):
+            if header.is_for or any(order[x] >= order[header] for x in before):
                 entry, latch = (Block([], [header], None, header.stack, header.location) for _ in range(2))
                 for x in before:
                     way = latch if order[x] >= order[header] else entry
@@ -84,7 +96,9 @@ class Structure:
                 added.append((entry, header, latch))
         sources = _predecessors(_ordered(self.first, lambda x: x.successors))
         return [
-            Loop(entry, top, latch, frozenset(_ordered(latch, (sources | {top: []}).__getitem__)))
+            Loop(
+                entry, top, latch, frozenset(_ordered(latch, ({latch: []} | sources | {top: []}).__getitem__))
+            )
             for entry, top, latch in added
         ]
 
@@ -103,7 +117,7 @@ class Structure:
 
     def where_loop(self, loop: Loop) -> Location:
         """Python tests a `while` again at its end, so the line is the first of all its blocks'."""
-        return min((self.where(x) for x in loop.blocks if x.location), key=lambda x: x.line)
+        return min((self.where(x) for x in (loop.header, *loop.blocks) if x.location), key=lambda x: x.line)
 
     @functools.cached_property
     def predecessors(self) -> dict[Block, list[Block]]:
@@ -117,6 +131,28 @@ class Structure:
             if before and found.issuperset(before):
                 found.add(block)
         return frozenset(found)
+
+    def arm(self, top: Block, region: Blocks, source: Block | None = None) -> Blocks:
+        """The region of a branch from the source to this block. It is empty if others lead there too."""
+        is_shared = source is not None and self.predecessors[top] != [source]
+        if top not in region or top in self.latches or (is_shared and top not in self.cold):
+            return frozenset()
+        return self._inside(self.dominated(top), top, region)
+
+    def step(self, loop: Loop, region: Blocks) -> Blocks:
+        """The region of one step of a loop."""
+        return self._inside(loop.blocks, loop.header, region | loop.blocks) - {loop.entry}
+
+    def rest(self, block: Block, region: Blocks) -> Blocks:
+        """All of the region that an arm of a branch at this block can go on to."""
+        return self._inside(region, block, region)
+
+    def _inside(self, blocks: Blocks, top: Block, region: Blocks) -> Blocks:
+        """With the cold blocks, and without what ends a step or a `with` that began before the top."""
+        outer = {x for x in self.with_handlers if x.withs <= top.withs}
+        outer |= {x for x, depth in self._leaving.items() if depth < top.withs}
+        latches = {x for x, loop in self.latches.items() if top in loop.blocks}
+        return ((blocks | self.cold) & region) - outer - latches
 
     @functools.cached_property
     def doomed(self) -> Blocks:

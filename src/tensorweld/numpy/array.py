@@ -255,7 +255,7 @@ class Traced(Operators):
     def __len__(self) -> int:
         if not self.shape:
             raise errors.BadTypeError("len() of unsized object", where=users_line())
-        return int(self.shape[0])
+        return operator.index(length(self.shape[0]))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[at] for at in range(len(self)))

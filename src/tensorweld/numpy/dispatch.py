@@ -193,6 +193,8 @@ def _traced(function: Any, arguments: Arguments, named: Named, may_be_eager: boo
         return _method(name, arguments, named)
     if type(getattr(function, "__self__", None)).__name__ == "norm_gen" and name in ("cdf", "sf", "pdf"):
         return _normal(name, *arguments, **named)
+    if name in sets.NAMES:
+        active().check_sizes_allowed()
     if implementation := lookup((ufunc, name) if ufunc else function):
         return _traced_call(function, implementation, arguments, named)
     try:

@@ -396,14 +396,19 @@ class Trace(ABC):
         finally:
             self.scope = inner
 
+    def check_sizes_allowed(self) -> None:
+        if Guards.current() is None:
+            needs = "the CPU back end, without memory_limit or autotune"
+            what = "a Program cannot have" if self.outer.history is None else f"needs {needs}"
+            fix = "keep the shape fixed, with `np.where(mask, x, fill)` or a slice such as `x[i : i + 3]`"
+            raise refuse(f"a size here depends on the data, which {what}", fix)
+
     def size(self, source: Tensor, key: tuple[Any, ...], define: Callable[[Tensor], int]) -> int:
         """One that the data decides: `define(source)`, unless an equal key and a like source have one.
 
         It belongs to the graph of `source`, or to the innermost if the key has a size from a loop or branch.
         """
-        if Guards.current() is None:
-            fix = "keep the shape fixed, with `np.where(mask, x, fill)` or a slice such as `x[i : i + 3]`"
-            raise refuse("a size here depends on the data, which only calls on the CPU allow", fix)
+        self.check_sizes_allowed()
         for scope in self.scope.outwards():
             for value, other, size in scope.sizes:
                 if decided(lambda: alike(value, source.value) and other == key, False):  # noqa: B023

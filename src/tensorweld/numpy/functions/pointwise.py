@@ -293,10 +293,12 @@ def i0(x: Any) -> Tensor:
     return _grown(functions.i0e, y.astype(DType.F64)).astype(y.dtype)
 
 
-def _scores(x: Any) -> Tensor:
+def _scores(x: Any, axis: Any) -> tuple[Tensor, Axes]:
     """In the type that `np.exp` gives."""
     y = _real(as_tensor(x))
-    return as_tensor(y, np.exp(np.zeros(1, y.dtype.numpy)).dtype)
+    for at in (axes := operands.all_axes(axis, y.rank)):
+        operands.require_elements(y.shape[at], "an empty axis has no greatest score")
+    return as_tensor(y, np.exp(np.zeros(1, y.dtype.numpy)).dtype), axes
 
 
 def _finite_peak(x: Tensor, axes: Axes) -> Tensor:
@@ -306,14 +308,12 @@ def _finite_peak(x: Tensor, axes: Axes) -> Tensor:
 
 @implements("scipy.special.softmax")
 def softmax(x: Any, axis: Any = None) -> Tensor:
-    y = _scores(x)
-    return layers.softmax(y, operands.all_axes(axis, y.rank))
+    return layers.softmax(*_scores(x, axis))
 
 
 @implements("scipy.special.log_softmax")
 def log_softmax(x: Any, axis: Any = None) -> Tensor:
-    y = _scores(x)
-    axes = operands.all_axes(axis, y.rank)
+    y, axes = _scores(x, axis)
     shifted = y - spread(_finite_peak(y, axes), y, axes)
     return shifted - spread(t.log(t.exp(shifted).sum(axes)), y, axes)
 

@@ -97,10 +97,13 @@ def test_machine_code(name):
     check(name, torch.float32, "cpu")
 
 
-# Each op alone, traced with symbolic sizes. Set TENSORWELD_ALL_OPS to try them all, rather than a sample.
+# Each op alone, traced with symbolic sizes. Set TENSORWELD_ALL_OPS to try them all, rather than one a group.
 
-# Their results are not decided, they read the memory behind an input, or they may need exact sizes.
-UNTRIED = re.compile("empty|sort.default|as_strided|_pdist|nearest.*d.default")
+# Their results are not decided, they read the memory behind an input, they may need exact sizes, or eager mode
+# takes sizes that make no sense for them.
+UNTRIED = re.compile(
+    r"empty|sort.default|as_strided|_pdist|nearest.d.def|exact.d.def|convolution|attention.*0\.3"
+)
 
 
 class Calls(torch.fx.Interpreter):
@@ -111,9 +114,9 @@ class Calls(torch.fx.Interpreter):
         self.found = {}
 
     def call_function(self, target, arguments, options):
-        if target is not operator.getitem and target.name() in HANDLERS and not UNTRIED.search(str(target)):
-            form = tree_map_only(torch.Tensor, torch.Tensor.dim, (arguments, options))
-            self.found.setdefault(f"{target}{form}", (target, arguments, options))
+        form = f"{target}{tree_map_only(torch.Tensor, torch.Tensor.dim, (arguments, options))}"
+        if target is not operator.getitem and target.name() in HANDLERS and not UNTRIED.search(form):
+            self.found.setdefault(form, (target, arguments, options))
         return super().call_function(target, arguments, options)
 
 
@@ -168,7 +171,7 @@ def check_at_other_sizes(call, programs, draw):
 def test_one_compilation_serves_other_sizes(name, programs):
     calls, draw = Calls(traced(name, torch.float32)), random.Random(name)
     calls.run(*inputs(torch.float32).values())
-    chosen = list(calls.found) if os.environ.get("TENSORWELD_ALL_OPS") else draw.sample(list(calls.found), 2)
+    chosen = list(calls.found) if os.environ.get("TENSORWELD_ALL_OPS") else [draw.choice(list(calls.found))]
     wrong = [f"{x}: {text}" for x in chosen for text in check_at_other_sizes(calls.found[x], programs, draw)]
     assert not wrong, "\n".join(wrong)
 

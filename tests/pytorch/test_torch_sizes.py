@@ -178,7 +178,7 @@ def test_gradients_through_a_mask(programs):
 def test_sizes_from_item(programs):
     def f(x):
         count = (x > 0).sum().item()
-        return x[:count].exp(), torch.arange(count) * count, x[count - 1] + 1
+        return x[:count].exp(), torch.arange(count) * count, x[count - 1] + 1, torch.ones(int(count * 0.7))
 
     check(f, [(torch.arange(9.0) - shift,) for shift in (4, 8, 7, -1)], dynamic=False)
     assert len(programs) == 2

@@ -15,7 +15,15 @@ from tensorweld.ir.sizes import Size, least
 from tensorweld.ir.types import Axes, DType, Shape, TensorType, pick
 from tensorweld.library import arrays
 from tensorweld.library.tensor import Tensor
-from tensorweld.torch.aten.formulas import SYMBOLIC, Formula, formulas_in, solution, symbols_in, value_of
+from tensorweld.torch.aten.formulas import (
+    SYMBOLIC,
+    Formula,
+    atoms_in,
+    formulas_in,
+    solution,
+    symbols_in,
+    value_of,
+)
 
 Operand: TypeAlias = Tensor | float  # PyTorch takes a Python number in place of most tensors.
 Ints: TypeAlias = Sequence[int]
@@ -184,8 +192,9 @@ class Sizes:
         return self.value(x.node.expr) if isinstance(x, SYMBOLIC) else x
 
     def knows(self, example: Any) -> bool:
-        """Whether all the symbols of a fake tensor have values."""
-        return self._known.keys() >= symbols_in(formulas_in(example))
+        """Whether a fake tensor's sizes follow from what is known."""
+        unknown = (x for x in atoms_in(formulas_in(example)) if x not in self._known)
+        return self._known.keys() >= symbols_in(unknown)
 
     def learn(self, example: Any, shape: Shape) -> None:
         """Gives the symbols of a fake tensor that have no value the ones that its real shape implies."""

@@ -23,6 +23,11 @@ def _window(x: Tensor, strides: Ints, padding: Ints, dilations: Ints) -> ops.Sli
     return layers.sliding(strides, padding, padding, dilations)
 
 
+def _with_known_taps(kernel: Tensor) -> Tensor:
+    """A kernel's extent in space is compiled in, even if Dynamo leaves it open."""
+    return kernel.reshape((*kernel.shape[:2], *map(int, kernel.shape[2:])))
+
+
 def _exactly(window: ops.Sliding, large: Shape, small: Shape, kernel: Shape) -> ops.Sliding:
     """With the high padding, perhaps negative, at which the last window ends. Shapes are whole tensors'."""
     spans = pooling.spans(kernel[2:], window.window_dilation)
@@ -60,7 +65,7 @@ def _convolution(
 ) -> Tensor:
     if x.dtype is not kernel.dtype:
         raise UnsupportedError(f"it convolves {x.dtype} with {kernel.dtype}")
-    window = _window(x, strides, padding, dilations)
+    kernel, window = _with_known_taps(kernel), _window(x, strides, padding, dilations)
     if transposed:
         return layers.affine(_spread_out(x, kernel, window, groups, s.shape), None, bias, (1,))
     return layers.affine(layers.convolution(x, kernel, window, groups), None, bias, (1,))
@@ -81,7 +86,7 @@ def _convolution_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> Results:
-    window = _window(x, strides, padding, dilations)
+    kernel, window = _with_known_taps(kernel), _window(x, strides, padding, dilations)
     large, small = (grad, x) if transposed else (x, grad)
     if transposed:
         of_input = layers.convolution(

@@ -60,6 +60,7 @@ class _Writer:
         self._location: Any = None
         self._tops = {block: Label() for block in structure.blocks}
         self._insides = {block: Label() for block in structure.blocks}  # Past the test of whether to stop.
+        self._landings = {x.handler.block: Label() for x in structure.blocks if x.handler}
         self._stopped = Label()
         self._stops: list[tuple[Label, int, tuple[str, ...], Any]] = []
         free = len(structure.code.co_freevars)
@@ -81,8 +82,12 @@ class _Writer:
     def add_blocks(self) -> None:
         """It goes on with the place and a list of the variables on the stack."""
         structure, assigned = self._structure, self._structure.assigned()
+        with_offset = {x.handler.block for x in structure.blocks if x.handler and x.handler.has_offset}
         for block in structure.blocks:
             self._location = block.location or self._location
+            self._items += [self._landings[block]] if block in self._landings else []
+            if block in with_offset:  # What Python would push is no object, so no variable could hold it.
+                self.add(("LOAD_CONST", 0), ("SWAP", 2))
             self._items.append(self._tops[block])
             if self._is_resumable:
                 self.add(("LOAD_CONST", block), ("LOAD_FAST", _STOPS), ("CONTAINS_OP", 0))
@@ -107,7 +112,7 @@ class _Writer:
     def _add_code(self, block: Block, assigned: set[str]) -> None:
         code = list(self._checked(block, assigned))
         if code and (handler := block.handler):
-            start = TryBegin(self._tops[handler.block], handler.has_offset, handler.depth)
+            start = TryBegin(self._landings[handler.block], False, handler.depth)
             self._items += [start, *code, TryEnd(start)]
         else:
             self._items += code

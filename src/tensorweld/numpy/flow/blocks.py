@@ -26,6 +26,7 @@ _NULL_IS_LAST: Final = sys.version_info >= (3, 13)  # Whether a call's NULL goes
 _CLEANUP: Final = (
     0 if sys.version_info < (3, 12) else 1 if sys.version_info < (3, 13) else 2
 )  # After a `for`.
+_TO_BOOL: Final = 16  # Marks a comparison whose result is made a bool.
 _NOTHING: Final = frozenset({"COPY_FREE_VARS", "NOP", "NOT_TAKEN", "RESUME"})
 _LEAVING: Final = frozenset({"RAISE_VARARGS", "RERAISE"})
 
@@ -231,14 +232,14 @@ def _rewritten(name: str, argument: Any) -> list[Step] | None:
             return _with_null((name, (False, *rest)))
         case "LOAD_SPECIAL", _:
             return [*calling(hooks.EXIT if "EXIT" in argument.name else hooks.ENTER), ("PUSH_NULL",)]
-        case "COMPARE_OP", _:  # It may be marked to give a bool.
-            return [(name, Compare(argument & 15))]
+        case "COMPARE_OP", _ if argument & _TO_BOOL:
+            return [(name, Compare(argument - _TO_BOOL)), *calling(hooks.BOOL)]
         case (("IS_OP" | "CONTAINS_OP"), _):
             test = calling(hooks.IS if name == "IS_OP" else hooks.IN)
             return [("BUILD_TUPLE", 2), *test, *(calling(hooks.NOT) if argument else [])]
         case (("UNARY_NOT" | "TO_BOOL" | "GET_ITER"), _):
             return calling({"UNARY_NOT": hooks.NOT, "TO_BOOL": hooks.BOOL, "GET_ITER": hooks.ITER}[name])
-        case "RERAISE", _:  # The offset that it would restore may be in the other copy of the code.
+        case "RERAISE", _:  # The offset that it would restore is not kept.
             return [(name, 0)]
     return None
 

@@ -93,7 +93,7 @@ class Source:
     def fold(self, counters, indent):
         k = self.name("i")
         term = self.term([*counters, k])
-        usual = f"s + {term}", 4, f"s - {term}", 1, f"np.maximum(s, {term})", 1
+        usual = f"s + {term}", 4, f"s - {term}", 1, f"np.maximum(s, {term})", 1, f"max(s, {term} + x[0])", 1
         step = self.pick(*usual, f"{term} - s", 1, f"(2 * s + {term}) % 11", 1, f"x[{k}] * {term}", 0.5)
         total = f"fold({self.bounds(counters)}, lambda {k}, s: {step}, x[0])"
         self.add(indent, f"{self.target(counters)} {self.pick('=', 1, '+=', 1)} {total}")
@@ -179,8 +179,8 @@ def campaign(seeds):
     def counted(owner, name):
         function = getattr(owner, name)
 
-        def counting(*arguments):
-            result = function(*arguments)
+        def counting(*arguments, **named):
+            result = function(*arguments, **named)
             counts[name] += result is not None
             return result
 

@@ -144,3 +144,55 @@ def test_explain_says_which_loops_stay_on_one_thread():
 def test_drawn_nests_agree_with_python():
     counts = loops.campaign(range(304, 314))
     assert min(counts[name] for name in ("whole", "expanded", "give_own_memory", "failed")) > 0
+
+
+@pytest.mark.parametrize("first", [0.5, np.nan])
+def test_a_maximum_by_comparison_passes_over_nans_as_python_does(first):
+    def extremes(x):
+        low = high = x[0]
+        for value in x:
+            low = min(low, value)
+            if value > high:
+                high = value
+        return low, high
+
+    x = np.where(RANDOM.random(300) < 0.2, np.nan, RANDOM.normal(size=300))
+    x[0] = first
+    assert ops.For not in kinds(generated(extremes, x))
+    np.testing.assert_array_equal(tw.jit(extremes)(x), extremes(x))
+
+
+def test_a_lane_that_has_failed_leaves_its_while():
+    def halvings(x):
+        ends = np.zeros(len(x))
+        for i in range(len(x)):
+            value = x[i]
+            if value < 1:
+                raise ValueError("too small")
+            while value != 1:
+                value /= 2
+            ends[i] = value
+        return ends
+
+    x = 2.0 ** np.arange(40)
+    assert ops.Reduce in kinds(generated(halvings, x))
+    x[21] = 0
+    with pytest.raises(ValueError, match="too small"):
+        tw.jit(halvings)(x)
+
+
+@pytest.mark.parametrize("limit", [1.0, 9.0])
+def test_a_sum_that_may_never_change_its_type_is_raised(limit):
+    def above(x, limit):
+        total, state = 0.0, 7
+        for value in x:
+            if value > limit:
+                total += value
+                state = 0
+        return total, state
+
+    x = RANDOM.normal(size=300)
+    assert ops.For not in kinds(generated(above, x, limit))
+    actual, expected = tw.jit(above)(x, limit), above(x, limit)
+    assert actual == pytest.approx(expected, 1e-13)
+    assert type(actual[0]) is type(expected[0])

@@ -16,7 +16,7 @@ from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.ops.effects import TOKEN
 from tensorweld.ir.patterns import splat
-from tensorweld.ir.types import Shape
+from tensorweld.ir.types import DType, Shape
 
 _MOST_PAIRS: Final = 1024  # Of accesses to one array. Each pair takes a few proofs.
 
@@ -34,7 +34,14 @@ class Carry(Enum):
     STATUS = auto()  # The first that has failed sets it.
 
 
-Role: TypeAlias = Carry | Fn
+@dataclass(frozen=True, slots=True)
+class Flag:
+    """Any step may set the carry, an integer or boolean scalar, to this one number."""
+
+    number: int
+
+
+Role: TypeAlias = Carry | Flag | Fn
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,12 +161,24 @@ def _named(x: Value) -> str:
 
 def accumulation(body: Graph, slot: int) -> Role | None:
     """The role of a carry whose value no step looks at. None for any other."""
-    parameter = body.parameters[slot]
-    if parameter not in body.results and not any(parameter in node.operands for node in body.nodes):
-        return Carry.LAST
     found: set[Role] = set()
-    is_chain = _accumulated(body, slot, found) == [slot]
-    return found.pop() if is_chain and len(found) == 1 else None
+    if _ends_in(body, _accumulated(body, slot, found), slot, found):
+        return found.pop() if len(found) == 1 else None
+    parameter = body.parameters[slot]
+    is_read = parameter in body.results or any(parameter in node.operands for node in body.nodes)
+    return None if is_read else Carry.LAST
+
+
+def _ends_in(region: Graph, made: list[int] | None, slot: int, found: set[Role]) -> bool:
+    """Whether this result alone has the accumulation, or else replaces it as a flag does."""
+    return made == [slot] or (made == [] and _sets_flag(region.results[slot], found))
+
+
+def _sets_flag(x: Value, found: set[Role]) -> bool:
+    if x.shape or not (x.dtype.is_integer or x.dtype is DType.BOOL) or (number := splat(x)) is None:
+        return False
+    found.add(Flag(int(number)))
+    return True
 
 
 def _accumulated(region: Graph, slot: int, found: set[Role]) -> list[int] | None:
@@ -201,14 +220,16 @@ def _link(node: Node, used: list[int], found: set[Role]) -> int | None:
         case ops.Assert() if used == [0]:
             found.add(Carry.TOKEN)
             return 0
-        case ops.Select() if used == [1, 2]:
-            return 0
+        case ops.Select() if 0 not in used:
+            return 0 if len(used) == 2 or _sets_flag(node.operands[3 - used[0]], found) else None
         case ops.Reshape():
             return 0
         case ops.Loop(carried) if len(used) == 1 and used[0] < carried:
             *tests, made = (_accumulated(region, used[0], found) for region in node.regions)
-            return used[0] if made == used and all(test == [] for test in tests) else None
+            is_carried = _ends_in(node.regions[-1], made, used[0], found)
+            return used[0] if is_carried and all(test == [] for test in tests) else None
         case ops.Case() if len(used) == 1 and used != [0]:
-            made, *others = (_accumulated(region, used[0] - 1, found) for region in node.regions)
-            return made[0] if made and len(made) == 1 and all(other == made for other in others) else None
+            branches = [(region, _accumulated(region, used[0] - 1, found)) for region in node.regions]
+            slot = next((made[0] for _, made in branches if made), None)
+            return slot if slot is not None and all(_ends_in(*x, slot, found) for x in branches) else None
     return None

@@ -9,17 +9,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 from tensorweld.analysis.affine import Scope
 from tensorweld.analysis.dependence import SerialError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.sizes import estimate
 from tensorweld.passes.raising.branches import without_branches
 from tensorweld.passes.raising.cells import Promoted, with_cells
+from tensorweld.passes.raising.extremes import with_extremes
 from tensorweld.passes.raising.forms import Independent
 from tensorweld.passes.simplify import simplify
+
+_MANY_STEPS: Final = 16
 
 _Form: TypeAlias = Callable[[Independent, Builder], Sequence[Value]]
 
@@ -37,6 +41,7 @@ class _Raiser:
     scope: Scope
     exact: bool
     is_in_loop: bool = False
+    has_threads: bool = False  # Whether they will probably share a loop around.
     only_cells: bool = False
 
     def region(self, graph: Graph) -> Graph:
@@ -58,9 +63,17 @@ class _Raiser:
         return node.results
 
     def _with_regions_raised(self, node: Node) -> Node:
-        inside = replace(self, is_in_loop=self.is_in_loop or isinstance(node.op, ops.Loop))
+        is_in_loop = self.is_in_loop or isinstance(node.op, ops.Loop)
+        inside = replace(
+            self, is_in_loop=is_in_loop, has_threads=self.has_threads or self._suits_threads(node)
+        )
         regions = tuple(replace(inside, scope=self.scope.inside(node, x)).region(x) for x in node.regions)
         return node if regions == node.regions else Node(node.op, node.operands, regions, node.where)
+
+    def _suits_threads(self, node: Node) -> bool:
+        is_long = isinstance(node.op, ops.For) and estimate(self.scope.steps(node) or 0) >= _MANY_STEPS
+        has_loops = is_long and any(isinstance(x.op, ops.For) for x in node.regions[0].all_nodes())
+        return has_loops and not self.only_cells and self._analysed(node, node.regions[0])[1] is not None
 
     def _loop(self, b: Builder, loop: Node, old: Node) -> Sequence[Value] | None:
         """`old` is the loop before those inside it were raised."""
@@ -84,17 +97,19 @@ class _Raiser:
         # Lanes along this loop may replace those of the loops inside, which then need no sums across lanes.
         scalar = loop if loop is old else replace(self, only_cells=True)._with_regions_raised(old)
         with suppress(SerialError):
-            yield Independent.in_blocks, without_branches(scalar.regions[0])
-        yield Independent.expanded, body
+            in_blocks = partial(Independent.in_blocks, for_threads=not self.has_threads)
+            yield in_blocks, without_branches(scalar.regions[0])
+        if not self.has_threads:
+            yield Independent.expanded, body
 
     def _analysed(self, loop: Node, body: Graph) -> tuple[Promoted, Independent | None]:
         promoted = with_cells(Node(loop.op, loop.operands, [body], loop.where), self.scope)
         try:
-            return promoted, Independent.of(promoted.loop, self.scope, self.exact)
+            return promoted, Independent.of(with_extremes(promoted.loop, self.exact), self.scope, self.exact)
         except SerialError:
             return promoted, None
 
     def _in_parts(self, independent: Independent, b: Builder) -> Sequence[Value]:
         (outer, rest), loop = independent.in_parts(b), independent.loop
-        totals = replace(self, is_in_loop=True)._node(b, outer)
+        totals = Independent.of(self._with_regions_raised(outer), self.scope, self.exact).expanded(b)
         return b.node(ops.For(len(totals)), [*totals, *rest], loop.regions)

@@ -16,6 +16,7 @@ from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.types import DType
+from tensorweld.passes.simplify import simplify
 
 # Instructions in a branch that may be rare. Up to here, lanes repay running it at every step.
 _CHEAP_BRANCH: Final = 32
@@ -27,15 +28,15 @@ def without_branches(body: Graph) -> Graph:
     if not any(isinstance(node.op, ops.Case) for node in body.all_nodes()):
         return body
     b = Builder()
-    return b.finish(_masked(b, body, [b.parameter(type) for type in body.parameter_types], None))
+    return simplify(b.finish(_masked(b, body, [b.parameter(type) for type in body.parameter_types], None)))
 
 
-def arithmetic(graph: Graph) -> int:
+def arithmetic(graph: Graph, only_floats: bool = False) -> int:
     """Roughly the instructions that one run takes, outside its regions."""
     return sum(
         instructions(node.op, node.results[0].dtype) * node.results[0].type.typical.size
         for node in graph.nodes
-        if isinstance(node.op, ops.Elementwise)
+        if isinstance(node.op, ops.Elementwise) and (node.results[0].dtype.is_float or not only_floats)
     )
 
 
@@ -124,9 +125,9 @@ def _source(region: Graph, x: Value) -> int | None:
 
 
 def _check_cheap(case: Node, around: Graph) -> None:
-    usual = _usual_branch(case)
-    rare = sum(arithmetic(part) for at, x in enumerate(case.regions) if at != usual for part in x.walk())
-    if rare > _CHEAP_BRANCH + _LANES_GAIN * arithmetic(around):
+    costs, usual = [sum(map(arithmetic, branch.walk())) for branch in case.regions], _usual_branch(case)
+    taken = min(costs) if usual is None or usual >= len(costs) else costs[usual]
+    if sum(costs) - taken > _CHEAP_BRANCH + _LANES_GAIN * (arithmetic(around) + taken):
         raise SerialError("it has a long branch that may seldom be taken")
 
 

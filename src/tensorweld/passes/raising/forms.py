@@ -9,6 +9,7 @@
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
 
@@ -18,6 +19,7 @@ from tensorweld.ir import ops, sizes
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.patterns import splat
 from tensorweld.ir.sizes import estimate, same
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.passes.dead_code import used_nodes
@@ -67,17 +69,19 @@ class Independent:
         count, carried = self.scope.steps(self.loop), len(self.roles)
         if count is None or self._has_loops or (Carry.LAST in self.roles and sizes.least(count) < 1):
             raise SerialError("its steps cannot all run at once")
+        if self._is_a_tile:
+            raise SerialError("each step is a good tile as it is")
         steps, batch = self._batch(b, self.loop.operands, count)
         results = [self._result(b, steps, slot, x) for slot, x in enumerate(self.loop.operands[:carried])]
         made = [x for node in used_nodes(b.nodes, results) for x in node.results]
         if max((x.type.typical.size for x in made), default=0) < _LEAST_ELEMENTS:
             raise SerialError("it is too short")
-        if arithmetic(self.step) < _GATHER * batch.gathers:
+        if arithmetic(self.step, only_floats=True) < _GATHER * batch.gathers:
             raise SerialError("it does little but read at places that the data decides")
         self._check_memory([x.type for x in made if not isinstance(x.op, ops.View)])
         return results
 
-    def in_blocks(self, b: Builder) -> list[Value]:
+    def in_blocks(self, b: Builder, for_threads: bool) -> list[Value]:
         """Each lane has a reduction of its own, and those are combined before the steps that are left."""
         loop, carried, count = self.loop, len(self.roles), self.scope.steps(self.loop)
         start, stop, *fixed = loop.operands[carried:]
@@ -93,11 +97,36 @@ class Independent:
         blocks, rest = _whole_blocks(b, start, stop, count)
         operands = [*initial, b.full(0, start.dtype), blocks, start, stop, *fixed]
         body = b.region([x.type for x in operands], self._block)
-        results = list(b.node(ops.For(carried), operands, [body]))
+        results = self._added(b, Node(ops.For(carried), operands, [body], loop.where), for_threads)
         for slot, role in enumerate(self.roles):
             if isinstance(role, Fn):
                 results[slot] = combined(b, role, loop.operands[slot], results[slot], self.step)
-        return list(b.node(ops.For(carried), [*results, rest, stop, *fixed], loop.regions))
+        left = b.apply(Fn.SUBTRACT, b.apply(Fn.MAXIMUM, start, stop), rest)
+        left = b.apply(
+            Fn.MINIMUM, left, b.full(_BLOCK - 1, left.dtype)
+        )  # So that ranges show it to be short.
+        return self._some_steps(b, results, rest, left, [stop, *fixed])
+
+    def _some_steps(
+        self, b: Builder, carries: Sequence[Value], first: Value, count: Value, fixed: Sequence[Value]
+    ) -> list[Value]:
+        """So many of the loop's own steps, from this one on."""
+
+        def step(b: Builder, *given: Value) -> list[Value]:
+            offset, _, first, *fixed = given[len(carries) :]
+            return b.inline(
+                self.loop.regions[0], [*given[: len(carries)], b.apply(Fn.ADD, first, offset), *fixed]
+            )
+
+        operands = [*carries, b.full(0, count.dtype), count, first, *fixed]
+        return list(b.node(ops.For(len(carries)), operands, [b.region([x.type for x in operands], step)]))
+
+    def _added(self, b: Builder, blocks: Node, for_threads: bool) -> list[Value]:
+        if for_threads and self._has_loops:
+            with suppress(SerialError):
+                return Independent.of(blocks, self.scope, exact=False).expanded(b)
+        b.nodes.append(blocks)
+        return list(blocks.results)
 
     def _block(self, b: Builder, *given: Value) -> list[Value]:
         carries, (number, _, start, *fixed) = given[: len(self.roles)], given[len(self.roles) :]
@@ -154,15 +183,10 @@ class Independent:
         def first_of(b: Builder, part: Value, start: Value) -> Value:
             return b.apply(Fn.ADD, start, b.apply(Fn.MULTIPLY, part, b.full(length, part.dtype)))
 
-        def step(b: Builder, *given: Value) -> list[Value]:
-            offset, _, first, *fixed = given[carried:]
-            return b.inline(loop.regions[0], [*given[:carried], b.apply(Fn.ADD, first, offset), *fixed])
-
         def part(b: Builder, *given: Value) -> Sequence[Value]:
             number, _, start, *fixed = given[carried:]
-            bounds = (b.full(end, start.dtype) for end in (0, length))
-            operands = [*given[:carried], *bounds, first_of(b, number, start), *fixed]
-            return b.node(ops.For(carried), operands, [b.region([x.type for x in operands], step)])
+            first = first_of(b, number, start)
+            return self._some_steps(b, given[:carried], first, b.full(length, start.dtype), fixed)
 
         bounds = [b.full(end, start.dtype) for end in (0, _PARTS)]
         operands = [*loop.operands[:carried], *bounds, start, *others]
@@ -216,6 +240,21 @@ class Independent:
         return any(isinstance(node.op, ops.Loop) for node in self.step.all_nodes())
 
     @property
+    def _is_a_tile(self) -> bool:
+        """Whether a step makes several long passes over data of its own, which it then keeps in cache."""
+        kinds = {type(node.op) for node in self.step.nodes}
+        is_alone = ops.Dot not in kinds and not any(isinstance(role, Fn) for role in self.roles)
+        return is_alone and ops.Reduce in kinds and arithmetic(self.step) >= _HEAVY_STEP
+
+    @property
+    def _divides_integers(self) -> bool:
+        """By other than a constant. A processor does that one lane at a time, even for lanes that are off."""
+        divisions = (
+            x for x in self.step.all_nodes() if x.op in (ops.Apply(Fn.DIVIDE), ops.Apply(Fn.REMAINDER))
+        )
+        return any(x.results[0].dtype.is_integer and splat(x.operands[1]) is None for x in divisions)
+
+    @property
     def _is_scalar(self) -> bool:
         """Whether a step computes only single elements."""
         arrays = {x for footprint in self._footprints for x in footprint.versions}
@@ -230,7 +269,8 @@ class Independent:
         """
         pairs = zip(self.roles, self.loop.results, strict=True)
         has_floats = any(isinstance(role, Fn) and x.dtype.is_float for role, x in pairs)
-        return has_floats or self._has_loops or any(x.writes and x.reads - x.writes for x in self._footprints)
+        has_parts = any(x.writes and x.reads - x.writes for x in self._footprints)
+        return (has_floats or has_parts or self._has_loops) and not self._divides_integers
 
 
 def _may_reorder(role: Role, dtype: DType, exact: bool) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from tensorweld.analysis.dependence import Carry, Role, SerialError
+from tensorweld.analysis.dependence import Carry, Flag, Role, SerialError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, first_failure
 from tensorweld.ir.graph import Graph, Value
@@ -19,6 +19,8 @@ _NO_FAILURE: Final = (1 << 63) - _STEP
 
 def neutral(b: Builder, role: Role, type: TensorType) -> Value:
     """With this for the carry, a step gives its own term."""
+    if isinstance(role, Flag):
+        return b.full(not role.number, type.dtype)
     return b.full(identity(role, type.dtype) if isinstance(role, Fn) else 0, type.dtype, type.shape)
 
 
@@ -27,6 +29,10 @@ def combined(b: Builder, role: Role, initial: Value, terms: Value, body: Graph) 
     if isinstance(role, Fn):
         total = b.reduce(role, terms, neutral(b, role, TensorType(terms.dtype)), (0,))
         return b.apply(role, initial, total)
+    if isinstance(role, Flag):
+        is_set = b.add(ops.Compare(Direction.EQ), terms, b.full(role.number, terms.dtype, terms.shape))
+        was_set = b.reduce(Fn.OR, is_set, b.full(False, DType.BOOL), (0,))
+        return select(b, was_set, b.full(role.number, terms.dtype), initial)
     status = _first_status(b, terms)
     if role is Carry.STATUS:
         return first_failure(b, initial, status)

@@ -185,6 +185,20 @@ else:
     total = -total
 return total, weight
 
+# objects that an unrolled loop may not get to
+boxes = [Box(n=0) for _ in range(3)]
+for box, v in zip(boxes, x):
+    if v < 0: break
+    box.n += 1
+return [box.n for box in boxes]
+
+# a number of two types in calls that write
+v, n, z = x[0] if k[0] else 2, k[1] * 0 + 1 if k[0] else 1, np.zeros((2, 3), np.float32)
+np.add.at(y, k, v)
+x.fill(v)
+z[:n] = 3
+return z, round(v, 1), v.real, np.array([v, 0.5])
+
 # branches in a comprehension
 return [v if v > 0 else 0 for v in x[:3]], {j: sign(y[j]) for j in range(2)}
 
@@ -469,6 +483,11 @@ for _ in range(10): z = z[1:] + z[:-1]
 while len(x) > 1: x = x[: len(x) // 2] * 2
 return z, x
 
+# a key that is made from the counter
+table = {f"w{i}": i * i for i in range(12)}
+for i in range(12):
+    if x[i] > 0: y[i] = table[f"w{i}"]
+
 # big ints
 n = 1
 for i in range(1, 30): n *= i
@@ -582,6 +601,28 @@ def test_a_loop_that_unrolls_too_far_says_why(monkeypatch):
     monkeypatch.setattr(trace, "MAX_OPS", 100)
     with pytest.raises(LimitError, match=r"because .* a list's index"):
         tw.jit(defined("for i in range(999): x = x + [1, 2][i % 2]"))(*calls()[0])
+
+
+def test_recursion_on_the_data_is_refused():
+    def gcd(a, b):
+        return a if b == 0 else gcd(b, a % b)
+
+    with pytest.raises(LimitError, match="calls itself"):
+        tw.jit(lambda k: gcd(k[0], k[1]))(np.array([48, 18]))
+
+
+def test_an_argument_that_is_changed_through_another_name_is_followed():
+    box = types.SimpleNamespace(total=np.float64(0))
+
+    def add(x, same_box):
+        for v in x:
+            note(v)
+
+    def note(v):
+        box.total += v
+
+    tw.jit(add, backend="reference")(np.arange(20.0), box)
+    assert box.total == 190
 
 
 def test_prange_is_range():

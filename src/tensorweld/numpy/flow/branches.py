@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tensorweld.errors import LimitError
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import regions
@@ -59,6 +60,9 @@ def _traced(site: Site, arm: Arm) -> Outcome | None:
     try:
         with trace.nested(is_converted=True) as scope:
             return Outcome(site, scope, arm.run)
+    except RecursionError:
+        problem = "the data decides how deeply this function calls itself"
+        raise LimitError(problem, where=site.where, fix="write it as a loop") from None
     except Exception as error:
         if not is_programs(error):
             raise

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorweld.errors import Location, TensorweldError
+from tensorweld.errors import Location, TensorweldError, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.ops.effects import copy_of
@@ -21,15 +21,17 @@ from tensorweld.numpy.trace import active
 _OF_VALUES: Final = (ArithmeticError, LookupError, NameError, ValueError)
 
 
-def is_programs(error: BaseException) -> bool:
+def is_programs(error: Exception) -> bool:
     """Whether plain Python would raise it too."""
+    if isinstance(error.__cause__ or error.__context__, UnsupportedError):
+        return False
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
     is_users_own = last is not None and is_users(last.tb_frame.f_globals.get("__name__"))
     if last and is_users_own and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
         return True
-    return isinstance(error, _OF_VALUES)
+    return isinstance(error, _OF_VALUES) and not holds_traced(error)
 
 
 def passing(error: Exception, leave: Any) -> Exception:

@@ -259,7 +259,8 @@ def joined(a: Form, b: Form) -> Form:
         return Array(replace(a.dense, is_dense=a.dense.is_dense and b.dense.is_dense))
     if type(a) is Nest and type(b) is Nest and (a.kind, a.keys) == (b.kind, b.keys):
         return replace(a, parts=tuple(map(joined, a.parts, b.parts)))
-    problem = f"is {_shown(a)} on one path and {_shown(b)} on another, and the data decides which is taken"
+    other = "another" if _shown(a) == _shown(b) else _shown(b)
+    problem = f"is {_shown(a)} on one path and {other} on the other, and the data decides which"
     return Conflict(problem, "give it numbers, arrays of one shape and dtype, or tuples of those")
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Final, NamedTuple
 
-from tensorweld.errors import LimitError, Location, UnsupportedError
+from tensorweld.errors import InternalError, LimitError, Location, UnsupportedError
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.conversion import tensor
 from tensorweld.numpy.errors import (
@@ -236,6 +236,8 @@ class Frame:
         try:
             with _undone_if_it_fails():
                 return self._compiled(variables, loop, count, region, is_forced)
+        except (InternalError, LimitError, RecursionError):  # Unrolling would not help.
+            raise
         except Exception as error:
             attempts.obstacle, attempts.left = error, max(attempts.left - 1, 0)
             if not attempts.left and (not count.is_known() if count else is_forced):

@@ -17,7 +17,7 @@ from tensorweld.numpy import trees
 from tensorweld.numpy.carries import contents, reachable
 from tensorweld.numpy.errors import refuse
 from tensorweld.numpy.flow.forms import UNBOUND
-from tensorweld.numpy.outer import is_same, outer_of
+from tensorweld.numpy.outer import Form, is_same, outer_of
 from tensorweld.numpy.purity import describe, is_numeric
 from tensorweld.numpy.trace import active
 from tensorweld.numpy.trees import ABSENT
@@ -41,12 +41,15 @@ class Part:
 class Heap:
     def __init__(self, roots: Iterable[Any]) -> None:
         self._outer = outer_of(active())
+        self._writes = self._outer.writes()
+        # What the function was given or has made may be reached through a global too.
+        shared = [x.standin for x in self._outer.sources if x.form is Form.ARGUMENT]
+        shared += [x for writes in self._writes.values() for x in writes.values()]
         with self._outer.unheard():
-            found, opaque = reachable(tuple(roots), self._outer)
+            found, opaque = reachable((*roots, *shared), self._outer)
         for x in filter(_has_state, opaque):
             raise refuse(f"the loop body or branch uses {describe(x)}, which it might change only once", _FIX)
         self._before = {id(each.holder): each for each in found}
-        self._writes = self._outer.writes()
 
     def is_old(self, x: Any) -> bool:
         return id(x) in self._before or self._outer.place(x) is not None

@@ -23,7 +23,7 @@ from tensorweld.ir.types import Array, DType, TensorType
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.array import Traced, fresh, is_supported, scalar
-from tensorweld.numpy.conversion import Arguments, Named, tensor
+from tensorweld.numpy.conversion import WRITERS, Arguments, Named, tensor
 from tensorweld.numpy.errors import refuse
 from tensorweld.numpy.flow.failures import fail_unless
 from tensorweld.numpy.operators import UFUNCS, Operators
@@ -37,9 +37,10 @@ _PYTHON: Final = {NONE: DType.BOOL, bool: DType.BOOL, int: DType.I64, float: DTy
 _WEAK: Final = {dtype: kind for kind, dtype in _PYTHON.items()}
 _TAGS: Final[list[Any]] = [*_PYTHON, *DType]
 _TAG: Final = TensorType(DType.I32)
-_MOST_CASES: Final = 16
+_MOST_CASES: Final = 64
 _EXACT_IN_FLOAT: Final = 1 << 53
 _CONVERSIONS: Final = (bool, int, float, complex)
+_KEEPING: Final = (round, np.real, np.imag)  # They give a Python number for a Python number.
 FIX: Final = "give the variable one type on all paths, as with `np.float64(0)` or `float(x)`"
 
 
@@ -271,9 +272,7 @@ def applied(process: Callable[..., Any], function: Any, arguments: Arguments, ke
         for x in mixed:
             if NONE in x.kinds:
                 x.read()
-        return process(
-            function, *mapped(lambda x: x.held() if type(x) is Mixed else x, (arguments, keywords))
-        )
+        return process(function, *mapped(_held, (arguments, keywords)))
     cases = list(itertools.product(*(sorted(x.kinds, key=_tag) for x in mixed)))
     if len(cases) > _MOST_CASES:
         raise refuse("too many of these numbers have a type that depends on the path taken", FIX)
@@ -291,9 +290,16 @@ def applied(process: Callable[..., Any], function: Any, arguments: Arguments, ke
                 if case is cases[-1] and not results:
                     raise
                 fail_unless(tensor(False), TypeError(getattr(error, "problem", str(error))))
+    buffers = [x.buffer for x in within((arguments, keywords)) if isinstance(x, Traced) and not x.is_scalar]
+    if any(isinstance(x, Traced) and x.buffer in buffers for x in within(results[0][1])):
+        return process(function, *mapped(_held, (arguments, keywords)))  # A view takes only sizes from them.
     if any(isinstance(node.op, ops.CustomCall) for node in trace.builder.nodes[first:]):
         raise refuse(f"this is given a number that may be {listed(mixed[0].kinds)}", FIX)
     return functools.reduce(lambda no, yes: chosen(yes[0], yes[1], no), results[-2::-1], results[-1][1])
+
+
+def _held(x: Any) -> Any:
+    return x.held() if type(x) is Mixed else x
 
 
 def _is_indifferent(function: Any, arguments: Arguments, keywords: Named, mixed: list[Mixed]) -> bool:
@@ -303,8 +309,14 @@ def _is_indifferent(function: Any, arguments: Arguments, keywords: Named, mixed:
         if not all(_dtype(kind).is_integer for kinds in keys for kind in kinds):
             raise refuse(f"this index may be {listed(frozenset().union(*keys))}", FIX)
         return True
-    if function in _CONVERSIONS or getattr(function, "__self__", None) is math or "out" in keywords:
+    if (
+        function in _CONVERSIONS
+        or getattr(function, "__self__", None) is math
+        or _writes(function, arguments, keywords)
+    ):
         return True
+    if function in _KEEPING:
+        return False
     if function in UFUNCS and any(NONE in x.kinds for x in mixed):
         return False
     choices = [_samples(x) for x in within((arguments, keywords)) if isinstance(x, Operators) or Number.of(x)]
@@ -315,6 +327,12 @@ def _is_indifferent(function: Any, arguments: Arguments, keywords: Named, mixed:
         return len({np.result_type(*case) for case in itertools.product(*choices)}) == 1
     narrow = [x for each in choices for x in each if np.result_type(x).itemsize < 8 and len(each) == 1]
     return not narrow and all(len({np.result_type(y) for y in _samples(x)}) == 1 for x in mixed)
+
+
+def _writes(function: Any, arguments: Arguments, keywords: Named) -> bool:
+    is_ufunc = isinstance(function, np.ufunc)
+    has_out = "out" in keywords or (is_ufunc and len(arguments) > function.nin)
+    return has_out or function in WRITERS or getattr(function, "__name__", "") == "at"
 
 
 def _samples(x: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """The state of a frame between blocks, and the tracing of some blocks into a scope of their own."""
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.flow.blocks import RESULT, Block
 from tensorweld.numpy.flow.forms import DEAD, Describer, Fixed, Form, conflict_in
 from tensorweld.numpy.flow.heap import Heap, Part
+from tensorweld.numpy.flow.iteration import Steps
 from tensorweld.numpy.flow.structure import Blocks, Structure, stack_variable
 from tensorweld.numpy.trace import Scope
 
@@ -38,9 +40,12 @@ class Site:
         self.structure, self.variables, self.where = structure, start.variables, where
         read = {name for block in blocks for name, is_store in structure.accesses[block] if not is_store}
         live = {name for block in blocks for name in structure.live[block]}
-        depth = len(next(iter(start.exits)).stack)
-        stack = [each for at in range(depth) for each in _held(start.variables[stack_variable(at)])]
-        roots = [closure, *stack, *(start.variables[name] for name in sorted(read & live))]
+        first = next(iter(start.exits))
+        stack = [start.variables[stack_variable(depth)] for depth in range(len(first.stack))]
+        roots = [closure, *(start.variables[name] for name in sorted(read & live))]
+        roots += [x for x in stack if not isinstance(x, Iterator)]
+        if first in structure.latches and structure.latches[first].header.is_for:
+            roots += _to_come(stack[-1])
         self.heap = Heap(roots)
 
     def first(self, slot: Slot) -> Any:
@@ -63,10 +68,15 @@ class Site:
         raise conflict.error(_name(slot), self.where)
 
 
-def _held(x: Any) -> list[Any]:
-    """The iterator of a loop around the site is that loop's to advance, but a generator may change more."""
-    frame = x.gi_frame if inspect.isgenerator(x) else None
-    return [each for each in (frame.f_locals.values() if frame else [x]) if not isinstance(each, Iterator)]
+def _to_come(x: Any) -> list[Any]:
+    """What the iterator of an unrolled loop may yet give or change."""
+    if inspect.isgenerator(x):
+        held = list(x.gi_frame.f_locals.values()) if x.gi_frame else []
+    elif type(x) is tuple or isinstance(x, Iterator):
+        held = [] if type(x) is Steps else gc.get_referents(x)
+    else:
+        return [x]
+    return [found for each in held for found in _to_come(each)]
 
 
 def _name(slot: Slot) -> str:

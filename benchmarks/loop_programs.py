@@ -1,4 +1,4 @@
-"""Functions with Python loops, of the kinds in PolyBench and in scientific scripts. `loop_kernels.py` times them.
+"""Functions with Python loops, as in PolyBench and in scientific scripts. `loop_kernels.py` times them.
 
 Each comes with a function that makes its arguments, from a size `n` and a random generator.
 """
@@ -189,7 +189,9 @@ def seidel(steps, n, a):
     for _ in range(steps):
         for i in range(1, n - 1):
             above, below = a[i - 1], a[i + 1]
-            a[i, 1:-1] += above[:-2] + above[1:-1] + above[2:] + a[i, 2:] + below[:-2] + below[1:-1] + below[2:]
+            a[i, 1:-1] += (
+                above[:-2] + above[1:-1] + above[2:] + a[i, 2:] + below[:-2] + below[1:-1] + below[2:]
+            )
             for j in range(1, n - 1):
                 a[i, j] += a[i, j - 1]
                 a[i, j] /= 9.0
@@ -411,7 +413,10 @@ def max_pool(x):
     return out
 
 
-@case(40, lambda n, rng: (rng.random((3, n, n)) + 0j, rng.random((n, 4)) + 0j, 3 * np.exp(1j * rng.random(n))))
+@case(
+    40,
+    lambda n, rng: (rng.random((3, 40, 40)) + 0j, rng.random((40, 4)) + 0j, 3 * np.exp(1j * rng.random(n))),
+)
 def contour_integral(blocks, y, points):
     zeroth, first = np.zeros_like(y), np.zeros_like(y)
     for z in points:
@@ -426,7 +431,10 @@ def contour_integral(blocks, y, points):
     return zeroth, first
 
 
-@case(24, lambda n, rng: (rng.integers(0, n, (n, 4)), rng.random((n, n, 4, 4)) + 1j, rng.random((n, 4, 4, 4)) - 1j))
+@case(
+    24,
+    lambda n, rng: (rng.integers(0, n, (n, 4)), rng.random((n, n, 4, 4)) + 1j, rng.random((n, 4, 4, 4)) - 1j),
+)
 def scattering(neighbours, green, coupling):
     sigma = np.zeros_like(green)
     for energy in range(green.shape[0]):

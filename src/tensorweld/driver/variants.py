@@ -54,6 +54,12 @@ class Imported(NamedTuple, Generic[T]):
     facts: Facts | None = None  # What the key stands for, for the warning that it keeps changing.
 
 
+class Count(NamedTuple):
+    """Stands among the arrays for an int. The code takes an empty array whose first dimension it is."""
+
+    shape: tuple[int, int]
+
+
 class Variant(NamedTuple, Generic[T]):
     code: Specialisation
     data: T
@@ -294,7 +300,8 @@ class Variants(Generic[T]):
         shapes, opening = [list(shape) for shape in exact], Opening([], guards, history)
         for places, (low, high) in history.groups(ranges):
             at, axis = places[0]
-            name, size = f"{names[at]}.shape[{axis}]", exact[at][axis]
+            name = names[at] if isinstance(arrays[at], Count) else f"{names[at]}.shape[{axis}]"
+            size = exact[at][axis]
             refusal = next(
                 (history.refused[x] for x in places if x in history.refused), fixed.get(places[0], "")
             )

@@ -1,15 +1,20 @@
-"""Which arguments are inputs of the program, and what the traced function gets for each."""
+"""Which arguments are inputs of the program, and what the traced function gets for each.
+
+An int is built in until it is seen to change. Its magnitude then becomes a symbol, as a dimension does.
+"""
 
 import enum
+from collections.abc import Sequence
 from typing import Any, Final, NoReturn
 
 import numpy as np
 
+from tensorweld.driver.variants import Count
 from tensorweld.errors import ArgumentError
-from tensorweld.ir.sizes import symbols_in
-from tensorweld.ir.types import Resident, Shape
+from tensorweld.ir.sizes import MOST, Size, symbols_in
+from tensorweld.ir.types import Array, Resident, Shape
 from tensorweld.numpy import trees
-from tensorweld.numpy.array import Traced, is_supported, scalar
+from tensorweld.numpy.array import Traced, is_supported, length, scalar
 from tensorweld.numpy.errors import is_users, leaked, uncatchable, users_line
 from tensorweld.numpy.operators import BINARY, Operators
 from tensorweld.numpy.purity import GENERATORS
@@ -17,6 +22,7 @@ from tensorweld.numpy.trace import Buffer, Trace, active
 
 _SPECIAL: Final = """getattr getitem setitem len iter bool contains call float index array
 array_ufunc array_function eq ne lt le gt ge neg abs invert"""
+_MOST_COUNTS: Final = 32  # More ints than this are data, and none of them gets a symbol.
 USES: Final = _SPECIAL.split() + [side + name for side in ("", "r") for name in BINARY]
 
 
@@ -76,8 +82,26 @@ for _name in USES:
     setattr(Unusable, f"__{_name}__", Unusable.refuse)
 
 
-def parameter(x: Any, position: int, path: str, shape: Shape | None) -> Traced | Unusable:
-    """`shape` is an array's, with symbols for the sizes that change."""
+def is_leaf(x: Any) -> bool:
+    return type(x) is int or role(x) is not None
+
+
+def shaped(leaves: Sequence[Any], with_ints: bool) -> dict[int, Any]:
+    """The leaves that may have symbols, by position."""
+    ints = {at: x for at, x in enumerate(leaves) if type(x) is int and abs(x) <= MOST}
+    counts = {at: Count((abs(x), 0)) for at, x in ints.items() if with_ints and len(ints) <= _MOST_COUNTS}
+    return {at: x for at, x in enumerate(leaves) if role(x) is Role.ARRAY} | counts
+
+
+def as_input(x: Any) -> Array:
+    """What the compiled code is passed for a leaf."""
+    return np.empty((abs(x), 0)) if type(x) is int else np.asarray(x)
+
+
+def parameter(x: Any, position: int, path: str, shape: Shape | None) -> Any:
+    """`shape` is that of what `shaped` gave, with symbols for the sizes that change."""
+    if type(x) is int:
+        return _count(x, position, shape) if shape and isinstance(shape[0], Size) else x
     if isinstance(x, Operators):
         raise leaked()
     trace, kind = active(), role(x)
@@ -89,6 +113,14 @@ def parameter(x: Any, position: int, path: str, shape: Shape | None) -> Traced |
         for symbol in symbols_in(size):
             trace.guards.places[symbol], trace.is_tentative = (position, axis), True
     return Traced(Buffer(trace.parameter(x, position, shape), trace.top, x.flags.c_contiguous, leaf=position))
+
+
+def _count(x: int, position: int, shape: Shape) -> Any:
+    trace = active()
+    for symbol in symbols_in(shape[0]):
+        trace.guards.places[symbol], trace.is_tentative = (position, None), True
+    trace.parameter(as_input(x), position, shape)
+    return length(-shape[0] if x < 0 else shape[0])
 
 
 def number_input(trace: Trace, x: Any, position: int) -> Traced:

@@ -28,6 +28,7 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError, BadValueError
 from tensorweld.ir import ops
+from tensorweld.ir.sizes import MOST
 from tensorweld.ir.types import Array, Resident, Shape
 from tensorweld.numpy import floating, purity, trees
 from tensorweld.numpy.arguments import Role, role
@@ -173,7 +174,7 @@ class Guards:
             self._leaves[tree.position] = x
             self._need(self._leaf_test(self._samples[tree.position], x, tree.position in self._open))
         elif isinstance(tree, trees.Static):
-            self._need(f"{x} is {self.name(tree.value)} or {self._equals(x, tree.value)}")
+            self._need(self._value_test(tree.value, x))
         elif tree in self.branches:
             self._need(f"{x} is {self.branches[tree]}")
         else:
@@ -190,7 +191,13 @@ class Guards:
             test if type(value) in (int, str, bytes) else f"{test} and repr({x}) == {self.name(repr(value))}"
         )
 
+    def _value_test(self, value: Any, x: str) -> str:
+        return f"{x} is {self.name(value)} or {self._equals(x, value)}"
+
     def _leaf_test(self, sample: Any, x: str, is_open: bool = False) -> str:
+        if type(sample) is int:
+            limits = f"{-MOST} <= {x} < 0" if sample < 0 else f"0 <= {x} <= {MOST}"
+            return f"type({x}) is int and {limits}" if is_open else self._value_test(sample, x)
         if role(sample) is not Role.ARRAY:
             return f"type({x}) is {self.name(type(sample))}"
         order = f"{'' if sample.flags.c_contiguous else 'not '}{x}.flags.c_contiguous"
@@ -263,8 +270,7 @@ class Guards:
 
     def _match_value(self, value: Any, x: str) -> None:
         if purity.is_immutable(value) and not isinstance(value, types.CodeType | None):
-            x = self.let(x)
-            self._need(f"{x} is {self.name(value)} or {self._equals(x, value)}")
+            self._need(self._value_test(value, self.let(x)))
         else:
             self._need(f"{x} is {self.name(value)}")
 
@@ -309,13 +315,10 @@ class _Writer(Guards):
         self._on_device = any(isinstance(self._samples[leaf], Resident) for leaf in recording.inputs)
 
     def call(self, run: Run) -> None:
-        recording, array = self._recording, self.name(np.array)
+        recording = self._recording
         names = [self.leaf(leaf) for leaf in recording.inputs]
         samples = [self._samples[leaf] for leaf in recording.inputs]
-        passed = [
-            x if role(sample) is Role.ARRAY else f"{array}({x})"
-            for x, sample in zip(names, samples, strict=True)
-        ]
+        passed = list(map(self._passed, names, samples))
         constant = {source: outside for source, outside in recording.outer.arrays if outside.is_constant}
         writes = _Writes(recording, constant)
         everything = f"({''.join(f'{x}, ' for x in [*names, *map(self.at, constant)])})"
@@ -328,12 +331,27 @@ class _Writer(Guards):
         if script := recording.script:
             generators = f"({''.join(f'{self.leaf(slot.leaf)}, ' for slot in script.slots)})"
             run, passed = partial(script.run, run), [generators, *passed]
-        self.lines.append(f"results = {self.name(run)}({', '.join(passed)})")
+        self._run(f"results = {self.name(run)}({', '.join(passed)})", int in map(type, samples))
         if self._accepts:
             self._need("results is not None")
         if recording.written:
             copied = " or ".join(f"results[{result}] is not {names[at]}" for result, at in recording.written)
             self.lines.append(f"if {copied}: {self.name(writes.copy_back)}({everything}, results)")
+
+    def _run(self, line: str, has_ints: bool) -> None:
+        """Where 64 bits are not enough, as for a factorial, Python can do it once the ints are built in."""
+        recording = self._recording
+        calls_out = any(isinstance(node.op, ops.CustomCall) for node in recording.graph.all_nodes())
+        if has_ints and not recording.written and not calls_out:
+            noting = f"{self.name(recording.outer.history)}.needs_ints = True"
+            self.lines += [f"try: {line}", f"except OverflowError: {noting}; break"]
+        else:
+            self.lines.append(line)
+
+    def _passed(self, x: str, sample: Any) -> str:
+        if type(sample) is int:
+            return f"{self.name(np.empty)}(({'-' * (sample < 0)}{x}, 0))"
+        return x if role(sample) is Role.ARRAY else f"{self.name(np.array)}({x})"
 
     def give_results(self) -> None:
         result = self._build(self._recording.result)

@@ -25,7 +25,7 @@ from tensorweld.ir.digest import graph_digest, plain
 from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.sizes import same
 from tensorweld.ir.types import Array
-from tensorweld.numpy.arguments import Role, role
+from tensorweld.numpy.arguments import Role, as_input, role
 from tensorweld.numpy.caller import MISS, make_attempt, with_fallback
 from tensorweld.numpy.outer import History
 from tensorweld.numpy.rebinding import Compiled
@@ -47,8 +47,8 @@ _TRIED_FIRST: Final = 4
 _PATIENCE: Final = 8  # Calls that none of those serves, for each change of their order.
 _RETRIES: Final = 8  # Another thread may change what a function reads while it is being traced.
 _ADVICE: Final = (
-    "give a number that changes as a float or a NumPy scalar, "
-    "and let no Python loop or `if` depend on it or on a size that changes"
+    "use a number or a size that changes only to compute, count or index, "
+    "and pass an int of more than 30 bits as a NumPy integer"
 )
 
 
@@ -125,7 +125,7 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
         with ieee_mode():  # It has the symbols that a call would have, but is not the first call.
             variants = traces.variants if self.compilations else own
             recording = record(self.__wrapped__, args, kwargs, traces.new_history(), variants)
-        arrays = [np.asarray(recording.outer.leaves[leaf]) for leaf in recording.inputs]
+        arrays = [as_input(recording.outer.leaves[leaf]) for leaf in recording.inputs]
         code = traces.compile(own, recording, recording.graph)
         with recording.rehearsal.current():
             return Report(code, TracedOrigins(recording.graph), arrays)

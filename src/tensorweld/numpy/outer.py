@@ -124,6 +124,7 @@ class History:
         self.values: dict[str, Any] = {}  # By path. That of an array is its fingerprint.
         self.changing: set[str] = set()
         self.is_literal = False  # The function cannot do with a stand-in for one of its outer numbers.
+        self.needs_ints = False  # Its int arguments must be built in.
         self.lock = lock  # Held while tracing, so that two threads' assignments do not cross.
 
     def is_changing(self, path: str, value: Callable[[], Any]) -> bool:

@@ -14,17 +14,17 @@ from typing import Any, Final, NamedTuple, TypeGuard
 import numpy as np
 
 from tensorweld.driver.history import Ranges
-from tensorweld.driver.variants import Opening, Variants, observe_with
+from tensorweld.driver.variants import Count, Opening, Variants, observe_with
 from tensorweld.errors import LimitError, Location, TensorweldError, UnsupportedError
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Aliases, Graph, Value
+from tensorweld.ir.graph import Aliases, Graph, Value, mentioned
 from tensorweld.ir.guards import Guards
 from tensorweld.ir.sizes import Relation, UndecidedError, moduli, same, symbols_in
 from tensorweld.ir.sizes import Role as SymbolRole
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library.tensor import Tensor, stack
 from tensorweld.numpy import purity, trees
-from tensorweld.numpy.arguments import Role, Unusable, parameter, role
+from tensorweld.numpy.arguments import Role, Unusable, is_leaf, parameter, role, shaped
 from tensorweld.numpy.array import Reinterpretation, Traced, reinterpreted
 from tensorweld.numpy.context import as_tensor, tracing
 from tensorweld.numpy.conversion import as_array, is_symbolic
@@ -137,8 +137,8 @@ def _with_symbols(
 ) -> Recording:
     """A symbol that turns out to have one value is traced again as an int, so that constants fold as ever."""
     inputs = _flattened(function, arguments, named)[0]
-    leaves = [at for at, x in enumerate(inputs.leaves) if role(x) is Role.ARRAY]
-    arrays, names = ([each[at] for at in leaves] for each in (inputs.leaves, inputs.paths))
+    leaves = shaped(inputs.leaves, not history.needs_ints)
+    arrays, names = list(leaves.values()), [inputs.paths[at] for at in leaves]
     fixed: dict[Dimension, str] = {}
 
     def importer(shapes: list[Shape]) -> Recording | dict[int, str]:
@@ -146,6 +146,13 @@ def _with_symbols(
             return _recorded(function, arguments, named, history, dict(zip(leaves, shapes, strict=True)))
         except _SizesNeeded as needed:
             return dict(needed.args[0])
+        except Exception:  # The arrays may keep their symbols, if it is an int's that does not suit.
+            kept = mentioned(
+                tuple(x for x, each in zip(shapes, arrays, strict=True) if type(each) is not Count)
+            )
+            if not kept or not (ints := mentioned(tuple(shapes)) - kept):
+                raise
+            return {x.number: "the function cannot do without its value" for x in ints}
 
     while True:
         opening, made = variants.imported(arrays, importer, names, ranges, fixed)
@@ -242,7 +249,7 @@ def _naming_untraced_code() -> Iterator[None]:
 def _flattened(
     function: Any, arguments: Sequence[Any], named: dict[str, Any]
 ) -> tuple[trees.Flattener, tuple[trees.Tree, ...], dict[str, trees.Tree]]:
-    inputs = trees.Flattener(lambda x: role(x) is not None)
+    inputs = trees.Flattener(is_leaf)
     positional = tuple(map(inputs.flatten, arguments, parameter_names(function, len(arguments))))
     return inputs, positional, {name: inputs.flatten(x, name) for name, x in named.items()}
 
@@ -358,6 +365,7 @@ class _Recorder:
         paths |= {s.tree.position: s.path for s in outer.sources if isinstance(s.tree, trees.Leaf)}
         paths |= enumerate(self._inputs.paths)
         shown = outer.close() | {path: reprlib.repr(x) for path, x in self._inputs.statics.items()}
+        shown |= {paths[at]: reprlib.repr(x) for at, x in enumerate(self._given) if type(x) is int}
         return Recording(
             graph, self._positional, self._named, paths, tuple(trace.inputs), trace.guards, outer,
             trace.effect, shown, written, result, results.outputs, changes, script, self._effects.rehearsal,

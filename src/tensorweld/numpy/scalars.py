@@ -263,6 +263,8 @@ def _operator(function: Any, *inputs: Any) -> Any:
         counts = [x for x in inputs if isinstance(x, Traced) and x.is_scalar and x.dtype.kind in "iu"]
         if counts:  # It repeats the list.
             return function(*(operator.index(x) if x is counts[0] else x for x in inputs))
+    if function is operator.pow and isinstance(inputs[1], Traced) and inputs[1].size_value is not None:
+        return inputs[0] ** operator.index(inputs[1])  # A few products are far faster than a power.
     if function is operator.pow and type(inputs[1]) is float and inputs[1] == 0.5:
         base = inputs[0]
         if base.dtype.kind in "fc" and not base.is_scalar:

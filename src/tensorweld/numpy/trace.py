@@ -24,7 +24,6 @@ from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.purity import Effect, describe
 from tensorweld.numpy.sizes import decided
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.sizing import Dimension
 
 MAX_OPS: Final = 50_000
 TWINS: Final = (
@@ -74,7 +73,8 @@ class ScalarGuards:
         self._steps: list[Step] = []
         self._asked: set[Step] = set()
         self._fallible: set[Step] = set()
-        self.places: dict[Symbol, Dimension] = {}  # A leaf and an axis that has each of the arguments' sizes.
+        # A leaf and an axis that has each of the arguments' sizes. An int has no axis.
+        self.places: dict[Symbol, tuple[int, int | None]] = {}
         self.fixed: dict[Symbol, Location | None] = {}  # Where Python needed the value of each.
         self.inputs: dict[int, Step] = {}  # Those that the program is passed, by leaf.
 
@@ -140,10 +140,14 @@ class ScalarGuards:
         return found
 
     def _text(self, size: int, leaf: Callable[[int], str]) -> str:
+        def spelt(symbol: Symbol) -> _Text:
+            at, axis = self.places[symbol]
+            return _Text(f"abs({leaf(at)})" if axis is None else f"{leaf(at)}.shape[{axis}]")
+
         return compute(
             size,
             _Text,
-            lambda x: _Text(f"{leaf(self.places[x][0])}.shape[{self.places[x][1]}]"),
+            spelt,
             lambda x, y: _Text(f"({x} // ({y}))"),
             lambda x, y: _Text(f"max({x}, {y})"),
         )

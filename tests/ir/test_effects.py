@@ -206,12 +206,8 @@ def test_a_check_in_a_loop_branches_out_and_leaves_the_loop_counted():
         tw.jit(fresh).explain(at, np.int64(3))
 
 
-def test_a_program_that_writes_to_an_argument_runs_to_its_end():
+def test_a_loop_that_writes_to_an_argument_stops_at_its_first_failure():
     x = np.zeros(4)
     with pytest.raises(IndexError):
-        tw.jit(lambda x, at: scatter_ones(x, at, len(at)))(x, np.array([9] + [1] * 99))
-    assert x[1] == 99
-    with pytest.raises(IndexError):  # The inner loop stops at the failure, but starts again.
-        again = tw.jit(lambda x, at, n: tw.fori_loop(0, 20, lambda _, y: scatter_ones(y, at, n), x))
-        again(x, np.array([0, 9, 1]), np.int64(3))
-    assert list(x[:2]) == [20, 99]
+        tw.jit(lambda x, at: scatter_ones(x, at, len(at)))(x, np.array([0, 9] + [1] * 99))
+    assert list(x) == [1, 0, 0, 0]

@@ -12,7 +12,7 @@ CASES = {
     "size": ("return np.zeros((n, 2)) + np.arange(n)[:, None] / n", [3, 4, 9, 100], 2),
     "index": ("x[n] += 1\nreturn x[n], x[:n].sum()", [0, 1, 2, 3], 2),
     "negative": ("return x[n] * n", [-1, -2, -3, -4], 2),
-    "both signs": ("return x * n, n, -n, n // 2, n % 3", [1, -1, 7, -9, 0, -(2**30), 2**30], 3),
+    "both signs": ("return x * n, n, -n, n // 2, n % 3", [1, -1, 7, -9, 0, -(2**30), 2**30], 4),
     "out of range": ("return x[n]", [0, 1, 4, -5, 2], 4),
     "huge": ("return x * n, n * n * n", [2, 3, 2**29, 2**31, 2**70, -(2**70), 5], 7),
     "bool": ("return x * n, n, type(n) is int", [1, 2, True, False, 1, 0, 2.0], 5),

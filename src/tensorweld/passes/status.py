@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from tensorweld.errors import UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, expand, first_failure
-from tensorweld.ir.graph import Aliases, Graph, Node, Value
+from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.ops.effects import calls_python
 from tensorweld.passes.rewrite import rewrite
@@ -23,15 +23,15 @@ def final_check(graph: Graph) -> ops.Check | None:
     return op if isinstance(op, ops.Check) else None
 
 
-def should_branch_out(graph: Graph, aliases: Aliases) -> bool:
-    """A program runs to its end if it writes to its arguments, or if other ranks are waiting for it."""
+def should_branch_out(graph: Graph) -> bool:
+    """A program runs to its end if other ranks are waiting for it."""
     if not final_check(graph):
         return False
     if any(calls_python(node.op) for node in graph.all_nodes()):
         return True
     bodies = (node.regions[-1] for node in graph.all_nodes() if isinstance(node.op, ops.Loop))
     checks_in_loop = any(_token_before(x) for body in bodies for x in body.results)
-    return checks_in_loop and not aliases and ranks_of(graph) == 1
+    return checks_in_loop and ranks_of(graph) == 1
 
 
 def status_as_result(graph: Graph, branches_out: bool = False) -> Graph:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.sizes import estimate
 from tensorweld.ir.types import DType
@@ -16,12 +17,13 @@ _WORTH_SAVING = 4096  # Bytes.
 class Slot:
     """Memory that is in use from tick `first` to tick `last`, and holds one value after another."""
 
-    __slots__ = ("_merged", "first", "last", "nbytes", "place")
+    __slots__ = ("_merged", "constant", "first", "last", "nbytes", "place")
 
     def __init__(self, nbytes: int, first: int, place: Buffer | None = None) -> None:
         self.nbytes = nbytes
         self.first = self.last = first
         self.place = place
+        self.constant: ops.Constant | None = None  # What it holds, if it is a weight's.
         self._merged: Slot | None = None
 
     @property

@@ -34,10 +34,11 @@ class SlotTable:
         return self.slots[-1]
 
     def weight(self, constant: ops.Constant) -> Slot:
-        nbytes = constant.type.nbytes
-        return self.weights.setdefault(
-            constant, Slot(nbytes, 0, Buffer(Space.WEIGHT, len(self.weights), nbytes))
-        )
+        if constant not in self.weights:
+            nbytes = constant.type.nbytes
+            slot = self.weights[constant] = Slot(nbytes, 0, Buffer(Space.WEIGHT, len(self.weights), nbytes))
+            slot.constant = constant
+        return self.weights[constant]
 
     def touch(self, *slots: Slot) -> None:
         for slot in slots:

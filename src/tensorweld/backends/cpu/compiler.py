@@ -15,7 +15,7 @@ from tensorweld.backends.cpu.lowering import lower
 from tensorweld.backends.cpu.memory_limit import fit
 from tensorweld.backends.cpu.planner import assign_layouts, finish_plan, vectorised
 from tensorweld.errors import LimitError
-from tensorweld.ir.graph import Aliases, Graph
+from tensorweld.ir.graph import Graph
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.sizes import Size, estimate, most
 from tensorweld.ir.types import DType
@@ -89,7 +89,7 @@ def generate(graph: Graph, target: Target, options: Options | None = None, polls
     has_status = final_check(graph) or ranks_of(graph) > 1
     status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
     options.progress("optimising")
-    graph = prepare(graph, target, options.observe, options.exact, options.aliases)
+    graph = prepare(graph, target, options.observe, options.exact)
     with collector_paused():  # Not during the passes, whose garbage holds large constants.
         return _from_prepared(graph, target, options, status, polls)
 
@@ -99,7 +99,6 @@ def prepare(
     target: Target,
     observe: Observer = lambda stage, made: None,
     exact: bool = False,
-    aliases: Aliases = (),
 ) -> Graph:
     """The graph that the planner takes. It does not depend on the tuning."""
 
@@ -109,7 +108,7 @@ def prepare(
             graph = tidy(raised, observe)
         return lower(graph, target, exact)
 
-    return prepare_with(graph, lowered, observe, exact, should_branch_out(graph, aliases))
+    return prepare_with(graph, lowered, observe, exact, should_branch_out(graph))
 
 
 def _from_prepared(

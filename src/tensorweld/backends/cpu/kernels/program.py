@@ -27,6 +27,7 @@ from tensorweld.schedule.actions import (
     Move,
     Perform,
     Run,
+    Slot,
     every_action,
     halves,
 )
@@ -98,6 +99,8 @@ class _Writer:
                 case list():
                     self._launch(_bundle([self._kernel(run) for run in action]))
                     cycles += sum(run.fusion.cycles for run in action)
+                case Move(source, destination) if self._depth and (number := _immediate(source)) is not None:
+                    self.b.store(destination.buffer, 0, number)
                 case Move(source, destination) if source.nbytes:
                     self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls))
                     cycles += estimate(source.nbytes) / 8
@@ -214,7 +217,12 @@ class _Writer:
         with self.b.repeat():
             testing = self.write(loop.condition)
             self.b.break_if(self.b.load(loop.flag.buffer, DType.U8, 0).eq(0))
-            self._poll_when_due(constant(_step_cycles(testing + self.write(loop.body))))
+            b, self.b = self.b, LoopBuilder()
+            cycles, step, self.b = self.write(loop.body), self.b.body, b
+            # At the end of a step, it would keep LLVM from joining a branch there with the next test.
+            self._poll_when_due(constant(_step_cycles(testing + cycles)))
+            for statement in step:
+                b.emit(statement)
         return testing
 
     def _counted(self, loop: Loop, bounds: Buffer | None) -> float:
@@ -290,6 +298,14 @@ def _symbols(loop: Loop) -> int:
     used = {symbol for thing in things for symbol in mentioned(thing)}
     used |= {node.op.symbol for node in nodes if isinstance(node.op, ops.WithSize)}
     return max((symbol.number + 1 for symbol in used), default=0)
+
+
+def _immediate(slot: Slot) -> Expr | None:
+    """A constant flag or count. LLVM can follow that through a branch, but not one that is loaded."""
+    op = slot.constant
+    if op is None or op.type.shape or op.type.dtype not in (DType.BOOL, DType.I32, DType.I64):
+        return None
+    return constant(int(op.array), DType.U8 if op.type.dtype is DType.BOOL else op.type.dtype)
 
 
 def _step_cycles(cycles: float) -> int:

@@ -25,6 +25,10 @@ _KERNEL: Final = re.compile(r"define internal (void @\w+\([^)]*\)) noinline")
 _EXPORTED: Final = re.compile(r"^define (?!internal )")
 _NEST: Final = re.compile(rf"define internal (i32 @({NEST}\d+)\(.*\)) noinline")
 _NEST_CALL: Final = re.compile(rf"call i32 @({NEST}\d+)")
+_EXTREME: Final = re.compile(
+    r"%([\w.]+) = (?:tail )?call .*@llvm\.([su])(min|max)\.(i\d+)\(.* ([-%\w.]+), .* ([-%\w.]+)\)$",
+    re.MULTILINE,
+)
 
 T = TypeVar("T")
 
@@ -89,10 +93,25 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     loops, module = (_tidied("".join(pieces), machine, context) for pieces in (alone, rest))
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     builder.getModulePassManager().run(loops, builder)
-    module.link_in(loops)
+    module.link_in(_with_conditional_moves(loops, context))
     for name in nests:
         module.get_function(name).linkage = "internal"
     return module
+
+
+def _with_conditional_moves(module: llvm.ModuleRef, context: llvm.ContextRef) -> llvm.ModuleRef:
+    """For x86, LLVM makes branches of an integer `min` that a loop carries, and the data then defeats them.
+
+    Only a select can be marked as unpredictable, and the passes turn each that they can into a `min`.
+    """
+
+    def as_select(call: re.Match[str]) -> str:
+        name, sign, end, type, x, y = call.groups()
+        test = f"%chosen.{name} = icmp {sign}{'lt' if end == 'min' else 'gt'} {type} {x}, {y}"
+        return f"{test}\n%{name} = select i1 %chosen.{name}, {type} {x}, {type} {y}, !unpredictable !{{}}"
+
+    text, count = _EXTREME.subn(as_select, str(module))
+    return llvm.parse_assembly(text, context) if count else module
 
 
 def _tidied(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:

@@ -87,7 +87,7 @@ def _symbolic_case(dice):
 
 def _calls(dice, closed, examples):
     """Sizes that meet the guards: the ends of the ranges, and those around vectors and tiles."""
-    # A room only needs to hold what its DATA symbol, which follows it, can be.
+    # A room gets what its DATA symbol, which follows it, was drawn at. That is sometimes too little.
     tops = [examples[x.number + (x.role is Role.ROOM)].typical for x in closed.symbols]
     lows = [x.least if x.role is Role.ARGUMENT else tops[x.number] for x in closed.symbols]
 

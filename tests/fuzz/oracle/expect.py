@@ -17,7 +17,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value, substituted
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import Kind, TensorType
-from tensorweld.reference.evaluate import evaluate_node
+from tensorweld.reference.evaluate import OtherSizesError, evaluate_node
 
 _MOVES = ops.View | ops.Pad | ops.Concatenate | ops.DynamicSlice | ops.DynamicUpdateSlice | ops.Gather
 
@@ -58,6 +58,8 @@ def _run_node(node, operands, sizes):
             if operands[0].slack:
                 raise UnsureOfEffects
             sizes[symbol] = int(operands[0].array)
+            if sizes[symbol] > substituted(symbol.high, sizes):
+                raise OtherSizesError("generated code cannot grow a room, as the reference does")
             return operands
     if sizes:
         typed = [Value(TensorType.of(x.array)) for x in operands]

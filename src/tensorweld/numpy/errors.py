@@ -16,7 +16,7 @@ from tensorweld import errors
 from tensorweld.errors import Location, TensorweldError, UnsupportedError
 from tensorweld.ir.ops import Fault
 
-_LIBRARIES: Final = sys.stdlib_module_names | {"tensorweld", "numpy", "scipy", "ml_dtypes"}
+_LIBRARIES: Final = sys.stdlib_module_names | {"tensorweld", "numpy", "scipy", "uarray", "ml_dtypes"}
 # Their objects are never taken apart, and their functions are never traced into.
 _FRAMEWORKS: Final = frozenset(
     {"_pytest", "jax", "jaxlib", "keras", "matplotlib", "numba", "pandas", "pytest", "tensorflow", "torch"}

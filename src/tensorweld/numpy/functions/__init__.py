@@ -22,6 +22,7 @@ from tensorweld.numpy.functions import (  # noqa: F401 (each adds to TABLE)
     products,
     reductions,
     scans,
+    scipy,
     selection,
     sets,
     signals,
@@ -32,6 +33,7 @@ from tensorweld.numpy.functions.operands import TABLE, Implementation
 
 __all__ = ["lookup", "refusal"]
 
+_SCIPY: Final = ("scipy.fft", "scipy.linalg", "scipy.special")  # Only the user imports these.
 _OUTSIDE: Final = "call it outside the compiled function"
 
 # The types of these results depend on the values in an array.
@@ -40,7 +42,6 @@ DATA_DEPENDENT: Final = ("roots", "real_if_close")
 _INSTEAD: Final = {
     "eig": f"for a symmetric matrix use `np.linalg.eigh`; otherwise {_OUTSIDE}",
     "eigvals": f"for a symmetric matrix use `np.linalg.eigvalsh`; otherwise {_OUTSIDE}",
-    "polyfit": "use `np.linalg.lstsq(np.vander(x, degree + 1), y)`",
     "piecewise": "use `np.select` or `np.where`",
 }
 
@@ -48,7 +49,7 @@ _INSTEAD: Final = {
 def lookup(function: Any) -> Implementation | None:
     """For a function, a ufunc, or a ufunc's method such as `(np.add, "reduce")`."""
     try:
-        return _by_callable("scipy.special" in sys.modules).get(function)
+        return _by_callable(tuple(name in sys.modules for name in _SCIPY)).get(function)
     except TypeError:  # It cannot be hashed, so it is not one of NumPy's.
         return None
 
@@ -70,14 +71,15 @@ def refusal(function: Any) -> errors.UnsupportedError:
 
 def resolve(name: str) -> Any:
     """What `lookup` knows this entry of TABLE by, or None if the installed libraries lack it."""
-    found: Any = sys.modules.get("scipy.special") if name.startswith("scipy.") else np
-    for part in name.removeprefix("scipy.special.").split("."):
+    module = next((each for each in _SCIPY if name.startswith(f"{each}.")), "numpy")
+    found: Any = sys.modules.get(module)
+    for part in name.removeprefix(f"{module}.").split("."):
         found = (found, part) if isinstance(found, np.ufunc) else getattr(found, part, None)
     return found
 
 
 @functools.cache
-def _by_callable(with_scipy: bool) -> dict[Any, Implementation]:
+def _by_callable(imported: tuple[bool, ...]) -> dict[Any, Implementation]:
     return {key: _located(name, each) for name, each in TABLE.items() if (key := resolve(name)) is not None}
 
 

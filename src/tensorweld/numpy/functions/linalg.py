@@ -23,7 +23,7 @@ from tensorweld.numpy.functions import operands
 from tensorweld.numpy.functions.operands import implements, inexact, only, positions
 from tensorweld.numpy.functions.products import matmul
 from tensorweld.numpy.functions.reductions import count_nonzero, kept, reduce
-from tensorweld.numpy.functions.selection import diagonal, triu
+from tensorweld.numpy.functions.selection import diagonal, triu, vander
 from tensorweld.numpy.functions.ufuncs import call, divide, multiply
 
 # NumPy's own classes, which it does not export.
@@ -83,7 +83,7 @@ def inv(a: Any) -> Tensor:
     return solve(x, _identity(x)).astype(dtype)
 
 
-def _pivots(x: Tensor) -> tuple[Tensor, Tensor]:
+def signed_pivots(x: Tensor) -> tuple[Tensor, Tensor]:
     """The sign of the determinant, and the sizes of its factors."""
     lu = linalg.lu(x.b, x.value)
     pivots, swaps, last = diagonal(x.wrap(lu.factors)), x.wrap(lu.pivots), (x.rank - 2,)
@@ -96,7 +96,7 @@ def _pivots(x: Tensor) -> tuple[Tensor, Tensor]:
 @implements("linalg.slogdet")
 def slogdet(a: Any) -> Any:
     x, dtype = matrices(a)
-    sign, sizes = _pivots(x)
+    sign, sizes = signed_pivots(x)
     size = t.where(sign == 0, -math.inf, t.log(sizes).sum((sizes.rank - 1,)))
     return _RESULTS.SlogdetResult(sign.astype(dtype), size.astype(dtype.real))
 
@@ -227,6 +227,19 @@ def matrix_rank(A: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
     )
 
 
+def _least_squares(x: Tensor, rhs: Tensor, rcond: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The solution of least norm, the singular values, and which of them count."""
+    (rows, columns), width = x.shape, rhs.shape[1]
+    if rows >= 2 * (columns + width) and columns:  # A QR factorisation of both leaves a square problem.
+        r = qr(t.concatenate([x, rhs], 1), "r").slice(0, 0, columns)
+        x, rhs = r.slice(1, 0, columns), r.slice(1, columns, columns + width)
+    u, s, vh = svd(x, full_matrices=False)
+    limit = as_tensor(rcond, DType.F64)
+    counts = _above(s, t.where((limit > 0) & (limit < 1), limit, 2.0**-53))  # LAPACK's default.
+    inverses = t.where(counts, 1 / s, 0).reshape((*s.shape, 1))
+    return matmul(adjoint(vh), multiply(inverses, matmul(adjoint(u), rhs))), s, counts
+
+
 @implements("linalg.lstsq")
 def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     given, known = operands.arrays(inexact(a), inexact(b))
@@ -234,11 +247,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor, Te
     if x.rank != 2 or known.rank not in (1, 2) or known.shape[0] != x.shape[0]:
         raise BadMatrixError(f"a right-hand side of shape {known.shape} does not fit a matrix of {x.shape}")
     rhs = known.astype(x.dtype).reshape((*known.shape, 1)[:2])
-    u, s, vh = svd(x, full_matrices=False)
-    limit = as_tensor(_noise(given) if rcond is None else rcond, DType.F64)
-    counts = _above(s, t.where((limit > 0) & (limit < 1), limit, 2.0**-53))  # LAPACK's default.
-    inverses = t.where(counts, 1 / s, 0).reshape((*s.shape, 1))
-    solution = matmul(adjoint(vh), multiply(inverses, matmul(adjoint(u), rhs)))
+    solution, s, counts = _least_squares(x, rhs, _noise(given) if rcond is None else rcond)
     residuals = operands.full(0, DType.F64, (0,))
     if x.shape[0] > x.shape[1]:
         problem = "the columns are not independent, which would change the shape of lstsq's residuals"
@@ -251,6 +260,28 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor, Te
         count_nonzero(counts).astype(DType.I32),
         s.astype(dtype.real),
     )
+
+
+@implements("polyfit")
+def polyfit(x: Any, y: Any, deg: int, rcond: Any = None, *, w: Any = None) -> Tensor:
+    """As in NumPy, the powers are scaled to unit length, which improves their condition."""
+    points, values, order = inexact(x), inexact(y), int(operands.static(deg, "deg")) + 1
+    if deg < 0:
+        raise ValueError("expected deg >= 0")
+    weights = points.like(1).astype(points.dtype.real) if w is None else inexact(w)
+    fits = points.rank == 1 and values.rank in (1, 2) and values.shape[:1] == points.shape == weights.shape
+    if not fits or 0 in values.shape or points.dtype.is_narrow_float or weights.dtype.is_complex:
+        raise TypeError("x and w must be vectors that are as long as y")
+    weights = weights.reshape((*weights.shape, 1))
+    powers = vander(points, order)
+    powers = multiply(powers, weights).astype(powers.dtype)
+    rhs = multiply(values.reshape((*values.shape, 1)[:2]), weights).astype(values.dtype)
+    scale = t.sqrt(multiply(powers, powers).sum((0,)))
+    given, rhs = operands.arrays(divide(powers, scale), rhs)
+    matrix, dtype = matrices(given, square=False)
+    noise = points.shape[0] * float(np.finfo(points.dtype.numpy).eps)
+    solution = _least_squares(matrix, rhs.astype(matrix.dtype), noise if rcond is None else rcond)[0]
+    return divide(solution.astype(dtype), scale.reshape((order, 1))).reshape((order, *values.shape[1:]))
 
 
 # Norms of vectors and matrices.

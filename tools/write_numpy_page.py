@@ -94,6 +94,8 @@ def sections() -> dict[str, Iterable[str]]:
         "Other functions": [name for name in TABLE if "." not in name and name not in FORMULAS],
         "`np.linalg`": under("linalg."),
         "`np.fft`": under("fft."),
+        "`scipy.linalg`": under("scipy.linalg."),
+        "`scipy.fft`": under("scipy.fft."),
         "`scipy.special`": under("scipy.special."),
     }
 

@@ -453,3 +453,34 @@ group(
     np.delete(v, k); np.delete(m, ix, 1); np.delete(v, np.greater(w, 0))""",
     ulps=1,
 )
+
+DEFINITE = "np.inner(m, np.conj(m))"
+group(
+    "scipy",
+    ["int32", "complex64"],
+    f"""sl.solve(sq, m); sl.solve(sq, np.diag(sq)); sl.solve(np.tril(sq, -1), m); sl.solve(np.triu({DEFINITE}), m, assume_a='pos')
+    sl.solve_triangular({DEFINITE}, m); sl.solve_triangular(sq, m, 'C', True, True); sl.solve_triangular({DEFINITE}, m, 1)
+    sl.cholesky({DEFINITE}); sl.cho_factor({DEFINITE}, lower=True)[0]; sl.cho_solve(sl.cho_factor({DEFINITE}), np.diag(sq))
+    sl.cho_solve((sl.cholesky({DEFINITE}, True), True), m); sl.lu_factor(tall); sl.lu_solve(sl.lu_factor(sq), m); sl.inv(sq)
+    sl.qr(tall); sl.qr(tall, mode='economic'); sl.eigh(sq, lower=False)[0]; sl.eigvalsh(sq); sl.svd(m)[1]; sl.svdvals(m); sl.pinv(tall)
+    np.polyfit(v, w, 2); np.polyfit(row, tall, 1, w=positive); np.polyfit(long, np.square(long), 3); np.polyfit(v, u, 1)""",
+    ulps=1000,
+    normwise=True,
+)
+summed(
+    "scipy",
+    ["int8", "float32"],
+    "sf.F(m); sf.F(m, 3, 0, 'ortho', workers=-1)",
+    "fft ifft rfft irfft hfft ihfft",
+)
+summed(
+    "scipy",
+    ["float32"],
+    "sf.F(c); sf.F(c, (3, 6), (0, 2))",
+    "fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn",
+)
+summed(
+    "scipy",
+    ["float64"],
+    "sl.det(sq); sf.fftshift(m); sf.ifftshift(m, 1); sf.fftfreq(5, s); sf.rfftfreq(6, s)",
+)

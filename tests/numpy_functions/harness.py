@@ -7,6 +7,8 @@ import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
+import scipy.fft
+import scipy.linalg
 import scipy.special
 
 import tensorweld as tw
@@ -23,7 +25,7 @@ from tensorweld.numpy.functions import lookup, refusal
 from tensorweld.passes.sizes import close
 from tensorweld.reference.evaluate import evaluate
 
-MODULES = {"np": np, "sp": scipy.special}
+MODULES = {"np": np, "sp": scipy.special, "sl": scipy.linalg, "sf": scipy.fft}
 
 
 @dataclass

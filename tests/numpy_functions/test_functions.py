@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from numpy_functions.catalogue import GROUPS
-from numpy_functions.harness import Case, check_all, run_directly, traced
+from numpy_functions.harness import MODULES, Case, check_all, run_directly, traced
 from numpy_functions.operands import case
 
 import tensorweld as tw
@@ -22,7 +22,7 @@ def test_functions_agree_with_numpy(name):
 def test_every_function_has_a_case_that_numpy_accepts():
     untested = {name for name in TABLE if resolve(name) is not None}
     for each in (each for cases in GROUPS.values() for each in cases):
-        text = each.text.replace("sp.", "np.scipy.special.")
+        text = re.sub(r"\b(s[plf])\.", lambda name: f"np.{MODULES[name[1]].__name__}.", each.text)
         names = set(re.findall(r"np\.([\w.]+)\(", text))
         if names & untested and not isinstance(each.expected(), Exception):
             untested -= names
@@ -73,6 +73,9 @@ def test_nothing_large_becomes_a_constant(text):
         ("np.bincount(labels, minlength=4)", ValueError, "not below 4"),
         ("np.linalg.inv(np.tril(sq, -1))", np.linalg.LinAlgError, "singular"),
         ("np.linalg.cholesky(np.negative(np.inner(m, m)))", np.linalg.LinAlgError, "not positive definite"),
+        ("sl.solve(np.divide(sq, 0), m)", ValueError, "infs or NaNs"),
+        ("sl.solve_triangular(np.tril(sq, -1), m)", np.linalg.LinAlgError, "singular"),
+        ("sl.cholesky(np.negative(np.inner(m, m)))", np.linalg.LinAlgError, "not positive definite"),
         ("np.linalg.det(m)", np.linalg.LinAlgError, "square"),
         ("np.bincount(ix)", ValueError, "negative"),
         ("np.roots(v)", Exception, "depends on the data"),

@@ -33,5 +33,5 @@ def test_on_the_reference_back_end(name):
 
 @pytest.mark.parametrize("name", GROUPS)
 def test_as_machine_code(name):
-    count = 40 if name in ELEMENTWISE else 2 if name in ("linalg", "norms") else 8
+    count = 40 if name in ELEMENTWISE else 2 if name in ("linalg", "norms", "scipy") else 8
     check_in_batches(each_expression_once(name)[:count], "cpu")

@@ -335,6 +335,13 @@ def scatter(
     return x.wrap(x.b.node(op, [x.value, _vectors(indices).value, updates.value], [body])[0])
 
 
+def scatter_spans(x: Tensor, starts: Tensor, spans: Tensor) -> Tensor:
+    """Writes each row of `spans` into a vector, in turn, from its start on."""
+    body = x.b.region([TensorType(x.dtype)] * 2, lambda b, old, new: [new])
+    op = ops.Scatter(ops.IndexAxes((1,), (), (0,), 1))
+    return x.wrap(x.b.node(op, [x.value, starts.value, spans.value], [body])[0])
+
+
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return gather(x, [indices], (axis,), place=axis)
 

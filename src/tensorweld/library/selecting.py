@@ -4,13 +4,23 @@ In a loop or a branch, pass `is_local`, as for `Builder.define_size`.
 """
 
 import math
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
+import numpy as np
+
+from tensorweld.ir import ops
+from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
+from tensorweld.ir.patterns import splat
 from tensorweld.ir.types import DType, Shape
 from tensorweld.library import arrays, loops
 from tensorweld.library import tensor as t
 from tensorweld.library.tensor import Tensor
+
+_SHORT_FORMULA: Final = 3
+_GROUP: Final = 8
+# For each byte, the places of its ones, and then those of its zeros.
+_PLACES: Final = np.argsort(~np.arange(1 << _GROUP)[:, None] >> np.arange(_GROUP) & 1, kind="stable")
 
 
 class Mask:
@@ -25,18 +35,21 @@ class Mask:
             size = mask.b.define_size(self._ones.sum((0,)).value, length, is_local=is_local)
         self.size: int = size
 
-    def ranks(self) -> Tensor:
-        """For each element of the flattened mask, how many before it are true."""
-        return arrays.cumulative(Fn.ADD, self._ones, 0) - self._ones
-
-    def _packed(self, vector: Tensor) -> Tensor:
-        """Every element is written, so nothing branches: the next true one replaces those that are false."""
-        room = vector.wrap(vector.b.full(0, vector.dtype, (self.size,)))
-        return arrays.scatter(room, [self.ranks()], (0,), vector)
-
     def positions(self) -> Tensor:
-        """Those of the true elements in the flattened mask."""
-        return self._packed(arrays.counting(self._ones.b, self._ones.shape))
+        """Those of the true elements in the flattened mask.
+
+        Each group of the mask looks its own up in a table, and writes a whole group's worth, so nothing
+        branches. The next group writes over those that were not needed.
+        """
+        ones, groups = self._ones, self._ones.shape[0] // _GROUP + 1
+        flags = ones.pad(0, 0, groups * _GROUP - ones.shape[0]).reshape((groups, _GROUP))
+        codes = (flags << t.iota(ones.b, ones.dtype, flags.shape, 1)).sum((1,))
+        counts = codes.wrap(ones.b.apply(Fn.POPCOUNT, codes.value))
+        table = ones.wrap(ones.b.constant(_PLACES.astype(ones.dtype.numpy)))
+        found = arrays.take(table, codes, 0) + t.iota(ones.b, ones.dtype, flags.shape, 0) * _GROUP
+        room = ones.wrap(ones.b.full(0, ones.dtype, (self.size + _GROUP,)))
+        starts = arrays.cumulative(Fn.ADD, counts, 0) - counts
+        return arrays.scatter_spans(room, starts, found).slice(0, 0, self.size)
 
     def coordinates(self) -> list[Tensor]:
         """An i64 vector for each axis of the mask."""
@@ -49,7 +62,23 @@ class Mask:
     def select(self, x: Tensor, axis: int = 0) -> Tensor:
         """`x[..., mask]`, where the mask has the shape of the axes from `axis` on. Those become one."""
         x = x.reshape((*x.shape[:axis], *self._ones.shape, *x.shape[axis + len(self.shape) :]))
-        return self._packed(x) if x.rank == 1 else arrays.take(x, self.positions(), axis)
+        positions = self.positions()
+        computed = _computed_at(x.value, positions, _SHORT_FORMULA) if x.rank == 1 else None
+        return arrays.take(x, positions, axis) if computed is None else x.wrap(computed)
+
+
+def _computed_at(x: Value, positions: Tensor, depth: int) -> Value | None:
+    """A vector that is a short formula of its positions need not be stored in order to be gathered from."""
+    b, op = positions.b, x.node and x.node.op
+    if isinstance(op, ops.Iota):
+        return positions.astype(x.dtype).value
+    if (number := splat(x)) is not None:
+        return b.full(number, x.dtype, positions.shape)
+    if not depth or not isinstance(op, ops.Elementwise):
+        return None
+    operands = [_computed_at(each, positions, depth - 1) for each in x.operands]
+    found = [each for each in operands if each is not None]
+    return b.add(op, *found) if len(found) == len(operands) else None
 
 
 def nonzero(x: Tensor, is_local: bool = False) -> list[Tensor]:

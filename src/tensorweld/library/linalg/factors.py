@@ -4,7 +4,7 @@ Cholesky finds the upper factor, whose rows lie along memory. LU pivots by rows.
 reflectors `I - tau v v^H`, chosen as LAPACK chooses them.
 """
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
@@ -18,6 +18,7 @@ from tensorweld.library.loops import (
     block_size,
     counter,
     loop,
+    loop_while,
     read,
     read_span,
     whole_blocks,
@@ -25,6 +26,8 @@ from tensorweld.library.loops import (
     write_span,
 )
 from tensorweld.library.tensor import Tensor, conj, copysign, imag, iota, is_nan, maximum, real, sqrt, where
+
+_TILES: Final = 4  # Along each side of a matrix. It divides the block size.
 
 
 def cholesky(b: Builder, a: Value, *, lower: bool = True) -> tuple[Value, Value]:
@@ -50,12 +53,29 @@ def _upper_factor(a: Tensor) -> Tensor:
         return _factor_rows(a, counter(a, 0))
 
     def step(start: Tensor, upper: Tensor, a: Tensor) -> list[Tensor]:
-        known = matrices.matmul(matrices.adjoint(read_span(upper, COLUMN, start, block)), upper)
-        return [write_span(upper, ROW, start, _factor_rows(read_span(a, ROW, start, block) - known, start))]
+        rows = _less_known(read_span(a, ROW, start, block), upper, start)
+        return [write_span(upper, ROW, start, _factor_rows(rows, start))]
 
     # The padding fails, but it comes last, so no real row depends on it.
     a = resize(a, padded, padded)
     return resize(loop(range(0, padded, block), step, [a.like(0)], [a])[0], n, n)
+
+
+def _less_known(rows: Tensor, upper: Tensor, start: Tensor) -> Tensor:
+    """Subtracts what the factor's earlier rows account for. Most of its tiles are zero, or are not needed."""
+    block, n = rows.shape[ROW], upper.shape[ROW]
+    side = n // _TILES
+
+    def step(k: Tensor, j: Tensor, rows: Tensor, upper: Tensor, start: Tensor) -> list[Tensor]:
+        earlier = read_span(upper, ROW, k, side)
+        left, right = read_span(earlier, COLUMN, start, block), read_span(earlier, COLUMN, j, side)
+        less = read_span(rows, COLUMN, j, side) - matrices.matmul(matrices.adjoint(left), right)
+        is_last = j + side >= n
+        following = where(is_last, k + side, k), where(is_last, start / side * side, j + side)
+        return [*following, write_span(rows, COLUMN, j, less)]
+
+    state = [counter(rows, 0), start / side * side, rows]
+    return loop_while(lambda k, *rest: k < rest[-1], step, state, [upper, start])[2]
 
 
 def _factor_rows(rows: Tensor, start: Tensor) -> Tensor:
@@ -215,27 +235,46 @@ def _qr_blocked(a: Tensor) -> list[Tensor]:
 
     def step(start: Tensor, a: Tensor, taus: Tensor) -> list[Tensor]:
         panel, new_taus = _qr_panel(read_span(a, COLUMN, start, block), start)
-        reflected = apply_block(unpack(panel, start), new_taus, a, inverse=True)
-        a = where((index(a, ROW) >= start) & (index(a, COLUMN) >= start), reflected, a)
+        a = _reflect_beyond(a, unpack(panel, start), new_taus, start)
         return [write_span(a, COLUMN, start, panel), write_span(taus, 1, start, new_taus)]
 
-    a = resize(a, max(m, padded), max(n, padded))
+    a = resize(a, max(m, padded), max(n + -n % _TILES, padded))
     a, taus = loop(range(0, padded, block), step, [a, matrices.zeros(a, (count, padded))])
     return [resize(a, m, n), resize(taus, steps)]
+
+
+def _reflect_beyond(a: Tensor, vectors: Tensor, taus: Tensor, start: Tensor) -> Tensor:
+    """Applies a panel's reflectors to the columns on its right, leaving out the tiles that have none."""
+    n = a.shape[COLUMN]
+    side = n // _TILES
+
+    def step(j: Tensor, a: Tensor, vectors: Tensor, taus: Tensor, start: Tensor) -> list[Tensor]:
+        tile = read_span(a, COLUMN, j, side)
+        is_changed = (index(tile, ROW) >= start) & (index(tile, COLUMN) >= start - j)
+        tile = where(is_changed, apply_block(vectors, taus, tile, inverse=True), tile)
+        return [j + side, write_span(a, COLUMN, j, tile)]
+
+    first = (start + vectors.shape[COLUMN]) / side * side
+    return loop_while(lambda j, *_: j < n, step, [first, a], [vectors, taus, start])[1]
 
 
 def _qr_panel(panel: Tensor, start: Tensor) -> list[Tensor]:
     """Factors columns whose diagonal begins in row `start`. Returns them and their taus."""
 
-    def step(j: Tensor, a: Tensor, taus: Tensor, start: Tensor) -> list[Tensor]:
-        i = start + j
-        h = reflector(read(a, COLUMN, j), i)
-        column = where(index(h.vector) == i, spread(h.beta.astype(a.dtype), h.vector), h.vector)
-        changed = where(index(a, COLUMN) == j, matrices.along(column, ROW, a), reflect_columns(a, h))
-        return [where((index(a, ROW) >= i) & (index(a, COLUMN) >= j), changed, a), write(taus, 1, j, h.tau)]
+    def step(j: Tensor, columns: Tensor, taus: Tensor, start: Tensor) -> list[Tensor]:
+        i, column = start + j, read(columns, ROW, j)
+        h = reflector(column, i)
+        weights = matrices.combine_columns(columns, conj(h.vector * spread(h.tau, h.vector)))
+        is_changed = (index(columns, COLUMN) >= i) & (index(columns, ROW) > j)
+        columns = where(is_changed, columns - matrices.outer(weights, h.vector), columns)
+        head = where(index(column) == i, spread(h.beta.astype(column.dtype), column), column)
+        return [write(columns, ROW, j, where(index(column) > i, h.vector, head)), write(taus, 1, j, h.tau)]
 
+    # The columns are the long way, so they are laid along memory.
     count, m, n = panel.shape
-    return loop(range(min(m, n)), step, [panel, matrices.zeros(panel, (count, min(m, n)))], [start])
+    state = [matrices.transposed(panel), matrices.zeros(panel, (count, min(m, n)))]
+    columns, taus = loop(range(min(m, n)), step, state, [start])
+    return [matrices.transposed(columns), taus]
 
 
 class Reflector(NamedTuple):

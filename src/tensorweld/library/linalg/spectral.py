@@ -12,9 +12,9 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library.linalg import matrices
-from tensorweld.library.linalg.factors import apply_all, reflect_columns, reflector
+from tensorweld.library.linalg.factors import apply_all, qr, reflect_columns, reflector, unpack
 from tensorweld.library.linalg.matrices import ROW, index, spread, take, zeros
-from tensorweld.library.loops import counter, loop, loop_while, read, read_span, write, write_span
+from tensorweld.library.loops import UNBLOCKED, counter, loop, loop_while, read, read_span, write, write_span
 from tensorweld.library.tensor import Tensor, conj, copysign, maximum, minimum, sqrt, where
 
 SWEEPS_PER_VALUE: Final = 30  # LAPACK's limit. Two or three are usual.
@@ -101,7 +101,7 @@ def singular_values(b: Builder, a: Value) -> tuple[Value, Value]:
         return batch.zeros(a.dtype.real, min(m, n)), batch.zeros(DType.I32)
     matrix = batch.flatten(a)
     tall, unit, finite = matrices.normalise(matrix if m >= n else matrices.adjoint(matrix))
-    d, e = _bidiagonalise(tall, keep_reflectors=False)
+    d, e = _bidiagonalise(_triangularise(tall)[0] if _is_tall(tall) else tall, keep_reflectors=False)
     d, _, unconverged = diagonalise(d, e, [], _start_bidiagonal, _step_bidiagonal)
     info = where(finite, unconverged, 1)
     s = matrices.descending(abs(d))[0] * spread(unit, d)
@@ -156,6 +156,10 @@ def _step_tridiagonal(entries: Entries, rotation: Rotation) -> tuple[Entries, Ro
 def _decompose(a: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For a matrix that is not wide: `width` columns of U, the values, V and the count of failures."""
     count, m, n = a.shape
+    if _is_tall(a):
+        r, vectors, taus = _triangularise(a)
+        u, s, v, unconverged = _decompose(r, n)
+        return apply_all(vectors, taus, _completed(u, m, width)), s, v, unconverged
     d, e, left_vectors, left_taus, right_vectors, right_taus = _bidiagonalise(a, keep_reflectors=True)
     identity = matrices.eye(zeros(d, (count, n, n)))
     d, (left, right), unconverged = diagonalise(
@@ -164,10 +168,26 @@ def _decompose(a: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     s, order = matrices.descending(abs(d))
     right = where(matrices.along(d < 0, ROW, right), -right, right)
     u, v = (matrices.transposed(take(basis, order)).astype(a.dtype) for basis in (left, right))
-    u = matrices.resize(u, m, width)
-    u = where(index(u, matrices.COLUMN) < n, u, matrices.eye(u))
-    u = apply_all(matrices.transposed(left_vectors), left_taus, u)
+    u = apply_all(matrices.transposed(left_vectors), left_taus, _completed(u, m, width))
     return u, s, apply_all(matrices.transposed(right_vectors), right_taus, v), unconverged
+
+
+def _completed(u: Tensor, rows: int, columns: int) -> Tensor:
+    """A square matrix in the corner of an identity."""
+    larger = matrices.resize(u, rows, columns)
+    return where(index(larger, matrices.COLUMN) < u.shape[ROW], larger, matrices.eye(larger))
+
+
+def _is_tall(a: Tensor) -> bool:
+    """Whether to start with a QR factorisation, which unlike a bidiagonal one is mostly matrix products."""
+    return a.shape[ROW] >= 2 * a.shape[matrices.COLUMN] > 2 * UNBLOCKED
+
+
+def _triangularise(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """R, and the vectors and taus of Q."""
+    packed, taus = map(a.wrap, qr(a.b, a.value))
+    r = packed.slice(ROW, 0, a.shape[matrices.COLUMN])
+    return where(index(r, ROW) <= index(r, matrices.COLUMN), r, 0), unpack(packed, counter(a, 0)), taus
 
 
 def _bidiagonalise(a: Tensor, *, keep_reflectors: bool) -> list[Tensor]:

@@ -7,12 +7,13 @@ from typing import Any, Final
 import numpy as np
 
 from tensorweld.errors import ShapeError
-from tensorweld.ir.sizes import Size
+from tensorweld.ir.sizes import Size, estimate
 from tensorweld.ir.types import Axes, DType, other_axes, pick
 from tensorweld.library import arrays as library
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import broadcast_to, flat
 from tensorweld.library.loops import loop_while
+from tensorweld.library.ranking import ranked
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import Length, as_tensor
 from tensorweld.numpy.functions import operands
@@ -22,6 +23,8 @@ from tensorweld.numpy.functions.selection import take
 from tensorweld.numpy.functions.ufuncs import call
 
 _FEW: Final = 32  # Up to here, comparing with every element costs less than a search, which gathers.
+_LONG_ROW: Final = 1 << 15
+_FEW_PLACES: Final = 4
 
 _PICKS: Final = {"lower": t.floor, "higher": t.ceil, "nearest": t.round_even}
 
@@ -148,32 +151,46 @@ def isin(
     return ~found if invert else found
 
 
-# Medians and quantiles, read from a sorted array.
+# Medians and quantiles.
 
 
-def _sorted_rows(x: Tensor, axes: Axes, skip_nan: bool) -> tuple[Tensor, Tensor]:
-    """The axes as one, last and sorted, and the position of the last element that counts in each row."""
-    rest = other_axes(x.rank, axes)
-    length = math.prod(pick(x.shape, axes))
-    rows = x.transpose(rest + axes).reshape((*pick(x.shape, rest), length))
-    if not length:
-        rows = full(math.nan, inexact(x).dtype, (*rows.shape[:-1], 1))
-    last = full(rows.shape[-1] - 1, DType.I64, rows.shape[:-1])
-    if skip_nan and x.dtype.is_float:
-        last = t.maximum(count_nonzero(rows == rows, -1) - 1, 0)
-    return library.sort(rows, rows.rank - 1)[0], last
+class _Rows:
+    """The axes as one, the last. Long rows of floats are searched for a few places, and others sorted."""
 
+    def __init__(self, x: Tensor, axes: Axes, skip_nan: bool, places: int) -> None:
+        rest, length = other_axes(x.rank, axes), math.prod(pick(x.shape, axes))
+        rows = x.transpose(rest + axes).reshape((*pick(x.shape, rest), length))
+        if not length:
+            rows = full(math.nan, inexact(x).dtype, (*rows.shape[:-1], 1))
+        # The position of the last element that counts in each row.
+        self.last = full(rows.shape[-1] - 1, DType.I64, rows.shape[:-1])
+        if skip_nan and x.dtype.is_float:
+            self.last = t.maximum(count_nonzero(rows == rows, -1) - 1, 0)
+        self._is_sorted = not (x.dtype.is_float and estimate(length) >= _LONG_ROW and places <= _FEW_PLACES)
+        self._rows = library.sort(rows, rows.rank - 1)[0] if self._is_sorted else rows
 
-def _read(rows: Tensor, places: Tensor) -> Tensor:
-    """The last axes of `places` run over the rows."""
-    leading = [t.iota(rows.b, DType.I64, places.shape, axis) for axis in range(1 - rows.rank, 0)]
-    return library.gather(rows, [*leading, places.astype(DType.I64)], tuple(range(rows.rank)))
+    def around(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The sorted elements there, and the next ones. The last axes of `places` run over the rows."""
+        places, end = places.astype(DType.I64), broadcast_to(self.last, places.shape)
+        if self._is_sorted:
+            return self._read(t.minimum(places, end)), self._read(t.minimum(places + 1, end))
+        found, following = ranked(self._rows, t.maximum(t.minimum(places, end), 0))
+        return found, t.where(places < end, following, found)
 
+    def nan_if_any(self, result: Tensor) -> Tensor:
+        rows = self._rows
+        if not rows.dtype.is_float:
+            return result
+        if self._is_sorted:
+            has_nan = t.is_nan(self._read(self.last))
+        else:
+            has_nan = count_nonzero(rows == rows, -1) <= self.last
+        return t.where(broadcast_to(has_nan, result.shape), math.nan, result)
 
-def _nan_if_any(result: Tensor, rows: Tensor, last: Tensor) -> Tensor:
-    if not rows.dtype.is_float:
-        return result
-    return t.where(broadcast_to(t.is_nan(_read(rows, last)), result.shape), math.nan, result)
+    def _read(self, places: Tensor) -> Tensor:
+        rows = self._rows
+        leading = [t.iota(rows.b, DType.I64, places.shape, axis) for axis in range(1 - rows.rank, 0)]
+        return library.gather(rows, [*leading, places], tuple(range(rows.rank)))
 
 
 def _median(
@@ -186,10 +203,10 @@ def _median(
 ) -> Tensor:
     x = ordered(as_tensor(a))
     axes, dtype = operands.all_axes(axis, x.rank), inexact(x).dtype
-    rows, last = _sorted_rows(x, axes, skip_nan)
-    low, high = (_read(rows, place >> 1).astype(dtype.accumulator) for place in (last, last + 1))
-    middle = t.where((last & 1) == 0, low, (low + high) / 2).astype(dtype)
-    return kept(_nan_if_any(middle, rows, last), x, axes, keepdims)
+    rows = _Rows(x, axes, skip_nan, 1)
+    low, high = (each.astype(dtype.accumulator) for each in rows.around(rows.last >> 1))
+    middle = t.where((rows.last & 1) == 0, low, (low + high) / 2).astype(dtype)
+    return kept(rows.nan_if_any(middle), x, axes, keepdims)
 
 
 def _quantile(
@@ -215,25 +232,25 @@ def _quantile(
     dtype = getattr(np, name)(np.ones(2, x.dtype.numpy), operands.stand_in(given), method=method).dtype
     fraction = inexact(given) / whole
     operands.require((fraction >= 0) & (fraction <= 1), f"q must be in the range [0, {whole}]")
-    rows, last = _sorted_rows(x, axes, name.startswith("nan"))
+    rows = _Rows(x, axes, name.startswith("nan"), estimate(math.prod(fraction.shape)))
+    last = rows.last
     shape = fraction.shape + last.shape
     fraction = fraction.astype(fraction.dtype.accumulator).broadcast(shape, tuple(range(fraction.rank)))
-    end = broadcast_to(last, shape)
-    place = fraction * end.astype(fraction.dtype)
+    place = fraction * broadcast_to(last, shape).astype(fraction.dtype)
     if method in _PICKS:
-        result = _read(rows, t.minimum(_PICKS[method](place).astype(DType.I64), end))
+        result = rows.around(_PICKS[method](place))[0]
     else:
-        result = _between(rows, place, end, method == "midpoint", inexact(full(0, DType.of(dtype))).dtype)
-    result = as_tensor(_nan_if_any(result, rows, last), dtype)
+        result = _between(rows, place, method == "midpoint", inexact(full(0, DType.of(dtype))).dtype)
+    result = as_tensor(rows.nan_if_any(result), dtype)
     ones = tuple(1 if at in axes else size for at, size in enumerate(x.shape))
     return result.reshape(shape[: len(shape) - last.rank] + ones) if keepdims else result
 
 
-def _between(rows: Tensor, place: Tensor, end: Tensor, midpoint: bool, dtype: DType) -> Tensor:
+def _between(rows: _Rows, place: Tensor, midpoint: bool, dtype: DType) -> Tensor:
     """Interpolates from the nearer end, so that the result is monotonic and exact at both."""
     below = t.floor(place)
     weight = (t.where(place == below, 0, place.like(0.5)) if midpoint else place - below).astype(dtype)
-    low, high = (_read(rows, t.minimum(below.astype(DType.I64) + i, end)) for i in (0, 1))
+    low, high = rows.around(below)
     rise = (inexact(high) - inexact(low)).astype(dtype)
     return t.where(weight < 0.5, low.astype(dtype) + rise * weight, high.astype(dtype) - rise * (1 - weight))
 

@@ -463,7 +463,7 @@ group(
     sl.cholesky({DEFINITE}); sl.cho_factor({DEFINITE}, lower=True)[0]; sl.cho_solve(sl.cho_factor({DEFINITE}), np.diag(sq))
     sl.cho_solve((sl.cholesky({DEFINITE}, True), True), m); sl.lu_factor(tall); sl.lu_solve(sl.lu_factor(sq), m); sl.inv(sq)
     sl.qr(tall); sl.qr(tall, mode='economic'); sl.eigh(sq, lower=False)[0]; sl.eigvalsh(sq); sl.svd(m)[1]; sl.svdvals(m); sl.pinv(tall)
-    np.polyfit(v, w, 2); np.polyfit(row, tall, 1, w=positive); np.polyfit(long, np.flip(long), 3); np.polyfit(v, u, 1)""",
+    np.polyfit(v, w, 2); np.polyfit(row, tall, 1, w=positive); np.polyfit(long, np.roll(long, 1), 3); np.polyfit(v, u, 1)""",
     ulps=1000,
     normwise=True,
 )

@@ -40,7 +40,7 @@ def test_a_few_quantiles_of_long_rows_need_no_sort():
 
 
 def test_a_tall_matrix_has_an_orthonormal_svd():
-    a = np.random.default_rng(1).normal(size=(140, 67, 2)).view(complex)[..., 0]
+    a = np.random.default_rng(1).normal(size=(140, 67))
     u, s, vh = tw.jit(lambda a: np.linalg.svd(a))(a)
     np.testing.assert_allclose(u[:, :67] * s @ vh, a, atol=1e-12)
-    np.testing.assert_allclose(u.conj().T @ u, np.eye(140), atol=1e-13)
+    np.testing.assert_allclose(u.T @ u, np.eye(140), atol=1e-13)

@@ -456,6 +456,11 @@ for i in range(10):
 # generator expressions that are reduced
 return sum(v * v for v in x if v > 0), any(x[i] > y[i] + 2 for i in range(k[0])), all(v > 0 for v in x), max(abs(v) for v in y), sum((sum(x[j] for j in range(i)) for i in range(12)), 0.5)
 
+# the best by a key, and a size with a bound
+s = 0
+for n in k: s += np.ones(min(n, 4))[:n].sum()
+return s, max(range(12), key=lambda i: x[i]), isinstance(zip(x), zip), type(range(k[0])) is range
+
 # counting, and products of ranges
 for n in itertools.count(1):
     if n * n > k[1] * 10: break
@@ -487,6 +492,31 @@ return z, x
 table = {f"w{i}": i * i for i in range(12)}
 for i in range(12):
     if x[i] > 0: y[i] = table[f"w{i}"]
+
+# a last slice that is short
+s, j = 0, 0
+for i in range(12): s += x[i : i + 5].mean()
+while j < 12:
+    s += y[j : j + 5].sum()
+    j += 5
+return s
+
+# ints that do what no int64 can, beside arrays
+n = m = 1
+for i in range(30):
+    n *= 7
+    x += n % 5
+for i in range(12): y += 2**-i
+for i in range(30): m, y = m * 7, y + 1
+return m % 11
+
+# errors that follow from the counter, and are handled
+s = 0
+for i in range(20):
+    try: s += 1 / (i - 3) * x[i]
+    except ZeroDivisionError: s += 100
+    except IndexError: break
+return s
 
 # big ints
 n = 1
@@ -522,7 +552,7 @@ def test_a_branch_means_what_it_does_in_python(text, monkeypatch):
 
 @pytest.mark.parametrize("text", cases(LOOPS))
 def test_a_loop_is_compiled_and_means_what_it_does_in_python(text, monkeypatch):
-    backend = "cpu" if "[:i]" in text else "reference"
+    backend = "cpu" if "[:i]" in text or "[:n]" in text else "reference"
     assert any(isinstance(node.op, ops.While) for node in compare(text, monkeypatch, backend).all_nodes())
 
 

@@ -118,10 +118,22 @@ def raising_caught_refusals() -> Iterator[None]:
             raise error
 
 
+def traced_frames() -> Iterator[FrameType]:
+    """The user's, from the innermost out to the function that is being traced."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (module := frame.f_globals.get("__name__")) != "tensorweld.numpy.recording":
+        if is_users(module):
+            yield frame
+        frame = frame.f_back
+
+
+def is_near_handler() -> bool:
+    return any(frame.f_code.co_exceptiontable for frame in traced_frames())
+
+
 def caught_by_user(error: Exception) -> None:
     """For an error that is handed straight to a handler in the user's innermost function."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if is_users(frame.f_globals.get("__name__")))
-    if frame := next(frames, None):
+    if frame := next(traced_frames(), None):
         error.__traceback__ = TracebackType(error.__traceback__, frame, frame.f_lasti, frame.f_lineno)
 
 

@@ -16,8 +16,7 @@ from tensorweld.numpy.arguments import Unusable
 from tensorweld.numpy.array import Traced, scalar
 from tensorweld.numpy.conversion import is_symbolic, known
 from tensorweld.numpy.errors import refuse
-from tensorweld.numpy.flow import folds
-from tensorweld.numpy.flow.iteration import ITERABLES
+from tensorweld.numpy.flow import folds, iteration
 from tensorweld.numpy.flow.mixed import FIX, Mixed, listed
 from tensorweld.numpy.operators import call, unwrapped
 from tensorweld.numpy.outer import outer_of
@@ -72,7 +71,10 @@ class _IterableType(_Type):
     """Such as `range` or `zip`. It gives an object of ours where a loop over that could be compiled."""
 
     def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
-        return ITERABLES[original(cls)](*arguments, **named)
+        made = iteration.ITERABLES[original(cls)](*arguments, **named)
+        if type(made) is iteration.Steps:
+            made.kind = original(cls)
+        return made
 
 
 class _ImpureType(_Type):
@@ -93,7 +95,7 @@ def type_standin(real: type) -> type:
     """For a class that cannot be copied. It is the class itself, unless calling it must be watched."""
     is_scalar = issubclass(real, np.generic) and real.__name__ in _SCALAR_NAMES
     members: dict[str, Any] = {ORIGINAL: real}
-    if real in ITERABLES:
+    if real in iteration.ITERABLES:
         return _IterableType(real.__name__, (), members)
     if is_scalar or real in (bool, int, float, complex, np.datetime64):
         members["dtype"] = np.dtype(real)
@@ -107,6 +109,13 @@ def type_standin(real: type) -> type:
 def _extreme(function: Callable[..., Any], /, *candidates: Any, **named: Any) -> Any:
     if len(candidates) == 1 and not named and folds.is_loop(candidates[0]):
         return folds.extreme(functools.partial(_extreme, function), candidates[0])
+    if (
+        len(candidates) == 1
+        and named.keys() == {"key"}
+        and named["key"]
+        and iteration.is_counted(candidates[0])
+    ):
+        return folds.extreme_by(function is min, candidates[0], named["key"])
     if len(candidates) == 1:
         candidates = (list(candidates[0]),)
     items = candidates[0] if len(candidates) == 1 else candidates
@@ -121,13 +130,15 @@ def _isinstance(x: Any, kinds: Any) -> Any:
     if type(x) is Mixed:
         found = [kind for kind in x.kinds if isinstance(kind(), kinds)]
         return scalar(x.is_kind(*found), is_weak=True) if 0 < len(found) < len(x.kinds) else bool(found)
-    return isinstance(sample(original(x)), kinds)
+    return (
+        issubclass(kind, kinds) if (kind := iteration.kind_of(x)) else isinstance(sample(original(x)), kinds)
+    )
 
 
-def _of_one_type(x: Any) -> Any:
+def _type(x: Any) -> Any:
     if type(x) is Mixed:
         raise refuse(f"this number may be {listed(x.kinds)}, depending on the path taken", FIX)
-    return x
+    return iteration.kind_of(x) or original(kind_of(sample(original(x))))
 
 
 def _super(*arguments: Any) -> Any:
@@ -160,7 +171,7 @@ def traced_builtins(adapt: Callable[[Any], Any], look_up: Callable[[Any, str], N
         def __call__(cls, /, *arguments: Any, **named: Any) -> Any:
             if len(arguments) != 1:
                 return type(*arguments, **named)
-            return adapt(original(kind_of(sample(original(_of_one_type(arguments[0]))))))
+            return adapt(_type(arguments[0]))
 
     def traced_getattr(x: Any, name: str, *default: Any) -> Any:
         """A traced number has an array's attributes, which a real one lacks."""

@@ -19,7 +19,7 @@ from tensorweld.ir.sizes import Role, Symbol, compute, estimate, symbols_in
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import CURRENT, as_tensor
-from tensorweld.numpy.errors import leaked, refuse, uncatchable, users_line
+from tensorweld.numpy.errors import is_near_handler, leaked, refuse, uncatchable, users_line
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.purity import Effect, describe
 from tensorweld.numpy.sizes import decided
@@ -222,6 +222,7 @@ class Scope:
     is_suspect: bool = False  # It ran code that might do otherwise in the next step.
     change: str | None = None  # What it has set up in Python's own state, which the next step must not.
     sizes: list[tuple[Value, tuple[Any, ...], int]] = field(default_factory=list)  # For `Trace.size`.
+    avoidable: list[Value] = field(default_factory=list)  # Checks that might not stop Python itself.
     trusted: set[Value] = field(default_factory=set)  # Borrowed parameters whose elements Python has seen.
 
     def outwards(self) -> Iterator["Scope"]:
@@ -299,6 +300,8 @@ class Trace(ABC):
     def check(self, holds: Tensor, failure: ops.Failure) -> None:
         if self.premise is not None:
             holds = holds | ~self.local(self.premise).broadcast(holds.shape, ())
+        if self.scope.is_converted and not holds.rank and (failure.fix or is_near_handler()):
+            self.scope.avoidable.append(holds.value)
         self.builder.require(holds.value, failure)
 
     @contextmanager

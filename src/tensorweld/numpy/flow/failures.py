@@ -2,7 +2,6 @@
 
 import dis
 import itertools
-import traceback
 import types
 from typing import Any, Final
 
@@ -13,7 +12,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.ops.effects import copy_of
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.errors import is_users, raised_at, refuse
+from tensorweld.numpy.errors import is_users, raised_at, refuse, traced_frames
 from tensorweld.numpy.texts import holds_traced
 from tensorweld.numpy.trace import active
 
@@ -42,12 +41,8 @@ def passing(error: Exception, leave: Any) -> Exception:
 
 def refuse_if_caught(error: Exception) -> None:
     """By an `except` in a function that has called this one."""
-    for frame, _ in traceback.walk_stack(None):
-        module = frame.f_globals.get("__name__")
-        if module == "tensorweld.numpy.recording":
-            return
-        if frame.f_code.co_exceptiontable and is_users(module) and _is_in_try(frame.f_code, frame.f_lasti):
-            raise _uncaught(error)
+    if any(x.f_code.co_exceptiontable and _is_in_try(x.f_code, x.f_lasti) for x in traced_frames()):
+        raise _uncaught(error)
 
 
 def _uncaught(error: Exception) -> Exception:

@@ -76,3 +76,16 @@ def _found(best: Any) -> Any:
 
 def extreme(choose: Callable[[Any, Any], Any], iterable: Any) -> Any:
     return _converted(_found)(_folded(iterable, None, functools.partial(_converted(_better), choose=choose)))
+
+
+def _best(items: Any, key: Callable[[Any], Any], is_least: bool) -> Any:
+    best = score = None
+    for item in items:
+        own = key(item)
+        if score is None or (own < score if is_least else own > score):
+            best, score = item, own
+    return best
+
+
+def extreme_by(is_least: bool, iterable: Any, key: Callable[[Any], Any]) -> Any:
+    return _converted(_found)(_converted(_best)(iterable, key, is_least))

@@ -32,7 +32,7 @@ from tensorweld.numpy.trace import active, running
 _SHORT: Final = 8  # A loop of no more steps is unrolled, if it has no loop in it.
 _SHORT_AROUND_LOOPS: Final = 2
 _MOST_PEELED: Final = 2  # Steps that are taken before a loop, to let types and aliases settle.
-_MOST_IN_PYTHON: Final = 1000  # Steps of a loop that depends on nothing, whose ints may then be of any size.
+_MOST_IN_PYTHON: Final = 1000  # Steps that are left to Python where it might do what the program cannot.
 _MOST_GUARDED: Final = 1000  # Unrolled steps that a `break` may skip.
 _MOST_SPLITS: Final = 32
 
@@ -256,11 +256,12 @@ class Frame:
         where = trace.builder.where = structure.where_loop(loop)
         site = Site(structure, start := State.at(loop.header, variables), inside, self._closure, where)
         body = Body(site, loop, count, lambda given: self._enclosed(partial(State.at, top, given), inside))
-        is_brief = not count or (count.constant is not None and count.constant <= _MOST_IN_PYTHON)
-        if is_brief and not is_forced and attempts.wait is None and body.is_plain_python:
+        steps = 0 if is_forced else (count.constant or 0) if count else _MOST_IN_PYTHON
+        steps = steps if steps <= _MOST_IN_PYTHON else 0
+        if steps and attempts.wait is None and body.is_plain_python:
             attempts.wait = _MOST_IN_PYTHON
             return start
-        state = body.add()
+        state = body.add(steps)
         trace.has_loops |= not is_forced
         if count:
             count.steps.is_lost = True

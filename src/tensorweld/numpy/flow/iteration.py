@@ -25,6 +25,7 @@ class Steps(Iterator[Any]):
 
     def __init__(self, start: Any, stop: Any, item: Callable[[Any], Any] = lambda i: i) -> None:
         self.start, self.stop, self.item = start, stop, item
+        self.kind: type = Steps  # What it stands for.
         self.is_lost = False  # A compiled loop has left it at a place that only the program knows.
 
     @staticmethod
@@ -116,6 +117,11 @@ def _integer(x: Any) -> Any:
     if x.ndim or x.dtype.kind not in ("iub" if x.is_weak else "iu"):
         raise BadTypeError(f"{x!r} cannot be interpreted as an integer", where=users_line())
     return call(int, x)
+
+
+def kind_of(x: Any) -> type | None:
+    """The type that Python would have in place of one of ours."""
+    return range if type(x) is Range else x.kind if type(x) is Steps else None
 
 
 def is_counted(x: Any) -> bool:

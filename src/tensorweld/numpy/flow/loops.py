@@ -19,6 +19,7 @@ from tensorweld.numpy.conversion import tensor
 from tensorweld.numpy.errors import NotKnownError, refuse
 from tensorweld.numpy.flow import forms
 from tensorweld.numpy.flow.blocks import Block
+from tensorweld.numpy.flow.foresight import is_sure_to_fail
 from tensorweld.numpy.flow.forms import DEAD, Array, Atom, Fixed, Form
 from tensorweld.numpy.flow.iteration import Steps
 from tensorweld.numpy.flow.mixed import Number
@@ -179,11 +180,11 @@ class Body:
             active().open(buffer)
         return not unseen
 
-    def add(self) -> State:
-        """Adds the loop to the graph, and gives the state after it."""
+    def add(self, steps: int) -> State:
+        """Adds the loop to the graph, and gives the state after it. So many steps could be unrolled."""
         site, outcome, all_forms = self._site, self.outcome, self._left
         active().builder.where = site.where
-        finals, exits = self._add_while(self._atoms, self._firsts, self._ends, self._sharing)
+        finals, exits = self._add_while(steps)
         made = [x.atom.holding([next(finals) for _ in x.parameters]) for x in self._atoms]
         arrays = [x for x, each in zip(made, self._atoms, strict=True) if type(each.atom) is Array]
         self._sharing.finish(arrays, list(finals))
@@ -210,10 +211,9 @@ class Body:
             active().builder.where = self._site.where
             yield
 
-    def _add_while(
-        self, passed: list[_Passed], firsts: list[Any], ends: list[Any], sharing: Sharing
-    ) -> tuple[Iterator[Tensor], dict[Block, Tensor | None]]:
+    def _add_while(self, steps: int) -> tuple[Iterator[Tensor], dict[Block, Tensor | None]]:
         """Gives the last values of the atoms and of what `sharing` carries, and the ways on."""
+        passed, firsts, ends, sharing = self._atoms, self._firsts, self._ends, self._sharing
         exits, latch, count = self.outcome.exits, self._loop.latch, self._count
         ways = [] if count and list(exits) == [latch] else list(dict.fromkeys([latch, *exits]))
         starts = [*self._bounds, *(tensor(block is latch) for block in ways)]
@@ -229,6 +229,8 @@ class Body:
                 part for x, end in zip(passed, ends, strict=True) for part in forms.parts(x.atom, end)
             ]
             own, following = sharing.carried()
+            wrapped = (x.wrapped for x in ends if isinstance(x, Traced) and x.wrapped is not None)
+            self.outcome.scope.avoidable += [(~active().local(x)).value for x in wrapped]
         starts += sharing.starts()
 
         def test(*state: Tensor) -> Tensor:
@@ -236,6 +238,10 @@ class Body:
             return functools.reduce(operator.and_, [*tests, *state[len(self._bounds) :][: bool(ways)]])
 
         carried = list(zip(starts, parameters + own, results + following, strict=True))
+        if steps and is_sure_to_fail(self.outcome.scope, carried, exits.get(latch), steps):
+            raise refuse(
+                "a step of this loop needs what only Python can do", "take that step out of the loop"
+            )
         finals = iter(regions.add_while(self.outcome.scope, carried, test, not ways)[len(self._bounds) :])
         flags = {block: next(finals) for block in ways}
         after: dict[Block, Tensor | None] = {

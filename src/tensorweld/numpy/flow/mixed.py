@@ -255,7 +255,10 @@ def _extreme(function: Any, best: Any, *others: Any) -> Any:
     for other in others:
         is_better = other < best if function is min else other > best
         if isinstance(is_better, Traced):
+            ranges = [form.range for form in map(Number.of, (other, best)) if form and form.range]
             best = chosen(tensor(is_better, bool), other, best)
+            if len(ranges) == 2 and best.dtype.kind in "iu":  # It may be a size, which needs a bound.
+                active().ranges[_low_bits(best).value] = tuple(map(function, *ranges))
         else:
             best = other if is_better else best
     return best

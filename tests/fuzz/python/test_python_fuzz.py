@@ -13,7 +13,7 @@ import tensorweld as tw
 HEADER = "def f(a, b, m, x, p, k, rng):\n    "
 
 
-@pytest.mark.parametrize(("backend", "seeds"), [("reference", range(36)), ("cpu", range(200, 210))])
+@pytest.mark.parametrize(("backend", "seeds"), [("reference", range(1, 37)), ("cpu", range(200, 210))])
 def test_functions_do_what_python_does(backend, seeds):
     counts = Counter()
     for seed in seeds:

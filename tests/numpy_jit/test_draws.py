@@ -22,9 +22,15 @@ def state_of(r):
 
 def native_draws(r, width):
     integers = r.randint if isinstance(r, np.random.RandomState) else r.integers
-    found = [r.random(), r.normal(1.0, width), r.standard_normal((3, 233)), r.uniform(-1, width), r.choice(7)]
-    found += [r.standard_normal(2), r.exponential(width), r.exponential(size=3), r.uniform(size=700)]
-    return found + [integers(*span, size) for span in SPANS for size in (None, 21)]
+    found = [
+        r.random(),
+        r.normal(1.0, width),
+        r.standard_normal((3, 2333)),
+        r.uniform(-1, width),
+        r.choice(7),
+    ]
+    found += [r.standard_normal(2), r.exponential(width), r.exponential(size=3000), r.uniform(size=700)]
+    return found + [integers(*span, size) for span in SPANS for size in (None, 701)]
 
 
 @pytest.mark.parametrize("kind", [np.random.Generator, np.random.RandomState])
@@ -44,12 +50,14 @@ def test_native_draws_have_numpys_very_bits_and_are_traced_once(kind):
 def test_this_numpy_has_the_layouts_that_native_draws_are_written_for():
     engines = [generators._engine(bits).name for bits in BITS[:3]]
     assert engines == ["MT19937", "PCG64", "OTHER"]
-    assert generators.spare_offset() and all(map(generators.numpys_function, draws._NEEDS.values()))
+    assert all(map(generators.is_native, ("polar", "normal", "exponential")))
+    for shape in generators.ZIGGURATS.values():
+        assert shape.table()[:, 1].mean() > 0.97 * 2**shape.size_bits
 
 
 def test_numpy_is_called_if_its_layout_is_unknown(monkeypatch):
-    monkeypatch.setattr(draws, "spare_offset", lambda: None)
-    monkeypatch.setattr(draws, "_address", None)
+    monkeypatch.setattr(generators, "spare_offset", lambda: None)
+    monkeypatch.setattr(draws, "resolve", None)
     ours, theirs = np.random.RandomState(0), np.random.RandomState(0)
     assert_same(tw.jit(lambda r: [r.randn(3), r.randn()])(ours), [theirs.randn(3), theirs.randn()])
 
@@ -101,6 +109,7 @@ def test_every_method(source, backend):
                 de = 2 * s[i, j] * (s[(i + 1) % n, j] + s[i, j - 1])
                 if de <= 0 or np.random.random() < np.exp(-beta * de):
                     s[i, j] = -s[i, j]
+                beta = np.sqrt(abs(beta * np.random.randn()))
             return s
         see(ising(np.ones((5, 5), int), 0.1), np.random.randn())
         np.random.seed(0)

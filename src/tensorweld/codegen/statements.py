@@ -159,6 +159,7 @@ class CallOut:
 
     number: int
     buffers: tuple[Buffer, ...]
+    draw: str = ""  # The kind of a scalar draw, whose code is inlined.
 
 
 @dataclass(frozen=True, slots=True)

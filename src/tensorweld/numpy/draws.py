@@ -30,6 +30,7 @@ from tensorweld.numpy.selection import Selection
 from tensorweld.numpy.texts import packed
 from tensorweld.numpy.trace import active
 from tensorweld.numpy.trees import Proxy, mapped, original, within
+from tensorweld.runtime.native.generators import is_native
 
 # The parameters of each method, in order.
 _FLOATS: Final = {
@@ -244,7 +245,7 @@ def _natively(drawer: Drawer, name: str, given: Named, type: TensorType) -> Tens
         shift, scale = tensor(-0.0), _scale(given)
     else:
         return None
-    return _native(drawer, kind, shift, scale, type) if type.dtype is DType.F64 else None
+    return _native(drawer, kind, shift, scale, type) if type.dtype is DType.F64 and is_native(kind) else None
 
 
 def _is_traced(given: Named) -> bool:

@@ -9,27 +9,29 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import IntEnum, auto
 from typing import Final, TypeAlias
 
 from llvmlite import ir
 
 from tensorweld.ir.callbacks import Callback
 from tensorweld.ir.ops.effects import DRAW
-from tensorweld.runtime.builder import WORD, Builder, Operand, Word
-from tensorweld.runtime.native import callbacks
+from tensorweld.runtime.builder import WORD, Builder, Module, Operand, Word
 from tensorweld.runtime.native.generators import (
+    LAYERS,
     TWISTER_WORDS,
+    ZIGGURATS,
     Engine,
     Interface,
     Pcg,
     Spare,
     Stream,
     Twister,
-    numpys_function,
-    spare_offset,
+    Ziggurat,
+    function_for,
 )
 from tensorweld.runtime.native.linking import Permanent
-from tensorweld.runtime.native.records import Tables
+from tensorweld.runtime.native.records import Record, Tables
 
 Real: TypeAlias = ir.Value
 _REAL: Final = ir.DoubleType()
@@ -39,26 +41,58 @@ _LANES: Final = 4
 _PCG_MULTIPLIER: Final = 0x2360_ED05_1FC6_5DA4_4385_DF64_9FCC_F645
 
 
+class Needs(Record):
+    """The state of a draw's custom call. It has the addresses, so that the code has none."""
+
+    RESULT = auto()  # The offset of the result's pointer among the buffers.
+    FUNCTION = auto()  # What it calls of NumPy's, if anything.
+    TABLE = auto()  # That of a ziggurat.
+
+
 def resolve(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
-    """The state is the offset of the result's pointer. NumPy is called if it lacks what the code needs."""
+    """A scalar draw has no target, since its code is part of the program's."""
     kind, callback = target.removeprefix(DRAW), Callback.find(target, attributes)
-    is_lacking = kind == "polar" and spare_offset() is None
-    if is_lacking or (kind in _NEEDS and not numpys_function(_NEEDS[kind])):
-        return callbacks.resolve(tables, target, attributes)
-    return _address(kind, callback.results[0].rank > 0), len(callback.operands) * WORD
+    fields = {
+        Needs.RESULT: len(callback.operands) * WORD,
+        Needs.FUNCTION: function_for(kind) or 0,
+        Needs.TABLE: ZIGGURATS[kind].table().ctypes.data if kind in ZIGGURATS else 0,
+    }
+    return _filler(kind) if callback.results[0].rank else 0, tables.record(Needs, fields)
 
 
 @functools.cache
-def _address(kind: str, is_array: bool) -> int:
-    def draw(b: Builder, result_offset: Word, context: Word, buffers: Word) -> None:
-        stream, first, second = buffers[0], buffers[WORD][0], buffers[2 * WORD][0]
-        out = _Results(buffers[result_offset], buffers[3 * WORD][0] if is_array else None)
-        for engine, bits in _ENGINES.items():
-            with b.when(stream[Stream.ENGINE].equals(engine)):
-                _KINDS[kind](bits(stream), first, second, out)
-                b.give(0)
+def _filler(kind: str) -> int:
+    def fill(b: Builder, needs: Word, context: Word, buffers: Word) -> None:
+        out = _Results(buffers[needs[Needs.RESULT]], buffers[3 * WORD][0])
+        _draw(kind, needs, buffers[0], buffers[WORD][0], buffers[2 * WORD][0], out)
 
-    return Permanent(draw, is_hot=True, numpy=numpys_function).load()[0]
+    return Permanent(fill, is_hot=True).load()[0]
+
+
+@functools.cache
+def scalar_draw(kind: str, triple: str) -> dict[str, str]:
+    """LLVM's text for `i64 @draw.<kind>(needs, stream, first, second)` and all that it calls, by name.
+
+    A call through a pointer would cost as much as the draw, so a program is given this to inline.
+    """
+
+    def draw(b: Builder, needs: Word, stream: Word, first: Word, second: Word) -> Word:
+        result = b.variable(0)
+        _draw(kind, needs, stream, first, second, _Results(b.as_word(result.slot), None))
+        return result.get()
+
+    module = Module(triple)
+    module.define(draw, f"draw.{kind}").attributes.add("inlinehint")
+    for function in module.ir.functions:
+        function.linkage = "" if function.is_declaration else "internal"
+    return {x.name.removeprefix("llvm."): str(x).strip() for x in module.ir.functions}
+
+
+def _draw(kind: str, needs: Word, stream: Word, first: Word, second: Word, out: "_Results") -> None:
+    b, engine = stream.builder, stream[Stream.ENGINE]
+    for number, bits in _ENGINES.items():
+        with b.when(engine.equals(number)):
+            _KINDS[kind](bits(stream, needs), first, second, out)
 
 
 class _Results:
@@ -93,6 +127,11 @@ def _call_for_real(function: Word, argument: ir.Value) -> Real:
     return emit.call(emit.inttoptr(function.value, pointer), [argument])
 
 
+def _mark_rare(b: Builder) -> None:
+    b.ir.function.attributes.add("noinline")
+    b.ir.function.attributes.add("cold")
+
+
 def _fraction(x: Word) -> Real:
     """Of 53 random bits."""
     return x.builder.ir.fmul(x.builder.ir.sitofp(x.value, _REAL), _REAL(2.0**-53))
@@ -104,7 +143,8 @@ def _fraction(x: Word) -> Real:
 class _Bits(ABC):
     """Emits the steps of one. Integers are whole words, whatever their width."""
 
-    def __init__(self, stream: Word) -> None:
+    def __init__(self, stream: Word, needs: Word) -> None:
+        self.needs = needs
         self.b, self.stream, self.state = stream.builder, stream, stream[Stream.STATE]
 
     @abstractmethod
@@ -135,7 +175,7 @@ class _MersenneTwister(_Bits):
     def next32(self) -> Word:
         b, state = self.b, self.state
         position = b.variable(state.load_int(Twister.POSITION))
-        with b.ir.if_then((position.get() >= TWISTER_WORDS).value, likely=False):
+        with b.when(position.get() >= TWISTER_WORDS):
             b.call(twist, state)
             position.set(0)
         state.store(Twister.POSITION, (position.get() + 1).resized(32))
@@ -154,7 +194,7 @@ class _MersenneTwister(_Bits):
 
 def twist(b: Builder, state: Word) -> None:
     """Makes the next block of words. Each needs the one after it, and one a lag ahead, round the block."""
-    b.ir.function.attributes.add("noinline")
+    _mark_rare(b)
 
     def renew(at: Word, following: int, lagged: int, lanes: int) -> None:
         type = ir.VectorType(ir.IntType(32), lanes)
@@ -214,18 +254,59 @@ def _scaled(standard: Callable[[_Bits], Real], bits: _Bits, shift: Word, scale: 
         place[0] = _moved(standard(bits), shift, scale)
 
 
-def _log(b: Builder, x: Real) -> Real:
-    return _call_for_real(b.external("numpy", "log"), x)
+def _log(bits: _Bits, x: Real) -> Real:
+    return _call_for_real(bits.needs[Needs.FUNCTION], x)
 
 
 def _inverted_exponential(bits: _Bits) -> Real:
     emit = bits.b.ir
-    return emit.fneg(_log(bits.b, emit.fsub(_REAL(1), bits.uniform())))
+    return emit.fneg(_log(bits, emit.fsub(_REAL(1), bits.uniform())))
 
 
-def _ziggurat(kind: str, bits: _Bits) -> Real:
-    """NumPy's own function has the tables."""
-    return _call_for_real(bits.b.external("numpy", _NEEDS[kind]), bits.stream[Stream.INTERFACE].value)
+def _ziggurat(shape: Ziggurat, bits: _Bits) -> Real:
+    """About one word in a hundred needs more work. NumPy's own function is then given that word again."""
+    b, word = bits.b, bits.next64()
+    row = bits.needs[Needs.TABLE] + (word >> shape.layer_at & LAYERS - 1) * (2 * WORD)
+    size = word >> shape.size_at & (1 << shape.size_bits) - 1
+    plain = _word(b, b.ir.fmul(b.ir.sitofp(size.value, _REAL), _real(row[0])))
+    result = b.variable(plain if shape.sign_at is None else plain | word >> shape.sign_at << 63)
+    with b.when(size >= row[WORD]):
+        result.set(b.call(replayed, bits.needs[Needs.FUNCTION], bits.stream[Stream.INTERFACE], word))
+    return _real(result.get())
+
+
+def replayed(b: Builder, function: Word, source: Word, first: Word) -> Word:
+    _mark_rare(b)
+    replay = b.stack(_Replay.FIRST // WORD + 1)
+    replay[Interface.STATE], replay[_Replay.SOURCE] = replay, source
+    replay[Interface.NEXT_UINT64], replay[Interface.NEXT_DOUBLE] = b.address(replay_word), _replay_real(b)
+    replay[_Replay.IS_DUE], replay[_Replay.FIRST] = True, first
+    return _word(b, _call_for_real(function, replay.value))
+
+
+class _Replay(IntEnum):
+    """Byte offsets after an Interface that gives one word, and then what another gives."""
+
+    SOURCE = 5 * WORD
+    IS_DUE = 6 * WORD
+    FIRST = 7 * WORD
+
+
+def replay_word(b: Builder, replay: Word) -> Word:
+    with b.when(replay[_Replay.IS_DUE]):
+        replay[_Replay.IS_DUE] = False
+        b.give(replay[_Replay.FIRST])
+    source = replay[_Replay.SOURCE]
+    return b.call(source[Interface.NEXT_UINT64], source[Interface.STATE])
+
+
+def _replay_real(b: Builder) -> Word:
+    module = b.module.ir
+    function = ir.Function(module, ir.FunctionType(_REAL, [b.module.word]), "replay_real")
+    function.linkage, inner = "internal", Builder(b.module, function)
+    source = Word(inner, function.args[0])[_Replay.SOURCE]
+    inner.ir.ret(_call_for_real(source[Interface.NEXT_DOUBLE], source[Interface.STATE].value))
+    return b.as_word(function)
 
 
 def _polar(bits: _Bits, shift: Word, scale: Word, out: _Results) -> None:
@@ -243,10 +324,10 @@ def _polar(bits: _Bits, shift: Word, scale: Word, out: _Results) -> None:
         _points_in_circle(bits, start, left >> 1)
         with b.loop(left >> 1) as at:
             pair = start + at * (2 * WORD)
-            pair[0], pair[WORD] = (_moved(x, shift, scale) for x in _gaussians(pair))
+            pair[0], pair[WORD] = (_moved(x, shift, scale) for x in _gaussians(bits, pair))
     with b.when(left & 1):
         _points_in_circle(bits, pair := b.stack(2), 1)
-        first, second = _gaussians(pair)
+        first, second = _gaussians(bits, pair)
         start[(left - 1) * WORD] = _moved(first, shift, scale)
         spare.store(Spare.IS_HELD, b.word(1, 32))
         spare[Spare.VALUE] = _word(b, second)
@@ -271,16 +352,16 @@ def _square(b: Builder, x: Real, y: Real) -> Real:
     return b.ir.fadd(b.ir.fmul(x, x), b.ir.fmul(y, y))
 
 
-def _gaussians(pair: Word) -> tuple[Real, Real]:
+def _gaussians(bits: _Bits, pair: Word) -> tuple[Real, Real]:
     b, x, y = pair.builder, _real(pair[0]), _real(pair[WORD])
     square, root = _square(b, x, y), b.module.ir.declare_intrinsic("llvm.sqrt", [_REAL])
-    factor = b.ir.call(root, [b.ir.fdiv(b.ir.fmul(_REAL(-2), _log(b, square)), square)])
+    factor = b.ir.call(root, [b.ir.fdiv(b.ir.fmul(_REAL(-2), _log(bits, square)), square)])
     return b.ir.fmul(factor, x), b.ir.fmul(factor, y)
 
 
 # Integers.
 
-_Method: TypeAlias = Callable[[Callable[[], Word], Word, int], Word]
+_Method: TypeAlias = Callable[[_Bits, Word, int], Word]
 
 
 def _integers(method: _Method, bits: _Bits, least: Word, most: Word, out: _Results) -> None:
@@ -289,25 +370,26 @@ def _integers(method: _Method, bits: _Bits, least: Word, most: Word, out: _Resul
     with out.each() as place:
         found = b.variable(0)
         with b.when((span - 1).below(_LOW_HALF)):
-            found.set(method(bits.next32, span, 32))
+            found.set(method(bits, span, 32))
         with b.when(span >> 32):
-            found.set(method(bits.next64, span, 64))
+            found.set(method(bits, span, 64))
         place[0] = least + found.get()
 
 
-def _masked(following: Callable[[], Word], span: Word, width: int) -> Word:
+def _masked(bits: _Bits, span: Word, width: int) -> Word:
     """Keeps as many bits as the span has, until they are within it."""
-    b = span.builder
-    mask, found = b.word(-1) >> Word(b, b.ir.ctlz(span.value, ir.IntType(1)(1))), b.variable(0)
+    b = bits.b
+    mask = b.word(-1) >> Word(b, b.ir.ctlz(span.value, ir.IntType(1)(1)))
+    found = b.variable(0)
     with b.forever():
-        found.set(following() & mask)
+        found.set((bits.next32() if width == 32 else bits.next64()) & mask)
         b.break_if(span.below(found.get()) ^ 1)
     return found.get()
 
 
-def _multiplied(following: Callable[[], Word], span: Word, width: int) -> Word:
+def _multiplied(bits: _Bits, span: Word, width: int) -> Word:
     """Lemire's method: the upper half of a product, unless the lower half shows that it would be biased."""
-    b = span.builder
+    b, following = bits.b, bits.next32 if width == 32 else bits.next64
     choices, found = _widened(span, 2 * width) + 1, b.variable(0)
     with b.forever():
         product = _widened(following(), 2 * width) * choices
@@ -322,7 +404,7 @@ def _multiplied(following: Callable[[], Word], span: Word, width: int) -> Word:
     return found.get()
 
 
-_ENGINES: Final[Mapping[Engine, Callable[[Word], _Bits]]] = {
+_ENGINES: Final[Mapping[Engine, Callable[[Word, Word], _Bits]]] = {
     Engine.MT19937: _MersenneTwister,
     Engine.PCG64: _Pcg64,
     Engine.OTHER: _Other,
@@ -331,14 +413,8 @@ _KINDS: Final[Mapping[str, Callable[[_Bits, Word, Word, _Results], None]]] = {
     "uniform": functools.partial(_scaled, lambda bits: bits.uniform()),
     "polar": _polar,
     "inverted_exponential": functools.partial(_scaled, _inverted_exponential),
-    "normal": functools.partial(_scaled, functools.partial(_ziggurat, "normal")),
-    "exponential": functools.partial(_scaled, functools.partial(_ziggurat, "exponential")),
+    "normal": functools.partial(_scaled, functools.partial(_ziggurat, ZIGGURATS["normal"])),
+    "exponential": functools.partial(_scaled, functools.partial(_ziggurat, ZIGGURATS["exponential"])),
     "masked": functools.partial(_integers, _masked),
     "multiplied": functools.partial(_integers, _multiplied),
-}
-_NEEDS: Final = {
-    "polar": "log",
-    "inverted_exponential": "log",
-    "normal": "random_standard_normal",
-    "exponential": "random_standard_exponential",
 }

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import struct
 from enum import IntEnum, auto
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from tensorweld.runtime.native.records import Record
 
 Generator: TypeAlias = np.random.Generator | np.random.RandomState
 TWISTER_WORDS: Final = 624
+LAYERS: Final = 256
 
 
 class Engine(IntEnum):
@@ -129,7 +130,56 @@ def spare_offset() -> int | None:
 
 
 @functools.cache
-def numpys_function(name: str) -> int:
-    """The address of one of NumPy's C distributions, or of a math function that they use, or else 0."""
+def function_for(kind: str) -> int | None:
+    """The address of what a kind of native draw calls: one of NumPy's C distributions, or NumPy's `log`."""
+    name = f"random_{ZIGGURATS[kind].method}" if kind in ZIGGURATS else "log"
     function = getattr(ctypes.CDLL(np.random._generator.__file__), name, None)
-    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
+    return function and ctypes.cast(function, ctypes.c_void_p).value
+
+
+def is_native(kind: str) -> bool:
+    """Whether this NumPy has all that the native code for a kind of draw needs."""
+    return bool(function_for(kind)) and (kind != "polar" or spare_offset() is not None)
+
+
+class Ziggurat(NamedTuple):
+    """How one of a Generator's distributions uses 64 bits. Nearly always it is just `size * width[layer]`."""
+
+    method: str
+    layer_at: int  # The lowest of the 8 bits that choose the layer.
+    sign_at: int | None
+    size_at: int
+    size_bits: int
+
+    @functools.cache  # noqa: B019
+    def table(self) -> Array:
+        """The width of each layer, and the size below which that is all there is to it.
+
+        Both are measured on NumPy. A limit that it does not confirm is 0, which leaves that layer to NumPy.
+        """
+        generator = np.random.Generator(np.random.SFC64(0))
+        widths = [self._probe(generator, layer, 1)[0] for layer in range(LAYERS)]
+        rows = np.zeros((LAYERS, 2), np.int64)
+        rows[:, 0] = np.array(widths).view(np.int64)
+        for layer, width in enumerate(widths):
+            # A layer is surely under the curve as far as the one above it reaches.
+            ratio = widths[layer - 1] / width * (1 - 1e-6) if width > 0 else 0
+            limit = int(ratio * (1 << self.size_bits))
+            if 0 < ratio < 1 and self._probe(generator, layer, limit) == (limit * width, 1):
+                rows[layer, 1] = limit
+        return rows
+
+    def _probe(self, generator: Any, layer: int, size: int) -> tuple[float, int]:
+        """What NumPy makes of these bits, and how many words it takes. SFC64 can be made to give any word."""
+        state = generator.bit_generator.state
+        state["state"]["state"][:] = np.array(
+            [layer << self.layer_at | size << self.size_at, 0, 0, 0], np.uint64
+        )
+        generator.bit_generator.state = state
+        return getattr(generator, self.method)(), int(generator.bit_generator.state["state"]["state"][3])
+
+
+ZIGGURATS: Final = {
+    "normal": Ziggurat("standard_normal", 0, 8, 9, 52),
+    "exponential": Ziggurat("standard_exponential", 3, None, 11, 53),
+}

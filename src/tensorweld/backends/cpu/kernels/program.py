@@ -14,7 +14,7 @@ from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.expr import INDEX, Expr, constant, maximum, minimum, size_of
 from tensorweld.ir import ops
 from tensorweld.ir.graph import mentioned
-from tensorweld.ir.ops.effects import draws
+from tensorweld.ir.ops.effects import DRAW, draws
 from tensorweld.ir.patterns import splat
 from tensorweld.ir.sizes import Relation, before_call, envelope, estimate, surely_le
 from tensorweld.ir.types import DType, Kind
@@ -153,7 +153,8 @@ class _Writer:
             b.emit(s.Fail(b.place(b.load(buffers[0], DType.U8, 0).eq(0)), op.number))
             return 1
         assert isinstance(op, ops.CustomCall)
-        b.emit(s.CallOut(self.calls.setdefault((op.target, op.attributes), len(self.calls)), buffers))
+        number = self.calls.setdefault((op.target, op.attributes), len(self.calls))
+        b.emit(s.CallOut(number, buffers, op.target.removeprefix(DRAW) if _is_scalar(effect) else ""))
         return (_DRAW_CYCLES if draws(op) else _CALL_CYCLES) + sum(
             estimate(slot.nbytes) for slot in effect.results
         )

@@ -126,6 +126,8 @@ class _Statements(FunctionWriter):
                     self._launch(statement)
                 case s.Copy():
                     self._copy(statement)
+                case s.CallOut() if statement.draw:
+                    self._draw(statement)
                 case s.CallOut():
                     self._call_out(statement)
                 case s.Fail(condition, number):
@@ -339,6 +341,17 @@ class _Statements(FunctionWriter):
         )
         status = self.value(f"call i32 {target}({_pointers([state, '%context', buffers])})")
         self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
+
+    def _draw(self, call: s.CallOut) -> None:
+        from tensorweld.runtime.native.draws import scalar_draw
+
+        self.module.declarations.update(scalar_draw(call.draw, self.module.target.triple))
+        stream, first, second, result = map(self.address, call.buffers)
+        state = self._entry(self.service(abi.CONTEXT_CALLS), 2 * call.number + 1)
+        needs, *numbers = (self.value(f"load i64, ptr {x}") for x in (state, first, second))
+        words = [needs, self.value(f"ptrtoint ptr {stream} to i64"), *numbers]
+        drawn = self.value(f"call i64 @draw.{call.draw}({', '.join(f'i64 {x}' for x in words)})")
+        self.lines.append(f"store i64 {drawn}, ptr {result}")
 
     def _entry(self, pointers: str, index: int) -> str:
         return self.value(f"getelementptr ptr, ptr {pointers}, i64 {index}")

@@ -137,6 +137,15 @@ def test_every_method(source, backend):
         see(f(x), f(x))
         """,
         """
+        @jit
+        def f(seed):
+            a, b = np.random.default_rng(0).spawn(2)
+            c = np.random.default_rng(seed)
+            total = tw.fori_loop(0, 50, lambda i, v: v + a.random() - b.random() * c.random(), 0.0)
+            return total, np.random.Generator(np.random.PCG64(3)).random()
+        see(*map(f, np.arange(3)))
+        """,
+        """
         r = np.random.default_rng(0)
         f = jit(lambda x, a, b: tw.cond(x[0] > 0, a.random, r.normal) + np.random.default_rng(b).random())
         see(f(x, r, r), f(-x, r, np.random.default_rng(1)), r.random())
@@ -203,6 +212,8 @@ def test_a_program_that_starts_again_neither_draws_nor_prints_twice():
         ),
         ("global n; n += r.random() < 2; return tw.fori_loop(0, 9, lambda i, v: v + r.random(), x)", False),
         ("time.time(); y = tw.fori_loop(0, 9, lambda i, v: v + r.random(), x); time.time(); return y", False),
+        ("return x + r.random() + copy.deepcopy(r).random()", False),
+        ("return x + [r.random() for _ in (0,) * 300][-1]", False),
         ("r.random(); raise KeyError", False),
         ("return x + draw()", True),
     ],

@@ -60,6 +60,7 @@ def in_control(x, dt):
     while total > 1:
         total /= 8
         print(f"{total:.4f}")
+        sys.stdout.flush()
     tw.cond(x[0] > 1, lambda: print("large"), lambda: print("small"))
 
 

@@ -26,6 +26,7 @@ from tensorweld.numpy.effects import effects_of
 from tensorweld.numpy.lengths import shape_of
 from tensorweld.numpy.operators import Operators, call
 from tensorweld.numpy.performing import SAMPLE, generator_of, performance
+from tensorweld.numpy.purity import owner_of
 from tensorweld.numpy.selection import Selection
 from tensorweld.numpy.texts import packed
 from tensorweld.numpy.trace import active
@@ -93,7 +94,8 @@ def deferred(drawer: Drawer, name: str, arguments: Arguments, named: Named) -> A
         return NotImplemented
     given = {key: x for key, x in given.items() if x is not None or key not in ("high", "out", "p", "size")}
     if name == "seed":
-        return _seed(drawer, given)
+        seed(drawer, given)
+        return None
     if name in ("permutation", "permuted", "shuffle"):
         return _reordered(drawer, name, given)
     if (out := given.pop("out", None)) is not None:
@@ -135,11 +137,17 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda generator, **given: getattr(generator, name)(**given)
 
 
-def _seed(drawer: Drawer, given: Named) -> None:
-    is_global = drawer.generator is getattr(np.random.rand, "__self__", None)
-    _from_numpy(
-        drawer, (lambda _, **named: np.random.seed(**named)) if is_global else _method("seed"), given, None
-    )
+def seed(drawer: Drawer, given: Named) -> None:
+    _from_numpy(drawer, _reseed, given, None)
+
+
+def _reseed(generator: Any, seed: Any = None) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+    elif generator is owner_of(np.random.rand):  # The function, unlike the method, takes any bit generator.
+        np.random.seed(seed)
+    else:
+        generator.seed(seed)
 
 
 def _stored(drawer: Drawer, name: str, given: Named, out: Any) -> Any:

@@ -31,6 +31,7 @@ from tensorweld.runtime.native.generators import stream_record
 T = TypeVar("T")
 DRAWS: Final = (DRAW, SAMPLE)
 PRINTS: Final = (OUTPUT,)
+_MOST_UNROLLED: Final = 256  # More draws take longer to compile than Python takes over many calls.
 _VERBS: Final[dict[tuple[str, ...], str]] = {DRAWS: "draw", PRINTS: "print"}
 # Packages that use none of NumPy's generators, and those of them that write no text either.
 _SILENT: Final = frozenset(
@@ -116,6 +117,7 @@ class Effects:
         self._leaves: dict[int, int] = {}  # Of the generators that are not arguments, by identity.
         self._new: list[Any] = []
         self._places: list[int] = []  # For each function, how long the outermost graph was.
+        self._unrolled = 0
         self._has_relied = self._has_started = self._has_written = False
 
     @property
@@ -165,7 +167,7 @@ class Effects:
         self._has_written |= may_write and x is not print
 
     def made_new(self, generator: Any) -> None:
-        """For one that the function makes with no seed, so that each call needs another."""
+        """For one that the function makes with no constant seed, so that each call needs another."""
         self.rely()
         self._new.append(generator)
 
@@ -189,6 +191,9 @@ class Effects:
     def add(self, target: str, operands: Sequence[Tensor], results: Types) -> list[Tensor]:
         trace = self._trace
         self.rely()
+        self._unrolled += target != OUTPUT and not trace.is_nested
+        if self._unrolled > _MOST_UNROLLED and self.defers_all:
+            trace.commit("so many draws outside a compiled loop")
         if not self._has_started:
             self._has_started = True
             call_back(trace.top.builder, START.removeprefix(PYTHON), [], [])

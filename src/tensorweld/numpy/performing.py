@@ -129,7 +129,7 @@ class Slot:
     position: int
     leaf: int  # Where the generator is among the trace's leaves.
     is_copied: bool = False  # The function made and seeded it, so each call starts from the same state.
-    is_new: bool = False  # The function made it with no seed.
+    is_new: bool = False  # The function made it with no seed, or the program seeds it.
     _latest: tuple[Any, Any, Array | None] = None, None, None
 
     def record(self, generator: Any, number: int) -> Array:

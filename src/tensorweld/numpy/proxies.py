@@ -4,6 +4,7 @@ NumPy's calls are traced. Any use of what is not known to be pure really happens
 cannot serve another call.
 """
 
+import copy
 import functools
 import io
 import logging
@@ -23,6 +24,7 @@ from tensorweld.numpy.errors import is_asked_by_user, located, refuse
 from tensorweld.numpy.operators import BINARY, OTHERS, Operators, call, unwrapped
 from tensorweld.numpy.outer import outer_of
 from tensorweld.numpy.purity import GENERATORS, Effect
+from tensorweld.numpy.texts import traced_print
 from tensorweld.numpy.trace import Scope, Trace, note, running
 from tensorweld.numpy.trees import ORIGINAL, Leaf, NumpyProxy, Proxy, mapped, original, within
 from tensorweld.numpy.watched import realised, untraced_code, write_back
@@ -59,14 +61,14 @@ class Remote(NumpyProxy):
         note(effect, function)
         result = call(function, *arguments, **named)
         given = list(within((arguments, named)))
+        if isinstance(result, _RANDOM) and trace and not effect:
+            if all(
+                isinstance(x, Remote) and x._seeded_in is trace.scope for x in given if isinstance(x, Proxy)
+            ):
+                return Remote(result, trace.scope)
+            note(Effect.READ, function)  # It shares the state of another, so it is good for this call only.
         if isinstance(result, _RANDOM) or purity.can_sample(result):
-            is_own = (
-                trace
-                and not effect
-                and isinstance(result, _RANDOM)
-                and all(_is_own(x, trace) for x in given if isinstance(x, Proxy))
-            )
-            return Remote(result, trace.scope if trace and is_own else None)
+            return Remote(result)
         if purity.name_of(function) == "spawn" and self._seeded_in:
             return [Remote(x, self._seeded_in) if isinstance(x, _RANDOM) else x for x in result]
         is_given = isinstance(result, Traced) and any(
@@ -127,6 +129,11 @@ class Remote(NumpyProxy):
         self._note_state(Effect.CALL)
         return setattr(original(self), name, value)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self._note_state(Effect.READ)
+        is_own = (trace := running()) and _is_own(self, trace)
+        return Remote(copy.deepcopy(original(self), memo), self._seeded_in if is_own else None)
+
     def _note_state(self, effect: Effect) -> None:
         if isinstance(original(self), _RANDOM) and (trace := running()) and not _is_own(self, trace):
             note(effect, original(self))
@@ -153,9 +160,12 @@ def _is_knowable(x: Any) -> bool:
 def _default_rng(trace: Trace, seed: Any = None) -> Any:
     if type(original(seed)) is np.random.Generator:
         return seed
-    if seed is not None or trace.is_nested or not effects_of(trace).defers_all:
+    if (seed is not None and not is_symbolic(seed)) or trace.is_nested or not effects_of(trace).defers_all:
         return NotImplemented
     effects_of(trace).made_new(made := np.random.default_rng())
+    if seed is not None:
+        trace.locate()
+        draws.seed(draws.Drawer(made), {"seed": seed})
     return special(made)
 
 
@@ -165,6 +175,8 @@ class Foreign(Proxy):
     __slots__ = (ORIGINAL, "__weakref__")
 
     def __getattr__(self, name: str) -> Any:
+        if name == "flush" and isinstance(original(self), io.TextIOBase):  # It must follow what was printed.
+            return functools.partial(traced_print, end="", file=self, flush=True)
         note(Effect.READ, original(self))
         return _part(getattr(original(self), name))
 
@@ -309,6 +321,9 @@ class _Generator(Foreign):
             return super().__getattr__(name)
         place = trace.outer.place(self)
         return Remote(getattr(original(self), name), leaf=place.position if isinstance(place, Leaf) else None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return Remote(original(self)).__deepcopy__(memo)
 
     def __eq__(self, other: object) -> bool:
         return (

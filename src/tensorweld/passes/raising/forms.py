@@ -78,7 +78,7 @@ class Independent:
             raise SerialError("it is too short")
         if arithmetic(self.step, only_floats=True) < _GATHER * batch.gathers:
             raise SerialError("it does little but read at places that the data decides")
-        self._check_memory([x.type for x in made if not isinstance(x.op, ops.View)])
+        self._check_memory([count, *(x.type.size for x in made if not isinstance(x.op, ops.View))])
         return results
 
     def in_blocks(self, b: Builder, for_threads: bool) -> list[Value]:
@@ -148,7 +148,7 @@ class Independent:
         operands = list(loop.operands)
         for slot in slots:
             operands[slot] = b.full(0, operands[slot].dtype, (count, *operands[slot].shape))
-        self._check_memory([operands[slot].type for slot in slots])
+        self._check_memory([operands[slot].type.size for slot in slots])
 
         def step(b: Builder, *given: Value) -> list[Value]:
             *arguments, start = given
@@ -216,14 +216,14 @@ class Independent:
             return b.reshape(b.slice_axis(terms, 0, terms.shape[0] - 1, terms.shape[0]), made.shape)
         return combined(b, role, initial, terms, self.loop.regions[0])
 
-    def _check_memory(self, types: Sequence[TensorType]) -> None:
-        symbols = {symbol for type in types for symbol in sizes.symbols_in(type.size)}
+    def _check_memory(self, counts: Sequence[int]) -> None:
+        symbols = {symbol for count in counts for symbol in sizes.symbols_in(count)}
         operands = [x.type.size for x in self.loop.operands]
         for scale in 1, _FAR_LARGER:
             values = {symbol: min(symbol.typical * scale, symbol.most) for symbol in symbols}
             needed, largest = (
                 max((estimate(sizes.substitute(size, values)) for size in group), default=0)
-                for group in ([type.size for type in types], operands)
+                for group in (counts, operands)
             )
             if needed > _GROWTH * largest + _SPARE_ELEMENTS:
                 raise SerialError("it would take too much memory")

@@ -174,6 +174,19 @@ def test_threads_and_concurrent_calls_give_the_same_bits(options, models, tmp_pa
     assert (scratch <= 60_000) == bool(options)
 
 
+def test_threads_share_the_steps_of_a_loop(tmp_path):
+    def net(x):
+        y = np.zeros(len(x), np.float32)
+        for i in range(len(x)):
+            for j in range(i):
+                y[i] += np.sort(x[j])[i % 96]
+        return y
+
+    tw.build(tw.jit(net).lower(np.zeros((40, 96), np.float32)), tmp_path, name="net", self_test=False)
+    source = THREADED.replace("NET_OUT_Y_LENGTH", "40")
+    assert run_c(tmp_path, source, "net.o", "tensorweld_pool.c", flags=["-pthread"]).startswith("1 -1")
+
+
 def test_a_memory_limit_alone_is_for_one_thread(models, tmp_path):
     tw.build(tw.load(models["open"]), tmp_path, shapes={"x": (256, 96)}, memory_limit=30_000)
     assert macros(tmp_path)["NET_MAX_THREADS"] == 1

@@ -126,7 +126,7 @@ class Footprint:
         return made
 
 
-def two_steps(loop: Node, scope: Scope) -> tuple[Scope, Scope]:
+def _two_steps(loop: Node, scope: Scope) -> tuple[Scope, Scope]:
     """For any step of a For, and for any later one."""
     (body,) = loop.regions
     step = scope.inside(loop, body)
@@ -145,7 +145,7 @@ def roles(loop: Node, scope: Scope) -> list[Role]:
 
 
 def _check_apart(loop: Node, slot: int, scope: Scope) -> None:
-    earlier, later = (Footprint(loop.regions[0], slot, step) for step in two_steps(loop, scope))
+    earlier, later = (Footprint(loop.regions[0], slot, step) for step in _two_steps(loop, scope))
     pairs = [
         *itertools.product(earlier.writes, later.reads | later.writes),
         *itertools.product(earlier.reads, later.writes),

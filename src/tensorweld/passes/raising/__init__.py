@@ -20,7 +20,7 @@ from tensorweld.ir.sizes import estimate
 from tensorweld.passes.raising.branches import without_branches
 from tensorweld.passes.raising.cells import Promoted, with_cells
 from tensorweld.passes.raising.extremes import with_extremes
-from tensorweld.passes.raising.forms import Independent
+from tensorweld.passes.raising.forms import Independent, has_loops
 from tensorweld.passes.simplify import simplify
 
 _MANY_STEPS: Final = 16
@@ -71,9 +71,10 @@ class _Raiser:
         return node if regions == node.regions else Node(node.op, node.operands, regions, node.where)
 
     def _suits_threads(self, node: Node) -> bool:
-        is_long = isinstance(node.op, ops.For) and estimate(self.scope.steps(node) or 0) >= _MANY_STEPS
-        has_loops = is_long and any(isinstance(x.op, ops.For) for x in node.regions[0].all_nodes())
-        return has_loops and not self.only_cells and self._analysed(node, node.regions[0])[1] is not None
+        if self.only_cells or not isinstance(node.op, ops.For) or not has_loops(node.regions[0]):
+            return False
+        is_long = estimate(self.scope.steps(node) or 0) >= _MANY_STEPS
+        return is_long and self._analysed(node, node.regions[0])[1] is not None
 
     def _loop(self, b: Builder, loop: Node, old: Node) -> Sequence[Value] | None:
         """`old` is the loop before those inside it were raised."""
@@ -89,16 +90,17 @@ class _Raiser:
 
     def _choices(self, loop: Node, old: Node) -> Iterator[tuple[_Form, Graph]]:
         """The best first. Lanes need a body with no branches, but threads do not."""
-        (body,) = loop.regions
-        with suppress(SerialError):
-            yield Independent.whole, without_branches(body)
+        (body,), straightened = loop.regions, cache(without_branches)
+        if not has_loops(body) and self.scope.steps(loop) is not None:
+            with suppress(SerialError):
+                yield Independent.whole, straightened(body)
         if not self.is_in_loop:
             yield self._in_parts, body
         # Lanes along this loop may replace those of the loops inside, which then need no sums across lanes.
         scalar = loop if loop is old else replace(self, only_cells=True)._with_regions_raised(old)
         with suppress(SerialError):
             in_blocks = partial(Independent.in_blocks, for_threads=not self.has_threads)
-            yield in_blocks, without_branches(scalar.regions[0])
+            yield in_blocks, straightened(scalar.regions[0])
         if not self.has_threads:
             yield Independent.expanded, body
 

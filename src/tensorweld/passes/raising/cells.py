@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tensorweld.analysis.affine import Scope
-from tensorweld.analysis.dependence import Access, Footprint, SerialError, access_of, two_steps
+from tensorweld.analysis.dependence import Access, Footprint, SerialError, access_of
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Value
@@ -50,8 +50,8 @@ class Promoted:
 
 
 def with_cells(loop: Node, scope: Scope) -> Promoted:
-    b, (body,), (step, later) = Builder(loop.where), loop.regions, two_steps(loop, scope)
-    cells = [cell for slot in range(len(loop.results)) for cell in _cells(b, loop, slot, step, later)]
+    b, (body,), step = Builder(loop.where), loop.regions, scope.inside(loop, loop.regions[0])
+    cells = [cell for slot in range(len(loop.results)) for cell in _cells(b, loop, slot, step)]
     if not cells:
         return Promoted(loop)
     inner = Builder(loop.where)
@@ -87,33 +87,28 @@ def _copied(
     return b.node(node.op, operands, node.regions)
 
 
-def _cells(b: Builder, loop: Node, slot: int, step: Scope, later: Scope) -> list[Cell]:
+def _cells(b: Builder, loop: Node, slot: int, step: Scope) -> list[Cell]:
     (body,) = loop.regions
-    try:
-        footprint, fixed = Footprint(body, slot, step), Footprint(body, slot, later).writes
-    except SerialError:
-        return []
-    updates, versions = {}, {body.parameters[slot]}
+    outside = dict(list(zip(body.parameters, loop.operands, strict=True))[len(loop.results) + 1 :])
+    updates, versions = [], {body.parameters[slot]}
     for node in (node for node in body.nodes if not versions.isdisjoint(node.operands)):
         if node.regions or (isinstance(node.op, ops.Slice) and set(node.op.strides) != {1}):
             return []
-        if isinstance(node.op, ops.DynamicUpdateSlice):
-            updates[access_of(node, step)] = node
-        versions.update(node.results if isinstance(node.op, ops.DynamicUpdateSlice | ops.Reshape) else ())
+        if isinstance(node.op, ops.DynamicUpdateSlice | ops.Reshape):
+            versions.update(node.results)
+        # Hoisting has left no other invariants in the body than those with no operands.
+        is_fixed = all(x in outside or (x.node and not x.operands) for x in node.operands[2:])
+        updates += [node] * (isinstance(node.op, ops.DynamicUpdateSlice) and is_fixed)
+    if not updates:
+        return []
+    try:
+        footprint = Footprint(body, slot, step)
+    except SerialError:
+        return []
     cells, accesses = [], footprint.reads | footprint.writes
-    for access, node in updates.items():
+    for access, node in {access_of(node, step): node for node in updates}.items():
         exists = node.operands[0].type.is_static or all(access.is_inside)  # Even if the loop takes no step.
-        if exists and access in fixed and all(other == access or access.misses(other) for other in accesses):
-            starts = [_before(b, loop, x) for x in node.operands[2:]]
-            if None not in starts:
-                cells.append(Cell(slot, access, [x for x in starts if x], node.operands[1].shape))
+        if exists and all(other == access or access.misses(other) for other in accesses):
+            starts = [b.add(x.node.op) if x.node else outside[x] for x in node.operands[2:]]
+            cells.append(Cell(slot, access, starts, node.operands[1].shape))
     return cells
-
-
-def _before(b: Builder, loop: Node, x: Value) -> Value | None:
-    """A value of a loop's body as it is before the loop. Hoisting has left only constants inside."""
-    fixed = len(loop.results) + 1
-    if x.node:
-        return None if x.operands else b.add(x.node.op)
-    at = loop.regions[0].parameters.index(x)
-    return loop.operands[at] if at >= fixed else None

@@ -11,6 +11,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Final
 
 from tensorweld.analysis.affine import Scope
@@ -41,29 +42,29 @@ _SPARE_ELEMENTS: Final = 1 << 14
 _FAR_LARGER: Final = 1 << 10  # Symbolic sizes are tried at this many times their typical values too.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Independent:
     """A For whose steps may run in any order. Each form raises SerialError if it is unfit or slow."""
 
     loop: Node
     scope: Scope
     roles: Sequence[Role]
-    step: Graph  # The body, giving for each reduction only its own term.
 
     @staticmethod
     def of(loop: Node, scope: Scope, exact: bool) -> "Independent":
-        found, (body,) = roles(loop, scope), loop.regions
+        found = roles(loop, scope)
         if not all(_may_reorder(role, x.dtype, exact) for role, x in zip(found, loop.results, strict=True)):
             raise SerialError("its floats must be combined in order")
+        return Independent(loop, scope, found)
 
-        def step(b: Builder, *given: Value) -> list[Value]:
-            carries = (
-                neutral(b, role, x.type) if _reduces(role) else x
-                for role, x in zip(found, given, strict=False)
-            )
-            return b.inline(body, [*carries, *given[len(found) :]])
-
-        return Independent(loop, scope, found, simplify(Builder().region(body.parameter_types, step)))
+    @cached_property
+    def step(self) -> Graph:
+        """The body, giving for each reduction only its own term."""
+        (body,), b = self.loop.regions, Builder(self.loop.where)
+        given = [b.parameter(type) for type in body.parameter_types]
+        for slot, role in enumerate(self.roles):
+            given[slot] = neutral(b, role, given[slot].type) if _reduces(role) else given[slot]
+        return simplify(b.finish(b.inline(body, given))) if any(map(_reduces, self.roles)) else body
 
     def whole(self, b: Builder) -> list[Value]:
         count, carried = self.scope.steps(self.loop), len(self.roles)
@@ -142,7 +143,7 @@ class Independent:
     def expanded(self, b: Builder) -> list[Value]:
         loop, carried, count = self.loop, len(self.roles), self.scope.steps(self.loop)
         slots = [at for at, role in enumerate(self.roles) if _reduces(role) and role is not Carry.TOKEN]
-        is_heavy = self._has_loops or arithmetic(self.step) >= _HEAVY_STEP
+        is_heavy = self._has_loops or arithmetic(loop.regions[0]) >= _HEAVY_STEP
         if count is None or not slots or Carry.LAST in self.roles or not is_heavy:
             raise SerialError("threads could not share it")
         operands = list(loop.operands)
@@ -165,7 +166,7 @@ class Independent:
         operands.append(operands[carried])
         results = list(b.node(loop.op, operands, [b.region([x.type for x in operands], step)]))
         for slot in slots:
-            results[slot] = combined(b, self.roles[slot], loop.operands[slot], results[slot], self.step)
+            results[slot] = combined(b, self.roles[slot], loop.operands[slot], results[slot], loop.regions[0])
         return results
 
     def in_parts(self, b: Builder) -> tuple[Node, list[Value]]:
@@ -174,7 +175,7 @@ class Independent:
         The For is not added to the builder.
         """
         loop, carried, count = self.loop, len(self.roles), self.scope.steps(self.loop)
-        carries = zip(self.roles, self.step.results, self.step.parameters, strict=False)
+        carries = zip(self.roles, loop.regions[0].results, loop.regions[0].parameters, strict=False)
         changing = [role for role, new, old in carries if new is not old]
         if count is None or estimate(count) < _LONG or not all(map(_reduces, changing)):
             raise SerialError("it is not a long reduction")
@@ -228,7 +229,7 @@ class Independent:
             if needed > _GROWTH * largest + _SPARE_ELEMENTS:
                 raise SerialError("it would take too much memory")
 
-    @property
+    @cached_property
     def _footprints(self) -> list[Footprint]:
         scope = self.scope.inside(self.loop, self.step)
         return [
@@ -237,7 +238,7 @@ class Independent:
 
     @property
     def _has_loops(self) -> bool:
-        return any(isinstance(node.op, ops.Loop) for node in self.step.all_nodes())
+        return has_loops(self.loop.regions[0])
 
     @property
     def _is_a_tile(self) -> bool:
@@ -271,6 +272,10 @@ class Independent:
         has_floats = any(isinstance(role, Fn) and x.dtype.is_float for role, x in pairs)
         has_parts = any(x.writes and x.reads - x.writes for x in self._footprints)
         return (has_floats or has_parts or self._has_loops) and not self._divides_integers
+
+
+def has_loops(graph: Graph) -> bool:
+    return any(isinstance(node.op, ops.Loop) for node in graph.all_nodes())
 
 
 def _may_reorder(role: Role, dtype: DType, exact: bool) -> bool:

@@ -77,6 +77,7 @@ class _Writer:
         self._target = target
         self._shared = shared or {}
         self._bundles = bundles
+        self._keeps_copies = not bundles  # A report has a row for each.
         self._polls = polls
         self.b = LoopBuilder()
         self.local_bytes: set[int] = set()
@@ -99,7 +100,7 @@ class _Writer:
                 case list():
                     self._launch(_bundle([self._kernel(run) for run in action]))
                     cycles += sum(run.fusion.cycles for run in action)
-                case Move(source, destination) if self._depth and (number := _immediate(source)) is not None:
+                case Move(source, destination) if (number := self._immediate(source)) is not None:
                     self.b.store(destination.buffer, 0, number)
                 case Move(source, destination) if source.nbytes:
                     self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls))
@@ -123,6 +124,9 @@ class _Writer:
                 self.b.emit(s.Poll())
                 polled_at = cycles
         return cycles
+
+    def _immediate(self, source: Slot) -> Expr | None:
+        return _immediate(source) if self._depth and not self._keeps_copies else None
 
     def _kernel(self, run: Run) -> s.Launch:
         fusion = run.fusion

@@ -31,30 +31,32 @@ class Observer:
         self._known: dict[Value, Array] = {}
 
     def __call__(self, b: Builder, count: Value) -> int:
-        known, guards = self._known, Guards.current()
-        assert guards is not None
+        if any(map(is_unrepeatable, used_nodes(count, self._known))):
+            return 1  # Any value will do, for the driver allows no guard about this size.
+        return int(self.array(b, count))
+
+    def array(self, b: Builder, value: Value) -> Array:
+        known, guards = self._known, Guards.current() or Guards()
         known.update(
             (x, np.asarray(y)) for x, y in zip(b.parameters, self._arrays, strict=False) if x not in known
         )
-        nodes = used_nodes(count, known)
-        if any(map(is_unrepeatable, nodes)):
-            return 1  # Any value will do, for the driver allows no guard about this size.
+        nodes = used_nodes(value, known)
         if any(isinstance(x.op, ops.Loop) for node in nodes for x in nested(node)):
             with suppress(TensorweldError):  # Outside the import's context, so that it can add no symbol.
-                known[count] = contextvars.Context().run(self._run_compiled, guards, nodes, count)
-                return int(known[count])
+                known[value] = contextvars.Context().run(self._run_compiled, guards, nodes, value)
+                return known[value]
         sizes = {x: x.typical for x in guards.symbols if x.role is not Role.LOCAL}
         for node in nodes:
             results = evaluate_node(node, [known[x] for x in node.operands], sizes)
             known.update(zip(node.results, results, strict=True))
-        return int(known[count])
+        return known[value]
 
-    def _run_compiled(self, guards: Guards, nodes: Sequence[Node], count: Value) -> Array:
+    def _run_compiled(self, guards: Guards, nodes: Sequence[Node], value: Value) -> Array:
         """The evaluator would take minutes over a long loop."""
         read = list(dict.fromkeys(x for node in nodes for x in node.operands if x in self._known))
         b = Builder()
         parameters = [b.parameter(x.type) for x in read]
-        graph = b.finish(b.inline(Graph(tuple(read), tuple(nodes), (count,)), parameters))
+        graph = b.finish(b.inline(Graph(tuple(read), tuple(nodes), (value,)), parameters))
         program = OpenProgram(GraphSource(graph, [""] * len(read)), guards, Options(), {})
         program.fix(guards.symbols, "")
         made = compile_closed(program, None)

@@ -102,6 +102,7 @@ class Findings:
     steps: tuple[Step, ...]
     lifetimes: tuple[Lifetime, ...]
     notes: tuple[str, ...] = ()  # Which dimensions are symbolic, and what fixed others.
+    called_back: tuple[str, ...] = ()  # The functions that are not compiled, and where each is called.
     loops: tuple[str, ...] = ()  # Which of them threads share, and why not the others.
 
     @property

@@ -77,6 +77,7 @@ def _header(findings: Findings) -> Markup:
         tag("h1", findings.title),
         tag("p", findings.signature, class_="code faint"),
         tag("p", "Schedule: ", tag("span", findings.schedule, class_="code")) if findings.schedule else "",
+        *(tag("p", "Called back: ", tag("span", each, class_="code")) for each in findings.called_back),
         *(tag("p", "Sizes: ", tag("span", note, class_="code")) for note in findings.notes),
         *(tag("p", "Loops: ", note) for note in findings.loops),
         tag(

@@ -57,7 +57,13 @@ _Listing = Callable[[int | None], str]
 class Report:
     """Print it for a table of the kernels. Its wording and layout are for people, and may change."""
 
-    def __init__(self, compiled: Specialisation, origins: Origins, arguments: Sequence[object]) -> None:
+    def __init__(
+        self,
+        compiled: Specialisation,
+        origins: Origins,
+        arguments: Sequence[object],
+        called_back: Sequence[str] = (),
+    ) -> None:
         if (kind := find_backend(compiled.options.backend).kind) in ("reference", "plugin"):
             raise UnsupportedError(f"the {compiled.options.backend} back end has no kernels to explain")
         refuse_collectives(compiled.graph, "explain")
@@ -68,7 +74,8 @@ class Report:
                 [*arrays, np.zeros((), np.uint64)],
             )
         # Generating again is cheaper than having every executable keep its plan and its loops.
-        self._findings, self._listing = (_on_cpu if kind == "cpu" else _on_gpu)(compiled, origins, arrays)
+        findings, self._listing = (_on_cpu if kind == "cpu" else _on_gpu)(compiled, origins, arrays)
+        self._findings = replace(findings, called_back=tuple(called_back))
 
     def __repr__(self) -> str:
         return summary_text(self._findings, terminal_width())
@@ -145,7 +152,11 @@ def summary_text(findings: Findings, width: int, everything: bool = False) -> st
     detailed = findings.kernels if everything or len(kernels) <= _DETAILED else kernels[:_DETAILED]
     head = [f"{findings.title}: {w.headline(findings)}", w.machine(findings), w.caution(findings)]
     head += [f"schedule: {findings.schedule}"] if findings.schedule else []
-    for title, notes in ("sizes", findings.notes), ("loops", findings.loops):
+    for title, notes in (
+        ("called back", findings.called_back),
+        ("sizes", findings.notes),
+        ("loops", findings.loops),
+    ):
         listed = notes if everything else notes[:_NOTES]
         head += [f"{title}: {note}" for note in listed]
         head += [f"{title}: and {len(notes) - len(listed)} more"] * (listed != notes)

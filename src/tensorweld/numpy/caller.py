@@ -332,7 +332,7 @@ class _Writer(Guards):
             generators = f"({''.join(f'{self.leaf(slot.leaf)}, ' for slot in script.slots)})"
             run, passed = partial(script.run, run), [generators, *passed]
         self._run(f"results = {self.name(run)}({', '.join(passed)})", int in map(type, samples))
-        if self._accepts:
+        if self._accepts or (script and script.called_back):
             self._need("results is not None")
         if recording.written:
             copied = " or ".join(f"results[{result}] is not {names[at]}" for result, at in recording.written)

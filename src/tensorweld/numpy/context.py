@@ -51,7 +51,7 @@ def current() -> BuildContext:
 
 
 @contextmanager
-def tracing(trace: BuildContext) -> Iterator[None]:
+def tracing(trace: BuildContext | None) -> Iterator[None]:
     token = CURRENT.set(trace)
     try:
         yield

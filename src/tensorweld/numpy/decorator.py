@@ -7,6 +7,7 @@ import operator
 import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Final, Generic, ParamSpec, TypeVar, overload
 
@@ -28,6 +29,7 @@ from tensorweld.ir.types import Array
 from tensorweld.numpy.arguments import Role, as_input, role
 from tensorweld.numpy.caller import MISS, make_attempt, with_fallback
 from tensorweld.numpy.outer import History
+from tensorweld.numpy.performing import Surprise
 from tensorweld.numpy.rebinding import Compiled
 from tensorweld.numpy.recording import Output, Recording, parameter_names, record
 from tensorweld.numpy.trace import running
@@ -119,16 +121,23 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> "Report":
         """Runs the program several times, and reports on each of its kernels. No argument is written."""
+        history = self._traces.new_history()
+        for _ in range(_RETRIES):
+            with suppress(Surprise):
+                return self._report(history, args, kwargs)
+        return self._report(history, args, kwargs)
+
+    def _report(self, history: History, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Report":
         from tensorweld.explain.report import Report
 
         traces, own = self._traces, Variants[None](self._traces.parsed)
         with ieee_mode():  # It has the symbols that a call would have, but is not the first call.
             variants = traces.variants if self.compilations else own
-            recording = record(self.__wrapped__, args, kwargs, traces.new_history(), variants)
+            recording = record(self.__wrapped__, args, kwargs, history, variants)
         arrays = [as_input(recording.outer.leaves[leaf]) for leaf in recording.inputs]
         code = traces.compile(own, recording, recording.graph)
         with recording.rehearsal.current():
-            return Report(code, TracedOrigins(recording.graph), arrays)
+            return Report(code, TracedOrigins(recording.graph), arrays, recording.called_back)
 
 
 class _Traces:
@@ -146,7 +155,7 @@ class _Traces:
         self._sized = weakref.WeakSet[types.FunctionType]()  # Those that are for more than one shape.
         self._late_hits = itertools.count()
         self._effects = 0  # The latest traces in a row that were good for one call only.
-        self._has_warned = False
+        self._has_warned = self._has_called_back = False
         names = parameter_names(function, _positional_count(function))
         self.parsed = compile_options(names, **options)
         self._donated = {names[at] for at in self.parsed.donate}
@@ -175,6 +184,7 @@ class _Traces:
             with ieee_mode():
                 recording = record(self._function, args, kwargs, self._history, self.variants, ranges)
             self._count_effects(recording)
+            self._warn_of_calls(recording)
             try:
                 if (result := self._first_call(recording, args, kwargs)) is not MISS:
                     return result
@@ -230,6 +240,8 @@ class _Traces:
 
     def _aliases(self, recording: Recording) -> Aliases:
         """Those of written inputs. A donated array that is no longer needed goes to a result of its type."""
+        if recording.called_back:  # The call may have to start again.
+            return ()
         graph, pairs = recording.graph, dict(recording.written)
         kept = {each.position for each in recording.outputs if isinstance(each, Output) and each.is_argument}
         for at, leaf in enumerate(recording.inputs):
@@ -254,6 +266,14 @@ class _Traces:
             warn(
                 f"tensorweld runs the Python of {self._name} at every call, which is slow, because of {what} "
                 f"at {where}; move that out of the function, and pass what it gives as an argument"
+            )
+
+    def _warn_of_calls(self, recording: Recording) -> None:
+        if recording.called_back and not self._has_called_back:
+            self._has_called_back = True
+            warn(
+                f"tensorweld cannot compile all of {self._name}, so each call runs "
+                f"{', '.join(recording.called_back)} between the compiled parts"
             )
 
 

@@ -1,4 +1,6 @@
-"""Decides how each call is made: by NumPy now, by a handler of memory, or by a pure function of tensors."""
+"""Decides how each call is made: by NumPy now, by a handler of memory, by a pure function of tensors,
+or by calling back at run time.
+"""
 
 import array
 import functools
@@ -9,24 +11,26 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 from numpy.polynomial import polynomial
 
 from tensorweld.errors import BadValueError, TensorweldError, UnsupportedError
-from tensorweld.ir.sizes import Size
+from tensorweld.ir.sizes import Size, UndecidedError
 from tensorweld.library.arrays import broadcast_shapes, longest
 from tensorweld.library.tensor import Tensor, stack
 from tensorweld.numpy import conversion, creation, floating, mutation, scalars, views
 from tensorweld.numpy.array import Traced, adopted, flat, fresh, length, scalar
+from tensorweld.numpy.calling_back import CallingBack, Raised, can_call_back
 from tensorweld.numpy.context import LARGEST_CONSTANT
 from tensorweld.numpy.conversion import Arguments, Named, as_array, operands, tensor
-from tensorweld.numpy.errors import BadTypeError, NotKnownError, located, refuse
+from tensorweld.numpy.errors import BadTypeError, NotKnownError, located, refuse, uncatchable
 from tensorweld.numpy.flow import mixed
 from tensorweld.numpy.functions import lookup, refusal, sets
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import UFUNCS, call
+from tensorweld.numpy.performing import Surprise
 from tensorweld.numpy.selection import Selection, on_selections, with_masks
 from tensorweld.numpy.standins import sample
 from tensorweld.numpy.trace import Trace, active
@@ -54,10 +58,18 @@ _PYTHON_BOOLS: Final = frozenset({np.allclose, np.array_equal, np.array_equiv})
 
 
 class DispatchingTrace(Trace):
+    def __init__(self) -> None:
+        super().__init__()
+        self.call_back = CallingBack(self)
+
     def process(self, function: Any, arguments: Arguments, named: Named) -> Any:
-        with located():
-            self.locate()
-            return mixed.applied(_dispatch, function, *mapped(_operand, (arguments, named)))
+        try:
+            with located():
+                self.locate()
+                return mixed.applied(_dispatch, function, *mapped(_operand, (arguments, named)))
+        except Raised as raised:
+            error = raised.args[0]
+        raise uncatchable(error)  # Another call's data might not raise it.
 
 
 def _operand(x: Any) -> Any:
@@ -92,11 +104,23 @@ def _dispatch(function: Any, arguments: Arguments, named: Named) -> Any:
     try:
         trace_it = functools.partial(_traced, function, arguments, named, may_be_eager)
         return floating.checked(function, arguments, named, trace_it)
-    except UnsupportedError:
+    except UnsupportedError as error:
         # The function may need elements that the program could have done without, as np.pad does.
-        if not (settled := _all_settled(x for x in found if not any(x is each for each in targets))):
+        settled = _all_settled(x for x in found if not any(x is each for each in targets))
+        if not settled and not _may_call_back(function, error):
             raise
-    return _dispatch(function, *mapped(lambda x: settled.get(id(x), x), (arguments, named)))
+    if settled:
+        return _dispatch(function, *mapped(lambda x: settled.get(id(x), x), (arguments, named)))
+    return cast(DispatchingTrace, active()).call_back(function, arguments, named, targets)
+
+
+def _may_call_back(function: Any, error: UnsupportedError) -> bool:
+    """A Program cannot. Nor need a loop of Python's, if unrolling it would tell what is missing."""
+    trace = active()
+    is_converted = any(scope.is_converted for scope in trace.scope.outwards())
+    may_unroll = is_converted and isinstance(error, NotKnownError | UndecidedError)
+    is_other = may_unroll or isinstance(error, Surprise)
+    return trace.outer.history is not None and can_call_back(function) and not is_other
 
 
 def _deciding(function: Any, arguments: Arguments, named: Named) -> list[Any]:

@@ -23,7 +23,17 @@ from tensorweld.ir.types import DType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy import purity
 from tensorweld.numpy.errors import refuse
-from tensorweld.numpy.performing import OUTPUT, SAMPLE, START, Function, Performance, Script, Slot
+from tensorweld.numpy.performing import (
+    CALL,
+    OUTPUT,
+    SAMPLE,
+    START,
+    Function,
+    Performance,
+    Script,
+    Slot,
+    Surprise,
+)
 from tensorweld.numpy.trace import Trace
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.runtime.native.generators import stream_record
@@ -83,7 +93,9 @@ class Deferral:
                     made = trace_it()
                     break
                 except Exception as error:
-                    if following := attempt.effects and attempt.effects.fallback():
+                    if isinstance(error, Surprise) and attempt.effects and attempt.effects.may_repeat:
+                        attempt.effects = None  # The next trace knows better.
+                    elif following := attempt.effects and attempt.effects.fallback():
                         attempt.deferring, attempt.effects, failure = following, None, error
                     elif failure and attempt.deferring is Deferring.NONE and _is_refusal(error):
                         raise failure from None
@@ -123,6 +135,10 @@ class Effects:
     @property
     def defers_all(self) -> bool:
         return self._deferring is Deferring.ALL and not self._trace.effect
+
+    @property
+    def may_repeat(self) -> bool:
+        return not self._trace.effect
 
     def rely(self) -> None:
         """Called when the trace does something that it would not if it deferred less."""
@@ -190,8 +206,9 @@ class Effects:
 
     def add(self, target: str, operands: Sequence[Tensor], results: Types) -> list[Tensor]:
         trace = self._trace
-        self.rely()
-        self._unrolled += target != OUTPUT and not trace.is_nested
+        if target != CALL:  # Deferring less would not change it.
+            self.rely()
+        self._unrolled += target not in (OUTPUT, CALL) and not trace.is_nested
         if self._unrolled > _MOST_UNROLLED and self.defers_all:
             trace.commit("so many draws outside a compiled loop")
         if not self._has_started:
@@ -219,6 +236,10 @@ class Effects:
             slot.is_copied = False
         start = next(at for at, node in enumerate(graph.nodes) if _has_call(node, (START,)))
         last = max((at for at, x in enumerate(graph.nodes) if isinstance(x.op, ops.DefineSize)), default=-1)
+        self.script.may_miss = self.may_repeat
+        if self.script.called_back:  # Any of those calls may make the program start again.
+            self.script.first_live = len(self._places)
+            return graph if self.script.slots or last > start else rewrite(graph, _without_start), self.script
         if last < start:
             return rewrite(graph, _without_start), self.script
         self.script.first_live = sum(place <= last for place in self._places)

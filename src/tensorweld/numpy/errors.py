@@ -22,8 +22,8 @@ _FRAMEWORKS: Final = frozenset(
     {"_pytest", "jax", "jaxlib", "keras", "matplotlib", "numba", "pandas", "pytest", "tensorflow", "torch"}
 )
 _STANDARD_FOLDER: Final = os.path.dirname(os.__file__)
-_REFUSALS: Final[ContextVar[list[TensorweldError]]] = ContextVar("refusals")
-E = TypeVar("E", bound=TensorweldError)
+_REFUSALS: Final[ContextVar[list[Exception]]] = ContextVar("refusals")
+E = TypeVar("E", bound=Exception)
 
 
 class BadTypeError(TensorweldError, TypeError):
@@ -105,7 +105,7 @@ def uncatchable(error: E) -> E:
 @contextmanager
 def raising_caught_refusals() -> Iterator[None]:
     """Otherwise `except Exception:` would compile its fallback as if that were what the function does."""
-    refusals: list[TensorweldError] = []
+    refusals: list[Exception] = []
     token = _REFUSALS.set(refusals)
     try:
         yield

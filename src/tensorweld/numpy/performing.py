@@ -1,4 +1,4 @@
-"""Runs a program that draws or prints: it gets the call's generators, with their locks held.
+"""Runs a program that draws, prints or calls back: it gets the call's generators, with their locks held.
 
 The compiled code knows its Python functions only by number, so it can be shared and kept on disk.
 """
@@ -12,6 +12,7 @@ from typing import Any, Final, TypeAlias
 
 import numpy as np
 
+from tensorweld.errors import UnsupportedError
 from tensorweld.ir.callbacks import register
 from tensorweld.ir.ops.effects import PYTHON, REPEATABLE
 from tensorweld.ir.types import Array
@@ -22,7 +23,12 @@ Function: TypeAlias = Callable[..., Sequence[Any] | None]  # It takes an array f
 START: Final = REPEATABLE + "start"
 SAMPLE: Final = REPEATABLE + "sample"
 OUTPUT: Final = REPEATABLE + "output"
+CALL: Final = REPEATABLE + "call"
 _THREAD: Final = threading.local()
+
+
+class Surprise(UnsupportedError):
+    """A function that is called back gave another type or shape than the program was made for."""
 
 
 class Performance:
@@ -31,6 +37,8 @@ class Performance:
     def __init__(self, generators: list[Any], functions: Sequence[Function], first_live: int | None) -> None:
         """Output is held back until a function numbered `first_live` or more is called. None drops it all."""
         self.generators, self._functions, self._first_live = generators, functions, first_live
+        self.is_rehearsal = first_live is None
+        self.called: set[Function] = set()
         self._locks: list[Any] = []
         self._states: list[Any] = []
         self._held: list[Callable[[], object]] = []
@@ -49,6 +57,9 @@ class Performance:
             if (results := self._locked(program, arrays)) is None:
                 self._rewind()
             return results
+        except Surprise:
+            self._rewind()
+            raise
         finally:
             while self._held:
                 self._held.pop(0)()
@@ -119,6 +130,7 @@ def generator_of(record: Array) -> Any:
 
 register(START.removeprefix(PYTHON), lambda: performance().unlocked(performance().start))
 register(SAMPLE.removeprefix(PYTHON), lambda *arrays: performance().sample(*arrays))
+register(CALL.removeprefix(PYTHON), lambda *arrays: performance().sample(*arrays))
 register(OUTPUT.removeprefix(PYTHON), lambda *arrays: performance().output(*arrays))
 
 
@@ -141,14 +153,19 @@ class Slot:
 
 @dataclass(slots=True)
 class Script:
-    """What a trace's program needs in order to draw and print."""
+    """What a trace's program needs in order to draw, print and call back."""
 
     slots: list[Slot] = field(default_factory=list)
     functions: list[Function] = field(default_factory=list)
     first_live: int = 0
+    called_back: dict[str, None] = field(default_factory=dict)  # Each function, and where.
+    is_outdated: bool = False  # A later trace has room for the shapes that surprised this one.
+    may_miss: bool = True  # Whether the function can be traced again for the same call.
 
     def run(self, program: Callable[..., Any], given: Sequence[Any], *arrays: Any) -> Any:
         """`given` has this call's leaf for each slot."""
+        if self.is_outdated:
+            return None
         generators, inputs = list(given), list(arrays)
         copies: dict[int, Any] = {}  # Generators that share a bit generator go on sharing it.
         for number, slot in enumerate(self.slots):
@@ -157,4 +174,9 @@ class Script:
             elif slot.is_copied:
                 generators[number] = copy.deepcopy(generators[number], copies)
             inputs[slot.position] = slot.record(generators[number], number)
-        return Performance(generators, self.functions, self.first_live).run(program, inputs)
+        try:
+            return Performance(generators, self.functions, self.first_live).run(program, inputs)
+        except Surprise:
+            if self.may_miss:
+                return None
+            raise

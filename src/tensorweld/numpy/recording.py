@@ -85,6 +85,10 @@ class Recording:
     opening: Opening | None = None  # Its symbols. None for a Program.
 
     @property
+    def called_back(self) -> list[str]:
+        return list(self.script.called_back) if self.script else []
+
+    @property
     def names(self) -> list[str]:
         return [self.paths.get(leaf, f"drawn{leaf}") for leaf in self.inputs]
 

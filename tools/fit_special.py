@@ -59,6 +59,29 @@ def i1e(x: mp.mpf) -> mp.mpf:
     return mp.besseli(1, x) * mp.exp(-x)
 
 
+def hankel_amplitude(order: int, square: mp.mpf) -> mp.mpc:
+    """P + iQ, where the Hankel function is that times sqrt(2 / pi x) exp(i (x - (2 order + 1) pi / 4))."""
+    x = 1 / mp.sqrt(square)
+    return mp.hankel1(order, x) * mp.sqrt(mp.pi * x / 2) * mp.expj((2 * order + 1) * mp.pi / 4 - x)
+
+
+def bessel_targets(order: int) -> list[Target]:
+    def near(square: mp.mpf) -> mp.mpf:
+        return mp.besselj(order, mp.sqrt(square)) / mp.sqrt(square) ** order
+
+    def p(square: mp.mpf) -> mp.mpf:
+        return hankel_amplitude(order, square).real
+
+    def q(square: mp.mpf) -> mp.mpf:
+        return hankel_amplitude(order, square).imag / mp.sqrt(square)
+
+    return [
+        Target(f"J{order}_NEAR", f"j{order}(x){' / x' * order}, in x^2", near, 0, 64, 28, floor=0.1),
+        Target(f"J{order}_P", "Hankel's P, in 1 / x^2", p, 0, 1 / 64, 0),
+        Target(f"J{order}_Q", "x times Hankel's Q, in 1 / x^2", q, 0, 1 / 64, 0, floor=8),
+    ]
+
+
 def targets() -> list[Target]:
     zero = digamma_zero()
     return [
@@ -115,6 +138,8 @@ def targets() -> list[Target]:
         Target("I1E_NEAR", "x / i1e(x)", lambda x: x / i1e(x), 0, 3, 0),
         Target("I1E_MIDDLE", "i1e(x)", i1e, 3, 10, 6.5),
         Target("I1E_FAR", "i1e(x) sqrt(x), in 1 / x", lambda u: i1e(1 / u) / mp.sqrt(u), 0, 0.1, 0.05),
+        *bessel_targets(0),
+        *bessel_targets(1),
     ]
 
 

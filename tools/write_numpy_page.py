@@ -96,6 +96,7 @@ def sections() -> dict[str, Iterable[str]]:
         "`np.fft`": under("fft."),
         "`scipy.linalg`": under("scipy.linalg."),
         "`scipy.fft`": under("scipy.fft."),
+        "`scipy.signal`": under("scipy.signal."),
         "`scipy.special`": under("scipy.special."),
     }
 

@@ -484,3 +484,9 @@ summed(
     ["float64"],
     "sl.det(sq); sf.fftshift(m); sf.ifftshift(m, 1); sf.fftfreq(5, s); sf.rfftfreq(6, s)",
 )
+summed(
+    "scipy",
+    FLOATS,
+    "ss.lfilter(u, [2, 0.5], v); ss.lfilter(1, [1, -0.5, 0.1], m, 0); ss.lfilter(u, [0.0, 1], v)",
+)
+summed("special", FLOATS, "sp.F(np.multiply(long, 9)); sp.F([0, 1e-300, 8, -8, np.inf, np.nan, s])", "j0 j1")

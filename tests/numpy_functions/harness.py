@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import scipy.fft
 import scipy.linalg
+import scipy.signal
 import scipy.special
 
 import tensorweld as tw
@@ -25,7 +26,7 @@ from tensorweld.numpy.functions import lookup, refusal
 from tensorweld.passes.sizes import close
 from tensorweld.reference.evaluate import evaluate
 
-MODULES = {"np": np, "sp": scipy.special, "sl": scipy.linalg, "sf": scipy.fft}
+MODULES = {"np": np, "sp": scipy.special, "sl": scipy.linalg, "sf": scipy.fft, "ss": scipy.signal}
 
 
 @dataclass

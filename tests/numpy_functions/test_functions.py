@@ -22,7 +22,7 @@ def test_functions_agree_with_numpy(name):
 def test_every_function_has_a_case_that_numpy_accepts():
     untested = {name for name in TABLE if resolve(name) is not None}
     for each in (each for cases in GROUPS.values() for each in cases):
-        text = re.sub(r"\b(s[plf])\.", lambda name: f"np.{MODULES[name[1]].__name__}.", each.text)
+        text = re.sub(r"\b(s[plfs])\.", lambda name: f"np.{MODULES[name[1]].__name__}.", each.text)
         names = set(re.findall(r"np\.([\w.]+)\(", text))
         if names & untested and not isinstance(each.expected(), Exception):
             untested -= names

@@ -37,16 +37,16 @@ def agrees(function, *calls):
 
 
 def test_it_warns_once_and_is_explained():
-    f = tw.jit(lambda x: scipy.signal.lfilter([1.0], [1.0, -0.5], x * 2) + scipy.special.jv(0.5, abs(x)))
-    with pytest.warns(RuntimeWarning, match=r"scipy.signal.lfilter at .*back.py:\d+, .*jv at") as caught:
+    f = tw.jit(lambda x: scipy.signal.medfilt(x * 2) + scipy.special.jv(0.5, abs(x)))
+    with pytest.warns(RuntimeWarning, match=r"scipy.signal.medfilt at .*back.py:\d+, .*jv at") as caught:
         for n in 5, 5, 9:
             f(normal(n))
     assert len(caught) == 1
-    assert "called back: scipy.signal.lfilter" in str(f.explain(normal(5)))
+    assert "called back: scipy.signal.medfilt" in str(f.explain(normal(5)))
 
 
 def test_results_follow_symbolic_sizes():
-    f = agrees(lambda x: scipy.signal.lfilter([1.0], [1.0, -0.5], x) * x, *map(normal, (5, 9, 100, 3000)))
+    f = agrees(lambda x: scipy.signal.medfilt(x) * x, *map(normal, (5, 9, 100, 3000)))
     assert f.compilations == 2
 
 

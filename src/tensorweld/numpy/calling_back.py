@@ -252,6 +252,8 @@ def title(function: Any) -> str:
     owner, name = purity.owner_of(function), purity.name_of(function) or type(function).__name__
     if owner is not None:
         return f"{getattr(owner, 'name', None) or purity.name_of(owner) or type(owner).__name__}.{name}"
+    if isinstance(function, np.ufunc):  # It does not know its module.
+        return name
     return ".".join([*purity.home(function).partition("._")[0].split(".")[:2], name])
 
 

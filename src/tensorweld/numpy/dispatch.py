@@ -119,8 +119,10 @@ def _may_call_back(function: Any, error: UnsupportedError) -> bool:
     trace = active()
     is_converted = any(scope.is_converted for scope in trace.scope.outwards())
     may_unroll = is_converted and isinstance(error, NotKnownError | UndecidedError)
-    is_other = may_unroll or isinstance(error, Surprise)
-    return trace.outer.history is not None and can_call_back(function) and not is_other
+    is_mismatch = isinstance(error, UndecidedError) and isinstance(function, np.ufunc)  # It would seldom run.
+    if may_unroll or is_mismatch or isinstance(error, Surprise):
+        return False
+    return trace.outer.history is not None and can_call_back(function)
 
 
 def _deciding(function: Any, arguments: Arguments, named: Named) -> list[Any]:

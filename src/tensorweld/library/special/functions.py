@@ -8,7 +8,7 @@ import numpy as np
 from tensorweld.ir.types import DType, Kind
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import constant, take
-from tensorweld.library.floats import exact_square, exact_sum
+from tensorweld.library.floats import Fit, exact_square, exact_sum
 from tensorweld.library.special import coefficients
 from tensorweld.library.tensor import Tensor, where
 
@@ -241,6 +241,27 @@ def i1e(x: Tensor) -> Tensor:
     near = size / coefficients.I1E_NEAR(size)
     far = coefficients.I1E_FAR(1 / size) / t.sqrt(size)
     return t.copysign(where(size < 3, near, where(size < 10, coefficients.I1E_MIDDLE(size), far)), x)
+
+
+def j0(x: Tensor) -> Tensor:
+    size = abs(x)
+    cos, sin = t.cos(size), t.sin(size)
+    far = _wave(size, coefficients.J0_P, coefficients.J0_Q, cos + sin, sin - cos)
+    return where(size < _ASYMPTOTIC, coefficients.J0_NEAR(x * x), far)
+
+
+def j1(x: Tensor) -> Tensor:
+    size = abs(x)
+    cos, sin = t.cos(size), t.sin(size)
+    far = _wave(size, coefficients.J1_P, coefficients.J1_Q, sin - cos, -sin - cos)
+    return where(size < _ASYMPTOTIC, x * coefficients.J1_NEAR(x * x), where(x < 0, -far, far))
+
+
+def _wave(x: Tensor, p: Fit, q: Fit, cos: Tensor, sin: Tensor) -> Tensor:
+    """Hankel's form of a Bessel function. `cos` and `sin` are of its phase, and are times the root of 2."""
+    inverse = 1 / x
+    square = inverse * inverse
+    return (p(square) * cos - q(square) * inverse * sin) * t.sqrt(inverse * (1 / math.pi))
 
 
 def _odd_factorial(k: int) -> int:

@@ -1,4 +1,4 @@
-"""NumPy's functions that make a new array, and those of scipy.special, as pure functions of tensors.
+"""NumPy's functions that make a new array, and some of SciPy's, as pure functions of tensors.
 
 An implementation takes NumPy's own arguments, with a Tensor (or a Weak) for each traced array. Arrays,
 numbers and lists stay as they are. It never sees an `out=` other than None, or the `where=` of a ufunc's
@@ -33,7 +33,7 @@ from tensorweld.numpy.functions.operands import TABLE, Implementation
 
 __all__ = ["lookup", "refusal"]
 
-_SCIPY: Final = ("scipy.fft", "scipy.linalg", "scipy.special")  # Only the user imports these.
+_SCIPY: Final = ("scipy.fft", "scipy.linalg", "scipy.signal", "scipy.special")  # Only the user imports these.
 _OUTSIDE: Final = "call it outside the compiled function"
 
 # The types of these results depend on the values in an array.

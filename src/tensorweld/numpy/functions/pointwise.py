@@ -265,6 +265,8 @@ _FORMULAS: Final[dict[str, Formula]] = {
     "i1e": _double(i1e),
     "i0": _double(partial(_grown, functions.i0e)),
     "i1": _double(partial(_grown, i1e)),
+    "j0": _double(functions.j0),
+    "j1": _double(functions.j1),
     "expm1": t.expm1,
     "log1p": t.log1p,
     "cbrt": t.cbrt,

@@ -1,4 +1,4 @@
-"""`scipy.linalg` and `scipy.fft`, for their usual operands and options.
+"""`scipy.linalg`, `scipy.fft` and `scipy.signal.lfilter`, for their usual operands and options.
 
 Anything else is unsupported here, and so is called back. That leaves SciPy to convert unusual types, and to
 word its own complaints about arguments.
@@ -17,7 +17,7 @@ from tensorweld.library import arrays
 from tensorweld.library import linalg as library
 from tensorweld.library import tensor as t
 from tensorweld.library.linalg.solves import Transpose
-from tensorweld.library.loops import loop, read, write
+from tensorweld.library.loops import counter, loop, loop_while, read, write
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, current
 from tensorweld.numpy.functions import linalg, operands, signals  # noqa: F401 (signals adds to TABLE)
@@ -25,6 +25,7 @@ from tensorweld.numpy.functions.operands import TABLE, F, only, positions
 from tensorweld.numpy.functions.selection import diagonal
 
 _LAPACK: Final = (DType.F32, DType.F64, DType.C64, DType.C128)
+_LONGEST_FILTER: Final = 24  # Its state should fit in registers.
 _TRANSPOSES: Final = dict(zip((0, 1, 2, "N", "T", "C"), [*Transpose] * 2, strict=True))
 
 
@@ -295,3 +296,31 @@ for _name in "fft", "ifft", "rfft", "irfft", "hfft", "ihfft":
     _maps(f"fft.{_name}")(_along_axis(_name))
 for _name in "fftshift", "ifftshift", "fftfreq", "rfftfreq":
     _maps(f"fft.{_name}")(TABLE[f"fft.{_name}"])
+
+
+@_maps("signal.lfilter")
+def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: None = None) -> Tensor:
+    """A recursive filter, in the transposed direct form II, as SciPy has it."""
+    forward, backward, signal = operands.arrays(b, a, x)
+    _usual(zi is None and signal.dtype in (DType.F32, DType.F64) and signal.rank and 0 not in signal.shape)
+    _usual(forward.rank <= 1 and backward.rank == 1)
+    forward = arrays.with_rank(forward, 1)
+    taps = int(max(forward.shape[0], backward.shape[0]))
+    _usual(forward.shape[0] > 0 and backward.shape[0] > 1 and taps <= _LONGEST_FILTER)
+    at, lead = operands.one_axis(axis, signal.rank), backward.at(0, 0)
+    operands.require(lead != 0, "the first coefficient of the denominator must not be zero")
+    weights = [
+        x.pad(0, 0, taps - x.shape[0]).at(0, k) / lead for x in (forward, backward) for k in range(taps)
+    ]
+
+    def step(i: Tensor, out: Tensor, *rest: Tensor) -> list[Tensor]:
+        delays, (signal, *weights) = rest[: taps - 1], rest[taps - 1 :]
+        sample = read(signal, at, i)
+        sums = [weight * sample for weight in weights[:taps]]
+        y, *sums = [total + delay for total, delay in zip(sums, delays, strict=False)] + sums[-1:]
+        following = (total - weight * y for total, weight in zip(sums, weights[taps + 1 :], strict=True))
+        return [i + 1, write(out, at, i, y), *following]
+
+    length, silence = signal.shape[at], signal.at(at, 0).like(0)
+    state = [counter(signal, 0), signal.like(0), *[silence] * (taps - 1)]
+    return loop_while(lambda i, *_: i < length, step, state, [signal, *weights])[1]

@@ -8,7 +8,6 @@ import numpy as np
 
 from tensorweld.numpy import dispatch  # noqa: F401 (it imports all that fills HANDLERS)
 from tensorweld.numpy.conversion import HANDLERS
-from tensorweld.numpy.functions import DATA_DEPENDENT
 from tensorweld.numpy.functions.operands import TABLE
 from tensorweld.numpy.functions.ufuncs import FORMULAS
 
@@ -20,7 +19,8 @@ PAGE = """\
 <!-- Written by tools/write_numpy_page.py. Change that, not this. -->
 
 [`@tw.jit`](numpy.md) compiles the functions on this page. Their results have the shapes and types that
-NumPy 2 gives. If you pass an argument that cannot be compiled, you get an error.
+NumPy 2 gives. Any other function, and any option that cannot be compiled, is
+[called back](numpy.md#scipy-and-functions-that-are-called-back).
 
 Aliases such as `np.abs`, `np.mod` and `np.concat` work too. So do `x.__array_namespace__()`,
 `sliding_window_view`, `as_strided`, `np.polynomial.polynomial.polyval`, most of the `math` module, and the
@@ -28,13 +28,9 @@ Aliases such as `np.abs`, `np.mod` and `np.concat` work too. So do `x.__array_na
 
 {sections}
 
-## What cannot be compiled
+## Limits
 
-These functions are refused for a traced array, because the types of their results depend on the data:
-
-{refused}
-
-These functions are compiled, but with a limit:
+Beyond these limits a function is called back, unless the table says otherwise.
 
 | Function | Limit |
 | --- | --- |
@@ -51,6 +47,9 @@ These functions are compiled, but with a limit:
 | `ufunc.at` | It works only for `add`, `subtract`, `multiply`, `maximum`, `minimum` and the bitwise ufuncs. |
 | `linalg.lstsq` | A tall matrix must have independent columns, or the call raises `LinAlgError`. |
 | `linalg.qr` | It does not take `mode="raw"`. |
+| `polyfit` | It does not take `full` or `cov`, and gives no `RankWarning`. |
+| `scipy.linalg` | It takes single matrices. `solve` assumes a general or a positive definite one. |
+| `scipy.signal.lfilter` | It takes a real, recursive filter of up to 24 coefficients, and no `zi`. |
 | `linalg.cond` | It supports only the 2-norm. |
 | `sort`, `unique`, `max`, `median` and the like, and `scipy.special` | They do not take complex numbers. |
 
@@ -58,6 +57,7 @@ These functions are compiled, but with a limit:
 
 - Sums and products may combine their terms in another order, and math functions may differ in the last
   bits. [Numerics](numerics.md) has the bounds. There are no floating-point warnings.
+- The error of `j0` and `j1` is under 1e-15, but is not relative to the result near their zeros.
 - Small whole and half powers, such as `x**3` and `x**-1.5`, are computed with products and square
   roots, and are within 4 ULP.
 - Where NumPy leaves an order open, the result is one of those allowed: every sort is stable, and
@@ -104,7 +104,7 @@ def sections() -> dict[str, Iterable[str]]:
 def page() -> str:
     body = "\n\n".join(f"## {title}\n\n{listed(names)}" for title, names in sections().items())
     return PAGE.format(
-        sections=body, refused=listed(DATA_DEPENDENT), selections="numpy.md#sizes-that-depend-on-the-data"
+        sections=body, selections="numpy.md#sizes-that-depend-on-the-data"
     )
 
 

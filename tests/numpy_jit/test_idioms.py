@@ -76,7 +76,7 @@ def test_a_handler_cannot_turn_a_refusal_into_another_answer():
 
     def shaping(x):
         with contextlib.suppress(Exception):
-            return np.roots(x)
+            return x.tobytes()
 
     def failing_in_numpy_too(x):
         try:
@@ -84,7 +84,7 @@ def test_a_handler_cannot_turn_a_refusal_into_another_answer():
         except IndexError:
             return x[0]
 
-    for function, words in (branching, "on one path"), (shaping, "depends on the data"):
+    for function, words in (branching, "on one path"), (shaping, "tobytes"):
         with pytest.raises(tw.TensorweldError, match=words):
             quick(function)(floats(3))
     check(failing_in_numpy_too, floats(3))

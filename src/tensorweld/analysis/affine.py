@@ -103,12 +103,14 @@ class Scope:
     """The forms of one graph's integer scalars, in one run of that graph."""
 
     def __init__(self, symbols: Mapping[Symbol, Affine] | None = None) -> None:
+        self.facts: tuple[Affine, ...] = ()  # None of these is negative. They are set before any `of`.
         self._forms: dict[Value, Affine] = {}
         self._symbols = dict(symbols or {})  # The local sizes, which may differ from step to step.
 
     def inside(self, node: Node, region: Graph, after: Affine | None = None) -> "Scope":
         """For one run of a region of a loop or branch here. A For's counter may come `after` another."""
         op, inner = node.op, Scope(self._symbols)
+        inner.facts = self.facts
         fixed = node.operands[op.varying if isinstance(op, ops.Loop) else 1 :]
         for parameter, operand in zip(reversed(region.parameters), reversed(fixed), strict=False):
             if _is_index(operand):
@@ -122,6 +124,16 @@ class Scope:
             counter = Affine.between([start if after is None else after + 1], [stop - 1])
             inner._forms[region.parameters[op.carried]] = counter
         return inner
+
+    def bind(self, parameter: Value, form: Affine) -> None:
+        self._forms[parameter] = form
+
+    def proves(self, lesser: Affine, greater: Affine, assumed: Sequence[Affine] = ()) -> bool:
+        """Whether `lesser <= greater` follows from the unknowns' bounds and at most one fact."""
+        gap = greater - lesser
+        unknowns = {x for x, _ in gap.terms}
+        facts = (x for x in (*self.facts, *assumed) if not unknowns.isdisjoint(dict(x.terms)))
+        return Affine().surely_le(gap) or any(x.surely_le(gap) for x in facts)
 
     def bounds(self, loop: Node) -> tuple[Affine, Affine]:
         """The start and the stop of a For."""
@@ -137,7 +149,10 @@ class Scope:
     def of(self, x: Value, depth: int = _DEEPEST_FORM) -> Affine:
         if x not in self._forms:
             form = self._derived(x, depth - 1) if depth and _is_index(x) else None
-            if form is None or not form.is_within(*x.dtype.limits):  # It may have wrapped.
+            lowest, highest = map(Affine, x.dtype.limits if form else (0, 0))
+            if not (
+                form and self.proves(lowest, form) and self.proves(form, highest)
+            ):  # It may have wrapped.
                 low, high = value_range(x)
                 form = Affine.between([Affine(low)], [Affine(high)])
             self._forms[x] = form
@@ -161,18 +176,38 @@ class Scope:
                 return self.of_size(size)
             case ops.Convert() | ops.Reshape() if _is_index(x.operands[0]):
                 return self.of(x.operands[0], depth)
+            case ops.Apply(Fn.MINIMUM | Fn.MAXIMUM) if (
+                self.facts and (at := self.chosen(x, depth)) is not None
+            ):
+                return self.of(x.operands[at], depth)
             case ops.Apply(fn):
                 return _applied(fn, *(self.of(operand, depth) for operand in x.operands))
-            case ops.Select() if (holds := self._decided(x.operands[0], depth)) is not None:
+            case ops.Select() if (holds := self.decided(x.operands[0], depth)) is not None:
                 return self.of(x.operands[1 if holds else 2], depth)
         return None
 
-    def _decided(self, test: Value, depth: int) -> bool | None:
-        """As when a negative index would count from the end."""
-        if test.op != ops.Compare(Direction.LT) or not _is_index(test.operands[0]):
+    def decided(self, test: Value, depth: int = _DEEPEST_FORM) -> bool | None:
+        """The outcome of a test of order, as of whether an index counts from the end, if there is only one."""
+        op = test.op
+        if not isinstance(op, ops.Compare) or op.direction in (Direction.EQ, Direction.NE):
             return None
+        if not _is_index(test.operands[0]):
+            return None
+        margin = self.margin(test, depth)
+        return True if self.proves(Affine(), margin) else False if self.proves(margin, Affine(-1)) else None
+
+    def margin(self, test: Value, depth: int = _DEEPEST_FORM) -> Affine:
+        """A form that is negative just when a test of order fails."""
+        assert isinstance(op := test.op, ops.Compare)
         x, y = (self.of(operand, depth) for operand in test.operands)
-        return True if x.surely_le(y - 1) else False if y.surely_le(x) else None
+        gap = x - y if op.direction in (Direction.GT, Direction.GE) else y - x
+        return gap - int(op.direction in (Direction.LT, Direction.GT))
+
+    def chosen(self, extreme: Value, depth: int = _DEEPEST_FORM) -> int | None:
+        """Which of its operands a minimum or a maximum is sure to be."""
+        x, y = (self.of(operand, depth) for operand in extreme.operands)
+        lesser = 0 if self.proves(x, y) else 1 if self.proves(y, x) else None
+        return lesser if lesser is None or extreme.op == ops.Apply(Fn.MINIMUM) else 1 - lesser
 
 
 def _is_index(x: Value) -> bool:

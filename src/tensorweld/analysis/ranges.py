@@ -5,7 +5,6 @@ find narrow factors, and the scheduler to index without a clamp. Integers wrap, 
 its type's range may be anywhere in it.
 """
 
-import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -158,49 +157,6 @@ def parameter_ranges(graph: Graph) -> Ranges:
             start, stop = (value_range(x, known) for x in node.operands[op.carried : op.carried + 2])
             known[node.regions[0].parameters[op.carried]] = counter_range(start, stop)
     return known
-
-
-class Bounds:
-    """Those of a graph's scalars. They may be formulas, as `n - 1` is for a loop up to a symbolic `n`."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._ranges = graph, parameter_ranges(graph)
-
-    def contain(self, x: Value, low: int, high: int) -> bool:
-        """Whether it is sure to be from `low` to `high`."""
-        least, greatest = value_range(x, self._ranges)
-        if not sizes.is_symbolic((low, high)):
-            return low <= least and greatest <= high
-        return any(sizes.surely_le(low, end) for end in (least, self._end(x, False))) and any(
-            sizes.surely_le(end, high) for end in (greatest, self._end(x, True))
-        )
-
-    @functools.cached_property
-    def _outside(self) -> dict[Value, Value]:
-        return passed_unchanged(self._graph)
-
-    @functools.cached_property
-    def _counters(self) -> dict[Value, Sequence[Value]]:
-        """The start and stop of each."""
-        loops = ((x, x.op) for x in self._graph.all_nodes() if isinstance(x.op, ops.For))
-        return {
-            x.regions[0].parameters[op.carried]: x.operands[op.carried : op.carried + 2]
-            for x, op in loops
-            if x.regions[0].parameters[op.varying] in self._outside
-        }
-
-    def _end(self, x: Value, is_upper: bool, depth: int = _DEEPEST_SUM) -> int:
-        op, found = x.op, value_range(x, self._ranges)
-        if not depth or not x.dtype.is_integer or found == x.dtype.limits:  # Then it may have wrapped.
-            return found[is_upper]
-        if x in self._counters:
-            return self._end(self._counters[x][is_upper], is_upper, depth - 1) - is_upper
-        if x in self._outside:
-            return self._end(self._outside[x], is_upper, depth)
-        if isinstance(op, ops.Apply) and op.fn in (Fn.ADD, Fn.SUBTRACT):
-            left = self._end(x.operands[0], is_upper, depth - 1)
-            return _MONOTONIC[op.fn](left, self._end(x.operands[1], is_upper == (op.fn is Fn.ADD), depth - 1))
-        return op.size if isinstance(op, ops.SizeValue) else found[is_upper]
 
 
 def distance(start: Value, stop: Value) -> int | None:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from tensorweld.analysis.ranges import Bounds
+from tensorweld.analysis.proofs import Proofs
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Placement
@@ -58,7 +58,7 @@ def choose_nests(
     graph: Graph,
     kept: set[Value],
     pins: Mapping[Value, Placement],
-    bounds: Bounds,
+    proofs: Proofs,
     tuning: Tuning,
     hoists: bool,
 ) -> list[Nest]:
@@ -67,7 +67,7 @@ def choose_nests(
     cost, long = _formula_costs(graph, users), _long_formulas(graph, users)
     stored = dict.fromkeys(kept, "it is needed in memory") | dict(_always_stored(graph.nodes))
     stored |= {value: "it is pinned or packed" for value, pin in pins.items() if pin is not Placement.INLINE}
-    writer = TermWriter(stored, _rearranged(graph.nodes), bounds, hoists)
+    writer = TermWriter(stored, _rearranged(graph.nodes), proofs, hoists)
     nests = []
     for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Constant) or is_control(node):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorweld.analysis.ranges import Bounds
+from tensorweld.analysis.proofs import Proofs
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph, Node, Value
 from tensorweld.schedule.fusion import FusionPass
@@ -38,13 +38,13 @@ def untiled_schedule(
 ) -> UntiledSchedule:
     """`vectorise` chooses a nest's lanes. `hoists` says whether loops keep their invariants."""
     models: dict[Signature, Nest] = {}
-    bounds = Bounds(graph)
+    proofs = Proofs(graph)
 
     def schedule(graph: Graph, aliases: Aliases = ()) -> UntiledSchedule:
         pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
         saved = saved_from_updates(graph, replaced(graph, aliases).values())
         needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
-        nests = choose_nests(graph, set(needed_at), pins, bounds, tuning, hoists)
+        nests = choose_nests(graph, set(needed_at), pins, proofs, tuning, hoists)
         for nest in nests:
             nest.signature = nest_signature(nest)
             if (model := models.setdefault(nest.signature, nest)) is not nest:

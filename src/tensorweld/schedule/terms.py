@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tensorweld.analysis.ranges import Bounds
+from tensorweld.analysis.proofs import Proofs
 from tensorweld.errors import InternalError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
@@ -60,9 +60,9 @@ class TermWriter:
     """
 
     def __init__(
-        self, stored: dict[Value, str], rearranged: set[Value], bounds: Bounds, hoists: bool
+        self, stored: dict[Value, str], rearranged: set[Value], proofs: Proofs, hoists: bool
     ) -> None:
-        self._bounds = bounds
+        self._proofs = proofs
         self._hoists = hoists
         self.stored = stored  # Values that must not be inlined, and why. Grows as awkward indices are found.
         self.uses: dict[Value, dict[tuple[Nest, Indices], Term]] = defaultdict(dict)
@@ -124,7 +124,7 @@ class TermWriter:
             # Only a scalar is trusted: under padding, or in a lane that is off, an element reads as anything.
             least, greatest = value.dtype.limits
             is_inside = surely_le(low, least) and surely_le(greatest, high)
-            is_inside = is_inside or (not value.shape and self._bounds.contain(value, low, high))
+            is_inside = is_inside or (not value.shape and self._proofs.contain(value, low, high))
             self._lookups[key] = Lookup(*key, needs_clamp=not is_inside)
         return Index.of(self._lookups[key])
 

@@ -20,6 +20,7 @@ from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.sizes import Size, estimate, most
 from tensorweld.ir.types import DType
 from tensorweld.passes.pipeline import prepare_with, tidy
+from tensorweld.passes.prove import prove_indices
 from tensorweld.passes.raising import raise_loops
 from tensorweld.passes.sizes import has_symbols, largest_tensors
 from tensorweld.passes.status import final_check, should_branch_out
@@ -103,6 +104,9 @@ def prepare(
     """The graph that the planner takes. It does not depend on the tuning."""
 
     def lowered(graph: Graph) -> Graph:
+        if (proved := prove_indices(graph)) is not graph:
+            observe("prove_indices", proved)
+            graph = tidy(proved, observe)
         if (raised := raise_loops(graph, exact)) is not graph:
             observe("raise_loops", raised)
             graph = tidy(raised, observe)

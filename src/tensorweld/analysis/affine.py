@@ -187,7 +187,7 @@ class Scope:
         return None
 
     def decided(self, test: Value, depth: int = _DEEPEST_FORM) -> bool | None:
-        """The outcome of a test of order, as of whether an index counts from the end, if there is only one."""
+        """The outcome of a test of order, as of whether an index counts from the end, if it is sure."""
         op = test.op
         if not isinstance(op, ops.Compare) or op.direction in (Direction.EQ, Direction.NE):
             return None
@@ -198,7 +198,8 @@ class Scope:
 
     def margin(self, test: Value, depth: int = _DEEPEST_FORM) -> Affine:
         """A form that is negative just when a test of order fails."""
-        assert isinstance(op := test.op, ops.Compare)
+        op = test.op
+        assert isinstance(op, ops.Compare)
         x, y = (self.of(operand, depth) for operand in test.operands)
         gap = x - y if op.direction in (Direction.GT, Direction.GE) else y - x
         return gap - int(op.direction in (Direction.LT, Direction.GT))

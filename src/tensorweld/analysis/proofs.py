@@ -29,7 +29,7 @@ _INDEX: Final = TensorType(DType.I64)
 
 
 class Proofs:
-    """About the scalars of a graph and of its regions. Each region is analysed when it is first asked about."""
+    """About the scalars of a graph and of its regions. A region is analysed when it is first asked about."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -199,7 +199,7 @@ class _Induction:
 
 
 def _is_at_least(scope: Scope, x: Value, sign: int, least: Affine, tests: Sequence[Value]) -> bool:
-    """Whether `sign * x >= least` when all the tests are true. A branch's result is followed into each arm."""
+    """Whether `sign * x >= least` when all the tests are true. It looks into each arm of a branch."""
     if scope.proves(least, scope.of(x) * sign, [x for test in tests for x in _implied(scope, test, True)]):
         return True
     if not x.node or not _is_branch(x):

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorweld.analysis.ranges import value_range
 from tensorweld.ir.ops import Fault
+from tensorweld.ir.patterns import splat
 from tensorweld.ir.sizes import MOST, Size, least, most
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
@@ -237,10 +238,18 @@ def _integer(function: Any, inputs: Sequence[Any]) -> Traced:
     result = tensor(call(ufunc, *low))
     is_shrunk = function is operator.floordiv and type(inputs[1]) is int and inputs[1] != -1
     if ufunc in _GROWING and not is_shrunk and value_range(result.value, trace.ranges) == DType.I64.limits:
-        flags.append(has_wrapped(ufunc, [tensor(x) for x in low], result))
+        flags.append(_has_outgrown(ufunc, [tensor(x) for x in low], result))
     made = scalar(result, is_weak=True)
     made.wrapped = functools.reduce(operator.or_, flags) if flags and not is_masked else None
     return made
+
+
+def _has_outgrown(ufunc: np.ufunc, inputs: Sequence[Tensor], result: Tensor) -> Tensor:
+    """A sum that wraps has moved the wrong way. That is quick to test, and can often be disproved."""
+    if ufunc not in (np.add, np.subtract) or any(x.dtype is not DType.I64 for x in inputs):
+        return has_wrapped(ufunc, inputs, result)
+    x, y = inputs[::-1] if ufunc is np.add and splat(inputs[0].value) is not None else inputs
+    return (result < x) ^ (y < 0 if ufunc is np.add else y > 0)
 
 
 def _is_mask(function: Any, inputs: Sequence[Any]) -> bool:

@@ -63,12 +63,19 @@ def _stepping(start: Any, stop: Any, step: Any) -> Steps:
     if _is(step, 1):
         return Steps(start, stop)
     if _is(step, -1):
-        return Steps(0, start - stop, lambda i: start - i)
+        return Steps(0, start - stop, lambda i: _between(start - i))
     if type(step) is int:
         count = (stop - start + step - 1) // step if step > 0 else (start - stop - step - 1) // -step
     else:
         count = -((start - stop) // step)
-    return Steps(0, count, lambda i: start + i * step)
+    return Steps(0, count, lambda i: _between(start + i * step))
+
+
+def _between(item: Any) -> Any:
+    """An item lies between the bounds, so it fits in 64 bits even if a term of it does not."""
+    if isinstance(item, Traced):
+        item.wrapped = None
+    return item
 
 
 class Range:

@@ -87,6 +87,7 @@ class _Writer:
         self._kernels = Kernels(target, polls)
         self._outlined: dict[s.Kernel, s.Kernel] = {}
         self._depth = self._inlined = 0
+        self._runs = 1.0  # How often the loops around may run what is being written.
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
 
     def write(self, actions: Sequence[Action]) -> float:
@@ -204,15 +205,15 @@ class _Writer:
 
     def _loop(self, loop: Loop, bounds: Buffer | None = None) -> float:
         """Returns the cycles that it has not counted towards the next poll. `bounds` replace a For's own."""
-        outer, self.loops = self.b, True
+        outer, self.loops, runs = self.b, True, self._runs
         inner = (x.node for x in every_action(loop.body) if isinstance(x, Loop))
         shares = any(isinstance(self._shared.get(node), Sharing) for node in inner)
-        if is_nest := not (self._in_nest or shares) and _is_scalar_nest(loop, self._target):
+        if is_nest := not (self._in_nest or shares) and _is_scalar_nest(loop, self._target, runs):
             self.b, self._in_nest = LoopBuilder(), True
-        self._depth += 1
+        self._depth, self._runs = self._depth + 1, runs * _own_steps(loop)
         is_counted = isinstance(loop.node.op, ops.For) and not halves(loop)
         cycles = self._counted(loop, bounds) if is_counted else self._repeated(loop)
-        self._depth -= 1
+        self._depth, self._runs = self._depth - 1, runs
         if is_nest:
             outer.emit(s.ScalarNest(self.b.body, frozenset(slot.buffer for slot in loop.carries)))
             self.b, self._in_nest = outer, False
@@ -317,7 +318,7 @@ def _step_cycles(cycles: float) -> int:
     return min(int(cycles) + _STEP_CYCLES, _POLL_CYCLES)
 
 
-def _is_scalar_nest(loop: Loop, target: Target) -> bool:
+def _is_scalar_nest(loop: Loop, target: Target, runs: float) -> bool:
     """Other kernels are vectorised already, and LLVM's loop passes would only take time over them.
 
     For a small processor they would also make long code, and 64-bit divisions that need a library.
@@ -325,7 +326,14 @@ def _is_scalar_nest(loop: Loop, target: Target) -> bool:
     actions = list(every_action([loop]))
     is_small = sum(isinstance(x, Run) for x in actions) <= _MAX_INLINED
     is_scalar = is_small and target.pointer_bytes == 8 and all(map(_is_scalar, actions))
-    return is_scalar and _counted_steps([loop]) >= _WORTH_LOOP_PASSES
+    return is_scalar and runs * _counted_steps([loop]) >= _WORTH_LOOP_PASSES
+
+
+def _own_steps(loop: Loop) -> float:
+    """A While counts only if it has checks, which LLVM's passes can join with the clamps that follow them."""
+    if isinstance(op := loop.node.op, ops.For):
+        return op.most_steps or math.inf
+    return math.inf if any(isinstance(x, Perform) for x in every_action(loop.body)) else 1
 
 
 def _counted_steps(actions: Sequence[Action]) -> float:
@@ -333,8 +341,7 @@ def _counted_steps(actions: Sequence[Action]) -> float:
     steps = 1.0
     for action in actions:
         if isinstance(action, Loop):
-            own = (op.most_steps or math.inf) if isinstance(op := action.node.op, ops.For) else 1
-            steps = max(steps, own * _counted_steps(action.body))
+            steps = max(steps, _own_steps(action) * _counted_steps(action.body))
         elif isinstance(action, Branch):
             steps = max(steps, *map(_counted_steps, action.branches))
     return steps

@@ -247,3 +247,13 @@ def test_explain_says_which_line_fixed_a_size():
     assert "x.shape[0] is fixed at 4, because Python needs it at" in " ".join(
         str(f.explain(np.ones(4))).split()
     )
+
+
+def test_a_slice_may_end_at_a_counter_whose_bound_is_the_counter_of_an_outer_loop():
+    def sweep(x):
+        for i in range(len(x)):
+            for j in range(i):
+                x[: j + 1] += 1
+        return x
+
+    np.testing.assert_array_equal(tw.jit(sweep)(np.ones(20)), sweep(np.ones(20)))

@@ -53,18 +53,25 @@ def program_text(function):
     return print_loops(generate(graph, host_target(), polls=False).code.body)
 
 
+def edges(x, least=0, spare=0):
+    for i in range(len(x)):
+        x[i] = x[max(i - 1, least)] / 2 + x[min(i + 1, len(x) - 1 + spare)]
+
+
 @pytest.mark.parametrize("function", [neighbours, bins, search, triangle])
 def test_an_index_that_tests_keep_in_range_is_neither_checked_nor_clamped(function):
     assert not re.findall(r"fail with|max\(", program_text(function))
 
 
-def test_a_falling_carry_keeps_the_bound_that_it_starts_with():
-    assert "fail with" not in program_text(insertion_sort)
+@pytest.mark.parametrize("function", [insertion_sort, edges])
+def test_an_index_that_the_function_clamps_is_not_checked(function):
+    assert "fail with" not in program_text(function)
 
 
 VARIANTS = {
     insertion_sort: [(0, 1), (-1, 1), (0, 2), (-21, 1)],
     neighbours: [(0, 1), (-1, 1), (0, 2)],
+    edges: [(0, 0), (-1, 0), (0, 1)],
     bins: [(0, 0), (-3, 0), (0, 2)],
     search: [(0, 1), (1, 1), (0, -1), (0, 3)],
     triangle: [(0, 0), (1, 0), (0, 1)],

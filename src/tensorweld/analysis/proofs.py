@@ -7,7 +7,7 @@ the body runs, so `x[j + 1]` is in range. Such bounds are guessed, and then chec
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
 from tensorweld.analysis.affine import Affine, Scope
@@ -177,11 +177,11 @@ class _Induction:
         found = [_Bound(slot, sign, self._first(slot) * sign) for slot, sign in ends]
         found += [_Bound(slot, 1, Affine()) for slot in self._slots]
         scope = self._scope(far)
-        newest = min(scope.of(self._body.parameters[slot]).terms[0][0].number for slot in self._slots)
-        for fact in (x for test in self._goes_on for x in _implied(scope, test, True)):
-            for slot, sign in ends:
-                least = scope.of(self._body.results[slot]) * sign - fact
-                found += [_Bound(slot, sign, least)] * all(x.number < newest for x, _ in least.terms)
+        first_own = min(scope.of(self._body.parameters[slot]).terms[0][0].number for slot in self._slots)
+        for slot in self._slots:
+            for way in _Way(scope, self._body.results[slot], self._goes_on).walk():
+                bounds = (_Bound(slot, k, way.form * k - fact) for fact in way.facts for k in (1, -1))
+                found += (x for x in bounds if all(y.number < first_own for y, _ in x.least.terms))
         return far + found
 
     def _scope(self, bounds: Sequence[_Bound]) -> Scope:
@@ -195,20 +195,34 @@ class _Induction:
     def _is_kept(self, scope: Scope, bound: _Bound) -> bool:
         before = scope.of(self._body.parameters[bound.slot]) * bound.sign
         least = before - _DRIFT if bound.is_far else bound.least
-        return _is_at_least(scope, self._body.results[bound.slot], bound.sign, least, self._goes_on)
+        return _Way(scope, self._body.results[bound.slot], self._goes_on).is_at_least(least, bound.sign)
 
 
-def _is_at_least(scope: Scope, x: Value, sign: int, least: Affine, tests: Sequence[Value]) -> bool:
-    """Whether `sign * x >= least` when all the tests are true. It looks into each arm of a branch."""
-    if scope.proves(least, scope.of(x) * sign, [x for test in tests for x in _implied(scope, test, True)]):
-        return True
-    if not x.node or not _is_branch(x):
-        return False
-    for branch in x.node.regions:
-        own = [branch.results[test.index] for test in tests if test.node is x.node]
-        inner = _in_branch(scope, x.node, branch, _DEEPEST_TEST)
-        if all(_may_be(test, True) for test in own) and not _is_at_least(
-            inner, branch.results[x.index], sign, least, own
-        ):
-            return False
-    return True
+class _Way:
+    """A carry's next value, on the paths through the body after which all the tests are true."""
+
+    def __init__(self, scope: Scope, x: Value, tests: Sequence[Value]) -> None:
+        self._scope, self._x, self._tests = scope, x, tests
+        self.form = scope.of(x)
+        self.facts = [fact for test in tests for fact in _implied(scope, test, True)]
+
+    def is_at_least(self, least: Affine, sign: int) -> bool:
+        if self._scope.proves(least, self.form * sign, self.facts):
+            return True
+        return _is_branch(self._x) and all(x.is_at_least(least, sign) for x in self._arms())
+
+    def walk(self) -> Iterator["_Way"]:
+        yield self
+        for arm in self._arms():
+            yield from arm.walk()
+
+    def _arms(self) -> Iterator["_Way"]:
+        """If a branch gives the value, the same in each arm that can lead to another step."""
+        if (case := self._x.node) is None or not _is_branch(self._x):
+            return
+        for arm in case.regions:
+            tests = [arm.results[test.index] for test in self._tests if test.node is case]
+            if all(_may_be(test, True) for test in tests):
+                yield _Way(
+                    _in_branch(self._scope, case, arm, _DEEPEST_TEST), arm.results[self._x.index], tests
+                )

@@ -151,6 +151,7 @@ class Copy:
     source: Buffer
     destination: Buffer
     polls: bool = False  # Whether a huge one looks for an interrupt between its pieces.
+    number: int | None = None  # What the source holds, if that is a constant integer.
 
 
 @dataclass(frozen=True, slots=True)

@@ -317,8 +317,10 @@ def _end_of_scope(nodes: Sequence[Node], start: int) -> int:
 
 
 def _needed(node: Node) -> set[Symbol]:
+    """Defining a size tests it against its bound, so that needs the bound's symbols too."""
     nodes = (node, *(inner for region in node.regions for inner in region.all_nodes()))
     found = {symbol for each in nodes for symbol in mentioned(each.op)}
+    found.update(*(symbols_in(x.op.symbol.high) for x in nodes if isinstance(x.op, ops.DefineSize)))
     return found.union(*(mentioned(x.type) for each in nodes for x in (*each.operands, *each.results)))
 
 

@@ -185,6 +185,19 @@ def select_equal(b: Builder, op: ops.Select, node: Node) -> Value | None:
     return y if is_equal and x.dtype.is_integer else None
 
 
+@RULES.on(ops.Select)
+def select_extreme(b: Builder, op: ops.Select, node: Node) -> Value | None:
+    """where(x < y, x, y) -> min(x, y), whose range is known. Not for floats: NaN and -0.0 would differ."""
+    condition, x, y = node.operands
+    test = condition.op
+    if not isinstance(test, ops.Compare) or not x.dtype.is_integer or set(condition.operands) != {x, y}:
+        return None
+    if test.direction in (Direction.EQ, Direction.NE):
+        return None
+    is_least = (test.direction in (Direction.LT, Direction.LE)) == (condition.operands[0] is x)
+    return b.apply(Fn.MINIMUM if is_least else Fn.MAXIMUM, x, y)
+
+
 @RULES.on(ops.Assert)
 def assert_true(b: Builder, op: ops.Assert, node: Node) -> Value | None:
     token, holds = node.operands

@@ -77,7 +77,6 @@ class _Writer:
         self._target = target
         self._shared = shared or {}
         self._bundles = bundles
-        self._keeps_copies = not bundles  # A report has a row for each.
         self._polls = polls
         self.b = LoopBuilder()
         self.local_bytes: set[int] = set()
@@ -101,10 +100,9 @@ class _Writer:
                 case list():
                     self._launch(_bundle([self._kernel(run) for run in action]))
                     cycles += sum(run.fusion.cycles for run in action)
-                case Move(source, destination) if (number := self._immediate(source)) is not None:
-                    self.b.store(destination.buffer, 0, number)
                 case Move(source, destination) if source.nbytes:
-                    self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls))
+                    number = _immediate(source) if self._depth else None
+                    self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls, number))
                     cycles += estimate(source.nbytes) / 8
                     self.scaled_cycles += source.nbytes * (CYCLE_SCALE // 8)
                 case Perform():
@@ -125,9 +123,6 @@ class _Writer:
                 self.b.emit(s.Poll())
                 polled_at = cycles
         return cycles
-
-    def _immediate(self, source: Slot) -> Expr | None:
-        return _immediate(source) if self._depth and not self._keeps_copies else None
 
     def _kernel(self, run: Run) -> s.Launch:
         fusion = run.fusion
@@ -306,12 +301,12 @@ def _symbols(loop: Loop) -> int:
     return max((symbol.number + 1 for symbol in used), default=0)
 
 
-def _immediate(slot: Slot) -> Expr | None:
+def _immediate(slot: Slot) -> int | None:
     """A constant flag or count. LLVM can follow that through a branch, but not one that is loaded."""
     op = slot.constant
     if op is None or op.type.shape or op.type.dtype not in (DType.BOOL, DType.I32, DType.I64):
         return None
-    return constant(int(op.array), DType.U8 if op.type.dtype is DType.BOOL else op.type.dtype)
+    return int(op.array)
 
 
 def _step_cycles(cycles: float) -> int:

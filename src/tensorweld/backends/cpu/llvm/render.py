@@ -158,6 +158,10 @@ class _Statements(FunctionWriter):
         self._leave_if(self.value(f"icmp ne i32 {status}, 0"), "interrupted")
 
     def _copy(self, copy: s.Copy) -> None:
+        if copy.number is not None:
+            stored = f"i{8 * copy.source.nbytes} {copy.number}"
+            self.lines.append(f"store {stored}, ptr {self.address(copy.destination)}, align 1")
+            return
         nbytes, places = copy.source.nbytes, [self.address(copy.destination), self.address(copy.source)]
         if isinstance(nbytes, Size):
             self._move(places[0], places[1], nbytes)

@@ -120,7 +120,7 @@ def test_statements_in_machine_code(line):
         ("np.broadcast_to(x, (2, 4, 6))[0] = 1", ValueError, "read-only"),
         ("r = x[x > 9].max()", ValueError, "picks nothing"),
         ("as_strided(x, (99,), (8,))", ValueError, "outside"),
-        ("r = any(v > 0 for v in x[0])", Exception, "np.any"),
+        ("r = sorted(x[0])", Exception, "np.any"),
         ("list(range(k[0]))", Exception, "not a list"),
         ("x[x > 0] = x[x < 0]", ValueError, r"from shape \(\d+,\) into shape \(\d+,\)"),
         ("x.copy().resize((3, 8))", Exception, "np.resize"),

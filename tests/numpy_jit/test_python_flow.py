@@ -73,6 +73,7 @@ def compare(text, monkeypatch, backend="reference"):
         got, wanted = outcome(compiled, ours), outcome(function, theirs)
         if not isinstance(wanted, Exception):
             assert_same((got, ours), (wanted, theirs))
+            assert [got is x for x in ours] == [wanted is x for x in theirs]
         elif isinstance(got, tw.TensorweldError):
             assert isinstance(got, type(wanted))
         else:
@@ -204,6 +205,10 @@ return [v if v > 0 else 0 for v in x[:3]], {j: sign(y[j]) for j in range(2)}
 
 # min and max give one of their operands
 return max(0, x[0]), min(k[0], 2.5, 4), max(x[0], 0.0) * np.float32(2)
+
+# an argument or a new array
+if x[0] > 0: return x
+return y if k[0] == 8 else y + 1
 
 # tests of type
 v = x[0] if k[0] else 0
@@ -368,7 +373,7 @@ return a is x, b
 for i in range(k[0] + 10):
     y[1:-1] = (x[2:] + x[:-2]) / 2
     x, y = y, x
-return x.sum()
+return x
 
 # three arrays in rotation
 a, b, c = x.copy(), y.copy(), np.zeros(12)
@@ -572,6 +577,7 @@ REFUSED = [
     ("s = x[0] if k[0] else 0\nreturn k * s", "depends on the path", 3),
     ("with np.errstate(all='ignore'):\n if k[0]: return 1\n x[0] = 2", "leaves a `with`", 2),
     ("try: return root(x[0])\nexcept Negative: return 0.0", "cannot catch", None),
+    ("z = x if k[0] else y\nreturn z is x", "the same one", 3),
     ("global count\nif k[0]: count = 1", "changes `count`", 3),
 ]
 

@@ -392,6 +392,10 @@ class _Writer(Guards):
 
     def _output(self, output: Output) -> str:
         x = self.leaf(output.position) if output.is_argument else f"results[{output.position}]"
+        if output.choice:
+            at, leaves = output.choice
+            options = ", ".join(f"{leaf}: {self.leaf(leaf)}" for leaf in leaves)
+            x = f"{{{options}}}.get({self.name(_ints)}(results[{at}]), {x})"
         if not output.views:
             if self._on_device and not output.is_argument:
                 return x  # Making a scalar of it would wait for the device.

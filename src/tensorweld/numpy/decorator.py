@@ -244,6 +244,7 @@ class _Traces:
             return ()
         graph, pairs = recording.graph, dict(recording.written)
         kept = {each.position for each in recording.outputs if isinstance(each, Output) and each.is_argument}
+        kept.update(at for x in recording.outputs if isinstance(x, Output) and x.choice for at in x.choice[1])
         for at, leaf in enumerate(recording.inputs):
             is_free = leaf not in kept and at not in pairs.values() and recording.outer.is_only_passed(leaf)
             if is_free and recording.paths[leaf].partition(".")[0] in self._donated:

@@ -60,6 +60,9 @@ class Output(NamedTuple):
     position: int
     role: Role = Role.ARRAY
     views: tuple[View, ...] = ()
+    choice: tuple[int, tuple[int, ...]] | None = (
+        None  # A result that may name one of these leaves in its place.
+    )
 
     def viewed(self, view: View) -> "Output":
         return self._replace(views=(*self.views, view))
@@ -459,7 +462,22 @@ class Results:
         if self._is_shared(x.buffer):
             return self._viewed(x)
         made = self._add(x.read().value)
+        if x.layout.is_same(Layout.dense(x.buffer.shape)) and x.view_as is None:
+            made = self._chosen(made, x.buffer)
+        elif self._candidates(x.buffer):
+            return self._viewed(x)
         return made if x.is_writable else made.viewed(View(_read_only))
+
+    def _candidates(self, buffer: Buffer) -> tuple[int, ...]:
+        """The arguments that a branch or a loop may have left in its place."""
+        if buffer.chosen is None or active().outer.history is None:
+            return ()
+        return tuple(sorted(x.leaf for x in buffer.aliases if x.leaf is not None and not x.outside))
+
+    def _chosen(self, made: Output, buffer: Buffer) -> Output:
+        if buffer.chosen is None or not (leaves := self._candidates(buffer)):
+            return made
+        return made._replace(choice=(self._add(buffer.chosen.value).position, leaves))
 
     def _is_shared(self, buffer: Buffer) -> bool:
         """Whether the caller can also reach its memory by another array."""
@@ -481,7 +499,7 @@ class Results:
             base = self._viewed(buffer.origin[0]).viewed(self._view(buffer.origin[1], buffer.shape))
         else:
             base = self._bases.get(buffer) or self._bases.setdefault(
-                buffer, self._add(trace.load(buffer).value)
+                buffer, self._chosen(self._add(trace.load(buffer).value), buffer)
             )
         start = sum((trace.local(move.index) * move.stride for move in layout.moves), layout.start)
         make = functools.partial(_view, x.view_as, x.is_writable)

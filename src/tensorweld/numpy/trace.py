@@ -1,5 +1,6 @@
 """The state of a trace: the graphs being built, and the memory that the traced code thinks it has."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -183,6 +184,7 @@ class Buffer:
     doubt: tuple[str, str] | None = None  # Why the contents might not be NumPy's, and the fix.
     outside: Outside | None = None
     leaf: int | None = None  # Set if it is the caller's memory.
+    chosen: Tensor | None = None  # If a branch or loop left it, the leaf that it then is, or -1.
     origin: tuple[Any, Callable[..., Array]] | None = None  # A twin, and how NumPy makes of it this shape.
 
     @property
@@ -273,6 +275,7 @@ class Trace(ABC):
         self.is_tentative = False  # It has symbols or defers effects, and is made again without if it fails.
         self.journal: list[tuple[Buffer, Array | None]] = []  # Each that was opened, or with None doubted.
         self.premise: Tensor | None = None  # Checks hold only where this does.
+        self.handled = sys.exception()  # The error that was being handled when it began.
         self.has_loops = False  # It has compiled loops of Python's that it could have unrolled.
         self.was_held_back = False  # It wanted to do something that a tentative trace must not.
         self.unrolls = False  # It unrolls them.

@@ -12,7 +12,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.ops.effects import copy_of
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.errors import is_users, raised_at, refuse, traced_frames
+from tensorweld.numpy.errors import BadTypeError, is_users, raised_at, refuse, traced_frames
 from tensorweld.numpy.texts import holds_traced
 from tensorweld.numpy.trace import active
 
@@ -22,7 +22,8 @@ _OF_VALUES: Final = (ArithmeticError, LookupError, NameError, ValueError)
 
 def is_programs(error: Exception) -> bool:
     """Whether plain Python would raise it too."""
-    if isinstance(error.__cause__ or error.__context__, UnsupportedError):
+    cause = error.__cause__ or (None if error.__context__ is active().handled else error.__context__)
+    if isinstance(cause, UnsupportedError):
         return False
     last = error.__traceback__
     while last and last.tb_next:
@@ -30,7 +31,8 @@ def is_programs(error: Exception) -> bool:
     is_users_own = last is not None and is_users(last.tb_frame.f_globals.get("__name__"))
     if last and is_users_own and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
         return True
-    return isinstance(error, _OF_VALUES) and not holds_traced(error)
+    is_numpys = isinstance(error, BadTypeError) and cause is None
+    return (is_numpys or isinstance(error, _OF_VALUES)) and not holds_traced(error)
 
 
 def passing(error: Exception, leave: Any) -> Exception:

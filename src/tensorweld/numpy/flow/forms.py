@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, NoReturn, TypeAlias
 
+import numpy as np
+
 from tensorweld.errors import Location, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.graph import mentioned
@@ -73,13 +75,21 @@ class Array:
 
     @property
     def types(self) -> list[TensorType]:
-        return [self.dense.type]
+        return [self.dense.type, TensorType(DType.I32)]
 
-    def parts(self, x: Any) -> list[Tensor]:
-        return [x.read()]
+    def parts(self, x: Traced) -> list[Tensor]:
+        """With the argument that it is, if any."""
+        buffer = x.buffer
+        if x.view_as is not None or not x.layout.is_same(Layout.dense(buffer.shape)):
+            return [x.read(), tensor(-1, np.int32)]
+        if buffer.chosen is not None:
+            return [x.read(), active().local(buffer.chosen)]
+        return [x.read(), tensor(-1 if buffer.leaf is None or buffer.outside else buffer.leaf, np.int32)]
 
     def holding(self, parts: Sequence[Tensor]) -> Traced:
-        return self.dense.holding(parts[0])
+        made = self.dense.holding(parts[0])
+        made.buffer.chosen = parts[1]
+        return made
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -14,6 +14,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Node
 from tensorweld.numpy.array import Traced, scalar
 from tensorweld.numpy.conversion import tensor
+from tensorweld.numpy.errors import refuse
 from tensorweld.numpy.flow.failures import fail_unless
 from tensorweld.numpy.flow.forms import UNBOUND, Conflict, PartlyBound
 from tensorweld.numpy.flow.iteration import Steps, is_counted
@@ -21,7 +22,7 @@ from tensorweld.numpy.flow.mixed import Mixed, kinds_of
 from tensorweld.numpy.operators import call
 from tensorweld.numpy.outer import outer_of
 from tensorweld.numpy.sizes import decided
-from tensorweld.numpy.trace import active, running
+from tensorweld.numpy.trace import Buffer, active, running
 from tensorweld.numpy.trees import original
 
 DONE: Final = object()  # What an iterator gives when it has no more.
@@ -82,7 +83,15 @@ def identical(a: Any, b: Any) -> Any:
         if type(other) in (bool, np.bool_, types.NoneType) and type(other) in kinds_of(x) and _is_traced(x):
             is_kind = x.is_kind(type(other)) if isinstance(x, Mixed) else tensor(True)
             return scalar(is_kind & (other is None or tensor(_python_bool(x)) == bool(other)), is_weak=True)
+    if a is not b and type(a) is type(b) is Traced and _may_be_one(a.buffer, b.buffer):
+        raise refuse(
+            "whether these two arrays are the same one depends on the data", "keep a flag that says so"
+        )
     return outer_of(trace).identical(a, b)
+
+
+def _may_be_one(a: Buffer, b: Buffer) -> bool:
+    return a is not b and b in a.aliases and (a.chosen is not None or b.chosen is not None)
 
 
 def contains(x: Any, items: Any) -> Any:

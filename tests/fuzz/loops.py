@@ -32,6 +32,7 @@ class Source:
     def __init__(self, seed):
         self.chance, self.names = random.Random(seed), 0
         self.depth = self.chance.choice((1, 2, 2, 2, 3, 3))
+        self.plain = self.chance.choice((1, 1, 10))  # How much likelier whole ranges and bare counters are.
         self.lines = ["def nest(a, b, x, p, u, v, w):", f"    n = len(x) - {MARGIN}"]
         self.lines += ["    u, v, w = u.copy(), v.copy(), w.copy()"] * self.chance.randrange(2)
         self.pick(self.loop, 5, self.fold, 1)([], 1)
@@ -50,11 +51,13 @@ class Source:
     def bounds(self, counters):
         i = self.chance.choice(counters or ["2"])
         rows = f"p[{i}] % 4, p[{i} + 1] % n"
-        return self.pick("0, n", 10, "1, n", 2, f"0, {i}", 2, f"{i} + 1, n", 2, f"0, {i} + 1", 1, rows, 1)
+        return self.pick(
+            "0, n", 10 * self.plain, "1, n", 2, f"0, {i}", 2, f"{i} + 1, n", 2, f"0, {i} + 1", 1, rows, 1
+        )
 
     def index(self, i):
         odd = f"{i} + 1", 1.5, f"{i} - 1", 1, f"n - {i}", 1, f"p[{i}]", 0.7, f"{i} // 2", 0.3, "1", 1
-        return self.pick(i, 20, *odd)
+        return self.pick(i, 20 * self.plain, *odd)
 
     def element(self, array, counters):
         counters = counters or ["0"]
@@ -63,7 +66,7 @@ class Source:
         return f"{array}[{', '.join(map(self.index, chosen))}]"
 
     def factor(self, counters):
-        array = self.chance.choice(self.pick(READ_ONLY, 5, WRITTEN, 1))
+        array = self.chance.choice(self.pick(READ_ONLY, 5 * self.plain, WRITTEN, 1))
         element = self.element(array, counters)
         return element if array in READ_ONLY else f"({element} % 5)"
 

@@ -257,3 +257,19 @@ def test_a_slice_may_end_at_a_counter_whose_bound_is_the_counter_of_an_outer_loo
         return x
 
     np.testing.assert_array_equal(tw.jit(sweep)(np.ones(20)), sweep(np.ones(20)))
+
+
+def test_a_window_in_a_python_loop_is_cut_short_unless_its_length_is_needed():
+    def sweep(x, starts):
+        total = 0.0
+        for i in starts:
+            total += x[i - 1 : i + 8].sum()
+            total += x[i : i + 3] @ np.ones(3)
+        for i in range(0, len(x), 4):
+            x[i : i + 4] -= x[i : i + 4].max()
+        return total, x
+
+    compiled = tw.jit(sweep)
+    for size in 50, 61:
+        got, wanted = (f(np.arange(float(size)), np.arange(size - 2)) for f in (compiled, sweep))
+        np.testing.assert_equal(got, wanted)

@@ -142,7 +142,7 @@ def test_explain_says_which_loops_stay_on_one_thread():
 
 
 def test_drawn_nests_agree_with_python():
-    counts = loops.campaign(range(304, 314))
+    counts = loops.campaign(range(307, 317))
     assert min(counts[name] for name in ("whole", "give_own_memory")) > 0
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorweld.analysis.ranges import distance, value_range
 from tensorweld.errors import BadIndexError, ShapeError
+from tensorweld.ir.guards import Guards
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.sizes import Size, same, symbols_in
 from tensorweld.ir.types import Array, DType, Shape
@@ -99,6 +100,14 @@ def _is_inside(index: Traced, x: Tensor, size: int) -> bool:
         return False
     at = decided(index.formula, None)
     return at is not None and is_assumed(at) and is_assumed(size - 1 - at)
+
+
+def _may_shorten() -> bool:
+    """Whether a slice such as `x[i : i + 3]` is cut short at the end of its array, or else must fit."""
+    trace = active()
+    if trace.windows is None or not Guards.current():
+        return False
+    return trace.windows.setdefault(trace.builder.where, True)
 
 
 def _item(item: Any) -> Any:
@@ -252,6 +261,8 @@ class _Walk:
             if not guards.ask(guards.apply(lambda at, room: 0 <= int(at) < room, [item.start.step, limit])):
                 return False
         elif not _is_inside(item.start, start, room):
+            if _may_shorten():
+                return False
             start = start.astype(DType.I64)
             fits = ((start >= 0) & (start < room)) | ((start >= -size) & (start < -span))
             fix = "NumPy would shorten it, but this slice is compiled for one length; pad the array"

@@ -280,6 +280,8 @@ class Trace(ABC):
         self.was_held_back = False  # It wanted to do something that a tentative trace must not.
         self.unrolls = False  # It unrolls them.
         self.splits = False  # It keeps the arms of a branch apart where they leave arrays that may be shared.
+        # In Python's own loops: whether the slices of a fixed span on each line may be cut short.
+        self.windows: dict[Location | None, bool] | None = None
         self.outer: Surroundings
         self.effects: Deferred
         self.formatter: Formatting

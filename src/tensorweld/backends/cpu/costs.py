@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from tensorweld.backends.cpu.lanes import block_steps
+from tensorweld.backends.cpu.lanes import block_steps, sums_side_by_side
 from tensorweld.codegen.context import BLOCK
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
@@ -205,7 +205,7 @@ def granules(nest: Nest) -> dict[Var, int]:
         return {}
     squares = {nest.across: nest.lanes} if nest.across and block_steps(nest) > BLOCK else {}
     whole = nest.lanes // math.gcd(nest.lanes, math.prod(var.typical for var in nest.vector[1:]))
-    return nest.jammed | squares | {nest.vector[0]: whole}
+    return nest.jammed | squares | {nest.vector[0]: whole * (sums_side_by_side(nest) or 1)}
 
 
 def _written(stage: Stage) -> Box:

@@ -298,3 +298,12 @@ def _access(index: Index, run: Run, lanes: int, shuffled: int) -> float:
     if lanes == 1:  # Nothing is gathered, but neighbours are still kinder to the cache.
         return 1.25
     return 2 * abs(stride) if type(stride) is int and abs(stride) <= shuffled else 8 + 1.5 * lanes
+
+
+def sums_side_by_side(nest: Nest) -> int | None:
+    """The vectors of results that a reduction makes at once, if the number of results is symbolic.
+
+    One alone would wait for each addition, and a longer run would often be left over.
+    """
+    along = nest.vector[0] if nest.pattern is Pattern.REDUCE and len(nest.vector) == 1 else None
+    return 4 if along and along in nest.outer and isinstance(along.extent, Size) else None

@@ -234,8 +234,7 @@ class Frame:
     ) -> State:
         attempts = self._attempts[loop]
         try:
-            with _undone_if_it_fails():
-                return self._compiled(variables, loop, count, region, is_forced)
+            return _with_windows(partial(self._compiled, variables, loop, count, region, is_forced))
         except (InternalError, LimitError, RecursionError):  # Unrolling would not help.
             raise
         except Exception as error:
@@ -286,6 +285,24 @@ class Frame:
             _Way(~test, State.at(loop.done, variables)),
         ]
         return self._branch(self._structure.where_loop(loop), ways)
+
+
+def _with_windows(trace_loop: Callable[[], State]) -> State:
+    """A body that needs the length of a slice such as `x[i : i + 3]` is traced again, with that one fixed."""
+    trace = active()
+    outer = trace.windows
+    windows = trace.windows = dict(outer or {})
+    try:
+        while True:
+            try:
+                with _undone_if_it_fails():
+                    return trace_loop()
+            except Exception:
+                if not (own := [x for x, is_cut in windows.items() if is_cut and x not in (outer or {})]):
+                    raise
+                windows[own[-1]] = False
+    finally:
+        trace.windows = outer
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from tensorweld.backends.cpu.kernels.loops import LoopEmitter
+from tensorweld.backends.cpu.lanes import sums_side_by_side
 from tensorweld.codegen.context import CodegenContext, Point, woven
 from tensorweld.codegen.expr import Expr, constant, select, shuffle
 from tensorweld.codegen.formula import Formula, call_region, combine
@@ -86,6 +87,7 @@ def _in_order(ctx: CodegenContext, stage: Stage, fn: ops.Fn | None) -> None:
     b, nest, emitter = ctx.b, stage.nest, LoopEmitter(ctx, stage)
     elements, initial = nest.inputs[: len(nest.results)], nest.inputs[len(nest.results) :]
     unroll = 2 * _CHAINS if fn and len(nest.terms) < _LONG_FORMULA // 2 else 2 if fn else 1
+    unroll = min(unroll, sums_side_by_side(nest) or unroll)
     # Lowering left a sum this long in one piece, expecting lanes to share it.
     in_blocks = _takes_blocks(nest, fn, _LONG_SUM)
     widen = _is_f32_sum(nest, fn) and not in_blocks and not surely_le(_length(nest), _LONG_SUM)

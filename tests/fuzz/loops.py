@@ -112,7 +112,9 @@ class Source:
             for branch in branches:
                 self.add(indent, f"def {branch}():")
                 self.block(counters, indent + 1)
-            test = self.pick(f"{i} != {counters[0]}", 1, f"{self.factor(counters)} > 1", 2, f"p[{i}] < n", 1)
+            test = self.pick(
+                f"{i} != {counters[0]}", 1, f"{i} > 0", 1, f"{self.factor(counters)} > 1", 2, f"p[{i}] < n", 1
+            )
             self.add(indent, f"when({test}, {', '.join(branches)})")
         elif kind == "row":
             part = self.pick(":", 1, "1:", 1, f":{i} + 1", 2, f"{i}:", 1)

@@ -48,7 +48,8 @@ class Raised(Exception):
 
 def can_call_back(function: Any) -> bool:
     is_method = getattr(function, "__objclass__", None) is np.ndarray
-    is_special = is_method or isinstance(function, type) or function in HANDLERS or function in _OF_MEMORY
+    is_view = isinstance(function, type) and purity.package(purity.home(function)) == "numpy"  # As np.nditer.
+    is_special = is_method or is_view or function in HANDLERS or function in _OF_MEMORY
     return purity.is_numeric(function) and not is_special
 
 

@@ -91,6 +91,8 @@ class _Passed:
     atom: Atom
     parameters: list[Tensor]
     given: Any  # What the body got for it. DEAD if the body only sets it.
+    first: Any = DEAD  # Before the loop.
+    end: Any = DEAD  # After a step.
 
 
 class Body:
@@ -102,6 +104,8 @@ class Body:
         self._site, self._loop, self._count, self._run = site, loop, count, run
         self._item = stack_variable(len(loop.header.stack))
         self._forms: dict[Slot, Form] = {}  # Of what the body both reads and changes.
+        self._left: dict[Slot, Form] = {}  # Of all that it leaves.
+        self._atoms: list[_Passed] = []
         self._is_sure = not count or bool(count.has_steps())
         self._bounds = count.tensors if count else []
         trace = active()
@@ -139,9 +143,8 @@ class Body:
         is_steady = True
         for slot in filter(self._is_read, self._forms | self.outcome.changes):
             old = self._forms[slot] if slot in self._forms else Fixed(self._site.first(slot))
-            new = forms.changed(
-                self._site.checked(slot, forms.joined(old, self.outcome.form(slot))), _widened
-            )
+            joined = self._site.checked(slot, forms.joined(old, self.outcome.form(slot)))
+            new = forms.changed(joined, _widened)
             if not forms.is_steady(old, new):
                 self._forms[slot], is_steady = new, False
         return is_steady
@@ -152,28 +155,24 @@ class Body:
         scope, firsts = self.outcome.scope, [self._site.first(slot) for slot in self._forms]
         if scope.captured or scope.borrowed or any(map(_is_traced, firsts)):
             return False
-        if any(
-            isinstance(atom, Array) for form in self._forms.values() for atom, _ in forms.split(form, DEAD)
-        ):
+        if any(type(x.atom) is Array for x in self._atoms):
             return False
         nodes = scope.builder.block([]).graph.all_nodes()
         return not any(isinstance(node.op, ops.Loop | ops.CustomCall) for node in nodes)
 
     def _prepare(self) -> bool:
         """Lists the atoms. False if the body must be traced again, since arrays are no longer constants."""
-        outcome, (starts, self._left) = self.outcome, self._starts()
-        with self._inside():
-            for slot in (x for x in self._left if x not in self._passed):
-                self._passed[slot] = list(_parameters(self._left[slot], is_read=False))
-            self._ends = [
-                x for slot, form in self._left.items() for _, x in forms.split(form, outcome.value(slot))
-            ]
-        self._firsts = [x for slot, form in self._left.items() for _, x in forms.split(form, starts[slot])]
-        self._atoms = [x for slot in self._left for x in self._passed[slot]]
+        outcome, self._left, self._atoms = self.outcome, {}, []
+        for slot in self._forms | outcome.changes:
+            first = self._site.first(slot) if slot in self._forms or self._is_kept(slot) else DEAD
+            form = self._left[slot] = self._forms[slot] if slot in self._forms else self._output(slot, first)
+            with self._inside():
+                atoms = self._passed.get(slot) or list(_parameters(form, is_read=False))
+                ends = list(forms.split(form, outcome.value(slot)))
+            for x, (_, start), (_, end) in zip(atoms, forms.split(form, first), ends, strict=True):
+                self._atoms.append(replace(x, first=start, end=end))
         carries = [
-            Carry(first, x.given, x.parameters[0], end)
-            for first, x, end in zip(self._firsts, self._atoms, self._ends, strict=True)
-            if type(x.atom) is Array
+            Carry(x.first, x.given, x.parameters[0], x.end) for x in self._atoms if type(x.atom) is Array
         ]
         self._sharing = Sharing(outcome.scope, carries, self._is_sure)
         for buffer in (unseen := self._sharing.unseen()):
@@ -194,16 +193,14 @@ class Body:
             values = {slot: forms.narrowed(x, outcome.form(slot)) for slot, x in values.items()}
         return State(site.assigned(values), exits)
 
-    def _starts(self) -> tuple[dict[Slot, Any], dict[Slot, Form]]:
-        """The first values and the forms of all that the loop leaves."""
-        site, outcome, all_forms = self._site, self.outcome, dict(self._forms)
-        starts = {slot: site.first(slot) for slot in self._forms}
-        is_left = site.structure.live[self._loop.done] if self._count else frozenset()
-        for slot in (x for x in outcome.changes if x not in all_forms):
-            is_kept = not self._is_sure and (not isinstance(slot, str) or slot in is_left)
-            starts[slot] = site.first(slot) if is_kept else DEAD
-            all_forms[slot] = site.checked(slot, forms.joined(Fixed(starts[slot]), outcome.form(slot)))
-        return starts, all_forms
+    def _is_kept(self, slot: Slot) -> bool:
+        """Whether its value from before the loop is needed after it, if there is no step."""
+        return not self._is_sure and (
+            not isinstance(slot, str) or slot in self._site.structure.live[self._loop.done]
+        )
+
+    def _output(self, slot: Slot, first: Any) -> Form:
+        return self._site.checked(slot, forms.joined(Fixed(first), self.outcome.form(slot)))
 
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
@@ -213,47 +210,45 @@ class Body:
 
     def _add_while(self, steps: int) -> tuple[Iterator[Tensor], dict[Block, Tensor | None]]:
         """Gives the last values of the atoms and of what `sharing` carries, and the ways on."""
-        passed, firsts, ends, sharing = self._atoms, self._firsts, self._ends, self._sharing
-        exits, latch, count = self.outcome.exits, self._loop.latch, self._count
-        ways = [] if count and list(exits) == [latch] else list(dict.fromkeys([latch, *exits]))
-        starts = [*self._bounds, *(tensor(block is latch) for block in ways)]
-        starts += [
-            part for x, first in zip(passed, firsts, strict=True) for part in forms.parts(x.atom, first)
-        ]
-        with self._inside():
-            parameters = [*self._state, *(_parameter(_FLAG) for _ in ways)]
-            parameters += [each for x in passed for each in x.parameters]
-            results = [self._state[0] + 1, self._state[1]] if count else []
-            results += [tensor(x in exits) if (flag := exits.get(x)) is None else flag for x in ways]
-            results += [
-                part for x, end in zip(passed, ends, strict=True) for part in forms.parts(x.atom, end)
-            ]
-            own, following = sharing.carried()
-            wrapped = (x.wrapped for x in ends if isinstance(x, Traced) and x.wrapped is not None)
-            self.outcome.scope.avoidable += [(~active().local(x)).value for x in wrapped]
-        starts += sharing.starts()
+        scope, exits, latch = self.outcome.scope, self.outcome.exits, self._loop.latch
+        ways = [] if self._count and list(exits) == [latch] else list(dict.fromkeys([latch, *exits]))
+        carried, flags = self._carried(ways), len(self._bounds)
+        if steps and is_sure_to_fail(scope, carried, exits.get(latch), steps):
+            raise refuse("a step of this loop needs what only Python can do", "take it out of the loop")
 
         def test(*state: Tensor) -> Tensor:
-            tests = [state[0] < state[1]] if count else []
-            return functools.reduce(operator.and_, [*tests, *state[len(self._bounds) :][: bool(ways)]])
+            if not self._count:
+                return state[flags]
+            return (state[0] < state[1]) & state[flags] if ways else state[0] < state[1]
 
-        carried = list(zip(starts, parameters + own, results + following, strict=True))
-        if steps and is_sure_to_fail(self.outcome.scope, carried, exits.get(latch), steps):
-            raise refuse(
-                "a step of this loop needs what only Python can do", "take that step out of the loop"
-            )
-        finals = iter(regions.add_while(self.outcome.scope, carried, test, not ways)[len(self._bounds) :])
-        flags = {block: next(finals) for block in ways}
-        after: dict[Block, Tensor | None] = {
-            block: flag for block, flag in flags.items() if block is not latch
-        }
-        if count and (latch in exits or not self._is_sure):
-            after[self._loop.done] = (
-                flags[latch] | flags[self._loop.done] if self._loop.done in flags else flags.get(latch)
-            )
-        if not after:
+        finals = iter(regions.add_while(scope, carried, test, not ways)[flags:])
+        return finals, self._exits({block: next(finals) for block in ways})
+
+    def _carried(self, ways: list[Block]) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """The bounds, a flag for each way that a step can end, the atoms, and what `sharing` needs."""
+        atoms, exits = self._atoms, self.outcome.exits
+        starts = [*self._bounds, *(tensor(block is self._loop.latch) for block in ways)]
+        starts += [part for x in atoms for part in forms.parts(x.atom, x.first)]
+        with self._inside():
+            parameters = [*self._state, *(_parameter(_FLAG) for _ in ways)]
+            parameters += [each for x in atoms for each in x.parameters]
+            results = [self._state[0] + 1, self._state[1]] if self._count else []
+            results += [tensor(x in exits) if (flag := exits.get(x)) is None else flag for x in ways]
+            results += [part for x in atoms for part in forms.parts(x.atom, x.end)]
+            own, following = self._sharing.carried()
+            wrapped = (x.end.wrapped for x in atoms if isinstance(x.end, Traced))
+            self.outcome.scope.avoidable += [(~active().local(x)).value for x in wrapped if x is not None]
+        return list(zip(starts + self._sharing.starts(), parameters + own, results + following, strict=True))
+
+    def _exits(self, flags: dict[Block, Tensor]) -> dict[Block, Tensor | None]:
+        """A `for` whose last step would have gone on has run out of items."""
+        loop, exits = self._loop, dict[Block, Tensor | None](flags)
+        goes_on = exits.pop(loop.latch, None)
+        if self._count and (loop.latch in self.outcome.exits or not self._is_sure):
+            exits[loop.done] = flags[loop.latch] | flags[loop.done] if loop.done in flags else goes_on
+        if not exits:
             raise refuse("this loop never ends, except by an error", "leave it with `break` or `return`")
-        return finals, after if len(after) > 1 else dict.fromkeys(after)
+        return exits if len(exits) > 1 else dict.fromkeys(exits)
 
 
 def _is_traced(x: Any) -> bool:

@@ -1,9 +1,9 @@
 """Finds a loop that would fail where Python does not, whatever the data, so that it can be unrolled instead.
 
-    for i in range(0, 10, 4): total += x[i : i + 4].sum()      # Python shortens the last slice.
+    for i in range(30): x += 7**i % 5      # Python's int outgrows 64 bits.
 
-Other such checks are those on an int that outgrows 64 bits, and those that a `try` would catch. What they
-need of the body is run for each step, if that is only the counter and other constants.
+Other such checks are those on a slice of fixed length, and those that a `try` would catch. What they need of
+the body is run for each step, if that is only the counter and other constants.
 """
 
 from collections.abc import Sequence

@@ -228,7 +228,7 @@ def _quantile(
     if name.startswith("nan") and 0 in x.shape:
         return as_tensor(operands.TABLE["nanmean"](x, axis, keepdims=keepdims))  # As in NumPy, whatever q is.
     if 0 in pick(x.shape, axes):
-        raise ValueError("an empty array has no quantiles")
+        raise IndexError("an empty array has no quantiles")
     dtype = getattr(np, name)(np.ones(2, x.dtype.numpy), operands.stand_in(given), method=method).dtype
     fraction = inexact(given) / whole
     operands.require((fraction >= 0) & (fraction <= 1), f"q must be in the range [0, {whole}]")

@@ -50,6 +50,10 @@ def _confined(given: Any, size: int, mode: str) -> Tensor:
 def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Tensor:
     only("mode", mode, "raise", "wrap", "clip")
     x, at = operands.along(a, axis)
+    if 0 in x.shape[:at]:  # NumPy then looks at no index.
+        return operands.full(0, x.dtype, (*x.shape[:at], *_indices(indices).shape, *x.shape[at + 1 :]))
+    if mode != "raise" and x.shape[at] == 0 and not arrays.is_empty(_indices(indices).shape):
+        raise IndexError("cannot take an element from an empty axis")
     index = checked(indices, x.shape[at]) if mode == "raise" else _confined(indices, x.shape[at], mode)
     return arrays.take(x, index, at)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorweld.errors import ShapeError, UnsupportedError
-from tensorweld.ir.ops import Fn
+from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.sizes import Size, same
 from tensorweld.ir.types import Axes, DType, Kind
 from tensorweld.library import arrays as library
@@ -121,7 +121,7 @@ def average(
                 raise ShapeError(f"weights of shape {w.shape} do not fit {x.shape} along the axis {axis}")
             w = w.transpose(tuple(map(given.index, axes))).broadcast(x.shape, axes)
         total = kept(w.sum(axes), x, axes, keepdims)
-        require(total != 0, "the weights sum to zero")
+        current().require(total != 0, Fault.DIVISOR, "the weights sum to zero")
         result = kept((x * w).sum(axes), x, axes, keepdims) / total
     return (result, total) if returned else result
 
@@ -216,7 +216,7 @@ def bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
         )
     if _are_edges(bins):
         edges = as_tensor(bins)
-        if edges.rank != 1 or not edges.shape[0]:
+        if edges.rank != 1:
             raise ShapeError(f"the edges of the bins must be a vector, not of shape {edges.shape}")
         require(
             ~(operands.part(edges, 0, None, -1) > operands.part(edges, 0, 1, None)),
@@ -275,6 +275,8 @@ def histogram(
 ) -> tuple[Tensor, Tensor]:
     values = operands.ordered(as_tensor(a))
     edges = bin_edges(values, bins, range)
+    if not edges.shape[0]:  # No edges make no bins, as one edge does.
+        return histogram(a, [0.0], None, density, weights)[0], edges
     (x, marks), count = operands.arrays(flat(values), edges), edges.shape[0] - 1
     index = searchsorted(marks, x, "right") - 1 if _are_edges(bins) else _even_bin(x, marks)
     index = t.where(x <= marks.at(0, count), t.minimum(index, count - 1), -1)  # The last bin is closed.

@@ -27,6 +27,7 @@ from tensorweld.numpy.conversion import WRITERS, Arguments, Named, tensor
 from tensorweld.numpy.errors import refuse
 from tensorweld.numpy.flow.failures import fail_unless
 from tensorweld.numpy.operators import UFUNCS, Operators
+from tensorweld.numpy.scalars import is_python
 from tensorweld.numpy.sizes import decided
 from tensorweld.numpy.trace import Buffer, active
 from tensorweld.numpy.trees import ABSENT, mapped, within
@@ -246,7 +247,7 @@ def chosen(test: Tensor, yes: Any, no: Any) -> Any:
 
 
 def _are_unlike(numbers: Arguments) -> bool:
-    is_recorded = all(x.step for x in numbers if isinstance(x, Traced))
+    is_recorded = all(map(is_python, numbers)) and all(x.step for x in numbers if isinstance(x, Traced))
     return not is_recorded and all(map(Number.of, numbers)) and len(set().union(*map(kinds_of, numbers))) > 1
 
 

@@ -137,3 +137,15 @@ def test_a_range_holds_every_result(op):
         (found,), (least, greatest) = evaluate(b.finish([result]), []), value_range(result)
         assert least <= found.min() and found.max() <= greatest
         assert not isinstance(op, ops.Compare) or (least, greatest) == (found.min(), found.max())
+
+
+def test_an_invariant_leaves_a_loop_through_the_scope_of_a_size(tmp_path):
+    def sweep(x, w):
+        for i in range(len(x)):
+            x[i] = (np.exp(w)[:i] * x[:i]).sum() / 99 + x[: i + 1].max()
+        return x
+
+    x, w = np.ones(40), np.linspace(0, 1, 40)
+    np.testing.assert_allclose(tw.jit(sweep, dump=tmp_path)(x.copy(), w), sweep(x, w), 1e-12)
+    plan = next(tmp_path.glob("*plan.txt")).read_text()
+    assert plan.rindex("exp") < plan.index("body:")

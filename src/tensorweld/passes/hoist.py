@@ -13,9 +13,11 @@ from typing import Final
 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.graph import Graph, Node, Op, Value
+from tensorweld.ir.sizes import Symbol
 from tensorweld.passes.dead_code import used_nodes
 from tensorweld.passes.rewrite import rewrite, splat_constant
+from tensorweld.passes.sizes import symbols_needed
 
 # A cheap op is stored only if it has at most this many elements, or this many times its inputs'.
 _SMALL: Final = 256
@@ -41,15 +43,40 @@ def _hoist_from_loop(
 ) -> Sequence[Value] | None:
     if not isinstance(node.op, ops.Loop):
         return None
-    chosen = [_choose(region, node.op.varying) for region in regions]
+    varying = node.op.varying
+    regions = [_out_of_sizes(region, region.parameters[varying:]) for region in regions]
+    return _hoisted(b, node.op, operands, regions, [_choose(x, x.parameters[varying:]) for x in regions])
+
+
+def _out_of_sizes(region: Graph, fixed: Sequence[Value]) -> Graph:
+    """Moves invariants out of the scopes of sizes that change from step to step, which every step enters."""
+    if not any(isinstance(node.op, ops.WithSize) for node in region.nodes):
+        return region
+    b, costs = Builder(), _invariant_costs(region, fixed)
+    b.parameters += region.parameters
+    copies = {x: x for x in region.parameters}
+    for node in region.nodes:
+        b.where, operands, results = node.where, [copies[x] for x in node.operands], None
+        if isinstance(op := node.op, ops.WithSize):
+            pairs = zip(node.regions[0].parameters, node.operands[1:], strict=True)
+            body = _out_of_sizes(node.regions[0], own := [inner for inner, x in pairs if x in costs])
+            results = _hoisted(b, op, operands, [body], [_choose(body, own, op.symbol)])
+        copies.update(zip(node.results, results or b.node(node.op, operands, node.regions), strict=True))
+    return b.finish([copies[x] for x in region.results]) if len(b.nodes) > len(region.nodes) else region
+
+
+def _hoisted(
+    b: Builder, op: Op, operands: list[Value], regions: list[Graph], chosen: list[list[Value]]
+) -> Sequence[Value] | None:
+    """The loop or scope, after the nodes that compute the chosen values of each region."""
     if not any(chosen):
         return None
     hoisted = []
     for region, values in zip(regions, chosen, strict=True):
         prelude = Graph(region.parameters, used_nodes(region.nodes, values), tuple(values))
-        hoisted += b.inline(prelude, operands)
+        hoisted += b.inline(prelude, operands[isinstance(op, ops.WithSize) :])
     stored = [(region, value) for region, values in zip(regions, chosen, strict=True) for value in values]
-    return b.node(node.op, operands + hoisted, [_receive(region, stored) for region in regions])
+    return b.node(op, operands + hoisted, [_receive(region, stored) for region in regions])
 
 
 def _receive(region: Graph, stored: Sequence[tuple[Graph, Value]]) -> Graph:
@@ -66,9 +93,9 @@ def _receive(region: Graph, stored: Sequence[tuple[Graph, Value]]) -> Graph:
     return Graph(tuple(b.parameters), used_nodes(b.nodes, outputs), outputs)
 
 
-def _choose(region: Graph, varying: int) -> list[Value]:
-    """The invariant values that the loop should receive ready-made."""
-    costs = _invariant_costs(region, varying)
+def _choose(region: Graph, fixed: Sequence[Value], symbol: Symbol | None = None) -> list[Value]:
+    """The invariant values that the loop should receive ready-made, or the scope of this symbol."""
+    costs = _invariant_costs(region, fixed, symbol)
     worthwhile = {value for value, cost in costs.items() if cost is _Cost.WORTH_STORING}
     needed, chosen = set(region.results), []
     for node in reversed(region.nodes):
@@ -88,6 +115,8 @@ def _stored_operands(node: Node) -> Sequence[Value]:
             return node.operands
         case ops.Loop() as loop:
             return node.operands[loop.varying :]
+        case ops.WithSize():
+            return node.operands[1:]
     return ()
 
 
@@ -95,13 +124,17 @@ def _is_computed(x: Value) -> bool:
     return bool(x.operands) and splat_constant(x) is None
 
 
-def _invariant_costs(region: Graph, varying: int) -> dict[Value, _Cost]:
-    costs = dict.fromkeys(region.parameters[varying:], _Cost.FREE)
+def _invariant_costs(
+    region: Graph, fixed: Sequence[Value], symbol: Symbol | None = None
+) -> dict[Value, _Cost]:
+    costs = dict.fromkeys(fixed, _Cost.FREE)
     footprints = {
         value: value.type.typical.size for value in costs
     }  # How many stored elements each one reads.
     for node in region.nodes:
         if not all(operand in costs for operand in node.operands) or _loops(node):
+            continue
+        if symbol and symbol in symbols_needed(node):
             continue
         read = [footprints[operand] for operand in set(node.operands)]
         inputs = sum(read) if isinstance(node.op, ops.Concatenate) else max(read, default=0)

@@ -309,18 +309,19 @@ def _end_of_scope(nodes: Sequence[Node], start: int) -> int:
     for at, node in enumerate(nodes[start:], start):
         if isinstance(op := node.op, ops.DefineSize) and op.symbol.role is Role.DATA:
             return len(nodes)
-        if not defined.isdisjoint(_needed(node)):
+        if not defined.isdisjoint(symbols_needed(node)):
             end = at + 1
         if isinstance(op, ops.DefineSize):
             defined.add(op.symbol)
     return end
 
 
-def _needed(node: Node) -> set[Symbol]:
+def symbols_needed(node: Node) -> set[Symbol]:
     """Defining a size tests it against its bound, so that needs the bound's symbols too."""
     nodes = (node, *(inner for region in node.regions for inner in region.all_nodes()))
     found = {symbol for each in nodes for symbol in mentioned(each.op)}
-    found.update(*(symbols_in(x.op.symbol.high) for x in nodes if isinstance(x.op, ops.DefineSize)))
+    defining = (x.op for x in nodes if isinstance(x.op, ops.DefineSize | ops.WithSize))
+    found.update(*(symbols_in(op.symbol.high) for op in defining))
     return found.union(*(mentioned(x.type) for each in nodes for x in (*each.operands, *each.results)))
 
 

@@ -42,16 +42,29 @@ def saved_from_updates(graph: Graph, carries: Iterable[Value]) -> set[Value]:
         for x in carries
         if x.type.typical.size >= _LARGE_CARRY and x not in exposed
     }
-    saved = set()
+    saved, reduced = set(), _reduced_before_updates(graph) if exposed else {}
     for node in graph.nodes if exposed else ():
         size = max((exposed.get(x, 0) for x in node.operands), default=0)
         if size and can_inline(node):
             (result,) = node.results
             if 2 * result.type.typical.size <= size:
-                saved.add(result)
+                saved.add(reduced.get(result, result))
             else:
                 exposed.setdefault(result, size)
     return saved
+
+
+def _reduced_before_updates(graph: Graph) -> dict[Value, Value]:
+    """For each value that only goes into one reduction before the first update, its result, which is smaller."""
+    first = next((at for at, node in enumerate(graph.nodes) if updated(node)), 0)
+    users = Counter([*graph.results, *(x for node in graph.nodes for x in set(node.operands))])
+    found: dict[Value, Value] = {}
+    for node in reversed(graph.nodes[:first]):
+        result = node.results[0] if len(node.results) == 1 else None
+        is_passed_on = result in found and isinstance(node.op, ops.Elementwise | ops.Reshape)
+        if result and (is_passed_on or isinstance(node.op, ops.Reduce)):
+            found.update((x, found.get(result, result)) for x in node.operands if users[x] == 1)
+    return found
 
 
 def choose_nests(

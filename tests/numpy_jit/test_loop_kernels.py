@@ -1,5 +1,6 @@
 """The programs of the loop benchmark are right, and their graphs do not grow with their trip counts."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -7,11 +8,7 @@ import numpy as np
 import pytest
 
 import tensorweld as tw
-from tensorweld.driver.variants import Variants
-from tensorweld.numpy.outer import History
 from tensorweld.numpy.recording import record
-from tensorweld.runtime.options import Options
-from tensorweld.runtime.os.forks import ProcessLock
 
 CASES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "loop_programs.py"))["CASES"]
 UNROLLED = {"stockham_fft"}  # Each step has shapes of its own.
@@ -33,8 +30,23 @@ def test_a_kernel_gives_numpys_answer(name):
 @pytest.mark.parametrize("name", sorted(CASES.keys() - UNROLLED))
 def test_a_kernel_is_not_unrolled(name):
     def node_count(size):
-        history, variants = History(ProcessLock().own), Variants(Options())
-        graph = record(CASES[name].function, CASES[name].arguments(size), {}, history, variants).graph
-        return len(list(graph.all_nodes()))
+        return len(list(traced(CASES[name].function, CASES[name].arguments(size)).all_nodes()))
 
     assert node_count(96) < node_count(48) + 20
+
+
+def traced(function, arguments):
+    """The graph of a first call. Unlike `lower`, this allows sizes that change in a loop."""
+    traces = tw.jit(function)._traces
+    return record(function, arguments, {}, traces.new_history(), traces.variants).graph
+
+
+def test_a_product_of_slices_of_an_updated_array_copies_neither(tmp_path):
+    def eliminate(a):
+        for i in range(len(a)):
+            for j in range(i, len(a)):
+                a[i, j] -= a[i, :i] @ a[:i, j]
+
+    tw.jit(eliminate, dump=tmp_path, exact=True)(np.eye(20))
+    plan = next(tmp_path.glob("*plan.txt")).read_text()
+    assert "reduce" in plan and not re.search(r"materialise .*\[.*size.*dynamicslice", plan)

@@ -55,7 +55,7 @@ def saved_from_updates(graph: Graph, carries: Iterable[Value]) -> set[Value]:
 
 
 def _reduced_before_updates(graph: Graph) -> dict[Value, Value]:
-    """For each value that only goes into one reduction before the first update, its result, which is smaller."""
+    """For each value that only goes into one reduction before the first update, the smaller result."""
     first = next((at for at, node in enumerate(graph.nodes) if updated(node)), 0)
     users = Counter([*graph.results, *(x for node in graph.nodes for x in set(node.operands))])
     found: dict[Value, Value] = {}

@@ -61,7 +61,7 @@ def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tupl
     if not a.type.size:
         return a, batch.zeros(a.dtype.real, a.shape[-1]), batch.zeros(DType.I32)
     matrix, unit, finite = matrices.normalise(_hermitian(batch.flatten(a), lower))
-    d, e, vectors, taus = _tridiagonalise(matrix)
+    d, e, vectors, taus = tridiagonalise(matrix)
     identity = matrices.eye(zeros(d, matrix.shape))
     d, (basis,), unconverged = diagonalise(d, e, [identity], _start_tridiagonal, _step_tridiagonal)
     if sort:
@@ -118,7 +118,7 @@ def _hermitian(a: Tensor, lower: bool) -> Tensor:
     )
 
 
-def _tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The diagonal and off-diagonal of `Q^H a Q`, and the vectors and taus of Q's reflectors."""
 
     def step(j: Tensor, a: Tensor, e: Tensor, vectors: Tensor, taus: Tensor) -> list[Tensor]:

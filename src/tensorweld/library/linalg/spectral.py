@@ -60,7 +60,7 @@ def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tupl
     batch = matrices.Batch.of(b, a, "a Hermitian eigendecomposition", square=True)
     if not a.type.size:
         return a, batch.zeros(a.dtype.real, a.shape[-1]), batch.zeros(DType.I32)
-    matrix, unit, finite = matrices.normalise(_hermitian(batch.flatten(a), lower))
+    matrix, unit, finite = matrices.normalise(hermitian(batch.flatten(a), lower))
     d, e, vectors, taus = tridiagonalise(matrix)
     identity = matrices.eye(zeros(d, matrix.shape))
     d, (basis,), unconverged = diagonalise(d, e, [identity], _start_tridiagonal, _step_tridiagonal)
@@ -108,7 +108,7 @@ def singular_values(b: Builder, a: Value) -> tuple[Value, Value]:
     return batch.restore(matrices.nan_where(info > 0, s)), batch.restore(info)
 
 
-def _hermitian(a: Tensor, lower: bool) -> Tensor:
+def hermitian(a: Tensor, lower: bool) -> Tensor:
     row, column = index(a, ROW), index(a, matrices.COLUMN)
     mirrored = where(row > column if lower else row < column, a, matrices.adjoint(a))
     return (

@@ -43,6 +43,7 @@ def _xla(through_tensorweld: bool = False) -> Callable[[str], Compiled]:
 
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # The faster mode for call-and-wait.
+    jax.numpy.linalg.cholesky(np.eye(2))  # JAX loads LAPACK at its first use, and XLA crashes without it.
     client = get_backend()
 
     def build(text: str) -> Compiled:

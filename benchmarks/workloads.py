@@ -19,16 +19,21 @@ Workload: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 Maker: TypeAlias = Callable[..., Workload]
 Pair: TypeAlias = tuple[Array, Array]
 
-WORKLOADS: dict[str, tuple[str, Maker]] = {}  # By name: the family, and what makes the workload.
+
+class Workloads(dict[str, tuple[str, Maker]]):
+    """By name: the family, and what makes the workload."""
+
+    def add(self, family: str) -> Callable[[Maker], Maker]:
+        def register(make: Maker) -> Maker:
+            self[make.__name__] = family, make
+            return make
+
+        return register
+
+
+WORKLOADS = Workloads()
+workload = WORKLOADS.add
 random = np.random.default_rng(0)
-
-
-def workload(family: str) -> Callable[[Maker], Maker]:
-    def register(make: Maker) -> Maker:
-        WORKLOADS[make.__name__] = family, make
-        return make
-
-    return register
 
 
 def normal(*shape: int, scale: float = 1.0, dtype: type = np.float32) -> np.ndarray:

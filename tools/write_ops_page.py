@@ -113,7 +113,7 @@ It is also refused in the body of a reduction, scatter or sort. For numbers that
 - Ops that talk to a host or to a different program: `infeed`, `outfeed`, `send` and `recv`. JAX's callbacks
   work only when [JAX calls the program](jax.md).
 - The `f6` and `tf32` types, and quantized types with scales for blocks.
-- The eigendecomposition of a general matrix (`eig`), and every custom call that is not listed above.
+- Every custom call that is not listed above.
 - Recursive functions, and constants that the printer elided.
 
 ## StableHLO's own tests

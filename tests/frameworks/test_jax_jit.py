@@ -294,8 +294,8 @@ def test_one_inside_another_is_inlined_quietly():
 
 
 def test_what_cannot_be_compiled_is_refused_at_the_users_line():
-    f = lambda x: jnp.linalg.eigvals(x)  # noqa: E731
-    with pytest.raises(tw.TensorweldError, match="eig and eigvals") as caught:
+    f = lambda x: jax.ffi.ffi_call("another_library", x)(x)  # noqa: E731
+    with pytest.raises(tw.TensorweldError, match="another_library") as caught:
         jit(f)(jnp.eye(2))
     assert (caught.value.where.file, caught.value.where.line) == (__file__, f.__code__.co_firstlineno)
 

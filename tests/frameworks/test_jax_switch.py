@@ -203,10 +203,15 @@ def test_ctrl_c_ends_a_call(request):
 
 
 def test_what_cannot_be_compiled_goes_to_xla_with_one_warning():
-    def spectrum(a):
-        return jnp.linalg.eigvals(a).real.max()
+    lapack = pytest.importorskip("jaxlib.lapack")
+    name = lapack.prepare_lapack_call("geqrf_ffi", np.dtype(np.float32))
+    handlers = {entry[0]: entry[1] for entry in lapack.registrations()["cpu"]}
+    jax.ffi.register_ffi_target("another_library", handlers[name])
 
-    with pytest.warns(RuntimeWarning, match=r"(?s)XLA runs jit_spectrum.*eig and eigvals") as warned:
+    def spectrum(a):
+        return jax.ffi.ffi_call("another_library", (a, a[0]))(a)[0].max()
+
+    with pytest.warns(RuntimeWarning, match=r"(?s)XLA runs jit_spectrum.*another_library") as warned:
         assert jax.jit(spectrum)(2 * jnp.eye(2)) == 2
         assert jax.jit(lambda a: -spectrum(a))(jnp.eye(3)) == -1
     assert [each.filename for each in warned] == [__file__]

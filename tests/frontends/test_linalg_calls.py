@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from tensorweld.errors import ShapeError, UnsupportedError
+from tensorweld.errors import ShapeError
 from tensorweld.formats.stablehlo import import_module, parse_module
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.reference.evaluate import evaluate
@@ -150,10 +150,42 @@ def test_open_dimensions(name: str) -> None:
     assert_agrees(FUNCTIONS[name], text, random((3, 5, 5)))
 
 
-def test_a_general_eigendecomposition_is_refused() -> None:
-    a = random((3, 3))
-    with pytest.raises(UnsupportedError, match=r"eig and eigvals.*use eigh"):
-        run(export(la.eig, "cpu", a), a)
+def eig(a: Any) -> Any:
+    values, *sides = lax_la.eig(a)
+    return values, [vectors[..., None, :] * vectors[..., None, :, :].conj() for vectors in sides]
+
+
+def schur(a: Any) -> Any:
+    form, vectors = lax_la.schur(a)
+    return abs(form), vectors @ form @ vectors.conj().mT, abs(lax_la.schur(a, compute_schur_vectors=False)[0])
+
+
+def inverse_iteration(a: Any) -> Any:
+    """The second matrix is exactly singular."""
+    d = jnp.stack([a[0, 0] + 4, jnp.array([1, 2, 2, 1], a.dtype)])
+    x = lax_la.tridiagonal_solve(jnp.ones_like(d), d, jnp.ones_like(d), a, perturb_singular=True)
+    return x[0], x[1] / x[1, 0]
+
+
+GENERAL = {
+    "eig": eig,
+    "eigvals": lambda a: la.eigvals(a.at[1, 0, 2].set(jnp.inf)),
+    "schur": schur,
+    "failed_schur": lambda a: lax_la.schur(a.at[:, 0, 2].set(jnp.nan)),
+    "hessenberg": lax_la.hessenberg,
+    "tridiagonal": lambda a: [lax_la.tridiagonal(a, lower=lower) for lower in (False, True)],
+    "pivoted_qr": lambda a: [lax_la.qr(x, pivoting=True) for x in (a[..., :3], a[..., :3, :])],
+    "inverse_iteration": inverse_iteration,
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+@pytest.mark.parametrize("name", GENERAL)
+def test_what_only_lapack_has_agrees_with_jax(name: str, dtype: Any) -> None:
+    if name == "inverse_iteration" and jax.__version_info__ < (0, 10):
+        pytest.skip("JAX has no perturbed solve yet")
+    a = random((2, 4, 4), dtype)
+    assert_agrees(GENERAL[name], jax.jit(GENERAL[name]).lower(a).as_text(), a)
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from tensorweld.errors import ShapeError
+from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
 from tensorweld.ir.graph import Value
-from tensorweld.ir.types import Axes, TensorType, other_axes, pick
+from tensorweld.ir.types import Axes, DType, TensorType, other_axes, pick
 from tensorweld.library import layers, linalg, random
 from tensorweld.library.arrays import spread, wide
 from tensorweld.library.fft import fft
 from tensorweld.library.linalg import Transpose
-from tensorweld.library.tensor import Tensor, sqrt
+from tensorweld.library.tensor import Tensor, imag, real, sqrt
 
 T = TypeVar("T")
 
@@ -173,12 +173,65 @@ def _gtsv(ctx: ImportContext) -> tuple[Value, ...]:
     return below, diagonal, above, x, info
 
 
+def _perturbed_solve(ctx: ImportContext) -> Value:
+    return linalg.tridiagonal_solve(ctx.b, *ctx.take(4), perturb=True).x
+
+
+def _split_if_real(ctx: ImportContext, eigenvalues: Value) -> list[Value]:
+    """LAPACK gives a real matrix's eigenvalues in two arrays."""
+    values = Tensor(ctx.b, eigenvalues)
+    return [eigenvalues] if ctx.operand.dtype.is_complex else [real(values).value, imag(values).value]
+
+
+def _geev(ctx: ImportContext) -> tuple[Value, ...]:
+    left, right = (_option(ctx, f"compute_{side}", {"V": True, "N": False}) for side in ("left", "right"))
+    values, *rest = linalg.eig(ctx.b, ctx.operand, left=left, right=right)
+    return *_split_if_real(ctx, values), *rest
+
+
+def _gees(ctx: ImportContext) -> tuple[Value, ...]:
+    """The last result but one counts the eigenvalues that sorting selected."""
+    _option(ctx, "sort", {"N": False})
+    has_vectors = _option(ctx, "mode", {"V": True, "N": False})
+    form, vectors, values, info = linalg.schur(ctx.b, ctx.operand)
+    vectors = vectors if has_vectors else _zeros_like(ctx, vectors)
+    return form, vectors, *_split_if_real(ctx, values), _zeros_like(ctx, info), info
+
+
+def _zeros_like(ctx: ImportContext, x: Value) -> Value:
+    return Tensor(ctx.b, x).like(0).value
+
+
+def _success(ctx: ImportContext) -> Value:
+    return ctx.b.full(0, DType.I32, ctx.operand.shape[:-2])
+
+
+def _gehrd(ctx: ImportContext) -> tuple[Value, ...]:
+    packed, taus = linalg.hessenberg(ctx.b, ctx.operand)
+    if (_config(ctx).integer("low"), _config(ctx).integer("high")) != (1, packed.shape[-1]):
+        raise UnsupportedError("a Hessenberg reduction of only some rows is not supported")
+    return packed, taus, _success(ctx)
+
+
+def _sytrd(ctx: ImportContext) -> tuple[Value, ...]:
+    return *linalg.tridiagonal(ctx.b, ctx.operand, lower=_is_lower(ctx)), _success(ctx)
+
+
+def _geqp3(ctx: ImportContext) -> tuple[Value, ...]:
+    packed, order, taus = linalg.pivoted_qr(ctx.b, *ctx.take(2))
+    return packed, (Tensor(ctx.b, order) + 1).value, taus
+
+
 def _lapack(routines: Handlers, letters: str = "sdcz") -> Handlers:
     """Names each routine as jaxlib does, for each of LAPACK's letters for an element type."""
     return {f"lapack_{letter}{name}_ffi": entry for name, entry in routines.items() for letter in letters}
 
 
 _FOR_EVERY_TYPE: Handlers = {
+    "gees": _gees,
+    "geev": _geev,
+    "gehrd": _gehrd,
+    "geqp3": _geqp3,
     "geqrf": _qr,
     "gesdd": _gesdd,
     "gesvd": _gesdd,
@@ -191,12 +244,13 @@ _FOR_EVERY_TYPE: Handlers = {
 
 CUSTOM_CALLS: Handlers = {
     **_lapack(_FOR_EVERY_TYPE),
-    **_lapack({"orgqr": _householder_product, "ormqr": _ormqr, "syevd": _syevd}, "sd"),
-    **_lapack({"ungqr": _householder_product, "unmqr": _ormqr, "heevd": _syevd}, "cz"),
+    **_lapack({"orgqr": _householder_product, "ormqr": _ormqr, "syevd": _syevd, "sytrd": _sytrd}, "sd"),
+    **_lapack({"ungqr": _householder_product, "unmqr": _ormqr, "heevd": _syevd, "hetrd": _sytrd}, "cz"),
     "Eigh": _eigh,
     "LuDecomposition": _lu_decomposition,
     "ProductOfElementaryHouseholderReflectors": _householder_product,
     "Qr": _qr,
+    "tridiagonal_solve_perturbed_ffi": _perturbed_solve,
 }
 
 

@@ -449,8 +449,6 @@ def find_handler(operation: Operation) -> Handler:
 
 def _title(operation: Operation) -> str:
     target = _text(operation, "call_target_name")
-    if target.endswith("geev_ffi"):
-        return f"eig and eigvals (@{target}; for a symmetric matrix, use eigh or eigvalsh)"
     return f"{operation.name} @{target}" if target else operation.name
 
 

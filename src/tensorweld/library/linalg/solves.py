@@ -6,12 +6,13 @@ from typing import NamedTuple
 from tensorweld.errors import ShapeError
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
+from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import loops
 from tensorweld.library.linalg import matrices
 from tensorweld.library.linalg.matrices import COLUMN, ROW, spread
 from tensorweld.library.loops import loop, read, write
-from tensorweld.library.tensor import Tensor, concatenate, conj, stack, where
+from tensorweld.library.tensor import Tensor, concatenate, conj, maximum, stack, where
 
 
 class Transpose(Enum):
@@ -99,11 +100,12 @@ class TridiagonalSolution(NamedTuple):
 
 
 def tridiagonal_solve(
-    b: Builder, below: Value, diagonal: Value, above: Value, rhs: Value
+    b: Builder, below: Value, diagonal: Value, above: Value, rhs: Value, *, perturb: bool = False
 ) -> TridiagonalSolution:
     """Gaussian elimination with partial pivoting, as in LAPACK's gtsv.
 
     Row i of the matrix is `below[i], diagonal[i], above[i]`. `below[0]` and `above[-1]` are unused.
+    With `perturb`, a pivot that is zero or subnormal becomes a rounding error, as inverse iteration needs.
     """
     batch = matrices.Batch.of(b, rhs, "a tridiagonal solve")
     n = rhs.shape[-2]
@@ -115,10 +117,18 @@ def tridiagonal_solve(
     left, middle, right = map(batch.flatten, bands)
     right = where(matrices.index(right) < n - 1, right, 0)
     upper, reduced = _eliminate(stack([left, middle, right], COLUMN), batch.flatten(rhs))
+    upper = _perturbed(upper) if perturb else upper
     diagonals = [upper.at(COLUMN, offset) for offset in range(3)]
     info = matrices.first_failure(diagonals[0] == 0)
     x = matrices.nan_where(info > 0, _substitute_back(upper, reduced))
     return TridiagonalSolution(*map(batch.restore, (*diagonals, x, info)))
+
+
+def _perturbed(upper: Tensor) -> Tensor:
+    size, limits = matrices.magnitude(upper), upper.dtype.real.finfo
+    error = maximum(size.reduce(Fn.MAXIMUM, (ROW, COLUMN)) * float(limits.eps), float(limits.tiny))
+    is_lost = (matrices.index(upper, COLUMN) == 0) & (size < float(limits.tiny))
+    return where(is_lost, spread(error.astype(upper.dtype), upper), upper)
 
 
 def _advance(row: Tensor) -> Tensor:

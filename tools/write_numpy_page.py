@@ -103,9 +103,7 @@ def sections() -> dict[str, Iterable[str]]:
 
 def page() -> str:
     body = "\n\n".join(f"## {title}\n\n{listed(names)}" for title, names in sections().items())
-    return PAGE.format(
-        sections=body, selections="numpy.md#sizes-that-depend-on-the-data"
-    )
+    return PAGE.format(sections=body, selections="numpy.md#sizes-that-depend-on-the-data")
 
 
 if __name__ == "__main__":

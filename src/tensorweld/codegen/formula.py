@@ -6,12 +6,13 @@ from typing import TypeAlias
 
 from tensorweld.codegen.context import CodegenContext, Point, is_narrow
 from tensorweld.codegen.elements import compute
-from tensorweld.codegen.expr import INDEX, Expr, Prim, apply, maximum, minimum, select
+from tensorweld.codegen.expr import INDEX, Expr, Prim, apply, constant, maximum, minimum, select
 from tensorweld.codegen.storage import scalar
 from tensorweld.ir import ops, sizes
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import DType
 from tensorweld.schedule.index import Division, Index, Indices, Var
+from tensorweld.schedule.masks import difference
 from tensorweld.schedule.nest import Choose, Combine, Compute, Count, Literal, Lookup, Term
 from tensorweld.target import Target
 
@@ -74,6 +75,10 @@ class Formula:
     def _evaluate(self, term: Term) -> _Evaluation:
         ctx, values = self._ctx, self._values
         match term.form:
+            case Compute(ops.Compare() as op, _) if (gap := difference(term)) is not None and _is_small(gap):
+                yield from (lookup.source for lookup in _lookups([gap]))
+                number = ctx.number(self._index(gap), self._point)  # Vectors of indices have 32 bits.
+                return compute(op, [number, constant(0, number.dtype)], [number.dtype] * 2, ctx.target)
             case Compute(op, operands):
                 yield from operands
                 dtypes = [operand.value.dtype for operand in operands]
@@ -111,6 +116,10 @@ class Formula:
             value = self._values[choice.operands[piece]]
             chosen = value if here is None else select(here, value, chosen)
         return chosen
+
+
+def _is_small(index: Index) -> bool:
+    return sizes.surely_le(-sizes.MOST, index.low) and sizes.surely_le(index.high, sizes.MOST)
 
 
 def _outer_bounds(var: Var) -> tuple[int, int]:

@@ -140,6 +140,8 @@ class Nest:
     whole: set[Var] = field(default_factory=set)  # Other loops that tiles must not cut.
     inputs: tuple[Term, ...] = ()
     terms: list[Term] = field(default_factory=list)
+    edges: tuple[Index, ...] = ()  # Of masks, beyond which there is less to do. See `masks.py`.
+    masked_factor: int | None = None  # That of a product which is likely to start or end with zeros.
     vector: tuple[Var, ...] = ()  # The loops, taken as one, that lanes run along.
     lanes: int = 1
     across: Var | None = None  # A loop taken in blocks, so that a transposed read loads runs of memory.

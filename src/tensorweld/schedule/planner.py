@@ -10,6 +10,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Aliases, Graph, Node, Value
 from tensorweld.schedule.fusion import FusionPass
 from tensorweld.schedule.inlining import choose_nests, kept_in_memory, saved_from_updates
+from tensorweld.schedule.masks import find_masked_work
 from tensorweld.schedule.nest import Nest, Signature, is_control, storage
 from tensorweld.schedule.plan import Control, Fusion, Plan, Step, replaced
 from tensorweld.schedule.signature import nest_signature
@@ -45,6 +46,7 @@ def untiled_schedule(
         saved = saved_from_updates(graph, replaced(graph, aliases).values())
         needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
         nests = choose_nests(graph, set(needed_at), pins, proofs, tuning, hoists)
+        find_masked_work(nests, needed_at)
         for nest in nests:
             nest.signature = nest_signature(nest)
             if (model := models.setdefault(nest.signature, nest)) is not nest:

@@ -178,6 +178,15 @@ def select_known(b: Builder, op: ops.Select, node: Node) -> Value | None:
 
 
 @RULES.on(ops.Select)
+def select_truth(b: Builder, op: ops.Select, node: Node) -> Value | None:
+    """where(c, true, false) -> c, and where(c, false, true) -> ~c, as in the triangle of a boolean matrix."""
+    condition, x, y = node.operands
+    if x.dtype is not DType.BOOL or not (yes := splat_constant(x)) or splat_constant(y) in (None, yes):
+        return None
+    return condition if yes.array else b.apply(Fn.NOT, condition)
+
+
+@RULES.on(ops.Select)
 def select_equal(b: Builder, op: ops.Select, node: Node) -> Value | None:
     """where(y == x, x, y) -> y, as is left of a check that cannot fail. Not for floats: -0.0 equals 0.0."""
     condition, x, y = node.operands

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 
 from tensorweld.backends.cpu.lanes import block_steps
 from tensorweld.codegen.context import BLOCK, CodegenContext, Point
-from tensorweld.codegen.expr import maximum, minimum, vector
+from tensorweld.codegen.expr import constant, maximum, minimum, vector
+from tensorweld.codegen.formula import Formula
 from tensorweld.ir import ops
 from tensorweld.ir.sizes import (
     Size,
@@ -99,6 +100,8 @@ def leftover(ctx: CodegenContext, over: Range, width: int) -> Range | None:
     length, alignment = over.length, math.gcd(over.alignment, width)
     if length is not None:
         return Range(over.stop - length % width, over.stop, alignment) if length % width else None
+    if (over.stop - over.start).alignment % width == 0:
+        return None
     covered = maximum(ctx.scalar(over.stop - over.start), 0) / width * width
     start = ctx.bind(
         ctx.scalar(over.start) + covered, over.start.low, larger(over.stop.high, over.start.high)
@@ -125,7 +128,9 @@ class LoopEmitter:
             return
         unrolled = self._is_short(variables) and len(points) <= BLOCK
         for piece in self._pieces(var):
-            if var in run:
+            if var in run and self._is_flat(var, piece, points):
+                groups = self._within_edges(piece, points[0], unroll)
+            elif var in run:
                 groups = self._vectors(piece, points, unroll, unrolled)
             elif var is self._nest.across:
                 groups = self._blocks(var, piece, points[0])
@@ -203,6 +208,52 @@ class LoopEmitter:
             rest = rest and leftover(self._ctx, rest, size)
         if rest:
             yield from ([point.at({var: index})] for index in steps(self._ctx, rest, 1))
+
+    def _is_flat(self, var: Var, over: Range, points: list[Point]) -> bool:
+        """Whether this is a long row, and a mask makes its elements alike towards one end or both."""
+        nest = self._nest
+        if not nest.edges or nest.vector != (var,) or var is not nest.variables[-1]:
+            return False
+        is_long = estimate((over.stop - over.start).high) >= 4 * nest.lanes
+        return is_long and len(points) == 1 and not nest.across and not self._ctx.target.small_code
+
+    def _within_edges(self, over: Range, row: Point, unroll: int) -> Iterator[list[Point]]:
+        """Goes only just beyond each edge. A map then repeats the element that it has found there."""
+        ctx, var, granule = self._ctx, self._nest.variables[-1], self._nest.lanes * unroll
+        start, length = ctx.scalar(over.start), ctx.scalar(over.stop - over.start)
+        first, last = constant(0), length - 1
+        for edge in self._nest.edges:
+            at_start = ctx.scalar(edge.substitute((row.indices | {var: over.start}).__getitem__))
+            if edge.stride(var) == 1:
+                last = minimum(last, 1 - at_start)
+            else:
+                first = maximum(first, at_start - 1)
+        last = maximum(last, 0)
+        most_runs = ceiling(larger((over.stop - over.start).high, 1), granule)
+        low, high = over.start, over.stop
+        if any(edge.stride(var) == -1 for edge in self._nest.edges):
+            low += ctx.bind(minimum(first, last) / granule, 0, most_runs - 1) * granule
+        if any(edge.stride(var) == 1 for edge in self._nest.edges):
+            high = over.start + ctx.bind(last / granule + 1, 1, most_runs) * granule
+            if over.length is None or over.length % granule:
+                lowest = min(least(over.start.low), least(over.stop.low))
+                high = ctx.bind(minimum(ctx.scalar(high), start + length), lowest, over.stop.high)
+        alignment = math.gcd(over.alignment, granule)
+        yield from self._vectors(Range(low, high, alignment), [row], unroll, False)
+        if self._nest.pattern is Pattern.MAP:
+            self._repeat(row, low, Range(over.start, low, over.alignment))
+            self._repeat(row, high - 1, Range(high, over.stop, alignment))
+
+    def _repeat(self, row: Point, source: Index, over: Range) -> None:
+        """Copies one element of a map's row over this range."""
+        ctx, nest = self._ctx, self._nest
+        if over.length == 0:
+            return
+        with ctx.only_if(ctx.scalar(over.stop - over.start) > 0):
+            at = Formula(ctx, row.at({nest.variables[-1]: source})).indices(nest.writes)
+            element = ctx.b.place(ctx.load(nest.results[0], at, row))
+            for (point,) in self._vectors(over, [row], 1, False):
+                ctx.store(nest.results[0], Formula(ctx, point).indices(nest.writes), element, point)
 
     def _vectors(
         self, over: Range, points: list[Point], unroll: int, unrolled: bool

@@ -1,10 +1,15 @@
 """Matrix products: a register tile of a few rows, run down one panel of columns at a time."""
 
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import reduce
 from typing import TypeAlias
 
 from tensorweld.backends.cpu.kernels.loops import LoopEmitter, Range, clipped, leftover, steps
+from tensorweld.backends.cpu.kernels.zeros import ZeroSkipper, can_skip_zeros
 from tensorweld.codegen.context import CodegenContext, Point, is_narrow
 from tensorweld.codegen.expr import INDEX, Expr, constant, dot, floor_divide, maximum, minimum, vector
 from tensorweld.codegen.formula import Formula, multiply_add
@@ -121,12 +126,35 @@ class _Product:
         for (point,) in self.emitter.over(self.batch, [Point()]):
             for panel in steps(ctx, panels, 1):
                 for block in self._depth_blocks():
-                    self._aim_ahead(point.at({self.column: panel * self.width}), block)
-                    for (start,) in self.emitter.over(rows.outer, [point]):
-                        corner = start.at({self.column: panel * self.width})
-                        for group in rows.groups(ctx):
-                            totals = self._multiply(corner, group, block)
-                            self._store(corner, group, block, columns, totals)
+                    self._run_down(point.at({self.column: panel * self.width}), rows, block, columns)
+
+    def _run_down(self, top: Point, rows: Rows, block: Range, columns: Range) -> None:
+        """Multiplies all the rows by one block of a panel."""
+        ctx, offsets = self.ctx, range(0, self.width, self.nest.lanes)
+
+        def panel(depth: Index) -> list[Expr]:
+            return [self._right(top.at({self.depth[0]: depth}), offset) for offset in offsets]
+
+        self._aim_ahead(top, block)
+        zeros = ZeroSkipper(ctx, self.nest, block, panel) if can_skip_zeros(ctx, self.nest) else None
+        for (corner,) in self.emitter.over(rows.outer, [top]):
+            for group in rows.groups(ctx):
+                points = [corner.at(row) for row in group]
+                with ctx.only_if(self._is_read(points)) if self.nest.edges else nullcontext():
+                    totals = self._multiply(corner, group, zeros.needed(points) if zeros else block)
+                    for total in itertools.chain(*totals) if zeros else ():
+                        # A sum that has underflowed to -0 must not show which zeros were skipped.
+                        ctx.b.set(total, ctx.b.get(total) + 0.0)
+                    self._store(corner, group, block, columns, totals)
+
+    def _is_read(self, rows: Sequence[Point]) -> Expr:
+        """Whether some of a register tile lies within each of the mask's edges."""
+        within = []
+        for edge in self.nest.edges:
+            nearest = edge - (self.width - 1) if edge.stride(self.column) == -1 else edge
+            distances = [self.ctx.scalar(nearest.substitute(row.indices.__getitem__)) for row in rows]
+            within.append(reduce(minimum, distances) <= 0)
+        return reduce(operator.and_, within)
 
     def _depth_blocks(self) -> Iterator[Range]:
         """Cuts the outermost depth loop so that a block of the panel stays in the second-level cache."""

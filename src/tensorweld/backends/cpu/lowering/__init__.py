@@ -15,6 +15,7 @@ from tensorweld.ir.sizes import ceiling, estimate, least, most, smaller
 from tensorweld.ir.types import DType
 from tensorweld.passes.compressed import is_compressed
 from tensorweld.passes.lower import common_rule
+from tensorweld.passes.lower.masks import as_band, constant_masks
 from tensorweld.passes.lower.windows import padded_along
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.target import Target
@@ -31,7 +32,7 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
     machine = Machine(target, is_cold=sum(x.type.nbytes for x in fixed) > 2 * target.l2_bytes)
     common = common_rule(graph)
     sparse = SparseLowering(Finder(graph), machine, exact)
-    last_axis = {}
+    last_axis, masks = {}, constant_masks(nodes)
     for node in nodes:
         if isinstance(node.op, ops.Loop):
             fixed.update(node.regions[-1].parameters[node.op.varying :])
@@ -40,6 +41,8 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
 
     def rule(b: Builder, node: Node, operands: list[Value], regions: list[Graph]) -> Sequence[Value] | None:
         match node.op:
+            case ops.Constant() as op if node.results[0] in masks and (band := as_band(b, op)):
+                return [band]
             case ops.Dot() if product := sparse.dot(b, node, operands):
                 return [product]
             case ops.Convolution() if product := sparse.convolution(b, node, operands):

@@ -26,6 +26,7 @@ KINDS = {
     **dict.fromkeys(
         ("Eigh", "LuDecomposition", "ProductOfElementaryHouseholderReflectors", "Qr"), Kind.INEXACT
     ),
+    "tridiagonal_solve_perturbed_ffi": Kind.INEXACT,
     **dict.fromkeys(("iota", "dynamic_iota"), Kind.NUMBER),
     **dict.fromkeys(("rng_bit_generator", "dynamic_rng_bit_generator"), Kind.INTEGER | Kind.FLOAT),
     **dict.fromkeys(("rng", "top_k", "topk", "TopK", "dynamic_top_k"), REAL),

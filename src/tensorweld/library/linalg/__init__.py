@@ -7,7 +7,7 @@ A failure is reported for each matrix, in an i32 `info` that is 0 on success.
 
 from tensorweld.library.linalg.eigen import eig
 from tensorweld.library.linalg.factors import apply_reflectors, cholesky, householder_product, lu, qr
-from tensorweld.library.linalg.francis import schur
 from tensorweld.library.linalg.reductions import hessenberg, pivoted_qr, tridiagonal
+from tensorweld.library.linalg.schur_form import schur
 from tensorweld.library.linalg.solves import Transpose, triangular_solve, tridiagonal_solve
 from tensorweld.library.linalg.spectral import eigh, singular_values, svd

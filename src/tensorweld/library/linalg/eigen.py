@@ -8,20 +8,19 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays
 from tensorweld.library.linalg import balancing, matrices
-from tensorweld.library.linalg.francis import (
-    Bands,
+from tensorweld.library.linalg.francis import negligible_size, taxicab
+from tensorweld.library.linalg.matrices import COLUMN, ROW, along, index, scaled, spread
+from tensorweld.library.linalg.reductions import lengths
+from tensorweld.library.linalg.schur_form import (
     ahead,
+    bands,
     complex_type,
     decompose,
     eigenvalues,
     mix,
-    negligible_size,
-    taxicab,
     unpermuted,
 )
-from tensorweld.library.linalg.matrices import COLUMN, ROW, along, index, scaled, spread
-from tensorweld.library.linalg.reductions import lengths
-from tensorweld.library.loops import loop, read, write
+from tensorweld.library.loops import counter, loop, read, write
 from tensorweld.library.tensor import Tensor, conj, copysign, imag, make_complex, maximum, real, sqrt, where
 
 
@@ -70,7 +69,7 @@ def _flipped(a: Tensor) -> Tensor:
 
 def _triangularise(form: Tensor, basis: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """The complex Schur form and its basis, from the real ones. Each block is rotated by its eigenvector."""
-    _, left, above = Bands.of(form)
+    left, above = bands(form)(0, -1), bands(form)(-1, 0)
     ends, total = left != 0, sqrt(abs(left) + abs(above))
     sign = where(abs(above) >= abs(left), 1, copysign(1, above))  # It gives the vectors LAPACK's signs.
     cos, sin = (
@@ -105,7 +104,7 @@ def _solve(triangle: Tensor) -> Tensor:
 
     n, values = triangle.shape[ROW], matrices.diagonal(triangle)
     dtype = values.dtype.real
-    least = maximum(taxicab(values) * float(dtype.finfo.eps), negligible_size(dtype, n))
+    least = maximum(taxicab(values) * float(dtype.finfo.eps), negligible_size(dtype, counter(values, n)))
     return loop(range(n - 1, -1, -1), step, [triangle.like(0)], [triangle, values, least])[0]
 
 

@@ -1,268 +1,117 @@
-"""The Schur form of a general matrix, by Francis's implicit QR iteration on its Hessenberg form.
+"""The formulas of Francis's QR iteration: when to deflate, how to shift, and how to finish a real block.
 
-The shifts and the tests for convergence are those of LAPACK's lahqr, so eigenvalues come in its order. A real
-matrix takes two shifts at once, and is left with a block of two rows for each pair of complex eigenvalues.
-A batch goes in lockstep: outside its own unfinished block, a matrix gets reflectors that do nothing.
+They are those of LAPACK's lahqr, so eigenvalues come in its order. They are elementwise, and so serve both
+for all rows at once and for a back end that goes row by row.
 """
 
-from typing import Final, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple, TypeAlias
 
-from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Value
-from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
-from tensorweld.library.linalg import balancing, matrices
-from tensorweld.library.linalg.factors import Reflector, apply_all, reflect_columns, reflector, unpack
-from tensorweld.library.linalg.matrices import COLUMN, ROW, along, index, resize, scaled, spread, take
-from tensorweld.library.linalg.reductions import to_hessenberg
+from tensorweld.library.linalg import matrices
+from tensorweld.library.linalg.matrices import scaled
 from tensorweld.library.linalg.spectral import Rotation, hypot
-from tensorweld.library.loops import counter, loop_while, read, read_span, write_span
 from tensorweld.library.tensor import (
     Tensor,
     conj,
     copysign,
     imag,
-    make_complex,
     maximum,
     minimum,
     real,
     sign_bit,
     sqrt,
-    stack,
     where,
 )
 
-PATIENCE: Final = 10  # After this many sweeps with no eigenvalue found, one has an exceptional shift.
-SWEEPS_PER_ROW: Final = 30  # With at least ten rows' worth, this many find an eigenvalue or the matrix fails.
+# `h(i, j)` is the element i rows down and j columns across from one on the diagonal, or zero past the edge.
+Near: TypeAlias = Callable[[int, int], Tensor]
+
+_PATIENCE: Final = 10  # After this many sweeps with no eigenvalue found, one has an exceptional shift.
+_SWEEPS_PER_ROW: Final = 30
 
 
-class Schur(NamedTuple):
-    form: Value  # Upper triangular. A real one also has blocks [[a, b], [c, a]] with b * c < 0.
-    vectors: Value  # a = vectors @ form @ vectors^H.
-    values: Value  # Complex. Of a pair, the one above the real axis is first.
-    info: Value  # Positive if the matrix is not finite. The other results are then NaN.
-
-
-def schur(b: Builder, a: Value) -> Schur:
-    """As LAPACK's gees, without sorting."""
-    batch = matrices.Batch.of(b, a, "a Schur decomposition", square=True)
-    if not a.type.size:
-        return Schur(a, a, batch.zeros(complex_type(a.dtype), a.shape[-1]), batch.zeros(DType.I32))
-    matrix, unit, finite = balancing.into_range(batch.flatten(a))
-    order = balancing.isolate(matrix).order
-    form, vectors, failed = decompose(balancing.permuted(matrix, order))
-    form, info = scaled(form, spread(unit, form)), (failed | ~finite).astype(DType.I32)
-    results = form, unpermuted(vectors, order), eigenvalues(form)
-    return Schur(*(batch.restore(x) for x in (*(matrices.nan_where(info > 0, x) for x in results), info)))
-
-
-def complex_type(dtype: DType) -> DType:
-    return DType.C128 if dtype.real is DType.F64 else DType.C64
-
-
-def unpermuted(rows: Tensor, order: Tensor) -> Tensor:
-    """Undoes `take(rows, order)`."""
-    return take(
-        rows, where(along(order, COLUMN, rows) == index(rows, ROW), index(rows, COLUMN), 0).sum((COLUMN,))
-    )
-
-
-def eigenvalues(form: Tensor) -> Tensor:
-    if form.dtype.is_complex:
-        return matrices.diagonal(form)
-    d, left, above = Bands.of(form)
-    height = sqrt(abs(left)) * sqrt(abs(above))
-    return make_complex(d, ahead(height, 1) - height)
-
-
-def decompose(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The form, the vectors, and which matrices failed to converge."""
-    packed, taus = to_hessenberg(a)
-    q = apply_all(unpack(packed, counter(a, 1)), taus, matrices.eye(a))
-    # The basis is kept as its adjoint, which changes by rows as the matrix does.
-    h, basis, failed = _iterate(where(index(a, ROW) > index(a, COLUMN) + 1, 0, packed), matrices.adjoint(q))
-    if not a.dtype.is_complex:
-        h, basis = _standardise(h, basis)
-    return h, matrices.adjoint(basis), failed
-
-
-def ahead(x: Tensor, distance: int, axis: int = 1) -> Tensor:
-    """`x[i + distance]` at each `i`, or zero past either end."""
-    start = max(distance, 0)
-    return x.pad(axis, start - distance, start).slice(axis, start, start + x.shape[axis])
-
-
-class Bands(NamedTuple):
-    diagonal: Tensor
-    left: Tensor  # h[i, i - 1], which is zero in the first row of a block.
-    above: Tensor  # h[i - 1, i].
-
-    @staticmethod
-    def of(h: Tensor) -> "Bands":
-        return Bands(*map(matrices.diagonal, (h, ahead(h, -1, COLUMN), ahead(h, -1, ROW))))
+def has_failed(stalled: Tensor, n: Tensor) -> Tensor:
+    """Whether to give up, after so many sweeps of `n` rows that found no eigenvalue."""
+    return stalled > _SWEEPS_PER_ROW * maximum(n, 10)
 
 
 def taxicab(x: Tensor) -> Tensor:
     return abs(real(x)) + abs(imag(x)) if x.dtype.is_complex else abs(x)
 
 
-def negligible_size(dtype: DType, n: int) -> float:
+def negligible_size(dtype: DType, n: Tensor) -> Tensor:
     """Below this, an element of a matrix of `n` rows is negligible whatever is beside it."""
-    return float(dtype.finfo.tiny) * int(n) / float(dtype.finfo.eps)
+    return n.astype(dtype.real) * (float(dtype.real.finfo.tiny) / float(dtype.real.finfo.eps))
 
 
-def _iterate(h: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    n, is_complex = h.shape[ROW], h.dtype.is_complex
-    limit, width = SWEEPS_PER_ROW * max(n, 10), 2 if is_complex else 3
-    if n < width:
-        return _deflate(h, n), basis, matrices.zeros(h, h.shape[:1], DType.BOOL)
-
-    def last_unfinished(h: Tensor) -> Tensor:
-        is_linked = Bands.of(h).left != 0
-        return matrices.last_true(is_linked if is_complex else is_linked & ahead(is_linked, -1))
-
-    def is_busy(last: Tensor, stalled: Tensor) -> Tensor:
-        return (last > 0) & (stalled <= limit)
-
-    def sweep(last: Tensor, stalled: Tensor, h: Tensor, basis: Tensor) -> list[Tensor]:
-        bands = Bands.of(h)
-        corner = _shifting_corner(bands, last, stalled)
-        openings = (_single_shift if is_complex else _double_shift)(bands, *corner)
-        first = _first_row(bands, openings, last - (width - 1))
-        opening = stack([take(x, first) for x in openings], 1)
-        busy = is_busy(last, stalled)
-        h, basis = _chase(h, basis, opening, where(busy, first, n), where(busy, last, 0))
-        h = _deflate(h, n)
-        following = last_unfinished(h)
-        return [following, where(following == last, stalled + 1, 1), h, basis]
-
-    # The last reflector of a sweep is a row shorter than the rest. Padding lets it be as long.
-    h, basis = _deflate(resize(h, n + width - 2, n + width - 2), n), resize(basis, n + width - 2, n)
-    last = last_unfinished(h)
-    last, _, h, basis = loop_while(
-        lambda last, stalled, *_: is_busy(last, stalled).reduce(Fn.OR, (0,)),
-        sweep,
-        [last, last.like(1), h, basis],
-    )
-    return resize(h, n, n), resize(basis, n, n), last > 0
-
-
-def _deflate(h: Tensor, n: int) -> Tensor:
-    """Zeroes the subdiagonal where Ahues and Tisseur's test allows, which spares small eigenvalues."""
-    d, left, above = Bands.of(h)
-    ulp, least = float(h.dtype.real.finfo.eps), negligible_size(h.dtype.real, n)
-    size, across, own, gap = map(taxicab, (left, above, d, ahead(d, -1) - d))
-    beside = own + ahead(own, -1)
-    beside = where(beside == 0, ahead(size, -1) + ahead(size, 1), beside)
+def deflates(h: Near, n: Tensor) -> Tensor:
+    """Whether `h(0, -1)` may become zero, by Ahues and Tisseur's test, which spares small eigenvalues."""
+    size, across, own, gap = map(taxicab, (h(0, -1), h(-1, 0), h(0, 0), h(-1, -1) - h(0, 0)))
+    ulp, least = float(size.dtype.finfo.eps), negligible_size(size.dtype, n)
+    beside = own + taxicab(h(-1, -1))
+    beside = where(beside == 0, taxicab(h(-1, -2)) + taxicab(h(1, 0)), beside)
     total = maximum(size, across) + maximum(own, gap)
     coupling, spacing = (minimum(x, y) * (maximum(x, y) / total) for x, y in ((size, across), (own, gap)))
-    is_small = (size <= least) | ((size <= ulp * beside) & (coupling <= maximum(ulp * spacing, least)))
-    return where((index(h, ROW) == index(h, COLUMN) + 1) & along(is_small, ROW, h), 0, h)
+    return (size <= least) | ((size <= ulp * beside) & (coupling <= maximum(ulp * spacing, least)))
 
 
-def _shifting_corner(bands: Bands, last: Tensor, stalled: Tensor) -> list[Tensor]:
-    """The four elements whose eigenvalues are the shifts: usually the block's last, in row order."""
-    d, left, above = bands
-    usual = take(d, last - 1), take(above, last), take(left, last), take(d, last)
-    first = matrices.last_true((left == 0) & (index(d) < spread(last, d)))
-    at_end = stalled % (2 * PATIENCE) == 0
-    row = where(at_end, last, first + 1)
-    size = abs(take(left, row)).astype(d.dtype)
-    if not d.dtype.is_complex:
-        size += abs(take(left, where(at_end, last - 1, first + 2)))
-    centre = take(d, where(at_end, last, first)) + 0.75 * size
-    exceptional = centre, size * (0 if d.dtype.is_complex else -0.4375), size, centre
-    return [where(stalled % PATIENCE == 0, x, y) for x, y in zip(exceptional, usual, strict=True)]
+def shift(first: Near, last: Near, stalled: Tensor) -> list[Tensor]:
+    """For the block between two rows: a complex shift, or the two parts of a real matrix's conjugate pair."""
+    usual = Block(last(-1, -1), last(-1, 0), last(0, -1), last(0, 0))
+    at_end, dtype = stalled % (2 * _PATIENCE) == 0, usual.a.dtype
+    size = taxicab(where(at_end, last(0, -1), first(1, 0))).astype(dtype)
+    if not dtype.is_complex:
+        size += abs(where(at_end, last(-1, -2), first(2, 1)))
+    centre = where(at_end, last(0, 0), first(0, 0)) + 0.75 * size
+    exceptional = Block(centre, size * (0 if dtype.is_complex else -0.4375), size, centre)
+    corner = (where(stalled % _PATIENCE == 0, x, y) for x, y in zip(exceptional, usual, strict=True))
+    return (_single_shift if dtype.is_complex else _double_shift)(*corner)
 
 
-def _single_shift(bands: Bands, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:
-    """For a block that began at each row, the first column of `h - shift`. The shift is Wilkinson's."""
+def _single_shift(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:
+    """Wilkinson's: the block's eigenvalue that is nearer to `d`."""
     half_gap = (a - d) * 0.5
     unit, inverse = matrices.powers_of_two(maximum(taxicab(half_gap), sqrt(taxicab(b)) * sqrt(taxicab(c))))
     half_gap, product = scaled(half_gap, inverse), scaled(b, inverse) * scaled(c, inverse)
     root = sqrt(half_gap * half_gap + product)
     root = where(real(conj(half_gap) * root) < 0, -root, root)
-    shift = where(product == 0, d, d - scaled(product / (half_gap + root), unit))
-    return [bands.diagonal - spread(shift, bands.diagonal), ahead(bands.left, 1)]
+    return [where(product == 0, d, d - scaled(product / (half_gap + root), unit))]
 
 
-def _double_shift(bands: Bands, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:
-    """The same for `(h - shift) @ (h - conj(shift))`, scaled. Of real shifts, the nearer to `d` is both."""
+def _double_shift(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:
+    """The block's two eigenvalues. If they are real, the one that is nearer to `d` is used twice."""
     unit, inverse = matrices.powers_of_two(abs(a) + abs(b) + abs(c) + abs(d))
     half_gap = (a - d) * inverse * 0.5
     discriminant = half_gap * half_gap + (b * inverse) * (c * inverse)
     root, middle = sqrt(abs(discriminant)) * unit, (a + d) * 0.5
     centre = where(discriminant > 0, middle + where(half_gap > 0, -root, root), middle)
-    height = spread(where(discriminant > 0, 0, root), bands.diagonal)
-    gap, below = bands.diagonal - spread(centre, height), ahead(bands.left, 1)
+    return [centre, where(discriminant > 0, 0, root)]
+
+
+def opening(h: Near, shift: Sequence[Tensor]) -> list[Tensor]:
+    """If a block began here: the first column of `h - shift`, or a multiple of that for a pair of shifts."""
+    gap, below = h(0, 0) - shift[0], h(1, 0)
+    if gap.dtype.is_complex:
+        return [gap, below]
+    centre, height = shift
     _, inverse = matrices.powers_of_two(abs(gap) + height + abs(below))
     below *= inverse
-    head = below * ahead(bands.above, 1) + gap * (gap * inverse) + height * (height * inverse)
-    return [head, below * (gap + ahead(gap, 1)), below * ahead(bands.left, 2)]
+    head = below * h(0, 1) + gap * (gap * inverse) + height * (height * inverse)
+    return [head, below * (gap + (h(1, 1) - centre)), below * h(2, 1)]
 
 
-def _first_row(bands: Bands, openings: list[Tensor], latest: Tensor) -> Tensor:
-    """The lowest row at which a sweep can start, because what that spills to the left is negligible."""
-    head, *tail = map(taxicab, openings)
-    rest, own = sum(tail[1:], tail[0]), taxicab(bands.diagonal)
+def may_open(h: Near, shift: Sequence[Tensor]) -> Tensor:
+    """Whether a sweep can start here, because what that spills to the left is negligible."""
+    head, *tail = map(taxicab, opening(h, shift))
+    rest, beside = sum(tail[1:], tail[0]), taxicab(h(-1, -1)) + taxicab(h(0, 0)) + taxicab(h(1, 1))
     _, inverse = matrices.powers_of_two(head + rest)
-    allowed = float(own.dtype.finfo.eps) * (head * inverse) * (ahead(own, -1) + own + ahead(own, 1))
-    is_quiet = taxicab(bands.left) * (rest * inverse) <= allowed
-    return matrices.last_true(is_quiet & (index(own) <= spread(latest, own)))
+    return taxicab(h(0, -1)) * (rest * inverse) <= float(head.dtype.finfo.eps) * (head * inverse) * beside
 
 
-def _chase(h: Tensor, basis: Tensor, opening: Tensor, first: Tensor, last: Tensor) -> list[Tensor]:
-    """One sweep. The first reflector makes a bulge below the subdiagonal, and each other moves it down."""
-    width = opening.shape[1]
-
-    def step(k: Tensor, h: Tensor, basis: Tensor, *fixed: Tensor) -> list[Tensor]:
-        opening, first, last, _ = fixed
-        rows = read_span(h, ROW, k, width)
-        bulge = where(spread(first == k, opening), opening, read(rows, COLUMN, k - 1))
-        bulge = where(spread((first <= k) & (last > k), bulge), bulge, 0)
-        turn = reflector(bulge, counter(h, 0))
-        is_cleared = (index(rows, COLUMN) < k) & (index(rows, ROW) > 0)
-        h = write_span(h, ROW, k, where(is_cleared, 0, reflect_columns(rows, turn)))
-        h = write_span(h, COLUMN, k, _reflect_rows(read_span(h, COLUMN, k, width), turn))
-        return [k + 1, h, write_span(basis, ROW, k, reflect_columns(read_span(basis, ROW, k, width), turn))]
-
-    # The clamps change nothing, but they prove that the loop is short.
-    start = maximum(first.reduce(Fn.MINIMUM, (0,)), 0)
-    stop = minimum(last.reduce(Fn.MAXIMUM, (0,)), h.shape[ROW])
-    return loop_while(lambda k, *rest: k < rest[-1], step, [start, h, basis], [opening, first, last, stop])[
-        1:
-    ]
-
-
-def _reflect_rows(a: Tensor, h: Reflector) -> Tensor:
-    """`a @ H`."""
-    return matrices.adjoint(reflect_columns(matrices.adjoint(a), h))
-
-
-def mix(x: Tensor, axis: int, own: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """Each row or column becomes a weighted sum of itself and its two neighbours."""
-    kept = along(own, axis, x) * x
-    return kept + along(before, axis, x) * ahead(x, -1, axis) + along(after, axis, x) * ahead(x, 1, axis)
-
-
-def _standardise(h: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotates each block of two rows, to be triangular or else to have equal diagonal elements."""
-    d, left, above = Bands.of(h)
-    (a, b, c, d), (cos, sin) = _standard_block(Block(ahead(d, -1), above, left, d))
-    ends = left != 0
-    begins, sin = ahead(ends, 1), where(ends, sin, 0)
-    weights = where(ends, cos, where(begins, ahead(cos, 1), 1)), -sin, ahead(sin, 1)
-    h = mix(mix(h, ROW, *weights), COLUMN, *weights)
-    for offset, is_in, element in (
-        (0, begins, ahead(a, 1)),
-        (1, begins, ahead(b, 1)),
-        (-1, ends, c),
-        (0, ends, d),
-    ):
-        h = where(
-            (index(h, COLUMN) == index(h, ROW) + offset) & along(is_in, ROW, h), along(element, ROW, h), h
-        )
-    return where(index(h, ROW) > index(h, COLUMN) + 1, 0, h), mix(basis, ROW, *weights)
+def height(h: Near) -> Tensor:
+    """The imaginary part of a row's eigenvalue, in a real Schur form."""
+    return sqrt(abs(h(1, 0))) * sqrt(abs(h(0, 1))) - sqrt(abs(h(0, -1))) * sqrt(abs(h(-1, 0)))
 
 
 class Block(NamedTuple):
@@ -274,10 +123,10 @@ class Block(NamedTuple):
     d: Tensor
 
 
-Rotated = tuple[Block, Rotation]
+Rotated: TypeAlias = tuple[Block, Rotation]
 
 
-def _standard_block(block: Block) -> Rotated:
+def standard_block(block: Block) -> Rotated:
     """As LAPACK's lanv2, for a `c` that is not zero."""
     a, b, c, d = block
     is_ready = (b == 0) | ((a == d) & (sign_bit(b) != sign_bit(c)))

@@ -150,7 +150,7 @@ class _Beyond:
         self._flats = flats
         self._known: dict[Term, Array | None] = {}
         self._same: dict[Term, bool] = {}
-        self.is_flat = all([self._is_same(term) for term in nest.inputs])
+        self.is_flat = all(list(map(self._is_same, nest.inputs)))
 
     def known(self, term: Term) -> Array | None:
         if term not in self._known:

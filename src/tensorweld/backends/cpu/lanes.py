@@ -23,6 +23,7 @@ from tensorweld.schedule.nest import (
     Count,
     Nest,
     Pattern,
+    Term,
     stacked_loop,
 )
 from tensorweld.target import Target, dot_step
@@ -36,6 +37,9 @@ _SQUARE_TERMS = 10  # The same, for each row of a square.
 _SQUARE_ELEMENTS = 1 << 14
 _CROWDED_BYTES = 2048
 _JAMMED_TERMS = 100
+_WORTH_WIDENING = 200_000  # Cycles. LLVM takes longer over wide vectors.
+_LONG_CHAIN, _MOST_WIDENED = 32, 500  # Instructions.
+_WITH_LONG_ROUTINES = ops.Fn.SIN, ops.Fn.COS, ops.Fn.TAN, ops.Fn.REMAINDER  # For rare operands.
 _SORT_CYCLES = {Pattern.PARTITION: 0, Pattern.SORT: 200}  # For each element.
 _SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, within the cache.
 _UNSIFTED = 64  # The same, for the top few of rows that may be long. Only lanes along a row can skip keys.
@@ -65,6 +69,32 @@ def choose_lanes(nest: Nest, target: Target) -> None:
     if nest.pattern is Pattern.MAP:
         nest.whole.update(nest.jammed)
     nest.whole.update(nest.vector[1:], [nest.interleaved] if nest.interleaved else [])
+
+
+def vectors_in_step(nest: Nest, target: Target) -> int:
+    """How many registers each value of a map should fill.
+
+    A processor looks too few instructions ahead to overlap one long chain of them with the next. Several
+    chains, written side by side, keep it busy.
+    """
+    is_along_rows = nest.pattern is Pattern.MAP and nest.vector == nest.variables[-1:] and nest.lanes > 1
+    if not is_along_rows or nest.cycles < _WORTH_WIDENING or target.small_code:
+        return 1
+    (var,) = nest.vector
+    if any(flatten(term.at, term.value.shape).stride(var) not in (0, 1) for term in nest.reads):
+        return 1
+    costs: list[int] = []
+    chains: dict[Term, int] = {}
+    for term in reversed(nest.terms):  # Nearly every term comes before its operands.
+        if isinstance(form := term.form, Compute) and var in term.variables:
+            if isinstance(form.op, ops.Apply) and form.op.fn in _WITH_LONG_ROUTINES:
+                return 1
+            costs.append(instructions(form.op, term.value.dtype))
+            chains[term] = costs[-1] + max(chains.get(x, 0) for x in form.operands)
+    if sum(costs) > _MOST_WIDENED or max(chains.values(), default=0) < max(_LONG_CHAIN, sum(costs) / 3):
+        return 1
+    # A chain of simple ops, as in a hash, needs few registers. A math function needs several.
+    return 8 if 2 * len(costs) > sum(costs) > 2 * _LONG_CHAIN and target.registers >= 32 else 4
 
 
 def block_steps(nest: Nest) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from tensorweld.backends.cpu.lanes import block_steps
+from tensorweld.backends.cpu.lanes import block_steps, vectors_in_step
 from tensorweld.codegen.context import BLOCK, CodegenContext, Point
 from tensorweld.codegen.expr import constant, maximum, minimum, vector
 from tensorweld.codegen.formula import Formula
@@ -130,6 +130,8 @@ class LoopEmitter:
         for piece in self._pieces(var):
             if var in run and self._is_flat(var, piece, points):
                 groups = self._within_edges(piece, points[0], unroll)
+            elif var in run and (count := vectors_in_step(self._nest, self._ctx.target)) > 1:
+                groups = self._wide_vectors(piece, points, count)
             elif var in run:
                 groups = self._vectors(piece, points, unroll, unrolled)
             elif var is self._nest.across:
@@ -272,11 +274,27 @@ class LoopEmitter:
             offsets = range(0, length, lanes)
             yield [self._vector(p, rest.start + k, min(lanes, length - k)) for k in offsets for p in points]
         elif rest:
-            for first in _counted(ctx, rest, lanes, 1):
-                yield [self._vector(p, first, rest.stop - first) for p in points]
+            yield from self._masked_vectors(rest, points)
 
-    def _vector(self, point: Point, first: Index, active: int | Index) -> Point:
-        lanes, run = self._nest.lanes, self._nest.vector
+    def _wide_vectors(self, over: Range, points: list[Point], count: int) -> Iterator[list[Point]]:
+        """Vectors that fill up to `count` registers. LLVM splits each op on them into neighbouring ones."""
+        width = self._nest.lanes * count
+        while width > self._nest.lanes and estimate((over.stop - over.start).high) < width:
+            width //= 2
+        for first in steps(self._ctx, over, width):
+            yield [self._vector(p, first, width, width) for p in points]
+        rest = leftover(self._ctx, over, width)
+        if rest and rest.length is None and self._ctx.target.has_masked_moves:
+            yield from self._masked_vectors(rest, points)  # That spares one copy of a long formula.
+        elif rest:
+            yield from self._vectors(rest, points, 1, False)
+
+    def _masked_vectors(self, over: Range, points: list[Point]) -> Iterator[list[Point]]:
+        for first in _counted(self._ctx, over, self._nest.lanes, 1):
+            yield [self._vector(p, first, over.stop - first) for p in points]
+
+    def _vector(self, point: Point, first: Index, active: int | Index, width: int = 0) -> Point:
+        lanes, run = width or self._nest.lanes, self._nest.vector
         active = 1 if lanes == 1 else active
         if isinstance(active, int):
             lane = Var(0, active - 1)

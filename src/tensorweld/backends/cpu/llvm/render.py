@@ -1,11 +1,12 @@
 """Writes a whole program's loop IR as one LLVM module."""
 
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from typing import cast
 
 from tensorweld.analysis.ranges import Range, applied, counter_range, hull, unless_wrapped
 from tensorweld.backends.cpu.llvm.instructions import write_expr, write_store
+from tensorweld.backends.cpu.llvm.streams import Streams, hidden
 from tensorweld.backends.cpu.llvm.tasks import NO_FAILURE, define_task, serial_for
 from tensorweld.backends.cpu.llvm.writer import FunctionWriter, ModuleWriter, type_of
 from tensorweld.codegen import statements as s
@@ -26,6 +27,7 @@ _MOST_ARGUMENTS = 256  # And in the number of these. A kernel with more is passe
 _READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
 _COPIED_AT_ONCE = 256 << 20  # Bytes, between two polls.
 _MOST_PIECES = 1024
+_NO_LOAD_PASSES = 'call void asm sideeffect "", "~{memory}"()'
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
 
 _WIDE = DType.I64, DType.U64
@@ -96,6 +98,8 @@ class _Statements(FunctionWriter):
         self._launches = 0
         self._sizes: dict[int, str] = {}
         self._narrowing = _Narrowing(self) if module.target.pointer_bytes < 8 else None
+        self._reduces_strength = module.target.architecture == "x86_64"
+        self._streams: Streams | None = None
 
     def write(self, block: s.Block) -> None:
         for statement in block:
@@ -195,6 +199,7 @@ class _Statements(FunctionWriter):
         if self._narrowing and _fits(*ends, (0, ends[1][1] + step)):
             self._narrowing.known[counter] = counter_range(*ends)
             type, (start, stop) = "i32", (self.value(f"trunc i64 {end} to i32") for end in (start, stop))
+        ahead = len(self.lines)
         before, top, latch, end = self.block, self.fresh("for"), self.fresh("next"), self.fresh("end")
         name = self.names[counter] = self.fresh()
         following = self.fresh()
@@ -205,12 +210,43 @@ class _Statements(FunctionWriter):
         self.lines.append(f"{name} = phi {type} [{start}, %{before}], [{following}, %{latch}]")
         if type != "i64":
             self.names[counter] = self.value(f"sext {type} {name} to i64")
-        self.write(body)
+        if self._reduces_strength:
+            self._write_reduced(counter, body, ahead)
+        else:
+            self.write(body)
         self._fall_into(latch)
         self.lines.append(f"{following} = add nsw {type} {name}, {step}")
-        again = self.value(f"icmp slt {type} {following}, {stop}")
+        again = self.value(
+            f"icmp {'ne' if step == 1 and self._reduces_strength else 'slt'} {type} {following}, {stop}"
+        )
         self.lines.append(f"br i1 {again}, label %{top}, label %{end}")
         self.label(end)
+
+    def _write_reduced(self, counter: Expr, body: s.Block, ahead: int) -> None:
+        """Writes a loop's body, and spares LLVM its addresses. `ahead` is the last line before the loop."""
+        statements = list(_outside_loops(body))
+        if any(isinstance(x, s.For | s.Repeat) for x in statements):
+            self.names[counter] = hidden(self, self.names[counter])
+            self.write(body)
+            return
+        inside = {x.expr for x in statements if isinstance(x, s.Let)}
+        streams, top = Streams(self, counter, inside), len(self.lines)
+        self._streams = streams
+        for number, part in enumerate(_rounds(body, self.module.target)):
+            self.lines += [_NO_LOAD_PASSES] * (number > 0)
+            self.write(part)
+        self._streams = None
+        lines, self.lines = self.lines, []
+        streams.write_starts()
+        starts, self.lines = self.lines, []
+        streams.write_steps()
+        lines[top:top] = self.lines
+        lines[ahead:ahead] = starts
+        self.lines = lines
+
+    def element(self, base: str, dtype: DType, index: Expr) -> tuple[str, str]:
+        pointer = self._streams and index.lanes == 1 and self._streams.address(base, index, dtype.itemsize)
+        return ("ptr", pointer) if pointer else super().element(base, dtype, index)
 
     def _fall_into(self, label: str) -> None:
         self.lines.append(f"br label %{label}")
@@ -380,6 +416,7 @@ class _NestStatements(_Statements):
     def __init__(self, module: ModuleWriter) -> None:
         super().__init__(module)
         self.passed: dict[Buffer | s.Variable, str] = {}
+        self._reduces_strength = False  # LLVM's loop passes need to see the addresses.
 
     def define(self, nest: s.ScalarNest) -> str:
         self.write(nest.body)
@@ -445,6 +482,24 @@ class _SharedStatements(_Statements):
         if place.space is Space.LOCAL:
             return self.at_start(f"getelementptr i8, ptr %own, i64 {self.size_at_start(place.at)}")
         return super()._locate(place)
+
+
+def _outside_loops(block: s.Block) -> Iterator[s.Statement]:
+    for statement in block:
+        yield statement
+        if isinstance(statement, s.If):
+            yield from _outside_loops(statement.body)
+
+
+def _rounds(body: s.Block, target: Target) -> list[s.Block]:
+    """The unrolled steps of a loop whose sums fill most registers. If LLVM wove them, it would spill."""
+    sums = [at for at, x in enumerate(body) if isinstance(x, s.Assign) and x.variable.lanes > 1]
+    count = len({cast(s.Assign, body[at]).variable for at in sums})
+    if 2 * count < target.registers_for(DType.F32):
+        return [body]
+    return [
+        body[start + 1 : end + 1] for start, end in pairwise([-1, *sums[count - 1 : -1 : count], len(body)])
+    ]
 
 
 def _nbytes(place: Buffer | s.Variable) -> int:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import sys
 import weakref
 
 import numpy as np
@@ -11,7 +12,6 @@ from passes.checking import checked, nodes_of
 from passes.networks import Net
 
 from tensorweld.backends.cpu.compiler import build_module, generate, prepare
-from tensorweld.backends.cpu.llvm import objects
 from tensorweld.ir import ops
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays, layers
@@ -161,13 +161,15 @@ def test_a_long_chain_of_large_constants_folds():
 
 
 @pytest.mark.skipif(host_target().architecture != "x86_64", reason="only x86-64 code is compiled in parts")
-def test_a_large_program_is_compiled_in_parts_that_give_the_same_bits(monkeypatch):
-    monkeypatch.setattr(objects, "_PART_CHARACTERS", 10_000)
+def test_a_large_program_is_compiled_in_parts_that_give_the_same_bits():
     net = Net((1, 3, 40, 40))
     x = net.input
     for channels in 16, 24, 32, 20:
         x = t.sin(net.conv(x, channels) * 1e5)  # Large angles take a routine and a table, which parts share.
     graph, example = net.graph(x, x.sum((1,)).at(1, 0)), net.example()
-    assert [len(build_module(graph, host_target(), Options(threads)).objects) for threads in (1, 3)] == [1, 3]
+    interval = sys.getswitchinterval()
+    one, two, three = (build_module(graph, host_target(), Options(threads)).objects for threads in (1, 2, 3))
+    assert len(one) == 1 and len(two) > 3 and two == three
+    assert sys.getswitchinterval() == interval
     whole, split = (compile_graph(graph, Options(threads)).call(example) for threads in (1, 3))
     assert [x.tobytes() for x in whole] == [x.tobytes() for x in split]

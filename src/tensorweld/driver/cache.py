@@ -10,8 +10,9 @@ which alone would be a quarter of the time to import the package. Hence the impo
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from enum import StrEnum, auto
+from functools import partial
 from io import BytesIO
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -88,7 +89,7 @@ def compile_cached(
             notices += entry[1]
             return compiled
     graph = source.graph()
-    module = backend.build(graph, options)
+    module = backend.build(graph, replace(options, emit_runtime=partial(_share, store)))
     assert isinstance(module, CompiledModule)
     compiled = load(module)
     if is_unchanged():

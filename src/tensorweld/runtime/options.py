@@ -18,6 +18,7 @@ from tensorweld.runtime.os.machine import MAX_THREADS, default_threads
 from tensorweld.schedule.tuning import Tuning
 
 if TYPE_CHECKING:
+    from tensorweld.runtime.native.linking import Permanent
     from tensorweld.runtime.sizing import Binding
 
 AUTOTUNE_SECONDS: Final = 10.0
@@ -212,6 +213,7 @@ class Options:
     bundles: bool = True  # Whether small kernels may share a launch, and threads the steps of a loop.
     progress: Callable[[str], None] = lambda stage: None  # Told each stage as it begins.
     observe: Observer = lambda stage, made: None
+    emit_runtime: Callable[["Permanent"], object] = lambda code: code.emit()  # Or finds it in the cache.
 
     def key(self) -> list[tuple[str, object]]:
         """The part of a cache key that the options make. A new field is in it unless it says otherwise."""
@@ -226,6 +228,7 @@ NOT_IN_KEY: Final = {
     "binding",
     "progress",
     "observe",
+    "emit_runtime",
     *(name for name in OPTIONS if not OPTIONS[name].is_in_key),
 }
 

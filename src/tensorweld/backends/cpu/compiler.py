@@ -3,14 +3,16 @@
 import gc
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensorweld.backends.cpu.costs import CYCLE_SCALE
 from tensorweld.backends.cpu.kernels.program import Code, build_program
-from tensorweld.backends.cpu.llvm.objects import Background, object_parts
-from tensorweld.backends.cpu.llvm.render import ENTRY, render
+from tensorweld.backends.cpu.llvm.parts import Parts
+from tensorweld.backends.cpu.llvm.render import ENTRY, write_early, write_program
+from tensorweld.backends.cpu.llvm.writer import ModuleWriter
 from tensorweld.backends.cpu.lowering import lower
 from tensorweld.backends.cpu.memory_limit import fit
 from tensorweld.backends.cpu.planner import assign_layouts, finish_plan, vectorised
@@ -18,13 +20,14 @@ from tensorweld.errors import LimitError
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.sizes import Size, estimate, most
-from tensorweld.ir.types import DType
+from tensorweld.ir.types import Array, DType
 from tensorweld.passes.pipeline import prepare_with, tidy
 from tensorweld.passes.prove import prove_indices
 from tensorweld.passes.raising import raise_loops
 from tensorweld.passes.sizes import has_symbols, largest_tensors
 from tensorweld.passes.status import final_check, should_branch_out
 from tensorweld.runtime.backend import CompiledModule
+from tensorweld.runtime.native.pool import POOL_CODE
 from tensorweld.runtime.options import Observer, Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.sizing import Needs
@@ -53,14 +56,17 @@ class Generated:
 
 
 def build_module(graph: Graph, target: Target, options: Options) -> CompiledModule:
-    generated = generate(graph, target, options)
-    options.progress("generating machine code")
-    code, layout, threads = generated.code, generated.layout, generated.threads
-    if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) < _SLOW_TO_PACK:
-        machine_code, packed = object_parts(generated.llvm, target, options.threads), []
-    else:
-        with Background(lambda: object_parts(generated.llvm, target, options.threads)) as emitting:
-            packed, machine_code = all_resident(layout.weights), emitting.result()
+    packed: list[Array] = []
+    with Parts(target, options.threads) as parts:
+        generated = generate(graph, target, options, module=parts)
+        options.progress("generating machine code")
+        code, layout, threads = generated.code, generated.layout, generated.threads
+        chores: list[Callable[[], object]] = []
+        if threads > 1 and POOL_CODE.object_code is None:
+            chores.append(lambda: options.emit_runtime(POOL_CODE))
+        if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) >= _SLOW_TO_PACK:
+            chores.append(lambda: packed.extend(all_resident(layout.weights)))
+        machine_code = parts.objects(chores)
     return CompiledModule(
         machine_code,
         ENTRY,
@@ -84,15 +90,21 @@ def needs_of(generated: Generated) -> Needs:
 
 
 @ieee_mode()
-def generate(graph: Graph, target: Target, options: Options | None = None, polls: bool = True) -> Generated:
-    """Without `polls`, the code never looks for Ctrl-C."""
+def generate(
+    graph: Graph,
+    target: Target,
+    options: Options | None = None,
+    polls: bool = True,
+    module: ModuleWriter | None = None,
+) -> Generated:
+    """Without `polls`, the code never looks for Ctrl-C. `module` is given each kernel once that is built."""
     options = options or Options(threads=1)
     has_status = final_check(graph) or ranks_of(graph) > 1
     status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
     options.progress("optimising")
     graph = prepare(graph, target, options.observe, options.exact)
     with collector_paused():  # Not during the passes, whose garbage holds large constants.
-        return _from_prepared(graph, target, options, status, polls)
+        return _from_prepared(graph, module or ModuleWriter(target), options, status, polls)
 
 
 def prepare(
@@ -116,9 +128,9 @@ def prepare(
 
 
 def _from_prepared(
-    graph: Graph, target: Target, options: Options, status: Buffer | None, polls: bool
+    graph: Graph, module: ModuleWriter, options: Options, status: Buffer | None, polls: bool
 ) -> Generated:
-    progress, observe = options.progress, options.observe
+    target, progress, observe = module.target, options.progress, options.observe
     progress("planning kernels")
     untiled = vectorised(graph, target, options.tuning, options.aliases)
     if (arranged := assign_layouts(untiled, target)) is not graph:
@@ -134,12 +146,13 @@ def _from_prepared(
     # A limit was fitted to as many threads as the plan's own kernels use.
     may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
     shares = options.bundles and options.memory_limit is None and target.pointer_bytes == 8
-    code = build_program(layout.actions, target, options.bundles and may_add_threads, polls, shares)
+    bundles = options.bundles and may_add_threads
+    code = build_program(layout.actions, target, bundles, polls, shares, partial(write_early, module))
     observe("loops", code)
-    if has_symbols(graph) or isinstance(code.local_bytes, Size):  # `render` says why.
+    if has_symbols(graph) or isinstance(code.local_bytes, Size):  # `write_program` says why.
         layout = replace(layout, arena_bytes=layout.arena_bytes + ALIGNMENT)
     check_addressable(graph, layout, code.local_bytes * (threads if code.parallel else 1), target)
-    llvm = render(code.body, target, layout.arena_bytes, code.local_bytes, status)
+    llvm = write_program(module, code.body, layout.arena_bytes, code.local_bytes, status)
     observe("llvm", llvm)
     return Generated(plan, layout, code, llvm, threads if code.parallel else 1)
 

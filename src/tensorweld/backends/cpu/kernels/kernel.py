@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from tensorweld.backends.cpu.costs import beyond_hand_off
 from tensorweld.backends.cpu.kernels.bitonic import emit_lowest_k
@@ -27,6 +28,8 @@ from tensorweld.schedule.plan import Fusion, Stage, Strip, tile_count
 from tensorweld.schedule.signature import kernel_signature
 from tensorweld.target import Target
 
+Built: TypeAlias = Callable[[Kernel], None]  # Told of each function that is finished.
+
 _EMITTERS: Mapping[Pattern, Callable[[CodegenContext, Stage], None]] = {
     Pattern.MAP: emit_map,
     Pattern.UPDATE: emit_map,
@@ -40,13 +43,15 @@ _EMITTERS: Mapping[Pattern, Callable[[CodegenContext, Stage], None]] = {
     Pattern.SORT: emit_sort,
 }
 _PART_PIECES = 16
+_WORTH_A_CALL = 1000  # Cycles in one tile of a stage.
 _TINY = 64  # Points in a nest. Up to here a kernel may be inlined, to keep its values in registers.
 
 
 class Kernels:
     """Builds one kernel for all the fusions that have the same signature."""
 
-    def __init__(self, target: Target, polls: bool = False) -> None:
+    def __init__(self, target: Target, polls: bool = False, built: Built = lambda kernel: None) -> None:
+        self._built = built
         self._target = target
         self._polls = polls
         self._by_fusion: dict[Fusion, Kernel] = {}  # Under a memory limit, a fusion may run again.
@@ -57,15 +62,17 @@ class Kernels:
         if fusion not in self._by_fusion:
             signature = kernel_signature(fusion)
             if (kernel := self._by_signature.get(signature)) is None:
-                kernel = _build(fusion, self._target)
+                kernel = _build(fusion, self._target, self._built)
                 kernel = self._by_signature[signature] = (
                     polled(kernel, fusion.cycles) if self._polls else kernel
                 )
+                if not kernel.inline:
+                    self._built(kernel)
             self._by_fusion[fusion] = kernel
         return self._by_fusion[fusion]
 
 
-def _build(fusion: Fusion, target: Target) -> Kernel:
+def _build(fusion: Fusion, target: Target, built: Built) -> Kernel:
     parameters = fusion.parameters
     is_tiny = all(surely_le(stage.nest.points, _TINY) for stage in fusion.stages)
     ctx = CodegenContext(target, tiny=is_tiny)
@@ -77,10 +84,10 @@ def _build(fusion: Fusion, target: Target) -> Kernel:
         whole = Stage(first.nest, {var: Span(ZERO, var.extent) for var in first.nest.variables}, None)
         for number, bounds in enumerate(parts):
             with ctx.b.when(task.eq(number)):
-                _launch_part(ctx, whole, bounds, (), task, fusion.is_sized)
+                built(_launch_part(ctx, whole, bounds, (), task, fusion.is_sized))
         tasks = len(parts)
     else:
-        _emit_tile(ctx, fusion, task)
+        _emit_tile(ctx, fusion, task, built)
         tasks = fusion.tasks
     inline = is_tiny and not fusion.parallel
     kernel = Kernel(task, tasks, fusion.parallel, inline, len(parameters), ctx.b.local_bytes, ctx.b.body)
@@ -90,7 +97,7 @@ def _build(fusion: Fusion, target: Target) -> Kernel:
     return replace(kernel, parallel=may_share, is_sized=True, shares_if=beyond_hand_off(fusion))
 
 
-def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr) -> None:
+def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr, built: Built) -> None:
     _define_tiles(ctx, fusion.tiles, task)
     last_reader = {term.value: stage for stage in fusion.stages for term in stage.nest.reads}
     spare: list[Buffer] = []
@@ -98,8 +105,8 @@ def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr) -> None:
         for value in stage.nest.results if stage.staged is not None else ():
             ctx.windows[value] = _staging_window(ctx, value, stage, fusion, spare)
         ctx.epoch = ctx.b.epoch()
-        for bounds in (parts := _parts(stage.nest)):
-            _launch_part(ctx, stage, bounds, fusion.tiles, task, fusion.is_sized)
+        for bounds in (parts := _parts(stage.nest) or [{}] * _is_heavy(stage, fusion, ctx.target)):
+            built(_launch_part(ctx, stage, bounds, fusion.tiles, task, fusion.is_sized))
         if not parts:
             _EMITTERS[stage.nest.pattern](ctx, stage)
         finished = (ctx.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
@@ -133,6 +140,13 @@ def _parts(nest: Nest) -> list[dict[Var, set[int]]]:
     return [{var: set(bounds[at : at + _PART_PIECES + 1])} for at in range(0, len(bounds) - 1, _PART_PIECES)]
 
 
+def _is_heavy(stage: Stage, fusion: Fusion, target: Target) -> bool:
+    """Whether a stage gets a function of its own. LLVM can then compile it beside the others."""
+    if len(fusion.stages) == 1 or target.architecture != "x86_64":
+        return False
+    return stage.nest.cycles >= _WORTH_A_CALL * estimate(fusion.tasks)
+
+
 def _launch_part(
     ctx: CodegenContext,
     stage: Stage,
@@ -140,17 +154,20 @@ def _launch_part(
     tiles: Sequence[Var],
     task: Expr,
     is_sized: bool,
-) -> None:
+) -> Kernel:
     inner, number = CodegenContext(ctx.target), ctx.b.allocate(INDEX.itemsize)
     ctx.b.store(number, 0, task)
     passed = _PassedWindows(ctx.windows, number)
     inner.windows, inner.part = passed, bounds
     _define_tiles(inner, tiles, inner.b.load(Buffer(Space.PARAMETER, 0, number.nbytes), INDEX, 0))
-    emit_map(inner, stage)
+    inner.b.local_bytes = ctx.b.local_bytes
+    _EMITTERS[stage.nest.pattern](inner, stage)
+    ctx.b.local_bytes = inner.b.local_bytes
     kernel = Kernel(
         inner.b.symbol(INDEX), 1, False, False, len(passed.buffers), 0, inner.b.body, is_sized=is_sized
     )
     ctx.b.emit(Launch(kernel, tuple(passed.buffers)))
+    return kernel
 
 
 class _PassedWindows(dict[Value, Window]):
@@ -162,6 +179,8 @@ class _PassedWindows(dict[Value, Window]):
 
     def __missing__(self, value: Value) -> Window:
         window = self._callers[value]
+        if window.buffer.space is Space.LOCAL:  # Every function is given the thread's scratch.
+            return window
         self[value] = replace(window, buffer=Buffer(Space.PARAMETER, len(self.buffers), window.buffer.nbytes))
         self.buffers.append(window.buffer)
         return self[value]

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from tensorweld.backends.cpu.costs import CYCLE_SCALE, HAND_OFF, scaled_cycles
-from tensorweld.backends.cpu.kernels.kernel import Kernels
+from tensorweld.backends.cpu.kernels.kernel import Built, Kernels
 from tensorweld.backends.cpu.kernels.polls import FEW_TASKS, LONG_CYCLES
 from tensorweld.backends.cpu.sharing import LEAST_SHARED, Choices, Sharing, choose_shared, give_own_memory
 from tensorweld.codegen import statements as s
@@ -55,10 +55,15 @@ class Code:
 
 
 def build_program(
-    actions: Sequence[Action], target: Target, bundles: bool = True, polls: bool = True, shares: bool = False
+    actions: Sequence[Action],
+    target: Target,
+    bundles: bool = True,
+    polls: bool = True,
+    shares: bool = False,
+    built: Built = lambda kernel: None,
 ) -> Code:
     """With `shares`, threads may share the steps of loops. That moves some of the actions' slots."""
-    writer = _Writer(target, bundles, polls, choose_shared(actions) if shares else None)
+    writer = _Writer(target, bundles, polls, choose_shared(actions) if shares else None, built)
     cycles = writer.write(actions)
     return Code(
         writer.b.body,
@@ -72,7 +77,12 @@ def build_program(
 
 class _Writer:
     def __init__(
-        self, target: Target, bundles: bool, polls: bool = True, shared: Choices | None = None
+        self,
+        target: Target,
+        bundles: bool,
+        polls: bool = True,
+        shared: Choices | None = None,
+        built: Built = lambda kernel: None,
     ) -> None:
         self._target = target
         self._shared = shared or {}
@@ -83,7 +93,7 @@ class _Writer:
         self.scaled_cycles = 0
         self.calls: dict[CallSite, int] = {}
         self.parallel = self.loops = self._in_nest = False
-        self._kernels = Kernels(target, polls)
+        self._kernels = Kernels(target, polls, built)
         self._outlined: dict[s.Kernel, s.Kernel] = {}
         self._depth = self._inlined = 0
         self._runs = 1.0  # How often the loops around may run what is being written.

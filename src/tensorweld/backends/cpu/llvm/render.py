@@ -47,13 +47,18 @@ _NARROWED = {*_ARITHMETIC, *_COMPARISONS, Prim.SELECT}
 def render(
     body: s.Block, target: Target, arena_bytes: int = 0, local_bytes: int = 0, status: Buffer | None = None
 ) -> str:
+    return write_program(ModuleWriter(target), body, arena_bytes, local_bytes, status)
+
+
+def write_program(
+    module: ModuleWriter, body: s.Block, arena_bytes: int, local_bytes: int, status: Buffer | None
+) -> str:
     """In scratch memory, `local_bytes` for each thread follow the arena.
 
     If those are symbolic, the arena must end with a spare word, where kernels find their number.
 
     `status` is the output that holds a check's status. The caller has no place for it: it is returned.
     """
-    module = ModuleWriter(target)
     w = _Statements(module, local_bytes)
     w.prologue.append(f"%local = getelementptr i8, ptr %scratch, i64 {w.size_at_start(arena_bytes)}")
     if isinstance(local_bytes, Size):
@@ -63,9 +68,21 @@ def render(
     w.write(body)
     w.lines += [f"ret i32 {_returned(w, status)}", "interrupted:", f"ret i32 {abi.STATUS_INTERRUPTED}"]
     parameters = "ptr %inputs, ptr %outputs, ptr %weights, ptr %scratch, ptr %context"
-    entry = f"define i32 @{ENTRY}({parameters}) #0 {w.text()}"
-    triple = f'target triple = "{target.triple}"'
-    return "\n".join([triple, module.text(), entry, _attributes(target), _UNLIKELY])
+    module.add(f"@{ENTRY}", f"define i32 @{ENTRY}({parameters}) #0 {w.text()}")
+    return module_text(module, module.texts.values())
+
+
+def write_early(module: ModuleWriter, kernel: s.Kernel) -> None:
+    """Writes a kernel before its program is finished, unless it must know how much scratch a thread has."""
+    if not kernel.parallel or kernel.local_bytes == 0:
+        _function(module, kernel, 0)
+
+
+def module_text(module: ModuleWriter, definitions: Iterable[str]) -> str:
+    triple = f'target triple = "{module.target.triple}"'
+    return "\n".join(
+        [triple, *module.declarations.values(), *definitions, _attributes(module.target), _UNLIKELY]
+    )
 
 
 def _stride_place(w: FunctionWriter, locals: str) -> str:
@@ -216,9 +233,8 @@ class _Statements(FunctionWriter):
             self.write(body)
         self._fall_into(latch)
         self.lines.append(f"{following} = add nsw {type} {name}, {step}")
-        again = self.value(
-            f"icmp {'ne' if step == 1 and self._reduces_strength else 'slt'} {type} {following}, {stop}"
-        )
+        test = "ne" if step == 1 and self._reduces_strength else "slt"  # A stream's register can test that.
+        again = self.value(f"icmp {test} {type} {following}, {stop}")
         self.lines.append(f"br i1 {again}, label %{top}, label %{end}")
         self.label(end)
 
@@ -321,11 +337,7 @@ class _Statements(FunctionWriter):
     def _launch(self, launch: s.Launch) -> None:
         kernel = launch.kernel
         is_wide = kernel.parameters > _MOST_ARGUMENTS
-        if kernel not in self.module.kernels:
-            function = _kernel(self.module, kernel, self._local_bytes)
-            is_shared = kernel.parallel and not is_wide
-            self.module.kernels[kernel] = _sharer(self.module, kernel, function) if is_shared else function
-        function = self.module.kernels[kernel]
+        function = _function(self.module, kernel, self._local_bytes)
         if is_wide:
             self.run_tasks(kernel, function, chain(["%local"], map(self.address_here, launch.buffers)))
         else:
@@ -508,6 +520,15 @@ def _nbytes(place: Buffer | s.Variable) -> int:
 
 def _pointers(names: list[str]) -> str:
     return ", ".join(f"ptr {name}" for name in names)
+
+
+def _function(module: ModuleWriter, kernel: s.Kernel, local_bytes: int) -> str:
+    """What a launch calls."""
+    if kernel not in module.kernels:
+        function = _kernel(module, kernel, local_bytes)
+        is_shared = kernel.parallel and kernel.parameters <= _MOST_ARGUMENTS
+        module.kernels[kernel] = _sharer(module, kernel, function) if is_shared else function
+    return module.kernels[kernel]
 
 
 def _sharer(module: ModuleWriter, kernel: s.Kernel, function: str) -> str:

@@ -52,15 +52,18 @@ class ModuleWriter:
         self.declarations: dict[str, str] = {}
         self.routines: dict[Routine, str] = {}
         self.kernels: dict[Kernel, str] = {}
+        self.texts: dict[str, str] = {}  # The definitions by name, each after those that it uses.
         self._names: dict[tuple[str, str], str] = {}
 
     def define(self, before_name: str, after_name: str, prefix: str = "k") -> str:
         """Names a private function or table. Identical ones are defined once."""
-        return self._names.setdefault((before_name, after_name), f"@{prefix}{len(self._names)}")
+        if (name := self._names.get((before_name, after_name))) is None:
+            name = self._names[before_name, after_name] = f"@{prefix}{len(self._names)}"
+            self.add(name, f"{before_name}{name}{after_name}")
+        return name
 
-    def text(self) -> str:
-        definitions = [f"{before}{name}{after}" for (before, after), name in self._names.items()]
-        return "\n".join([*self.declarations.values(), *definitions])
+    def add(self, name: str, text: str) -> None:
+        self.texts[name] = text
 
 
 class FunctionWriter:

@@ -10,6 +10,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.passes.lower.windows import padded_along
+from tensorweld.passes.sizes import scope_sizes
 from tensorweld.target import AVX2, can_run, host_target
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -103,6 +104,16 @@ def test_no_plan_is_made_for_a_size_that_a_guard_rules_out():
         return [b.reduce(ops.Fn.ADD, b.full(1, x.dtype, (3, size, 27)), b.full(0, x.dtype), (0, 1, 2))]
 
     assert_passes(sized_case(vector, body, [(90,), (0,)], high=90))
+
+
+def test_a_constant_of_a_computed_size_is_made_once_that_is_known():
+    def body(b, x):
+        size = b.define_size(positives(b, x), x.shape[0])
+        return [b.slice_axis(x, 0, 0, size), b.full(1, x.dtype, (28, size))]
+
+    case = sized_case(vector, body, [(90,), (7,)], high=90)
+    assert all(isinstance(x.op, ops.WithSize) for x in scope_sizes(case.graph).results)
+    assert_passes(case)
 
 
 def test_padding_does_not_read_an_empty_tensor():

@@ -8,7 +8,7 @@ is solved for one symbol, so that sizes which must be equal are the same formula
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Final
 
@@ -293,8 +293,11 @@ def _copy_of(b: Builder, x: Value, copies: dict[Value, Value]) -> Value:
     return copies[x]
 
 
-def _is_constant(x: Value) -> bool:
-    while isinstance(x.op, ops.View | ops.Convert):
+def _is_constant(x: Value, undefined: Set[Symbol] = frozenset()) -> bool:
+    """Whether it can be made again from a constant, in a place where these symbols have no value."""
+    while (
+        isinstance(x.op, ops.View | ops.Convert) and x.node and undefined.isdisjoint(symbols_needed(x.node))
+    ):
         x = x.operands[0]
     return isinstance(x.op, ops.Constant)
 
@@ -335,7 +338,8 @@ def _copy_as_region(
     scoped: Mapping[Graph, Graph],
 ) -> None:
     own = {x for node in nodes for x in node.results}
-    results = [x for x in dict.fromkeys(later) if x in own and not _is_constant(x)]
+    defined = {op.symbol, *(node.op.symbol for node in nodes if isinstance(node.op, ops.DefineSize))}
+    results = [x for x in dict.fromkeys(later) if x in own and not _is_constant(x, defined)]
     if op.symbol.role is Role.DATA and not results:
         results = list(later[:1])  # Or the test of its guards would be dead code.
     read = dict.fromkeys([*(x for node in nodes for x in node.operands), *results])

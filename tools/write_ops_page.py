@@ -27,7 +27,7 @@ KINDS = {
         ("Eigh", "LuDecomposition", "ProductOfElementaryHouseholderReflectors", "Qr"), Kind.INEXACT
     ),
     "tridiagonal_solve_perturbed_ffi": Kind.INEXACT,
-    **dict.fromkeys(("iota", "dynamic_iota"), Kind.NUMBER),
+    **dict.fromkeys(("iota", "dynamic_iota", "cpu_csr_sparse_dense_ffi"), Kind.NUMBER),
     **dict.fromkeys(("rng_bit_generator", "dynamic_rng_bit_generator"), Kind.INTEGER | Kind.FLOAT),
     **dict.fromkeys(("rng", "top_k", "topk", "TopK", "dynamic_top_k"), REAL),
     **dict.fromkeys(("reduce_precision", "uniform_dequantize", "uniform_quantize"), Kind.FLOAT),

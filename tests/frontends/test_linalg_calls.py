@@ -199,3 +199,18 @@ def test_a_bad_configuration_is_refused(platform: str, good: str, bad: str, mess
     a = random((3, 3))
     with pytest.raises(ShapeError, match=message):
         run(export(la.eigh, platform, a).replace(good, bad), a)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float64, np.complex64])
+@pytest.mark.parametrize("shape", [(9,), (9, 3)])
+def test_csr_products(shape: Shape, dtype: Any) -> None:
+    """Some rows are empty, at both ends too, and the last entries are padding."""
+    from jax.experimental import sparse
+
+    matrix, dense = (9 * random((8, 9), dtype)), 9 * random(shape, dtype)
+    matrix[[0, 3, 4, 7]] = matrix[::2, 1::3] = 0
+    csr = sparse.BCSR.fromdense(matrix, nse=np.count_nonzero(matrix) + 3)
+    arrays = [*map(np.array, (csr.data, csr.indices, csr.indptr)), dense]
+    arrays[0][-3:] = 7
+    text = jax.jit(lambda *xs: sparse.BCSR(xs[:3], shape=csr.shape) @ xs[3]).lower(*arrays).as_text()
+    np.testing.assert_allclose(run(text, *arrays)[0], matrix @ dense, rtol=1e-5)

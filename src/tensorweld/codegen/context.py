@@ -175,13 +175,18 @@ class CodegenContext:
             condition = both(condition, self.inside(index, size, point))
         return condition
 
-    def load(self, value: Value, at: Indices, point: Point, epoch: Expr | None = None) -> Expr:
-        """Reads elements. Those out of range are not touched, and give anything."""
+    def load(
+        self, value: Value, at: Indices, point: Point, epoch: Expr | None = None, is_inside: bool = False
+    ) -> Expr:
+        """Reads elements. Those out of range are not touched, and give anything.
+
+        With `is_inside`, a branch that `epoch` lies in has tested the range.
+        """
         if any(index.outside(size) for index, size in zip(at, value.shape, strict=True)):
             return from_bits(0, register_dtype(value.dtype))
         window, dtype = self.windows[value], memory_dtype(value.dtype)
         epoch = self.epoch if epoch is None else epoch
-        address, valid = window.address(at), self.inside_all(at, value.shape, point)
+        address, valid = window.address(at), None if is_inside else self.inside_all(at, value.shape, point)
         stride = address.stride(point.lane)
         if point.lanes == 1:
             stride, valid = 0, both(valid, point.mask)

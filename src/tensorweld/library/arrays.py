@@ -342,6 +342,21 @@ def scatter_spans(x: Tensor, starts: Tensor, spans: Tensor) -> Tensor:
     return x.wrap(x.b.node(op, [x.value, starts.value, spans.value], [body])[0])
 
 
+def csr_product(entries: Tensor, starts: Tensor, columns: Tensor, dense: Tensor) -> Tensor:
+    """A matrix in compressed sparse rows, times a vector or matrix. Entries past the last row are ignored."""
+    if entries.rank != 1 or columns.shape != entries.shape or starts.rank != 1 or not dense.rank:
+        shapes = ", ".join(str(x.value.type) for x in (entries, starts, columns))
+        raise ShapeError(f"cannot multiply the sparse matrix of {shapes} by {dense.value.type}")
+    zeros = dense.wrap(dense.b.full(0, dense.dtype, resized(dense.shape, 0, starts.shape[0] - 1)))
+    if is_empty((*entries.shape, *dense.shape)):
+        return zeros
+    begun = scatter(columns.like(0), [starts], (0,), starts.like(1), Fn.ADD)
+    taken = take(dense, columns, 0)
+    return scatter(
+        zeros, [cumulative(Fn.ADD, begun, 0) - 1], (0,), entries.broadcast(taken.shape, (0,)) * taken, Fn.ADD
+    )
+
+
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return gather(x, [indices], (axis,), place=axis)
 

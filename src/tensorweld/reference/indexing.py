@@ -62,7 +62,11 @@ def gather(op: ops.Gather, x: Array, indices: Array) -> Array:
     return np.broadcast_to(x[tuple(_coordinates(op.axes, x.ndim, starts, result.shape))], result.shape)
 
 
-def scatter(op: ops.Scatter | ops.SortedScatter, regions: Sequence[Region], *operands: Array) -> list[Array]:
+def scatter(
+    op: ops.Scatter | ops.BandedScatter | ops.UnorderedScatter | ops.SortedScatter,
+    regions: Sequence[Region],
+    *operands: Array,
+) -> list[Array]:
     count = len(operands) // 2
     shape, slices = operands[0].shape, operands[-1].shape
     coordinates = _coordinates(op.axes, len(shape), list(_starts(op.axes, operands[count])), slices)

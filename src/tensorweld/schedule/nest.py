@@ -163,6 +163,11 @@ class Nest:
         return tuple(var for var in self.variables if var not in self.inner)
 
     @property
+    def working(self) -> tuple[Var, ...]:
+        """The loops whose lengths multiply its work. The bands of a scatter only divide that."""
+        return self.variables[isinstance(self.node.op, ops.BandedScatter) :]
+
+    @property
     def points(self) -> int:
         return math.prod([var.extent for var in self.variables])
 

@@ -327,10 +327,13 @@ class TermWriter:
     def _scatter(self, node: Node, axes: ops.IndexAxes) -> Nest:
         target, (indices, *updates) = node.operands[0], node.operands[len(node.results) :]
         variables, at = _loops(updates[0].shape)
-        nest = Nest(Pattern.SCATTER, node, node.results, variables, ())
+        bands = (Var(0, node.op.bands - 1),) if isinstance(node.op, ops.BandedScatter) else ()
+        nest = Nest(Pattern.SCATTER, node, node.results, bands + variables, ())
         count = updates[0].type.typical.size
 
         def start(where: Indices, axis: int) -> Index:
+            if self._hoists and axis in axes.collapsed:  # The test of its range is all that it needs.
+                return self._lookup(nest, indices, where, *indices.dtype.limits, count)
             # Clamped only so far that a window which is outside stays outside.
             return self._lookup(nest, indices, where, -target.shape[axis], target.shape[axis], count)
 
@@ -352,7 +355,7 @@ def _most_evaluations(nest: Nest, term: Term) -> int:
     """
     total = trips = 1
     stacked = stacked_loop(nest)
-    for var in nest.variables:
+    for var in nest.working:
         total *= 1 if var is stacked and var not in term.variables else var.typical
         if var in term.variables:
             trips = total

@@ -4,7 +4,7 @@ import gc
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,6 +17,7 @@ from tensorweld.backends.cpu.lowering import lower
 from tensorweld.backends.cpu.memory_limit import fit
 from tensorweld.backends.cpu.planner import assign_layouts, finish_plan, vectorised
 from tensorweld.errors import LimitError
+from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.sizes import Size, estimate, most
@@ -102,9 +103,17 @@ def generate(
     has_status = final_check(graph) or ranks_of(graph) > 1
     status = Buffer(Space.OUTPUT, len(graph.results), DType.I32.itemsize) if has_status else None
     options.progress("optimising")
-    graph = prepare(graph, target, options.observe, options.exact)
-    with collector_paused():  # Not during the passes, whose garbage holds large constants.
-        return _from_prepared(graph, module or ModuleWriter(target), options, status, polls)
+
+    def attempt(may_copy: bool) -> Generated:
+        prepared = prepare(graph, target, options.observe, options.exact, may_copy)
+        with collector_paused():  # Not during the passes, whose garbage holds large constants.
+            return _from_prepared(prepared, module or ModuleWriter(target), options, status, polls)
+
+    if options.memory_limit is not None and any(isinstance(x.op, ops.Scatter) for x in graph.all_nodes()):
+        with suppress(LimitError):
+            return attempt(may_copy=True)
+        return attempt(may_copy=False)
+    return attempt(may_copy=True)
 
 
 def prepare(
@@ -112,6 +121,7 @@ def prepare(
     target: Target,
     observe: Observer = lambda stage, made: None,
     exact: bool = False,
+    may_copy: bool = True,
 ) -> Graph:
     """The graph that the planner takes. It does not depend on the tuning."""
 
@@ -122,7 +132,7 @@ def prepare(
         if (raised := raise_loops(graph, exact)) is not graph:
             observe("raise_loops", raised)
             graph = tidy(raised, observe)
-        return lower(graph, target, exact)
+        return lower(graph, target, exact, may_copy)
 
     return prepare_with(graph, lowered, observe, exact, should_branch_out(graph))
 

@@ -9,7 +9,7 @@ from tensorweld.codegen.context import BLOCK
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.sizes import estimate
-from tensorweld.schedule.bounds import Box, Reach, Span
+from tensorweld.schedule.bounds import Box, Reach, Span, swept
 from tensorweld.schedule.index import ZERO, Var
 from tensorweld.schedule.nest import Nest, Pattern
 from tensorweld.schedule.plan import Fusion, Stage
@@ -101,6 +101,8 @@ class Estimator:
             points = math.prod([span.extent for span in stage.loops.values()])
             if nest.pattern is Pattern.PARTITION:  # A part searches the whole row, but reads only its share.
                 points //= nest.outer[-1].typical
+            elif isinstance(op := nest.node.op, ops.BandedScatter):
+                points //= op.bands
             for value, reach in self.reach[nest].items():
                 # Sparse tables are read once for each panel however tiles are cut, as `cycles` has it.
                 is_table = nest.pattern is Pattern.SPARSE and value in nest.node.operands[1:]
@@ -109,6 +111,9 @@ class Estimator:
                 points //= math.prod([var.typical for var in nest.inner])
             elif nest.pattern is Pattern.RANK:
                 points = math.prod([span.extent for span in _written(stage)])
+            elif nest.pattern is Pattern.SCATTER:
+                share = math.prod([span.extent / var.typical for var, span in stage.loops.items()])
+                points = min(points, math.ceil(share * nest.results[0].type.typical.size))
             footprint.update((value, points * value.dtype.itemsize) for value in nest.results)
         for value, box in read.items():
             elements = min(reachable[value], math.prod([span.extent for span in box]))
@@ -210,6 +215,14 @@ def granules(nest: Nest) -> dict[Var, int]:
 
 def _written(stage: Stage) -> Box:
     nest = stage.nest
+    if nest.pattern is Pattern.SCATTER:
+        shape = nest.results[0].type.typical.shape
+        return tuple(
+            [
+                Span(ZERO, min(estimate(swept(x, stage.loops).extent), n))
+                for x, n in zip(nest.writes, shape, strict=True)
+            ]
+        )
     box = [stage.loops[var] for var in nest.outer]
     if isinstance(op := nest.node.op, ops.Cumulative | ops.Sort | ops.LowestK | ops.Partition):
         axis = len(box) if isinstance(op, ops.Partition) else op.axis

@@ -43,6 +43,8 @@ _WITH_LONG_ROUTINES = ops.Fn.SIN, ops.Fn.COS, ops.Fn.TAN, ops.Fn.REMAINDER  # Fo
 _SORT_CYCLES = {Pattern.PARTITION: 0, Pattern.SORT: 200}  # For each element.
 _SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, within the cache.
 _UNSIFTED = 64  # The same, for the top few of rows that may be long. Only lanes along a row can skip keys.
+_LISTED_UPDATE = 5  # Instructions to apply one update of a scatter from a list.
+_LIST = 300  # The same, to start and end the lists of one row.
 _SORTED_ROW = 1000  # Instructions: the least that it takes to sort a row with lanes along it.
 
 
@@ -97,6 +99,13 @@ def vectors_in_step(nest: Nest, target: Target) -> int:
     return 8 if 2 * len(costs) > sum(costs) > 2 * _LONG_CHAIN and target.registers >= 32 else 4
 
 
+def lanes_collide(nest: Nest, run: Run) -> bool:
+    """Whether the lanes of a scatter may hit the same element."""
+    if nest.pattern is not Pattern.SCATTER or not run or run[0] not in nest.whole:
+        return False
+    return flatten(nest.writes, nest.results[0].shape).stride(run[0]) != 1
+
+
 def block_steps(nest: Nest) -> int:
     """How many steps along `across` are taken together.
 
@@ -124,7 +133,7 @@ class LaneModel:
         self._registers = target.registers
         self._may_unroll = not target.small_code
         self._widest = _widest_vector(nest, target)
-        self._loops = [var for var in nest.variables if var.extent != 1]
+        self._loops = [var for var in nest.working if var.extent != 1]
         self._store = flatten(nest.writes, nest.results[0].shape)
         self.loads = [(term, flatten(term.at, term.value.shape)) for term in nest.reads]
         self._positions: list[Index] = []  # Indices that are used as numbers.
@@ -176,10 +185,11 @@ class LaneModel:
         for group in [nest.inner] if nest.pattern in _SORT_CYCLES else groups:
             loops = [var for var in group if var.extent != 1]
             if nest.pattern is Pattern.SCATTER:
-                # Lanes must hit distinct elements, without changing the order of those that collide.
-                loops = [
-                    v for v in loops if v not in nest.whole or (v is loops[-1] and self._store.stride(v) == 1)
-                ]
+                # Lanes must not change the order of updates that collide.
+                loops = [v for v in loops if v in self._loops and (v not in nest.whole or v is loops[-1])]
+                if isinstance(op := nest.node.op, ops.BandedScatter):
+                    window = nest.variables[-len(op.axes.window) :]
+                    loops = [v for v in loops if v in window and not lanes_collide(nest, (v,))]
             yield from ((var,) for var in reversed(loops))
             run = loops[-1:]
             for var in reversed(loops[:-1]):
@@ -271,6 +281,11 @@ class LaneModel:
             spanned = lanes if nest.variables[op.axis] in run else 1
             total *= min(1, 1 / len(nest.node.operands) + (spanned - 1) / nest.variables[op.axis].typical)
         writing = _access(self._store, run, lanes, MAX_SHUFFLED_STRIDE if self.interleaved(run) else 1)
+        if lanes_collide(nest, run):
+            writing = _LISTED_UPDATE * lanes
+            total += math.prod(var.typical for var in self._loops if var not in run) * _LIST
+        elif nest.pattern is Pattern.SCATTER and (not run or writing > lanes):
+            writing += _LISTED_UPDATE * lanes  # The old elements are tested and read one by one too.
         along_inner = bool(run) and run[0] in nest.inner
         if nest.pattern is Pattern.SCAN:
             total = max(total + steps * (writing + along_inner * 3 * math.log2(lanes)), steps * 8)

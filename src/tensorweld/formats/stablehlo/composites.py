@@ -9,7 +9,7 @@ from tensorweld.formats.stablehlo.context import Fields, Handlers, ImportContext
 from tensorweld.ir.graph import Value
 from tensorweld.ir.types import Axes, DType, TensorType, other_axes, pick
 from tensorweld.library import layers, linalg, random
-from tensorweld.library.arrays import spread, wide
+from tensorweld.library.arrays import csr_product, spread, wide
 from tensorweld.library.fft import fft
 from tensorweld.library.linalg import Transpose
 from tensorweld.library.tensor import Tensor, imag, real, sqrt
@@ -222,6 +222,11 @@ def _geqp3(ctx: ImportContext) -> tuple[Value, ...]:
     return packed, (Tensor(ctx.b, order) + 1).value, taus
 
 
+def _csr_product(ctx: ImportContext) -> Value:
+    entries, starts, columns, dense = (Tensor(ctx.b, x) for x in ctx.take(4))
+    return csr_product(entries, starts, columns, dense).value
+
+
 def _lapack(routines: Handlers, letters: str = "sdcz") -> Handlers:
     """Names each routine as jaxlib does, for each of LAPACK's letters for an element type."""
     return {f"lapack_{letter}{name}_ffi": entry for name, entry in routines.items() for letter in letters}
@@ -251,6 +256,7 @@ CUSTOM_CALLS: Handlers = {
     "ProductOfElementaryHouseholderReflectors": _householder_product,
     "Qr": _qr,
     "tridiagonal_solve_perturbed_ffi": _perturbed_solve,
+    "cpu_csr_sparse_dense_ffi": _csr_product,
 }
 
 

@@ -186,6 +186,21 @@ class Partition(Op):
         return [TensorType(keys.dtype, (*keys.shape[:-1], self.parts, keys.shape[-1] // self.parts))]
 
 
+@dataclass(frozen=True, slots=True)
+class BandedScatter(Scatter):
+    """A scatter whose target is cut into bands along the first indexed axis, which windows do not run along.
+
+    Each band goes through all the updates, and applies those that fall in it.
+    """
+
+    bands: int
+
+
+@dataclass(frozen=True, slots=True)
+class UnorderedScatter(Scatter):
+    """A scatter whose updates may be applied in any order that the shapes fix."""
+
+
 # Ops that only lowering for a GPU makes.
 
 

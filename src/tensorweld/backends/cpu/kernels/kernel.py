@@ -9,8 +9,9 @@ from typing import TypeAlias
 from tensorweld.backends.cpu.costs import beyond_hand_off
 from tensorweld.backends.cpu.kernels.bitonic import emit_lowest_k
 from tensorweld.backends.cpu.kernels.matmul import emit_matmul
-from tensorweld.backends.cpu.kernels.nests import emit_map, emit_reduction, emit_scan, emit_scatter
+from tensorweld.backends.cpu.kernels.nests import emit_map, emit_reduction, emit_scan
 from tensorweld.backends.cpu.kernels.polls import polled
+from tensorweld.backends.cpu.kernels.scatter import emit_scatter
 from tensorweld.backends.cpu.kernels.sorting import emit_partition, emit_sort
 from tensorweld.backends.cpu.kernels.sparse import emit_sparse
 from tensorweld.codegen.context import CodegenContext, Window

@@ -157,9 +157,13 @@ class LoopEmitter:
             return
         var, size = sizes[0]
         for block in steps(self._ctx, Range(ZERO, Index(ceiling(var.extent, size)), 0), 1):
-            narrowed = copy.copy(self)
-            narrowed._loops = {**self._loops, var: Span(block * size, size)}
-            yield from narrowed._blocks_along(sizes[1:])
+            yield from self.within(var, block * size, size)._blocks_along(sizes[1:])
+
+    def within(self, var: Var, start: Index, extent: int) -> "LoopEmitter":
+        """Takes only this span of one loop."""
+        narrowed = copy.copy(self)
+        narrowed._loops = {**self._loops, var: Span(start, extent)}
+        return narrowed
 
     def _is_short(self, variables: Sequence[Var]) -> bool:
         """Whether to write these loops out. Constant addresses let small tensors stay in registers."""

@@ -59,20 +59,6 @@ def _emit_interleaved(ctx: CodegenContext, stage: Stage, last: Var) -> None:
             ctx.b.store(window.buffer, ctx.scalar(first + k * point.lanes), vector, mask)
 
 
-def emit_scatter(ctx: CodegenContext, stage: Stage) -> None:
-    nest = stage.nest
-    for (point,) in LoopEmitter(ctx, stage).over(nest.variables, [Point()]):
-        formula = Formula(ctx, point)
-        at = formula.indices(nest.writes)
-        updates = [formula.value(term) for term in nest.inputs]
-        now = ctx.b.epoch()
-        old = [ctx.b.place(ctx.load(result, at, point, now)) for result in nest.results]
-        new = call_region(nest.node.regions[0], old + updates, ctx.target)
-        inside = ctx.inside_all(at, nest.results[0].shape, point)
-        for result, element in zip(nest.results, new, strict=True):
-            ctx.store(result, at, element, point, inside)
-
-
 def emit_reduction(ctx: CodegenContext, stage: Stage) -> None:
     nest = stage.nest
     fn = monoid(nest.node.regions[0])

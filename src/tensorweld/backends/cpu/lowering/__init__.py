@@ -7,6 +7,7 @@ from functools import partial
 from tensorweld.backends.cpu.lowering.convolution import lower_convolution
 from tensorweld.backends.cpu.lowering.matmul import DotContext, lower_dot
 from tensorweld.backends.cpu.lowering.panels import Machine
+from tensorweld.backends.cpu.lowering.scatter import lower_scatter
 from tensorweld.backends.cpu.lowering.sparse import Finder, SparseLowering
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -16,6 +17,7 @@ from tensorweld.ir.types import DType
 from tensorweld.passes.compressed import is_compressed
 from tensorweld.passes.lower import common_rule
 from tensorweld.passes.lower.masks import as_band, constant_masks
+from tensorweld.passes.lower.reduce import check_scalar
 from tensorweld.passes.lower.windows import padded_along
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.target import Target
@@ -25,8 +27,8 @@ _MIN_PARTS = 6  # Each key is sorted twice, so fewer do not pay.
 _MAX_PARTS = 64  # Finding the parts takes time in the square of their number.
 
 
-def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
-    """Takes an optimised graph with no complex numbers in it."""
+def lower(graph: Graph, target: Target, exact: bool = False, may_copy: bool = True) -> Graph:
+    """Takes an optimised graph with no complex numbers. If it `may_copy`, scatters can be privatised."""
     nodes = list(graph.all_nodes())
     fixed = {node.results[0] for node in nodes if isinstance(node.op, ops.Constant)}
     machine = Machine(target, is_cold=sum(x.type.nbytes for x in fixed) > 2 * target.l2_bytes)
@@ -54,6 +56,9 @@ def lower(graph: Graph, target: Target, exact: bool = False) -> Graph:
                 return [lower_dot(b, op, operands[0], operands[1], context, machine)]
             case ops.Convolution() as op:
                 return [lower_convolution(b, op, operands[0], operands[1], machine, exact)]
+            case ops.Scatter() as op if target.has_system:
+                check_scalar(regions[0])
+                return lower_scatter(b, op, operands, regions[0], exact, may_copy)
         return common(b, node, operands, regions)
 
     return rewrite(rewrite(graph, rule), sort_in_parts)

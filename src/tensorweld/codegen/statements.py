@@ -152,6 +152,7 @@ class Copy:
     destination: Buffer
     polls: bool = False  # Whether a huge one looks for an interrupt between its pieces.
     number: int | None = None  # What the source holds, if that is a constant integer.
+    kernel: Kernel | None = None  # If threads share the copy, it takes the source and the destination.
 
 
 @dataclass(frozen=True, slots=True)

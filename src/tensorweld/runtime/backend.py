@@ -62,6 +62,7 @@ class CompiledModule:
     ranks: int = 1  # How many the job must have.
     calls: Sequence[CallSite] = ()  # Its custom calls, whose targets are found when it is loaded.
     needs: "Needs | None" = None  # If it has symbolic sizes. `scratch_bytes` is then for the typical ones.
+    has_trials: bool = False  # Whether its kernels may be so short that only timing shows if threads gain.
 
 
 def load_module(
@@ -85,6 +86,7 @@ def load_module(
         threads=module.threads,
         release_gil=not module.is_brief,
         calls=module.calls,
+        has_trials=module.has_trials,
     )
     return Compiled(job.in_turn(call) if job else call, module.scratch_bytes)
 

@@ -17,6 +17,7 @@ from tensorweld.runtime.native.buffers import BufferPools
 from tensorweld.runtime.native.pool import pooled_for
 from tensorweld.runtime.native.records import Program, Tables, Tensor
 from tensorweld.runtime.native.trampoline import trampoline
+from tensorweld.runtime.native.trials import with_trials
 from tensorweld.runtime.os.machine import MAX_THREADS
 
 if TYPE_CHECKING:
@@ -39,12 +40,14 @@ def native_function(
     aliases: Aliases = (),
     check: "ops.Check | None" = None,
     calls: Sequence[CallSite] = (),
+    has_trials: bool = False,
 ) -> Callable[..., tuple[Array, ...]]:
     """A builtin function that checks its arguments and runs `symbol`, an entry as `abi` describes.
 
     It owns the code, the weights and its memory, and frees them when it is dropped. Any number of
     threads may call it at once. Without `release_gil`, a call holds the GIL unless a loop in it runs long.
     A result in `aliases` is its argument, or a copy of that if it cannot safely be written.
+    If it `has_trials`, it uses its threads only while they are seen to gain.
     """
     result_bytes = sum(output.nbytes for output in outputs)
     out_of_memory = _out_of_memory(scratch_bytes, result_bytes)
@@ -65,6 +68,7 @@ def native_function(
         Program.CONVERT: tables.keep(functools.partial(convert, tuple(inputs), donated)),
         Program.OUT_OF_MEMORY: tables.keep(out_of_memory),
     }
+    fields = with_trials(tables, fields) if has_trials else fields
     return trampoline().bind((tables.record(Program, fields), tables))
 
 

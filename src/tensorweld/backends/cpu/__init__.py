@@ -5,6 +5,7 @@ from tensorweld.runtime.backend import Backend, CompiledModule
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.pool import POOL_CODE
 from tensorweld.runtime.native.trampoline import TRAMPOLINE_CODE
+from tensorweld.runtime.native.trials import TRIALS_CODE
 from tensorweld.runtime.options import Options
 from tensorweld.target import host_target
 
@@ -18,7 +19,7 @@ def _build(graph: Graph, options: Options) -> CompiledModule:
 def _runtime(module: CompiledModule) -> tuple[Permanent, ...]:
     parts = (TRAMPOLINE_CODE, POOL_CODE) if module.threads > 1 else (TRAMPOLINE_CODE,)
     if module.needs is None:
-        return parts
+        return (*parts, TRIALS_CODE) if module.has_trials else parts
     from tensorweld.runtime.native.sized import SIZED_CODE
 
     return *parts, SIZED_CODE

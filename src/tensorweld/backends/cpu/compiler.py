@@ -40,6 +40,7 @@ from tensorweld.schedule.plan import Plan
 from tensorweld.target import Target
 
 _SLOW_TO_PACK = 4 << 20  # Bytes of weights.
+_SHORT_CYCLES = 200_000
 _BRIEF_CYCLES = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
 
 _is_paused = False  # Whether `collector_paused` has turned the collector off.
@@ -79,7 +80,14 @@ def build_module(graph: Graph, target: Target, options: Options) -> CompiledModu
         ranks=ranks_of(graph),
         calls=code.calls,
         needs=needs_of(generated) if has_symbols(graph) else None,
+        has_trials=threads > 1 and not has_symbols(graph) and _has_short_kernels(generated),
     )
+
+
+def _has_short_kernels(generated: Generated) -> bool:
+    """Whether those that threads share are short on the whole, or some are short and may be in a loop."""
+    cycles = [fusion.cycles for fusion in generated.plan.fusions() if fusion.parallel] or [0]
+    return (min(cycles) if math.isinf(generated.code.cycles) else sum(cycles) / len(cycles)) < _SHORT_CYCLES
 
 
 def needs_of(generated: Generated) -> Needs:

@@ -32,6 +32,9 @@ class Context(Record):
     NEXT_CHECK = auto()  # When to look for signals next, or zero before the first poll.
     RAISED = auto()  # Whether a signal handler or a callback has raised an exception.
     IS_SHARING = auto()  # Whether the pool is running one of its kernels.
+    TRIALS = auto()  # This and the next two are set only for a program that has trials.
+    LAUNCHES = auto()
+    TIMED_FROM = auto()
 
 
 class Program(Record):

@@ -1,5 +1,6 @@
 """The loop IR of a whole program: launches and copies inside its loops and branches."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -16,7 +17,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import mentioned
 from tensorweld.ir.ops.effects import DRAW, draws
 from tensorweld.ir.patterns import splat
-from tensorweld.ir.sizes import Relation, before_call, envelope, estimate, surely_le
+from tensorweld.ir.sizes import Relation, Size, before_call, envelope, estimate, surely_le
 from tensorweld.ir.types import DType, Kind
 from tensorweld.runtime.abi import STATUS_INTERRUPTED, STATUS_OTHER_SIZES, CallSite
 from tensorweld.schedule.actions import (
@@ -36,6 +37,7 @@ from tensorweld.target import Target
 
 _MAX_INLINED = 64  # Kernels, and only in loops: LLVM is slow on one huge function.
 _MAX_BUNDLED = 32
+_COPIED_PIECE, _MOST_COPIED = 16 << 10, 64 << 20  # Bytes. A longer copy would have to poll.
 _MOST_TASKS = 1 << 20  # Of a shared loop.
 _CALL_CYCLES = 50_000  # A custom call may wait, as for another rank, so the program must not keep the GIL.
 _DRAW_CYCLES = 10
@@ -95,6 +97,7 @@ class _Writer:
         self.parallel = self.loops = self._in_nest = False
         self._kernels = Kernels(target, polls, built)
         self._outlined: dict[s.Kernel, s.Kernel] = {}
+        self._on_threads: set[Buffer] = set()  # What threads use in loops.
         self._depth = self._inlined = 0
         self._runs = 1.0  # How often the loops around may run what is being written.
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
@@ -112,7 +115,8 @@ class _Writer:
                     cycles += sum(run.fusion.cycles for run in action)
                 case Move(source, destination) if source.nbytes:
                     number = _immediate(source) if self._depth else None
-                    self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls, number))
+                    kernel = self._copier(source.buffer, destination.buffer)
+                    self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls, number, kernel))
                     cycles += estimate(source.nbytes) / 8
                     self.scaled_cycles += source.nbytes * (CYCLE_SCALE // 8)
                 case Perform():
@@ -140,8 +144,16 @@ class _Writer:
         buffers = tuple(run.slots[value].buffer for value in run.fusion.parameters)
         return s.Launch(self._kernels.of(run.fusion), buffers)
 
+    def _copier(self, source: Buffer, destination: Buffer) -> s.Kernel | None:
+        """Threads share the copy of a carry that they work on, or half of it would cross between cores."""
+        is_fit = surely_le(_COPIED_PIECE * 2, nbytes := source.nbytes) and surely_le(nbytes, _MOST_COPIED)
+        if not (self._depth and self._bundles and is_fit) or isinstance(nbytes, Size):
+            return None
+        return None if self._on_threads.isdisjoint((source, destination)) else _copier(nbytes, self._target)
+
     def _launch(self, launch: s.Launch, is_short: bool = False) -> None:
         kernel = launch.kernel
+        self._on_threads.update(launch.buffers if kernel.parallel and self._depth else ())
         if kernel.inline and self._depth and (self._in_nest or self._inlined < _MAX_INLINED):
             self._inlined += not self._in_nest
         elif kernel.inline:
@@ -298,6 +310,17 @@ class _Writer:
             with self.b.when(index.eq(number)):
                 cycles = max(cycles, self.write(actions))
         return cycles
+
+
+@functools.lru_cache(maxsize=16)
+def _copier(nbytes: int, target: Target) -> s.Kernel:
+    b, tasks, lanes = LoopBuilder(), 1 << (nbytes // _COPIED_PIECE).bit_length() - 1, target.lanes(DType.U8)
+    source, destination = (Buffer(Space.PARAMETER, at, nbytes) for at in (0, 1))
+    task, each = b.symbol(INDEX), -(-nbytes // (tasks * lanes)) * lanes
+    with b.loop(task * each, minimum((task + 1) * each, nbytes), lanes) as offset:
+        first = minimum(offset, nbytes - lanes) if nbytes % lanes else offset
+        b.store(destination, first, b.load(source, DType.U8, first, lanes))
+    return s.Kernel(task, tasks, True, False, 2, 0, b.body)
 
 
 def _symbols(loop: Loop) -> int:

@@ -145,6 +145,8 @@ class _Statements(FunctionWriter):
                     self._share(statement)
                 case s.Launch():
                     self._launch(statement)
+                case s.Copy(source, destination, kernel=s.Kernel() as kernel):
+                    self._launch(s.Launch(kernel, (source, destination)))
                 case s.Copy():
                     self._copy(statement)
                 case s.CallOut() if statement.draw:

@@ -181,6 +181,35 @@ def test_a_lane_that_has_failed_leaves_its_while():
         tw.jit(halvings)(x)
 
 
+@pytest.mark.parametrize("place", ["before", "inside", "after"])
+def test_no_lane_waits_for_a_step_after_one_that_has_failed(place):
+    def halvings(x, flags):
+        ends = np.zeros(len(x))
+        for i in range(len(x)):
+            value, is_bad = x[i], flags[i]
+            if place == "before" and is_bad:
+                raise KeyError
+            while value != 1:
+                value /= 2
+                if place == "inside" and is_bad:
+                    raise KeyError
+            if place == "after" and is_bad:
+                raise KeyError
+            ends[i] = value
+        return ends
+
+    x, flags = 2.0 ** np.arange(40), np.arange(40) == 18
+    has_lanes = any(
+        x.type.shape == (16,)
+        for node in generated(halvings, x, flags).plan.graph.all_nodes()
+        for x in node.results
+    )
+    assert has_lanes == (place != "after")
+    x[21] = 0
+    with pytest.raises(KeyError):
+        tw.jit(halvings)(x, flags)
+
+
 @pytest.mark.parametrize("limit", [1.0, 9.0])
 def test_a_sum_that_may_never_change_its_type_is_raised(limit):
     def above(x, limit):

@@ -1,12 +1,16 @@
 """Recognises a While that is counted, and finds how many steps a loop takes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Final
 
 from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.patterns import splat
+from tensorweld.ir.sizes import MOST
+from tensorweld.ir.types import DType
 
 _MIRRORED: Final = {
     Direction.LT: Direction.GT,
@@ -58,6 +62,37 @@ def step_count(loop: Node) -> int | None:
     return count if count is not None and least <= first + count * induction.stride <= greatest else None
 
 
+def is_sure_to_end(loop: Node, unknown: Collection[Value]) -> bool:
+    """Whether a While, whatever else it tests, ends soon because a counter reaches its limit.
+
+    Neither of those may follow from the `unknown` operands.
+    """
+    (condition, body), b = loop.regions, Builder()
+    # The condition is put to what a step leaves, which is often a flag that the step has worked out.
+    (goes_on,) = b.inline(condition, [*body.results, *body.parameters[len(body.results) :]])
+    varying = {x for x, operand in zip(body.parameters, loop.operands, strict=True) if operand in unknown}
+    counters = [at for at in _changing(loop) if body.parameters[at] not in varying]
+    strides = {body.results[at]: _stride(loop, body.parameters[at], body.results[at]) for at in counters}
+    varying |= {body.parameters[at] for at in counters}
+    varying = _dependents(b.finish([]), _dependents(body, varying))
+    for test in _conjuncts(goes_on):
+        if isinstance(test.op, ops.Compare) and test.op.direction in _MIRRORED:
+            is_less = test.op.direction in (Direction.LT, Direction.LE)
+            lesser, greater = test.operands if is_less else test.operands[::-1]
+            for counter, limit, sign in (lesser, greater, 1), (greater, lesser, -1):
+                is_counter = counter.dtype is DType.I64 and (strides.get(counter) or 0) * sign > 0
+                if is_counter and limit not in varying and abs(_known(loop, limit) or 0) <= MOST:
+                    return True
+    return False
+
+
+def _conjuncts(test: Value) -> list[Value]:
+    """Tests that are true whenever this one is."""
+    is_and = isinstance(test.op, ops.Select) and splat(test.operands[2]) == 0
+    parts = test.operands[:2] if is_and or test.op == ops.Apply(Fn.AND) else ()
+    return [x for part in parts for x in _conjuncts(part)] or [test]
+
+
 def _steps(distance: int, stride: int, direction: Direction) -> int | None:
     """From 0, with a counter that does not wrap."""
     if stride < 0:
@@ -83,6 +118,8 @@ def _dependents(graph: Graph, values: set[Value]) -> set[Value]:
 
 
 def _stride(loop: Node, counter: Value, stepped: Value) -> int | None:
+    if not counter.dtype.is_integer:
+        return None
     if stepped.op == ops.Apply(Fn.ADD) and counter in stepped.operands:
         return _known(loop, stepped.operands[stepped.operands[0] is counter])
     if stepped.op == ops.Apply(Fn.SUBTRACT) and stepped.operands[0] is counter:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorweld.analysis.affine import Affine, Scope
 from tensorweld.analysis.dependence import SerialError, access_of
+from tensorweld.analysis.trip_counts import is_sure_to_end
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder, expand
 from tensorweld.ir.graph import Graph, Node, Op, Value
@@ -34,6 +35,7 @@ class Batch:
     gathers: int = 0  # Reads at places that the data decides.
     strides: int = 0  # Other accesses in which neighbouring steps do not touch neighbouring elements.
     inner_strides: int = 0  # Those of them that are in inner loops.
+    may_not_end: bool = False  # Whether there has been a While with no limit to its steps.
 
     def stride(self, index: Affine) -> int | None:
         return index.stride(self.counter, self.inner)
@@ -57,6 +59,8 @@ class Steps:
     def run(self, region: Graph) -> None:
         self._read_later = {*region.results, *(x for node in region.nodes for x in node.operands)}
         for node in region.nodes:
+            if self._batch.may_not_end and (isinstance(node.op, ops.Assert) or _has(node, ops.Assert)):
+                raise SerialError("a step that fails might first wait for ever for a later one")
             self._b.where, operands = node.where, [self.values[x] for x in node.operands]
             if self.batched.isdisjoint(node.operands):
                 results = _plain(self._b, node, operands)
@@ -84,8 +88,7 @@ class Steps:
             case ops.Assert(number):
                 token, holds = map(self.each, node.operands)
                 none, failure = (b.full(x, token.dtype, token.shape) for x in (0, number))
-                is_unset = b.add(ops.Compare(ops.Direction.EQ), token, none)
-                return [select(b, is_unset, select(b, holds, none, failure), token)]
+                return [select(b, _is_unset(b, token), select(b, holds, none, failure), token)]
             case ops.Loop():
                 before = self._batch.strides
                 results = self._for(node, op) if isinstance(op, ops.For) else self._while(node, op)
@@ -193,8 +196,8 @@ class Steps:
     def _while(self, node: Node, op: ops.Loop) -> Sequence[Value]:
         """It goes on until every step has left it. Those that have left keep only what is read later.
 
-        So they go on with values for which a While inside this one might never end. For the same reason, a
-        step leaves once it has failed.
+        So they go on with values for which a While inside this one might never end. Nor need this one end for
+        a step that Python would never take, so it waits only for those before the first that has failed.
         """
         if _has(node, ops.DynamicUpdateSlice, ops.While):
             raise SerialError("an inner While writes, or has a While in it")
@@ -203,17 +206,22 @@ class Steps:
         def step(b: Builder, goes_on: Value, *given: Value) -> list[Value]:
             made = self._inside(b, node, body, given)
             still = b.apply(Fn.AND, goes_on, *self._inside(b, node, test, [*made, *given[op.carried :]]))
-            still = _unless_failed(b, still, made[token.index]) if (token := _token_of(node)) else still
+            still = b.apply(Fn.AND, still, _is_unset(b, made[token.index])) if token else still
             carries = zip(node.results, made, given, strict=False)
             kept = (select(b, goes_on, new, old) if x in self._read_later else new for x, new, old in carries)
             return [still, *kept]
 
         def any_goes_on(b: Builder, goes_on: Value, *given: Value) -> list[Value]:
+            if token:
+                return [_is_awaited(b, goes_on, given[token.index])]
             return [b.reduce(Fn.OR, goes_on, b.full(False, DType.BOOL), (0,))]
 
-        (goes_on,) = self._inside(b, node, test, operands)
-        passed = [_unless_failed(b, goes_on, self.each(self._token)) if self._token else goes_on, *operands]
+        token, (goes_on,) = _token_of(node), self._inside(b, node, test, operands)
+        if self._token:
+            goes_on = b.apply(Fn.AND, goes_on, _before_failure(b, self.each(self._token)))
+        passed = [goes_on, *operands]
         regions = [b.region([x.type for x in passed], build) for build in (any_goes_on, step)]
+        self._batch.may_not_end |= not is_sure_to_end(node, self.batched)
         return b.node(ops.While(op.carried + 1), passed, regions)[1:]
 
     def _passed(self, loop: Node) -> list[Value]:
@@ -252,9 +260,27 @@ def _token_of(node: Node) -> Value | None:
     return node.results[0] if isinstance(node.op, ops.Assert) else None
 
 
-def _unless_failed(b: Builder, goes_on: Value, status: Value) -> Value:
-    is_unset = b.add(ops.Compare(ops.Direction.EQ), status, b.full(0, status.dtype, status.shape))
-    return b.apply(Fn.AND, goes_on, is_unset)
+def _is_unset(b: Builder, status: Value) -> Value:
+    return b.add(ops.Compare(ops.Direction.EQ), status, b.full(0, status.dtype, status.shape))
+
+
+def _before_failure(b: Builder, status: Value) -> Value:
+    """Whether neither a step nor any before it has failed."""
+    steps, none = b.add(ops.Iota(status.type, 0)), b.full(status.shape[0], status.dtype)
+    failed = select(b, _is_unset(b, status), b.broadcast(none, status.shape, ()), steps)
+    first = b.broadcast(b.reduce(Fn.MINIMUM, failed, none, (0,)), status.shape, ())
+    return b.add(ops.Compare(ops.Direction.LT), steps, first)
+
+
+def _is_awaited(b: Builder, goes_on: Value, status: Value) -> Value:
+    """Whether a step goes on before any has failed. Odd and even ranks let one reduction tell."""
+    steps, none = b.add(ops.Iota(status.type, 0)), b.full(2 * status.shape[0], status.dtype)
+    even, one = b.apply(Fn.ADD, steps, steps), b.full(1, status.dtype)
+    odd = b.apply(Fn.ADD, even, b.broadcast(one, status.shape, ()))
+    ranks = select(
+        b, goes_on, odd, select(b, _is_unset(b, status), b.broadcast(none, status.shape, ()), even)
+    )
+    return b.convert(b.apply(Fn.AND, b.reduce(Fn.MINIMUM, ranks, none, (0,)), one), DType.BOOL)
 
 
 def _has(loop: Node, *kinds: type[Op]) -> bool:

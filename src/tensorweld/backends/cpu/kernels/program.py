@@ -43,6 +43,8 @@ _CALL_CYCLES = 50_000  # A custom call may wait, as for another rank, so the pro
 _DRAW_CYCLES = 10
 _POLL_CYCLES = 2_000_000  # Estimated work between two looks for an interrupt.
 _STEP_CYCLES = 10  # The least that a step of a loop is taken to cost.
+_TINY_STEP = 12  # Kernels of one element.
+_TINY_COPIES = 4
 _WORTH_LOOP_PASSES = 1000  # Steps of the innermost loops of a nest. Those passes take some 30 ms.
 
 
@@ -237,15 +239,19 @@ class _Writer:
         return cycles
 
     def _repeated(self, loop: Loop) -> float:
+        """Counting towards a poll would slow a tiny step, so several copies of one share that."""
+        copies = _TINY_COPIES if self._in_nest and self._polls and _is_tiny(loop) else 1
         with self.b.repeat():
-            testing = self.write(loop.condition)
-            self.b.break_if(self.b.load(loop.flag.buffer, DType.U8, 0).eq(0))
-            b, self.b = self.b, LoopBuilder()
-            cycles, step, self.b = self.write(loop.body), self.b.body, b
-            # At the end of a step, it would keep LLVM from joining a branch there with the next test.
-            self._poll_when_due(constant(_step_cycles(testing + cycles)))
-            for statement in step:
-                b.emit(statement)
+            for copy in range(copies):
+                testing = self.write(loop.condition)
+                self.b.break_if(self.b.load(loop.flag.buffer, DType.U8, 0).eq(0))
+                b, self.b = self.b, LoopBuilder()
+                cycles, step, self.b = self.write(loop.body), self.b.body, b
+                # At the end of a step, it would keep LLVM from joining a branch there with the next test.
+                if copy == copies - 1:
+                    self._poll_when_due(constant(_step_cycles(copies * (testing + cycles))))
+                for statement in step:
+                    b.emit(statement)
         return testing
 
     def _counted(self, loop: Loop, bounds: Buffer | None) -> float:
@@ -344,6 +350,12 @@ def _immediate(slot: Slot) -> int | None:
 
 def _step_cycles(cycles: float) -> int:
     return min(int(cycles) + _STEP_CYCLES, _POLL_CYCLES)
+
+
+def _is_tiny(loop: Loop) -> bool:
+    actions = list(every_action([*loop.condition, *loop.body]))
+    is_long = any(isinstance(x, Loop) or (isinstance(x, Perform) and draws(x.node.op)) for x in actions)
+    return not is_long and sum(isinstance(x, Run) for x in actions) <= _TINY_STEP
 
 
 def _is_scalar_nest(loop: Loop, target: Target, runs: float) -> bool:

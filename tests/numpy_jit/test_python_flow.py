@@ -577,6 +577,10 @@ REFUSED = [
     ("s = x[0] if k[0] else 0\nreturn k * s", "depends on the path", 3),
     ("with np.errstate(all='ignore'):\n if k[0]: return 1\n x[0] = 2", "leaves a `with`", 2),
     ("try: return root(x[0])\nexcept Negative: return 0.0", "cannot catch", None),
+    ("for v in x:\n try: math.sqrt(v)\n except (KeyError, ValueError): pass", "cannot catch", 3),
+    ("try: return x[k[0]]\nexcept KeyError: pass\nexcept: return 0.0", "cannot catch", 2),
+    ("with contextlib.suppress(ZeroDivisionError): return 1 / float(x[0])", "cannot catch", 2),
+    ("z = x if k[0] else y\nreturn z[1:] if k[1] else y[1:]", "a part of an array", None),
     ("z = x if k[0] else y\nreturn z is x", "the same one", 3),
     ("global count\nif k[0]: count = 1", "changes `count`", 3),
 ]
@@ -588,6 +592,65 @@ def test_what_cannot_be_exact_is_refused_at_its_line(text, words, line):
         tw.jit(defined(text))(*calls()[0])
     assert caught.value.fix
     assert line is None or caught.value.where.line == line
+
+
+LONG = """
+# a window that is cut short at the end
+for i in range(len(x)): y[i] = np.median(x[i : i + 4])
+
+# windows that are cut short at both ends, going backwards
+for i in reversed(range(len(x))): y[i] = np.sort(x[i - 3 : i + 2]).sum()
+
+# a last chunk that is short
+for i in range(0, len(x), 7): y[i : i + 7] = np.sort(x[i : i + 7])
+
+# a window that broadcasts, in a loop that may be left
+for i in range(len(x)):
+    if x[i] > 2.5: break
+    if x[i] > -1: y[i] = (x[i : i + 2] * k).sum()
+else: y[0] = 7
+return i
+
+# a handler for an error that follows from the counter
+s = 0
+for i in range(len(x)):
+    try: s += 1 / (i - 3)
+    except ZeroDivisionError: s += 100
+return s
+
+# a handler for another error
+for v in x:
+    try: y[0] += math.sqrt(abs(v)) + x[k[0]]
+    except (KeyError, np.linalg.LinAlgError): y[0] = 0
+    finally: y[1] += 1
+
+# an error on every path
+if x[0] > 0: raise KeyError("first")
+raise ValueError(f"{x[0]} is last")
+
+# a part of one argument or of another
+return x[1:] if x[0] > 0 else y[::-1][1:]
+
+# the best row, if there is one
+best = np.array([0.0, 0.0])
+for row in x[:20].reshape(10, 2):
+    if row[0] > best[0]: best = row
+return best
+"""
+
+
+@pytest.mark.parametrize("text", cases(LONG))
+def test_errors_and_views_are_pythons_at_every_length(text):
+    function = defined(text)
+    compiled = tw.jit(function, backend="cpu" if "i + " in text else "reference")
+    for x in abs(floats(1100)), -abs(floats(30)), floats(45):
+        ours, theirs = ((x.copy(), x + 1, np.array([5, 3])) for _ in range(2))
+        got, wanted = outcome(compiled, ours), outcome(function, theirs)
+        if isinstance(wanted, Exception):
+            assert (type(got), got.args) == (type(wanted), wanted.args)
+        else:
+            assert_same((got, ours), (wanted, theirs))
+            assert [np.shares_memory(got, a) for a in ours] == [np.shares_memory(wanted, a) for a in theirs]
 
 
 def test_the_graph_does_not_grow_with_the_trip_count():

@@ -59,6 +59,11 @@ class Traced(Operators):
         )
         self.wrapped: Tensor | None = None  # Whether this Python int has outgrown 64 bits, if it may have.
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is its buffer, as that is."""
+        return self.view_as is None and self.is_writable and self.layout.is_whole(self.buffer.shape)
+
     def viewed(self, layout: Layout) -> "Traced":
         view = Traced(self.buffer, layout)
         view.view_as, view.is_writable = self.view_as, self.is_writable
@@ -118,6 +123,8 @@ class Traced(Operators):
             trace.require(
                 ~trace.local(self.wrapped), Fault.OVERFLOW, "a Python int needs more than 64 bits", fix
             )
+            if self.wrapped.b is trace.builder and trace.premise is None:  # Every later use comes after this.
+                self.wrapped = None
         if self.is_constant:
             return as_tensor(self.concrete())
         if (size := self.size_value) is not None:

@@ -393,23 +393,23 @@ class _Writer(Guards):
     def _output(self, output: Output) -> str:
         x = self.leaf(output.position) if output.is_argument else f"results[{output.position}]"
         if output.choice:
-            at, leaves = output.choice
-            options = ", ".join(f"{leaf}: {self.leaf(leaf)}" for leaf in leaves)
-            x = f"{{{options}}}.get({self.name(_ints)}(results[{at}]), {x})"
+            chosen = self.let(f"{self.name(_ints)}(results[{output.choice.position}])")
+            for number, option in output.choice.options:
+                x = f"({self._viewed(self.leaf(option.position), option)} if {chosen} == {number} else {x})"
+            x = self.let(x)
         if not output.views:
             if self._on_device and not output.is_argument:
                 return x  # Making a scalar of it would wait for the device.
             return x + {Role.SCALAR: "[()]", Role.PYTHON: ".item()"}.get(output.role, "")
         if output not in self._outputs:
-            for view, numbers in output.views:
-                made = self.name(partial(_copied_view, view) if self._on_device else view)
-                x = (
-                    f"{made}({x})"
-                    if numbers is None
-                    else f"{made}({x}, *{self.name(_ints)}(results[{numbers}]))"
-                )
-            self._outputs[output] = self.let(x)
+            self._outputs[output] = self.let(self._viewed(x, output))
         return self._outputs[output]
+
+    def _viewed(self, x: str, output: Output) -> str:
+        for view, numbers in output.views:
+            made = self.name(partial(_copied_view, view) if self._on_device else view)
+            x = f"{made}({x})" if numbers is None else f"{made}({x}, *{self.name(_ints)}(results[{numbers}]))"
+        return x
 
 
 def _ints(vector: Any) -> Any:

@@ -134,6 +134,8 @@ class Jitted(Compiled, Picklable, Generic[P, R]):
         with ieee_mode():  # It has the symbols that a call would have, but is not the first call.
             variants = traces.variants if self.compilations else own
             recording = record(self.__wrapped__, args, kwargs, history, variants)
+        if recording.error:
+            raise recording.error
         arrays = [as_input(recording.outer.leaves[leaf]) for leaf in recording.inputs]
         code = traces.compile(own, recording, recording.graph)
         with recording.rehearsal.current():
@@ -187,6 +189,8 @@ class _Traces:
             self._warn_of_calls(recording)
             try:
                 if (result := self._first_call(recording, args, kwargs)) is not MISS:
+                    if recording.error:
+                        raise recording.error
                     return result
             finally:
                 recording.outer.release()
@@ -203,7 +207,7 @@ class _Traces:
         for may_reuse in True, False:
             code = self.programs.find(recording, self._aliases(recording), may_vary, may_reuse, compile)
             attempt = make_attempt(recording, code.call, code.accepts)
-            if not recording.effect:
+            if not recording.effect and not recording.error:
                 self._keep(attempt, recording, code)
             result = attempt(*args, **kwargs)
             if result is not MISS or code.is_static or self.variants.compilations > made:
@@ -244,7 +248,8 @@ class _Traces:
             return ()
         graph, pairs = recording.graph, dict(recording.written)
         kept = {each.position for each in recording.outputs if isinstance(each, Output) and each.is_argument}
-        kept.update(at for x in recording.outputs if isinstance(x, Output) and x.choice for at in x.choice[1])
+        choices = (x.choice for x in recording.outputs if isinstance(x, Output) and x.choice)
+        kept.update(option.position for choice in choices for _, option in choice.options)
         for at, leaf in enumerate(recording.inputs):
             is_free = leaf not in kept and at not in pairs.values() and recording.outer.is_only_passed(leaf)
             if is_free and recording.paths[leaf].partition(".")[0] in self._donated:

@@ -127,10 +127,6 @@ def traced_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_near_handler() -> bool:
-    return any(frame.f_code.co_exceptiontable for frame in traced_frames())
-
-
 def caught_by_user(error: Exception) -> None:
     """For an error that is handed straight to a handler in the user's innermost function."""
     if frame := next(traced_frames(), None):

@@ -9,8 +9,8 @@ import numpy as np
 from tensorweld.analysis.ranges import distance, value_range
 from tensorweld.errors import BadIndexError, ShapeError
 from tensorweld.ir.guards import Guards
-from tensorweld.ir.ops import Fault, Fn
-from tensorweld.ir.sizes import Size, same, symbols_in
+from tensorweld.ir.ops import DefineSize, Fault, Fn
+from tensorweld.ir.sizes import Size, ceiling, same, split, symbols_in
 from tensorweld.ir.types import Array, DType, Shape
 from tensorweld.library import tensor as t
 from tensorweld.library.arrays import (
@@ -108,6 +108,17 @@ def _may_shorten() -> bool:
     if trace.windows is None or not Guards.current():
         return False
     return trace.windows.setdefault(trace.builder.where, True)
+
+
+def _note_overruns(start: Traced, room: int, span: int) -> None:
+    """Tells each loop how many of its first steps and of its last may move a slice off its array."""
+    at = decided(start.formula, None) if start.formula and active().windows is not None else None
+    for margin in () if at is None else (x for x in (at, room - 1 - at) if not is_assumed(x)):
+        for scope in active().scope.outwards():
+            for node in scope.builder.nodes:
+                pace = split(margin, node.op.symbol.size)[0] if isinstance(node.op, DefineSize) else 0
+                if type(pace) is int and pace:
+                    scope.overruns[pace < 0] = max(scope.overruns[pace < 0], ceiling(span, abs(pace)))
 
 
 def _item(item: Any) -> Any:
@@ -263,6 +274,7 @@ class _Walk:
         elif not _is_inside(item.start, start, room):
             if _may_shorten():
                 return False
+            _note_overruns(item.start, room, span)
             start = start.astype(DType.I64)
             fits = ((start >= 0) & (start < room)) | ((start >= -size) & (start < -span))
             fix = "NumPy would shorten it, but this slice is compiled for one length; pad the array"

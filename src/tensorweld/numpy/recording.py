@@ -31,6 +31,7 @@ from tensorweld.numpy.conversion import as_array, is_symbolic
 from tensorweld.numpy.dispatch import DispatchingTrace
 from tensorweld.numpy.effects import Effects, effects_of
 from tensorweld.numpy.errors import BadTypeError, raised_at, raising_caught_refusals, refuse
+from tensorweld.numpy.flow.failures import is_programs
 from tensorweld.numpy.flow.mixed import Mixed, typed
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators
@@ -39,7 +40,7 @@ from tensorweld.numpy.performing import Performance, Script
 from tensorweld.numpy.proxies import special
 from tensorweld.numpy.rebinding import Rebinder
 from tensorweld.numpy.selection import Selection
-from tensorweld.numpy.texts import Formatter
+from tensorweld.numpy.texts import Formatter, holds_traced, raise_later
 from tensorweld.numpy.trace import TWINS, Buffer, ScalarGuards, Trace, active
 from tensorweld.numpy.watched import realised, write_back
 from tensorweld.runtime.sizing import Dimension
@@ -53,6 +54,11 @@ class View(NamedTuple):
     numbers: int | None = None  # The result with what else `make` takes, if only the program knows that.
 
 
+class Choice(NamedTuple):
+    position: int  # Of the result that may have the number of one of the options.
+    options: tuple[tuple[int, "Output"], ...]
+
+
 class Output(NamedTuple):
     """A leaf, such as an argument, or a result of the graph; then the views that are taken of it in turn."""
 
@@ -60,9 +66,7 @@ class Output(NamedTuple):
     position: int
     role: Role = Role.ARRAY
     views: tuple[View, ...] = ()
-    choice: tuple[int, tuple[int, ...]] | None = (
-        None  # A result that may name one of these leaves in its place.
-    )
+    choice: Choice | None = None  # The leaves and views of them that the data may put in its place.
 
     def viewed(self, view: View) -> "Output":
         return self._replace(views=(*self.views, view))
@@ -85,6 +89,7 @@ class Recording:
     changes: dict[trees.Branch, trees.Branch]  # New parts for lists, dicts and objects in the arguments.
     script: Script | None  # Set if the program draws or prints.
     rehearsal: Performance
+    error: Exception | None  # What the function raises, unless the graph fails first. It is for one call.
     opening: Opening | None = None  # Its symbols. None for a Program.
 
     @property
@@ -288,6 +293,7 @@ class _Recorder:
         self._effects = self._trace.effects = Effects(self._trace)
         self._trace.formatter = Formatter(self._trace)
         self._passed: dict[int, trees.Tree] = {}
+        self._error: Exception | None = None
         if history is not None:  # A Program does not depend on which objects it was lowered with.
             arrays = ((at, x) for at, x in enumerate(inputs.leaves) if type(x) is np.ndarray)
             self._passed.update((id(x), trees.Leaf(at)) for at, x in arrays if role(x) is Role.ARRAY)
@@ -328,6 +334,10 @@ class _Recorder:
             with raising_caught_refusals():
                 return self._rebinder.adapt(self._function)(*arguments, **named)
         except Exception as error:
+            if self._may_fail_earlier(error):
+                _explain_sizes(error)
+                self._error = raise_later(error) if holds_traced(error) else error
+                return None
             # Python would have got this far too.
             if not isinstance(error, UnsupportedError) and not self._trace.is_tentative:
                 with contextlib.suppress(UnsupportedError):
@@ -336,6 +346,13 @@ class _Recorder:
             raise
         finally:
             self._trace.builder.where = _definition(self._function)
+
+    def _may_fail_earlier(self, error: Exception) -> bool:
+        """Whether only running the graph so far can tell that Python would get as far as this error."""
+        trace, outer = self._trace, self._outer
+        is_retried = trace.guards.places or (trace.is_tentative and outer.has_number_inputs)
+        is_run = outer.history is not None and trace.builder.token is not None
+        return is_run and not is_retried and not isinstance(error, UnsupportedError) and is_programs(error)
 
     def _assign_to_arguments(self, before: dict[trees.Branch, dict[Any, Any]]) -> None:
         """For a function that raises an error, and so has no program to do that."""
@@ -376,6 +393,7 @@ class _Recorder:
         return Recording(
             graph, self._positional, self._named, paths, tuple(trace.inputs), trace.guards, outer,
             trace.effect, shown, written, result, results.outputs, changes, script, self._effects.rehearsal,
+            self._error,
         )  # fmt: skip
 
     def _is_at_hand(self, x: Any) -> bool:
@@ -437,7 +455,7 @@ class Results:
     ) -> None:
         """`inputs` has the stand-in for each leaf. `place` finds what a call need not compute."""
         self.values: list[Value] = []
-        self._inputs = inputs
+        self._inputs, self._place = inputs, place
         self._found = {id(x): found for x in leaves if (found := place(x))}
         self._bases = {x.buffer: Output(True, at) for at, x in inputs.items() if _is_array(x)}
         leaves = [x.compacted() if isinstance(x, Selection) else x for x in leaves]
@@ -468,16 +486,29 @@ class Results:
             return self._viewed(x)
         return made if x.is_writable else made.viewed(View(_read_only))
 
-    def _candidates(self, buffer: Buffer) -> tuple[int, ...]:
-        """The arguments that a branch or a loop may have left in its place."""
-        if buffer.chosen is None or active().outer.history is None:
-            return ()
-        return tuple(sorted(x.leaf for x in buffer.aliases if x.leaf is not None and not x.outside))
+    def _candidates(self, buffer: Buffer) -> dict[int, Traced]:
+        """Those of the trace's `choices` that a branch or a loop may have left in its place, by number."""
+        trace = active()
+        leaves = {x for x in buffer.aliases if x.leaf is not None}
+        if buffer.chosen is None or trace.outer.history is None or not leaves:
+            return {}
+        found = {at: x for at, x in enumerate(trace.choices) if _may_fill(x, buffer)}
+        if any(x.buffer.leaf is None for x in found.values()):
+            problem = "the data decides whether the result is a part of an array that may be an argument"
+            raise refuse(problem, "return a copy of it")
+        return {at: x for at, x in found.items() if x.buffer in leaves}
 
     def _chosen(self, made: Output, buffer: Buffer) -> Output:
-        if buffer.chosen is None or not (leaves := self._candidates(buffer)):
+        if buffer.chosen is None or not (candidates := self._candidates(buffer)):
             return made
-        return made._replace(choice=(self._add(buffer.chosen.value).position, leaves))
+        number, start = buffer.chosen
+        options = tuple((at, self._option(x, start)) for at, x in candidates.items())
+        return made._replace(choice=Choice(self._add(number.value).position, options))
+
+    def _option(self, x: Traced, start: Tensor) -> Output:
+        base, make = self._bases[x.buffer], functools.partial(_view, x.view_as, x.is_writable)
+        self._place(x)  # A call must then look for it, if it is from outside.
+        return base if x.is_whole else base.viewed(self._view(make, (start, *x.shape, *x.layout.strides)))
 
     def _is_shared(self, buffer: Buffer) -> bool:
         """Whether the caller can also reach its memory by another array."""
@@ -523,6 +554,15 @@ class Results:
             if (last := trace.load(x.buffer).value) is not first:
                 aliases.append((self._add(last).position, at))
         return tuple(aliases)
+
+
+def _may_fill(x: Traced, buffer: Buffer) -> bool:
+    """Symbolic sizes are not compared, since that would cost a guard."""
+    if x.dtype != buffer.dtype or x.ndim != len(buffer.shape):
+        return False
+    return all(
+        type(n) is not int or type(m) is not int or n == m for n, m in zip(x.shape, buffer.shape, strict=True)
+    )
 
 
 def _is_array(x: Any) -> TypeGuard[Traced]:

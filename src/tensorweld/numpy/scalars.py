@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorweld.analysis.ranges import value_range
 from tensorweld.ir.ops import Fault
-from tensorweld.ir.patterns import splat
+from tensorweld.ir.patterns import alike, splat
 from tensorweld.ir.sizes import MOST, Size, least, most
 from tensorweld.ir.types import DType
 from tensorweld.library import tensor as t
@@ -245,11 +245,18 @@ def _integer(function: Any, inputs: Sequence[Any]) -> Traced:
 
 
 def _has_outgrown(ufunc: np.ufunc, inputs: Sequence[Tensor], result: Tensor) -> Tensor:
-    """A sum that wraps has moved the wrong way. That is quick to test, and can often be disproved."""
-    if ufunc not in (np.add, np.subtract) or any(x.dtype is not DType.I64 for x in inputs):
+    """Comparisons of integers are quicker than `has_wrapped`, and can often be disproved."""
+    if ufunc not in (np.add, np.subtract, np.multiply) or any(x.dtype is not DType.I64 for x in inputs):
         return has_wrapped(ufunc, inputs, result)
-    x, y = inputs[::-1] if ufunc is np.add and splat(inputs[0].value) is not None else inputs
-    return (result < x) ^ (y < 0 if ufunc is np.add else y > 0)
+    x, y = inputs[::-1] if ufunc is not np.subtract and splat(inputs[0].value) is not None else inputs
+    if ufunc is not np.multiply:  # A sum that wraps has moved the wrong way.
+        return (result < x) ^ (y < 0 if ufunc is np.add else y > 0)
+    lowest, highest = DType.I64.limits
+    if alike(x.value, y.value):
+        return (x < -math.isqrt(highest)) | (x > math.isqrt(highest))
+    if (factor := splat(y.value)) is not None and factor > 0:
+        return (x < -(-lowest // int(factor))) | (x > highest // int(factor))
+    return has_wrapped(ufunc, inputs, result)
 
 
 def _is_mask(function: Any, inputs: Sequence[Any]) -> bool:
@@ -319,7 +326,8 @@ def _rounded(function: Any, x: Traced, digits: Any = None) -> Any:
     def trace_it(x: Traced) -> Any:
         if x.dtype.kind in "biu":
             return as_python(x) if x.dtype.kind != "b" else scalar(_one(x, DType.I64))
-        whole = call(_ROUNDINGS[function], scalar(_one(x, DType.F64))).read()
+        wide, rounding = _one(x, DType.F64), _ROUNDINGS[function]
+        whole = wide if rounding is np.trunc else call(rounding, scalar(wide)).read()  # Converting truncates.
         active().require(
             abs(whole) < 2.0**63, Fault.OVERFLOW, "cannot convert NaN or so large a float to an integer"
         )

@@ -20,7 +20,8 @@ from tensorweld.ir.sizes import Role, Symbol, compute, estimate, symbols_in
 from tensorweld.ir.types import Array, DType, Shape, TensorType
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import CURRENT, as_tensor
-from tensorweld.numpy.errors import is_near_handler, leaked, refuse, uncatchable, users_line
+from tensorweld.numpy.errors import leaked, refuse, uncatchable, users_line
+from tensorweld.numpy.handlers import uncaught, would_be_caught
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.purity import Effect, describe
 from tensorweld.numpy.sizes import decided
@@ -184,7 +185,8 @@ class Buffer:
     doubt: tuple[str, str] | None = None  # Why the contents might not be NumPy's, and the fix.
     outside: Outside | None = None
     leaf: int | None = None  # Set if it is the caller's memory.
-    chosen: Tensor | None = None  # If a branch or loop left it, the leaf that it then is, or -1.
+    # If a branch or loop left it: which of the trace's `choices` it then is, or -1, and where that starts.
+    chosen: tuple[Tensor, Tensor] | None = None
     origin: tuple[Any, Callable[..., Array]] | None = None  # A twin, and how NumPy makes of it this shape.
 
     @property
@@ -225,6 +227,7 @@ class Scope:
     change: str | None = None  # What it has set up in Python's own state, which the next step must not.
     sizes: list[tuple[Value, tuple[Any, ...], int]] = field(default_factory=list)  # For `Trace.size`.
     avoidable: list[Value] = field(default_factory=list)  # Checks that might not stop Python itself.
+    overruns: list[int] = field(default_factory=lambda: [0, 0])  # For `indexing._note_overruns`.
     trusted: set[Value] = field(default_factory=set)  # Borrowed parameters whose elements Python has seen.
 
     def outwards(self) -> Iterator["Scope"]:
@@ -282,6 +285,7 @@ class Trace(ABC):
         self.splits = False  # It keeps the arms of a branch apart where they leave arrays that may be shared.
         # In Python's own loops: whether the slices of a fixed span on each line may be cut short.
         self.windows: dict[Location | None, bool] | None = None
+        self.choices: list[Any] = []  # Views, perhaps of the caller's memory, that a loop or branch left.
         self.outer: Surroundings
         self.effects: Deferred
         self.formatter: Formatting
@@ -305,7 +309,10 @@ class Trace(ABC):
     def check(self, holds: Tensor, failure: ops.Failure) -> None:
         if self.premise is not None:
             holds = holds | ~self.local(self.premise).broadcast(holds.shape, ())
-        if self.scope.is_converted and not holds.rank and (failure.fix or is_near_handler()):
+        kind = failure.fault.value if failure.raised is None else type(failure.raised)
+        if not failure.fix and would_be_caught(kind) and not value_range(holds.value, self.ranges)[0]:
+            raise uncaught(kind)
+        if failure.fix and self.scope.is_converted and not holds.rank:  # Python itself might not fail there.
             self.scope.avoidable.append(holds.value)
         self.builder.require(holds.value, failure)
 

@@ -100,7 +100,7 @@ class Source:
         results = self._numbers + self._vectors[2:] + self._counters
         if self._returns_early:  # Results that differ in structure from path to path are refused.
             results = [self._variable(), f"{self._variable()} + {self._vectors[-1]}.sum()"]
-        self._add(f"return {', '.join(results)}")
+        self._add(self._pick(f"return {', '.join(results)}", 10, "raise NameError", self._risk))
 
     def _bind(self, names, prefix, value):
         names.append(self._name(prefix))
@@ -154,7 +154,9 @@ class Source:
         span = self._span()
         one = self._slice(span)
         usual = f"{one}.sum()", f"{one} @ x[{span}]", f"len({one})", f"({one} > 2).sum()"
-        return self._pick(self._any(*usual), 4, self._any(f"{one}.max()", f"np.argmin({one})"), self._risk)
+        risky, i = self._any(f"{one}.max()", f"np.argmin({one})"), self._counter()
+        window = self._slice(self._any(f"{i}:{i} + 3", f"{i} - 1:{i} + 1"))  # It may be cut short.
+        return self._pick(self._any(*usual), 4, risky, self._risk, f"np.sort({window})[:2].sum()", 0.4)
 
     def _draw(self):
         return self._any(
@@ -227,8 +229,14 @@ class Source:
         self._pick(
             *(self._assign, 5, self._store, 5, self._store_slice, 1.2, self._alias, 3 * self._aliasing),
             *(self._if, 2.5 * may_nest, self._leave, 2 if self._loops else 0.5, self._fail, self._risk),
-            *(self._for, 1.2 * may_loop, self._while, 0.4 * may_loop),
+            *(self._for, 1.2 * may_loop, self._while, 0.4 * may_loop, self._try, self._risk * may_nest),
         )
+
+    def _try(self):
+        with self._under("try:"):
+            self._any(self._assign, self._store, self._fail)
+        with self._under(f"except {self._any('IndexError', 'KeyError', '(ZeroDivisionError, ValueError)')}:"):
+            self._assign()
 
     def _assign(self):
         s, t = self._variable(), self._variable()
@@ -270,7 +278,9 @@ class Source:
     def _alias(self):
         u, v = self._chance.sample(self._vectors, 2)
         lines = f"{u}, {v} = {v}, {u}", f"{u} = {v}", f"{u} = ({u} + {v}) % 7", f"{u} = {v}.copy()"
-        either = f"{u} if {self._test(0)} else {v}"
+        either = (
+            f"{u}{self._any('', '[::-1]')} if {self._test(0)} else {self._any(v, f'm[{self._counter()}]')}"
+        )
         self._pick(
             *(lambda: self._add(self._any(lines[0], *lines)), 5, self._new_vector, 4),
             *(lambda: self._bind(self._vectors, "v", either), 1),

@@ -8,6 +8,7 @@ import types
 from typing import Any, Final
 
 from tensorweld.numpy.flow import hooks
+from tensorweld.numpy.handlers import ORIGINALS
 
 _TESTS: Final = frozenset(dis.opmap[name] for name in ("CONTAINS_OP", "IS_OP"))
 _FLOW: Final = _TESTS | {dis.opmap["UNARY_NOT"], *dis.hasjrel}
@@ -64,14 +65,20 @@ def _with_frames(code: types.CodeType) -> types.CodeType:
     from tensorweld.numpy.flow import assembly, frames, structure  # Only these need `bytecode`.
 
     found = structure.Structure(code)
-    resumable = functools.cache(lambda: assembly.resumable_code(found))
+    resumable = functools.cache(lambda: _standing_for(code, assembly.resumable_code(found)))
 
     def take_over(stopped: tuple[int, list[Any], tuple[types.CellType, ...]]) -> Any:
         place, values, closure = stopped
         resume = types.FunctionType(resumable(), sys._getframe(1).f_globals, None, None, closure)
         return frames.Frame(found, resume, closure).finish(place, values)
 
-    return assembly.entry_code(found, hooks.Hook(take_over))
+    return _standing_for(code, assembly.entry_code(found, hooks.Hook(take_over)))
+
+
+def _standing_for(original: types.CodeType, made: types.CodeType) -> types.CodeType:
+    if original.co_exceptiontable:
+        ORIGINALS[made] = original
+    return made
 
 
 class _Test:

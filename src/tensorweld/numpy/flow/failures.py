@@ -1,8 +1,6 @@
 """Errors met while a branch or a loop body is traced, which a call raises only if it gets there."""
 
 import dis
-import itertools
-import types
 from typing import Any, Final
 
 import numpy as np
@@ -12,7 +10,8 @@ from tensorweld.ir import ops
 from tensorweld.ir.ops import Fault
 from tensorweld.ir.ops.effects import copy_of
 from tensorweld.library.tensor import Tensor
-from tensorweld.numpy.errors import BadTypeError, is_users, raised_at, refuse, traced_frames
+from tensorweld.numpy.errors import BadTypeError, is_users, raised_at, refuse
+from tensorweld.numpy.handlers import uncaught, would_be_caught
 from tensorweld.numpy.texts import holds_traced
 from tensorweld.numpy.trace import active
 
@@ -43,31 +42,14 @@ def passing(error: Exception, leave: Any) -> Exception:
 
 def refuse_if_caught(error: Exception) -> None:
     """By an `except` in a function that has called this one."""
-    if any(x.f_code.co_exceptiontable and _is_in_try(x.f_code, x.f_lasti) for x in traced_frames()):
+    if would_be_caught(type(error)):
         raise _uncaught(error)
 
 
 def _uncaught(error: Exception) -> Exception:
-    problem = (
-        f"the data decides whether {type(error).__name__} is raised, so the code around it cannot catch it"
-    )
-    refusal = refuse(problem, "test the condition with `if`, or handle the error outside the function")
+    refusal = uncaught(type(error))
     refusal.where = raised_at(error) or refusal.where
     return refusal
-
-
-def _is_in_try(code: types.CodeType, offset: int) -> bool:
-    listing, seen = dis.Bytecode(code), set()
-    while entry := next((x for x in vars(listing)["exception_entries"] if x.start <= offset < x.end), None):
-        if entry in seen:
-            break
-        seen.add(entry)
-        rest = (x for x in listing if x.offset >= entry.target)
-        offset = next(x.offset for x in rest if x.opname in ("PUSH_EXC_INFO", "POP_EXCEPT", "RERAISE"))
-        names = [x.opname for x in itertools.takewhile(lambda x: x.opcode not in dis.hasjrel, rest)]
-        if names[:1] == ["POP_TOP"] or "CHECK_EXC_MATCH" in names:
-            return True
-    return False
 
 
 def fail_unless(holds: Tensor, error: Exception) -> None:

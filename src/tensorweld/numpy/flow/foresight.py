@@ -2,8 +2,8 @@
 
     for i in range(30): x += 7**i % 5      # Python's int outgrows 64 bits.
 
-Other such checks are those on a slice of fixed length, and those that a `try` would catch. What they need of
-the body is run for each step, if that is only the counter and other constants.
+The check on a slice of fixed length is another such. What they need of the body is run for each step, if that
+is only the counter and other constants.
 """
 
 from collections.abc import Sequence

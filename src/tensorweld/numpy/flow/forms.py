@@ -20,6 +20,7 @@ from tensorweld.numpy import trees
 from tensorweld.numpy.arguments import USES
 from tensorweld.numpy.array import Traced
 from tensorweld.numpy.carries import Form as Dense
+from tensorweld.numpy.context import as_tensor
 from tensorweld.numpy.conversion import tensor
 from tensorweld.numpy.errors import uncatchable, users_line
 from tensorweld.numpy.flow.mixed import Number
@@ -75,20 +76,25 @@ class Array:
 
     @property
     def types(self) -> list[TensorType]:
-        return [self.dense.type, TensorType(DType.I32)]
+        return [self.dense.type, TensorType(DType.I32), TensorType(DType.I64)]
 
     def parts(self, x: Traced) -> list[Tensor]:
-        """With the argument that it is, if any."""
-        buffer = x.buffer
-        if x.view_as is not None or not x.layout.is_same(Layout.dense(buffer.shape)):
-            return [x.read(), tensor(-1, np.int32)]
-        if buffer.chosen is not None:
-            return [x.read(), active().local(buffer.chosen)]
-        return [x.read(), tensor(-1 if buffer.leaf is None or buffer.outside else buffer.leaf, np.int32)]
+        """With what `Buffer.chosen` holds."""
+        trace, buffer = active(), x.buffer
+        if buffer.chosen is not None and x.is_whole:
+            return [x.read(), *map(trace.local, buffer.chosen)]
+        if buffer.chosen is None and all(each.leaf is None for each in buffer.aliases):
+            return [x.read(), tensor(-1, np.int32), tensor(0, np.int64)]
+        layout, choices = x.local_layout(), trace.choices
+        first = x.viewed(Layout(x.shape, layout.strides))
+        number = next((at for at, each in enumerate(choices) if are_same(each, first)), len(choices))
+        choices += [first] * (number == len(choices))
+        start = sum((move.index * move.stride for move in layout.moves), as_tensor(layout.start, DType.I64))
+        return [x.read(), tensor(number, np.int32), start]
 
     def holding(self, parts: Sequence[Tensor]) -> Traced:
         made = self.dense.holding(parts[0])
-        made.buffer.chosen = parts[1]
+        made.buffer.chosen = parts[1], parts[2]
         return made
 
 

@@ -214,6 +214,8 @@ class Frame:
         is_forced = active().unrolls and not count.is_known() if count else is_guarded
         if attempts.wait and not is_forced:
             attempts.wait -= 1
+            if count and count.constant is None:
+                return self._peeled(variables, loop, count, region)
         elif is_forced or (attempts.left and not active().unrolls):
             return self._attempt(variables, loop, count, region, is_forced)
         return State.at(header, variables)
@@ -254,14 +256,30 @@ class Frame:
         inside, top = structure.step(loop, region), loop.header.exits[0] if count else loop.header
         where = trace.builder.where = structure.where_loop(loop)
         site = Site(structure, start := State.at(loop.header, variables), inside, self._closure, where)
-        body = Body(site, loop, count, lambda given: self._enclosed(partial(State.at, top, given), inside))
-        steps = 0 if is_forced else (count.constant or 0) if count else _MOST_IN_PYTHON
+
+        def run(given: Variables) -> State:
+            with raising_caught_refusals():
+                return self._enclosed(partial(State.at, top, given), inside)
+
+        mark, body = len(trace.journal), Body(site, loop, count, run)
+        # The steps in which a slice may be cut short are unrolled.
+        first, last = body.outcome.scope.overruns
+        if count and first and attempts.wait is None and count.has_steps():
+            trace.undo(mark)
+            attempts.wait = first - 1
+            return self._peeled(variables, loop, count, region)
+        if count and last and (shorter := count.without_last(last)):
+            trace.undo(mark)
+            body = Body(site, loop, shorter, run)
+        steps = 0 if is_forced else (body.count.constant or 0) if body.count else _MOST_IN_PYTHON
         steps = steps if steps <= _MOST_IN_PYTHON else 0
         if steps and attempts.wait is None and body.is_plain_python:
             attempts.wait = _MOST_IN_PYTHON
             return start
         state = body.add(steps)
         trace.has_loops |= not is_forced
+        if body.count is not count:
+            attempts.left = 0
         if count:
             count.steps.is_lost = True
         return state

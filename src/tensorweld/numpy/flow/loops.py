@@ -40,8 +40,8 @@ _FLAG: Final = TensorType(DType.BOOL)
 class Count:
     """The bounds of a `for`."""
 
-    def __init__(self, steps: Steps) -> None:
-        self.steps = steps
+    def __init__(self, steps: Steps, rest: Steps | None = None) -> None:
+        self.steps, self.rest = steps, rest  # Python takes the rest afterwards.
         self.low, self.high = (
             x.size_value if isinstance(x, Traced) else x for x in (steps.start, steps.stop)
         )
@@ -69,6 +69,15 @@ class Count:
         except NotKnownError:
             return False
         return True
+
+    def without_last(self, spared: int) -> "Count | None":
+        """None unless it is sure to have more steps than those."""
+        steps, middle = self.steps, self.steps.stop - spared
+        rest = Steps(0, spared, lambda i: steps.item(middle + i))
+        made = Count(Steps(steps.start, middle, steps.item), rest)
+        if (has_steps := made.has_steps()) is False:
+            raise refuse("a slice in this loop may be cut short at any step", "pad the array")
+        return made if has_steps else None
 
     def item(self, i: Tensor) -> Any:
         trace = active()
@@ -101,7 +110,7 @@ class Body:
     def __init__(
         self, site: Site, loop: Loop, count: Count | None, run: Callable[[Variables], State]
     ) -> None:
-        self._site, self._loop, self._count, self._run = site, loop, count, run
+        self._site, self._loop, self.count, self._run = site, loop, count, run
         self._item = stack_variable(len(loop.header.stack))
         self._forms: dict[Slot, Form] = {}  # Of what the body both reads and changes.
         self._left: dict[Slot, Form] = {}  # Of all that it leaves.
@@ -126,7 +135,7 @@ class Body:
                 slot: forms.assembled(form, (x.given for x in self._passed[slot]))
                 for slot, form in self._forms.items()
             }
-            item = {self._item: self._count.item(self._state[0])} if self._count else {}
+            item = {self._item: self.count.item(self._state[0])} if self.count else {}
             self.outcome = Outcome(
                 self._site, scope, lambda: self._run(self._site.assigned(self._given) | item)
             )
@@ -134,7 +143,7 @@ class Body:
     def _is_read(self, slot: Slot) -> bool:
         """Whether the next step may read what this one leaves."""
         header = self._loop.header
-        live = self._site.structure.live[header.exits[0] if self._count else header]
+        live = self._site.structure.live[header.exits[0] if self.count else header]
         is_live = not isinstance(slot, str) or (slot in live and slot != self._item)
         return is_live and self._loop.latch in self.outcome.exits
 
@@ -191,6 +200,8 @@ class Body:
         values = {slot: forms.assembled(form, atoms) for slot, form in all_forms.items()}
         if self._is_sure:
             values = {slot: forms.narrowed(x, outcome.form(slot)) for slot, x in values.items()}
+        if self.count and self.count.rest:
+            values[stack_variable(len(self._loop.header.stack) - 1)] = self.count.rest
         return State(site.assigned(values), exits)
 
     def _is_kept(self, slot: Slot) -> bool:
@@ -211,13 +222,13 @@ class Body:
     def _add_while(self, steps: int) -> tuple[Iterator[Tensor], dict[Block, Tensor | None]]:
         """Gives the last values of the atoms and of what `sharing` carries, and the ways on."""
         scope, exits, latch = self.outcome.scope, self.outcome.exits, self._loop.latch
-        ways = [] if self._count and list(exits) == [latch] else list(dict.fromkeys([latch, *exits]))
+        ways = [] if self.count and list(exits) == [latch] else list(dict.fromkeys([latch, *exits]))
         carried, flags = self._carried(ways), len(self._bounds)
         if steps and is_sure_to_fail(scope, carried, exits.get(latch), steps):
             raise refuse("a step of this loop needs what only Python can do", "take it out of the loop")
 
         def test(*state: Tensor) -> Tensor:
-            if not self._count:
+            if not self.count:
                 return state[flags]
             return (state[0] < state[1]) & state[flags] if ways else state[0] < state[1]
 
@@ -232,7 +243,7 @@ class Body:
         with self._inside():
             parameters = [*self._state, *(_parameter(_FLAG) for _ in ways)]
             parameters += [each for x in atoms for each in x.parameters]
-            results = [self._state[0] + 1, self._state[1]] if self._count else []
+            results = [self._state[0] + 1, self._state[1]] if self.count else []
             results += [tensor(x in exits) if (flag := exits.get(x)) is None else flag for x in ways]
             results += [part for x in atoms for part in forms.parts(x.atom, x.end)]
             own, following = self._sharing.carried()
@@ -244,7 +255,9 @@ class Body:
         """A `for` whose last step would have gone on has run out of items."""
         loop, exits = self._loop, dict[Block, Tensor | None](flags)
         goes_on = exits.pop(loop.latch, None)
-        if self._count and (loop.latch in self.outcome.exits or not self._is_sure):
+        if self.count and self.count.rest:
+            exits |= {loop.latch: goes_on} if loop.latch in self.outcome.exits else {}
+        elif self.count and (loop.latch in self.outcome.exits or not self._is_sure):
             exits[loop.done] = flags[loop.latch] | flags[loop.done] if loop.done in flags else goes_on
         if not exits:
             raise refuse("this loop never ends, except by an error", "leave it with `break` or `return`")

@@ -254,7 +254,7 @@ def test_a_cache_smaller_than_the_registers() -> None:
 
 
 def test_a_long_row_is_sorted_in_parts() -> None:
-    assert ops.Partition in lowered_ops(sort_graph([np.zeros(800_001, np.float32)], ascending, 0))
+    assert ops.Merge in lowered_ops(sort_graph([np.zeros(800_001, np.float32)], ascending, 0))
     check_sort(DType.F32, (800_001,))
 
 
@@ -272,6 +272,14 @@ class TestSmallParts:
     def test_positions_across_parts(self) -> None:
         check_sort(DType.I32, (20_011,), carry=True)
 
+    @pytest.mark.parametrize("dtype", [DType.F32, DType.F64, DType.I32])
+    def test_rows_in_order_and_with_few_values(self, dtype: DType) -> None:
+        ramp = np.arange(5003)
+        rows = np.stack([ramp, -ramp, ramp % 3 - 1, ramp * 0, abs(ramp - 2000)]).astype(dtype.numpy)
+        rows[2:4, ::7] *= -1
+        (got,) = compile_graph(sort_graph([rows], ascending, 1), Options(threads=2)).call(rows)
+        assert got.tobytes() == np.sort(rows, kind="stable").tobytes()
+
     def test_wide_keys(self) -> None:
         check_sort(DType.I64, (1999,))
 
@@ -280,10 +288,10 @@ class TestSmallParts:
         check_top_k(DType.F32, (2, 2003), k, None)
 
     def test_a_symbolic_length_takes_either_way(self) -> None:
-        check_sort_once(DType.F32, [(2, n) for n in (3001, 0, 1, 1250, 1251, 20_011)], before=descending)
+        check_sort_once(DType.F32, [(2, n) for n in (3001, 0, 1, 249, 250, 20_011)], before=descending)
 
     def test_top_k_of_a_symbolic_length(self) -> None:
-        check_top_k_once(DType.F32, [(2, n, 5) for n in (2003, 0, 3, 625, 626, 9001)])
+        check_top_k_once(DType.F32, [(2, n, 5) for n in (2003, 0, 3, 124, 125, 9001)])
 
 
 # One compilation for every size.

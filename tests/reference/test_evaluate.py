@@ -177,7 +177,7 @@ def test_top_k_and_ranking_break_ties_by_index() -> None:
     assert run(ops.TopK(2), np.array([-128, 5, 5], np.int8))[1].tolist() == [1, 2]
     assert run(ops.LowestK(0, 3), np.array([7, 2, 9, 2], np.int32))[0].tolist() == [2, 2, 7]
     assert run(ops.LowestK(0, 3, ((7, 9),)), np.array([9, 7, 2], np.int32))[0].tolist() == [2, 9, 7]
-    assert run(ops.Partition(2), np.array([3, 9, 1, 4], np.int32))[0].tolist() == [[3, 1], [9, 4]]
+    assert run(ops.Merge(2), np.array([3, 9, 1, 4], np.int32))[0].tolist() == [[1, 3], [4, 9]]
 
 
 def test_matmul_ignores_the_columns_past_its_last() -> None:

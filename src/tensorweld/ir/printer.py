@@ -75,7 +75,7 @@ def pretty_form(node: Node, operands: str, full_precision: bool = False) -> str:
     )
     products = ops.Matmul, ops.SparseMatmul, ops.GpuMatmul
     sizes = ops.SizeValue, ops.DefineSize
-    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Partition, *products, *sizes
+    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Merge, *products, *sizes
     if not text and isinstance(node.op, lowered):
         text = _custom_call(node, operands)
     return text and f"stablehlo.{text} : {print_signature(node.operands, node.results)}"

@@ -301,9 +301,8 @@ def lowest_k(op: ops.LowestK, keys: Array) -> Array:
     return np.take_along_axis(keys, _order(keys, op.ties, op.axis).take(range(op.count), op.axis), op.axis)
 
 
-def partition(op: ops.Partition, keys: Array) -> Array:
-    parts = np.sort(_order(keys, op.ties).reshape(*keys.shape[:-1], op.parts, -1))
-    return np.take_along_axis(keys[..., None, :], parts, -1)
+def merge(op: ops.Merge, keys: Array) -> Array:
+    return np.take_along_axis(keys, _order(keys, op.ties), -1).reshape(*keys.shape[:-1], op.parts, -1)
 
 
 def top_k(op: ops.TopK, x: Array) -> list[Array]:

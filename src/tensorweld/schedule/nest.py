@@ -100,7 +100,7 @@ class Pattern(Enum):
     GPU_MATMUL = auto()  # On a GPU. `inner` is the depth. The inputs are the factors.
     SCAN = auto()
     RANK = auto()
-    PARTITION = auto()
+    MERGE = auto()
     SORT = auto()
 
 

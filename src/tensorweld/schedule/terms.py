@@ -224,8 +224,8 @@ class TermWriter:
                 return self._along(Pattern.SORT, node, axis)
             case ops.LowestK(axis):
                 return self._along(Pattern.RANK, node, axis)
-            case ops.Partition():
-                return self._partition(node)
+            case ops.Merge():
+                return self._merge(node)
             case ops.DynamicUpdateSlice():
                 return self._update(node)
             case ops.Scatter(axes):
@@ -309,10 +309,10 @@ class TermWriter:
         nest.inputs = tuple(self.term(nest, x, at, x.type.typical.size) for x in node.operands)
         return nest
 
-    def _partition(self, node: Node) -> Nest:
+    def _merge(self, node: Node) -> Nest:
         (keys,), (result,) = node.operands, node.results
         (variables, writes), (inner, along) = _loops(result.shape), _loops(keys.shape[-1:])
-        nest = Nest(Pattern.PARTITION, node, node.results, variables[:-1] + inner, writes, inner)
+        nest = Nest(Pattern.MERGE, node, node.results, variables[:-1] + inner, writes, inner)
         nest.inputs = (self.term(nest, keys, writes[:-2] + along, keys.type.typical.size),)
         return nest
 

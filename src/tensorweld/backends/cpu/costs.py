@@ -99,7 +99,7 @@ class Estimator:
         for stage in stages:
             nest = stage.nest
             points = math.prod([span.extent for span in stage.loops.values()])
-            if nest.pattern is Pattern.PARTITION:  # A part searches the whole row, but reads only its share.
+            if nest.pattern is Pattern.MERGE:  # A part searches the whole row, but reads only its share.
                 points //= nest.outer[-1].typical
             elif isinstance(op := nest.node.op, ops.BandedScatter):
                 points //= op.bands
@@ -224,8 +224,8 @@ def _written(stage: Stage) -> Box:
             ]
         )
     box = [stage.loops[var] for var in nest.outer]
-    if isinstance(op := nest.node.op, ops.Cumulative | ops.Sort | ops.LowestK | ops.Partition):
-        axis = len(box) if isinstance(op, ops.Partition) else op.axis
+    if isinstance(op := nest.node.op, ops.Cumulative | ops.Sort | ops.LowestK | ops.Merge):
+        axis = len(box) if isinstance(op, ops.Merge) else op.axis
         box.insert(axis, Span(ZERO, estimate(nest.results[0].shape[axis])))
     return tuple(box)
 

@@ -40,7 +40,8 @@ _JAMMED_TERMS = 100
 _WORTH_WIDENING = 200_000  # Cycles. LLVM takes longer over wide vectors.
 _LONG_CHAIN, _MOST_WIDENED = 32, 500  # Instructions.
 _WITH_LONG_ROUTINES = ops.Fn.SIN, ops.Fn.COS, ops.Fn.TAN, ops.Fn.REMAINDER  # For rare operands.
-_SORT_CYCLES = {Pattern.PARTITION: 0, Pattern.SORT: 200}  # For each element.
+_SORT_CYCLES = {Pattern.MERGE: 0, Pattern.SORT: 200}  # For each element.
+_MERGE_CYCLES = 14  # For each vector, in each round.
 _SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, within the cache.
 _UNSIFTED = 64  # The same, for the top few of rows that may be long. Only lanes along a row can skip keys.
 _LISTED_UPDATE = 5  # Instructions to apply one update of a scatter from a list.
@@ -65,6 +66,9 @@ def choose_lanes(nest: Nest, target: Target) -> None:
     model = LaneModel(nest, target)
     nest.vector, nest.lanes = min(model.options(), key=lambda option: model.cycles(*option))
     nest.cycles = model.cycles(nest.vector, nest.lanes) + elements * _SORT_CYCLES.get(nest.pattern, 0)
+    if isinstance(op, ops.Merge):
+        rounds = estimate(op.parts).bit_length()
+        nest.cycles = nest.results[0].type.typical.size * rounds * _MERGE_CYCLES / nest.lanes
     nest.across = model.across(nest.vector, nest.lanes)
     nest.jammed = model.jammed(nest.vector)
     nest.interleaved = model.interleaved(nest.vector)

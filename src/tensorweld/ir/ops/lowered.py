@@ -170,11 +170,8 @@ class LowestK(Op):
 
 
 @dataclass(frozen=True, slots=True)
-class Partition(Op):
-    """Takes rows of `parts` runs that LowestK has sorted, and cuts each into as many parts of equal size.
-
-    A part gets the keys that sorting the whole row would put there, but in the order they came in.
-    """
+class Merge(Op):
+    """Sorts rows of `parts` runs that LowestK has sorted, and cuts each into as many parts of equal size."""
 
     parts: int
     ties: Ties = ()

@@ -9,10 +9,11 @@ from typing import TypeAlias
 from tensorweld.backends.cpu.costs import beyond_hand_off
 from tensorweld.backends.cpu.kernels.bitonic import emit_lowest_k
 from tensorweld.backends.cpu.kernels.matmul import emit_matmul
+from tensorweld.backends.cpu.kernels.merging import emit_merge
 from tensorweld.backends.cpu.kernels.nests import emit_map, emit_reduction, emit_scan
 from tensorweld.backends.cpu.kernels.polls import polled
 from tensorweld.backends.cpu.kernels.scatter import emit_scatter
-from tensorweld.backends.cpu.kernels.sorting import emit_partition, emit_sort
+from tensorweld.backends.cpu.kernels.sorting import emit_sort
 from tensorweld.backends.cpu.kernels.sparse import emit_sparse
 from tensorweld.codegen.context import CodegenContext, Window
 from tensorweld.codegen.expr import INDEX, Expr
@@ -40,7 +41,7 @@ _EMITTERS: Mapping[Pattern, Callable[[CodegenContext, Stage], None]] = {
     Pattern.SPARSE: emit_sparse,
     Pattern.SCAN: emit_scan,
     Pattern.RANK: emit_lowest_k,
-    Pattern.PARTITION: emit_partition,
+    Pattern.MERGE: emit_merge,
     Pattern.SORT: emit_sort,
 }
 _PART_PIECES = 16

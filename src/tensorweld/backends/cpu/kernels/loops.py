@@ -36,7 +36,7 @@ from tensorweld.schedule.plan import Stage
 
 _CODE_BUDGET = 400  # Terms, summed over the copies that cutting or unrolling makes.
 _SMALL_CODE_BUDGET = 12
-_WHOLE_VECTORS = Pattern.SCAN, Pattern.RANK, Pattern.PARTITION, Pattern.SORT  # Only the last may be masked.
+_WHOLE_VECTORS = Pattern.SCAN, Pattern.RANK, Pattern.MERGE, Pattern.SORT  # Only the last may be masked.
 _BLOCK_GRANULE = 64
 _WORTH_CUTTING = 500  # Cycles.
 

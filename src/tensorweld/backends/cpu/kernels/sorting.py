@@ -1,4 +1,4 @@
-"""Lists of keys, the steps that sorting networks take in registers, and the sorts that merge lists."""
+"""Lists of keys, the steps that sorting networks take in registers, and a sort by any comparator."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from tensorweld.codegen.expr import INDEX, Expr, Prim, apply, constant, maximum,
 from tensorweld.codegen.formula import Formula, call_region
 from tensorweld.ir import ops
 from tensorweld.ir.sizes import Size, least, most
-from tensorweld.ir.types import DType, Kind
+from tensorweld.ir.types import DType
 from tensorweld.schedule.buffer import Buffer
 from tensorweld.schedule.index import Index, Var
 from tensorweld.schedule.nest import Nest
@@ -65,6 +65,14 @@ def greatest(dtype: DType) -> Expr:
 
 def bit_length(number: Expr) -> Expr:
     return number.dtype.bits - apply(Prim.CLZ, number)
+
+
+def spans(b: LoopBuilder, size: Expr, lanes: int) -> Iterator[tuple[Expr, int]]:
+    """Loops over the start and length of whole vectors, and then of single keys, that cover `size`."""
+    whole = size & -lanes
+    for start, stop, length in (0, whole, lanes), (whole, size, 1):
+        with b.loop(start, stop, length) as offset:
+            yield offset, length
 
 
 def in_order(x: Expr, y: Expr, target: Target) -> tuple[Expr, Expr]:
@@ -231,93 +239,3 @@ def _merge_sort(order: Keys, length: Expr, before: Callable[[Expr, Expr], Expr])
                 b.set(lefts, left + (~take_right).cast(INDEX))
                 b.set(rights, right + take_right.cast(INDEX))
     return (rounds & 1) * length
-
-
-def emit_partition(ctx: CodegenContext, stage: Stage) -> None:
-    """Deals sorted runs out into parts. Each finds its own share of every run, so threads can split them."""
-    b, nest, op = ctx.b, stage.nest, stage.nest.node.op
-    assert isinstance(op, ops.Partition)
-    cuts = Keys.allocate(b, INDEX, 2 * most(op.parts))
-    for row in each_row(ctx, stage, len(nest.outer)):
-        part, parts, count = (
-            ctx.scalar(row.point.indices[nest.outer[-1]]),
-            row.number(op.parts),
-            ctx.size(row.count),
-        )
-        with b.loop(0, 2) as end:
-            below = _cut(row, op, (part + end) * count)
-            with b.loop(0, parts) as run:
-                cuts[end * parts + run] = run * count + below[run]
-        filled = b.variable(constant(0))
-        with b.loop(0, parts) as run:
-            start, size = cuts[run], cuts[parts + run] - cuts[run]
-            _copy(row, start, b.get(filled), size)
-            b.set(filled, b.get(filled) + size)
-
-
-def _cut(row: Row, op: ops.Partition, rank: Expr) -> Keys:
-    """How many of the `rank` least keys each run holds. Bisects on the value of the last of them."""
-    b, dtype = row.ctx.b, DType.sized(Kind.SIGNED, row.nest.results[0].dtype.bits)
-    parts, count = row.number(op.parts), row.ctx.size(row.count)
-    # Each run's answer lies between its low and its high.
-    lows, highs, guesses = (Keys.allocate(b, INDEX, most(op.parts)) for _ in range(3))
-    with b.loop(0, parts) as run:
-        lows[run], highs[run] = constant(0), count
-    bottom, top = (b.variable(constant(limit, dtype)) for limit in dtype.limits)
-    with b.loop(0, dtype.bits):
-        low, high = b.get(bottom), b.get(top)
-        middle, total = (low & high) + ((low ^ high) >> 1), b.variable(constant(0))
-        bar = _end_of_ties(middle, op)
-        with b.loop(0, parts) as run:
-            guesses[run] = _search(
-                row, lows[run], highs[run], lambda at: row.read(run * count + at).bitcast(dtype) <= bar
-            )
-            b.set(total, b.get(total) + guesses[run])
-        enough = b.get(total) >= rank
-        with b.loop(0, parts) as run:
-            lows[run] = select(enough, lows[run], guesses[run])
-            highs[run] = select(enough, guesses[run], highs[run])
-        b.set(bottom, select(enough, low, middle + 1))
-        b.set(top, select(enough, middle, high))
-    _share_equals(lows, highs, parts, rank)
-    return lows
-
-
-def _end_of_ties(key: Expr, op: ops.Partition) -> Expr:
-    for low, high in op.ties:
-        key = select((key >= low) & (key <= high), constant(high, key.dtype), key)
-    return key
-
-
-def _search(row: Row, start: Expr, stop: Expr, holds: Callable[[Expr], Expr]) -> Expr:
-    """The first position for which `holds` does not, or else `stop`."""
-    b = row.ctx.b
-    lows, highs = b.variable(start), b.variable(stop)
-    with b.repeat():
-        low, high = b.get(lows), b.get(highs)
-        b.break_if(low >= high)
-        middle = low + high >> 1
-        further = holds(middle)
-        b.set(lows, select(further, middle + 1, low))
-        b.set(highs, select(further, high, middle))
-    return b.get(lows)
-
-
-def _share_equals(lows: Keys, highs: Keys, runs: Expr | int, rank: Expr) -> None:
-    """What lies between the lows and highs is all equal. Raises the lows, earlier runs first, to `rank`."""
-    b = lows.b
-    missing = b.variable(rank)
-    with b.loop(0, runs) as run:
-        b.set(missing, b.get(missing) - lows[run])
-    with b.loop(0, runs) as run:
-        taken = minimum(b.get(missing), highs[run] - lows[run])
-        lows[run] += taken
-        b.set(missing, b.get(missing) - taken)
-
-
-def _copy(row: Row, source: Expr, destination: Expr, size: Expr) -> None:
-    b, lanes = row.ctx.b, row.ctx.target.lanes(row.nest.results[0].dtype)
-    whole = size & -lanes
-    for start, stop, run in (0, whole, lanes), (whole, size, 1):
-        with b.loop(start, stop, run) as offset:
-            row.write(destination + offset, row.read(source + offset, run))

@@ -12,7 +12,7 @@ from tensorweld.backends.cpu.lowering.sparse import Finder, SparseLowering
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Value
-from tensorweld.ir.sizes import ceiling, estimate, least, most, smaller
+from tensorweld.ir.sizes import Size, ceiling, estimate, least, most, smaller
 from tensorweld.ir.types import DType
 from tensorweld.passes.compressed import is_compressed
 from tensorweld.passes.lower import common_rule
@@ -22,8 +22,8 @@ from tensorweld.passes.lower.windows import padded_along
 from tensorweld.passes.rewrite import rewrite
 from tensorweld.target import Target
 
-_PART_BYTES = 512 << 10  # Of a long row. A part is sorted within the second-level cache.
-_MIN_PARTS = 6  # Each key is sorted twice, so fewer do not pay.
+_PART_BYTES = 1 << 20  # The most in one part of a long row, so that it is sorted in the second-level cache.
+_MANY_ROWS = 6
 _MAX_PARTS = 64  # Finding the parts takes time in the square of their number.
 
 
@@ -71,11 +71,10 @@ def sort_in_parts(
     if not isinstance(node.op, ops.LowestK):
         return None
     (keys,), op = operands, node.op
-    # The length from which there are enough parts.
-    length, threshold = keys.shape[op.axis], (_MIN_PARTS - 1) * _PART_BYTES // keys.dtype.itemsize
+    length, threshold = keys.shape[op.axis], _PART_BYTES // keys.dtype.itemsize
     if op.axis != keys.rank - 1 or most(length) < threshold:
         return None
-    if estimate(length) < threshold and estimate(math.prod(keys.shape[:-1])) >= _MIN_PARTS:
+    if estimate(length) < 3 * threshold and estimate(math.prod(keys.shape[:-1])) >= _MANY_ROWS:
         return None  # Threads can share the rows.
     usual = max(estimate(length), threshold)
     if op.count != length and 4 * estimate(op.count) <= ceiling(usual, _parts(usual, keys.dtype)):
@@ -89,7 +88,9 @@ def sort_in_parts(
 
 
 def _parts(length: int, dtype: DType) -> int:
-    return smaller(_MAX_PARTS, length * dtype.itemsize // _PART_BYTES + 1)
+    """Merging takes as many rounds as for the next power of two, and threads share that many evenly."""
+    parts = smaller(_MAX_PARTS, length * dtype.itemsize // _PART_BYTES + 1)
+    return parts if isinstance(parts, Size) else 1 << (parts - 1).bit_length()
 
 
 def _sorted_runs(op: ops.LowestK, b: Builder, keys: Value, count: int | None = None) -> Value:
@@ -105,8 +106,7 @@ def _sorted_runs(op: ops.LowestK, b: Builder, keys: Value, count: int | None = N
 
 def _sorted_in_parts(op: ops.LowestK, b: Builder, keys: Value) -> Value:
     runs = _sorted_runs(op, b, keys)
-    parts = b.add(ops.Partition(_parts(keys.shape[-1], keys.dtype), op.ties), runs)
-    ordered = b.add(ops.LowestK(op.axis + 1, parts.shape[-1], op.ties), parts)
+    ordered = b.add(ops.Merge(_parts(keys.shape[-1], keys.dtype), op.ties), runs)
     return b.slice_axis(b.reshape(ordered, runs.shape), op.axis, 0, op.count)
 
 

@@ -1,16 +1,20 @@
 """A product's innermost loop keeps all its sums in registers."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from compiling import compile_graph
 
 import tensorweld as tw
 from tensorweld.backends.cpu.compiler import generate
 from tensorweld.backends.cpu.llvm.objects import assembly
 from tensorweld.backends.cpu.lowering.panels import register_tile
 from tensorweld.ir.types import DType
-from tensorweld.target import AVX2, AVX512, NEON
+from tensorweld.runtime.options import Options
+from tensorweld.schedule.tuning import Tuning
+from tensorweld.target import AVX2, AVX512, NEON, host_target
 
 
 def multiply_adds(code):
@@ -31,3 +35,11 @@ def test_nothing_spills(target, rows, vectors):
 def test_rows_that_share_a_set_of_the_cache_do_not_outnumber_its_ways():
     assert register_tile(2048, 1536, DType.F32, AVX512, row_bytes=1536).height == 9
     assert register_tile(2048, 1536, DType.F32, AVX512, row_bytes=8192).height < 8
+
+
+def test_a_tall_tile_takes_its_rows_a_few_at_a_time():
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-4, 5, shape).astype(np.float32) for shape in [(1501, 64), (64, 700)])
+    graph, target = tw.jit(np.matmul).lower(a, b)._source.graph(), replace(host_target(), l2_bytes=64 << 10)
+    options = Options(threads=2, tuning=Tuning(cache=1000, hand_off=50))  # So the tiles are large.
+    np.testing.assert_array_equal(compile_graph(graph, options, target).call(a, b)[0], a @ b)

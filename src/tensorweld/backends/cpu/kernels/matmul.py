@@ -26,6 +26,8 @@ from tensorweld.target import dot_step
 Row: TypeAlias = dict[Var, Index]
 
 _MAX_BLOCK_DEPTH = 2048  # Longer sums are taken in blocks, for accuracy as much as for the cache.
+_UNCACHED_BYTES, _MANY_COLUMNS = 24 << 20, 512
+_ROW_BYTES = 4096  # Of a block of such a large left factor, so that many of its rows stay in cache together.
 _UNROLL = 2
 _LINE = 64  # Bytes.
 _MANY_GROUPS = 64  # Of rows. With more, waiting for a panel in the first group hardly shows.
@@ -124,9 +126,29 @@ class _Product:
         self.groups = rows.count(ctx) if rows.is_sized and not rows.outer else None
         panels = Range(columns.start // self.width, (columns.stop - 1) // self.width + 1, 1)
         for (point,) in self.emitter.over(self.batch, [Point()]):
+            for panel, block, some in self._order(panels, ranges):
+                self._run_down(point.at({self.column: panel * self.width}), some or rows, block, columns)
+
+    def _order(
+        self, panels: Range, ranges: Mapping[Var, Range]
+    ) -> Iterator[tuple[Index, Range, Rows | None]]:
+        """Each block of each panel meets all the rows, or a few at a time if they would not stay in cache."""
+        ctx, (row, *others) = self.ctx, ranges
+        depth = min(self._block_size(), self.depth[0].typical) * math.prod(x.typical for x in self.depth[1:])
+        fitting = ctx.target.l2_bytes // (depth * self.result.dtype.itemsize)
+        size, columns = fitting // 2 // self.height * self.height, estimate(self.loops[self.column].extent)
+        is_large = estimate(self.loops[row].extent) > 2 * fitting and columns >= 4 * self.width
+        if not is_large or 2 * size < 3 * self.width or others or self.pace or self.step:
             for panel in steps(ctx, panels, 1):
-                for block in self._depth_blocks():
-                    self._run_down(point.at({self.column: panel * self.width}), rows, block, columns)
+                yield from ((panel, block, None) for block in self._depth_blocks())
+            return
+        over = ranges[row]
+        for block in self._depth_blocks():
+            with ctx.b.loop(ctx.scalar(over.start), stop := ctx.scalar(over.stop), size) as first:
+                start = ctx.bind(first, over.start.low, over.stop.high - 1)
+                end = ctx.bind(minimum(first + size, stop), over.start.low, over.stop.high)
+                some = Rows({row: Range(start, end, 1)}, self.height)
+                yield from ((panel, block, some) for panel in steps(ctx, panels, 1))
 
     def _run_down(self, top: Point, rows: Rows, block: Range, columns: Range) -> None:
         """Multiplies all the rows by one block of a panel."""
@@ -156,14 +178,19 @@ class _Product:
             within.append(reduce(minimum, distances) <= 0)
         return reduce(operator.and_, within)
 
-    def _depth_blocks(self) -> Iterator[Range]:
-        """Cuts the outermost depth loop so that a block of the panel stays in the second-level cache."""
+    def _block_size(self) -> int:
+        """Steps of the outermost depth loop, so that a block of a panel stays in the second-level cache."""
         extent, inner = self.depth[0].extent, math.prod(var.typical for var in self.depth[1:])
         room = self.ctx.target.l2_bytes * (3 if self.streamed else 4) // 10
         fitting = room // (self.width * self.result.dtype.itemsize)
+        left = math.prod(var.typical for var in (*self.rows, *self.depth)) * self.result.dtype.itemsize
+        if left >= _UNCACHED_BYTES and self.column.typical >= _MANY_COLUMNS and not self.streamed:
+            fitting = min(fitting, _ROW_BYTES // self.result.dtype.itemsize)
         size = max(1, min(fitting, _MAX_BLOCK_DEPTH) // inner)
-        if not isinstance(extent, Size):
-            size = ceiling(extent, ceiling(extent, size))
+        return size if isinstance(extent, Size) else ceiling(extent, ceiling(extent, size))
+
+    def _depth_blocks(self) -> Iterator[Range]:
+        extent, size = self.depth[0].extent, self._block_size()
         count = larger(ceiling(extent, size), 1)  # With no depth, there are still zeros to store.
         for block in steps(self.ctx, Range(ZERO, Index(count), 1), 1):
             piece = clipped(self.ctx, block * size, size, 0, extent)

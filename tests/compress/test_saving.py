@@ -155,7 +155,8 @@ def test_the_fields_of_saved_ops_do_not_change():
     assert "; ".join(" ".join([name, *own]) for name, own in fields.items() if own) == (
         "Apply fn; Assert number; Bitcast dtype; Broadcast shape axes; Call name; Check failures; Compare"
         " direction total; Concatenate axis; Convert dtype; Convolution sliding feature_groups "
-        "batch_groups; Dot lhs_contract rhs_contract lhs_batch rhs_batch; DynamicSlice sizes; For carried"
+        "batch_groups; Dot lhs_contract rhs_contract lhs_batch rhs_batch; DynamicSlice sizes; Fft kind "
+        "lengths; For carried"
         " most_steps; Gather axes sizes; Iota type axis; Pad low high interior; Reduce axes; ReduceWindow"
         " window sliding; Reshape shape; Reverse axes; Scatter axes; SizeValue size; Slice starts limits "
         "strides; Sort axis; TopK k; Transpose axes; While carried; TensorType dtype shape; Location file"

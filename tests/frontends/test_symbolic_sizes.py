@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from frontends.exports import FUNCTIONS, assert_close, exported, library
+from frontends.exports import FUNCTIONS, assert_close, exported
 from jax import lax
 
 from tensorweld.errors import ArgumentError, BadValueError, ShapeError, UnsupportedError
@@ -48,7 +48,7 @@ def wave(*shape: int) -> np.ndarray:
     return np.sin(np.arange(np.prod(shape), dtype=np.float32) * 1.7).reshape(shape)
 
 
-@pytest.mark.parametrize("function", [x for x in FUNCTIONS if x is not library])  # An FFT needs its sizes.
+@pytest.mark.parametrize("function", FUNCTIONS)
 def test_every_kind_of_op_needs_only_the_constraints_of_the_export(function) -> None:
     program = closed(exported(function).mlir_module(), 4, 6)
     assert ranges(program) == [2, 4]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from library.running import build, evaluate_split, normal
+from library.running import build, evaluate_split, from_parts, normal
 
 from tensorweld.ir import ops
 from tensorweld.ir.ops import Direction, Fn
@@ -11,6 +11,7 @@ from tensorweld.ir.types import DType, TensorType
 from tensorweld.library import tensor
 from tensorweld.library.tensor import Tensor, where
 from tensorweld.passes.complex import split_complex
+from tensorweld.passes.simplify import simplify
 from tensorweld.reference.evaluate import evaluate
 
 COMPLEX, INDEX = TensorType(DType.C64), TensorType(DType.I32)
@@ -160,3 +161,14 @@ def test_only_sums_become_two_plain_ops(fn, expected):
 def test_a_real_graph_is_returned_as_it_is():
     graph = build(lambda b, x: Tensor(b, x).sum((0,)).value, INDICES)
     assert split_complex(graph) is graph
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_dividing_by_a_real_number_is_short_and_gives_what_complex_division_does(dtype):
+    numbers = np.array([0.0, -0.0, 3, -7, 1e-30, np.inf, -np.inf, np.nan], dtype().real.dtype)
+    real, imag, x = (each.ravel() for each in np.meshgrid(numbers, numbers, numbers))
+    z = from_parts(real, imag)
+    graph = build(lambda b, z, x: b.apply(Fn.DIVIDE, z, b.convert(x, z.dtype)), z, x)
+    assert len(split_complex(simplify(graph)).nodes) < len(split_complex(graph).nodes) / 3
+    (actual,), (expected,) = (evaluate_split(each, [z, x]) for each in (simplify(graph), graph))
+    np.testing.assert_array_equal(actual.view(x.dtype), expected.view(x.dtype))

@@ -77,6 +77,7 @@ class CodegenContext:
         self._bound: dict[Var, Expr] = {}
         self._sizes: dict[int, Expr] = {}
         self._start = self.epoch
+        self._temporaries: dict[int, Buffer] = {}
 
     @contextmanager
     def only_if(self, condition: Expr) -> Iterator[None]:
@@ -90,6 +91,13 @@ class CodegenContext:
     def copies(self, count: int) -> int:
         """How far to unroll a loop that is quickest with this many copies of its body."""
         return 1 if self.target.small_code else count
+
+    def temporaries(self, sizes: Sequence[int]) -> list[Buffer]:
+        """Buffers of at least so many bytes, which the next stage may take over."""
+        for at, nbytes in enumerate(sizes):
+            if at not in self._temporaries or self._temporaries[at].nbytes < nbytes:
+                self._temporaries[at] = self.b.allocate(nbytes)
+        return [self._temporaries[at] for at in range(len(sizes))]
 
     def bind(self, expr: Expr, low: int, high: int, point: Point | None = None) -> Index:
         """An index that stands for an integer known to be in this range. A vector needs its `point`."""

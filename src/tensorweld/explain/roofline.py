@@ -94,6 +94,10 @@ def _own_operations(nest: Nest, sizes: Values) -> float:
             assert isinstance(nest.node.op, ops.SparseMatmul)
             rows = nest.outer[nest.node.op.rows_last].extent
             return 2 * substitute(rows, sizes) * nest.node.operands[1].type.size * _width(nest.results[0])
+        case Pattern.FFT:  # By convention, 5 n log2(n) for a complex signal, and half of that for a real one.
+            op = nest.node.op
+            assert isinstance(op, ops.Stockham)
+            return (2.5 if op.kind == "RFFT" else 5) * points * math.log2(op.length)
         case Pattern.SORT | Pattern.RANK:
             extent, *shape = substituted((nest.inner[0].extent, *nest.results[0].shape), sizes)
             return points * math.log2(max(2, min(extent, max(shape))))

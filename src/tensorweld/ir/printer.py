@@ -68,14 +68,17 @@ def pretty_form(node: Node, operands: str, full_precision: bool = False) -> str:
             facts = f"has_side_effect = true, tensorweld.attributes = {list(attributes)}"
             types = print_signature(node.operands, node.results)
             return f"stablehlo.custom_call @{_quoted(target)}({operands}) {{{facts}}} : {types}"
+        case ops.Fft(kind, lengths):
+            types = print_signature(node.operands, node.results)
+            return f"stablehlo.fft {operands}, type = {kind}, length = {list(lengths)} : {types}"
         case ops.TopK(k):
             return f"chlo.top_k({operands}, k = {k}) : {print_types(node.operands)} -> ({result})"
     text = (
         _elementwise(node, operands) or _movement(node, operands) or _product(node, operands, full_precision)
     )
-    products = ops.Matmul, ops.SparseMatmul, ops.GpuMatmul
+    kernels = ops.Matmul, ops.SparseMatmul, ops.GpuMatmul, ops.Stockham
     sizes = ops.SizeValue, ops.DefineSize
-    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Merge, *products, *sizes
+    lowered = ops.Pin, ops.Windows, ops.Cumulative, ops.LowestK, ops.Merge, *kernels, *sizes
     if not text and isinstance(node.op, lowered):
         text = _custom_call(node, operands)
     return text and f"stablehlo.{text} : {print_signature(node.operands, node.results)}"

@@ -108,6 +108,15 @@ def divide(z: Complex, w: Complex) -> Complex:
     )
 
 
+def divide_by_real(z: Complex, x: Tensor) -> Complex:
+    """What `divide` gives for x + 0j. As there, a part that is not finite spoils the other."""
+    slope = copysign(0, x)
+    mixed = z.real + z.imag * slope, z.imag - z.real * slope
+    return Complex(
+        *(where(is_inf(own) | (x == 0), own, both) / x for own, both in zip(z, mixed, strict=True))
+    )
+
+
 def _direction(z: Complex) -> Complex:
     """A finite number that points the same way."""
     return select(_is_infinite(z), z.map(lambda x: copysign(is_inf(x).astype(x.dtype), x)), z)

@@ -1,13 +1,12 @@
-"""StableHLO's four Fourier transforms.
+"""StableHLO's four Fourier transforms, from complex ones along the middle axis of [outer, length, inner].
 
-The work is done by complex transforms along the middle axis of [outer, length, inner], by Stockham's
-self-sorting algorithm. A real signal of even length is taken as a complex one of half the length.
+A real signal of even length is taken as a complex one of half the length, and a length with a large prime
+factor becomes a convolution. A CPU has a kernel for what remains. Other back ends get a composition.
 
-A length is factored into radices, and each is one stage: a stack of a butterfly's outputs, which the
-planner computes together. No stage mixes steps of `outer` or `inner`, so a tile of them goes through all in
-cache. Vector lanes run along `inner`. Where there is none, they run along what is left of the length at
-first, and after one transpose along the digits that are done. A length with a large prime factor becomes a
-convolution.
+That is Stockham's self-sorting algorithm. A length is factored into radices, and each is one stage: a stack
+of a butterfly's outputs, which the planner computes together. Neighbouring threads run along `inner`. Where
+there is none, they run along what is left of the length at first, and after one transpose along the digits
+that are done.
 """
 
 import functools
@@ -17,11 +16,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorweld.errors import ShapeError, UnsupportedError
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Value
-from tensorweld.ir.types import Array, Axes, DType, Kind, Shape
+from tensorweld.ir.sizes import estimate, same
+from tensorweld.ir.types import Array, Axes, Shape
 from tensorweld.library.complex import Complex
 from tensorweld.library.tensor import Tensor, concatenate, stack
 
@@ -33,81 +32,93 @@ _TRANSPOSING = 1.5  # In stages.
 
 def fft(b: Builder, x: Value, kind: str, lengths: Shape) -> Value:
     """The FFT, IFFT, RFFT or IRFFT over the last axes, which have these lengths in the time domain."""
-    shape = _result_shape(x, kind, lengths)
-    if 0 in shape or 0 in x.shape:
-        dtype = x.dtype.real if kind == "IRFFT" else DType.sized(Kind.COMPLEX, 2 * x.dtype.real.bits)
-        return b.full(0, dtype, shape)
-    z = Complex.of(Tensor(b, x))
-    *leading, last = range(x.rank - len(lengths), x.rank)
-    length = lengths[-1]
-    working = length // 2 if "R" in kind and length % 2 == 0 else length
-    if kind in ("FFT", "RFFT"):
-        z = _along(z, last, working, _of_real if kind == "RFFT" else transform)
+    op = ops.Fft(kind, tuple(map(operator.index, lengths)))
+    (type,) = op.infer([x.type], ())
+    return b.full(0, type.dtype, type.shape) if any(same(size, 0) for size in x.shape) else b.add(op, x)
+
+
+class Transforms:
+    """Each method but `apply` works on [outer, length, inner]. `scale` multiplies its result."""
+
+    def apply(self, op: ops.Fft, x: Tensor, axes: Axes) -> Tensor:
+        """Along these axes, in place of the last ones."""
+        z, (*leading, last), length = Complex.of(x), axes, op.lengths[-1]
+        working = length // 2 if "R" in op.kind and length % 2 == 0 else length
+        if op.kind in ("FFT", "RFFT"):
+            z = self._along(z, last, working, self.of_real if op.kind == "RFFT" else self.forward)
+            for axis in leading:
+                z = self._along(z, axis, x.shape[axis], self.forward)
+            return z.joined()
         for axis in leading:
-            z = _along(z, axis, x.shape[axis], transform)
-        return z.joined().value
-    for axis in leading:
-        z = _along(z, axis, x.shape[axis], _backward)
-    z = _along(z, last, working, (lambda w: _to_real(w, length)) if kind == "IRFFT" else _backward)
-    z = z.map(lambda part: part / math.prod(lengths))
-    return (z.real if kind == "IRFFT" else z.joined()).value
+            z = self._along(z, axis, x.shape[axis], self.backward)
+        scale = 1 / math.prod(op.lengths)
+        if op.kind == "IRFFT":
+            return self._along(z, last, working, lambda w: self.to_real(w, length, scale)).real
+        return self._along(z, last, working, lambda w: self.backward(w, scale)).joined()
 
+    def _along(self, z: Complex, axis: int, working: int, function: Callable[[Complex], Complex]) -> Complex:
+        before, length, after = z.real.shape[:axis], z.real.shape[axis], z.real.shape[axis + 1 :]
+        z = z.map(lambda part: part.reshape((math.prod(before), length, math.prod(after))))
+        z = self.arranged(z, working, function)
+        return z.map(lambda part: part.reshape((*before, part.shape[1], *after)))
 
-def _result_shape(x: Value, kind: str, lengths: Shape) -> Shape:
-    if kind not in ("FFT", "IFFT", "RFFT", "IRFFT"):
-        raise UnsupportedError(f"there is no Fourier transform called {kind}")
-    if x.dtype not in ((DType.F32, DType.F64) if kind == "RFFT" else (DType.C64, DType.C128)):
-        raise ShapeError(f"{kind} is not defined for {x.dtype}")
-    if not 1 <= len(lengths) <= x.rank or min(lengths) < 0:
-        raise ShapeError(f"cannot transform {x.type} with lengths {list(lengths)}")
-    whole = x.shape[: -len(lengths)] + lengths
-    half = (*whole[:-1], lengths[-1] // 2 + 1 if lengths[-1] else 0)
-    expected = half if kind == "IRFFT" else whole
-    if x.shape != expected:
-        raise ShapeError(
-            f"{kind} with lengths {list(lengths)} needs a shape of {list(expected)}, not {x.type}"
-        )
-    return half if kind == "RFFT" else whole
-
-
-def _along(z: Complex, axis: int, working: int, function: Callable[[Complex], Complex]) -> Complex:
-    """Calls `function` on [outer, length, inner], which makes a complex transform of `working` elements."""
-    before, length, after = z.real.shape[:axis], z.real.shape[axis], z.real.shape[axis + 1 :]
-    outer, inner = math.prod(before), math.prod(after)
-    z = z.map(lambda part: part.reshape((outer, length, inner)))
-    if suits_outer_lanes(outer, working, inner):
+    def arranged(self, z: Complex, working: int, function: Callable[[Complex], Complex]) -> Complex:
+        """Calls `function`, which makes a complex transform of `working` elements, in the best layout."""
+        outer, length, inner = z.real.shape
+        if not _suits_outer_lanes(estimate(outer), working, estimate(inner)):
+            return function(z)
         z = function(z.map(lambda part: part.transpose((1, 0, 2)).reshape((1, length, outer * inner))))
-        z = z.map(lambda part: part.reshape((part.shape[1], outer, inner)).transpose((1, 0, 2)))
-    else:
-        z = function(z)
-    return z.map(lambda part: part.reshape((*before, part.shape[1], *after)))
+        return z.map(lambda part: part.reshape((part.shape[1], outer, inner)).transpose((1, 0, 2)))
 
+    def forward(self, z: Complex, scale: float = 1) -> Complex:
+        return self._bluestein(z, scale) if radices(z.real.shape[1]) is None else self.factored(z, scale)
 
-def _backward(z: Complex) -> Complex:
-    """Exchanging the parts before and after a transform gives its inverse, but for a factor."""
-    return transform(z.swapped()).swapped()
+    def backward(self, z: Complex, scale: float = 1) -> Complex:
+        """Exchanging the parts before and after a transform gives its inverse, but for a factor."""
+        return self.forward(z.swapped(), scale).swapped()
 
+    def of_real(self, z: Complex) -> Complex:
+        length, x = z.real.shape[1], z.real
+        if length % 2:
+            return self.forward(z).map(lambda part: part.slice(1, 0, length // 2 + 1))
+        both = self.forward(Complex(x.slice(1, 0, length, 2), x.slice(1, 1, length, 2)), 0.5)
+        around = both.map(lambda part: concatenate([part, part.slice(1, 0, 1)], 1))
+        return _untangled(around, -1j * roots_of_unity(np.arange(length // 2 + 1), length))
 
-def _of_real(z: Complex) -> Complex:
-    length, x = z.real.shape[1], z.real
-    if length % 2:
-        return transform(z).map(lambda part: part.slice(1, 0, length // 2 + 1))
-    both = transform(Complex(x.slice(1, 0, length, 2), x.slice(1, 1, length, 2)))
-    around = both.map(lambda part: concatenate([part, part.slice(1, 0, 1)], 1))
-    return _untangled(around.scaled(0.5), -1j * roots_of_unity(np.arange(length // 2 + 1), length))
+    def to_real(self, z: Complex, length: int, scale: float) -> Complex:
+        """Entries that are their own mirror image count as real. The result's other part means nothing."""
+        mirrored = z.map(lambda part: part.slice(1, 1, (length + 1) // 2))
+        z = Complex(z.real, mirrored.imag.pad(1, 1, 1 - length % 2))
+        if length % 2:
+            real = concatenate([z.real, mirrored.real.reverse(1)], 1)
+            return self.backward(Complex(real, concatenate([z.imag, -mirrored.imag.reverse(1)], 1)), scale)
+        both = _untangled(z, 1j * roots_of_unity(-np.arange(length // 2 + 1), length))
+        both = self.backward(both.map(lambda part: part.slice(1, 0, length // 2)), scale)
+        x = stack(list(both), 2).reshape((z.real.shape[0], length, z.real.shape[2]))
+        return Complex(x, x)
 
+    def factored(self, z: Complex, scale: float) -> Complex:
+        """The forward transform, for a length that has `radices`."""
+        outer, length, inner = z.real.shape
+        first = _first_part(length, estimate(inner))[1]
+        whole = stack(list(z), 1).reshape((outer, 2, 1, length, inner))
+        if first > 1:
+            whole = _stages(whole.reshape((outer, 2, 1, length * inner, 1)), first, inner)
+            whole = whole.reshape((outer, 2, first, length // first, inner)).transpose((0, 1, 3, 2, 4))
+            whole = whole.reshape((outer, 2, 1, length // first, first * inner))
+        whole = _stages(whole, length // first, 1).reshape((outer, 2, length, inner))
+        z = Complex(whole.at(1, 0), whole.at(1, 1))
+        return z if scale == 1 else z.scaled(scale)
 
-def _to_real(z: Complex, length: int) -> Complex:
-    """Entries that are their own mirror image count as real. Only the result's real part means anything."""
-    mirrored = z.map(lambda part: part.slice(1, 1, (length + 1) // 2))
-    z = Complex(z.real, mirrored.imag.pad(1, 1, 1 - length % 2))
-    if length % 2:
-        real = concatenate([z.real, mirrored.real.reverse(1)], 1)
-        return _backward(Complex(real, concatenate([z.imag, -mirrored.imag.reverse(1)], 1)))
-    both = _untangled(z, 1j * roots_of_unity(-np.arange(length // 2 + 1), length))
-    both = _backward(both.map(lambda part: part.slice(1, 0, length // 2)))
-    x = stack(list(both), 2).reshape((z.real.shape[0], length, z.real.shape[2]))
-    return Complex(x, x)
+    def _bluestein(self, z: Complex, scale: float) -> Complex:
+        """Since 2jk = j^2 + k^2 - (k - j)^2, a transform is a convolution between two chirps."""
+        length = z.real.shape[1]
+        padded = min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5))
+        chirp = roots_of_unity(np.arange(length) ** 2, 2 * length)
+        kernel = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
+        z = times(z, chirp, (1,)).map(lambda part: part.pad(1, 0, padded - length))
+        z = self.backward(times(self.forward(z), np.fft.fft(kernel) / padded, (1,)), scale)
+        return times(z.map(lambda part: part.slice(1, 0, length)), chirp, (1,))
 
 
 def _untangled(z: Complex, factors: Array) -> Complex:
@@ -116,21 +127,7 @@ def _untangled(z: Complex, factors: Array) -> Complex:
     return Complex(z.real + real, z.imag - imag) + times(Complex(z.real - real, z.imag + imag), factors, (1,))
 
 
-def transform(z: Complex) -> Complex:
-    outer, length, inner = z.real.shape
-    if radices(length) is None:
-        return _bluestein(z)
-    first = _first_part(length, inner)[1]
-    whole = stack(list(z), 1).reshape((outer, 2, 1, length, inner))
-    if first > 1:
-        whole = _stages(whole.reshape((outer, 2, 1, length * inner, 1)), first, inner)
-        whole = whole.reshape((outer, 2, first, length // first, inner)).transpose((0, 1, 3, 2, 4))
-        whole = whole.reshape((outer, 2, 1, length // first, first * inner))
-    whole = _stages(whole, length // first, 1).reshape((outer, 2, length, inner))
-    return Complex(whole.at(1, 0), whole.at(1, 1))
-
-
-def suits_outer_lanes(outer: int, length: int, inner: int) -> bool:
+def _suits_outer_lanes(outer: int, length: int, inner: int) -> bool:
     """Whether it pays to move `outer` into `inner`, and back afterwards."""
     if radices(length) is None:
         return False
@@ -203,18 +200,6 @@ def _by_matrix(whole: Tensor, twiddles: Array | None) -> Tensor:
     if twiddles is None:
         return product
     return stack(list(times(Complex(product.at(1, 0), product.at(1, 1)), twiddles, (1, 3))), 1)
-
-
-def _bluestein(z: Complex) -> Complex:
-    """Since 2jk = j^2 + k^2 - (k - j)^2, a transform is a convolution between two chirps."""
-    length = z.real.shape[1]
-    padded = min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5))
-    chirp = roots_of_unity(np.arange(length) ** 2, 2 * length)
-    kernel = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
-    z = times(z, chirp, (1,)).map(lambda part: part.pad(1, 0, padded - length))
-    z = times(transform(z), np.fft.fft(kernel) / padded, (1,))
-    z = transform(z.swapped()).swapped()
-    return times(z.map(lambda part: part.slice(1, 0, length)), chirp, (1,))
 
 
 def butterfly(zs: Sequence[Complex]) -> list[Complex]:

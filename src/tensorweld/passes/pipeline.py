@@ -9,9 +9,11 @@ from tensorweld.ir.graph import Graph
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.ops.control import has_seed
 from tensorweld.ir.verifier import verify
+from tensorweld.library.fft import Transforms
 from tensorweld.passes.collectives import lower_collectives
 from tensorweld.passes.complex import split_complex
 from tensorweld.passes.dead_code import remove_dead_code
+from tensorweld.passes.fft import lower_ffts
 from tensorweld.passes.hoist import hoist_invariants
 from tensorweld.passes.inline import inline_calls
 from tensorweld.passes.layers import compare_rectified, fold_scales, keep_channels_last
@@ -96,6 +98,7 @@ def prepare_with(
     observe: Callable[[str, object], None],
     exact: bool,
     branches_out: bool = False,
+    transforms: Transforms | None = None,
 ) -> Graph:
     """All the passes before planning. `lower` takes an optimised graph with no complex numbers in it."""
     if has_seed(graph):  # The driver has made it a parameter for every other purpose.
@@ -109,7 +112,7 @@ def prepare_with(
     if ranks_of(graph) > 1:
         observe("lower_collectives", graph := lower_collectives(graph, has_status))
     graph = optimize(graph, observe, exact)
-    if (real := split_complex(graph)) is not graph:
+    if (real := split_complex(lower_ffts(graph, transforms))) is not graph:
         observe("split_complex", real)
         graph = optimize(real, observe, exact)
     if (lowered := lower(graph)) is not graph:

@@ -16,6 +16,7 @@ from tensorweld.ir.patterns import monoid, splat
 from tensorweld.ir.printer import print_graph
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.library.tensor import Tensor, where
+from tensorweld.passes.fft import lower_ffts
 from tensorweld.passes.lifting import lift_constants, liftable_constants
 from tensorweld.passes.pipeline import optimize
 from tensorweld.passes.rewrite import rewrite
@@ -109,7 +110,7 @@ def export(
     """
     refuse_custom_calls(graph, "this back end")
     observe("input", graph)
-    graph = rewrite(optimize(status_as_result(graph), observe, exact), as_specified)
+    graph = rewrite(optimize(lower_ffts(status_as_result(graph)), observe, exact), as_specified)
     graph = rewrite(graph, _spell_out)
     weights = {node: op for node, op in liftable_constants(graph).items() if op.type.nbytes >= LARGE_BYTES}
     graph = lift_constants(graph, weights)

@@ -16,7 +16,16 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import Array, DType, Kind
 
-_ROUNDING = (ops.Apply, ops.Convert, ops.Convolution, ops.Cumulative, ops.Dot, ops.Reduce, ops.ReduceWindow)
+_ROUNDING = (
+    ops.Apply,
+    ops.Convert,
+    ops.Convolution,
+    ops.Cumulative,
+    ops.Dot,
+    ops.Fft,
+    ops.Reduce,
+    ops.ReduceWindow,
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.ops.effects import calls_python
 from tensorweld.ir.sizes import Role, Symbol, substitute, symbols_in
 from tensorweld.ir.types import Array
-from tensorweld.reference import elementwise, indexing, movement, reduction
+from tensorweld.reference import elementwise, fourier, indexing, movement, reduction
 from tensorweld.reference.numbers import Region
 
 # It takes the op, then its regions if it has any, then its operands.
@@ -151,7 +151,7 @@ def check(op: ops.Check, status: Array, *results: Array) -> Sequence[Array]:
 
 def _meanings() -> Iterator[tuple[type[Op], _Meaning]]:
     """A public function of these modules is the meaning of the ops that its parameter `op` is declared as."""
-    for names in (globals(), *map(vars, (elementwise, indexing, movement, reduction))):
+    for names in (globals(), *map(vars, (elementwise, fourier, indexing, movement, reduction))):
         for name, function in names.items():
             is_own = isfunction(function) and function.__module__ == names["__name__"]
             if is_own and not name.startswith("_") and (kinds := function.__annotations__.get("op")):

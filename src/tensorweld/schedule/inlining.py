@@ -125,6 +125,8 @@ def _always_stored(nodes: Iterable[Node]) -> Iterator[tuple[Value, str]]:
         if isinstance(node.op, ops.Sort) and not isinstance(node.op, ops.Bitonic):
             compared = (x for x in node.operands if not isinstance(x.op, ops.Iota))
             yield from ((x, "a sort reads it many times") for x in compared)
+        elif isinstance(node.op, ops.Stockham):
+            yield node.operands[0], "it is a transform's table"
         elif isinstance(node.op, ops.Concatenate) and len(node.operands) > _MAX_PIECES:
             yield node.results[0], "it has many pieces"
 

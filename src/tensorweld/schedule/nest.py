@@ -102,6 +102,7 @@ class Pattern(Enum):
     RANK = auto()
     MERGE = auto()
     SORT = auto()
+    FFT = auto()  # The first input is the table. Each lane has a signal, along the last of the outer loops.
 
 
 class Signature:

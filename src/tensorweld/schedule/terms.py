@@ -224,6 +224,8 @@ class TermWriter:
                 return self._along(Pattern.SORT, node, axis)
             case ops.LowestK(axis):
                 return self._along(Pattern.RANK, node, axis)
+            case ops.Stockham() as op:
+                return self._transform(node, op)
             case ops.Merge():
                 return self._merge(node)
             case ops.DynamicUpdateSlice():
@@ -307,6 +309,16 @@ class TermWriter:
         order = variables[:axis] + variables[axis + 1 :] + inner
         nest = Nest(pattern, node, node.results, order, tuple(writes), inner)
         nest.inputs = tuple(self.term(nest, x, at, x.type.typical.size) for x in node.operands)
+        return nest
+
+    def _transform(self, node: Node, op: ops.Stockham) -> Nest:
+        table, *parts = node.operands
+        variables, at = _loops(parts[0].shape)
+        writes = [*at[: op.axis], *at[op.axis + 1 :]]
+        writes.insert(op.to, Index.of(Var(0, node.results[0].shape[op.to] - 1)))
+        nest = Nest(Pattern.FFT, node, node.results, variables, tuple(writes), (variables[op.axis],))
+        reads = [(table, _loops(table.shape)[1]), *((x, at) for x in parts)]
+        nest.inputs = tuple(self.term(nest, x, where, x.type.typical.size) for x, where in reads)
         return nest
 
     def _merge(self, node: Node) -> Nest:

@@ -118,4 +118,15 @@ def top_k(s):
     s.emit(ops.TopK(smaller(length, s.dice.pick((1, 3, length, length // 4, length // 4 + 1, 64, 65, 0)))), x)
 
 
-STEPS = (reduce,) * 4 + (normalize, reduce_window, cumulative, reduce_together, sort) * 2 + (top_k,)
+def fourier(s):
+    x, kind = s.any(Kind.INEXACT, rank=1), s.dice.pick(("FFT", "IFFT", "RFFT", "IRFFT"))
+    count = s.dice.between(1, min(x.rank, 3))
+    lengths = tuple(max(estimate(size), 1) for size in x.shape[-count:])
+    shape = (*x.shape[:-count], *lengths)
+    dtype = DType.C128 if x.dtype.real.bits == 64 else DType.C64
+    if kind == "IRFFT":
+        lengths = (*lengths[:-1], max(2 * lengths[-1] - s.dice.between(1, 2), 1))
+    s.emit(ops.Fft(kind, lengths), s.fitted(x, dtype.real if kind == "RFFT" else dtype, shape), rough=True)
+
+
+STEPS = (reduce,) * 4 + (normalize, reduce_window, cumulative, reduce_together, sort) * 2 + (top_k, fourier)

@@ -121,6 +121,8 @@ def _slack(node, operands, result):
             return folds.reduction_slack(node, operands, result)
         case ops.Dot() | ops.Convolution():
             return folds.dot_slack(op, operands, result)
+        case ops.Fft():
+            return folds.fft_slack(op, *operands)
         case ops.Scatter():
             return folds.scatter_slack(op, operands)
         case ops.Sort() | ops.TopK():

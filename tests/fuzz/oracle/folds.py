@@ -82,6 +82,21 @@ def dot_slack(op, operands, result):
     return _rounding(result, product(left, right), terms, whole, passed_on) + unknown_where(unknown)
 
 
+def fft_slack(op, x):
+    """Every element of a signal enters each of its results, through a few roundings for each pass."""
+    count, limits = np.prod(op.lengths), info(x.dtype)
+    sizes, passed_on = (
+        2 * y.sum(tuple(range(-len(op.lengths), 0)), keepdims=True) for y in (x.size, x.slack)
+    )
+    error = (8 + 2 * np.log2(count)) * (
+        float(limits.eps) * sizes + 4 * count * float(limits.smallest_subnormal)
+    )
+    slack = (error + passed_on) / (count if op.kind.startswith("I") else 1) + 4 * float(
+        limits.smallest_subnormal
+    )
+    return np.where(sizes + passed_on < float(limits.max) / 16, slack, np.inf)
+
+
 def _rounding(result, sizes, terms, whole, passed_on):
     """Whole numbers add exactly in any order. Infinities and NaNs win in any order, unless it overflows."""
     dtype, size = DType.of(result.dtype), np.abs(wide(result))

@@ -14,6 +14,7 @@ from tensorweld.backends.cpu.llvm.parts import Parts
 from tensorweld.backends.cpu.llvm.render import ENTRY, write_early, write_program
 from tensorweld.backends.cpu.llvm.writer import ModuleWriter
 from tensorweld.backends.cpu.lowering import lower
+from tensorweld.backends.cpu.lowering.fft import StockhamTransforms
 from tensorweld.backends.cpu.memory_limit import fit
 from tensorweld.backends.cpu.planner import assign_layouts, finish_plan, vectorised
 from tensorweld.errors import LimitError
@@ -142,7 +143,7 @@ def prepare(
             graph = tidy(raised, observe)
         return lower(graph, target, exact, may_copy)
 
-    return prepare_with(graph, lowered, observe, exact, should_branch_out(graph))
+    return prepare_with(graph, lowered, observe, exact, should_branch_out(graph), StockhamTransforms(target))
 
 
 def _from_prepared(

@@ -109,7 +109,7 @@ class Estimator:
                 reachable[value] += 0 if is_table else points * reach.reads
             if nest.pattern in (Pattern.REDUCE, Pattern.MATMUL, Pattern.SPARSE):
                 points //= math.prod([var.typical for var in nest.inner])
-            elif nest.pattern is Pattern.RANK:
+            elif nest.pattern in (Pattern.RANK, Pattern.FFT):
                 points = math.prod([span.extent for span in _written(stage)])
             elif nest.pattern is Pattern.SCATTER:
                 share = math.prod([span.extent / var.typical for var, span in stage.loops.items()])
@@ -206,6 +206,8 @@ def granules(nest: Nest) -> dict[Var, int]:
     if isinstance(op, ops.SparseMatmul):
         row, output = nest.outer[:: -1 if op.rows_last else 1]
         return {row: op.width, output: op.chunk * nest.inner[-1].typical}
+    if isinstance(op, ops.Stockham):
+        return {nest.outer[-1]: nest.lanes}
     if not nest.vector:
         return {}
     squares = {nest.across: nest.lanes} if nest.across and block_steps(nest) > BLOCK else {}
@@ -227,6 +229,8 @@ def _written(stage: Stage) -> Box:
     if isinstance(op := nest.node.op, ops.Cumulative | ops.Sort | ops.LowestK | ops.Merge):
         axis = len(box) if isinstance(op, ops.Merge) else op.axis
         box.insert(axis, Span(ZERO, estimate(nest.results[0].shape[axis])))
+    elif isinstance(op, ops.Stockham):
+        box.insert(op.to, Span(ZERO, nest.results[0].shape[op.to]))
     return tuple(box)
 
 

@@ -42,6 +42,7 @@ _LONG_CHAIN, _MOST_WIDENED = 32, 500  # Instructions.
 _WITH_LONG_ROUTINES = ops.Fn.SIN, ops.Fn.COS, ops.Fn.TAN, ops.Fn.REMAINDER  # For rare operands.
 _SORT_CYCLES = {Pattern.MERGE: 0, Pattern.SORT: 200}  # For each element.
 _MERGE_CYCLES = 14  # For each vector, in each round.
+_PASS_CYCLES = 3  # For each vector of a Fourier transform, besides its butterfly.
 _SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, within the cache.
 _UNSIFTED = 64  # The same, for the top few of rows that may be long. Only lanes along a row can skip keys.
 _LISTED_UPDATE = 5  # Instructions to apply one update of a scatter from a list.
@@ -64,6 +65,13 @@ def choose_lanes(nest: Nest, target: Target) -> None:
         nest.cycles = op.cycles * step.typical * -(-nest.outer[op.rows_last].typical // op.width)
         return
     model = LaneModel(nest, target)
+    if isinstance(op, ops.Stockham):
+        signals, nest.vector = nest.outer[-1], nest.variables[-1:]  # The loop that it reads along.
+        nest.lanes = min(target.lanes(nest.results[0].dtype), 1 << (most(signals.extent) - 1).bit_length())
+        vectors = elements / signals.typical * -(-signals.typical // nest.lanes)
+        each = sum(_PASS_CYCLES + radix // 2 for radix in op.radices) + 2 * _PASS_CYCLES
+        nest.cycles = model.cycles(nest.vector, nest.lanes) + vectors * each / (2 if op.kind == "RFFT" else 1)
+        return
     nest.vector, nest.lanes = min(model.options(), key=lambda option: model.cycles(*option))
     nest.cycles = model.cycles(nest.vector, nest.lanes) + elements * _SORT_CYCLES.get(nest.pattern, 0)
     if isinstance(op, ops.Merge):

@@ -52,6 +52,7 @@ _OPS: Final = [
     "Dot",
     "DynamicSlice",
     "DynamicUpdateSlice",
+    "Fft",
     "For",
     "Gather",
     "Iota",

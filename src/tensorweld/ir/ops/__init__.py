@@ -5,6 +5,7 @@ from tensorweld.ir.ops.constant import *
 from tensorweld.ir.ops.control import *
 from tensorweld.ir.ops.effects import *
 from tensorweld.ir.ops.elementwise import *
+from tensorweld.ir.ops.fourier import *
 from tensorweld.ir.ops.indexing import *
 from tensorweld.ir.ops.lowered import *
 from tensorweld.ir.ops.movement import *

@@ -198,6 +198,32 @@ class UnorderedScatter(Scatter):
     """A scatter whose updates may be applied in any order that the shapes fix."""
 
 
+@dataclass(frozen=True, slots=True)
+class Stockham(Op):
+    """`scale` times NumPy's FFT, RFFT or HFFT along `axis`, which is moved `to` another place in the results.
+
+    The first operand is a table, and the others and the results are real and imaginary parts. `length` is
+    that of the time domain. A real signal's is even, and is halved to give n, the product of the `radices`.
+    The table has the n roots of unity, and then for a real signal the factors that untangle its halves.
+    """
+
+    kind: str
+    length: int
+    axis: int
+    to: int
+    radices: tuple[int, ...]
+    scale: float
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        _, x, *_ = exactly(2 if self.kind == "RFFT" else 3, operands)
+        check_same_dtype(*operands)
+        shape, half = list(x.shape), self.length // 2 + 1
+        if shape.pop(self.axis) != (half if self.kind == "HFFT" else self.length) or not shape:
+            raise ShapeError(f"cannot transform {x} with the length {self.length}")
+        shape.insert(self.to, half if self.kind == "RFFT" else self.length)
+        return [TensorType(x.dtype, tuple(shape))] * (1 if self.kind == "HFFT" else 2)
+
+
 # Ops that only lowering for a GPU makes.
 
 

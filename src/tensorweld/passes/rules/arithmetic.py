@@ -14,6 +14,8 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.ops import Direction, Fn
 from tensorweld.ir.types import DType
+from tensorweld.library.complex import Complex, divide_by_real
+from tensorweld.library.tensor import Tensor
 from tensorweld.passes.rewrite import fill, full_like, splat_constant
 from tensorweld.passes.rules import Rules
 
@@ -105,6 +107,18 @@ def drop_zero(b: Builder, op: ops.Apply, node: Node) -> Value | None:
 def shift_everything_out(b: Builder, op: ops.Apply, node: Node) -> Value | None:
     x, count = node.operands[0], _right_number(node)
     return None if count is None or 0 <= count < x.dtype.bits else full_like(b, 0, x)
+
+
+@RULES.on(Fn.DIVIDE)
+def divide_parts(b: Builder, op: ops.Apply, node: Node) -> Value | None:
+    """z / complex(x) -> each part over x. Once complex(x) is hoisted, it is no longer seen to be real."""
+    z, w = node.operands
+    axes = w.op.axes if isinstance(w.op, ops.Broadcast) else tuple(range(w.rank))
+    w = w.operands[0] if isinstance(w.op, ops.Broadcast) else w
+    if not (w.dtype.is_complex and isinstance(w.op, ops.Convert)) or w.operands[0].dtype.is_complex:
+        return None
+    x = Tensor(b, w.operands[0]).astype(w.dtype.real).broadcast(z.shape, axes)
+    return divide_by_real(Complex.of(Tensor(b, z)), x).joined().value
 
 
 @RULES.on(Fn.DIVIDE)

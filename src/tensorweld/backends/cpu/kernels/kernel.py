@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from tensorweld.backends.cpu.costs import beyond_hand_off
 from tensorweld.backends.cpu.kernels.bitonic import emit_lowest_k
+from tensorweld.backends.cpu.kernels.fft import emit_fft
 from tensorweld.backends.cpu.kernels.matmul import emit_matmul
 from tensorweld.backends.cpu.kernels.merging import emit_merge
 from tensorweld.backends.cpu.kernels.nests import emit_map, emit_reduction, emit_scan
@@ -43,6 +44,7 @@ _EMITTERS: Mapping[Pattern, Callable[[CodegenContext, Stage], None]] = {
     Pattern.RANK: emit_lowest_k,
     Pattern.MERGE: emit_merge,
     Pattern.SORT: emit_sort,
+    Pattern.FFT: emit_fft,
 }
 _PART_PIECES = 16
 _WORTH_A_CALL = 1000  # Cycles in one tile of a stage.

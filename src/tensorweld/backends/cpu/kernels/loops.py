@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from tensorweld.backends.cpu.lanes import block_steps, vectors_in_step
 from tensorweld.codegen.context import BLOCK, CodegenContext, Point
-from tensorweld.codegen.expr import constant, maximum, minimum, vector
+from tensorweld.codegen.expr import Expr, constant, maximum, minimum, vector
 from tensorweld.codegen.formula import Formula
 from tensorweld.ir import ops
 from tensorweld.ir.sizes import (
@@ -36,7 +36,8 @@ from tensorweld.schedule.plan import Stage
 
 _CODE_BUDGET = 400  # Terms, summed over the copies that cutting or unrolling makes.
 _SMALL_CODE_BUDGET = 12
-_WHOLE_VECTORS = Pattern.SCAN, Pattern.RANK, Pattern.MERGE, Pattern.SORT  # Only the last may be masked.
+# Of their vectors, only the last may be masked.
+_WHOLE_VECTORS = Pattern.SCAN, Pattern.RANK, Pattern.MERGE, Pattern.SORT, Pattern.FFT
 _BLOCK_GRANULE = 64
 _WORTH_CUTTING = 500  # Cycles.
 
@@ -143,6 +144,19 @@ class LoopEmitter:
             for group in groups:
                 yield from self.over(variables[1:], group, unroll)
 
+    def whole_vectors(self, point: Point) -> Iterator[tuple[Point, Expr]]:
+        """The vector loop in as few copies as may be, for a long body. Gives how many lanes are on."""
+        ctx, lanes, (var,) = self._ctx, self._nest.lanes, self._nest.vector
+        rest = clipped(ctx, *self._loops[var], 0, var.extent)
+        if rest and (not ctx.target.masks or (rest.length and not rest.length % lanes)):
+            yield from (
+                (self._vector(point, first, lanes), constant(lanes)) for first in steps(ctx, rest, lanes)
+            )
+            rest = leftover(ctx, rest, lanes) if lanes > 1 else None
+        for first in _counted(ctx, rest, lanes, 1) if rest else ():
+            assert rest is not None
+            yield self._vector(point, first, rest.stop - first), minimum(ctx.scalar(rest.stop - first), lanes)
+
     def blocks(self, limit: int) -> Iterator["LoopEmitter"]:
         """Takes the inner loops in blocks of about `limit` steps, whatever their symbolic lengths are."""
         inner = self._nest.inner
@@ -168,8 +182,8 @@ class LoopEmitter:
     def _is_short(self, variables: Sequence[Var]) -> bool:
         """Whether to write these loops out. Constant addresses let small tensors stay in registers."""
         nest = self._nest
-        if nest.pattern is Pattern.RANK:
-            return False  # Each copy would hold a whole sorting network.
+        if nest.pattern in (Pattern.RANK, Pattern.FFT):
+            return False  # Each copy would hold a whole sorting network, or loops of its own.
         inside = set(variables) | (set(nest.inner) if variables[0] in nest.outer else set())
         if is_symbolic(self._loops[var].extent for var in inside):
             return False

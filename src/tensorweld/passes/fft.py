@@ -31,8 +31,8 @@ def lower_ffts(graph: Graph, transforms: Transforms | None = None) -> Graph:
         if not isinstance(op := node.op, ops.Fft):
             return None
         x, order = operands[0], tuple(range(operands[0].rank))
-        while isinstance(x.op, ops.Transpose):
-            x, order = x.operands[0], pick(x.op.axes, order)
+        while isinstance(moved := x.op, ops.Transpose):
+            x, order = x.operands[0], pick(moved.axes, order)
         (result,) = b.inline(lowered(op, x.type, order[-len(op.lengths) :]), [x])
         return [b.transpose(result, order)]
 

@@ -1,6 +1,6 @@
 """Times Fourier transforms in one to three dimensions beside scipy.fft and XLA. All may use every core.
 
-python benchmarks/fft.py [--threads N] [WORD]    # WORD picks the cases whose names have it.
+python benchmarks/fft.py [--serial] [WORD]    # WORD picks the cases whose names have it.
 """
 
 import argparse
@@ -59,9 +59,12 @@ def signal(name: str, dtype: str, shape: tuple[int, ...], axes: range) -> np.nda
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("word", nargs="?", default="")
-    parser.add_argument("--threads", type=int, help="for tensorweld and SciPy")
+    parser.add_argument("--serial", action="store_true", help="one thread for tensorweld and SciPy")
     options = parser.parse_args()
-    builds = engines._tensorweld(options.threads), engines._xla()
+    builds = (
+        engines.ENGINES["tensorweld-serial" if options.serial else "tensorweld"](),
+        engines.ENGINES["xla"](),
+    )
     for build in builds:
         build(jax.jit(jax.numpy.negative).lower(np.ones(3)).as_text())(np.ones(3))
     print(f"{'':42}{'ms a call':^27}{'first call, ms':^18}")
@@ -73,7 +76,7 @@ def main() -> None:
         axes = range(-count, 0)
         x = signal(name, dtype, shape, axes)
         text = jax.jit(partial(getattr(jax.numpy.fft, name), axes=axes)).lower(x).as_text()
-        scipys = partial(getattr(scipy.fft, name), x, axes=axes, workers=options.threads or -1)
+        scipys = partial(getattr(scipy.fft, name), x, axes=axes, workers=1 if options.serial else -1)
         expected, runs, firsts = scipys(), [], []
         tolerance = 10 * np.finfo(dtype).eps * math.sqrt(np.sum(np.abs(expected) ** 2))
         for build in builds:

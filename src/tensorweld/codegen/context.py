@@ -25,7 +25,7 @@ from tensorweld.codegen.storage import from_memory, memory_dtype, register_dtype
 from tensorweld.ir.graph import Value
 from tensorweld.ir.sizes import MOST, Size, is_symbolic, larger, least, surely_le
 from tensorweld.ir.types import DType, Kind, Shape
-from tensorweld.schedule.buffer import Buffer
+from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.index import Atom, Division, Index, Indices, Var, flatten
 from tensorweld.target import Target
 
@@ -77,7 +77,7 @@ class CodegenContext:
         self._bound: dict[Var, Expr] = {}
         self._sizes: dict[int, Expr] = {}
         self._start = self.epoch
-        self._temporaries: dict[int, Buffer] = {}
+        self.reusable: dict[int, Buffer] = {}  # The kernel's `temporaries`, for all of its functions.
 
     @contextmanager
     def only_if(self, condition: Expr) -> Iterator[None]:
@@ -95,9 +95,10 @@ class CodegenContext:
     def temporaries(self, sizes: Sequence[int]) -> list[Buffer]:
         """Buffers of at least so many bytes, which the next stage may take over."""
         for at, nbytes in enumerate(sizes):
-            if at not in self._temporaries or self._temporaries[at].nbytes < nbytes:
-                self._temporaries[at] = self.b.allocate(nbytes)
-        return [self._temporaries[at] for at in range(len(sizes))]
+            known = self.reusable.get(at)
+            if not (known and known.space is Space.LOCAL and known.nbytes >= nbytes):
+                self.reusable[at] = self.b.allocate(nbytes)
+        return [self.reusable[at] for at in range(len(sizes))]
 
     def bind(self, expr: Expr, low: int, high: int, point: Point | None = None) -> Index:
         """An index that stands for an integer known to be in this range. A vector needs its `point`."""

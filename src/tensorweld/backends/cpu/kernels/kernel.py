@@ -162,7 +162,7 @@ def _launch_part(
     inner, number = CodegenContext(ctx.target), ctx.b.allocate(INDEX.itemsize)
     ctx.b.store(number, 0, task)
     passed = _PassedWindows(ctx.windows, number)
-    inner.windows, inner.part = passed, bounds
+    inner.windows, inner.part, inner.reusable = passed, bounds, ctx.reusable
     _define_tiles(inner, tiles, inner.b.load(Buffer(Space.PARAMETER, 0, number.nbytes), INDEX, 0))
     inner.b.local_bytes = ctx.b.local_bytes
     _EMITTERS[stage.nest.pattern](inner, stage)

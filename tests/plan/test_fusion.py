@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from compiling import compile_graph
 
+import tensorweld as tw
 from tensorweld.backends.cpu.compiler import generate
 from tensorweld.backends.cpu.llvm.objects import assembly, object_code
 from tensorweld.codegen.statements import Launch
@@ -258,3 +259,16 @@ def test_no_target_needs_a_library(target):
         "memset",
         "memmove",
     }
+
+
+@pytest.mark.parametrize("shape", [(515, 531), (3, 301, 299)])
+def test_a_large_stencil_takes_several_rows_at_once(shape):
+    def blur(x):
+        x = np.pad(x * x, [(0, 0)] * (x.ndim - 2) + [(1, 1)] * 2)
+        rows = x[..., :-2, :] + x[..., 1:-1, :] + x[..., 2:, :]
+        return rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
+
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    plan = generate(tw.jit(blur).lower(x)._source.graph(), AVX2).plan
+    assert any(stage.nest.jammed for fusion in plan.fusions() for stage in fusion.stages)
+    np.testing.assert_array_equal(tw.jit(blur)(x), blur(x))

@@ -11,7 +11,7 @@ from tensorweld.ir.ops import Placement
 from tensorweld.ir.ops.elementwise import instructions
 from tensorweld.ir.types import pick
 from tensorweld.schedule.index import Indices
-from tensorweld.schedule.nest import Nest, Term, is_control, is_long_join, storage, updated
+from tensorweld.schedule.nest import Nest, Term, is_control, is_long_join, may_share_rows, storage, updated
 from tensorweld.schedule.terms import TermWriter, can_inline
 from tensorweld.schedule.tuning import Tuning
 
@@ -90,7 +90,9 @@ def choose_nests(
             continue
         why = stored.get(value, "") if can_inline(node) else "it has loops of its own"
         if not why and value not in pins and not isinstance(node.op, ops.Iota | ops.SizeValue):
-            why = _against_inlining(value, writer.uses[value], cost[value], value in long, tuning)
+            uses = writer.uses[value]
+            recompute = tuning.recompute * (2 if hoists and _is_in_stencil(value, uses, cost[value]) else 1)
+            why = _against_inlining(value, uses, cost[value], value in long, recompute)
         if why:
             nests.append(writer.nest(node))
             nests[-1].why_stored = why
@@ -101,7 +103,7 @@ def choose_nests(
 
 
 def _against_inlining(
-    value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float, long: bool, tuning: Tuning
+    value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float, long: bool, recompute: float
 ) -> str:
     evaluations, size = sum(term.evaluations for term in uses.values()), value.type.typical.size
     code = max(long * 2, len(uses) / _MAX_COPIES, *(len(nest.terms) / _most_terms(nest) for nest, _ in uses))
@@ -110,10 +112,21 @@ def _against_inlining(
     if code > (1 if not mostly_unused else 4 if value.type.typical.nbytes < _HUGE_BYTES else math.inf):
         return "inlined, it would make too much code"
     storing = size * _STORE_COST + evaluations + _NEST_COST
-    if (evaluations - size) * cost > storing * tuning.recompute:
+    if (evaluations - size) * cost > storing * recompute:
         times = evaluations / max(size, 1)
         return f"inlined, its {cost:.0f} instructions would run {times:.1f} times for each element"
     return ""
+
+
+def _is_in_stencil(value: Value, uses: Mapping[tuple[Nest, Indices], Term], cost: float) -> bool:
+    """Whether one nest takes neighbouring elements. Its rows then share about half of what they recompute."""
+    if len(uses) < 2 or value.dtype.itemsize < 4:  # A narrow value is cheap to store.
+        return False
+    (nest, at), *others = uses
+    return may_share_rows(nest, len(uses) * cost) and all(
+        user is nest and other[:-2] == at[:-2] and [x.terms for x in other] == [x.terms for x in at]
+        for user, other in others
+    )
 
 
 def _most_terms(nest: Nest) -> int:

@@ -20,6 +20,8 @@ from tensorweld.schedule.index import Index, Indices, Var
 _MOST_STACKED = 16  # Pieces.
 _MOST_JOINED = 64
 _SMALL_PIECE = 2048  # Elements.
+_LARGE_STENCIL = 1 << 18
+_STENCIL_TERMS = 150
 
 INSTRUCTIONS_PER_CYCLE = 2  # Roughly. Costs rank choices, and need only be right to within a small factor.
 
@@ -206,6 +208,13 @@ def is_long_join(nest: Nest) -> bool:
 def joins_small_pieces(nest: Nest) -> bool:
     """Such a nest is shared out by pieces. Cutting each of them to a tile would cost more than copying it."""
     return is_long_join(nest) and all(surely_le(x.type.size, _SMALL_PIECE) for x in nest.node.operands)
+
+
+def may_share_rows(nest: Nest, more_terms: float = 0) -> bool:
+    """Whether a CPU can afford to write out several rows of this map together, as suits a stencil."""
+    is_plain = nest.pattern is Pattern.MAP and not isinstance(nest.node.op, ops.Concatenate)
+    is_large = len(nest.variables) > 1 and nest.results[0].type.typical.size >= _LARGE_STENCIL
+    return is_plain and is_large and len(nest.terms) + more_terms <= _STENCIL_TERMS
 
 
 def stacked_loop(nest: Nest) -> Var | None:

@@ -24,6 +24,7 @@ from tensorweld.schedule.nest import (
     Nest,
     Pattern,
     Term,
+    may_share_rows,
     stacked_loop,
 )
 from tensorweld.target import Target, dot_step
@@ -37,6 +38,7 @@ _SQUARE_TERMS = 10  # The same, for each row of a square.
 _SQUARE_ELEMENTS = 1 << 14
 _CROWDED_BYTES = 2048
 _JAMMED_TERMS = 100
+_STENCIL_ROWS = 4
 _WORTH_WIDENING = 200_000  # Cycles. LLVM takes longer over wide vectors.
 _LONG_CHAIN, _MOST_WIDENED = 32, 500  # Instructions.
 _WITH_LONG_ROUTINES = ops.Fn.SIN, ops.Fn.COS, ops.Fn.TAN, ops.Fn.REMAINDER  # For rare operands.
@@ -80,7 +82,7 @@ def choose_lanes(nest: Nest, target: Target) -> None:
     nest.across = model.across(nest.vector, nest.lanes)
     nest.jammed = model.jammed(nest.vector)
     nest.interleaved = model.interleaved(nest.vector)
-    if nest.pattern is Pattern.MAP:
+    if isinstance(nest.node.op, ops.Concatenate):
         nest.whole.update(nest.jammed)
     nest.whole.update(nest.vector[1:], [nest.interleaved] if nest.interleaved else [])
 
@@ -92,7 +94,7 @@ def vectors_in_step(nest: Nest, target: Target) -> int:
     chains, written side by side, keep it busy.
     """
     is_along_rows = nest.pattern is Pattern.MAP and nest.vector == nest.variables[-1:] and nest.lanes > 1
-    if not is_along_rows or nest.cycles < _WORTH_WIDENING or target.small_code:
+    if not is_along_rows or nest.cycles < _WORTH_WIDENING or target.small_code or nest.jammed:
         return 1
     (var,) = nest.vector
     if any(flatten(term.at, term.value.shape).stride(var) not in (0, 1) for term in nest.reads):
@@ -241,11 +243,13 @@ class LaneModel:
         return next(fitting, None)
 
     def jammed(self, run: Run) -> dict[Var, int]:
-        """For a stack, or a reduction across lanes, the outer loops whose steps can share what they load."""
+        """For a stack, a stencil or a reduction across lanes, outer loops whose steps can share loads."""
         nest = self._nest
         jammed: dict[Var, int] = {}
         if stacked := self._stacked(run):
             return {stacked: stacked.typical}
+        if self._is_stencil(run):
+            return {self._loops[-2]: _STENCIL_ROWS}
         if nest.pattern is not Pattern.REDUCE or not run or run[0] not in nest.inner or not self._may_unroll:
             return jammed
         room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
@@ -262,6 +266,16 @@ class LaneModel:
             if size > 1:
                 jammed[var], room = size, room // size
         return jammed
+
+    def _is_stencil(self, run: Run) -> bool:
+        """Whether each row reads much of what the row before it has read."""
+        if not (self._may_unroll and may_share_rows(self._nest)) or list(run) != self._loops[1:][-1:]:
+            return False
+        if not run or any(address.stride(run[0]) not in (0, 1) for _, address in self.loads):
+            return False
+        row, reads = self._loops[-2], {(term.value, at) for term, at in self.loads if at.stride(run[0])}
+        again = sum((x, at + step) in reads for x, at in reads if (step := at.stride(row)))
+        return row.typical >= 4 * _STENCIL_ROWS and 4 * again >= len(reads) > 0
 
     def _stacked(self, run: Run) -> Var | None:
         """The loop along which a few pieces, one step each, are joined, if they share enough."""

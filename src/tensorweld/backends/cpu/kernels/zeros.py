@@ -45,7 +45,8 @@ class ZeroSkipper:
         last = self._skipped(rows, True, room)
         first = self._skipped(rows, False, room - last)
         ends = ctx.scalar(start) + first, ctx.scalar(stop) - last
-        return Range(*(ctx.bind(end, start.low, stop.high) for end in ends), 1)
+        low, high = (ctx.bind(end, start.low, stop.high) for end in ends)
+        return Range(low, high, 1)
 
     def _skipped(self, rows: Sequence[Point], at_end: bool, room: Expr) -> Expr:
         """How many steps to skip at one end."""
@@ -54,7 +55,8 @@ class ZeroSkipper:
             (b.variable(constant(0)), lambda first, measure: self._in_rows(rows, first, measure)),
             (self._passed[at_end], self._in_panel),
         ]
-        for (passed, search), measure in zip(searches[:: -1 if masked else 1], (abs, _fault), strict=True):
+        measures: list[_Measure] = [Expr.__abs__, _fault]  # The masked factor comes first.
+        for (passed, search), measure in zip(searches[:: -1 if masked else 1], measures, strict=True):
             self._advance(passed, at_end, room, search, measure)
             room = minimum(room, b.get(passed))
         return room

@@ -151,7 +151,17 @@ def test_fma_keeps_what_a_product_would_lose(dtype: DType) -> None:
     assert got.tolist() == [-(step**2), 1 + step]
 
 
-@pytest.mark.parametrize("dtype", [DType.I8, DType.I32, DType.U32], ids=str)
+@pytest.mark.parametrize("dtype", [DType.I64, DType.U64], ids=str)
+def test_long_division_next_to_every_size_of_multiple(dtype: DType) -> None:
+    random, count = np.random.default_rng(0), 50_000
+    x, y = (any_bits(dtype, count, random) >> random.integers(0, 64, count, dtype.numpy) for _ in range(2))
+    y[y == 0] = 3
+    dividends = np.concatenate([x, with_neighbours(x // y * y)])
+    calls = [(ops.Apply(fn), [0, 1]) for fn in (Fn.DIVIDE, Fn.REMAINDER)]
+    check(calls, dividends, np.tile(y, 4), scalars=False)
+
+
+@pytest.mark.parametrize("dtype", [DType.I8, DType.I32, DType.U32, DType.I64], ids=str)
 def test_integer_ops_with_a_constant(dtype: DType) -> None:
     functions = Fn.DIVIDE, Fn.REMAINDER, Fn.POWER, Fn.SHIFT_LEFT, Fn.SHIFT_RIGHT, Fn.SHIFT_RIGHT_SIGNED
     constants = np.array([0, -1, 7, dtype.bits]).astype(dtype.numpy)

@@ -3,6 +3,7 @@
 Strided and transposed vectors are moved as whole runs of memory, which is quicker than lane by lane.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from tensorweld.codegen.expr import (
     from_bits,
     load,
     maximum,
+    pick,
     select,
     shuffle,
     size_of,
@@ -23,13 +25,14 @@ from tensorweld.codegen.expr import (
 )
 from tensorweld.codegen.storage import from_memory, memory_dtype, register_dtype, to_memory
 from tensorweld.ir.graph import Value
-from tensorweld.ir.sizes import MOST, Size, is_symbolic, larger, least, surely_le
+from tensorweld.ir.sizes import MOST, Size, estimate, is_symbolic, larger, least, surely_le
 from tensorweld.ir.types import DType, Kind, Shape
 from tensorweld.schedule.buffer import Buffer, Space
 from tensorweld.schedule.index import Atom, Division, Index, Indices, Var, flatten
 from tensorweld.target import Target
 
 MAX_SHUFFLED_STRIDE = 4  # Up to here, a strided vector is moved whole and shuffled instead of gathered.
+_PAGE_ELEMENTS = 1024
 _MOST_LIFT = 1 << 20
 BLOCK = 4  # A transpose reads this many neighbours at once.
 
@@ -204,6 +207,8 @@ class CodegenContext:
             loaded = load(window.buffer, dtype, first if valid is None else select(valid, first, 0), epoch)
             return from_memory(loaded, value.dtype)
         mask = both(valid, point.mask)
+        if valid is not None:
+            address = window.address(self._kept_near(window, at, value.shape, point))
         if stride == 1 and valid is None and (count := self._exact_lanes(point)):
             part = load(
                 window.buffer, dtype, self.number(address - Index.of(point.lane), point), epoch, count
@@ -220,6 +225,9 @@ class CodegenContext:
             block_load = transposed_load if point.across.extent == BLOCK else square_load
             step = self.size(stride) if isinstance(stride, Size) else stride
             loaded = block_load(window.buffer, dtype, first, step, point.lanes, point.column, epoch)
+        elif valid is None and (entry := table_entry(address, point.lane, point.lanes, dtype, self.target)):
+            first, each = self.number(address - entry, point), self.number(entry, point)
+            loaded = table_load(window.buffer, dtype, first, entry.high + 1, each, epoch, self.target)
         else:
             each = self.number(address, point).splat(point.lanes)
             loaded = load(window.buffer, dtype, each, epoch, mask=mask)
@@ -236,6 +244,22 @@ class CodegenContext:
         if stride in (0, 1) and (when is None or when.lanes == 1) and (count := self._exact_lanes(point)):
             stored, mask = shuffle(stored, range(count)), when
         self.b.store(window.buffer, self.number(first, point), stored, mask)
+
+    def _kept_near(self, window: Window, at: Indices, shape: Shape, point: Point) -> Indices:
+        """Puts the window's start for an index that is far out of range in every lane.
+
+        A load from a page that is not mapped takes hundreds of cycles, even if it is masked off.
+        """
+        near = list(at)
+        for axis, (index, size, origin) in enumerate(zip(at, shape, window.origin, strict=True)):
+            if point.lane in index.variables or point.across in index.variables:
+                continue
+            beyond = estimate(larger(-index.low, index.high + 1 - size))
+            is_far = beyond > 1 and beyond * estimate(math.prod(window.shape[axis + 1 :])) >= _PAGE_ELEMENTS
+            if is_far and (inside := self.inside(index, size, point)) is not None:
+                offset = select(inside, self.scalar(index - origin), 0)
+                near[axis] = origin + self.bind(offset, 0, larger(window.shape[axis], 2) - 1)
+        return tuple(near)
 
     def _is_all_or_nothing(self, valid: Expr, point: Point, window: Window, dtype: DType) -> bool:
         """Whether to spare a load an emulated mask: when out of range, it reads the first vector."""
@@ -272,6 +296,35 @@ def strided_load(
         owners = [places.index(k) if k in places else lanes for k in range(width)]
         wanted = shuffle(mask.splat(lanes), owners, constant(0, DType.BOOL))
     return shuffle(load(buffer, dtype, first + lowest, epoch, width, wanted), places)
+
+
+def table_entry(address: Index, lane: Var, lanes: int, dtype: DType, target: Target) -> Index | None:
+    """The place of each lane's element in a table that is small enough for registers, if there is one."""
+    varying = {atom: scale for atom, scale in address.terms.items() if lane in atom.variables}
+    if lane in varying or not all(isinstance(atom, Var) for atom in varying):
+        return None
+    entry = Index(0, varying)
+    if is_symbolic((entry.low, entry.high)):
+        return None
+    if target.has("avx512f") and target.vector_bytes == 64:
+        registers = min(lanes, 64 // max(dtype.itemsize, 4))
+    else:
+        registers = min(lanes, 8) // 2 if target.has("avx2") and dtype.itemsize <= 4 else 0
+    room = registers * target.vector_bytes // max(dtype.itemsize, 4)
+    return entry - entry.low if 0 < entry.high - entry.low < room else None
+
+
+def table_load(
+    buffer: Buffer, dtype: DType, first: Expr, size: int, index: Expr, epoch: Expr, target: Target
+) -> Expr:
+    """Element `first + index` in each lane, picked from registers that hold all `size` candidates."""
+    bits, word = (DType.sized(Kind.UNSIGNED, width) for width in (dtype.bits, max(dtype.bits, 32)))
+    lanes = target.lanes(word)
+    registers = []
+    for start in range(0, size, lanes):
+        mask = None if start + lanes <= size else vector([start + k < size for k in range(lanes)], DType.BOOL)
+        registers.append(load(buffer, dtype, first + start, epoch, lanes, mask).bitcast(bits).cast(word))
+    return pick(registers, index.cast(word), 2 if target.vector_bytes == 64 else 1).cast(bits).bitcast(dtype)
 
 
 def transposed_load(

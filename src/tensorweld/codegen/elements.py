@@ -132,6 +132,31 @@ def _remainder(x: Expr, y: Expr) -> Expr:
     return x - _quotient(x, y) * y
 
 
+def _divide_through_doubles(fn: Fn, x: Expr, y: Expr) -> Expr:
+    """The quotient or remainder of 64-bit integers, a vector at a time.
+
+    The reciprocal is made a little too small, so no estimate is too large. The first leaves a quotient of
+    under 2**17, and the second then falls short by one at most.
+    """
+    rest, divisor = (bits_of(abs(z)) if z.dtype.is_signed else z for z in (x, y))
+    reciprocal = (1 - 2.0**-49) / maximum(divisor, 1).cast(DType.F64)
+    quotient = constant(0, DType.U64)
+    for _ in range(2):
+        estimate = (rest.cast(DType.F64) * reciprocal).cast(DType.U64)
+        quotient, rest = quotient + estimate, rest - estimate * divisor
+    if fn is Fn.REMAINDER:
+        size = minimum(rest, rest - divisor).cast(x.dtype)
+        return select(x < 0, -size, size)
+    size = select(rest < divisor, quotient, quotient + 1).cast(x.dtype)
+    return select(y.eq(0), -1, select((x < 0) ^ (y < 0), -size, size))
+
+
+def _suits_doubles(x: Expr, y: Expr, target: Target) -> bool:
+    """Only AVX-512 converts vectors of 64-bit integers. A power of two needs only a shift."""
+    is_shift = (known_bits(y) or 0).bit_count() == 1
+    return x.dtype.bits == 64 and max(x.lanes, y.lanes) > 2 and target.has("avx512dq") and not is_shift
+
+
 def _integer_power(x: Expr, y: Expr) -> Expr:
     """Squares and multiplies, once for each bit that the exponent can have."""
     result, square = constant(1, x.dtype), x
@@ -317,6 +342,8 @@ def compute(op: ops.Elementwise, operands: Sequence[Expr], dtypes: Sequence[DTyp
 
 def _apply(fn: ops.Fn, operands: Sequence[Expr], dtype: DType, target: Target) -> Expr:
     if not dtype.is_float:
+        if fn in (Fn.DIVIDE, Fn.REMAINDER) and _suits_doubles(operands[0], operands[1], target):
+            return _divide_through_doubles(fn, *operands)
         return (BOOL_FUNCTIONS if dtype is DType.BOOL else INTEGER_FUNCTIONS)[fn](*operands)
     if fn is ops.Fn.FMA and dtype.is_narrow_float:  # Through f32, it would round twice.
         total = exact.odd_fma(*(convert(x, dtype, DType.F64, target) for x in operands))

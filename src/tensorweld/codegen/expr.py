@@ -65,6 +65,7 @@ class Prim(Enum):
     ANY = auto()
     LOOKUP = auto()  # attr: the bits of a constant table's entries
     PERMUTE = auto()  # As LOOKUP, from one or two AVX-512 registers of floats. The index wraps around.
+    PICK = auto()  # args: indices, and the one or two x86 registers whose lanes they pick. They wrap around.
     LOAD = auto()  # args: epoch, index and maybe a mask; attr: the Buffer
     RUN = auto()  # As LOAD, of several registers. Its address is first put in a register of its own.
     READ = auto()  # args: epoch; attr: the Variable
@@ -292,6 +293,15 @@ def lookup(table: Sequence[float], dtype: DType, index: Expr) -> Expr:
 def permute(table: Sequence[float], dtype: DType, index: Expr) -> Expr:
     """`table[index % len(table)]` in each lane, without a gather. The index is as wide as an entry."""
     return Expr(Prim.PERMUTE, dtype, index.lanes, (index,), tuple(_bits(entry, dtype) for entry in table))
+
+
+def pick(registers: Sequence[Expr], index: Expr, at_once: int) -> Expr:
+    """From a table in registers, the entry that each lane names. One instruction reads `at_once` of them."""
+    if len(registers) <= at_once:
+        return Expr(Prim.PICK, index.dtype, index.lanes, (index, *registers))
+    half = 1 << (len(registers) - 1).bit_length() - 1
+    low, high = (pick(part, index, at_once) for part in (registers[:half], registers[half:]))
+    return select((index & half * registers[0].lanes).eq(0), low, high)
 
 
 def load(

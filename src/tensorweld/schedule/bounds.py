@@ -1,13 +1,13 @@
 """Bounds inference: the part of each value that one tile of a kernel computes or reads."""
 
 import functools
-from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorweld.ir.graph import Value
 from tensorweld.ir.sizes import Size, is_symbolic, larger, quotient, smaller, surely_le
-from tensorweld.schedule.index import ZERO, Division, Index, Var, ends, variables_of
+from tensorweld.ir.types import Shape
+from tensorweld.schedule.index import ZERO, Division, Index, Indices, Var, ends, variables_of
 from tensorweld.schedule.nest import Nest
 
 
@@ -56,6 +56,7 @@ class Reads(NamedTuple):
 
     axes: list[Axis]
     reads: int
+    wrapped: list[Axis]  # As if a rolled tensor went on past its ends. Only for costs.
 
 
 Reach: TypeAlias = dict[Value, Reads]
@@ -68,25 +69,39 @@ class Reaches(dict[Nest, Reach]):
 
 
 def reach_of(nest: Nest) -> Reach:
-    counts = Counter(term.value for term in nest.reads)
-    found: dict[Value, list[dict[Index, Span]]] = {}
+    found: dict[Value, list[Indices]] = {}
     for term in nest.reads:
-        axes = found.setdefault(term.value, [{} for _ in term.at])
-        for spans, index in zip(axes, term.at, strict=True):
+        found.setdefault(term.value, []).append(term.at)
+    reach = {}
+    for value, reads in found.items():
+        axes = _axes(reads, value.shape)
+        wrapped = [tuple(map(_wrapped, at, value.shape)) for at in reads] if len(reads) > 1 else reads
+        reach[value] = Reads(axes, len(reads), axes if wrapped == reads else _axes(wrapped, value.shape))
+    return reach
+
+
+def _axes(reads: list[Indices], shape: Shape) -> list[Axis]:
+    axes = []
+    for indices, size in zip(zip(*reads, strict=True), shape, strict=True):
+        spans: dict[Index, Span] = {}
+        for index in indices:
             moving, span = index - index.offset, Span(index, 1)
             spans[moving] = _hull(spans.get(moving, span), span, 0)
-    return {
-        value: Reads(
-            [Axis(tuple(spans.values()), size) for spans, size in zip(axes, value.shape, strict=True)],
-            counts[value],
-        )
-        for value, axes in found.items()
-    }
+        axes.append(Axis(tuple(spans.values()), size))
+    return axes
 
 
-def box_read(reach: Reads, loops: Mapping[Var, Span]) -> Box:
+def _wrapped(index: Index, size: int) -> Index:
+    """The short piece of a roll, moved next to the long one."""
+    low = index.low
+    if not low or is_symbolic((low, index.high, size)) or index.high - low + 1 != size:
+        return index
+    return index + ((low + size // 2) % size - size // 2 - low)
+
+
+def box_read(reach: Reads, loops: Mapping[Var, Span], wraps: bool = False) -> Box:
     """What is read of a value while the nest's variables run over `loops`."""
-    return tuple([axis.read(loops) for axis in reach.axes])
+    return tuple([axis.read(loops) for axis in (reach.wrapped if wraps else reach.axes)])
 
 
 def union(first: Box, second: Box, value: Value) -> Box:

@@ -100,6 +100,7 @@ class Tiler:
     def __init__(self, nests: Sequence[Nest], staged: set[Nest], estimator: Costs) -> None:
         self._nests = nests
         self._staged = staged
+        self._made = {value for nest in nests for value in nest.results}
         self._reach = estimator.reach
         self._estimator = estimator
         self._whole = [{var: Span(ZERO, var.extent) for var in nest.variables} for nest in nests]
@@ -181,7 +182,7 @@ class Tiler:
             loops = dict(whole) if stages else {**whole, **spans}
             stages.append(Stage(nest, loops, _produce(nest, loops, boxes) if stages else None))
             for value, reach in self._reach[nest].items():
-                read = box_read(reach, loops)
+                read = box_read(reach, loops, wraps=value not in self._made)
                 boxes[value] = union(boxes[value], read, value) if value in boxes else read
         return stages[::-1], boxes
 

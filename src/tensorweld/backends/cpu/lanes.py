@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
-from tensorweld.codegen.context import BLOCK, MAX_SHUFFLED_STRIDE, is_near
+from tensorweld.codegen.context import BLOCK, MAX_SHUFFLED_STRIDE, is_near, table_entry
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops.elementwise import instructions
@@ -49,6 +49,7 @@ _SIDE_BY_SIDE = 1024  # Rows up to this long can be sorted one in each lane, wit
 _UNSIFTED = 64  # The same, for the top few of rows that may be long. Only lanes along a row can skip keys.
 _LISTED_UPDATE = 5  # Instructions to apply one update of a scatter from a list.
 _LIST = 300  # The same, to start and end the lists of one row.
+_FEW_VECTORS = 16
 _SORTED_ROW = 1000  # Instructions: the least that it takes to sort a row with lanes along it.
 
 
@@ -82,6 +83,7 @@ def choose_lanes(nest: Nest, target: Target) -> None:
     nest.across = model.across(nest.vector, nest.lanes)
     nest.jammed = model.jammed(nest.vector)
     nest.interleaved = model.interleaved(nest.vector)
+    nest.lanes = _widened_lanes(nest, target)
     if isinstance(nest.node.op, ops.Concatenate):
         nest.whole.update(nest.jammed)
     nest.whole.update(nest.vector[1:], [nest.interleaved] if nest.interleaved else [])
@@ -94,7 +96,19 @@ def vectors_in_step(nest: Nest, target: Target) -> int:
     chains, written side by side, keep it busy.
     """
     is_along_rows = nest.pattern is Pattern.MAP and nest.vector == nest.variables[-1:] and nest.lanes > 1
-    if not is_along_rows or nest.cycles < _WORTH_WIDENING or target.small_code or nest.jammed:
+    return _chains_in_step(nest, target) if is_along_rows else 1
+
+
+def _widened_lanes(nest: Nest, target: Target) -> int:
+    """The same for a reduction. All its vectors are as wide as its running values, so it needs many."""
+    if nest.pattern is not Pattern.REDUCE or len(nest.vector) != 1 or nest.lanes == 1:
+        return nest.lanes
+    lanes = nest.lanes * min(_chains_in_step(nest, target), 4)
+    return lanes if nest.vector[0].typical >= 8 * lanes else nest.lanes
+
+
+def _chains_in_step(nest: Nest, target: Target) -> int:
+    if nest.cycles < _WORTH_WIDENING or target.small_code or nest.jammed:
         return 1
     (var,) = nest.vector
     if any(flatten(term.at, term.value.shape).stride(var) not in (0, 1) for term in nest.reads):
@@ -144,7 +158,7 @@ class LaneModel:
 
     def __init__(self, nest: Nest, target: Target) -> None:
         self._nest = nest
-        self._registers = target.registers
+        self._target = target
         self._may_unroll = not target.small_code
         self._widest = _widest_vector(nest, target)
         self._loops = [var for var in nest.working if var.extent != 1]
@@ -252,7 +266,7 @@ class LaneModel:
             return {self._loops[-2]: _STENCIL_ROWS}
         if nest.pattern is not Pattern.REDUCE or not run or run[0] not in nest.inner or not self._may_unroll:
             return jammed
-        room = min(self._registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
+        room = min(self._target.registers * 5 // 8, _JAMMED_TERMS // len(nest.terms))
         streamed = [term for term, _ in self.loads if run[0] in term.variables]
 
         def shared_bytes(var: Var | None) -> int:
@@ -300,6 +314,10 @@ class LaneModel:
         )
         for term, address in self.loads:
             cost = 1 if term.value in plain else _access(address, run, lanes, MAX_SHUFFLED_STRIDE)
+            if cost > lanes > 1 and (
+                entry := table_entry(address, run[-1], lanes, term.value.dtype, self._target)
+            ):
+                cost = 3 + 2 * entry.high / lanes
             blocked = across and address.stride(across) == 1
             total += self._trips(term.variables, run, lanes) * (min(cost, lanes / 2) if blocked else cost)
         steps = self._trips(frozenset(self._loops), run, lanes)
@@ -328,6 +346,8 @@ class LaneModel:
             total = (
                 max(total, steps * (2 if run else 8)) + nest.results[0].type.typical.size / lanes * writing
             )
+            if run and total > _WORTH_WIDENING and nest.results[0].type.typical.size < _FEW_VECTORS * lanes:
+                total *= 1.1  # Tiles would be too few, or too short for wide vectors.
         return total / INSTRUCTIONS_PER_CYCLE
 
     def _trips(self, variables: frozenset[Var], run: Run, lanes: int) -> int:

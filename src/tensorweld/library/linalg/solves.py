@@ -12,7 +12,7 @@ from tensorweld.library import loops
 from tensorweld.library.linalg import matrices
 from tensorweld.library.linalg.matrices import COLUMN, ROW, spread
 from tensorweld.library.loops import loop, read, write
-from tensorweld.library.tensor import Tensor, concatenate, conj, maximum, stack, where
+from tensorweld.library.tensor import Tensor, conj, maximum, where
 
 
 class Transpose(Enum):
@@ -116,62 +116,56 @@ def tridiagonal_solve(
         return TridiagonalSolution(diagonal, above, below, rhs, batch.zeros(DType.I32))
     left, middle, right = map(batch.flatten, bands)
     right = where(matrices.index(right) < n - 1, right, 0)
-    upper, reduced = _eliminate(stack([left, middle, right], COLUMN), batch.flatten(rhs))
-    upper = _perturbed(upper) if perturb else upper
-    diagonals = [upper.at(COLUMN, offset) for offset in range(3)]
+    # The rows go first, so that each step reads and writes one run of memory for the whole batch.
+    *upper, reduced = _eliminate(*map(_rows_first, (left, middle, right, batch.flatten(rhs))))
+    if perturb:
+        upper[0] = _perturbed(upper)
+    diagonals = list(map(_rows_first, upper))
     info = matrices.first_failure(diagonals[0] == 0)
-    x = matrices.nan_where(info > 0, _substitute_back(upper, reduced))
+    x = matrices.nan_where(info > 0, _rows_first(_substitute_back(upper, reduced)))
     return TridiagonalSolution(*map(batch.restore, (*diagonals, x, info)))
 
 
-def _perturbed(upper: Tensor) -> Tensor:
-    size, limits = matrices.magnitude(upper), upper.dtype.real.finfo
-    error = maximum(size.reduce(Fn.MAXIMUM, (ROW, COLUMN)) * float(limits.eps), float(limits.tiny))
-    is_lost = (matrices.index(upper, COLUMN) == 0) & (size < float(limits.tiny))
-    return where(is_lost, spread(error.astype(upper.dtype), upper), upper)
+def _rows_first(x: Tensor) -> Tensor:
+    """Swaps the batch axis and the rows' axis, either way."""
+    return x.transpose((1, 0, *range(2, x.rank)))
 
 
-def _advance(row: Tensor) -> Tensor:
-    """The three elements of a row's band, seen from one column further right."""
-    return concatenate([row.slice(1, 1, 3), row.slice(1, 0, 1).like(0)], 1)
+def _perturbed(upper: list[Tensor]) -> Tensor:
+    pivots, limits = upper[0], upper[0].dtype.real.finfo
+    size, near, far = map(matrices.magnitude, upper)
+    largest = maximum(size, maximum(near, far)).reduce(Fn.MAXIMUM, (0,))
+    error = maximum(largest * float(limits.eps), float(limits.tiny)).astype(pivots.dtype)
+    return where(size < float(limits.tiny), error.broadcast(pivots.shape, (1,)), pivots)
 
 
-def _eliminate(bands: Tensor, rhs: Tensor) -> list[Tensor]:
-    """The three elements of each row of U, and the right-hand side that goes with it."""
+def _eliminate(*system: Tensor) -> list[Tensor]:
+    """From the three diagonals and the right-hand side, those of U and the side that goes with it."""
 
-    def step(
-        i: Tensor, upper: Tensor, reduced: Tensor, row: Tensor, known: Tensor, *fixed: Tensor
-    ) -> list[Tensor]:
-        next_row, next_known = (read(x, ROW, i + 1) for x in fixed)
-        swap = matrices.magnitude(row.at(1, 0)) < matrices.magnitude(next_row.at(1, 0))
-        row, next_row = _swap_where(swap, row, next_row)
-        known, next_known = _swap_where(swap, known, next_known)
-        pivot = row.at(1, 0)
-        factor = next_row.at(1, 0) / where(pivot == 0, 1, pivot)
-        return [
-            write(upper, ROW, i, row),
-            write(reduced, ROW, i, known),
-            _advance(next_row - spread(factor, row) * row),
-            next_known - spread(factor, known) * known,
-        ]
+    def step(i: Tensor, *state: Tensor) -> list[Tensor]:
+        done, (pivot, above, known), given = state[:4], state[4:7], state[7:]
+        row, following = [pivot, above, pivot.like(0), known], [read(x, 0, i + 1) for x in given]
+        swap = matrices.magnitude(pivot) < matrices.magnitude(following[0])
+        row, following = _chosen(swap, following, row), _chosen(swap, row, following)
+        factor = following[0] / where(row[0] == 0, 1, row[0])
+        rest = [y - spread(factor, x) * x for x, y in zip(row[1:], following[1:], strict=True)]
+        return [*(write(x, 0, i, part) for x, part in zip(done, row, strict=True)), *rest]
 
-    n = rhs.shape[ROW]
-    state = [bands.like(0), rhs.like(0), _advance(bands.at(ROW, 0)), rhs.at(ROW, 0)]
-    upper, reduced, row, known = loop(range(n - 1), step, state, [bands, rhs])
-    last = loops.counter(rhs, n - 1)
-    return [write(upper, ROW, last, row), write(reduced, ROW, last, known)]
+    n, start = system[0].shape[0], [*(x.like(0) for x in system), *(x.at(0, 0) for x in system[1:])]
+    pivots, near, far, reduced, pivot, above, known = loop(range(n - 1), step, start, system)
+    last = loops.counter(pivot, n - 1)
+    return [write(pivots, 0, last, pivot), write(near, 0, last, above), far, write(reduced, 0, last, known)]
 
 
-def _swap_where(swap: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    return where(spread(swap, x), y, x), where(spread(swap, x), x, y)
+def _chosen(condition: Tensor, first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
+    return [where(spread(condition, x), x, y) for x, y in zip(first, second, strict=True)]
 
 
-def _substitute_back(upper: Tensor, rhs: Tensor) -> Tensor:
-    def step(i: Tensor, x: Tensor, near: Tensor, far: Tensor, upper: Tensor, rhs: Tensor) -> list[Tensor]:
-        row = read(upper, ROW, i)
-        pivot, above, far_above = (spread(row.at(1, offset), near) for offset in range(3))
-        solved = (read(rhs, ROW, i) - above * near - far_above * far) / pivot
-        return [write(x, ROW, i, solved), solved, near]
+def _substitute_back(upper: list[Tensor], rhs: Tensor) -> Tensor:
+    def step(i: Tensor, x: Tensor, near: Tensor, far: Tensor, rhs: Tensor, *upper: Tensor) -> list[Tensor]:
+        pivot, above, far_above = (spread(read(band, 0, i), near) for band in upper)
+        solved = (read(rhs, 0, i) - above * near - far_above * far) / pivot
+        return [write(x, 0, i, solved), solved, near]
 
-    nothing = rhs.at(ROW, 0).like(0)
-    return loop(range(rhs.shape[ROW] - 1, -1, -1), step, [rhs.like(0), nothing, nothing], [upper, rhs])[0]
+    nothing = rhs.at(0, 0).like(0)
+    return loop(range(rhs.shape[0] - 1, -1, -1), step, [rhs.like(0), nothing, nothing], [rhs, *upper])[0]

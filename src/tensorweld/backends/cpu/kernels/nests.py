@@ -73,7 +73,7 @@ def _in_order(ctx: CodegenContext, stage: Stage, fn: ops.Fn | None) -> None:
     b, nest, emitter = ctx.b, stage.nest, LoopEmitter(ctx, stage)
     elements, initial = nest.inputs[: len(nest.results)], nest.inputs[len(nest.results) :]
     unroll = 2 * _CHAINS if fn and len(nest.terms) < _LONG_FORMULA // 2 else 2 if fn else 1
-    unroll = min(unroll, sums_side_by_side(nest) or unroll)
+    unroll = 1 if _is_widened(nest, ctx.target) else min(unroll, sums_side_by_side(nest) or unroll)
     # Lowering left a sum this long in one piece, expecting lanes to share it.
     in_blocks = _takes_blocks(nest, fn, _LONG_SUM)
     widen = _is_f32_sum(nest, fn) and not in_blocks and not surely_le(_length(nest), _LONG_SUM)
@@ -110,6 +110,11 @@ def _in_order(ctx: CodegenContext, stage: Stage, fn: ops.Fn | None) -> None:
                 ctx.store(result, at, b.get(variable).cast(register_dtype(result.dtype)), point)
 
 
+def _is_widened(nest: Nest, target: Target) -> bool:
+    """Whether one vector of running values fills enough registers to hide the latency."""
+    return nest.lanes >= _CHAINS * target.lanes(nest.results[0].dtype)
+
+
 def _length(nest: Nest) -> int:
     return math.prod(var.extent for var in nest.inner)
 
@@ -128,7 +133,9 @@ def _across_lanes(ctx: CodegenContext, stage: Stage, fn: ops.Fn) -> None:
     b, nest, emitter = ctx.b, stage.nest, LoopEmitter(ctx, stage)
     (result,), (element, initial) = nest.results, nest.inputs
     chains = max(1, _CHAINS // math.prod(nest.jammed.values())) if len(nest.terms) < _LONG_FORMULA else 1
-    if _is_f32_sum(nest, fn) and not surely_le(_length(nest), _LONG_SUM):
+    if _is_widened(nest, ctx.target):
+        chains = 1
+    elif _is_f32_sum(nest, fn) and not surely_le(_length(nest), _LONG_SUM):
         # Lowering has relied on several running sums for accuracy.
         chains = max(chains, _CHAINS // nest.lanes)
     else:

@@ -11,7 +11,7 @@ from tensorweld.ir.types import DType, Kind
 from tensorweld.schedule.buffer import Buffer
 from tensorweld.target import has_vnni
 
-# The primitives that only AVX-512 has. Its intrinsics take whole registers, so vectors are cut or padded.
+# The primitives that only x86 has. Its intrinsics take whole registers, so vectors are cut or padded.
 
 Argument = tuple[str, str]
 
@@ -60,6 +60,18 @@ def write_permute(w: FunctionWriter, expr: Expr) -> str:
         return w.intrinsic(type, f"x86.avx512.permvar.{element}.512", low, *index)
 
     return _by_registers(w, expr, lanes, one_register)
+
+
+def write_pick(w: FunctionWriter, expr: Expr) -> str:
+    lanes, is_long = expr.args[1].lanes, expr.dtype.bits == 64
+    type = type_name(expr.dtype, lanes)
+    low, *high = ((type, kept_apart(w, register)) for register in expr.args[1:])
+    if high:
+        name = f"avx512.vpermi2var.{'q' if is_long else 'd'}.512"
+    else:
+        name = f"avx512.permvar.{'di' if is_long else 'si'}.512" if is_long or lanes > 8 else "avx2.permd"
+    index = Expr(expr.prim, expr.dtype, expr.lanes, expr.args[:1])
+    return _by_registers(w, index, lanes, lambda part: w.intrinsic(type, f"x86.{name}", low, *part, *high))
 
 
 def _register(expr: Expr) -> tuple[int, int, str]:
@@ -401,6 +413,7 @@ _OTHERS = {
     Prim.RSQRT_ESTIMATE: write_float_op,
     Prim.LOGIC: write_logic,
     Prim.PERMUTE: write_permute,
+    Prim.PICK: write_pick,
     Prim.DOT: write_dot,
     Prim.SPLAT: _splat,
     Prim.SHUFFLE: _shuffle,

@@ -297,6 +297,30 @@ def multigrid() -> Workload:
 
 
 @workload("physics")
+def cahn_hilliard() -> Workload:
+    """Two steps of phase separation in a periodic box of 80 x 80 x 80, by differences of fourth order."""
+
+    def laplacian(u):
+        near, far = (sum(jnp.roll(u, s, axis) for s in (by, -by) for axis in range(3)) for by in (1, 2))
+        return (16 * near - far - 90 * u) / 12
+
+    def run(u):
+        return lax.scan(lambda u, _: (u + 0.001 * laplacian(u**3 - u - laplacian(u)), None), u, length=2)[0]
+
+    return run, (doubles(80, 80, 80, scale=0.1),)
+
+
+@workload("physics")
+def alternating_directions() -> Workload:
+    """Implicit diffusion on 256 x 256 points: tridiagonal solves along the rows, and then the columns."""
+
+    def sweep(u, rate):
+        return lax.linalg.tridiagonal_solve(-rate, 1 + 2 * rate, -rate, u[..., None])[..., 0].T
+
+    return lambda u, rate: sweep(sweep(u, rate), rate.T), (doubles(256, 256), random.random((256, 256)))
+
+
+@workload("physics")
 def neighbour_list_forces() -> Workload:
     """The gradient of a soft potential, for 4,000 atoms with 48 neighbours each in a periodic box."""
 
@@ -420,6 +444,20 @@ def min_hash() -> Workload:
         return lax.population_count(bits[:, None] ^ bits).sum(-1, dtype=np.int32)
 
     return distances, (integers(1 << 32, 200, 300, dtype=np.uint32), integers(1 << 32, 128, dtype=np.uint32))
+
+
+@workload("integers")
+def modular_powers() -> Workload:
+    """Squares and multiplies 20,000 numbers, in 64 bits."""
+
+    def power(bases, exponent, modulus):
+        def step(bit, state):
+            result, square = state
+            return jnp.where(exponent >> bit & 1, result * square % modulus, result), square**2 % modulus
+
+        return lax.fori_loop(0, 30, step, (jnp.ones_like(bases), bases))[0]
+
+    return power, (integers(1 << 30, 20_000, dtype=np.int64), np.int64(998_244_351), np.int64(998_244_353))
 
 
 @workload("integers")

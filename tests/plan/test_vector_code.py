@@ -48,6 +48,20 @@ def test_a_column_of_a_small_table_and_a_large_table():
         assert ("masked.gather" in generate(graph, AVX512).llvm) == is_gathered
 
 
+@pytest.mark.parametrize(
+    ("places", "is_gathered"),
+    [
+        (np.roll(np.arange(300), 1), False),
+        (np.clip(np.arange(-2, 301), 0, 299), False),
+        (np.arange(7, 90), False),
+        (np.arange(300) ^ 1, True),
+    ],
+)
+def test_runs_of_constant_indices_are_not_gathered(places, is_gathered):
+    graph = checked(lambda x: x[:, places], np.random.default_rng(0).random((5, 300), np.float32))
+    assert ("masked.gather" in generate(graph, AVX512).llvm) == is_gathered
+
+
 def test_long_integers_are_divided_a_vector_at_a_time():
     x = np.random.default_rng(0).integers(-(1 << 62), 1 << 62, 64)
     graph = checked(lambda x, y: x % y, x, np.int64(1_000_003))

@@ -16,6 +16,7 @@ from tensorweld.ir.sizes import Size, ceiling, estimate, least, most, smaller
 from tensorweld.ir.types import DType
 from tensorweld.passes.compressed import is_compressed
 from tensorweld.passes.lower import common_rule
+from tensorweld.passes.lower.gathers import gather_as_slices
 from tensorweld.passes.lower.masks import as_band, constant_masks
 from tensorweld.passes.lower.reduce import check_scalar
 from tensorweld.passes.lower.windows import padded_along
@@ -49,6 +50,8 @@ def lower(graph: Graph, target: Target, exact: bool = False, may_copy: bool = Tr
                 return [product]
             case ops.Convolution() if product := sparse.convolution(b, node, operands):
                 return [product]
+            case ops.Gather() as op if joined := gather_as_slices(b, op, operands[0], operands[1]):
+                return [joined]
             case ops.Dot() as op:
                 (lhs, rhs), (result,) = node.operands, node.results
                 left, right = (_viewed(x) in fixed or is_compressed(x) for x in (lhs, rhs))

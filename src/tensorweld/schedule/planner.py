@@ -44,6 +44,7 @@ def untiled_schedule(
     def schedule(graph: Graph, aliases: Aliases = ()) -> UntiledSchedule:
         pins = {storage(n.operands[0]): n.op.placement for n in graph.nodes if isinstance(n.op, ops.Pin)}
         saved = saved_from_updates(graph, replaced(graph, aliases).values())
+        saved = {x for x in saved if pins.get(x) is not ops.Placement.INLINE}
         needed_at = kept_in_memory(graph) | dict.fromkeys(saved, 0)
         nests = choose_nests(graph, set(needed_at), pins, proofs, tuning, hoists)
         find_masked_work(nests, needed_at)

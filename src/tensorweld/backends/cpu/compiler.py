@@ -19,7 +19,7 @@ from tensorweld.backends.cpu.memory_limit import fit
 from tensorweld.backends.cpu.planner import assign_layouts, finish_plan, vectorised
 from tensorweld.errors import LimitError
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Graph
+from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.sizes import Size, estimate, most
 from tensorweld.ir.types import Array, DType
@@ -114,7 +114,7 @@ def generate(
     options.progress("optimising")
 
     def attempt(may_copy: bool) -> Generated:
-        prepared = prepare(graph, target, options.observe, options.exact, may_copy)
+        prepared = prepare(graph, target, options.observe, options.exact, may_copy, options.aliases)
         with collector_paused():  # Not during the passes, whose garbage holds large constants.
             return _from_prepared(prepared, module or ModuleWriter(target), options, status, polls)
 
@@ -131,6 +131,7 @@ def prepare(
     observe: Observer = lambda stage, made: None,
     exact: bool = False,
     may_copy: bool = True,
+    aliases: Aliases = (),
 ) -> Graph:
     """The graph that the planner takes. It does not depend on the tuning."""
 
@@ -141,7 +142,7 @@ def prepare(
         if (raised := raise_loops(graph, exact)) is not graph:
             observe("raise_loops", raised)
             graph = tidy(raised, observe)
-        return lower(graph, target, exact, may_copy)
+        return lower(graph, target, exact, may_copy, aliases)
 
     return prepare_with(graph, lowered, observe, exact, should_branch_out(graph), StockhamTransforms(target))
 

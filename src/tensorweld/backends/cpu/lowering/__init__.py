@@ -9,9 +9,10 @@ from tensorweld.backends.cpu.lowering.matmul import DotContext, lower_dot
 from tensorweld.backends.cpu.lowering.panels import Machine
 from tensorweld.backends.cpu.lowering.scatter import lower_scatter
 from tensorweld.backends.cpu.lowering.sparse import Finder, SparseLowering
+from tensorweld.backends.cpu.lowering.stencils import donated_arrays, lower_stencil
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
-from tensorweld.ir.graph import Graph, Node, Value
+from tensorweld.ir.graph import Aliases, Graph, Node, Value
 from tensorweld.ir.sizes import Size, ceiling, estimate, least, most, smaller
 from tensorweld.ir.types import DType
 from tensorweld.passes.compressed import is_compressed
@@ -28,14 +29,16 @@ _MANY_ROWS = 6
 _MAX_PARTS = 64  # Finding the parts takes time in the square of their number.
 
 
-def lower(graph: Graph, target: Target, exact: bool = False, may_copy: bool = True) -> Graph:
+def lower(
+    graph: Graph, target: Target, exact: bool = False, may_copy: bool = True, aliases: Aliases = ()
+) -> Graph:
     """Takes an optimised graph with no complex numbers. If it `may_copy`, scatters can be privatised."""
     nodes = list(graph.all_nodes())
     fixed = {node.results[0] for node in nodes if isinstance(node.op, ops.Constant)}
     machine = Machine(target, is_cold=sum(x.type.nbytes for x in fixed) > 2 * target.l2_bytes)
     common = common_rule(graph)
     sparse = SparseLowering(Finder(graph), machine, exact)
-    last_axis, masks = {}, constant_masks(nodes)
+    last_axis, masks, donated = {}, constant_masks(nodes), donated_arrays(graph, aliases)
     for node in nodes:
         if isinstance(node.op, ops.Loop):
             fixed.update(node.regions[-1].parameters[node.op.varying :])
@@ -59,6 +62,10 @@ def lower(graph: Graph, target: Target, exact: bool = False, may_copy: bool = Tr
                 return [lower_dot(b, op, operands[0], operands[1], context, machine)]
             case ops.Convolution() as op:
                 return [lower_convolution(b, op, operands[0], operands[1], machine, exact)]
+            case ops.DynamicUpdateSlice() if whole := lower_stencil(
+                b, node, operands, node.results[0] in donated
+            ):
+                return [whole]
             case ops.Scatter() as op if target.has_system:
                 check_scalar(regions[0])
                 return lower_scatter(b, op, operands, regions[0], exact, may_copy)

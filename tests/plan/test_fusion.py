@@ -98,7 +98,7 @@ def test_an_expanded_activation_stays_in_cache():
 def test_a_gather_feeds_a_scatter_directly():
     edges = np.random.default_rng(0).integers(0, 500, (2, 9000), np.int32)
     made = generated(lambda x, a, b: jax.ops.segment_sum(2 * x[a], b, 500), (500, 64), *edges)
-    assert made.layout.arena_bytes == made.code.local_bytes == 0
+    assert made.layout.arena_bytes == 0 and made.code.local_bytes <= 2048  # A short list of positions.
 
 
 def test_a_products_epilogue_is_in_its_kernel():

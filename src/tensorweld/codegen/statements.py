@@ -36,10 +36,11 @@ class Kernel:
     polls: bool = False  # Whether there is a `Poll` in it, or in a kernel that it launches.
     is_sized: bool = False  # Whether it reads the table of sizes. `tasks` and `local_bytes` may be symbolic.
     shares_if: int = 0  # A parallel kernel stays on the calling thread when this size is negative.
+    calls: bool = False  # Whether there is a `Call` in it.
 
     @property
     def takes_context(self) -> bool:
-        return self.polls or self.is_sized
+        return self.polls or self.is_sized or self.calls
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -49,6 +50,17 @@ class Routine:
     parameters: tuple[Expr, ...]
     body: Block
     result: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Procedure:
+    """A function of some buffers, which may overlap, and some scalars."""
+
+    name: str
+    buffers: int
+    parameters: tuple[Expr, ...]
+    body: Block
+    polls: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +159,16 @@ class Launch:
 
 
 @dataclass(frozen=True, slots=True)
+class Call:
+    """If there is a condition `on_threads`, the first argument counts tasks, and each gets a call."""
+
+    procedure: Procedure
+    pointers: tuple[tuple[Buffer, Expr], ...]  # With offsets in bytes.
+    arguments: tuple[Expr, ...]
+    on_threads: Expr | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Copy:
     source: Buffer
     destination: Buffer
@@ -232,7 +254,7 @@ class TileProduct:
 
 Statement: TypeAlias = (
     Let | Store | Prefetch | Assign | For | Repeat | Break | If | Launch | Copy | ReadClock | Poll
-) | (ScalarNest | Shared | CallOut | Fail | Barrier | Exchange | TileLoad | TileProduct)
+) | (ScalarNest | Shared | Call | CallOut | Fail | Barrier | Exchange | TileLoad | TileProduct)
 
 
 def print_loops(body: Block) -> str:
@@ -242,10 +264,10 @@ def print_loops(body: Block) -> str:
       x2: f32x8 = load(parameter0, x1)
       parameter1[x1] = x2
 
-    The program, then its kernels in order of first launch, then the routines that they call.
+    The program, then its kernels in order of first launch, then the routines and procedures they call.
     """
     kernels: list[Kernel] = []
-    routines: dict[Routine, int] = {}
+    routines: list[Routine | Procedure] = []
     lines = ["program:", *_Printer(kernels, routines).block(body, "  ")]
     for number, kernel in enumerate(kernels):
         printer = _Printer(kernels, routines)
@@ -253,10 +275,12 @@ def print_loops(body: Block) -> str:
         task = f"{printer.name(kernel.task)} in range({kernel.tasks})"
         lines += ["", f"kernel{number}, {how}, {kernel.local_bytes} local bytes, for {task}:"]
         lines += printer.block(kernel.body, "  ")
-    for routine, number in list(routines.items()):
+    for number, routine in enumerate(routines):
         printer = _Printer(kernels, routines)
-        lines += ["", f"routine{number}({', '.join(map(printer.name, routine.parameters))}):"]
-        lines += [*printer.block(routine.body, "  "), f"  return {printer.name(routine.result)}"]
+        name = routine.name if isinstance(routine, Procedure) else "routine"
+        lines += ["", f"{name}{number}({', '.join(map(printer.name, routine.parameters))}):"]
+        lines += printer.block(routine.body, "  ")
+        lines += [f"  return {printer.name(routine.result)}"] if isinstance(routine, Routine) else []
     return "\n".join([*lines, ""])
 
 
@@ -268,7 +292,7 @@ def _numbers(bits: tuple[int, ...], dtype: DType) -> str:
 class _Printer:
     """Prints one function, and adds what that launches and calls to `kernels` and `routines`."""
 
-    def __init__(self, kernels: list[Kernel], routines: dict[Routine, int]) -> None:
+    def __init__(self, kernels: list[Kernel], routines: list[Routine | Procedure]) -> None:
         self._kernels = kernels
         self._routines = routines
         self._names: dict[Expr | Variable, str] = {}
@@ -277,6 +301,11 @@ class _Printer:
         if isinstance(item, Expr) and item.prim is Prim.CONSTANT and isinstance(item.attr, tuple):
             return _numbers(item.attr, item.dtype)
         return self._names.setdefault(item, f"{'x' if isinstance(item, Expr) else 'var'}{len(self._names)}")
+
+    def _number(self, routine: Routine | Procedure) -> int:
+        if routine not in self._routines:
+            self._routines.append(routine)
+        return self._routines.index(routine)
 
     def block(self, block: Block, indent: str) -> Iterator[str]:
         for statement in block:
@@ -322,6 +351,10 @@ class _Printer:
             case TileProduct(dtype, sums, left, right):
                 total, x, y = (", ".join(map(self.name, part)) for part in (sums, left, right))
                 return f"({total}) += ({x}) @ ({y}) as {dtype}"
+            case Call(procedure, pointers, arguments, on_threads):
+                passed = [f"{buffer_name(x)} + {self.name(at)}" for x, at in pointers]
+                call = f"{procedure.name}{self._number(procedure)}({', '.join([*passed, *map(self.name, arguments)])})"
+                return call if on_threads is None else f"each {call}, on threads if {self.name(on_threads)}"
             case CallOut(number, buffers):
                 return f"custom_call{number}({', '.join(map(buffer_name, buffers))})"
             case Fail(condition, number):
@@ -347,7 +380,7 @@ class _Printer:
             case Variable() as variable:
                 parts.insert(0, self.name(variable))
             case Routine() as routine:
-                parts.insert(0, f"routine{self._routines.setdefault(routine, len(self._routines))}")
+                parts.insert(0, f"routine{self._number(routine)}")
             case tuple() as table if expr.prim in (Prim.LOOKUP, Prim.PERMUTE):
                 parts.append(_numbers(table, expr.dtype))
             case other:

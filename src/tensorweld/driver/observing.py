@@ -41,7 +41,7 @@ class Observer:
             (x, np.asarray(y)) for x, y in zip(b.parameters, self._arrays, strict=False) if x not in known
         )
         nodes = used_nodes(value, known)
-        if any(isinstance(x.op, ops.Loop) for node in nodes for x in nested(node)):
+        if any(isinstance(x.op, ops.Loop | ops.Composite) for node in nodes for x in nested(node)):
             with suppress(TensorweldError):  # Outside the import's context, so that it can add no symbol.
                 known[value] = contextvars.Context().run(self._run_compiled, guards, nodes, value)
                 return known[value]

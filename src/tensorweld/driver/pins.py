@@ -135,7 +135,9 @@ def _outcomes(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _why_not(placement: Placement, value: Value, stage: Stage | None) -> str:
-    if value.node is None or isinstance(value.op, ops.Constant | ops.Loop | ops.Case | ops.Effect):
+    if value.node is None or isinstance(
+        value.op, ops.Constant | ops.Loop | ops.Case | ops.Effect | ops.Composite
+    ):
         reason = (
             "it is in memory already, as an input, a constant, or a value from or outside a loop or branch"
         )

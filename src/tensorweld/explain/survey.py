@@ -21,7 +21,7 @@ from tensorweld.ir.types import Array
 from tensorweld.passes.rewrite import innermost_first
 from tensorweld.runtime.options import Options
 from tensorweld.runtime.sizing import Values
-from tensorweld.schedule.actions import Action, Branch, Loop, Move, Run, Slot
+from tensorweld.schedule.actions import Action, Branch, Loop, Move, Perform, Run, Slot
 from tensorweld.schedule.buffer import Space
 from tensorweld.schedule.nest import Literal, Nest, Read, storage
 from tensorweld.schedule.plan import Fusion, Plan, Stage
@@ -36,7 +36,7 @@ _TYPES_SHOWN = 6
 
 @dataclass(frozen=True, slots=True)
 class TimelineEntry:
-    action: Run | Move
+    action: Run | Move | Perform
     inside: tuple[str, ...]
     sources: tuple[int, ...]
     copied: str  # What a move moves.
@@ -71,13 +71,22 @@ class Timeline:
                 case Move(source, destination) if source.nbytes != 0:
                     held = self._holds.get(source.root) or _outside(source)
                     self._add(action, inside, [source.root], {destination.root: held})
+                case Perform(node, operands, results) if isinstance(node.op, ops.Procedural):
+                    written = {
+                        slot.root: self._describe(x) for slot, x in zip(results, node.results, strict=True)
+                    }
+                    self._add(action, inside, [x.root for x in (*operands, results[0])], written)
                 case Loop():
                     self._loop(action, inside)
                 case Branch():
                     self._branch(action, inside)
 
     def _add(
-        self, action: Run | Move, inside: tuple[str, ...], read: list[Slot], written: dict[Slot, str]
+        self,
+        action: Run | Move | Perform,
+        inside: tuple[str, ...],
+        read: list[Slot],
+        written: dict[Slot, str],
     ) -> None:
         now = len(self.entries)
         sources = {writer for slot in read for writer in self._writers.get(slot, ())}
@@ -258,6 +267,12 @@ def untimed_steps(timeline: Timeline, namer: Namer) -> Iterator[Step]:
     """What is known of each step on any machine, without running it."""
     kernels, copies = itertools.count(), itertools.count()
     for entry in timeline.entries:
+        if isinstance(entry.action, Perform):
+            title = f"{op_name(entry.action.node.op)} for {entry.copied}"
+            yield Step(
+                f"k{next(kernels)}", title, entry.inside, stages=(), lines=(), sources=entry.sources, tiles=1
+            )
+            continue
         fusion = entry.action.fusion if isinstance(entry.action, Run) else None
         yield Step(
             name=f"k{next(kernels)}" if fusion else f"c{next(copies)}",
@@ -270,10 +285,12 @@ def untimed_steps(timeline: Timeline, namer: Namer) -> Iterator[Step]:
         )
 
 
-def work_of(action: Run | Move, sizes: Values) -> tuple[float, int]:
+def work_of(action: Run | Move | Perform, sizes: Values) -> tuple[float, int]:
     """Its operations, and the bytes that it reads and writes."""
     if isinstance(action, Run):
         return roofline.operations(action.fusion, sizes), roofline.traffic(action.fusion, sizes)
+    if isinstance(action, Perform):
+        return 0.0, sum(substitute(slot.nbytes, sizes) for slot in (*action.operands, *action.results))
     return 0.0, 2 * substitute(action.source.nbytes, sizes)
 
 

@@ -8,7 +8,15 @@ from tensorweld.reference.evaluate import evaluate_node
 
 _LARGEST = 1 << 16  # Elements. Sizes are never computed from a larger tensor.
 # A small result may cost these much, a collective or custom call leaves the program, and a seed is random.
-_UNBOUNDED = (ops.Loop, ops.ReduceWindow, ops.Convolution, ops.Collective, ops.CustomCall, ops.Seed)
+_UNBOUNDED = (
+    ops.Loop,
+    ops.Composite,
+    ops.ReduceWindow,
+    ops.Convolution,
+    ops.Collective,
+    ops.CustomCall,
+    ops.Seed,
+)
 
 
 class Constants:

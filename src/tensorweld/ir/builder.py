@@ -223,6 +223,8 @@ def expand(b: Builder, op: Op, operands: Sequence[Value], regions: Regions) -> S
         token, holds = operands
         own = b.add(ops.Select(), holds, b.full(0, token.dtype), b.full(op.number, token.dtype))
         return [first_failure(b, token, own)]
+    if isinstance(op, ops.Composite):
+        return op.define(b, operands, op.flags)
     if not isinstance(op, ops.For):
         return None
     at, (body,), step = op.carried, regions, Builder(b.where)

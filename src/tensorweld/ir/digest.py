@@ -24,6 +24,8 @@ def graph_digest(graph: Graph, with_elements: bool = True) -> str:
             return "Constant", op.type, op.digest if with_elements else None
         if isinstance(op, ops.Check):  # The text of the user's own error is part of what a program does.
             return "Check", len(op.failures), *(x.problem for x in op.failures if x.raised is not None)
+        if isinstance(op, ops.Composite):
+            return "Composite", op.name, op.flags, plain(op.results)
         return plain(op)
 
     digest = xxhash.xxh3_128()

@@ -318,6 +318,10 @@ class _Printer:
         self._lines.append(indent + terminator + results)
 
     def _node(self, node: Node, indent: str) -> None:
+        if isinstance(node.op, ops.Composite):
+            operands = self._list(node.operands)
+            self._lines.append(indent + self._define(node.results) + self._composite(node, node.op, operands))
+            return
         if (expanded := expand(b := Builder(), node.op, node.operands, node.regions)) is not None:
             for part in b.nodes:
                 self._node(part, indent)
@@ -337,6 +341,15 @@ class _Printer:
             self._lines.append(head + text)
         else:
             self._generic(node, head, indent)
+
+    def _composite(self, node: Node, op: ops.Composite, operands: str) -> str:
+        types = print_signature(node.operands, node.results)
+        if isinstance(op, ops.Procedural):
+            return f"stablehlo.custom_call @tensorweld.{op.name}({operands}) : {types}"
+        body = Builder().region([x.type for x in node.operands], lambda b, *xs: op.define(b, xs, op.flags))
+        flags = f"composite_attributes = {{flags = {_array(list(map(int, op.flags)))}}}"
+        attributes = f"{flags}, decomposition = @{self._functions.name(body, op.name)}"
+        return f'stablehlo.composite "tensorweld.{op.name}" {operands} {{{attributes}}} : {types}'
 
     def _check(self, node: Node, op: ops.Check, operands: str) -> str:
         """A composite, which other compilers replace with a function that ignores the status."""

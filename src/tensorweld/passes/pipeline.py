@@ -20,6 +20,7 @@ from tensorweld.passes.layers import compare_rectified, fold_scales, keep_channe
 from tensorweld.passes.loops import count_loops, unroll_loops
 from tensorweld.passes.merge import merge_parallel
 from tensorweld.passes.quantized import compute_with_integers
+from tensorweld.passes.rewrite import expand_composites
 from tensorweld.passes.simplify import simplify
 from tensorweld.passes.sizes import scope_sizes
 from tensorweld.passes.status import final_check, status_as_result
@@ -45,6 +46,7 @@ TIDY: Final = (
 )
 
 OPTIMIZE: Final = (
+    Pass(expand_composites),
     Pass(inline_calls),
     Pass(compute_with_integers, after={inline_calls: "it does not look into calls"}, is_exact=False),
     Pass(count_loops, after={inline_calls: "it does not look into calls"}),  # Most are found here.

@@ -25,13 +25,21 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     return rewritten[graph]
 
 
+def has_composites(graph: Graph) -> bool:
+    return any(type(node.op) is ops.Composite for node in graph.all_nodes())
+
+
+def expand_composites(graph: Graph) -> Graph:
+    while has_composites(graph):  # One may be defined by others.
+        graph = expand_ops(graph, ops.Composite)
+    return graph
+
+
 def expand_ops(graph: Graph, kind: type[Op]) -> Graph:
     """Writes the ops of one kind as StableHLO has them, for a back end that does not know that kind."""
-    if not any(isinstance(node.op, kind) for node in graph.all_nodes()):
+    if not any(type(node.op) is kind for node in graph.all_nodes()):
         return graph
-    return rewrite(
-        graph, lambda b, node, *rest: expand(b, node.op, *rest) if isinstance(node.op, kind) else None
-    )
+    return rewrite(graph, lambda b, node, *rest: expand(b, node.op, *rest) if type(node.op) is kind else None)
 
 
 def copy_adding_effects(

@@ -13,12 +13,13 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError, InternalError, UnsupportedError
 from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
 from tensorweld.ir.callbacks import Callback
 from tensorweld.ir.graph import Graph, Node, Op, substituted
 from tensorweld.ir.ops.collective import refuse_collectives
 from tensorweld.ir.ops.effects import calls_python
 from tensorweld.ir.sizes import Role, Symbol, substitute, symbols_in
-from tensorweld.ir.types import Array
+from tensorweld.ir.types import Array, TensorType
 from tensorweld.reference import elementwise, fourier, indexing, movement, reduction
 from tensorweld.reference.numbers import Region
 
@@ -128,6 +129,11 @@ def case(
 
 def call(op: ops.Call, regions: Sequence[Region], *operands: Array) -> Sequence[Array]:
     return regions[0](operands)
+
+
+def composite(op: ops.Composite | ops.Procedural, *operands: Array) -> Sequence[Array]:
+    types = [TensorType.of(x) for x in operands]
+    return _run(Builder().region(types, lambda b, *xs: op.define(b, xs, op.flags)), operands, {})
 
 
 def assertion(op: ops.Assert, token: Array, holds: Array) -> Array:

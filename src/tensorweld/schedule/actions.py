@@ -89,7 +89,7 @@ class Branch:
 
 @dataclass(frozen=True, slots=True)
 class Perform:
-    """An effect. Its token is 0 in any program that gets this far, so that stays as it is."""
+    """A Procedural, or an effect. The token is 0 in any program that gets this far, so it stays as it is."""
 
     node: Node
     operands: Sequence[Slot]  # These and the results leave out the token.

@@ -182,7 +182,7 @@ class Nest:
 
 def is_control(node: Node) -> bool:
     """Whether the program runs it between kernels, on operands that are whole in memory."""
-    return isinstance(node.op, ops.Loop | ops.Case | ops.Effect)
+    return isinstance(node.op, ops.Loop | ops.Case | ops.Effect | ops.Procedural)
 
 
 def updated(node: Node) -> tuple[Value, ...]:

@@ -127,6 +127,8 @@ def _overwritten(step: Step, replaces: Mapping[Value, Value]) -> list[Value]:
         return [*values, *step.stages[-1].nest.targets]
     if isinstance(op := step.node.op, ops.Effect):
         return values
+    if isinstance(op, ops.Procedural):
+        return [*values, *step.operands[: op.in_place]]
     return [*values, *(step.operands[: op.carried] if isinstance(op, ops.Loop) else step.operands[1:])]
 
 

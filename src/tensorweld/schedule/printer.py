@@ -40,6 +40,8 @@ def print_layout(layout: Layout) -> str:
 def op_name(op: Op | None) -> str:
     if isinstance(op, ops.CustomCall):
         return op.target
+    if isinstance(op, ops.Composite):
+        return op.name
     return op.fn.spelling if isinstance(op, ops.Apply) else type(op).__name__.lower()
 
 

@@ -69,6 +69,8 @@ class SlotAssigner:
                 self._loop(step, op)
             elif isinstance(op, ops.Effect):
                 self._perform(step)
+            elif isinstance(op, ops.Procedural):
+                self._call(step, op)
             else:
                 self._branch(step)
             self._writable.update(step.results)
@@ -99,13 +101,26 @@ class SlotAssigner:
         self._table.touch(*run.slots.values())
         self.actions.append(run)
 
-    def _loop(self, step: Control, op: ops.Loop) -> None:
-        table, counts = self._table, Counter(step.operands)
-        arguments = [
+    def _arguments(self, step: Control, overwritten: int) -> list[Slot]:
+        """The operands' slots, of which the step may write to the first few."""
+        counts = Counter(step.operands)
+        own = [
             self.slot(value) if self._is_spent(value) and counts[value] == 1 else self._copy(self.slot(value))
-            for value in step.operands[: op.varying]
+            for value in step.operands[:overwritten]
         ]
-        arguments += map(self.slot, step.operands[op.varying :])
+        return [*own, *map(self.slot, step.operands[overwritten:])]
+
+    def _call(self, step: Control, op: ops.Procedural) -> None:
+        operands = self._arguments(step, op.in_place)
+        self._table.now += 1
+        fresh = (self._table.new(value.type.nbytes) for value in step.results[op.in_place :])
+        results = [*operands[: op.in_place], *fresh]
+        self._table.touch(*operands)
+        self._slots.update(zip(step.results, results, strict=True))
+        self.actions.append(Perform(step.node, operands[op.in_place :], results))
+
+    def _loop(self, step: Control, op: ops.Loop) -> None:
+        table, arguments = self._table, self._arguments(step, op.varying)
         carries, used = arguments[: op.carried], list(arguments)
         table.now += 1
         began = table.now

@@ -26,6 +26,7 @@ from tensorweld.ir.types import Array, DType
 from tensorweld.passes.pipeline import prepare_with, tidy
 from tensorweld.passes.prove import prove_indices
 from tensorweld.passes.raising import raise_loops
+from tensorweld.passes.rewrite import has_composites
 from tensorweld.passes.sizes import has_symbols, largest_tensors
 from tensorweld.passes.status import final_check, should_branch_out
 from tensorweld.runtime.backend import CompiledModule
@@ -144,6 +145,11 @@ def prepare(
             graph = tidy(raised, observe)
         return lower(graph, target, exact, may_copy, aliases)
 
+    # Procedures are long, and divide 64-bit indices, so a small processor is better off without them.
+    if target.pointer_bytes == 8 and target.vector_bytes and has_composites(graph):
+        from tensorweld.backends.cpu.linalg import use_procedures
+
+        graph = use_procedures(graph, target)
     return prepare_with(graph, lowered, observe, exact, should_branch_out(graph), StockhamTransforms(target))
 
 
@@ -167,7 +173,9 @@ def _from_prepared(
     may_add_threads = options.memory_limit is None or any(fusion.parallel for fusion in plan.fusions())
     shares = options.bundles and options.memory_limit is None and target.pointer_bytes == 8
     bundles = options.bundles and may_add_threads
-    code = build_program(layout.actions, target, bundles, polls, shares, partial(write_early, module))
+    code = build_program(
+        layout.actions, target, bundles, polls, shares, partial(write_early, module), may_add_threads
+    )
     observe("loops", code)
     if has_symbols(graph) or isinstance(code.local_bytes, Size):  # `write_program` says why.
         layout = replace(layout, arena_bytes=layout.arena_bytes + ALIGNMENT)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from tensorweld.codegen.builder import LoopBuilder, rarely
-from tensorweld.codegen.expr import Expr, Operand, Prim, apply, constant, from_bits, select
+from tensorweld.codegen.expr import Expr, Operand, Prim, apply, constant, from_bits, maximum, minimum, select
 from tensorweld.ir.types import DType, Kind
 from tensorweld.target import Target
 
@@ -66,6 +66,14 @@ def rounder(dtype: DType) -> float:
 def power_of_two(biased_exponent: Expr) -> Expr:
     """Bits above the nine or twelve that reach the exponent and the sign are ignored."""
     return float_of(biased_exponent << mantissa_bits(DType.sized(Kind.FLOAT, biased_exponent.dtype.bits)))
+
+
+def powers_of_two(size: Expr) -> tuple[Expr, Expr]:
+    """A power of two near a float's absolute value, and its inverse. Both are normal numbers."""
+    least = 1 << mantissa_bits(size.dtype)
+    two = 2 * exponent_bias(size.dtype) * least
+    power = minimum(maximum(bits_of(size) & two + least, least), two - least)
+    return float_of(power), float_of(two - power)
 
 
 def parts(number: Fraction, *widths: int) -> list[float]:

@@ -32,6 +32,7 @@ from tensorweld.ir.sizes import (
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.arrays import clip
 from tensorweld.library.tensor import Tensor
+from tensorweld.passes.rewrite import expand_composites
 from tensorweld.passes.sizes import Closed, close
 
 OpenShapes: TypeAlias = Sequence[tuple[int | None, ...]]
@@ -134,7 +135,7 @@ def import_symbolic(source: Source, example: Types) -> Symbolic | None:
     with Guards() as guards:
         types = [_with_symbols(guards, *each) for each in zip(source.names, shapes, example, strict=True)]
         try:
-            closed = close(source.graph(types), guards)
+            closed = close(expand_composites(source.graph(types)), guards)
         except TensorweldError:
             return None
     # A size that the data decides was only guessed, so the graph must not depend on its value.

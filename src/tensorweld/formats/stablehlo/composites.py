@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from tensorweld.errors import ShapeError, UnsupportedError
@@ -12,6 +13,7 @@ from tensorweld.library import layers, linalg, random
 from tensorweld.library.arrays import csr_product, spread, wide
 from tensorweld.library.fft import fft
 from tensorweld.library.linalg import Transpose
+from tensorweld.library.linalg.composites import COMPOSED, Composed
 from tensorweld.library.tensor import Tensor, imag, real, sqrt
 
 T = TypeVar("T")
@@ -225,6 +227,14 @@ def _geqp3(ctx: ImportContext) -> tuple[Value, ...]:
 def _csr_product(ctx: ImportContext) -> Value:
     entries, starts, columns, dense = (Tensor(ctx.b, x) for x in ctx.take(4))
     return csr_product(entries, starts, columns, dense).value
+
+
+def _own_composite(composed: Composed, ctx: ImportContext) -> Sequence[Value]:
+    flags = ctx.fields("composite_attributes").integers("flags")
+    return composed.add(ctx.b, ctx.take(composed.arity), flags)
+
+
+OWN: Handlers = {f"tensorweld.{name}": partial(_own_composite, x) for name, x in COMPOSED.items()}
 
 
 def _lapack(routines: Handlers, letters: str = "sdcz") -> Handlers:

@@ -416,6 +416,8 @@ def _lookup(operation: Operation) -> Handler | None:
         return _chlo_composite
     if name == "stablehlo.composite" and _text(operation, "name") == "tensorweld.check":
         return control.check
+    if name == "stablehlo.composite" and _text(operation, "name") in composites.OWN:
+        return composites.OWN[_text(operation, "name")]
     return OPS.get(name)
 
 

@@ -1,9 +1,10 @@
 """Loops, branches, calls, sizes and random seeds."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from tensorweld.errors import ShapeError
-from tensorweld.ir.graph import Graph, Op, Regions, Types
+from tensorweld.ir.graph import Graph, Op, Regions, Types, Value
 from tensorweld.ir.guards import Guard
 from tensorweld.ir.ops.checks import check_region, exactly, only_region
 from tensorweld.ir.sizes import Symbol
@@ -126,6 +127,22 @@ class Call(Op):
         callee = only_region(regions)
         check_region(f"function {self.name}", callee, operands, callee.result_types)
         return callee.result_types
+
+
+@dataclass(frozen=True, slots=True)
+class Composite(Op):
+    """A function of `library/` that is kept whole, so that a back end may use an algorithm of its own.
+
+    Any other back end gets what `define(builder, operands, flags)` builds.
+    """
+
+    name: str
+    flags: tuple[bool, ...]
+    results: tuple[TensorType, ...]
+    define: Callable[..., Sequence[Value]] = field(compare=False, repr=False)
+
+    def infer(self, operands: Types, regions: Regions) -> Types:
+        return self.results
 
 
 @dataclass(frozen=True, slots=True)

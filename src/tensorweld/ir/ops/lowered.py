@@ -7,6 +7,7 @@ from typing import TypeAlias
 from tensorweld.errors import ShapeError
 from tensorweld.ir.graph import Op, Regions, Types
 from tensorweld.ir.ops.checks import check_axes, check_lengths, check_same_dtype, exactly
+from tensorweld.ir.ops.control import Composite
 from tensorweld.ir.ops.elementwise import MONOIDS, Fn
 from tensorweld.ir.ops.indexing import Scatter
 from tensorweld.ir.ops.movement import View
@@ -222,6 +223,22 @@ class Stockham(Op):
             raise ShapeError(f"cannot transform {x} with the length {self.length}")
         shape.insert(self.to, half if self.kind == "RFFT" else self.length)
         return [TensorType(x.dtype, tuple(shape))] * (1 if self.kind == "HFFT" else 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Procedural(Composite):
+    """A Composite that a CPU runs as procedures. The first result starts as the first operand.
+
+    `gives` and `takes` are its types before each complex tensor became two, one for each part. There is also
+    one more result, which is only working memory.
+    """
+
+    gives: tuple[TensorType, ...]
+    takes: tuple[TensorType, ...]
+
+    @property
+    def in_place(self) -> int:
+        return 1 + self.takes[0].dtype.is_complex
 
 
 # Ops that only lowering for a GPU makes.

@@ -10,4 +10,4 @@ from tensorweld.library.linalg.factors import apply_reflectors, cholesky, househ
 from tensorweld.library.linalg.reductions import hessenberg, pivoted_qr, tridiagonal
 from tensorweld.library.linalg.schur_form import schur
 from tensorweld.library.linalg.solves import Transpose, triangular_solve, tridiagonal_solve
-from tensorweld.library.linalg.spectral import eigh, singular_values, svd
+from tensorweld.library.linalg.spectral import eigenvalues, eigh, singular_values, svd

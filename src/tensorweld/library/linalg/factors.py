@@ -12,6 +12,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library.linalg import matrices
+from tensorweld.library.linalg.composites import composite
 from tensorweld.library.linalg.matrices import COLUMN, ROW, index, resize, spread
 from tensorweld.library.linalg.solves import solve_lower, solve_upper
 from tensorweld.library.loops import (
@@ -39,18 +40,21 @@ def cholesky(b: Builder, a: Value, *, lower: bool = True) -> tuple[Value, Value]
     if not a.type.size:
         return a, batch.zeros(DType.I32)
     matrix = batch.flatten(a)
-    upper = _upper_factor(matrices.adjoint(matrix) if lower else matrix)
+    (upper,) = _upper_factor(matrices.adjoint(matrix) if lower else matrix)
     info = matrices.first_failure(is_nan(matrices.real_part(matrices.diagonal(upper))))
+    upper = where(index(upper, ROW) <= index(upper, COLUMN), upper, 0)
     return batch.restore(
         matrices.nan_where(info > 0, matrices.adjoint(upper) if lower else upper)
     ), batch.restore(info)
 
 
-def _upper_factor(a: Tensor) -> Tensor:
+@composite("nn -> nn")
+def _upper_factor(a: Tensor) -> list[Tensor]:
+    """Only the upper triangles count. From a minor that is not positive definite on, the diagonal is NaN."""
     n = a.shape[ROW]
     block, padded = block_size(n), whole_blocks(n)
     if block == n:
-        return _factor_rows(a, counter(a, 0))
+        return [_factor_rows(a, counter(a, 0))]
 
     def step(start: Tensor, upper: Tensor, a: Tensor) -> list[Tensor]:
         rows = _less_known(read_span(a, ROW, start, block), upper, start)
@@ -58,7 +62,7 @@ def _upper_factor(a: Tensor) -> Tensor:
 
     # The padding fails, but it comes last, so no real row depends on it.
     a = resize(a, padded, padded)
-    return resize(loop(range(0, padded, block), step, [a.like(0)], [a])[0], n, n)
+    return [resize(loop(range(0, padded, block), step, [a.like(0)], [a])[0], n, n)]
 
 
 def _less_known(rows: Tensor, upper: Tensor, start: Tensor) -> Tensor:
@@ -110,6 +114,7 @@ def lu(b: Builder, a: Value) -> LU:
     return LU(*map(batch.restore, (factors, pivots, permutation, info)))
 
 
+@composite("mn -> mn i:k i:m")
 def _lu_blocked(a: Tensor) -> list[Tensor]:
     count, m, n = a.shape
     steps = min(m, n)
@@ -205,7 +210,9 @@ def householder_product(b: Builder, packed: Value, taus: Value) -> Value:
     if not taus.type.size:
         return batch.restore(matrices.eye(a))
     vectors = unpack(resize(a, m, count), counter(a, 0))
-    return batch.restore(apply_all(vectors, batch.flatten(taus), matrices.eye(a)))
+    return batch.restore(
+        _reflect(matrices.eye(a), matrices.transposed(vectors), batch.flatten(taus), from_identity=True)[0]
+    )
 
 
 def apply_reflectors(b: Builder, packed: Value, taus: Value, c: Value, *, left: bool, inverse: bool) -> Value:
@@ -226,6 +233,7 @@ def apply_reflectors(b: Builder, packed: Value, taus: Value, c: Value, *, left: 
     return batch.restore(matrices.adjoint(product))
 
 
+@composite("mn -> mn k")
 def _qr_blocked(a: Tensor) -> list[Tensor]:
     count, m, n = a.shape
     steps = min(m, n)
@@ -329,8 +337,13 @@ def apply_block(vectors: Tensor, taus: Tensor, c: Tensor, *, inverse: bool = Fal
 
 
 def apply_all(vectors: Tensor, taus: Tensor, c: Tensor, *, inverse: bool = False) -> Tensor:
-    """`Q @ c`, or `Q^H @ c`, for any number of reflectors."""
-    _, m, count = vectors.shape
+    """`Q @ c`, or `Q^H @ c`, for any number of reflectors. Column i of `vectors` is zero above row i."""
+    return _reflect(c, matrices.transposed(vectors), taus, inverse=inverse)[0]
+
+
+@composite("mn km k -> mn", "inverse", "from_identity")
+def _reflect(c: Tensor, rows: Tensor, taus: Tensor, inverse: bool, from_identity: bool) -> list[Tensor]:
+    (_, count, m), vectors = rows.shape, matrices.transposed(rows)
     block, padded = block_size(count), whole_blocks(count)
 
     def step(start: Tensor, c: Tensor, vectors: Tensor, taus: Tensor) -> list[Tensor]:
@@ -339,4 +352,4 @@ def apply_all(vectors: Tensor, taus: Tensor, c: Tensor, *, inverse: bool = False
 
     fixed = [resize(vectors, m, padded), resize(taus, padded)]
     starts = range(0, padded, block)
-    return loop(starts if inverse else starts[::-1], step, [c], fixed)[0]
+    return loop(starts if inverse else starts[::-1], step, [c], fixed)

@@ -10,6 +10,7 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import loops
 from tensorweld.library.linalg import matrices
+from tensorweld.library.linalg.composites import composite
 from tensorweld.library.linalg.matrices import COLUMN, ROW, spread
 from tensorweld.library.loops import loop, read, write
 from tensorweld.library.tensor import Tensor, conj, maximum, where
@@ -46,11 +47,17 @@ def triangular_solve(
     if transpose is Transpose.ADJOINT:
         matrix = conj(matrix)
     # x @ a = rhs is a.T @ x.T = rhs.T.
-    if (transpose is not Transpose.NONE) == left_side:
-        matrix, lower = matrices.transposed(matrix), not lower
-    solve = solve_lower if lower else solve_upper
-    x = solve(matrix, known if left_side else matrices.transposed(known), unit_diagonal=unit_diagonal)
+    flips = (transpose is not Transpose.NONE) == left_side
+    known = known if left_side else matrices.transposed(known)
+    (x,) = _solve_triangular(known, matrix, lower=lower != flips, unit=unit_diagonal, transposed=flips)
     return batch.restore(x if left_side else matrices.transposed(x))
+
+
+@composite("nk nn -> nk", "lower", "unit", "transposed")
+def _solve_triangular(rhs: Tensor, a: Tensor, lower: bool, unit: bool, transposed: bool) -> list[Tensor]:
+    """`lower` is of the matrix after it is transposed."""
+    solve = solve_lower if lower else solve_upper
+    return [solve(matrices.transposed(a) if transposed else a, rhs, unit_diagonal=unit)]
 
 
 def solve_upper(a: Tensor, rhs: Tensor, *, unit_diagonal: bool) -> Tensor:

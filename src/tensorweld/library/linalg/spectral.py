@@ -12,6 +12,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library.linalg import matrices
+from tensorweld.library.linalg.composites import composite
 from tensorweld.library.linalg.factors import apply_all, qr, reflect_columns, reflector, unpack
 from tensorweld.library.linalg.matrices import ROW, index, spread, take, zeros
 from tensorweld.library.loops import UNBLOCKED, counter, loop, loop_while, read, read_span, write, write_span
@@ -62,16 +63,25 @@ def eigh(b: Builder, a: Value, *, lower: bool = True, sort: bool = True) -> tupl
         return a, batch.zeros(a.dtype.real, a.shape[-1]), batch.zeros(DType.I32)
     matrix, unit, finite = matrices.normalise(hermitian(batch.flatten(a), lower))
     d, e, vectors, taus = tridiagonalise(matrix)
-    identity = matrices.eye(zeros(d, matrix.shape))
-    d, (basis,), unconverged = diagonalise(d, e, [identity], _start_tridiagonal, _step_tridiagonal)
-    if sort:
-        negated, order = matrices.descending(-d)
-        d, basis = -negated, take(basis, order)
+    d, basis, unconverged = (_tridiagonal_eigh if sort else _unsorted_eigh)(d, e)
     eigenvectors = apply_all(vectors, taus, matrices.transposed(basis).astype(matrix.dtype))
     info = where(finite, unconverged, 1)
     results = eigenvectors, d * spread(unit, d)
     columns, values = (batch.restore(matrices.nan_where(info > 0, x)) for x in results)
     return columns, values, batch.restore(info)
+
+
+def eigenvalues(b: Builder, a: Value, *, lower: bool = True) -> tuple[Value, Value]:
+    """The eigenvalues and `info` of `eigh`, for less work."""
+    batch = matrices.Batch.of(b, a, "a Hermitian eigendecomposition", square=True)
+    if not a.type.size:
+        return batch.zeros(a.dtype.real, a.shape[-1]), batch.zeros(DType.I32)
+    matrix, unit, finite = matrices.normalise(hermitian(batch.flatten(a), lower))
+    d, e, *_ = _tridiagonal_form(matrix)
+    d, _, unconverged = diagonalise(d, e, [], _start_tridiagonal, _step_tridiagonal)
+    info = where(finite, unconverged, 1)
+    values = -matrices.descending(-d)[0] * spread(unit, d)
+    return batch.restore(matrices.nan_where(info > 0, values)), batch.restore(info)
 
 
 def svd(b: Builder, a: Value, *, full_matrices: bool = True) -> SVD:
@@ -101,7 +111,7 @@ def singular_values(b: Builder, a: Value) -> tuple[Value, Value]:
         return batch.zeros(a.dtype.real, min(m, n)), batch.zeros(DType.I32)
     matrix = batch.flatten(a)
     tall, unit, finite = matrices.normalise(matrix if m >= n else matrices.adjoint(matrix))
-    d, e = _bidiagonalise(_triangularise(tall)[0] if _is_tall(tall) else tall, keep_reflectors=False)
+    d, e, *_ = _bidiagonal_form(_triangularise(tall)[0] if _is_tall(tall) else tall)
     d, _, unconverged = diagonalise(d, e, [], _start_bidiagonal, _step_bidiagonal)
     info = where(finite, unconverged, 1)
     s = matrices.descending(abs(d))[0] * spread(unit, d)
@@ -120,6 +130,13 @@ def hermitian(a: Tensor, lower: bool) -> Tensor:
 
 def tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The diagonal and off-diagonal of `Q^H a Q`, and the vectors and taus of Q's reflectors."""
+    d, e, vectors, taus = _tridiagonal_form(a)
+    return d, e, matrices.transposed(vectors), taus
+
+
+@composite("nn -> r:n r:n nn n")
+def _tridiagonal_form(a: Tensor) -> list[Tensor]:
+    """Here the vectors are rows."""
 
     def step(j: Tensor, a: Tensor, e: Tensor, vectors: Tensor, taus: Tensor) -> list[Tensor]:
         # Rows lie along memory, and are the conjugates of the columns.
@@ -132,7 +149,21 @@ def tridiagonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     count, n, _ = a.shape
     state = [a, zeros(a, (count, n), a.dtype.real), a.like(0), zeros(a, (count, n))]
     a, e, vectors, taus = loop(range(n - 1), step, state)
-    return matrices.real_part(matrices.diagonal(a)), e, matrices.transposed(vectors), taus
+    return [matrices.real_part(matrices.diagonal(a)), e, vectors, taus]
+
+
+@composite("n n -> n nn i:")
+def _tridiagonal_eigh(d: Tensor, e: Tensor) -> list[Tensor]:
+    """The values in ascending order, their vectors as rows, and the count of failures."""
+    d, basis, unconverged = _unsorted_eigh(d, e)
+    negated, order = matrices.descending(-d)
+    return [-negated, take(basis, order), unconverged]
+
+
+def _unsorted_eigh(d: Tensor, e: Tensor) -> list[Tensor]:
+    identity = matrices.eye(zeros(d, (*d.shape, d.shape[1])))
+    d, (basis,), unconverged = diagonalise(d, e, [identity], _start_tridiagonal, _step_tridiagonal)
+    return [d, basis, unconverged]
 
 
 def _start_tridiagonal(d: Tensor, e: Tensor, first: Tensor, last: Tensor) -> Rotation:
@@ -155,21 +186,28 @@ def _step_tridiagonal(entries: Entries, rotation: Rotation) -> tuple[Entries, Ro
 
 def _decompose(a: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For a matrix that is not wide: `width` columns of U, the values, V and the count of failures."""
-    count, m, n = a.shape
+    _, m, n = a.shape
     if _is_tall(a):
         r, vectors, taus = _triangularise(a)
         u, s, v, unconverged = _decompose(r, n)
         return apply_all(vectors, taus, _completed(u, m, width)), s, v, unconverged
-    d, e, left_vectors, left_taus, right_vectors, right_taus = _bidiagonalise(a, keep_reflectors=True)
-    identity = matrices.eye(zeros(d, (count, n, n)))
+    d, e, left_vectors, left_taus, right_vectors, right_taus = _bidiagonal_form(a)
+    s, left, right, unconverged = _bidiagonal_svd(d, e)
+    u, v = (matrices.transposed(basis).astype(a.dtype) for basis in (left, right))
+    u = apply_all(matrices.transposed(left_vectors), left_taus, _completed(u, m, width))
+    return u, s, apply_all(matrices.transposed(right_vectors), right_taus, v), unconverged
+
+
+@composite("n n -> n nn nn i:")
+def _bidiagonal_svd(d: Tensor, e: Tensor) -> list[Tensor]:
+    """The values in descending order, their left and right vectors as rows, and the count of failures."""
+    identity = matrices.eye(zeros(d, (*d.shape, d.shape[1])))
     d, (left, right), unconverged = diagonalise(
         d, e, [identity, identity], _start_bidiagonal, _step_bidiagonal
     )
     s, order = matrices.descending(abs(d))
     right = where(matrices.along(d < 0, ROW, right), -right, right)
-    u, v = (matrices.transposed(take(basis, order)).astype(a.dtype) for basis in (left, right))
-    u = apply_all(matrices.transposed(left_vectors), left_taus, _completed(u, m, width))
-    return u, s, apply_all(matrices.transposed(right_vectors), right_taus, v), unconverged
+    return [s, take(left, order), take(right, order), unconverged]
 
 
 def _completed(u: Tensor, rows: int, columns: int) -> Tensor:
@@ -190,7 +228,8 @@ def _triangularise(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return where(index(r, ROW) <= index(r, matrices.COLUMN), r, 0), unpack(packed, counter(a, 0)), taus
 
 
-def _bidiagonalise(a: Tensor, *, keep_reflectors: bool) -> list[Tensor]:
+@composite("mn -> r:n r:n nm n nn n")
+def _bidiagonal_form(a: Tensor) -> list[Tensor]:
     """The two diagonals of `Q^H a P`, then the vectors (as rows) and taus of Q, and those of P."""
 
     def step(j: Tensor, a: Tensor, *records: Tensor) -> list[Tensor]:
@@ -202,12 +241,11 @@ def _bidiagonalise(a: Tensor, *, keep_reflectors: bool) -> list[Tensor]:
         tau, beta = (where(j + 1 < n, x, 0) for x in (tau, beta))
         a = a - matrices.outer(matrices.combine_columns(a, v * spread(tau, v)), conj(v))
         found = left.beta, beta, left.vector, left.tau, v, tau
-        return [a, *(write(record, 1, j, x) for record, x in zip(records, found, strict=False))]
+        return [a, *(write(record, 1, j, x) for record, x in zip(records, found, strict=True))]
 
     count, m, n = a.shape
     records = [zeros(a, (count, n), a.dtype.real)] * 2
-    if keep_reflectors:
-        records += [zeros(a, shape) for shape in ((count, n, m), (count, n), (count, n, n), (count, n))]
+    records += [zeros(a, shape) for shape in ((count, n, m), (count, n), (count, n, n), (count, n))]
     return loop(range(n), step, [a, *records])[1:]
 
 

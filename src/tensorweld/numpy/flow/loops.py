@@ -167,7 +167,7 @@ class Body:
         if any(type(x.atom) is Array for x in self._atoms):
             return False
         nodes = scope.builder.block([]).graph.all_nodes()
-        return not any(isinstance(node.op, ops.Loop | ops.CustomCall) for node in nodes)
+        return not any(isinstance(node.op, ops.Loop | ops.Composite | ops.CustomCall) for node in nodes)
 
     def _prepare(self) -> bool:
         """Lists the atoms. False if the body must be traced again, since arrays are no longer constants."""

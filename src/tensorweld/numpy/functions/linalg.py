@@ -144,7 +144,11 @@ def eigh(a: Any, UPLO: str = "L") -> Any:
 
 @implements("linalg.eigvalsh")
 def eigvalsh(a: Any, UPLO: str = "L") -> Any:
-    return eigh(a, UPLO).eigenvalues
+    only("UPLO", UPLO, "L", "U", "l", "u")
+    x, dtype = matrices(a)
+    values, info = linalg.eigenvalues(x.b, x.value, lower=UPLO in "Ll")
+    _succeeds(info, "the eigenvalues did not converge")
+    return x.wrap(values).astype(dtype.real)
 
 
 @implements("linalg.svdvals")

@@ -65,9 +65,13 @@ def build_program(
     polls: bool = True,
     shares: bool = False,
     built: Built = lambda kernel: None,
+    adds_threads: bool = True,
 ) -> Code:
-    """With `shares`, threads may share the steps of loops. That moves some of the actions' slots."""
-    writer = _Writer(target, bundles, polls, choose_shared(actions) if shares else None, built)
+    """With `shares`, threads may share the steps of loops. That moves some of the actions' slots.
+
+    Without `adds_threads`, procedures stay on the calling thread.
+    """
+    writer = _Writer(target, bundles, polls, choose_shared(actions) if shares else {}, built, adds_threads)
     cycles = writer.write(actions)
     return Code(
         writer.b.body,
@@ -81,15 +85,11 @@ def build_program(
 
 class _Writer:
     def __init__(
-        self,
-        target: Target,
-        bundles: bool,
-        polls: bool = True,
-        shared: Choices | None = None,
-        built: Built = lambda kernel: None,
+        self, target: Target, bundles: bool, polls: bool, shared: Choices, built: Built, adds_threads: bool
     ) -> None:
         self._target = target
-        self._shared = shared or {}
+        self._shared = shared
+        self._adds_threads = adds_threads
         self._bundles = bundles
         self._polls = polls
         self.b = LoopBuilder()
@@ -100,6 +100,7 @@ class _Writer:
         self._kernels = Kernels(target, polls, built)
         self._outlined: dict[s.Kernel, s.Kernel] = {}
         self._on_threads: set[Buffer] = set()  # What threads use in loops.
+        self._procedural: dict[ops.Procedural, s.Kernel] = {}
         self._depth = self._inlined = 0
         self._runs = 1.0  # How often the loops around may run what is being written.
         self._until_poll = self.b.variable(constant(_POLL_CYCLES))
@@ -121,6 +122,8 @@ class _Writer:
                     self.b.emit(s.Copy(source.buffer, destination.buffer, self._polls, number, kernel))
                     cycles += estimate(source.nbytes) / 8
                     self.scaled_cycles += source.nbytes * (CYCLE_SCALE // 8)
+                case Perform(node) if isinstance(node.op, ops.Procedural):
+                    cycles += self._call(action, node.op)
                 case Perform():
                     cycles += self._perform(action)
                 case Advance():
@@ -169,6 +172,17 @@ class _Writer:
 
     def _size(self, size: int) -> Expr:
         return size_of(size, self.b.epoch(), self._target.pointer_bytes < 8)
+
+    def _call(self, action: Perform, op: ops.Procedural) -> float:
+        from tensorweld.backends.cpu import linalg
+
+        if op not in self._procedural:
+            self._procedural[op] = linalg.kernel_of(op, self._target, self._polls, self._adds_threads)
+        kernel, cycles = self._procedural[op], op.takes[0].shape[0] * linalg.cycles_of(op)
+        self._launch(s.Launch(kernel, tuple(slot.buffer for slot in (*action.results, *action.operands))))
+        self.parallel |= self._adds_threads and linalg.shares_inside(op)
+        self.scaled_cycles += cycles * CYCLE_SCALE
+        return estimate(cycles)
 
     def _perform(self, effect: Perform) -> float:
         b, op = self.b, effect.node.op

@@ -7,7 +7,7 @@ from typing import cast
 from tensorweld.analysis.ranges import Range, applied, counter_range, hull, unless_wrapped
 from tensorweld.backends.cpu.llvm.instructions import write_expr, write_store
 from tensorweld.backends.cpu.llvm.streams import Streams, hidden
-from tensorweld.backends.cpu.llvm.tasks import NO_FAILURE, define_task, serial_for
+from tensorweld.backends.cpu.llvm.tasks import NO_FAILURE, define_task, procedure_task, serial_for
 from tensorweld.backends.cpu.llvm.writer import FunctionWriter, ModuleWriter, type_of
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
@@ -145,6 +145,8 @@ class _Statements(FunctionWriter):
                     self._share(statement)
                 case s.Launch():
                     self._launch(statement)
+                case s.Call():
+                    self._call_procedure(statement)
                 case s.Copy(source, destination, kernel=s.Kernel() as kernel):
                     self._launch(s.Launch(kernel, (source, destination)))
                 case s.Copy():
@@ -314,9 +316,7 @@ class _Statements(FunctionWriter):
         self.lines.append(f"store i64 {NO_FAILURE}, ptr {failure}")
         for index, pointer in enumerate(pointers):
             self.lines.append(f"store ptr {pointer}, ptr {self._entry(closure, index)}")
-        choices = f"ptr {self.service(abi.CONTEXT_PARALLEL_FOR)}, ptr {serial_for(self.module)}"
-        run = self.value(f"select i1 {self.names[shared.pays]}, {choices}")
-        self.lines.append(f"call void {run}(ptr %context, ptr {task}, ptr {closure}, i64 {tasks})")
+        self._run_range(shared.pays, task, closure, tasks)
         status = self.value(f"trunc i64 {self.value(f'load i64, ptr {failure}')} to i32")
         self._return_if(self.value(f"icmp ne i32 {status}, {abi.STATUS_OK}"), status)
 
@@ -382,6 +382,28 @@ class _Statements(FunctionWriter):
         self.lines += [call, f"br label %{done}"]
         self.label(shared)
         return done
+
+    def _call_procedure(self, call: s.Call) -> None:
+        function = _procedure(self.module, call.procedure)
+        passed = [
+            ("ptr", "%context"),
+            *(self.element(self.address(buffer), DType.U8, offset) for buffer, offset in call.pointers),
+            *((type_of(x), self.names[x]) for x in call.arguments),
+        ]
+        if call.on_threads is None:
+            self.lines.append(f"call void {function}({', '.join(map(' '.join, passed))})")
+            return
+        _, tasks = passed.pop(1 + len(call.pointers))
+        closure = self.at_start(f"alloca ptr, i64 {len(passed)}")
+        for index, (type, value) in enumerate(passed):
+            self.lines.append(f"store {type} {value}, ptr {self._entry(closure, index)}")
+        task = procedure_task(self.module, function, [type for type, _ in passed], 1 + len(call.pointers))
+        self._run_range(call.on_threads, task, closure, tasks)
+
+    def _run_range(self, on_threads: Expr, task: str, closure: str, tasks: str) -> None:
+        choices = f"ptr {self.service(abi.CONTEXT_PARALLEL_FOR)}, ptr {serial_for(self.module)}"
+        run = self.value(f"select i1 {self.names[on_threads]}, {choices}")
+        self.lines.append(f"call void {run}(ptr %context, ptr {task}, ptr {closure}, i64 {tasks})")
 
     def _call_out(self, call: s.CallOut) -> None:
         buffers, table = (
@@ -584,6 +606,19 @@ def _routine(module: ModuleWriter, routine: s.Routine) -> str:
             f"define internal {type_of(routine.result)} ", f"({parameters}) noinline #0 {w.text()}"
         )
     return module.routines[routine]
+
+
+def _procedure(module: ModuleWriter, procedure: s.Procedure) -> str:
+    if procedure not in module.routines:
+        w = _Statements(module)
+        w.names.update((parameter, w.fresh()) for parameter in procedure.parameters)
+        w.write(procedure.body)
+        w.lines += ["ret void", *["interrupted:", "ret void"] * procedure.polls]
+        pointers = _pointers(["%context", *(f"%p{index}" for index in range(procedure.buffers))])
+        parameters = ", ".join([pointers, *map(w.typed, procedure.parameters)])
+        rest = f"({parameters}) noinline #0 {w.text()}"
+        module.routines[procedure] = module.define("define internal void ", rest, f"{procedure.name}_")
+    return module.routines[procedure]
 
 
 class _Narrowing:

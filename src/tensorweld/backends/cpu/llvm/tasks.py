@@ -1,4 +1,4 @@
-"""The task through which a thread runs some steps of a shared loop.
+"""The tasks through which a thread runs some calls of a procedure, or some steps of a shared loop.
 
 The steps are the same code as on one thread, but they get a context of their own. It has a copy of the
 table of sizes, since a step may set some. Its parallel-for runs all the tasks on the spot. And it reports an
@@ -59,6 +59,25 @@ def define_task(module: ModuleWriter, steps: str, pointers: int, stride: int | N
     w.label("failed")
     w.value(f"atomicrmw umin ptr {failure}, i64 {word} monotonic")
     w.lines += ["ret void", "done:", "ret void"]
+    return _define(w, "void", "ptr %closure, i64 %begin, i64 %end, i64 %worker")
+
+
+def procedure_task(module: ModuleWriter, function: str, types: list[str], place: int) -> str:
+    """The closure has a word for each argument but the task's number, which goes at this place."""
+    w = FunctionWriter(module)
+    arguments = [f"{type} {_load(w, type, '%closure', 8 * at)}" for at, type in enumerate(types)]
+    arguments.insert(place, "i64 %task")
+    w.lines += [
+        "br label %step",
+        "step:",
+        "%task = phi i64 [%begin, %start], [%next, %step]",
+        f"call void {function}({', '.join(arguments)})",
+        "%next = add i64 %task, 1",
+        "%more = icmp slt i64 %next, %end",
+        "br i1 %more, label %step, label %done",
+        "done:",
+        "ret void",
+    ]
     return _define(w, "void", "ptr %closure, i64 %begin, i64 %end, i64 %worker")
 
 

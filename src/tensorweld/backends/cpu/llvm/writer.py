@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 
 from tensorweld.codegen.expr import Expr
-from tensorweld.codegen.statements import Kernel, Routine, Variable
+from tensorweld.codegen.statements import Kernel, Procedure, Routine, Variable
 from tensorweld.ir.sizes import Size, before_call, least
 from tensorweld.ir.types import DType
 from tensorweld.runtime.abi import CONTEXT_SIZES, context_offset
@@ -50,7 +50,7 @@ class ModuleWriter:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.declarations: dict[str, str] = {}
-        self.routines: dict[Routine, str] = {}
+        self.routines: dict[Routine | Procedure, str] = {}
         self.kernels: dict[Kernel, str] = {}
         self.texts: dict[str, str] = {}  # The definitions by name, each after those that it uses.
         self._names: dict[tuple[str, str], str] = {}

@@ -1,4 +1,4 @@
-"""Times a Hugging Face model's `generate` in eager PyTorch and through `torch.compile`, with its default cache.
+"""Times a Hugging Face model's `generate` with its default cache, eagerly and through `torch.compile`.
 
     python benchmarks/torch_generate.py [--model distilbert/distilgpt2] [--freeze]
 
@@ -17,9 +17,9 @@ import transformers
 from tensorweld.driver.variants import Variants
 
 MOST_COMPILATIONS = 4
-STORY = """A lighthouse keeper on a small island wrote in her diary every night. She noted the wind, the ships that
-passed, the birds that rested on the rail, and the state of the lamp. One winter a storm cut her off for three
-weeks, and when the supply boat came at last, its captain found that she had"""
+STORY = """A lighthouse keeper on a small island wrote in her diary every night. She noted the wind, the
+ships that passed, the birds that rested on the rail, and the state of the lamp. One winter a storm cut her
+off for three weeks, and when the supply boat came at last, its captain found that she had"""
 WORDS = (7, 19, 4, 55, 31, 12)  # Of each prompt. The first two are enough for all the compilations.
 
 

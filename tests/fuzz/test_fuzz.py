@@ -52,7 +52,7 @@ def test_every_op_and_type_is_drawn():
     graphs = [part for case in drawn for part in with_effects(case, not case.symbols).graph.walk()]
     nodes = [node for graph in graphs for node in graph.nodes]
     lowered = {op for op in MEANINGS if op.__module__ == ops.lowered.__name__}
-    assert {type(node.op) for node in nodes} == set(MEANINGS) - lowered - {ops.WithSize}
+    assert {type(node.op) for node in nodes} == set(MEANINGS) - lowered - {ops.WithSize, ops.Composite}
     assert {x.dtype for node in nodes for x in node.results} == set(DType)
 
 

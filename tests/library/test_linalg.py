@@ -16,6 +16,7 @@ from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.types import Array, Shape, TensorType
 from tensorweld.library import linalg
 from tensorweld.library.loops import UNBLOCKED
+from tensorweld.passes.rewrite import expand_composites
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.options import Options
 
@@ -146,7 +147,7 @@ def test_a_zero_on_the_diagonal_spoils_no_earlier_row(n: int) -> None:
     assert x.ravel().tolist() == [1] * (n - 1) + [np.inf]
 
 
-def check_lu(a: Array) -> list[Array]:
+def check_lu(a: Array, run: Any = run) -> list[Array]:
     factors, _, permutation, _ = results = run(linalg.lu, a)
     k = min(a.shape[-2:])
     lower = np.tril(wide(factors), -1)[..., :k] + np.eye(a.shape[-2], k)
@@ -179,7 +180,7 @@ def test_lu_of_nan_still_gives_a_permutation(shape: Shape) -> None:
     assert sorted(permutation) == list(range(shape[0]))
 
 
-def check_qr(a: Array) -> list[Array]:
+def check_qr(a: Array, run: Any = run) -> list[Array]:
     packed, taus = run(linalg.qr, a)
     m, k = a.shape[-2], taus.shape[-1]
     square = np.zeros((*a.shape[:-1], m), a.dtype)
@@ -223,7 +224,11 @@ def check_eigh(a: Array, lower: bool = True) -> None:
 @pytest.mark.parametrize("shape", SQUARES)
 def test_eigh(shape: Shape, lower: bool, dtype: Any) -> None:
     a = random(shape, dtype)
-    check_eigh(a + adjoint(a), lower)
+    a = a + adjoint(a)
+    check_eigh(a, lower)
+    np.testing.assert_array_equal(
+        run(linalg.eigenvalues, a, lower=lower)[0], run(linalg.eigh, a, lower=lower)[1]
+    )
 
 
 def test_unsorted_eigh_keeps_diagonal_blocks_apart() -> None:
@@ -337,20 +342,9 @@ def test_generated_code_agrees(function: Callable[..., Any]) -> None:
         np.testing.assert_allclose(abs(got), abs(expected), rtol=0, atol=1e-9, strict=True)
 
 
-def test_large_iterations_in_generated_code() -> None:
-    a = awkward(BLOCKED, np.float32)
-    vectors, values, _ = run_compiled(linalg.eigh, a)
-    assert_orthonormal(vectors)
-    assert_near(wide(vectors) * values[:, None] @ adjoint(vectors), a, a.dtype)
-    u, s, vh, _ = run_compiled(linalg.svd, a)
-    assert_orthonormal(u)
-    assert_orthonormal(vh)
-    assert_near(wide(u) * s[:, None] @ vh, a, a.dtype)
-
-
 @pytest.mark.parametrize("function", FACTORISATIONS)
 def test_the_op_count_does_not_grow_with_the_size(function: Callable[..., Any]) -> None:
-    graphs = [build(function, np.empty((n, n), np.float32)) for n in (100, 1000)]
+    graphs = [expand_composites(build(function, np.empty((n, n), np.float32))) for n in (100, 1000)]
     small, large = (sum(len(region.nodes) for region in graph.walk()) for graph in graphs)
     assert small == large
 

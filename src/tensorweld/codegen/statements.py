@@ -353,7 +353,8 @@ class _Printer:
                 return f"({total}) += ({x}) @ ({y}) as {dtype}"
             case Call(procedure, pointers, arguments, on_threads):
                 passed = [f"{buffer_name(x)} + {self.name(at)}" for x, at in pointers]
-                call = f"{procedure.name}{self._number(procedure)}({', '.join([*passed, *map(self.name, arguments)])})"
+                passed += map(self.name, arguments)
+                call = f"{procedure.name}{self._number(procedure)}({', '.join(passed)})"
                 return call if on_threads is None else f"each {call}, on threads if {self.name(on_threads)}"
             case CallOut(number, buffers):
                 return f"custom_call{number}({', '.join(map(buffer_name, buffers))})"

@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 
 from tensorweld.backends.cpu.linalg import divide, reflectors, triangular
 from tensorweld.codegen import statements as s
-from tensorweld.codegen.expr import INDEX, Expr, constant, size_of
+from tensorweld.codegen.expr import INDEX, Expr, constant
 from tensorweld.codegen.procedures import Code, Matrix, Memory, Numbers, Reals, Vector, Workspace
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder

@@ -1,13 +1,14 @@
-"""Divide and conquer, for the eigenvectors of a tridiagonal matrix and the singular vectors of a bidiagonal one.
+"""Divide and conquer, for the vectors of a tridiagonal matrix and the singular vectors of a bidiagonal one.
 
-It starts from blocks of one column, and merges neighbours. A *basis* has the vectors found so far as its rows,
-in blocks along its diagonal. Merging two blocks is a problem for `secular.py`, once *deflation* has set aside
-each vector that already serves. The rest of the work is a matrix product.
+It starts from blocks of one column, and merges neighbours. A *basis* has the vectors found so far as its
+rows, in blocks along its diagonal. Merging two blocks is a problem for `secular.py`, once *deflation* has set
+aside each vector that already serves. The rest of the work is a matrix product.
 
-A bidiagonal matrix gets one more column, of zeros. Each block then has a column more than it has rows, and its
-last right vector is a null vector. Merging adds the row between the two blocks.
+A bidiagonal matrix gets one more column, of zeros. Each block then has a column more than it has rows, and
+its last right vector is a null vector. Merging adds the row between the two blocks.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
@@ -56,8 +57,10 @@ class _State:
 
     def part(self, span: slice) -> "_State":
         bases, mixing = (tuple(x[span, span] for x in each) for each in (self.bases, self.mixing))
-        vectors = (x[span] for x in (self.values, self.sides, self.rows, self.order))
-        return _State(bases, mixing, self.spare[span, span], *vectors, problem=self.problem.part(span))
+        values, sides, rows, order = (x[span] for x in (self.values, self.sides, self.rows, self.order))
+        return _State(
+            bases, mixing, self.spare[span, span], values, sides, rows, order, self.problem.part(span)
+        )
 
 
 def tridiagonal_eigh(p: Code, w: Workspace, d: Numbers, e: Numbers, vectors: Matrix, info: Reals) -> None:
@@ -75,7 +78,7 @@ def bidiagonal_svd(
 def _state(w: Workspace, like: Numbers, n: int, bases: int) -> _State:
     spare, *matrices = (w.matrix(n, n, like) for _ in range(1 + 2 * bases))
     values, sides, *others = (w.reals(n, DType.F64) for _ in range(7))
-    problem = secular.Problem(*others, is_squared=bases == 2)
+    problem = secular.Problem(bases == 2, *others)
     return _State(
         tuple(matrices[:bases]),
         tuple(matrices[bases:]),
@@ -90,16 +93,14 @@ def _state(w: Workspace, like: Numbers, n: int, bases: int) -> _State:
 
 @procedure
 def _decompose(p: Code, state: _State, diagonal: Numbers, e: Reals, results: tuple[Matrix, ...]) -> None:
-    """The values replace the diagonal. Eigenvalues are in ascending order, and singular values in descending."""
+    """The values replace the diagonal. Eigenvalues ascend, and singular values descend."""
     d, n = diagonal.reals(), state.values.length
     for basis in state.bases:
         clear(p, basis)
     for i in p.range(n):
         for basis in state.bases:
             basis[i].reals()[i] = constant(1, d.dtype)
-        if (
-            not state.is_singular
-        ):  # Cuppen's tearing. The last of `e` is zero, and also stands before the first.
+        if not state.is_singular:  # Cuppen's tearing. The zero that ends `e` also stands before it.
             state.values[i] = _wide(d[i]) - abs(_wide(e[i])) - abs(_wide(e[select(i > 0, i, n) - 1]))
     levels = 64 - apply(Prim.CLZ, n - 1)
     for step in p.range(levels):
@@ -171,7 +172,7 @@ def _find_z(p: Code, state: _State, z: Reals, middle: Expr, above: Expr, couplin
     for i in p.range(basis.rows):
         z[i] = above * _wide(basis[i][middle - 1].real) + coupling * _wide(basis[i][middle].real)
     if not state.is_singular:
-        return above * 2.0**0.5
+        return above * math.sqrt(2)
     last = basis.rows - 1
     with p.when(z[last].ne(0.0)):  # One combination of the two null vectors is still a null vector.
         unit, inverse = powers_of_two(larger(abs(z[last]), abs(z[middle - 1])))
@@ -182,7 +183,7 @@ def _find_z(p: Code, state: _State, z: Reals, middle: Expr, above: Expr, couplin
 
 
 def _rotate(p: Code, bases: Sequence[Matrix], lost: Expr, kept: Expr, x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    """Rotates two rows so that their elements of z, `x` and `y`, become 0 and a length. Gives that and the sine."""
+    """Rotates two rows so that their z's, `x` and `y`, become 0 and a length. Gives that, and the sine."""
     length = apply(Prim.SQRT, x * x + y * y)
     for basis in bases:
         _rotate_rows(p, basis[lost], basis[kept], *((k / length).cast(basis.dtype) for k in (y, x)))

@@ -155,7 +155,7 @@ def sweep(
 
 def dots(p: Code, out: Matrix, a: Matrix, x: Numbers) -> Numbers:
     """`a @ x` for a few rows, in the first row of `out`."""
-    sweep(p, 1, 0, 1, out[:, : a.rows], a, x, across=True, down=False)
+    sweep(p, 1, 0, constant(1), out[:, : a.rows], a, x, across=True, down=False)
     return out[0]
 
 

@@ -127,7 +127,7 @@ def _room(w: Workspace, c: Matrix) -> tuple[Matrix, ...]:
 def _apply_block(
     p: Code, c: Matrix, vectors: Matrix, taus: Numbers, scaled: Matrix, couplings: Matrix, weights: Matrix
 ) -> None:
-    """Applies the reflectors from the first to the last, by the triangular system of the library's `apply_block`."""
+    """Applies the reflectors from first to last, by the triangular system of the library's `apply_block`."""
     scaled = scaled[: vectors.rows, : vectors.columns]
     for i in p.range(vectors.rows):
         for at in p.lanes(scaled[i]):

@@ -1,7 +1,7 @@
 """The eigenproblem of `diag(poles) + z z^T`, which is the heart of divide and conquer.
 
 The eigenvalues are the roots of the secular equation `1 + sum(z^2 / (poles - x)) = 0`, one beyond each pole.
-Each is found as an offset from the nearer pole, its *origin*, so that its distance from every pole is accurate.
+Each is found as an offset from the nearer pole, its *origin*, so that its distance from any pole is accurate.
 Following Gu and Eisenstat, `z` is then replaced by that for which the roots are exact. So the vectors are
 orthogonal however close the roots are. For singular values, the poles and the roots are squared.
 
@@ -26,16 +26,16 @@ _POLE_CYCLES: Final = 8
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    is_squared: bool
     poles: Reals  # Ascending, and well apart. For singular values, the first is 0.
     z: Reals
     origins: Reals
     offsets: Reals
     exact_z: Reals
-    is_squared: bool
 
     def part(self, span: slice) -> "Problem":
         vectors = self.poles, self.z, self.origins, self.offsets, self.exact_z
-        return Problem(*(x[span] for x in vectors), is_squared=self.is_squared)
+        return Problem(self.is_squared, *(x[span] for x in vectors))
 
     def distance(self, pole: Expr, origin: Expr) -> Expr:
         return (pole - origin) * (pole + origin) if self.is_squared else pole - origin
@@ -46,7 +46,7 @@ class Problem:
 
 
 def solve(p: Code, problem: Problem, slots: Reals, vectors: tuple[Matrix, ...]) -> None:
-    """Element `i` of each vector goes in row `slots[i]`. For singular values, the left vectors come second."""
+    """Element `i` of each vector goes in row `slots[i]`. Any left singular vectors come second."""
     tasks = ceiling(problem.poles.length, _width(p))
     cycles = tasks * problem.poles.length * _POLE_CYCLES
     _find_roots(p, tasks, 6 * cycles, problem)

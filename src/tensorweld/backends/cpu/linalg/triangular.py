@@ -1,6 +1,6 @@
 """Triangular solves, and the Cholesky and LU factorisations.
 
-Each is the recursive algorithm: finish the first half, update the second half by one product, and finish that.
+Each is the recursive algorithm: finish the first half, update the second by one product, and finish that.
 `_halves` visits the same steps in a loop.
 """
 

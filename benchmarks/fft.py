@@ -61,10 +61,8 @@ def main() -> None:
     parser.add_argument("word", nargs="?", default="")
     parser.add_argument("--serial", action="store_true", help="one thread for tensorweld and SciPy")
     options = parser.parse_args()
-    builds = (
-        engines.ENGINES["tensorweld-serial" if options.serial else "tensorweld"](),
-        engines.ENGINES["xla"](),
-    )
+    ours = "tensorweld-serial" if options.serial else "tensorweld"
+    builds = [engines.ENGINES[name]() for name in (ours, "xla")]
     for build in builds:
         build(jax.jit(jax.numpy.negative).lower(np.ones(3)).as_text())(np.ones(3))
     print(f"{'':42}{'ms a call':^27}{'first call, ms':^18}")

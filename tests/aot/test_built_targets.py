@@ -174,3 +174,12 @@ def test_the_floating_point_mode_of_the_hosts_threads_does_not_matter(machine, t
     """
     printed = run_c(tmp_path, source, "net.o", toolchain=toolchain)
     assert list(map(int, printed.split())) == 2 * (pair / np.float32(3)).view(np.uint32).tolist()
+
+
+@pytest.mark.parametrize("machine", ["aarch64", "cortex-m4", "wasm32"])
+def test_fourier_transforms_run_on_other_machines(machine, tmp_path):
+    toolchain = TOOLCHAINS[machine]
+    toolchain.require()
+    program = tw.jit(lambda x: np.fft.irfft2(np.fft.rfft2(x) * 2)).lower(normal(0, 11, 12))
+    tw.build(program, tmp_path, target=toolchain.triple, cpu=toolchain.cpu)
+    assert self_test(tmp_path, toolchain=toolchain).stdout == "net: passed\n"

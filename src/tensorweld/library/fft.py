@@ -44,17 +44,15 @@ class Transforms:
         """Along these axes, in place of the last ones."""
         z, (*leading, last), length = Complex.of(x), axes, op.lengths[-1]
         working = length // 2 if "R" in op.kind and length % 2 == 0 else length
-        if op.kind in ("FFT", "RFFT"):
-            z = self._along(z, last, working, self.of_real if op.kind == "RFFT" else self.forward)
-            for axis in leading:
-                z = self._along(z, axis, x.shape[axis], self.forward)
-            return z.joined()
-        for axis in leading:
-            z = self._along(z, axis, x.shape[axis], self.backward)
-        scale = 1 / math.prod(op.lengths)
+        step, scale = (self.backward, 1 / math.prod(op.lengths)) if "I" in op.kind else (self.forward, 1)
         if op.kind == "IRFFT":
+            for axis in leading:
+                z = self._along(z, axis, x.shape[axis], step)
             return self._along(z, last, working, lambda w: self.to_real(w, length, scale)).real
-        return self._along(z, last, working, lambda w: self.backward(w, scale)).joined()
+        z = self._along(z, last, working, self.of_real if op.kind == "RFFT" else lambda w: step(w, scale))
+        for axis in reversed(leading):
+            z = self._along(z, axis, x.shape[axis], step)
+        return z.joined()
 
     def _along(self, z: Complex, axis: int, working: int, function: Callable[[Complex], Complex]) -> Complex:
         before, length, after = z.real.shape[:axis], z.real.shape[axis], z.real.shape[axis + 1 :]
@@ -110,6 +108,10 @@ class Transforms:
         z = Complex(whole.at(1, 0), whole.at(1, 1))
         return z if scale == 1 else z.scaled(scale)
 
+    def filtered(self, z: Complex, spectrum: Array, scale: float) -> Complex:
+        """Multiplies by constants between a forward transform and a backward one."""
+        return self.backward(times(self.forward(z), spectrum, (1,)), scale)
+
     def _bluestein(self, z: Complex, scale: float) -> Complex:
         """Since 2jk = j^2 + k^2 - (k - j)^2, a transform is a convolution between two chirps."""
         length = z.real.shape[1]
@@ -117,7 +119,7 @@ class Transforms:
         chirp = roots_of_unity(np.arange(length) ** 2, 2 * length)
         kernel = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
         z = times(z, chirp, (1,)).map(lambda part: part.pad(1, 0, padded - length))
-        z = self.backward(times(self.forward(z), np.fft.fft(kernel) / padded, (1,)), scale)
+        z = self.filtered(z, np.fft.fft(kernel) / padded, scale)
         return times(z.map(lambda part: part.slice(1, 0, length)), chirp, (1,))
 
 

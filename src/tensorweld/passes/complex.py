@@ -79,7 +79,18 @@ def _paired(type: TensorType) -> TensorType:
 
 
 def _as_pairs(b: Builder, parts: Parts) -> Value:
-    return stack(_complex(b, parts), -1).value if parts[1:] else parts[0]
+    """Parts that one op has made are joined in its shape, so that its tiles can do that."""
+    if not parts[1:]:
+        return parts[0]
+    made = [_before_reshapes(part) for part in parts]
+    is_joint = made[0].node and made[0].node is made[1].node and made[0].type == made[1].type
+    return b.reshape(stack(_complex(b, made if is_joint else parts), -1).value, (*parts[0].shape, 2))
+
+
+def _before_reshapes(x: Value) -> Value:
+    while isinstance(x.op, ops.Reshape):
+        x = x.operands[0]
+    return x
 
 
 def _from_pairs(b: Builder, x: Value, type: TensorType) -> Parts:

@@ -9,6 +9,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.ops import Placement
 from tensorweld.ir.ops.elementwise import instructions
+from tensorweld.ir.sizes import same
 from tensorweld.ir.types import pick
 from tensorweld.schedule.index import Indices
 from tensorweld.schedule.nest import Nest, Term, is_control, is_long_join, may_share_rows, storage, updated
@@ -148,12 +149,20 @@ def _rearranged(nodes: Iterable[Node]) -> set[Value]:
     """The values whose formulas may read memory in an order other than their own."""
     found: set[Value] = set()
     for node in filter(can_inline, nodes):
-        if isinstance(node.op, ops.Elementwise | ops.Reshape | ops.Pin):
+        if isinstance(node.op, ops.Elementwise | ops.Reshape | ops.Pin) or _is_one_part(node):
             if not found.isdisjoint(node.operands):
                 found.add(node.results[0])
         elif not (isinstance(node.op, ops.Broadcast) and node.operands[0].type.size == 1):
             found.add(node.results[0])
     return found
+
+
+def _is_one_part(node: Node) -> bool:
+    """Whether it takes one element of each pair, as of complex numbers, and so keeps their order."""
+    if not isinstance(node.op, ops.Slice):
+        return False
+    whole, part = node.operands[0].shape, node.results[0].shape
+    return bool(whole) and same((*whole, 1), (*part[:-1], 2, part[-1]))
 
 
 def _long_formulas(graph: Graph, users: Counter[Value]) -> set[Value]:

@@ -4,6 +4,7 @@ A signal that is too long for the cache, or has too few others beside it to fill
 four-step algorithm: it is taken as a matrix, whose columns are transformed and then its rows.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -24,6 +25,7 @@ _LEAST_CUT = 256  # A shorter signal is quick enough with lanes to spare.
 class StockhamTransforms(Transforms):
     def __init__(self, target: Target) -> None:
         self._target = target
+        self._twiddles = functools.cache(_twiddles)
 
     def arranged(self, z: Complex, working: int, function: Callable[[Complex], Complex]) -> Complex:
         """A few columns would leave most lanes empty, so they are taken as rows."""
@@ -71,7 +73,9 @@ class StockhamTransforms(Transforms):
         bottom = z.map(lambda part: rows(part.slice(1, 0, 2 * half * count + 1).reverse(1), count))
         parts = concatenate([top.real, bottom.real], 1), concatenate([-top.imag, bottom.imag], 1)
         z = times(
-            Complex(*self._stockham("FFT", parts, width, to=2)), _twiddles(half + 1, width, length), (1, 2)
+            Complex(*self._stockham("FFT", parts, width, to=2)),
+            self._twiddles(half + 1, width, length),
+            (1, 2),
         )
         z = Complex(z.real, -z.imag).map(lambda part: part.reshape((outer, half + 1, width * inner)))
         return Complex.of(self.to_real(z, 2 * half, scale).real.reshape((outer, length, inner)))
@@ -85,12 +89,20 @@ class StockhamTransforms(Transforms):
         z = self._along_rows(z, width, inner, length, scale)
         return z.map(lambda part: part.reshape((outer, length, inner)))
 
+    def filtered(self, z: Complex, spectrum: Array, scale: float) -> Complex:
+        """Rows stay transposed between the two transforms."""
+        _, length, inner = z.real.shape
+        if not (same(inner, 1) and self._is_one_step(z.real, length)):
+            return super().filtered(z, spectrum, scale)
+        z = times(Complex(*self._stockham("FFT", z, length, to=0)), spectrum, (0,))
+        return Complex(*self._stockham("FFT", z.swapped(), length, scale, axis=0)).swapped()
+
     def _along_rows(self, z: Complex, width: int, inner: int, length: int, scale: float) -> Complex:
         """The last three steps: twiddles, transforms and a transpose. Gives [outer, width, height, inner]."""
         outer, height, _ = z.real.shape
         z = z.map(lambda part: part.reshape((outer, height, width, inner)))
         return Complex(
-            *self._stockham("FFT", times(z, _twiddles(height, width, length), (1, 2)), width, scale, 2)
+            *self._stockham("FFT", times(z, self._twiddles(height, width, length), (1, 2)), width, scale, 2)
         )
 
     def _longest(self, x: Tensor) -> int:

@@ -72,11 +72,8 @@ class StockhamTransforms(Transforms):
         top = z.map(lambda part: rows(part, width - count))
         bottom = z.map(lambda part: rows(part.slice(1, 0, 2 * half * count + 1).reverse(1), count))
         parts = concatenate([top.real, bottom.real], 1), concatenate([-top.imag, bottom.imag], 1)
-        z = times(
-            Complex(*self._stockham("FFT", parts, width, to=2)),
-            self._twiddles(half + 1, width, length),
-            (1, 2),
-        )
+        z = Complex(*self._stockham("FFT", parts, width, to=2))
+        z = times(z, self._twiddles(half + 1, width, length), (1, 2))
         z = Complex(z.real, -z.imag).map(lambda part: part.reshape((outer, half + 1, width * inner)))
         return Complex.of(self.to_real(z, 2 * half, scale).real.reshape((outer, length, inner)))
 

@@ -69,19 +69,21 @@ class Program:
 class Executable:
     """A compiled program, from `compile`. Any number of threads may call it at once."""
 
-    __slots__ = ("__weakref__", "_call", "_code", "_names", "_options")
+    __slots__ = ("__weakref__", "_code", "_names", "_options", "_ready")
 
     def __init__(self, code: Dispatcher, options: Mapping[str, Any]) -> None:
         self._code = code
         self._options = options
-        self._call = code.call
+        self._ready = code.ready
         self._names = code.source.names
 
     def __call__(self, /, *arrays: object, **named: object) -> tuple[Array, ...]:
         """Runs the program. Results share no memory with each other, nor with arguments unless donated."""
         if named:
             arrays = bind_names(self._names, arrays, named)
-        return self._call(*arrays)
+        if (results := self._ready(*arrays)) is None:
+            results, self._ready = self._code.call(*arrays), self._code.ready
+        return results
 
     @property
     def scratch_bytes(self) -> int:

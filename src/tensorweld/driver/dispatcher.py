@@ -27,6 +27,10 @@ class StaticDispatcher:
     def call(self) -> Callable[..., tuple[Array, ...]]:
         return ready.call if (ready := self._cache.find(())) else self._call_once_tuned
 
+    @property
+    def ready(self) -> Callable[..., tuple[Array, ...] | None]:
+        return self.call
+
     def specialisation(self, arguments: Sequence[object]) -> Specialisation:
         return self._cache.find(()) or self._cache.make((), lambda: self._compile(arguments))
 

@@ -48,6 +48,11 @@ class OpenDispatcher:
     def scratch_bytes(self) -> int:
         return max([self._evicted_scratch, *(x.code.most_scratch() for x in self._variants.values())])
 
+    @property
+    def ready(self) -> Callable[..., tuple[Array, ...] | None]:
+        """Code to try before `call`, with no Python in between. It gives None for sizes that it is not for."""
+        return self._variants.latest or (lambda *arguments: None)
+
     def call(self, *arguments: Any) -> tuple[Array, ...]:
         if (latest := self._variants.latest) and (results := latest(*arguments)) is not None:
             return results

@@ -50,7 +50,7 @@ class OpenDispatcher:
 
     @property
     def ready(self) -> Callable[..., tuple[Array, ...] | None]:
-        """Code to try before `call`, with no Python in between. It gives None for sizes that it is not for."""
+        """Code to try before `call`, with no Python in between. It gives None for other sizes."""
         return self._variants.latest or (lambda *arguments: None)
 
     def call(self, *arguments: Any) -> tuple[Array, ...]:

@@ -19,6 +19,7 @@ from tensorweld.codegen.math.arithmetic import nan
 from tensorweld.codegen.procedures import (
     Cell,
     Code,
+    Lanes,
     Matrix,
     Numbers,
     Reals,
@@ -71,13 +72,22 @@ def solve_lower(p: Code, a: Matrix, x: Matrix, unit: bool) -> None:
 def _solve_slab(p: Code, task: Expr, width: Expr, a: Matrix, x: Matrix, unit: Expr) -> None:
     x = x[:, task * width : minimum((task + 1) * width, x.columns)]
     for leaf, done, following in _halves(p, x.rows):
-        for i in p.range(leaf.start, leaf.stop):
-            for at in p.lanes(x[i], width=_two_registers(p, x)):
-                rest = Cell(p, less_combination(p, x[i][at], a[i][leaf.start :], x[leaf.start : i], at))
-                with p.when(~unit):
-                    rest.value /= a[i][i]
-                x[i][at] = rest.value
-        multiply(p, x[following], a[following, done], x[done])
+        with p.when(x.columns.eq(1)):  # A load would have to wait for a masked store.
+            for i in p.range(leaf.start, leaf.stop):
+                _substitute(p, a, x, leaf.start, i, Lanes(constant(0), 1), unit)
+        with p.when(x.columns > 1):
+            for i in p.range(leaf.start, leaf.stop):
+                for at in p.lanes(x[i], width=_two_registers(p, x)):
+                    _substitute(p, a, x, leaf.start, i, at, unit)
+        with p.when(leaf.stop < x.rows):
+            multiply(p, x[following], a[following, done], x[done])
+
+
+def _substitute(p: Code, a: Matrix, x: Matrix, first: Expr, i: Expr, at: Lanes, unit: Expr) -> None:
+    rest = Cell(p, less_combination(p, x[i][at], a[i][first:], x[first:i], at))
+    with p.when(~unit):
+        rest.value /= a[i][i]
+    x[i][at] = rest.value
 
 
 def upper_factor(p: Code, w: Workspace, a: Matrix) -> None:

@@ -6,7 +6,7 @@ Strided and transposed vectors are moved as whole runs of memory, which is quick
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.expr import (
@@ -65,7 +65,7 @@ class Point:
     column: int = 0
 
     def at(self, indices: dict[Var, Index]) -> "Point":
-        return replace(self, indices=self.indices | indices)
+        return Point(self.indices | indices, self.lanes, self.lane, self.mask, self.across, self.column)
 
 
 class CodegenContext:

@@ -31,7 +31,8 @@ from tensorweld.schedule.plan import Fusion, Stage, Strip, tile_count
 from tensorweld.schedule.signature import kernel_signature
 from tensorweld.target import Target
 
-Built: TypeAlias = Callable[[Kernel], None]  # Told of each function that is finished.
+# Before each function is built, it is given those that have been finished since it was last called.
+Built: TypeAlias = Callable[[Sequence[Kernel]], None]
 
 _EMITTERS: Mapping[Pattern, Callable[[CodegenContext, Stage], None]] = {
     Pattern.MAP: emit_map,
@@ -54,8 +55,8 @@ _TINY = 64  # Points in a nest. Up to here a kernel may be inlined, to keep its 
 class Kernels:
     """Builds one kernel for all the fusions that have the same signature."""
 
-    def __init__(self, target: Target, polls: bool = False, built: Built = lambda kernel: None) -> None:
-        self._built = built
+    def __init__(self, target: Target, polls: bool = False, built: Built = lambda kernels: None) -> None:
+        self._finished = _Finished(built)
         self._target = target
         self._polls = polls
         self._by_fusion: dict[Fusion, Kernel] = {}  # Under a memory limit, a fusion may run again.
@@ -66,17 +67,27 @@ class Kernels:
         if fusion not in self._by_fusion:
             signature = kernel_signature(fusion)
             if (kernel := self._by_signature.get(signature)) is None:
-                kernel = _build(fusion, self._target, self._built)
+                kernel = _build(fusion, self._target, self._finished)
                 kernel = self._by_signature[signature] = (
                     polled(kernel, fusion.cycles) if self._polls else kernel
                 )
-                if not kernel.inline:
-                    self._built(kernel)
+                self._finished.kernels.append(kernel)
             self._by_fusion[fusion] = kernel
         return self._by_fusion[fusion]
 
 
-def _build(fusion: Fusion, target: Target, built: Built) -> Kernel:
+class _Finished:
+    def __init__(self, built: Built) -> None:
+        self.kernels: list[Kernel] = []
+        self._built = built
+
+    def report(self) -> None:
+        kernels, self.kernels = self.kernels, []
+        self._built(kernels)
+
+
+def _build(fusion: Fusion, target: Target, finished: _Finished) -> Kernel:
+    finished.report()
     parameters = fusion.parameters
     is_tiny = all(surely_le(stage.nest.points, _TINY) for stage in fusion.stages)
     ctx = CodegenContext(target, tiny=is_tiny)
@@ -88,10 +99,10 @@ def _build(fusion: Fusion, target: Target, built: Built) -> Kernel:
         whole = Stage(first.nest, {var: Span(ZERO, var.extent) for var in first.nest.variables}, None)
         for number, bounds in enumerate(parts):
             with ctx.b.when(task.eq(number)):
-                built(_launch_part(ctx, whole, bounds, (), task, fusion.is_sized))
+                _launch_part(ctx, whole, bounds, (), task, fusion.is_sized, finished)
         tasks = len(parts)
     else:
-        _emit_tile(ctx, fusion, task, built)
+        _emit_tile(ctx, fusion, task, finished)
         tasks = fusion.tasks
     inline = is_tiny and not fusion.parallel
     kernel = Kernel(task, tasks, fusion.parallel, inline, len(parameters), ctx.b.local_bytes, ctx.b.body)
@@ -101,7 +112,7 @@ def _build(fusion: Fusion, target: Target, built: Built) -> Kernel:
     return replace(kernel, parallel=may_share, is_sized=True, shares_if=beyond_hand_off(fusion))
 
 
-def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr, built: Built) -> None:
+def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr, finished: _Finished) -> None:
     _define_tiles(ctx, fusion.tiles, task)
     last_reader = {term.value: stage for stage in fusion.stages for term in stage.nest.reads}
     spare: list[Buffer] = []
@@ -110,11 +121,11 @@ def _emit_tile(ctx: CodegenContext, fusion: Fusion, task: Expr, built: Built) ->
             ctx.windows[value] = _staging_window(ctx, value, stage, fusion, spare)
         ctx.epoch = ctx.b.epoch()
         for bounds in (parts := _parts(stage.nest) or [{}] * _is_heavy(stage, fusion, ctx.target)):
-            built(_launch_part(ctx, stage, bounds, fusion.tiles, task, fusion.is_sized))
+            _launch_part(ctx, stage, bounds, fusion.tiles, task, fusion.is_sized, finished)
         if not parts:
             _EMITTERS[stage.nest.pattern](ctx, stage)
-        finished = (ctx.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
-        spare += [buffer for buffer in finished if buffer.space is Space.LOCAL]
+        unneeded = (ctx.windows[value].buffer for value, reader in last_reader.items() if reader is stage)
+        spare += [buffer for buffer in unneeded if buffer.space is Space.LOCAL]
 
 
 def _define_tiles(ctx: CodegenContext, tiles: Sequence[Var], task: Expr) -> None:
@@ -158,7 +169,9 @@ def _launch_part(
     tiles: Sequence[Var],
     task: Expr,
     is_sized: bool,
-) -> Kernel:
+    finished: _Finished,
+) -> None:
+    finished.report()
     inner, number = CodegenContext(ctx.target), ctx.b.allocate(INDEX.itemsize)
     ctx.b.store(number, 0, task)
     passed = _PassedWindows(ctx.windows, number)
@@ -171,7 +184,7 @@ def _launch_part(
         inner.b.symbol(INDEX), 1, False, False, len(passed.buffers), 0, inner.b.body, is_sized=is_sized
     )
     ctx.b.emit(Launch(kernel, tuple(passed.buffers)))
-    return kernel
+    finished.kernels.append(kernel)
 
 
 class _PassedWindows(dict[Value, Window]):

@@ -64,7 +64,7 @@ def build_program(
     bundles: bool = True,
     polls: bool = True,
     shares: bool = False,
-    built: Built = lambda kernel: None,
+    built: Built = lambda kernels: None,
     adds_threads: bool = True,
 ) -> Code:
     """With `shares`, threads may share the steps of loops. That moves some of the actions' slots.

@@ -1,7 +1,7 @@
 """Compiles a module in parts, on other threads, while Python is still writing the rest of it.
 
 Each large kernel is defined in one part, and declared in those that call it. Small functions and tables stay
-private, and are copied to the parts that use them. The parts depend only on the module, not on any timing.
+private, and are copied to the parts that use them. The parts do not depend on any timing.
 """
 
 import bisect
@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Final
 
 from tensorweld.backends.cpu.llvm.objects import object_code
@@ -18,10 +19,12 @@ from tensorweld.backends.cpu.llvm.writer import ModuleWriter
 from tensorweld.runtime.os.machine import usable_cpus
 from tensorweld.target import Target
 
-# In characters. LLVM takes about a millisecond over 1,500, and as long again to start on a part.
-_LEAST_PART: Final = 8000
-_LEAST_MOVED: Final = 2000
-_GROWTH: Final = 24  # A part is at least this fraction of all before it, so a huge program has few.
+# In lines of LLVM IR. Starting on a part takes LLVM as long as 150 do.
+_LEAST_MOVED: Final = 50
+_LEAST_EARLY: Final = 300
+_LEAST_LATE: Final = 500
+_GROWTH: Final = 6  # An early part is at least this fraction of all before it, so a large program has few,
+_ENOUGH: Final = 8000  # but it need not be longer than this.
 _SWITCH_SECONDS: Final = 2e-4
 _KERNEL: Final = re.compile(r"define internal (void @\w+\([^)]*\)) noinline")
 _NAME: Final = re.compile(r"@\w+")
@@ -32,12 +35,12 @@ class Parts(ModuleWriter):
 
     def __init__(self, target: Target, threads: int) -> None:
         super().__init__(target)
-        self._splits = threads > 1 and target.architecture == "x86_64"
+        self._threads = threads if target.architecture == "x86_64" else 1
         self._jobs = _Jobs(threads - 1)
         self._objects: list[bytes] = []
-        self._moved: dict[str, str] = {}  # The declaration of each kernel that has its part.
-        self._pending: list[str] = []
-        self._pending_size = self._moved_size = 0
+        self._declared: dict[str, str] = {}  # The kernels that have their parts.
+        self._pending: dict[str, int] = {}  # Those that may get one, and their lines.
+        self._lines = self._moved_lines = 0
 
     def __enter__(self) -> "Parts":
         return self
@@ -47,34 +50,41 @@ class Parts(ModuleWriter):
 
     def add(self, name: str, text: str) -> None:
         super().add(name, text)
-        if self._splits and len(text) >= _LEAST_MOVED and _KERNEL.match(text):
-            self._pending.append(name)
-            self._pending_size += len(text)
-            if self._pending_size >= max(_LEAST_PART, self._moved_size // _GROWTH):
-                self._hand_over()
-                self._jobs.hire()
+        self._lines += (lines := text.count("\n"))
+        if self._threads > 1 and lines >= _LEAST_MOVED and _KERNEL.match(text):
+            self._pending[name] = lines
+
+    def expect_more(self) -> None:
+        if sum(self._pending.values()) >= min(max(_LEAST_EARLY, self._moved_lines // _GROWTH), _ENOUGH):
+            self._hand_over([list(self._pending)])
+            self._jobs.hire()
 
     def objects(self, chores: Sequence[Callable[[], object]] = ()) -> tuple[bytes, ...]:
         """They make the program when they are loaded together. This thread does the `chores` meanwhile."""
-        self._pending = [f"@{ENTRY}"]
-        self._hand_over()
+        lines = self._lines - self._moved_lines
+        count = max(1, min(self._threads, lines // _LEAST_LATE))
+        groups: list[list[str]] = [[f"@{ENTRY}"], *([] for _ in range(count - 1))]
+        loads = [lines - sum(self._pending.values())] + [0] * (count - 1)
+        for name in sorted(self._pending, key=self._pending.__getitem__, reverse=True):
+            lightest = loads.index(min(loads))
+            groups[lightest].append(name)
+            loads[lightest] += self._pending[name]
+        self._hand_over([group for group in groups if group])
         self._jobs.finish(chores)
         return tuple(self._objects)
 
-    def _hand_over(self) -> None:
-        number, text = len(self._objects), self._part(self._pending)
-
-        def emit() -> None:
-            self._objects[number] = object_code(text, self.target)
-
-        self._objects.append(b"")
-        self._jobs.add(len(text), emit)
+    def _hand_over(self, groups: Sequence[Sequence[str]]) -> None:
+        """Makes a part of each group. Between them they have all the pending kernels."""
         for name in self._pending:
-            self._moved[name] = (
-                f"declare {kernel[1]} #0" if (kernel := _KERNEL.match(self.texts[name])) else ""
-            )
-        self._moved_size += self._pending_size
-        self._pending, self._pending_size = [], 0
+            self._declared[name] = _KERNEL.sub(r"declare \1 #0\n", self.texts[name], 1).partition("\n")[0]
+        self._moved_lines += sum(self._pending.values())
+        self._pending = {}
+        for text in map(self._part, groups):
+            self._objects.append(b"")
+            self._jobs.add(text.count("\n"), partial(self._emit, len(self._objects) - 1, text))
+
+    def _emit(self, number: int, text: str) -> None:
+        self._objects[number] = object_code(text, self.target)
 
     def _part(self, names: Sequence[str]) -> str:
         texts = {name: self.texts[name].replace("define internal ", "define ", 1) for name in names}
@@ -82,7 +92,7 @@ class Parts(ModuleWriter):
         while unread:
             for name in _NAME.findall(unread.pop()):
                 if name in self.texts and name not in texts:
-                    texts[name] = self._moved.get(name) or self.texts[name]
+                    texts[name] = self._declared.get(name) or self.texts[name]
                     unread.append(texts[name])
         return module_text(self, texts.values())
 

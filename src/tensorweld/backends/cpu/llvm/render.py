@@ -72,10 +72,12 @@ def write_program(
     return module_text(module, module.texts.values())
 
 
-def write_early(module: ModuleWriter, kernel: s.Kernel) -> None:
-    """Writes a kernel before its program is finished, unless it must know how much scratch a thread has."""
-    if not kernel.parallel or kernel.local_bytes == 0:
-        _function(module, kernel, 0)
+def write_early(module: ModuleWriter, kernels: Iterable[s.Kernel]) -> None:
+    """Writes kernels before their program is finished, but none that must know the size of a thread's scratch."""
+    for kernel in kernels:
+        if not kernel.inline and (not kernel.parallel or kernel.local_bytes == 0):
+            _function(module, kernel, 0)
+    module.expect_more()
 
 
 def module_text(module: ModuleWriter, definitions: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """The text of an LLVM module as it is being written: names, types, constants and memory."""
 
+import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,6 +13,7 @@ from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space
 from tensorweld.target import Target
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     element = ("float" if dtype is DType.F32 else "double") if dtype.is_float else f"i{dtype.bits}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
@@ -38,6 +40,7 @@ def literal(bits: int, dtype: DType) -> str:
     return "0x" + struct.pack(">d", *struct.unpack(">f", bits.to_bytes(4))).hex().upper()
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def literals(entries: tuple[int, ...], dtype: DType) -> str:
     return ", ".join(f"{type_name(dtype)} {literal(bits, dtype)}" for bits in entries)
 
@@ -64,6 +67,9 @@ class ModuleWriter:
 
     def add(self, name: str, text: str) -> None:
         self.texts[name] = text
+
+    def expect_more(self) -> None:
+        """Says that a kernel will now be built, so there is time to compile those that are written."""
 
 
 class FunctionWriter:

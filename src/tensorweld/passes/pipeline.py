@@ -10,6 +10,7 @@ from tensorweld.ir.ops.collective import ranks_of
 from tensorweld.ir.ops.control import has_seed
 from tensorweld.ir.verifier import verify
 from tensorweld.library.fft import Transforms
+from tensorweld.passes.axes import merge_axes
 from tensorweld.passes.collectives import lower_collectives
 from tensorweld.passes.complex import split_complex
 from tensorweld.passes.dead_code import remove_dead_code
@@ -55,6 +56,7 @@ OPTIMIZE: Final = (
     Pass(unroll_loops, after={count_loops: "only a For is unrolled"}),
     Pass(compare_rectified, after={simplify: "it merges equal thresholds into one value"}),
     Pass(keep_channels_last, after={simplify: "it joins transposes that follow each other"}),
+    Pass(merge_axes, after={simplify: "it joins transposes that follow each other"}),
     *TIDY,
 )
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.expr import (
@@ -37,7 +38,7 @@ _MOST_LIFT = 1 << 20
 BLOCK = 4  # A transpose reads this many neighbours at once.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Window:
     """A box of a tensor, held in row-major order. `origin` is the index of its first element."""
 
@@ -46,7 +47,11 @@ class Window:
     shape: Shape
 
     def address(self, at: Indices) -> Index:
-        return flatten(at, self.shape) - flatten(self.origin, self.shape)
+        return flatten(at, self.shape) - self._start
+
+    @cached_property
+    def _start(self) -> Index:
+        return flatten(self.origin, self.shape)
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,7 @@ class Formula:
         self._ctx = ctx
         self._point = point
         self._indices = dict(point.indices)
+        self._substituted: dict[Index, Index] = {}
         self._values: dict[Term, Expr] = {}
 
     def value(self, wanted: Term) -> Expr:
@@ -55,7 +56,9 @@ class Formula:
         return combine(fn, total, element, dtype, self._ctx.target)
 
     def _index(self, index: Index) -> Index:
-        return index.substitute(self._variable)
+        if (known := self._substituted.get(index)) is None:
+            known = self._substituted[index] = index.substitute(self._variable)
+        return known
 
     def _variable(self, var: Var) -> Index:
         if isinstance(var, Lookup) and var not in self._indices:

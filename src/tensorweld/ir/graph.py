@@ -65,7 +65,7 @@ class Node:
         self.regions = tuple(regions)
         self.where = where
         types = op.infer([operand.type for operand in operands], regions)
-        self.results = tuple(Value(type, self, index) for index, type in enumerate(types))
+        self.results = tuple([Value(type, self, index) for index, type in enumerate(types)])
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

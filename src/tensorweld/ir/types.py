@@ -181,11 +181,12 @@ class TensorType:
 
 def other_axes(rank: int, *taken: Axes) -> Axes:
     """The axes below `rank` that are in none of `taken`, in order."""
-    return tuple(axis for axis in range(rank) if not any(axis in group for group in taken))
+    used = set[int]().union(*taken)
+    return tuple([axis for axis in range(rank) if axis not in used])
 
 
 def pick(shape: Shape, axes: Axes) -> Shape:
-    return tuple(shape[axis] for axis in axes)
+    return tuple([shape[axis] for axis in axes])
 
 
 class Resident:

@@ -27,21 +27,24 @@ _TAKE_REGIONS: Final = (
 )
 
 
-def verify(graph: Graph, blame: str) -> None:
-    """Raises InternalError, naming `blame` as the stage that made the graph, if an invariant fails."""
+def verify(graph: Graph, blame: str, types: bool = True) -> None:
+    """Raises InternalError, naming `blame` as the stage that made the graph, if an invariant fails.
+
+    Checking `types` takes most of the time. A node infers them as it is made, so only changing one spoils them.
+    """
     for part in graph.walk():
-        if fault := _graph_fault(part):
+        if fault := _graph_fault(part, types):
             raise InternalError(f"invalid IR after {blame}: {fault}")
 
 
-def _graph_fault(graph: Graph) -> str | None:
+def _graph_fault(graph: Graph, types: bool) -> str | None:
     defined = set(graph.parameters)
     if any(parameter.node for parameter in graph.parameters):
         return "a parameter is the result of a node"
     if len(defined) != len(graph.parameters):
         return "a parameter is listed twice"
     for position, node in enumerate(graph.nodes):
-        if fault := _node_fault(node, defined):
+        if fault := _node_fault(node, defined) or (types and _type_fault(node)):
             origin = f", from {node.where}" if node.where else ""
             return f"node {position} ({type(node.op).__name__}{origin}) {fault}"
         defined.update(node.results)
@@ -60,6 +63,10 @@ def _node_fault(node: Node, defined: set[Value]) -> str | None:
     for index, result in enumerate(node.results):
         if result.node is not node or result.index != index:
             return f"does not own its result {index}"
+    return None
+
+
+def _type_fault(node: Node) -> str | None:
     try:
         inferred = list(node.op.infer([operand.type for operand in node.operands], node.regions))
     except ShapeError as error:

@@ -77,7 +77,7 @@ def optimize(graph: Graph, watch: Watcher | None = None, exact: bool = False) ->
 
 def tidy(graph: Graph, watch: Watcher | None = None) -> Graph:
     """Takes a graph that was optimized and then lowered."""
-    verify(graph, blame="lowering")
+    verify(graph, blame="lowering", types=False)
     return _run(TIDY, graph, watch)
 
 
@@ -91,7 +91,7 @@ def _run(passes: Sequence[Pass], graph: Graph, watch: Watcher | None) -> Graph:
         if watch:
             watch(step.run.__name__, result)  # Before verifying, so that broken IR is dumped too.
         if result is not graph:
-            verify(result, blame=step.run.__name__)
+            verify(result, blame=step.run.__name__, types=False)
         graph = result
     return graph
 

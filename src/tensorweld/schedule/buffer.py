@@ -20,6 +20,8 @@ class Space(Enum):
     SIZES = auto()  # The call's table of symbolic sizes.
     PRIVATE = auto()  # `at` tells apart a function's small buffers, which may live in registers.
 
+    __hash__ = object.__hash__
+
 
 @dataclass(frozen=True, slots=True)
 class Buffer:

@@ -159,16 +159,18 @@ class Index:
         return weighted_sum(((self, 1), (other, 1))) if other.terms else self + other.offset
 
     def __sub__(self, other: "Index | int") -> "Index":
-        return weighted_sum(((self, 1), (other, -1))) if isinstance(other, Index) else self + -other
+        if not isinstance(other, Index):
+            return self + -other
+        return weighted_sum(((self, 1), (other, -1))) if other.terms else self + -other.offset
 
     def __mul__(self, scale: int) -> "Index":
         return self if scale == 1 else weighted_sum(((self, scale),))
 
     def __floordiv__(self, divisor: int) -> "Index":
-        return self._divide(divisor)[0]
+        return divmod(self, divisor)[0]
 
     def __mod__(self, divisor: int) -> "Index":
-        return self._divide(divisor)[1]
+        return divmod(self, divisor)[1]
 
     def _split(self, factor: int) -> tuple["Index", "Index"]:
         """(a, b) with self = factor * a + b, and as much as is evidently possible in a."""
@@ -178,7 +180,7 @@ class Index:
         carry = split(rest.low, factor)[0]
         return Index(carry, multiples), rest - carry * factor
 
-    def _divide(self, divisor: int) -> tuple["Index", "Index"]:
+    def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
         if not self.terms and not isinstance(divisor, Size):
             return Index(self.offset // divisor), Index(self.offset % divisor)
         whole, rest = self._split(divisor)
@@ -188,7 +190,7 @@ class Index:
         for factor in sorted((x for x in factors if x != 1), key=estimate, reverse=True):
             coarse, fine = rest._split(factor)
             if fine.within(factor):
-                upper, lower = coarse._divide(divisor // factor)
+                upper, lower = divmod(coarse, divisor // factor)
                 return whole + upper, lower * factor + fine
         return whole + Index.of(Division(rest, divisor, False)), Index.of(Division(rest, divisor, True))
 
@@ -254,8 +256,8 @@ def unflatten(position: Index, shape: Shape) -> Indices:
     """The inverse of `flatten`. A position out of range puts only the first index out of range."""
     indices = []
     for size in reversed(shape[1:]):
-        indices.append(position % size)
-        position //= size
+        position, rest = divmod(position, size)
+        indices.append(rest)
     return (position, *reversed(indices)) if shape else ()
 
 

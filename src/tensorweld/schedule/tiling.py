@@ -209,7 +209,7 @@ class Tiler:
             if stage.staged is not None and stage.nest not in self._staged:
                 if not _partitions(stage.staged, stage.nest.results[0], spans):
                     return [], read
-                stages[number] = replace(stage, staged=None)
+                stages[number] = Stage(stage.nest, stage.loops, None)
         return stages, read
 
     def _at_any_size(self, sizes: _Sizes, cost: Callable[[_Sizes], float]) -> Tiling:
@@ -294,7 +294,7 @@ def _candidate_sizes(extent: int, granule: int) -> list[int]:
 
 
 def _moved(choice: _Choice, down: int, up: int = -1) -> _Choice:
-    return tuple(halvings + (loop == down) - (loop == up) for loop, halvings in enumerate(choice))
+    return tuple([halvings + (loop == down) - (loop == up) for loop, halvings in enumerate(choice)])
 
 
 def _descend(choice: _Choice, cycles: Callable[[_Choice], float]) -> _Choice:

@@ -4,7 +4,7 @@ import gc
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -43,6 +43,7 @@ from tensorweld.target import Target
 
 _SLOW_TO_PACK = 4 << 20  # Bytes of weights.
 _SHORT_CYCLES = 200_000
+_FEW_BYTES = 1 << 20  # Of constants.
 _BRIEF_CYCLES = 20_000  # A call this short keeps the GIL: getting it back can take far longer.
 
 _is_paused = False  # Whether `collector_paused` has turned the collector off.
@@ -60,6 +61,12 @@ class Generated:
 
 
 def build_module(graph: Graph, target: Target, options: Options) -> CompiledModule:
+    constants = (node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant))
+    with collector_paused() if sum(op.type.nbytes for op in constants) < _FEW_BYTES else nullcontext():
+        return _compiled(graph, target, options)
+
+
+def _compiled(graph: Graph, target: Target, options: Options) -> CompiledModule:
     packed: list[Array] = []
     with Parts(target, options.threads) as parts:
         generated = generate(graph, target, options, module=parts)
@@ -116,7 +123,7 @@ def generate(
 
     def attempt(may_copy: bool) -> Generated:
         prepared = prepare(graph, target, options.observe, options.exact, may_copy, options.aliases)
-        with collector_paused():  # Not during the passes, whose garbage holds large constants.
+        with collector_paused():  # The passes' garbage may hold large constants.
             return _from_prepared(prepared, module or ModuleWriter(target), options, status, polls)
 
     if options.memory_limit is not None and any(isinstance(x.op, ops.Scatter) for x in graph.all_nodes()):

@@ -1,7 +1,8 @@
 """Estimates the cycles that a tiled kernel takes: arithmetic, memory traffic and load balance."""
 
+import functools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from tensorweld.backends.cpu.lanes import block_steps, sums_side_by_side
@@ -41,6 +42,10 @@ class Estimator:
         self._l2 = target.l2_bytes * tuning.cache
         self.reach = reach
         self.hand_off = HAND_OFF * tuning.hand_off
+        # A search asks these thousands of times.
+        self._panel_values, self._granules = functools.cache(_panel_values), functools.cache(granules)
+        self._nbytes = functools.cache(lambda value: value.type.typical.nbytes)
+        self._rate = functools.cache(self._far_rate)
 
     def cycles(
         self, stages: Sequence[Stage], read: Mapping[Value, Box], tiles: Sequence[Var]
@@ -53,22 +58,21 @@ class Estimator:
         working_set = resident + min(resident / 2, sum(n for x, n in footprint.items() if x not in again))
         beyond_l1 = _ramp(working_set, 0.75 * self._l1, 1.5 * self._l1)
         spill = _ramp(working_set, 0.6 * self._l2, 1.5 * self._l2)
-        busy = count * (sum(map(_arithmetic, stages)) + sum(again.values()) * beyond_l1 * _NEAR_BYTE)
+        arithmetic = {stage: _arithmetic(stage, self._granules(stage.nest)) for stage in stages}
+        busy = count * (sum(arithmetic.values()) + sum(again.values()) * beyond_l1 * _NEAR_BYTE)
         waiting = count * sum(again.values()) * spill * _FAR_BYTE
         streamed = sum(footprint[value] for value in read if value not in again)
         lost = _ramp(resident + streamed, 0.6 * self._l2, 1.5 * self._l2)
-        panels = {value for stage in stages for value in _panel_values(stage.nest)}
-        prefetched = {
-            x: stage for stage in stages if _is_streamed(stage.nest) for x in _panel_values(stage.nest)
-        }
+        products = [(x, stage) for stage in stages for x in self._panel_values(stage.nest)]
+        panels, prefetched = dict(products), {x: stage for x, stage in products if _is_streamed(stage.nest)}
         for value, box in read.items():
             # A tile finds in cache what the tile before it read, unless its own work has pushed that out.
             repeats = _repeats(box, tiles)
-            if value.type.typical.nbytes <= self._l2 / 4:
-                repeats = max(repeats, count * footprint[value] / max(value.type.typical.nbytes, 1) / 2)
+            if (nbytes := self._nbytes(value)) <= self._l2 / 4:
+                repeats = max(repeats, count * footprint[value] / max(nbytes, 1) / 2)
             fetches = count / repeats * (1 + (repeats - 1) * lost)
             if value in prefetched:
-                busy += fetches * _unhidden(footprint[value], _arithmetic(prefetched[value]))
+                busy += fetches * _unhidden(footprint[value], arithmetic[prefetched[value]])
                 continue
             fetching = fetches * self._transfer(value, box, footprint[value])
             # The first rows of a product take in a whole panel at once, faster than it can arrive.
@@ -81,7 +85,7 @@ class Estimator:
         return serial, self.hand_off + serial / 2 * self._imbalance(count, serial)
 
     def granules(self, nest: Nest) -> Mapping[Var, int]:
-        return granules(nest)
+        return self._granules(nest)
 
     def burden(self, value: Value) -> float:
         """What a large materialised value costs beyond its own traffic: it pushes all else out of cache."""
@@ -94,7 +98,7 @@ class Estimator:
 
     def _footprints(self, stages: Sequence[Stage], read: Mapping[Value, Box]) -> dict[Value, int]:
         """Bytes that a tile touches. A gather touches less than the box that it could."""
-        reachable: Counter[Value] = Counter()
+        reachable: dict[Value, int] = defaultdict(int)
         footprint: dict[Value, int] = {}
         for stage in stages:
             nest = stage.nest
@@ -126,7 +130,7 @@ class Estimator:
         seen: set[Value] = set()
         for stage in stages:
             nest = stage.nest
-            panels = _panel_values(nest)
+            panels = self._panel_values(nest)
             for value in self.reach[nest]:
                 passes = _panel_count(stage) if panels and value not in panels else 1
                 if times := passes - (value not in seen):
@@ -144,35 +148,42 @@ class Estimator:
         live: set[Value] = set()
         most = 0.0
         for stage in stages:
-            live.update(value for value in (*self.reach[stage.nest], *stage.nest.results) if value in again)
-            panels = [value for value in _panel_values(stage.nest) if value not in live]
+            live.update([value for value in (*self.reach[stage.nest], *stage.nest.results) if value in again])
+            panels = [value for value in self._panel_values(stage.nest) if value not in live]
             panel = (
                 min(self._l2 / 4, sum(footprint[value] for value in panels) / _panel_count(stage))
                 if panels
                 else 0
             )
-            most = max(most, panel + sum(footprint[value] for value in live))
+            most = max(most, panel + sum(map(footprint.__getitem__, live)))
             live -= {value for value in self.reach[stage.nest] if last[value] is stage}
         return most
 
     def _transfer(self, value: Value, box: Box, nbytes: int) -> float:
         """Cycles to move one box of a tensor that other kernels share."""
-        if value.type.typical.nbytes <= self._l1:
+        if self._nbytes(value) <= self._l1:
             return nbytes * _NEAR_BYTE
         run = value.dtype.itemsize
-        for span, size in zip(reversed(box), reversed(value.type.typical.shape), strict=False):
+        for span, size in zip(reversed(box), reversed(value.shape), strict=False):
             run *= span.extent
-            if span.extent < size:
+            if span.extent < estimate(size):
                 break
-        rate = _NEAR_BYTE + (_FAR_BYTE - _NEAR_BYTE) * _ramp(value.type.typical.nbytes, 0, self._l2 / 2)
-        rate += _FAR_BYTE * _ramp(value.type.typical.nbytes, *_MAIN_MEMORY)
-        return nbytes * (1 + _RUN_BYTES / run) * rate
+        return nbytes * (1 + _RUN_BYTES / run) * self._rate(self._nbytes(value))
+
+    def _far_rate(self, nbytes: int) -> float:
+        """Cycles for each byte of a tensor of this size."""
+        rate = _NEAR_BYTE + (_FAR_BYTE - _NEAR_BYTE) * _ramp(nbytes, 0, self._l2 / 2)
+        return rate + _FAR_BYTE * _ramp(nbytes, *_MAIN_MEMORY)
 
     def _imbalance(self, tiles: int, cycles: float) -> float:
         """How much longer than an even split the busiest core takes."""
-        useful = max(2, int(cycles / (8 * self.hand_off)))
-        shares = ((min(cores, useful), weight) for cores, weight in _CORES.items())
-        return sum(weight * -(-tiles // cores) * cores / tiles for cores, weight in shares)
+        return _imbalance(tiles, max(2, min(int(cycles / (8 * self.hand_off)), max(_CORES))))
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _imbalance(tiles: int, useful: int) -> float:
+    shares = ((min(cores, useful), weight) for cores, weight in _CORES.items())
+    return sum(weight * -(-tiles // cores) * cores / tiles for cores, weight in shares)
 
 
 def scaled_cycles(fusion: Fusion) -> int:
@@ -235,7 +246,7 @@ def _written(stage: Stage) -> Box:
 
 
 def _ramp(x: float, low: float, high: float) -> float:
-    return min(1, max(0, (x - low) / (high - low)))
+    return 0 if x <= low else 1 if x >= high else (x - low) / (high - low)
 
 
 def _repeats(box: Box, tiles: Sequence[Var]) -> float:
@@ -249,10 +260,10 @@ def _repeats(box: Box, tiles: Sequence[Var]) -> float:
     return repeats
 
 
-def _arithmetic(stage: Stage) -> float:
+def _arithmetic(stage: Stage, granules: Mapping[Var, int]) -> float:
     """Cycles for one tile of a stage, counting lanes and rows that it leaves empty."""
     nest, loops = stage.nest, stage.loops
-    steps = granules(nest) if len(nest.vector) <= 1 else {}
+    steps = granules if len(nest.vector) <= 1 else {}
     share = 1.0
     if isinstance(op := nest.node.op, ops.Matmul):
         columns, width = loops[nest.outer[-1]], nest.inner[-1].typical

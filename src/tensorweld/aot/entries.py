@@ -28,16 +28,14 @@ _POLYNOMIAL: Final = 0xEDB88320
 _LARGE: Final = 1 << 20  # An image of this size repays 3 KB more of tables, to be read four bytes at a time.
 
 
-def entry_functions(
-    interface: Interface, offsets: Sequence[Sequence[int]], header: bytes, layout: str
-) -> str:
+def entry_functions(interface: Interface, offsets: Sequence[Sequence[int]], header: bytes) -> str:
     """As LLVM text. `offsets` are those of each body's weights in the image.
 
     `header` is that of the object's own weights file. With none, the image is the symbol `aot.weights`.
     """
     target = interface.target
-    module = Module(target.triple, target.pointer_bytes)
-    module.ir.data_layout = layout
+    frames = ['"frame-pointer"="non-leaf"'] * (target.object_format == "macho")  # Apple's ABI demands it.
+    module = Module(target.triple, target.pointer_bytes, frames)
     module.define(_task, "aot.task", _TASK)
     module.define(_parallel_for, "aot.parallel_for", "void ptr ptr ptr i64")
     module.define(partial(_check_contents, interface.weights_bytes), "aot.check_contents", "i32 ptr")
@@ -52,9 +50,7 @@ def entry_functions(
         run_parallel = partial(_run_parallel, entry, tables, bool(header))
         module.define(run_parallel, f"{entry.run}_parallel", f"{arrays} i32 ptr ptr")
         module.define(partial(_run, entry), entry.run, arrays)
-    # Apple's ABI demands frame pointers, which llvmlite.ir cannot ask for.
-    frames = ' "frame-pointer"="non-leaf"' if target.object_format == "macho" else ""
-    return str(module.ir).replace(" nounwind", " nounwind" + frames)
+    return module.text()
 
 
 def _run(entry: Entry, b: Builder, *arguments: Word) -> Word:

@@ -100,7 +100,7 @@ def _compile(
     offsets = [[image.offsets[x] for x in program.layout.weights] for program in programs]
     # The array is the most aligned, so it needs no padding if it comes first.
     module = parsed(f'target triple = "{target.triple}"\n{array}')
-    module.link_in(parsed(entry_functions(interface, offsets, header, layout)))
+    module.link_in(parsed(entry_functions(interface, offsets, header)))
     for body, program in zip(interface.bodies, programs, strict=True):
         part = parsed(program.llvm)
         part.get_function(ENTRY).name = body.symbol

@@ -30,7 +30,7 @@ _TAKE_REGIONS: Final = (
 def verify(graph: Graph, blame: str, types: bool = True) -> None:
     """Raises InternalError, naming `blame` as the stage that made the graph, if an invariant fails.
 
-    Checking `types` takes most of the time. A node infers them as it is made, so only changing one spoils them.
+    Checking `types` takes most of the time. Each node infers its own, so only a changed node can fail that.
     """
     for part in graph.walk():
         if fault := _graph_fault(part, types):

@@ -1,4 +1,4 @@
-"""A small structured language over llvmlite.ir, for the native code around a program.
+"""A small structured language that writes LLVM IR, for the native code around a program.
 
 A value is a word: an integer as wide as a pointer, which serves for both. On every supported host they travel
 in the same registers, so a C function is just an address. Code for other targets gives each function a
@@ -12,16 +12,13 @@ signature, such as "i32 ptr word": the result and then the parameters. Indentati
 """
 
 import ctypes
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Final, NamedTuple, TypeAlias, Union
 
-from llvmlite import ir
-
 WORD: Final = 8  # Bytes, on a host.
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 Operand: TypeAlias = Union["Word", int]
 Body: TypeAlias = Callable[..., Operand | None]
@@ -47,62 +44,66 @@ _REGISTERS: Final[Mapping[str, _Register]] = {
 }
 
 
-def _arithmetic(instruction: str) -> Callable[["Word", Operand], "Word"]:
+def _arithmetic(instruction: str, result: str = "") -> Callable[["Word", Operand], "Word"]:
     def emit(self: "Word", other: Operand) -> "Word":
         b = self.builder
-        return Word(b, getattr(b.ir, instruction)(self.value, b.value(other, self.value.type)))
+        return b.emit(result or self.type, f"{instruction} {self}, {b.value(other, self.type).name}")
 
     return emit
 
 
-def _comparison(operator: str, instruction: str = "icmp_signed") -> Callable[["Word", Operand], "Word"]:
-    def emit(self: "Word", other: Operand) -> "Word":
-        b = self.builder
-        return Word(b, getattr(b.ir, instruction)(operator, self.value, b.value(other, self.value.type)))
-
-    return emit
-
-
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Word:
-    """A signed integer, an address or a comparison's result. `address[offset]` counts in bytes."""
+    """A signed integer, an address or a comparison's result. `address[offset]` counts in bytes.
+
+    Its type and name are as LLVM spells them, and `str` gives both.
+    """
 
     builder: "Builder"
-    value: ir.Value
+    type: str
+    name: str
 
     __add__ = _arithmetic("add")
     __sub__ = _arithmetic("sub")
     __mul__ = _arithmetic("mul")
     __floordiv__ = _arithmetic("udiv")
-    __and__ = _arithmetic("and_")
-    __or__ = _arithmetic("or_")
+    __mod__ = _arithmetic("urem")
+    __and__ = _arithmetic("and")
+    __or__ = _arithmetic("or")
     __xor__ = _arithmetic("xor")
     __lshift__ = _arithmetic("shl")
     __rshift__ = _arithmetic("lshr")
-    __lt__ = _comparison("<")
-    __le__ = _comparison("<=")
-    __gt__ = _comparison(">")
-    __ge__ = _comparison(">=")
-    below = _comparison("<", "icmp_unsigned")
-    equals = _comparison("==")
-    differs = _comparison("!=")
+    __lt__ = _arithmetic("icmp slt", "i1")
+    __le__ = _arithmetic("icmp sle", "i1")
+    __gt__ = _arithmetic("icmp sgt", "i1")
+    __ge__ = _arithmetic("icmp sge", "i1")
+    below = _arithmetic("icmp ult", "i1")
+    equals = _arithmetic("icmp eq", "i1")
+    differs = _arithmetic("icmp ne", "i1")
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def bits(self) -> int:
+        return int(self.type[1:])
 
     def __bool__(self) -> bool:
         raise TypeError("a Word has no value until the code runs: use Builder.when")
 
     def __getitem__(self, offset: Operand) -> "Word":
-        return self.load(offset, self.builder.module.word.width)
+        return self.load(offset, 8 * self.builder.module.word_bytes)
 
     def __setitem__(self, offset: Operand, value: Operand) -> None:
-        self.builder.ir.store(self.builder.value(value), self._pointer(offset))
+        self.store(offset, self.builder.value(value))
 
     def load(self, offset: Operand, bits: int) -> "Word":
         """An integer of this width, which arithmetic on it keeps."""
-        return Word(self.builder, self.builder.ir.load(self._pointer(offset, ir.IntType(bits))))
+        return self.builder.emit(f"i{bits}", f"load i{bits}, {self.pointer(offset)}")
 
     def store(self, offset: Operand, value: "Word") -> None:
         """An integer of any width."""
-        self.builder.ir.store(value.value, self._pointer(offset, value.value.type))
+        self.builder.emit("void", f"store {value}, {self.pointer(offset)}")
 
     def load_int(self, offset: Operand) -> "Word":
         """Load a 32-bit C int."""
@@ -110,18 +111,22 @@ class Word:
 
     def as_int(self) -> "Word":
         """The C int that a function returned, as a word. The upper half of its register is arbitrary."""
-        return self.resized(32).resized(self.builder.module.word.width)
+        return self.resized(32).resized(8 * self.builder.module.word_bytes)
 
     def resized(self, bits: int) -> "Word":
-        emit = self.builder.ir.sext if bits > self.value.type.width else self.builder.ir.trunc
-        return Word(self.builder, emit(self.value, ir.IntType(bits)))
+        return self.cast("sext" if bits > self.bits else "trunc", f"i{bits}")
+
+    def cast(self, instruction: str, type: str) -> "Word":
+        return self if type == self.type else self.builder.emit(type, f"{instruction} {self} to {type}")
 
     def load_atomic(self, offset: Operand) -> "Word":
-        return Word(self.builder, self.builder.ir.load_atomic(self._pointer(offset), "seq_cst", WORD))
+        load = f"load atomic {self.type}, {self.pointer(offset)} seq_cst, align {WORD}"
+        return self.builder.emit(self.type, load)
 
     def publish(self, offset: Operand, value: Operand) -> None:
         """Store with release ordering: whoever sees the value also sees everything written before it."""
-        self.builder.ir.store_atomic(self.builder.value(value), self._pointer(offset), "release", WORD)
+        b = self.builder
+        b.emit("void", f"store atomic {b.value(value)}, {self.pointer(offset)} release, align {WORD}")
 
     def exchange(self, offset: Operand, value: Operand) -> "Word":
         """Store atomically, and give the old value."""
@@ -134,73 +139,117 @@ class Word:
     def replace(self, offset: Operand, old: Operand, new: Operand) -> "Word":
         """Compare and swap, and say whether it did."""
         b = self.builder
-        outcome = b.ir.cmpxchg(self._pointer(offset), b.value(old), b.value(new), "seq_cst")
-        return Word(b, b.ir.extract_value(outcome, 1))
+        swap = f"cmpxchg {self.pointer(offset)}, {b.value(old)}, {b.value(new)} seq_cst seq_cst"
+        return b.emit("i1", f"extractvalue {b.emit(f'{{{self.type}, i1}}', swap)}, 1")
 
     def _update(self, operation: str, offset: Operand, value: Operand) -> "Word":
         b = self.builder
-        return Word(b, b.ir.atomic_rmw(operation, self._pointer(offset), b.value(value), "seq_cst"))
+        return b.emit(self.type, f"atomicrmw {operation} {self.pointer(offset)}, {b.value(value)} seq_cst")
 
-    def _pointer(self, offset: Operand, pointee: ir.Type | None = None) -> ir.Value:
-        address = self + offset if isinstance(offset, Word) or offset else self
-        return self.builder.ir.inttoptr(address.value, (pointee or self.value.type).as_pointer())
+    def pointer(self, offset: Operand = 0) -> "Word":
+        """The address as a `ptr`, which only instructions and `as_word` take."""
+        return (self + offset if isinstance(offset, Word) or offset else self).cast("inttoptr", "ptr")
 
 
 @dataclass(frozen=True, slots=True)
 class Variable:
-    builder: "Builder"
-    slot: ir.Value
+    type: str
+    slot: Word
 
     def get(self) -> Word:
-        return Word(self.builder, self.builder.ir.load(self.slot))
+        return self.slot.builder.emit(self.type, f"load {self.type}, {self.slot}")
 
     def set(self, value: Operand) -> None:
-        self.builder.ir.store(self.builder.value(value, self.slot.allocated_type), self.slot)
+        b = self.slot.builder
+        b.emit("void", f"store {b.value(value, self.type)}, {self.slot}")
+
+
+@dataclass(slots=True)
+class Function:
+    """One with no lines is only declared."""
+
+    name: str
+    result: str
+    parameters: list[str]
+    attributes: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+
+    def text(self, linkage: str = "dso_local") -> str:
+        if not self.lines:
+            return f'declare {self.result} @"{self.name}"({", ".join(self.parameters)})'
+        result = "signext i32" if self.result == "i32" else self.result
+        parameters = ", ".join(f"{_extended(type)} %p{at}" for at, type in enumerate(self.parameters))
+        head = f'define {linkage} {result} @"{self.name}"({parameters}) {" ".join(self.attributes)} {{'
+        return "\n".join([head, *self.lines, "}"])
+
+
+def _extended(type: str) -> str:
+    return "i32 signext" if type == "i32" else type  # RISC-V's ABI demands it.
 
 
 class Builder:
     """Emits the body of one function."""
 
-    def __init__(self, module: "Module", function: ir.Function) -> None:
+    def __init__(self, module: "Module", function: Function) -> None:
         self.module = module
-        entry, body = function.append_basic_block(), function.append_basic_block()
-        self._entry = ir.IRBuilder(entry)
-        self._entry.position_before(self._entry.branch(body))
-        self.ir = ir.IRBuilder(body)
-        self._loop_exits: list[ir.Block] = []
+        self.function = function
+        self._lines = function.lines
+        self._lines.append("start:")
+        self._names = self._allocas = 0
+        self._loop_exits: list[str] = []
 
-    def value(self, operand: Operand, type: ir.Type | None = None) -> ir.Value:
+    def emit(self, type: str, instruction: str) -> Word:
+        """Adds any instruction, whose result has this type."""
+        name = self._fresh()
+        self._lines.append(instruction if type == "void" else f"%{name} = {instruction}")
+        return Word(self, type, f"%{name}")
+
+    def _fresh(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+    def value(self, operand: Operand, type: str = "") -> Word:
         """A number takes the type, which by default is that of a word."""
-        return operand.value if isinstance(operand, Word) else (type or self.module.word)(int(operand))
+        if isinstance(operand, Word):
+            return operand
+        if type.startswith("<"):
+            return Word(self, type, f"splat ({type.split()[-1][:-1]} {int(operand)})")
+        return Word(self, type or self.module.word, str(int(operand)))
 
     def word(self, constant: int, bits: int | None = None) -> Word:
-        return Word(self, self.value(constant, bits and ir.IntType(bits)))
+        return self.value(constant, f"i{bits}" if bits else "")
 
     def variable(self, initial: Operand) -> Variable:
-        variable = Variable(self, self._entry.alloca(self.value(initial).type))
+        type = self.value(initial).type
+        variable = Variable(type, self._at_start(f"alloca {type}"))
         variable.set(initial)
         return variable
 
     def stack(self, words: Operand, bits: int | None = None) -> Word:
         """The address of memory that lasts until the function returns."""
-        place = self.ir if isinstance(words, Word) else self._entry
-        return self.as_word(place.alloca(ir.IntType(bits) if bits else self.module.word, self.value(words)))
+        alloca = f"alloca {f'i{bits}' if bits else self.module.word}, {self.value(words)}"
+        return self.as_word(self.emit("ptr", alloca) if isinstance(words, Word) else self._at_start(alloca))
+
+    def _at_start(self, alloca: str) -> Word:
+        name = f"%{self._fresh()}"
+        self._allocas += 1
+        self._lines.insert(self._allocas, f"{name} = {alloca}")
+        return Word(self, "ptr", name)
 
     def data(self, data: bytes, alignment: int = 1) -> Word:
         """The address of constant bytes."""
-        module, type = self.module.ir, ir.ArrayType(_I8, len(data))
-        variable = ir.GlobalVariable(module, type, module.get_unique_name("data"))
-        variable.linkage, variable.global_constant = "private", True
-        variable.initializer, variable.align = type(bytearray(data)), alignment
-        return self.as_word(variable)
+        escaped = "".join(f"\\{byte:02X}" for byte in data)
+        definition = f'private constant [{len(data)} x i8] c"{escaped}", align {alignment}'
+        self.module.globals[name := f"data.{len(self.module.globals)}"] = definition
+        return self._symbol(name)
 
     def text(self, string: str) -> Word:
         return self.data(string.encode() + b"\0")
 
     def select(self, condition: Word, if_true: Operand, if_false: Operand) -> Word:
-        type = next((x.value.type for x in (if_true, if_false) if isinstance(x, Word)), None)
-        choices = self.value(if_true, type), self.value(if_false, type)
-        return Word(self, self.ir.select(self._truth(condition), *choices))
+        type = next((x.type for x in (if_true, if_false) if isinstance(x, Word)), self.module.word)
+        choices = f"{self.value(if_true, type)}, {self.value(if_false, type)}"
+        return self.emit(type, f"select {self._truth(condition)}, {choices}")
 
     def minimum(self, x: Word, y: Operand) -> Word:
         return self.select(x < y, x, y)
@@ -209,40 +258,44 @@ class Builder:
         return self.select(x > y, x, y)
 
     def floor_divide(self, x: Word, positive: Word) -> Word:
-        flip = self.select(x < 0, self.word(-1, x.value.type.width), 0)  # Then x // y is ~(~x // y).
+        flip = self.select(x < 0, self.word(-1, x.bits), 0)  # Then x // y is ~(~x // y).
         return ((x ^ flip) // positive) ^ flip
 
     def call(self, function: Operand | Body | str, *arguments: Operand, signature: str = "") -> Word:
         """Call the C function at an address, a body, which is compiled once as a function, or a symbol."""
         if isinstance(function, Word | int):
-            pointer = self.module.function_type(signature, len(arguments)).as_pointer()
-            callee = self.ir.inttoptr(self.value(function), pointer)
+            callee = self.value(function).pointer().name
+            result, *parameters = self.module.types(signature, len(arguments))
         else:
-            callee = self.module.function(function, signature)
-        values = list(map(self._passed, arguments, callee.function_type.args))
-        extended = {at: ("signext",) for at, x in enumerate(values) if x.type == _I32}
-        return Word(self, self.ir.call(callee, values, arg_attrs=extended))
+            named = self.module.function(function, signature)
+            callee, result, parameters = f'@"{named.name}"', named.result, named.parameters
+        passed = ", ".join(f"{_extended(x.type)} {x.name}" for x in map(self._passed, arguments, parameters))
+        return self.as_word(self.emit(result, f"call {result} {callee}({passed})"))
 
-    def _passed(self, operand: Operand, type: ir.Type) -> ir.Value:
-        if isinstance(type, ir.PointerType):
-            return self.ir.inttoptr(self.value(operand), type)
-        return operand.resized(type.width).value if isinstance(operand, Word) else type(int(operand))
+    def _passed(self, operand: Operand, type: str) -> Word:
+        if type == "ptr":
+            return self.value(operand).pointer()
+        value = self.value(operand, type)
+        return value if value.type == type else value.resized(int(type[1:]))
 
-    def as_word(self, value: ir.Value) -> Word:
-        is_pointer = isinstance(value.type, ir.PointerType)
-        return Word(self, self.ir.ptrtoint(value, self.module.word) if is_pointer else value)
+    def as_word(self, value: Word) -> Word:
+        return value.cast("ptrtoint", self.module.word) if value.type == "ptr" else value
 
     def address(self, function: Body | str) -> Word:
-        return self.as_word(self.module.function(function))
+        return self._symbol(self.module.function(function).name)
 
     def external(self, home: str, name: str) -> Word:
         """An address that is found when the code is loaded, so that the code suits any process."""
-        module, symbol = self.module.ir, f"{home}.{name}"
-        return self.as_word(module.globals.get(symbol) or ir.GlobalVariable(module, _I8, symbol))
+        if (symbol := f"{home}.{name}") not in self.module.functions:
+            self.module.globals[symbol] = "external global i8"
+        return self._symbol(symbol)
+
+    def _symbol(self, name: str) -> Word:
+        return self.as_word(Word(self, "ptr", f'@"{name}"'))
 
     def fence(self) -> None:
         """Finish earlier stores before starting later loads."""
-        self.ir.fence("seq_cst")
+        self.emit("void", "fence seq_cst")
 
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""
@@ -265,33 +318,33 @@ class Builder:
 
     def give(self, result: Operand = 0) -> None:
         """Return from the function. This must be the last statement of its block."""
-        type = self.ir.function.return_value.type
-        if type == ir.VoidType():
-            self.ir.ret_void()
-        else:
-            self.ir.ret(self._passed(result, type))
+        type = self.function.result
+        self._lines.append("ret void" if type == "void" else f"ret {self._passed(result, type)}")
 
     @contextmanager
     def when(self, condition: Word) -> Iterator[None]:
         """Run the body if a comparison holds, or a word is not zero."""
-        with self.ir.if_then(self._truth(condition)):
-            yield
+        then, end = self._fresh(), self._fresh()
+        self._lines += [f"br {self._truth(condition)}, label %{then}, label %{end}", f"{then}:"]
+        yield
+        self._jump(end, end)
 
     @contextmanager
     def forever(self) -> Iterator[None]:
-        start, end = self.ir.append_basic_block(), self.ir.append_basic_block()
-        self.ir.branch(start)
-        self.ir.position_at_end(start)
+        start, end = self._fresh(), self._fresh()
+        self._jump(start, start)
         self._loop_exits.append(end)
         yield
-        self._loop_exits.pop()
-        self.ir.branch(start)
-        self.ir.position_at_end(end)
+        self._jump(start, self._loop_exits.pop())
 
     def break_if(self, condition: Word) -> None:
-        onward = self.ir.append_basic_block()
-        self.ir.cbranch(self._truth(condition), self._loop_exits[-1], onward)
-        self.ir.position_at_end(onward)
+        end, onward = self._loop_exits[-1], self._fresh()
+        self._lines += [f"br {self._truth(condition)}, label %{end}, label %{onward}", f"{onward}:"]
+
+    def _jump(self, target: str, following: str) -> None:
+        if not self._lines[-1].startswith("ret "):
+            self._lines.append(f"br label %{target}")
+        self._lines.append(f"{following}:")
 
     @contextmanager
     def loop(self, stop: Operand, *, start: Operand = 0) -> Iterator[Word]:
@@ -302,42 +355,45 @@ class Builder:
             yield index
             counter.set(index + 1)
 
-    def _truth(self, condition: Word) -> ir.Value:
-        return (condition.differs(0) if condition.value.type.width > 1 else condition).value
+    def _truth(self, condition: Word) -> Word:
+        return condition if condition.type == "i1" else condition.differs(0)
 
 
 class Module:
-    """Functions and constants for one target."""
+    """Functions and constants for one target. Each function that it defines has the `attributes`."""
 
-    def __init__(self, triple: str, word_bytes: int = WORD) -> None:
-        self.ir = ir.Module()
-        self.ir.triple = triple
+    def __init__(self, triple: str, word_bytes: int = WORD, attributes: Sequence[str] = ()) -> None:
         self.architecture = triple.partition("-")[0].replace("arm64", "aarch64")
-        self.word_bytes, self.word = word_bytes, ir.IntType(8 * word_bytes)
+        self.word_bytes, self.word = word_bytes, f"i{8 * word_bytes}"
+        self.functions: dict[str, Function] = {}
+        self.globals: dict[str, str] = {}
+        self._triple, self._attributes = triple, attributes
 
-    def function_type(self, signature: str, arity: int = 0) -> ir.FunctionType:
+    def text(self) -> str:
+        variables = (f'@"{name}" = {definition}' for name, definition in self.globals.items())
+        functions = (function.text() for function in self.functions.values())
+        return "\n".join([f'target triple = "{self._triple}"', *variables, *functions])
+
+    def types(self, signature: str, arity: int = 0) -> list[str]:
         """With no signature, it takes `arity` words and gives one."""
-        types = {"void": ir.VoidType(), "i32": _I32, "i64": _I64, "ptr": _I8.as_pointer(), "word": self.word}
-        result, *parameters = (types[name] for name in signature.split() or ["word"] * (1 + arity))
-        return ir.FunctionType(result, parameters)
+        return signature.replace("word", self.word).split() or [self.word] * (1 + arity)
 
-    def function(self, which: Body | str, signature: str = "", arity: int = 0) -> ir.Function:
+    def function(self, which: Body | str, signature: str = "", arity: int = 0) -> Function:
         """A symbol that is not in the module yet is declared."""
         if callable(which):
             return self.define(which, which.__name__)
-        return self.ir.globals.get(which) or ir.Function(self.ir, self.function_type(signature, arity), which)
+        if which not in self.functions:
+            result, *parameters = self.types(signature, arity)
+            self.functions[which] = Function(which, result, parameters)
+        return self.functions[which]
 
-    def define(self, body: Body, name: str, signature: str = "") -> ir.Function:
+    def define(self, body: Body, name: str, signature: str = "") -> Function:
         """Emits it only once."""
         function = self.function(name, signature, 0 if signature else body.__code__.co_argcount - 1)
-        if function.is_declaration:
-            function.linkage = "dso_local"
-            function.attributes.add("nounwind")
-            for x in (function.return_value, *function.args):
-                if x.type == _I32:
-                    x.add_attribute("signext")  # RISC-V's ABI demands it.
+        if not function.lines:
+            function.attributes += ["nounwind", *self._attributes]
             b = Builder(self, function)
-            result = body(b, *map(b.as_word, function.args))
+            result = body(b, *(b.as_word(Word(b, x, f"%p{at}")) for at, x in enumerate(function.parameters)))
             b.give(0 if result is None else result)
         return function
 

@@ -6,13 +6,12 @@ numbers and, for an array, its length. Floats are `first + second * x`, and inte
 """
 
 import functools
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum, auto
 from typing import Final, TypeAlias
-
-from llvmlite import ir
 
 from tensorweld.ir.callbacks import Callback
 from tensorweld.ir.ops.effects import DRAW
@@ -33,8 +32,7 @@ from tensorweld.runtime.native.generators import (
 from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.native.records import Record, Tables
 
-Real: TypeAlias = ir.Value
-_REAL: Final = ir.DoubleType()
+Real: TypeAlias = Word  # A double, which only the functions here work on.
 _LOW_HALF: Final = 0xFFFF_FFFF
 _TWISTER_LAG: Final = 397
 _LANES: Final = 4
@@ -82,10 +80,8 @@ def scalar_draw(kind: str, triple: str) -> dict[str, str]:
         return result.get()
 
     module = Module(triple)
-    module.define(draw, f"draw.{kind}").attributes.add("inlinehint")
-    for function in module.ir.functions:
-        function.linkage = "" if function.is_declaration else "internal"
-    return {x.name.removeprefix("llvm."): str(x).strip() for x in module.ir.functions}
+    module.define(draw, f"draw.{kind}").attributes.append("inlinehint")
+    return {name.removeprefix("llvm."): x.text("internal") for name, x in module.functions.items()}
 
 
 def _draw(kind: str, needs: Word, stream: Word, first: Word, second: Word, out: "_Results") -> None:
@@ -110,31 +106,36 @@ class _Results:
 
 
 def _widened(x: Word, bits: int = 64) -> Word:
-    return Word(x.builder, x.builder.ir.zext(x.value, ir.IntType(bits)))
+    return x.cast("zext", f"i{bits}")
 
 
 def _real(x: Word) -> Real:
-    return x.builder.ir.bitcast(x.value, _REAL)
+    return x.cast("bitcast", "double")
 
 
-def _word(b: Builder, x: Real) -> Word:
-    return Word(b, b.ir.bitcast(x, ir.IntType(64)))
+def _word(x: Real) -> Word:
+    return x.cast("bitcast", "i64")
 
 
-def _call_for_real(function: Word, argument: ir.Value) -> Real:
-    emit = function.builder.ir
-    pointer = ir.FunctionType(_REAL, [argument.type]).as_pointer()
-    return emit.call(emit.inttoptr(function.value, pointer), [argument])
+def _apply(instruction: str, x: Real | float, y: Real | float) -> Real:
+    b = next(z.builder for z in (x, y) if isinstance(z, Word))
+    first, second = (z.name if isinstance(z, Word) else "0x" + struct.pack(">d", z).hex() for z in (x, y))
+    return b.emit(
+        "i1" if instruction.startswith("fcmp") else "double", f"{instruction} double {first}, {second}"
+    )
+
+
+def _call_for_real(function: Word, argument: Word) -> Real:
+    return function.builder.call(function, argument, signature=f"double {argument.type}")
 
 
 def _mark_rare(b: Builder) -> None:
-    b.ir.function.attributes.add("noinline")
-    b.ir.function.attributes.add("cold")
+    b.function.attributes += ["noinline", "cold"]
 
 
 def _fraction(x: Word) -> Real:
     """Of 53 random bits."""
-    return x.builder.ir.fmul(x.builder.ir.sitofp(x.value, _REAL), _REAL(2.0**-53))
+    return _apply("fmul", x.cast("sitofp", "double"), 2.0**-53)
 
 
 # Bit generators.
@@ -168,7 +169,7 @@ class _Other(_Bits):
         return self.b.call(self._function(Interface.NEXT_UINT64), self.state)
 
     def uniform(self) -> Real:
-        return _call_for_real(self._function(Interface.NEXT_DOUBLE), self.state.value)
+        return _call_for_real(self._function(Interface.NEXT_DOUBLE), self.state)
 
 
 class _MersenneTwister(_Bits):
@@ -197,13 +198,12 @@ def twist(b: Builder, state: Word) -> None:
     _mark_rare(b)
 
     def renew(at: Word, following: int, lagged: int, lanes: int) -> None:
-        type = ir.VectorType(ir.IntType(32), lanes)
-        places = [
-            b.ir.inttoptr((state + (at + k) * 4).value, type.as_pointer()) for k in (0, following, lagged)
-        ]
-        own, after, far = (Word(b, b.ir.load(place, align=4)) for place in places)
+        type, places = f"<{lanes} x i32>", [state.pointer((at + k) * 4) for k in (0, following, lagged)]
+        own, after, far = (b.emit(type, f"load {type}, {place}, align 4") for place in places)
         joined = (own & 0x8000_0000) | (after & 0x7FFF_FFFF)
-        b.ir.store((far ^ (joined >> 1) ^ ((joined & 1) * -1 & 0x9908_B0DF)).value, places[0], align=4)
+        b.emit(
+            "void", f"store {far ^ (joined >> 1) ^ ((joined & 1) * -1 & 0x9908_B0DF)}, {places[0]}, align 4"
+        )
 
     turn, last = TWISTER_WORDS - _TWISTER_LAG, TWISTER_WORDS - 1
     for start, stop, lagged in (0, turn, _TWISTER_LAG), (turn, last, -turn):
@@ -245,8 +245,7 @@ class _Pcg64(_Bits):
 
 
 def _moved(x: Real, shift: Word, scale: Word) -> Word:
-    b = shift.builder
-    return _word(b, b.ir.fadd(_real(shift), b.ir.fmul(_real(scale), x)))
+    return _word(_apply("fadd", _real(shift), _apply("fmul", _real(scale), x)))
 
 
 def _scaled(standard: Callable[[_Bits], Real], bits: _Bits, shift: Word, scale: Word, out: _Results) -> None:
@@ -259,8 +258,7 @@ def _log(bits: _Bits, x: Real) -> Real:
 
 
 def _inverted_exponential(bits: _Bits) -> Real:
-    emit = bits.b.ir
-    return emit.fneg(_log(bits, emit.fsub(_REAL(1), bits.uniform())))
+    return bits.b.emit("double", f"fneg {_log(bits, _apply('fsub', 1, bits.uniform()))}")
 
 
 def _ziggurat(shape: Ziggurat, bits: _Bits) -> Real:
@@ -268,7 +266,7 @@ def _ziggurat(shape: Ziggurat, bits: _Bits) -> Real:
     b, word = bits.b, bits.next64()
     row = bits.needs[Needs.TABLE] + (word >> shape.layer_at & LAYERS - 1) * (2 * WORD)
     size = word >> shape.size_at & (1 << shape.size_bits) - 1
-    plain = _word(b, b.ir.fmul(b.ir.sitofp(size.value, _REAL), _real(row[0])))
+    plain = _word(_apply("fmul", size.cast("sitofp", "double"), _real(row[0])))
     result = b.variable(plain if shape.sign_at is None else plain | word >> shape.sign_at << 63)
     with b.when(size >= row[WORD]):
         result.set(b.call(replayed, bits.needs[Needs.FUNCTION], bits.stream[Stream.INTERFACE], word))
@@ -279,9 +277,10 @@ def replayed(b: Builder, function: Word, source: Word, first: Word) -> Word:
     _mark_rare(b)
     replay = b.stack(_Replay.FIRST // WORD + 1)
     replay[Interface.STATE], replay[_Replay.SOURCE] = replay, source
-    replay[Interface.NEXT_UINT64], replay[Interface.NEXT_DOUBLE] = b.address(replay_word), _replay_real(b)
+    b.module.define(replay_real, "replay_real", "double word")
+    replay[Interface.NEXT_UINT64], replay[Interface.NEXT_DOUBLE] = map(b.address, (replay_word, replay_real))
     replay[_Replay.IS_DUE], replay[_Replay.FIRST] = True, first
-    return _word(b, _call_for_real(function, replay.value))
+    return _word(_call_for_real(function, replay))
 
 
 class _Replay(IntEnum):
@@ -300,13 +299,9 @@ def replay_word(b: Builder, replay: Word) -> Word:
     return b.call(source[Interface.NEXT_UINT64], source[Interface.STATE])
 
 
-def _replay_real(b: Builder) -> Word:
-    module = b.module.ir
-    function = ir.Function(module, ir.FunctionType(_REAL, [b.module.word]), "replay_real")
-    function.linkage, inner = "internal", Builder(b.module, function)
-    source = Word(inner, function.args[0])[_Replay.SOURCE]
-    inner.ir.ret(_call_for_real(source[Interface.NEXT_DOUBLE], source[Interface.STATE].value))
-    return b.as_word(function)
+def replay_real(b: Builder, replay: Word) -> Real:
+    source = replay[_Replay.SOURCE]
+    return _call_for_real(source[Interface.NEXT_DOUBLE], source[Interface.STATE])
 
 
 def _polar(bits: _Bits, shift: Word, scale: Word, out: _Results) -> None:
@@ -330,33 +325,31 @@ def _polar(bits: _Bits, shift: Word, scale: Word, out: _Results) -> None:
         first, second = _gaussians(bits, pair)
         start[(left - 1) * WORD] = _moved(first, shift, scale)
         spare.store(Spare.IS_HELD, b.word(1, 32))
-        spare[Spare.VALUE] = _word(b, second)
+        spare[Spare.VALUE] = _word(second)
 
 
 def _points_in_circle(bits: _Bits, start: Word, count: Operand) -> None:
     """A point outside is simply written over by the next, so no branch is mispredicted."""
-    b, emit = bits.b, bits.b.ir
+    b = bits.b
     found = b.variable(0)
     with b.forever():
         b.break_if(found.get() >= count)
-        x, y = (emit.fsub(emit.fmul(_REAL(2), bits.uniform()), _REAL(1)) for _ in range(2))
-        pair, square = start + found.get() * (2 * WORD), _square(b, x, y)
-        pair[0], pair[WORD] = _word(b, y), _word(b, x)
-        is_inside = emit.and_(
-            *(emit.fcmp_ordered(test, square, _REAL(z)) for test, z in (("<", 1), (">", 0)))
-        )
-        found.set(found.get() + _widened(Word(b, is_inside)))
+        x, y = (_apply("fsub", _apply("fmul", 2, bits.uniform()), 1) for _ in range(2))
+        pair, square = start + found.get() * (2 * WORD), _square(x, y)
+        pair[0], pair[WORD] = _word(y), _word(x)
+        found.set(found.get() + _widened(_apply("fcmp olt", square, 1) & _apply("fcmp ogt", square, 0)))
 
 
-def _square(b: Builder, x: Real, y: Real) -> Real:
-    return b.ir.fadd(b.ir.fmul(x, x), b.ir.fmul(y, y))
+def _square(x: Real, y: Real) -> Real:
+    return _apply("fadd", _apply("fmul", x, x), _apply("fmul", y, y))
 
 
 def _gaussians(bits: _Bits, pair: Word) -> tuple[Real, Real]:
-    b, x, y = pair.builder, _real(pair[0]), _real(pair[WORD])
-    square, root = _square(b, x, y), b.module.ir.declare_intrinsic("llvm.sqrt", [_REAL])
-    factor = b.ir.call(root, [b.ir.fdiv(b.ir.fmul(_REAL(-2), _log(bits, square)), square)])
-    return b.ir.fmul(factor, x), b.ir.fmul(factor, y)
+    x, y = _real(pair[0]), _real(pair[WORD])
+    square = _square(x, y)
+    ratio = _apply("fdiv", _apply("fmul", -2, _log(bits, square)), square)
+    factor = pair.builder.call("llvm.sqrt.f64", ratio, signature="double double")
+    return _apply("fmul", factor, x), _apply("fmul", factor, y)
 
 
 # Integers.
@@ -379,7 +372,7 @@ def _integers(method: _Method, bits: _Bits, least: Word, most: Word, out: _Resul
 def _masked(bits: _Bits, span: Word, width: int) -> Word:
     """Keeps as many bits as the span has, until they are within it."""
     b = bits.b
-    mask = b.word(-1) >> Word(b, b.ir.ctlz(span.value, ir.IntType(1)(1)))
+    mask = b.word(-1) >> b.call("llvm.ctlz.i64", span, 1, signature="i64 i64 i1")
     found = b.variable(0)
     with b.forever():
         found.set((bits.next32() if width == 32 else bits.next64()) & mask)
@@ -398,7 +391,7 @@ def _multiplied(bits: _Bits, span: Word, width: int) -> Word:
         is_fair = b.variable(span.below(low.resized(64)) | (choices >> width).differs(0))
         with b.when(is_fair.get() ^ 1):
             narrow = choices.resized(width)
-            biased = Word(b, b.ir.urem((narrow * -1).value, narrow.value))
+            biased = narrow * -1 % narrow
             is_fair.set(low.resized(width).below(biased) ^ 1)
         b.break_if(is_fair.get())
     return found.get()

@@ -17,7 +17,7 @@ def emit_object(triple: str, *bodies: Body, is_hot: bool = False) -> bytes:
     module = Module(triple)
     for body in bodies:
         module.function(body)
-    with llvm.parse_assembly(str(module.ir)) as parsed:
+    with llvm.parse_assembly(module.text()) as parsed:
         parsed.verify()
         machine = baseline_machine(triple, opt=2 * is_hot)
         if is_hot:

@@ -73,7 +73,7 @@ def write_program(
 
 
 def write_early(module: ModuleWriter, kernels: Iterable[s.Kernel]) -> None:
-    """Writes kernels before their program is finished, but none that must know the size of a thread's scratch."""
+    """Writes kernels of an unfinished program, but none that must know the size of a thread's scratch."""
     for kernel in kernels:
         if not kernel.inline and (not kernel.parallel or kernel.local_bytes == 0):
             _function(module, kernel, 0)

@@ -1,6 +1,6 @@
 """Strength reduction of the addresses in an innermost loop.
 
-LLVM's own searches among all the ways to write every address, which can take half of its time. Here each is
+LLVM's own pass searches among all the ways to write every address, which can take half of its time. Here each is
 a pointer that is found before the loop, plus the bytes stepped so far, plus a constant. That is one address
 on x86. The steps are hidden from LLVM, which is left to give each of them a register.
 """
@@ -9,8 +9,9 @@ from collections import Counter
 from typing import NamedTuple, cast
 
 from tensorweld.backends.cpu.llvm.writer import FunctionWriter
-from tensorweld.codegen.expr import INDEX, Expr, Prim
+from tensorweld.codegen.expr import INDEX, Expr, Prim, constant
 
+_ONE = constant(1)
 _SCALES = 1, 2, 4, 8  # An address can multiply a register by these.
 
 
@@ -37,21 +38,21 @@ class Streams:
 
     def address(self, base: str, index: Expr, itemsize: int) -> str | None:
         """None unless the index moves by a constant stride."""
-        terms: dict[Expr | None, int] = {}
+        terms: dict[Expr, int] = {}
         if not self._collect(index, itemsize, terms) or not terms.get(self._counter):
             return None
-        offset, stride = terms.pop(None, 0), terms.pop(self._counter)
+        offset, stride = terms.pop(_ONE, 0), terms.pop(self._counter)
         stream = _Stream(base, tuple(terms.items()), stride)
         if stream not in self._names:
             self._names[stream] = self._w.fresh()
         return self._moved(self._names[stream], offset)
 
-    def _collect(self, x: Expr, scale: int, terms: dict[Expr | None, int]) -> bool:
-        """Adds `scale * x` to a sum of multiples of invariants and the counter. None stands for 1."""
+    def _collect(self, x: Expr, scale: int, terms: dict[Expr, int]) -> bool:
+        """Adds `scale * x` to a sum of multiples of `_ONE`, the counter and invariants."""
         if x.dtype is not INDEX:
             return False
         if x.prim is Prim.CONSTANT:
-            terms[None] = terms.get(None, 0) + scale * _number(x)
+            terms[_ONE] = terms.get(_ONE, 0) + scale * _number(x)
         elif x not in self._inside:
             terms[x] = terms.get(x, 0) + scale
         elif x.prim is Prim.ADD:
@@ -94,8 +95,8 @@ class Streams:
         return self._w.value(f"getelementptr i8, ptr {pointer}, i64 {nbytes}") if nbytes else pointer
 
 
-def _number(constant: Expr) -> int:
-    return _wrapped(cast(tuple[int], constant.attr)[0])
+def _number(x: Expr) -> int:
+    return _wrapped(cast(tuple[int], x.attr)[0])
 
 
 def _wrapped(number: int) -> int:

@@ -75,9 +75,7 @@ def main() -> None:
         for name in JOBS:
             ours, theirs = (min(run[name] for run in runs[first::2]) for first in (0, 1))
             ratios.append(theirs / ours)
-            print(
-                f"{name:9}{rows:>5} rows {ours * 1e3:10.4f} ms against {theirs * 1e3:10.4f} {ratios[-1]:6.2f}x"
-            )
+            print(f"{name:9}{rows:>5} {ours * 1e3:10.4f} ms against {theirs * 1e3:10.4f} {ratios[-1]:6.2f}x")
     print(f"speed-up {geometric_mean(ratios):.2f}x; worst {min(ratios):.2f}x")
 
 

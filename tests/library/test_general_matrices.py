@@ -49,6 +49,7 @@ def awkward(n: int, dtype: Any) -> Array:
         np.roll(np.eye(n), 1, 0),  # The usual shifts make no progress.
         jordan,
         jordan.T + np.eye(n),
+        jordan + np.eye(n, k=1 - n) * 1e6,
         unitary @ (jordan + np.eye(n)) @ unitary.conj().T,
         jordan - jordan.T,
         np.kron(np.eye(n) + np.eye(n, k=1), [[0, 1], [-1, 0]])[:n, :n],
@@ -132,6 +133,14 @@ def test_eig(how: str, n: int, dtype: str) -> None:
 
 def unit(columns: Array) -> Array:
     return columns / np.linalg.norm(columns, axis=0)
+
+
+@pytest.mark.parametrize("how", ["evaluated", "compiled"])
+def test_a_bulge_that_underflows_does_not_stop_the_iteration(how: str) -> None:
+    a = np.array([[-1e-147, -4e-26, -1e-22], [-4e-257, 0, -3e83], [0, 2e71, 0]])
+    *_, values, info = prepare(how, linalg.schur, a)(a)
+    assert info == 0
+    assert_close(np.sort(values.imag), np.array([-1, 0, 1]) * 6e154**0.5)
 
 
 @each_case

@@ -8,9 +8,9 @@ from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library import arrays
 from tensorweld.library.linalg import balancing, matrices
+from tensorweld.library.linalg.composites import composite
 from tensorweld.library.linalg.francis import negligible_size, taxicab
-from tensorweld.library.linalg.matrices import COLUMN, ROW, along, index, scaled, spread
-from tensorweld.library.linalg.reductions import lengths
+from tensorweld.library.linalg.matrices import COLUMN, ROW, along, index, scaled, spread, take
 from tensorweld.library.linalg.schur_form import (
     ahead,
     bands,
@@ -18,7 +18,7 @@ from tensorweld.library.linalg.schur_form import (
     decompose,
     eigenvalues,
     mix,
-    unpermuted,
+    only_eigenvalues,
 )
 from tensorweld.library.loops import counter, loop, read, write
 from tensorweld.library.tensor import Tensor, conj, copysign, imag, make_complex, maximum, real, sqrt, where
@@ -41,87 +41,95 @@ def eig(b: Builder, a: Value, *, left: bool = False, right: bool = True) -> Eige
     if not a.type.size:
         return Eigen(batch.zeros(dtype, n), unwanted, unwanted, batch.zeros(DType.I32))
     matrix, unit, finite = balancing.into_range(batch.flatten(a))
-    order, start, stop = balancing.isolate(matrix)
-    matrix, scales = balancing.balance(balancing.permuted(matrix, order), start, stop)
-    form, basis, failed = decompose(matrix)
-    values, failed = eigenvalues(form), failed | ~finite
-    triangle, basis = (form, basis) if a.dtype.is_complex else _triangularise(form, basis, values)
+    matrix, places, scales = balancing.balanced(matrix, scale=True)
+    if left or right:
+        form, basis, failed = decompose(matrix)
+        values = eigenvalues(form)
+    else:
+        values, failed = only_eigenvalues(matrix)
+    info = where(finite, failed, 1)
 
     def restore(x: Tensor) -> Value:
-        return batch.restore(matrices.nan_where(failed, x))
+        return batch.restore(matrices.nan_where(info > 0, x))
 
-    def finish(solutions: Tensor, scales: Tensor) -> Value:
-        columns = unpermuted(scaled(matrices.matmul(basis, solutions), along(scales, ROW, basis)), order)
-        rows = _normalise(matrices.transposed(columns), keep_sign=not a.dtype.is_complex)
-        return restore(matrices.transposed(rows if a.dtype.is_complex else _paired(rows, values)))
+    def vectors(is_left: bool) -> Value:
+        columns = _vectors(form, basis, values, is_left)
+        columns = take(scaled(columns, along(1 / scales if is_left else scales, ROW, columns)), places)
+        columns = _with_real_peaks(columns, keep_sign=not a.dtype.is_complex)
+        columns = columns if a.dtype.is_complex else _paired(columns, values)
+        return restore(
+            scaled(columns, along(1 / sqrt(matrices.squared(columns).sum((ROW,))), COLUMN, columns))
+        )
 
-    return Eigen(
-        restore(scaled(values, spread(unit, values))),
-        finish(_flipped(_solve(_flipped(matrices.adjoint(triangle)))), 1 / scales) if left else unwanted,
-        finish(_solve(triangle), scales) if right else unwanted,
-        batch.restore(failed.astype(DType.I32)),
-    )
-
-
-def _flipped(a: Tensor) -> Tensor:
-    return a.reverse(ROW).reverse(COLUMN)
+    sides = vectors(is_left=True) if left else unwanted, vectors(is_left=False) if right else unwanted
+    return Eigen(restore(scaled(values, spread(unit, values))), *sides, batch.restore(info))
 
 
-def _triangularise(form: Tensor, basis: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The complex Schur form and its basis, from the real ones. Each block is rotated by its eigenvector."""
+def _vectors(form: Tensor, basis: Tensor, values: Tensor, is_left: bool) -> Tensor:
+    """A real form is first made complex and triangular, by rotating each block by its eigenvector."""
+    if form.dtype.is_complex:
+        return matrices.matmul(basis, _solve(form, is_left))
     left, above = bands(form)(0, -1), bands(form)(-1, 0)
     ends, total = left != 0, sqrt(abs(left) + abs(above))
     sign = where(abs(above) >= abs(left), 1, copysign(1, above))  # It gives the vectors LAPACK's signs.
-    cos, sin = (
-        sign * sqrt(abs(above)) / total,
-        where(ends, sign * copysign(sqrt(abs(left)), above) / total, 0),
-    )
+    cos = sign * sqrt(abs(above)) / total
+    sin = where(ends, sign * copysign(sqrt(abs(left)), above) / total, 0)
     own = where(ends, cos, where(ahead(ends, 1), ahead(cos, 1), 1)).astype(values.dtype)
-    other = make_complex(sin.like(0), sin)
-    form, basis = (mix(x.astype(values.dtype), COLUMN, own, other, ahead(other, 1)) for x in (form, basis))
-    form = mix(form, ROW, own, -other, -ahead(other, 1))
-    depth = index(form, ROW) - index(form, COLUMN)
-    return where(depth < 0, form, where(depth == 0, along(values, ROW, form), 0)), basis
+    before = make_complex(sin.like(0), sin)
+    after = ahead(before, 1)
+    form = mix(mix(form.astype(values.dtype), COLUMN, own, before, after), ROW, own, -before, -after)
+    form = where(index(form, ROW) == index(form, COLUMN), along(values, ROW, form), form)
+    x = mix(_solve(form, is_left), ROW, own, before, after)
+    return make_complex(matrices.matmul(basis, real(x)), matrices.matmul(basis, imag(x)))
 
 
-def _solve(triangle: Tensor) -> Tensor:
-    """The eigenvectors of an upper triangular matrix, by back substitution in all columns at once.
+def _solve(triangle: Tensor, is_left: bool) -> Tensor:
+    if not is_left:
+        return _triangular_eigenvectors(triangle)[0]
+    flipped = matrices.adjoint(triangle).reverse(ROW).reverse(COLUMN)
+    return _triangular_eigenvectors(flipped)[0].reverse(ROW).reverse(COLUMN)
+
+
+@composite("nn -> nn")
+def _triangular_eigenvectors(triangle: Tensor) -> list[Tensor]:
+    """For the upper triangle of a complex matrix, by back substitution in all columns at once."""
+
+    def step(i: Tensor, x: Tensor, triangle: Tensor, values: Tensor) -> list[Tensor]:
+        known = matrices.combine_rows(read(triangle, ROW, i), x)
+        found, shrink = substitution(known, spread(read(values, 1, i), values), values, counter(x, n))
+        is_open = index(values) > i
+        row = where(is_open, found, (index(values) == i).astype(x.dtype))
+        return [write(scaled(x, along(where(is_open, shrink, 1), COLUMN, x)), ROW, i, row)]
+
+    n = triangle.shape[ROW]
+    return loop(range(n - 1, -1, -1), step, [triangle.like(0)], [triangle, matrices.diagonal(triangle)])
+
+
+def substitution(known: Tensor, diagonal: Tensor, value: Tensor, n: Tensor) -> tuple[Tensor, Tensor]:
+    """`known / (value - diagonal)`, after the vector is scaled so that this is at most 1, and that factor.
 
     As in LAPACK's trevc, equal eigenvalues are moved a rounding error apart. A defective matrix's vectors
-    then grow very fast, so each is scaled down whenever an element would exceed 1.
+    then grow fast enough to overflow.
     """
-
-    def step(i: Tensor, x: Tensor, triangle: Tensor, values: Tensor, least: Tensor) -> list[Tensor]:
-        known = matrices.combine_rows(read(triangle, ROW, i), x)
-        gap = values - spread(read(values, 1, i), values)
-        gap = where(taxicab(gap) < least, -least.astype(gap.dtype), gap)
-        is_open = index(gap) > i
-        shrink = where(is_open & (taxicab(known) > taxicab(gap)), taxicab(gap) / taxicab(known), 1)
-        size = maximum(taxicab(known), taxicab(gap))
-        found = scaled(known, 1 / size) / scaled(gap, 1 / taxicab(gap))
-        row = where(is_open, found, (index(gap) == i).astype(gap.dtype))
-        return [write(scaled(x, along(shrink, COLUMN, x)), ROW, i, row)]
-
-    n, values = triangle.shape[ROW], matrices.diagonal(triangle)
-    dtype = values.dtype.real
-    least = maximum(taxicab(values) * float(dtype.finfo.eps), negligible_size(dtype, counter(values, n)))
-    return loop(range(n - 1, -1, -1), step, [triangle.like(0)], [triangle, values, least])[0]
+    least = maximum(taxicab(value) * float(value.dtype.real.finfo.eps), negligible_size(value.dtype, n))
+    gap = where(taxicab(value - diagonal) < least, -least.astype(value.dtype), value - diagonal)
+    size, direction = maximum(taxicab(known), taxicab(gap)), scaled(gap, 1 / taxicab(gap))
+    found = scaled(scaled(known, 1 / size) * conj(direction), 1 / matrices.squared(direction))
+    return found, taxicab(gap) / size
 
 
-def _normalise(rows: Tensor, keep_sign: bool) -> Tensor:
-    """Gives each row length 1, and makes its largest element real: positive, or of its real part's sign."""
-    rows = scaled(rows, along(1 / lengths(rows), ROW, rows))
-    place = arrays.arg_extreme(Fn.MAXIMUM, matrices.squared(rows), COLUMN).astype(DType.I32)
-    is_peak = index(rows, COLUMN) == along(place, ROW, rows)
-    peak = where(is_peak, rows, 0).sum((COLUMN,))
-    size = sqrt(matrices.squared(peak))
-    rows *= along(scaled(conj(peak), 1 / (copysign(size, real(peak)) if keep_sign else size)), ROW, rows)
-    return where(is_peak, real(rows).astype(rows.dtype), rows)
+def _with_real_peaks(x: Tensor, keep_sign: bool) -> Tensor:
+    """Makes each column's largest element real and near 1, either positive or of its real part's sign."""
+    _, inverse = matrices.powers_of_two(matrices.magnitude(x).reduce(Fn.MAXIMUM, (ROW,)))
+    x = scaled(x, along(inverse, COLUMN, x))
+    place = arrays.arg_extreme(Fn.MAXIMUM, matrices.squared(x), ROW).astype(DType.I32)
+    is_peak = index(x, ROW) == along(place, COLUMN, x)
+    peak = where(is_peak, x, 0).sum((ROW,))
+    x *= along(conj(where(real(peak) < 0, -peak, peak) if keep_sign else peak), COLUMN, x)
+    return where(is_peak, real(x).astype(x.dtype), x)
 
 
-def _paired(rows: Tensor, values: Tensor) -> Tensor:
+def _paired(x: Tensor, values: Tensor) -> Tensor:
     """A real matrix's vectors are exactly real, or come in exactly conjugate pairs."""
-    height = along(imag(values), ROW, rows)
-    return where(
-        height > 0, rows, where(height < 0, conj(ahead(rows, -1, ROW)), real(rows).astype(rows.dtype))
-    )
+    height = along(imag(values), COLUMN, x)
+    return where(height > 0, x, where(height < 0, conj(ahead(x, -1, COLUMN)), real(x).astype(x.dtype)))

@@ -45,15 +45,21 @@ def negligible_size(dtype: DType, n: Tensor) -> Tensor:
     return n.astype(dtype.real) * (float(dtype.real.finfo.tiny) / float(dtype.real.finfo.eps))
 
 
-def deflates(h: Near, n: Tensor) -> Tensor:
-    """Whether `h(0, -1)` may become zero, by Ahues and Tisseur's test, which spares small eigenvalues."""
+def deflates(h: Near, n: Tensor, stalled: Tensor) -> Tensor:
+    """Whether `h(0, -1)` may become zero, by Ahues and Tisseur's test, which spares small eigenvalues.
+
+    If elements differ so much that the bulge underflows, that test may never pass, and LAPACK then fails.
+    Here it gives way to one that only keeps the result backward stable.
+    """
     size, across, own, gap = map(taxicab, (h(0, -1), h(-1, 0), h(0, 0), h(-1, -1) - h(0, 0)))
     ulp, least = float(size.dtype.finfo.eps), negligible_size(size.dtype, n)
     beside = own + taxicab(h(-1, -1))
-    beside = where(beside == 0, taxicab(h(-1, -2)) + taxicab(h(1, 0)), beside)
+    is_stuck = stalled > 10 * _PATIENCE
+    beside += where(is_stuck | (beside == 0), taxicab(h(-1, -2)) + taxicab(h(1, 0)), 0)
     total = maximum(size, across) + maximum(own, gap)
     coupling, spacing = (minimum(x, y) * (maximum(x, y) / total) for x, y in ((size, across), (own, gap)))
-    return (size <= least) | ((size <= ulp * beside) & (coupling <= maximum(ulp * spacing, least)))
+    is_harmless = is_stuck | (coupling <= maximum(ulp * spacing, least))
+    return (size <= least) | ((size <= ulp * beside) & is_harmless)
 
 
 def shift(first: Near, last: Near, stalled: Tensor) -> list[Tensor]:
@@ -76,7 +82,7 @@ def _single_shift(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:
     half_gap, product = scaled(half_gap, inverse), scaled(b, inverse) * scaled(c, inverse)
     root = sqrt(half_gap * half_gap + product)
     root = where(real(conj(half_gap) * root) < 0, -root, root)
-    return [where(product == 0, d, d - scaled(product / (half_gap + root), unit))]
+    return [where((b == 0) | (product == 0), d, d - scaled(product / (half_gap + root), unit))]
 
 
 def _double_shift(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> list[Tensor]:

@@ -8,6 +8,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library.linalg import matrices
+from tensorweld.library.linalg.composites import composite
 from tensorweld.library.linalg.factors import Reflector, reflector
 from tensorweld.library.linalg.matrices import COLUMN, ROW, index, resize, spread, take
 from tensorweld.library.linalg.spectral import hermitian, tridiagonalise
@@ -21,11 +22,12 @@ def hessenberg(b: Builder, a: Value) -> tuple[Value, Value]:
     steps = max(a.shape[-1] - 1, 0)
     if not a.type.size:
         return a, batch.zeros(a.dtype, steps)
-    packed, taus = to_hessenberg(batch.flatten(a))
+    packed, taus = hessenberg_form(batch.flatten(a))
     return batch.restore(packed), batch.restore(resize(taus, steps))
 
 
-def to_hessenberg(a: Tensor) -> list[Tensor]:
+@composite("nn -> nn n")
+def hessenberg_form(a: Tensor) -> list[Tensor]:
     """The packed form, and a tau for each column. The last is zero."""
 
     def step(j: Tensor, a: Tensor, taus: Tensor) -> list[Tensor]:
@@ -88,11 +90,11 @@ def pivoted_qr(b: Builder, a: Value, leading: Value) -> PivotedQR:
     marks = batch.flatten(leading)
     if not a.type.size:
         return PivotedQR(a, batch.restore(index(marks)), batch.zeros(a.dtype, min(m, n)))
-    columns, order, taus = _pivoted_qr(matrices.transposed(batch.flatten(a)), marks)
-    return PivotedQR(*map(batch.restore, (matrices.transposed(columns), order, taus)))
+    return PivotedQR(*map(batch.restore, _pivoted_qr(batch.flatten(a), marks)))
 
 
-def _pivoted_qr(columns: Tensor, marks: Tensor) -> list[Tensor]:
+@composite("mn i:n -> mn i:n k")
+def _pivoted_qr(a: Tensor, marks: Tensor) -> list[Tensor]:
     def step(j: Tensor, columns: Tensor, order: Tensor, taus: Tensor, marks: Tensor) -> list[Tensor]:
         size = lengths(where(index(columns, COLUMN) >= j, columns, 0))
         size = where(take(marks, order) != 0, float("inf"), where(is_nan(size), 0, size))
@@ -106,9 +108,10 @@ def _pivoted_qr(columns: Tensor, marks: Tensor) -> list[Tensor]:
         columns = where(is_changed, columns - matrices.outer(weights, h.vector), columns)
         return [write(columns, ROW, j, _packed(column, h, j)), order, write(taus, 1, j, h.tau)]
 
-    count, n, m = columns.shape
-    state = [columns, index(marks), matrices.zeros(columns, (count, min(m, n)))]
-    return loop(range(min(m, n)), step, state, [marks])
+    count, m, n = a.shape
+    state = [matrices.transposed(a), index(marks), matrices.zeros(a, (count, min(m, n)))]
+    columns, order, taus = loop(range(min(m, n)), step, state, [marks])
+    return [matrices.transposed(columns), order, taus]
 
 
 def swapping(like: Tensor, first: Tensor, second: Tensor) -> Tensor:

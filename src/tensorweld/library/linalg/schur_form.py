@@ -11,6 +11,7 @@ from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.types import DType
 from tensorweld.library.linalg import balancing, francis, matrices
+from tensorweld.library.linalg.composites import composite
 from tensorweld.library.linalg.factors import apply_all, reflect_columns, reflector, unpack
 from tensorweld.library.linalg.matrices import (
     COLUMN,
@@ -23,9 +24,9 @@ from tensorweld.library.linalg.matrices import (
     spread,
     take,
 )
-from tensorweld.library.linalg.reductions import to_hessenberg
+from tensorweld.library.linalg.reductions import hessenberg_form
 from tensorweld.library.loops import counter, loop_while, read, read_span, write_span
-from tensorweld.library.tensor import Tensor, make_complex, maximum, minimum, stack, where
+from tensorweld.library.tensor import Tensor, make_complex, maximum, minimum, real, stack, where
 
 
 class Schur(NamedTuple):
@@ -41,10 +42,10 @@ def schur(b: Builder, a: Value) -> Schur:
     if not a.type.size:
         return Schur(a, a, batch.zeros(complex_type(a.dtype), a.shape[-1]), batch.zeros(DType.I32))
     matrix, unit, finite = balancing.into_range(batch.flatten(a))
-    order = balancing.isolate(matrix).order
-    form, vectors, failed = decompose(balancing.permuted(matrix, order))
-    form, info = scaled(form, spread(unit, form)), (failed | ~finite).astype(DType.I32)
-    results = form, unpermuted(vectors, order), eigenvalues(form)
+    matrix, places, _ = balancing.balanced(matrix)
+    form, vectors, failed = decompose(matrix)
+    form, info = scaled(form, spread(unit, form)), where(finite, failed, 1)
+    results = form, take(vectors, places), eigenvalues(form)
     return Schur(*(batch.restore(x) for x in (*(matrices.nan_where(info > 0, x) for x in results), info)))
 
 
@@ -52,27 +53,43 @@ def complex_type(dtype: DType) -> DType:
     return DType.C128 if dtype.real is DType.F64 else DType.C64
 
 
-def unpermuted(rows: Tensor, order: Tensor) -> Tensor:
-    """Undoes `take(rows, order)`."""
-    return take(
-        rows, where(along(order, COLUMN, rows) == index(rows, ROW), index(rows, COLUMN), 0).sum((COLUMN,))
-    )
-
-
 def eigenvalues(form: Tensor) -> Tensor:
     diagonal = matrices.diagonal(form)
     return diagonal if form.dtype.is_complex else make_complex(diagonal, francis.height(bands(form)))
 
 
-def decompose(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The form, the vectors, and which matrices failed to converge."""
-    packed, taus = to_hessenberg(a)
-    q = apply_all(unpack(packed, counter(a, 1)), taus, matrices.eye(a))
+def decompose(a: Tensor) -> list[Tensor]:
+    """The form, the vectors, and 1 for each matrix that failed to converge."""
+    packed, taus = hessenberg_form(a)
+    return _schur_form(packed, apply_all(unpack(packed, counter(a, 1)), taus, matrices.eye(a)))
+
+
+def only_eigenvalues(a: Tensor) -> list[Tensor]:
+    """The values, and the failures."""
+    diagonal, heights, failed = _hessenberg_eigenvalues(hessenberg_form(a)[0])
+    return [diagonal if a.dtype.is_complex else make_complex(diagonal, heights), failed]
+
+
+@composite("nn nn -> nn nn i:")
+def _schur_form(packed: Tensor, q: Tensor) -> list[Tensor]:
+    """What is below the subdiagonal is ignored. The vectors are multiplied by `q`."""
     # The basis is kept as its adjoint, which changes by rows as the matrix does.
-    h, basis, failed = _iterate(where(index(a, ROW) > index(a, COLUMN) + 1, 0, packed), adjoint(q))
-    if not a.dtype.is_complex:
+    h, basis, failed = _iterate(where(index(q, ROW) > index(q, COLUMN) + 1, 0, packed), adjoint(q))
+    if not q.dtype.is_complex:
         h, basis = _standardise(h, basis)
-    return h, adjoint(basis), failed
+    return [h, adjoint(basis), failed.astype(DType.I32)]
+
+
+@composite("nn -> n r:n i:")
+def _hessenberg_eigenvalues(packed: Tensor) -> list[Tensor]:
+    """The form's diagonal, and for a real matrix the values' imaginary parts."""
+    form, _, failed = _schur_form.function(packed, packed)
+    diagonal = matrices.diagonal(form)
+    return [
+        diagonal,
+        real(diagonal).like(0) if form.dtype.is_complex else francis.height(bands(form)),
+        failed,
+    ]
 
 
 def ahead(x: Tensor, distance: int, axis: int = 1) -> Tensor:
@@ -93,9 +110,9 @@ def bands(h: Tensor, rows: Tensor | None = None) -> francis.Near:
 
 def _iterate(h: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     n, is_complex = h.shape[ROW], h.dtype.is_complex
-    width = 2 if is_complex else 3
+    width, fresh = 2 if is_complex else 3, matrices.zeros(h, h.shape[:1], DType.I32).like(1)
     if n < width:
-        return _deflate(h, n), basis, matrices.zeros(h, h.shape[:1], DType.BOOL)
+        return _deflate(h, n, fresh), basis, matrices.zeros(h, h.shape[:1], DType.BOOL)
 
     def last_unfinished(h: Tensor) -> Tensor:
         is_linked = bands(h)(0, -1) != 0
@@ -113,7 +130,7 @@ def _iterate(h: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         opening = stack([take(x, start) for x in francis.opening(near, shift)], 1)
         busy = is_busy(last, stalled)
         h, basis = _chase(h, basis, opening, where(busy, start, n), where(busy, last, 0))
-        h = _deflate(h, n)
+        h = _deflate(h, n, stalled)
         following = last_unfinished(h)
         return [following, where(following == last, stalled + 1, 1), h, basis]
 
@@ -121,14 +138,14 @@ def _iterate(h: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return is_busy(last, stalled).reduce(Fn.OR, (0,))
 
     # The last reflector of a sweep is a row shorter than the rest. Padding lets it be as long.
-    h, basis = _deflate(resize(h, n + width - 2, n + width - 2), n), resize(basis, n + width - 2, n)
+    h, basis = _deflate(resize(h, n + width - 2, n + width - 2), n, fresh), resize(basis, n + width - 2, n)
     last = last_unfinished(h)
-    last, _, h, basis = loop_while(unfinished, sweep, [last, last.like(1), h, basis])
+    last, _, h, basis = loop_while(unfinished, sweep, [last, fresh, h, basis])
     return resize(h, n, n), resize(basis, n, n), last > 0
 
 
-def _deflate(h: Tensor, n: int) -> Tensor:
-    is_small = francis.deflates(bands(h), counter(h, n))
+def _deflate(h: Tensor, n: int, stalled: Tensor) -> Tensor:
+    is_small = francis.deflates(bands(h), counter(h, n), spread(stalled, matrices.diagonal(h)))
     return where((index(h, ROW) == index(h, COLUMN) + 1) & along(is_small, ROW, h), 0, h)
 
 

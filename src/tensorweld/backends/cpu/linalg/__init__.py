@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Final, NamedTuple
 
-from tensorweld.backends.cpu.linalg import divide, reflectors, triangular
+from tensorweld.backends.cpu.linalg import divide, francis, general, reflectors, triangular
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.expr import INDEX, Expr, constant
 from tensorweld.codegen.procedures import Code, Matrix, Memory, Numbers, Reals, Vector, Workspace
@@ -39,6 +39,12 @@ ROUTINES: Final[Mapping[str, Routine]] = {
     "reflect": Routine(reflectors.reflect, 9),
     "tridiagonal_form": Routine(reflectors.tridiagonal_form, 9, spoils=True),
     "bidiagonal_form": Routine(reflectors.bidiagonal_form, 9, spoils=True),
+    "balanced": Routine(general.balanced, 2),
+    "hessenberg_form": Routine(general.hessenberg_form, 2),
+    "schur_form": Routine(francis.schur_form, 2),
+    "hessenberg_eigenvalues": Routine(francis.hessenberg_eigenvalues, 2, spoils=True),
+    "triangular_eigenvectors": Routine(general.triangular_eigenvectors, 2),
+    "pivoted_qr": Routine(general.pivoted_qr, 2),
     # As in LAPACK. The QR iteration keeps more digits of the least values of a graded matrix.
     "tridiagonal_eigh": Routine(divide.tridiagonal_eigh, 26),
     "bidiagonal_svd": Routine(divide.bidiagonal_svd, 26),

@@ -48,6 +48,7 @@ Beyond these limits a function is called back, unless the table says otherwise.
 | `linalg.lstsq` | A tall matrix must have independent columns, or the call raises `LinAlgError`. |
 | `linalg.qr` | It does not take `mode="raw"`. |
 | `polyfit` | It does not take `full` or `cov`, and gives no `RankWarning`. |
+| `eig`, `eigvals`, `schur`, `hessenberg`, pivoted `qr` | They take up to 512 rows. `eig` and `np.linalg.eigvals` take only complex matrices, because for a real one the data decides the result's type. |
 | `scipy.linalg` | It takes single matrices. `solve` assumes a general or a positive definite one. |
 | `scipy.signal.lfilter` | It takes a real, recursive filter of up to 24 coefficients, and no `zi`. |
 | `linalg.cond` | It supports only the 2-norm. |
@@ -61,7 +62,8 @@ Beyond these limits a function is called back, unless the table says otherwise.
 - Small whole and half powers, such as `x**3` and `x**-1.5`, are computed with products and square
   roots, and are within 4 ULP.
 - Where NumPy leaves an order open, the result is one of those allowed: every sort is stable, and
-  `partition` sorts the whole axis. The signs of eigenvectors and singular vectors may differ.
+  `partition` sorts the whole axis. The signs of eigenvectors, Schur vectors and singular vectors may differ,
+  and so may the order of a general matrix's eigenvalues.
 - Where NumPy's own answer depends on the processor or the C library, tensorweld's may differ from it. Those
   cases are the sign of `maximum(0.0, -0.0)`, complex infinities and NaNs, and casting to `uint32` a float
   that does not fit in it.

@@ -1,35 +1,34 @@
 """Eigenvalues, Schur forms and the other reductions of general matrices, by residuals and against LAPACK."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pytest
 import scipy.linalg
-from compiling import compile_graph
 from library.running import build, normal
+from library.test_linalg_procedures import run_on
 
 from tensorweld.ir.types import Array
 from tensorweld.library import linalg
 from tensorweld.reference.evaluate import evaluate
-from tensorweld.runtime.options import Options
+from tensorweld.target import AVX2, SSE4, can_run, host_target
 
-both_eig = functools.partial(linalg.eig, left=True)
-
-# The evaluator runs the library's composition, and a CPU may have routines of its own.
+# The evaluator runs the library's composition. A CPU has procedures of its own.
+WAYS = {"evaluated": None, "compiled": host_target(), "avx2": AVX2, "sse4": SSE4}
 CASES = [
     *(("evaluated", n, dtype) for n, dtype in [(1, "f4"), (2, "f8"), (2, "c8"), (5, "f4"), (4, "c16")]),
-    *(("compiled", n, dtype) for n, dtype in [(7, "f8"), (37, "f4"), (21, "c16")]),
+    ("compiled", 37, "f8"),
+    ("avx2", 18, "c8"),
+    ("sse4", 3, "f4"),
 ]
 each_case = pytest.mark.parametrize(("how", "n", "dtype"), CASES)
 
 
-def prepare(how: str, function: Callable[..., Any], *arrays: Array) -> Callable[..., Any]:
-    graph = build(function, *arrays)
-    if how == "compiled":
-        return compile_graph(graph, Options(threads=2)).call
-    return lambda *arrays: evaluate(graph, arrays)
+def run(how: str, function: Callable[..., Any], *arrays: Array) -> Any:
+    if target := WAYS[how]:
+        return run_on(target if can_run(target) else host_target(), function, *arrays)
+    return evaluate(build(function, *arrays), arrays)
 
 
 def awkward(n: int, dtype: Any) -> Array:
@@ -83,7 +82,7 @@ def assert_same_spectrum(got: Array, expected: Array) -> None:
 @each_case
 def test_schur(how: str, n: int, dtype: str) -> None:
     a = awkward(n, dtype)
-    form, vectors, values, info = prepare(how, linalg.schur, a)(a)
+    form, vectors, values, info = run(how, linalg.schur, a)
     z = vectors.astype(complex)
     assert not info.any()
     assert_small(z @ form @ z.conj().mT - a, a)
@@ -104,9 +103,13 @@ def test_schur(how: str, n: int, dtype: str) -> None:
 @each_case
 def test_eig(how: str, n: int, dtype: str) -> None:
     a = awkward(n, dtype)
-    run = prepare(how, both_eig, a)
-    values, left, right, info = run(a)
+    grades = 2.0 ** np.linspace(0, 60, n).round()
+    others = np.stack([a[0] * grades / grades[:, None], a[0], a[0]]).astype(dtype)
+    others[1, -1, 0], others[2, 0, -1] = np.nan, np.inf
+    results = run(how, with_values_alone, np.concatenate([others, a]))
+    values, left, right, info, alone = (x[3:] for x in results)
     assert not info.any()
+    assert_same_spectrum(alone[0], values[0])
     w, u, v = (x.astype(complex) for x in (values, left, right))
     assert_small(a @ v - v * w[:, None], a)
     assert_small(u.conj().mT @ a - w[..., None] * u.conj().mT, a)
@@ -120,15 +123,15 @@ def test_eig(how: str, n: int, dtype: str) -> None:
             np.testing.assert_array_equal(vectors.mT[w.imag > 0], vectors.mT[w.imag < 0].conj())
 
     # Without balancing, the errors would be as large as the eigenvalues.
-    grades = 2.0 ** np.linspace(0, 60, n).round()
-    a[1] = a[0] * grades / grades[:, None]
-    a[2, -1, 0], a[3, 0, -1] = np.nan, np.inf
-    again, _, vectors, info = run(a)
-    assert_close(again[1], values[0][abs(again[1][:, None] - values[0]).argmin(1)])
-    assert_small(a[0] @ (x := unit(vectors[1] * grades[:, None])) - x * again[1], a[0], 100)
-    assert np.flatnonzero(info).tolist() == [2, 3]
-    assert np.isnan(again[2:4]).all()
-    np.testing.assert_array_equal(again[4:], values[4:])
+    scaled, _, vectors, info, alone = (x[:3] for x in results)
+    assert_close(scaled[0], values[0][abs(scaled[0][:, None] - values[0]).argmin(1)])
+    assert_small(a[0] @ (x := unit(vectors[0] * grades[:, None])) - x * scaled[0], a[0], 100)
+    assert info.tolist() == [0, 1, 1]
+    assert all(np.isnan(x[1:]).all() for x in (scaled, vectors, alone))
+
+
+def with_values_alone(b: Any, a: Any) -> list[Any]:
+    return [*linalg.eig(b, a, left=True), linalg.eig(b, a, right=False).values]
 
 
 def unit(columns: Array) -> Array:
@@ -138,7 +141,7 @@ def unit(columns: Array) -> Array:
 @pytest.mark.parametrize("how", ["evaluated", "compiled"])
 def test_a_bulge_that_underflows_does_not_stop_the_iteration(how: str) -> None:
     a = np.array([[-1e-147, -4e-26, -1e-22], [-4e-257, 0, -3e83], [0, 2e71, 0]])
-    *_, values, info = prepare(how, linalg.schur, a)(a)
+    *_, values, info = run(how, linalg.schur, a)
     assert info == 0
     assert_close(np.sort(values.imag), np.array([-1, 0, 1]) * 6e154**0.5)
 
@@ -146,7 +149,7 @@ def test_a_bulge_that_underflows_does_not_stop_the_iteration(how: str) -> None:
 @each_case
 def test_hessenberg(how: str, n: int, dtype: str) -> None:
     a = awkward(n, dtype)
-    packed, taus = prepare(how, linalg.hessenberg, a)(a)
+    packed, taus = run(how, linalg.hessenberg, a)
     q = np.stack([product(p[1:], t, n - 1) for p, t in zip(packed, taus, strict=True)])
     q = np.pad(q, ((0, 0), (1, 0), (1, 0)))
     q[:, 0, 0] = 1
@@ -170,7 +173,7 @@ def test_pivoted_qr(how: str, n: int, dtype: str, is_tall: bool) -> None:
     a = awkward(n + 2, dtype)
     a = np.ascontiguousarray(a[:, :, :n] if is_tall else a[:, :n])
     leading = np.zeros(a.shape[::2], np.int32)
-    packed, order, taus = prepare(how, linalg.pivoted_qr, a, leading)(a, leading)
+    packed, order, taus = run(how, linalg.pivoted_qr, a, leading)
     q = np.stack([product(p, t, len(p)) for p, t in zip(packed, taus, strict=True)])
     assert_small(q @ np.triu(packed) - np.take_along_axis(a, order[:, None], 2), a)
     pivots = abs(packed.diagonal(0, 1, 2))
@@ -183,11 +186,11 @@ def test_pivoted_qr(how: str, n: int, dtype: str, is_tall: bool) -> None:
 @pytest.mark.parametrize("how", ["evaluated", "compiled"])
 def test_marked_columns_lead_a_pivoted_qr(how: str) -> None:
     a, leading = normal((5, 5), "f8") * [1, 10, 0.1, 100, 0.01], np.array([0, 0, 7, 0, 1], np.int32)
-    assert prepare(how, linalg.pivoted_qr, a, leading)(a, leading)[1].tolist() == [2, 4, 3, 1, 0]
+    assert run(how, linalg.pivoted_qr, a, leading)[1].tolist() == [2, 4, 3, 1, 0]
 
 
 @pytest.mark.parametrize("function", [linalg.eig, linalg.schur, linalg.hessenberg, linalg.tridiagonal])
 @pytest.mark.parametrize("shape", [(0, 0), (0, 3, 3)])
 def test_empty_matrices(function: Any, shape: tuple[int, ...]) -> None:
     a = np.zeros(shape, np.float32)
-    assert not any(x.any() for x in prepare("evaluated", function, a)(a))
+    assert not any(x.any() for x in run("evaluated", function, a))

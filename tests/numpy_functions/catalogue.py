@@ -463,6 +463,9 @@ group(
     sl.cholesky({DEFINITE}); sl.cho_factor({DEFINITE}, lower=True)[0]; sl.cho_solve(sl.cho_factor({DEFINITE}), np.diag(sq))
     sl.cho_solve((sl.cholesky({DEFINITE}, True), True), m); sl.lu_factor(tall); sl.lu_solve(sl.lu_factor(sq), m); sl.inv(sq)
     sl.qr(tall); sl.qr(tall, mode='economic'); sl.eigh(sq, lower=False)[0]; sl.eigvalsh(sq); sl.svd(m)[1]; sl.svdvals(m); sl.pinv(tall)
+    sl.qr(tall, pivoting=True); sl.qr(m, mode='economic', pivoting=True); sl.hessenberg(sq, True); sl.eigvals(sq); np.abs(sl.schur(sq)[0])
+    np.linalg.eigvals(np.add(sqs, np.multiply(np.triu(sqs), 1j))); np.linalg.eig(np.add(sq, np.multiply(np.triu(sq), 1j))); sl.eig(np.add(sq, np.multiply(np.triu(sq), 1j)), left=True)
+    np.abs(sl.schur(np.tril(sq), 'complex')[1])
     np.polyfit(v, w, 2); np.polyfit(row, tall, 1, w=positive); np.polyfit(long, np.roll(long, 1), 3); np.polyfit(v, u, 1)""",
     ulps=1000,
     normwise=True,

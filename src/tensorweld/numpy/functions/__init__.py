@@ -40,8 +40,6 @@ _OUTSIDE: Final = "call it outside the compiled function"
 DATA_DEPENDENT: Final = ("roots", "real_if_close")
 
 _INSTEAD: Final = {
-    "eig": f"for a symmetric matrix use `np.linalg.eigh`; otherwise {_OUTSIDE}",
-    "eigvals": f"for a symmetric matrix use `np.linalg.eigvalsh`; otherwise {_OUTSIDE}",
     "piecewise": "use `np.select` or `np.where`",
 }
 

@@ -3,11 +3,12 @@
 import importlib
 import math
 import operator
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tensorweld.errors import UnsupportedError
 from tensorweld.ir.graph import Value
 from tensorweld.ir.ops import Fault, Fn
 from tensorweld.ir.ops.effects import BadMatrixError
@@ -28,6 +29,7 @@ from tensorweld.numpy.functions.ufuncs import call, divide, multiply
 
 # NumPy's own classes, which it does not export.
 _RESULTS = importlib.import_module("numpy.linalg._linalg")
+_LARGEST_GENERAL: Final = 512  # Rows. LAPACK may be faster for more.
 
 
 def _check_shape(x: Tensor, square: bool) -> None:
@@ -44,7 +46,7 @@ def matrices(a: Any, square: bool = True) -> tuple[Tensor, DType]:
     return x.astype(DType.C128 if x.dtype.is_complex else DType.F64), x.dtype
 
 
-def _succeeds(info: Value, problem: str) -> None:
+def succeeds(info: Value, problem: str) -> None:
     current().require(Tensor(current().builder, info) == 0, Fault.MATRIX, problem)
 
 
@@ -65,7 +67,7 @@ def solve(a: Any, b: Any) -> Tensor:
         raise ValueError(f"a right-hand side of shape {known.shape} does not fit matrices of shape {x.shape}")
     batch = broadcast_shapes(x.shape[:-2], rhs.shape[:-2])
     lu = linalg.lu(x.b, x.value)
-    _succeeds(lu.info, "the matrix is singular")
+    succeeds(lu.info, "the matrix is singular")
     factors = broadcast_to(x.wrap(lu.factors), batch + x.shape[-2:]).value
     rhs = broadcast_to(rhs.astype(x.dtype), batch + rhs.shape[-2:])
     if 0 not in rhs.shape:
@@ -113,7 +115,7 @@ def det(a: Any) -> Tensor:
 def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
     x, dtype = matrices(a)
     factor, info = linalg.cholesky(x.b, x.value, lower=not upper)
-    _succeeds(info, "the matrix is not positive definite")
+    succeeds(info, "the matrix is not positive definite")
     return x.wrap(factor).astype(dtype)
 
 
@@ -121,16 +123,48 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
 def qr(a: Any, mode: str = "reduced") -> Any:
     only("mode", mode, "reduced", "complete", "r")
     x, dtype = matrices(a, square=False)
-    rows, columns = x.shape[-2:]
-    size = rows if mode == "complete" else min(rows, columns)
     packed, taus = map(x.wrap, linalg.qr(x.b, x.value))
+    return unpack_qr(packed, taus, mode, dtype)
+
+
+def unpack_qr(packed: Tensor, taus: Tensor, mode: str, dtype: DType) -> Any:
+    rows, columns = packed.shape[-2:]
+    size = rows if mode == "complete" else min(rows, columns)
     r = triu(packed.slice(-2, 0, size)).astype(dtype)
     if mode == "r":
         return r
     vectors = packed.slice(-1, 0, min(size, columns)).pad(-1, 0, max(size - columns, 0))
-    return _RESULTS.QRResult(
-        x.wrap(linalg.householder_product(x.b, vectors.value, taus.value)).astype(dtype), r
-    )
+    q = packed.wrap(linalg.householder_product(packed.b, vectors.value, taus.value))
+    return _RESULTS.QRResult(q.astype(dtype), r)
+
+
+def check_general(x: Tensor) -> Tensor:
+    """For a routine that, unlike LAPACK's, is neither blocked nor threaded."""
+    if max(x.shape[-2:]) > _LARGEST_GENERAL:
+        raise UnsupportedError(f"this is compiled only for matrices of up to {_LARGEST_GENERAL} rows")
+    return x
+
+
+def _eigen(a: Any, name: str) -> tuple[Tensor, Tensor]:
+    x, dtype = matrices(a)
+    if not dtype.is_complex:
+        raise UnsupportedError(
+            f"np.linalg.{name} cannot be compiled for a real matrix, because its type depends on the data",
+            fix=f"for a symmetric matrix use `np.linalg.{name}h`; otherwise convert it to complex",
+        )
+    values, _, vectors, info = linalg.eig(x.b, check_general(x).value, right=name == "eig")
+    succeeds(info, "the matrix is not finite, or its eigenvalues did not converge")
+    return x.wrap(values).astype(dtype), x.wrap(vectors).astype(dtype)
+
+
+@implements("linalg.eig")
+def eig(a: Any) -> Any:
+    return _RESULTS.EigResult(*_eigen(a, "eig"))
+
+
+@implements("linalg.eigvals")
+def eigvals(a: Any) -> Tensor:
+    return _eigen(a, "eigvals")[0]
 
 
 @implements("linalg.eigh")
@@ -138,7 +172,7 @@ def eigh(a: Any, UPLO: str = "L") -> Any:
     only("UPLO", UPLO, "L", "U", "l", "u")
     x, dtype = matrices(a)
     vectors, values, info = linalg.eigh(x.b, x.value, lower=UPLO in "Ll")
-    _succeeds(info, "the eigenvalues did not converge")
+    succeeds(info, "the eigenvalues did not converge")
     return _RESULTS.EighResult(x.wrap(values).astype(dtype.real), x.wrap(vectors).astype(dtype))
 
 
@@ -147,7 +181,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
     only("UPLO", UPLO, "L", "U", "l", "u")
     x, dtype = matrices(a)
     values, info = linalg.eigenvalues(x.b, x.value, lower=UPLO in "Ll")
-    _succeeds(info, "the eigenvalues did not converge")
+    succeeds(info, "the eigenvalues did not converge")
     return x.wrap(values).astype(dtype.real)
 
 
@@ -155,7 +189,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
 def svdvals(x: Any, /) -> Tensor:
     a, dtype = matrices(x, square=False)
     values, info = linalg.singular_values(a.b, a.value)
-    _succeeds(info, "the SVD did not converge")
+    succeeds(info, "the SVD did not converge")
     return a.wrap(values).astype(dtype.real)
 
 
@@ -175,7 +209,7 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
         return svdvals(_whole(a, hermitian))
     x, dtype = matrices(_whole(a, hermitian), square=False)
     u, s, vh, info = linalg.svd(x.b, x.value, full_matrices=full_matrices)
-    _succeeds(info, "the SVD did not converge")
+    succeeds(info, "the SVD did not converge")
     return _RESULTS.SVDResult(x.wrap(u).astype(dtype), x.wrap(s).astype(dtype.real), x.wrap(vh).astype(dtype))
 
 

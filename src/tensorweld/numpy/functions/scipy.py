@@ -5,6 +5,7 @@ word its own complaints about arguments.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -16,13 +17,14 @@ from tensorweld.ir.types import DType
 from tensorweld.library import arrays
 from tensorweld.library import linalg as library
 from tensorweld.library import tensor as t
+from tensorweld.library.linalg.schur_form import complex_type
 from tensorweld.library.linalg.solves import Transpose
 from tensorweld.library.loops import counter, loop, loop_while, read, write
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.context import as_tensor, current
 from tensorweld.numpy.functions import linalg, operands, signals  # noqa: F401 (signals adds to TABLE)
 from tensorweld.numpy.functions.operands import TABLE, F, only, positions
-from tensorweld.numpy.functions.selection import diagonal
+from tensorweld.numpy.functions.selection import diagonal, triu
 
 _LAPACK: Final = (DType.F32, DType.F64, DType.C64, DType.C128)
 _LONGEST_FILTER: Final = 24  # Its state should fit in registers.
@@ -203,8 +205,54 @@ def qr(
     check_finite: bool = True,
 ) -> tuple[Tensor, ...]:
     only("mode", mode, "full", "economic")
-    _usual(lwork is None and not _flag(pivoting))
-    return tuple(linalg.qr(_matrix(a, check_finite, False), "complete" if mode == "full" else "reduced"))
+    _usual(lwork is None)
+    x, kind = _matrix(a, check_finite, False), "complete" if mode == "full" else "reduced"
+    if not _flag(pivoting):
+        return tuple(linalg.qr(x, kind))
+    unmarked = x.b.full(0, DType.I32, x.shape[1:])
+    packed, order, taus = map(x.wrap, library.pivoted_qr(x.b, linalg.check_general(x).value, unmarked))
+    return *linalg.unpack_qr(packed, taus, kind, x.dtype), order
+
+
+@_maps("linalg.hessenberg")
+def hessenberg(a: Any, calc_q: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+    x = linalg.check_general(_matrix(a, check_finite))
+    n = x.shape[0]
+    _usual(n > 2)  # SciPy gives back a smaller one itself.
+    packed, taus = map(x.wrap, library.hessenberg(x.b, x.value))
+    if not _flag(calc_q):
+        return triu(packed, -1)
+    q = linalg.unpack_qr(packed.slice(0, 1, n).slice(1, 0, n - 1), taus, "complete", x.dtype).Q
+    is_corner = positions(x.shape, 0) + positions(x.shape, 1) == 0
+    return triu(packed, -1), t.where(is_corner, 1, q.pad(0, 1, 0).pad(1, 1, 0))
+
+
+@_maps("linalg.schur")
+def schur(
+    a: Any, output: str = "real", *, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Tensor, Tensor]:
+    only("output", output, "real", "r", "complex", "c")
+    x = linalg.check_general(_matrix(a, check_finite))
+    found = library.schur(x.b, x.astype(complex_type(x.dtype) if output.startswith("c") else x.dtype).value)
+    linalg.succeeds(found.info, "the Schur form was not found")
+    return x.wrap(found.form), x.wrap(found.vectors)
+
+
+@_maps("linalg.eigvals")
+def eigvals(a: Any, *, overwrite_a: bool = False, check_finite: bool = True) -> Tensor:
+    return eig(a, right=False, check_finite=check_finite)  # type: ignore[no-any-return]
+
+
+@_maps("linalg.eig")
+def eig(
+    a: Any, *, left: bool = False, right: bool = True, overwrite_a: bool = False, check_finite: bool = True
+) -> Any:
+    """A real matrix's vectors are real or complex, as its eigenvalues are."""
+    x, wanted = linalg.check_general(_matrix(a, check_finite)), (_flag(left), _flag(right))
+    _usual(_flag(check_finite) and (x.dtype.is_complex or not any(wanted)))
+    values, *sides, info = library.eig(x.b, x.value, left=wanted[0], right=wanted[1])
+    linalg.succeeds(info, "the eigenvalues did not converge")
+    return tuple(map(x.wrap, (values, *itertools.compress(sides, wanted)))) if any(wanted) else x.wrap(values)
 
 
 @_maps("linalg.eigh")

@@ -18,6 +18,8 @@ from tensorweld.driver.autotune import LEAST_ROUNDS, MOST_ROUNDS, clear_winner, 
 from tensorweld.driver.cache import text_source
 from tensorweld.driver.candidates import rank_candidates
 from tensorweld.errors import ArgumentError
+from tensorweld.ir.builder import Builder
+from tensorweld.runtime.options import Options
 from tensorweld.schedule.printer import print_plan
 from tensorweld.schedule.tuning import Tuning
 from tensorweld.target import AVX2
@@ -80,6 +82,31 @@ def test_what_the_key_holds(races: list[int], tmp_path: Path) -> None:
     assert len(records(tmp_path)) == len(races) == 6
     tw.compile(tw.parse("\n" + text.replace("%0", "%renamed")), autotune=AMPLE, threads=1)(x)
     assert len(races) == 6
+
+
+def test_exactness_and_donation_are_in_the_key(races: list[int], tmp_path: Path) -> None:
+    program = tw.parse("""func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
+      %0 = stablehlo.add %x, %x : tensor<8xf32>
+      return %0 : tensor<8xf32>
+    }""")
+    for options in {}, {"exact": True}, {"donate": (0,)}:
+        (result,) = tw.compile(program, autotune=AMPLE, **options)(np.ones(8, np.float32))
+        assert result.tolist() == [2] * 8
+    keys = [record["key"] for record in records(tmp_path)]
+    assert sorted(str((key.get("exact"), key.get("donated"))) for key in keys) == [
+        "(None, None)",
+        "(None, [[0, 0]])",
+        "(True, None)",
+    ]
+
+
+def test_of_weights_only_their_sparsity_is_in_the_key() -> None:
+    def digest(seed: int, kept: float) -> object:
+        weights, b = np.random.default_rng(seed).uniform(1, 2, (40, 40)), Builder()
+        weights[round(40 * kept) :] = 0
+        return autotune.winner_key(b.finish([b.constant(weights)]), Options())["program"]
+
+    assert digest(0, 1) == digest(1, 1) != digest(0, 0.1) == digest(1, 0.1)
 
 
 def test_each_shape_is_tuned(races: list[int], tmp_path: Path) -> None:

@@ -13,10 +13,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Final, TypeAlias
 
+import numpy as np
+
 from tensorweld.driver.store import cache_folder
 from tensorweld.errors import LimitError, warn
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Graph
+from tensorweld.ir.graph import Aliases, Graph
 from tensorweld.ir.ops.effects import refuse_custom_calls
 from tensorweld.runtime.arguments import check_arguments
 from tensorweld.runtime.backend import Compiled
@@ -29,6 +31,7 @@ from tensorweld.target import host_target
 MOST_RIVALS: Final = 7
 _PLANNING_SHARE = 0.3  # Of the budget.
 _LARGEST_HASHED = 64  # Elements. Larger constants are weights, whose values seldom change the schedule.
+_SPARSITY_STEPS = 16
 MOST_ROUNDS: Final = 31
 LEAST_ROUNDS: Final = 5  # With fewer, nothing has clearly won.
 _SAMPLE_SECONDS = 2e-3  # Briefer calls are timed in batches.
@@ -62,8 +65,7 @@ def autotune(
         if arguments is None:
             return None
         arrays = check_arguments(graph.parameter_types, arguments)
-        # The rivals must all see the same arguments, and leave them as they were.
-        winner = _search(graph, replace(options, aliases=()), arrays, compile)
+        winner = _search(graph, options, arrays, compile)
         file.write(winner)
     return winner.tuning
 
@@ -71,7 +73,9 @@ def autotune(
 def winner_key(graph: Graph, options: Options) -> dict[str, object]:
     """What a winner is stored under. The knobs' effects change with the compiler, so that is in too."""
     target = host_target()
+    optional = {"exact": options.exact, "donated": [list(pair) for pair in options.aliases]}
     return {
+        **{name: value for name, value in optional.items() if value},  # Older records have neither.
         "program": _digest(graph),
         "inputs": [str(type) for type in graph.parameter_types],
         "processor": f"{target.cpu} {hashlib.sha256(repr(target).encode()).hexdigest()[:16]}",
@@ -83,7 +87,7 @@ def winner_key(graph: Graph, options: Options) -> dict[str, object]:
 
 
 def _digest(graph: Graph) -> str:
-    """Of the ops and how they connect, pins included. Names, locations and weights are left out."""
+    """Of the ops and how they connect, pins included. Names and locations are left out."""
     digest = hashlib.sha256()
     parts = {part: number for number, part in enumerate(graph.walk())}
     for part in parts:
@@ -92,11 +96,30 @@ def _digest(graph: Graph) -> str:
         for node in part.nodes:
             op: object = node.op
             if isinstance(op, ops.Constant):
-                op = op.type, op.array.tobytes() if op.type.size <= _LARGEST_HASHED else None
+                op = op.type, op.array.tobytes() if op.type.size <= _LARGEST_HASHED else _sparsity(op)
             links = [numbers[x] for x in node.operands], [parts[region] for region in node.regions]
             digest.update(repr((op, links)).encode())
         digest.update(repr((part.parameter_types, [numbers[x] for x in part.results])).encode())
     return digest.hexdigest()
+
+
+def _sparsity(weight: ops.Constant) -> int | None:
+    """About what share of it is zeros, which decides whether a product skips them. None if few are."""
+    zeros = weight.type.size - int(np.count_nonzero(weight.array))
+    return zeros * _SPARSITY_STEPS // weight.type.size or None
+
+
+def _binder(arrays: Sequence[Any], aliases: Aliases) -> Callable[[Compiled], Callable[[], object]]:
+    """Every call of every entrant must see the same arguments, and leave the user's as they were."""
+    copies = {at: np.array(arrays[at]) for _, at in aliases}
+    arguments = [copies.get(at, array) for at, array in enumerate(arrays)]
+
+    def run(compiled: Compiled) -> object:
+        for at, copy in copies.items():
+            np.copyto(copy, arrays[at])
+        return compiled.call(*arguments)
+
+    return lambda compiled: functools.partial(run, compiled)
 
 
 def _search(graph: Graph, options: Options, arrays: Sequence[object], compile: _Compile) -> Winner:
@@ -112,11 +135,13 @@ def _search(graph: Graph, options: Options, arrays: Sequence[object], compile: _
 
     options.progress("autotuning: ranking schedules")
     deadline = time.perf_counter() + _PLANNING_SHARE * budget
-    prepared = prepare(graph, target, exact=options.exact)
-    ranked, tried_all = rank_candidates(prepared, target, base, deadline)
-    built_all = _add_rivals(entrants, ranked, graph, rival, arrays, start + budget)
+    prepared = prepare(graph, target, exact=options.exact, aliases=options.aliases)
+    ranked, tried_all = rank_candidates(prepared, target, base, deadline, options.aliases)
+    bound = _binder(arrays, options.aliases)
+    call_seconds = seconds_a_call(bound(entrants[base]))
+    built_all = _add_rivals(entrants, ranked, graph, rival, call_seconds, start + budget)
     options.progress(f"autotuning: timing {len(entrants)} schedules")
-    calls = [functools.partial(compiled.call, *arrays) for compiled in entrants.values()]
+    calls = list(map(bound, entrants.values()))
     samples = race(calls, start + budget if len(calls) > 1 else 0)
     best = clear_winner(samples)
     finished = tried_all and built_all and (len(calls) == 1 or len(samples[0]) >= LEAST_ROUNDS)
@@ -129,12 +154,10 @@ def _add_rivals(
     ranked: Sequence[Tuning],
     graph: Graph,
     compile: Callable[[Tuning], Compiled],
-    arrays: Sequence[object],
+    call_seconds: float,
     deadline: float,
 ) -> bool:
     """Compiles as many as there is time to race, and memory to hold. False if time ran out."""
-    (default,) = entrants.values()
-    call_seconds = seconds_a_call(functools.partial(default.call, *arrays))
     result_bytes = sum(type.nbytes for type in graph.result_types)
     for tuning in ranked:
         if len(entrants) > MOST_RIVALS:

@@ -7,7 +7,7 @@ from typing import Final
 
 from tensorweld.backends.cpu.costs import Estimator
 from tensorweld.backends.cpu.planner import make_plan
-from tensorweld.ir.graph import Graph, Value
+from tensorweld.ir.graph import Aliases, Graph, Value
 from tensorweld.schedule.bounds import Box, box_read, reach_of, union
 from tensorweld.schedule.plan import Fusion, Plan
 from tensorweld.schedule.printer import print_plan
@@ -36,19 +36,21 @@ _VARIATIONS: Final = (
 _ASSUMED_TRIPS = 16
 
 
-def rank_candidates(graph: Graph, target: Target, base: Tuning, deadline: float) -> tuple[list[Tuning], bool]:
+def rank_candidates(
+    graph: Graph, target: Target, base: Tuning, deadline: float, aliases: Aliases = ()
+) -> tuple[list[Tuning], bool]:
     """A tuning for each distinct plan but `base`'s, best first; and whether there was time to try all.
 
     `graph` is lowered. `deadline` is on the clock of `time.perf_counter`.
     """
-    seen = {print_plan(make_plan(graph, target, base), notes=False)}
+    seen = {print_plan(make_plan(graph, target, base, aliases), notes=False)}
     estimates: dict[Tuning, float] = {}
     finished = True
     for tuning in _varied(base):
         if time.perf_counter() > deadline:
             finished = False
             break
-        plan = make_plan(graph, target, tuning)
+        plan = make_plan(graph, target, tuning, aliases)
         if (text := print_plan(plan, notes=False)) not in seen:
             seen.add(text)
             estimates[tuning] = _cycles(plan, target, base)

@@ -1,6 +1,6 @@
 """Strength reduction of the addresses in an innermost loop.
 
-LLVM's own pass searches among all the ways to write every address, which can take half of its time. Here each is
+LLVM's own pass searches the ways to write every address, which can take half of its time. Here each is
 a pointer that is found before the loop, plus the bytes stepped so far, plus a constant. That is one address
 on x86. The steps are hidden from LLVM, which is left to give each of them a register.
 """

@@ -628,6 +628,14 @@ for v in x:
 if x[0] > 0: raise KeyError("first")
 raise ValueError(f"{x[0]} is last")
 
+# a loop that only errors end
+i = 0
+while i < len(x) - 1:
+    i += 1
+    if x[i] < 0: continue
+    if x[i] > 3: raise KeyError("large")
+raise ValueError("none is large")
+
 # a part of one argument or of another
 return x[1:] if x[0] > 0 else y[::-1][1:]
 

@@ -236,7 +236,7 @@ class Frame:
     ) -> State:
         attempts = self._attempts[loop]
         try:
-            return _with_windows(partial(self._compiled, variables, loop, count, region, is_forced))
+            state = _with_windows(partial(self._compiled, variables, loop, count, region, is_forced))
         except (InternalError, LimitError, RecursionError):  # Unrolling would not help.
             raise
         except Exception as error:
@@ -245,6 +245,10 @@ class Frame:
                 if isinstance(error, UnsupportedError):
                     uncatchable(error)
                 raise
+        else:
+            if not state.exits:  # This ends the path. No call gets here, since a check in the loop fails.
+                raise LookupError("the loop has ended without its error")
+            return state
         if count and count.constant is None and attempts.left:
             return self._peeled(variables, loop, count, region)
         return State.at(loop.header, variables)

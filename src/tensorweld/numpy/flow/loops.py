@@ -259,7 +259,7 @@ class Body:
             exits |= {loop.latch: goes_on} if loop.latch in self.outcome.exits else {}
         elif self.count and (loop.latch in self.outcome.exits or not self._is_sure):
             exits[loop.done] = flags[loop.latch] | flags[loop.done] if loop.done in flags else goes_on
-        if not exits:
+        if not exits and (self.outcome.scope.builder.token is None or active().outer.history is None):
             raise refuse("this loop never ends, except by an error", "leave it with `break` or `return`")
         return exits if len(exits) > 1 else dict.fromkeys(exits)
 

@@ -48,7 +48,8 @@ Beyond these limits a function is called back, unless the table says otherwise.
 | `linalg.lstsq` | A tall matrix must have independent columns, or the call raises `LinAlgError`. |
 | `linalg.qr` | It does not take `mode="raw"`. |
 | `polyfit` | It does not take `full` or `cov`, and gives no `RankWarning`. |
-| `eig`, `eigvals`, `schur`, `hessenberg`, pivoted `qr` | They take up to 512 rows. `eig` and `np.linalg.eigvals` take only complex matrices, because for a real one the data decides the result's type. |
+| `eig`, `eigvals`, `schur`, `hessenberg`, pivoted `qr` | They take up to 512 rows and columns. |
+| `eig`, `np.linalg.eigvals` | They take only complex matrices. For real ones, the data decides the type. |
 | `scipy.linalg` | It takes single matrices. `solve` assumes a general or a positive definite one. |
 | `scipy.signal.lfilter` | It takes a real, recursive filter of up to 24 coefficients, and no `zi`. |
 | `linalg.cond` | It supports only the 2-norm. |

@@ -263,8 +263,8 @@ def _substitute(p: Code, t: Matrix, x: Matrix, values: Numbers) -> None:
                 for total, weight in zip(sums, t[i][k].parts, strict=True):
                     total.value = p.multiply_add(Number((weight,)), x[k][whole], total.value)
             (a, b), (c, d), f = sums[0].value.parts, sums[1].value.parts, Formula(p)
-            given = Number((a - d, b + c)), values[i], values[at], t.rows
-            found, shrink = f.numbers(*eigen.substitution(*map(f.given, given)))
+            rest, diagonal, value = map(f.given, (Number((a - d, b + c)), values[i], values[at]))
+            found, shrink = f.numbers(*eigen.substitution(rest, diagonal, value, f.given(t.rows)))
             is_closed = at.below(i + 1)
             x[i][whole] = zero.like(1.0).where(at.holds(i), zero.where(is_closed, found))
             factor = select(is_closed, 1.0, shrink.real)

@@ -17,8 +17,8 @@ from tensorweld.library.linalg.schur_form import (
     complex_type,
     decompose,
     eigenvalues,
-    mix,
     only_eigenvalues,
+    partners,
 )
 from tensorweld.library.loops import counter, loop, read, write
 from tensorweld.library.tensor import Tensor, conj, copysign, imag, make_complex, maximum, real, sqrt, where
@@ -74,12 +74,20 @@ def _vectors(form: Tensor, basis: Tensor, values: Tensor, is_left: bool) -> Tens
     sign = where(abs(above) >= abs(left), 1, copysign(1, above))  # It gives the vectors LAPACK's signs.
     cos = sign * sqrt(abs(above)) / total
     sin = where(ends, sign * copysign(sqrt(abs(left)), above) / total, 0)
-    own = where(ends, cos, where(ahead(ends, 1), ahead(cos, 1), 1)).astype(values.dtype)
-    before = make_complex(sin.like(0), sin)
-    after = ahead(before, 1)
-    form = mix(mix(form.astype(values.dtype), COLUMN, own, before, after), ROW, own, -before, -after)
+    own = where(ends, cos, where(ahead(ends, 1), ahead(cos, 1), 1))
+
+    def rotated(x: Tensor, axis: int, sin: Tensor) -> Tensor:
+        """By [[cos, i sin], [i sin, cos]]."""
+        kept, added = scaled(x, along(own, axis, x)), partners(x, axis, sin, ahead(sin, 1))
+        return (
+            kept + make_complex(-imag(added), real(added))
+            if x.dtype.is_complex
+            else make_complex(kept, added)
+        )
+
+    form = rotated(rotated(form, COLUMN, sin), ROW, -sin)
     form = where(index(form, ROW) == index(form, COLUMN), along(values, ROW, form), form)
-    x = mix(_solve(form, is_left), ROW, own, before, after)
+    x = rotated(_solve(form, is_left), ROW, sin)
     return make_complex(matrices.matmul(basis, real(x)), matrices.matmul(basis, imag(x)))
 
 

@@ -100,9 +100,14 @@ def ahead(x: Tensor, distance: int, axis: int = 1) -> Tensor:
 
 def bands(h: Tensor, rows: Tensor | None = None) -> francis.Near:
     """What is near each element of the diagonal, or near that in one row of each matrix."""
+    count, n, _ = h.shape
 
     def near(i: int, j: int) -> Tensor:
-        band = matrices.diagonal(ahead(ahead(h, i, ROW), j, COLUMN))
+        if abs(j - i) >= n:
+            return near(0, 0).like(0)
+        first, length = max(j - i, (i - j) * n), n - abs(j - i)
+        band = h.reshape((count, n * n)).slice(1, first, first + (length - 1) * (n + 1) + 1, n + 1)
+        band = ahead(resize(band, n), min(i, j))
         return band if rows is None else take(band, rows)
 
     return near
@@ -172,10 +177,11 @@ def _chase(h: Tensor, basis: Tensor, opening: Tensor, first: Tensor, last: Tenso
     ]
 
 
-def mix(x: Tensor, axis: int, own: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """Each row or column becomes a weighted sum of itself and its two neighbours."""
-    kept = along(own, axis, x) * x
-    return kept + along(before, axis, x) * ahead(x, -1, axis) + along(after, axis, x) * ahead(x, 1, axis)
+def partners(x: Tensor, axis: int, before: Tensor, after: Tensor) -> Tensor:
+    """For each row or column, a sum of its two neighbours with real weights."""
+    return scaled(ahead(x, -1, axis), along(before, axis, x)) + scaled(
+        ahead(x, 1, axis), along(after, axis, x)
+    )
 
 
 def _standardise(h: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,8 +191,12 @@ def _standardise(h: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     (a, b, c, d), (cos, sin) = francis.standard_block(block)
     ends = block.c != 0
     begins, sin = ahead(ends, 1), where(ends, sin, 0)
-    weights = where(ends, cos, where(begins, ahead(cos, 1), 1)), -sin, ahead(sin, 1)
-    h = mix(mix(h, ROW, *weights), COLUMN, *weights)
+    own = where(ends, cos, where(begins, ahead(cos, 1), 1))
+
+    def rotated(x: Tensor, axis: int) -> Tensor:
+        return x * along(own, axis, x) + partners(x, axis, -sin, ahead(sin, 1))
+
+    h = rotated(rotated(h, ROW), COLUMN)
     for offset, is_in, element in (
         (0, begins, ahead(a, 1)),
         (1, begins, ahead(b, 1)),
@@ -196,4 +206,4 @@ def _standardise(h: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
         h = where(
             (index(h, COLUMN) == index(h, ROW) + offset) & along(is_in, ROW, h), along(element, ROW, h), h
         )
-    return where(index(h, ROW) > index(h, COLUMN) + 1, 0, h), mix(basis, ROW, *weights)
+    return where(index(h, ROW) > index(h, COLUMN) + 1, 0, h), rotated(basis, ROW)

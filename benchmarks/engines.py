@@ -27,11 +27,11 @@ class Compiled:
         return [np.asarray(result) for result in self.call(*map(self.place, arrays))]
 
 
-def _tensorweld(threads: int | None = None) -> Callable[[str], Compiled]:
+def _tensorweld(threads: int | None = None, autotune: float = False) -> Callable[[str], Compiled]:
     import tensorweld as tw
 
     def build(text: str) -> Compiled:
-        executable = tw.compile(tw.parse(text), threads=threads)
+        executable = tw.compile(tw.parse(text), threads=threads, autotune=autotune)
         return Compiled(executable, lambda array: array, executable.scratch_bytes)
 
     return build
@@ -81,6 +81,7 @@ def _xla_with_whole_loops() -> Callable[[str], Compiled]:
 ENGINES: dict[str, Callable[[], Callable[[str], Compiled]]] = {
     "tensorweld": _tensorweld,
     "tensorweld-serial": lambda: _tensorweld(threads=1),
+    "tensorweld-tuned": lambda: _tensorweld(autotune=3),
     "tensorweld-jax": lambda: _xla(through_tensorweld=True),
     "xla": _xla,
     "xla-loops": _xla_with_whole_loops,

@@ -13,7 +13,7 @@ from tensorweld.target import host_target
 def _build(graph: Graph, options: Options) -> CompiledModule:
     from tensorweld.backends.cpu.compiler import build_module
 
-    return build_module(graph, host_target(), options)
+    return build_module(graph, host_target(), options, _runtime)
 
 
 def _runtime(module: CompiledModule) -> tuple[Permanent, ...]:

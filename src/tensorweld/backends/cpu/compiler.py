@@ -3,8 +3,8 @@
 import gc
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,7 +30,7 @@ from tensorweld.passes.rewrite import has_composites
 from tensorweld.passes.sizes import has_symbols, largest_tensors
 from tensorweld.passes.status import final_check, should_branch_out
 from tensorweld.runtime.backend import CompiledModule
-from tensorweld.runtime.native.pool import POOL_CODE
+from tensorweld.runtime.native.linking import Permanent
 from tensorweld.runtime.options import Observer, Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.sizing import Needs
@@ -60,32 +60,38 @@ class Generated:
     threads: int  # No more than were asked for.
 
 
-def build_module(graph: Graph, target: Target, options: Options) -> CompiledModule:
+def build_module(
+    graph: Graph,
+    target: Target,
+    options: Options,
+    runtime: Callable[[CompiledModule], Iterable[Permanent]] = lambda module: (),
+) -> CompiledModule:
+    """While other threads are in LLVM, this one does all else that must precede the first call."""
     constants = (node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant))
-    with collector_paused() if sum(op.type.nbytes for op in constants) < _FEW_BYTES else nullcontext():
-        return _compiled(graph, target, options)
-
-
-def _compiled(graph: Graph, target: Target, options: Options) -> CompiledModule:
     packed: list[Array] = []
-    with Parts(target, options.threads) as parts:
-        generated = generate(graph, target, options, module=parts)
+    with ExitStack() as paused, Parts(target, options.threads) as parts:
+        if sum(op.type.nbytes for op in constants) < _FEW_BYTES:
+            paused.enter_context(collector_paused())
+        module = _without_code(graph, generate(graph, target, options, module=parts))
         options.progress("generating machine code")
-        code, layout, threads = generated.code, generated.layout, generated.threads
-        chores: list[Callable[[], object]] = []
-        if threads > 1 and POOL_CODE.object_code is None:
-            chores.append(lambda: options.emit_runtime(POOL_CODE))
-        if sum(weight.type.nbytes for weight in layout.weights if weight.is_deferred) >= _SLOW_TO_PACK:
-            chores.append(lambda: packed.extend(all_resident(layout.weights)))
-        machine_code = parts.objects(chores)
+        missing = (code for code in runtime(module) if code.object_code is None)
+        chores: list[Callable[[], object]] = [partial(options.emit_runtime, code) for code in missing]
+        chores.append(paused.close)
+        if sum(weight.type.nbytes for weight in module.weights if weight.is_deferred) >= _SLOW_TO_PACK:
+            chores.append(lambda: packed.extend(all_resident(module.weights)))
+        objects = parts.objects(chores)
+    return replace(module, objects=objects, packed=tuple(packed))
+
+
+def _without_code(graph: Graph, generated: Generated) -> CompiledModule:
+    code, layout, threads = generated.code, generated.layout, generated.threads
     return CompiledModule(
-        machine_code,
+        (),
         ENTRY,
         tuple(layout.weights),
         scratch_bytes=estimate(layout.arena_bytes + threads * code.local_bytes),
         threads=threads,
         is_brief=code.cycles <= _BRIEF_CYCLES,
-        packed=tuple(packed),
         ranks=ranks_of(graph),
         calls=code.calls,
         needs=needs_of(generated) if has_symbols(graph) else None,

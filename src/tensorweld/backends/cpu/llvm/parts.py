@@ -21,6 +21,7 @@ from tensorweld.target import Target
 
 # In lines of LLVM IR. Starting on a part takes LLVM as long as 150 do.
 _LEAST_MOVED: Final = 50
+_WORTH_A_THREAD: Final = 150
 _LEAST_EARLY: Final = 300
 _LEAST_LATE: Final = 500
 _GROWTH: Final = 6  # An early part is at least this fraction of all before it, so a large program has few,
@@ -131,7 +132,7 @@ class _Jobs:
         self._threads.append(thread)
 
     def finish(self, chores: Sequence[Callable[[], object]]) -> None:
-        for _ in range(len(self._waiting) - (not chores)):
+        for _ in range(sum(length >= _WORTH_A_THREAD for length, _ in self._waiting)):
             self.hire()
         for chore in chores:
             chore()

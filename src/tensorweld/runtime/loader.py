@@ -1,8 +1,11 @@
 """Starts LLVM, in a way that is safe across threads and `fork`, and loads object code into this process."""
 
+import ctypes
 import functools
+import threading
+import time
 from collections.abc import Callable
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import llvmlite.binding as llvm
 
@@ -18,7 +21,50 @@ T = TypeVar("T")
 # llvmlite takes this re-entrant lock around every call into LLVM. A child forked while another thread
 # held it could never compile or free code, so forking waits for it.
 _LOCK = llvm.ffi.lib._lock
+_unlocked_threads: set[int] = set()
+
+
+class _AllOutside:
+    """Waits, while a fork holds the lock, for the threads that are in LLVM without it."""
+
+    def __enter__(self) -> None:
+        while _unlocked_threads - {threading.get_ident()}:
+            time.sleep(0.001)
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+hold_while_forking(_AllOutside())
 hold_while_forking(_LOCK)
+
+
+def unlocked(name: str, *arguments: object) -> Any:
+    """Calls LLVM without llvmlite's one lock, which a module with a context of its own does not need."""
+    function = getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
+    try:
+        with _LOCK:
+            _unlocked_threads.add(threading.get_ident())
+        return function(*arguments)
+    finally:
+        _unlocked_threads.discard(threading.get_ident())
+
+
+def parsed(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
+    with llvm.ffi.OutputString() as problem:
+        pointer = unlocked("ParseAssembly", context, text.encode(), problem)
+        if problem or unlocked("VerifyModule", module := llvm.ModuleRef(pointer, context), problem):
+            raise InternalError(f"the generated code is not valid: {problem}")
+    return module
+
+
+def emitted(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> bytes:
+    with llvm.ffi.OutputString() as problem:
+        if not (buffer := unlocked("TargetMachineEmitToMemory", machine, module, 1, problem)):
+            raise InternalError(f"LLVM cannot compile the generated code: {problem}")
+    code = ctypes.string_at(unlocked("GetBufferStart", buffer), unlocked("GetBufferSize", buffer))
+    unlocked("DisposeMemoryBuffer", buffer)
+    return code
 
 
 class LoadedCode:

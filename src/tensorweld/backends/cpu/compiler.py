@@ -66,7 +66,7 @@ def build_module(
     options: Options,
     runtime: Callable[[CompiledModule], Iterable[Permanent]] = lambda module: (),
 ) -> CompiledModule:
-    """While other threads are in LLVM, this one does all else that must precede the first call."""
+    """`runtime` says what native code a module needs around it. That is compiled at the same time."""
     constants = (node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant))
     packed: list[Array] = []
     with ExitStack() as paused, Parts(target, options.threads) as parts:
@@ -74,12 +74,15 @@ def build_module(
             paused.enter_context(collector_paused())
         module = _without_code(graph, generate(graph, target, options, module=parts))
         options.progress("generating machine code")
-        missing = (code for code in runtime(module) if code.object_code is None)
-        chores: list[Callable[[], object]] = [partial(options.emit_runtime, code) for code in missing]
-        chores.append(paused.close)
-        if sum(weight.type.nbytes for weight in module.weights if weight.is_deferred) >= _SLOW_TO_PACK:
-            chores.append(lambda: packed.extend(all_resident(module.weights)))
-        objects = parts.objects(chores)
+        for code in runtime(module):
+            if code.object_code is None:
+                parts.also(partial(options.emit_runtime, code))
+        if sum(weight.type.nbytes for weight in module.weights if weight.is_deferred) < _SLOW_TO_PACK:
+            parts.also(paused.close, is_long=False)
+            objects = parts.objects()
+        else:
+            paused.close()
+            objects = parts.objects(lambda: packed.extend(all_resident(module.weights)))
     return replace(module, objects=objects, packed=tuple(packed))
 
 

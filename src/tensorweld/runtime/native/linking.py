@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import llvmlite.binding as llvm
 
 from tensorweld.runtime.builder import Body, Module, keep_forever
-from tensorweld.runtime.loader import LoadedCode, baseline_machine, load_object
+from tensorweld.runtime.loader import LoadedCode, baseline_machine, emitted, load_object, parsed
 from tensorweld.runtime.native import cpython
 from tensorweld.runtime.os import calls
 
@@ -17,16 +17,15 @@ def emit_object(triple: str, *bodies: Body, is_hot: bool = False) -> bytes:
     module = Module(triple)
     for body in bodies:
         module.function(body)
-    with llvm.parse_assembly(module.text()) as parsed:
-        parsed.verify()
+    with parsed(module.text(), llvm.create_context()) as code:
         machine = baseline_machine(triple, opt=2 * is_hot)
         if is_hot:
             passes = llvm.create_new_module_pass_manager()
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
-            passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        return bytes(machine.emit_object(parsed))
+            passes.run(code, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return emitted(code, machine)
 
 
 def link(object_code: bytes, **finders: Callable[[str], int]) -> LoadedCode:

@@ -1,6 +1,7 @@
 """The LLVM instructions for each primitive of the loop IR. None carries a fast-math or no-wrap flag."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import cast
 
 from tensorweld.backends.cpu.llvm import writer
@@ -96,21 +97,20 @@ def _load_entry(w: FunctionWriter, expr: Expr, entries: tuple[int, ...]) -> str:
 
 def _by_registers(w: FunctionWriter, expr: Expr, lanes: int, compute: Callable[[list[Argument]], str]) -> str:
     """Calls `compute` on each run of `lanes` lanes of the arguments, and joins the results."""
-    register, whole = type_name(expr.dtype, lanes), type_of(expr)
-    result = "poison"
-    for start in range(0, expr.lanes, lanes):
-        piece = compute(
-            [(type_name(arg.dtype, lanes), writer.cut(w, arg, start, lanes)) for arg in expr.args]
-        )
-        if expr.lanes == lanes:
-            return piece
-        if expr.lanes == 1:
-            return w.value(f"extractelement {register} {piece}, i32 0")
-        spread = picks(range(expr.lanes), lanes)
-        piece = w.value(f"shufflevector {register} {piece}, {register} poison, {spread}")
-        merged = (lane if lane < start else expr.lanes + lane - start for lane in range(expr.lanes))
-        result = w.value(f"shufflevector {whole} {result}, {whole} {piece}, {picks(merged, 2 * expr.lanes)}")
-    return result
+    pieces = [
+        compute([(type_name(arg.dtype, lanes), writer.cut(w, arg, start, lanes)) for arg in expr.args])
+        for start in range(0, expr.lanes, lanes)
+    ]
+    if expr.lanes == 1:
+        return w.value(f"extractelement {type_name(expr.dtype, lanes)} {pieces[0]}, i32 0")
+    while lanes != expr.lanes:
+        type, joined = type_name(expr.dtype, lanes), 2 * lanes if len(pieces) > 2 else expr.lanes
+        pairs = zip_longest(pieces[::2], pieces[1::2], fillvalue="poison")
+        pieces = [
+            w.value(f"shufflevector {type} {x}, {type} {y}, {picks(range(joined), joined)}") for x, y in pairs
+        ]
+        lanes = joined
+    return pieces[0]
 
 
 # The instructions that add several products of narrow integers to each 32-bit lane.

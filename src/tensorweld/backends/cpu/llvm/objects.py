@@ -1,20 +1,13 @@
 """From LLVM IR to machine code."""
 
-import ctypes
 import re
-import threading
-import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Final
+from typing import Final
 
 import llvmlite.binding as llvm
 
 from tensorweld.backends.cpu.llvm.render import NEST
-from tensorweld.errors import InternalError
-from tensorweld.runtime.loader import target_machine
-from tensorweld.runtime.os.forks import hold_while_forking
+from tensorweld.runtime.loader import emitted, parsed, target_machine, unlocked
 from tensorweld.target import Target
 
 _FUNCTION: Final = re.compile(r"^(define .*?^}$)", re.MULTILINE | re.DOTALL)
@@ -29,66 +22,21 @@ _EXTREME: Final = re.compile(
 _idle_machines: defaultdict[Target, list[llvm.TargetMachine]] = defaultdict(list)
 
 
-class _Compiling:
-    """The threads that are inside LLVM without llvmlite's lock. A fork waits until there is none."""
-
-    def __init__(self) -> None:
-        self._door = threading.RLock()
-        self._inside: set[int] = set()
-
-    @contextmanager
-    def admitted(self) -> Iterator[None]:
-        try:
-            with self._door:
-                self._inside.add(threading.get_ident())
-            yield
-        finally:
-            self._inside.discard(threading.get_ident())
-
-    def __enter__(self) -> None:
-        self._door.acquire()
-        while self._inside - {threading.get_ident()}:
-            time.sleep(0.001)
-
-    def __exit__(self, *exception: object) -> None:
-        self._door.release()
-
-
-_COMPILING = _Compiling()
-hold_while_forking(_COMPILING)
-
-
 def object_code(text: str, target: Target) -> bytes:
     """Several threads can do this at once."""
-    with _COMPILING.admitted():
-        idle = _idle_machines[target]  # A new one would take a millisecond to describe the processor.
-        try:
-            machine = idle.pop()
-        except IndexError:
-            machine = target_machine(target)
-        code = _emitted(_optimized(text, machine), machine)
-        idle.append(machine)
-        return code
+    idle = _idle_machines[target]  # A new one would take a millisecond to describe the processor.
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = target_machine(target)
+    code = emitted(_optimized(text, machine), machine)
+    idle.append(machine)
+    return code
 
 
 def assembly(text: str, target: Target) -> str:
-    with _COMPILING.admitted():
-        machine = target_machine(target)
-        return str(machine.emit_assembly(_optimized(text, machine)))
-
-
-def _unlocked(name: str, *arguments: object) -> Any:
-    """Calls LLVM without llvmlite's one lock, which a module with a context of its own does not need."""
-    return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn(*arguments)
-
-
-def _emitted(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> bytes:
-    with llvm.ffi.OutputString() as problem:
-        if not (buffer := _unlocked("TargetMachineEmitToMemory", machine, module, 1, problem)):
-            raise InternalError(f"LLVM cannot compile the generated code: {problem}")
-    code = ctypes.string_at(_unlocked("GetBufferStart", buffer), _unlocked("GetBufferSize", buffer))
-    _unlocked("DisposeMemoryBuffer", buffer)
-    return code
+    machine = target_machine(target)
+    return str(machine.emit_assembly(_optimized(text, machine)))
 
 
 def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
@@ -109,7 +57,7 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
             rest.append(piece)
     loops, module = (_tidied("".join(pieces), machine, context) for pieces in (alone, rest))
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
-    _unlocked("RunNewModulePassManager", builder.getModulePassManager(), loops, builder)
+    unlocked("RunNewModulePassManager", builder.getModulePassManager(), loops, builder)
     module.link_in(_with_conditional_moves(loops, context))
     for name in nests:
         module.get_function(name).linkage = "internal"
@@ -132,10 +80,7 @@ def _with_conditional_moves(module: llvm.ModuleRef, context: llvm.ContextRef) ->
 
 
 def _tidied(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
-    with llvm.ffi.OutputString() as problem:
-        pointer = _unlocked("ParseAssembly", context, text.encode(), problem)
-        if problem or _unlocked("VerifyModule", module := llvm.ModuleRef(pointer, context), problem):
-            raise InternalError(f"the generated code is not valid: {problem}")
+    module = parsed(text, context)
     module.data_layout = str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
@@ -144,5 +89,5 @@ def _tidied(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) ->
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-    _unlocked("RunNewModulePassManager", passes, module, builder)
+    unlocked("RunNewModulePassManager", passes, module, builder)
     return module

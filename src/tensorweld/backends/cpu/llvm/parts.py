@@ -60,8 +60,12 @@ class Parts(ModuleWriter):
             self._hand_over([list(self._pending)])
             self._jobs.hire()
 
-    def objects(self, chores: Sequence[Callable[[], object]] = ()) -> tuple[bytes, ...]:
-        """They make the program when they are loaded together. This thread does the `chores` meanwhile."""
+    def also(self, chore: Callable[[], object], is_long: bool = True) -> None:
+        """Adds work that any thread can do while others are in LLVM."""
+        self._jobs.add(_WORTH_A_THREAD if is_long else self._lines // 8, chore)
+
+    def objects(self, first: Callable[[], object] | None = None) -> tuple[bytes, ...]:
+        """They make the program when they are loaded together. This thread starts on `first`, if given."""
         lines = self._lines - self._moved_lines
         count = max(1, min(self._threads, lines // _LEAST_LATE))
         groups: list[list[str]] = [[f"@{ENTRY}"], *([] for _ in range(count - 1))]
@@ -71,7 +75,7 @@ class Parts(ModuleWriter):
             groups[lightest].append(name)
             loads[lightest] += self._pending[name]
         self._hand_over([group for group in groups if group])
-        self._jobs.finish(chores)
+        self._jobs.finish(first)
         return tuple(self._objects)
 
     def _hand_over(self, groups: Sequence[Sequence[str]]) -> None:
@@ -131,11 +135,12 @@ class _Jobs:
             return
         self._threads.append(thread)
 
-    def finish(self, chores: Sequence[Callable[[], object]]) -> None:
-        for _ in range(sum(length >= _WORTH_A_THREAD for length, _ in self._waiting)):
+    def finish(self, first: Callable[[], object] | None) -> None:
+        first = first or self._take()  # LLVM is quicker on this thread, whose memory it has used before.
+        for _ in range(sum(length >= _WORTH_A_THREAD for length, _ in list(self._waiting))):
             self.hire()
-        for chore in chores:
-            chore()
+        if first:
+            first()
         self._work()
         self.abandon()
         if self._errors:

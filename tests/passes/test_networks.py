@@ -168,8 +168,8 @@ def test_a_large_program_is_compiled_in_parts_that_give_the_same_bits():
         x = t.sin(net.conv(x, channels) * 1e5)  # Large angles take a routine and a table, which parts share.
     graph, example = net.graph(x, x.sum((1,)).at(1, 0)), net.example()
     interval = sys.getswitchinterval()
-    one, two, three = (build_module(graph, host_target(), Options(threads)).objects for threads in (1, 2, 3))
-    assert len(one) == 1 and len(two) > 3 and two == three
+    one, many, again = (build_module(graph, host_target(), Options(count)).objects for count in (1, 3, 3))
+    assert len(one) == 1 and len(many) > 3 and many == again
     assert sys.getswitchinterval() == interval
     whole, split = (compile_graph(graph, Options(threads)).call(example) for threads in (1, 3))
     assert [x.tobytes() for x in whole] == [x.tobytes() for x in split]

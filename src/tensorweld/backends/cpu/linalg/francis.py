@@ -1,7 +1,8 @@
 """Francis's QR iteration on a Hessenberg matrix, with the library's shifts and tests.
 
 A sweep keeps the bulge in registers, and updates the rows to its right as it goes. The columns above it do
-not affect it, so they wait until the end. They then take all the reflectors in one pass, as the basis does.
+not affect it, so they wait until the end. They then take all the reflectors in one pass. The basis and
+the finished columns wait longer, and take several sweeps while a strip of them is in cache.
 """
 
 from collections.abc import Sequence
@@ -24,17 +25,20 @@ from tensorweld.codegen.procedures import (
     known,
     larger,
     procedure,
+    shared,
 )
 from tensorweld.library.linalg import francis
 
 _MARGIN: Final = 2  # Rows and columns of zeros around the matrix, as far as any formula looks.
+_PENDING: Final = 16  # Sweeps.
 
 
 class _Work(NamedTuple):
     h: Matrix
     basis: Matrix  # Transposed. It has no columns if only the eigenvalues are wanted.
-    turns: Matrix  # The tau of each of a sweep's reflectors, and then its vector after the 1.
+    turns: Matrix  # For each pending sweep, a row of taus, and rows for the vectors' elements after the 1.
     strip: Matrix  # A few rows of `h`, transposed.
+    spans: Reals  # The first and the last row of each pending sweep.
 
 
 def schur_form(p: Code, w: Workspace, packed: Matrix, q: Matrix, vectors: Matrix, failed: Reals) -> None:
@@ -71,15 +75,17 @@ def _strip_width(p: Code, h: Matrix) -> int:
 def _prepare(p: Code, w: Workspace, packed: Matrix, basis_columns: int) -> _Work:
     """Everything is padded with zeros to whole vectors, so that no load needs a mask."""
     n, lanes, strip = known(packed.rows), p.target.lanes(packed.dtype), _strip_width(p, packed)
-    side = n + _MARGIN + -(n + _MARGIN) % lanes
-    shapes = (_MARGIN + side + lanes, side), (side, basis_columns + -basis_columns % strip), (side, strip)
+    rows, side = (n + _MARGIN + -(n + _MARGIN) % unit for unit in (lanes, strip))
+    shapes = (_MARGIN + rows + lanes, side), (rows, basis_columns + -basis_columns % strip), (rows, strip)
     padded, basis, transposed_rows = (w.matrix(*shape, like=packed) for shape in shapes)
     for x in padded[:, : padded.row_stride], basis, transposed_rows:
         clear(p, x)
     h = padded[_MARGIN:][:n, :n]
     for i in p.range(n):
         assign(p, h[i][maximum(i - 1, 0) :], packed[i][maximum(i - 1, 0) :])
-    return _Work(h, basis, w.matrix(_width(h), n, like=packed), transposed_rows)
+    return _Work(
+        h, basis, w.matrix(_PENDING * _width(h), n, like=packed), transposed_rows, w.reals(2 * _PENDING)
+    )
 
 
 def _near(f: Formula, h: Matrix, k: Expr) -> francis.Near:
@@ -87,21 +93,50 @@ def _near(f: Formula, h: Matrix, k: Expr) -> francis.Near:
 
 
 @procedure
-def _iterate(p: Code, failed: Reals, h: Matrix, basis: Matrix, turns: Matrix, strip: Matrix) -> None:
+def _iterate(
+    p: Code, failed: Reals, h: Matrix, basis: Matrix, turns: Matrix, strip: Matrix, spans: Reals
+) -> None:
+    work, width = _Work(h, basis, turns, strip, spans), _strip_width(p, h)
     end, sweeps = Cell(p, h.rows - 1), Cell(p, constant(1))
+
+    def is_over() -> Expr:
+        f = Formula(p)
+        return (end.value <= 0) | f.real(francis.has_failed(f.given(sweeps.value), f.given(h.rows)))
+
     with p.repeat():
-        last, stalled, f = end.value, sweeps.value, Formula(p)
-        p.break_if((last <= 0) | f.real(francis.has_failed(f.given(stalled), f.given(h.rows))))
-        first = _deflate(p, h, last, stalled)
-        is_solved = last - first < _width(h) - 1
-        with p.when(~is_solved):
-            _sweep(p, _Work(h, basis, turns, strip), first, last, stalled)
-            p.poll()
-        if _width(h) == 3:
-            with p.when(first.eq(last - 1)):
-                _standardise(p, h, basis, first)
-        end.value, sweeps.value = select(is_solved, first - 1, last), select(is_solved, 1, stalled + 1)
+        pending, finished = Cell(p, constant(0)), (end.value + 1 + width) & -width
+        with p.repeat():
+            p.break_if(is_over() | pending.value.eq(_PENDING))
+            last, stalled = end.value, sweeps.value
+            first = _deflate(p, h, last, stalled)
+            is_solved = last - first < _width(h) - 1
+            with p.when(~is_solved):
+                _sweep(p, work, pending.value, first, last, stalled, finished)
+                pending.value += 1
+            end.value, sweeps.value = select(is_solved, first - 1, last), select(is_solved, 1, stalled + 1)
+        with p.when(basis.columns > 0):
+            tasks = (2 * basis.columns - minimum(finished, basis.columns)) / width
+            cycles = tasks * pending.value * end.value
+            _catch_up(p, tasks, cycles, basis, h[:, finished:], turns, spans[: 2 * pending.value])
+        p.poll()
+        p.break_if(is_over())
     failed[0] = end.value > 0
+    if _width(h) == 3:
+        for k in p.range(h.rows - 1):
+            with p.when(h[k + 1][k].real.ne(0.0)):
+                _standardise(p, h, basis, k)
+
+
+@shared
+def _catch_up(p: Code, task: Expr, basis: Matrix, finished: Matrix, turns: Matrix, spans: Reals) -> None:
+    """Applies the pending sweeps to one strip."""
+    left = task * _strip_width(p, basis)
+    for k in p.range(spans.length / 2):
+        own, span = turns[k * _width(basis) :], (spans[2 * k], spans[2 * k + 1], -basis.columns)
+        with p.when(left < basis.columns):
+            _reflect_strip(p, basis[:, left:], own, *span)
+        with p.when(left >= basis.columns):
+            _reflect_strip(p, finished[:, left - basis.columns :], own.conj(), *span)
 
 
 def _deflate(p: Code, h: Matrix, last: Expr, stalled: Expr) -> Expr:
@@ -115,8 +150,11 @@ def _deflate(p: Code, h: Matrix, last: Expr, stalled: Expr) -> Expr:
     return row.value
 
 
-def _sweep(p: Code, work: _Work, first: Expr, last: Expr, stalled: Expr) -> None:
-    h, f = work.h, Formula(p)
+def _sweep(
+    p: Code, work: _Work, number: Expr, first: Expr, last: Expr, stalled: Expr, finished: Expr
+) -> None:
+    """It leaves the basis, and the columns from `finished` on, for later."""
+    h, turns, f = work.h, work.turns[number * _width(work.h) :], Formula(p)
     shift = f.numbers(*francis.shift(_near(f, h, first), _near(f, h, last), f.given(stalled)))
     row = Cell(p, last - (_width(h) - 1))
     with p.repeat():
@@ -125,10 +163,9 @@ def _sweep(p: Code, work: _Work, first: Expr, last: Expr, stalled: Expr) -> None
         row.value = k - 1
     start, f, is_whole = row.value, Formula(p), work.basis.columns > 0
     opening = f.numbers(*francis.opening(_near(f, h, start), list(map(f.given, shift))))
-    _chase(p, h, work.turns, opening, start, last, select(is_whole, h.columns, last + 1))
-    _reflect_above(p, work, select(is_whole, 0, first), start, last)
-    for left in p.range(0, work.basis.columns, _strip_width(p, h)):
-        _reflect_strip(p, work.basis[:, left:], work.turns, start, last, -work.basis.columns)
+    _chase(p, h, turns, opening, start, last, select(is_whole, minimum(finished, h.columns), last + 1))
+    _reflect_above(p, h, turns, work.strip, select(is_whole, 0, first), start, last)
+    work.spans[2 * number], work.spans[2 * number + 1] = start, last
 
 
 class _Turn(NamedTuple):
@@ -212,8 +249,9 @@ def _chase(
         h[last][last + j] = column[0].value
 
 
-def _reflect_above(p: Code, work: _Work, first: Expr, start: Expr, last: Expr) -> None:
-    h, _, turns, strip = work
+def _reflect_above(
+    p: Code, h: Matrix, turns: Matrix, strip: Matrix, first: Expr, start: Expr, last: Expr
+) -> None:
     lanes, height = p.target.lanes(h.dtype), _strip_width(p, h)
     for top in p.range(first, last, height):
         earliest = maximum(start, top)

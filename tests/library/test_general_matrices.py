@@ -183,6 +183,16 @@ def test_pivoted_qr(how: str, n: int, dtype: str, is_tall: bool) -> None:
         assert_close(got[0], wanted)
 
 
+def test_large_matrices_are_split_into_tasks() -> None:
+    def both(b: Any, a: Any, leading: Any) -> list[Any]:
+        return [*linalg.schur(b, a)[:2], linalg.pivoted_qr(b, a, leading).packed]
+
+    a = normal((333, 333), "f8")
+    form, z, packed = run("compiled", both, a, np.zeros(333, np.int32))
+    assert_small(z @ form @ z.T - a, a)
+    assert_close(np.triu(packed), scipy.linalg.qr(a, pivoting=True)[1])
+
+
 @pytest.mark.parametrize("how", ["evaluated", "compiled"])
 def test_marked_columns_lead_a_pivoted_qr(how: str) -> None:
     a, leading = normal((5, 5), "f8") * [1, 10, 0.1, 100, 0.01], np.array([0, 0, 7, 0, 1], np.int32)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from tensorweld.backends.cpu.linalg.formula import Formula
-from tensorweld.backends.cpu.linalg.products import clear, copy
+from tensorweld.backends.cpu.linalg.products import ceiling, clear, copy, cycles_of
 from tensorweld.backends.cpu.linalg.reflectors import reflector
 from tensorweld.codegen.expr import INDEX, Expr, Prim, any_lane, apply, constant, minimum, select
 from tensorweld.codegen.math.arithmetic import powers_of_two
@@ -25,11 +25,14 @@ from tensorweld.codegen.procedures import (
     known,
     larger,
     procedure,
+    shared,
 )
 from tensorweld.ir.types import DType
 from tensorweld.library.linalg import balancing, eigen
 
 _TOGETHER: Final = 4  # Real columns that share a pass. Their sums hide each other's latency.
+_TASKS: Final = 4
+_TASK_CYCLES: Final = 10_000  # The least that a task should take.
 
 
 def _total(x: Number) -> Number:
@@ -212,9 +215,20 @@ def _pivoted_qr(
         for at in _whole_vectors(p, room[0]):
             columns[j][at], columns[pivot][at] = columns[pivot][at], columns[j][at]
         _pack(p, columns[j], room[0], j, taus[j:], room[1])
-        for first in _groups(p, columns, j + 1):
-            _reflect_group(p, columns[first:], sizes[first:], room[0], taus[j], j)
+        cycles = cycles_of(p, 6 * (columns.rows - j) * (columns.columns - j), columns)
+        tasks = select(cycles > _TASKS * _TASK_CYCLES, _TASKS, 1)
+        _reflect_later(p, tasks, cycles, tasks, columns, sizes, room[0], taus[j], j)
         p.poll()
+
+
+@shared
+def _reflect_later(
+    p: Code, task: Expr, tasks: Expr, columns: Matrix, sizes: Numbers, v: Numbers, tau: Number, j: Expr
+) -> None:
+    count = (ceiling(columns.rows - 1 - j, _TOGETHER) + tasks - 1) / tasks * _TOGETHER
+    start = j + 1 + task * count
+    for first in _groups(p, columns[: minimum(start + count, columns.rows)], start):
+        _reflect_group(p, columns[first:], sizes[first:], v, tau, j)
 
 
 def _reflect_group(p: Code, columns: Matrix, sizes: Numbers, v: Numbers, tau: Number, head: Expr) -> None:

@@ -17,7 +17,7 @@ from tensorweld.codegen.procedures import Code, Matrix, Memory, Numbers, Reals, 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Types, Value
-from tensorweld.ir.sizes import Size, same
+from tensorweld.ir.sizes import Size, estimate, same
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor, imag, make_complex, real
 from tensorweld.passes.rewrite import rewrite
@@ -26,30 +26,34 @@ from tensorweld.target import Target
 
 
 class Routine(NamedTuple):
+    """Matrices with too few rows take the library's form, which can put a batch across the lanes."""
+
     emit: Callable[..., None]
-    least: int  # Rows. Smaller matrices take the library's form, which can put a batch across the lanes.
+    least_rows: int
+    least_rows_in_batch: int
     spoils: bool = False  # Whether what it leaves in its first operand is no result.
 
 
 ROUTINES: Final[Mapping[str, Routine]] = {
-    "upper_factor": Routine(triangular.upper_factor, 9),
-    "lu_blocked": Routine(triangular.lu_blocked, 9),
-    "solve_triangular": Routine(triangular.solve_triangular, 9),
-    "qr_blocked": Routine(reflectors.qr_blocked, 9),
-    "reflect": Routine(reflectors.reflect, 9),
-    "tridiagonal_form": Routine(reflectors.tridiagonal_form, 9, spoils=True),
-    "bidiagonal_form": Routine(reflectors.bidiagonal_form, 9, spoils=True),
-    "balanced": Routine(general.balanced, 2),
-    "hessenberg_form": Routine(general.hessenberg_form, 2),
-    "schur_form": Routine(francis.schur_form, 2),
-    "hessenberg_eigenvalues": Routine(francis.hessenberg_eigenvalues, 2, spoils=True),
-    "triangular_eigenvectors": Routine(general.triangular_eigenvectors, 2),
-    "pivoted_qr": Routine(general.pivoted_qr, 2),
+    "upper_factor": Routine(triangular.upper_factor, 9, 16),
+    "lu_blocked": Routine(triangular.lu_blocked, 9, 11),
+    "solve_triangular": Routine(triangular.solve_triangular, 9, 11),
+    "qr_blocked": Routine(reflectors.qr_blocked, 9, 22),
+    "reflect": Routine(reflectors.reflect, 9, 22),
+    "tridiagonal_form": Routine(reflectors.tridiagonal_form, 9, 22, spoils=True),
+    "bidiagonal_form": Routine(reflectors.bidiagonal_form, 9, 22, spoils=True),
+    "balanced": Routine(general.balanced, 2, 2),
+    "hessenberg_form": Routine(general.hessenberg_form, 2, 2),
+    "schur_form": Routine(francis.schur_form, 2, 2),
+    "hessenberg_eigenvalues": Routine(francis.hessenberg_eigenvalues, 2, 2, spoils=True),
+    "triangular_eigenvectors": Routine(general.triangular_eigenvectors, 2, 2),
+    "pivoted_qr": Routine(general.pivoted_qr, 2, 2),
     # As in LAPACK. The QR iteration keeps more digits of the least values of a graded matrix.
-    "tridiagonal_eigh": Routine(divide.tridiagonal_eigh, 26),
-    "bidiagonal_svd": Routine(divide.bidiagonal_svd, 26),
+    "tridiagonal_eigh": Routine(divide.tridiagonal_eigh, 26, 26),
+    "bidiagonal_svd": Routine(divide.bidiagonal_svd, 26, 26),
 }
 
+_BATCH: Final = 8  # Matrices.
 _SHARED_INSIDE: Final = 160  # From so many rows, threads share each matrix rather than the batch.
 _WORTH_SHARING: Final = 20_000  # Cycles.
 
@@ -67,10 +71,13 @@ def use_procedures(graph: Graph, target: Target) -> Graph:
 
 
 def _suits(op: ops.Composite, operands: Types) -> bool:
-    rows, last = operands[0].shape[1], operands[0].shape[-1]
-    is_tall = rows >= {"bidiagonal_form": last, "reflect": operands[-1].shape[1]}.get(op.name, 0)
-    is_real = not any(x.dtype.is_complex for x in operands) or operands[0].rank == 3
-    return rows >= ROUTINES[op.name].least and is_tall and is_real
+    (count, rows, *columns), routine = operands[0].shape, ROUTINES[op.name]
+    if rows < (routine.least_rows_in_batch if estimate(count) >= _BATCH else routine.least_rows):
+        return False
+    # The library never gives these, but a program's text could.
+    if op.name in ("bidiagonal_form", "reflect") and rows < operands[-1].shape[-1]:
+        return False
+    return bool(columns) or not operands[0].dtype.is_complex
 
 
 def _procedural(b: Builder, op: ops.Composite, operands: list[Value], target: Target) -> list[Value]:

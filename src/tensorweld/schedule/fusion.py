@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.ops import Placement
-from tensorweld.schedule.nest import Nest, joins_small_pieces
+from tensorweld.schedule.nest import Nest, Pattern, joins_small_pieces
 from tensorweld.schedule.plan import Fusion
 from tensorweld.schedule.tiling import Tiling, Tilings
 from tensorweld.schedule.tuning import Tuning
 
+_LIGHT = Pattern.MAP, Pattern.REDUCE  # A stage that seldom calls for other tiles than its reader has.
 _MAX_STAGES = 16
 _MAX_READS = 128  # Each is offered in turn, and pricing an offer takes time for each of the others.
 
@@ -60,7 +61,12 @@ class FusionPass:
             groups.append(group)
         # A kernel that has gained stages of its own, or whose reader has, may now be worth staging whole.
         groups = [group for group in groups if not (self._deserves_another_try(group) and self._offer(group))]
-        return [self._tilings.fusion(group.nests, group.staged, group.tiling) for group in reversed(groups)]
+        return [self._tilings.fusion(x.nests, x.staged, self._settled(x)) for x in reversed(groups)]
+
+    def _settled(self, group: _Group) -> Tiling:
+        if not group.tiling.is_searched:
+            group.tiling = self._tilings.best(group.nests, group.staged) or group.tiling
+        return group.tiling
 
     def _note_reads(self, group: _Group, reader: _Group) -> None:
         for nest in group.nests:
@@ -115,16 +121,22 @@ class FusionPass:
         if not (private or group.tiling.sizes or reader.tiling.sizes or self._tilings.launches_are_dear):
             return "it is needed in several places, and small enough to stay in cache"
         staged = reader.staged | group.staged | ({root} if private else set())
-        merged = self._tilings.best(reader.nests + group.nests, staged)
-        if merged is None:
-            if private:
-                return "the two do not fit in a block's shared memory"
-            return "it is needed in several places, and its first reader uses only part of it"
+        nests = reader.nests + group.nests
         saved = [*root.results, *self._shared_operands(group, reader)] if private else []
-        apart = reader.tiling.cycles + group.tiling.cycles + sum(map(self._tilings.estimator.burden, saved))
-        ratio = merged.cycles / apart
-        if ratio > (1.02 if private else 0.95) * self._tuning.staging and Placement.STAGE not in pins:
-            return f"inside its reader's tiles, the two would take an estimated {ratio:.2f} of the time"
+        alone = self._settled(group).cycles + sum(map(self._tilings.estimator.burden, saved))
+        most = (1.02 if private else 0.95) * self._tuning.staging
+        is_light = private and root is group.nests[-1] and root.pattern in _LIGHT and pins == {None}
+        merged = (
+            self._tilings.kept(nests, staged, reader.tiling) if is_light and reader.tiling.sizes else None
+        )
+        if merged is None or merged.cycles > reader.tiling.cycles + most * alone:
+            if (merged := self._tilings.best(nests, staged)) is None:
+                if private:
+                    return "the two do not fit in a block's shared memory"
+                return "it is needed in several places, and its first reader uses only part of it"
+            ratio = merged.cycles / (self._settled(reader).cycles + alone)
+            if ratio > most and Placement.STAGE not in pins:
+                return f"inside its reader's tiles, the two would take an estimated {ratio:.2f} of the time"
         reader.nests += group.nests
         reader.tiling, reader.staged = merged, staged
         return ""

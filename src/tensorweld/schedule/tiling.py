@@ -30,6 +30,7 @@ class Tiling(NamedTuple):
     sizes: _Sizes
     cycles: float
     cuts: tuple["_Cut", ...] = ()  # With symbolic sizes, what `sizes` become at any length.
+    is_searched: bool = True  # Or else the sizes were found before the group had all its nests.
 
 
 class _Cut(NamedTuple):
@@ -85,6 +86,13 @@ class Tilings:
             self._known[key] = self._search(nests, staged)
         return self._known[key]
 
+    def kept(self, nests: Sequence[Nest], staged: set[Nest], earlier: Tiling) -> Tiling | None:
+        """A group at the tile sizes that it had with fewer nests, which spares a search if they will do."""
+        key = group_signature(nests, staged), earlier.sizes
+        if key not in self._known:
+            self._known[key] = Tiler(nests, staged, self.estimator).at(earlier.sizes)
+        return self._known[key]
+
     def _search(self, nests: Sequence[Nest], staged: set[Nest]) -> Tiling | None:
         return Tiler(nests, staged, self.estimator).search()
 
@@ -113,6 +121,12 @@ class Tiler:
             return fusion
         tiles, stages = self._with_cuts(tiling.cuts)
         return replace(fusion, tiles=tiles, stages=tuple(stages))
+
+    def at(self, sizes: _Sizes) -> Tiling | None:
+        if self._is_sized:
+            return None
+        fusion = self._tiled({self._nests[0].variables[at]: size for at, size in sizes})
+        return fusion and Tiling(sizes, fusion.cycles, is_searched=False)
 
     def search(self) -> Tiling | None:
         """None if the kernel would compute only part of a value that it has to materialise."""

@@ -31,6 +31,7 @@ from tensorweld.passes.sizes import has_symbols, largest_tensors
 from tensorweld.passes.status import final_check, should_branch_out
 from tensorweld.runtime.backend import CompiledModule
 from tensorweld.runtime.native.linking import Permanent
+from tensorweld.runtime.native.pool import POOL_CODE
 from tensorweld.runtime.options import Observer, Options
 from tensorweld.runtime.os.float_mode import ieee_mode
 from tensorweld.runtime.sizing import Needs
@@ -72,11 +73,24 @@ def build_module(
     with ExitStack() as paused, Parts(target, options.threads) as parts:
         if sum(op.type.nbytes for op in constants) < _FEW_BYTES:
             paused.enter_context(collector_paused())
-        module = _without_code(graph, generate(graph, target, options, module=parts))
+        started: set[Permanent] = set()
+
+        def start(code: Permanent) -> None:
+            if code.object_code is None and code not in started:
+                started.add(code)
+                parts.also(partial(options.emit_runtime, code))
+
+        def observe(stage: str, made: object) -> None:
+            options.observe(stage, made)
+            if isinstance(made, Plan) and options.threads > 1 and any(x.parallel for x in made.fusions()):
+                start(POOL_CODE)
+
+        module = _without_code(
+            graph, generate(graph, target, replace(options, observe=observe), module=parts)
+        )
         options.progress("generating machine code")
         for code in runtime(module):
-            if code.object_code is None:
-                parts.also(partial(options.emit_runtime, code))
+            start(code)
         if sum(weight.type.nbytes for weight in module.weights if weight.is_deferred) < _SLOW_TO_PACK:
             parts.also(paused.close, is_long=False)
             objects = parts.objects()

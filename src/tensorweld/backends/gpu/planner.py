@@ -95,6 +95,9 @@ class _Tilings(Tilings):
         super().__init__(estimator)
         self._gpu = estimator.gpu
 
+    def kept(self, nests: Sequence[Nest], staged: set[Nest], earlier: Tiling) -> None:
+        """Only a search knows what fits in shared memory."""
+
     def _search(self, nests: Sequence[Nest], staged: set[Nest]) -> Tiling | None:
         tiler = _Tiler(nests, staged, self.estimator)
         if is_spread(nests):

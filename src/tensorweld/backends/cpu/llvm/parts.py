@@ -22,9 +22,8 @@ from tensorweld.target import Target
 # In lines of LLVM IR. Starting on a part takes LLVM as long as 150 do.
 _LEAST_MOVED: Final = 50
 _WORTH_A_THREAD: Final = 150
-_LEAST_EARLY: Final = 300
-_LEAST_LATE: Final = 500
-_GROWTH: Final = 6  # An early part is at least this fraction of all before it, so a large program has few,
+_LEAST_PART: Final = 300
+_GROWTH: Final = 3  # An early part is at least this fraction of all before it, so a large program has few,
 _ENOUGH: Final = 8000  # but it need not be longer than this.
 _SWITCH_SECONDS: Final = 2e-4
 _KERNEL: Final = re.compile(r"define internal (void @\w+\([^)]*\)) noinline")
@@ -56,9 +55,9 @@ class Parts(ModuleWriter):
             self._pending[name] = lines
 
     def expect_more(self) -> None:
-        if sum(self._pending.values()) >= min(max(_LEAST_EARLY, self._moved_lines // _GROWTH), _ENOUGH):
+        if sum(self._pending.values()) >= min(max(_LEAST_PART, self._moved_lines // _GROWTH), _ENOUGH):
             self._hand_over([list(self._pending)])
-            self._jobs.hire()
+        self._jobs.hire()
 
     def also(self, chore: Callable[[], object], is_long: bool = True) -> None:
         """Adds work that any thread can do while others are in LLVM."""
@@ -67,7 +66,7 @@ class Parts(ModuleWriter):
     def objects(self, first: Callable[[], object] | None = None) -> tuple[bytes, ...]:
         """They make the program when they are loaded together. This thread starts on `first`, if given."""
         lines = self._lines - self._moved_lines
-        count = max(1, min(self._threads, lines // _LEAST_LATE))
+        count = max(1, min(self._threads, lines // _LEAST_PART))
         groups: list[list[str]] = [[f"@{ENTRY}"], *([] for _ in range(count - 1))]
         loads = [lines - sum(self._pending.values())] + [0] * (count - 1)
         for name in sorted(self._pending, key=self._pending.__getitem__, reverse=True):
@@ -121,6 +120,8 @@ class _Jobs:
             bisect.insort(self._waiting, (length, job), key=lambda entry: entry[0])
 
     def hire(self) -> None:
+        if not self._waiting:
+            return
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) >= self._most_threads:
             return

@@ -67,6 +67,14 @@ def kernels(made):
     return {statement.kernel for statement in made.code.body if isinstance(statement, Launch)}
 
 
+def expanded(llvm):
+    """A hash of the entry and all that it calls. The order in which they were written sets their names."""
+    hashes = {}
+    for name, text in re.findall(r"^define [^@]*(@\w+)(.*?)^}$", llvm, re.MULTILINE | re.DOTALL):
+        hashes[name] = hash(re.sub(r"@\w+", lambda used: str(hashes.get(used[0], used[0])), text))
+    return hashes["@run"]
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -89,7 +97,7 @@ def test_a_layer_that_differs_in_one_thing_gets_the_code_it_would_get_alone(chan
     apart = generate(graph, AVX2)
     assert len(kernels(shared)) < len(kernels(apart))
     assert print_plan(shared.plan) == print_plan(apart.plan)
-    assert shared.llvm == apart.llvm
+    assert expanded(shared.llvm) == expanded(apart.llvm)
 
 
 def test_more_layers_take_no_more_searches_or_kernels(monkeypatch):

@@ -126,7 +126,7 @@ class Tiler:
         if self._is_sized:
             return None
         fusion = self._tiled({self._nests[0].variables[at]: size for at, size in sizes})
-        return fusion and Tiling(sizes, fusion.cycles, is_searched=False)
+        return Tiling(sizes, fusion.cycles, is_searched=False) if fusion else None
 
     def search(self) -> Tiling | None:
         """None if the kernel would compute only part of a value that it has to materialise."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from tensorweld.errors import ArgumentError, InternalError, LimitError, UnsupportedError
 from tensorweld.ir.graph import Aliases
-from tensorweld.ir.ops.effects import DRAW
 from tensorweld.ir.types import Array, TensorType
 from tensorweld.runtime.abi import ALIGNED_RESULT_BYTES, STATUS_INTERRUPTED, CallSite
 from tensorweld.runtime.arguments import check_arguments, dense
@@ -99,6 +98,8 @@ def entry_fields(
 def _resolved(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
     """The function and the state of a custom call. Each family's code is loaded only if it is wanted."""
     attributes = list(map(int, attributes))  # A symbolic size is refused now, and not during a call.
+    from tensorweld.ir.ops.effects import DRAW  # A program from the cache seldom needs the ops.
+
     match target.partition(".")[0]:
         case "python" if target.startswith(DRAW):
             from tensorweld.runtime.native.draws import resolve

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -156,9 +157,14 @@ def retain_freed_memory(call_bytes: int) -> None:
         mallopt(_M_TRIM_THRESHOLD, max(4 * call_bytes, 128 << 20))
 
 
-def cgroup_folders(process: Path, controller: str) -> Iterator[Path]:
+def cgroup_folders(process: Path, controller: str) -> tuple[Path, ...]:
     """Those of the process's cgroups, of version 1 or 2, and of their ancestors, whose limits bind too."""
-    groups = _memberships(process, controller)
+    return _folders(process, (process / "cgroup").read_text(), controller)
+
+
+@functools.lru_cache(maxsize=4)  # Each compilation asks, and the list of mounts is slow to read.
+def _folders(process: Path, memberships: str, controller: str) -> tuple[Path, ...]:
+    groups, folders = _memberships(memberships, controller), list[Path]()
     for line in (process / "mountinfo").read_text().splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, *_, options = filesystem.split()
@@ -168,13 +174,14 @@ def cgroup_folders(process: Path, controller: str) -> Iterator[Path]:
         # In a container, the mount may show only the part of the hierarchy below `root`.
         group = groups[kind]
         inside = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
-        yield from (Path(mount_point, level) for level in (inside, *inside.parents))
+        folders += [Path(mount_point, level) for level in (inside, *inside.parents)]
+    return tuple(folders)
 
 
-def _memberships(process: Path, controller: str) -> dict[str, PurePosixPath]:
+def _memberships(text: str, controller: str) -> dict[str, PurePosixPath]:
     """The process's place in each hierarchy that has the controller, by the hierarchy's filesystem type."""
     groups = {}
-    for line in (process / "cgroup").read_text().splitlines():
+    for line in text.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)

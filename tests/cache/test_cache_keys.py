@@ -84,7 +84,8 @@ def can_be_keyed(hint):
 
 def test_the_attributes_of_every_op_can_be_keyed():
     kinds = [each for each in vars(ops).values() if isinstance(each, type) and issubclass(each, Op)]
-    assert [kind for kind in kinds if kind is not ops.Constant and not can_be_keyed(kind)] == []
+    spelt_out = ops.Constant, ops.Check, ops.Composite  # `graph_digest` names what counts of these.
+    assert [kind for kind in kinds if not issubclass(kind, spelt_out) and not can_be_keyed(kind)] == []
 
 
 def test_the_source_digest_follows_names_and_contents(tmp_path):

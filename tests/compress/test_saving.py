@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import struct
 import zlib
@@ -10,7 +9,7 @@ from passes.networks import Net
 
 import tensorweld as tw
 from tensorweld.errors import ArgumentError, ParseError, UnsupportedError
-from tensorweld.formats.saved.symbolic import CLASSES
+from tensorweld.formats.saved.symbolic import CLASSES, saved_fields
 from tensorweld.formats.source import GraphSource
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -151,7 +150,7 @@ def test_version_2_opens_for_ever():
 
 def test_the_fields_of_saved_ops_do_not_change():
     """Files list them in order. A change needs a new version of the format, and a reader for the old one."""
-    fields = {name: [x.name for x in dataclasses.fields(kind)] for name, kind in CLASSES.items()}
+    fields = {name: saved_fields(kind) for name, kind in CLASSES.items()}
     assert "; ".join(" ".join([name, *own]) for name, own in fields.items() if own) == (
         "Apply fn; Assert number; Bitcast dtype; Broadcast shape axes; Call name; Check failures; Compare"
         " direction total; Concatenate axis; Convert dtype; Convolution sliding feature_groups "

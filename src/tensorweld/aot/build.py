@@ -29,7 +29,7 @@ from tensorweld.backends.cpu.compiler import Generated, generate
 from tensorweld.driver.compile import compile_options, compile_uncached
 from tensorweld.driver.dispatch import argument_types, bind_names
 from tensorweld.driver.ranges import ShapeRanges, read_ranges
-from tensorweld.errors import ArgumentError, LimitError, UnsupportedError, warn
+from tensorweld.errors import ArgumentError, LimitError, ShapeError, UnsupportedError, warn
 from tensorweld.formats.source import Source
 from tensorweld.ir.graph import Graph, Types
 from tensorweld.ir.guards import Guards
@@ -155,8 +155,13 @@ def _shape_set(
     source: Source, label: str, wanted: ShapeRanges, inputs: Sequence[Array] | None, exact: bool
 ) -> ShapeSet:
     if not wanted.ranges:
-        with Guards() as guards:
-            graph = _graph(source, wanted.smallest)
+        try:
+            with Guards() as guards:
+                graph = _graph(source, wanted.smallest)
+        except ShapeError:
+            if guards.symbols:  # Their values were only guessed, so say instead which input decides them.
+                _graph(source, wanted.smallest)
+            raise
         if not guards.symbols:
             return ShapeSet(label, [graph], inputs)
     made = covered(source, wanted, exact)

@@ -85,6 +85,11 @@ _ARITHMETIC: Final[Mapping[str, Callable[[int, int], int]]] = {
 }
 
 
+def saved_fields(kind: Any) -> list[str]:
+    """An exception of the user's own is saved only as its text."""
+    return [field.name for field in dataclasses.fields(kind) if field.name != "raised"]
+
+
 class NotCoveredError(Exception):
     """The saved graph is not for these sizes. The argument says what it needs."""
 
@@ -195,7 +200,7 @@ class _Writer:
                 name: [symbol.number, symbol.least, high, symbol.role is Role.LOCAL, self.guards(x.guards)]
             }
         if name in CLASSES:
-            return {name: [self.item(getattr(x, field.name)) for field in dataclasses.fields(x)]}
+            return {name: [self.item(getattr(x, field)) for field in saved_fields(type(x))]}
         return x if x is None or isinstance(x, bool | str) else int(x)
 
 

@@ -639,6 +639,11 @@ raise ValueError("none is large")
 # a part of one argument or of another
 return x[1:] if x[0] > 0 else y[::-1][1:]
 
+# an argument or a view of all of it
+z = x[:]
+for i in range(len(x)): x, z = z, x
+return z
+
 # the best row, if there is one
 best = np.array([0.0, 0.0])
 for row in x[:20].reshape(10, 2):
@@ -658,6 +663,7 @@ def test_errors_and_views_are_pythons_at_every_length(text):
             assert (type(got), got.args) == (type(wanted), wanted.args)
         else:
             assert_same((got, ours), (wanted, theirs))
+            assert [got is a for a in ours] == [wanted is a for a in theirs]
             assert [np.shares_memory(got, a) for a in ours] == [np.shares_memory(wanted, a) for a in theirs]
 
 

@@ -38,6 +38,7 @@ class Traced(Operators):
         "buffer",
         "formula",
         "is_scalar",
+        "is_view",
         "is_weak",
         "is_writable",
         "layout",
@@ -52,6 +53,7 @@ class Traced(Operators):
         self.view_as: Reinterpretation = None
         self.is_writable = True
         self.is_scalar = False  # Like np.float64, and unlike an array of rank 0, it never changes.
+        self.is_view = False  # It is another object than its buffer's own array, even if it covers all that.
         self.is_weak = False  # It is a Python number.
         self.step: Step | None = None  # Set if Python can compute it from the scalar arguments.
         self.formula: Callable[[], int] | None = (
@@ -61,12 +63,12 @@ class Traced(Operators):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is its buffer, as that is."""
-        return self.view_as is None and self.is_writable and self.layout.is_whole(self.buffer.shape)
+        """Whether it is its buffer's own array, and no view of that."""
+        return not self.is_view and self.view_as is None and self.layout.is_whole(self.buffer.shape)
 
     def viewed(self, layout: Layout) -> "Traced":
         view = Traced(self.buffer, layout)
-        view.view_as, view.is_writable = self.view_as, self.is_writable
+        view.view_as, view.is_writable, view.is_view = self.view_as, self.is_writable, True
         return view
 
     @property

@@ -480,7 +480,7 @@ class Results:
         if self._is_shared(x.buffer):
             return self._viewed(x)
         made = self._add(x.read().value)
-        if x.layout.is_same(Layout.dense(x.buffer.shape)) and x.view_as is None:
+        if x.is_whole:
             made = self._chosen(made, x.buffer)
         elif self._candidates(x.buffer):
             return self._viewed(x)

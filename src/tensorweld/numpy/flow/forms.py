@@ -86,7 +86,7 @@ class Array:
         if buffer.chosen is None and all(each.leaf is None for each in buffer.aliases):
             return [x.read(), tensor(-1, np.int32), tensor(0, np.int64)]
         layout, choices = x.local_layout(), trace.choices
-        first = x.viewed(Layout(x.shape, layout.strides))
+        first = x if x.is_whole else x.viewed(Layout(x.shape, layout.strides))
         number = next((at for at, each in enumerate(choices) if are_same(each, first)), len(choices))
         choices += [first] * (number == len(choices))
         start = sum((move.index * move.stride for move in layout.moves), as_tensor(layout.start, DType.I64))
@@ -108,7 +108,7 @@ class View:
     @staticmethod
     def of(x: Traced) -> "View | None":
         shape = x.buffer.shape
-        if not (box := enclosing(x.layout, shape)):
+        if _may_be_given(x) or not (box := enclosing(x.layout, shape)):
             return None
         rooms = enumerate(size - extent + 1 for size, extent in zip(shape, box.extents, strict=True))
         return View(
@@ -235,9 +235,15 @@ def _loosened(form: Form) -> Form:
     return Number.of(x) or form
 
 
+def _may_be_given(x: Traced) -> bool:
+    """Whether it may be the very object that the caller has, which `x[:]` is not."""
+    return x.is_whole and (x.buffer.leaf is not None or x.buffer.chosen is not None)
+
+
 def are_same(x: Any, y: Any) -> bool:
     if type(x) is Traced and type(y) is Traced and x.buffer is y.buffer and not x.is_scalar:
-        return x.view_as == y.view_as and x.is_writable == y.is_writable and x.layout.is_same(y.layout)
+        is_alike = x.is_writable == y.is_writable and _may_be_given(x) == _may_be_given(y)
+        return is_alike and x.view_as == y.view_as and x.layout.is_same(y.layout)
     if type(x) is type(y) and isinstance(x, tuple) and len(x) == len(y):
         return all(map(are_same, x, y))
     return is_same(x, y)

@@ -160,11 +160,34 @@ def test_svd(target, dtype, n):
 
 
 def test_the_least_values_of_a_graded_matrix_keep_their_digits():
-    grades = np.logspace(0, -20, 40)
+    grades = np.logspace(0, -200, 40)
     bidiagonal = np.diag(grades) + np.diag(grades[1:] / 2, 1)
     expected = np.linalg.svd(bidiagonal, compute_uv=False)
     np.testing.assert_allclose(run(linalg.singular_values, bidiagonal)[0], expected, rtol=1e-13)
     np.testing.assert_allclose(run(linalg.svd, np.diag(grades))[1], grades, rtol=1e-15)
+
+
+def test_a_bulge_that_underflows_does_not_stall_the_iteration():
+    grades = np.logspace(-280, 0, 40)
+    a = np.diag(grades) + np.diag(grades[1:] / 2, -1)
+    values, info = run(linalg.eigenvalues, a)
+    assert info == 0
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(a), rtol=0, atol=1e-15)
+
+
+def test_a_very_tall_matrix_loses_no_digits_in_its_long_sums():
+    n = 500_001
+    a = np.stack([np.full(n, 0.1), np.arange(n) % 2 * 0.3], 1).astype(np.float32)
+    u, values, _, _ = run(linalg.svd, a, full_matrices=False)
+    np.testing.assert_allclose(values, np.linalg.svd(wide(a), compute_uv=False), rtol=1e-5)
+    np.testing.assert_allclose(wide(u).T @ wide(u), np.eye(2), atol=2e-5)
+
+
+@pytest.mark.parametrize(("function", "shape"), [(linalg.schur, (10**5, 3, 3)), (linalg.qr, (10**5, 2))])
+def test_a_long_batch_or_a_narrow_matrix_needs_little_workspace(function, shape):
+    a = np.broadcast_to(0.0, shape)
+    nodes = prepare(build(function, a), host_target()).all_nodes()
+    assert max(x.op.results[-1].nbytes for x in nodes if isinstance(x.op, ops.Procedural)) < 4 * a.nbytes
 
 
 def test_the_bits_do_not_depend_on_the_threads():
@@ -204,7 +227,7 @@ def test_a_composite_with_the_wrong_operands_is_refused():
 
 def test_a_batch_of_any_size_shares_one_compilation():
     inverse = tw.jit(np.linalg.inv)
-    for count in 2, 3, 40, 1:
+    for count in 2, 3, 40, 777, 1:
         a = positive_definite((count, 12, 12), np.float64)
         np.testing.assert_allclose(inverse(a), np.linalg.inv(a), atol=1e-13)
     assert inverse.compilations == 2

@@ -18,7 +18,17 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeAlias, 
 
 from tensorweld.codegen import statements as s
 from tensorweld.codegen.builder import LoopBuilder
-from tensorweld.codegen.expr import INDEX, Expr, Operand, Prim, apply, constant, select, shuffle, vector
+from tensorweld.codegen.expr import (
+    INDEX,
+    Expr,
+    Operand,
+    constant,
+    minimum,
+    select,
+    shuffle,
+    vector,
+)
+from tensorweld.codegen.formula import multiply_add
 from tensorweld.ir.types import DType
 from tensorweld.schedule.buffer import ALIGNMENT, Buffer, Space, aligned
 from tensorweld.target import Target
@@ -26,6 +36,7 @@ from tensorweld.target import Target
 Int: TypeAlias = Expr | int
 
 _WORTH_SHARING = 8000  # Cycles.
+_SUMMED = 4096  # Elements in one block of a long sum.
 _START = constant(0)
 
 
@@ -305,6 +316,25 @@ class Code(LoopBuilder):
         with self.when((rest >= start) & (rest < x.length)):
             yield Lanes(rest, width).within(x.length)
 
+    def blocks(self, start: Int, stop: Expr, sums: Sequence[Cell[Any]]) -> Iterator[tuple[Int, Expr]]:
+        """Cuts up a range over which `sums` are taken, from zero, so that their errors grow slowly."""
+        if not sums:
+            yield start, stop
+            return
+        zeros = [x.value for x in sums]
+        totals = [Cell(self, zero) for zero in zeros]
+        for first in self.range(start, stop, _SUMMED):
+            yield first, minimum(first + _SUMMED, stop)
+            for x, total, zero in zip(sums, totals, zeros, strict=True):
+                total.value, x.value = total.value + x.value, zero
+        for x, total in zip(sums, totals, strict=True):
+            x.value = total.value
+
+    def summing(self, x: Vector[Element], sums: Sequence[Cell[Any]], start: Int = 0) -> Iterator[Lanes]:
+        """As `lanes`, but in `blocks`."""
+        for first, stop in self.blocks(start, x.length, sums):
+            yield from self.lanes(x[:stop], first)
+
     def multiply_add(self, x: Number, y: Number, total: Number) -> Number:
         sums = list(total.parts)
         for i, left in enumerate(x.parts):
@@ -313,7 +343,7 @@ class Code(LoopBuilder):
         return Number(tuple(sums))
 
     def fused(self, x: Expr, y: Expr, total: Expr) -> Expr:
-        return apply(Prim.FMA, x, y, total) if self.target.has_fma(x.dtype) else x * y + total
+        return multiply_add(x, y, total, x.dtype, self.target)
 
     def poll(self) -> None:
         if self.may_poll:

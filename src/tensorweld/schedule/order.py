@@ -36,6 +36,8 @@ def taken_over(step: Step) -> dict[Value, Value]:
     operands = step.operands
     if isinstance(step.node.op, ops.Loop):
         return dict(zip(step.results, operands, strict=False))
+    if isinstance(step.node.op, ops.Procedural):
+        return dict(zip(step.results[: step.node.op.in_place], operands, strict=False))
     return {step.results[result]: operands[operand] for result, operand in passed_through(step.node).items()}
 
 

@@ -15,6 +15,7 @@ from functools import cached_property
 
 from tensorweld.ir import ops
 from tensorweld.ir.graph import Value
+from tensorweld.ir.sizes import estimate
 from tensorweld.schedule.arena import assign_memory
 from tensorweld.schedule.order import arena_sizes, inner_bytes, peak_bytes, taken_over
 from tensorweld.schedule.plan import Control, Fusion, Plan, Step
@@ -112,6 +113,8 @@ def _within(plan: Plan, budget: int) -> Plan:
 def step_cycles(step: Step) -> float:
     if isinstance(step, Fusion):
         return step.cycles + _LAUNCH_CYCLES
+    if isinstance(step.node.op, ops.Procedural):
+        return estimate(step.node.op.cycles)
     regions = list(map(plan_cycles, step.regions))
     return _TRIPS * sum(regions) if isinstance(step.node.op, ops.Loop) else max(regions, default=0)
 

@@ -115,6 +115,8 @@ def _cycles(actions: Sequence[Action], scope: Scope) -> float:
                 total += _steps(node, scope) * _cycles(action.body, scope.inside(node, node.regions[-1]))
             case Branch(node, _, branches):
                 total += max(_cycles(branch, scope) for branch in branches)
+            case Perform(node) if isinstance(node.op, ops.Procedural):
+                total += estimate(node.op.cycles)
     return total
 
 

@@ -240,6 +240,17 @@ class Procedural(Composite):
     def in_place(self) -> int:
         return 1 + self.takes[0].dtype.is_complex
 
+    @property
+    def cycles_each(self) -> int:
+        """A rough guess, for one matrix."""
+        rows, columns = self.takes[0].shape[1], self.takes[0].shape[-1]
+        depth = min([x for x in self.takes if x.rank == self.takes[0].rank][-1].shape[1:])
+        return rows * (100 + depth * columns // 8)
+
+    @property
+    def cycles(self) -> int:
+        return self.takes[0].shape[0] * self.cycles_each
+
 
 # Ops that only lowering for a GPU makes.
 

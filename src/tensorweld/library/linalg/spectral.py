@@ -19,6 +19,8 @@ from tensorweld.library.loops import UNBLOCKED, counter, loop, loop_while, read,
 from tensorweld.library.tensor import Tensor, conj, copysign, maximum, minimum, sqrt, where
 
 SWEEPS_PER_VALUE: Final = 30  # LAPACK's limit. Two or three are usual.
+_PATIENT_SWEEPS: Final = 10  # For each value. `_deflate` says what they are for.
+_LONG_COLUMN: Final = 512
 
 
 class Rotation(NamedTuple):
@@ -217,8 +219,9 @@ def _completed(u: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _is_tall(a: Tensor) -> bool:
-    """Whether to start with a QR factorisation, which unlike a bidiagonal one is mostly matrix products."""
-    return a.shape[ROW] >= 2 * a.shape[matrices.COLUMN] > 2 * UNBLOCKED
+    """Whether to start with a QR factorisation, which is mostly matrix products, and sums in blocks."""
+    _, m, n = a.shape
+    return m >= 2 * n and (n > UNBLOCKED or m > _LONG_COLUMN)
 
 
 def _triangularise(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -296,16 +299,17 @@ def diagonalise(
         return d, list(bases), _remaining(e)
 
     def unfinished(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> Tensor:
-        return (sweeps < SWEEPS_PER_VALUE * n) & (e != 0).reduce(Fn.OR, (0, 1))
+        return (sweeps < (_PATIENT_SWEEPS + SWEEPS_PER_VALUE) * n) & (e != 0).reduce(Fn.OR, (0, 1))
 
     def sweep(sweeps: Tensor, d: Tensor, e: Tensor, *bases: Tensor) -> list[Tensor]:
         last = matrices.last_true(e != 0) + 1
         first = matrices.last_true((e == 0) & (index(e) < spread(last, e))) + 1
         opening = start(d, e, first, last)
         d, e, *rotated = _chase([d, e, *bases], opening, where(last > 0, first, n), last, step)
-        return [sweeps + 1, d, _deflate(d, e), *rotated]
+        return [sweeps + 1, d, _deflate(d, e, sweeps), *rotated]
 
-    _, d, e, *rotated = loop_while(unfinished, sweep, [counter(d, 0), d, _deflate(d, e), *bases])
+    none = counter(d, 0)
+    _, d, e, *rotated = loop_while(unfinished, sweep, [none, d, _deflate(d, e, none), *bases])
     return d, rotated, _remaining(e)
 
 
@@ -313,11 +317,17 @@ def _remaining(e: Tensor) -> Tensor:
     return (e != 0).astype(DType.I32).sum((1,))
 
 
-def _deflate(d: Tensor, e: Tensor) -> Tensor:
-    """Zeroes what is negligible beside its neighbours, or so small that a bulge could underflow."""
+def _deflate(d: Tensor, e: Tensor, sweeps: Tensor) -> Tensor:
+    """Zeroes what is negligible beside its neighbours, or is close to underflow.
+
+    A bulge among tiny elements may underflow, and stall the iteration. So after many sweeps, whatever is
+    far below a rounding of the norm goes too.
+    """
     epsilon = matrices.roundoff(d.dtype)
     neighbours = abs(d) + abs(d).slice(1, 1, d.shape[1]).pad(1, 0, 1)
-    return where(abs(e) <= epsilon * (neighbours + epsilon), 0, e)
+    is_patient = (sweeps < _PATIENT_SWEEPS * d.shape[1]).broadcast(d.shape, ())
+    floor = where(is_patient, d.like(float(d.dtype.finfo.tiny) / epsilon), epsilon * epsilon)
+    return where(abs(e) <= epsilon * neighbours + floor, 0, e)
 
 
 def _chase(

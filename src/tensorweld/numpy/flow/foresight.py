@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorweld.ir import ops
-from tensorweld.ir.graph import Graph, Value
+from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.patterns import is_static
 from tensorweld.library.tensor import Tensor
 from tensorweld.numpy.trace import Scope, active
@@ -50,8 +50,12 @@ def _is_constant(x: Value) -> bool:
     trace = active()
     origins = None if x.shape else trace.origins(x)
     return origins is not None and all(
-        each not in trace.outside if isinstance(each, Value) else not each.regions for each in origins
+        each not in trace.outside if isinstance(each, Value) else _is_quick(each) for each in origins
     )
+
+
+def _is_quick(node: Node) -> bool:
+    return not node.regions and not isinstance(node.op, ops.Composite)
 
 
 def _known(scope: Scope, parameters: set[Value], following: dict[Value, Value]) -> set[Value]:

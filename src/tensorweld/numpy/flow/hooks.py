@@ -63,7 +63,9 @@ def _is_traced(x: Traced) -> bool:
     if trace.is_nested:
         return True
     if (origins := trace.origins((x.held() if type(x) is Mixed else x).read().value)) is not None:
-        return any(isinstance(each, Node) and isinstance(each.op, ops.Loop) for each in origins)
+        return any(
+            isinstance(each, Node) and isinstance(each.op, ops.Loop | ops.Composite) for each in origins
+        )
     formula = x.formula
     return formula is None or decided(lambda: bool(formula()), None) is None
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from tensorweld.backends.cpu.kernels.loops import LoopEmitter
 from tensorweld.codegen.builder import LoopBuilder
 from tensorweld.codegen.context import CodegenContext, Point, transposed
-from tensorweld.codegen.expr import INDEX, Expr, Prim, apply, constant, minimum, select
-from tensorweld.codegen.formula import Formula, call_region
+from tensorweld.codegen.expr import INDEX, Expr, constant, minimum, select
+from tensorweld.codegen.formula import Formula, call_region, multiply_add
 from tensorweld.codegen.statements import Kernel, Launch
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
@@ -59,7 +59,7 @@ class _Vectors:
         return [b.load(_TABLE, self.dtype, 2 * power + part) for part in (0, 1)]
 
     def fma(self, x: Expr, y: Expr, z: Expr) -> Expr:
-        return apply(Prim.FMA, x, y, z) if self.target.has_fma(self.dtype) else x * y + z
+        return multiply_add(x, y, z, self.dtype, self.target)
 
     def times(self, z: Sequence[Expr], w: Sequence[Expr]) -> list[Expr]:
         return [self.fma(z[0], w[0], -(z[1] * w[1])), self.fma(z[0], w[1], z[1] * w[0])]

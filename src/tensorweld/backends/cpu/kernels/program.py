@@ -178,11 +178,11 @@ class _Writer:
 
         if op not in self._procedural:
             self._procedural[op] = linalg.kernel_of(op, self._target, self._polls, self._adds_threads)
-        kernel, cycles = self._procedural[op], op.takes[0].shape[0] * linalg.cycles_of(op)
-        self._launch(s.Launch(kernel, tuple(slot.buffer for slot in (*action.results, *action.operands))))
+        buffers = tuple(slot.buffer for slot in (*action.results, *action.operands))
+        self._launch(s.Launch(self._procedural[op], buffers))
         self.parallel |= self._adds_threads and linalg.shares_inside(op)
-        self.scaled_cycles += cycles * CYCLE_SCALE
-        return estimate(cycles)
+        self.scaled_cycles += op.cycles * CYCLE_SCALE
+        return estimate(op.cycles)
 
     def _perform(self, effect: Perform) -> float:
         b, op = self.b, effect.node.op

@@ -7,17 +7,18 @@ first result is written over its first operand, and is passed once.
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Final, NamedTuple
 
 from tensorweld.backends.cpu.linalg import divide, francis, general, reflectors, triangular
 from tensorweld.codegen import statements as s
-from tensorweld.codegen.expr import INDEX, Expr, constant
+from tensorweld.codegen.expr import INDEX, Expr, constant, size_of
 from tensorweld.codegen.procedures import Code, Matrix, Memory, Numbers, Reals, Vector, Workspace
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Types, Value
-from tensorweld.ir.sizes import Size, estimate, same
+from tensorweld.ir.sizes import Size, estimate, larger, same, smaller
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor, imag, make_complex, real
 from tensorweld.passes.rewrite import rewrite
@@ -55,6 +56,7 @@ ROUTINES: Final[Mapping[str, Routine]] = {
 
 _BATCH: Final = 8  # Matrices.
 _SHARED_INSIDE: Final = 160  # From so many rows, threads share each matrix rather than the batch.
+_MOST_TASKS: Final = 256
 _WORTH_SHARING: Final = 20_000  # Cycles.
 
 
@@ -85,8 +87,9 @@ def _procedural(b: Builder, op: ops.Composite, operands: list[Value], target: Ta
     wholes = (*[first] * spoils, *op.results)
     outputs = _planes(wholes)
     own = ops.Procedural(op.name, op.flags, outputs, op.define, wholes, tuple(x.type for x in operands))
-    nbytes = _emit(Code(target, may_poll=False, may_share=False), own, constant(0), 0)
-    room = TensorType(DType.U8, (first.shape[0] if _shares_batch(first) else 1, max(nbytes, 1)))
+    nbytes = _emit(Code(target, may_poll=False, may_share=False), own, constant(0), constant(0))
+    tasks = smaller(first.shape[0], _MOST_TASKS) if _shares_batch(first) else 1
+    room = TensorType(DType.U8, (tasks, max(nbytes, 1)))
     define = partial(_on_planes, op, own.takes, spoils, room)
     own = ops.Procedural(op.name, op.flags, (*outputs, room), define, wholes, own.takes)
     return _joined(b, b.node(own, _split(b, operands)), wholes)[spoils:]
@@ -127,57 +130,40 @@ def _shares_batch(first: TensorType) -> bool:
 
 
 def shares_inside(op: ops.Procedural) -> bool:
-    return not _shares_batch(op.takes[0]) and cycles_of(op) >= _WORTH_SHARING
-
-
-def cycles_of(op: ops.Procedural) -> int:
-    """A rough guess, for one matrix."""
-    rows, columns = op.takes[0].shape[1], op.takes[0].shape[-1]
-    return rows * (100 + rows * columns // 8)
+    return not _shares_batch(op.takes[0]) and op.cycles_each >= _WORTH_SHARING
 
 
 def kernel_of(op: ops.Procedural, target: Target, may_poll: bool, may_share: bool) -> s.Kernel:
-    """Its parameters are the results, and then the operands that none of those is written over."""
-    count, room = op.takes[0].shape[0], op.results[-1]
-    is_apart = _shares_batch(op.takes[0])
+    """Its parameters are the results, and then the operands that none of those is written over.
+
+    Each task has a row of the workspace, and an equal share of the matrices.
+    """
+    count, (tasks, stride) = op.takes[0].shape[0], op.results[-1].shape
+    is_apart, is_sized = _shares_batch(op.takes[0]), isinstance(count, Size)
     p = Code(target, may_poll, may_share and shares_inside(op))
-    task = p.symbol(INDEX)
-    _emit(p, op, task, room.shape[1] if is_apart else 0)
-    if is_apart:
-        with p.when((task & 63).eq(63)):
+    task, total, shares = p.symbol(INDEX), size_of(count, p.epoch()), size_of(larger(tasks, 1), p.epoch())
+    for matrix in p.range(task * total / shares, (task + 1) * total / shares):
+        _emit(p, op, matrix, task * stride)
+        with p.when((matrix & 63).eq(63)) if is_apart else nullcontext():
             p.poll()
-    parameters = len(op.results) + len(_planes(op.takes[1:]))
-    beyond = count * cycles_of(op) - _WORTH_SHARING
-    is_sized = isinstance(count, Size)
-    parallel = may_share and is_apart and (is_sized or beyond >= 0)
-    return s.Kernel(
-        task,
-        count,
-        parallel,
-        False,
-        parameters,
-        0,
-        p.body,
-        p.polls,
-        is_sized,
-        beyond if is_sized else 0,
-        True,
-    )
+    parameters, beyond = len(op.results) + len(_planes(op.takes[1:])), op.cycles - _WORTH_SHARING
+    parallel, shares_if = may_share and is_apart and (is_sized or beyond >= 0), beyond if is_sized else 0
+    return s.Kernel(task, tasks, parallel, False, parameters, 0, p.body, p.polls, is_sized, shares_if, True)
 
 
-def _emit(p: Code, op: ops.Procedural, task: Expr, stride: int) -> int:
-    """Gives the bytes of workspace that it takes. Each task's starts `stride` bytes after the last's."""
+def _emit(p: Code, op: ops.Procedural, matrix: Expr, room: Expr) -> int:
+    """For one matrix of the batch. Gives the bytes of workspace that it takes, from byte `room` on."""
     buffers = (Buffer(Space.PARAMETER, at, 0) for at in itertools.count())
 
     def array(type: TensorType) -> Matrix | Numbers | Reals:
         sizes = type.shape[1:] or (1,)
-        start = task * math.prod(sizes)
+        start = matrix * math.prod(sizes)
         memory = Memory(p, tuple((next(buffers), start) for _ in _planes([type])), type.dtype.real)
         if sizes[1:]:
             return Matrix(memory, constant(sizes[0]), constant(sizes[1]), constant(sizes[1]))
         return Vector(memory, constant(sizes[0]), holds_numbers=not type.dtype.is_integer)
 
     first, *results = map(array, op.gives)
-    w = Workspace(p, next(buffers), task * stride)
+    w = Workspace(p, next(buffers), room)
     ROUTINES[op.name].emit(p, w, first, *map(array, op.takes[1:]), *results, *op.flags)
     return w.nbytes

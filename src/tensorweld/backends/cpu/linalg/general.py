@@ -4,8 +4,8 @@ Each reduction goes over the matrix once for each reflector, with the columns la
 """
 
 import math
-from collections.abc import Iterator
-from typing import Final
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
 
 from tensorweld.backends.cpu.linalg.formula import Formula
 from tensorweld.backends.cpu.linalg.products import ceiling, clear, copy, cycles_of
@@ -15,6 +15,7 @@ from tensorweld.codegen.math.arithmetic import powers_of_two
 from tensorweld.codegen.procedures import (
     Cell,
     Code,
+    Int,
     Lanes,
     Matrix,
     Number,
@@ -51,7 +52,7 @@ def _length(p: Code, out: Numbers, x: Numbers) -> None:
     for at in p.lanes(x):
         largest.value = larger(x[at].size(), largest.value)
     unit, inverse = powers_of_two(across_lanes(larger, largest.value))
-    for at in p.lanes(x):
+    for at in p.summing(x, [squares]):
         squares.value += (x[at] * inverse).squared()
     out.reals()[0] = apply(Prim.SQRT, across_lanes(Expr.__add__, squares.value)) * unit
 
@@ -120,9 +121,10 @@ def _padded(p: Code, w: Workspace, rows: Expr | int, columns: Expr, like: Matrix
     return whole[:rows, :columns]
 
 
-def _whole_vectors(p: Code, x: Numbers, start: Expr | int = 0) -> Iterator[Lanes]:
+def _whole_vectors(p: Code, x: Numbers, start: Int = 0, sums: Sequence[Cell[Any]] = ()) -> Iterator[Lanes]:
     lanes = p.target.lanes(x.dtype)
-    return (Lanes(at, lanes) for at in p.range(start & -lanes, x.length, lanes))
+    for first, stop in p.blocks(start & -lanes, x.length, sums):
+        yield from (Lanes(at, lanes) for at in p.range(first, stop, lanes))
 
 
 def _groups(p: Code, columns: Matrix, start: Expr) -> Iterator[Expr]:
@@ -238,12 +240,12 @@ def _reflect_group(p: Code, columns: Matrix, sizes: Numbers, v: Numbers, tau: Nu
         v.zero(p.target.lanes(v.dtype)),
     )
     dots, squares = [Cell(p, zero) for _ in group], [Cell(p, zero.real) for _ in group]
-    for at in _whole_vectors(p, v, head):
+    for at in _whole_vectors(p, v, head, dots):
         for x, dot in zip(group, dots, strict=True):
             dot.value = dot.value.where(at.below(head), p.multiply_add(v[at].conj(), x[at], dot.value))
     weights = [v.zero().where(tau.size().eq(0.0), -(_total(dot.value) * tau.conj())) for dot in dots]
     scales = [powers_of_two(sizes[c].real) for c in range(len(group))]
-    for at in _whole_vectors(p, v, head):
+    for at in _whole_vectors(p, v, head, squares):
         for x, weight, (_, inverse), total in zip(group, weights, scales, squares, strict=True):
             x[at] = reflected = x[at].where(at.below(head), p.multiply_add(weight, v[at], x[at]))
             for part in (reflected * inverse).parts:

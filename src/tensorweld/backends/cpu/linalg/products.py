@@ -139,7 +139,7 @@ def sweep(
         ]
         dots = [Cell(p, y.zero(p.target.lanes(a.dtype))) for _ in range(height * across)]
         first: Int = top & -DIAGONAL_BLOCK if across and down else 0
-        for at in p.lanes(rows[0], first):
+        for at in p.summing(rows[0], () if down else dots, first):
             elements, factor = [row[at] for row in rows], x[at] if across else y.zero()
             for dot, element in zip(dots, elements, strict=False):
                 dot.value = p.multiply_add(element, factor, dot.value)

@@ -37,6 +37,7 @@ from tensorweld.codegen.procedures import (
 _BLOCK: Final = 32  # Reflectors that are applied together.
 _PANEL: Final = DIAGONAL_BLOCK  # Steps of a reduction between two updates of the rest of the matrix.
 _SLAB_TILES: Final = 2
+_SUMMED_ROWS: Final = 1 << 14  # A longer product is taken in blocks, so that its error grows slowly.
 _MOST_TASKS: Final = 16
 _TASK_CYCLES: Final = 5000  # The least that a task of a sweep should take.
 
@@ -52,7 +53,7 @@ def reflector(p: Code, v: Numbers, x: Numbers, head: Expr, tau: Numbers, beta: N
     tail_size = across_lanes(maximum, largest.value)
     unit, inverse = powers_of_two(float_of(maximum(tail_size, _size_bits(alpha))))
     squares = Cell(p, zero.real.splat(lanes))
-    for at in p.lanes(x):
+    for at in p.summing(x, [squares]):
         squares.value += zero.where(at.below(head + 1), x[at] * inverse).squared()
     first = alpha * inverse
     length = apply(Prim.SQRT, first.squared() + across_lanes(Expr.__add__, squares.value))
@@ -77,8 +78,8 @@ def _size_bits(x: Number) -> Expr:
 
 
 def qr_blocked(p: Code, w: Workspace, a: Matrix, taus: Numbers) -> None:
-    columns, vectors = (w.matrix(_BLOCK, a.rows, like=a) for _ in range(2))
-    room = _room(w, a)
+    columns, vectors = (w.matrix(min(_BLOCK, known(taus.length)), a.rows, like=a) for _ in range(2))
+    room = _room(w, a, taus)
     for start in p.range(0, taus.length, _BLOCK):
         end = minimum(start + _BLOCK, taus.length)
         tall = a[start:, start:end]
@@ -108,7 +109,7 @@ def _qr_panel(p: Code, columns: Matrix, vectors: Matrix, taus: Numbers, room: Ma
 def reflect(
     p: Code, w: Workspace, c: Matrix, vectors: Matrix, taus: Numbers, inverse: bool, from_identity: bool
 ) -> None:
-    room, last = _room(w, c), (taus.length - 1) & -_BLOCK
+    room, last = _room(w, c, taus), (taus.length - 1) & -_BLOCK
     for step in p.range(0, taus.length, _BLOCK):
         start = step if inverse else last - step
         block = slice(start, minimum(start + _BLOCK, taus.length))
@@ -119,8 +120,10 @@ def reflect(
             _apply_block(p, part, vectors[block, start:].upside_down(), taus[block].reversed(), *room)
 
 
-def _room(w: Workspace, c: Matrix) -> tuple[Matrix, ...]:
-    return tuple(w.matrix(_BLOCK, length, like=c) for length in (c.rows, _BLOCK, c.columns))
+def _room(w: Workspace, c: Matrix, taus: Numbers) -> tuple[Matrix, ...]:
+    block = min(_BLOCK, known(taus.length))
+    shapes = (block, c.rows), (block + 1, _BLOCK), (2 * block, c.columns)
+    return tuple(w.matrix(*shape, like=c) for shape in shapes)
 
 
 @procedure
@@ -135,18 +138,25 @@ def _apply_block(
         dots(p, couplings[i:], vectors[:i], scaled[i])
     tasks = ceiling(c.columns, _SLAB_TILES * tile_width(p, c.dtype))
     cycles = cycles_of(p, c.rows * c.columns * vectors.rows * 2, c)
-    _apply_to_slab(p, tasks, cycles, c, vectors, scaled, couplings, weights[: vectors.rows])
+    _apply_to_slab(p, tasks, cycles, c, vectors, scaled, couplings, weights)
     p.poll()
 
 
 @shared
 def _apply_to_slab(
-    p: Code, task: Expr, c: Matrix, vectors: Matrix, scaled: Matrix, couplings: Matrix, weights: Matrix
+    p: Code, task: Expr, c: Matrix, vectors: Matrix, scaled: Matrix, couplings: Matrix, room: Matrix
 ) -> None:
     width = _SLAB_TILES * tile_width(p, c.dtype)
-    c, weights = (x[:, task * width : minimum((task + 1) * width, c.columns)] for x in (c, weights))
-    clear(p, weights)
-    multiply(p, weights, scaled, c, sign=1.0)
+    c, room = (x[:, task * width : minimum((task + 1) * width, c.columns)] for x in (c, room))
+    weights, earlier = room[: vectors.rows], room[vectors.rows :]
+    for start in p.range(0, c.rows, _SUMMED_ROWS):
+        rows = slice(start, minimum(start + _SUMMED_ROWS, c.rows))
+        clear(p, weights)
+        multiply(p, weights, scaled[:, rows], c[rows], sign=1.0)
+        for i in p.range(select(c.rows > _SUMMED_ROWS, weights.rows, 0)):
+            for at in p.lanes(weights[i]):
+                total = weights[i][at] + earlier[i][at].where(start > 0, c[0].zero())
+                earlier[i][at] = weights[i][at] = total
     solve_lower(p, couplings, weights, unit=True)
     multiply(p, c, vectors.transposed(), weights)
 

@@ -25,6 +25,7 @@ from tensorweld.codegen.procedures import (
     Reals,
     Workspace,
     across_lanes,
+    known,
     larger,
     procedure,
     shared,
@@ -114,7 +115,7 @@ def _cholesky_rows(p: Code, a: Matrix) -> None:
 
 
 def lu_blocked(p: Code, w: Workspace, a: Matrix, pivots: Reals, permutation: Reals) -> None:
-    _lu(p, a, pivots, permutation, w.matrix(_LEAF, a.rows, like=a))
+    _lu(p, a, pivots, permutation, w.matrix(min(_LEAF, known(a.columns)), a.rows, like=a))
 
 
 @procedure

@@ -14,6 +14,7 @@ from tensorweld.backends.cpu.lowering import scatter as lowering
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.ops import Fn, IndexAxes
+from tensorweld.ir.sizes import substitute
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.reference.evaluate import evaluate
 from tensorweld.runtime.options import Options
@@ -143,3 +144,12 @@ def test_a_memory_limit_gives_up_the_copies():
     graph, limit = Builder().region(types, scattering(ELEMENTS, Fn.ADD)), 20_000
     assert build_module(graph, host_target(), Options(threads=1)).scratch_bytes > limit
     assert build_module(graph, host_target(), Options(threads=1, memory_limit=limit)).scratch_bytes <= limit
+
+
+def test_a_target_that_may_grow_gets_few_copies():
+    def types(n, m):
+        return [TensorType(DType.I32, (size,)) for size in (m, n, n)]
+
+    case = sized_case(types, scattering(ELEMENTS, Fn.ADD), [(100_000, 10)])
+    needs, length = build_module(case.graph, case.target, Options(threads=1)).needs, 10**8
+    assert substitute(needs.arena_bytes, dict.fromkeys(case.symbols, length)) < 3 * 4 * length

@@ -5,9 +5,11 @@ import pytest
 from fuzz.by_hand import assert_passes, sized_case
 
 import tensorweld as tw
-from tensorweld.backends.cpu.lowering import stencils
+from tensorweld.backends.cpu.lowering import lower, stencils
 from tensorweld.ir import ops
+from tensorweld.ir.builder import Builder
 from tensorweld.ir.types import DType, TensorType
+from tensorweld.target import AVX2
 
 
 def cross(a, w):
@@ -106,3 +108,13 @@ def test_symbolic_sizes():
 
     calls = [(60, 70), (0, 0), (1, 0), (0, 5), (3, 17)]
     assert_passes(sized_case(lambda n, m: [TensorType(DType.I32, (n + 2, m + 2))], body, calls))
+
+
+@pytest.mark.parametrize("length", [2**31 - 1, 2**31 + 2**20])
+def test_bands_are_counted_only_where_32_bits_suffice(length):
+    def body(b, x):
+        left, right = (b.slice_axis(x, 0, k, length - 2 + k) for k in (0, 2))
+        return [b.add(ops.DynamicUpdateSlice(), x, b.apply(ops.Fn.ADD, left, right), b.full(1, DType.I32))]
+
+    lowered = lower(Builder().region([TensorType(DType.U8, (length,))], body), AVX2, aliases=((0, 0),))
+    assert any(isinstance(node.op, ops.For) for node in lowered.nodes) == (length < 2**31)

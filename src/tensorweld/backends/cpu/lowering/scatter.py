@@ -11,7 +11,7 @@ from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Value
 from tensorweld.ir.ops import Fn
 from tensorweld.ir.patterns import identity, monoid
-from tensorweld.ir.sizes import estimate
+from tensorweld.ir.sizes import estimate, most
 from tensorweld.ir.types import DType, other_axes, pick
 from tensorweld.library.tensor import Tensor
 
@@ -38,7 +38,9 @@ def lower_scatter(
     bands = _bands(op.axes, target.shape, updates.rank, window * target.dtype.itemsize)
     fn, hits = monoid(body), updates.size // target.size
     if fn and may_copy and hits >= _LEAST_HITS and _may_reorder(fn, target.dtype, exact):
-        copies = min(max(hits // _HITS_PER_COPY, 2), _COPIES_BYTES // target.nbytes, _MOST_TASKS)
+        affordable = _COPIES_BYTES // most(operands[0].type.nbytes)  # A symbolic target may grow.
+        wanted = max(min(hits // _HITS_PER_COPY, affordable), 2)
+        copies = min(wanted, _COPIES_BYTES // target.nbytes, _MOST_TASKS)
         if copies >= (2 if bands < 2 else _MOST_TASKS // 2):
             x, indices, updated = (Tensor(b, operand) for operand in operands)
             return _privatised(op.axes, fn, x, indices, updated, body, 1 << copies.bit_length() - 1)
@@ -79,8 +81,9 @@ def _privatised(
     length, padded = updates.shape[cut[1][1]], axes.indexed[0]
     whole = length // copies * copies
     # An update that lands in the gap is out of range, and is dropped with it.
-    nbytes, shape = x.value.type.typical.nbytes, list(x.shape)
-    shape[padded] += -(-_GAP_BYTES * estimate(shape[padded]) // nbytes) if nbytes <= _SMALL_BYTES else 0
+    shape, is_small = list(x.shape), x.value.type.typical.nbytes <= _SMALL_BYTES
+    row_bytes = most(math.prod(pick(x.shape, other_axes(x.rank, (padded,))))) * x.dtype.itemsize
+    shape[padded] += -(-_GAP_BYTES // row_bytes) if is_small else 0
     neutral = identity(fn, x.dtype)
     parts = [_in_parts(each.slice(axis, 0, whole), axis, copies).value for each, axis in cut]
     (private,) = b.node(

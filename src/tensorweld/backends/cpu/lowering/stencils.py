@@ -89,7 +89,7 @@ def _in_bands(b: Builder, x: Value, update: Value, starts: Shape) -> Value | Non
     """Works in place, on a band of rows at a time. Each is written once the next has read its old rows."""
     rows, parts = update.shape[0], _parts(x, update)
     least = -(-rows // min(max(update.type.nbytes // _BAND_BYTES, 1), _MOST_BANDS))
-    if parts is None or rows < _LEAST_BANDS * least:
+    if parts is None or rows < _LEAST_BANDS * least or max(x.shape) > DType.I32.limits[1]:
         return None
     reach = max([0, *(starts[0] - shift for value, shift in parts if value is x)])
     # The last band is moved back to fit, and must still read no row that has been written.

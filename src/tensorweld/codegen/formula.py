@@ -11,9 +11,9 @@ from tensorweld.codegen.storage import scalar
 from tensorweld.ir import ops, sizes
 from tensorweld.ir.graph import Graph
 from tensorweld.ir.types import DType
-from tensorweld.schedule.index import Division, Index, Indices, Var
+from tensorweld.schedule.index import Index, Indices, Var
 from tensorweld.schedule.masks import difference
-from tensorweld.schedule.nest import Choose, Combine, Compute, Count, Literal, Lookup, Term
+from tensorweld.schedule.nest import Choose, Combine, Compute, Count, Literal, Lookup, Term, lookups
 from tensorweld.target import Target
 
 # Yields each term that must be evaluated before it can go on. Formulas are too deep to recurse on.
@@ -42,7 +42,7 @@ class Formula:
         return self._values[wanted]
 
     def indices(self, at: Indices) -> Indices:
-        for lookup in _lookups(at):
+        for lookup in lookups(at):
             self.value(lookup.source)
         return tuple(map(self._index, at))
 
@@ -79,7 +79,7 @@ class Formula:
         ctx, values = self._ctx, self._values
         match term.form:
             case Compute(ops.Compare() as op, _) if (gap := difference(term)) is not None and _is_small(gap):
-                yield from (lookup.source for lookup in _lookups([gap]))
+                yield from (lookup.source for lookup in lookups([gap]))
                 number = ctx.number(self._index(gap), self._point)  # Vectors of indices have 32 bits.
                 return compute(op, [number, constant(0, number.dtype)], [number.dtype] * 2, ctx.target)
             case Compute(op, operands):
@@ -96,17 +96,17 @@ class Formula:
                     total = self.combine(fn, total, operand, fuse=operand.value is term.value.operands[0])
                 return total
             case Count(index):
-                yield from (lookup.source for lookup in _lookups([index]))
+                yield from (lookup.source for lookup in lookups([index]))
                 number = ctx.number(self._index(index), self._point)
                 return compute(ops.Convert(term.value.dtype), [number], [number.dtype], ctx.target)
             case Choose() as choice:
                 return (yield from self._choose(choice))
-        yield from (lookup.source for lookup in _lookups(term.at))
+        yield from (lookup.source for lookup in lookups(term.at))
         return ctx.load(term.value, tuple(map(self._index, term.at)), self._point)
 
     def _choose(self, choice: Choose) -> _Evaluation:
         """Evaluates only the operands that the position can reach from this point."""
-        yield from (lookup.source for lookup in _lookups([choice.position]))
+        yield from (lookup.source for lookup in lookups([choice.position]))
         position, bounds = self._index(choice.position), choice.bounds
         first, last = _reached(position, bounds)
         yield from choice.operands[first : last + 1]
@@ -138,17 +138,6 @@ def _reached(position: Index, bounds: Sequence[int]) -> tuple[int, int]:
     first = max((k + 1 for k, bound in enumerate(bounds) if sizes.surely_le(bound, position.low)), default=0)
     later = (k for k in range(first, len(bounds)) if sizes.surely_lt(position.high, bounds[k]))
     return first, next(later, len(bounds))
-
-
-def _lookups(indices: Sequence[Index]) -> list[Lookup]:
-    found = []
-    for index in indices:
-        for atom in index.terms:
-            if isinstance(atom, Division):
-                found += _lookups([atom.dividend])
-            elif isinstance(atom, Lookup):
-                found.append(atom)
-    return found
 
 
 def combine(fn: ops.Fn, x: Expr, y: Expr, dtype: DType, target: Target) -> Expr:

@@ -31,11 +31,11 @@ from tensorweld.schedule.nest import (
     Compute,
     Count,
     Literal,
-    Lookup,
     Nest,
     Pattern,
     Read,
     Term,
+    lookups,
 )
 
 _LONG_ROW: Final = 128  # Elements. Little could be skipped in a shorter one.
@@ -89,17 +89,7 @@ def _edges(nest: Nest, flats: _Flats) -> list[Index]:
         elif isinstance(term.form, Read):
             found += [flat.edge_at(term) for flat in flats.get(term.value, ())]
     along = [edge for edge in dict.fromkeys(found) if edge.stride(nest.variables[-1]) in (1, -1)]
-    return [] if not along or _looks_up(nest) else along[:_MOST_EDGES]
-
-
-def _looks_up(nest: Nest) -> bool:
-    def has_lookup(index: Index) -> bool:
-        return any(
-            isinstance(atom, Lookup) if isinstance(atom, Var) else has_lookup(atom.dividend)
-            for atom in index.terms
-        )
-
-    return any(has_lookup(index) for term in nest.terms for index in term.at)
+    return [] if not along or any(lookups(term.at) for term in nest.terms) else along[:_MOST_EDGES]
 
 
 def _mark_flat(nest: Nest, regions: Sequence["_Beyond"], flats: dict[Value, list[_Flat]]) -> None:

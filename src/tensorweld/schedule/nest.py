@@ -5,7 +5,7 @@ written in the nest's loop variables; the leaves read values that other nests ha
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -15,7 +15,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.graph import Node, Value
 from tensorweld.ir.sizes import is_symbolic, surely_le
 from tensorweld.ir.types import Array
-from tensorweld.schedule.index import Index, Indices, Var
+from tensorweld.schedule.index import Division, Index, Indices, Var
 
 _MOST_STACKED = 16  # Pieces.
 _MOST_JOINED = 64
@@ -88,6 +88,17 @@ class Lookup(Var):
         self.source = source
         self.needs_clamp = needs_clamp
         self.variables = source.variables
+
+
+def lookups(indices: Iterable[Index]) -> list[Lookup]:
+    found = []
+    for index in indices:
+        for atom in index.terms:
+            if isinstance(atom, Division):
+                found += lookups([atom.dividend])
+            elif isinstance(atom, Lookup):
+                found.append(atom)
+    return found
 
 
 class Pattern(Enum):

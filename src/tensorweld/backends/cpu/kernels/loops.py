@@ -81,6 +81,10 @@ def steps(ctx: CodegenContext, over: Range, width: int, unrolled: bool = False) 
         yield from _counted(ctx, over, width, width)
 
 
+def indices_below(ctx: CodegenContext, count: int) -> Iterator[Index]:
+    return steps(ctx, Range(ZERO, Index(count), 0), 1)
+
+
 def _counted(ctx: CodegenContext, over: Range, step: int, room: int) -> Iterator[Index]:
     """Steps through the range while `room` indices are left. Counting in units keeps alignment evident."""
     unit = math.gcd(over.alignment, step)
@@ -170,7 +174,7 @@ class LoopEmitter:
             yield self
             return
         var, size = sizes[0]
-        for block in steps(self._ctx, Range(ZERO, Index(ceiling(var.extent, size)), 0), 1):
+        for block in indices_below(self._ctx, ceiling(var.extent, size)):
             yield from self.within(var, block * size, size)._blocks_along(sizes[1:])
 
     def within(self, var: Var, start: Index, extent: int) -> "LoopEmitter":

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from functools import reduce
 from typing import TypeAlias
 
-from tensorweld.backends.cpu.kernels.loops import LoopEmitter, Range, clipped, leftover, steps
+from tensorweld.backends.cpu.kernels.loops import LoopEmitter, Range, clipped, indices_below, leftover, steps
 from tensorweld.backends.cpu.kernels.zeros import ZeroSkipper, can_skip_zeros
 from tensorweld.codegen.context import CodegenContext, Point, is_narrow
 from tensorweld.codegen.expr import INDEX, Expr, constant, dot, floor_divide, maximum, minimum, vector
@@ -192,7 +192,7 @@ class _Product:
     def _depth_blocks(self) -> Iterator[Range]:
         extent, size = self.depth[0].extent, self._block_size()
         count = larger(ceiling(extent, size), 1)  # With no depth, there are still zeros to store.
-        for block in steps(self.ctx, Range(ZERO, Index(count), 1), 1):
+        for block in indices_below(self.ctx, count):
             piece = clipped(self.ctx, block * size, size, 0, extent)
             assert piece is not None
             yield piece

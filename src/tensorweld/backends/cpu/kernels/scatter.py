@@ -1,9 +1,9 @@
 """Generates scatters. Each element takes its updates in order, and no two tasks write to the same one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 
-from tensorweld.backends.cpu.kernels.loops import LoopEmitter, Range, steps
+from tensorweld.backends.cpu.kernels.loops import LoopEmitter, indices_below
 from tensorweld.backends.cpu.lanes import lanes_collide
 from tensorweld.codegen.context import CodegenContext, Point
 from tensorweld.codegen.expr import INDEX, Expr, constant, maximum, minimum, select
@@ -13,7 +13,7 @@ from tensorweld.ir import ops
 from tensorweld.ir.sizes import ceiling
 from tensorweld.ir.types import DType
 from tensorweld.schedule.buffer import Buffer
-from tensorweld.schedule.index import ZERO, Index
+from tensorweld.schedule.index import Index
 from tensorweld.schedule.nest import Nest
 from tensorweld.schedule.plan import Stage
 
@@ -47,10 +47,6 @@ def _update(ctx: CodegenContext, nest: Nest, point: Point) -> None:
             ctx.store(result, at, element, point, None if is_branch else inside)
 
 
-def _blocks(ctx: CodegenContext, count: int) -> Iterator[Index]:
-    return steps(ctx, Range(ZERO, Index(count), 0), 1)
-
-
 def _listed(ctx: CodegenContext, stage: Stage) -> None:
     """Lanes compute a block of updates and their addresses, which are then applied one by one.
 
@@ -65,8 +61,8 @@ def _listed(ctx: CodegenContext, stage: Stage) -> None:
     addresses = b.allocate(room * INDEX.itemsize)
     lists = [b.allocate(room * x.dtype.itemsize) for x in nest.results]
     for outer in emitter.over([other for other in nest.variables if other is not var], [Point()]):
-        for block in _blocks(ctx, blocks):
-            for stream in _blocks(ctx, streams):
+        for block in indices_below(ctx, blocks):
+            for stream in indices_below(ctx, streams):
                 start, origin = (stream * blocks + block) * _BLOCK, ctx.scalar(stream * _BLOCK)
                 filled = maximum(ctx.scalar(start * -1 + var.extent), 0)
                 for (point,) in emitter.within(var, start, _BLOCK).over([var], outer):
@@ -116,7 +112,7 @@ def _banded(ctx: CodegenContext, stage: Stage, op: ops.BandedScatter) -> None:
     low, width = ctx.scalar(own.start) * rows, (rows * own.extent).cast(DType.U64)
     positions = b.allocate(_BLOCK * INDEX.itemsize)
     for (point,) in emitter.over(outer, [Point()]):
-        for block in _blocks(ctx, ceiling(var.extent, _BLOCK)):
+        for block in indices_below(ctx, ceiling(var.extent, _BLOCK)):
             start, found = block * _BLOCK, b.variable(constant(0))
             for (each,) in emitter.within(var, start, _BLOCK).over([var], [point]):
                 (row,) = Formula(ctx, each).indices((nest.writes[axis],))

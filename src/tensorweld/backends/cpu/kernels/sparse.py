@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorweld.backends.cpu.kernels.loops import Range, clipped, leftover, steps
+from tensorweld.backends.cpu.kernels.loops import Range, clipped, indices_below, leftover, steps
 from tensorweld.codegen.context import CodegenContext, Point, transposed
 from tensorweld.codegen.expr import INDEX, Expr, Prim, constant, load, load_run, minimum, shuffle, vector
 from tensorweld.codegen.formula import Formula, multiply_add
@@ -204,7 +204,7 @@ class _Product:
         ctx, groups = self.ctx, self.op.chunk // self.member.extent  # In a chunk.
         chunks = -(-self.output.extent // self.per_chunk)
         for chunk in steps(ctx, held, 1):
-            for number in steps(ctx, Range(ZERO, Index(groups), 0), 1):
+            for number in indices_below(ctx, groups):
                 position = ctx.scalar((slab * chunks + chunk) * groups + number)
                 group = {self.group: ctx.bind(position, 0, self.group.high)}
                 self._add_group(group, (chunk - held.start) * self.per_chunk, slab)

@@ -97,11 +97,9 @@ def entry_fields(
 
 def _resolved(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:
     """The function and the state of a custom call. Each family's code is loaded only if it is wanted."""
-    from tensorweld.ir.ops.effects import DRAW
-
-    attributes = list(map(int, attributes))  # A symbolic size is refused now, and not during a call.
     from tensorweld.ir.ops.effects import DRAW  # A program from the cache seldom needs the ops.
 
+    attributes = list(map(int, attributes))  # A symbolic size is refused now, and not during a call.
     match target.partition(".")[0]:
         case "python" if target.startswith(DRAW):
             from tensorweld.runtime.native.draws import resolve

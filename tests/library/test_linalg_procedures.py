@@ -14,7 +14,8 @@ from library import test_linalg as checks
 from library.test_linalg import adjoint, assert_near, awkward, build, positive_definite, random, wide
 
 import tensorweld as tw
-from tensorweld.backends.cpu.compiler import build_module, prepare
+from tensorweld.backends.cpu.compiler import build_module, generate, prepare
+from tensorweld.codegen.statements import print_loops
 from tensorweld.ir import ops
 from tensorweld.library import linalg
 from tensorweld.reference.evaluate import evaluate
@@ -188,6 +189,12 @@ def test_a_long_batch_or_a_narrow_matrix_needs_little_workspace(function, shape)
     a = np.broadcast_to(0.0, shape)
     nodes = prepare(build(function, a), host_target()).all_nodes()
     assert max(x.op.results[-1].nbytes for x in nodes if isinstance(x.op, ops.Procedural)) < 4 * a.nbytes
+
+
+@pytest.mark.parametrize(("shape", "polls"), [((12, 12), False), ((5000, 12, 12), True), ((900, 900), True)])
+def test_only_a_long_factorisation_looks_for_ctrl_c(shape, polls):
+    graph = build(lambda b, a: linalg.lu(b, a)[:1], np.broadcast_to(0.0, shape))
+    assert ("poll" in print_loops(generate(graph, host_target()).code.body)) == polls
 
 
 def test_the_bits_do_not_depend_on_the_threads():

@@ -7,7 +7,6 @@ first result is written over its first operand, and is passed once.
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Final, NamedTuple
 
@@ -18,7 +17,7 @@ from tensorweld.codegen.procedures import Code, Matrix, Memory, Numbers, Reals, 
 from tensorweld.ir import ops
 from tensorweld.ir.builder import Builder
 from tensorweld.ir.graph import Graph, Node, Types, Value
-from tensorweld.ir.sizes import Size, estimate, larger, same, smaller
+from tensorweld.ir.sizes import Size, estimate, larger, same, smaller, surely_le
 from tensorweld.ir.types import DType, TensorType
 from tensorweld.library.tensor import Tensor, imag, make_complex, real
 from tensorweld.passes.rewrite import rewrite
@@ -57,6 +56,8 @@ ROUTINES: Final[Mapping[str, Routine]] = {
 _BATCH: Final = 8  # Matrices.
 _SHARED_INSIDE: Final = 160  # From so many rows, threads share each matrix rather than the batch.
 _MOST_TASKS: Final = 256
+_POLLED: Final = 100_000  # Cycles between polls in a batch. An iteration takes far more than its estimate.
+_POLLED_INSIDE: Final = 20_000_000  # Cycles. A poll reads the clock, so only so large a matrix has its own.
 _WORTH_SHARING: Final = 20_000  # Cycles.
 
 
@@ -140,12 +141,15 @@ def kernel_of(op: ops.Procedural, target: Target, may_poll: bool, may_share: boo
     """
     count, (tasks, stride) = op.takes[0].shape[0], op.results[-1].shape
     is_apart, is_sized = _shares_batch(op.takes[0]), isinstance(count, Size)
-    p = Code(target, may_poll, may_share and shares_inside(op))
+    p = Code(target, may_poll and op.cycles_each >= _POLLED_INSIDE, may_share and shares_inside(op))
+    unpolled = (1 << (_POLLED // op.cycles_each).bit_length()) - 1
     task, total, shares = p.symbol(INDEX), size_of(count, p.epoch()), size_of(larger(tasks, 1), p.epoch())
     for matrix in p.range(task * total / shares, (task + 1) * total / shares):
+        if may_poll and not surely_le(count, unpolled):
+            with p.when((matrix & unpolled).eq(unpolled)):
+                p.emit(s.Poll())
+            p.polls = True
         _emit(p, op, matrix, task * stride)
-        with p.when((matrix & 63).eq(63)) if is_apart else nullcontext():
-            p.poll()
     parameters, beyond = len(op.results) + len(_planes(op.takes[1:])), op.cycles - _WORTH_SHARING
     parallel, shares_if = may_share and is_apart and (is_sized or beyond >= 0), beyond if is_sized else 0
     return s.Kernel(task, tasks, parallel, False, parameters, 0, p.body, p.polls, is_sized, shares_if, True)

@@ -107,7 +107,6 @@ def _decompose(p: Code, state: _State, diagonal: Numbers, e: Reals, results: tup
         level = levels - 1 - step
         cycles = select((n >> level < _LARGE) | (level > 2), n * _ROW_CYCLES, 0)
         _merge_block(p, constant(1) << level, cycles, level, state, d, e)
-        p.poll()
     _rank(p, state.order, state.values[: d.length])
     for i in p.range(d.length):
         place = d.length - 1 - state.order[i] if state.is_singular else state.order[i]

@@ -59,6 +59,8 @@ def _multiply(p: Code, c: Matrix, a: Matrix, b: Matrix, signs: tuple[Expr, ...],
 def _block(
     p: Code, task: Expr, across: Expr, c: Matrix, a: Matrix, b: Matrix, signs: tuple[Expr, ...], upper: Expr
 ) -> None:
+    with p.when(a.columns >= _DEPTH):
+        p.poll()
     width = _task_columns(p, c)
     top, left = task / across * _TASK_ROWS, task % across * width
     rows, columns = (

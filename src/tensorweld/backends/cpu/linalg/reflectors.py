@@ -123,7 +123,7 @@ def reflect(
 def _room(w: Workspace, c: Matrix, taus: Numbers) -> tuple[Matrix, ...]:
     block = min(_BLOCK, known(taus.length))
     shapes = (block, c.rows), (block + 1, _BLOCK), (2 * block, c.columns)
-    return tuple(w.matrix(*shape, like=c) for shape in shapes)
+    return tuple(w.matrix(rows, columns, like=c) for rows, columns in shapes)
 
 
 @procedure
@@ -139,7 +139,6 @@ def _apply_block(
     tasks = ceiling(c.columns, _SLAB_TILES * tile_width(p, c.dtype))
     cycles = cycles_of(p, c.rows * c.columns * vectors.rows * 2, c)
     _apply_to_slab(p, tasks, cycles, c, vectors, scaled, couplings, weights)
-    p.poll()
 
 
 @shared
@@ -266,4 +265,3 @@ def _true_product(
 
 def _update(p: Code, a: Matrix, left: Matrix, right: Matrix, steps: Expr, upper: bool) -> None:
     multiply(p, a[steps:, steps:], left[:, steps:].transposed(), right[:, steps:].conj(), upper=upper)
-    p.poll()

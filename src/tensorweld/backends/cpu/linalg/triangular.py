@@ -33,7 +33,6 @@ from tensorweld.codegen.procedures import (
 from tensorweld.ir.types import DType, Kind
 
 _LEAF: Final = 8  # Rows or columns that are finished one by one.
-_POLLED: Final = 128  # Ctrl-C is looked for before an update of so many rows or columns.
 _SLAB_TILES: Final = 2
 
 
@@ -43,8 +42,6 @@ def _halves(p: Code, length: Expr) -> Iterator[tuple[slice, slice, slice]]:
         whole = start + _LEAF
         end, size = minimum(whole, length), whole & -whole
         yield slice(start, end), slice(whole - size, end), slice(end, minimum(whole + size, length))
-        with p.when(size >= _POLLED):
-            p.poll()
 
 
 def _two_registers(p: Code, a: Matrix | Numbers) -> int:

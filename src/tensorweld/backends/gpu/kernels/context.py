@@ -173,7 +173,9 @@ class GpuContext(CodegenContext):
             return constant(index.offset, dtype)
         return total + index.offset if index.offset else total
 
-    def load(self, value: Value, at: Indices, point: Point, epoch: Expr | None = None) -> Expr:
+    def load(
+        self, value: Value, at: Indices, point: Point, epoch: Expr | None = None, is_inside: bool = False
+    ) -> Expr:
         """Out of range it reads some other element of the same buffer."""
         window = self.windows[value]
         if not window.buffer.nbytes:

@@ -19,7 +19,7 @@ def dumped(folder: Path) -> dict[str, str]:
 def test_every_stage_is_written_in_order(tmp_path: Path) -> None:
     tw.compile(tw.parse(LOOP), dump=tmp_path / "new" / "folder")
     files = dumped(tmp_path / "new" / "folder")
-    assert [*files][:4] == ["input", "inline_calls", "compute_with_integers", "count_loops"]
+    assert [*files][:4] == ["input", "expand_composites", "inline_calls", "compute_with_integers"]
     assert [*files][-4:] == ["plan", "buffers", "loops", "llvm"]
     assert "@double" in files["input"]
     assert "@double" not in files["inline_calls"]

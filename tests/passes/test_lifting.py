@@ -1,5 +1,7 @@
 """Constants become parameters, through loops and branches."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from tensorweld.ir import ops
@@ -38,8 +40,10 @@ def test_a_constant_that_changes_in_a_scalar_region_is_compiled_in_each_time():
         return b.finish(b.node(ops.Reduce((0,)), operands, [b.region([TensorType(DType.F32)] * 2, combine)]))
 
     def compile(graph, added):
-        return lambda *inputs: evaluate(graph, inputs)
+        assert not added
+        return SimpleNamespace(call=lambda *inputs: evaluate(graph, inputs), is_static=True, graph=graph)
 
     programs = Programs()
-    results = [programs.find(capped_sum(cap), (), True, compile)(10 * ONES)[0] for cap in (3, 4, 5)]
+    recordings = [SimpleNamespace(graph=capped_sum(cap), opening=None) for cap in (3, 4, 5)]
+    results = [programs.find(x, (), True, True, compile).call(10 * ONES)[0] for x in recordings]
     assert results == [3, 4, 5]

@@ -48,4 +48,4 @@ def test_a_loop_that_never_steps_is_still_charged_for_its_condition():
 
     actions = generated(graph_of(settle, np.zeros(100_000, np.float32))).layout.actions
     (loop,) = [action for action in actions if isinstance(action, Loop)]
-    assert program._Writer(host_target(), bundles=False).write([loop]) > 10_000
+    assert program._Writer(host_target(), False, True, {}, lambda kernel: None, True).write([loop]) > 10_000

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Final
 from unittest import mock
 
+import sympy
 import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
@@ -31,7 +32,6 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "OperatorBase",
-    "PythonPrinter",
     "TorchDynamoException",
     "aot_module_simplified",
     "default_partition",
@@ -141,3 +141,21 @@ def python_kernels(kernels: Mapping[Any, Mapping[Any, Any]], without: Sequence[A
             stack.enter_context(mock.patch.dict(op.py_kernels, {**others, **own}, clear=True))
             op._dispatch_cache.clear()
         yield
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, names: Mapping[Any, str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def _print(self, formula: Any, **options: Any) -> str:
+        if isinstance(formula, tuple):
+            return f"({''.join(f'{self._print(x)},' for x in formula)})"
+        if isinstance(formula, sympy.logic.boolalg.BooleanAtom):
+            return str(formula)
+        return self._names.get(formula) or str(super()._print(formula, **options))
+
+
+def python_text(formula: Any, names: Mapping[Any, str]) -> str:
+    """A formula of sizes, or nested tuples of them, with these names in place of some of their parts."""
+    return _Printer(names)._print(formula)

@@ -101,22 +101,9 @@ def solution(formula: Formula) -> tuple[Formula, int, int] | None:
     return (symbol, int(scale), int(offset)) if symbol.is_Symbol and scale.is_Integer else None
 
 
-class _Printer(private.PythonPrinter):  # type: ignore[misc]
-    def __init__(self, names: Mapping[Formula, str]) -> None:
-        super().__init__()
-        self._names = names
-
-    def _print(self, formula: Any, **options: Any) -> str:
-        if isinstance(formula, tuple):
-            return f"({''.join(f'{self._print(x)},' for x in formula)})"
-        if isinstance(formula, sympy.logic.boolalg.BooleanAtom):
-            return str(formula)
-        return self._names.get(formula) or str(super()._print(formula, **options))
-
-
 def evaluator(given: Sequence[Formula], wanted: Formula) -> Callable[..., Any]:
     """A quick function from the values of some formulas to that of another, or of nested tuples of others."""
-    body = _Printer({x: f"x{at}" for at, x in enumerate(given)})._print(wanted)
+    body = private.python_text(wanted, {x: f"x{at}" for at, x in enumerate(given)})
     text = f"lambda {', '.join(f'x{at}' for at in range(len(given)))}: {body}"
     function: Callable[..., Any] = eval(text, {"math": math, "torch": torch})
     return function

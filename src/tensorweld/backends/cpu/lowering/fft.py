@@ -123,17 +123,20 @@ class StockhamTransforms(Transforms):
         return length // width, width
 
     def _radices(self, length: int) -> tuple[int, ...]:
-        """Primes, but for the twos, which are joined as far as the registers allow."""
+        """The odd primes, and then the twos, which are joined as far as the registers allow.
+
+        In that order no twiddle touches the middle frequency, which is then exactly real for a real signal.
+        """
         twos, most = (length & -length).bit_length() - 1, 3 if self._target.registers >= 32 else 2
         passes = -(-twos // most)
-        found, rest, prime = [1 << (twos + k) // passes for k in range(passes)], length >> twos, 3
+        found, rest, prime = [], length >> twos, 3
         while rest > 1:
             if rest % prime:
                 prime += 2
             else:
                 found.append(prime)
                 rest //= prime
-        return tuple(found)
+        return *found, *(1 << (twos + k) // passes for k in range(passes))
 
     def _stockham(
         self, kind: str, parts: Sequence[Tensor], length: int, scale: float = 1, axis: int = 1, to: int = 1

@@ -82,13 +82,14 @@ def sized_function(
         Sized.PROGRAM: tables.record(Program, program),
         Sized.TABLE: table.buffer_info()[0],
         Sized.TABLE_WORDS: len(table),
+        Sized.LATEST: tables.words(table),
         Sized.AFTER: tables.words(formulas.take_steps()) if any(reserved) else 0,
         Sized.RESERVED: tables.words(reserved),
         Sized.BRIEF_WORK: brief_work,
         Sized.REPLANNED: tables.keep(replanner.calls if replanner else []),
         Sized.UNSAMPLED: replanner.interval if replanner else _NEVER,
         Sized.SAMPLE: tables.keep(functools.partial(_sample, binding, needs, record)),
-        Sized.GROW: tables.keep(functools.partial(_grow, binding, table)),
+        Sized.GROW: tables.keep(functools.partial(_grow, binding, table, record)),
         Sized.EMPTY_POOLS: tables.keep(pools.empty),
     }
     for field, value in fields.items():
@@ -139,9 +140,12 @@ def _sample(binding: Binding, needs: Needs, record: "array.array[int]", address:
         replanner.sample(values, substitute(needs.work, values), estimate(needs.work))
 
 
-def _grow(binding: Binding, table: "array.array[int]", address: int) -> bool | None:
+def _grow(
+    binding: Binding, table: "array.array[int]", record: "array.array[int]", address: int
+) -> bool | None:
     has_grown = binding.grow(_values(binding, address))
     _set_rooms(table, binding)
+    record[Sized.IS_LATEST_VALID // WORD] = False
     return has_grown or None
 
 

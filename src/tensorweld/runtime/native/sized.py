@@ -29,6 +29,8 @@ class Sized(Record):
     PROGRAM = auto()
     TABLE = auto()  # What a call's table starts as.
     TABLE_WORDS = auto()
+    LATEST = auto()  # The table as the last shapes that passed left it, which holds if IS_LATEST_VALID.
+    IS_LATEST_VALID = auto()
     BEFORE = auto()  # The steps that bind and test the symbols, and size the memory.
     AFTER = auto()  # Those that give the shapes which the data decides, or null if there are none.
     RESERVED = auto()  # For each result that has such a shape, a flat Tensor of its bound; otherwise null.
@@ -82,7 +84,7 @@ def accepts_sizes(b: Builder, self: Word, arguments: Word, count: Word) -> Word:
     )
 
 
-SIZED_CODE: Final = Permanent(call_sized, accepts_sizes)
+SIZED_CODE: Final = Permanent(call_sized, accepts_sizes, is_hot=True)
 
 
 def _none(b: Builder) -> Word:
@@ -145,10 +147,21 @@ def _bind_and_run(b: Builder, sized: Word, arrays: Word, is_converted: Word) -> 
 
 def _bind(b: Builder, sized: Word, arrays: Word, table: Word) -> int:
     """Fills the table, and says whether the code is for these sizes."""
-    program = sized[Sized.PROGRAM]
-    _copy(b, table, sized[Sized.TABLE], sized[Sized.TABLE_WORDS] * WORD)
+    program, latest, nbytes = sized[Sized.PROGRAM], sized[Sized.LATEST], sized[Sized.TABLE_WORDS] * WORD
+    with b.when(sized[Sized.IS_LATEST_VALID]), b.when(b.call(_have_shapes, program, arrays, latest)):
+        _copy(b, table, latest, nbytes)
+        b.give(True)
+    _copy(b, table, sized[Sized.TABLE], nbytes)
     with b.when(b.call(follow_steps, sized[Sized.BEFORE], table, arrays).equals(0)):
         b.give(False)
+    with b.when(b.call(_have_shapes, program, arrays, table).equals(0)):
+        b.give(False)
+    _copy(b, latest, table, nbytes)  # The GIL is held throughout.
+    sized[Sized.IS_LATEST_VALID] = True
+    return True
+
+
+def _have_shapes(b: Builder, program: Word, arrays: Word, table: Word) -> int:
     with b.loop(program[Program.INPUT_COUNT]) as index:
         tensor = program[Program.INPUTS][index * WORD]
         trampoline.refuse_other_shape(b, arrays[index * WORD], tensor, table + tensor[Tensor.SHAPE])

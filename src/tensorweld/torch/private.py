@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Final
 from unittest import mock
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
@@ -143,7 +143,7 @@ def python_kernels(kernels: Mapping[Any, Mapping[Any, Any]], without: Sequence[A
         yield
 
 
-class _Printer(PythonPrinter):
+class _Printer(PythonPrinter):  # type: ignore[misc]
     def __init__(self, names: Mapping[Any, str]) -> None:
         super().__init__()
         self._names = names

@@ -21,15 +21,29 @@ def multiply_adds(code):
     return len(re.findall("vfmadd|fmla", code))
 
 
+def innermost_loop(program, target):
+    code = assembly(generate(program._source.graph(), target).llvm, target)
+    return max(re.split(r"\n(?=\.LBB)|\n\t(?:j|b\.)", code), key=multiply_adds)
+
+
 @pytest.mark.parametrize("target", [AVX512, AVX2, NEON], ids=["avx512", "avx2", "neon"])
 @pytest.mark.parametrize(("rows", "vectors"), [(128, 24), (126, 3), (26, 2), (40, 2), (56, 2), (36, 4)])
 def test_nothing_spills(target, rows, vectors):
     columns = max(16, vectors * target.lanes(DType.F32))  # Fewer make a reduction, not a tile.
     a, b = np.zeros((rows, 384), np.float32), np.zeros((384, columns), np.float32)
-    code = assembly(generate(tw.jit(np.matmul).lower(a, b)._source.graph(), target).llvm, target)
-    innermost = max(re.split(r"\n(?=\.LBB)|\n\t(?:j|b\.)", code), key=multiply_adds)
+    innermost = innermost_loop(tw.jit(np.matmul).lower(a, b), target)
     assert multiply_adds(innermost) >= 8
     assert not re.search(r"\(%rsp\)|\[sp", innermost)
+
+
+@pytest.mark.parametrize("cpu", ["icelake-server", "znver4"])
+@pytest.mark.parametrize("rows", [96, 196])
+def test_nothing_spills_beside_the_prefetches_of_large_weights(cpu, rows):
+    weights = np.random.default_rng(0).random((1024, 1024), np.float32)
+    program = tw.jit(lambda x: x @ weights).lower(np.zeros((rows, 1024), np.float32))
+    innermost = innermost_loop(program, replace(AVX512, cpu=cpu))
+    assert "prefetch" in innermost
+    assert "(%rsp)" not in innermost
 
 
 def test_rows_that_share_a_set_of_the_cache_do_not_outnumber_its_ways():

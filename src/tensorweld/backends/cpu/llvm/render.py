@@ -210,21 +210,22 @@ class _Statements(FunctionWriter):
             self._narrowing.known[counter] = counter_range(*ends)
             type, (start, stop) = "i32", (self.value(f"trunc i64 {end} to i32") for end in (start, stop))
         ahead = len(self.lines)
-        before, top, latch, end = self.block, self.fresh("for"), self.fresh("next"), self.fresh("end")
+        before, top, end = self.block, self.fresh("for"), self.fresh("end")
         name = self.names[counter] = self.fresh()
         following = self.fresh()
         self.lines.append(
             f"br i1 {self.value(f'icmp slt {type} {start}, {stop}')}, label %{top}, label %{end}"
         )
         self.label(top)
-        self.lines.append(f"{name} = phi {type} [{start}, %{before}], [{following}, %{latch}]")
+        self.lines.append(phi := f"{name} = phi {type} [{start}, %{before}]")
         if type != "i64":
             self.names[counter] = self.value(f"sext {type} {name} to i64")
         if self._reduces_strength:
             self._write_reduced(counter, body, ahead)
         else:
             self.write(body)
-        self._fall_into(latch)
+        # The step has no block of its own. LLVM would sink the sums into that, weave them, and spill them.
+        self.lines[self.lines.index(phi, ahead)] += f", [{following}, %{self.block}]"
         self.lines.append(f"{following} = add nsw {type} {name}, {step}")
         test = "ne" if step == 1 and self._reduces_strength else "slt"  # A stream's register can test that.
         again = self.value(f"icmp {test} {type} {following}, {stop}")

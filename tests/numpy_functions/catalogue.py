@@ -460,7 +460,8 @@ group(
     ["int32", "complex64"],
     f"""sl.solve(sq, m); sl.solve(sq, np.diag(sq)); sl.solve(np.tril(sq, -1), m); sl.solve(np.triu({DEFINITE}), m, assume_a='pos')
     sl.solve_triangular({DEFINITE}, m); sl.solve_triangular(sq, m, 'C', True, True); sl.solve_triangular({DEFINITE}, m, 1)
-    sl.cholesky({DEFINITE}); sl.cho_factor({DEFINITE}, lower=True)[0]; sl.cho_solve(sl.cho_factor({DEFINITE}), np.diag(sq))
+    sl.cholesky({DEFINITE}); np.tril(sl.cho_factor({DEFINITE}, lower=True)[0])
+    sl.cho_solve(sl.cho_factor({DEFINITE}), np.diag(sq))
     sl.cho_solve((sl.cholesky({DEFINITE}, True), True), m); sl.lu_factor(tall); sl.lu_solve(sl.lu_factor(sq), m); sl.inv(sq)
     sl.qr(tall); sl.qr(tall, mode='economic'); sl.eigh(sq, lower=False)[0]; sl.eigvalsh(sq); sl.svd(m)[1]; sl.svdvals(m); sl.pinv(tall)
     sl.qr(tall, pivoting=True); sl.qr(m, mode='economic', pivoting=True); sl.hessenberg(sq, True); sl.eigvals(sq); np.abs(sl.schur(sq)[0])

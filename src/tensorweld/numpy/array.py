@@ -21,8 +21,9 @@ from tensorweld.numpy.errors import is_asked_by_user, is_asked_from_outside, use
 from tensorweld.numpy.layout import Layout
 from tensorweld.numpy.operators import Operators, call
 from tensorweld.numpy.purity import Effect
+from tensorweld.numpy.scalar_guards import Step
 from tensorweld.numpy.sizes import decided, long_axes
-from tensorweld.numpy.trace import Buffer, Step, active, running
+from tensorweld.numpy.trace import Buffer, active, running
 
 # How a view sees each element: whole, one part of a complex number, or its bits as another type.
 Reinterpretation: TypeAlias = Literal["real", "imag"] | DType | None

@@ -35,8 +35,10 @@ from tensorweld.numpy.arguments import Role, role
 from tensorweld.numpy.carries import cell_parts
 from tensorweld.numpy.layout import memory_order
 from tensorweld.numpy.outer import Form, Place, Source, fingerprint
-from tensorweld.numpy.recording import Output, Recording
-from tensorweld.numpy.trace import Outside, same
+from tensorweld.numpy.recording import Recording
+from tensorweld.numpy.results import Output
+from tensorweld.numpy.scalar_guards import same
+from tensorweld.numpy.trace import Outside
 from tensorweld.numpy.trees import ABSENT
 
 _LONGEST_SPELT: Final = 8  # More plain values than this are compared by one call.

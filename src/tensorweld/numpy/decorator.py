@@ -31,7 +31,8 @@ from tensorweld.numpy.caller import MISS, make_attempt, with_fallback
 from tensorweld.numpy.outer import History
 from tensorweld.numpy.performing import Surprise
 from tensorweld.numpy.rebinding import Compiled
-from tensorweld.numpy.recording import Output, Recording, parameter_names, record
+from tensorweld.numpy.recording import Recording, parameter_names, record
+from tensorweld.numpy.results import Output
 from tensorweld.numpy.trace import running
 from tensorweld.numpy.trees import is_record
 from tensorweld.passes.lifting import lift_constants, liftable_constants

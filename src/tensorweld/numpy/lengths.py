@@ -20,8 +20,9 @@ from tensorweld.numpy.array import Traced, scalar
 from tensorweld.numpy.errors import BadTypeError, NoFormulaError, refuse
 from tensorweld.numpy.operators import call
 from tensorweld.numpy.outer import outer_of
+from tensorweld.numpy.scalar_guards import Step
 from tensorweld.numpy.sizes import decided, not_negative, position
-from tensorweld.numpy.trace import Step, active
+from tensorweld.numpy.trace import active
 
 _NEGATIVE = "negative dimensions are not allowed"
 

@@ -27,7 +27,8 @@ from tensorweld.numpy.effects import Deferral
 from tensorweld.numpy.layout import memory_order
 from tensorweld.numpy.operators import Operators
 from tensorweld.numpy.purity import ATOMS, is_immutable
-from tensorweld.numpy.trace import Outside, Trace, same
+from tensorweld.numpy.scalar_guards import same
+from tensorweld.numpy.trace import Outside, Trace
 from tensorweld.numpy.trees import ABSENT
 
 _LARGEST_DRAWN_CONSTANT: Final = 1 << 12

@@ -21,8 +21,9 @@ from tensorweld.numpy.array import Traced, length, scalar
 from tensorweld.numpy.conversion import as_array, handles, tensor
 from tensorweld.numpy.errors import BadTypeError
 from tensorweld.numpy.operators import UFUNCS, call
+from tensorweld.numpy.scalar_guards import Step
 from tensorweld.numpy.sizes import bounded, not_negative
-from tensorweld.numpy.trace import Step, active
+from tensorweld.numpy.trace import active
 from tensorweld.numpy.trees import mapped
 
 _SAME_NAME: Final = """sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs fmod copysign

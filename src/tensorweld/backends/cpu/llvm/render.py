@@ -1,7 +1,7 @@
 """Writes a whole program's loop IR as one LLVM module."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain
 from typing import cast
 
 from tensorweld.analysis.ranges import Range, counter_range
@@ -27,7 +27,6 @@ _MOST_ARGUMENTS = 256  # And in the number of these. A kernel with more is passe
 _READ_INTO_SECOND_LEVEL = ("i32", "0"), ("i32", "2"), ("i32", "1")
 _COPIED_AT_ONCE = 256 << 20  # Bytes, between two polls.
 _MOST_PIECES = 1024
-_NO_LOAD_PASSES = 'call void asm sideeffect "", "~{memory}"()'
 _UNLIKELY = '!0 = !{!"branch_weights", i32 1, i32 2000}'
 
 
@@ -242,9 +241,7 @@ class _Statements(FunctionWriter):
         inside = {x.expr for x in statements if isinstance(x, s.Let)}
         streams, top = Streams(self, counter, inside), len(self.lines)
         self._streams = streams
-        for number, part in enumerate(_rounds(body, self.module.target)):
-            self.lines += [_NO_LOAD_PASSES] * (number > 0)
-            self.write(part)
+        self.write(body)
         self._streams = None
         lines, self.lines = self.lines, []
         streams.write_starts()
@@ -301,12 +298,10 @@ class _Statements(FunctionWriter):
             shared.symbols,
         )
         failure = self.at_start("alloca i64")
-        pointers = ["%context", "%local", failure, *map(self.address, inner.passed)]
-        closure, tasks = self.at_start(f"alloca ptr, i64 {len(pointers)}"), self.names[shared.tasks]
         self.lines.append(f"store i64 {NO_FAILURE}, ptr {failure}")
-        for index, pointer in enumerate(pointers):
-            self.lines.append(f"store ptr {pointer}, ptr {self._entry(closure, index)}")
-        self._run_range(shared.pays, task, closure, tasks)
+        pointers = ["%context", "%local", failure, *map(self.address, inner.passed)]
+        closure = self._table([("ptr", x) for x in pointers])
+        self._run_range(shared.pays, task, closure, self.names[shared.tasks])
         status = self.value(f"trunc i64 {self.value(f'load i64, ptr {failure}')} to i32")
         self._return_if(self.value(f"icmp ne i32 {status}, {abi.STATUS_OK}"), status)
 
@@ -384,11 +379,8 @@ class _Statements(FunctionWriter):
             self.lines.append(f"call void {function}({', '.join(map(' '.join, passed))})")
             return
         _, tasks = passed.pop(1 + len(call.pointers))
-        closure = self.at_start(f"alloca ptr, i64 {len(passed)}")
-        for index, (type, value) in enumerate(passed):
-            self.lines.append(f"store {type} {value}, ptr {self._entry(closure, index)}")
         task = procedure_task(self.module, function, [type for type, _ in passed], 1 + len(call.pointers))
-        self._run_range(call.on_threads, task, closure, tasks)
+        self._run_range(call.on_threads, task, self._table(passed), tasks)
 
     def _run_range(self, on_threads: Expr, task: str, closure: str, tasks: str) -> None:
         choices = f"ptr {self.service(abi.CONTEXT_PARALLEL_FOR)}, ptr {serial_for(self.module)}"
@@ -396,12 +388,8 @@ class _Statements(FunctionWriter):
         self.lines.append(f"call void {run}(ptr %context, ptr {task}, ptr {closure}, i64 {tasks})")
 
     def _call_out(self, call: s.CallOut) -> None:
-        buffers, table = (
-            self.at_start(f"alloca ptr, i64 {len(call.buffers)}"),
-            self.service(abi.CONTEXT_CALLS),
-        )
-        for index, address in enumerate(map(self.address, call.buffers)):
-            self.lines.append(f"store ptr {address}, ptr {self._entry(buffers, index)}")
+        buffers = self._table([("ptr", self.address(x)) for x in call.buffers])
+        table = self.service(abi.CONTEXT_CALLS)
         target, state = (
             self.value(f"load ptr, ptr {self._entry(table, 2 * call.number + k)}") for k in (0, 1)
         )
@@ -418,6 +406,13 @@ class _Statements(FunctionWriter):
         words = [needs, self.value(f"ptrtoint ptr {stream} to i64"), *numbers]
         drawn = self.value(f"call i64 @draw.{call.draw}({', '.join(f'i64 {x}' for x in words)})")
         self.lines.append(f"store i64 {drawn}, ptr {result}")
+
+    def _table(self, words: list[tuple[str, str]]) -> str:
+        """Puts values on the stack, each with its type, a pointer's width apart."""
+        table = self.at_start(f"alloca ptr, i64 {len(words)}")
+        for index, (type, value) in enumerate(words):
+            self.lines.append(f"store {type} {value}, ptr {self._entry(table, index)}")
+        return table
 
     def _entry(self, pointers: str, index: int) -> str:
         return self.value(f"getelementptr ptr, ptr {pointers}, i64 {index}")
@@ -515,17 +510,6 @@ def _outside_loops(block: s.Block) -> Iterator[s.Statement]:
         yield statement
         if isinstance(statement, s.If):
             yield from _outside_loops(statement.body)
-
-
-def _rounds(body: s.Block, target: Target) -> list[s.Block]:
-    """The unrolled steps of a loop whose sums fill most registers. If LLVM wove them, it would spill."""
-    sums = [at for at, x in enumerate(body) if isinstance(x, s.Assign) and x.variable.lanes > 1]
-    count = len({cast(s.Assign, body[at]).variable for at in sums})
-    if 2 * count < target.registers_for(DType.F32):
-        return [body]
-    return [
-        body[start + 1 : end + 1] for start, end in pairwise([-1, *sums[count - 1 : -1 : count], len(body)])
-    ]
 
 
 def _nbytes(place: Buffer | s.Variable) -> int:

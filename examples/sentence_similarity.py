@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 import tensorweld as tw
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-LENGTHS = (16, 64, 256)  # Each new shape is compiled once, so sentences are padded to one of a few.
+MOST_TOKENS = 256
 SENTENCES = (
     "A man is playing a guitar.",
     "The stock market fell sharply today.",
@@ -28,17 +28,15 @@ class Encoder:
     def __init__(self) -> None:
         self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
         self.tokenizer.no_padding()
-        self.tokenizer.enable_truncation(LENGTHS[-1])
+        self.tokenizer.enable_truncation(MOST_TOKENS)
         self.model = tw.compile(tw.load(hf_hub_download(MODEL, "onnx/model.onnx")))
 
     def embed(self, sentence: str) -> np.ndarray:
         """The mean of the tokens' vectors, scaled to a length of 1."""
-        tokens = self.tokenizer.encode(sentence).ids
-        length = next(length for length in LENGTHS if length >= len(tokens))
-        ids, mask, segments = np.zeros((3, 1, length), np.int64)
-        ids[0, : len(tokens)], mask[0, : len(tokens)] = tokens, 1
+        ids = np.array([self.tokenizer.encode(sentence).ids], np.int64)
+        mask, segments = np.ones_like(ids), np.zeros_like(ids)
         (vectors,) = self.model(input_ids=ids, attention_mask=mask, token_type_ids=segments)
-        mean = vectors[0, : len(tokens)].mean(axis=0)
+        mean = vectors[0].mean(axis=0)
         return mean / np.linalg.norm(mean)
 
 

@@ -1,11 +1,13 @@
 """A program of short kernels runs on threads only while that is quicker. The times here are made up."""
 
+from unittest import mock
+
 import numpy as np
 from runtime.entries import function, words
 
 import tensorweld as tw
 from tensorweld.runtime.builder import WORD, Builder, Word
-from tensorweld.runtime.native.trials import ROUND_WINDOWS, SHORT_NS, Trials, take_score
+from tensorweld.runtime.native.trials import ROUND_WINDOWS, SHORT_NS, Trials, take_score, with_trials
 
 CALLS = 600
 
@@ -59,3 +61,19 @@ def test_a_loop_that_rotates_its_carries_gives_the_same_bits_in_every_call():
     alone, shared = (tw.jit(wave, threads=threads) for threads in (1, 2))
     for steps in map(np.int64, [7] * 12 + [2500]):  # The last call is several windows long.
         np.testing.assert_array_equal(shared(u, steps), alone(u, steps))
+
+
+def test_sizes_from_a_counter_keep_the_trials_and_sizes_of_the_inputs_end_them():
+    def triangular(a, b):
+        for i in range(b.shape[0]):
+            for j in range(b.shape[1]):
+                b[i, j] += np.dot(a[i + 1 :, i], b[i + 1 :, j])
+
+    shared, random = tw.jit(triangular, threads=2), np.random.default_rng(0)
+    with mock.patch("tensorweld.runtime.call.with_trials", wraps=with_trials) as timed:
+        for rows in [150] * 15 + [151, 152]:  # Those of one size are several rounds.
+            a, b = random.integers(-2, 3, (2, rows, rows)).astype(np.float64)
+            expected = b + np.tril(a, -1).T @ b
+            shared(a, b)
+            np.testing.assert_array_equal(b, expected)
+            assert timed.call_count == 1

@@ -107,7 +107,9 @@ def load_sized(
     tables, code, weights = Tables(), load_object(*module.objects), all_resident(module.weights)
     call = sized_function(
         tables,
-        entry_fields(tables, code, module.entry, weights, module.threads, check, module.calls),
+        entry_fields(
+            tables, code, module.entry, weights, module.threads, check, module.calls, module.has_trials
+        ),
         binding=binding,
         needs=needs,
         inputs=inputs,

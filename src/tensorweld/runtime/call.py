@@ -57,7 +57,7 @@ def native_function(
     donated = frozenset(written.values())
     arguments = (_tensor(tables, x, 0, at if at in donated else -1) for at, x in enumerate(inputs))
     results = (_result(tables, x, pools, written.get(at, -1)) for at, x in enumerate(outputs))
-    fields = entry_fields(tables, code, symbol, weights, threads, check, calls) | {
+    fields = entry_fields(tables, code, symbol, weights, threads, check, calls, has_trials) | {
         Program.INPUT_COUNT: len(inputs),
         Program.INPUTS: tables.words(arguments),
         Program.OUTPUT_COUNT: len(outputs),
@@ -67,7 +67,6 @@ def native_function(
         Program.CONVERT: tables.keep(functools.partial(convert, tuple(inputs), donated)),
         Program.OUT_OF_MEMORY: tables.keep(out_of_memory),
     }
-    fields = with_trials(tables, fields) if has_trials else fields
     return trampoline().bind((tables.record(Program, fields), tables))
 
 
@@ -79,13 +78,14 @@ def entry_fields(
     threads: int,
     check: "ops.Check | None" = None,
     calls: Sequence[CallSite] = (),
+    has_trials: bool = False,
 ) -> dict[Program, int]:
     """Those of a Program that do not depend on its arguments and results."""
     _check_threads(threads)
     tables.keep(code)
     weights = [dense(weight) for weight in weights]
     tables.keep(weights)
-    return {
+    fields = {
         Program.ENTRY: code.address(symbol),
         Program.WEIGHTS: tables.words(weight.ctypes.data for weight in weights),
         Program.THREADS: threads,
@@ -93,6 +93,7 @@ def entry_fields(
         Program.CALLS: tables.words(word for site in calls for word in _resolved(tables, *site)),
         Program.FAIL: tables.keep(functools.partial(_fail, check)),
     }
+    return with_trials(tables, fields) if has_trials else fields
 
 
 def _resolved(tables: Tables, target: str, attributes: Sequence[int]) -> tuple[int, int]:

@@ -17,9 +17,11 @@ def _build(graph: Graph, options: Options) -> CompiledModule:
 
 
 def _runtime(module: CompiledModule) -> tuple[Permanent, ...]:
-    parts = (TRAMPOLINE_CODE, POOL_CODE) if module.threads > 1 else (TRAMPOLINE_CODE,)
+    parts: tuple[Permanent, ...] = (TRAMPOLINE_CODE, POOL_CODE) if module.threads > 1 else (TRAMPOLINE_CODE,)
+    if module.has_trials:
+        parts += (TRIALS_CODE,)
     if module.needs is None:
-        return (*parts, TRIALS_CODE) if module.has_trials else parts
+        return parts
     from tensorweld.runtime.native.sized import SIZED_CODE
 
     return *parts, SIZED_CODE

@@ -102,6 +102,7 @@ def build_module(
 
 def _without_code(graph: Graph, generated: Generated) -> CompiledModule:
     code, layout, threads = generated.code, generated.layout, generated.threads
+    is_alike = all(type.is_static for type in graph.parameter_types)  # Or its calls' times say little.
     return CompiledModule(
         (),
         ENTRY,
@@ -112,7 +113,7 @@ def _without_code(graph: Graph, generated: Generated) -> CompiledModule:
         ranks=ranks_of(graph),
         calls=code.calls,
         needs=needs_of(generated) if has_symbols(graph) else None,
-        has_trials=threads > 1 and not has_symbols(graph) and _has_short_kernels(generated),
+        has_trials=threads > 1 and is_alike and _has_short_kernels(generated),
     )
 
 

@@ -273,3 +273,18 @@ def test_a_window_in_a_python_loop_is_cut_short_unless_its_length_is_needed():
     for size in 50, 61:
         got, wanted = (f(np.arange(float(size)), np.arange(size - 2)) for f in (compiled, sweep))
         np.testing.assert_equal(got, wanted)
+
+
+def test_an_error_in_the_loop_that_decides_a_size_is_the_functions_own():
+    def leading(x):
+        count = 0
+        while x[count] < 5:
+            count += 1
+            if x[count] < 0:
+                raise KeyError
+        return x[:count] * 2
+
+    compiled = tw.jit(leading)
+    with pytest.raises(KeyError):
+        compiled(np.array([1.0, 2.0, -1.0, 9.0]))
+    np.testing.assert_array_equal(compiled(np.array([1.0, 2.0, 9.0, 9.0])), [2.0, 4.0])

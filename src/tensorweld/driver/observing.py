@@ -19,6 +19,7 @@ from tensorweld.ir.graph import Graph, Node, Value
 from tensorweld.ir.guards import Guards
 from tensorweld.ir.sizes import Role
 from tensorweld.ir.types import Array
+from tensorweld.passes.status import asserts_as_data
 from tensorweld.reference.evaluate import evaluate_node
 from tensorweld.runtime.options import Options
 
@@ -57,6 +58,7 @@ class Observer:
         b = Builder()
         parameters = [b.parameter(x.type) for x in read]
         graph = b.finish(b.inline(Graph(tuple(read), tuple(nodes), (value,)), parameters))
+        graph = asserts_as_data(graph)  # Only the whole program has the check that names their errors.
         program = OpenProgram(GraphSource(graph, [""] * len(read)), guards, Options(), {})
         program.fix(guards.symbols, "")
         made = compile_closed(program, None)

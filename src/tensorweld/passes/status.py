@@ -43,10 +43,14 @@ def status_as_result(graph: Graph, branches_out: bool = False) -> Graph:
         graph = Graph(
             graph.parameters, graph.nodes[:-1], (*(passed.get(x, x) for x in graph.results), status)
         )
-        graph = rewrite(graph, _without_test_of_token if branches_out else _as_data)
+        graph = rewrite(graph, _without_test_of_token) if branches_out else asserts_as_data(graph)
     for node in (node for node in graph.all_nodes() if isinstance(node.op, ops.Check)):
         raise UnsupportedError("a check must be the last op of the entry function", where=node.where)
     return graph
+
+
+def asserts_as_data(graph: Graph) -> Graph:
+    return rewrite(graph, _as_data)
 
 
 def _without_test_of_token(
